@@ -1,0 +1,50 @@
+# Everything is set up in .venv on first use. Choose its Python with PYTHON=...
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+CPP = $(shell find kernels -name '*.cc' -o -name '*.h')
+export CXXFLAGS
+export TF_CPP_MIN_LOG_LEVEL ?= 1
+
+.PHONY: demo test benchmark lint format build clean
+
+demo: build
+	$(BIN)/python examples/next_token.py
+
+test: build $(VENV)/test.installed
+	$(BIN)/python -m pytest
+
+benchmark: build $(VENV)/benchmark.installed
+	$(BIN)/python -m benchmarks $(ARGS)
+
+lint: CXXFLAGS = -Werror
+lint: build $(VENV)/lint.installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	@$(BIN)/clang-format --dry-run -Werror $(CPP)
+
+format: $(VENV)/lint.installed
+	$(BIN)/ruff check --fix-only --quiet
+	$(BIN)/ruff format
+	@$(BIN)/clang-format -i $(CPP)
+
+# Builds in place, and puts the checkout on the environment's path.
+build: $(VENV)/build.installed
+	$(BIN)/python setup.py --quiet build_ext --inplace
+	@$(BIN)/python -c 'import os, sysconfig; \
+	  print(os.getcwd(), file=open(sysconfig.get_path("purelib") + "/carls_ops.pth", "w"))'
+
+# Installs one of the dependency groups in pyproject.toml.
+$(VENV)/%.installed: pyproject.toml | $(VENV)/ready
+	$(BIN)/python -m pip install --quiet --group $*
+	@touch $@
+
+$(VENV)/ready:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet 'pip>=25.1'
+	@touch $@
+
+clean:
+	rm -rf build carls_ops/*.so carls_ops/_build.py
+	find carls_ops -name '*_pb2.py*' -delete

@@ -1,0 +1,1 @@
+"""Times carls-ops beside its peers. `python -m benchmarks --help` lists the options."""

@@ -1,0 +1,100 @@
+"""Times contenders that take turns."""
+
+import dataclasses
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+import carls_ops as carls
+
+BATCHES = 8
+OURS = "carls-ops"
+
+
+@dataclasses.dataclass(frozen=True)
+class Race:
+    """Functions that do the same work, each called with the number of a batch."""
+
+    ours: Callable[[int], object]
+    peers: Mapping[str, Callable[[int], object]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """Median times in milliseconds."""
+
+    ours: float
+    peers: Mapping[str, float]
+
+    @property
+    def best_peer(self) -> str:
+        return min(self.peers, key=self.peers.__getitem__)
+
+    @property
+    def ratio(self) -> float:
+        return self.peers[self.best_peer] / self.ours
+
+
+def on_batches(function: Callable[..., Any], batches: Sequence[Any]) -> Callable[[int], Any]:
+    """Wraps `function` in `tf.function`, to be called with the tensors of one of `batches`."""
+    compiled = tf.function(function)
+    tensors = [[tf.constant(part) for part in batch] for batch in batches]
+    return lambda number: compiled(*tensors[number % len(tensors)])
+
+
+def run(race: Race, seconds: float) -> Result:
+    """Warms up, then gives the contenders turns for at least `seconds` and three rounds."""
+    contenders = {OURS: race.ours, **race.peers}
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for call in contenders.values():
+        call(0)
+    deadline = time.perf_counter() + seconds
+    rounds = 0
+    while rounds < 3 or time.perf_counter() < deadline:
+        rounds += 1
+        for name, call in contenders.items():
+            _take_turn(call, times[name])
+    medians = {name: 1000 * statistics.median(values) for name, values in times.items()}
+    return Result(medians.pop(OURS), medians)
+
+
+def _take_turn(call: Callable[[int], object], times: list[float]) -> None:
+    # The last contender's threads spin for a moment before they sleep.
+    time.sleep(0.02)
+    turn_end = time.perf_counter() + 0.15
+    for _ in range(4 * BATCHES):
+        start = time.perf_counter()
+        call(len(times))
+        times.append(time.perf_counter() - start)
+        if time.perf_counter() > turn_end:
+            return
+
+
+def keys_of(ids: np.ndarray, key_dtype: str = "string") -> tf.Tensor:
+    """Returns `item:0`, `item:1` and so on, or the ids themselves."""
+    ids = tf.constant(ids, tf.int64)
+    return ids if key_dtype == "int64" else tf.strings.join(["item:", tf.strings.as_string(ids)])
+
+
+def ids_of(keys: tf.Tensor) -> np.ndarray:
+    """Undoes `keys_of`. The padding key gives -1."""
+    if keys.dtype == tf.int64:
+        return keys.numpy()
+    digits = tf.where(keys == "", "-1", tf.strings.regex_replace(keys, "item:", ""))
+    return tf.strings.to_number(digits, tf.int64).numpy()
+
+
+def gaussian(random: np.random.Generator, *shape: int, deviation: float = 1.0) -> np.ndarray:
+    values = random.standard_normal(shape, dtype=np.float32)
+    values *= deviation
+    return values
+
+
+def table_of(values: np.ndarray, key_dtype: str = "string", **options: Any) -> carls.Table:
+    table = carls.Table(values.shape[1], key_dtype=key_dtype, seed=0, **options)
+    table.assign(keys_of(np.arange(len(values)), key_dtype), values)
+    return table

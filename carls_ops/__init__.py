@@ -1,0 +1,53 @@
+"""Embedding tables that grow as they are trained, with sampled losses and exact search."""
+
+from carls_ops import (
+    candidate_sampling_ops,
+    context,
+    dynamic_embedding_ops,
+    initializers,
+    optimizers,
+    samplers,
+)
+from carls_ops._native import build_info
+from carls_ops._table import SampledLogits, Table, TopKResult
+from carls_ops.candidate_sampling.candidate_sampler_config_builder import (
+    brute_force_topk_sampler,
+    build_candidate_sampler_config,
+    negative_sampler,
+)
+from carls_ops.candidate_sampling_ops import (
+    compute_sampled_logits,
+    sampled_sigmoid_loss,
+    sampled_softmax_loss,
+    top_k,
+)
+from carls_ops.context import add_to_collection, clear_all_collection, get_all_collection, get_table
+from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
+from carls_ops.dynamic_embedding_ops import dynamic_embedding_lookup, dynamic_embedding_update
+
+__all__ = [
+    "DynamicEmbeddingConfig",
+    "SampledLogits",
+    "Table",
+    "TopKResult",
+    "add_to_collection",
+    "brute_force_topk_sampler",
+    "build_candidate_sampler_config",
+    "build_info",
+    "candidate_sampling_ops",
+    "clear_all_collection",
+    "compute_sampled_logits",
+    "context",
+    "dynamic_embedding_lookup",
+    "dynamic_embedding_ops",
+    "dynamic_embedding_update",
+    "get_all_collection",
+    "get_table",
+    "initializers",
+    "negative_sampler",
+    "optimizers",
+    "sampled_sigmoid_loss",
+    "sampled_softmax_loss",
+    "samplers",
+    "top_k",
+]

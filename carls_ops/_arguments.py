@@ -1,0 +1,140 @@
+"""Converts a table's arguments to tensors, and checks what is known of them before they run."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from carls_ops import _checks
+from carls_ops._native import kernels
+
+_NARROW_INTEGERS = (tf.int8, tf.int16, tf.int32, tf.uint8, tf.uint16, tf.uint32)
+
+
+@dataclasses.dataclass(frozen=True)
+class Arguments:
+    """The conversions for one table."""
+
+    table_name: str
+    dim: int
+    key_dtype: tf.DType
+    padding_key: bytes | int
+
+    def keys(self, name: str, keys: Any) -> tf.Tensor | tf.RaggedTensor:
+        """Returns keys of the table's dtype. Lists of unequal lengths become ragged."""
+        if isinstance(keys, tf.RaggedTensor):
+            return keys.with_flat_values(self.keys(name, keys.flat_values))
+        if isinstance(keys, tf.SparseTensor | dict) or keys is None:
+            raise _checks.wrong_type(name, keys, "a tensor, a ragged tensor or a list")
+        tensor = self._convert_keys(name, keys)
+        if isinstance(tensor, tf.RaggedTensor):
+            return self.keys(name, tensor)
+        if tensor.dtype == self.key_dtype:
+            return tensor
+        if self.key_dtype == tf.int64 and tensor.dtype in _NARROW_INTEGERS:
+            return tf.cast(tensor, tf.int64)
+        if not tf.is_tensor(keys) and tensor.shape.num_elements() == 0:
+            return tf.zeros(tensor.shape, self.key_dtype)  # An empty list has no type of its own.
+        raise TypeError(
+            f'{name} has dtype {tensor.dtype.name}, but table "{self.table_name}" has '
+            f"{self.key_dtype.name} keys."
+        )
+
+    def _convert_keys(self, name: str, keys: Any) -> tf.Tensor | tf.RaggedTensor:
+        if isinstance(keys, np.ndarray) and keys.dtype == object:
+            keys = keys.tolist() if keys.size else np.zeros(keys.shape)
+        try:
+            return tf.convert_to_tensor(keys)
+        except (ValueError, TypeError) as error:
+            try:
+                return tf.ragged.constant(keys)
+            except (ValueError, TypeError, OverflowError):
+                kind = "strings" if self.key_dtype == tf.string else "integers that fit in int64"
+                raise _checks.wrong_type(name, keys, f"made of {kind}") from error
+
+    def flat_keys(self, name: str, keys: Any) -> tf.Tensor:
+        """Returns keys whose arrangement does not matter."""
+        keys = self.keys(name, keys)
+        return keys.flat_values if isinstance(keys, tf.RaggedTensor) else keys
+
+    def rows(self, name: str, rows: Any) -> tf.Tensor:
+        """Returns float32 rows of the table's dim, under any leading shape."""
+        if isinstance(rows, tf.RaggedTensor | tf.SparseTensor) or rows is None:
+            raise _checks.wrong_type(name, rows, "a dense tensor")
+        tensor = floats(name, rows)
+        if tensor.shape.rank == 0:
+            raise ValueError(f"{name} is a scalar, but must have shape [..., {self.dim}].")
+        if tensor.shape.rank is not None and tensor.shape[-1] not in (None, self.dim):
+            raise ValueError(
+                f'{name} has last dimension {tensor.shape[-1]}, but table "{self.table_name}" '
+                f"has dim {self.dim}."
+            )
+        return tensor
+
+    def keyed_rows(self, keys: Any, values: Any) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns keys and a row for each. Ragged ones are flattened."""
+        keys = self.keys("keys", keys)
+        if isinstance(keys, tf.RaggedTensor):
+            keys = keys.flat_values
+            values = values.flat_values if isinstance(values, tf.RaggedTensor) else values
+        if keys.shape.num_elements() == 0 and not tf.is_tensor(values) and np.size(values) == 0:
+            values = tf.zeros([*keys.shape, self.dim])
+        values = self.rows("values", values)
+        if not values.shape[:-1].is_compatible_with(keys.shape):
+            raise ValueError(
+                f"values has shape {values.shape}, but keys of shape {keys.shape} need "
+                f"{keys.shape.concatenate([self.dim])}."
+            )
+        return keys, values
+
+    def key_lists(self, name: str, keys: Any, inputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns the keys for each row of `inputs`, and row splits, which are empty if dense."""
+        keys = self.keys(name, keys)
+        leading = inputs.shape[:-1]
+        if not any(leading.is_compatible_with(shape) for shape in (keys.shape, keys.shape[:-1])):
+            raise ValueError(
+                f"{name} has shape {keys.shape}, but for inputs of shape {inputs.shape} it must "
+                f"have shape {leading}, with or without one more axis."
+            )
+        if isinstance(keys, tf.RaggedTensor):
+            if keys.shape.rank == 2 and leading.rank == 1:
+                return keys.flat_values, tf.cast(keys.row_splits, tf.int64)
+            keys = self._padded(keys, inputs)
+        return keys, tf.constant([], tf.int64)
+
+    def _padded(self, keys: tf.RaggedTensor, inputs: tf.Tensor) -> tf.Tensor:
+        """Pads every axis, up to the size that `inputs` has there if that is larger."""
+        shape = keys.bounding_shape(out_type=tf.int64)
+        least = tf.concat([tf.shape(inputs, tf.int64)[:-1], [0]], 0)[: keys.shape.rank]
+        shape = tf.concat([shape[:1], tf.maximum(shape, least)[1:]], 0)
+        return keys.to_tensor(self.padding_key, shape=shape)
+
+
+def floats(name: str, value: Any) -> tf.Tensor:
+    try:
+        tensor = tf.convert_to_tensor(value, dtype_hint=tf.float32)
+    except (ValueError, TypeError) as error:
+        raise _checks.wrong_type(name, value, "an array of numbers") from error
+    if not (tensor.dtype.is_floating or tensor.dtype.is_integer):
+        raise TypeError(f"{name} has dtype {tensor.dtype.name}, but must hold real numbers.")
+    return tf.cast(tensor, tf.float32)
+
+
+def scalar(name: str, tensor: tf.Tensor) -> tf.Tensor:
+    if tensor.shape.rank not in (0, None):
+        raise ValueError(f"{name} has shape {tensor.shape}, but must be a scalar.")
+    return tensor
+
+
+def count(name: str, value: Any) -> int | tf.Tensor:
+    """Returns `k` or `num_samples`: an int where the value is known, so that shapes are too."""
+    if tf.is_tensor(value) or hasattr(value, "__array__"):
+        tensor = scalar(name, tf.convert_to_tensor(value))
+        if not tensor.dtype.is_integer:
+            raise TypeError(f"{name} has dtype {tensor.dtype.name}, but must be an integer.")
+        value = tf.get_static_value(tensor)
+        if value is None:
+            return tf.cast(tensor, tf.int64)
+        value = int(value)
+    return _checks.integer(name, value, 1, kernels.MAX_COUNT)

@@ -1,0 +1,58 @@
+"""Checks of plain Python arguments. Each error names the argument and what it received."""
+
+import numbers
+import reprlib
+from collections.abc import Collection
+from typing import Any, TypeVar
+
+import numpy as np
+
+T = TypeVar("T")
+
+INT64_MIN = -(2**63)
+INT64_MAX = 2**63 - 1
+
+
+def wrong_type(name: str, value: object, expected: str) -> TypeError:
+    received = f"{reprlib.repr(value)} ({type(value).__name__})"
+    return TypeError(f"{name} is {received}, but must be {expected}.")
+
+
+def instance(name: str, value: object, kind: type[T], hint: str = "") -> T:
+    if not isinstance(value, kind):
+        raise wrong_type(name, value, f"a {kind.__name__}{hint}")
+    return value
+
+
+def integer(name: str, value: Any, low: int = INT64_MIN, high: int = INT64_MAX) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise wrong_type(name, value, "an integer")
+    if not low <= int(value) <= high:
+        raise ValueError(f"{name} is {value}, but must be between {low} and {high}.")
+    return int(value)
+
+
+def number(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise wrong_type(name, value, "a number")
+    return float(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise wrong_type(name, value, "True or False")
+    return bool(value)
+
+
+def choice(name: str, value: Any, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        listed = ", ".join(map(repr, choices))
+        raise ValueError(f"{name} is {reprlib.repr(value)}, but must be one of {listed}.")
+    return value
+
+
+def table_name(name: str, value: Any) -> str:
+    text = instance(name, value, str)
+    if not text:
+        raise ValueError(f"{name} is '', but must not be empty.")
+    return text

@@ -1,0 +1,180 @@
+"""Builds a table's config, fills in its defaults and reads it."""
+
+import random
+from typing import Any
+
+import tensorflow as tf
+
+from carls_ops import _checks, initializers, optimizers, samplers
+from carls_ops._native import kernels
+from carls_ops.candidate_sampling import candidate_sampler_config_pb2 as sampler_pb2
+from carls_ops.candidate_sampling.candidate_sampler_config_pb2 import (
+    BruteForceTopkSamplerConfig,
+    CandidateSamplerConfig,
+    NegativeSamplerConfig,
+)
+from carls_ops.dynamic_embedding_config_pb2 import (
+    DynamicEmbeddingConfig,
+    EmbeddingInitializer,
+    GradientDescentConfig,
+    InProtoKnowledgeBankConfig,
+)
+
+
+def from_options(
+    dim: int,
+    key_dtype: Any,
+    padding_key: str | bytes | int | None,
+    initializer: EmbeddingInitializer | None,
+    optimizer: GradientDescentConfig | None,
+    seed: int | None,
+) -> DynamicEmbeddingConfig:
+    """Returns the config that `Table`'s arguments stand for."""
+    config = DynamicEmbeddingConfig(
+        embedding_dimension=_checks.integer("dim", dim, 1, kernels.MAX_DIM)
+    )
+    dtype_name = key_dtype.name if isinstance(key_dtype, tf.DType) else key_dtype
+    if _checks.choice("key_dtype", dtype_name, ("string", "int64")) == "int64":
+        config.key_type = DynamicEmbeddingConfig.INT64
+        if padding_key is not None:
+            config.int64_padding_key = _checks.integer("padding_key", padding_key)
+    elif isinstance(padding_key, str | bytes):
+        config.string_padding_key = tf.compat.as_bytes(padding_key)
+    elif padding_key is not None:
+        raise _checks.wrong_type("padding_key", padding_key, "a string, as key_dtype is 'string'")
+    if initializer is not None:
+        _checks.instance(
+            "initializer", initializer, EmbeddingInitializer, " from carls.initializers"
+        )
+        config.knowledge_bank_config.initializer.CopyFrom(initializer)
+    if optimizer is not None:
+        _checks.instance("optimizer", optimizer, GradientDescentConfig, " from carls.optimizers")
+        config.gradient_descent_config.CopyFrom(optimizer)
+    if seed is not None:
+        config.seed = _checks.integer("seed", seed)
+    return config
+
+
+def with_defaults(
+    given: DynamicEmbeddingConfig, default_seed: int | None = None
+) -> DynamicEmbeddingConfig:
+    """Returns a checked copy with every default filled in. Without any seed, it draws one."""
+    config = DynamicEmbeddingConfig()
+    config.CopyFrom(given)
+    _fill_keys(config)
+    _fill_bank(config)
+    _fill_optimizer(config.gradient_descent_config)
+    if not config.HasField("seed"):
+        if config.knowledge_bank_config.initializer.use_deterministic_seed:
+            default_seed = 0
+        # keras.utils.set_random_seed seeds this generator.
+        config.seed = random.getrandbits(63) if default_seed is None else default_seed
+    kernels.check_table(config.SerializeToString())
+    # Each raises if the sampler is bad.
+    default_sampler(config)
+    similarity(config)
+    return config
+
+
+def _fill_keys(config: DynamicEmbeddingConfig) -> None:
+    own, other = "string_padding_key", "int64_padding_key"
+    default: bytes | int = b""
+    if config.key_type == DynamicEmbeddingConfig.INT64:
+        own, other, default = other, own, -1
+    if config.HasField(other):
+        raise ValueError(
+            f"{other} is {getattr(config, other)!r}, but this key_type takes {own} instead."
+        )
+    config.key_type = config.key_type  # Marks it as set.
+    if not config.HasField(own):
+        setattr(config, own, default)
+
+
+def _fill_bank(config: DynamicEmbeddingConfig) -> None:
+    bank = config.knowledge_bank_config
+    if bank.extension.type_url and not bank.extension.Is(InProtoKnowledgeBankConfig.DESCRIPTOR):
+        raise ValueError(
+            f"knowledge_bank_config.extension is a {bank.extension.TypeName()}, but must be unset "
+            "or a carls.InProtoKnowledgeBankConfig."
+        )
+    bank.ClearField("extension")
+    if bank.initializer.WhichOneof("initializer") is None:
+        bank.initializer.MergeFrom(initializers.uniform())
+
+
+def _fill_optimizer(optimizer: GradientDescentConfig) -> None:
+    default = optimizers.adagrad()
+    if optimizer.WhichOneof("optimizer") is None:
+        optimizer.learning_rate = optimizer.learning_rate or default.learning_rate
+        optimizer.adagrad.CopyFrom(default.adagrad)
+    if optimizer.HasField("adagrad") and not optimizer.adagrad.HasField("epsilon"):
+        optimizer.adagrad.epsilon = default.adagrad.epsilon
+
+
+def key_dtype(config: DynamicEmbeddingConfig) -> tf.DType:
+    return tf.int64 if config.key_type == DynamicEmbeddingConfig.INT64 else tf.string
+
+
+def padding_key(config: DynamicEmbeddingConfig) -> bytes | int:
+    return config.int64_padding_key if key_dtype(config) == tf.int64 else config.string_padding_key
+
+
+def default_sampler(config: DynamicEmbeddingConfig) -> bytes:
+    """Returns what `sampler=None` means under this config, in the form that the ops take."""
+    sampler = config.candidate_sampler_config
+    has_negatives = isinstance(_unpack(sampler), NegativeSamplerConfig)
+    return serialize_sampler(sampler if has_negatives else samplers.frequency())
+
+
+def serialize_sampler(sampler: CandidateSamplerConfig) -> bytes:
+    """Returns a checked `NegativeSamplerConfig` with its defaults filled in, serialized."""
+    _checks.instance("sampler", sampler, CandidateSamplerConfig, " from carls.samplers")
+    negatives = _unpack(sampler)
+    if not isinstance(negatives, NegativeSamplerConfig):
+        held = sampler.extension.TypeName() or "nothing"
+        raise ValueError(f"sampler holds {held}, but must hold a NegativeSamplerConfig.")
+    negatives.sampler = negatives.sampler or NegativeSamplerConfig.FREQUENCY
+    if negatives.sampler == NegativeSamplerConfig.FREQUENCY and not negatives.HasField("power"):
+        negatives.power = _unpack(samplers.frequency()).power
+    serialized = negatives.SerializeToString()
+    kernels.check_sampler(serialized)
+    return serialized
+
+
+def similarity(config: DynamicEmbeddingConfig) -> str:
+    """Returns the similarity that the config names for a search, else the dot product."""
+    search = _unpack(config.candidate_sampler_config)
+    if not isinstance(search, BruteForceTopkSamplerConfig):
+        return "dot"
+    if search.similarity_type not in sampler_pb2.SimilarityType.values():
+        raise ValueError(
+            f"similarity_type is {search.similarity_type}, but must be DOT_PRODUCT or COSINE."
+        )
+    return "cosine" if search.similarity_type == sampler_pb2.COSINE else "dot"
+
+
+def _unpack(sampler: CandidateSamplerConfig) -> Any:
+    if not sampler.extension.type_url:
+        return None
+    for message in (NegativeSamplerConfig(), BruteForceTopkSamplerConfig()):
+        if sampler.extension.Unpack(message):
+            return message
+    raise ValueError(
+        f"The sampler's extension is a {sampler.extension.TypeName()}, but must be a "
+        "NegativeSamplerConfig or a BruteForceTopkSamplerConfig."
+    )
+
+
+def differences(a: DynamicEmbeddingConfig, b: DynamicEmbeddingConfig) -> list[str]:
+    """Describes the fields in which two filled configs differ, the sampler aside."""
+    return [
+        f"{field.name} is {_show(getattr(a, field.name))}, not {_show(getattr(b, field.name))}"
+        for field in DynamicEmbeddingConfig.DESCRIPTOR.fields
+        if field.name != "candidate_sampler_config"
+        and getattr(a, field.name) != getattr(b, field.name)
+    ]
+
+
+def _show(value: object) -> str:
+    text = " ".join(str(value).split())
+    return text if isinstance(value, int | bytes) else f"{{{text}}}"

@@ -1,0 +1,1 @@
+"""The protos that choose a sampler, and functions that build them."""

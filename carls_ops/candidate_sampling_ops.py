@@ -1,0 +1,90 @@
+"""Losses and search on the table that a config and a name refer to, as CARLS has them.
+
+Unlike `Table`'s methods, the losses add unknown positives before they sample. They take the
+negative sampler of the config that they are given, else `samplers.frequency()`.
+"""
+
+from typing import Any
+
+import tensorflow as tf
+
+from carls_ops import _arguments, _config, context
+from carls_ops._native import ops
+from carls_ops._table import Table, TopKResult
+from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
+
+__all__ = ["compute_sampled_logits", "sampled_sigmoid_loss", "sampled_softmax_loss", "top_k"]
+
+
+def top_k(
+    inputs: Any,
+    k: int | tf.Tensor,
+    de_config: DynamicEmbeddingConfig,
+    var_name: str,
+    service_address: str = "",
+    timeout_ms: int = -1,
+) -> TopKResult:
+    """Returns the best `k` keys and their scores, by the config's similarity or the dot product."""
+    k = _arguments.count("k", k)
+    table = context.get_table(var_name, de_config, service_address, timeout_ms)
+    return table.top_k(inputs, k, similarity=_config.similarity(de_config))
+
+
+def sampled_softmax_loss(
+    positive_keys: Any,
+    inputs: Any,
+    num_samples: int,
+    de_config: DynamicEmbeddingConfig,
+    var_name: str,
+    service_address: str = "",
+    timeout_ms: int = -1,
+) -> tf.Tensor:
+    """Returns the mean of `Table.sampled_softmax_loss`."""
+    table = context.get_table(var_name, de_config, service_address, timeout_ms)
+    draw = _prepare(table, positive_keys, inputs, num_samples, de_config)
+    return table._sampled_loss("softmax", *draw, "mean").loss
+
+
+def sampled_sigmoid_loss(
+    positive_keys: Any,
+    inputs: Any,
+    num_samples: int,
+    de_config: DynamicEmbeddingConfig,
+    var_name: str,
+    service_address: str = "",
+    timeout_ms: int = -1,
+) -> tf.Tensor:
+    """Returns the mean sigmoid loss, with no offset and each of `p` positives labelled `1 / p`."""
+    table = context.get_table(var_name, de_config, service_address, timeout_ms)
+    draw = _prepare(table, positive_keys, inputs, num_samples, de_config)
+    return table._sampled_loss("sigmoid", *draw, "mean", offset=0.0, divide_labels=True).loss
+
+
+def compute_sampled_logits(
+    positive_keys: Any,
+    inputs: Any,
+    num_samples: int,
+    de_config: DynamicEmbeddingConfig,
+    var_name: str,
+    service_address: str = "",
+    timeout_ms: int = -1,
+) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor, tf.Tensor, tf.Tensor]:
+    """Returns `(logits, labels, keys, mask, weights)`; see `Table.sampled_logits`.
+
+    `weights`, `[..., num_samples, dim]`, holds the slots' rows. Gradients through it train them.
+    """
+    table = context.get_table(var_name, de_config, service_address, timeout_ms)
+    draw = _prepare(table, positive_keys, inputs, num_samples, de_config)
+    slots, weights = table._sampled_logits(*draw, with_weights=True)
+    return slots.logits, slots.labels, slots.keys, slots.mask, weights
+
+
+def _prepare(
+    table: Table, positive_keys: Any, inputs: Any, num_samples: int, config: DynamicEmbeddingConfig
+) -> tuple[Any, tf.Tensor, Any, bytes]:
+    """Adds the positives, unless the call is bad, and returns the arguments of its draw."""
+    positive_keys = table._args.keys("positive_keys", positive_keys)
+    examples = table._examples(positive_keys, inputs)
+    count = _arguments.count("num_samples", num_samples)
+    ops.carls_add_positives(table._handle, *examples, count)
+    return positive_keys, examples[-1], count, _config.default_sampler(config)

@@ -1,0 +1,95 @@
+"""Reads MovieTweetings (Dooms, De Pessemier and Martens, 2013) as a next-movie task."""
+
+import codecs
+import collections
+import dataclasses
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+
+HISTORY = 10
+# A user needs this many events for the last one to be held out.
+LEAST_EVENTS = 5
+
+
+@dataclasses.dataclass(frozen=True)
+class Examples:
+    """For each example, the up to ten movies before it, and the movie itself."""
+
+    history: tf.Tensor
+    label: tf.Tensor
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    train: Examples
+    test: Examples
+    # For each test example, all of its user's earlier movies.
+    seen: tf.RaggedTensor
+
+
+def read_fields(path: Path, layout: str) -> Iterator[tuple[str, list[str]]]:
+    """Yields where each line is and its fields, from a file of lines laid out as `a::b::c`."""
+    data = path.read_bytes()
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8: {error}") from error
+    for number, line in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
+        if not line.strip():
+            continue
+        fields = [field.strip() for field in line.split("::")]
+        if len(fields) != len(layout.split("::")) or not all(fields[:2]):
+            raise ValueError(f"{path}, line {number}: expected {layout}, but got {line[:80]!r}")
+        yield f"{path}, line {number}", fields
+
+
+def read_sequences(ratings: Path) -> list[list[str]]:
+    """Returns each user's movies, ordered by time and then id."""
+    events = collections.defaultdict(list)
+    for where, (user, movie, _, time) in read_fields(ratings, "user::movie::rating::time"):
+        if not time.isdecimal():
+            raise ValueError(f"{where}: the time is {time!r}, but must be a whole number")
+        events[user].append((int(time), movie))
+    return [[movie for _, movie in sorted(own)] for own in events.values()]
+
+
+def make_task(sequences: list[list[str]], validation: bool = False) -> Task:
+    """Holds out last events. With `validation` those are dropped, and the ones before held out."""
+    if validation:
+        sequences = [own[:-1] if len(own) >= LEAST_EVENTS else own for own in sequences]
+    train, test = [], []
+    for own in sequences:
+        held_out = len(own) >= LEAST_EVENTS
+        train += [(own, place) for place in range(len(own) - held_out)]
+        test += [(own, len(own) - 1)] * held_out
+    if not test:
+        raise ValueError(f"no user has {LEAST_EVENTS} or more events, so none can be held out")
+    seen = tf.ragged.constant([own[:place] for own, place in test])
+    return Task(_examples(train), _examples(test), seen)
+
+
+def _examples(events: list[tuple[list[str], int]]) -> Examples:
+    histories = [own[max(0, place - HISTORY) : place] for own, place in events]
+    return Examples(
+        tf.constant([history + [""] * (HISTORY - len(history)) for history in histories]),
+        tf.constant([own[place] for own, place in events]),
+    )
+
+
+def recall(task: Task, recommended: tf.Tensor) -> float:
+    """Returns the share of test examples whose movie is in its row of `recommended`."""
+    return float(np.mean(tf.reduce_any(recommended == task.test.label[:, None], 1)))
+
+
+def most_popular(task: Task, k: int) -> tf.Tensor:
+    """Returns, for each test example, the `k` most trained movies that its user has not seen."""
+    ranked = [movie for movie, _ in collections.Counter(task.train.label.numpy()).most_common()]
+    lists = []
+    for seen in map(set, task.seen.to_list()):
+        unseen = [movie for movie in ranked[: k + len(seen)] if movie not in seen]
+        lists.append((unseen + [b""] * k)[:k])
+    return tf.constant(lists)

@@ -1,0 +1,23 @@
+// Turns serialized protos into checked options. Defaults are Python's to fill
+// in: a choice that is left open here is an error.
+#ifndef CARLS_KERNELS_CONFIG_CONFIG_H_
+#define CARLS_KERNELS_CONFIG_CONFIG_H_
+
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
+#include "kernels/table/options.h"
+
+namespace carls {
+
+// From a DynamicEmbeddingConfig.
+absl::StatusOr<TableOptions> ParseTableOptions(absl::string_view bytes);
+// From an EmbeddingInitializer.
+absl::StatusOr<Initializer> ParseInitializer(absl::string_view bytes);
+// From a GradientDescentConfig.
+absl::StatusOr<Optimizer> ParseOptimizer(absl::string_view bytes);
+// From a NegativeSamplerConfig.
+absl::StatusOr<Sampler> ParseSampler(absl::string_view bytes);
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_CONFIG_CONFIG_H_

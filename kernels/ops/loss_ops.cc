@@ -1,0 +1,395 @@
+// The losses and their gradients. The forward ops' `anchor` and
+// `table_id` and the gradient ops' `order` are explained in row_ops.cc.
+
+#include <cmath>
+
+#include "absl/strings/str_cat.h"
+#include "kernels/config/config.h"
+#include "kernels/ops/table_op.h"
+#include "kernels/table/logits.h"
+#include "kernels/table/losses.h"
+
+namespace carls {
+namespace {
+
+// Three inputs in a row: the positives, their row splits, and the inputs.
+struct ExamplesInput {
+  static absl::StatusOr<ExamplesInput> Read(const Call& call, int index) {
+    ExamplesInput result;
+    CARLS_ASSIGN_OR_RETURN(result.inputs, call.ReadRows(index + 2, "inputs"));
+    CARLS_ASSIGN_OR_RETURN(
+        result.positives,
+        call.ReadKeyLists(index, "positive_keys", result.inputs.leading));
+    return result;
+  }
+
+  Examples examples() const { return {positives.lists(), inputs.values}; }
+  const tf::TensorShape& shape() const { return inputs.leading; }
+
+  KeyListsInput positives;
+  RowsInput inputs;
+};
+
+// A memo travels as a scalar string: a tape makes no zeros for those.
+class MemoOutput {
+ public:
+  explicit MemoOutput(absl::Span<tf::tstring> output) : memo_(output[0]) {}
+
+  char* operator()(size_t bytes) const {
+    // A tstring does not notice a failed allocation until it writes to it.
+    ::operator delete(::operator new(bytes));
+    memo_.resize_uninitialized(bytes);
+    return memo_.mdata();
+  }
+
+ private:
+  tf::tstring& memo_;
+};
+
+absl::StatusOr<absl::string_view> ReadMemo(const Call& call, int index) {
+  CARLS_RETURN_IF_ERROR(call.CheckScalar(index, "memo"));
+  return absl::string_view(Values<tf::tstring>(call.input(index))[0]);
+}
+
+absl::StatusOr<Sampler> SamplerAttr(tf::OpKernelConstruction* context) {
+  std::string sampler;
+  CARLS_RETURN_IF_ERROR(context->GetAttr("sampler", &sampler));
+  return ParseSampler(sampler);
+}
+
+template <class Context>
+absl::StatusOr<Reduction> ReductionAttr(Context* context) {
+  std::string name;
+  CARLS_RETURN_IF_ERROR(context->GetAttr("reduction", &name));
+  return name == "mean"  ? Reduction::kMean
+         : name == "sum" ? Reduction::kSum
+                         : Reduction::kNone;
+}
+
+// Outputs 0 and 1 of a loss.
+absl::StatusOr<LossOutputs> AllocateLoss(const Call& call,
+                                         const tf::TensorShape& shape,
+                                         Reduction reduction) {
+  LossOutputs outputs;
+  CARLS_ASSIGN_OR_RETURN(
+      outputs.loss,
+      call.Output<float>(
+          0, reduction == Reduction::kNone ? shape : tf::TensorShape()));
+  CARLS_ASSIGN_OR_RETURN(outputs.mask, call.Output<float>(1, shape));
+  return outputs;
+}
+
+absl::Status SetLossShapes(InferenceContext* c, int inputs) {
+  CARLS_ASSIGN_OR_RETURN(const ShapeHandle leading, LeadingShape(c, inputs));
+  CARLS_ASSIGN_OR_RETURN(const Reduction reduction, ReductionAttr(c));
+  c->set_output(0, reduction == Reduction::kNone ? leading : c->Scalar());
+  c->set_output(1, leading);
+  return absl::OkStatus();
+}
+
+// The first output is shaped as the inputs, and the others are scalars.
+absl::Status SetGradientShapes(InferenceContext* c) {
+  c->set_output(0, c->input(4));
+  for (int i = 1; i < c->num_outputs(); ++i) c->set_output(i, c->Scalar());
+  return absl::OkStatus();
+}
+
+// `sampler` is a serialized NegativeSamplerConfig.
+REGISTER_OP("CarlsSampledLoss")
+    .Input("table: resource")
+    .Input("anchor: float")
+    .Input("positive_keys: key_type")
+    .Input("positive_splits: int64")
+    .Input("inputs: float")
+    .Input("num_samples: int64")
+    .Input("offset: float")
+    .Output("loss: float")
+    .Output("mask: float")
+    .Output("memo: string")
+    .Attr("key_type: {string, int64}")
+    .Attr("sampler: string")
+    .Attr("objective: {'softmax', 'sigmoid'}")
+    .Attr("reduction: {'mean', 'sum', 'none'}")
+    .Attr("train: bool")
+    .Attr("table_id: string")
+    .Attr("has_offset: bool = false")
+    .Attr("correct: bool = true")
+    .Attr("divide_labels: bool = false")
+    .SetShapeFn([](InferenceContext* c) {
+      c->set_output(2, c->Scalar());
+      return SetLossShapes(c, 4);
+    });
+
+class SampledLossOp : public TableOp {
+ public:
+  explicit SampledLossOp(tf::OpKernelConstruction* context) : TableOp(context) {
+    OP_REQUIRES_VALUE(sampler_, context, SamplerAttr(context));
+    OP_REQUIRES_VALUE(reduction_, context, ReductionAttr(context));
+    std::string objective;
+    OP_REQUIRES_OK(context, context->GetAttr("objective", &objective));
+    if (objective == "sigmoid") objective_.kind = Objective::Kind::kSigmoid;
+    OP_REQUIRES_OK(context, context->GetAttr("has_offset", &has_offset_));
+    OP_REQUIRES_OK(context, context->GetAttr("correct", &objective_.correct));
+    OP_REQUIRES_OK(
+        context, context->GetAttr("divide_labels", &objective_.divide_labels));
+  }
+
+ private:
+  absl::Status Run(const Call& call) const override {
+    CARLS_ASSIGN_OR_RETURN(const auto input, ExamplesInput::Read(call, 2));
+    CARLS_ASSIGN_OR_RETURN(const size_t num_samples,
+                           call.ReadCount(5, "num_samples"));
+    Objective objective = objective_;
+    if (has_offset_) {
+      CARLS_ASSIGN_OR_RETURN(objective.offset,
+                             call.ReadScalar<float>(6, "offset"));
+      if (!std::isfinite(*objective.offset)) {
+        return absl::InvalidArgumentError(absl::StrCat(
+            "offset is ", *objective.offset, ", but must be finite."));
+      }
+    }
+    CARLS_ASSIGN_OR_RETURN(const LossOutputs outputs,
+                           AllocateLoss(call, input.shape(), reduction_));
+    CARLS_ASSIGN_OR_RETURN(const auto memo, call.Output<tf::tstring>(2, {}));
+    return SampledLoss(call.table(), input.examples(),
+                       {sampler_, num_samples, false}, objective, reduction_,
+                       outputs, MemoOutput(memo), call.threads());
+  }
+
+  Sampler sampler_;
+  Reduction reduction_;
+  Objective objective_;
+  bool has_offset_;
+};
+CARLS_REGISTER_KERNEL("CarlsSampledLoss", SampledLossOp);
+
+// A backward pass that gives the inputs their gradient and, with `train`,
+// queues that of the rows.
+class GradientOp : public TableOp {
+ public:
+  explicit GradientOp(tf::OpKernelConstruction* context) : TableOp(context) {
+    OP_REQUIRES_OK(context, context->GetAttr("train", &train_));
+  }
+
+ private:
+  virtual absl::Status Differentiate(const Call& call, Examples examples,
+                                     absl::string_view memo,
+                                     absl::Span<float> input_gradients,
+                                     Gradient* rows) const = 0;
+
+  absl::Status Run(const Call& call) const override {
+    CARLS_ASSIGN_OR_RETURN(const auto input, ExamplesInput::Read(call, 2));
+    CARLS_ASSIGN_OR_RETURN(const absl::string_view memo, ReadMemo(call, 5));
+    CARLS_ASSIGN_OR_RETURN(const auto input_gradients,
+                           call.Output<float>(0, call.input(4).shape()));
+    Gradient rows;
+    CARLS_RETURN_IF_ERROR(Differentiate(call, input.examples(), memo,
+                                        input_gradients,
+                                        train_ ? &rows : nullptr));
+    if (train_) CARLS_RETURN_IF_ERROR(call.Queue(std::move(rows)));
+    return call.OutputScalar(1, 0.0f);
+  }
+
+  bool train_;
+};
+
+REGISTER_OP("CarlsSampledLossGradient")
+    .Input("table: resource")
+    .Input("order: resource")
+    .Input("positive_keys: key_type")
+    .Input("positive_splits: int64")
+    .Input("inputs: float")
+    .Input("memo: string")
+    .Input("upstream: float")
+    .Output("inputs_gradient: float")
+    .Output("anchor_gradient: float")
+    .Output("offset_gradient: float")
+    .Attr("key_type: {string, int64}")
+    .Attr("train: bool")
+    .SetShapeFn(SetGradientShapes);
+
+class SampledLossGradientOp : public GradientOp {
+  using GradientOp::GradientOp;
+
+  absl::Status Differentiate(const Call& call, Examples examples,
+                             absl::string_view memo,
+                             absl::Span<float> input_gradients,
+                             Gradient* rows) const override {
+    CARLS_ASSIGN_OR_RETURN(const auto offset, call.Output<float>(2, {}));
+    return SampledLossGradient(
+        call.options(), examples, memo, Values<float>(call.input(6)),
+        {input_gradients, offset.data(), rows}, call.threads());
+  }
+};
+CARLS_REGISTER_KERNEL("CarlsSampledLossGradient", SampledLossGradientOp);
+
+// `weights` is empty without `with_weights`.
+REGISTER_OP("CarlsSampledLogits")
+    .Input("table: resource")
+    .Input("anchor: float")
+    .Input("positive_keys: key_type")
+    .Input("positive_splits: int64")
+    .Input("inputs: float")
+    .Input("num_samples: int64")
+    .Output("logits: float")
+    .Output("labels: float")
+    .Output("keys: key_type")
+    .Output("mask: float")
+    .Output("log_expected_counts: float")
+    .Output("weights: float")
+    .Output("memo: string")
+    .Attr("key_type: {string, int64}")
+    .Attr("dim: int")
+    .Attr("sampler: string")
+    .Attr("with_weights: bool")
+    .Attr("train: bool")
+    .Attr("table_id: string")
+    .SetShapeFn([](InferenceContext* c) {
+      CARLS_ASSIGN_OR_RETURN(const ShapeHandle leading, LeadingShape(c, 4));
+      CARLS_ASSIGN_OR_RETURN(const ShapeHandle slots,
+                             AppendCount(c, leading, 5));
+      CARLS_ASSIGN_OR_RETURN(const ShapeHandle weights, AppendDim(c, slots));
+      bool with_weights;
+      CARLS_RETURN_IF_ERROR(c->GetAttr("with_weights", &with_weights));
+      for (int output : {0, 1, 2, 4}) c->set_output(output, slots);
+      c->set_output(3, leading);
+      c->set_output(5, with_weights ? weights : c->Vector(int64_t{0}));
+      c->set_output(6, c->Scalar());
+      return absl::OkStatus();
+    });
+
+class SampledLogitsOp : public TableOp {
+ public:
+  explicit SampledLogitsOp(tf::OpKernelConstruction* context)
+      : TableOp(context) {
+    OP_REQUIRES_VALUE(sampler_, context, SamplerAttr(context));
+    OP_REQUIRES_OK(context, context->GetAttr("with_weights", &with_weights_));
+  }
+
+ private:
+  absl::Status Run(const Call& call) const override {
+    CARLS_ASSIGN_OR_RETURN(const auto input, ExamplesInput::Read(call, 2));
+    CARLS_ASSIGN_OR_RETURN(const int64_t width,
+                           call.ReadCount(5, "num_samples"));
+    const tf::TensorShape& shape = input.shape();
+    const int64_t dim = call.options().dim;
+    // Three outputs, the memo's places and the draw, at four bytes each.
+    const double slot_bytes =
+        24 + call.KeyBytes() + (with_weights_ ? 4 * dim : 0);
+    CARLS_RETURN_IF_ERROR(
+        CheckMemory(slot_bytes * shape.num_elements() * width,
+                    absl::StrCat("The result for num_samples = ", width)));
+    CARLS_ASSIGN_OR_RETURN(const auto logits,
+                           call.Output<float>(0, shape, {width}));
+    CARLS_ASSIGN_OR_RETURN(const auto labels,
+                           call.Output<float>(1, shape, {width}));
+    CARLS_ASSIGN_OR_RETURN(const KeyOutput keys,
+                           call.OutputKeys(2, shape, {width}));
+    CARLS_ASSIGN_OR_RETURN(const auto mask, call.Output<float>(3, shape));
+    CARLS_ASSIGN_OR_RETURN(const auto log_counts,
+                           call.Output<float>(4, shape, {width}));
+    CARLS_ASSIGN_OR_RETURN(const auto weights,
+                           with_weights_
+                               ? call.Output<float>(5, shape, {width, dim})
+                               : call.Output<float>(5, {}, {0}));
+    CARLS_ASSIGN_OR_RETURN(const auto memo, call.Output<tf::tstring>(6, {}));
+    return SampledLogits(
+        call.table(), input.examples(),
+        {sampler_, static_cast<size_t>(width), true},
+        {logits.data(), labels.data(), keys, mask.data(), log_counts.data(),
+         with_weights_ ? weights.data() : nullptr},
+        MemoOutput(memo), call.threads());
+  }
+
+  Sampler sampler_;
+  bool with_weights_;
+};
+CARLS_REGISTER_KERNEL("CarlsSampledLogits", SampledLogitsOp);
+
+REGISTER_OP("CarlsSampledLogitsGradient")
+    .Input("table: resource")
+    .Input("order: resource")
+    .Input("positive_keys: key_type")
+    .Input("positive_splits: int64")
+    .Input("inputs: float")
+    .Input("memo: string")
+    .Input("upstream: float")
+    .Input("weights_upstream: float")
+    .Output("inputs_gradient: float")
+    .Output("anchor_gradient: float")
+    .Attr("key_type: {string, int64}")
+    .Attr("train: bool")
+    .SetShapeFn(SetGradientShapes);
+
+class SampledLogitsGradientOp : public GradientOp {
+  using GradientOp::GradientOp;
+
+  absl::Status Differentiate(const Call& call, Examples examples,
+                             absl::string_view memo,
+                             absl::Span<float> input_gradients,
+                             Gradient* rows) const override {
+    return SampledLogitsGradient(
+        call.options(), examples, memo, Values<float>(call.input(6)),
+        Values<float>(call.input(7)), input_gradients, rows, call.threads());
+  }
+};
+CARLS_REGISTER_KERNEL("CarlsSampledLogitsGradient", SampledLogitsGradientOp);
+
+// Adds the positives of a draw, but only if that draw's arguments are good.
+REGISTER_OP("CarlsAddPositives")
+    .Input("table: resource")
+    .Input("positive_keys: key_type")
+    .Input("positive_splits: int64")
+    .Input("inputs: float")
+    .Input("num_samples: int64")
+    .Attr("key_type: {string, int64}")
+    .SetShapeFn([](InferenceContext*) { return absl::OkStatus(); });
+
+class AddPositivesOp : public TableOp {
+  using TableOp::TableOp;
+
+  absl::Status Run(const Call& call) const override {
+    CARLS_ASSIGN_OR_RETURN(const auto input, ExamplesInput::Read(call, 1));
+    CARLS_ASSIGN_OR_RETURN(const int64_t num_samples,
+                           call.ReadCount(4, "num_samples"));
+    const Positives positives(input.positives.lists(),
+                              call.options().padding_key);
+    CARLS_RETURN_IF_ERROR(CheckSlots(positives, num_samples));
+    CARLS_ASSIGN_OR_RETURN(Store * store, call.store());
+    return store->Add(positives.keys, call.threads());
+  }
+};
+CARLS_REGISTER_KERNEL("CarlsAddPositives", AddPositivesOp);
+
+REGISTER_OP("CarlsSoftmaxLoss")
+    .Input("table: resource")
+    .Input("positive_keys: key_type")
+    .Input("positive_splits: int64")
+    .Input("inputs: float")
+    .Output("loss: float")
+    .Output("mask: float")
+    .Attr("key_type: {string, int64}")
+    .Attr("reduction: {'mean', 'sum', 'none'}")
+    .SetShapeFn([](InferenceContext* c) { return SetLossShapes(c, 3); });
+
+class SoftmaxLossOp : public TableOp {
+ public:
+  explicit SoftmaxLossOp(tf::OpKernelConstruction* context) : TableOp(context) {
+    OP_REQUIRES_VALUE(reduction_, context, ReductionAttr(context));
+  }
+
+ private:
+  absl::Status Run(const Call& call) const override {
+    CARLS_ASSIGN_OR_RETURN(const auto input, ExamplesInput::Read(call, 1));
+    CARLS_ASSIGN_OR_RETURN(const LossOutputs outputs,
+                           AllocateLoss(call, input.shape(), reduction_));
+    return FullSoftmaxLoss(call.table(), input.examples(), reduction_, outputs,
+                           call.threads());
+  }
+
+  Reduction reduction_;
+};
+CARLS_REGISTER_KERNEL("CarlsSoftmaxLoss", SoftmaxLossOp);
+
+}  // namespace
+}  // namespace carls

@@ -1,0 +1,369 @@
+// Ops that make a table, and read, write and search its rows.
+
+#include <algorithm>
+#include <optional>
+
+#include "absl/strings/str_cat.h"
+#include "kernels/config/config.h"
+#include "kernels/ops/table_op.h"
+#include "tensorflow/core/framework/common_shape_fns.h"
+#include "tensorflow/core/framework/resource_mgr.h"
+
+namespace carls {
+namespace {
+
+REGISTER_OP("CarlsTable")
+    .Output("table: resource")
+    .Attr("config: string")
+    .Attr("table_name: string")
+    .SetShapeFn(tf::shape_inference::ScalarShape);
+
+// The handle owns the table. The resource manager also lists it, for copies of
+// the handle that were serialized on the way.
+class CreateOp : public tf::OpKernel {
+ public:
+  explicit CreateOp(tf::OpKernelConstruction* context) : OpKernel(context) {
+    std::string config;
+    OP_REQUIRES_OK(context, context->GetAttr("config", &config));
+    OP_REQUIRES_VALUE(options_, context, ParseTableOptions(config));
+    OP_REQUIRES_OK(context, context->GetAttr("table_name", &options_.name));
+  }
+
+  void Compute(tf::OpKernelContext* context) override {
+    RunGuarded(context, [&] {
+      tf::Tensor* output;
+      CARLS_RETURN_IF_ERROR(context->allocate_output(0, {}, &output));
+      auto* resource = new TableResource(options_);
+      tf::ResourceHandle& handle = output->scalar<tf::ResourceHandle>()();
+      handle = tf::ResourceHandle::MakeRefCountingHandle(
+          resource, context->device()->name());
+      return context->resource_manager()->CreateUnowned(
+          handle.container(), handle.name(), resource);
+    });
+  }
+
+ private:
+  TableOptions options_;
+};
+CARLS_REGISTER_KERNEL("CarlsTable", CreateOp);
+
+// Like every op here, it first applies the waiting step.
+REGISTER_OP("CarlsStats")
+    .Input("table: resource")
+    .Output("rows: int64")
+    .Output("step: int64")
+    .SetShapeFn([](InferenceContext* c) {
+      c->set_output(0, c->Scalar());
+      c->set_output(1, c->Scalar());
+      return absl::OkStatus();
+    });
+
+class StatsOp : public TableOp {
+  using TableOp::TableOp;
+
+  absl::Status Run(const Call& call) const override {
+    CARLS_ASSIGN_OR_RETURN(Store * store, call.store());
+    CARLS_ASSIGN_OR_RETURN(const Stats stats, store->GetStats());
+    CARLS_RETURN_IF_ERROR(call.OutputScalar(0, stats.rows));
+    return call.OutputScalar(1, stats.step);
+  }
+};
+CARLS_REGISTER_KERNEL("CarlsStats", StatsOp);
+
+REGISTER_OP("CarlsFlush")
+    .Input("table: resource")
+    .SetShapeFn(tf::shape_inference::NoOutputs);
+
+class FlushOp : public TableOp {
+  using TableOp::TableOp;
+
+  absl::Status Run(const Call& call) const override {
+    return call.store().status();
+  }
+};
+CARLS_REGISTER_KERNEL("CarlsFlush", FlushOp);
+
+// `anchor` is the table's scalar variable, which makes a tape record the op.
+// `count` and `table_id` are for the gradient.
+REGISTER_OP("CarlsLookup")
+    .Input("table: resource")
+    .Input("anchor: float")
+    .Input("keys: key_type")
+    .Output("values: float")
+    .Output("ticket: int64")
+    .Attr("key_type: {string, int64}")
+    .Attr("dim: int")
+    .Attr("unknown: {'initial_value', 'mean'}")
+    .Attr("count: bool")
+    .Attr("table_id: string")
+    .SetShapeFn([](InferenceContext* c) {
+      CARLS_ASSIGN_OR_RETURN(const ShapeHandle values,
+                             AppendDim(c, c->input(2)));
+      c->set_output(0, values);
+      c->set_output(1, c->Scalar());
+      return absl::OkStatus();
+    });
+
+class LookupOp : public TableOp {
+ public:
+  explicit LookupOp(tf::OpKernelConstruction* context) : TableOp(context) {
+    std::string unknown;
+    OP_REQUIRES_OK(context, context->GetAttr("unknown", &unknown));
+    unknown_ = unknown == "mean" ? Unknown::kMean : Unknown::kInitialValue;
+  }
+
+ private:
+  absl::Status Run(const Call& call) const override {
+    CARLS_ASSIGN_OR_RETURN(const auto keys, call.ReadKeys(2, "keys"));
+    CARLS_ASSIGN_OR_RETURN(
+        const auto values,
+        call.Output<float>(0, call.input(2).shape(), {call.options().dim}));
+    CARLS_ASSIGN_OR_RETURN(Store * store, call.store());
+    CARLS_RETURN_IF_ERROR(
+        store->Lookup(keys, unknown_, values, call.threads()));
+    return call.OutputScalar(1, call.table().NextTicket());
+  }
+
+  Unknown unknown_;
+};
+CARLS_REGISTER_KERNEL("CarlsLookup", LookupOp);
+
+// Keys at `index`, and a row for each at the next.
+absl::StatusOr<std::pair<std::vector<Key>, absl::Span<const float>>>
+ReadKeyedRows(const Call& call, int index) {
+  CARLS_ASSIGN_OR_RETURN(auto keys, call.ReadKeys(index, "keys"));
+  CARLS_ASSIGN_OR_RETURN(const RowsInput rows,
+                         call.ReadRows(index + 1, "values"));
+  if (rows.leading != call.input(index).shape()) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "values has shape ", call.input(index + 1).shape().DebugString(),
+        ", but must have one row for each of keys, of shape ",
+        call.input(index).shape().DebugString(), "."));
+  }
+  return std::pair(std::move(keys), rows.values);
+}
+
+// In every gradient op, `order` is not read: it is the handle that later reads
+// use, which makes them wait. `anchor_gradient` is a zero that keeps the op
+// from being pruned.
+REGISTER_OP("CarlsLookupGradient")
+    .Input("table: resource")
+    .Input("order: resource")
+    .Input("ticket: int64")
+    .Input("keys: key_type")
+    .Input("upstream: float")
+    .Output("anchor_gradient: float")
+    .Attr("key_type: {string, int64}")
+    .Attr("count: bool")
+    .SetShapeFn(tf::shape_inference::ScalarShape);
+
+class LookupGradientOp : public TableOp {
+ public:
+  explicit LookupGradientOp(tf::OpKernelConstruction* context)
+      : TableOp(context) {
+    OP_REQUIRES_OK(context, context->GetAttr("count", &count_));
+  }
+
+ private:
+  absl::Status Run(const Call& call) const override {
+    CARLS_ASSIGN_OR_RETURN(const int64_t ticket,
+                           call.ReadScalar<int64_t>(2, "ticket"));
+    CARLS_ASSIGN_OR_RETURN(const auto rows, ReadKeyedRows(call, 3));
+    CARLS_RETURN_IF_ERROR(
+        CheckMemory(4.0 * rows.second.size(), "This gradient"));
+    Gradient gradient =
+        LookupGradient(rows.first, call.options().padding_key, rows.second,
+                       call.options().dim, call.threads());
+    gradient.ticket = ticket;
+    gradient.counted = count_;
+    CARLS_RETURN_IF_ERROR(call.Queue(std::move(gradient)));
+    return call.OutputScalar(0, 0.0f);
+  }
+
+  bool count_;
+};
+CARLS_REGISTER_KERNEL("CarlsLookupGradient", LookupGradientOp);
+
+REGISTER_OP("CarlsAdd")
+    .Input("table: resource")
+    .Input("keys: key_type")
+    .Attr("key_type: {string, int64}")
+    .SetShapeFn(tf::shape_inference::NoOutputs);
+
+REGISTER_OP("CarlsRemove")
+    .Input("table: resource")
+    .Input("keys: key_type")
+    .Attr("key_type: {string, int64}")
+    .SetShapeFn(tf::shape_inference::NoOutputs);
+
+template <absl::Status (Store::*kWrite)(Keys, const Threads&)>
+class WriteKeysOp : public TableOp {
+  using TableOp::TableOp;
+
+  absl::Status Run(const Call& call) const override {
+    CARLS_ASSIGN_OR_RETURN(const auto keys, call.ReadKeys(1, "keys"));
+    CARLS_ASSIGN_OR_RETURN(Store * store, call.store());
+    return (store->*kWrite)(keys, call.threads());
+  }
+};
+CARLS_REGISTER_KERNEL("CarlsAdd", WriteKeysOp<&Store::Add>);
+CARLS_REGISTER_KERNEL("CarlsRemove", WriteKeysOp<&Store::Remove>);
+
+REGISTER_OP("CarlsAssign")
+    .Input("table: resource")
+    .Input("keys: key_type")
+    .Input("values: float")
+    .Attr("key_type: {string, int64}")
+    .SetShapeFn(tf::shape_inference::NoOutputs);
+
+class AssignOp : public TableOp {
+  using TableOp::TableOp;
+
+  absl::Status Run(const Call& call) const override {
+    CARLS_ASSIGN_OR_RETURN(const auto rows, ReadKeyedRows(call, 1));
+    CARLS_ASSIGN_OR_RETURN(Store * store, call.store());
+    return store->Assign(rows.first, rows.second, call.threads());
+  }
+};
+CARLS_REGISTER_KERNEL("CarlsAssign", AssignOp);
+
+REGISTER_OP("CarlsCounts")
+    .Input("table: resource")
+    .Input("keys: key_type")
+    .Output("counts: int64")
+    .Output("stored: bool")
+    .Attr("key_type: {string, int64}")
+    .SetShapeFn([](InferenceContext* c) {
+      c->set_output(0, c->input(1));
+      c->set_output(1, c->input(1));
+      return absl::OkStatus();
+    });
+
+class CountsOp : public TableOp {
+  using TableOp::TableOp;
+
+  absl::Status Run(const Call& call) const override {
+    CARLS_ASSIGN_OR_RETURN(const auto keys, call.ReadKeys(1, "keys"));
+    CARLS_ASSIGN_OR_RETURN(const auto counts,
+                           call.Output<int64_t>(0, call.input(1).shape()));
+    CARLS_ASSIGN_OR_RETURN(const auto stored,
+                           call.Output<bool>(1, call.input(1).shape()));
+    CARLS_ASSIGN_OR_RETURN(Store * store, call.store());
+    CARLS_RETURN_IF_ERROR(store->Counts(keys, counts, call.threads()));
+    for (size_t i = 0; i < keys.size(); ++i) {
+      stored[i] = counts[i] != kNoCount;
+      if (!stored[i]) counts[i] = 0;
+    }
+    return absl::OkStatus();
+  }
+};
+CARLS_REGISTER_KERNEL("CarlsCounts", CountsOp);
+
+REGISTER_OP("CarlsToTensors")
+    .Input("table: resource")
+    .Output("keys: key_type")
+    .Output("values: float")
+    .Attr("key_type: {string, int64}")
+    .Attr("dim: int")
+    .SetShapeFn([](InferenceContext* c) {
+      c->set_output(0, c->Vector(c->UnknownDim()));
+      CARLS_ASSIGN_OR_RETURN(const ShapeHandle values,
+                             AppendDim(c, c->output(0)));
+      c->set_output(1, values);
+      return absl::OkStatus();
+    });
+
+class ToTensorsOp : public TableOp {
+  using TableOp::TableOp;
+
+  absl::Status Run(const Call& call) const override {
+    CARLS_ASSIGN_OR_RETURN(Store * store, call.store());
+    KeyOutput keys;
+    const auto allocate = [&](int64_t rows) -> absl::StatusOr<float*> {
+      CARLS_ASSIGN_OR_RETURN(keys, call.OutputKeys(0, {}, {rows}));
+      CARLS_ASSIGN_OR_RETURN(
+          const auto values,
+          call.Output<float>(1, {}, {rows, call.options().dim}));
+      return values.data();
+    };
+    return store->Export(
+        allocate, [&](size_t place, Key key) { keys(place, key); },
+        call.threads());
+  }
+};
+CARLS_REGISTER_KERNEL("CarlsToTensors", ToTensorsOp);
+
+// `exclude` and `allow` are read only if their attributes say so.
+REGISTER_OP("CarlsTopK")
+    .Input("table: resource")
+    .Input("inputs: float")
+    .Input("k: int64")
+    .Input("exclude: key_type")
+    .Input("exclude_splits: int64")
+    .Input("allow: key_type")
+    .Output("keys: key_type")
+    .Output("scores: float")
+    .Attr("key_type: {string, int64}")
+    .Attr("similarity: {'dot', 'cosine'}")
+    .Attr("has_exclude: bool")
+    .Attr("has_allow: bool")
+    .SetShapeFn([](InferenceContext* c) {
+      CARLS_ASSIGN_OR_RETURN(const ShapeHandle leading, LeadingShape(c, 1));
+      CARLS_ASSIGN_OR_RETURN(const ShapeHandle shape,
+                             AppendCount(c, leading, 2));
+      c->set_output(0, shape);
+      c->set_output(1, shape);
+      return absl::OkStatus();
+    });
+
+class TopKOp : public TableOp {
+ public:
+  explicit TopKOp(tf::OpKernelConstruction* context) : TableOp(context) {
+    std::string similarity;
+    OP_REQUIRES_OK(context, context->GetAttr("similarity", &similarity));
+    cosine_ = similarity == "cosine";
+    OP_REQUIRES_OK(context, context->GetAttr("has_exclude", &has_exclude_));
+    OP_REQUIRES_OK(context, context->GetAttr("has_allow", &has_allow_));
+  }
+
+ private:
+  absl::Status Run(const Call& call) const override {
+    CARLS_ASSIGN_OR_RETURN(const RowsInput inputs, call.ReadRows(1, "inputs"));
+    CARLS_ASSIGN_OR_RETURN(const int64_t k, call.ReadCount(2, "k"));
+    KeyListsInput exclude;
+    exclude.starts.resize(inputs.leading.num_elements() + 1);
+    if (has_exclude_) {
+      CARLS_ASSIGN_OR_RETURN(exclude,
+                             call.ReadKeyLists(3, "exclude", inputs.leading));
+    }
+    SearchRequest request = {inputs.values, static_cast<size_t>(k), cosine_,
+                             exclude.lists(), std::nullopt};
+    std::vector<Key> allow;
+    if (has_allow_) {
+      if (call.input(5).dims() != 1) {
+        return absl::InvalidArgumentError(absl::StrCat(
+            "allow has shape ", call.input(5).shape().DebugString(),
+            ", but must be one list of keys."));
+      }
+      CARLS_ASSIGN_OR_RETURN(allow, call.ReadKeys(5, "allow"));
+      request.allow = allow;
+    }
+    CARLS_RETURN_IF_ERROR(
+        CheckMemory((call.KeyBytes() + 4.0) * inputs.leading.num_elements() * k,
+                    absl::StrCat("The result for k = ", k)));
+    CARLS_ASSIGN_OR_RETURN(const KeyOutput keys,
+                           call.OutputKeys(0, inputs.leading, {k}));
+    CARLS_ASSIGN_OR_RETURN(const auto scores,
+                           call.Output<float>(1, inputs.leading, {k}));
+    CARLS_ASSIGN_OR_RETURN(Store * store, call.store());
+    return store->Search(request, keys, scores, call.threads());
+  }
+
+  bool cosine_;
+  bool has_exclude_;
+  bool has_allow_;
+};
+CARLS_REGISTER_KERNEL("CarlsTopK", TopKOp);
+
+}  // namespace
+}  // namespace carls

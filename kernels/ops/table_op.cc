@@ -1,0 +1,240 @@
+#include "kernels/ops/table_op.h"
+
+#include <algorithm>
+#include <new>
+#include <stdexcept>
+
+#include "absl/strings/str_cat.h"
+#include "kernels/table/limits.h"
+#include "kernels/table/local_store.h"
+#include "tensorflow/core/framework/resource_mgr.h"
+#include "tensorflow/core/platform/denormal.h"
+#include "tensorflow/core/platform/threadpool.h"
+#include "tensorflow/core/util/work_sharder.h"
+
+namespace carls {
+namespace {
+
+template <class... Parts>
+absl::Status Invalid(const Parts&... parts) {
+  return absl::InvalidArgumentError(absl::StrCat(parts...));
+}
+
+Threads IntraOpThreads(tf::OpKernelContext* context) {
+  const auto* pool = context->device()->tensorflow_cpu_worker_threads();
+  return Threads(std::max(1, std::min(pool->num_threads,
+                                      tf::GetPerThreadMaxParallelism())),
+                 [pool](std::function<void()> task) {
+                   pool->workers->Schedule(std::move(task));
+                 });
+}
+
+}  // namespace
+
+TableResource::TableResource(const TableOptions& options)
+    : table_(options, std::make_unique<LocalStore>(options)) {}
+
+std::string TableResource::DebugString() const {
+  return absl::StrCat("Table \"", table_.options().name, "\"");
+}
+
+KeyOutput::KeyOutput(tf::Tensor& tensor) {
+  if (tensor.dtype() == tf::DT_STRING) {
+    strings_ = tensor.flat<tf::tstring>().data();
+  } else {
+    integers_ = tensor.flat<int64_t>().data();
+  }
+}
+
+void KeyOutput::operator()(size_t place, Key key) const {
+  if (strings_ != nullptr) {
+    strings_[place].assign(key.data(), key.size());
+  } else {
+    integers_[place] = Int64Value(key);
+  }
+}
+
+Call::Call(tf::OpKernelContext* context, Table& table)
+    : context_(context), table_(table), threads_(IntraOpThreads(context)) {}
+
+absl::Status Call::CheckKeyType(tf::DataType type,
+                                absl::string_view name) const {
+  const tf::DataType own =
+      options().key_type == KeyType::kString ? tf::DT_STRING : tf::DT_INT64;
+  if (type == own) return absl::OkStatus();
+  return Invalid(name, " has dtype ", tf::DataTypeString(type),
+                 ", but table \"", options().name, "\" has ",
+                 tf::DataTypeString(own), " keys.");
+}
+
+absl::StatusOr<std::vector<Key>> Call::ReadKeys(int index,
+                                                absl::string_view name) const {
+  const tf::Tensor& tensor = input(index);
+  CARLS_RETURN_IF_ERROR(CheckKeyType(tensor.dtype(), name));
+  if (tensor.NumElements() > kMaxBatch) {
+    return Invalid(name, " has ", tensor.NumElements(), " keys, but may have ",
+                   kMaxBatch, ".");
+  }
+  std::vector<Key> keys(tensor.NumElements());
+  if (tensor.dtype() == tf::DT_INT64) {
+    const auto integers = Values<int64_t>(tensor);
+    std::transform(integers.begin(), integers.end(), keys.begin(), Int64Key);
+    return keys;
+  }
+  const auto strings = Values<tf::tstring>(tensor);
+  for (size_t i = 0; i < keys.size(); ++i) {
+    keys[i] = Key(strings[i].data(), strings[i].size());
+    if (keys[i].size() > kMaxKeyBytes) {
+      return Invalid(name, " holds a key of ", keys[i].size(),
+                     " bytes, at place ", i, ", but a key may have ",
+                     kMaxKeyBytes, ".");
+    }
+  }
+  return keys;
+}
+
+absl::StatusOr<KeyListsInput> Call::ReadKeyLists(
+    int index, absl::string_view name, const tf::TensorShape& leading) const {
+  KeyListsInput result;
+  CARLS_ASSIGN_OR_RETURN(result.keys, ReadKeys(index, name));
+  const size_t examples = leading.num_elements();
+  const auto splits = Values<int64_t>(input(index + 1));
+  if (!splits.empty()) {
+    if (splits.size() - 1 != examples) {
+      return Invalid(name, " has ", splits.size() - 1, " rows, but inputs has ",
+                     examples, ".");
+    }
+    if (splits.front() != 0 ||
+        splits.back() != static_cast<int64_t>(result.keys.size()) ||
+        !std::is_sorted(splits.begin(), splits.end())) {
+      return Invalid("The row splits of ", name, " must rise from 0 to ",
+                     result.keys.size(), ".");
+    }
+    result.starts.assign(splits.begin(), splits.end());
+    return result;
+  }
+  tf::TensorShape shape = input(index).shape();
+  if (shape.dims() == leading.dims() + 1) shape.RemoveLastDims(1);
+  if (shape != leading) {
+    return Invalid(name, " has shape ", input(index).shape().DebugString(),
+                   ", but to match inputs it must have shape ",
+                   leading.DebugString(), ", with or without one more axis.");
+  }
+  const size_t width = examples == 0 ? 0 : result.keys.size() / examples;
+  for (size_t i = 0; i <= examples; ++i) result.starts.push_back(i * width);
+  return result;
+}
+
+absl::StatusOr<RowsInput> Call::ReadRows(int index,
+                                         absl::string_view name) const {
+  const tf::Tensor& tensor = input(index);
+  if (tensor.dims() == 0 ||
+      tensor.dim_size(tensor.dims() - 1) != options().dim) {
+    return Invalid(name, " has shape ", tensor.shape().DebugString(),
+                   ", but its last dimension must be ", options().dim,
+                   ", the dim of table \"", options().name, "\".");
+  }
+  RowsInput rows = {tensor.shape(), Values<float>(tensor)};
+  rows.leading.RemoveLastDims(1);
+  if (rows.leading.num_elements() > kMaxBatch) {
+    return Invalid(name, " has ", rows.leading.num_elements(),
+                   " rows, but may have ", kMaxBatch, ".");
+  }
+  return rows;
+}
+
+absl::Status Call::CheckScalar(int index, absl::string_view name) const {
+  if (input(index).dims() == 0) return absl::OkStatus();
+  return Invalid(name, " has shape ", input(index).shape().DebugString(),
+                 ", but must be a scalar.");
+}
+
+absl::StatusOr<int64_t> Call::ReadCount(int index,
+                                        absl::string_view name) const {
+  CARLS_ASSIGN_OR_RETURN(const int64_t count, ReadScalar<int64_t>(index, name));
+  CARLS_RETURN_IF_ERROR(CheckRange(name, count, 1, kMaxCount));
+  return count;
+}
+
+absl::StatusOr<tf::Tensor*> Call::Allocate(
+    int index, tf::TensorShape shape,
+    absl::Span<const int64_t> trailing) const {
+  for (int64_t size : trailing)
+    CARLS_RETURN_IF_ERROR(shape.AddDimWithStatus(size));
+  const tf::DataType type = context_->expected_output_dtype(index);
+  const double element =
+      type == tf::DT_STRING ? sizeof(tf::tstring) : tf::DataTypeSize(type);
+  if (absl::Status status = CheckMemory(element * shape.num_elements(), "");
+      !status.ok()) {
+    return absl::ResourceExhaustedError(absl::StrCat(
+        "An output of shape ", shape.DebugString(), status.message()));
+  }
+  tf::Tensor* tensor;
+  CARLS_RETURN_IF_ERROR(context_->allocate_output(index, shape, &tensor));
+  return tensor;
+}
+
+absl::StatusOr<KeyOutput> Call::OutputKeys(
+    int index, const tf::TensorShape& leading,
+    absl::Span<const int64_t> trailing) const {
+  CARLS_RETURN_IF_ERROR(
+      CheckKeyType(context_->expected_output_dtype(index), "The output"));
+  CARLS_ASSIGN_OR_RETURN(tf::Tensor * tensor,
+                         Allocate(index, leading, trailing));
+  return KeyOutput(*tensor);
+}
+
+void RunGuarded(tf::OpKernelContext* context,
+                absl::FunctionRef<absl::Status()> body) {
+  // As on TensorFlow's own threads, whichever thread this is.
+  const tf::port::ScopedFlushDenormal flush_denormals;
+  try {
+    context->SetStatus(body());
+  } catch (const std::bad_alloc&) {
+    context->SetStatus(
+        absl::ResourceExhaustedError("A table's operation ran out of memory."));
+  }
+}
+
+void TableOp::Compute(tf::OpKernelContext* context) {
+  RunGuarded(context, [&] {
+    const tf::Tensor& handle = context->input(0);
+    if (handle.NumElements() != 1) {
+      return Invalid("table has shape ", handle.shape().DebugString(),
+                     ", but must be one handle.");
+    }
+    tf::core::RefCountPtr<TableResource> resource;
+    CARLS_RETURN_IF_ERROR(tf::LookupResource(
+        context, handle.flat<tf::ResourceHandle>()(0), &resource));
+    return Run(Call(context, resource->table()));
+  });
+}
+
+absl::StatusOr<ShapeHandle> LeadingShape(InferenceContext* context, int input) {
+  ShapeHandle shape;
+  CARLS_RETURN_IF_ERROR(
+      context->WithRankAtLeast(context->input(input), 1, &shape));
+  CARLS_RETURN_IF_ERROR(context->Subshape(shape, 0, -1, &shape));
+  return shape;
+}
+
+absl::StatusOr<ShapeHandle> AppendDim(InferenceContext* context,
+                                      ShapeHandle shape) {
+  int64_t dim;
+  CARLS_RETURN_IF_ERROR(context->GetAttr("dim", &dim));
+  CARLS_RETURN_IF_ERROR(CheckRange("dim", dim, 1, kMaxDim));
+  CARLS_RETURN_IF_ERROR(
+      context->Concatenate(shape, context->Vector(dim), &shape));
+  return shape;
+}
+
+absl::StatusOr<ShapeHandle> AppendCount(InferenceContext* context,
+                                        ShapeHandle shape, int input) {
+  tf::shape_inference::DimensionHandle count;
+  CARLS_RETURN_IF_ERROR(context->MakeDimForScalarInput(input, &count));
+  CARLS_RETURN_IF_ERROR(
+      context->Concatenate(shape, context->Vector(count), &shape));
+  return shape;
+}
+
+}  // namespace carls

@@ -1,0 +1,55 @@
+#include "kernels/simd/instruction_set.h"
+
+#include "kernels/simd/targets.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/simd/instruction_set.cc"
+#include "hwy/foreach_target.h"
+#include "hwy/highway.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace carls::simd::HWY_NAMESPACE {
+
+int64_t Target() { return HWY_TARGET; }
+
+}  // namespace carls::simd::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace carls::simd {
+namespace {
+
+// Read once, since choosing a set hides the others from Highway.
+const std::vector<int64_t>& SupportedTargets() {
+  static const auto* targets =
+      new std::vector<int64_t>(hwy::SupportedAndGeneratedTargets());
+  return *targets;
+}
+
+}  // namespace
+
+HWY_EXPORT(Target);
+
+std::string InstructionSet() {
+  return hwy::TargetName(HWY_DYNAMIC_DISPATCH(Target)());
+}
+
+std::vector<std::string> SupportedInstructionSets() {
+  std::vector<std::string> names;
+  for (int64_t target : SupportedTargets()) {
+    names.push_back(hwy::TargetName(target));
+  }
+  return names;
+}
+
+bool UseInstructionSet(const std::string& name) {
+  for (int64_t target : SupportedTargets()) {
+    if (name != hwy::TargetName(target)) continue;
+    hwy::SetSupportedTargetsForTest(target);
+    return true;
+  }
+  return false;
+}
+
+}  // namespace carls::simd
+#endif

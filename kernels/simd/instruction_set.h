@@ -1,0 +1,22 @@
+// Which of the compiled instruction sets the kernels run on.
+#ifndef CARLS_KERNELS_SIMD_INSTRUCTION_SET_H_
+#define CARLS_KERNELS_SIMD_INSTRUCTION_SET_H_
+
+#include <string>
+#include <vector>
+
+namespace carls::simd {
+
+// The set in use, by Highway's name for it, such as "AVX2".
+std::string InstructionSet();
+
+// The compiled sets that this CPU supports, best first.
+std::vector<std::string> SupportedInstructionSets();
+
+// Switches the process to a supported set, or returns false. For tests and
+// benchmarks: no kernel may be running.
+bool UseInstructionSet(const std::string& name);
+
+}  // namespace carls::simd
+
+#endif  // CARLS_KERNELS_SIMD_INSTRUCTION_SET_H_

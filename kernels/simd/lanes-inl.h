@@ -1,0 +1,96 @@
+// Loops over float arrays of any length. Compiled once per instruction set.
+#if defined(CARLS_KERNELS_SIMD_LANES_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef CARLS_KERNELS_SIMD_LANES_INL_H_
+#undef CARLS_KERNELS_SIMD_LANES_INL_H_
+#else
+#define CARLS_KERNELS_SIMD_LANES_INL_H_
+#endif
+
+#include "hwy/highway.h"
+
+#define CARLS_INLINE_LAMBDA __attribute__((always_inline)) HWY_ATTR
+#define CARLS_UNROLL _Pragma("GCC unroll 16")
+
+HWY_BEFORE_NAMESPACE();
+namespace carls::simd::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+using FloatTag = hn::ScalableTag<float>;
+using IntTag = hn::RebindToSigned<FloatTag>;
+using Floats = hn::Vec<FloatTag>;
+using Ints = hn::Vec<IntTag>;
+inline constexpr FloatTag kFloat;
+inline constexpr IntTag kInt;
+inline constexpr size_t kLanes = hn::MaxLanes(kFloat);
+
+HWY_INLINE Floats Splat(float value) { return hn::Set(kFloat, value); }
+
+// Access to a whole vector of an array.
+struct Whole {
+  HWY_INLINE Floats Load(const float* from) const {
+    return hn::LoadU(kFloat, from);
+  }
+  HWY_INLINE Floats LoadOr(float, const float* from) const {
+    return Load(from);
+  }
+  HWY_INLINE void Store(Floats value, float* to) const {
+    hn::StoreU(value, kFloat, to);
+  }
+};
+
+// Access to the last `count` floats of an array. Other lanes load as zero.
+struct Tail {
+  HWY_INLINE Floats Load(const float* from) const {
+    return hn::LoadN(kFloat, from, count);
+  }
+  HWY_INLINE Floats LoadOr(float other, const float* from) const {
+    return hn::LoadNOr(Splat(other), kFloat, from, count);
+  }
+  HWY_INLINE void Store(Floats value, float* to) const {
+    hn::StoreN(value, kFloat, to, count);
+  }
+  size_t count;
+};
+
+// Calls body(offset, access) for each vector of [begin, end).
+template <class Body>
+HWY_INLINE void ForVectors(size_t begin, size_t end, const Body& body) {
+  size_t i = begin;
+  for (; i + kLanes <= end; i += kLanes) body(i, Whole{});
+  if (i < end) body(i, Tail{end - i});
+}
+
+// Calls use(offset, access, sum) for each vector of the weighted sum of `rows`.
+template <class Use>
+HWY_INLINE void ForWeightedSum(const float* const* rows, const float* weights,
+                               size_t count, size_t dim, const Use& use) {
+  constexpr size_t kWide = 4;
+  size_t i = 0;
+  for (; i + kWide * kLanes <= dim; i += kWide * kLanes) {
+    Floats sums[kWide];
+    CARLS_UNROLL for (size_t v = 0; v < kWide; ++v) sums[v] = Splat(0);
+    for (size_t r = 0; r < count; ++r) {
+      const Floats weight = Splat(weights[r]);
+      CARLS_UNROLL for (size_t v = 0; v < kWide; ++v) {
+        sums[v] =
+            hn::MulAdd(weight, Whole{}.Load(rows[r] + i + v * kLanes), sums[v]);
+      }
+    }
+    CARLS_UNROLL for (size_t v = 0; v < kWide; ++v) {
+      use(i + v * kLanes, Whole{}, sums[v]);
+    }
+  }
+  ForVectors(i, dim, [&](size_t at, auto access) CARLS_INLINE_LAMBDA {
+    Floats sum = Splat(0);
+    for (size_t r = 0; r < count; ++r) {
+      sum = hn::MulAdd(Splat(weights[r]), access.Load(rows[r] + at), sum);
+    }
+    use(at, access, sum);
+  });
+}
+
+}  // namespace carls::simd::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

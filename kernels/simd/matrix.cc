@@ -1,0 +1,163 @@
+#include "kernels/simd/matrix.h"
+
+#include <algorithm>
+
+#include "kernels/simd/targets.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/simd/matrix.cc"
+#include "hwy/foreach_target.h"
+#include "kernels/simd/lanes-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace carls::simd::HWY_NAMESPACE {
+
+constexpr size_t kWidth = 2 * kLanes;
+// With two vectors a row, as many sums as leave registers for the operands.
+constexpr size_t kTileRows = kLanes == 16 ? 8 : 6;
+// Keeps a 16 KiB piece of a panel in the first-level cache.
+constexpr size_t kDepthBlock = 4096 / kWidth;
+static_assert(kRowTile % kTileRows == 0);
+
+size_t PanelWidth() { return kWidth; }
+
+void PackRows(const float* from, size_t begin, size_t end, Panels to) {
+  for (size_t k = begin; k < end; ++k) {
+    const float* row = from + k * to.columns;
+    for (size_t column = 0; column < to.columns; column += kWidth) {
+      float* out = to.data + column * to.depth + k * kWidth;
+      if (column + kWidth <= to.columns) {
+        std::copy_n(row + column, kWidth, out);
+      } else {
+        std::fill(std::copy(row + column, row + to.columns, out), out + kWidth,
+                  0.0f);
+      }
+    }
+  }
+}
+
+void PackColumns(const float* from, size_t begin, size_t end, Panels to) {
+  for (size_t first = begin; first < end; first += kWidth) {
+    float* panel = to.data + first * to.depth;
+    const size_t count = std::min(kWidth, end - first);
+    if (count < kWidth) std::fill_n(panel, kWidth * to.depth, 0.0f);
+    for (size_t c = 0; c < count; ++c) {
+      const float* row = from + (first + c) * to.depth;
+      for (size_t k = 0; k < to.depth; ++k) panel[k * kWidth + c] = row[k];
+    }
+  }
+}
+
+// One panel's share of a product, over one block of the depth.
+struct Strip {
+  Strided left;
+  const float* panel;
+  size_t depth;
+  size_t columns;
+  float* out;
+  size_t out_step;
+  bool continues;  // `out` holds the sums over the earlier blocks.
+};
+
+// `last` is the access to each row's last vector.
+template <size_t kRows, size_t kVectors, class Last>
+HWY_INLINE void MultiplyTile(const Strip& strip, size_t row, Last last) {
+  float* const out = strip.out + row * strip.out_step;
+  const size_t out_step = strip.out_step;
+  Floats sums[kRows][kVectors];
+  CARLS_UNROLL for (size_t r = 0; r < kRows; ++r) {
+    CARLS_UNROLL for (size_t v = 0; v < kVectors; ++v) {
+      const float* at = out + r * out_step + v * kLanes;
+      sums[r][v] = !strip.continues   ? Splat(0)
+                   : v + 1 < kVectors ? Whole{}.Load(at)
+                                      : last.Load(at);
+    }
+  }
+  const size_t row_step = strip.left.row_step;
+  const size_t depth_step = strip.left.depth_step;
+  const float* left = strip.left.data + row * row_step;
+  const float* const end = strip.panel + strip.depth * kWidth;
+  for (const float* panel = strip.panel; panel != end;
+       panel += kWidth, left += depth_step) {
+    Floats right[kVectors];
+    CARLS_UNROLL for (size_t v = 0; v < kVectors; ++v) {
+      right[v] = Whole{}.Load(panel + v * kLanes);
+    }
+    CARLS_UNROLL for (size_t r = 0; r < kRows; ++r) {
+      const Floats factor = Splat(left[r * row_step]);
+      CARLS_UNROLL for (size_t v = 0; v < kVectors; ++v) {
+        sums[r][v] = hn::MulAdd(factor, right[v], sums[r][v]);
+      }
+    }
+  }
+  CARLS_UNROLL for (size_t r = 0; r < kRows; ++r) {
+    float* at = out + r * out_step;
+    if constexpr (kVectors == 2) Whole{}.Store(sums[r][0], at);
+    last.Store(sums[r][kVectors - 1], at + (kVectors - 1) * kLanes);
+  }
+}
+
+template <size_t kVectors, class Last>
+HWY_NOINLINE void MultiplyStrip(const Strip& strip, Last last) {
+  const size_t rows = strip.left.rows;
+  size_t row = 0;
+  for (; row + kTileRows <= rows; row += kTileRows) {
+    MultiplyTile<kTileRows, kVectors>(strip, row, last);
+  }
+  for (; row + 2 <= rows; row += 2) MultiplyTile<2, kVectors>(strip, row, last);
+  if (row < rows) MultiplyTile<1, kVectors>(strip, row, last);
+}
+
+void Multiply(Strided left, Panels right, float* out, size_t out_step) {
+  size_t k = 0;
+  do {  // Once even without depth, to write the zeros.
+    Strip strip;
+    strip.left = left;
+    strip.left.data += k * left.depth_step;
+    strip.depth = std::min(kDepthBlock, right.depth - k);
+    strip.out_step = out_step;
+    strip.continues = k > 0;
+    for (size_t column = 0; column < right.columns; column += kWidth) {
+      strip.panel = right.data + column * right.depth + k * kWidth;
+      strip.columns = std::min(kWidth, right.columns - column);
+      strip.out = out + column;
+      if (strip.columns == kWidth) {
+        MultiplyStrip<2>(strip, Whole{});
+      } else if (strip.columns > kLanes) {
+        MultiplyStrip<2>(strip, Tail{strip.columns - kLanes});
+      } else if (strip.columns == kLanes) {
+        MultiplyStrip<1>(strip, Whole{});
+      } else {
+        MultiplyStrip<1>(strip, Tail{strip.columns});
+      }
+    }
+    k += kDepthBlock;
+  } while (k < right.depth);
+}
+
+}  // namespace carls::simd::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace carls::simd {
+
+HWY_EXPORT(PanelWidth);
+size_t PanelWidth() { return HWY_DYNAMIC_DISPATCH(PanelWidth)(); }
+
+HWY_EXPORT(PackRows);
+void PackRows(const float* from, size_t begin, size_t end, Panels to) {
+  HWY_DYNAMIC_DISPATCH(PackRows)(from, begin, end, to);
+}
+
+HWY_EXPORT(PackColumns);
+void PackColumns(const float* from, size_t begin, size_t end, Panels to) {
+  HWY_DYNAMIC_DISPATCH(PackColumns)(from, begin, end, to);
+}
+
+HWY_EXPORT(Multiply);
+void Multiply(Strided left, Panels right, float* out, size_t out_step) {
+  HWY_DYNAMIC_DISPATCH(Multiply)(left, right, out, out_step);
+}
+
+}  // namespace carls::simd
+#endif

@@ -1,0 +1,48 @@
+// Matrix products. The right-hand matrix is first packed into panels: strips of
+// PanelWidth() columns, each stored row after row and filled up with zeros.
+#ifndef CARLS_KERNELS_SIMD_MATRIX_H_
+#define CARLS_KERNELS_SIMD_MATRIX_H_
+
+#include <cstddef>
+
+namespace carls::simd {
+
+// Multiply is fastest on a multiple of this many rows.
+inline constexpr size_t kRowTile = 24;
+
+size_t PanelWidth();
+
+// Element (row, k) is data[row * row_step + k * depth_step].
+struct Strided {
+  const float* data;
+  size_t rows;
+  size_t row_step;
+  size_t depth_step;
+};
+
+// A depth × columns matrix, packed.
+struct Panels {
+  float* data;
+  size_t depth;
+  size_t columns;
+
+  size_t floats() const {
+    const size_t width = PanelWidth();
+    return (columns + width - 1) / width * width * depth;
+  }
+};
+
+// Fills rows [begin, end) of `to` from the same rows of the row-major `from`.
+void PackRows(const float* from, size_t begin, size_t end, Panels to);
+
+// Fills columns [begin, end) of `to` from those *rows* of the row-major `from`.
+// `begin` starts a panel; `end` ends one, or the matrix.
+void PackColumns(const float* from, size_t begin, size_t end, Panels to);
+
+// out = left · right, with `out_step` floats from one row of `out` to the next.
+// An element's rounding does not depend on how a caller divides the rows.
+void Multiply(Strided left, Panels right, float* out, size_t out_step);
+
+}  // namespace carls::simd
+
+#endif  // CARLS_KERNELS_SIMD_MATRIX_H_

@@ -1,0 +1,31 @@
+#ifndef CARLS_KERNELS_SIMD_PREFETCH_H_
+#define CARLS_KERNELS_SIMD_PREFETCH_H_
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+
+namespace carls::simd {
+
+inline constexpr size_t kCacheLine = 64;
+
+// Asks for a row's cache lines. Of a long row only the start: the hardware
+// follows on from there.
+__attribute__((always_inline)) inline void PrefetchRow(const float* row,
+                                                       size_t dim) {
+  const uintptr_t start = reinterpret_cast<uintptr_t>(row);
+  const uintptr_t end = start + std::min(dim * sizeof(float), 16 * kCacheLine);
+  for (uintptr_t line = start & ~(kCacheLine - 1); line < end;
+       line += kCacheLine) {
+    __builtin_prefetch(reinterpret_cast<const void*>(line));
+  }
+}
+
+// How many rows ahead to prefetch so as to keep the memory system busy.
+inline size_t PrefetchDistance(size_t dim) {
+  return std::clamp<size_t>(768 / dim, 2, 24);
+}
+
+}  // namespace carls::simd
+
+#endif  // CARLS_KERNELS_SIMD_PREFETCH_H_

@@ -1,0 +1,109 @@
+#include "kernels/simd/vectors.h"
+
+#include "kernels/simd/prefetch.h"
+#include "kernels/simd/targets.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/simd/vectors.cc"
+#include "hwy/foreach_target.h"
+#include "kernels/simd/lanes-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace carls::simd::HWY_NAMESPACE {
+
+template <size_t kRows>
+HWY_INLINE void DotsOf(const float* x, const float* const* rows, size_t dim,
+                       float* out) {
+  Floats sums[kRows];
+  CARLS_UNROLL for (size_t r = 0; r < kRows; ++r) sums[r] = Splat(0);
+  ForVectors(0, dim, [&](size_t i, auto access) CARLS_INLINE_LAMBDA {
+    const Floats factor = access.Load(x + i);
+    CARLS_UNROLL for (size_t r = 0; r < kRows; ++r) {
+      sums[r] = hn::MulAdd(factor, access.Load(rows[r] + i), sums[r]);
+    }
+  });
+  CARLS_UNROLL for (size_t r = 0; r < kRows; ++r) {
+    out[r] = hn::ReduceSum(kFloat, sums[r]);
+  }
+}
+
+void Dots(const float* x, const float* const* rows, size_t count, size_t known,
+          size_t dim, float* out) {
+  constexpr size_t kRows = 4;
+  const size_t distance = kRows + PrefetchDistance(dim);
+  size_t fetched = 0;
+  size_t r = 0;
+  for (; r + kRows <= count; r += kRows) {
+    for (; fetched < std::min(known, r + kRows + distance); ++fetched) {
+      PrefetchRow(rows[fetched], dim);
+    }
+    DotsOf<kRows>(x, rows + r, dim, out + r);
+  }
+  for (; r < count; ++r) DotsOf<1>(x, rows + r, dim, out + r);
+}
+
+void WeightedSum(const float* const* rows, const float* weights, size_t count,
+                 size_t dim, float* out) {
+  ForWeightedSum(rows, weights, count, dim,
+                 [&](size_t i, auto access, Floats sum)
+                     CARLS_INLINE_LAMBDA { access.Store(sum, out + i); });
+}
+
+void Scale(const float* from, float factor, size_t count, float* to) {
+  ForVectors(0, count, [&](size_t i, auto access) CARLS_INLINE_LAMBDA {
+    access.Store(hn::Mul(access.Load(from + i), Splat(factor)), to + i);
+  });
+}
+
+void AddScaled(const float* from, float factor, size_t count, float* to) {
+  ForVectors(0, count, [&](size_t i, auto access) CARLS_INLINE_LAMBDA {
+    access.Store(
+        hn::MulAdd(access.Load(from + i), Splat(factor), access.Load(to + i)),
+        to + i);
+  });
+}
+
+float MaxAbs(const float* values, size_t count) {
+  // Compared as integers, NaN is above infinity and cannot get lost.
+  Ints most = hn::Zero(kInt);
+  ForVectors(0, count, [&](size_t i, auto access) CARLS_INLINE_LAMBDA {
+    most = hn::Max(most, hn::BitCast(kInt, hn::Abs(access.Load(values + i))));
+  });
+  return hwy::BitCastScalar<float>(hn::ReduceMax(kInt, most));
+}
+
+}  // namespace carls::simd::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace carls::simd {
+
+HWY_EXPORT(Dots);
+void Dots(const float* x, const float* const* rows, size_t count, size_t known,
+          size_t dim, float* out) {
+  HWY_DYNAMIC_DISPATCH(Dots)(x, rows, count, known, dim, out);
+}
+
+HWY_EXPORT(WeightedSum);
+void WeightedSum(const float* const* rows, const float* weights, size_t count,
+                 size_t dim, float* out) {
+  HWY_DYNAMIC_DISPATCH(WeightedSum)(rows, weights, count, dim, out);
+}
+
+HWY_EXPORT(Scale);
+void Scale(const float* from, float factor, size_t count, float* to) {
+  HWY_DYNAMIC_DISPATCH(Scale)(from, factor, count, to);
+}
+
+HWY_EXPORT(AddScaled);
+void AddScaled(const float* from, float factor, size_t count, float* to) {
+  HWY_DYNAMIC_DISPATCH(AddScaled)(from, factor, count, to);
+}
+
+HWY_EXPORT(MaxAbs);
+float MaxAbs(const float* values, size_t count) {
+  return HWY_DYNAMIC_DISPATCH(MaxAbs)(values, count);
+}
+
+}  // namespace carls::simd
+#endif

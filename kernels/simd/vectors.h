@@ -1,0 +1,30 @@
+// Arithmetic on rows of floats. Like everything in this folder, it takes any
+// length and alignment, and its rounding depends on the instruction set alone.
+#ifndef CARLS_KERNELS_SIMD_VECTORS_H_
+#define CARLS_KERNELS_SIMD_VECTORS_H_
+
+#include <cstddef>
+
+namespace carls::simd {
+
+// out[r] = x · rows[r] for r < count. Equal rows get equal results wherever
+// they stand. Prefetches ahead, among the first `known` >= count rows.
+void Dots(const float* x, const float* const* rows, size_t count, size_t known,
+          size_t dim, float* out);
+
+// out = Σ weights[r] · rows[r].
+void WeightedSum(const float* const* rows, const float* weights, size_t count,
+                 size_t dim, float* out);
+
+// to = factor · from. The two may be the same array.
+void Scale(const float* from, float factor, size_t count, float* to);
+
+// to += factor · from.
+void AddScaled(const float* from, float factor, size_t count, float* to);
+
+// The largest absolute value: finite only if every value is.
+float MaxAbs(const float* values, size_t count);
+
+}  // namespace carls::simd
+
+#endif  // CARLS_KERNELS_SIMD_VECTORS_H_

@@ -1,0 +1,64 @@
+#ifndef CARLS_KERNELS_TABLE_FREQUENCY_TREE_H_
+#define CARLS_KERNELS_TABLE_FREQUENCY_TREE_H_
+
+#include <memory>
+#include <vector>
+
+#include "absl/base/thread_annotations.h"
+#include "absl/synchronization/mutex.h"
+#include "absl/types/span.h"
+#include "kernels/table/chunked_array.h"
+#include "kernels/table/random.h"
+#include "kernels/table/rows.h"
+
+namespace carls {
+
+// Draws rows in proportion to (count + 1)^power, from a tree of partial sums
+// with one cache line a node. A sum is always made anew from its children, so
+// it cannot drift, and equal counts give equal draws whatever their history.
+class FrequencyTree {
+ public:
+  explicit FrequencyTree(float power) : power_(power) {}
+
+  float power() const { return power_; }
+  double total() const { return total_; }
+  double weight(RowId row) const { return *levels_[0].sums[row]; }
+
+  // Follows `rows`, of which only those in `changed` and those added or removed
+  // at the end may differ since the last call.
+  void Update(const Rows& rows, absl::Span<const RowId> changed);
+
+  // Needs at least one row.
+  void Draw(Random& random, absl::Span<RowId> out) const;
+
+ private:
+  struct Level {
+    ChunkedArray<double> sums;
+    size_t size = 0;
+  };
+
+  double WeightOf(int64_t count) const;
+
+  const float power_;
+  double total_ = 0;
+  // From the rows' weights up to a level of one node.
+  std::vector<Level> levels_;
+};
+
+// A table's trees, one for each power that was recently asked for.
+class FrequencyTrees {
+ public:
+  // For readers of `rows`, of whom there may be many at once.
+  std::shared_ptr<const FrequencyTree> Get(const Rows& rows, float power);
+
+  // For the one writer of `rows`. Does not throw.
+  void Update(const Rows& rows, absl::Span<const RowId> changed);
+
+ private:
+  absl::Mutex mutex_;
+  std::vector<std::shared_ptr<FrequencyTree>> trees_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_TABLE_FREQUENCY_TREE_H_

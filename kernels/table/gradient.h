@@ -1,0 +1,60 @@
+#ifndef CARLS_KERNELS_TABLE_GRADIENT_H_
+#define CARLS_KERNELS_TABLE_GRADIENT_H_
+
+#include <cstdint>
+#include <vector>
+
+#include "absl/types/span.h"
+#include "kernels/table/keys.h"
+#include "kernels/table/memory.h"
+#include "kernels/table/positives.h"
+#include "kernels/table/threads.h"
+
+namespace carls {
+
+// Adds coefficient · vectors[vector] to one row's gradient.
+struct Term {
+  int32_t vector;
+  float coefficient;
+};
+
+// What one operation's backward pass contributes to a step. Many terms may
+// share a vector, so B × S slots cost B vectors and B × S coefficients.
+struct Gradient {
+  // From the forward pass. A step sums its gradients in this order, and not in
+  // the order in which threads happen to deliver them.
+  int64_t ticket = 0;
+  // Row-major, with the table's dim.
+  Buffer<float> vectors;
+
+  // A term for each key, none of them padding. With `counted`, each counts its
+  // key and creates the row if need be.
+  OwnedKeys keys;
+  std::vector<Term> key_terms;
+  bool counted = true;
+
+  // A term for each negative. It is dropped if the row has gone.
+  std::vector<RowRef> refs;
+  std::vector<Term> ref_terms;
+
+  // Set by Measure: no row receives a value of larger magnitude. It is finite
+  // only if all vectors and coefficients are.
+  double bound = 0;
+
+  void Measure(const Threads& threads);
+
+  // Fills `keys` and `key_terms` with each key of `lists` but padding. The
+  // first occurrence of positives.keys[i] in its list gets terms[i]; a repeat
+  // is counted and adds nothing.
+  void SetPositives(KeyLists lists, Key padding, const Positives& positives,
+                    absl::Span<const Term> terms);
+};
+
+// The gradient of a lookup of `keys`, from that of its result.
+Gradient LookupGradient(Keys keys, Key padding,
+                        absl::Span<const float> upstream, size_t dim,
+                        const Threads& threads);
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_TABLE_GRADIENT_H_

@@ -1,0 +1,94 @@
+// A key is a run of bytes. An int64 key is its eight bytes as they lie in
+// memory, so that one table serves both kinds.
+#ifndef CARLS_KERNELS_TABLE_KEYS_H_
+#define CARLS_KERNELS_TABLE_KEYS_H_
+
+#include <cstdint>
+#include <cstring>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/strings/string_view.h"
+#include "absl/types/span.h"
+#include "farmhash.h"
+
+namespace carls {
+
+enum class KeyType { kString, kInt64 };
+
+using Key = absl::string_view;
+using Keys = absl::Span<const Key>;
+
+// Receives the key for one place of a result. May be called from several
+// threads at once, for different places.
+using KeySink = absl::FunctionRef<void(size_t place, Key key)>;
+
+// Refers to `value`, which must outlive it.
+inline Key Int64Key(const int64_t& value) {
+  return Key(reinterpret_cast<const char*>(&value), sizeof(value));
+}
+
+inline int64_t Int64Value(Key key) {
+  int64_t value;
+  std::memcpy(&value, key.data(), sizeof(value));
+  return value;
+}
+
+// The order in which a search returns keys of equal score.
+inline bool KeyLess(KeyType type, Key a, Key b) {
+  return type == KeyType::kInt64 ? Int64Value(a) < Int64Value(b) : a < b;
+}
+
+// The same in every process and release: initial values depend on it.
+inline uint64_t Fingerprint(Key key) {
+  return util::Fingerprint64(key.data(), key.size());
+}
+
+// A list of keys for each example of a batch.
+struct KeyLists {
+  Keys keys;
+  // Example i has keys[starts[i]] up to keys[starts[i + 1]].
+  absl::Span<const int64_t> starts;
+
+  size_t size() const { return starts.size() - 1; }
+};
+
+// Keys that own their bytes.
+class OwnedKeys {
+ public:
+  OwnedKeys() = default;
+  explicit OwnedKeys(Keys keys) {
+    size_t total = 0;
+    for (Key key : keys) total += key.size();
+    bytes_.reserve(total);
+    keys_.reserve(keys.size());
+    for (Key key : keys) {
+      keys_.emplace_back(bytes_.data() + bytes_.size(), key.size());
+      bytes_.insert(bytes_.end(), key.begin(), key.end());
+    }
+  }
+  OwnedKeys(OwnedKeys&&) = default;
+  OwnedKeys& operator=(OwnedKeys&&) = default;
+
+  Keys keys() const { return keys_; }
+
+ private:
+  std::vector<char> bytes_;
+  std::vector<Key> keys_;
+};
+
+// Rows are numbered densely. Removing one gives its number to the last row.
+using RowId = int32_t;
+inline constexpr RowId kNoRow = -1;
+
+// Names a stored row without its key. It stays good when the row's number
+// changes, and then costs a lookup.
+struct RowRef {
+  uint64_t fingerprint;
+  int64_t row;
+};
+inline constexpr RowRef kNoRowRef = {0, kNoRow};
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_TABLE_KEYS_H_

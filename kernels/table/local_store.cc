@@ -1,0 +1,328 @@
+#include "kernels/table/local_store.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "kernels/simd/prefetch.h"
+#include "kernels/simd/vectors.h"
+#include "kernels/table/exact_loss.h"
+#include "kernels/table/growth.h"
+#include "kernels/table/per_example_loss.h"
+#include "kernels/table/row_map.h"
+#include "kernels/table/search.h"
+#include "kernels/table/status.h"
+
+namespace carls {
+namespace {
+
+// The largest magnitude in `values`, which has rows of `dim`, if all are
+// finite.
+absl::StatusOr<float> FiniteMagnitude(absl::string_view name,
+                                      absl::Span<const float> values,
+                                      size_t dim) {
+  const float largest = simd::MaxAbs(values.data(), values.size());
+  if (std::isfinite(largest)) return largest;
+  const auto bad = std::find_if(values.begin(), values.end(),
+                                [](float x) { return !std::isfinite(x); });
+  return absl::InvalidArgumentError(
+      absl::StrCat(name, " holds ", *bad, " in row ",
+                   (bad - values.begin()) / dim, ", but must be finite."));
+}
+
+Buffer<RowId> FindRefs(const Rows& rows, absl::Span<const RowRef> refs,
+                       const Threads& threads) {
+  constexpr size_t kAhead = 16;
+  Buffer<RowId> found(refs.size());
+  threads.For(refs.size(), 4 * Grain(0), [&](size_t begin, size_t end) {
+    for (size_t i = begin; i < end; ++i) {
+      if (i + kAhead < end && static_cast<uint64_t>(refs[i + kAhead].row) <
+                                  static_cast<uint64_t>(rows.size())) {
+        rows.PrefetchRecord(refs[i + kAhead].row);
+      }
+      found[i] = rows.Find(refs[i]);
+    }
+  });
+  return found;
+}
+
+}  // namespace
+
+LocalStore::LocalStore(TableOptions options)
+    : options_(std::move(options)),
+      dim_(options_.dim),
+      rows_(dim_, options_.optimizer.SlotFloats(dim_)),
+      magnitudes_{options_.initializer.Bound(),
+                  options_.optimizer.initial_accumulator},
+      coded_(dim_) {}
+
+absl::StatusOr<Stats> LocalStore::GetStats() {
+  absl::ReaderMutexLock lock(mutex_);
+  return Stats{rows_.size(), step_};
+}
+
+void LocalStore::Read(Keys keys, const RowId* found, Unknown unknown,
+                      float* values) const {
+  const size_t distance = simd::PrefetchDistance(dim_);
+  for (size_t i = 0, fetched = 0; i < keys.size(); ++i) {
+    for (; fetched < std::min(keys.size(), i + 1 + distance); ++fetched) {
+      if (found[fetched] != kNoRow)
+        simd::PrefetchRow(rows_.values(found[fetched]), dim_);
+    }
+    const absl::Span<float> out(values + i * dim_, dim_);
+    if (found[i] != kNoRow) {
+      std::copy_n(rows_.values(found[i]), dim_, out.begin());
+    } else if (keys[i] == options_.padding_key) {
+      std::fill(out.begin(), out.end(), 0.0f);
+    } else if (unknown == Unknown::kInitialValue) {
+      options_.initializer.Fill(options_.seed, Fingerprint(keys[i]), out);
+    } else {
+      options_.initializer.FillWithMean(out);
+    }
+  }
+}
+
+Buffer<RowId> LocalStore::FindAndRead(Keys keys, Unknown unknown, float* values,
+                                      const Threads& threads) const {
+  Buffer<RowId> found(keys.size());
+  threads.For(keys.size(), Grain(dim_), [&](size_t begin, size_t end) {
+    const Keys part = keys.subspan(begin, end - begin);
+    rows_.Find(part, &found[begin]);
+    Read(part, &found[begin], unknown, values + begin * dim_);
+  });
+  return found;
+}
+
+absl::Status LocalStore::Lookup(Keys keys, Unknown unknown,
+                                absl::Span<float> values,
+                                const Threads& threads) {
+  absl::ReaderMutexLock lock(mutex_);
+  FindAndRead(keys, unknown, values.data(), threads);
+  return absl::OkStatus();
+}
+
+absl::Status LocalStore::Counts(Keys keys, absl::Span<int64_t> counts,
+                                const Threads& threads) {
+  absl::ReaderMutexLock lock(mutex_);
+  const Buffer<RowId> found = rows_.Find(keys, threads);
+  std::transform(found.begin(), found.end(), counts.begin(), [&](RowId row) {
+    return row == kNoRow ? kNoCount : rows_.count(row);
+  });
+  return absl::OkStatus();
+}
+
+absl::Status LocalStore::Export(
+    absl::FunctionRef<absl::StatusOr<float*>(int64_t rows)> allocate,
+    KeySink keys, const Threads& threads) {
+  absl::ReaderMutexLock lock(mutex_);
+  CARLS_ASSIGN_OR_RETURN(float* values, allocate(rows_.size()));
+  threads.For(rows_.size(), Grain(dim_), [&](size_t begin, size_t end) {
+    for (size_t row = begin; row < end; ++row) {
+      keys(row, rows_.key(row));
+      std::copy_n(rows_.values(row), dim_, values + row * dim_);
+    }
+  });
+  return absl::OkStatus();
+}
+
+absl::Status LocalStore::Add(Keys keys, const Threads& threads) {
+  absl::MutexLock lock(mutex_);
+  Growth growth(rows_, options_);
+  CARLS_RETURN_IF_ERROR(growth.FindOrAdd(keys, threads).status());
+  growth.InitializeValues(threads);
+  growth.Keep();
+  trees_.Update(rows_, {});
+  return absl::OkStatus();
+}
+
+absl::Status LocalStore::Assign(Keys keys, absl::Span<const float> values,
+                                const Threads& threads) {
+  CARLS_ASSIGN_OR_RETURN(const double largest,
+                         FiniteMagnitude("values", values, dim_));
+  absl::MutexLock lock(mutex_);
+  Growth growth(rows_, options_);
+  CARLS_ASSIGN_OR_RETURN(const Buffer<RowId> found,
+                         growth.FindOrAdd(keys, threads));
+  // A row belongs to one task, which goes in order, so the last duplicate wins.
+  const size_t tasks =
+      std::min(threads.count(), CeilDiv(keys.size(), Grain(dim_)));
+  threads.For(tasks, 1, [&](size_t task, size_t) {
+    for (size_t i = 0; i < keys.size(); ++i) {
+      if (found[i] == kNoRow || found[i] / 256 % tasks != task) continue;
+      std::copy_n(&values[i * dim_], dim_, rows_.values(found[i]));
+    }
+  });
+  growth.Keep();
+  magnitudes_.values = std::max(magnitudes_.values, largest);
+  trees_.Update(rows_, {});
+  coded_.MarkStale(rows_, found.span());
+  return absl::OkStatus();
+}
+
+absl::Status LocalStore::Remove(Keys keys, const Threads& threads) {
+  absl::MutexLock lock(mutex_);
+  const Buffer<RowId> found = rows_.Find(keys, threads);
+  // From the back, so that no row moves before its turn.
+  std::sort(found.begin(), found.end(), std::greater<>());
+  const RowId* end =
+      std::unique(found.begin(), std::find(found.begin(), found.end(), kNoRow));
+  const absl::Span<const RowId> removed(found.data(), end - found.data());
+  for (RowId row : removed) rows_.Remove(row);
+  trees_.Update(rows_, removed);
+  coded_.MarkStale(rows_, removed);
+  return absl::OkStatus();
+}
+
+absl::Status LocalStore::Apply(absl::Span<const Gradient> step,
+                               const Threads& threads) {
+  absl::MutexLock lock(mutex_);
+  Growth growth(rows_, options_);
+  std::vector<PlacedTerms> terms;
+  std::vector<RowId> counted;
+  double bound = 0;
+  // Counted keys go first: the others share in a row that these create.
+  for (const Gradient& gradient : step) {
+    bound += gradient.bound;
+    if (!gradient.counted) continue;
+    CARLS_ASSIGN_OR_RETURN(Buffer<RowId> found,
+                           growth.FindOrAdd(gradient.keys.keys(), threads));
+    counted.insert(counted.end(), found.begin(), found.end());
+    terms.push_back(
+        {gradient.vectors.data(), gradient.key_terms, std::move(found)});
+  }
+  for (const Gradient& gradient : step) {
+    if (!gradient.counted) {
+      terms.push_back({gradient.vectors.data(), gradient.key_terms,
+                       rows_.Find(gradient.keys.keys(), threads)});
+    }
+    terms.push_back({gradient.vectors.data(), gradient.ref_terms,
+                     FindRefs(rows_, gradient.refs, threads)});
+  }
+  growth.InitializeValues(threads);
+
+  const Update update(rows_, options_.optimizer, terms, threads);
+  const std::optional<Magnitudes> magnitudes =
+      update.Forecast(magnitudes_, bound);
+  if (!magnitudes) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "The waiting step of table \"", options_.name,
+        "\" would overflow float32: its gradient is up to ", bound,
+        " and the learning rate is ", options_.optimizer.learning_rate,
+        ". The step was discarded, and the table is as it was."));
+  }
+  update.Apply();
+  growth.Keep();
+  magnitudes_ = *magnitudes;
+  ++step_;
+  for (RowId row : counted) rows_.set_count(row, rows_.count(row) + 1);
+  trees_.Update(rows_, counted);
+  for (const PlacedTerms& part : terms)
+    coded_.MarkStale(rows_, part.rows.span());
+  return absl::OkStatus();
+}
+
+Draw LocalStore::NextDraw(const DrawRequest& request,
+                          const Positives& positives,
+                          absl::Span<const RowId> positive_rows,
+                          const Threads& threads) {
+  const Sampler& sampler = request.sampler;
+  const bool by_count =
+      sampler.distribution == Sampler::Distribution::kFrequency;
+  const Distribution distribution(
+      sampler.distribution, rows_.size(),
+      by_count ? trees_.Get(rows_, sampler.power) : nullptr);
+  const Random random =
+      RandomStream(options_.seed, Stream::kTraining).Fork(draws_++);
+  return DrawNegatives(request, distribution, positives, positive_rows, random,
+                       threads);
+}
+
+absl::StatusOr<Sample> LocalStore::DrawSample(const DrawRequest& request,
+                                              const Positives& positives,
+                                              bool with_keys,
+                                              const Threads& threads) {
+  absl::ReaderMutexLock lock(mutex_);
+  const Buffer<RowId> positive_rows = rows_.Find(positives.keys, threads);
+  Draw draw = NextDraw(request, positives, positive_rows.span(), threads);
+
+  // The rows to read, and in place of the draw's rows their numbers.
+  std::vector<RowId> needed(positive_rows.begin(), positive_rows.end());
+  RowMap places;
+  places.Reset(std::min<size_t>(draw.rows.size(), rows_.size()));
+  static_assert(kNoRow == Sample::kVoid && RowMap::kAbsent == Sample::kVoid);
+  for (RowId& row : draw.rows) {
+    if (row == kNoRow) continue;
+    if (places.Insert(row)) {
+      rows_.PrefetchRecord(row);
+      needed.push_back(row);
+    }
+    row = places.Find(row);
+  }
+  Sample sample;
+  sample.table_size = rows_.size();
+  sample.width = draw.width;
+  sample.slots = std::move(draw.rows);
+  sample.log_counts = std::move(draw.log_counts);
+  sample.positive_log_counts = std::move(draw.positive_log_counts);
+  sample.positive_places = Buffer<int32_t>(positive_rows.size());
+  std::transform(positive_rows.begin(), positive_rows.end(),
+                 sample.positive_places.begin(),
+                 [&](RowId row) { return places.Find(row); });
+
+  std::vector<Key> keys = positives.keys;
+  for (size_t i = positive_rows.size(); i < needed.size(); ++i) {
+    sample.negatives.push_back(rows_.ref(needed[i]));
+    keys.push_back(rows_.key(needed[i]));
+  }
+  if (with_keys)
+    sample.keys = OwnedKeys(Keys(keys).subspan(positive_rows.size()));
+  CARLS_RETURN_IF_ERROR(CheckMemory(4.0 * needed.size() * dim_, "This draw"));
+  sample.values = Buffer<float>(needed.size() * dim_);
+  threads.For(needed.size(), Grain(dim_), [&](size_t begin, size_t end) {
+    Read(Keys(keys).subspan(begin, end - begin), &needed[begin],
+         Unknown::kInitialValue, &sample.values[begin * dim_]);
+  });
+  return sample;
+}
+
+absl::Status LocalStore::PerExampleLoss(const DrawRequest& request,
+                                        const Objective& objective, Batch batch,
+                                        const LossParts& parts,
+                                        const Threads& threads) {
+  const Keys keys = batch.positives.keys;
+  CARLS_RETURN_IF_ERROR(CheckMemory(4.0 * keys.size() * dim_, "This loss"));
+  const Buffer<float> values(keys.size() * dim_);
+  absl::ReaderMutexLock lock(mutex_);
+  const Buffer<RowId> found =
+      FindAndRead(keys, Unknown::kInitialValue, values.data(), threads);
+  carls::PerExampleLoss(
+      rows_, NextDraw(request, batch.positives, found.span(), threads),
+      values.data(), ExampleLoss(objective, request.num_samples, rows_.size()),
+      batch, parts, threads);
+  return absl::OkStatus();
+}
+
+absl::Status LocalStore::ExactLoss(Batch batch, absl::Span<float> losses,
+                                   const Threads& threads) {
+  const Keys keys = batch.positives.keys;
+  CARLS_RETURN_IF_ERROR(CheckMemory(4.0 * keys.size() * dim_, "This loss"));
+  const Buffer<float> values(keys.size() * dim_);
+  absl::ReaderMutexLock lock(mutex_);
+  const Buffer<RowId> found =
+      FindAndRead(keys, Unknown::kMean, values.data(), threads);
+  carls::ExactLoss(rows_, batch, found.span(), values.data(), losses, threads);
+  return absl::OkStatus();
+}
+
+absl::Status LocalStore::Search(const SearchRequest& request, KeySink keys,
+                                absl::Span<float> scores,
+                                const Threads& threads) {
+  CARLS_RETURN_IF_ERROR(
+      FiniteMagnitude("inputs", request.queries, dim_).status());
+  absl::ReaderMutexLock lock(mutex_);
+  return carls::Search(rows_, coded_, options_, request, keys, scores, threads);
+}
+
+}  // namespace carls

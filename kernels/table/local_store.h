@@ -1,0 +1,78 @@
+#ifndef CARLS_KERNELS_TABLE_LOCAL_STORE_H_
+#define CARLS_KERNELS_TABLE_LOCAL_STORE_H_
+
+#include <atomic>
+#include <cstdint>
+
+#include "absl/base/thread_annotations.h"
+#include "absl/synchronization/mutex.h"
+#include "kernels/table/coded_rows.h"
+#include "kernels/table/frequency_tree.h"
+#include "kernels/table/options.h"
+#include "kernels/table/rows.h"
+#include "kernels/table/store.h"
+#include "kernels/table/update.h"
+
+namespace carls {
+
+// A store in this process's memory. Readers share one lock; a writer has it
+// alone and uses all threads inside it.
+class LocalStore final : public Store {
+ public:
+  explicit LocalStore(TableOptions options);
+
+  absl::StatusOr<Stats> GetStats() override;
+  absl::Status Lookup(Keys keys, Unknown unknown, absl::Span<float> values,
+                      const Threads& threads) override;
+  absl::Status Counts(Keys keys, absl::Span<int64_t> counts,
+                      const Threads& threads) override;
+  absl::Status Export(
+      absl::FunctionRef<absl::StatusOr<float*>(int64_t rows)> allocate,
+      KeySink keys, const Threads& threads) override;
+  absl::Status Add(Keys keys, const Threads& threads) override;
+  absl::Status Assign(Keys keys, absl::Span<const float> values,
+                      const Threads& threads) override;
+  absl::Status Remove(Keys keys, const Threads& threads) override;
+  absl::Status Apply(absl::Span<const Gradient> step,
+                     const Threads& threads) override;
+  absl::StatusOr<Sample> DrawSample(const DrawRequest& request,
+                                    const Positives& positives, bool with_keys,
+                                    const Threads& threads) override;
+  absl::Status PerExampleLoss(const DrawRequest& request,
+                              const Objective& objective, Batch batch,
+                              const LossParts& parts,
+                              const Threads& threads) override;
+  absl::Status ExactLoss(Batch batch, absl::Span<float> losses,
+                         const Threads& threads) override;
+  absl::Status Search(const SearchRequest& request, KeySink keys,
+                      absl::Span<float> scores,
+                      const Threads& threads) override;
+
+ private:
+  // Writes what `keys`, whose rows are `found`, read as.
+  void Read(Keys keys, const RowId* found, Unknown unknown, float* values) const
+      ABSL_SHARED_LOCKS_REQUIRED(mutex_);
+  // Finds and reads keys. `values` has room for them.
+  Buffer<RowId> FindAndRead(Keys keys, Unknown unknown, float* values,
+                            const Threads& threads) const
+      ABSL_SHARED_LOCKS_REQUIRED(mutex_);
+  Draw NextDraw(const DrawRequest& request, const Positives& positives,
+                absl::Span<const RowId> positive_rows, const Threads& threads)
+      ABSL_SHARED_LOCKS_REQUIRED(mutex_);
+
+  const TableOptions options_;
+  const size_t dim_;
+  std::atomic<uint64_t> draws_ = 0;
+
+  mutable absl::Mutex mutex_;
+  Rows rows_ ABSL_GUARDED_BY(mutex_);
+  int64_t step_ ABSL_GUARDED_BY(mutex_) = 0;
+  Magnitudes magnitudes_ ABSL_GUARDED_BY(mutex_);
+  // Derived from the rows. Every writer tells them what it changed.
+  FrequencyTrees trees_;
+  CodedRows coded_;
+};
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_TABLE_LOCAL_STORE_H_

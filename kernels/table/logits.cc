@@ -1,0 +1,196 @@
+#include "kernels/table/logits.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "kernels/simd/vectors.h"
+#include "kernels/table/limits.h"
+#include "kernels/table/status.h"
+
+namespace carls {
+namespace {
+
+struct Header {
+  int64_t ticket;
+  size_t num_samples;
+};
+
+// The header, Sample::values, Sample::negatives, and for each slot its row in
+// those values, or Sample::kVoid.
+using LogitsMemo = Memo<Header, float, RowRef, int32_t>;
+
+// Lays out one example's slots: their rows in sample.values, and their log c.
+void PlaceSlots(const Sample& sample, const Positives& positives, bool shared,
+                size_t example, absl::Span<int32_t> places, float* log_counts) {
+  std::fill(places.begin(), places.end(), Sample::kVoid);
+  std::fill_n(log_counts, places.size(), 0.0f);
+  const size_t first = positives.starts[example];
+  const size_t own = positives.count(example);
+  for (size_t p = 0; p < own; ++p) {
+    places[p] = first + p;
+    log_counts[p] = sample.positive_log_counts[first + p];
+  }
+  const int32_t* own_places = sample.positive_places.data() + first;
+  std::vector<int32_t> twins(own_places, own_places + own);
+  std::sort(twins.begin(), twins.end());
+  size_t drawn = shared ? 0 : example * sample.width;
+  for (size_t slot = shared ? positives.most : own; slot < places.size();
+       ++slot, ++drawn) {
+    const int32_t negative = sample.slots[drawn];
+    if (negative == Sample::kVoid ||
+        std::binary_search(twins.begin(), twins.end(), negative))
+      continue;
+    places[slot] = positives.keys.size() + negative;
+    log_counts[slot] = sample.log_counts[drawn];
+  }
+}
+
+}  // namespace
+
+absl::Status SampledLogits(Table& table, Examples examples,
+                           const DrawRequest& request, LogitsOutputs outputs,
+                           AllocateMemo allocate, const Threads& threads) {
+  const size_t dim = table.options().dim;
+  const Key padding = table.options().padding_key;
+  const size_t width = request.num_samples;
+  const Positives positives(examples.positives, padding);
+  CARLS_RETURN_IF_ERROR(CheckSlots(positives, width));
+  CARLS_ASSIGN_OR_RETURN(Store * store, table.Current(threads));
+  CARLS_ASSIGN_OR_RETURN(const Sample sample,
+                         store->DrawSample(request, positives, true, threads));
+  CARLS_RETURN_IF_ERROR(CheckMemory(4.0 * sample.values.size(), "This draw"));
+
+  const auto [header, values, negatives, all_places] = LogitsMemo::Create(
+      allocate, {1, sample.values.size(), sample.negatives.size(),
+                 positives.examples() * width});
+  header[0] = {table.NextTicket(), width};
+  std::copy(sample.values.begin(), sample.values.end(), values.begin());
+  std::copy(sample.negatives.begin(), sample.negatives.end(),
+            negatives.begin());
+
+  const std::vector<float> zeros(dim);
+  const size_t positive_count = positives.keys.size();
+  threads.For(
+      positives.examples(), Grain(width * (dim + 32)),
+      [&, all_places = all_places](size_t begin, size_t end) {
+        std::vector<const float*> rows(width);
+        for (size_t example = begin; example < end; ++example) {
+          const size_t at = example * width;
+          const auto places = all_places.subspan(at, width);
+          PlaceSlots(sample, positives, request.sampler.shared, example, places,
+                     outputs.log_counts + at);
+          for (size_t s = 0; s < width; ++s) {
+            rows[s] = places[s] == Sample::kVoid
+                          ? zeros.data()
+                          : &sample.values[places[s] * dim];
+          }
+          simd::Dots(&examples.inputs[example * dim], rows.data(), width, width,
+                     dim, outputs.logits + at);
+          const size_t own = positives.count(example);
+          outputs.mask[example] = own > 0;
+          for (size_t s = 0; s < width; ++s) {
+            const bool filled = places[s] != Sample::kVoid;
+            float& logit = outputs.logits[at + s];
+            logit = filled ? logit - outputs.log_counts[at + s] : kVoidLogit;
+            outputs.labels[at + s] = s < own;
+            outputs.keys(at + s,
+                         !filled ? padding
+                         : s < own
+                             ? positives.keys[places[s]]
+                             : sample.keys.keys()[places[s] - positive_count]);
+            if (outputs.weights)
+              std::copy_n(rows[s], dim, outputs.weights + (at + s) * dim);
+          }
+        }
+      });
+  return absl::OkStatus();
+}
+
+absl::Status SampledLogitsGradient(const TableOptions& options,
+                                   Examples examples, absl::string_view memo,
+                                   absl::Span<const float> upstream,
+                                   absl::Span<const float> weights_upstream,
+                                   absl::Span<float> input_gradients,
+                                   Gradient* rows, const Threads& threads) {
+  const size_t dim = options.dim;
+  const Positives positives(examples.positives, options.padding_key);
+  const auto sections = LogitsMemo::Open(memo);
+  if (!sections || std::get<0>(*sections).size() != 1)
+    return ForeignMemoError();
+  const Header header = std::get<0>(*sections)[0];
+  const auto values = std::get<1>(*sections);
+  const auto negatives = std::get<2>(*sections);
+  const auto places = std::get<3>(*sections);
+  const size_t width = header.num_samples;
+  const size_t positive_count = positives.keys.size();
+  const int64_t row_count = positive_count + negatives.size();
+  if (width > kMaxCount || values.size() != row_count * dim ||
+      places.size() != positives.examples() * width ||
+      upstream.size() != places.size() ||
+      (!weights_upstream.empty() &&
+       weights_upstream.size() != places.size() * dim) ||
+      std::any_of(places.begin(), places.end(), [&](int32_t place) {
+        return place < Sample::kVoid || place >= row_count;
+      })) {
+    return ForeignMemoError();
+  }
+  const auto for_slots = [&](size_t example, const auto& visit) {
+    for (size_t slot = example * width; slot < (example + 1) * width; ++slot) {
+      if (places[slot] != Sample::kVoid) visit(slot, places[slot]);
+    }
+  };
+
+  threads.For(
+      positives.examples(), Grain(width * dim), [&](size_t begin, size_t end) {
+        std::vector<const float*> slot_rows;
+        std::vector<float> weights;
+        for (size_t example = begin; example < end; ++example) {
+          slot_rows.clear();
+          weights.clear();
+          if (positives.count(example) > 0) {
+            for_slots(example, [&](size_t slot, size_t place) {
+              slot_rows.push_back(&values[place * dim]);
+              weights.push_back(upstream[slot]);
+            });
+          }
+          simd::WeightedSum(slot_rows.data(), weights.data(), weights.size(),
+                            dim, &input_gradients[example * dim]);
+        }
+      });
+  if (rows == nullptr) return absl::OkStatus();
+
+  // A vector for each row read. Each task sums its own rows, in slot order.
+  rows->ticket = header.ticket;
+  rows->vectors = Buffer<float>(values.size());
+  std::vector<char> touched(row_count);
+  const size_t grain =
+      std::max(CeilDiv(row_count, threads.count()), Grain(dim) / 8 + 1);
+  threads.For(row_count, grain, [&](size_t begin, size_t end) {
+    std::fill_n(&rows->vectors[begin * dim], (end - begin) * dim, 0.0f);
+    for (size_t example : positives.unmasked) {
+      for_slots(example, [&](size_t slot, size_t place) {
+        if (place < begin || place >= end) return;
+        touched[place] = true;
+        float* sum = &rows->vectors[place * dim];
+        simd::AddScaled(&examples.inputs[example * dim], upstream[slot], dim,
+                        sum);
+        if (!weights_upstream.empty())
+          simd::AddScaled(&weights_upstream[slot * dim], 1, dim, sum);
+      });
+    }
+  });
+  std::vector<Term> positive_terms;
+  for (int32_t place = 0; place < row_count; ++place) {
+    if (static_cast<size_t>(place) < positive_count) {
+      positive_terms.push_back({place, 1});
+    } else if (touched[place]) {
+      rows->refs.push_back(negatives[place - positive_count]);
+      rows->ref_terms.push_back({place, 1});
+    }
+  }
+  rows->SetPositives(examples.positives, options.padding_key, positives,
+                     positive_terms);
+  return absl::OkStatus();
+}
+
+}  // namespace carls

@@ -1,0 +1,36 @@
+// The slots of a draw, for callers who write their own loss. The gradient is
+// not known ahead, so the memo keeps the distinct rows that were read.
+#ifndef CARLS_KERNELS_TABLE_LOGITS_H_
+#define CARLS_KERNELS_TABLE_LOGITS_H_
+
+#include "kernels/table/losses.h"
+
+namespace carls {
+
+inline constexpr float kVoidLogit = -1e30f;
+
+// All but the mask have num_samples entries for each example.
+struct LogitsOutputs {
+  float* logits;
+  float* labels;
+  KeySink keys;
+  float* mask;
+  float* log_counts;
+  float* weights;  // Each slot's row; may be null.
+};
+
+absl::Status SampledLogits(Table& table, Examples examples,
+                           const DrawRequest& request, LogitsOutputs outputs,
+                           AllocateMemo allocate, const Threads& threads);
+
+// `weights_upstream` may be empty, and `rows` null if the table is frozen.
+absl::Status SampledLogitsGradient(const TableOptions& options,
+                                   Examples examples, absl::string_view memo,
+                                   absl::Span<const float> upstream,
+                                   absl::Span<const float> weights_upstream,
+                                   absl::Span<float> input_gradients,
+                                   Gradient* rows, const Threads& threads);
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_TABLE_LOGITS_H_

@@ -1,0 +1,70 @@
+#include "kernels/table/options.h"
+
+#include <cmath>
+#include <limits>
+
+#include "absl/strings/str_cat.h"
+#include "kernels/table/limits.h"
+#include "kernels/table/status.h"
+
+namespace carls {
+namespace {
+
+absl::Status Require(absl::string_view name, float value, bool holds = true,
+                     absl::string_view rule = "") {
+  if (std::isfinite(value) && holds) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat(name, " is ", value, ", but must be finite in float32",
+                   rule.empty() ? "" : " and ", rule, "."));
+}
+
+absl::Status RequireNotNegative(absl::string_view name, float value) {
+  return Require(name, value, value >= 0, "at least 0");
+}
+
+}  // namespace
+
+absl::Status Check(const Initializer& initializer) {
+  for (float value : initializer.values) {
+    CARLS_RETURN_IF_ERROR(Require("One of the initializer's values", value));
+  }
+  CARLS_RETURN_IF_ERROR(Require("low", initializer.low));
+  CARLS_RETURN_IF_ERROR(
+      Require("high", initializer.high, initializer.high >= initializer.low,
+              absl::StrCat("at least low, ", initializer.low)));
+  CARLS_RETURN_IF_ERROR(Require("mean", initializer.mean));
+  CARLS_RETURN_IF_ERROR(RequireNotNegative("stddev", initializer.stddev));
+  return Require("stddev", initializer.stddev,
+                 initializer.Bound() <= std::numeric_limits<float>::max(),
+                 "small enough for the values drawn to be so too");
+}
+
+absl::Status Check(const Optimizer& optimizer) {
+  CARLS_RETURN_IF_ERROR(Require("learning_rate", optimizer.learning_rate,
+                                optimizer.learning_rate > 0, "above 0"));
+  CARLS_RETURN_IF_ERROR(
+      RequireNotNegative("initial_accumulator", optimizer.initial_accumulator));
+  return RequireNotNegative("epsilon", optimizer.epsilon);
+}
+
+absl::Status Check(const TableOptions& options) {
+  CARLS_RETURN_IF_ERROR(CheckRange("dim", options.dim, 1, kMaxDim));
+  CARLS_RETURN_IF_ERROR(CheckRange("The length of padding_key",
+                                   options.padding_key.size(), 0,
+                                   kMaxKeyBytes));
+  const int64_t constants = options.initializer.values.size();
+  if (constants != 0 && constants != options.dim) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("The constant initializer has ", constants,
+                     " values, but dim is ", options.dim, "."));
+  }
+  CARLS_RETURN_IF_ERROR(Check(options.initializer));
+  return Check(options.optimizer);
+}
+
+absl::Status Check(const Sampler& sampler) {
+  return Require("power", sampler.power, std::abs(sampler.power) <= kMaxPower,
+                 absl::StrCat("between ", -kMaxPower, " and ", kMaxPower));
+}
+
+}  // namespace carls

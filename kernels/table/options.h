@@ -1,0 +1,44 @@
+// What a table and its calls can be asked to do, as plain values.
+#ifndef CARLS_KERNELS_TABLE_OPTIONS_H_
+#define CARLS_KERNELS_TABLE_OPTIONS_H_
+
+#include <cstdint>
+#include <string>
+
+#include "absl/status/status.h"
+#include "kernels/simd/optimizers.h"
+#include "kernels/table/initializer.h"
+#include "kernels/table/keys.h"
+
+namespace carls {
+
+using simd::Optimizer;
+
+struct TableOptions {
+  std::string name;
+  int64_t dim = 0;
+  KeyType key_type = KeyType::kString;
+  std::string padding_key;
+  Initializer initializer;
+  Optimizer optimizer;
+  uint64_t seed = 0;
+};
+
+struct Sampler {
+  enum class Distribution { kUniform, kLogUniform, kFrequency };
+
+  Distribution distribution = Distribution::kUniform;
+  float power = 0;
+  bool shared = false;
+  bool unique = false;
+};
+
+// Each names the first bad value. Everything else takes checked options.
+absl::Status Check(const Initializer& initializer);
+absl::Status Check(const Optimizer& optimizer);
+absl::Status Check(const TableOptions& options);
+absl::Status Check(const Sampler& sampler);
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_TABLE_OPTIONS_H_

@@ -1,0 +1,74 @@
+#include "kernels/table/per_example_loss.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "kernels/simd/vectors.h"
+
+namespace carls {
+
+void PerExampleLoss(const Rows& rows, const Draw& draw,
+                    const float* positive_values, const ExampleLoss& loss,
+                    Batch batch, const LossParts& parts,
+                    const Threads& threads) {
+  const Positives& positives = batch.positives;
+  const size_t dim = rows.dim();
+  const size_t width = draw.width;
+  threads.For(
+      positives.unmasked.size(), Grain(width * (dim + 16) / 4),
+      [&](size_t begin, size_t end) {
+        // The rows of all these examples' slots, so that prefetching runs on
+        // from one example into the next.
+        std::vector<const float*> slots;
+        std::vector<size_t> ends;
+        slots.reserve((end - begin) * width);
+        for (size_t i = begin; i < end; ++i) {
+          const size_t example = positives.unmasked[i];
+          for (int32_t p = positives.starts[example];
+               p < positives.starts[example + 1]; ++p) {
+            slots.push_back(positive_values + p * dim);
+          }
+          for (RowId row : draw.rows.span().subspan(example * width, width)) {
+            if (row == kNoRow) break;
+            rows.PrefetchRecord(row);
+            slots.push_back(rows.values(row));
+          }
+          ends.push_back(slots.size());
+        }
+
+        std::vector<float> scores(width), biases(width);
+        const std::vector<float> ones(width, 1);
+        size_t start = 0;
+        for (size_t i = begin; i < end; start = ends[i++ - begin]) {
+          const size_t example = positives.unmasked[i];
+          const size_t first = positives.starts[example];
+          const size_t own = positives.count(example);
+          const size_t filled = ends[i - begin] - start;
+          const size_t negatives = filled - own;
+          simd::Dots(&batch.inputs[example * dim], &slots[start], filled,
+                     slots.size() - start, dim, scores.data());
+          RowRef* refs = &parts.negatives[i * width];
+          for (size_t n = 0; n < negatives; ++n) {
+            biases[n] = loss.Bias(draw.log_counts[example * width + n]);
+            refs[n] = rows.ref(draw.rows[example * width + n]);
+          }
+          std::fill(refs + negatives, refs + width, kNoRowRef);
+
+          const ExampleLoss::Result result =
+              loss.Differentiate({{scores.data(), own},
+                                  &draw.positive_log_counts[first],
+                                  {scores.data() + own, negatives},
+                                  biases.data(),
+                                  ones.data()});
+          parts.losses[i] = result.loss;
+          parts.offset_gradients[i] = result.offset_gradient;
+          simd::WeightedSum(&slots[start], scores.data(), filled, dim,
+                            &parts.input_gradients[i * dim]);
+          std::copy_n(scores.data(), own, &parts.positive_coefficients[first]);
+          std::copy_n(scores.data() + own, negatives,
+                      &parts.negative_coefficients[i * width]);
+        }
+      });
+}
+
+}  // namespace carls

@@ -1,0 +1,117 @@
+#include "kernels/table/rows.h"
+
+#include <algorithm>
+#include <memory>
+
+#include "kernels/table/limits.h"
+
+namespace carls {
+
+Rows::~Rows() {
+  for (RowId row = 0; row < size_; ++row) {
+    if (records_[row]->spilled()) delete[] records_[row]->outside.data;
+  }
+}
+
+RowId Rows::Find(Key key, uint64_t fingerprint) const {
+  return index_.Find(fingerprint,
+                     [&](RowId row) { return this->key(row) == key; });
+}
+
+void Rows::Find(Keys keys, RowId* rows) const {
+  // Each pass starts the memory reads that the next one needs.
+  constexpr size_t kBatch = 64;
+  uint64_t fingerprints[kBatch];
+  for (size_t begin = 0; begin < keys.size(); begin += kBatch) {
+    const Keys batch = keys.subspan(begin, kBatch);
+    RowId* found = rows + begin;
+    for (size_t i = 0; i < batch.size(); ++i) {
+      fingerprints[i] = Fingerprint(batch[i]);
+      index_.Prefetch(fingerprints[i]);
+    }
+    for (size_t i = 0; i < batch.size(); ++i) {
+      found[i] = index_.Find(fingerprints[i], [](RowId) { return true; });
+      if (found[i] != kNoRow) PrefetchRecord(found[i]);
+    }
+    for (size_t i = 0; i < batch.size(); ++i) {
+      if (found[i] != kNoRow && key(found[i]) != batch[i]) {
+        found[i] = Find(batch[i], fingerprints[i]);
+      }
+    }
+  }
+}
+
+Buffer<RowId> Rows::Find(Keys keys, const Threads& threads) const {
+  Buffer<RowId> rows(keys.size());
+  threads.For(keys.size(), Grain(0), [&](size_t begin, size_t end) {
+    Find(keys.subspan(begin, end - begin), &rows[begin]);
+  });
+  return rows;
+}
+
+RowId Rows::Find(RowRef ref) const {
+  if (ref.row < 0) return kNoRow;
+  const auto matches = [&](RowId row) {
+    return records_[row]->fingerprint == ref.fingerprint;
+  };
+  if (ref.row < size_ && matches(ref.row)) return ref.row;
+  return index_.Find(ref.fingerprint, matches);
+}
+
+void Rows::AppendMissing(Keys keys, Key padding, RowId* rows) {
+  constexpr size_t kBatch = 32;
+  size_t missing[kBatch];
+  uint64_t fingerprints[kBatch];
+  for (size_t next = 0; next < keys.size();) {
+    size_t count = 0;
+    for (; next < keys.size() && count < kBatch; ++next) {
+      if (rows[next] != kNoRow || keys[next] == padding) continue;
+      missing[count] = next;
+      fingerprints[count] = Fingerprint(keys[next]);
+      index_.Prefetch(fingerprints[count++]);
+    }
+    for (size_t i = 0; i < count; ++i) {
+      // An earlier duplicate may have added it.
+      const Key key = keys[missing[i]];
+      const RowId row = Find(key, fingerprints[i]);
+      rows[missing[i]] = row != kNoRow ? row : Append(key, fingerprints[i]);
+    }
+  }
+}
+
+RowId Rows::Append(Key key, uint64_t fingerprint) {
+  if (size_ == kMaxRows) throw std::bad_alloc();
+  records_.Reserve(size_ + 1);
+  values_.Reserve(size_ + 1);
+  slots_.Reserve(size_ + 1);
+  std::unique_ptr<char[]> spilled;
+  if (key.size() > Record::kInlineBytes) spilled.reset(new char[key.size()]);
+  index_.Insert(fingerprint, size_);
+
+  Record& record = *records_[size_];
+  record.fingerprint = fingerprint;
+  record.count = 0;
+  record.length = std::min<size_t>(key.size(), Record::kInlineBytes + 1);
+  std::copy(key.begin(), key.end(), spilled ? spilled.get() : record.inside);
+  if (spilled)
+    record.outside = {spilled.release(), static_cast<uint32_t>(key.size())};
+  return size_++;
+}
+
+void Rows::Remove(RowId row) {
+  Record& record = *records_[row];
+  index_.Erase(record.fingerprint, row);
+  if (record.spilled()) delete[] record.outside.data;
+  const RowId last = --size_;
+  if (row != last) {
+    record = *records_[last];
+    index_.Renumber(record.fingerprint, last, row);
+    std::copy_n(values_[last], dim_, values_[row]);
+    std::copy_n(slots_[last], slot_floats_, slots_[row]);
+  }
+  records_.Trim(size_);
+  values_.Trim(size_);
+  slots_.Trim(size_);
+}
+
+}  // namespace carls

@@ -1,0 +1,98 @@
+#ifndef CARLS_KERNELS_TABLE_ROWS_H_
+#define CARLS_KERNELS_TABLE_ROWS_H_
+
+#include <cstdint>
+#include <cstring>
+
+#include "absl/types/span.h"
+#include "kernels/table/chunked_array.h"
+#include "kernels/table/key_index.h"
+#include "kernels/table/keys.h"
+#include "kernels/table/threads.h"
+
+namespace carls {
+
+// What a table stores: each row's key, count, values and optimizer slots.
+// Not synchronised: LocalStore holds the lock.
+class Rows {
+ public:
+  Rows(size_t dim, size_t slot_floats)
+      : dim_(dim),
+        slot_floats_(slot_floats),
+        values_(dim),
+        slots_(slot_floats) {}
+  Rows(const Rows&) = delete;
+  Rows& operator=(const Rows&) = delete;
+  ~Rows();
+
+  size_t dim() const { return dim_; }
+  size_t slot_floats() const { return slot_floats_; }
+  RowId size() const { return size_; }
+
+  Key key(RowId row) const { return records_[row]->key(); }
+  RowRef ref(RowId row) const { return {records_[row]->fingerprint, row}; }
+  int64_t count(RowId row) const { return records_[row]->count; }
+  void set_count(RowId row, int64_t count) { records_[row]->count = count; }
+  const float* values(RowId row) const { return values_[row]; }
+  float* values(RowId row) { return values_[row]; }
+  const float* slots(RowId row) const { return slots_[row]; }
+  float* slots(RowId row) { return slots_[row]; }
+
+  // How many rows' values lie in one piece from `row` on.
+  size_t RunFrom(RowId row) const { return values_.RunFrom(row); }
+  // Prefetches the key, reference and count.
+  void PrefetchRecord(RowId row) const { __builtin_prefetch(records_[row]); }
+
+  // Writes each key's row, or kNoRow, to `rows`.
+  void Find(Keys keys, RowId* rows) const;
+  Buffer<RowId> Find(Keys keys, const Threads& threads) const;
+  RowId Find(RowRef ref) const;
+
+  // Gives a row to each key but `padding` whose entry in `rows` is kNoRow, and
+  // enters it there. New rows have count 0 and no values or slots yet. If this
+  // throws, some may have been added.
+  void AppendMissing(Keys keys, Key padding, RowId* rows);
+
+  // The last row takes the removed one's place.
+  void Remove(RowId row);
+
+ private:
+  // Half a cache line, with a short key inside it.
+  struct Record {
+    static constexpr uint8_t kInlineBytes = 15;
+    struct Spilled {
+      char* data;
+      uint32_t size;
+    } __attribute__((packed));
+
+    bool spilled() const { return length > kInlineBytes; }
+    Key key() const {
+      return spilled() ? Key(outside.data, outside.size) : Key(inside, length);
+    }
+
+    uint64_t fingerprint;
+    int64_t count;
+    union {
+      char inside[kInlineBytes];
+      Spilled outside;
+    };
+    uint8_t length;
+  };
+  static_assert(sizeof(Record) == 32);
+
+  RowId Find(Key key, uint64_t fingerprint) const;
+  RowId Append(Key key, uint64_t fingerprint);
+
+  const size_t dim_;
+  const size_t slot_floats_;
+  RowId size_ = 0;
+  KeyIndex index_;
+  ChunkedArray<Record> records_;
+  // Apart from the slots, so that a scan reads values alone.
+  ChunkedArray<float> values_;
+  ChunkedArray<float> slots_;
+};
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_TABLE_ROWS_H_

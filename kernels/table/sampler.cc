@@ -1,0 +1,245 @@
+#include "kernels/table/sampler.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <utility>
+#include <vector>
+
+#include "kernels/table/row_map.h"
+
+namespace carls {
+
+Distribution::Distribution(Sampler::Distribution kind, RowId size,
+                           std::shared_ptr<const FrequencyTree> tree)
+    : kind_(kind), size_(size), tree_(std::move(tree)) {
+  total_ = kind == Sampler::Distribution::kUniform      ? size
+           : kind == Sampler::Distribution::kLogUniform ? std::log1p(size)
+                                                        : tree_->total();
+}
+
+double Distribution::Weight(RowId row) const {
+  switch (kind_) {
+    case Sampler::Distribution::kLogUniform:
+      return std::log1p(1 / ((row == kNoRow ? size_ : row) + 1.0));
+    case Sampler::Distribution::kFrequency:
+      return row == kNoRow ? 1 : tree_->weight(row);
+    default:
+      return 1;
+  }
+}
+
+void Distribution::Draw(Random& random, absl::Span<RowId> out) const {
+  if (kind_ == Sampler::Distribution::kFrequency)
+    return tree_->Draw(random, out);
+  const bool logarithmic = kind_ == Sampler::Distribution::kLogUniform;
+  for (RowId& row : out) {
+    const double point = random.Uniform() * total_;
+    row = std::min<RowId>(logarithmic ? std::exp(point) - 1 : point, size_ - 1);
+  }
+}
+
+namespace {
+
+// Gives a row's expected count from its weight.
+struct Correction {
+  enum class Kind {
+    kNone,          // c = 1
+    kProportional,  // c = weight · rate
+    kClock,         // c = 1 - exp(-weight · rate)
+  };
+
+  float LogCount(double weight) const {
+    if (kind == Kind::kNone) return 0;
+    const double mean = weight * rate;
+    return std::log(kind == Kind::kClock ? -std::expm1(-mean) : mean);
+  }
+
+  Kind kind = Kind::kNone;
+  double rate = 0;
+};
+
+// Draws one list at a time. It redraws what it may not take; where a few rows
+// hold nearly all the weight, it soon scans the table instead, so that no loop
+// runs much longer than a scan.
+class ListDrawer {
+ public:
+  ListDrawer(const Distribution& distribution, bool unique)
+      : distribution_(distribution), unique_(unique) {}
+
+  // Fills `out` from the front and the rest with kNoRow. `excluded` is distinct
+  // but for kNoRow.
+  Correction Fill(absl::Span<const RowId> excluded, Random random,
+                  absl::Span<RowId> out) {
+    std::fill(out.begin(), out.end(), kNoRow);
+    barred_.Reset(excluded.size() + (unique_ ? out.size() + 1 : 0));
+    double barred_weight = 0;
+    for (RowId row : excluded) {
+      if (row != kNoRow && barred_.Insert(row))
+        barred_weight += distribution_.Weight(row);
+    }
+    const size_t candidates = distribution_.size() - barred_.size();
+    if (out.empty() || candidates == 0) return {};
+    if (!unique_) return WithReplacement(barred_weight, random, out);
+    if (out.size() < candidates) return WithoutReplacement(random, out);
+    size_t filled = 0;
+    ForCandidates([&](RowId row) { out[filled++] = row; });
+    return {};
+  }
+
+ private:
+  template <class Visit>
+  void ForCandidates(const Visit& visit) const {
+    for (RowId row = 0; row < distribution_.size(); ++row) {
+      if (!barred_.Contains(row)) visit(row);
+    }
+  }
+
+  size_t Budget(size_t wanted) const {
+    return 2 * wanted + distribution_.size();
+  }
+
+  Correction WithReplacement(double barred_weight, Random& random,
+                             absl::Span<RowId> out) {
+    double weight_left = distribution_.total() - barred_weight;
+    // Below this share the subtraction has lost its digits.
+    const bool precise = weight_left > 1e-9 * distribution_.total();
+    absl::Span<RowId> rest = out;
+    for (size_t drawn = 0;
+         precise && !rest.empty() && drawn < Budget(out.size());) {
+      distribution_.Draw(random, rest);
+      drawn += rest.size();
+      const auto barred = [&](RowId row) { return barred_.Contains(row); };
+      rest.remove_prefix(std::remove_if(rest.begin(), rest.end(), barred) -
+                         rest.begin());
+    }
+    if (!rest.empty()) {
+      std::vector<std::pair<double, RowId>> ends;
+      weight_left = 0;
+      ForCandidates([&](RowId row) {
+        ends.emplace_back(weight_left += distribution_.Weight(row), row);
+      });
+      for (RowId& row : rest) {
+        const std::pair point(random.Uniform() * weight_left, kNoRow);
+        row = std::lower_bound(ends.begin(), ends.end() - 1, point)->second;
+      }
+    }
+    return {Correction::Kind::kProportional, out.size() / weight_left};
+  }
+
+  // Each row arrives at the time Exp(1) / weight, and the earliest are taken.
+  // Given the time of the next one, a row was taken with probability
+  // 1 - exp(-weight · time). Draws with replacement on a Poisson clock give the
+  // same first arrivals without a visit to every row.
+  Correction WithoutReplacement(Random& random, absl::Span<RowId> out) {
+    const size_t wanted = out.size() + 1;
+    arrivals_.resize(wanted);
+    absl::Span<RowId> rest = absl::MakeSpan(arrivals_);
+    size_t drawn = 0;
+    while (!rest.empty() && drawn < Budget(wanted)) {
+      distribution_.Draw(random, rest);
+      drawn += rest.size();
+      size_t fresh = 0;
+      for (RowId row : rest) {
+        if (barred_.Insert(row)) rest[fresh++] = row;
+      }
+      rest.remove_prefix(fresh);
+    }
+    double time = SumOfExponentials(drawn, random) / distribution_.total();
+    if (!rest.empty()) {
+      // Waiting has no memory, so the others' clocks may start now.
+      std::vector<std::pair<double, RowId>> waits;
+      ForCandidates([&](RowId row) {
+        waits.emplace_back(random.Exponential() / distribution_.Weight(row),
+                           row);
+      });
+      std::partial_sort(waits.begin(), waits.begin() + rest.size(),
+                        waits.end());
+      for (size_t i = 0; i < rest.size(); ++i) rest[i] = waits[i].second;
+      time += waits[rest.size() - 1].first;
+    }
+    std::copy_n(arrivals_.begin(), out.size(), out.begin());
+    return {Correction::Kind::kClock, time};
+  }
+
+  static double SumOfExponentials(size_t count, Random& random) {
+    // One logarithm serves as many factors as cannot underflow.
+    constexpr size_t kFactors = 16;
+    double sum = 0;
+    for (size_t begin = 0; begin < count; begin += kFactors) {
+      double product = 1;
+      for (size_t i = begin; i < std::min(count, begin + kFactors); ++i) {
+        product *= random.Uniform();
+      }
+      sum -= std::log(product);
+    }
+    return sum;
+  }
+
+  const Distribution& distribution_;
+  const bool unique_;
+  RowMap barred_;
+  std::vector<RowId> arrivals_;
+};
+
+void WriteLogCounts(Correction correction, const Distribution& distribution,
+                    absl::Span<const RowId> rows, float* out) {
+  // Most rows weigh the same as the one before, and logarithms are slow.
+  double weight = 0;
+  float log_count = 0;
+  for (RowId row : rows) {
+    if (const double next = distribution.Weight(row); next != weight) {
+      log_count = correction.LogCount(weight = next);
+    }
+    *out++ = log_count;
+  }
+}
+
+}  // namespace
+
+Draw DrawNegatives(const DrawRequest& request, const Distribution& distribution,
+                   const Positives& positives,
+                   absl::Span<const RowId> positive_rows, Random random,
+                   const Threads& threads) {
+  const bool shared = request.sampler.shared;
+  const size_t lists = shared ? 1 : positives.examples();
+  Draw draw;
+  draw.width = request.num_samples - (shared ? positives.most : 0);
+  draw.rows = Buffer<RowId>(lists * draw.width);
+  draw.log_counts = Buffer<float>(lists * draw.width);
+  draw.positive_log_counts = Buffer<float>(positive_rows.size());
+
+  threads.For(lists, Grain(8 * draw.width), [&](size_t begin, size_t end) {
+    ListDrawer drawer(distribution, request.sampler.unique);
+    const auto& unmasked = positives.unmasked;
+    size_t rank = std::lower_bound(unmasked.begin(), unmasked.end(), begin) -
+                  unmasked.begin();
+    for (size_t list = begin; list < end; ++list) {
+      const size_t first = shared ? 0 : positives.starts[list];
+      const auto own =
+          shared ? positive_rows
+                 : positive_rows.subspan(first, positives.count(list));
+      const bool masked = !shared && own.empty();
+      const size_t wanted = shared ? draw.width
+                            : masked && !request.fill_masked
+                                ? 0
+                                : draw.width - own.size();
+      const auto rows = draw.rows.span().subspan(list * draw.width, draw.width);
+      const Correction correction =
+          drawer.Fill(shared ? absl::Span<const RowId>() : own,
+                      random.Fork(masked ? ~list : rank++), rows.first(wanted));
+      std::fill(rows.begin() + wanted, rows.end(), kNoRow);
+
+      const size_t filled =
+          std::find(rows.begin(), rows.end(), kNoRow) - rows.begin();
+      float* log_counts = draw.log_counts.data() + list * draw.width;
+      WriteLogCounts(correction, distribution, rows.first(filled), log_counts);
+      std::fill(log_counts + filled, log_counts + draw.width, 0.0f);
+      WriteLogCounts(correction, distribution, own,
+                     draw.positive_log_counts.data() + first);
+    }
+  });
+  return draw;
+}
+
+}  // namespace carls

@@ -1,0 +1,69 @@
+// Draws negatives and works out their expected counts c. The rule that every
+// sampler keeps: for any f, the mean of Σ f(row) / c over a draw equals Σ
+// f(row) over the rows that it could have drawn.
+#ifndef CARLS_KERNELS_TABLE_SAMPLER_H_
+#define CARLS_KERNELS_TABLE_SAMPLER_H_
+
+#include <memory>
+
+#include "absl/types/span.h"
+#include "kernels/table/frequency_tree.h"
+#include "kernels/table/memory.h"
+#include "kernels/table/options.h"
+#include "kernels/table/positives.h"
+#include "kernels/table/random.h"
+#include "kernels/table/threads.h"
+
+namespace carls {
+
+// A weight for each stored row.
+class Distribution {
+ public:
+  // `tree` is needed for Sampler::Distribution::kFrequency alone.
+  Distribution(Sampler::Distribution kind, RowId size,
+               std::shared_ptr<const FrequencyTree> tree);
+
+  RowId size() const { return size_; }
+  double total() const { return total_; }
+
+  // For kNoRow, what a new row would weigh.
+  double Weight(RowId row) const;
+
+  // Independent draws. Needs at least one row.
+  void Draw(Random& random, absl::Span<RowId> out) const;
+
+ private:
+  Sampler::Distribution kind_;
+  RowId size_;
+  std::shared_ptr<const FrequencyTree> tree_;
+  double total_;
+};
+
+struct DrawRequest {
+  Sampler sampler;
+  // Positives and negatives together: at least Positives::most.
+  size_t num_samples;
+  // Whether examples without positives get negatives of their own.
+  bool fill_masked;
+};
+
+// Lists of `width` negatives: one for the batch, or one an example.
+struct Draw {
+  size_t width = 0;
+  // A list that is short ends in kNoRow.
+  Buffer<RowId> rows;
+  // Log c, or 0 beside kNoRow.
+  Buffer<float> log_counts;
+  Buffer<float> positive_log_counts;
+};
+
+// An unmasked example's negatives do not depend on the masked ones around it.
+// `positive_rows` has the row, or kNoRow, of each of positives.keys.
+Draw DrawNegatives(const DrawRequest& request, const Distribution& distribution,
+                   const Positives& positives,
+                   absl::Span<const RowId> positive_rows, Random random,
+                   const Threads& threads);
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_TABLE_SAMPLER_H_

@@ -1,0 +1,145 @@
+#include "kernels/table/scanner.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <numeric>
+
+#include "kernels/simd/matrix.h"
+#include "kernels/simd/prefetch.h"
+#include "kernels/simd/vectors.h"
+
+namespace carls {
+namespace {
+
+using simd::kBlockRows;
+
+constexpr size_t kMostTileRows = 256;
+// A tile of codes stays in the first-level cache while all queries pass over
+// it.
+constexpr size_t kTileBytes = 16 << 10;
+constexpr size_t kFloatTileRows = 2 * simd::kRowTile;
+// With fewer queries, a matrix product is no faster than scoring each row.
+constexpr size_t kLeastQueriesToMultiply = 4;
+
+}  // namespace
+
+Scanner::Scanner(const Ranking& ranking, absl::Span<const Query> queries)
+    : ranking_(ranking),
+      queries_(queries),
+      hits_(kMostTileRows * queries.size()) {
+  shortlists_.reserve(queries.size());
+  for (const Query& query : queries) {
+    thresholds_.push_back(shortlists_.emplace_back(ranking, query).threshold());
+  }
+}
+
+void Scanner::Offer(const simd::Hit& hit, RowId row) {
+  // The threshold may have risen since the tile was screened.
+  if (hit.bound < thresholds_[hit.query]) return;
+  shortlists_[hit.query].Offer(row);
+  thresholds_[hit.query] = shortlists_[hit.query].threshold();
+}
+
+void Scanner::ScanTable(const CodedRows& coded, size_t begin, size_t end) {
+  for (const Query& query : queries_) {
+    coded_queries_.push_back(
+        simd::EncodeQuery(query.values.data(), query.values.size()));
+  }
+  // Where bytes cannot tell the rows apart, go on in float32 for a while.
+  constexpr size_t kTrialRows = 1024;
+  constexpr size_t kFloatRows = 16 * kTrialRows;
+  std::vector<RowId> listed;
+  for (size_t row = begin; row < end;) {
+    const size_t hits =
+        ScreenCoded(coded, row, std::min(end, row + kTrialRows));
+    const bool warm = row - begin >= 16 * ranking_.k;
+    row += kTrialRows;
+    if (row < end && warm && queries_.size() >= kLeastQueriesToMultiply &&
+        hits > kTrialRows * queries_.size() / 4) {
+      listed.resize(std::min(kFloatRows, end - row));
+      std::iota(listed.begin(), listed.end(), row);
+      ScreenFloats(listed);
+      row += kFloatRows;
+    }
+  }
+}
+
+void Scanner::ScanList(absl::Span<const RowId> rows) {
+  if (queries_.size() >= kLeastQueriesToMultiply) return ScreenFloats(rows);
+  for (RowId row : rows) {
+    for (Shortlist& shortlist : shortlists_) shortlist.Offer(row);
+  }
+}
+
+size_t Scanner::ScreenCoded(const CodedRows& coded, size_t begin, size_t end) {
+  const size_t dim = ranking_.rows.dim();
+  const size_t tile_blocks = std::clamp<size_t>(
+      kTileBytes / simd::BlockBytes(dim), 1, kMostTileRows / kBlockRows);
+  const size_t end_block = CeilDiv(end, kBlockRows);
+  size_t total = 0;
+  for (size_t block = begin / kBlockRows, count; block < end_block;
+       block += count) {
+    count = std::min(
+        {tile_blocks, end_block - block, coded.blocks().RunFrom(block)});
+    const size_t hits =
+        simd::ScreenBlocks(coded.blocks()[block], count, dim,
+                           coded_queries_.data(), ranking_.cosine, screen());
+    for (const simd::Hit& hit : hits_.span().first(hits)) {
+      const size_t row = block * kBlockRows + hit.row;
+      if (row < end) Offer(hit, row);
+    }
+    total += hits;
+  }
+  return total;
+}
+
+void Scanner::ScreenFloats(absl::Span<const RowId> rows) {
+  const size_t dim = ranking_.rows.dim();
+  const size_t columns = queries_.size();
+  if (!packed_queries_) {
+    std::vector<float> all;
+    for (const Query& query : queries_)
+      all.insert(all.end(), query.values.begin(), query.values.end());
+    packed_queries_ = PackedMatrix::TransposeOf(all.data(), columns, dim);
+  }
+  const Buffer<float> values(kFloatTileRows * dim),
+      products(kFloatTileRows * columns);
+  float factors[kFloatTileRows], slacks[kFloatTileRows];
+  for (size_t begin = 0; begin < rows.size(); begin += kFloatTileRows) {
+    const auto tile = rows.subspan(begin, kFloatTileRows);
+    for (size_t i = 0; i < tile.size(); ++i) {
+      if (const size_t ahead = begin + i + simd::PrefetchDistance(dim);
+          ahead < rows.size()) {
+        simd::PrefetchRow(ranking_.rows.values(rows[ahead]), dim);
+      }
+      const float* row = ranking_.rows.values(tile[i]);
+      std::copy_n(row, dim, &values[i * dim]);
+      float square;
+      simd::Dots(row, &row, 1, 1, dim, &square);
+      const float norm = std::sqrt(square);
+      if (simd::IsModerate(norm)) {
+        factors[i] = ranking_.cosine ? 1 / norm : 1;
+        slacks[i] = simd::RoundingSlack(dim) * norm * factors[i];
+      } else {
+        factors[i] = 0;
+        slacks[i] = simd::MaxAbs(row, dim) == 0
+                        ? 0
+                        : std::numeric_limits<float>::infinity();
+      }
+    }
+    simd::Multiply({values.data(), tile.size(), dim, 1},
+                   packed_queries_->panels(), products.data(), columns);
+    const size_t hits = simd::ScreenProducts(products.data(), tile.size(),
+                                             factors, slacks, screen());
+    for (const simd::Hit& hit : hits_.span().first(hits))
+      Offer(hit, tile[hit.row]);
+  }
+}
+
+std::vector<Shortlist> Scanner::Finish() && {
+  for (Shortlist& shortlist : shortlists_) shortlist.ScoreOffered();
+  return std::move(shortlists_);
+}
+
+}  // namespace carls

@@ -1,0 +1,51 @@
+#ifndef CARLS_KERNELS_TABLE_SCANNER_H_
+#define CARLS_KERNELS_TABLE_SCANNER_H_
+
+#include <optional>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/types/span.h"
+#include "kernels/simd/screen.h"
+#include "kernels/table/coded_rows.h"
+#include "kernels/table/packed_matrix.h"
+#include "kernels/table/shortlist.h"
+
+namespace carls {
+
+// Screens rows for a block of queries, on one thread, and offers what passes to
+// their shortlists.
+class Scanner {
+ public:
+  Scanner(const Ranking& ranking, absl::Span<const Query> queries);
+
+  // Rows [begin, end) of the table. `begin` starts a block of `coded`.
+  void ScanTable(const CodedRows& coded, size_t begin, size_t end);
+  // Distinct rows.
+  void ScanList(absl::Span<const RowId> rows);
+
+  // One for each query, with nothing left to score.
+  std::vector<Shortlist> Finish() &&;
+
+ private:
+  // Returns the number of hits.
+  size_t ScreenCoded(const CodedRows& coded, size_t begin, size_t end);
+  void ScreenFloats(absl::Span<const RowId> rows);
+  simd::Screen screen() {
+    return {queries_.size(), thresholds_.data(), hits_.data()};
+  }
+  void Offer(const simd::Hit& hit, RowId row);
+
+  const Ranking& ranking_;
+  const absl::Span<const Query> queries_;
+  std::vector<Shortlist> shortlists_;
+  std::vector<float> thresholds_;
+  Buffer<simd::Hit> hits_;
+  // Each form of the queries is made when its screen is first used.
+  std::vector<simd::CodedQuery> coded_queries_;
+  std::optional<PackedMatrix> packed_queries_;
+};
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_TABLE_SCANNER_H_

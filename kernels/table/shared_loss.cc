@@ -1,0 +1,109 @@
+#include "kernels/table/shared_loss.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "kernels/simd/matrix.h"
+#include "kernels/simd/vectors.h"
+#include "kernels/table/packed_matrix.h"
+
+namespace carls {
+namespace {
+
+// Rows of a product for one task: few enough that their results stay in cache,
+// and enough to be worth a thread.
+size_t RowGrain(size_t depth, size_t columns) {
+  return RoundUp(std::max<size_t>(48, Grain(depth * columns / 8)),
+                 simd::kRowTile);
+}
+
+}  // namespace
+
+size_t SharedStride(size_t negatives) {
+  // An odd number of cache lines, so that a column spreads over the cache's
+  // sets.
+  return (CeilDiv(negatives, 16) | 1) * 16;
+}
+
+void SharedLoss(const Sample& sample, const ExampleLoss& loss, Batch batch,
+                size_t dim, const LossParts& parts, const Threads& threads) {
+  const Positives& positives = batch.positives;
+  const size_t columns = sample.negatives.size();
+  std::copy_n(sample.negatives.begin(), columns, parts.negatives.begin());
+  std::vector<float> multiplicities(columns), biases(columns);
+  for (size_t i = 0; i < sample.width && sample.slots[i] != Sample::kVoid;
+       ++i) {
+    multiplicities[sample.slots[i]] += 1;
+    biases[sample.slots[i]] = sample.log_counts[i];
+  }
+  for (size_t i = 0; i < columns; ++i)
+    biases[i] = loss.Bias(biases[i], multiplicities[i]);
+
+  const float* negatives = sample.values.data() + positives.keys.size() * dim;
+  const auto by_column =
+      PackedMatrix::TransposeOf(negatives, columns, dim, threads);
+  const auto by_row = PackedMatrix::Of(negatives, columns, dim, threads);
+
+  threads.For(
+      positives.unmasked.size(), RowGrain(dim, columns),
+      [&](size_t begin, size_t end) {
+        const size_t count = end - begin;
+        float* coefficients =
+            &parts.negative_coefficients[begin * parts.stride];
+        // Until the second product, the inputs' gradients hold the inputs.
+        float* input_gradients = &parts.input_gradients[begin * dim];
+        for (size_t i = 0; i < count; ++i) {
+          std::copy_n(&batch.inputs[positives.unmasked[begin + i] * dim], dim,
+                      input_gradients + i * dim);
+        }
+        simd::Multiply({input_gradients, count, dim, 1}, by_column.panels(),
+                       coefficients, parts.stride);
+
+        for (size_t i = 0; i < count; ++i) {
+          const size_t example = positives.unmasked[begin + i];
+          const size_t first = positives.starts[example];
+          const Scores scores = {parts.positive_coefficients.subspan(
+                                     first, positives.count(example)),
+                                 &sample.positive_log_counts[first],
+                                 {coefficients + i * parts.stride, columns},
+                                 biases.data(),
+                                 multiplicities.data()};
+          for (size_t p = 0; p < scores.positives.size(); ++p) {
+            const float* row = &sample.values[(first + p) * dim];
+            simd::Dots(input_gradients + i * dim, &row, 1, 1, dim,
+                       &scores.positives[p]);
+            const int32_t twin = sample.positive_places[first + p];
+            if (twin != Sample::kVoid) scores.negatives[twin] = kVoidScore;
+          }
+          const ExampleLoss::Result result = loss.Differentiate(scores);
+          parts.losses[begin + i] = result.loss;
+          parts.offset_gradients[begin + i] = result.offset_gradient;
+        }
+
+        simd::Multiply({coefficients, count, parts.stride, 1}, by_row.panels(),
+                       input_gradients, dim);
+        for (size_t i = 0; i < count; ++i) {
+          const size_t example = positives.unmasked[begin + i];
+          for (int32_t p = positives.starts[example];
+               p < positives.starts[example + 1]; ++p) {
+            simd::AddScaled(&sample.values[p * dim],
+                            parts.positive_coefficients[p], dim,
+                            input_gradients + i * dim);
+          }
+        }
+      });
+}
+
+void SharedNegativeGradients(const float* coefficients, size_t negatives,
+                             const float* inputs, size_t examples, size_t dim,
+                             float* gradients, const Threads& threads) {
+  const auto packed = PackedMatrix::Of(inputs, examples, dim, threads);
+  threads.For(
+      negatives, RowGrain(examples, dim), [&](size_t begin, size_t end) {
+        simd::Multiply(
+            {coefficients + begin, end - begin, 1, SharedStride(negatives)},
+            packed.panels(), gradients + begin * dim, dim);
+      });
+}
+
+}  // namespace carls

@@ -1,0 +1,136 @@
+// The one interface between a table's users and its rows.
+//
+// A call is a whole batch and is atomic. Its arguments and results are plain
+// arrays, none of them B × S × D unless the caller asks for those rows, so that
+// a store may as well be in another process. Whatever belongs to one user, such
+// as the waiting step, is in Table.
+#ifndef CARLS_KERNELS_TABLE_STORE_H_
+#define CARLS_KERNELS_TABLE_STORE_H_
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/types/span.h"
+#include "kernels/table/gradient.h"
+#include "kernels/table/keys.h"
+#include "kernels/table/memory.h"
+#include "kernels/table/objective.h"
+#include "kernels/table/options.h"
+#include "kernels/table/positives.h"
+#include "kernels/table/sampler.h"
+#include "kernels/table/threads.h"
+
+namespace carls {
+
+struct Stats {
+  int64_t rows;
+  int64_t step;
+};
+
+// What a key without a row reads as.
+enum class Unknown { kInitialValue, kMean };
+
+// The count of a key without a row.
+inline constexpr int64_t kNoCount = -1;
+
+// A draw of negatives, with copies of the rows that the batch needs.
+struct Sample {
+  static constexpr int32_t kVoid = -1;
+
+  int64_t table_size;
+  // The distinct negatives, and their keys if asked for.
+  std::vector<RowRef> negatives;
+  OwnedKeys keys;
+  // A row for each of Positives::keys, then one for each of `negatives`.
+  Buffer<float> values;
+
+  // As in Draw, but a slot is a place in `negatives`, or kVoid.
+  size_t width;
+  Buffer<int32_t> slots;
+  Buffer<float> log_counts;
+  Buffer<float> positive_log_counts;
+  // Each positive's place in `negatives`, or kVoid.
+  Buffer<int32_t> positive_places;
+};
+
+// A batch of examples: `inputs` is row-major, with a row for each.
+struct Batch {
+  const Positives& positives;
+  absl::Span<const float> inputs;
+};
+
+// The losses of a batch's unmasked examples, and their derivatives by the
+// inputs, the offset and each slot's score.
+struct LossParts {
+  absl::Span<float> losses;
+  absl::Span<float> input_gradients;
+  absl::Span<float> offset_gradients;
+  absl::Span<float> positive_coefficients;
+  // Row-major, `stride` to an example.
+  absl::Span<float> negative_coefficients;
+  size_t stride;
+  // A row for each column of the above if shared, else for each element.
+  absl::Span<RowRef> negatives;
+};
+
+struct SearchRequest {
+  absl::Span<const float> queries;
+  size_t k;
+  bool cosine;
+  // A list for each query.
+  KeyLists exclude;
+  std::optional<Keys> allow;
+};
+
+// Safe to call from many threads. A call that fails changes nothing.
+class Store {
+ public:
+  virtual ~Store() = default;
+
+  virtual absl::StatusOr<Stats> GetStats() = 0;
+
+  virtual absl::Status Lookup(Keys keys, Unknown unknown,
+                              absl::Span<float> values,
+                              const Threads& threads) = 0;
+  virtual absl::Status Counts(Keys keys, absl::Span<int64_t> counts,
+                              const Threads& threads) = 0;
+  // Calls allocate(rows) once, for room for the values, and then fills it.
+  virtual absl::Status Export(
+      absl::FunctionRef<absl::StatusOr<float*>(int64_t rows)> allocate,
+      KeySink keys, const Threads& threads) = 0;
+
+  virtual absl::Status Add(Keys keys, const Threads& threads) = 0;
+  virtual absl::Status Assign(Keys keys, absl::Span<const float> values,
+                              const Threads& threads) = 0;
+  virtual absl::Status Remove(Keys keys, const Threads& threads) = 0;
+  // One optimizer step on the sum of measured, finite gradients.
+  virtual absl::Status Apply(absl::Span<const Gradient> step,
+                             const Threads& threads) = 0;
+
+  virtual absl::StatusOr<Sample> DrawSample(const DrawRequest& request,
+                                            const Positives& positives,
+                                            bool with_keys,
+                                            const Threads& threads) = 0;
+  // The loss over negatives that each example draws for itself. These are too
+  // many to copy, so it is computed beside the rows. The stride is num_samples.
+  virtual absl::Status PerExampleLoss(const DrawRequest& request,
+                                      const Objective& objective, Batch batch,
+                                      const LossParts& parts,
+                                      const Threads& threads) = 0;
+  // The softmax loss over all rows, of each unmasked example.
+  virtual absl::Status ExactLoss(Batch batch, absl::Span<float> losses,
+                                 const Threads& threads) = 0;
+
+  // Fills k places for each query, best first.
+  virtual absl::Status Search(const SearchRequest& request, KeySink keys,
+                              absl::Span<float> scores,
+                              const Threads& threads) = 0;
+};
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_TABLE_STORE_H_

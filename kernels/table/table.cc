@@ -1,0 +1,46 @@
+#include "kernels/table/table.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "kernels/table/status.h"
+
+namespace carls {
+
+absl::StatusOr<Store*> Table::Current(const Threads& threads) {
+  absl::MutexLock apply_lock(apply_mutex_);
+  std::vector<Gradient> step;
+  {
+    absl::MutexLock queue_lock(queue_mutex_);
+    step.swap(waiting_);
+  }
+  if (!step.empty()) {
+    std::stable_sort(step.begin(), step.end(),
+                     [](const Gradient& a, const Gradient& b) {
+                       return a.ticket < b.ticket;
+                     });
+    CARLS_RETURN_IF_ERROR(store_->Apply(step, threads));
+  }
+  return store_.get();
+}
+
+absl::Status Table::Queue(Gradient gradient, int64_t run,
+                          const Threads& threads) {
+  gradient.Measure(threads);
+  absl::MutexLock lock(queue_mutex_);
+  if (!std::isfinite(gradient.bound)) {
+    waiting_.clear();
+    failed_run_ = run;
+    return absl::InvalidArgumentError(absl::StrCat(
+        "The gradient of table \"", options_.name,
+        "\" is not finite: it holds ",
+        std::isnan(gradient.bound) ? "NaN" : "infinity",
+        ". The whole step was discarded, and the table is as it was."));
+  }
+  if (run == 0 || run != failed_run_) waiting_.push_back(std::move(gradient));
+  return absl::OkStatus();
+}
+
+}  // namespace carls

@@ -1,0 +1,47 @@
+#ifndef CARLS_KERNELS_TABLE_THREADS_H_
+#define CARLS_KERNELS_TABLE_THREADS_H_
+
+#include <cstddef>
+#include <functional>
+#include <utility>
+
+#include "absl/functional/function_ref.h"
+
+namespace carls {
+
+inline size_t CeilDiv(size_t a, size_t b) { return (a + b - 1) / b; }
+inline size_t RoundUp(size_t a, size_t b) { return CeilDiv(a, b) * b; }
+
+// Parallel loops on somebody else's thread pool.
+class Threads {
+ public:
+  using Schedule = std::function<void(std::function<void()>)>;
+
+  // Only the calling thread.
+  Threads() = default;
+  Threads(size_t count, Schedule schedule)
+      : count_(count), schedule_(std::move(schedule)) {}
+
+  size_t count() const { return count_; }
+
+  // Calls body(begin, end) on the pieces of [0, total), each `grain` long but
+  // the last. The caller works too and waits only for pieces under way, so it
+  // may hold a lock that the pool's threads wait for. Every piece runs in the
+  // caller's floating-point mode, and an exception reaches the caller.
+  void For(size_t total, size_t grain,
+           absl::FunctionRef<void(size_t begin, size_t end)> body) const;
+
+ private:
+  size_t count_ = 1;
+  Schedule schedule_;
+};
+
+// A grain that is worth waking a thread for, when an item costs about as much
+// as reading `floats_per_item` floats.
+inline size_t Grain(size_t floats_per_item) {
+  return CeilDiv(65536, floats_per_item + 32);
+}
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_TABLE_THREADS_H_

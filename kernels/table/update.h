@@ -1,0 +1,58 @@
+// Turns the terms of a step into one visit to each row.
+#ifndef CARLS_KERNELS_TABLE_UPDATE_H_
+#define CARLS_KERNELS_TABLE_UPDATE_H_
+
+#include <optional>
+#include <vector>
+
+#include "absl/types/span.h"
+#include "kernels/simd/optimizers.h"
+#include "kernels/table/gradient.h"
+#include "kernels/table/options.h"
+#include "kernels/table/rows.h"
+
+namespace carls {
+
+// Upper bounds on the magnitude of all that a table stores. They let nearly
+// every step prove that it cannot overflow without being tried first.
+struct Magnitudes {
+  double values = 0;
+  double slots = 0;
+};
+
+// Terms of one gradient, and the row of each. Those with kNoRow are dropped.
+struct PlacedTerms {
+  const float* vectors;
+  absl::Span<const Term> terms;
+  Buffer<RowId> rows;
+};
+
+class Update {
+ public:
+  // Changes nothing yet. A row's terms are summed in the order given.
+  Update(Rows& rows, const Optimizer& optimizer,
+         absl::Span<const PlacedTerms> terms, const Threads& threads);
+
+  // The magnitudes after the update, or nothing if a value would not be finite.
+  // `gradient_bound` is the sum of the gradients' bounds.
+  std::optional<Magnitudes> Forecast(Magnitudes before,
+                                     double gradient_bound) const;
+
+  void Apply() const;
+
+ private:
+  Magnitudes Rehearse() const;
+
+  const Optimizer& optimizer_;
+  const Threads& threads_;
+  const size_t dim_;
+  // The terms, sorted so that each row's lie together.
+  Buffer<const float*> vectors_;
+  Buffer<float> coefficients_;
+  // Rows are spread over buckets, which are sorted and updated independently.
+  std::vector<std::vector<simd::RowUpdate>> buckets_;
+};
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_TABLE_UPDATE_H_

@@ -1,0 +1,96 @@
+"""What several test files need."""
+
+import itertools
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import carls_ops as carls
+
+ROOT = Path(__file__).parent.parent
+
+SAMPLERS = {
+    f"{make.__name__}-{'shared' if shared else 'own'}{'-unique' * unique}": make(shared=shared, unique=unique)
+    for make, shared, unique in itertools.product(
+        [carls.samplers.uniform, carls.samplers.log_uniform, carls.samplers.frequency],
+        [True, False],
+        [False, True],
+    )
+}
+every_sampler = pytest.mark.parametrize("sampler", SAMPLERS.values(), ids=SAMPLERS)
+both_modes = pytest.mark.parametrize(
+    "sampler", [SAMPLERS["frequency-shared"], SAMPLERS["frequency-own"]], ids=["shared", "own"]
+)
+eager_and_traced = pytest.mark.parametrize("wrap", [lambda f: f, tf.function], ids=["eager", "traced"])
+
+
+def gaussian(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, dtype=np.float32)
+
+
+def names(count):
+    return [f"k{i}".encode() for i in range(count)]
+
+
+def table_of(values, keys=None, **options):
+    """Returns a table with these rows, by default under the keys k0, k1 and so on."""
+    values = np.asarray(values, np.float32)
+    table = carls.Table(values.shape[1], **{"seed": 1, **options})
+    table.assign(names(len(values)) if keys is None else keys, values)
+    return table
+
+
+def plain_table(dim=2, **options):
+    """Returns a table whose rows are minus the sum of their gradients."""
+    defaults = {"initializer": carls.initializers.zeros(), "optimizer": carls.optimizers.sgd(1.0)}
+    return carls.Table(dim, **{**defaults, **options})
+
+
+def train(table, compute_loss):
+    with tf.GradientTape() as tape:
+        loss = compute_loss()
+    tape.gradient(loss, table.trainable_variables)
+    return loss
+
+
+def count(table, keys):
+    """Counts the keys, with a gradient of zero."""
+    train(table, lambda: 0 * table.lookup(keys))
+
+
+def rows_of(table):
+    keys, values = table.to_tensors()
+    return dict(zip(keys.numpy().tolist(), values.numpy().tolist(), strict=True))
+
+
+def state_of(table):
+    keys, values = table.to_tensors()
+    return keys.numpy().tolist(), values.numpy().tobytes(), table.counts(keys).numpy().tolist(), int(table.step)
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    """Compares relative to the largest expected value."""
+    expected = np.asarray(expected, np.float64)
+    assert np.shape(actual) == expected.shape
+    scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * scale, equal_nan=False)
+
+
+def run_python(*arguments, code=None, check=True, **options):
+    """Runs a new interpreter, on `code` if that is given."""
+    if code is not None:
+        arguments = ("-c", textwrap.dedent(code), *arguments)
+    path = os.pathsep.join([str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])
+    options.setdefault("env", {**os.environ, "PYTHONPATH": path})
+    result = subprocess.run(
+        [sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=600, **options
+    )
+    if check:
+        assert result.returncode == 0, result.stdout + result.stderr
+    return result
