@@ -1,5 +1,6 @@
 """Converts a table's arguments to tensors, and checks what is known of them before they run."""
 
+import contextlib
 import dataclasses
 from typing import Any
 
@@ -45,13 +46,19 @@ class Arguments:
         if isinstance(keys, np.ndarray) and keys.dtype == object:
             keys = keys.tolist() if keys.size else np.zeros(keys.shape)
         try:
-            return tf.convert_to_tensor(keys)
-        except (ValueError, TypeError) as error:
-            try:
-                return tf.ragged.constant(keys)
-            except (ValueError, TypeError, OverflowError):
-                kind = "strings" if self.key_dtype == tf.string else "integers that fit in int64"
-                raise _checks.wrong_type(name, keys, f"made of {kind}") from error
+            with contextlib.suppress(ValueError, TypeError):
+                tensor = tf.convert_to_tensor(keys)
+                # TensorFlow takes any list whose first row is empty for an empty one.
+                if (
+                    not isinstance(keys, list | tuple)
+                    or tensor.shape.num_elements() != 0
+                    or not tf.nest.flatten(keys)
+                ):
+                    return tensor
+            return tf.ragged.constant(keys)
+        except (ValueError, TypeError, OverflowError) as error:
+            kind = "strings" if self.key_dtype == tf.string else "integers that fit in int64"
+            raise _checks.wrong_type(name, keys, f"made of {kind}") from error
 
     def flat_keys(self, name: str, keys: Any) -> tf.Tensor:
         """Returns keys whose arrangement does not matter."""

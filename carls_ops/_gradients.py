@@ -3,7 +3,7 @@
 import tensorflow as tf
 
 from carls_ops._native import ops
-from carls_ops._resource import ordering_handle
+from carls_ops._resource import gradient_handles
 
 Gradients = list[tf.Tensor | None]
 
@@ -12,7 +12,7 @@ for _name in (
     "CarlsAddPositives",
     "CarlsAssign",
     "CarlsCounts",
-    "CarlsFlush",
+    "CarlsFlush", "CarlsLookupGradient",
     "CarlsRemove",
     "CarlsSoftmaxLoss",
     "CarlsStats",
@@ -27,10 +27,7 @@ for _name in (
 def _lookup_gradient(op: tf.Operation, upstream: tf.Tensor | None, _: None) -> Gradients:
     if upstream is None:
         return [None] * 3
-    table, _, keys = op.inputs
-    zero = ops.carls_lookup_gradient(
-        table, ordering_handle(op), op.outputs[1], keys, upstream, count=op.get_attr("count")
-    )
+    zero = ops.carls_lookup_gradient(*gradient_handles(op), op.outputs[1], upstream)
     return [None, zero, None]
 
 
@@ -38,9 +35,11 @@ def _lookup_gradient(op: tf.Operation, upstream: tf.Tensor | None, _: None) -> G
 def _loss_gradient(op: tf.Operation, upstream: tf.Tensor | None, *_: None) -> Gradients:
     if upstream is None:
         return [None] * 7
-    table, _, keys, splits, inputs = op.inputs[:5]
     to_inputs, zero, to_offset = ops.carls_sampled_loss_gradient(
-        *(table, ordering_handle(op), keys, splits, inputs, op.outputs[2], upstream),
+        *gradient_handles(op),
+        op.outputs[2],
+        op.inputs[4],
+        upstream,
         train=op.get_attr("train"),
     )
     return [None, zero, None, None, to_inputs, None, to_offset]
@@ -51,11 +50,21 @@ def _logits_gradient(op: tf.Operation, *upstream: tf.Tensor | None) -> Gradients
     to_logits, to_weights = upstream[0], upstream[5]
     if to_logits is None and to_weights is None:
         return [None] * 6
-    table, _, keys, splits, inputs = op.inputs[:5]
     to_inputs, zero = ops.carls_sampled_logits_gradient(
-        *(table, ordering_handle(op), keys, splits, inputs, op.outputs[6]),
+        *gradient_handles(op),
+        op.outputs[6],
+        op.inputs[4],
         tf.zeros_like(op.outputs[0]) if to_logits is None else to_logits,
         [] if to_weights is None else to_weights,
         train=op.get_attr("train"),
     )
     return [None, zero, None, None, to_inputs, None]
+
+
+@tf.RegisterGradient("CarlsSampledLossGradient")
+@tf.RegisterGradient("CarlsSampledLogitsGradient")
+def _second_gradient(op: tf.Operation, *_: tf.Tensor | None) -> Gradients:
+    # Fails when it runs and not when it is traced: a persistent tape traces it just in case.
+    refusal = tf.debugging.Assert(False, ["A table's sampled losses have no second derivative."])
+    with tf.control_dependencies([refusal]):
+        return [None] * 3 + [tf.zeros_like(tensor) for tensor in op.inputs[3:]]

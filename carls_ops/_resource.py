@@ -1,4 +1,4 @@
-"""The TensorFlow resource behind a table."""
+"""The TensorFlow resource behind a table. What we use of TensorFlow's internals is here."""
 
 import uuid
 import weakref
@@ -18,30 +18,34 @@ class TableResource(tf.saved_model.experimental.TrackableResource):
         super().__init__(device="CPU")
         self._config = config.SerializeToString()
         self._name = name
-        self.id = uuid.uuid4().hex
-        _by_id[self.id] = self
         self.resource_handle  # noqa: B018 - made now, and not by the first trace that asks.
 
     def _create_resource(self) -> tf.Tensor:
+        # A SavedModel calls this too. Once loaded, its ops have our ids but another table, so an
+        # id that may have been saved is no longer the current one.
+        self.id = uuid.uuid4().hex
+        _by_id[self.id] = self
         return ops.carls_table(config=self._config, table_name=self._name)
 
 
-def ordering_handle(op: tf.Operation) -> tf.Tensor:
-    """Returns the handle that reads after a backward pass through `op` will use.
+def gradient_handles(op: tf.Operation) -> tuple[tf.Tensor, tf.Tensor]:
+    """Returns the `table` and `order` inputs for the gradient of `op`.
 
-    TensorFlow orders the ops that take the same handle tensor. When `op` is in an inner function
-    or loop, its gradient op gets the handle as another tensor, so it takes this one as well.
+    When `op` is in an inner function or loop, its own input is a stand-in for the handle. Later
+    reads would not wait for an op that takes only that, and a persistent tape cannot pass it on.
     """
-    resource = _by_id.get(op.get_attr("table_id").decode())
+    table_id = op.get_attr("table_id").decode()
+    resource = _by_id.get(table_id)
     if resource is None or tf.executing_eagerly():
-        return op.inputs[0]
-    return _capture(tf.compat.v1.get_default_graph(), resource.resource_handle)
+        return op.inputs[0], op.inputs[0]
+    own = _capture(tf.compat.v1.get_default_graph(), resource.resource_handle)
+    return own if table_id == resource.id else op.inputs[0], own
 
 
 def _capture(graph: tf.Graph, handle: tf.Tensor) -> tf.Tensor:
-    # The one use of FuncGraph's unstable `capture` and `outer_graph`. A control-flow gradient graph
-    # would take a bare handle for a tensor of its forward graph, so hand it a fresh one.
-    if not getattr(graph, "is_control_flow_graph", False):
+    # A control-flow gradient graph would take a bare handle for a tensor of its forward graph, so
+    # it gets a fresh one.
+    if not hasattr(graph, "_forward_graph"):
         return handle
     with graph.outer_graph.as_default():
         outer = tf.identity(_capture(graph.outer_graph, handle))

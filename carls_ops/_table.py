@@ -95,11 +95,11 @@ class Table(tf.Module):
             _config.padding_key(self._config),
         )
         with tf.init_scope():
-            self._resource = TableResource(self._config, name)
             # A tape records only what depends on a variable. This one stays zero.
             self._anchor = keras.Variable(0.0, dtype="float32", autocast=False, name="anchor")
             # tf.Module looks for TensorFlow's variables, not Keras's.
             self._anchor_value = self._anchor.value
+            self._resource = TableResource(self._config, name)
 
     @property
     def name(self) -> str:

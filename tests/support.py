@@ -16,7 +16,9 @@ import carls_ops as carls
 ROOT = Path(__file__).parent.parent
 
 SAMPLERS = {
-    f"{make.__name__}-{'shared' if shared else 'own'}{'-unique' * unique}": make(shared=shared, unique=unique)
+    f"{make.__name__}-{'shared' if shared else 'own'}{'-unique' * unique}": make(
+        shared=shared, unique=unique
+    )
     for make, shared, unique in itertools.product(
         [carls.samplers.uniform, carls.samplers.log_uniform, carls.samplers.frequency],
         [True, False],
@@ -27,7 +29,9 @@ every_sampler = pytest.mark.parametrize("sampler", SAMPLERS.values(), ids=SAMPLE
 both_modes = pytest.mark.parametrize(
     "sampler", [SAMPLERS["frequency-shared"], SAMPLERS["frequency-own"]], ids=["shared", "own"]
 )
-eager_and_traced = pytest.mark.parametrize("wrap", [lambda f: f, tf.function], ids=["eager", "traced"])
+eager_and_traced = pytest.mark.parametrize(
+    "wrap", [lambda f: f, tf.function], ids=["eager", "traced"]
+)
 
 
 def gaussian(*shape, seed=0):
@@ -71,7 +75,12 @@ def rows_of(table):
 
 def state_of(table):
     keys, values = table.to_tensors()
-    return keys.numpy().tolist(), values.numpy().tobytes(), table.counts(keys).numpy().tolist(), int(table.step)
+    return (
+        keys.numpy().tolist(),
+        values.numpy().tobytes(),
+        table.counts(keys).numpy().tolist(),
+        int(table.step),
+    )
 
 
 def assert_close(actual, expected, tolerance=1e-5):
@@ -89,7 +98,11 @@ def run_python(*arguments, code=None, check=True, **options):
     path = os.pathsep.join([str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])
     options.setdefault("env", {**os.environ, "PYTHONPATH": path})
     result = subprocess.run(
-        [sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=600, **options
+        [sys.executable, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        timeout=600,
+        **options,
     )
     if check:
         assert result.returncode == 0, result.stdout + result.stderr

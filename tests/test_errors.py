@@ -32,7 +32,11 @@ SEARCH = carls.build_candidate_sampler_config(carls.brute_force_topk_sampler("CO
         (lambda: carls.Table(2, seed=2**63), ValueError, "seed is 9223372036854775808"),
         (lambda: carls.Table(2, optimizer="adagrad"), TypeError, "optimizer is 'adagrad'"),
         (lambda: carls.Table(2, initializer=optimizers.sgd()), TypeError, "initializer is"),
-        (lambda: carls.Table(2, initializer=initializers.constant([1])), ValueError, "1 values.*dim is 2"),
+        (
+            lambda: carls.Table(2, initializer=initializers.constant([1])),
+            ValueError,
+            "1 values.*dim is 2",
+        ),
         (lambda: carls.Table.from_proto({}), TypeError, "de_config is {}"),
         (lambda: carls.Table.from_proto(carls.DynamicEmbeddingConfig()), ValueError, "dim is 0"),
         (lambda: initializers.constant([]), ValueError, "0 values"),
@@ -45,7 +49,11 @@ SEARCH = carls.build_candidate_sampler_config(carls.brute_force_topk_sampler("CO
         (lambda: optimizers.sgd("0.1"), TypeError, "learning_rate is '0.1'"),
         (lambda: optimizers.adagrad(-1), ValueError, "learning_rate is -1"),
         (lambda: optimizers.adagrad(np.inf), ValueError, "learning_rate is inf"),
-        (lambda: optimizers.adagrad(initial_accumulator=-1), ValueError, "initial_accumulator is -1"),
+        (
+            lambda: optimizers.adagrad(initial_accumulator=-1),
+            ValueError,
+            "initial_accumulator is -1",
+        ),
         (lambda: optimizers.adagrad(epsilon=np.nan), ValueError, "epsilon is nan"),
         (lambda: samplers.frequency(5), ValueError, "power is 5"),
         (lambda: samplers.uniform(shared="no"), TypeError, "shared is 'no'"),
@@ -65,26 +73,66 @@ def test_bad_options(make, error, message):
         (lambda t: t.lookup(["a"], training="yes"), TypeError, "training is 'yes'"),
         (lambda t: t.add(LONG), Invalid, "keys holds a key of 65537 bytes.*65536"),
         (lambda t: t.assign(LONG, X), Invalid, "65537"),
-        (lambda t: t.assign(TWO, X[:, :2]), ValueError, 'values has last dimension 2.*"movies" has dim 3'),
+        (
+            lambda t: t.assign(TWO, X[:, :2]),
+            ValueError,
+            'values has last dimension 2.*"movies" has dim 3',
+        ),
         (lambda t: t.assign(TWO, X[:1]), ValueError, r"values has shape \(1, 3\)"),
-        (lambda t: t.assign(TWO, [[1, 2, 3], [1, np.inf, 3]]), Invalid, "values holds inf in row 1"),
+        (
+            lambda t: t.assign(TWO, [[1, 2, 3], [1, np.inf, 3]]),
+            Invalid,
+            "values holds inf in row 1",
+        ),
         (lambda t: t.assign(TWO, np.full((2, 3), 1e300)), Invalid, "values holds inf"),
         (lambda t: t.assign(TWO, [["a"] * 3] * 2), TypeError, "values has dtype string"),
         (lambda t: t.assign(TWO, [[1, 2, 3], [1]]), TypeError, "values is"),
         (lambda t: t.sampled_softmax_loss(TWO, X, 0), ValueError, "num_samples is 0"),
-        (lambda t: t.sampled_softmax_loss(TWO, X, 2**20 + 1), ValueError, "num_samples is 1048577.*1048576"),
+        (
+            lambda t: t.sampled_softmax_loss(TWO, X, 2**20 + 1),
+            ValueError,
+            "num_samples is 1048577.*1048576",
+        ),
         (lambda t: t.sampled_softmax_loss(TWO, X, 2.5), TypeError, "num_samples is 2.5"),
-        (lambda t: t.sampled_softmax_loss([TWO, TWO], X, 1), Invalid, "2 distinct positives.*num_samples is 1"),
+        (
+            lambda t: t.sampled_softmax_loss([TWO, TWO], X, 1),
+            Invalid,
+            "2 distinct positives.*num_samples is 1",
+        ),
         (lambda t: t.sampled_logits([TWO, TWO], X, 1), Invalid, "2 distinct positives"),
-        (lambda t: t.sampled_softmax_loss(["a"] * 3, X, 4), ValueError, r"positive_keys has shape \(3,\)"),
-        (lambda t: t.sampled_softmax_loss([["a"], [], []], X, 4), ValueError, "positive_keys has shape"),
-        (lambda t: t.sampled_softmax_loss(LONG, X, 4), Invalid, "positive_keys holds a key of 65537"),
+        (
+            lambda t: t.sampled_softmax_loss(["a"] * 3, X, 4),
+            ValueError,
+            r"positive_keys has shape \(3,\)",
+        ),
+        (
+            lambda t: t.sampled_softmax_loss([["a"], [], []], X, 4),
+            ValueError,
+            "positive_keys has shape",
+        ),
+        (
+            lambda t: t.sampled_softmax_loss(LONG, X, 4),
+            Invalid,
+            "positive_keys holds a key of 65537",
+        ),
         (lambda t: t.sampled_softmax_loss(TWO, 1.0, 4), ValueError, "inputs is a scalar"),
-        (lambda t: t.sampled_softmax_loss(TWO, X, 4, reduction="max"), ValueError, "reduction is 'max'"),
-        (lambda t: t.sampled_softmax_loss(TWO, X, 4, sampler="uniform"), TypeError, "sampler is 'uniform'"),
+        (
+            lambda t: t.sampled_softmax_loss(TWO, X, 4, reduction="max"),
+            ValueError,
+            "reduction is 'max'",
+        ),
+        (
+            lambda t: t.sampled_softmax_loss(TWO, X, 4, sampler="uniform"),
+            TypeError,
+            "sampler is 'uniform'",
+        ),
         (lambda t: t.sampled_softmax_loss(TWO, X, 4, sampler=SEARCH), ValueError, "BruteForceTopk"),
         (lambda t: t.sampled_sigmoid_loss(TWO, X, 4, offset=np.nan), Invalid, "offset is nan"),
-        (lambda t: t.sampled_sigmoid_loss(TWO, X, 4, offset=[1, 2]), ValueError, "offset has shape"),
+        (
+            lambda t: t.sampled_sigmoid_loss(TWO, X, 4, offset=[1, 2]),
+            ValueError,
+            "offset has shape",
+        ),
         (lambda t: t.softmax_loss(TWO, X[:, :2]), ValueError, "inputs has last dimension 2"),
         (lambda t: t.top_k(X, 0), ValueError, "k is 0"),
         (lambda t: t.top_k(X, tf.constant(-3)), ValueError, "k is -3"),
@@ -96,8 +144,16 @@ def test_bad_options(make, error, message):
         (lambda t: t.top_k(X, 1, exclude=[[1], [2]]), TypeError, "exclude has dtype"),
         (lambda t: t.top_k(X, 1, allow=[TWO]), ValueError, "allow has shape"),
         (lambda t: t.top_k(tf.ones([2**20, 3]), 2**20), Exhausted, "k = 1048576 needs"),
-        (lambda t: t.sampled_logits(tf.fill([2**20], "a"), tf.ones([2**20, 3]), 2**20), Exhausted, "needs"),
-        (lambda t: t.sampled_softmax_loss(tf.fill([2**20], "a"), tf.ones([2**20, 3]), 2**20), Exhausted, "slots"),
+        (
+            lambda t: t.sampled_logits(tf.fill([2**20], "a"), tf.ones([2**20, 3]), 2**20),
+            Exhausted,
+            "needs",
+        ),
+        (
+            lambda t: t.sampled_softmax_loss(tf.fill([2**20], "a"), tf.ones([2**20, 3]), 2**20),
+            Exhausted,
+            "slots",
+        ),
         (lambda t: tf.function(lambda: len(t))(), TypeError, "table.size"),
     ],
 )
@@ -120,7 +176,11 @@ def test_an_int64_table_takes_only_integers_that_fit(keys):
     [
         (lambda t, k, x: t.assign(k, x), (TWO, X[:1]), r"values has shape \[1,3\]"),
         (lambda t, k, x: t.assign(k, x), (TWO, X[:, :2]), r"values has shape \[2,2\].*must be 3"),
-        (lambda t, k, x: t.sampled_softmax_loss(k, x, 3), (["a"] * 3, X), r"positive_keys has shape \[3\]"),
+        (
+            lambda t, k, x: t.sampled_softmax_loss(k, x, 3),
+            (["a"] * 3, X),
+            r"positive_keys has shape \[3\]",
+        ),
         (lambda t, k, x: t.sampled_logits(k, x, 3), (TWO, 1.0), r"inputs has shape \[\]"),
         (lambda t, x, k: t.top_k(x, k), (X, 0), "k is 0"),
         (lambda t, x, k: t.top_k(x, k), (X, [1, 2]), r"k has shape \[2\]"),
@@ -172,8 +232,8 @@ def test_raw_ops_check_what_the_wrappers_would():
     handle, before = table._handle, state_of(table)
     memo = table._sampled_loss("softmax", TWO, X, 3, table._sampler, "mean").memo
 
-    def backward(memo=memo, keys=TWO, splits=(), inputs=X, op=ops.carls_sampled_loss_gradient, upstream=(1.0,)):
-        op(handle, handle, keys, tf.constant(splits, tf.int64), inputs, memo, *upstream, train=True)
+    def backward(memo=memo, inputs=X, op=ops.carls_sampled_loss_gradient, upstream=(1.0,)):
+        op(handle, handle, memo, inputs, *upstream, train=True)
 
     for call in [
         lambda: ops.carls_table(config=b"\xff", table_name="t"),
@@ -181,11 +241,12 @@ def test_raw_ops_check_what_the_wrappers_would():
         lambda: ops.carls_stats(tf.Variable(1).handle),
         lambda: ops.carls_add(handle, tf.constant([1], tf.int64)),
         lambda: ops.carls_to_tensors(handle, key_type=tf.int64, dim=3),
-        lambda: backward(memo=b""),
-        lambda: backward(memo=b"\xff" * 4096),
-        lambda: backward(memo=memo.numpy()[:200]),
-        lambda: backward(keys=["k0"], inputs=X[:1]),
-        lambda: backward(splits=[0, 5, 2]),
+        lambda: ops.carls_softmax_loss(handle, TWO, [0, 5, 2], X, reduction="sum"),
+        lambda: ops.carls_lookup_gradient(handle, handle, memo, X),
+        lambda: backward(memo=memo[:0]),
+        lambda: backward(memo=memo[:200]),
+        lambda: backward(memo=np.full(4096, 255, np.uint8)),
+        lambda: backward(inputs=X[:1]),
         lambda: backward(upstream=([1.0, 1.0],)),
         lambda: backward(op=ops.carls_sampled_logits_gradient, upstream=(X, [])),
     ]:

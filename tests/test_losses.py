@@ -5,8 +5,18 @@ import pytest
 import tensorflow as tf
 from dense_model import DenseModel
 from support import (
-    SAMPLERS, assert_close, both_modes, count, eager_and_traced, every_sampler, gaussian, names,
-    rows_of, state_of, table_of, train,
+    SAMPLERS,
+    assert_close,
+    both_modes,
+    count,
+    eager_and_traced,
+    every_sampler,
+    gaussian,
+    names,
+    rows_of,
+    state_of,
+    table_of,
+    train,
 )
 
 import carls_ops as carls
@@ -19,7 +29,10 @@ POSITIVES = [
     ["new", "", "", "", ""],
     ["k0", "k7", "k8", "", ""],
 ]
-OPTIMIZERS = {"sgd": carls.optimizers.sgd(0.5), "adagrad": carls.optimizers.adagrad(0.3, 0.01, 1e-3)}
+OPTIMIZERS = {
+    "sgd": carls.optimizers.sgd(0.5),
+    "adagrad": carls.optimizers.adagrad(0.3, 0.01, 1e-3),
+}
 
 
 def twins(rows=30, dim=5, **options):
@@ -58,7 +71,9 @@ def check_steps(table, twin, keys, positives, inputs, slots, sampler, objective,
 @pytest.mark.parametrize("optimizer", OPTIMIZERS.values(), ids=OPTIMIZERS)
 def test_loss_gradient_and_update_equal_a_dense_variables(sampler, objective, optimizer):
     table, twin = twins(optimizer=optimizer)
-    check_steps(table, twin, [*names(30), b"new"], POSITIVES, gaussian(6, 5, seed=2), 12, sampler, objective)
+    check_steps(
+        table, twin, [*names(30), b"new"], POSITIVES, gaussian(6, 5, seed=2), 12, sampler, objective
+    )
 
 
 @both_modes
@@ -126,7 +141,9 @@ def test_sigmoid_offset_and_correction(sampler, offset, correct):
     table, twin = twins()
     inputs = gaussian(6, 5)
     slots = twin.sampled_logits(POSITIVES, inputs, 9, sampler=sampler)
-    expected = DenseModel(table, [*names(30), b"new"]).sigmoid_losses(slots, inputs, offset or 0, correct)
+    expected = DenseModel(table, [*names(30), b"new"]).sigmoid_losses(
+        slots, inputs, offset or 0, correct
+    )
     losses = table.sampled_sigmoid_loss(
         POSITIVES, inputs, 9, sampler=sampler, reduction="none", offset=offset, correct=correct
     )
@@ -141,7 +158,9 @@ def test_an_offset_that_is_a_variable_gets_its_gradient(sampler):
     slots = twin.sampled_logits(POSITIVES, inputs, 9, sampler=sampler)
     with tf.GradientTape(persistent=True) as tape:
         loss = table.sampled_sigmoid_loss(POSITIVES, inputs, 9, sampler=sampler, offset=offset)
-        expected = tf.reduce_sum(dense.sigmoid_losses(slots, inputs, tf.cast(offset, tf.float64))) / 5
+        expected = (
+            tf.reduce_sum(dense.sigmoid_losses(slots, inputs, tf.cast(offset, tf.float64))) / 5
+        )
     assert_close(tape.gradient(loss, offset), tape.gradient(expected, offset))
 
 
@@ -164,7 +183,9 @@ def test_reductions_scale_the_loss_and_the_step(sampler, reduction, divisor):
 def test_extra_padding_changes_nothing(sampler, loss):
     inputs = gaussian(6, 5)
     # More columns, and more examples without positives, whose inputs may be anything.
-    padded = np.insert(np.pad(np.array(POSITIVES, object), [(0, 0), (2, 1)], constant_values=""), [0, 4], "", 0)
+    padded = np.insert(
+        np.pad(np.array(POSITIVES, object), [(0, 0), (2, 1)], constant_values=""), [0, 4], "", 0
+    )
     forms = [
         (POSITIVES, inputs),
         (padded, np.insert(inputs, [0, 4], np.nan, 0)),
@@ -175,7 +196,9 @@ def test_extra_padding_changes_nothing(sampler, loss):
     results = []
     for positives, batch in forms:
         table, _ = twins()
-        value = train(table, lambda t=table, p=positives, x=batch: getattr(t, loss)(p, x, 9, sampler=sampler))
+        value = train(
+            table, lambda t=table, p=positives, x=batch: getattr(t, loss)(p, x, 9, sampler=sampler)
+        )
         results.append((float(value), state_of(table)))
     assert all(result == results[0] for result in results)
 
@@ -185,13 +208,17 @@ def test_extra_padding_changes_nothing(sampler, loss):
 @pytest.mark.parametrize("loss", ["sampled_softmax_loss", "sampled_sigmoid_loss"])
 def test_tiny_tables_give_a_finite_loss(sampler, rows, loss):
     table = table_of(gaussian(rows, 4))
-    value = train(table, lambda: getattr(table, loss)(["k0", "new"], gaussian(2, 4), 100, sampler=sampler))
+    value = train(
+        table, lambda: getattr(table, loss)(["k0", "new"], gaussian(2, 4), 100, sampler=sampler)
+    )
     assert np.isfinite(value)
     assert set(rows_of(table)) == {*names(rows), b"k0", b"new"}
 
 
 @both_modes
-@pytest.mark.parametrize("positives", [np.zeros((0, 2), "S"), [["", ""]] * 3, np.zeros((3, 0), "S")])
+@pytest.mark.parametrize(
+    "positives", [np.zeros((0, 2), "S"), [["", ""]] * 3, np.zeros((3, 0), "S")]
+)
 @pytest.mark.parametrize("loss", ["sampled_softmax_loss", "sampled_sigmoid_loss"])
 def test_a_batch_without_positives_changes_no_row(sampler, positives, loss):
     table = table_of(gaussian(5, 4))
@@ -203,7 +230,10 @@ def test_a_batch_without_positives_changes_no_row(sampler, positives, loss):
     np.testing.assert_array_equal(tape.gradient(value, inputs), np.zeros(inputs.shape))
     assert rows_of(table) == before
     assert table.softmax_loss(positives, inputs) == 0
-    assert table.sampled_logits(positives, inputs, 4, sampler=sampler).logits.shape == (len(positives), 4)
+    assert table.sampled_logits(positives, inputs, 4, sampler=sampler).logits.shape == (
+        len(positives),
+        4,
+    )
 
 
 def test_a_shared_negative_that_is_the_positive_is_left_out():
@@ -211,7 +241,9 @@ def test_a_shared_negative_that_is_the_positive_is_left_out():
     sampler = SAMPLERS["uniform-shared-unique"]
     slots = table.sampled_logits(["k0", "k1"], [[1.0], [1.0]], 3, sampler=sampler)
     assert slots.keys.numpy().tolist() == [[b"k0", b"", b"k1"], [b"k1", b"k0", b""]]
-    losses = table.sampled_softmax_loss(["k0", "k1"], [[1.0], [1.0]], 3, sampler=sampler, reduction="none")
+    losses = table.sampled_softmax_loss(
+        ["k0", "k1"], [[1.0], [1.0]], 3, sampler=sampler, reduction="none"
+    )
     assert_close(losses, np.log1p(np.exp([1, -1])))
 
 
@@ -255,11 +287,15 @@ def test_gradients_follow_rows_that_move_and_skip_those_that_went(sampler):
 def test_a_lone_example_needs_no_batch_axis():
     table, twin = twins()
     inputs = gaussian(5)
-    assert table.sampled_softmax_loss("k1", inputs, 5) == twin.sampled_softmax_loss(["k1"], [inputs], 5)
+    assert table.sampled_softmax_loss("k1", inputs, 5) == twin.sampled_softmax_loss(
+        ["k1"], [inputs], 5
+    )
     assert table.sampled_logits(["k1", "k2"], inputs, 5).labels.numpy().tolist() == [1, 1, 0, 0, 0]
 
 
-@pytest.mark.parametrize(("rows", "dim", "batch"), [(0, 3, 4), (40, 1, 7), (2500, 33, 300), (90, 700, 9)])
+@pytest.mark.parametrize(
+    ("rows", "dim", "batch"), [(0, 3, 4), (40, 1, 7), (2500, 33, 300), (90, 700, 9)]
+)
 @pytest.mark.usefixtures("instruction_set")
 def test_softmax_loss_is_the_cross_entropy_over_all_rows(rows, dim, batch):
     values, inputs = gaussian(rows, dim), gaussian(batch, dim, seed=1)

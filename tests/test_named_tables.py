@@ -60,7 +60,12 @@ def test_a_lookup_adds_its_keys_and_trains_them(wrap):
 def test_skip_gradient_update_adds_and_trains_nothing():
     table = filled("words", make_config())
     before = state_of(table)
-    train(table, lambda: de_ops.dynamic_embedding_lookup(["k0", "new"], make_config(), "words", skip_gradient_update=True))
+    train(
+        table,
+        lambda: de_ops.dynamic_embedding_lookup(
+            ["k0", "new"], make_config(), "words", skip_gradient_update=True
+        ),
+    )
     assert state_of(table) == before
 
 
@@ -90,9 +95,13 @@ def test_losses_equal_a_dense_variables(objective, unique):
     config = make_config(builder.negative_sampler(unique, "LOG_UNIFORM"))
     table, _ = filled("one", config), filled("twin", config)
     dense, inputs = DenseModel(table, [*names(9), b"new"]), gaussian(3, 2)
-    logits, labels, keys, mask, _ = cs_ops.compute_sampled_logits(POSITIVES, inputs, 6, config, "twin")
+    logits, labels, keys, mask, _ = cs_ops.compute_sampled_logits(
+        POSITIVES, inputs, 6, config, "twin"
+    )
     slots = carls.SampledLogits(logits, labels, keys, mask, tf.zeros_like(logits))
-    slots = slots._replace(log_expected_counts=tf.cast(dense.scores(slots, inputs), tf.float32) - logits)
+    slots = slots._replace(
+        log_expected_counts=tf.cast(dense.scores(slots, inputs), tf.float32) - logits
+    )
     with tf.GradientTape() as tape:
         if objective == "softmax":
             expected = tf.reduce_sum(dense.softmax_losses(slots, inputs)) / 2
@@ -107,7 +116,9 @@ def test_losses_equal_a_dense_variables(objective, unique):
 @eager_and_traced
 def test_positives_are_added_before_sampling(wrap):
     config = make_config(builder.negative_sampler(True, "UNIFORM"))
-    keys = wrap(lambda: cs_ops.compute_sampled_logits(["a", "b"], gaussian(2, 2), 2, config, "t")[2])()
+    keys = wrap(
+        lambda: cs_ops.compute_sampled_logits(["a", "b"], gaussian(2, 2), 2, config, "t")[2]
+    )()
     assert keys.numpy().tolist() == [[b"a", b"b"], [b"b", b"a"]]
 
 
@@ -120,7 +131,9 @@ def test_gradients_through_weights_train_the_rows(wrap, use_logits):
 
     def step():
         with tf.GradientTape() as tape:
-            logits, _, keys, _, weights = cs_ops.compute_sampled_logits(POSITIVES, inputs, 5, config, "t")
+            logits, _, keys, _, weights = cs_ops.compute_sampled_logits(
+                POSITIVES, inputs, 5, config, "t"
+            )
             loss = tf.reduce_sum(weights * factors) + (tf.reduce_sum(logits) if use_logits else 0)
         tape.gradient(loss, table.trainable_variables)
         return keys, weights
@@ -170,20 +183,27 @@ def test_unset_options_are_the_tables_defaults():
 def test_the_collection_lists_names_in_order_and_can_be_cleared():
     filled("b", make_config())
     context.add_to_collection("a", parse("embedding_dimension: 3"))
-    assert context.get_all_collection() == [("b", make_config()), ("a", parse("embedding_dimension: 3"))]
+    assert context.get_all_collection() == [
+        ("b", make_config()),
+        ("a", parse("embedding_dimension: 3")),
+    ]
     context.clear_all_collection()
     assert context.get_all_collection() == []
     assert len(context.get_table("b", parse("embedding_dimension: 7"))) == 0
 
 
 def test_the_builder_takes_enums_by_name_or_number():
-    assert builder.negative_sampler(True, 2) == sampler_pb2.NegativeSamplerConfig(unique=True, sampler="LOG_UNIFORM")
+    assert builder.negative_sampler(True, 2) == sampler_pb2.NegativeSamplerConfig(
+        unique=True, sampler="LOG_UNIFORM"
+    )
     assert builder.brute_force_topk_sampler("COSINE").similarity_type == 2
 
 
 def foreign_bank():
     config = make_config()
-    config.knowledge_bank_config.extension.type_url = "type.googleapis.com/carls.LeveldbKnowledgeBankConfig"
+    config.knowledge_bank_config.extension.type_url = (
+        "type.googleapis.com/carls.LeveldbKnowledgeBankConfig"
+    )
     return config
 
 
@@ -193,14 +213,44 @@ def foreign_bank():
         (lambda c: de_ops.dynamic_embedding_lookup(["a"], c, ""), ValueError, "var_name is ''"),
         (lambda c: de_ops.dynamic_embedding_lookup(["a"], "config", "t"), TypeError, "'config'"),
         (lambda c: de_ops.dynamic_embedding_lookup(["a"], c, "t", "host:1"), ValueError, "host:1"),
-        (lambda c: de_ops.dynamic_embedding_update([["a", "b"]], [[1, 2]], c, "t"), ValueError, "shape"),
+        (
+            lambda c: de_ops.dynamic_embedding_update([["a", "b"]], [[1, 2]], c, "t"),
+            ValueError,
+            "shape",
+        ),
         (lambda c: cs_ops.top_k([[1, 2]], 0, c, "t"), ValueError, "k is 0"),
-        (lambda c: cs_ops.sampled_softmax_loss(["a"], [[1, 2]], 0, c, "t"), ValueError, "num_samples is 0"),
-        (lambda c: cs_ops.sampled_sigmoid_loss(["a"], [[1]], 3, c, "t"), ValueError, "last dimension 1"),
-        (lambda c: cs_ops.compute_sampled_logits([["a", "b"]], [[1, 2]], 1, c, "t"), tf.errors.InvalidArgumentError, "2 distinct"),
-        (lambda c: context.get_table("u", foreign_bank()), ValueError, "LeveldbKnowledgeBankConfig"),
-        (lambda c: context.get_table("u", parse("embedding_dimension: 1 gradient_descent_config { sgd {} }")), ValueError, "learning_rate is 0"),
-        (lambda c: context.get_table("u", parse("embedding_dimension: 1 int64_padding_key: 0")), ValueError, "int64_padding_key"),
+        (
+            lambda c: cs_ops.sampled_softmax_loss(["a"], [[1, 2]], 0, c, "t"),
+            ValueError,
+            "num_samples is 0",
+        ),
+        (
+            lambda c: cs_ops.sampled_sigmoid_loss(["a"], [[1]], 3, c, "t"),
+            ValueError,
+            "last dimension 1",
+        ),
+        (
+            lambda c: cs_ops.compute_sampled_logits([["a", "b"]], [[1, 2]], 1, c, "t"),
+            tf.errors.InvalidArgumentError,
+            "2 distinct",
+        ),
+        (
+            lambda c: context.get_table("u", foreign_bank()),
+            ValueError,
+            "LeveldbKnowledgeBankConfig",
+        ),
+        (
+            lambda c: context.get_table(
+                "u", parse("embedding_dimension: 1 gradient_descent_config { sgd {} }")
+            ),
+            ValueError,
+            "learning_rate is 0",
+        ),
+        (
+            lambda c: context.get_table("u", parse("embedding_dimension: 1 int64_padding_key: 0")),
+            ValueError,
+            "int64_padding_key",
+        ),
         (lambda c: builder.negative_sampler(True, "ZIPF"), ValueError, "'ZIPF'"),
         (lambda c: builder.negative_sampler(True, 0), ValueError, "algorithm is 0"),
         (lambda c: builder.brute_force_topk_sampler(9), ValueError, "similarity_type is 9"),

@@ -115,7 +115,9 @@ def test_a_draw_of_every_candidate_is_the_exact_softmax(name):
 
 @every_sampler
 def test_a_draw_of_nothing_corrects_nothing(sampler):
-    full = table_of(gaussian(9, 2)).sampled_logits([["k0", "k1"]], gaussian(1, 2), 2, sampler=sampler)
+    full = table_of(gaussian(9, 2)).sampled_logits(
+        [["k0", "k1"]], gaussian(1, 2), 2, sampler=sampler
+    )
     empty = carls.Table(2).sampled_logits([["k0", "k1"]], gaussian(1, 2), 5, sampler=sampler)
     assert full.log_expected_counts.numpy().tolist() == [[0, 0]]
     assert empty.log_expected_counts.numpy().tolist() == [[0] * 5]
@@ -145,7 +147,9 @@ def test_frequencies_follow_training_growth_and_removal(power):
         keys = table.to_tensors()[0].numpy()
         weights = dict(zip(keys, (table.counts(keys).numpy() + 1.0) ** power, strict=True))
         slots = table.sampled_logits([-5], [[0.0]], 1001, sampler=sampler)
-        expected = [1000 * weights[key] / sum(weights.values()) for key in slots.keys.numpy()[0, 1:]]
+        expected = [
+            1000 * weights[key] / sum(weights.values()) for key in slots.keys.numpy()[0, 1:]
+        ]
         np.testing.assert_allclose(np.exp(slots.log_expected_counts[0, 1:]), expected, rtol=1e-5)
 
 
@@ -156,25 +160,29 @@ def test_the_default_sampler_is_the_configs_else_frequency():
         return table.sampled_logits(["a", "b"], gaussian(2, 2), 30, **options).keys.numpy().tolist()
 
     config = carls.Table(2).config
-    frequency, own = keys(config, sampler=carls.samplers.frequency()), keys(config, sampler=SAMPLERS["uniform-own"])
+    frequency, own = (
+        keys(config, sampler=carls.samplers.frequency()),
+        keys(config, sampler=SAMPLERS["uniform-own"]),
+    )
     assert keys(config) == frequency != own
     config.candidate_sampler_config.CopyFrom(SAMPLERS["uniform-own"])
     assert keys(config) == own
 
 
-def fit_biases(labels, loss_name, slots, sampler, **options):
+def fit_biases(labels, loss_name, slots, sampler):
     """Trains a score for each class on `labels`, [steps, batch, positives], and averages them."""
     classes = tf.range(labels.max() + 1, dtype=tf.int64)
-    table = carls.Table(1, key_dtype="int64", seed=0, optimizer=carls.optimizers.adagrad(1.0, 1e-6))
+    table = carls.Table(1, key_dtype="int64", seed=0, optimizer=carls.optimizers.adagrad(0.3, 1e-6))
     table.add(classes)
     loss_of, ones = getattr(table, loss_name), tf.ones([labels.shape[1], 1])
 
-    @tf.function
-    def step(batch):
-        train(table, lambda: loss_of(batch, ones, slots, sampler=sampler, **options))
+    def step(number):
+        batch = tf.gather(labels, number % len(labels))
+        train(table, lambda: loss_of(batch, ones, slots, sampler=sampler))
         return table.lookup(classes)[:, 0]
 
-    return np.mean([step(batch) for batch in tf.constant(labels)][len(labels) // 2 :], 0)
+    history = tf.function(lambda: tf.map_fn(step, tf.range(5000), fn_output_signature=tf.float32))()
+    return np.mean(history[2500:], 0)
 
 
 @every_sampler

@@ -16,12 +16,18 @@ def numbered(values, **options):
 
 def check(table, queries, k, similarity="dot", exclude=None, allow=None):
     """Checks the result on a table of int64 keys, up to float32's rounding of each score."""
-    found, scores = (part.numpy() for part in table.top_k(queries, k, similarity=similarity, exclude=exclude, allow=allow))
+    found, scores = (
+        part.numpy()
+        for part in table.top_k(queries, k, similarity=similarity, exclude=exclude, allow=allow)
+    )
     keys, values = (part.numpy() for part in table.to_tensors())
     order = np.argsort(keys)
     keys, values, queries = keys[order], values[order].astype(float), np.asarray(queries, float)
     if similarity == "cosine":
-        values, queries = (x / np.maximum(np.linalg.norm(x, axis=1, keepdims=True), 1e-300) for x in (values, queries))
+        values, queries = (
+            x / np.maximum(np.linalg.norm(x, axis=1, keepdims=True), 1e-300)
+            for x in (values, queries)
+        )
     exact = queries @ values.T
     rounding = 2e-6 * np.abs(queries) @ np.abs(values).T + 1e-43
     for q in range(len(queries)):
@@ -71,7 +77,9 @@ def hard_rows(kind, count, dim, seed):
         "mostly zero rows": lambda: values * (random.random((count, 1)) < 0.002 + 3 / count),
         "sparse": lambda: values * (random.random((count, dim)) < 0.03),
         "denormals": lambda: values * (1e-40 if count > 100 else 1),
-        "all sizes": lambda: values * 10.0 ** random.uniform(-40 if count > 100 else -8, 15, (count, 1)),
+        "all sizes": lambda: (
+            values * 10.0 ** random.uniform(-40 if count > 100 else -8, 15, (count, 1))
+        ),
         "one sign": lambda: np.full((count, dim), (-1.0) ** seed) + 0.01 * values,
         "signs": lambda: np.sign(values),
         "rising": lambda: np.abs(values) * 0.01 + np.linspace(0, 1, count)[:, None],
@@ -81,12 +89,25 @@ def hard_rows(kind, count, dim, seed):
 @both_similarities
 @pytest.mark.parametrize(
     "kind",
-    ["heavy tails", "near twins", "one dominant column", "mostly zero rows", "sparse", "denormals", "all sizes", "one sign", "signs", "rising"],
+    [
+        "heavy tails",
+        "near twins",
+        "one dominant column",
+        "mostly zero rows",
+        "sparse",
+        "denormals",
+        "all sizes",
+        "one sign",
+        "signs",
+        "rising",
+    ],
 )
 @pytest.mark.usefixtures("instruction_set")
 def test_data_that_hurts_quantising(similarity, kind):
     table = numbered(hard_rows(kind, 5000, 72, 0))
-    queries = np.concatenate([hard_rows(kind, 6, 72, 1), hard_rows(kind, 2, 72, 2), gaussian(3, 72, seed=3)])
+    queries = np.concatenate(
+        [hard_rows(kind, 6, 72, 1), hard_rows(kind, 2, 72, 2), gaussian(3, 72, seed=3)]
+    )
     check(table, queries, 20, similarity)
     check(table, queries[:1], 20, similarity)
 
@@ -105,7 +126,9 @@ def test_equal_scores_put_the_smaller_key_first(similarity, queries):
     integers = random.permutation(30_000) - 15_000
     strings = [bytes([key % 256, key // 256]) for key in random.permutation(30_000).tolist()]
     for keys, options in [(integers.tolist(), {"key_dtype": "int64"}), (strings, {})]:
-        found = table_of(rows, keys, **options).top_k(gaussian(queries, 19), 300, similarity=similarity)
+        found = table_of(rows, keys, **options).top_k(
+            gaussian(queries, 19), 300, similarity=similarity
+        )
         assert found.keys.numpy().tolist() == [sorted(keys)[:300]] * queries
 
 
@@ -140,13 +163,19 @@ def test_leading_axes_and_a_tensor_for_k():
     exclude = table.top_k(queries, 1).keys[..., 0]
     search = tf.function(lambda k: table.top_k(queries, k, exclude=exclude).keys)
     for k in (2, 5):
-        np.testing.assert_array_equal(search(tf.constant(k)), table.top_k(queries, k + 1).keys[..., 1:])
+        np.testing.assert_array_equal(
+            search(tf.constant(k)), table.top_k(queries, k + 1).keys[..., 1:]
+        )
     assert table.top_k(tf.zeros([0, 3]), 2).keys.shape == (0, 2)
 
 
 def test_a_search_sees_every_kind_of_change():
     random = np.random.default_rng(0)
-    table = numbered(gaussian(500, 8), optimizer=carls.optimizers.sgd(30), initializer=carls.initializers.normal(0, 2))
+    table = numbered(
+        gaussian(500, 8),
+        optimizer=carls.optimizers.sgd(30),
+        initializer=carls.initializers.normal(0, 2),
+    )
     queries = gaussian(30, 8, seed=1)
     own = carls.samplers.uniform(shared=False)
     changes = [
@@ -156,7 +185,9 @@ def test_a_search_sees_every_kind_of_change():
         lambda keys: table.remove(table.top_k(queries, 2).keys),
         lambda keys: train(table, lambda: -0.02 * table.lookup(keys) * queries),
         lambda keys: train(table, lambda: -table.sampled_softmax_loss(keys, queries, 9)),
-        lambda keys: train(table, lambda: -table.sampled_softmax_loss(keys, queries, 9, sampler=own)),
+        lambda keys: train(
+            table, lambda: -table.sampled_softmax_loss(keys, queries, 9, sampler=own)
+        ),
     ]
     for _ in range(60):
         for change in random.choice(changes, random.integers(1, 4)):

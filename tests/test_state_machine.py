@@ -9,7 +9,9 @@ from support import plain_table, rows_of, train
 import carls_ops as carls
 
 INITIAL = (1, -2)
-KEY = st.sampled_from([b"", b"\0", b"a", b"b", b"c", b"d", b"e", b"long" * 4, b"long" * 9]) | st.binary(max_size=20)
+KEY = st.sampled_from(
+    [b"", b"\0", b"a", b"b", b"c", b"d", b"e", b"long" * 4, b"long" * 9]
+) | st.binary(max_size=20)
 KEYS = st.lists(KEY, max_size=12)
 # Small integers keep the arithmetic exact.
 ROW = st.tuples(st.integers(-9, 9), st.integers(-9, 9))
@@ -70,7 +72,10 @@ class TableAgainstDictionary(RuleBasedStateMachine):
     def sample(self):
         slots = self.table.sampled_logits(b"positive" * 3, [0, 0], 6)
         weights = {key: (self.counts.get(key, 0) + 1) ** 0.75 for key in self.rows}
-        expected = [5 * weights[key] / sum(weights.values()) if weights else 1 for key in slots.keys.numpy()[1:]]
+        expected = [
+            5 * weights[key] / sum(weights.values()) if weights else 1
+            for key in slots.keys.numpy()[1:]
+        ]
         np.testing.assert_allclose(np.exp(slots.log_expected_counts[1:]), expected, rtol=1e-5)
 
     @invariant()

@@ -3,7 +3,16 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import eager_and_traced, gaussian, names, plain_table, rows_of, state_of, table_of, train
+from support import (
+    eager_and_traced,
+    gaussian,
+    names,
+    plain_table,
+    rows_of,
+    state_of,
+    table_of,
+    train,
+)
 
 import carls_ops as carls
 
@@ -25,7 +34,9 @@ def in_cond(body):
 
 def in_while(body):
     limit = tf.random.uniform([], 1, 2, tf.int32)
-    return tf.while_loop(lambda i, _: i < limit, lambda i, total: (i + 1, total + body()), (0, 0.0))[1]
+    return tf.while_loop(
+        lambda i, _: i < limit, lambda i, total: (i + 1, total + body()), (0, 0.0)
+    )[1]
 
 
 def in_map(body):
@@ -40,7 +51,12 @@ def in_while_in_function(body):
     return in_function(lambda: in_while(body))
 
 
-PLACES = [direct, in_function, in_cond, in_while, in_map, in_cond_in_while, in_while_in_function]
+def in_cond_in_function(body):
+    return in_function(lambda: in_cond(body))
+
+
+PLACES = [direct, in_function, in_cond, in_while, in_map]
+PLACES += [in_cond_in_while, in_while_in_function, in_cond_in_function]
 every_place = pytest.mark.parametrize("place", PLACES)
 
 
@@ -86,18 +102,21 @@ def test_the_table_trains_once_wherever_the_lookup_is(wrap, place, asked):
     assert (table.step, table.counts("a")) == (1, 1)
 
 
+@eager_and_traced
 @every_place
 @pytest.mark.parametrize("method", ["sampled_softmax_loss", "sampled_logits"])
-def test_losses_train_alike_wherever_they_are(place, method):
+def test_losses_train_alike_wherever_they_are(wrap, place, method):
     def step(table, place):
         def loss():
-            result = getattr(table, method)(["k1", "new"], table.lookup(["k2", "k3"]), 6)
+            # Keys that are computed, and so have to be carried to the backward pass.
+            keys = tf.strings.lower([["K1", "NEW"], ["K2", "K3"]])
+            result = getattr(table, method)(keys[0], table.lookup(keys[1]), 6)
             return tf.reduce_sum(tf.tanh(result.logits)) if method == "sampled_logits" else result
 
         train(table, lambda: place(loss))
 
     table, twin = table_of(gaussian(9, 3)), table_of(gaussian(9, 3))
-    tf.function(step)(table, place)
+    wrap(step)(table, place)
     step(twin, direct)
     assert table.step == 1
     np.testing.assert_allclose(table.to_tensors()[1], twin.to_tensors()[1], rtol=1e-5)
@@ -130,11 +149,11 @@ def test_every_round_of_a_loop_joins_one_step():
     assert table.step == 1
 
 
-@pytest.mark.parametrize("place", [direct, in_function])
+@pytest.mark.parametrize("place", [direct, in_function, in_while_in_function, in_cond_in_function])
 def test_a_persistent_tape_trains_at_each_gradient(place):
     table = plain_table(1)
     with tf.GradientTape(persistent=True) as tape:
-        loss = place(lambda: table.lookup("a"))
+        loss = place(lambda: table.lookup("a")[0] + table.sampled_softmax_loss("a", [0.0], 1))
     for steps in (1, 2):
         tape.gradient(loss, table.trainable_variables)
         assert rows_of(table) == {b"a": [-steps]}
@@ -142,18 +161,35 @@ def test_a_persistent_tape_trains_at_each_gradient(place):
 
 @eager_and_traced
 @pytest.mark.parametrize("vectorized", [True, False])
-@pytest.mark.parametrize("asked", ["table", "other"])
-def test_jacobian_trains_on_the_sum_of_its_rows(wrap, vectorized, asked):
-    table, weight = plain_table(1), tf.Variable([2.0])
+def test_jacobian_trains(wrap, vectorized):
+    table, weight = table_of([[1], [2], [3]], optimizer=carls.optimizers.sgd(1)), tf.Variable(2.0)
 
     def step():
         with tf.GradientTape(persistent=True) as tape:
-            outputs = (table.lookup(["a", "b", "c"]) * weight)[:, 0]
-        source = table.trainable_variables[0].value if asked == "table" else weight
-        tape.jacobian(outputs, source, experimental_use_pfor=vectorized)
+            outputs = (table.lookup(names(3)) * weight)[:, 0]
+        return tape.jacobian(outputs, weight, experimental_use_pfor=vectorized)
 
-    wrap(step)()
-    assert rows_of(table) == {b"a": [-2], b"b": [-2], b"c": [-2]}
+    assert wrap(step)().numpy().tolist() == [1, 2, 3]
+    assert table.step == 1
+    # Vectorizing drops the ops that the result does not need, for all rows but the first.
+    assert table.to_tensors()[1][:, 0].numpy().tolist() == (
+        [-1, 2, 3] if vectorized else [-1, 0, 1]
+    )
+
+
+@eager_and_traced
+def test_a_second_derivative_of_a_loss_is_refused(wrap):
+    table, inputs = table_of(gaussian(5, 2)), tf.Variable(gaussian(2))
+
+    def second_derivative():
+        with tf.GradientTape() as outer:
+            with tf.GradientTape() as inner:
+                loss = table.sampled_softmax_loss("k0", inputs, 3)
+            gradient = inner.gradient(loss, inputs)
+        return outer.gradient(gradient, inputs)
+
+    with pytest.raises(tf.errors.InvalidArgumentError, match="second derivative"):
+        wrap(second_derivative)()
 
 
 def test_recompute_grad_loses_no_gradient():
@@ -190,7 +226,9 @@ def test_count_false_trains_only_rows_that_exist():
 
 def test_positives_are_counted_with_duplicates_and_negatives_not():
     table = table_of(gaussian(4, 2))
-    train(table, lambda: table.sampled_softmax_loss([["k0", "k0"], ["k1", "k0"]], gaussian(2, 2), 50))
+    train(
+        table, lambda: table.sampled_softmax_loss([["k0", "k0"], ["k1", "k0"]], gaussian(2, 2), 50)
+    )
     assert table.counts(names(4)).numpy().tolist() == [3, 1, 0, 0]
 
 
@@ -230,7 +268,10 @@ def test_non_finite_inputs_never_reach_the_rows(shared, loss):
     before = state_of(table)
     sampler = carls.samplers.uniform(shared=shared)
     with pytest.raises(tf.errors.InvalidArgumentError, match="not finite"):
-        train(table, lambda: getattr(table, loss)(["k0", "new"], [[1, 1], [np.nan, 1]], 4, sampler=sampler))
+        train(
+            table,
+            lambda: getattr(table, loss)(["k0", "new"], [[1, 1], [np.nan, 1]], 4, sampler=sampler),
+        )
     assert state_of(table) == before
 
 

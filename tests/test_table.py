@@ -33,18 +33,28 @@ def test_narrow_integers_are_widened(dtype):
     limits = np.iinfo(dtype)
     table = table_of([[1], [2]], [limits.min, limits.max], key_dtype="int64")
     keys = np.array([limits.max, limits.min], dtype)
-    assert table.lookup(keys).numpy().tolist() == table.lookup(tf.constant(keys)).numpy().tolist() == [[2], [1]]
+    assert (
+        table.lookup(keys).numpy().tolist()
+        == table.lookup(tf.constant(keys)).numpy().tolist()
+        == [[2], [1]]
+    )
 
 
 @pytest.mark.parametrize(
-    ("dtype", "padding", "ordinary"), [("int64", 0, -1), ("string", b"<pad>", b""), ("int64", None, 0)]
+    ("dtype", "padding", "ordinary"),
+    [("int64", 0, -1), ("string", b"<pad>", b""), ("int64", None, 0)],
 )
 def test_the_padding_key_is_never_stored_or_returned(dtype, padding, ordinary):
-    table = carls.Table(2, key_dtype=dtype, padding_key=padding, initializer=carls.initializers.constant([1, 2]))
+    table = carls.Table(
+        2, key_dtype=dtype, padding_key=padding, initializer=carls.initializers.constant([1, 2])
+    )
     padding = table.padding_key
     table.add([padding])
     table.assign([padding], [[5, 5]])
-    train(table, lambda: table.sampled_softmax_loss([padding, ordinary], table.lookup([padding] * 2), 3))
+    train(
+        table,
+        lambda: table.sampled_softmax_loss([padding, ordinary], table.lookup([padding] * 2), 3),
+    )
     assert rows_of(table) == {ordinary: [1, 2]}
     assert table.lookup([padding, ordinary], training=False).numpy().tolist() == [[0, 0], [1, 2]]
     assert table.top_k([1, 1], 2).keys.numpy().tolist() == [ordinary, padding]
@@ -113,7 +123,10 @@ def test_initial_values_depend_on_the_seed_and_the_key_alone():
 
 @pytest.mark.parametrize(
     ("initializer", "mean", "stddev", "kurtosis"),
-    [(carls.initializers.uniform(1, 4), 2.5, 0.75**0.5, 1.8), (carls.initializers.normal(-1, 2), -1, 2, 3)],
+    [
+        (carls.initializers.uniform(1, 4), 2.5, 0.75**0.5, 1.8),
+        (carls.initializers.normal(-1, 2), -1, 2, 3),
+    ],
 )
 def test_random_initializers_have_their_moments(initializer, mean, stddev, kurtosis):
     table = carls.Table(5, initializer=initializer, seed=0)
@@ -203,7 +216,11 @@ def test_tensors_of_unknown_rank_work():
     specs = [tf.TensorSpec(None, tf.string), tf.TensorSpec(None, tf.float32)]
     loss = tf.function(table.softmax_loss, input_signature=specs)
     inputs = gaussian(2, 4)
-    assert loss(["k0", "k1"], inputs) == loss([["k0"], ["k1"]], inputs) == table.softmax_loss(["k0", "k1"], inputs)
+    assert (
+        loss(["k0", "k1"], inputs)
+        == loss([["k0"], ["k1"]], inputs)
+        == table.softmax_loss(["k0", "k1"], inputs)
+    )
 
 
 def test_tables_work_in_dataset_maps_that_outlive_them():

@@ -41,7 +41,12 @@ def test_threads_train_search_and_remove_at_once():
         random = np.random.default_rng(seed)
         for _ in range(60):
             keys = random.integers(20_000, size=(200, 2))
-            loss = train(table, lambda keys=keys: table.sampled_softmax_loss(keys, table.lookup(keys[:, 0]) + 0.1, 30, sampler=sampler))
+            loss = train(
+                table,
+                lambda keys=keys: table.sampled_softmax_loss(
+                    keys, table.lookup(keys[:, 0]) + 0.1, 30, sampler=sampler
+                ),
+            )
             assert np.isfinite(loss)
 
     def searcher():
@@ -61,7 +66,9 @@ def test_threads_train_search_and_remove_at_once():
     keys, values = table.to_tensors()
     assert len(set(keys.numpy())) == len(table)
     np.testing.assert_array_equal(table.lookup(keys), values)
-    np.testing.assert_allclose(table.top_k(queries, 1).scores[:, 0], (queries @ values.numpy().T).max(1), atol=1e-6)
+    np.testing.assert_allclose(
+        table.top_k(queries, 1).scores[:, 0], (queries @ values.numpy().T).max(1), atol=1e-6
+    )
 
 
 def test_results_are_the_same_bits_at_any_thread_count_whatever_is_read_between():

@@ -26,30 +26,9 @@ struct ExamplesInput {
   Examples examples() const { return {positives.lists(), inputs.values}; }
   const tf::TensorShape& shape() const { return inputs.leading; }
 
-  KeyListsInput positives;
+  KeyListViews positives;
   RowsInput inputs;
 };
-
-// A memo travels as a scalar string: a tape makes no zeros for those.
-class MemoOutput {
- public:
-  explicit MemoOutput(absl::Span<tf::tstring> output) : memo_(output[0]) {}
-
-  char* operator()(size_t bytes) const {
-    // A tstring does not notice a failed allocation until it writes to it.
-    ::operator delete(::operator new(bytes));
-    memo_.resize_uninitialized(bytes);
-    return memo_.mdata();
-  }
-
- private:
-  tf::tstring& memo_;
-};
-
-absl::StatusOr<absl::string_view> ReadMemo(const Call& call, int index) {
-  CARLS_RETURN_IF_ERROR(call.CheckScalar(index, "memo"));
-  return absl::string_view(Values<tf::tstring>(call.input(index))[0]);
-}
 
 absl::StatusOr<Sampler> SamplerAttr(tf::OpKernelConstruction* context) {
   std::string sampler;
@@ -89,7 +68,7 @@ absl::Status SetLossShapes(InferenceContext* c, int inputs) {
 
 // The first output is shaped as the inputs, and the others are scalars.
 absl::Status SetGradientShapes(InferenceContext* c) {
-  c->set_output(0, c->input(4));
+  c->set_output(0, c->input(3));
   for (int i = 1; i < c->num_outputs(); ++i) c->set_output(i, c->Scalar());
   return absl::OkStatus();
 }
@@ -105,7 +84,7 @@ REGISTER_OP("CarlsSampledLoss")
     .Input("offset: float")
     .Output("loss: float")
     .Output("mask: float")
-    .Output("memo: string")
+    .Output("memo: uint8")
     .Attr("key_type: {string, int64}")
     .Attr("sampler: string")
     .Attr("objective: {'softmax', 'sigmoid'}")
@@ -116,7 +95,7 @@ REGISTER_OP("CarlsSampledLoss")
     .Attr("correct: bool = true")
     .Attr("divide_labels: bool = false")
     .SetShapeFn([](InferenceContext* c) {
-      c->set_output(2, c->Scalar());
+      c->set_output(2, c->Vector(c->UnknownDim()));
       return SetLossShapes(c, 4);
     });
 
@@ -150,10 +129,10 @@ class SampledLossOp : public TableOp {
     }
     CARLS_ASSIGN_OR_RETURN(const LossOutputs outputs,
                            AllocateLoss(call, input.shape(), reduction_));
-    CARLS_ASSIGN_OR_RETURN(const auto memo, call.Output<tf::tstring>(2, {}));
+
     return SampledLoss(call.table(), input.examples(),
                        {sampler_, num_samples, false}, objective, reduction_,
-                       outputs, MemoOutput(memo), call.threads());
+                       outputs, call.MemoOutput(2), call.threads());
   }
 
   Sampler sampler_;
@@ -172,20 +151,17 @@ class GradientOp : public TableOp {
   }
 
  private:
-  virtual absl::Status Differentiate(const Call& call, Examples examples,
-                                     absl::string_view memo,
-                                     absl::Span<float> input_gradients,
-                                     Gradient* rows) const = 0;
+  virtual absl::Status Differentiate(const Call& call,
+                                     const Backward& pass) const = 0;
 
   absl::Status Run(const Call& call) const override {
-    CARLS_ASSIGN_OR_RETURN(const auto input, ExamplesInput::Read(call, 2));
-    CARLS_ASSIGN_OR_RETURN(const absl::string_view memo, ReadMemo(call, 5));
     CARLS_ASSIGN_OR_RETURN(const auto input_gradients,
-                           call.Output<float>(0, call.input(4).shape()));
+                           call.Output<float>(0, call.input(3).shape()));
     Gradient rows;
-    CARLS_RETURN_IF_ERROR(Differentiate(call, input.examples(), memo,
-                                        input_gradients,
-                                        train_ ? &rows : nullptr));
+    CARLS_RETURN_IF_ERROR(
+        Differentiate(call, {call.ReadMemo(2), Values<float>(call.input(3)),
+                             Values<float>(call.input(4)), input_gradients,
+                             train_ ? &rows : nullptr}));
     if (train_) CARLS_RETURN_IF_ERROR(call.Queue(std::move(rows)));
     return call.OutputScalar(1, 0.0f);
   }
@@ -196,29 +172,22 @@ class GradientOp : public TableOp {
 REGISTER_OP("CarlsSampledLossGradient")
     .Input("table: resource")
     .Input("order: resource")
-    .Input("positive_keys: key_type")
-    .Input("positive_splits: int64")
+    .Input("memo: uint8")
     .Input("inputs: float")
-    .Input("memo: string")
     .Input("upstream: float")
     .Output("inputs_gradient: float")
     .Output("anchor_gradient: float")
     .Output("offset_gradient: float")
-    .Attr("key_type: {string, int64}")
     .Attr("train: bool")
     .SetShapeFn(SetGradientShapes);
 
 class SampledLossGradientOp : public GradientOp {
   using GradientOp::GradientOp;
 
-  absl::Status Differentiate(const Call& call, Examples examples,
-                             absl::string_view memo,
-                             absl::Span<float> input_gradients,
-                             Gradient* rows) const override {
+  absl::Status Differentiate(const Call& call,
+                             const Backward& pass) const override {
     CARLS_ASSIGN_OR_RETURN(const auto offset, call.Output<float>(2, {}));
-    return SampledLossGradient(
-        call.options(), examples, memo, Values<float>(call.input(6)),
-        {input_gradients, offset.data(), rows}, call.threads());
+    return SampledLossGradient(call.options(), pass, offset[0], call.threads());
   }
 };
 CARLS_REGISTER_KERNEL("CarlsSampledLossGradient", SampledLossGradientOp);
@@ -237,7 +206,7 @@ REGISTER_OP("CarlsSampledLogits")
     .Output("mask: float")
     .Output("log_expected_counts: float")
     .Output("weights: float")
-    .Output("memo: string")
+    .Output("memo: uint8")
     .Attr("key_type: {string, int64}")
     .Attr("dim: int")
     .Attr("sampler: string")
@@ -254,7 +223,7 @@ REGISTER_OP("CarlsSampledLogits")
       for (int output : {0, 1, 2, 4}) c->set_output(output, slots);
       c->set_output(3, leading);
       c->set_output(5, with_weights ? weights : c->Vector(int64_t{0}));
-      c->set_output(6, c->Scalar());
+      c->set_output(6, c->Vector(c->UnknownDim()));
       return absl::OkStatus();
     });
 
@@ -292,13 +261,13 @@ class SampledLogitsOp : public TableOp {
                            with_weights_
                                ? call.Output<float>(5, shape, {width, dim})
                                : call.Output<float>(5, {}, {0}));
-    CARLS_ASSIGN_OR_RETURN(const auto memo, call.Output<tf::tstring>(6, {}));
+
     return SampledLogits(
         call.table(), input.examples(),
         {sampler_, static_cast<size_t>(width), true},
         {logits.data(), labels.data(), keys, mask.data(), log_counts.data(),
          with_weights_ ? weights.data() : nullptr},
-        MemoOutput(memo), call.threads());
+        call.MemoOutput(6), call.threads());
   }
 
   Sampler sampler_;
@@ -309,28 +278,22 @@ CARLS_REGISTER_KERNEL("CarlsSampledLogits", SampledLogitsOp);
 REGISTER_OP("CarlsSampledLogitsGradient")
     .Input("table: resource")
     .Input("order: resource")
-    .Input("positive_keys: key_type")
-    .Input("positive_splits: int64")
+    .Input("memo: uint8")
     .Input("inputs: float")
-    .Input("memo: string")
     .Input("upstream: float")
     .Input("weights_upstream: float")
     .Output("inputs_gradient: float")
     .Output("anchor_gradient: float")
-    .Attr("key_type: {string, int64}")
     .Attr("train: bool")
     .SetShapeFn(SetGradientShapes);
 
 class SampledLogitsGradientOp : public GradientOp {
   using GradientOp::GradientOp;
 
-  absl::Status Differentiate(const Call& call, Examples examples,
-                             absl::string_view memo,
-                             absl::Span<float> input_gradients,
-                             Gradient* rows) const override {
-    return SampledLogitsGradient(
-        call.options(), examples, memo, Values<float>(call.input(6)),
-        Values<float>(call.input(7)), input_gradients, rows, call.threads());
+  absl::Status Differentiate(const Call& call,
+                             const Backward& pass) const override {
+    return SampledLogitsGradient(call.options(), pass,
+                                 Values<float>(call.input(5)), call.threads());
   }
 };
 CARLS_REGISTER_KERNEL("CarlsSampledLogitsGradient", SampledLogitsGradientOp);

@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "kernels/config/config.h"
 #include "kernels/ops/table_op.h"
+#include "kernels/table/lookup.h"
 #include "tensorflow/core/framework/common_shape_fns.h"
 #include "tensorflow/core/framework/resource_mgr.h"
 
@@ -84,13 +85,13 @@ class FlushOp : public TableOp {
 CARLS_REGISTER_KERNEL("CarlsFlush", FlushOp);
 
 // `anchor` is the table's scalar variable, which makes a tape record the op.
-// `count` and `table_id` are for the gradient.
+// `table_id` is for the gradient function in Python.
 REGISTER_OP("CarlsLookup")
     .Input("table: resource")
     .Input("anchor: float")
     .Input("keys: key_type")
     .Output("values: float")
-    .Output("ticket: int64")
+    .Output("memo: uint8")
     .Attr("key_type: {string, int64}")
     .Attr("dim: int")
     .Attr("unknown: {'initial_value', 'mean'}")
@@ -100,7 +101,7 @@ REGISTER_OP("CarlsLookup")
       CARLS_ASSIGN_OR_RETURN(const ShapeHandle values,
                              AppendDim(c, c->input(2)));
       c->set_output(0, values);
-      c->set_output(1, c->Scalar());
+      c->set_output(1, c->Vector(c->UnknownDim()));
       return absl::OkStatus();
     });
 
@@ -110,6 +111,7 @@ class LookupOp : public TableOp {
     std::string unknown;
     OP_REQUIRES_OK(context, context->GetAttr("unknown", &unknown));
     unknown_ = unknown == "mean" ? Unknown::kMean : Unknown::kInitialValue;
+    OP_REQUIRES_OK(context, context->GetAttr("count", &count_));
   }
 
  private:
@@ -121,27 +123,14 @@ class LookupOp : public TableOp {
     CARLS_ASSIGN_OR_RETURN(Store * store, call.store());
     CARLS_RETURN_IF_ERROR(
         store->Lookup(keys, unknown_, values, call.threads()));
-    return call.OutputScalar(1, call.table().NextTicket());
+    if (!call.IsNeeded(1)) return call.MemoOutput(1)(0).status();
+    return WriteLookupMemo(call.table(), keys, count_, call.MemoOutput(1));
   }
 
   Unknown unknown_;
+  bool count_;
 };
 CARLS_REGISTER_KERNEL("CarlsLookup", LookupOp);
-
-// Keys at `index`, and a row for each at the next.
-absl::StatusOr<std::pair<std::vector<Key>, absl::Span<const float>>>
-ReadKeyedRows(const Call& call, int index) {
-  CARLS_ASSIGN_OR_RETURN(auto keys, call.ReadKeys(index, "keys"));
-  CARLS_ASSIGN_OR_RETURN(const RowsInput rows,
-                         call.ReadRows(index + 1, "values"));
-  if (rows.leading != call.input(index).shape()) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        "values has shape ", call.input(index + 1).shape().DebugString(),
-        ", but must have one row for each of keys, of shape ",
-        call.input(index).shape().DebugString(), "."));
-  }
-  return std::pair(std::move(keys), rows.values);
-}
 
 // In every gradient op, `order` is not read: it is the handle that later reads
 // use, which makes them wait. `anchor_gradient` is a zero that keeps the op
@@ -149,38 +138,22 @@ ReadKeyedRows(const Call& call, int index) {
 REGISTER_OP("CarlsLookupGradient")
     .Input("table: resource")
     .Input("order: resource")
-    .Input("ticket: int64")
-    .Input("keys: key_type")
+    .Input("memo: uint8")
     .Input("upstream: float")
     .Output("anchor_gradient: float")
-    .Attr("key_type: {string, int64}")
-    .Attr("count: bool")
     .SetShapeFn(tf::shape_inference::ScalarShape);
 
 class LookupGradientOp : public TableOp {
- public:
-  explicit LookupGradientOp(tf::OpKernelConstruction* context)
-      : TableOp(context) {
-    OP_REQUIRES_OK(context, context->GetAttr("count", &count_));
-  }
+  using TableOp::TableOp;
 
- private:
   absl::Status Run(const Call& call) const override {
-    CARLS_ASSIGN_OR_RETURN(const int64_t ticket,
-                           call.ReadScalar<int64_t>(2, "ticket"));
-    CARLS_ASSIGN_OR_RETURN(const auto rows, ReadKeyedRows(call, 3));
-    CARLS_RETURN_IF_ERROR(
-        CheckMemory(4.0 * rows.second.size(), "This gradient"));
-    Gradient gradient =
-        LookupGradient(rows.first, call.options().padding_key, rows.second,
-                       call.options().dim, call.threads());
-    gradient.ticket = ticket;
-    gradient.counted = count_;
+    CARLS_ASSIGN_OR_RETURN(
+        Gradient gradient,
+        LookupGradient(call.options(), call.ReadMemo(2),
+                       Values<float>(call.input(3)), call.threads()));
     CARLS_RETURN_IF_ERROR(call.Queue(std::move(gradient)));
     return call.OutputScalar(0, 0.0f);
   }
-
-  bool count_;
 };
 CARLS_REGISTER_KERNEL("CarlsLookupGradient", LookupGradientOp);
 
@@ -220,9 +193,16 @@ class AssignOp : public TableOp {
   using TableOp::TableOp;
 
   absl::Status Run(const Call& call) const override {
-    CARLS_ASSIGN_OR_RETURN(const auto rows, ReadKeyedRows(call, 1));
+    CARLS_ASSIGN_OR_RETURN(const auto keys, call.ReadKeys(1, "keys"));
+    CARLS_ASSIGN_OR_RETURN(const RowsInput rows, call.ReadRows(2, "values"));
+    if (rows.leading != call.input(1).shape()) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("values has shape ", call.input(2).shape().DebugString(),
+                       ", but must have one row for each of keys, of shape ",
+                       call.input(1).shape().DebugString(), "."));
+    }
     CARLS_ASSIGN_OR_RETURN(Store * store, call.store());
-    return store->Assign(rows.first, rows.second, call.threads());
+    return store->Assign(keys, rows.values, call.threads());
   }
 };
 CARLS_REGISTER_KERNEL("CarlsAssign", AssignOp);
@@ -330,7 +310,7 @@ class TopKOp : public TableOp {
   absl::Status Run(const Call& call) const override {
     CARLS_ASSIGN_OR_RETURN(const RowsInput inputs, call.ReadRows(1, "inputs"));
     CARLS_ASSIGN_OR_RETURN(const int64_t k, call.ReadCount(2, "k"));
-    KeyListsInput exclude;
+    KeyListViews exclude;
     exclude.starts.resize(inputs.leading.num_elements() + 1);
     if (has_exclude_) {
       CARLS_ASSIGN_OR_RETURN(exclude,

@@ -93,9 +93,9 @@ absl::StatusOr<std::vector<Key>> Call::ReadKeys(int index,
   return keys;
 }
 
-absl::StatusOr<KeyListsInput> Call::ReadKeyLists(
+absl::StatusOr<KeyListViews> Call::ReadKeyLists(
     int index, absl::string_view name, const tf::TensorShape& leading) const {
-  KeyListsInput result;
+  KeyListViews result;
   CARLS_ASSIGN_OR_RETURN(result.keys, ReadKeys(index, name));
   const size_t examples = leading.num_elements();
   const auto splits = Values<int64_t>(input(index + 1));
@@ -104,9 +104,7 @@ absl::StatusOr<KeyListsInput> Call::ReadKeyLists(
       return Invalid(name, " has ", splits.size() - 1, " rows, but inputs has ",
                      examples, ".");
     }
-    if (splits.front() != 0 ||
-        splits.back() != static_cast<int64_t>(result.keys.size()) ||
-        !std::is_sorted(splits.begin(), splits.end())) {
+    if (!AreRowSplits(splits, result.keys.size())) {
       return Invalid("The row splits of ", name, " must rise from 0 to ",
                      result.keys.size(), ".");
     }

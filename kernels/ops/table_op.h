@@ -36,14 +36,6 @@ absl::Span<const T> Values(const tf::Tensor& tensor) {
   return {tensor.flat<T>().data(), static_cast<size_t>(tensor.NumElements())};
 }
 
-// Owns what a KeyLists refers to, but for the keys' bytes.
-struct KeyListsInput {
-  KeyLists lists() const { return {keys, starts}; }
-
-  std::vector<Key> keys;
-  std::vector<int64_t> starts;
-};
-
 // Rows of the table's dim, under any leading shape.
 struct RowsInput {
   tf::TensorShape leading;
@@ -78,7 +70,7 @@ class Call {
                                             absl::string_view name) const;
   // Keys for each example of `leading`. If the next input, the row splits, is
   // empty, they are shaped as `leading`, with or without one more axis.
-  absl::StatusOr<KeyListsInput> ReadKeyLists(
+  absl::StatusOr<KeyListViews> ReadKeyLists(
       int index, absl::string_view name, const tf::TensorShape& leading) const;
   absl::StatusOr<RowsInput> ReadRows(int index, absl::string_view name) const;
   // A scalar such as k.
@@ -109,6 +101,19 @@ class Call {
     output[0] = value;
     return absl::OkStatus();
   }
+
+  // An output that serves as AllocateMemo, and a memo as an input.
+  auto MemoOutput(int index) const {
+    return [this, index](int64_t bytes) -> absl::StatusOr<char*> {
+      CARLS_ASSIGN_OR_RETURN(const auto memo,
+                             Output<uint8_t>(index, {}, {bytes}));
+      return reinterpret_cast<char*>(memo.data());
+    };
+  }
+  absl::string_view ReadMemo(int index) const {
+    return input(index).tensor_data();
+  }
+  bool IsNeeded(int output) const { return context_->output_required(output); }
 
   // What a key takes in a tensor, if it is short.
   size_t KeyBytes() const {

@@ -35,29 +35,4 @@ void Gradient::SetPositives(KeyLists lists, Key padding,
   keys = OwnedKeys(listed);
 }
 
-Gradient LookupGradient(Keys keys, Key padding,
-                        absl::Span<const float> upstream, size_t dim,
-                        const Threads& threads) {
-  Gradient gradient;
-  std::vector<Key> listed;
-  std::vector<size_t> sources;
-  listed.reserve(keys.size());
-  sources.reserve(keys.size());
-  gradient.key_terms.reserve(keys.size());
-  for (size_t i = 0; i < keys.size(); ++i) {
-    if (keys[i] == padding) continue;
-    gradient.key_terms.push_back({static_cast<int32_t>(listed.size()), 1});
-    listed.push_back(keys[i]);
-    sources.push_back(i);
-  }
-  gradient.keys = OwnedKeys(listed);
-  gradient.vectors = Buffer<float>(listed.size() * dim);
-  threads.For(listed.size(), Grain(dim), [&](size_t begin, size_t end) {
-    for (size_t i = begin; i < end; ++i) {
-      std::copy_n(&upstream[sources[i] * dim], dim, &gradient.vectors[i * dim]);
-    }
-  });
-  return gradient;
-}
-
 }  // namespace carls

@@ -50,11 +50,6 @@ struct Gradient {
                     absl::Span<const Term> terms);
 };
 
-// The gradient of a lookup of `keys`, from that of its result.
-Gradient LookupGradient(Keys keys, Key padding,
-                        absl::Span<const float> upstream, size_t dim,
-                        const Threads& threads);
-
 }  // namespace carls
 
 #endif  // CARLS_KERNELS_TABLE_GRADIENT_H_

@@ -3,6 +3,7 @@
 #ifndef CARLS_KERNELS_TABLE_KEYS_H_
 #define CARLS_KERNELS_TABLE_KEYS_H_
 
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
 #include <vector>
@@ -51,6 +52,20 @@ struct KeyLists {
   absl::Span<const int64_t> starts;
 
   size_t size() const { return starts.size() - 1; }
+};
+
+inline bool AreRowSplits(absl::Span<const int64_t> starts, size_t key_count) {
+  return !starts.empty() && starts.front() == 0 &&
+         static_cast<size_t>(starts.back()) == key_count &&
+         std::is_sorted(starts.begin(), starts.end());
+}
+
+// Owns what a KeyLists refers to, but for the keys' bytes.
+struct KeyListViews {
+  KeyLists lists() const { return {keys, starts}; }
+
+  std::vector<Key> keys;
+  std::vector<int64_t> starts;
 };
 
 // Keys that own their bytes.

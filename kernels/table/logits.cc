@@ -15,8 +15,8 @@ struct Header {
   size_t num_samples;
 };
 
-// The header, Sample::values, Sample::negatives, and for each slot its row in
-// those values, or Sample::kVoid.
+// The arrays are Sample::values, Sample::negatives, and for each slot its row
+// in those values, or Sample::kVoid.
 using LogitsMemo = Memo<Header, float, RowRef, int32_t>;
 
 // Lays out one example's slots: their rows in sample.values, and their log c.
@@ -58,12 +58,14 @@ absl::Status SampledLogits(Table& table, Examples examples,
   CARLS_ASSIGN_OR_RETURN(Store * store, table.Current(threads));
   CARLS_ASSIGN_OR_RETURN(const Sample sample,
                          store->DrawSample(request, positives, true, threads));
-  CARLS_RETURN_IF_ERROR(CheckMemory(4.0 * sample.values.size(), "This draw"));
 
-  const auto [header, values, negatives, all_places] = LogitsMemo::Create(
-      allocate, {1, sample.values.size(), sample.negatives.size(),
-                 positives.examples() * width});
-  header[0] = {table.NextTicket(), width};
+  CARLS_ASSIGN_OR_RETURN(
+      const auto arrays,
+      LogitsMemo::Create(allocate, {table.NextTicket(), width},
+                         examples.positives,
+                         {sample.values.size(), sample.negatives.size(),
+                          positives.examples() * width}));
+  const auto [values, negatives, all_places] = arrays;
   std::copy(sample.values.begin(), sample.values.end(), values.begin());
   std::copy(sample.negatives.begin(), sample.negatives.end(),
             negatives.begin());
@@ -107,24 +109,22 @@ absl::Status SampledLogits(Table& table, Examples examples,
 }
 
 absl::Status SampledLogitsGradient(const TableOptions& options,
-                                   Examples examples, absl::string_view memo,
-                                   absl::Span<const float> upstream,
+                                   const Backward& pass,
                                    absl::Span<const float> weights_upstream,
-                                   absl::Span<float> input_gradients,
-                                   Gradient* rows, const Threads& threads) {
+                                   const Threads& threads) {
   const size_t dim = options.dim;
-  const Positives positives(examples.positives, options.padding_key);
-  const auto sections = LogitsMemo::Open(memo);
-  if (!sections || std::get<0>(*sections).size() != 1)
-    return ForeignMemoError();
-  const Header header = std::get<0>(*sections)[0];
-  const auto values = std::get<1>(*sections);
-  const auto negatives = std::get<2>(*sections);
-  const auto places = std::get<3>(*sections);
-  const size_t width = header.num_samples;
+  CARLS_ASSIGN_OR_RETURN(const auto memo,
+                         LogitsMemo::Open(pass.memo, options.key_type));
+  const auto values = std::get<0>(memo.arrays);
+  const auto negatives = std::get<1>(memo.arrays);
+  const auto places = std::get<2>(memo.arrays);
+  const Positives positives(memo.keys.lists(), options.padding_key);
+  const absl::Span<const float> upstream = pass.upstream;
+  const size_t width = memo.header.num_samples;
   const size_t positive_count = positives.keys.size();
   const int64_t row_count = positive_count + negatives.size();
-  if (width > kMaxCount || values.size() != row_count * dim ||
+  if (width > kMaxCount || pass.inputs.size() != positives.examples() * dim ||
+      values.size() != row_count * dim ||
       places.size() != positives.examples() * width ||
       upstream.size() != places.size() ||
       (!weights_upstream.empty() &&
@@ -154,13 +154,14 @@ absl::Status SampledLogitsGradient(const TableOptions& options,
             });
           }
           simd::WeightedSum(slot_rows.data(), weights.data(), weights.size(),
-                            dim, &input_gradients[example * dim]);
+                            dim, &pass.input_gradients[example * dim]);
         }
       });
+  Gradient* rows = pass.rows;
   if (rows == nullptr) return absl::OkStatus();
 
   // A vector for each row read. Each task sums its own rows, in slot order.
-  rows->ticket = header.ticket;
+  rows->ticket = memo.header.ticket;
   rows->vectors = Buffer<float>(values.size());
   std::vector<char> touched(row_count);
   const size_t grain =
@@ -172,8 +173,7 @@ absl::Status SampledLogitsGradient(const TableOptions& options,
         if (place < begin || place >= end) return;
         touched[place] = true;
         float* sum = &rows->vectors[place * dim];
-        simd::AddScaled(&examples.inputs[example * dim], upstream[slot], dim,
-                        sum);
+        simd::AddScaled(&pass.inputs[example * dim], upstream[slot], dim, sum);
         if (!weights_upstream.empty())
           simd::AddScaled(&weights_upstream[slot * dim], 1, dim, sum);
       });
@@ -188,7 +188,7 @@ absl::Status SampledLogitsGradient(const TableOptions& options,
       rows->ref_terms.push_back({place, 1});
     }
   }
-  rows->SetPositives(examples.positives, options.padding_key, positives,
+  rows->SetPositives(memo.keys.lists(), options.padding_key, positives,
                      positive_terms);
   return absl::OkStatus();
 }

@@ -23,13 +23,11 @@ absl::Status SampledLogits(Table& table, Examples examples,
                            const DrawRequest& request, LogitsOutputs outputs,
                            AllocateMemo allocate, const Threads& threads);
 
-// `weights_upstream` may be empty, and `rows` null if the table is frozen.
+// `weights_upstream` may be empty.
 absl::Status SampledLogitsGradient(const TableOptions& options,
-                                   Examples examples, absl::string_view memo,
-                                   absl::Span<const float> upstream,
+                                   const Backward& pass,
                                    absl::Span<const float> weights_upstream,
-                                   absl::Span<float> input_gradients,
-                                   Gradient* rows, const Threads& threads);
+                                   const Threads& threads);
 
 }  // namespace carls
 

@@ -20,7 +20,7 @@ struct Header {
   int32_t shared;
 };
 
-// The header, then the derivatives of LossParts in their order.
+// The arrays are the derivatives of LossParts, in their order.
 using LossMemo = Memo<Header, float, float, float, float, RowRef>;
 
 double Divisor(Reduction reduction, const Positives& positives) {
@@ -75,12 +75,15 @@ absl::Status SampledLoss(Table& table, Examples examples,
 
   const size_t count = positives.unmasked.size();
   std::vector<float> losses(count);
-  const auto lay_out = [&](size_t stride, size_t refs) {
-    const auto [header, inputs, offsets, own, others, negatives] =
-        LossMemo::Create(allocate,
-                         {1, count * dim, count, positives.keys.size(),
-                          count * stride, refs});
-    header[0] = {table.NextTicket(), stride, reduction, shared};
+  const auto lay_out = [&](size_t stride,
+                           size_t refs) -> absl::StatusOr<LossParts> {
+    CARLS_ASSIGN_OR_RETURN(
+        const auto arrays,
+        LossMemo::Create(
+            allocate, {table.NextTicket(), stride, reduction, shared},
+            examples.positives,
+            {count * dim, count, positives.keys.size(), count * stride, refs}));
+    const auto [inputs, offsets, own, others, negatives] = arrays;
     return LossParts{absl::MakeSpan(losses),
                      inputs,
                      offsets,
@@ -94,81 +97,80 @@ absl::Status SampledLoss(Table& table, Examples examples,
     CARLS_ASSIGN_OR_RETURN(
         const Sample sample,
         store->DrawSample(request, positives, false, threads));
+    const size_t columns = sample.negatives.size();
     // The negatives are packed twice.
-    CARLS_RETURN_IF_ERROR(
-        CheckMemory(8.0 * sample.negatives.size() * dim, "This loss"));
-    SharedLoss(
-        sample, ExampleLoss(objective, request.num_samples, sample.table_size),
-        batch, dim,
-        lay_out(SharedStride(sample.negatives.size()), sample.negatives.size()),
-        threads);
+    CARLS_RETURN_IF_ERROR(CheckMemory(8.0 * columns * dim, "This loss"));
+    CARLS_ASSIGN_OR_RETURN(const LossParts parts,
+                           lay_out(SharedStride(columns), columns));
+    SharedLoss(sample,
+               ExampleLoss(objective, request.num_samples, sample.table_size),
+               batch, dim, parts, threads);
   } else {
-    CARLS_RETURN_IF_ERROR(store->PerExampleLoss(
-        request, objective, batch,
-        lay_out(request.num_samples, count * request.num_samples), threads));
+    CARLS_ASSIGN_OR_RETURN(
+        const LossParts parts,
+        lay_out(request.num_samples, count * request.num_samples));
+    CARLS_RETURN_IF_ERROR(
+        store->PerExampleLoss(request, objective, batch, parts, threads));
   }
   Reduce(losses, positives, reduction, outputs);
   return absl::OkStatus();
 }
 
-absl::Status SampledLossGradient(const TableOptions& options, Examples examples,
-                                 absl::string_view memo,
-                                 absl::Span<const float> upstream,
-                                 LossGradients gradients,
+absl::Status SampledLossGradient(const TableOptions& options,
+                                 const Backward& pass, float& offset_gradient,
                                  const Threads& threads) {
   const size_t dim = options.dim;
-  const Positives positives(examples.positives, options.padding_key);
+  CARLS_ASSIGN_OR_RETURN(const auto memo,
+                         LossMemo::Open(pass.memo, options.key_type));
+  const Header& header = memo.header;
+  const auto [input_gradients, offsets, own, others, negatives] = memo.arrays;
+  const Positives positives(memo.keys.lists(), options.padding_key);
   const size_t count = positives.unmasked.size();
-  const auto sections = LossMemo::Open(memo);
-  if (!sections || std::get<0>(*sections).size() != 1)
-    return ForeignMemoError();
-  const auto [headers, input_gradients, offsets, own, others, negatives] =
-      *sections;
-  const Header header = headers[0];
   const bool per_example = header.reduction == Reduction::kNone;
-  if (input_gradients.size() != count * dim || offsets.size() != count ||
+  if (pass.inputs.size() != positives.examples() * dim ||
+      input_gradients.size() != count * dim || offsets.size() != count ||
       own.size() != positives.keys.size() || header.stride > kMaxBatch ||
       others.size() != count * header.stride ||
       (header.shared ? header.stride != SharedStride(negatives.size())
                      : negatives.size() != others.size()) ||
-      upstream.size() != (per_example ? positives.examples() : 1)) {
+      pass.upstream.size() != (per_example ? positives.examples() : 1)) {
     return ForeignMemoError();
   }
 
   std::vector<float> weights(count);
   double offset = 0;
   for (size_t i = 0; i < count; ++i) {
-    weights[i] = upstream[per_example ? positives.unmasked[i] : 0] /
+    weights[i] = pass.upstream[per_example ? positives.unmasked[i] : 0] /
                  Divisor(header.reduction, positives);
     offset += double{weights[i]} * offsets[i];
   }
-  *gradients.offset = offset;
+  offset_gradient = offset;
   const auto weigh = [&](size_t i, const float* from, float* to) {
     simd::Scale(from, weights[i], dim, to);
   };
   if (count < positives.examples())
-    std::fill(gradients.inputs.begin(), gradients.inputs.end(), 0.0f);
+    std::fill(pass.input_gradients.begin(), pass.input_gradients.end(), 0.0f);
   for (size_t i = 0; i < count; ++i) {
     weigh(i, &input_gradients[i * dim],
-          &gradients.inputs[positives.unmasked[i] * dim]);
+          &pass.input_gradients[positives.unmasked[i] * dim]);
   }
-  if (gradients.rows == nullptr) return absl::OkStatus();
+  if (pass.rows == nullptr) return absl::OkStatus();
 
   // The vectors are the weighted inputs, then the shared negatives' gradients.
-  Gradient& rows = *gradients.rows;
+  Gradient& rows = *pass.rows;
   rows.ticket = header.ticket;
   const size_t shared_rows = header.shared && count > 0 ? negatives.size() : 0;
   rows.vectors = Buffer<float>((count + shared_rows) * dim);
   std::vector<Term> positive_terms;
   for (int32_t i = 0; i < static_cast<int32_t>(count); ++i) {
     const size_t example = positives.unmasked[i];
-    weigh(i, &examples.inputs[example * dim], &rows.vectors[i * dim]);
+    weigh(i, &pass.inputs[example * dim], &rows.vectors[i * dim]);
     for (float coefficient :
          own.subspan(positives.starts[example], positives.count(example))) {
       positive_terms.push_back({i, coefficient});
     }
   }
-  rows.SetPositives(examples.positives, options.padding_key, positives,
+  rows.SetPositives(memo.keys.lists(), options.padding_key, positives,
                     positive_terms);
 
   if (header.shared) {

@@ -33,17 +33,18 @@ absl::Status SampledLoss(Table& table, Examples examples,
                          Reduction reduction, LossOutputs outputs,
                          AllocateMemo allocate, const Threads& threads);
 
-struct LossGradients {
-  absl::Span<float> inputs;
-  float* offset;
+// What the backward pass of a draw reads and writes.
+struct Backward {
+  absl::string_view memo;
+  absl::Span<const float> inputs;
+  // The gradient of the forward pass's result.
+  absl::Span<const float> upstream;
+  absl::Span<float> input_gradients;
   Gradient* rows;  // Null if the table is frozen.
 };
 
-// `upstream` is shaped as the loss was.
-absl::Status SampledLossGradient(const TableOptions& options, Examples examples,
-                                 absl::string_view memo,
-                                 absl::Span<const float> upstream,
-                                 LossGradients gradients,
+absl::Status SampledLossGradient(const TableOptions& options,
+                                 const Backward& pass, float& offset_gradient,
                                  const Threads& threads);
 
 absl::Status FullSoftmaxLoss(Table& table, Examples examples,

@@ -1,67 +1,86 @@
-// A memo is what a forward pass leaves for its backward pass: a few arrays in
-// one run of bytes. It travels through the graph as a single tensor, so its
+// A memo is all that a forward pass leaves for its backward pass: a few arrays
+// in one run of bytes. It travels through the graph as a single tensor, so its
 // layout is free to change. It is never stored.
+//
+// It also holds the keys, since TensorFlow cannot carry strings out of a loop
+// or branch to a tape that is outside the function.
 #ifndef CARLS_KERNELS_TABLE_MEMO_H_
 #define CARLS_KERNELS_TABLE_MEMO_H_
 
 #include <array>
 #include <cstdint>
 #include <cstring>
-#include <optional>
 #include <tuple>
 #include <utility>
 
 #include "absl/functional/function_ref.h"
-#include "absl/status/status.h"
 #include "absl/strings/string_view.h"
 #include "absl/types/span.h"
+#include "kernels/table/keys.h"
+#include "kernels/table/status.h"
 #include "kernels/table/threads.h"
 
 namespace carls {
 
-// Returns room for a memo of that many bytes.
-using AllocateMemo = absl::FunctionRef<char*(size_t bytes)>;
+// Returns room for a memo of that many bytes, starting on a cache line.
+using AllocateMemo = absl::FunctionRef<absl::StatusOr<char*>(size_t bytes)>;
 
-inline absl::Status ForeignMemoError() {
-  return absl::InvalidArgumentError(
-      "memo does not come from a forward pass over these keys and inputs.");
-}
+absl::Status ForeignMemoError();
 
-template <class... T>
+size_t PackedSize(KeyLists lists);
+void PackKeys(KeyLists lists, char* out);
+// The result refers to `packed`.
+absl::StatusOr<KeyListViews> UnpackKeys(absl::Span<const char> packed,
+                                        KeyType type);
+
+// A header, lists of keys, and an array of each T.
+template <class Header, class... T>
 class Memo {
  public:
-  // Lays out uninitialised arrays of the given sizes, each on a cache line.
-  static std::tuple<absl::Span<T>...> Create(
-      AllocateMemo allocate, const std::array<size_t, sizeof...(T)>& sizes) {
-    Directory directory;
-    size_t end = sizeof(directory);
-    for (size_t i = 0; i < sizes.size(); ++i) {
-      directory[i] = {RoundUp(end, kLine), sizes[i]};
-      end = directory[i].offset + sizes[i] * kElementBytes[i];
+  struct Contents {
+    Header header;
+    KeyListViews keys;
+    std::tuple<absl::Span<const T>...> arrays;
+  };
+
+  // Returns the arrays, for the caller to fill.
+  static absl::StatusOr<std::tuple<absl::Span<T>...>> Create(
+      AllocateMemo allocate, const Header& header, KeyLists keys,
+      const std::array<size_t, sizeof...(T)>& sizes) {
+    Start start = {header, {}};
+    size_t end = sizeof(start);
+    for (size_t i = 0; i < start.sections.size(); ++i) {
+      start.sections[i] = {RoundUp(end, kLine),
+                           i == 0 ? PackedSize(keys) : sizes[i - 1]};
+      end =
+          start.sections[i].offset + start.sections[i].size * kElementBytes[i];
     }
-    char* memo = allocate(end + kLine);
-    const size_t skip = -reinterpret_cast<uintptr_t>(memo) % kLine;
-    for (Section& section : directory) section.offset += skip;
-    std::memcpy(memo, &directory, sizeof(directory));
-    return Views<T...>(memo, directory, std::index_sequence_for<T...>());
+    CARLS_ASSIGN_OR_RETURN(char* memo, allocate(end));
+    std::memcpy(memo, &start, sizeof(start));
+    PackKeys(keys, memo + start.sections[0].offset);
+    return Arrays<T...>(memo, start, std::index_sequence_for<T...>());
   }
 
-  // Nothing if an array would not lie within `memo`.
-  static std::optional<std::tuple<absl::Span<const T>...>> Open(
-      absl::string_view memo) {
-    Directory directory;
-    if (memo.size() < sizeof(directory)) return std::nullopt;
-    std::memcpy(&directory, memo.data(), sizeof(directory));
-    for (size_t i = 0; i < directory.size(); ++i) {
-      const auto [offset, size] = directory[i];
+  // Checks that all of the contents lie within `memo`.
+  static absl::StatusOr<Contents> Open(absl::string_view memo, KeyType type) {
+    Start start;
+    if (memo.size() < sizeof(start)) return ForeignMemoError();
+    std::memcpy(&start, memo.data(), sizeof(start));
+    for (size_t i = 0; i < start.sections.size(); ++i) {
+      const auto [offset, size] = start.sections[i];
       if (offset > memo.size() ||
           size > (memo.size() - offset) / kElementBytes[i] ||
           reinterpret_cast<uintptr_t>(memo.data() + offset) % 8 != 0) {
-        return std::nullopt;
+        return ForeignMemoError();
       }
     }
-    return Views<const T...>(memo.data(), directory,
-                             std::index_sequence_for<T...>());
+    const Section packed = start.sections[0];
+    CARLS_ASSIGN_OR_RETURN(
+        KeyListViews keys,
+        UnpackKeys({memo.data() + packed.offset, packed.size}, type));
+    return Contents{start.header, std::move(keys),
+                    Arrays<const T...>(memo.data(), start,
+                                       std::index_sequence_for<T...>())};
   }
 
  private:
@@ -69,16 +88,20 @@ class Memo {
     size_t offset;
     size_t size;
   };
-  using Directory = std::array<Section, sizeof...(T)>;
+  struct Start {
+    Header header;
+    std::array<Section, 1 + sizeof...(T)> sections;  // The keys are first.
+  };
   static constexpr size_t kLine = 64;
-  static constexpr size_t kElementBytes[] = {sizeof(T)...};
+  static constexpr size_t kElementBytes[] = {1, sizeof(T)...};
 
   template <class... U, class Char, size_t... kIndex>
-  static std::tuple<absl::Span<U>...> Views(Char* memo,
-                                            const Directory& directory,
-                                            std::index_sequence<kIndex...>) {
-    return {absl::Span<U>(reinterpret_cast<U*>(memo + directory[kIndex].offset),
-                          directory[kIndex].size)...};
+  static std::tuple<absl::Span<U>...> Arrays([[maybe_unused]] Char* memo,
+                                             const Start& start,
+                                             std::index_sequence<kIndex...>) {
+    return {absl::Span<U>(
+        reinterpret_cast<U*>(memo + start.sections[kIndex + 1].offset),
+        start.sections[kIndex + 1].size)...};
   }
 };
 

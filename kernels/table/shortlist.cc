@@ -51,8 +51,11 @@ double Shortlist::Score(const float* row, float product) const {
   const auto wide_product = [&] {
     return WideDot(query_.values.data(), row, dim);
   };
-  if (!ranking_.cosine)
-    return std::isfinite(product) ? product : wide_product();
+  if (!ranking_.cosine) {
+    const bool in_range =
+        product == 0 || (std::abs(product) > 1e-30f && std::isfinite(product));
+    return in_range ? product : wide_product();
+  }
   float square;
   simd::Dots(row, &row, 1, 1, dim, &square);
   const float norm = std::sqrt(square);
