@@ -28,9 +28,59 @@ constexpr float kLargestCode = 127;
 // Rows are stored unsigned, which the instructions need.
 constexpr int kRowBias = 128;
 
-constexpr bool kHasQuadProduct = !HWY_ARCH_X86 || HWY_TARGET <= HWY_AVX3_DL;
 constexpr size_t kBlockVectors = kBlockRows / kLanes;
 static_assert(kLanes >= 4 && kBlockVectors >= 1);
+
+using RowTag = hn::Repartition<uint8_t, IntTag>;
+using QueryTag = hn::Repartition<int8_t, IntTag>;
+
+// The running products of a vector of rows with one query.
+#if HWY_ARCH_X86 && HWY_TARGET > HWY_AVX3_DL
+class Sums {
+ public:
+  // What to start from, for these amounts in the two halves.
+  static int32_t Offset(int32_t first, int32_t second) {
+    return (static_cast<uint32_t>(first) & 0xffff) |
+           static_cast<uint32_t>(second) << 16;
+  }
+  HWY_INLINE void Start(int32_t offset) {
+    halves_ = reinterpret_cast<Halves>(hn::Set(kInt, offset).raw);
+  }
+  HWY_INLINE void Add(hn::Vec<RowTag> rows, hn::Vec<QueryTag> query) {
+    halves_ += reinterpret_cast<Halves>(
+        hn::SatWidenMulPairwiseAdd(kHalf, rows, query).raw);
+    // Else GCC makes all of a round's products first, and runs out of
+    // registers.
+    asm volatile("" : "+v"(halves_));
+  }
+  HWY_INLINE Ints Total() const {
+    const hn::Vec<decltype(kHalf)> halves = {
+        reinterpret_cast<decltype(Ints::raw)>(halves_)};
+    return hn::WidenMulPairwiseAdd(kInt, halves, hn::Set(kHalf, 1));
+  }
+
+ private:
+  static constexpr hn::Repartition<int16_t, IntTag> kHalf{};
+  // In Highway's own type, GCC copies each sum to another register every round.
+  using Halves = uint16_t __attribute__((vector_size(sizeof(Ints))));
+  Halves halves_;
+};
+#else
+class Sums {
+ public:
+  static int32_t Offset(int32_t first, int32_t second) {
+    return first + second;
+  }
+  HWY_INLINE void Start(int32_t offset) { sums_ = hn::Set(kInt, offset); }
+  HWY_INLINE void Add(hn::Vec<RowTag> rows, hn::Vec<QueryTag> query) {
+    sums_ = hn::SumOfMulQuadAccumulate(kInt, rows, query, sums_);
+  }
+  HWY_INLINE Ints Total() const { return sums_; }
+
+ private:
+  Ints sums_;
+};
+#endif
 
 struct BlockHeader {
   // These two are relative to the norm, so that they also serve cosines.
@@ -136,82 +186,76 @@ CodedQuery EncodeQuery(const float* query, size_t dim) {
 
   // Each sum starts at the value that cancels the rows' bias.
   const auto* codes = reinterpret_cast<const int8_t*>(coded.codes.data());
-  const size_t run = kHasQuadProduct ? 4 * groups : kSegment;
-  for (size_t begin = 0; begin < 4 * groups; begin += run) {
+
+  for (size_t begin = 0; begin < 4 * groups; begin += kSegment) {
     int32_t halves[2] = {0, 0};
-    for (size_t i = begin; i < std::min(4 * groups, begin + run); ++i) {
+    for (size_t i = begin; i < std::min(4 * groups, begin + kSegment); ++i) {
       halves[i / 2 % 2] -= kRowBias * codes[i];
     }
-    const uint32_t wrapped = (static_cast<uint32_t>(halves[0]) & 0xffff) |
-                             static_cast<uint32_t>(halves[1]) << 16;
-    coded.offsets.push_back(kHasQuadProduct ? halves[0] + halves[1] : wrapped);
+    coded.offsets.push_back(Sums::Offset(halves[0], halves[1]));
   }
   return coded;
 }
 
-// The integer products of a block's rows with kQueries queries.
-template <size_t kQueries>
-HWY_INLINE void MultiplyCodes(const uint8_t* codes, size_t groups,
-                              const CodedQuery* queries,
-                              Ints (&products)[kQueries][kBlockVectors]) {
-  const hn::Repartition<uint8_t, IntTag> row_tag;
-  const hn::Repartition<int8_t, IntTag> query_tag;
-  const int32_t* query_codes[kQueries];
-  CARLS_UNROLL for (size_t q = 0; q < kQueries; ++q) {
-    query_codes[q] = queries[q].codes.data();
-  }
-  const auto for_groups = [&](size_t begin, size_t end,
-                              const auto& add) CARLS_INLINE_LAMBDA {
-    for (size_t group = begin; group < end; ++group) {
-      const uint8_t* line = codes + group * 4 * kBlockRows;
-      hn::Vec<decltype(row_tag)> rows[kBlockVectors];
-      CARLS_UNROLL for (size_t v = 0; v < kBlockVectors; ++v) {
-        rows[v] = hn::LoadU(row_tag, line + v * 4 * kLanes);
-      }
-      CARLS_UNROLL for (size_t q = 0; q < kQueries; ++q) {
-        const auto query =
-            hn::BitCast(query_tag, hn::Set(kInt, query_codes[q][group]));
-        CARLS_UNROLL for (size_t v = 0; v < kBlockVectors; ++v) {
-          add(q, v, rows[v], query);
-        }
-      }
-    }
-  };
-  const auto for_sums = [](const auto& body) CARLS_INLINE_LAMBDA {
-    CARLS_UNROLL for (size_t q = 0; q < kQueries; ++q) {
-      CARLS_UNROLL for (size_t v = 0; v < kBlockVectors; ++v) body(q, v);
-    }
-  };
+// The blocks being screened, and the next ones, which are fetched meanwhile.
+struct Tile {
+  const uint8_t* blocks;
+  size_t block_count;
+  size_t block_bytes;
+  size_t groups;
+  uintptr_t prefetch;
+  size_t prefetch_step;
+};
 
-  for_sums([&](size_t q, size_t v) CARLS_INLINE_LAMBDA {
-    products[q][v] = hn::Set(kInt, kHasQuadProduct ? queries[q].offsets[0] : 0);
-  });
-  if constexpr (kHasQuadProduct) {
-    for_groups(
-        0, groups,
-        [&](size_t q, size_t v, auto row, auto query) CARLS_INLINE_LAMBDA {
-          products[q][v] =
-              hn::SumOfMulQuadAccumulate(kInt, row, query, products[q][v]);
-        });
-    return;
+template <size_t kQueries, class Body>
+HWY_INLINE void ForSums(const Body& body) {
+  CARLS_UNROLL for (size_t q = 0; q < kQueries; ++q) {
+    CARLS_UNROLL for (size_t v = 0; v < kBlockVectors; ++v) body(q, v);
   }
-  const hn::Repartition<int16_t, IntTag> half_tag;
-  for (size_t begin = 0; begin < groups; begin += kSegmentGroups) {
-    hn::Vec<decltype(half_tag)> halves[kQueries][kBlockVectors];
-    for_sums([&](size_t q, size_t v) CARLS_INLINE_LAMBDA {
-      halves[q][v] = hn::BitCast(
-          half_tag, hn::Set(kInt, queries[q].offsets[begin / kSegmentGroups]));
+}
+
+// Adds one segment's share to the integer products of the tile's rows with
+// kQueries queries. The first segment starts them.
+template <size_t kQueries>
+HWY_NOINLINE void MultiplySegment(
+    Tile& tile, size_t segment, const CodedQuery* queries,
+    int32_t (*HWY_RESTRICT products)[kMostScreenRows]) {
+  const size_t first = segment * kSegmentGroups;
+  const size_t groups = std::min(kSegmentGroups, tile.groups - first);
+  // Side by side, so that one pointer serves all queries.
+  int32_t codes[kSegmentGroups][kQueries];
+  int32_t offsets[kQueries];
+  for (size_t q = 0; q < kQueries; ++q) {
+    for (size_t g = 0; g < groups; ++g)
+      codes[g][q] = queries[q].codes[first + g];
+    offsets[q] = queries[q].offsets[segment];
+  }
+  uintptr_t prefetch = tile.prefetch;
+  for (size_t b = 0; b < tile.block_count; ++b) {
+    const uint8_t* line = tile.blocks + b * tile.block_bytes +
+                          sizeof(BlockHeader) + first * 4 * kBlockRows;
+    Sums sums[kQueries][kBlockVectors];
+    ForSums<kQueries>([&](size_t q, size_t v) CARLS_INLINE_LAMBDA {
+      sums[q][v].Start(offsets[q]);
     });
-    for_groups(
-        begin, std::min(groups, begin + kSegmentGroups),
-        [&](size_t q, size_t v, auto row, auto query) CARLS_INLINE_LAMBDA {
-          halves[q][v] = hn::Add(
-              halves[q][v], hn::SatWidenMulPairwiseAdd(half_tag, row, query));
-        });
-    for_sums([&](size_t q, size_t v) CARLS_INLINE_LAMBDA {
-      products[q][v] = hn::Add(products[q][v], hn::SumsOf2(halves[q][v]));
+    for (size_t g = 0; g < groups; ++g, line += 4 * kBlockRows) {
+      __builtin_prefetch(
+          reinterpret_cast<const void*>(prefetch += tile.prefetch_step), 0, 2);
+      hn::Vec<RowTag> rows[kBlockVectors];
+      CARLS_UNROLL for (size_t v = 0; v < kBlockVectors; ++v) rows[v] =
+          hn::LoadU(RowTag(), line + v * 4 * kLanes);
+      ForSums<kQueries>([&](size_t q, size_t v) CARLS_INLINE_LAMBDA {
+        sums[q][v].Add(rows[v],
+                       hn::BitCast(QueryTag(), hn::Set(kInt, codes[g][q])));
+      });
+    }
+    ForSums<kQueries>([&](size_t q, size_t v) CARLS_INLINE_LAMBDA {
+      int32_t* out = products[q] + b * kBlockRows + v * kLanes;
+      const Ints before = segment == 0 ? hn::Zero(kInt) : hn::LoadU(kInt, out);
+      hn::StoreU(hn::Add(before, sums[q][v].Total()), kInt, out);
     });
   }
+  tile.prefetch = prefetch;
 }
 
 // Calls report(lane, bound) for the lanes that are not below the threshold.
@@ -230,43 +274,29 @@ HWY_INLINE void ForHits(Floats bounds, Floats thresholds,
   }
 }
 
-struct BlockScreen {
-  const uint8_t* blocks;
-  size_t block_count;
-  size_t dim;
-  const CodedQuery* queries;
-  bool cosine;
-  const float* thresholds;
-};
-
-template <size_t kQueries>
-HWY_NOINLINE Hit* ScreenQueries(const BlockScreen& screen, uint32_t first,
-                                Hit* hits) {
-  const size_t block_bytes = BlockBytes(screen.dim);
-  const CodedQuery* queries = screen.queries + first;
-  for (size_t b = 0; b < screen.block_count; ++b) {
-    const uint8_t* block = screen.blocks + b * block_bytes;
-    Ints products[kQueries][kBlockVectors];
-    MultiplyCodes<kQueries>(block + sizeof(BlockHeader), CodeGroups(screen.dim),
-                            queries, products);
+template <bool kCosine>
+HWY_INLINE Hit* FindHits(const Tile& tile, const int32_t* products,
+                         const CodedQuery& query, uint32_t query_number,
+                         float threshold, Hit* hits) {
+  const Floats scale = Splat(query.scale);
+  const Floats norm = Splat(query.norm);
+  const Floats error = Splat(query.error);
+  const uint8_t* block = tile.blocks;
+  const uint32_t rows = tile.block_count * kBlockRows;
+  const size_t block_bytes = tile.block_bytes;
+  for (uint32_t first = 0; first < rows;
+       first += kBlockRows, block += block_bytes) {
     const auto* header = reinterpret_cast<const BlockHeader*>(block);
-    CARLS_UNROLL for (size_t v = 0; v < kBlockVectors; ++v) {
-      const Floats scales = Whole{}.Load(header->scales + v * kLanes);
-      const Floats errors = Whole{}.Load(header->errors + v * kLanes);
-      const Floats norms =
-          screen.cosine ? Splat(1) : Whole{}.Load(header->norms + v * kLanes);
-      const uint32_t row = b * kBlockRows + v * kLanes;
-      CARLS_UNROLL for (uint32_t q = 0; q < kQueries; ++q) {
-        const Floats margins =
-            hn::MulAdd(errors, Splat(queries[q].norm), Splat(queries[q].error));
-        const Floats bounds =
-            hn::MulAdd(hn::ConvertTo(kFloat, products[q][v]),
-                       hn::Mul(scales, Splat(queries[q].scale)), margins);
-        ForHits(hn::Mul(bounds, norms), Splat(screen.thresholds[first + q]),
-                [&](uint32_t lane, float bound) CARLS_INLINE_LAMBDA {
-                  *hits++ = {first + q, row + lane, bound};
-                });
-      }
+    CARLS_UNROLL for (uint32_t at = 0; at < kBlockRows; at += kLanes) {
+      Floats bounds = hn::MulAdd(
+          hn::ConvertTo(kFloat, hn::LoadU(kInt, products + first + at)),
+          hn::Mul(Whole{}.Load(header->scales + at), scale),
+          hn::MulAdd(Whole{}.Load(header->errors + at), norm, error));
+      if (!kCosine) bounds = hn::Mul(bounds, Whole{}.Load(header->norms + at));
+      ForHits(bounds, Splat(threshold),
+              [&](uint32_t lane, float bound) CARLS_INLINE_LAMBDA {
+                *hits++ = {query_number, first + at + lane, bound};
+              });
     }
   }
   return hits;
@@ -274,17 +304,34 @@ HWY_NOINLINE Hit* ScreenQueries(const BlockScreen& screen, uint32_t first,
 
 size_t ScreenBlocks(const uint8_t* blocks, size_t block_count, size_t dim,
                     const CodedQuery* queries, bool cosine, Screen screen) {
-  constexpr size_t kTile = 8 / kBlockVectors;
-  const BlockScreen work = {blocks,  block_count, dim,
-                            queries, cosine,      screen.thresholds};
+  constexpr size_t kMostQueries = 8 / kBlockVectors;
+  Tile tile = {blocks, block_count, BlockBytes(dim), CodeGroups(dim), 0, 0};
+  // The passes share the fetching of the next tile.
+  const size_t all_groups =
+      (screen.query_count + kMostQueries - 1) / kMostQueries * tile.groups;
+  tile.prefetch =
+      reinterpret_cast<uintptr_t>(blocks + block_count * tile.block_bytes);
+  tile.prefetch_step = (tile.block_bytes + all_groups - 1) / all_groups;
+
   Hit* hits = screen.hits;
-  size_t q = 0;
-  for (; q + kTile <= screen.query_count; q += kTile) {
-    hits = ScreenQueries<kTile>(work, q, hits);
+  alignas(kCacheLine) int32_t products[kMostQueries][kMostScreenRows];
+  for (size_t first = 0, count; first < screen.query_count; first += count) {
+    const size_t left = screen.query_count - first;
+    count = left >= kMostQueries ? kMostQueries : std::min<size_t>(left, 2);
+    const auto multiply = count == kMostQueries ? MultiplySegment<kMostQueries>
+                          : count == 2          ? MultiplySegment<2>
+                                                : MultiplySegment<1>;
+    for (size_t segment = 0; segment * kSegmentGroups < tile.groups;
+         ++segment) {
+      multiply(tile, segment, queries + first, products);
+    }
+    for (size_t q = first; q < first + count; ++q) {
+      hits = cosine ? FindHits<true>(tile, products[q - first], queries[q], q,
+                                     screen.thresholds[q], hits)
+                    : FindHits<false>(tile, products[q - first], queries[q], q,
+                                      screen.thresholds[q], hits);
+    }
   }
-  for (; q + 2 <= screen.query_count; q += 2)
-    hits = ScreenQueries<2>(work, q, hits);
-  if (q < screen.query_count) hits = ScreenQueries<1>(work, q, hits);
   return hits - screen.hits;
 }
 

@@ -56,8 +56,10 @@ struct Screen {
   Hit* hits;  // Has room for every pair of a query and a row.
 };
 
-// Screens the rows of `block_count` blocks and returns the number of hits. With
-// `cosine`, scores are divided by the row's norm.
+inline constexpr size_t kMostScreenRows = 256;
+
+// Screens up to kMostScreenRows rows in `block_count` blocks, and returns the
+// number of hits. With `cosine`, scores are divided by the row's norm.
 size_t ScreenBlocks(const uint8_t* blocks, size_t block_count, size_t dim,
                     const CodedQuery* queries, bool cosine, Screen screen);
 

@@ -14,7 +14,6 @@ namespace {
 
 using simd::kBlockRows;
 
-constexpr size_t kMostTileRows = 256;
 // A tile of codes stays in the first-level cache while all queries pass over
 // it.
 constexpr size_t kTileBytes = 16 << 10;
@@ -27,7 +26,7 @@ constexpr size_t kLeastQueriesToMultiply = 4;
 Scanner::Scanner(const Ranking& ranking, absl::Span<const Query> queries)
     : ranking_(ranking),
       queries_(queries),
-      hits_(kMostTileRows * queries.size()) {
+      hits_(simd::kMostScreenRows * queries.size()) {
   shortlists_.reserve(queries.size());
   for (const Query& query : queries) {
     thresholds_.push_back(shortlists_.emplace_back(ranking, query).threshold());
@@ -74,8 +73,9 @@ void Scanner::ScanList(absl::Span<const RowId> rows) {
 
 size_t Scanner::ScreenCoded(const CodedRows& coded, size_t begin, size_t end) {
   const size_t dim = ranking_.rows.dim();
-  const size_t tile_blocks = std::clamp<size_t>(
-      kTileBytes / simd::BlockBytes(dim), 1, kMostTileRows / kBlockRows);
+  const size_t tile_blocks =
+      std::clamp<size_t>(kTileBytes / simd::BlockBytes(dim), 1,
+                         simd::kMostScreenRows / kBlockRows);
   const size_t end_block = CeilDiv(end, kBlockRows);
   size_t total = 0;
   for (size_t block = begin / kBlockRows, count; block < end_block;
