@@ -1,0 +1,83 @@
+"""The examples, and the code in the README, the docs and the docstrings."""
+
+import doctest
+import importlib
+import pkgutil
+import re
+import runpy
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from support import ROOT, run_python
+
+import carls_ops as carls
+
+RATINGS = ROOT.parent / "shared/data/movietweetings/ratings.dat"
+needs_ratings = pytest.mark.skipif(not RATINGS.exists(), reason=f"MovieTweetings is not at {RATINGS}")
+movie_data = runpy.run_path(str(ROOT / "examples/movie_data.py"))
+MODULES = [module.name for module in pkgutil.walk_packages(carls.__path__, "carls_ops.") if "__main__" not in module.name]
+EVENTS = "1::007::9::30\n1::7::9::10\n2::5::1::20\n1::3::9::30\n"
+
+
+def figure(output, label):
+    return float(re.search(rf"^{label}: (\S+)", output, re.MULTILINE)[1])
+
+
+def test_next_token_beats_its_baseline():
+    output = run_python(ROOT / "examples/next_token.py", "--files", 120).stdout
+    baseline = figure(output, "recall@10 of the most frequent tokens")
+    assert figure(output, "recall@10 on held-out files") > baseline + 0.1
+
+
+@needs_ratings
+@pytest.mark.parametrize(("loss", "target"), [("softmax", 0.275), ("sigmoid", 0.27)])
+def test_next_movie_reaches_its_target(loss, target):
+    output = run_python(ROOT / "examples/next_movie.py", RATINGS, "--loss", loss).stdout
+    assert "4,692 held out" in output
+    assert figure(output, "recall@20 of the most popular movies") == 0.224
+    assert figure(output, "recall@20") >= target
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        EVENTS.encode(),
+        EVENTS.encode("utf-8-sig"),
+        EVENTS.encode("utf-16"),
+        EVENTS.replace("\n", " \r\n\r\n").replace("::", " :: ").encode(),
+    ],
+)
+def test_ratings_read_alike_however_they_were_saved(tmp_path, data):
+    (tmp_path / "ratings").write_bytes(data)
+    assert movie_data["read_sequences"](tmp_path / "ratings") == [["7", "007", "3"], ["5"]]
+
+
+@pytest.mark.parametrize("line", ["1,2,3,4", "1::2::3::noon", "1::::3::4"])
+def test_a_bad_line_of_ratings_is_named(tmp_path, line):
+    (tmp_path / "ratings").write_text(EVENTS + line)
+    with pytest.raises(ValueError, match="line 5"):
+        movie_data["read_sequences"](tmp_path / "ratings")
+
+
+def test_docstring_examples(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {"carls": carls, "tf": tf, "keras": keras, "np": np}
+    results = [doctest.testmod(importlib.import_module(name), extraglobs=names) for name in MODULES]
+    assert sum(result.failed for result in results) == 0
+    assert sum(result.attempted for result in results) > 0
+
+
+PAGES = {
+    page.name: blocks
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if (blocks := re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+}
+
+
+@pytest.mark.parametrize("blocks", PAGES.values(), ids=PAGES)
+def test_the_code_of_a_page_runs(tmp_path, monkeypatch, blocks):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "page.py").write_text("\n".join(blocks))
+    assert "carls" in runpy.run_path("page.py")
