@@ -1,15 +1,19 @@
 """Embedding tables that grow as they are trained, with sampled losses and exact search."""
 
 from carls_ops import (
+    callbacks,
     candidate_sampling_ops,
     context,
     dynamic_embedding_ops,
     initializers,
+    io_ops,
+    layers,
     optimizers,
     samplers,
 )
+from carls_ops._export import export
 from carls_ops._native import build_info
-from carls_ops._table import SampledLogits, Table, TopKResult
+from carls_ops._table import SampledLogits, Snapshot, Table, TopKResult
 from carls_ops.candidate_sampling.candidate_sampler_config_builder import (
     brute_force_topk_sampler,
     build_candidate_sampler_config,
@@ -23,17 +27,25 @@ from carls_ops.candidate_sampling_ops import (
 )
 from carls_ops.context import add_to_collection, clear_all_collection, get_all_collection, get_table
 from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
-from carls_ops.dynamic_embedding_ops import dynamic_embedding_lookup, dynamic_embedding_update
+from carls_ops.dynamic_embedding_ops import (
+    DynamicEmbeddingLookup,
+    dynamic_embedding_lookup,
+    dynamic_embedding_update,
+)
+from carls_ops.io_ops import restore_knowledge_bank, save_knowledge_bank
 
 __all__ = [
     "DynamicEmbeddingConfig",
+    "DynamicEmbeddingLookup",
     "SampledLogits",
+    "Snapshot",
     "Table",
     "TopKResult",
     "add_to_collection",
     "brute_force_topk_sampler",
     "build_candidate_sampler_config",
     "build_info",
+    "callbacks",
     "candidate_sampling_ops",
     "clear_all_collection",
     "compute_sampled_logits",
@@ -41,13 +53,18 @@ __all__ = [
     "dynamic_embedding_lookup",
     "dynamic_embedding_ops",
     "dynamic_embedding_update",
+    "export",
     "get_all_collection",
     "get_table",
     "initializers",
+    "io_ops",
+    "layers",
     "negative_sampler",
     "optimizers",
+    "restore_knowledge_bank",
     "sampled_sigmoid_loss",
     "sampled_softmax_loss",
     "samplers",
+    "save_knowledge_bank",
     "top_k",
 ]

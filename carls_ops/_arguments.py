@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 from typing import Any
 
 import numpy as np
@@ -70,14 +71,17 @@ class Arguments:
         if isinstance(rows, tf.RaggedTensor | tf.SparseTensor) or rows is None:
             raise _checks.wrong_type(name, rows, "a dense tensor")
         tensor = floats(name, rows)
-        if tensor.shape.rank == 0:
-            raise ValueError(f"{name} is a scalar, but must have shape [..., {self.dim}].")
-        if tensor.shape.rank is not None and tensor.shape[-1] not in (None, self.dim):
-            raise ValueError(
-                f'{name} has last dimension {tensor.shape[-1]}, but table "{self.table_name}" '
-                f"has dim {self.dim}."
-            )
+        self.check_rows(name, tensor.shape)
         return tensor
+
+    def check_rows(self, name: str, shape: tf.TensorShape) -> None:
+        if shape.rank == 0:
+            raise ValueError(f"{name} is a scalar, but must have shape [..., {self.dim}].")
+        if shape.rank is not None and shape[-1] not in (None, self.dim):
+            raise ValueError(
+                f'{name} has last dimension {shape[-1]}, but table "{self.table_name}" has dim '
+                f"{self.dim}."
+            )
 
     def keyed_rows(self, keys: Any, values: Any) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns keys and a row for each. Ragged ones are flattened."""
@@ -107,10 +111,17 @@ class Arguments:
         if isinstance(keys, tf.RaggedTensor):
             if keys.shape.rank == 2 and leading.rank == 1:
                 return keys.flat_values, tf.cast(keys.row_splits, tf.int64)
-            keys = self._padded(keys, inputs)
+            keys = self.padded(keys, inputs)
         return keys, tf.constant([], tf.int64)
 
-    def _padded(self, keys: tf.RaggedTensor, inputs: tf.Tensor) -> tf.Tensor:
+    def key_matrix(self, name: str, keys: Any, inputs: tf.Tensor) -> tf.Tensor:
+        """Returns the same keys as `key_lists`, padded to `[..., P]`."""
+        flat, _ = self.key_lists(name, keys := self.keys(name, keys), inputs)
+        if isinstance(keys, tf.RaggedTensor) and flat.shape.rank == 1:
+            flat = self.padded(keys, inputs)
+        return flat if flat.shape.rank == inputs.shape.rank else flat[..., None]
+
+    def padded(self, keys: tf.RaggedTensor, inputs: tf.Tensor) -> tf.Tensor:
         """Pads every axis, up to the size that `inputs` has there if that is larger."""
         shape = keys.bounding_shape(out_type=tf.int64)
         least = tf.concat([tf.shape(inputs, tf.int64)[:-1], [0]], 0)[: keys.shape.rank]
@@ -145,3 +156,12 @@ def count(name: str, value: Any) -> int | tf.Tensor:
             return tf.cast(tensor, tf.int64)
         value = int(value)
     return _checks.integer(name, value, 1, kernels.MAX_COUNT)
+
+
+def path(name: str, value: Any) -> tf.Tensor:
+    """Returns a scalar string."""
+    if isinstance(value, str | bytes | os.PathLike):
+        return tf.constant(os.fsencode(value))
+    if tf.is_tensor(value) and value.dtype == tf.string:
+        return tf.reshape(scalar(name, value), [])
+    raise _checks.wrong_type(name, value, "a path")

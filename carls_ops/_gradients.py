@@ -13,6 +13,9 @@ for _name in (
     "CarlsAssign",
     "CarlsCounts",
     "CarlsFlush",
+    "CarlsRestore",
+    "CarlsSave",
+    "CarlsSnapshot",
     "CarlsLookupGradient",
     "CarlsRemove",
     "CarlsSoftmaxLoss",
@@ -24,16 +27,26 @@ for _name in (
     tf.no_gradient(_name)
 
 
+def _loss_scale(to_probe: tf.Tensor | None) -> tf.Tensor | float:
+    return 1.0 if to_probe is None else to_probe
+
+
 @tf.RegisterGradient("CarlsLookup")
-def _lookup_gradient(op: tf.Operation, upstream: tf.Tensor | None, _: None) -> Gradients:
+def _lookup_gradient(
+    op: tf.Operation, upstream: tf.Tensor | None, *others: tf.Tensor | None
+) -> Gradients:
     if upstream is None:
         return [None] * 3
-    zero = ops.carls_lookup_gradient(*gradient_handles(op), op.outputs[1], upstream)
+    zero = ops.carls_lookup_gradient(
+        *gradient_handles(op), op.outputs[1], upstream, _loss_scale(others[-1])
+    )
     return [None, zero, None]
 
 
 @tf.RegisterGradient("CarlsSampledLoss")
-def _loss_gradient(op: tf.Operation, upstream: tf.Tensor | None, *_: None) -> Gradients:
+def _loss_gradient(
+    op: tf.Operation, upstream: tf.Tensor | None, *others: tf.Tensor | None
+) -> Gradients:
     if upstream is None:
         return [None] * 7
     to_inputs, zero, to_offset = ops.carls_sampled_loss_gradient(
@@ -41,6 +54,7 @@ def _loss_gradient(op: tf.Operation, upstream: tf.Tensor | None, *_: None) -> Gr
         op.outputs[2],
         op.inputs[4],
         upstream,
+        _loss_scale(others[-1]),
         train=op.get_attr("train"),
     )
     return [None, zero, None, None, to_inputs, None, to_offset]
@@ -56,6 +70,7 @@ def _logits_gradient(op: tf.Operation, *upstream: tf.Tensor | None) -> Gradients
         op.outputs[6],
         op.inputs[4],
         tf.zeros_like(op.outputs[0]) if to_logits is None else to_logits,
+        _loss_scale(None),
         [] if to_weights is None else to_weights,
         train=op.get_attr("train"),
     )

@@ -2,30 +2,63 @@
 
 import uuid
 import weakref
+from collections.abc import MutableMapping
+from typing import ClassVar
 
 import tensorflow as tf
 
 from carls_ops._native import ops
 from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
 
-_by_id: "weakref.WeakValueDictionary[str, TableResource]" = weakref.WeakValueDictionary()
+_CHECKPOINT_KEY = "table"
+
+
+class _Identity:
+    """Lets a gradient function find a table's handle from an attribute of an op."""
+
+    by_id: ClassVar[MutableMapping[str, "_Identity"]] = weakref.WeakValueDictionary()
+    id: str
+    handle: tf.Tensor
+
+    def renew(self) -> None:
+        self.id = uuid.uuid4().hex
+        self.by_id[self.id] = self
 
 
 class TableResource(tf.saved_model.experimental.TrackableResource):
-    """Owns the handle. The rows are freed with the last tensor that holds it."""
+    """Owns the handle, and gives checkpoints and SavedModels the table's state."""
 
     def __init__(self, config: DynamicEmbeddingConfig, name: str) -> None:
         super().__init__(device="CPU")
         self._config = config.SerializeToString()
         self._name = name
-        self.resource_handle  # noqa: B018 - made now, and not by the first trace that asks.
+        self._shared_name = f"carls_table_{uuid.uuid4().hex}"
+        self._identity = _Identity()
+        # Made now, and not by the first trace that asks.
+        self._identity.handle = self.resource_handle
+
+    @property
+    def id(self) -> str:
+        return self._identity.id
 
     def _create_resource(self) -> tf.Tensor:
         # A SavedModel calls this too. Once loaded, its ops have our ids but another table, so an
         # id that may have been saved is no longer the current one.
-        self.id = uuid.uuid4().hex
-        _by_id[self.id] = self
-        return ops.carls_table(config=self._config, table_name=self._name)
+        self._identity.renew()
+        # Eagerly, the rows are freed with the last tensor that holds the handle.
+        shared_name = "" if tf.executing_eagerly() else self._shared_name
+        return ops.carls_table(config=self._config, table_name=self._name, shared_name=shared_name)
+
+    def _destroy_resource(self) -> None:
+        if tf.inside_function():
+            tf.raw_ops.DestroyResourceOp(resource=self._create_resource())
+
+    def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
+        return {_CHECKPOINT_KEY: ops.carls_snapshot(self.resource_handle)}
+
+    def _restore_from_tensors(self, restored_tensors: dict[str, tf.Tensor]) -> tf.Operation | None:
+        parts = tf.reshape(restored_tensors[_CHECKPOINT_KEY], [-1])  # A scalar would be a path.
+        return ops.carls_restore(self.resource_handle, parts, optimizer_state=True)
 
 
 def gradient_handles(op: tf.Operation) -> tuple[tf.Tensor, tf.Tensor]:
@@ -35,11 +68,11 @@ def gradient_handles(op: tf.Operation) -> tuple[tf.Tensor, tf.Tensor]:
     reads would not wait for an op that takes only that, and a persistent tape cannot pass it on.
     """
     table_id = op.get_attr("table_id").decode()
-    resource = _by_id.get(table_id)
-    if resource is None or tf.executing_eagerly():
+    identity = _Identity.by_id.get(table_id)
+    if identity is None or tf.executing_eagerly():
         return op.inputs[0], op.inputs[0]
-    own = _capture(tf.compat.v1.get_default_graph(), resource.resource_handle)
-    return own if table_id == resource.id else op.inputs[0], own
+    own = _capture(tf.compat.v1.get_default_graph(), identity.handle)
+    return own if table_id == identity.id else op.inputs[0], own
 
 
 def _capture(graph: tf.Graph, handle: tf.Tensor) -> tf.Tensor:

@@ -1,13 +1,17 @@
 """The table."""
 
+import base64
 import itertools
+import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import keras
+import numpy as np
 import tensorflow as tf
+from keras.src.saving.keras_saveable import KerasSaveable
 
-from carls_ops import _arguments, _checks, _config, _gradients  # noqa: F401 - registers them.
+from carls_ops import _arguments, _checks, _config, _gradients, _stock, _vector_files  # noqa: F401 - registers them.
 from carls_ops._native import ops
 from carls_ops._resource import TableResource
 from carls_ops.candidate_sampling.candidate_sampler_config_pb2 import CandidateSamplerConfig
@@ -18,6 +22,7 @@ from carls_ops.dynamic_embedding_config_pb2 import (
 )
 
 _REDUCTIONS = ("mean", "sum", "none")
+_SIMILARITIES = ("dot", "cosine")
 _unnamed = itertools.count(1)
 
 
@@ -38,7 +43,15 @@ class TopKResult(NamedTuple):
     scores: tf.Tensor
 
 
-class Table(tf.Module):
+class Snapshot(NamedTuple):
+    """A table's whole state in memory, for `Table.restore`. `parts` hold the bytes of a save."""
+
+    parts: tf.Tensor
+
+
+# As a KerasSaveable, a table is saved wherever in a model it is an attribute, and only once.
+@keras.saving.register_keras_serializable(package="carls_ops")
+class Table(tf.Module, KerasSaveable):
     """Maps keys to trainable float32 rows, and grows as it is trained.
 
     Every `tape.gradient` trains the table with its own optimizer: all gradients of a backward pass
@@ -83,6 +96,31 @@ class Table(tf.Module):
         table._create(_checks.instance("de_config", de_config, DynamicEmbeddingConfig), name)
         return table
 
+    @classmethod
+    def load(cls, path: Any) -> "Table":
+        """Returns a new table with the name, options and state that `save` wrote to `path`."""
+        return cls._from_source(_arguments.path("path", path))
+
+    @classmethod
+    def load_word2vec(cls, path: str | os.PathLike[str], **table_options: Any) -> "Table":
+        """Returns a new table of the vectors in a word2vec or GloVe file, in their order.
+
+        The file may be text or binary, and gzipped. `table_options` are `Table`'s but for `dim`.
+        """
+        with _vector_files.Reader(path) as reader:
+            table = cls(reader.dim, **table_options)
+            reader.fill(table)
+        return table
+
+    @classmethod
+    def _from_source(cls, source: Any) -> "Table":
+        with tf.init_scope():
+            header = ops.carls_inspect(source, verify=False)
+            config = DynamicEmbeddingConfig.FromString(header.config.numpy())
+            table = cls.from_proto(config, name=header.name.numpy().decode())
+            ops.carls_restore(table._handle, source, optimizer_state=True)
+        return table
+
     def _create(self, config: DynamicEmbeddingConfig, name: str | None) -> None:
         super().__init__(name="table")
         name = f"table_{next(_unnamed)}" if name is None else _checks.table_name("name", name)
@@ -123,6 +161,9 @@ class Table(tf.Module):
         """A copy of the config, with every default filled in, the seed too."""
         config = DynamicEmbeddingConfig()
         config.CopyFrom(self._config)
+        with tf.init_scope():
+            if tf.executing_eagerly():  # A restore brings its own seed.
+                config.seed = int(ops.carls_stats(self._resource.resource_handle).seed)
         return config
 
     @property
@@ -137,10 +178,13 @@ class Table(tf.Module):
 
     @property
     def _handle(self) -> tf.Tensor:
+        _stock.refuse_while_exporting(self.name)
         return self._resource.resource_handle
 
     def size(self) -> tf.Tensor:
         """Returns the number of rows, as a scalar tensor."""
+        if frozen := _stock.frozen(self):
+            return frozen.size()
         return ops.carls_stats(self._handle).rows
 
     def __len__(self) -> int:
@@ -171,21 +215,8 @@ class Table(tf.Module):
             count: With `False`, the keys train as negatives do: none is counted or gets a row.
         """
         trains = training is None or _checks.flag("training", training)
-        count = _checks.flag("count", count)
-
-        def read(flat_keys: tf.Tensor) -> tf.Tensor:
-            values = ops.carls_lookup(
-                self._handle,
-                self._anchor_value if trains else 0.0,
-                flat_keys,
-                dim=self.dim,
-                unknown="initial_value" if training else "mean",
-                count=count,
-                table_id=self._resource.id,
-            ).values
-            return values if trains else tf.stop_gradient(values)
-
-        return self._map_keys(read, keys)
+        anchor = self._anchor_value if trains else None
+        return self._lookup(keys, bool(training), anchor, _checks.flag("count", count))[0]
 
     def add(self, keys: Any) -> None:
         """Gives each key that has no row one with its initial value."""
@@ -204,6 +235,8 @@ class Table(tf.Module):
 
     def contains(self, keys: Any) -> tf.Tensor | tf.RaggedTensor:
         """Returns whether each key has a row."""
+        if frozen := _stock.frozen(self):
+            return self._map_keys(frozen.contains, keys)
         return self._map_keys(lambda flat: ops.carls_counts(self._handle, flat).stored, keys)
 
     def counts(self, keys: Any) -> tf.Tensor | tf.RaggedTensor:
@@ -288,9 +321,7 @@ class Table(tf.Module):
         self, positive_keys: Any, inputs: Any, *, reduction: str = "mean"
     ) -> tf.Tensor:
         """Returns the exact softmax loss over all rows, for evaluation. It has no gradient."""
-        reduction = _checks.choice("reduction", reduction, _REDUCTIONS)
-        examples = self._examples(positive_keys, inputs)
-        return ops.carls_softmax_loss(self._handle, *examples, reduction=reduction).loss
+        return self._softmax_loss(positive_keys, inputs, reduction).loss
 
     def top_k(
         self,
@@ -317,21 +348,120 @@ class Table(tf.Module):
         allowed = nothing if allow is None else self._args.keys("allow", allow)
         if allowed.shape.rank not in (1, None):
             raise ValueError(f"allow has shape {allowed.shape}, but must be one list of keys.")
+        k = _arguments.count("k", k)
+        similarity = _checks.choice("similarity", similarity, _SIMILARITIES)
+        if frozen := _stock.frozen(self):
+            allowed = None if allow is None else allowed
+            return TopKResult(*frozen.top_k(inputs, k, similarity == "cosine", exclude, allowed))
         keys, scores = ops.carls_top_k(
             self._handle,
             inputs,
-            _arguments.count("k", k),
+            k,
             *(
                 (nothing, [])
                 if exclude is None
                 else self._args.key_lists("exclude", exclude, inputs)
             ),
             allowed,
-            similarity=_checks.choice("similarity", similarity, ("dot", "cosine")),
+            similarity=similarity,
             has_exclude=exclude is not None,
             has_allow=allow is not None,
         )
         return TopKResult(keys, scores)
+
+    def save(self, path: Any) -> None:
+        """Writes the table's whole state to one file, in any of TensorFlow's file systems.
+
+        It streams, so it needs little memory. A file at `path` is replaced whole or not at all.
+        """
+        ops.carls_save(self._handle, _arguments.path("path", path))
+
+    def snapshot(self) -> Snapshot:
+        """Returns what `save` would write, in memory."""
+        return Snapshot(ops.carls_snapshot(self._handle))
+
+    def restore(self, path_or_snapshot: Any, *, optimizer_state: bool = True) -> None:
+        """Replaces the rows, counts, seed and random state by saved ones, or else changes nothing.
+
+        The table keeps its own options. `dim` and the key type must be the saved table's.
+
+        Args:
+            path_or_snapshot: A path that `save` wrote, or a result of `snapshot`.
+            optimizer_state: Also takes the slots, the step and the learning rate, and so needs the
+                same kind of optimizer. With `False` these start anew.
+        """
+        if isinstance(path_or_snapshot, Snapshot):
+            source = tf.reshape(path_or_snapshot.parts, [-1])
+        else:
+            source = _arguments.path("path_or_snapshot", path_or_snapshot)
+        optimizer_state = _checks.flag("optimizer_state", optimizer_state)
+        ops.carls_restore(self._handle, source, optimizer_state=optimizer_state)
+
+    def save_word2vec(self, path: str | os.PathLike[str], *, binary: bool = False) -> None:
+        """Writes the keys and rows in word2vec's format, gzipped if `path` ends in `.gz`.
+
+        A key that is empty or holds white space is a `ValueError`, as the format cannot hold it.
+        """
+        keys, values = self.to_tensors()
+        _vector_files.write(path, keys.numpy(), np.asarray(values), _checks.flag("binary", binary))
+
+    # What follows serves pickle, deepcopy and Keras's saving.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (list(self.snapshot().parts.numpy()),)
+
+    def get_config(self) -> dict[str, str]:
+        """Returns the name and options for Keras, without the rows."""
+        return {
+            "name": self.name,
+            "config": base64.b64encode(self._config.SerializeToString()).decode(),
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, str]) -> "Table":
+        """Returns an empty table from a result of `get_config`."""
+        proto = DynamicEmbeddingConfig.FromString(base64.b64decode(config["config"]))
+        return cls.from_proto(proto, name=config["name"])
+
+    def save_own_variables(self, store: Any) -> None:
+        """Keras calls this to save the table."""
+        parts = self.snapshot().parts
+        for number in range(len(parts)):
+            store[str(number)] = np.frombuffer(parts[number].numpy(), np.uint8)
+
+    def load_own_variables(self, store: Any) -> None:
+        """Keras calls this to restore the table."""
+        if not store.keys():
+            raise ValueError(
+                f'The file has no rows for table "{self.name}" at its place in the model. Keras '
+                "matches by attribute names and by the order of layers: have these changed?"
+            )
+        parts = [[store[str(number)].tobytes()] for number in range(len(store.keys()))]
+        self.restore(Snapshot(tf.constant(parts)))
+
+    def _obj_type(self) -> str:
+        return "Layer"
+
+    def _lookup(
+        self, keys: Any, initial_values: bool, anchor: tf.Tensor | None, count: bool = True
+    ) -> tuple[tf.Tensor | tf.RaggedTensor, tf.Tensor | None]:
+        """Returns the rows, and the op's probe if it trains, which it does with an `anchor`."""
+        keys = self._args.keys("keys", keys)
+        if isinstance(keys, tf.RaggedTensor):
+            values, probe = self._lookup(keys.flat_values, initial_values, anchor, count)
+            return keys.with_flat_values(values), probe
+        if frozen := _stock.frozen(self):
+            return frozen.lookup(keys, initial_values), None
+        values, _, probe = ops.carls_lookup(
+            self._handle,
+            0.0 if anchor is None else anchor,
+            keys,
+            dim=self.dim,
+            unknown="initial_value" if initial_values else "mean",
+            count=count,
+            table_id=self._resource.id,
+        )
+        return (tf.stop_gradient(values), None) if anchor is None else (values, probe)
 
     def _map_keys(
         self, function: Callable[[tf.Tensor], tf.Tensor], keys: Any
@@ -348,6 +478,12 @@ class Table(tf.Module):
     def _sampler_of(self, sampler: CandidateSamplerConfig | None) -> bytes:
         return self._sampler if sampler is None else _config.serialize_sampler(sampler)
 
+    def _softmax_loss(self, positive_keys: Any, inputs: Any, reduction: str) -> Any:
+        """Returns the op's outputs, `loss` and `positive_counts`."""
+        reduction = _checks.choice("reduction", reduction, _REDUCTIONS)
+        examples = self._examples(positive_keys, inputs)
+        return ops.carls_softmax_loss(self._handle, *examples, reduction=reduction)
+
     def _sampled_loss(
         self,
         objective: str,
@@ -357,12 +493,14 @@ class Table(tf.Module):
         sampler: bytes,
         reduction: str,
         offset: Any = None,
+        anchor: tf.Tensor | None = None,
+        train: bool = True,
         **attributes: bool,
     ) -> Any:
-        """Returns the op's outputs, among them `loss` and `mask`."""
+        """Returns the op's outputs, among them `loss`, `positive_counts` and `probe`."""
         return ops.carls_sampled_loss(
             self._handle,
-            self._anchor_value,
+            self._anchor_value if anchor is None else anchor,
             *self._examples(positive_keys, inputs),
             _arguments.count("num_samples", num_samples),
             0.0
@@ -371,7 +509,7 @@ class Table(tf.Module):
             sampler=sampler,
             objective=objective,
             reduction=_checks.choice("reduction", reduction, _REDUCTIONS),
-            train=True,
+            train=train,
             table_id=self._resource.id,
             has_offset=offset is not None,
             **attributes,
@@ -398,3 +536,15 @@ class Table(tf.Module):
             table_id=self._resource.id,
         )
         return SampledLogits(logits, *map(tf.stop_gradient, constants)), weights
+
+
+def _unpickle(parts: list[bytes]) -> Table:
+    """Pickles refer to this function by its module and name, so both must stay."""
+    return Table._from_source(tf.constant(parts))
+
+
+def tables_in(model: Any) -> list[Table]:
+    """Returns the tables that a checkpoint of a Keras model or a `tf.Module` would hold."""
+    return [
+        found for found in tf.train.TrackableView(model).descendants() if isinstance(found, Table)
+    ]

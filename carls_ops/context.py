@@ -50,7 +50,10 @@ def get_table(
         entry = _entries[var_name]
     if given != entry.given:
         existing = entry.table.config
-        found = _config.differences(_config.with_defaults(de_config, existing.seed), existing)
+        config = _config.with_defaults(de_config, existing.seed)
+        if config.seed == entry.table._config.seed:
+            existing.seed = config.seed  # The table had this seed until a restore.
+        found = _config.differences(config, existing)
         if found:
             raise ValueError(f'Table "{var_name}" has another config: {"; ".join(found)}.')
     return entry.table

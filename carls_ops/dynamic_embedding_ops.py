@@ -4,10 +4,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from carls_ops import _checks, context
+from carls_ops import _checks, _stock, context
+from carls_ops._layers.lookup_by_name import DynamicEmbeddingLookup
 from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
 
-__all__ = ["dynamic_embedding_lookup", "dynamic_embedding_update"]
+__all__ = ["DynamicEmbeddingLookup", "dynamic_embedding_lookup", "dynamic_embedding_update"]
 
 
 def dynamic_embedding_lookup(
@@ -27,7 +28,7 @@ def dynamic_embedding_lookup(
     keys = table._args.keys("keys", keys)
     # An unknown key reads as the row that it then gets, so a failed lookup adds nothing.
     values = table.lookup(keys, training)
-    if training:
+    if training and not _stock.is_exporting():
         table.add(keys)
     return values
 

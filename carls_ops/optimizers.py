@@ -13,16 +13,16 @@ from carls_ops.dynamic_embedding_config_pb2 import GradientDescentConfig
 __all__ = ["adagrad", "sgd"]
 
 
-def sgd(learning_rate: float = 10.0) -> GradientDescentConfig:
+def sgd(learning_rate: float = 1.0) -> GradientDescentConfig:
     """`w -= learning_rate * g`.
 
-    The default rate is large because a mean loss divides each row's gradient by the batch size.
+    A mean loss divides each row's gradient by the batch size, so large batches need large rates.
     """
     return _checked(learning_rate, sgd={})
 
 
 def adagrad(
-    learning_rate: float = 0.1, initial_accumulator: float = 1e-5, epsilon: float = 1e-7
+    learning_rate: float = 0.1, initial_accumulator: float = 1e-12, epsilon: float = 1e-9
 ) -> GradientDescentConfig:
     """`a += g * g; w -= learning_rate * g / (sqrt(a) + epsilon)`. This is a table's default."""
     fields = {

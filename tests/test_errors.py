@@ -232,7 +232,7 @@ def test_raw_ops_check_what_the_wrappers_would():
     handle, before = table._handle, state_of(table)
     memo = table._sampled_loss("softmax", TWO, X, 3, table._sampler, "mean").memo
 
-    def backward(memo=memo, inputs=X, op=ops.carls_sampled_loss_gradient, upstream=(1.0,)):
+    def backward(memo=memo, inputs=X, op=ops.carls_sampled_loss_gradient, upstream=(1.0, 1.0)):
         op(handle, handle, memo, inputs, *upstream, train=True)
 
     for call in [
@@ -242,13 +242,13 @@ def test_raw_ops_check_what_the_wrappers_would():
         lambda: ops.carls_add(handle, tf.constant([1], tf.int64)),
         lambda: ops.carls_to_tensors(handle, key_type=tf.int64, dim=3),
         lambda: ops.carls_softmax_loss(handle, TWO, [0, 5, 2], X, reduction="sum"),
-        lambda: ops.carls_lookup_gradient(handle, handle, memo, X),
+        lambda: ops.carls_lookup_gradient(handle, handle, memo, X, 1.0),
         lambda: backward(memo=memo[:0]),
         lambda: backward(memo=memo[:200]),
         lambda: backward(memo=np.full(4096, 255, np.uint8)),
         lambda: backward(inputs=X[:1]),
-        lambda: backward(upstream=([1.0, 1.0],)),
-        lambda: backward(op=ops.carls_sampled_logits_gradient, upstream=(X, [])),
+        lambda: backward(upstream=([1.0, 1.0], 1.0)),
+        lambda: backward(op=ops.carls_sampled_logits_gradient, upstream=(X, 1.0, [])),
     ]:
         with pytest.raises(Invalid):
             call()

@@ -15,9 +15,15 @@ from support import ROOT, run_python
 import carls_ops as carls
 
 RATINGS = ROOT.parent / "shared/data/movietweetings/ratings.dat"
-needs_ratings = pytest.mark.skipif(not RATINGS.exists(), reason=f"MovieTweetings is not at {RATINGS}")
+needs_ratings = pytest.mark.skipif(
+    not RATINGS.exists(), reason=f"MovieTweetings is not at {RATINGS}"
+)
 movie_data = runpy.run_path(str(ROOT / "examples/movie_data.py"))
-MODULES = [module.name for module in pkgutil.walk_packages(carls.__path__, "carls_ops.") if "__main__" not in module.name]
+MODULES = [
+    module.name
+    for module in pkgutil.walk_packages(carls.__path__, "carls_ops.")
+    if "__main__" not in module.name
+]
 EVENTS = "1::007::9::30\n1::7::9::10\n2::5::1::20\n1::3::9::30\n"
 
 

@@ -27,10 +27,14 @@ def test_importing_initialises_no_device():
 
 
 def test_another_tensorflow_is_an_import_error_that_says_what_to_do():
-    result = run_python(code="import tensorflow as tf; tf.__version__ = '2.99.1'; import carls_ops", check=False)
+    result = run_python(
+        code="import tensorflow as tf; tf.__version__ = '2.99.1'; import carls_ops", check=False
+    )
     error = result.stderr.splitlines()[-1]
     assert error.startswith("ImportError")
-    assert all(part in error for part in ("2.99.1", tf.__version__, "pip install --no-build-isolation"))
+    assert all(
+        part in error for part in ("2.99.1", tf.__version__, "pip install --no-build-isolation")
+    )
 
 
 def test_build_info():

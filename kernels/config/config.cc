@@ -101,7 +101,11 @@ absl::StatusOr<T> ParseAndCheck(const char* type, absl::string_view bytes,
 }  // namespace
 
 absl::StatusOr<TableOptions> ParseTableOptions(absl::string_view bytes) {
-  return ParseAndCheck("carls.DynamicEmbeddingConfig", bytes, ReadTableOptions);
+  CARLS_ASSIGN_OR_RETURN(
+      TableOptions options,
+      ParseAndCheck("carls.DynamicEmbeddingConfig", bytes, ReadTableOptions));
+  options.config = bytes;
+  return options;
 }
 
 absl::StatusOr<Initializer> ParseInitializer(absl::string_view bytes) {

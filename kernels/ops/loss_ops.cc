@@ -1,4 +1,4 @@
-// The losses and their gradients. The forward ops' `anchor` and
+// The losses and their gradients. The forward ops' `anchor`, `probe` and
 // `table_id` and the gradient ops' `order` are explained in row_ops.cc.
 
 #include <cmath>
@@ -54,7 +54,7 @@ absl::StatusOr<LossOutputs> AllocateLoss(const Call& call,
       outputs.loss,
       call.Output<float>(
           0, reduction == Reduction::kNone ? shape : tf::TensorShape()));
-  CARLS_ASSIGN_OR_RETURN(outputs.mask, call.Output<float>(1, shape));
+  CARLS_ASSIGN_OR_RETURN(outputs.positive_counts, call.Output<float>(1, shape));
   return outputs;
 }
 
@@ -83,19 +83,22 @@ REGISTER_OP("CarlsSampledLoss")
     .Input("num_samples: int64")
     .Input("offset: float")
     .Output("loss: float")
-    .Output("mask: float")
+    .Output("positive_counts: float")
     .Output("memo: uint8")
+    .Output("probe: float")
     .Attr("key_type: {string, int64}")
     .Attr("sampler: string")
     .Attr("objective: {'softmax', 'sigmoid'}")
     .Attr("reduction: {'mean', 'sum', 'none'}")
     .Attr("train: bool")
     .Attr("table_id: string")
+    .Attr("inference: bool = false")
     .Attr("has_offset: bool = false")
     .Attr("correct: bool = true")
     .Attr("divide_labels: bool = false")
     .SetShapeFn([](InferenceContext* c) {
       c->set_output(2, c->Vector(c->UnknownDim()));
+      c->set_output(3, c->Scalar());
       return SetLossShapes(c, 4);
     });
 
@@ -108,6 +111,7 @@ class SampledLossOp : public TableOp {
     OP_REQUIRES_OK(context, context->GetAttr("objective", &objective));
     if (objective == "sigmoid") objective_.kind = Objective::Kind::kSigmoid;
     OP_REQUIRES_OK(context, context->GetAttr("has_offset", &has_offset_));
+    OP_REQUIRES_OK(context, context->GetAttr("inference", &inference_));
     OP_REQUIRES_OK(context, context->GetAttr("correct", &objective_.correct));
     OP_REQUIRES_OK(
         context, context->GetAttr("divide_labels", &objective_.divide_labels));
@@ -130,15 +134,17 @@ class SampledLossOp : public TableOp {
     CARLS_ASSIGN_OR_RETURN(const LossOutputs outputs,
                            AllocateLoss(call, input.shape(), reduction_));
 
+    CARLS_RETURN_IF_ERROR(call.OutputScalar(3, 0.0f));
     return SampledLoss(call.table(), input.examples(),
-                       {sampler_, num_samples, false}, objective, reduction_,
-                       outputs, call.MemoOutput(2), call.threads());
+                       {sampler_, num_samples, false, inference_}, objective,
+                       reduction_, outputs, call.MemoOutput(2), call.threads());
   }
 
   Sampler sampler_;
   Reduction reduction_;
   Objective objective_;
   bool has_offset_;
+  bool inference_;
 };
 CARLS_REGISTER_KERNEL("CarlsSampledLoss", SampledLossOp);
 
@@ -162,8 +168,8 @@ class GradientOp : public TableOp {
         Differentiate(call, {call.ReadMemo(2), Values<float>(call.input(3)),
                              Values<float>(call.input(4)), input_gradients,
                              train_ ? &rows : nullptr}));
-    if (train_) CARLS_RETURN_IF_ERROR(call.Queue(std::move(rows)));
-    return call.OutputScalar(1, 0.0f);
+    return train_ ? call.Queue(std::move(rows), 5, 1)
+                  : call.OutputScalar(1, 0.0f);
   }
 
   bool train_;
@@ -175,6 +181,7 @@ REGISTER_OP("CarlsSampledLossGradient")
     .Input("memo: uint8")
     .Input("inputs: float")
     .Input("upstream: float")
+    .Input("loss_scale: float")
     .Output("inputs_gradient: float")
     .Output("anchor_gradient: float")
     .Output("offset_gradient: float")
@@ -281,6 +288,7 @@ REGISTER_OP("CarlsSampledLogitsGradient")
     .Input("memo: uint8")
     .Input("inputs: float")
     .Input("upstream: float")
+    .Input("loss_scale: float")
     .Input("weights_upstream: float")
     .Output("inputs_gradient: float")
     .Output("anchor_gradient: float")
@@ -293,7 +301,7 @@ class SampledLogitsGradientOp : public GradientOp {
   absl::Status Differentiate(const Call& call,
                              const Backward& pass) const override {
     return SampledLogitsGradient(call.options(), pass,
-                                 Values<float>(call.input(5)), call.threads());
+                                 Values<float>(call.input(6)), call.threads());
   }
 };
 CARLS_REGISTER_KERNEL("CarlsSampledLogitsGradient", SampledLogitsGradientOp);
@@ -330,7 +338,7 @@ REGISTER_OP("CarlsSoftmaxLoss")
     .Input("positive_splits: int64")
     .Input("inputs: float")
     .Output("loss: float")
-    .Output("mask: float")
+    .Output("positive_counts: float")
     .Attr("key_type: {string, int64}")
     .Attr("reduction: {'mean', 'sum', 'none'}")
     .SetShapeFn([](InferenceContext* c) { return SetLossShapes(c, 3); });

@@ -17,10 +17,12 @@ REGISTER_OP("CarlsTable")
     .Output("table: resource")
     .Attr("config: string")
     .Attr("table_name: string")
+    .Attr("shared_name: string = ''")
     .SetShapeFn(tf::shape_inference::ScalarShape);
 
-// The handle owns the table. The resource manager also lists it, for copies of
-// the handle that were serialized on the way.
+// Without a `shared_name` the handle owns the table, which the resource manager
+// also lists for copies of the handle that were serialized on the way. With
+// one, the manager owns it: a session runs this op anew for every call.
 class CreateOp : public tf::OpKernel {
  public:
   explicit CreateOp(tf::OpKernelConstruction* context) : OpKernel(context) {
@@ -28,14 +30,25 @@ class CreateOp : public tf::OpKernel {
     OP_REQUIRES_OK(context, context->GetAttr("config", &config));
     OP_REQUIRES_VALUE(options_, context, ParseTableOptions(config));
     OP_REQUIRES_OK(context, context->GetAttr("table_name", &options_.name));
+    OP_REQUIRES_OK(context, context->GetAttr("shared_name", &shared_name_));
   }
 
   void Compute(tf::OpKernelContext* context) override {
     RunGuarded(context, [&] {
       tf::Tensor* output;
       CARLS_RETURN_IF_ERROR(context->allocate_output(0, {}, &output));
-      auto* resource = new TableResource(options_);
       tf::ResourceHandle& handle = output->scalar<tf::ResourceHandle>()();
+      if (!shared_name_.empty()) {
+        handle =
+            tf::MakeResourceHandle<TableResource>(context, "", shared_name_);
+        tf::core::RefCountPtr<TableResource> found;
+        return tf::LookupOrCreateResource<TableResource>(
+            context, handle, &found, [&](TableResource** made) {
+              *made = new TableResource(options_);
+              return absl::OkStatus();
+            });
+      }
+      auto* resource = new TableResource(options_);
       handle = tf::ResourceHandle::MakeRefCountingHandle(
           resource, context->device()->name());
       return context->resource_manager()->CreateUnowned(
@@ -45,6 +58,7 @@ class CreateOp : public tf::OpKernel {
 
  private:
   TableOptions options_;
+  std::string shared_name_;
 };
 CARLS_REGISTER_KERNEL("CarlsTable", CreateOp);
 
@@ -53,9 +67,9 @@ REGISTER_OP("CarlsStats")
     .Input("table: resource")
     .Output("rows: int64")
     .Output("step: int64")
+    .Output("seed: int64")
     .SetShapeFn([](InferenceContext* c) {
-      c->set_output(0, c->Scalar());
-      c->set_output(1, c->Scalar());
+      for (int i = 0; i < c->num_outputs(); ++i) c->set_output(i, c->Scalar());
       return absl::OkStatus();
     });
 
@@ -66,7 +80,8 @@ class StatsOp : public TableOp {
     CARLS_ASSIGN_OR_RETURN(Store * store, call.store());
     CARLS_ASSIGN_OR_RETURN(const Stats stats, store->GetStats());
     CARLS_RETURN_IF_ERROR(call.OutputScalar(0, stats.rows));
-    return call.OutputScalar(1, stats.step);
+    CARLS_RETURN_IF_ERROR(call.OutputScalar(1, stats.step));
+    return call.OutputScalar<int64_t>(2, stats.seed);
   }
 };
 CARLS_REGISTER_KERNEL("CarlsStats", StatsOp);
@@ -85,13 +100,15 @@ class FlushOp : public TableOp {
 CARLS_REGISTER_KERNEL("CarlsFlush", FlushOp);
 
 // `anchor` is the table's scalar variable, which makes a tape record the op.
-// `table_id` is for the gradient function in Python.
+// `table_id` is for the gradient function in Python. `probe` is a zero: added
+// to the loss, its gradient is the loss scale.
 REGISTER_OP("CarlsLookup")
     .Input("table: resource")
     .Input("anchor: float")
     .Input("keys: key_type")
     .Output("values: float")
     .Output("memo: uint8")
+    .Output("probe: float")
     .Attr("key_type: {string, int64}")
     .Attr("dim: int")
     .Attr("unknown: {'initial_value', 'mean'}")
@@ -102,6 +119,7 @@ REGISTER_OP("CarlsLookup")
                              AppendDim(c, c->input(2)));
       c->set_output(0, values);
       c->set_output(1, c->Vector(c->UnknownDim()));
+      c->set_output(2, c->Scalar());
       return absl::OkStatus();
     });
 
@@ -123,6 +141,7 @@ class LookupOp : public TableOp {
     CARLS_ASSIGN_OR_RETURN(Store * store, call.store());
     CARLS_RETURN_IF_ERROR(
         store->Lookup(keys, unknown_, values, call.threads()));
+    CARLS_RETURN_IF_ERROR(call.OutputScalar(2, 0.0f));
     if (!call.IsNeeded(1)) return call.MemoOutput(1)(0).status();
     return WriteLookupMemo(call.table(), keys, count_, call.MemoOutput(1));
   }
@@ -140,6 +159,7 @@ REGISTER_OP("CarlsLookupGradient")
     .Input("order: resource")
     .Input("memo: uint8")
     .Input("upstream: float")
+    .Input("loss_scale: float")
     .Output("anchor_gradient: float")
     .SetShapeFn(tf::shape_inference::ScalarShape);
 
@@ -151,8 +171,7 @@ class LookupGradientOp : public TableOp {
         Gradient gradient,
         LookupGradient(call.options(), call.ReadMemo(2),
                        Values<float>(call.input(3)), call.threads()));
-    CARLS_RETURN_IF_ERROR(call.Queue(std::move(gradient)));
-    return call.OutputScalar(0, 0.0f);
+    return call.Queue(std::move(gradient), 4, 0);
   }
 };
 CARLS_REGISTER_KERNEL("CarlsLookupGradient", LookupGradientOp);

@@ -1,8 +1,8 @@
 #include "kernels/ops/table_op.h"
 
 #include <algorithm>
+#include <limits>
 #include <new>
-#include <stdexcept>
 
 #include "absl/strings/str_cat.h"
 #include "kernels/table/limits.h"
@@ -20,6 +20,8 @@ absl::Status Invalid(const Parts&... parts) {
   return absl::InvalidArgumentError(absl::StrCat(parts...));
 }
 
+}  // namespace
+
 Threads IntraOpThreads(tf::OpKernelContext* context) {
   const auto* pool = context->device()->tensorflow_cpu_worker_threads();
   return Threads(std::max(1, std::min(pool->num_threads,
@@ -28,8 +30,6 @@ Threads IntraOpThreads(tf::OpKernelContext* context) {
                    pool->workers->Schedule(std::move(task));
                  });
 }
-
-}  // namespace
 
 TableResource::TableResource(const TableOptions& options)
     : table_(options, std::make_unique<LocalStore>(options)) {}
@@ -180,6 +180,17 @@ absl::StatusOr<KeyOutput> Call::OutputKeys(
   CARLS_ASSIGN_OR_RETURN(tf::Tensor * tensor,
                          Allocate(index, leading, trailing));
   return KeyOutput(*tensor);
+}
+
+absl::Status Call::Queue(Gradient gradient, int scale,
+                         int anchor_gradient) const {
+  CARLS_ASSIGN_OR_RETURN(const float loss_scale,
+                         ReadScalar<float>(scale, "loss_scale"));
+  CARLS_ASSIGN_OR_RETURN(const bool queued,
+                         table_.Queue(std::move(gradient), loss_scale,
+                                      context_->step_id(), threads_));
+  return OutputScalar(anchor_gradient,
+                      queued ? 0 : std::numeric_limits<float>::quiet_NaN());
 }
 
 void RunGuarded(tf::OpKernelContext* context,

@@ -121,9 +121,9 @@ class Call {
                                                   : sizeof(int64_t);
   }
 
-  absl::Status Queue(Gradient gradient) const {
-    return table_.Queue(std::move(gradient), context_->step_id(), threads_);
-  }
+  // Queues a gradient whose loss scale is the input `scale`, and outputs the
+  // anchor's gradient: zero, or NaN if the step overflowed and is skipped.
+  absl::Status Queue(Gradient gradient, int scale, int anchor_gradient) const;
 
  private:
   absl::Status CheckKeyType(tf::DataType type, absl::string_view name) const;
@@ -135,6 +135,8 @@ class Call {
   Table& table_;
   const Threads threads_;
 };
+
+Threads IntraOpThreads(tf::OpKernelContext* context);
 
 // Runs `body` and reports its failure, a failed allocation included.
 void RunGuarded(tf::OpKernelContext* context,

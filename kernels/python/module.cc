@@ -27,6 +27,7 @@ auto Checker(absl::StatusOr<T> parse(absl::string_view)) {
 PYBIND11_MODULE(_kernels, module) {
   module.attr("COMPILER") = __VERSION__;
   module.attr("MAX_DIM") = kMaxDim;
+  module.attr("MAX_KEY_BYTES") = kMaxKeyBytes;
   module.attr("MAX_COUNT") = kMaxCount;
 
   module.def("check_table", Checker(ParseTableOptions));

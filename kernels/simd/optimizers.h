@@ -7,7 +7,8 @@
 namespace carls::simd {
 
 struct Optimizer {
-  enum class Rule { kSgd, kAdagrad };
+  // Saved tables hold these numbers.
+  enum class Rule { kSgd = 0, kAdagrad = 1 };
 
   Rule rule = Rule::kSgd;
   float learning_rate = 0;

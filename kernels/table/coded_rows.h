@@ -21,6 +21,10 @@ class CodedRows {
   // For the one writer of `rows`: `changed` were changed, added or moved, and
   // the table may have shrunk. Does not throw.
   void MarkStale(const Rows& rows, absl::Span<const RowId> changed);
+  void Clear() {
+    coded_ = 0;
+    blocks_.Trim(0);
+  }
 
   // For readers of `rows`, of whom there may be many at once. The blocks are
   // then good until the next writer.

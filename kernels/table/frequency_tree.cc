@@ -104,6 +104,11 @@ std::shared_ptr<const FrequencyTree> FrequencyTrees::Get(const Rows& rows,
   return tree;
 }
 
+void FrequencyTrees::Clear() {
+  absl::MutexLock lock(mutex_);
+  trees_.clear();
+}
+
 void FrequencyTrees::Update(const Rows& rows, absl::Span<const RowId> changed) {
   absl::MutexLock lock(mutex_);
   try {

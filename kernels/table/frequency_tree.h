@@ -51,8 +51,9 @@ class FrequencyTrees {
   // For readers of `rows`, of whom there may be many at once.
   std::shared_ptr<const FrequencyTree> Get(const Rows& rows, float power);
 
-  // For the one writer of `rows`. Does not throw.
+  // For the one writer of `rows`. These do not throw.
   void Update(const Rows& rows, absl::Span<const RowId> changed);
+  void Clear();
 
  private:
   absl::Mutex mutex_;

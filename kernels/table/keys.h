@@ -12,10 +12,12 @@
 #include "absl/strings/string_view.h"
 #include "absl/types/span.h"
 #include "farmhash.h"
+#include "kernels/table/limits.h"
 
 namespace carls {
 
-enum class KeyType { kString, kInt64 };
+// Saved tables hold these numbers.
+enum class KeyType { kString = 0, kInt64 = 1 };
 
 using Key = absl::string_view;
 using Keys = absl::Span<const Key>;
@@ -58,6 +60,22 @@ inline bool AreRowSplits(absl::Span<const int64_t> starts, size_t key_count) {
   return !starts.empty() && starts.front() == 0 &&
          static_cast<size_t>(starts.back()) == key_count &&
          std::is_sorted(starts.begin(), starts.end());
+}
+
+// Cuts untrusted `bytes` into `keys` of these lengths. False if they do not
+// fit.
+inline bool SplitKeys(absl::string_view bytes,
+                      absl::Span<const uint32_t> lengths, KeyType type,
+                      std::vector<Key>& keys) {
+  keys.reserve(lengths.size());
+  for (size_t length : lengths) {
+    const bool possible = type == KeyType::kInt64 ? length == sizeof(int64_t)
+                                                  : length <= kMaxKeyBytes;
+    if (!possible || length > bytes.size()) return false;
+    keys.emplace_back(bytes.data(), length);
+    bytes.remove_prefix(length);
+  }
+  return bytes.empty();
 }
 
 // Owns what a KeyLists refers to, but for the keys' bytes.

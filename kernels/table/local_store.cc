@@ -14,6 +14,7 @@
 #include "kernels/table/row_map.h"
 #include "kernels/table/search.h"
 #include "kernels/table/status.h"
+#include "kernels/table/table_file.h"
 
 namespace carls {
 namespace {
@@ -30,6 +31,10 @@ absl::StatusOr<float> FiniteMagnitude(absl::string_view name,
   return absl::InvalidArgumentError(
       absl::StrCat(name, " holds ", *bad, " in row ",
                    (bad - values.begin()) / dim, ", but must be finite."));
+}
+
+Unknown UnknownFor(const DrawRequest& request) {
+  return request.inference ? Unknown::kMean : Unknown::kInitialValue;
 }
 
 Buffer<RowId> FindRefs(const Rows& rows, absl::Span<const RowRef> refs,
@@ -51,16 +56,16 @@ Buffer<RowId> FindRefs(const Rows& rows, absl::Span<const RowRef> refs,
 }  // namespace
 
 LocalStore::LocalStore(TableOptions options)
-    : options_(std::move(options)),
-      dim_(options_.dim),
-      rows_(dim_, options_.optimizer.SlotFloats(dim_)),
-      magnitudes_{options_.initializer.Bound(),
-                  options_.optimizer.initial_accumulator},
+    : given_(options),
+      dim_(options.dim),
+      options_(std::move(options)),
+      rows_(std::make_unique<Rows>(dim_, given_.optimizer.SlotFloats(dim_))),
+      magnitudes_(InitialMagnitudes(given_)),
       coded_(dim_) {}
 
 absl::StatusOr<Stats> LocalStore::GetStats() {
   absl::ReaderMutexLock lock(mutex_);
-  return Stats{rows_.size(), step_};
+  return Stats{rows_->size(), step_, options_.seed};
 }
 
 void LocalStore::Read(Keys keys, const RowId* found, Unknown unknown,
@@ -69,11 +74,11 @@ void LocalStore::Read(Keys keys, const RowId* found, Unknown unknown,
   for (size_t i = 0, fetched = 0; i < keys.size(); ++i) {
     for (; fetched < std::min(keys.size(), i + 1 + distance); ++fetched) {
       if (found[fetched] != kNoRow)
-        simd::PrefetchRow(rows_.values(found[fetched]), dim_);
+        simd::PrefetchRow(rows_->values(found[fetched]), dim_);
     }
     const absl::Span<float> out(values + i * dim_, dim_);
     if (found[i] != kNoRow) {
-      std::copy_n(rows_.values(found[i]), dim_, out.begin());
+      std::copy_n(rows_->values(found[i]), dim_, out.begin());
     } else if (keys[i] == options_.padding_key) {
       std::fill(out.begin(), out.end(), 0.0f);
     } else if (unknown == Unknown::kInitialValue) {
@@ -89,7 +94,7 @@ Buffer<RowId> LocalStore::FindAndRead(Keys keys, Unknown unknown, float* values,
   Buffer<RowId> found(keys.size());
   threads.For(keys.size(), Grain(dim_), [&](size_t begin, size_t end) {
     const Keys part = keys.subspan(begin, end - begin);
-    rows_.Find(part, &found[begin]);
+    rows_->Find(part, &found[begin]);
     Read(part, &found[begin], unknown, values + begin * dim_);
   });
   return found;
@@ -106,9 +111,9 @@ absl::Status LocalStore::Lookup(Keys keys, Unknown unknown,
 absl::Status LocalStore::Counts(Keys keys, absl::Span<int64_t> counts,
                                 const Threads& threads) {
   absl::ReaderMutexLock lock(mutex_);
-  const Buffer<RowId> found = rows_.Find(keys, threads);
+  const Buffer<RowId> found = rows_->Find(keys, threads);
   std::transform(found.begin(), found.end(), counts.begin(), [&](RowId row) {
-    return row == kNoRow ? kNoCount : rows_.count(row);
+    return row == kNoRow ? kNoCount : rows_->count(row);
   });
   return absl::OkStatus();
 }
@@ -117,23 +122,24 @@ absl::Status LocalStore::Export(
     absl::FunctionRef<absl::StatusOr<float*>(int64_t rows)> allocate,
     KeySink keys, const Threads& threads) {
   absl::ReaderMutexLock lock(mutex_);
-  CARLS_ASSIGN_OR_RETURN(float* values, allocate(rows_.size()));
-  threads.For(rows_.size(), Grain(dim_), [&](size_t begin, size_t end) {
+  CARLS_ASSIGN_OR_RETURN(float* values, allocate(rows_->size()));
+  threads.For(rows_->size(), Grain(dim_), [&](size_t begin, size_t end) {
     for (size_t row = begin; row < end; ++row) {
-      keys(row, rows_.key(row));
-      std::copy_n(rows_.values(row), dim_, values + row * dim_);
+      keys(row, rows_->key(row));
+      std::copy_n(rows_->values(row), dim_, values + row * dim_);
     }
   });
   return absl::OkStatus();
 }
 
 absl::Status LocalStore::Add(Keys keys, const Threads& threads) {
+  absl::MutexLock writer(writers_mutex_);
   absl::MutexLock lock(mutex_);
-  Growth growth(rows_, options_);
+  Growth growth(*rows_, options_);
   CARLS_RETURN_IF_ERROR(growth.FindOrAdd(keys, threads).status());
   growth.InitializeValues(threads);
   growth.Keep();
-  trees_.Update(rows_, {});
+  trees_.Update(*rows_, {});
   return absl::OkStatus();
 }
 
@@ -141,8 +147,9 @@ absl::Status LocalStore::Assign(Keys keys, absl::Span<const float> values,
                                 const Threads& threads) {
   CARLS_ASSIGN_OR_RETURN(const double largest,
                          FiniteMagnitude("values", values, dim_));
+  absl::MutexLock writer(writers_mutex_);
   absl::MutexLock lock(mutex_);
-  Growth growth(rows_, options_);
+  Growth growth(*rows_, options_);
   CARLS_ASSIGN_OR_RETURN(const Buffer<RowId> found,
                          growth.FindOrAdd(keys, threads));
   // A row belongs to one task, which goes in order, so the last duplicate wins.
@@ -151,34 +158,36 @@ absl::Status LocalStore::Assign(Keys keys, absl::Span<const float> values,
   threads.For(tasks, 1, [&](size_t task, size_t) {
     for (size_t i = 0; i < keys.size(); ++i) {
       if (found[i] == kNoRow || found[i] / 256 % tasks != task) continue;
-      std::copy_n(&values[i * dim_], dim_, rows_.values(found[i]));
+      std::copy_n(&values[i * dim_], dim_, rows_->values(found[i]));
     }
   });
   growth.Keep();
   magnitudes_.values = std::max(magnitudes_.values, largest);
-  trees_.Update(rows_, {});
-  coded_.MarkStale(rows_, found.span());
+  trees_.Update(*rows_, {});
+  coded_.MarkStale(*rows_, found.span());
   return absl::OkStatus();
 }
 
 absl::Status LocalStore::Remove(Keys keys, const Threads& threads) {
+  absl::MutexLock writer(writers_mutex_);
   absl::MutexLock lock(mutex_);
-  const Buffer<RowId> found = rows_.Find(keys, threads);
+  const Buffer<RowId> found = rows_->Find(keys, threads);
   // From the back, so that no row moves before its turn.
   std::sort(found.begin(), found.end(), std::greater<>());
   const RowId* end =
       std::unique(found.begin(), std::find(found.begin(), found.end(), kNoRow));
   const absl::Span<const RowId> removed(found.data(), end - found.data());
-  for (RowId row : removed) rows_.Remove(row);
-  trees_.Update(rows_, removed);
-  coded_.MarkStale(rows_, removed);
+  for (RowId row : removed) rows_->Remove(row);
+  trees_.Update(*rows_, removed);
+  coded_.MarkStale(*rows_, removed);
   return absl::OkStatus();
 }
 
 absl::Status LocalStore::Apply(absl::Span<const Gradient> step,
                                const Threads& threads) {
+  absl::MutexLock writer(writers_mutex_);
   absl::MutexLock lock(mutex_);
-  Growth growth(rows_, options_);
+  Growth growth(*rows_, options_);
   std::vector<PlacedTerms> terms;
   std::vector<RowId> counted;
   double bound = 0;
@@ -195,14 +204,14 @@ absl::Status LocalStore::Apply(absl::Span<const Gradient> step,
   for (const Gradient& gradient : step) {
     if (!gradient.counted) {
       terms.push_back({gradient.vectors.data(), gradient.key_terms,
-                       rows_.Find(gradient.keys.keys(), threads)});
+                       rows_->Find(gradient.keys.keys(), threads)});
     }
     terms.push_back({gradient.vectors.data(), gradient.ref_terms,
-                     FindRefs(rows_, gradient.refs, threads)});
+                     FindRefs(*rows_, gradient.refs, threads)});
   }
   growth.InitializeValues(threads);
 
-  const Update update(rows_, options_.optimizer, terms, threads);
+  const Update update(*rows_, options_.optimizer, terms, threads);
   const std::optional<Magnitudes> magnitudes =
       update.Forecast(magnitudes_, bound);
   if (!magnitudes) {
@@ -216,10 +225,10 @@ absl::Status LocalStore::Apply(absl::Span<const Gradient> step,
   growth.Keep();
   magnitudes_ = *magnitudes;
   ++step_;
-  for (RowId row : counted) rows_.set_count(row, rows_.count(row) + 1);
-  trees_.Update(rows_, counted);
+  for (RowId row : counted) rows_->set_count(row, rows_->count(row) + 1);
+  trees_.Update(*rows_, counted);
   for (const PlacedTerms& part : terms)
-    coded_.MarkStale(rows_, part.rows.span());
+    coded_.MarkStale(*rows_, part.rows.span());
   return absl::OkStatus();
 }
 
@@ -231,10 +240,13 @@ Draw LocalStore::NextDraw(const DrawRequest& request,
   const bool by_count =
       sampler.distribution == Sampler::Distribution::kFrequency;
   const Distribution distribution(
-      sampler.distribution, rows_.size(),
-      by_count ? trees_.Get(rows_, sampler.power) : nullptr);
-  const Random random =
-      RandomStream(options_.seed, Stream::kTraining).Fork(draws_++);
+      sampler.distribution, rows_->size(),
+      by_count ? trees_.Get(*rows_, sampler.power) : nullptr);
+  const Random random = request.inference
+                            ? RandomStream(options_.seed, Stream::kInference)
+                                  .Fork(inference_draws_++)
+                            : RandomStream(options_.seed, Stream::kTraining)
+                                  .Fork(training_draws_++);
   return DrawNegatives(request, distribution, positives, positive_rows, random,
                        threads);
 }
@@ -244,24 +256,24 @@ absl::StatusOr<Sample> LocalStore::DrawSample(const DrawRequest& request,
                                               bool with_keys,
                                               const Threads& threads) {
   absl::ReaderMutexLock lock(mutex_);
-  const Buffer<RowId> positive_rows = rows_.Find(positives.keys, threads);
+  const Buffer<RowId> positive_rows = rows_->Find(positives.keys, threads);
   Draw draw = NextDraw(request, positives, positive_rows.span(), threads);
 
   // The rows to read, and in place of the draw's rows their numbers.
   std::vector<RowId> needed(positive_rows.begin(), positive_rows.end());
   RowMap places;
-  places.Reset(std::min<size_t>(draw.rows.size(), rows_.size()));
+  places.Reset(std::min<size_t>(draw.rows.size(), rows_->size()));
   static_assert(kNoRow == Sample::kVoid && RowMap::kAbsent == Sample::kVoid);
   for (RowId& row : draw.rows) {
     if (row == kNoRow) continue;
     if (places.Insert(row)) {
-      rows_.PrefetchRecord(row);
+      rows_->PrefetchRecord(row);
       needed.push_back(row);
     }
     row = places.Find(row);
   }
   Sample sample;
-  sample.table_size = rows_.size();
+  sample.table_size = rows_->size();
   sample.width = draw.width;
   sample.slots = std::move(draw.rows);
   sample.log_counts = std::move(draw.log_counts);
@@ -273,8 +285,8 @@ absl::StatusOr<Sample> LocalStore::DrawSample(const DrawRequest& request,
 
   std::vector<Key> keys = positives.keys;
   for (size_t i = positive_rows.size(); i < needed.size(); ++i) {
-    sample.negatives.push_back(rows_.ref(needed[i]));
-    keys.push_back(rows_.key(needed[i]));
+    sample.negatives.push_back(rows_->ref(needed[i]));
+    keys.push_back(rows_->key(needed[i]));
   }
   if (with_keys)
     sample.keys = OwnedKeys(Keys(keys).subspan(positive_rows.size()));
@@ -282,7 +294,7 @@ absl::StatusOr<Sample> LocalStore::DrawSample(const DrawRequest& request,
   sample.values = Buffer<float>(needed.size() * dim_);
   threads.For(needed.size(), Grain(dim_), [&](size_t begin, size_t end) {
     Read(Keys(keys).subspan(begin, end - begin), &needed[begin],
-         Unknown::kInitialValue, &sample.values[begin * dim_]);
+         UnknownFor(request), &sample.values[begin * dim_]);
   });
   return sample;
 }
@@ -296,10 +308,10 @@ absl::Status LocalStore::PerExampleLoss(const DrawRequest& request,
   const Buffer<float> values(keys.size() * dim_);
   absl::ReaderMutexLock lock(mutex_);
   const Buffer<RowId> found =
-      FindAndRead(keys, Unknown::kInitialValue, values.data(), threads);
+      FindAndRead(keys, UnknownFor(request), values.data(), threads);
   carls::PerExampleLoss(
-      rows_, NextDraw(request, batch.positives, found.span(), threads),
-      values.data(), ExampleLoss(objective, request.num_samples, rows_.size()),
+      *rows_, NextDraw(request, batch.positives, found.span(), threads),
+      values.data(), ExampleLoss(objective, request.num_samples, rows_->size()),
       batch, parts, threads);
   return absl::OkStatus();
 }
@@ -312,7 +324,34 @@ absl::Status LocalStore::ExactLoss(Batch batch, absl::Span<float> losses,
   absl::ReaderMutexLock lock(mutex_);
   const Buffer<RowId> found =
       FindAndRead(keys, Unknown::kMean, values.data(), threads);
-  carls::ExactLoss(rows_, batch, found.span(), values.data(), losses, threads);
+  carls::ExactLoss(*rows_, batch, found.span(), values.data(), losses, threads);
+  return absl::OkStatus();
+}
+
+absl::Status LocalStore::Save(ByteSink sink, const Threads& threads) {
+  absl::MutexLock writer(writers_mutex_);
+  const Progress progress = {options_.seed, training_draws_, inference_draws_,
+                             step_, options_.optimizer.learning_rate};
+  return WriteTable(given_, progress, *rows_, sink, threads);
+}
+
+absl::Status LocalStore::Restore(const ByteSource& source, bool optimizer_state,
+                                 const Threads& threads) {
+  CARLS_ASSIGN_OR_RETURN(LoadedTable loaded,
+                         ReadTable(source, given_, optimizer_state, threads));
+  const Progress& progress = loaded.progress;
+  absl::MutexLock writer(writers_mutex_);
+  absl::MutexLock lock(mutex_);
+  rows_.swap(loaded.rows);  // The old rows are freed once the locks are.
+  magnitudes_ = loaded.magnitudes;
+  options_.seed = progress.seed;
+  training_draws_ = progress.training_draws;
+  inference_draws_ = progress.inference_draws;
+  step_ = optimizer_state ? progress.step : 0;
+  options_.optimizer.learning_rate =
+      optimizer_state ? progress.learning_rate : given_.optimizer.learning_rate;
+  trees_.Clear();
+  coded_.Clear();
   return absl::OkStatus();
 }
 
@@ -322,7 +361,8 @@ absl::Status LocalStore::Search(const SearchRequest& request, KeySink keys,
   CARLS_RETURN_IF_ERROR(
       FiniteMagnitude("inputs", request.queries, dim_).status());
   absl::ReaderMutexLock lock(mutex_);
-  return carls::Search(rows_, coded_, options_, request, keys, scores, threads);
+  return carls::Search(*rows_, coded_, options_, request, keys, scores,
+                       threads);
 }
 
 }  // namespace carls

@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <memory>
 
 #include "absl/base/thread_annotations.h"
 #include "absl/synchronization/mutex.h"
@@ -44,6 +45,9 @@ class LocalStore final : public Store {
                               const Threads& threads) override;
   absl::Status ExactLoss(Batch batch, absl::Span<float> losses,
                          const Threads& threads) override;
+  absl::Status Save(ByteSink sink, const Threads& threads) override;
+  absl::Status Restore(const ByteSource& source, bool optimizer_state,
+                       const Threads& threads) override;
   absl::Status Search(const SearchRequest& request, KeySink keys,
                       absl::Span<float> scores,
                       const Threads& threads) override;
@@ -60,17 +64,26 @@ class LocalStore final : public Store {
                 absl::Span<const RowId> positive_rows, const Threads& threads)
       ABSL_SHARED_LOCKS_REQUIRED(mutex_);
 
-  const TableOptions options_;
+  const TableOptions given_;
   const size_t dim_;
-  std::atomic<uint64_t> draws_ = 0;
 
+  // A writer takes this first, and a save takes it alone. So a writer that
+  // waits for a save is not yet in line for `mutex_`, where readers would queue
+  // behind it.
+  absl::Mutex writers_mutex_ ABSL_ACQUIRED_BEFORE(mutex_);
+  // What follows is written under both locks, and read under either.
   mutable absl::Mutex mutex_;
-  Rows rows_ ABSL_GUARDED_BY(mutex_);
-  int64_t step_ ABSL_GUARDED_BY(mutex_) = 0;
-  Magnitudes magnitudes_ ABSL_GUARDED_BY(mutex_);
+  // As given, but with the current seed and learning rate.
+  TableOptions options_;
+  std::unique_ptr<Rows> rows_;
+  int64_t step_ = 0;
+  Magnitudes magnitudes_;
   // Derived from the rows. Every writer tells them what it changed.
   FrequencyTrees trees_;
   CodedRows coded_;
+
+  std::atomic<uint64_t> training_draws_ = 0;
+  std::atomic<uint64_t> inference_draws_ = 0;
 };
 
 }  // namespace carls

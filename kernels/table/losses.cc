@@ -31,8 +31,8 @@ double Divisor(Reduction reduction, const Positives& positives) {
 
 void Reduce(absl::Span<const float> losses, const Positives& positives,
             Reduction reduction, LossOutputs outputs) {
-  std::fill(outputs.mask.begin(), outputs.mask.end(), 0.0f);
-  for (int32_t example : positives.unmasked) outputs.mask[example] = 1;
+  for (size_t i = 0; i < positives.examples(); ++i)
+    outputs.positive_counts[i] = positives.count(i);
   if (reduction != Reduction::kNone) {
     outputs.loss[0] = std::accumulate(losses.begin(), losses.end(), 0.0) /
                       Divisor(reduction, positives);

@@ -22,7 +22,8 @@ struct Examples {
 struct LossOutputs {
   // One value, or with Reduction::kNone one for each example.
   absl::Span<float> loss;
-  absl::Span<float> mask;
+  // How many distinct positives each example has.
+  absl::Span<float> positive_counts;
 };
 
 // Checks that the positives fit in the slots.

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "kernels/table/limits.h"
-
 namespace carls {
 
 // Packed keys are the number of lists, KeyLists::starts, each key's length, and
@@ -50,14 +48,8 @@ absl::StatusOr<KeyListViews> UnpackKeys(absl::Span<const char> packed,
   const absl::Span<const uint32_t> lengths(
       reinterpret_cast<const uint32_t*>(packed.data()), count);
   packed.remove_prefix(sizeof(uint32_t) * count);
-  views.keys.reserve(count);
-  for (size_t length : lengths) {
-    const bool possible = type == KeyType::kInt64 ? length == sizeof(int64_t)
-                                                  : length <= kMaxKeyBytes;
-    if (!possible || length > packed.size()) return ForeignMemoError();
-    views.keys.emplace_back(packed.data(), length);
-    packed.remove_prefix(length);
-  }
+  if (!SplitKeys({packed.data(), packed.size()}, lengths, type, views.keys))
+    return ForeignMemoError();
   return views;
 }
 

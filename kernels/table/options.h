@@ -22,6 +22,8 @@ struct TableOptions {
   Initializer initializer;
   Optimizer optimizer;
   uint64_t seed = 0;
+  // The serialized proto that all this came from, which a save keeps.
+  std::string config;
 };
 
 struct Sampler {

@@ -40,7 +40,11 @@ class Random {
 };
 
 // What a table's seed is used for. Saved tables depend on these numbers.
-enum class Stream : uint64_t { kInitialValues = 0, kTraining = 1 };
+enum class Stream : uint64_t {
+  kInitialValues = 0,
+  kTraining = 1,
+  kInference = 2
+};
 
 inline Random RandomStream(uint64_t seed, Stream stream) {
   return Random(seed).Fork(static_cast<uint64_t>(stream));

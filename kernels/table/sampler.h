@@ -45,6 +45,9 @@ struct DrawRequest {
   size_t num_samples;
   // Whether examples without positives get negatives of their own.
   bool fill_masked;
+  // Draws from a stream of its own, which leaves training as it would have
+  // been, and reads unknown positives as the initializer's mean.
+  bool inference = false;
 };
 
 // Lists of `width` negatives: one for the batch, or one an example.

@@ -21,6 +21,7 @@
 #include "kernels/table/objective.h"
 #include "kernels/table/options.h"
 #include "kernels/table/positives.h"
+#include "kernels/table/records.h"
 #include "kernels/table/sampler.h"
 #include "kernels/table/threads.h"
 
@@ -29,6 +30,7 @@ namespace carls {
 struct Stats {
   int64_t rows;
   int64_t step;
+  uint64_t seed;
 };
 
 // What a key without a row reads as.
@@ -124,6 +126,14 @@ class Store {
   // The softmax loss over all rows, of each unmasked example.
   virtual absl::Status ExactLoss(Batch batch, absl::Span<float> losses,
                                  const Threads& threads) = 0;
+
+  // Writes the state between two steps. Writers wait for it, and readers do
+  // not.
+  virtual absl::Status Save(ByteSink sink, const Threads& threads) = 0;
+  // Replaces the rows, the seed and the draws. The slots, step and learning
+  // rate are the saved ones with `optimizer_state`, else a new table's.
+  virtual absl::Status Restore(const ByteSource& source, bool optimizer_state,
+                               const Threads& threads) = 0;
 
   // Fills k places for each query, best first.
   virtual absl::Status Search(const SearchRequest& request, KeySink keys,

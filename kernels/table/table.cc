@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "kernels/simd/vectors.h"
 #include "kernels/table/status.h"
 
 namespace carls {
@@ -26,12 +27,21 @@ absl::StatusOr<Store*> Table::Current(const Threads& threads) {
   return store_.get();
 }
 
-absl::Status Table::Queue(Gradient gradient, int64_t run,
-                          const Threads& threads) {
+absl::StatusOr<bool> Table::Queue(Gradient gradient, float loss_scale,
+                                  int64_t run, const Threads& threads) {
+  const bool scaled = loss_scale > 1;
+  if (scaled)
+    simd::Scale(gradient.vectors.data(), 1 / loss_scale,
+                gradient.vectors.size(), gradient.vectors.data());
   gradient.Measure(threads);
   absl::MutexLock lock(queue_mutex_);
+  if (scaled && gradient.ticket < skipped_tickets_) return false;
   if (!std::isfinite(gradient.bound)) {
     waiting_.clear();
+    if (scaled) {
+      skipped_tickets_ = tickets_;
+      return false;
+    }
     failed_run_ = run;
     return absl::InvalidArgumentError(absl::StrCat(
         "The gradient of table \"", options_.name,
@@ -40,7 +50,7 @@ absl::Status Table::Queue(Gradient gradient, int64_t run,
         ". The whole step was discarded, and the table is as it was."));
   }
   if (run == 0 || run != failed_run_) waiting_.push_back(std::move(gradient));
-  return absl::OkStatus();
+  return true;
 }
 
 }  // namespace carls

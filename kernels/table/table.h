@@ -32,9 +32,12 @@ class Table {
   // For a forward pass to pass on to its Gradient.
   int64_t NextTicket() { return tickets_++; }
 
-  // A gradient that is not finite discards the waiting step, and any gradient
-  // that is still to come from the same `run` of a graph. Run 0 is no graph.
-  absl::Status Queue(Gradient gradient, int64_t run, const Threads& threads);
+  // A gradient that is not finite discards the waiting step, and what is still
+  // to come from the same backward pass. That is an error, unless the loss was
+  // scaled up: then overflow is routine, and the result is false. `run` tells
+  // the executions of graphs apart, and is 0 outside one.
+  absl::StatusOr<bool> Queue(Gradient gradient, float loss_scale, int64_t run,
+                             const Threads& threads);
 
  private:
   const TableOptions options_;
@@ -46,6 +49,8 @@ class Table {
   absl::Mutex queue_mutex_;
   std::vector<Gradient> waiting_ ABSL_GUARDED_BY(queue_mutex_);
   int64_t failed_run_ ABSL_GUARDED_BY(queue_mutex_) = 0;
+  // Scaled gradients with a lower ticket belong to a step that overflowed.
+  int64_t skipped_tickets_ ABSL_GUARDED_BY(queue_mutex_) = 0;
 };
 
 }  // namespace carls

@@ -20,6 +20,10 @@ struct Magnitudes {
   double slots = 0;
 };
 
+inline Magnitudes InitialMagnitudes(const TableOptions& options) {
+  return {options.initializer.Bound(), options.optimizer.initial_accumulator};
+}
+
 // Terms of one gradient, and the row of each. Those with kNoRow are dropped.
 struct PlacedTerms {
   const float* vectors;

@@ -1,0 +1,3 @@
+from carls_ops._cli import main
+
+raise SystemExit(main())

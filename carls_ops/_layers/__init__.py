@@ -1,0 +1,1 @@
+"""The Keras layers. `carls_ops.layers` exports them."""

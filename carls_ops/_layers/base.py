@@ -1,0 +1,62 @@
+"""What every layer over a table does."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from carls_ops import _checks
+from carls_ops._table import Table
+
+register = keras.saving.register_keras_serializable(package="carls_ops")
+
+
+class TableLayer(keras.layers.Layer):
+    """Holds a table, which other layers may hold too."""
+
+    def __init__(self, table: Table, **kwargs: Any) -> None:
+        if keras.backend.backend() != "tensorflow":
+            raise RuntimeError(
+                f"Keras's backend is {keras.backend.backend()!r}, but these layers need "
+                "'tensorflow'. Set KERAS_BACKEND=tensorflow."
+            )
+        # Under mixed precision too, scores and losses are computed in float32.
+        kwargs.setdefault("autocast", False)
+        super().__init__(**kwargs)
+        self.table = _checks.instance("table", table, Table)
+        self.supports_jit = False
+        self.supports_masking = True
+        # Keras's conversion would refuse arrays of strings. The table has its own.
+        self._convert_input_args = False
+        self._allow_non_tensor_positional_args = True
+
+    def build(self, input_shape: Any = None) -> None:
+        """The layer's weights do not depend on its inputs."""
+
+    def get_config(self) -> dict[str, Any]:
+        table = keras.saving.serialize_keras_object(self.table)
+        # Keras loads what has one id as one object. It would set the id too late for a table that
+        # is tied across nested models.
+        table["shared_object_id"] = id(self.table)
+        return {**super().get_config(), "table": table}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "TableLayer":
+        return cls(**{**config, "table": keras.saving.deserialize_keras_object(config["table"])})
+
+
+class TrainingLayer(TableLayer):
+    """A layer through which its table is trained."""
+
+    def __init__(self, table: Table, **kwargs: Any) -> None:
+        super().__init__(table, **kwargs)
+        # Keras freezes a layer by freezing its weights, so a tied table's own would not do.
+        self._own_anchor = self.add_weight(
+            (), "zeros", dtype="float32", autocast=False, name="anchor"
+        )
+
+    def _anchor(self, training: bool | None) -> tf.Tensor | None:
+        """Returns the zero that makes a tape record the table's op, if this call trains."""
+        if not self.trainable or (training is not None and not training):
+            return None
+        return self._own_anchor.value + self.table._anchor_value

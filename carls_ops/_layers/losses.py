@@ -1,0 +1,217 @@
+"""The layers that compute a loss."""
+
+import base64
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from carls_ops import _arguments, _checks
+from carls_ops._layers import recall
+from carls_ops._layers.base import TrainingLayer, register
+from carls_ops._native import kernels
+from carls_ops._table import Table
+from carls_ops.candidate_sampling.candidate_sampler_config_pb2 import CandidateSamplerConfig
+
+
+class _LossLayer(TrainingLayer):
+    def __init__(
+        self,
+        table: Table,
+        num_samples: int,
+        *,
+        sampler: CandidateSamplerConfig | None = None,
+        recall_at: Sequence[int] = (),
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(table, **kwargs)
+        self.num_samples = _checks.integer("num_samples", num_samples, 1, kernels.MAX_COUNT)
+        self._sampler = table._sampler_of(sampler)
+        self._given_sampler = sampler and base64.b64encode(sampler.SerializeToString()).decode()
+        if not isinstance(recall_at, Sequence):
+            raise _checks.wrong_type("recall_at", recall_at, "a list of integers")
+        cutoffs = [_checks.integer("One of recall_at", k, 1, kernels.MAX_COUNT) for k in recall_at]
+        self._recalls = [recall.Recall(k) for k in dict.fromkeys(cutoffs)]
+
+    @property
+    def recall_at(self) -> tuple[int, ...]:
+        return tuple(metric.k for metric in self._recalls)
+
+    def call(
+        self,
+        inputs: Any,
+        positive_keys: Any,
+        sample_weight: Any = None,
+        exclude: Any = None,
+        training: bool | None = None,
+        inputs_mask: tf.Tensor | None = None,
+    ) -> tf.Tensor | tf.RaggedTensor:
+        if isinstance(inputs, tf.RaggedTensor):
+            flat = [_strip_rows(inputs, part) for part in (positive_keys, sample_weight, exclude)]
+            return inputs.with_values(self.call(inputs.values, *flat, training=training))
+        inputs = self.table._args.rows("inputs", inputs)
+        positives = self.table._args.key_matrix("positive_keys", positive_keys, inputs)
+        if inputs_mask is not None:
+            padding = tf.constant(self.table.padding_key, positives.dtype)
+            positives = tf.where(inputs_mask[..., None], positives, padding)
+        weights = _weights(sample_weight, inputs)
+
+        inference = training is not None and not training
+        losses, positive_counts, probe = self._losses_of(
+            positives, inputs, self._anchor(training), inference
+        )
+        positive_counts = tf.stop_gradient(positive_counts)
+        for metric in self._recalls:
+            metric.traced = inference
+        if inference and self._recalls:
+            recall.update(
+                self._recalls, self.table, inputs, positives, positive_counts, weights, exclude
+            )
+        losses *= tf.where(positive_counts > 0, weights, 0.0)
+        examples = tf.math.count_nonzero(positive_counts, dtype=tf.float32)
+        self.add_loss(tf.reduce_sum(losses) / tf.maximum(examples, 1.0) + probe)
+        return losses
+
+    def _losses_of(
+        self, positives: tf.Tensor, inputs: tf.Tensor, anchor: tf.Tensor | None, inference: bool
+    ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor | float]:
+        """Returns each example's loss and number of positives, and the op's probe."""
+        raise NotImplementedError
+
+    def _sample(
+        self,
+        objective: str,
+        positives: tf.Tensor,
+        inputs: tf.Tensor,
+        anchor: tf.Tensor | None,
+        **options: Any,
+    ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        result = self.table._sampled_loss(
+            *(objective, positives, inputs, self.num_samples, self._sampler, "none"),
+            anchor=0.0 if anchor is None else anchor,
+            train=anchor is not None,
+            **options,
+        )
+        return result.loss, result.positive_counts, result.probe
+
+    def compute_output_spec(self, inputs: Any, *args: Any, **kwargs: Any) -> keras.KerasTensor:
+        self.table._args.check_rows("inputs", tf.TensorShape(inputs.shape))
+        return keras.KerasTensor(
+            inputs.shape[:-1], "float32", ragged=getattr(inputs, "ragged", False)
+        )
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            **super().get_config(),
+            "num_samples": self.num_samples,
+            "sampler": self._given_sampler,
+            "recall_at": list(self.recall_at),
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        sampler = config["sampler"] and CandidateSamplerConfig.FromString(
+            base64.b64decode(config["sampler"])
+        )
+        return super().from_config({**config, "sampler": sampler})
+
+
+@register
+class SampledSoftmax(_LossLayer):
+    """`Table.sampled_softmax_loss` as a layer. With `training=False` the loss is the exact one.
+
+    Call it as `layer(inputs, positive_keys, sample_weight=None, exclude=None)`. It returns each
+    example's weight times its loss, and adds their mean over the unmasked examples to the model's
+    loss. Weights have the shape of `inputs` less its last axis.
+
+    >>> user = keras.Input([], dtype="string", name="user")
+    >>> item = keras.Input([], dtype="string", name="item")
+    >>> query = carls.layers.DynamicEmbedding(carls.Table(8, seed=0))(user)
+    >>> loss = carls.layers.SampledSoftmax(carls.Table(8, seed=1), 16, recall_at=[1])(query, item)
+    >>> model = keras.Model({"user": user, "item": item}, loss)
+    >>> model.compile()
+    >>> data = {"user": tf.constant(["ada", "bo"]), "item": tf.constant(["tea", "jam"])}
+    >>> _ = model.fit(data, epochs=10, verbose=0)
+    >>> model.evaluate(data, verbose=0, return_dict=True)["recall_at_1"]
+    1.0
+
+    Args:
+        table: The rows that are scored.
+        num_samples: Positives and negatives together.
+        sampler: From `carls.samplers`. By default the table's.
+        recall_at: For each `K`, a metric `recall_at_K`. It is updated with `training=False`, and
+            leaves the keys of `exclude` out of the ranking.
+    """
+
+    def _losses_of(
+        self, positives: tf.Tensor, inputs: tf.Tensor, anchor: tf.Tensor | None, inference: bool
+    ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor | float]:
+        if not inference:
+            return self._sample("softmax", positives, inputs, anchor)
+        exact = self.table._softmax_loss(positives, inputs, "none")
+        return exact.loss, exact.positive_counts, 0.0
+
+
+@register
+class SampledSigmoid(_LossLayer):
+    """`Table.sampled_sigmoid_loss` as a layer, called as `SampledSoftmax` is.
+
+    With `training=False` it still samples, from a stream that leaves training unaffected.
+
+    >>> layer = carls.layers.SampledSigmoid(carls.Table(2), 4, offset=0.0)
+    >>> losses = layer(tf.zeros([1, 2]), tf.constant([["tea", "jam"]]))
+    >>> round(float(losses[0]), 3)  # Two of four slots are filled, each with a loss of log 2.
+    0.347
+
+    Args:
+        offset: A number added to every logit. By default `-log(max(len(table), 1))`.
+        correct: `False` leaves out the correction for sampling and the default offset.
+    """
+
+    def __init__(
+        self,
+        table: Table,
+        num_samples: int,
+        *,
+        sampler: CandidateSamplerConfig | None = None,
+        recall_at: Sequence[int] = (),
+        offset: float | None = None,
+        correct: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(table, num_samples, sampler=sampler, recall_at=recall_at, **kwargs)
+        self.offset = None if offset is None else _checks.number("offset", offset)
+        self.correct = _checks.flag("correct", correct)
+
+    def _losses_of(
+        self, positives: tf.Tensor, inputs: tf.Tensor, anchor: tf.Tensor | None, inference: bool
+    ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor | float]:
+        options = {"offset": self.offset, "correct": self.correct, "inference": inference}
+        return self._sample("sigmoid", positives, inputs, anchor, **options)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "offset": self.offset, "correct": self.correct}
+
+
+def _weights(sample_weight: Any, inputs: tf.Tensor) -> tf.Tensor:
+    if sample_weight is None:
+        return tf.constant(1.0)
+    weights = _arguments.floats("sample_weight", sample_weight)
+    if not weights.shape.is_compatible_with(inputs.shape[:-1]):
+        raise ValueError(
+            f"sample_weight has shape {weights.shape}, but for inputs of shape {inputs.shape} it "
+            f"must have shape {inputs.shape[:-1]}."
+        )
+    return weights
+
+
+def _strip_rows(inputs: tf.RaggedTensor, argument: Any) -> Any:
+    """Returns the values of an argument that has the same ragged rows as `inputs`."""
+    if argument is None:
+        return None
+    _checks.instance("An argument beside ragged inputs", argument, tf.RaggedTensor)
+    message = "inputs and the other arguments must have rows of the same lengths."
+    splits = [tf.cast(tensor.row_splits, tf.int64) for tensor in (inputs, argument)]
+    tf.debugging.assert_equal(*splits, message=message)
+    return argument.values

@@ -1,0 +1,49 @@
+"""The recall metrics of the loss layers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from carls_ops._table import Table
+
+
+class Recall(keras.metrics.Mean):
+    """The weighted mean share of an example's positives among its best `k` keys.
+
+    It is computed at inference alone, and elsewhere reports nothing in place of a zero.
+    """
+
+    def __init__(self, k: int) -> None:
+        super().__init__(name=f"recall_at_{k}", dtype="float32")
+        self.k = k
+        # Whether the step that is being traced updates it.
+        self.traced = False
+
+    def result(self) -> Any:
+        measured = bool(self.count.value != 0) if tf.executing_eagerly() else self.traced
+        return super().result() if measured else {}
+
+
+def update(
+    metrics: Sequence[Recall],
+    table: Table,
+    inputs: tf.Tensor,
+    positives: tf.Tensor,
+    positive_counts: tf.Tensor,
+    weights: tf.Tensor,
+    exclude: Any,
+) -> None:
+    """Updates all metrics from one search. `positives` is `[..., P]`."""
+    unmasked = positive_counts > 0
+    # The inputs of a masked example may be anything.
+    queries = tf.where(unmasked[..., None], inputs, 0.0)
+    best = table.top_k(queries, max(metric.k for metric in metrics), exclude=exclude).keys
+    found = tf.reduce_any(best[..., None] == positives[..., None, :], -1)
+    hits = tf.cast(found & tf.not_equal(best, table.padding_key), tf.float32)
+    for metric in metrics:
+        shares = tf.reduce_sum(hits[..., : metric.k], -1) / tf.maximum(positive_counts, 1.0)
+        metric.update_state(
+            tf.reshape(shares, [-1]), tf.reshape(tf.where(unmasked, weights, 0.0), [-1])
+        )

@@ -1,0 +1,46 @@
+"""The layer that searches."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from carls_ops import _checks
+from carls_ops._layers.base import TableLayer, register
+from carls_ops._native import kernels
+from carls_ops._table import _SIMILARITIES, Table
+
+
+@register
+class TopK(TableLayer):
+    """Returns `(keys, scores)`, the table's best `k` for each query. See `Table.top_k`.
+
+    >>> table = carls.Table(2)
+    >>> table.assign(["east", "north"], [[1, 0], [0, 1]])
+    >>> keys, scores = carls.layers.TopK(table, 1)(tf.constant([[0.1, 0.9]]))
+    >>> keys.numpy().tolist()
+    [[b'north']]
+    """
+
+    def __init__(self, table: Table, k: int, *, similarity: str = "dot", **kwargs: Any) -> None:
+        super().__init__(table, **kwargs)
+        self.k = _checks.integer("k", k, 1, kernels.MAX_COUNT)
+        self.similarity = _checks.choice("similarity", similarity, _SIMILARITIES)
+
+    def call(self, inputs: Any, exclude: Any = None, allow: Any = None) -> tuple[tf.Tensor, ...]:
+        return tuple(
+            self.table.top_k(
+                inputs, self.k, similarity=self.similarity, exclude=exclude, allow=allow
+            )
+        )
+
+    def compute_mask(self, inputs: Any, previous_mask: Any = None) -> None:
+        return None
+
+    def compute_output_spec(self, inputs: Any, exclude: Any = None, allow: Any = None) -> Any:
+        self.table._args.check_rows("inputs", tf.TensorShape(inputs.shape))
+        shape = (*inputs.shape[:-1], self.k)
+        return keras.KerasTensor(shape, self.table.key_dtype), keras.KerasTensor(shape, "float32")
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "k": self.k, "similarity": self.similarity}

@@ -1,0 +1,197 @@
+"""A read-only copy of a table made of stock TensorFlow ops, which stands in for it in an export."""
+
+import contextlib
+import contextvars
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from carls_ops._arguments import Arguments
+from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
+
+# While an export is traced: its copies so far, by their tables' ids.
+_copies: "contextvars.ContextVar[dict[int, FrozenTable] | None]" = contextvars.ContextVar(
+    "copies", default=None
+)
+
+
+@contextlib.contextmanager
+def exporting(copies: "dict[int, FrozenTable] | None") -> Iterator[None]:
+    token = _copies.set(copies)
+    try:
+        yield
+    finally:
+        _copies.reset(token)
+
+
+def is_exporting() -> bool:
+    return _copies.get() is not None
+
+
+def refuse_while_exporting(table_name: str) -> None:
+    if is_exporting():
+        raise ValueError(
+            f'An export can only look up, search and test the keys of table "{table_name}". '
+            "Export the model that serves, without losses or changes to the table."
+        )
+
+
+def frozen(table: Any) -> "FrozenTable | None":
+    """Returns the copy to use in place of `table`, if an export is being traced."""
+    copies = _copies.get()
+    if copies is None:
+        return None
+    if id(table) not in copies:
+        with tf.init_scope(), exporting(None):
+            copies[id(table)] = FrozenTable(table._args, table.config, *table.to_tensors())
+    return copies[id(table)]
+
+
+class FrozenTable(tf.Module):
+    """Holds all data in variables and a mutable hash table: a graph's constants stop at 2 GB."""
+
+    def __init__(
+        self,
+        arguments: Arguments,
+        config: DynamicEmbeddingConfig,
+        keys: tf.Tensor,
+        values: tf.Tensor,
+    ) -> None:
+        super().__init__()
+        self._args = arguments
+        self._seed = config.seed
+        self._initializer = config.knowledge_bank_config.initializer
+        self._size = len(keys)
+        # tf.math.top_k puts the lower index first, which so is the smaller key.
+        order = np.argsort(keys.numpy())
+        keys = tf.gather(keys, order)
+        # One more place, for keys that have no row.
+        padding = tf.constant([arguments.padding_key], keys.dtype)
+        self._keys = tf.Variable(tf.concat([keys, padding], 0), trainable=False)
+        self._values = tf.Variable(tf.gather(values, order), trainable=False)
+        norms = [tf.norm(tf.cast(part, tf.float64), axis=1) for part in _blocks(self._values)]
+        self._norms = tf.Variable(tf.cast(tf.concat(norms, 0), tf.float32), trainable=False)
+        self._places = tf.lookup.experimental.MutableHashTable(keys.dtype, tf.int64, self._size)
+        self._places.insert(keys, tf.range(self._size, dtype=tf.int64))
+
+    def release(self) -> None:
+        """Frees the data, which traces that TensorFlow has cached would keep."""
+        self._places.remove(self._keys)
+        for variable in (self._keys, self._values, self._norms):
+            tf.raw_ops.DestroyResourceOp(resource=variable.handle)
+
+    def size(self) -> tf.Tensor:
+        return tf.constant(self._size, tf.int64)
+
+    def contains(self, keys: tf.Tensor) -> tf.Tensor:
+        return self._find(keys) < self._size
+
+    def lookup(self, keys: tf.Tensor, initial_values: bool) -> tf.Tensor:
+        unknown = self._initial_values(keys) if initial_values else self._mean()
+        rows = tf.where(tf.equal(keys, self._args.padding_key)[..., None], 0.0, unknown)
+        if self._size == 0:
+            return rows
+        places = self._find(keys)
+        stored = tf.gather(self._values, tf.minimum(places, self._size - 1))
+        return tf.where((places < self._size)[..., None], stored, rows)
+
+    def top_k(
+        self, inputs: tf.Tensor, k: Any, cosine: bool, exclude: Any, allow: tf.Tensor | None
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        queries = tf.reshape(inputs, [-1, self._args.dim])
+        queries = tf.debugging.check_numerics(queries, "inputs must be finite")
+        if cosine:
+            wide = tf.cast(queries, tf.float64)
+            queries = tf.cast(
+                tf.math.divide_no_nan(wide, tf.norm(wide, axis=1, keepdims=True)), tf.float32
+            )
+        scores = tf.matmul(queries, self._values, transpose_b=True)
+        if cosine:
+            scores = tf.clip_by_value(tf.math.divide_no_nan(scores, self._norms), -1.0, 1.0)
+        if allow is not None:
+            listed = tf.scatter_nd(
+                self._find(allow)[:, None], tf.ones_like(allow, tf.int32), [self._size + 1]
+            )
+            scores = tf.where(listed[:-1] > 0, scores, -math.inf)
+        if exclude is not None:
+            places = self._find(self._args.key_matrix("exclude", exclude, inputs))
+            places = tf.reshape(places, [tf.shape(queries)[0], tf.shape(places)[-1]])
+            known = tf.where(places < self._size)
+            pairs = tf.stack([known[:, 0], tf.gather_nd(places, known)], 1)
+            scores = tf.tensor_scatter_nd_update(
+                scores, pairs, tf.fill(tf.shape(pairs)[:1], -math.inf)
+            )
+
+        k = tf.cast(k, tf.int32)
+        tf.debugging.assert_positive(k, message="k must be at least 1")
+        scores, places = tf.math.top_k(scores, tf.minimum(k, self._size))
+        missing = [[0, 0], [0, tf.maximum(k - self._size, 0)]]
+        scores = tf.pad(scores, missing, constant_values=-math.inf)
+        keys = tf.gather(
+            self._keys, tf.where(scores > -math.inf, tf.pad(places, missing), self._size)
+        )
+        shape = tf.concat([tf.shape(inputs)[:-1], [k]], 0)
+        return tf.reshape(keys, shape), tf.reshape(scores, shape)
+
+    def _find(self, keys: tf.Tensor) -> tf.Tensor:
+        return tf.ensure_shape(self._places.lookup(keys), keys.shape)
+
+    def _mean(self) -> tf.Tensor:
+        uniform = self._initializer.random_uniform_initializer
+        # Of these terms, those of the other initializers are zero.
+        mean = uniform.low / 2 + uniform.high / 2 + self._initializer.random_normal_initializer.mean
+        return tf.constant(
+            list(self._initializer.default_embedding.value) or [mean] * self._args.dim
+        )
+
+    def _initial_values(self, keys: tf.Tensor) -> tf.Tensor:
+        """Follows Initializer::Fill, which docs/file-format.md defines."""
+        kind = self._initializer.WhichOneof("initializer")
+        if not kind.startswith("random"):
+            return self._mean()
+        dim = self._args.dim
+        # With a last axis of one, TensorFlow hashes each key's own bytes.
+        fingerprints = tf.bitcast(tf.fingerprint(tf.reshape(keys, [-1, 1])), tf.uint64)
+        states = _fork(_fork(_bits(self._seed), _bits(0)), fingerprints)
+        steps = tf.constant(np.arange(1, (dim + 3) // 2, dtype=np.uint64)) * _bits(_INCREMENT)
+        halves = tf.bitcast(_mix(states[:, None] + steps), tf.uint32)
+        uniform = (tf.cast(tf.bitwise.right_shift(halves, 9), tf.float32) + 0.5) * 2.0**-23
+        if kind == "random_uniform_initializer":
+            bounds = self._initializer.random_uniform_initializer
+            pairs = tf.cast(
+                tf.cast(uniform, tf.float64) * np.float64(bounds.high - bounds.low)
+                + np.float64(bounds.low),
+                tf.float32,
+            )
+        else:
+            normal = self._initializer.random_normal_initializer
+            radius = normal.stddev * tf.sqrt(-2 * tf.math.log(uniform[..., :1]))
+            angle = 2 * math.pi * uniform[..., 1:]
+            pairs = normal.mean + radius * tf.concat([tf.cos(angle), tf.sin(angle)], -1)
+        rows = tf.reshape(pairs, [-1, dim + dim % 2])[:, :dim]
+        return tf.reshape(rows, tf.concat([tf.shape(keys), [dim]], 0))
+
+
+def _blocks(values: tf.Variable) -> Iterator[tf.Tensor]:
+    rows = max(1, 2**22 // values.shape[1])
+    return (values[start : start + rows] for start in range(0, values.shape[0] + 1, rows))
+
+
+_INCREMENT = 0x9E3779B97F4A7C15
+
+
+def _bits(value: int) -> tf.Tensor:
+    return tf.constant(np.uint64(value % 2**64))
+
+
+def _mix(x: tf.Tensor) -> tf.Tensor:
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        x = tf.bitwise.bitwise_xor(x, tf.bitwise.right_shift(x, _bits(shift))) * _bits(factor)
+    return x
+
+
+def _fork(state: tf.Tensor, label: tf.Tensor) -> tf.Tensor:
+    return _mix(tf.bitwise.bitwise_xor(_mix(state + _bits(_INCREMENT)), label))

@@ -1,0 +1,249 @@
+"""Reads and writes the files of word2vec, and reads those of GloVe."""
+
+import codecs
+import collections
+import contextlib
+import gzip
+import io
+import itertools
+import os
+import re
+import warnings
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from carls_ops._native import kernels, ops
+
+Path = str | os.PathLike[str]
+# Where a vector is in its file, its key and its values.
+Vector = tuple[str, bytes, np.ndarray]
+
+_HEADER = re.compile(rb"\s*(\d{1,18})[ \t]+(\d{1,18})\s*")
+_NUMBER = re.compile(rb"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf(inity)?)", re.IGNORECASE)
+# The longest key, and the most values at a generous width.
+_LONGEST_LINE = kernels.MAX_KEY_BYTES + 64 * kernels.MAX_DIM
+_FLOATS_AT_ONCE = 2**20
+
+
+def write(path: Path, keys: np.ndarray, values: np.ndarray, binary: bool) -> None:
+    path = os.fspath(path)
+    words = [key if isinstance(key, bytes) else b"%d" % key for key in keys]
+    for word in words:
+        if word.split() != [word]:
+            raise ValueError(
+                f"The key {word[:80]!r} is empty or holds white space, which word2vec's format "
+                "cannot hold. Table.save can."
+            )
+    # Nine digits give back the same float32.
+    layout = b" ".join([b"%.9g"] * values.shape[1])
+    lines = (
+        b"%b %b\n" % (word, row.tobytes() if binary else layout % tuple(row.tolist()))
+        for word, row in zip(words, values, strict=True)
+    )
+    parts: Iterable[bytes] = itertools.chain(
+        [b"%d %d\n" % values.shape], map(b"".join, _batches(lines, values.shape[1]))
+    )
+    if path.endswith(".gz"):
+        parts = (gzip.compress(part, compresslevel=4, mtime=0) for part in parts)
+    ops.carls_write_file(os.fsencode(path), list(parts))
+
+
+class Reader(contextlib.AbstractContextManager["Reader"]):
+    """Finds out a file's layout and `dim`, and then streams its vectors into a table."""
+
+    dim: int
+
+    def __init__(self, path: Path) -> None:
+        self._path = os.fspath(path)
+        self._promised: int | None = None
+        self._stream = _open(self._path)
+        with self._naming_gzip_errors():
+            self._vectors = self._start()
+
+    def __exit__(self, *_: object) -> None:
+        self._stream.close()
+
+    def fill(self, table: Any) -> None:
+        """Of a key's vectors the first counts, as in gensim."""
+        total = 0
+        repeats = []
+        with self._naming_gzip_errors():
+            for batch in _batches(self._vectors, self.dim):
+                total += len(batch)
+                keys = [self._key(vector, table) for vector in batch]
+                fresh = {}
+                for key, stored, (where, _, values) in zip(
+                    keys, table.contains(keys).numpy(), batch, strict=True
+                ):
+                    if stored or key in fresh:
+                        repeats.append(f"{key!r} ({where})")
+                    else:
+                        fresh[key] = values
+                table.assign(list(fresh), np.reshape(list(fresh.values()), [-1, self.dim]))
+        if self._promised not in (None, total):
+            raise self._error(
+                "line 1", f"the header promises {self._promised} vectors, but the file has {total}"
+            )
+        if repeats:
+            message = (
+                f"{self._path}: ignored {len(repeats)} repeated keys, the first being {repeats[0]}."
+            )
+            warnings.warn(message, stacklevel=3)
+
+    def _key(self, vector: Vector, table: Any) -> bytes | int:
+        where, word, values = vector
+        key: bytes | int = word
+        if table.key_dtype == "int64":
+            if not re.fullmatch(rb"[-+]?\d{1,19}", word) or not -(2**63) <= int(word) < 2**63:
+                raise self._error(where, f"the key {word[:80]!r} is not an int64")
+            key = int(word)
+        if key == table.padding_key:
+            raise self._error(where, f"the key {key!r} is the table's padding key")
+        if len(word) > kernels.MAX_KEY_BYTES:
+            raise self._error(
+                where, f"the key has {len(word)} bytes, but may have {kernels.MAX_KEY_BYTES}"
+            )
+        if not np.isfinite(values).all():
+            raise self._error(where, f"{word[:80]!r} has a value that is not finite in float32")
+        return key
+
+    def _start(self) -> Iterator[Vector]:
+        start = self._stream.peek(_LONGEST_LINE).removeprefix(codecs.BOM_UTF8)
+        first, _, rest = start.partition(b"\n")
+        if (header := _HEADER.fullmatch(first)) and _is_binary(rest, int(header[2])):
+            self._take_header(header, "line 1")
+            self._stream.readline()
+            return self._binary_vectors()
+
+        lines = self._lines(wide=start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)))
+        early = list(itertools.islice(lines, 100))
+        if not early:
+            raise self._error("line 1", "the file is empty")
+        where, line = early[0]
+        if header := _HEADER.fullmatch(line):
+            self._take_header(header, where)
+            del early[0]
+        else:
+            # A key may end in a number, so one line cannot be trusted.
+            widths = collections.Counter(_trailing_numbers(line) for _, line in early)
+            most = max(widths.values())
+            self._take_dim(
+                min(width for width, times in widths.items() if times == most)
+                if most > 1
+                else _trailing_numbers(line),
+                where,
+            )
+        return itertools.starmap(self._parse_line, itertools.chain(early, lines))
+
+    def _take_header(self, header: re.Match[bytes], where: str) -> None:
+        self._promised = int(header[1])
+        self._take_dim(int(header[2]), where)
+
+    def _take_dim(self, dim: int, where: str) -> None:
+        if not 1 <= dim <= kernels.MAX_DIM:
+            raise self._error(
+                where,
+                f"vectors have {dim} values, but must have 1 to {kernels.MAX_DIM}, separated by blanks and with a decimal point",
+            )
+        self.dim = dim
+
+    def _lines(self, wide: bool) -> Iterator[tuple[str, bytes]]:
+        """Yields the lines that are not blank. Through Latin-1, every byte comes back as it was."""
+        text = io.TextIOWrapper(self._stream, "utf-16" if wide else "latin-1", newline=None)
+        for number in itertools.count(1):
+            line = text.readline(_LONGEST_LINE).encode("utf-8" if wide else "latin-1")
+            if not line:
+                return
+            if len(line) >= _LONGEST_LINE:
+                raise self._error(f"line {number}", f"it is longer than {_LONGEST_LINE} bytes")
+            if line := line.removeprefix(codecs.BOM_UTF8 * (number == 1)).strip():
+                yield f"line {number}", line
+
+    def _parse_line(self, where: str, line: bytes) -> Vector:
+        key, *fields = line.rsplit(None, self.dim)
+        if len(fields) < self.dim:
+            raise self._error(where, f"it has {len(fields)} values after the key, not {self.dim}")
+        # "route 66" is a key; a fraction there is more likely one value too many.
+        *first_words, last_word = key.split()
+        if first_words and _NUMBER.fullmatch(last_word) and not last_word.isdigit():
+            raise self._error(where, f"it has more than {self.dim} values after the key")
+        try:
+            with np.errstate(over="ignore"):
+                return where, key, np.array(fields, np.float32)
+        except ValueError:
+            bad = next(field for field in fields if not _NUMBER.fullmatch(field))
+            raise self._error(
+                where, f"{bad[:80]!r} is not a number, but stands among the last {self.dim} fields"
+            ) from None
+
+    def _binary_vectors(self) -> Iterator[Vector]:
+        size = 4 * self.dim
+        data, start = b"", 0
+        for number in itertools.count(1):
+            if len(data) - start < kernels.MAX_KEY_BYTES + size + 3:
+                data, start = data[start:] + self._stream.read(_LONGEST_LINE), 0
+            blank = data.find(b" ", start)
+            if blank < 0 and not data[start:].strip():
+                return
+            if blank < 0 or blank + size >= len(data):
+                raise self._error(
+                    f"vector {number}", "the file ends within it, or its key does not end"
+                )
+            # Some writers end a vector with a newline, and some do not.
+            key = data[start:blank].lstrip(b"\n")
+            yield f"vector {number}", key, np.frombuffer(data, "<f4", self.dim, blank + 1)
+            start = blank + 1 + size
+
+    def _error(self, where: str, cause: str) -> ValueError:
+        return ValueError(f"{self._path}, {where}: {cause}.")
+
+    @contextlib.contextmanager
+    def _naming_gzip_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (EOFError, gzip.BadGzipFile, zlib.error, UnicodeDecodeError) as error:
+            raise ValueError(f"{self._path} is damaged: {error}.") from error
+
+
+class _RawFile(io.RawIOBase):
+    """Gives a file of TensorFlow's the interface that Python's buffering needs."""
+
+    def __init__(self, path: str) -> None:
+        self._file = tf.io.gfile.GFile(path, "rb")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._file.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+
+def _open(path: str) -> io.BufferedReader:
+    stream = io.BufferedReader(_RawFile(path), _LONGEST_LINE)
+    if stream.peek(2).startswith(b"\x1f\x8b"):
+        return io.BufferedReader(gzip.GzipFile(fileobj=stream), _LONGEST_LINE)  # type: ignore[arg-type]
+    return stream
+
+
+def _is_binary(body: bytes, dim: int) -> bool:
+    """Tells from what follows the header. Keys may hold any bytes, so it looks at the values."""
+    lines = [line for line in body[: _LONGEST_LINE // 2].splitlines()[:3] if line.strip()]
+    if lines and all(_trailing_numbers(line) > 0 for line in lines[:2]):
+        return False
+    first_values = body.partition(b" ")[2][: 4 * dim]
+    return re.search(rb"[^\t\n\r -~]", first_values) is not None
+
+
+def _trailing_numbers(line: bytes) -> int:
+    return len(list(itertools.takewhile(_NUMBER.fullmatch, reversed(line.split()[1:]))))
+
+
+def _batches(items: Iterator[Any], dim: int) -> Iterator[list[Any]]:
+    size = max(1, _FLOATS_AT_ONCE // (dim + 64))
+    return iter(lambda: list(itertools.islice(items, size)), [])

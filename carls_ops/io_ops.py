@@ -1,0 +1,95 @@
+"""Saves and restores the tables that have names, as CARLS does."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from carls_ops import _arguments, _checks, context
+from carls_ops._native import ops
+from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
+
+__all__ = ["restore_knowledge_bank", "save_knowledge_bank"]
+
+_META_FILE = "embedding_store_meta_data.pbtxt"
+_DATA_FILE = "table.carls"
+
+
+def save_knowledge_bank(
+    output_directory: Any,
+    service_address: str = "",
+    timeout_ms: int = -1,
+    append_timestamp: bool = True,
+    var_names: Sequence[str] | None = None,
+) -> list[tf.Tensor]:
+    """Saves named tables, and returns for each, in the order of registration, a path of shape `[1]`.
+
+    The path is `<output_directory>/knowledge_bank_data_<n>_<n>_<n>/<name>/` and
+    `embedding_store_meta_data.pbtxt`. Beside that file, `table.carls` is what `Table.save` writes.
+
+    Args:
+        output_directory: Is created if need be.
+        service_address: Must be empty, which means this process.
+        timeout_ms: The deadline of calls to a server.
+        append_timestamp: `False` leaves out the numbered directory, and replaces an earlier save.
+        var_names: The tables to save. By default all.
+    """
+    configs = dict(context.get_all_collection())
+    if var_names is not None:
+        if isinstance(var_names, str):
+            raise _checks.wrong_type("var_names", var_names, "a list of names")
+        if unknown := [name for name in var_names if name not in configs]:
+            raise ValueError(
+                f"var_names holds {unknown}, but the names in use are {list(configs)}."
+            )
+        configs = {name: config for name, config in configs.items() if name in var_names}
+    root = _arguments.path("output_directory", output_directory)
+    tf.debugging.Assert(root != "", ["output_directory is '', but must name a directory."])
+    root = tf.strings.regex_replace(root, "/$", "")
+    if _checks.flag("append_timestamp", append_timestamp):
+        root += "/" + _new_directory_name()
+
+    paths = []
+    for name, config in configs.items():
+        directory = root + f"/{_escape(name)}/"
+        context.get_table(name, config, service_address, timeout_ms).save(directory + _DATA_FILE)
+        # Always the same text, so that replacing the data replaces the save in one move.
+        ops.carls_write_file(directory + _META_FILE, f'checkpoint_saved_path: "{_DATA_FILE}"\n')
+        paths.append(tf.reshape(directory + _META_FILE, [1]))
+    return paths
+
+
+def restore_knowledge_bank(
+    config: DynamicEmbeddingConfig,
+    var_name: str,
+    saved_path: Any,
+    service_address: str = "",
+    timeout_ms: int = -1,
+) -> None:
+    """Overwrites the table of this name from a path that `save_knowledge_bank` returned."""
+    if tf.is_tensor(saved_path) and saved_path.shape == [1]:
+        saved_path = saved_path[0]
+    table = context.get_table(var_name, config, service_address, timeout_ms)
+    table.restore(_data_path(_arguments.path("saved_path", saved_path)))
+
+
+def _data_path(path: tf.Tensor) -> tf.Tensor:
+    """Returns the data beside a meta file, and any other path as it is."""
+    return tf.strings.regex_replace(path, re.escape(_META_FILE) + "$", _DATA_FILE)
+
+
+def _new_directory_name() -> tf.Tensor:
+    """Made of ops, so that each call of a traced function gets its own."""
+    microseconds = tf.cast(tf.timestamp() * 1e6, tf.int64)
+    numbers = [
+        microseconds // 10**6,
+        microseconds % 10**6,
+        tf.random.uniform([], 0, 10**9, tf.int64),
+    ]
+    return tf.strings.join(["knowledge_bank_data", *map(tf.strings.as_string, numbers)], "_")
+
+
+def _escape(name: str) -> str:
+    """Returns one component of a path, which differs for different names."""
+    return re.sub(r"[%/\\\x00-\x1f]|^\.(?=\.?\Z)", lambda found: f"%{ord(found[0]):02X}", name)

@@ -1,0 +1,168 @@
+#include "kernels/ops/files.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <random>
+#include <utility>
+#include <vector>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_cat.h"
+#include "kernels/table/status.h"
+#include "tensorflow/core/platform/env.h"
+#include "tensorflow/core/platform/path.h"
+
+namespace carls {
+namespace {
+
+namespace tf = tensorflow;
+
+absl::Status CheckPath(const std::string& path) {
+  if (!path.empty() && path.find('\0') == std::string::npos)
+    return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(
+      "path is \"", absl::CHexEscape(path), "\", but must name a file."));
+}
+
+// The path for the system's own calls, or nothing in another file system.
+std::string LocalPath(absl::string_view uri) {
+  absl::string_view scheme, host, path;
+  tf::io::ParseURI(uri, &scheme, &host, &path);
+  return scheme.empty() || scheme == "file" ? std::string(path) : "";
+}
+
+// TensorFlow's own Sync leaves a local file in the system's cache.
+absl::Status SyncLocal(absl::string_view uri) {
+  const std::string path = LocalPath(uri);
+  if (path.empty()) return absl::OkStatus();
+  const int file = open(path.c_str(), O_RDONLY | O_CLOEXEC);
+  if (file < 0) return absl::ErrnoToStatus(errno, path);
+  const absl::Cleanup closer = [file] { close(file); };
+  // EINVAL: this file system has nothing to sync.
+  return fsync(file) == 0 || errno == EINVAL ? absl::OkStatus()
+                                             : absl::ErrnoToStatus(errno, path);
+}
+
+absl::Status WriteAndRename(const std::string& path,
+                            absl::FunctionRef<absl::Status(ByteSink)> write) {
+  tf::Env* env = tf::Env::Default();
+  std::string directory(tf::io::Dirname(path));
+  if (directory.empty()) directory = ".";
+  CARLS_RETURN_IF_ERROR(env->RecursivelyCreateDir(directory));
+  std::random_device random;
+  const std::string temporary = tf::io::JoinPath(
+      directory,
+      absl::StrCat("carls-", absl::Hex(random()), absl::Hex(random()), ".tmp"));
+  absl::Cleanup remover = [&] { env->DeleteFile(temporary).IgnoreError(); };
+  std::unique_ptr<tf::WritableFile> file;
+  CARLS_RETURN_IF_ERROR(env->NewWritableFile(temporary, &file));
+  // A file that its owner made private stays so.
+  if (struct stat old;
+      stat(LocalPath(path).c_str(), &old) == 0 && S_ISREG(old.st_mode)) {
+    chmod(LocalPath(temporary).c_str(), (old.st_mode & 0777) | S_IRUSR);
+  }
+  CARLS_RETURN_IF_ERROR(
+      write([&](absl::string_view bytes) { return file->Append(bytes); }));
+  CARLS_RETURN_IF_ERROR(file->Close());
+  CARLS_RETURN_IF_ERROR(SyncLocal(temporary));
+  CARLS_RETURN_IF_ERROR(env->RenameFile(temporary, path));
+  std::move(remover).Cancel();
+  return SyncLocal(directory);
+}
+
+class FileSource : public ByteSource {
+ public:
+  FileSource(std::string path, uint64_t size,
+             std::unique_ptr<tf::RandomAccessFile> file)
+      : path_(std::move(path)), size_(size), file_(std::move(file)) {}
+
+  std::string name() const override { return path_; }
+  uint64_t size() const override { return size_; }
+
+  absl::Status Read(uint64_t offset, absl::Span<char> out) const override {
+    if (out.empty()) return absl::OkStatus();
+    absl::string_view read;
+    const absl::Status status = file_->Read(offset, read, out);
+    if (!status.ok() && !absl::IsOutOfRange(status)) return status;
+    if (read.size() != out.size())
+      return Damaged("it was cut short while it was read");
+    if (read.data() != out.data())
+      std::copy(read.begin(), read.end(), out.begin());
+    return absl::OkStatus();
+  }
+
+ private:
+  const std::string path_;
+  const uint64_t size_;
+  const std::unique_ptr<tf::RandomAccessFile> file_;
+};
+
+class PartsSource : public ByteSource {
+ public:
+  PartsSource(absl::Span<const tf::tstring> parts, std::string name)
+      : parts_(parts), name_(std::move(name)) {
+    for (const tf::tstring& part : parts)
+      starts_.push_back(starts_.back() + part.size());
+  }
+
+  std::string name() const override { return name_; }
+  uint64_t size() const override { return starts_.back(); }
+
+  absl::Status Read(uint64_t offset, absl::Span<char> out) const override {
+    size_t part = std::upper_bound(starts_.begin(), starts_.end(), offset) -
+                  starts_.begin() - 1;
+    for (; !out.empty(); offset = starts_[++part]) {
+      const size_t count =
+          std::min<uint64_t>(out.size(), starts_[part + 1] - offset);
+      std::copy_n(parts_[part].data() + (offset - starts_[part]), count,
+                  out.begin());
+      out.remove_prefix(count);
+    }
+    return absl::OkStatus();
+  }
+
+ private:
+  const absl::Span<const tf::tstring> parts_;
+  const std::string name_;
+  std::vector<uint64_t> starts_ = {0};
+};
+
+}  // namespace
+
+absl::Status WriteAtomically(const std::string& path,
+                             absl::FunctionRef<absl::Status(ByteSink)> write) {
+  CARLS_RETURN_IF_ERROR(CheckPath(path));
+  const absl::Status status = WriteAndRename(path, write);
+  if (status.ok()) return status;
+  return absl::Status(status.code(), absl::StrCat("Could not write ", path,
+                                                  ": ", status.message()));
+}
+
+absl::StatusOr<std::unique_ptr<ByteSource>> OpenFile(const std::string& path) {
+  CARLS_RETURN_IF_ERROR(CheckPath(path));
+  tf::Env* env = tf::Env::Default();
+  // A save may replace the file between learning its size and opening it.
+  constexpr int kTries = 8;
+  std::unique_ptr<tf::RandomAccessFile> file;
+  uint64_t size = 0;
+  for (int i = 0; i < kTries; ++i) {
+    CARLS_RETURN_IF_ERROR(env->GetFileSize(path, &size));
+    CARLS_RETURN_IF_ERROR(env->NewRandomAccessFile(path, &file));
+    uint64_t after;
+    CARLS_RETURN_IF_ERROR(env->GetFileSize(path, &after));
+    if (after == size) break;
+  }
+  return std::make_unique<FileSource>(path, size, std::move(file));
+}
+
+std::unique_ptr<ByteSource> OpenParts(absl::Span<const tf::tstring> parts,
+                                      std::string name) {
+  return std::make_unique<PartsSource>(parts, std::move(name));
+}
+
+}  // namespace carls

@@ -1,0 +1,29 @@
+// Bytes in TensorFlow's file systems and in string tensors.
+#ifndef CARLS_KERNELS_OPS_FILES_H_
+#define CARLS_KERNELS_OPS_FILES_H_
+
+#include <memory>
+#include <string>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "absl/types/span.h"
+#include "kernels/table/records.h"
+#include "tensorflow/core/platform/tstring.h"
+
+namespace carls {
+
+// Replaces the file at `path` by what `write` produces, or else leaves it as it
+// was, even if the process or the machine dies. Creates missing directories.
+absl::Status WriteAtomically(const std::string& path,
+                             absl::FunctionRef<absl::Status(ByteSink)> write);
+
+absl::StatusOr<std::unique_ptr<ByteSource>> OpenFile(const std::string& path);
+
+// The concatenation of `parts`, which must outlive it.
+std::unique_ptr<ByteSource> OpenParts(
+    absl::Span<const tensorflow::tstring> parts, std::string name);
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_OPS_FILES_H_

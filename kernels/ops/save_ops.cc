@@ -1,0 +1,196 @@
+// Ops that save and restore a table. A `source` is a scalar path, or a vector
+// of the parts of a snapshot.
+
+#include <algorithm>
+#include <deque>
+
+#include "absl/strings/str_cat.h"
+#include "kernels/ops/files.h"
+#include "kernels/ops/table_op.h"
+#include "kernels/table/table_file.h"
+#include "tensorflow/core/framework/common_shape_fns.h"
+
+namespace carls {
+namespace {
+
+absl::StatusOr<std::unique_ptr<ByteSource>> OpenSource(const tf::Tensor& source,
+                                                       std::string parts_name) {
+  const auto strings = Values<tf::tstring>(source);
+  if (source.dims() == 0) return OpenFile(strings[0]);
+  return OpenParts(strings, std::move(parts_name));
+}
+
+REGISTER_OP("CarlsSave")
+    .Input("table: resource")
+    .Input("path: string")
+    .SetShapeFn(tf::shape_inference::NoOutputs);
+
+class SaveOp : public TableOp {
+  using TableOp::TableOp;
+
+  absl::Status Run(const Call& call) const override {
+    CARLS_ASSIGN_OR_RETURN(const tf::tstring path,
+                           call.ReadScalar<tf::tstring>(1, "path"));
+    CARLS_ASSIGN_OR_RETURN(Store * store, call.store());
+    return WriteAtomically(
+        path, [&](ByteSink sink) { return store->Save(sink, call.threads()); });
+  }
+};
+CARLS_REGISTER_KERNEL("CarlsSave", SaveOp);
+
+REGISTER_OP("CarlsSnapshot")
+    .Input("table: resource")
+    .Output("parts: string")
+    .SetShapeFn([](InferenceContext* c) {
+      c->set_output(0, c->Vector(c->UnknownDim()));
+      return absl::OkStatus();
+    });
+
+class SnapshotOp : public TableOp {
+  using TableOp::TableOp;
+
+  absl::Status Run(const Call& call) const override {
+    constexpr size_t kPartBytes = 32 << 20;
+    CARLS_ASSIGN_OR_RETURN(Store * store, call.store());
+    std::deque<tf::tstring> parts;
+    const auto append = [&](absl::string_view bytes) {
+      while (!bytes.empty()) {
+        if (parts.empty() || parts.back().size() == kPartBytes) {
+          // The size is not known ahead, so stop while there is a margin.
+          if (!parts.empty())
+            CARLS_RETURN_IF_ERROR(
+                CheckMemory(8 * kPartBytes, "Going on with a snapshot"));
+          // A tstring does not notice a failed allocation until it writes to
+          // it.
+          ::operator delete(::operator new(kPartBytes));
+          parts.emplace_back().reserve(kPartBytes);
+        }
+        const size_t count =
+            std::min(bytes.size(), kPartBytes - parts.back().size());
+        parts.back().append(bytes.data(), count);
+        bytes.remove_prefix(count);
+      }
+      return absl::OkStatus();
+    };
+    CARLS_RETURN_IF_ERROR(store->Save(append, call.threads()));
+    CARLS_ASSIGN_OR_RETURN(
+        const auto output,
+        call.Output<tf::tstring>(0, {}, {static_cast<int64_t>(parts.size())}));
+    // A copy of the last part drops the room that it has left.
+    output.back() = parts.back();
+    std::move(parts.begin(), parts.end() - 1, output.begin());
+    return absl::OkStatus();
+  }
+};
+CARLS_REGISTER_KERNEL("CarlsSnapshot", SnapshotOp);
+
+REGISTER_OP("CarlsRestore")
+    .Input("table: resource")
+    .Input("source: string")
+    .Attr("optimizer_state: bool")
+    .SetShapeFn(tf::shape_inference::NoOutputs);
+
+class RestoreOp : public TableOp {
+ public:
+  explicit RestoreOp(tf::OpKernelConstruction* context) : TableOp(context) {
+    OP_REQUIRES_OK(context,
+                   context->GetAttr("optimizer_state", &optimizer_state_));
+  }
+
+ private:
+  absl::Status Run(const Call& call) const override {
+    CARLS_ASSIGN_OR_RETURN(
+        const auto source,
+        OpenSource(call.input(1), absl::StrCat("What was saved for \"",
+                                               call.options().name, "\"")));
+    CARLS_ASSIGN_OR_RETURN(Store * store, call.store());
+    return store->Restore(*source, optimizer_state_, call.threads());
+  }
+
+  bool optimizer_state_;
+};
+CARLS_REGISTER_KERNEL("CarlsRestore", RestoreOp);
+
+// An op with no table, which reports a failure as TableOp does.
+class FileOp : public tf::OpKernel {
+ public:
+  explicit FileOp(tf::OpKernelConstruction* context) : OpKernel(context) {}
+
+  void Compute(tf::OpKernelContext* context) final {
+    RunGuarded(context, [&] { return Run(context); });
+  }
+
+ private:
+  virtual absl::Status Run(tf::OpKernelContext* context) const = 0;
+};
+
+REGISTER_OP("CarlsInspect")
+    .Input("source: string")
+    .Output("name: string")
+    .Output("config: string")
+    .Output("rows: int64")
+    .Output("bytes: int64")
+    .Output("step: int64")
+    .Output("seed: int64")
+    .Attr("verify: bool")
+    .SetIsStateful()
+    .SetShapeFn([](InferenceContext* c) {
+      for (int i = 0; i < c->num_outputs(); ++i) c->set_output(i, c->Scalar());
+      return absl::OkStatus();
+    });
+
+class InspectOp : public FileOp {
+ public:
+  explicit InspectOp(tf::OpKernelConstruction* context) : FileOp(context) {
+    OP_REQUIRES_OK(context, context->GetAttr("verify", &verify_));
+  }
+
+ private:
+  absl::Status Run(tf::OpKernelContext* context) const override {
+    CARLS_ASSIGN_OR_RETURN(const auto source,
+                           OpenSource(context->input(0), "The snapshot"));
+    CARLS_ASSIGN_OR_RETURN(
+        const FileHeader header,
+        InspectTable(*source, verify_, IntraOpThreads(context)));
+    int output = 0;
+    for (const std::string& text : {header.name, header.config})
+      context->set_output(output++, tf::Tensor(tf::tstring(text)));
+    for (int64_t number : std::initializer_list<int64_t>{
+             header.rows, static_cast<int64_t>(source->size()),
+             header.progress.step,
+             static_cast<int64_t>(header.progress.seed)}) {
+      context->set_output(output++, tf::Tensor(number));
+    }
+    return absl::OkStatus();
+  }
+
+  bool verify_;
+};
+CARLS_REGISTER_KERNEL("CarlsInspect", InspectOp);
+
+// As WriteFile, but a reader or a crash sees the old contents or the new.
+REGISTER_OP("CarlsWriteFile")
+    .Input("path: string")
+    .Input("parts: string")
+    .SetIsStateful()
+    .SetShapeFn(tf::shape_inference::NoOutputs);
+
+class WriteFileOp : public FileOp {
+  using FileOp::FileOp;
+
+  absl::Status Run(tf::OpKernelContext* context) const override {
+    const auto path = Values<tf::tstring>(context->input(0));
+    if (path.size() != 1)
+      return absl::InvalidArgumentError(
+          absl::StrCat("path has ", path.size(), " strings, but must be one."));
+    return WriteAtomically(path[0], [&](ByteSink sink) {
+      for (const tf::tstring& part : Values<tf::tstring>(context->input(1)))
+        CARLS_RETURN_IF_ERROR(sink(part));
+      return absl::OkStatus();
+    });
+  }
+};
+CARLS_REGISTER_KERNEL("CarlsWriteFile", WriteFileOp);
+
+}  // namespace
+}  // namespace carls
