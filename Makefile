@@ -6,7 +6,7 @@ CPP = $(shell find kernels -name '*.cc' -o -name '*.h')
 export CXXFLAGS
 export TF_CPP_MIN_LOG_LEVEL ?= 1
 
-.PHONY: demo test benchmark lint format build clean
+.PHONY: demo test benchmark benchmark-learned lint format build clean
 
 demo: build
 	$(BIN)/python examples/next_token.py
@@ -16,6 +16,15 @@ test: build $(VENV)/test.installed
 
 benchmark: build $(VENV)/benchmark.installed
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# Downloads a model. ScaNN does not import beside TensorFlow, so it has its own environment.
+benchmark-learned: build $(VENV)/benchmark.installed $(VENV)-scann/ready
+	$(BIN)/python -m benchmarks learned --scann-python $(VENV)-scann/bin/python
+
+$(VENV)-scann/ready:
+	$(PYTHON) -m venv $(VENV)-scann
+	$(VENV)-scann/bin/python -m pip install --quiet scann==1.4.2
+	@touch $@
 
 lint: CXXFLAGS = -Werror
 lint: build $(VENV)/lint.installed

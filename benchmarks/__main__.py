@@ -1,50 +1,114 @@
-"""Runs the workloads beside their peers, checks the answers and prints the ratios."""
+"""Runs workloads beside their peers, checks the answers, and prints and saves the figures."""
 
 import argparse
+import json
 import os
 import platform
 import re
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import carls_ops as carls
-from benchmarks import harness, lookup, search, training
+from benchmarks import (
+    chart,
+    evaluation,
+    fit,
+    floors,
+    growth,
+    harness,
+    learned,
+    lookup,
+    saving,
+    search,
+    sweep,
+    training,
+)
+from carls_ops._native import kernels
 
 WORKLOADS = {
-    "step, 1,024 shared negatives": partial(training.race, shared=True, negatives=1024),
-    "step, 64 slots per example": partial(training.race, shared=False, negatives=63),
-    "top 100, 1 query": partial(search.race, queries=1),
-    "top 100, 16 queries": partial(search.race, queries=16),
-    "top 100, 256 queries": partial(search.race, queries=256),
-    "lookup of 65,536 keys": lookup.race,
+    "step, 1,024 shared negatives": (
+        partial(training.race, shared=True, negatives=1024),
+        floors.shared_step,
+    ),
+    "step, 64 slots per example": (
+        partial(training.race, shared=False, negatives=63),
+        floors.per_example_step,
+    ),
+    "top 100, 1 query": (partial(search.race, queries=1), partial(floors.search, 1)),
+    "top 100, 16 queries": (partial(search.race, queries=16), partial(floors.search, 16)),
+    "top 100, 256 queries": (partial(search.race, queries=256), partial(floors.search, 256)),
+    "lookup of 65,536 keys": (lookup.race, floors.lookup),
+}
+USES = {
+    "a step, then top 100 for 16 queries": search.race_in_turns,
+    "exact loss of 256 examples": partial(evaluation.race, recall=False),
+    "exact loss and recall@20 of 256 examples": partial(evaluation.race, recall=True),
+    "100 steps of Keras's fit": fit.race,
 }
 
 
-def cpu_name() -> str:
+def run_workloads(args: argparse.Namespace) -> dict[str, Any]:
+    races = {name: race for name, (race, _) in WORKLOADS.items()}
+    results = harness.run_all(races, args.only, args.seconds or 8)
+    machine = floors.measure()
+    for name, result in results.items():
+        result["floor_ms"] = 1000 * WORKLOADS[name][1](machine)
+    listed = ", ".join(f"{result['floor_ms']:.1f}" for result in results.values())
+    print(
+        f"floors at {machine.flops / 1e9:.0f} GFLOP/s and {machine.bandwidth / 1e9:.0f} GB/s: {listed} ms"
+    )
+    if results:
+        chart.draw(results, describe_machine(), args.output / "speed.svg")
+    return results
+
+
+SUITES = {
+    "workloads": run_workloads,
+    "saving": lambda args: saving.run(args.output),
+    "uses": lambda args: harness.run_all(USES, args.only, args.seconds or 5),
+    "growth": lambda args: growth.run(args.seconds or 1.5),
+    "sweep": lambda args: harness.run_all(sweep.cells(), args.only, args.seconds or 0.5),
+    "learned": lambda args: learned.run(args.scann_python, args.output),
+}
+
+
+def describe_machine() -> str:
     found = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    return found[1] if found else platform.machine()
+    build = carls.build_info()
+    return (
+        f"{found[1] if found else platform.machine()}, {len(os.sched_getaffinity(0))} cores, "
+        f"{build['instruction_set']}, TensorFlow {build['tensorflow']}"
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("only", nargs="?", default="", help="run the workloads whose name has this")
-    parser.add_argument("--seconds", type=float, default=8, help="least time for each workload")
-    args = parser.parse_args()
-
-    build = carls.build_info()
-    print(
-        f"{cpu_name()}, {len(os.sched_getaffinity(0))} cores, {build['instruction_set']}, "
-        f"TensorFlow {build['tensorflow']}\n"
+    parser.add_argument(
+        "suites", nargs="*", help=f"of {', '.join(SUITES)}; by default the first two"
     )
-    print(f"{'workload':32}{'ours, ms':>10}{'peer, ms':>10}{'ratio':>8}  fastest peer")
-    for name, make_race in WORKLOADS.items():
-        if args.only in name:
-            result = harness.run(make_race(), args.seconds)
-            print(
-                f"{name:32}{result.ours:10.2f}{result.peers[result.best_peer]:10.2f}"
-                f"{result.ratio:7.1f}x  {result.best_peer}",
-                flush=True,
-            )
+    parser.add_argument("--only", default="", help="run only the races whose name has this")
+    parser.add_argument("--seconds", type=float, help="the least time for each race")
+    parser.add_argument("--instruction-set", choices=kernels.supported_instruction_sets())
+    parser.add_argument("--output", type=Path, default=Path("build/benchmarks"))
+    parser.add_argument("--scann-python", type=Path, help="a Python with ScaNN, for `learned`")
+    args = parser.parse_args()
+    suites = args.suites or ["workloads", "saving"]
+    if unknown := set(suites) - set(SUITES):
+        parser.error(f"no such suite: {', '.join(unknown)}")
+    if "learned" in suites and args.scann_python is None:
+        parser.error("`learned` needs --scann-python. `make benchmark-learned` sets one up.")
+    if args.instruction_set:
+        kernels.use_instruction_set(args.instruction_set)
+
+    args.output.mkdir(parents=True, exist_ok=True)
+    print(describe_machine())
+    for suite in suites:
+        print(f"\n{suite}")
+        figures = {"machine": describe_machine(), "results": SUITES[suite](args)}
+        (args.output / f"{suite}.json").write_text(json.dumps(figures, indent=2))
+        search.release()
+    print(f"\nThe figures are in {args.output}.")
 
 
 if __name__ == "__main__":

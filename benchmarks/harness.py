@@ -1,9 +1,11 @@
 """Times contenders that take turns."""
 
 import dataclasses
+import gc
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -72,6 +74,32 @@ def _take_turn(call: Callable[[int], object], times: list[float]) -> None:
         times.append(time.perf_counter() - start)
         if time.perf_counter() > turn_end:
             return
+
+
+def report(name: str, result: Result) -> dict[str, Any]:
+    """Prints a line of results, and returns them for JSON."""
+    peer = result.best_peer
+    print(
+        f"{name:52}{result.ours:10.2f}{result.peers[peer]:10.2f}{result.ratio:7.1f}x  {peer}",
+        flush=True,
+    )
+    return {"ours_ms": result.ours, "peers_ms": dict(result.peers), "ratio": result.ratio}
+
+
+def run_all(races: Mapping[str, Callable[[], Race]], only: str, seconds: float) -> dict[str, Any]:
+    print(f"{'':52}{'ours, ms':>10}{'peer, ms':>10}{'ratio':>8}  fastest peer")
+    results = {}
+    for name, make_race in races.items():
+        if only in name:
+            results[name] = report(name, run(make_race(), seconds))
+            gc.collect()
+    return results
+
+
+def memory(field: str) -> int:
+    """Returns VmRSS or VmHWM, in bytes."""
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return 1024 * next(int(line.split()[1]) for line in lines if line.startswith(field))
 
 
 def keys_of(ids: np.ndarray, key_dtype: str = "string") -> tf.Tensor:

@@ -8,34 +8,89 @@ import numpy as np
 import tensorflow as tf
 
 import carls_ops as carls
-from benchmarks import harness
+from benchmarks import harness, training
 
 
 @functools.lru_cache(maxsize=1)
-def _contenders(rows: int, dim: int) -> tuple[carls.Table, tf.Variable, Any]:
+def _contenders(
+    rows: int, dim: int, cosine: bool, key_dtype: str
+) -> tuple[carls.Table, tf.Variable, Any]:
     values = harness.gaussian(np.random.default_rng(0), rows, dim)
+    table = harness.table_of(values, key_dtype)
+    if cosine:  # The peers get rows that are normalised ahead.
+        faiss.normalize_L2(values)
     index = faiss.IndexFlatIP(dim)
     index.add(values)
-    return harness.table_of(values), tf.Variable(values), index
+    return table, tf.Variable(values), index
 
 
-def race(*, queries: int, rows: int = 2**20, dim: int = 128, k: int = 100) -> harness.Race:
-    table, matrix, index = _contenders(rows, dim)
+def race(
+    *,
+    queries: int,
+    rows: int = 2**20,
+    dim: int = 128,
+    k: int = 100,
+    similarity: str = "dot",
+    excluded: int = 0,
+    key_dtype: str = "string",
+) -> harness.Race:
+    """Each query excludes its `excluded` best rows. For that the peers only search further."""
+    table, matrix, index = _contenders(rows, dim, similarity == "cosine", key_dtype)
     random = np.random.default_rng(1)
-    batches = [[harness.gaussian(random, queries, dim)] for _ in range(harness.BATCHES)]
-
-    ours = harness.on_batches(lambda inputs: table.top_k(inputs, k), batches)
+    inputs = [harness.gaussian(random, queries, dim) for _ in range(harness.BATCHES)]
+    for batch in inputs:
+        faiss.normalize_L2(batch)
     stock = harness.on_batches(
-        lambda inputs: tf.math.top_k(tf.matmul(inputs, matrix, transpose_b=True), k), batches
+        lambda batch: tf.math.top_k(tf.matmul(batch, matrix, transpose_b=True), k + excluded),
+        [[batch] for batch in inputs],
     )
 
     def flat_index(number: int) -> Any:
-        return index.search(batches[number % len(batches)][0], k)
+        return index.search(inputs[number % len(inputs)], k + excluded)
 
+    ours = harness.on_batches(
+        lambda batch, exclude=None: table.top_k(batch, k, similarity=similarity, exclude=exclude),
+        [
+            [batch, harness.keys_of(flat_index(number)[1][:, :excluded], key_dtype)]
+            if excluded
+            else [batch]
+            for number, batch in enumerate(inputs)
+        ],
+    )
     keys, scores = ours(0)
     # Near ties may swap, so compare the scores, and check that each key has its score.
-    for expected in (stock(0).values, flat_index(0)[0]):
-        np.testing.assert_allclose(scores, expected, rtol=1e-4, atol=1e-4)
-    found = tf.gather(matrix, harness.ids_of(keys))
-    np.testing.assert_allclose(scores, tf.linalg.matvec(found, batches[0][0]), rtol=1e-4, atol=1e-4)
+    own_scores = tf.linalg.matvec(tf.gather(matrix, harness.ids_of(keys)), inputs[0])
+    for expected in (stock(0).values[:, excluded:], flat_index(0)[0][:, excluded:], own_scores):
+        np.testing.assert_allclose(scores, expected, rtol=1e-4, atol=1e-5)
     return harness.Race(ours, {"matmul + top_k": stock, "Faiss IndexFlatIP": flat_index})
+
+
+def race_in_turns(rows: int = 2**20, dim: int = 128) -> harness.Race:
+    """A step on shared negatives, then a search of the rows as that step left them."""
+    random = np.random.default_rng(0)
+    values = harness.gaussian(random, rows, dim, deviation=0.05)
+    table, peer = harness.table_of(values), training.Peer(values)
+    ids = [training.zipf_ids(random, rows, 1024) for _ in range(harness.BATCHES)]
+    inputs = [harness.gaussian(random, 1024, dim) for _ in ids]
+    step = training.our_step(table, 1025, carls.samplers.log_uniform())
+
+    def our_turn(keys: tf.Tensor, batch: tf.Tensor) -> Any:
+        return step(keys, batch), table.top_k(batch[:16], 100)
+
+    def peer_turn(labels: tf.Tensor, batch: tf.Tensor) -> Any:
+        draw = tf.random.log_uniform_candidate_sampler(labels[:, None], 1, 1024, False, rows)
+        result = peer.step(True, labels, batch, draw)
+        return result, tf.math.top_k(tf.matmul(batch[:16], peer.rows, transpose_b=True), 100)
+
+    ours = harness.on_batches(our_turn, list(zip(map(harness.keys_of, ids), inputs, strict=True)))
+    ours(1)
+    scores = ours(0)[1].scores
+    fresh = tf.math.top_k(tf.matmul(inputs[0][:16], table.to_tensors()[1], transpose_b=True), 100)
+    np.testing.assert_allclose(scores, fresh.values, rtol=1e-4)
+    stock = harness.on_batches(peer_turn, list(zip(ids, inputs, strict=True)))
+    return harness.Race(ours, {"sampled_softmax_loss, matmul + top_k": stock})
+
+
+def release() -> None:
+    """Frees the table that races of one size share."""
+    _contenders.cache_clear()

@@ -12,8 +12,7 @@ from benchmarks import harness
 RATE = 0.1
 ACCUMULATOR = 0.1
 
-# From the positives' ids, draws a peer's negatives.
-Draw = Callable[[tf.Tensor], Any]
+
 
 
 class Peer:
@@ -35,9 +34,10 @@ class Peer:
             sampled_values=draw,
         )
 
-    def per_example_loss(self, ids: tf.Tensor, inputs: tf.Tensor, draw: tf.Tensor) -> tf.Tensor:
-        slots = tf.gather(self.rows, tf.concat([ids[:, None], draw], 1))
-        return -tf.nn.log_softmax(tf.linalg.matvec(slots, inputs))[:, 0]
+    def per_example_loss(self, ids: tf.Tensor, inputs: tf.Tensor, draw: Any) -> tf.Tensor:
+        negatives, log_counts = draw
+        logits = tf.linalg.matvec(tf.gather(self.rows, tf.concat([ids[:, None], negatives], 1)), inputs)
+        return -tf.nn.log_softmax(logits if log_counts is None else logits - log_counts)[:, 0]
 
     def step(self, shared: bool, ids: tf.Tensor, inputs: tf.Tensor, draw: Any) -> Any:
         with tf.GradientTape() as tape:
@@ -109,7 +109,8 @@ def race(
         if shared:
             draw = tf.random.log_uniform_candidate_sampler(ids[:, None], 1, negatives, unique, rows)
         else:
-            draw = tf.random.uniform([batch, negatives], 0, rows, tf.int64)
+            # Equal expected counts need no correction.
+            draw = tf.random.uniform([batch, negatives], 0, rows, tf.int64), None
         return peer.step(shared, ids, inputs, draw)
 
     name = "tf.nn.sampled_softmax_loss" if shared else "gather, matvec, log-softmax"
@@ -139,14 +140,11 @@ def _check(
             counts[:, :1],
             np.where(void, counts[0, 0], counts[:, 1:][filled]),
         )
-        touched = draw[0]
-    else:
-        draw = touched = tf.constant(drawn)
-        if np.ptp(counts, axis=1).max() > 1e-6 * counts.max():
-            return  # This peer knows no correction, so only equal counts can be compared.
+        else:
+        draw = tf.constant(drawn), slots.log_expected_counts
     expected = peer.step(shared, ids, inputs, draw)
     for ours, theirs in zip(result, expected, strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=1e-3, atol=1e-4 * np.abs(theirs).max())
-    touched = np.union1d(ids, touched)
+    touched = np.union1d(ids, draw[0])
     rows = table.lookup(harness.keys_of(touched, table.key_dtype))
     np.testing.assert_allclose(rows, tf.gather(peer.rows, touched), rtol=1e-4, atol=1e-6)

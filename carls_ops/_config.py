@@ -92,7 +92,7 @@ def _fill_keys(config: DynamicEmbeddingConfig) -> None:
 
 def _fill_bank(config: DynamicEmbeddingConfig) -> None:
     bank = config.knowledge_bank_config
-    if bank.extension.type_url and not bank.extension.Is(InProtoKnowledgeBankConfig.DESCRIPTOR):
+    if bank.extension.type_url and not bank.extension.Unpack(InProtoKnowledgeBankConfig()):
         raise ValueError(
             f"knowledge_bank_config.extension is a {bank.extension.TypeName()}, but must be unset "
             "or a carls.InProtoKnowledgeBankConfig."

@@ -1,5 +1,6 @@
 """Exports a model as a SavedModel of stock TensorFlow ops."""
 
+import functools
 import itertools
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -7,6 +8,7 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+from tensorflow.python.saved_model import save_context
 
 from carls_ops import _checks, _stock
 from carls_ops._resource import TableResource
@@ -27,9 +29,11 @@ def export(
 
     >>> table = carls.Table(2)
     >>> table.assign(["tea"], [[1, 2]])
-    >>> model = keras.Sequential([keras.Input([], dtype="string"), carls.layers.DynamicEmbedding(table)])
+    >>> keys = keras.Input([], dtype="string")
+    >>> model = keras.Model(keys, carls.layers.DynamicEmbedding(table)(keys))
     >>> carls.export(model, "served")
-    >>> tf.saved_model.load("served").serve(["tea", "unknown"]).numpy().tolist()
+    >>> served = tf.saved_model.load("served")
+    >>> served.serve(["tea", "unknown"]).numpy().tolist()
     [[1.0, 2.0], [0.0, 0.0]]
 
     Args:
@@ -121,25 +125,43 @@ def _trace(
 ) -> Any:
     """Returns a `tf.function` on the frozen tables, for the first signature that can be traced."""
 
-    def unchanged_device(op: tf.Operation) -> str:
-        return op.device
-
     def serve(*args: Any) -> Any:
-        # A device function is part of a tf.function's cache key. With a new one, inner functions
-        # are traced afresh, and later calls never meet these traces.
-        with _stock.exporting(copies), tf.compat.v1.get_default_graph().device(unchanged_device):
+        with _stock.exporting(copies):
             return function(*args)
 
     failure: Exception = ValueError("The model's inputs are not known. Pass input_signature.")
     for signature in signatures:
-        traced = tf.function(serve, input_signature=signature)
         try:
-            traced.get_concrete_function()
+            with _fresh_traces():
+                concrete = tf.function(serve, input_signature=signature).get_concrete_function()
         except (TypeError, ValueError) as error:
             failure = error
         else:
-            return traced
+            # A loaded concrete function would take only tensors; this one takes lists too.
+            return tf.function(functools.partial(_call, concrete), input_signature=signature)
     raise failure
+
+
+def _call(function: Callable[..., Any], *args: Any) -> Any:
+    return function(*args)
+
+
+class _OwnPolicy:
+    """Acts as the default variable policy, but equals no other."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(tf.saved_model.experimental.VariablePolicy.NONE, name)
+
+
+def _fresh_traces() -> Any:
+    """In this context inner functions are traced anew, and no later call meets those traces.
+
+    A save's variable policy is the one part of a tf.function's cache key that can be set from
+    outside without changing what is traced.
+    """
+    options = tf.saved_model.SaveOptions()
+    options.experimental_variable_policy = _OwnPolicy()
+    return save_context.save_context(options)
 
 
 def _check_stock(concrete: Any) -> None:

@@ -12,6 +12,7 @@ for _name in (
     "CarlsAddPositives",
     "CarlsAssign",
     "CarlsCounts",
+    "CarlsConfirm",
     "CarlsFlush",
     "CarlsRestore",
     "CarlsSave",

@@ -1,9 +1,9 @@
-"""The TensorFlow resource behind a table. What we use of TensorFlow's internals is here."""
+"""The TensorFlow resource behind a table. It leans on TensorFlow's internals."""
 
 import uuid
 import weakref
 from collections.abc import MutableMapping
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import tensorflow as tf
 
@@ -59,6 +59,17 @@ class TableResource(tf.saved_model.experimental.TrackableResource):
     def _restore_from_tensors(self, restored_tensors: dict[str, tf.Tensor]) -> tf.Operation | None:
         parts = tf.reshape(restored_tensors[_CHECKPOINT_KEY], [-1])  # A scalar would be a path.
         return ops.carls_restore(self.resource_handle, parts, optimizer_state=True)
+
+    def _copy_trackable_to_cpu(self, object_map: dict[Any, Any]) -> None:
+        """Gives an asynchronous checkpoint the state as it is now."""
+        object_map.setdefault(self, _State()).tensors = self._serialize_to_tensors()
+
+
+class _State(tf.__internal__.tracking.Trackable):
+    tensors: dict[str, tf.Tensor]
+
+    def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
+        return self.tensors
 
 
 def gradient_handles(op: tf.Operation) -> tuple[tf.Tensor, tf.Tensor]:

@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from carls_ops._arguments import Arguments
+from carls_ops._eager import outside_traces
 from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
 
 # While an export is traced: its copies so far, by their tables' ids.
@@ -19,7 +20,7 @@ _copies: "contextvars.ContextVar[dict[int, FrozenTable] | None]" = contextvars.C
 
 
 @contextlib.contextmanager
-def exporting(copies: "dict[int, FrozenTable] | None") -> Iterator[None]:
+def exporting(copies: "dict[int, FrozenTable]") -> Iterator[None]:
     token = _copies.set(copies)
     try:
         yield
@@ -45,8 +46,9 @@ def frozen(table: Any) -> "FrozenTable | None":
     if copies is None:
         return None
     if id(table) not in copies:
-        with tf.init_scope(), exporting(None):
-            copies[id(table)] = FrozenTable(table._args, table.config, *table.to_tensors())
+        copies[id(table)] = outside_traces(
+            lambda: FrozenTable(table._args, table.config, *table.to_tensors())
+        )
     return copies[id(table)]
 
 

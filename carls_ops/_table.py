@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 import tensorflow as tf
-from keras.src.saving.keras_saveable import KerasSaveable
 
-from carls_ops import _arguments, _checks, _config, _gradients, _stock, _vector_files  # noqa: F401 - registers them.
+from carls_ops import _arguments, _checks, _config, _gradients, _keras_saving, _stock, _vector_files  # noqa: F401 - registers them.
+from carls_ops._eager import outside_traces
 from carls_ops._native import ops
 from carls_ops._resource import TableResource
 from carls_ops.candidate_sampling.candidate_sampler_config_pb2 import CandidateSamplerConfig
@@ -49,9 +49,8 @@ class Snapshot(NamedTuple):
     parts: tf.Tensor
 
 
-# As a KerasSaveable, a table is saved wherever in a model it is an attribute, and only once.
 @keras.saving.register_keras_serializable(package="carls_ops")
-class Table(tf.Module, KerasSaveable):
+class Table(tf.Module, _keras_saving.Saveable):
     """Maps keys to trainable float32 rows, and grows as it is trained.
 
     Every `tape.gradient` trains the table with its own optimizer: all gradients of a backward pass
@@ -132,12 +131,14 @@ class Table(tf.Module, KerasSaveable):
             _config.key_dtype(self._config),
             _config.padding_key(self._config),
         )
-        with tf.init_scope():
-            # A tape records only what depends on a variable. This one stays zero.
-            self._anchor = keras.Variable(0.0, dtype="float32", autocast=False, name="anchor")
-            # tf.Module looks for TensorFlow's variables, not Keras's.
-            self._anchor_value = self._anchor.value
-            self._resource = TableResource(self._config, name)
+        outside_traces(self._create_state)
+
+    def _create_state(self) -> None:
+        self._resource = TableResource(self._config, self.name)
+        # A tape records only what depends on a variable. This one stays zero.
+        self._anchor = keras.Variable(0.0, dtype="float32", autocast=False, name="anchor")
+        # tf.Module looks for TensorFlow's variables, not Keras's.
+        self._anchor_value = self._anchor.value
 
     @property
     def name(self) -> str:
@@ -412,6 +413,7 @@ class Table(tf.Module, KerasSaveable):
 
     def get_config(self) -> dict[str, str]:
         """Returns the name and options for Keras, without the rows."""
+        _keras_saving.refuse_legacy_format(self.name)
         return {
             "name": self.name,
             "config": base64.b64encode(self._config.SerializeToString()).decode(),
@@ -425,22 +427,11 @@ class Table(tf.Module, KerasSaveable):
 
     def save_own_variables(self, store: Any) -> None:
         """Keras calls this to save the table."""
-        parts = self.snapshot().parts
-        for number in range(len(parts)):
-            store[str(number)] = np.frombuffer(parts[number].numpy(), np.uint8)
+        _keras_saving.write(self.snapshot().parts, store)
 
     def load_own_variables(self, store: Any) -> None:
         """Keras calls this to restore the table."""
-        if not store.keys():
-            raise ValueError(
-                f'The file has no rows for table "{self.name}" at its place in the model. Keras '
-                "matches by attribute names and by the order of layers: have these changed?"
-            )
-        parts = [[store[str(number)].tobytes()] for number in range(len(store.keys()))]
-        self.restore(Snapshot(tf.constant(parts)))
-
-    def _obj_type(self) -> str:
-        return "Layer"
+        _keras_saving.read(self._handle, self.name, store)
 
     def _lookup(
         self, keys: Any, initial_values: bool, anchor: tf.Tensor | None, count: bool = True

@@ -147,7 +147,8 @@ class Reader(contextlib.AbstractContextManager["Reader"]):
         if not 1 <= dim <= kernels.MAX_DIM:
             raise self._error(
                 where,
-                f"vectors have {dim} values, but must have 1 to {kernels.MAX_DIM}, separated by blanks and with a decimal point",
+                f"vectors have {dim} values, but must have 1 to {kernels.MAX_DIM}, "
+                "separated by blanks and with a decimal point",
             )
         self.dim = dim
 
@@ -224,10 +225,10 @@ class _RawFile(io.RawIOBase):
         return len(data)
 
 
-def _open(path: str) -> io.BufferedReader:
+def _open(path: str) -> Any:
     stream = io.BufferedReader(_RawFile(path), _LONGEST_LINE)
     if stream.peek(2).startswith(b"\x1f\x8b"):
-        return io.BufferedReader(gzip.GzipFile(fileobj=stream), _LONGEST_LINE)  # type: ignore[arg-type]
+        return io.BufferedReader(gzip.GzipFile(fileobj=stream), _LONGEST_LINE)
     return stream
 
 
@@ -237,7 +238,10 @@ def _is_binary(body: bytes, dim: int) -> bool:
     if lines and all(_trailing_numbers(line) > 0 for line in lines[:2]):
         return False
     first_values = body.partition(b" ")[2][: 4 * dim]
-    return re.search(rb"[^\t\n\r -~]", first_values) is not None
+    if re.search(rb"[^\t\n\r -~]", first_values):
+        return True
+    # Those bytes happened to be letters, or a text file's first line is bad.
+    return re.search(r"[\x00-\x08\ufffd]", body[:4096].decode(errors="replace")[:4000]) is not None
 
 
 def _trailing_numbers(line: bytes) -> int:

@@ -23,7 +23,7 @@ def save_knowledge_bank(
     append_timestamp: bool = True,
     var_names: Sequence[str] | None = None,
 ) -> list[tf.Tensor]:
-    """Saves named tables, and returns for each, in the order of registration, a path of shape `[1]`.
+    """Saves named tables, and returns a path of shape `[1]` for each, as they were registered.
 
     The path is `<output_directory>/knowledge_bank_data_<n>_<n>_<n>/<name>/` and
     `embedding_store_meta_data.pbtxt`. Beside that file, `table.carls` is what `Table.save` writes.

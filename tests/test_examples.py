@@ -46,6 +46,13 @@ def test_next_movie_reaches_its_target(loss, target):
     assert figure(output, "recall@20") >= target
 
 
+@needs_ratings
+def test_next_movie_keras_trains_reloads_and_serves():
+    output = run_python(ROOT / "examples/next_movie_keras.py", RATINGS).stdout
+    assert figure(output, "recall@20 after reloading") == figure(output, "recall@20") >= 0.275
+    assert len(re.findall(r"^  .+ \(\d{4}\)$", output, re.MULTILINE)) == 15
+
+
 @pytest.mark.parametrize(
     "data",
     [

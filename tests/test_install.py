@@ -20,7 +20,8 @@ def test_importing_initialises_no_device():
         carls.samplers.frequency(), carls.optimizers.adagrad(), carls.build_info()
         tf.config.threading.set_intra_op_parallelism_threads(3)
         cpu = tf.config.list_physical_devices("CPU")[0]
-        tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+        halves = [tf.config.LogicalDeviceConfiguration()] * 2
+        tf.config.set_logical_device_configuration(cpu, halves)
         assert len(carls.Table(2)) == 0
         """
     )

@@ -57,6 +57,18 @@ def test_a_lookup_adds_its_keys_and_trains_them(wrap):
     assert rows_of(context.get_table("words", config)) == {b"a": [-1, 0], b"b": [0, 1]}
 
 
+def test_a_name_may_be_first_used_when_a_function_is_traced_again():
+    @tf.function
+    def step(name):
+        with tf.GradientTape() as tape:
+            rows = de_ops.dynamic_embedding_lookup("a", make_config(), name)
+        tape.gradient(rows, tape.watched_variables())
+
+    for name in ("first", "second"):
+        step(name)
+        assert rows_of(context.get_table(name, make_config())) == {b"a": [0.5, 1.5]}
+
+
 def test_skip_gradient_update_adds_and_trains_nothing():
     table = filled("words", make_config())
     before = state_of(table)

@@ -140,6 +140,12 @@ def test_a_zero_vector_scores_zero(similarity):
     assert scores.numpy().tolist() == [[0, 0, 0], [1, 0, -1]]
 
 
+def test_a_zero_query_gets_the_smallest_keys_that_it_may_have():
+    table = table_of(gaussian(900, 2), np.random.default_rng(0).permutation(900), key_dtype="int64")
+    found = table.top_k(np.zeros((2, 2)), 3, exclude=[[0, 2], []], allow=np.arange(900)[::-2] - 1)
+    assert found.keys.numpy().tolist() == [[4, 6, 8], [0, 2, 4]]
+
+
 @pytest.mark.parametrize("rows", [0, 3])
 def test_short_results_end_in_padding(rows):
     keys, scores = table_of(np.ones((rows, 2))).top_k([1, 1], 5)
@@ -152,6 +158,7 @@ def test_short_results_end_in_padding(rows):
 @pytest.mark.parametrize("allow", [None, [], [5, 5, -1, 10**9, 7], list(range(0, 4000, 2)) * 2])
 def test_exclude_and_allow(similarity, count, allow):
     table, queries = numbered(gaussian(4000, 12)), gaussian(count, 12, seed=1)
+    queries[1::4] = 0
     best = table.top_k(queries, 300, similarity=similarity).keys.numpy().tolist()
     exclude = [[10**9, -1, 5] * q + own[: 37 * q : 2] for q, own in enumerate(best)]
     check(table, queries, 25, similarity, exclude, allow)

@@ -88,7 +88,8 @@ def test_results_are_the_same_bits_at_any_thread_count_whatever_is_read_between(
         for sampler in SAMPLERS.values():
             @tf.function
             def loss(keys):
-                query = table.lookup(keys[:, 0]) + table.lookup(keys[:, 1]) * table.lookup(keys[:, 2])
+                first, second, third = (table.lookup(keys[:, column]) for column in range(3))
+                query = first + second * third
                 logits = table.sampled_logits(keys[:, 0], query, 20, sampler=sampler).logits
                 return logits[:, 1] * 1e-4 + table.sampled_softmax_loss(
                     keys[:, 3:], query, 150, sampler=sampler, reduction="none")
@@ -97,7 +98,8 @@ def test_results_are_the_same_bits_at_any_thread_count_whatever_is_read_between(
                 keys = tf.constant(random.zipf(1.2, (700, 5)) % 150_000)
                 digest.update(train(table, lambda: loss(keys)).numpy())
                 if threads > 1:
-                    table.top_k(queries, 5), table.lookup(keys, False), table.softmax_loss(keys[:70], queries)
+                    table.top_k(queries, 5), table.lookup(keys, False)
+                    table.softmax_loss(keys[:70], queries)
         results = [*table.to_tensors(), *table.top_k(queries, 50), *table.top_k(queries[:2], 50)]
         for result in [*results, table.softmax_loss(keys[:70], queries, reduction="none")]:
             digest.update(result.numpy())

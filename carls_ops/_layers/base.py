@@ -6,6 +6,7 @@ import keras
 import tensorflow as tf
 
 from carls_ops import _checks
+from carls_ops._native import ops
 from carls_ops._table import Table
 
 register = keras.saving.register_keras_serializable(package="carls_ops")
@@ -45,6 +46,20 @@ class TableLayer(keras.layers.Layer):
         return cls(**{**config, "table": keras.saving.deserialize_keras_object(config["table"])})
 
 
+class _Confirmation(keras.constraints.Constraint):
+    """Tells the table that the optimizer took its step: only then does Keras apply a constraint."""
+
+    def __init__(self, table: Table) -> None:
+        self._table = table
+
+    def __call__(self, anchor: keras.Variable) -> tf.Tensor:
+        if not tf.executing_eagerly():
+            with tf.init_scope():  # So that the table waits for this from the first step on.
+                ops.carls_confirm(self._table._handle)
+        ops.carls_confirm(self._table._handle)
+        return tf.zeros_like(anchor)
+
+
 class TrainingLayer(TableLayer):
     """A layer through which its table is trained."""
 
@@ -52,7 +67,12 @@ class TrainingLayer(TableLayer):
         super().__init__(table, **kwargs)
         # Keras freezes a layer by freezing its weights, so a tied table's own would not do.
         self._own_anchor = self.add_weight(
-            (), "zeros", dtype="float32", autocast=False, name="anchor"
+            (),
+            "zeros",
+            dtype="float32",
+            autocast=False,
+            name="anchor",
+            constraint=_Confirmation(table),
         )
 
     def _anchor(self, training: bool | None) -> tf.Tensor | None:

@@ -48,8 +48,10 @@ class _LossLayer(TrainingLayer):
         inputs_mask: tf.Tensor | None = None,
     ) -> tf.Tensor | tf.RaggedTensor:
         if isinstance(inputs, tf.RaggedTensor):
-            flat = [_strip_rows(inputs, part) for part in (positive_keys, sample_weight, exclude)]
-            return inputs.with_values(self.call(inputs.values, *flat, training=training))
+            keys, weights, excluded = (
+                _strip_rows(inputs, part) for part in (positive_keys, sample_weight, exclude)
+            )
+            return inputs.with_values(self.call(inputs.values, keys, weights, excluded, training))
         inputs = self.table._args.rows("inputs", inputs)
         positives = self.table._args.key_matrix("positive_keys", positive_keys, inputs)
         if inputs_mask is not None:

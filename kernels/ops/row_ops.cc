@@ -62,7 +62,7 @@ class CreateOp : public tf::OpKernel {
 };
 CARLS_REGISTER_KERNEL("CarlsTable", CreateOp);
 
-// Like every op here, it first applies the waiting step.
+// Like every op that reads the table, it first applies the waiting step.
 REGISTER_OP("CarlsStats")
     .Input("table: resource")
     .Output("rows: int64")
@@ -98,6 +98,21 @@ class FlushOp : public TableOp {
   }
 };
 CARLS_REGISTER_KERNEL("CarlsFlush", FlushOp);
+
+// See Table::Confirm. Unlike the other ops, it applies no step.
+REGISTER_OP("CarlsConfirm")
+    .Input("table: resource")
+    .SetShapeFn(tf::shape_inference::NoOutputs);
+
+class ConfirmOp : public TableOp {
+  using TableOp::TableOp;
+
+  absl::Status Run(const Call& call) const override {
+    call.table().Confirm();
+    return absl::OkStatus();
+  }
+};
+CARLS_REGISTER_KERNEL("CarlsConfirm", ConfirmOp);
 
 // `anchor` is the table's scalar variable, which makes a tape record the op.
 // `table_id` is for the gradient function in Python. `probe` is a zero: added

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <limits>
+#include <numeric>
 #include <vector>
 
+#include "kernels/simd/vectors.h"
 #include "kernels/table/float_mode.h"
 #include "kernels/table/row_map.h"
 #include "kernels/table/scanner.h"
@@ -51,6 +53,16 @@ std::vector<RowId> DistinctRows(const Buffer<RowId>& found) {
   return rows;
 }
 
+// A query of zeros ties with every row, which no screen can help with. These are the rows that such a query may need: those with the `count` smallest keys.
+std::vector<RowId> SmallestKeys(const Ranking& ranking, std::vector<RowId> rows, size_t count) {
+  if (count >= rows.size()) return rows;
+  std::partial_sort(rows.begin(), rows.begin() + count, rows.end(), [&](RowId a, RowId b) {
+    return KeyLess(ranking.key_type, ranking.rows.key(a), ranking.rows.key(b));
+  });
+  rows.resize(count);
+  return rows;
+}
+
 void WriteResult(absl::Span<const Shortlist::Scored> best, const Rows& rows,
                  Key padding, size_t first_place, KeySink keys,
                  absl::Span<float> scores) {
@@ -83,19 +95,45 @@ absl::Status Search(const Rows& rows, CodedRows& coded,
   const size_t candidates = request.allow ? allowed.size() : rows.size();
   const Buffer<RowId> excluded = rows.Find(request.exclude.keys, threads);
   const Ranking ranking = {rows, options.key_type, request.k, request.cosine};
-  const Plan plan =
-      MakePlan(query_count, candidates, dim, request.k, threads.count());
+  const auto starts = request.exclude.starts;
+  const auto make_query = [&](size_t q) {
+    return Query(request.queries.subspan(q * dim, dim), request.cosine,
+                 std::vector<RowId>(excluded.data() + starts[q], excluded.data() + starts[q + 1]));
+  };
+  const auto write = [&](size_t q, Shortlist& best) {
+    WriteResult(best.Finish(), rows, options.padding_key, q * request.k, keys, scores.subspan(q * request.k, request.k));
+  };
 
-  threads.For(query_count, plan.block_queries, [&](size_t first, size_t last) {
-    std::vector<Query> queries;
-    for (size_t q = first; q < last; ++q) {
-      queries.emplace_back(
-          request.queries.subspan(q * dim, dim), request.cosine,
-          std::vector<RowId>(excluded.data() + request.exclude.starts[q],
-                             excluded.data() + request.exclude.starts[q + 1]));
+  std::vector<size_t> zeros, others;
+  size_t most_excluded = 0;
+  for (size_t q = 0; q < query_count; ++q) {
+    (simd::MaxAbs(&request.queries[q * dim], dim) == 0 ? zeros : others).push_back(q);
+    most_excluded = std::max<size_t>(most_excluded, starts[q + 1] - starts[q]);
+  }
+  if (!zeros.empty()) {
+    std::vector<RowId> all = allowed;
+    if (!request.allow) {
+      all.resize(candidates);
+      std::iota(all.begin(), all.end(), 0);
     }
-    std::vector<std::vector<Shortlist>> parts(
-        CeilDiv(candidates, plan.part_rows));
+    const auto smallest = SmallestKeys(ranking, std::move(all), request.k + most_excluded);
+    threads.For(zeros.size(), Grain(smallest.size() * dim), [&](size_t first, size_t last) {
+      for (size_t q : absl::MakeSpan(zeros).subspan(first, last - first)) {
+        const Query query = make_query(q);
+        Shortlist best(ranking, query);
+        for (RowId row : smallest) best.Offer(row);
+        best.ScoreOffered();
+        write(q, best);
+      }
+    });
+  }
+  if (others.empty()) return absl::OkStatus();
+
+  const Plan plan = MakePlan(others.size(), candidates, dim, request.k, threads.count());
+  threads.For(others.size(), plan.block_queries, [&](size_t first, size_t last) {
+    std::vector<Query> queries;
+    for (size_t i = first; i < last; ++i) queries.push_back(make_query(others[i]));
+    std::vector<std::vector<Shortlist>> parts(CeilDiv(candidates, plan.part_rows));
     threads.For(candidates, plan.part_rows, [&](size_t begin, size_t end) {
       Scanner scanner(ranking, queries);
       if (request.allow) {
@@ -105,11 +143,10 @@ absl::Status Search(const Rows& rows, CodedRows& coded,
       }
       parts[begin / plan.part_rows] = std::move(scanner).Finish();
     });
-    for (size_t q = first; q < last; ++q) {
-      Shortlist best(ranking, queries[q - first]);
-      for (const auto& part : parts) best.Merge(part[q - first]);
-      WriteResult(best.Finish(), rows, options.padding_key, q * request.k, keys,
-                  scores.subspan(q * request.k, request.k));
+    for (size_t i = 0; i < queries.size(); ++i) {
+      Shortlist best(ranking, queries[i]);
+      for (const auto& part : parts) best.Merge(part[i]);
+      write(others[first + i], best);
     }
   });
   return absl::OkStatus();

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <iterator>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -35,9 +36,16 @@ absl::StatusOr<bool> Table::Queue(Gradient gradient, float loss_scale,
                 gradient.vectors.size(), gradient.vectors.data());
   gradient.Measure(threads);
   absl::MutexLock lock(queue_mutex_);
+  if (gradient.ticket >= held_tickets_) {
+    // No Confirm came. Keras lowers the scale when it skips a step; at the same
+    // scale, the gradients are being accumulated.
+    if (loss_scale < held_scale_) held_.clear();
+    ReleaseHeld();
+  }
   if (scaled && gradient.ticket < skipped_tickets_) return false;
   if (!std::isfinite(gradient.bound)) {
     waiting_.clear();
+    held_.clear();
     if (scaled) {
       skipped_tickets_ = tickets_;
       return false;
@@ -49,8 +57,25 @@ absl::StatusOr<bool> Table::Queue(Gradient gradient, float loss_scale,
         std::isnan(gradient.bound) ? "NaN" : "infinity",
         ". The whole step was discarded, and the table is as it was."));
   }
-  if (run == 0 || run != failed_run_) waiting_.push_back(std::move(gradient));
+  if (scaled && confirming_) {
+    held_.push_back(std::move(gradient));
+    held_scale_ = loss_scale;
+    held_tickets_ = tickets_;
+  } else if (run == 0 || run != failed_run_) {
+    waiting_.push_back(std::move(gradient));
+  }
   return true;
+}
+
+void Table::Confirm() {
+  absl::MutexLock lock(queue_mutex_);
+  confirming_ = true;
+  ReleaseHeld();
+}
+
+void Table::ReleaseHeld() {
+  std::move(held_.begin(), held_.end(), std::back_inserter(waiting_));
+  held_.clear();
 }
 
 }  // namespace carls

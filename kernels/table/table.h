@@ -39,7 +39,14 @@ class Table {
   absl::StatusOr<bool> Queue(Gradient gradient, float loss_scale, int64_t run,
                              const Threads& threads);
 
+  // Says that the model's optimizer took its step. Keras skips that step if any
+  // scaled gradient overflows, the table's or not. So from the first such call
+  // on, scaled gradients join the waiting step only at the next one.
+  void Confirm();
+
  private:
+  void ReleaseHeld() ABSL_EXCLUSIVE_LOCKS_REQUIRED(queue_mutex_);
+
   const TableOptions options_;
   const std::unique_ptr<Store> store_;
   std::atomic<int64_t> tickets_ = 0;
@@ -51,6 +58,12 @@ class Table {
   int64_t failed_run_ ABSL_GUARDED_BY(queue_mutex_) = 0;
   // Scaled gradients with a lower ticket belong to a step that overflowed.
   int64_t skipped_tickets_ ABSL_GUARDED_BY(queue_mutex_) = 0;
+  bool confirming_ ABSL_GUARDED_BY(queue_mutex_) = false;
+  // Gradients that await Confirm, and the loss scale that they had.
+  std::vector<Gradient> held_ ABSL_GUARDED_BY(queue_mutex_);
+  float held_scale_ ABSL_GUARDED_BY(queue_mutex_) = 1;
+  // Tickets from this one on belong to a later backward pass than `held_`.
+  int64_t held_tickets_ ABSL_GUARDED_BY(queue_mutex_) = 0;
 };
 
 }  // namespace carls
