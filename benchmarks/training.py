@@ -13,8 +13,6 @@ RATE = 0.1
 ACCUMULATOR = 0.1
 
 
-
-
 class Peer:
     """A dense variable, updated by TensorFlow's fastest sparse Adagrad."""
 
@@ -36,7 +34,9 @@ class Peer:
 
     def per_example_loss(self, ids: tf.Tensor, inputs: tf.Tensor, draw: Any) -> tf.Tensor:
         negatives, log_counts = draw
-        logits = tf.linalg.matvec(tf.gather(self.rows, tf.concat([ids[:, None], negatives], 1)), inputs)
+        logits = tf.linalg.matvec(
+            tf.gather(self.rows, tf.concat([ids[:, None], negatives], 1)), inputs
+        )
         return -tf.nn.log_softmax(logits if log_counts is None else logits - log_counts)[:, 0]
 
     def step(self, shared: bool, ids: tf.Tensor, inputs: tf.Tensor, draw: Any) -> Any:
@@ -132,15 +132,17 @@ def _check(
     drawn = harness.ids_of(slots.keys[:, 1:])
     counts = np.exp(slots.log_expected_counts.numpy())
     if shared:
-        # A slot is void where it equals the example's positive.
-        filled = drawn.argmax(0), np.arange(drawn.shape[1])
-        void = drawn[filled] < 0
+        # The peer leaves out only one copy of a negative that equals the positive, so it gets
+        # each once, with the weight of all. A slot is void (-1) in the rows of that positive.
+        fullest = drawn.argmax(0), np.arange(drawn.shape[1])
+        distinct, first, copies = np.unique(drawn[fullest], return_index=True, return_counts=True)
+        weights = counts[:, 1:][fullest][first] / copies
         draw: Any = (
-            tf.constant(np.where(void, ids[0], drawn[filled])),
+            tf.constant(distinct[distinct >= 0]),
             counts[:, :1],
-            np.where(void, counts[0, 0], counts[:, 1:][filled]),
+            np.float32(weights[distinct >= 0]),
         )
-        else:
+    else:
         draw = tf.constant(drawn), slots.log_expected_counts
     expected = peer.step(shared, ids, inputs, draw)
     for ours, theirs in zip(result, expected, strict=True):

@@ -77,8 +77,8 @@ HWY_INLINE void MultiplyTile(const Strip& strip, size_t row, Last last) {
   const size_t depth_step = strip.left.depth_step;
   const float* left = strip.left.data + row * row_step;
   const float* const end = strip.panel + strip.depth * kWidth;
-  for (const float* panel = strip.panel; panel != end;
-       panel += kWidth, left += depth_step) {
+  _Pragma("GCC unroll 4") for (const float* panel = strip.panel; panel != end;
+                               panel += kWidth, left += depth_step) {
     Floats right[kVectors];
     CARLS_UNROLL for (size_t v = 0; v < kVectors; ++v) {
       right[v] = Whole{}.Load(panel + v * kLanes);

@@ -238,7 +238,8 @@ HWY_NOINLINE void MultiplySegment(
     ForSums<kQueries>([&](size_t q, size_t v) CARLS_INLINE_LAMBDA {
       sums[q][v].Start(offsets[q]);
     });
-    for (size_t g = 0; g < groups; ++g, line += 4 * kBlockRows) {
+    _Pragma("GCC unroll 4") for (size_t g = 0; g < groups;
+                                 ++g, line += 4 * kBlockRows) {
       __builtin_prefetch(
           reinterpret_cast<const void*>(prefetch += tile.prefetch_step), 0, 2);
       hn::Vec<RowTag> rows[kBlockVectors];

@@ -1,5 +1,9 @@
 #include "kernels/simd/vectors.h"
 
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
 #include "kernels/simd/prefetch.h"
 #include "kernels/simd/targets.h"
 
@@ -72,6 +76,56 @@ float MaxAbs(const float* values, size_t count) {
   return hwy::BitCastScalar<float>(hn::ReduceMax(kInt, most));
 }
 
+// Orders the bits of floats as the floats are ordered, and is its own inverse.
+HWY_INLINE int32_t Ordered(int32_t bits) {
+  return bits < 0 ? bits ^ 0x7fffffff : bits;
+}
+
+// Bisects, since counting has no branch to mispredict and selection has many.
+float RoughCutoff(const float* values, size_t count, size_t wanted) {
+  constexpr float kInfinity = std::numeric_limits<float>::infinity();
+  if (count < wanted) return -kInfinity;
+  Floats least = Splat(kInfinity);
+  Floats most = Splat(-kInfinity);
+  ForVectors(0, count, [&](size_t i, auto access) CARLS_INLINE_LAMBDA {
+    least = hn::Min(least, access.LoadOr(kInfinity, values + i));
+    most = hn::Max(most, access.LoadOr(-kInfinity, values + i));
+  });
+  const auto rank = [](float x) -> int64_t {
+    return Ordered(hwy::BitCastScalar<int32_t>(x));
+  };
+  const auto value = [](int64_t x) {
+    return hwy::BitCastScalar<float>(Ordered(x));
+  };
+  // Enough values reach `low`, and too few reach `high`.
+  int64_t low = rank(hn::ReduceMin(kFloat, least));
+  int64_t high = rank(hn::ReduceMax(kFloat, most)) + 1;
+  for (size_t reached = count, round = 0;
+       reached > wanted + wanted / 8 && high - low > 1; ++round) {
+    // Halving the values is best on most data, and halving their bits always
+    // ends.
+    const float mean = value(low) / 2 + value(high - 1) / 2;
+    const int64_t middle = round < 8 && std::isfinite(mean)
+                               ? std::clamp(rank(mean), low + 1, high - 1)
+                               : low + (high - low) / 2;
+    const Floats cutoff = Splat(value(middle));
+    Ints counts = hn::Zero(kInt);
+    ForVectors(0, count, [&](size_t i, auto access) CARLS_INLINE_LAMBDA {
+      const auto reaches =
+          hn::Ge(access.LoadOr(-kInfinity, values + i), cutoff);
+      counts =
+          hn::Sub(counts, hn::VecFromMask(kInt, hn::RebindMask(kInt, reaches)));
+    });
+    if (const size_t found = hn::ReduceSum(kInt, counts); found >= wanted) {
+      low = middle;
+      reached = found;
+    } else {
+      high = middle;
+    }
+  }
+  return value(low);
+}
+
 }  // namespace carls::simd::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
@@ -98,6 +152,11 @@ void Scale(const float* from, float factor, size_t count, float* to) {
 HWY_EXPORT(AddScaled);
 void AddScaled(const float* from, float factor, size_t count, float* to) {
   HWY_DYNAMIC_DISPATCH(AddScaled)(from, factor, count, to);
+}
+
+HWY_EXPORT(RoughCutoff);
+float RoughCutoff(const float* values, size_t count, size_t wanted) {
+  return HWY_DYNAMIC_DISPATCH(RoughCutoff)(values, count, wanted);
 }
 
 HWY_EXPORT(MaxAbs);

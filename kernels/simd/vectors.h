@@ -25,6 +25,10 @@ void AddScaled(const float* from, float factor, size_t count, float* to);
 // The largest absolute value: finite only if every value is.
 float MaxAbs(const float* values, size_t count);
 
+// A value that at least `wanted` of `values` reach, and but for ties at most an
+// eighth more. With fewer values, -infinity. None may be NaN.
+float RoughCutoff(const float* values, size_t count, size_t wanted);
+
 }  // namespace carls::simd
 
 #endif  // CARLS_KERNELS_SIMD_VECTORS_H_

@@ -36,7 +36,7 @@ Scanner::Scanner(const Ranking& ranking, absl::Span<const Query> queries)
 void Scanner::Offer(const simd::Hit& hit, RowId row) {
   // The threshold may have risen since the tile was screened.
   if (hit.bound < thresholds_[hit.query]) return;
-  shortlists_[hit.query].Offer(row);
+  shortlists_[hit.query].Offer(row, hit.bound);
   thresholds_[hit.query] = shortlists_[hit.query].threshold();
 }
 
@@ -49,13 +49,16 @@ void Scanner::ScanTable(const CodedRows& coded, size_t begin, size_t end) {
   constexpr size_t kTrialRows = 1024;
   constexpr size_t kFloatRows = 16 * kTrialRows;
   std::vector<RowId> listed;
+  size_t coded_rows = 0;
+  size_t scored = 0;
   for (size_t row = begin; row < end;) {
-    const size_t hits =
-        ScreenCoded(coded, row, std::min(end, row + kTrialRows));
-    const bool warm = row - begin >= 16 * ranking_.k;
+    scored -= RowsScored();
+    ScreenCoded(coded, row, std::min(end, row + kTrialRows));
+    scored += RowsScored();
+    coded_rows += kTrialRows;
     row += kTrialRows;
-    if (row < end && warm && queries_.size() >= kLeastQueriesToMultiply &&
-        hits > kTrialRows * queries_.size() / 4) {
+    if (row < end && queries_.size() >= kLeastQueriesToMultiply &&
+        scored > queries_.size() * (coded_rows / 4 + 8 * ranking_.k)) {
       listed.resize(std::min(kFloatRows, end - row));
       std::iota(listed.begin(), listed.end(), row);
       ScreenFloats(listed);
@@ -71,13 +74,19 @@ void Scanner::ScanList(absl::Span<const RowId> rows) {
   }
 }
 
-size_t Scanner::ScreenCoded(const CodedRows& coded, size_t begin, size_t end) {
+size_t Scanner::RowsScored() const {
+  size_t total = 0;
+  for (const Shortlist& shortlist : shortlists_)
+    total += shortlist.rows_scored();
+  return total;
+}
+
+void Scanner::ScreenCoded(const CodedRows& coded, size_t begin, size_t end) {
   const size_t dim = ranking_.rows.dim();
   const size_t tile_blocks =
       std::clamp<size_t>(kTileBytes / simd::BlockBytes(dim), 1,
                          simd::kMostScreenRows / kBlockRows);
   const size_t end_block = CeilDiv(end, kBlockRows);
-  size_t total = 0;
   for (size_t block = begin / kBlockRows, count; block < end_block;
        block += count) {
     count = std::min(
@@ -89,9 +98,7 @@ size_t Scanner::ScreenCoded(const CodedRows& coded, size_t begin, size_t end) {
       const size_t row = block * kBlockRows + hit.row;
       if (row < end) Offer(hit, row);
     }
-    total += hits;
   }
-  return total;
 }
 
 void Scanner::ScreenFloats(absl::Span<const RowId> rows) {
@@ -138,7 +145,7 @@ void Scanner::ScreenFloats(absl::Span<const RowId> rows) {
 }
 
 std::vector<Shortlist> Scanner::Finish() && {
-  for (Shortlist& shortlist : shortlists_) shortlist.ScoreOffered();
+  for (Shortlist& shortlist : shortlists_) shortlist.Settle();
   return std::move(shortlists_);
 }
 

@@ -28,8 +28,8 @@ class Scanner {
   std::vector<Shortlist> Finish() &&;
 
  private:
-  // Returns the number of hits.
-  size_t ScreenCoded(const CodedRows& coded, size_t begin, size_t end);
+  size_t RowsScored() const;
+  void ScreenCoded(const CodedRows& coded, size_t begin, size_t end);
   void ScreenFloats(absl::Span<const RowId> rows);
   simd::Screen screen() {
     return {queries_.size(), thresholds_.data(), hits_.data()};

@@ -53,12 +53,17 @@ std::vector<RowId> DistinctRows(const Buffer<RowId>& found) {
   return rows;
 }
 
-// A query of zeros ties with every row, which no screen can help with. These are the rows that such a query may need: those with the `count` smallest keys.
-std::vector<RowId> SmallestKeys(const Ranking& ranking, std::vector<RowId> rows, size_t count) {
+// A query of zeros ties with every row, which no screen can help with. These
+// are the rows that such a query may need: those with the `count` smallest
+// keys.
+std::vector<RowId> SmallestKeys(const Ranking& ranking, std::vector<RowId> rows,
+                                size_t count) {
   if (count >= rows.size()) return rows;
-  std::partial_sort(rows.begin(), rows.begin() + count, rows.end(), [&](RowId a, RowId b) {
-    return KeyLess(ranking.key_type, ranking.rows.key(a), ranking.rows.key(b));
-  });
+  std::partial_sort(rows.begin(), rows.begin() + count, rows.end(),
+                    [&](RowId a, RowId b) {
+                      return KeyLess(ranking.key_type, ranking.rows.key(a),
+                                     ranking.rows.key(b));
+                    });
   rows.resize(count);
   return rows;
 }
@@ -98,16 +103,19 @@ absl::Status Search(const Rows& rows, CodedRows& coded,
   const auto starts = request.exclude.starts;
   const auto make_query = [&](size_t q) {
     return Query(request.queries.subspan(q * dim, dim), request.cosine,
-                 std::vector<RowId>(excluded.data() + starts[q], excluded.data() + starts[q + 1]));
+                 std::vector<RowId>(excluded.data() + starts[q],
+                                    excluded.data() + starts[q + 1]));
   };
   const auto write = [&](size_t q, Shortlist& best) {
-    WriteResult(best.Finish(), rows, options.padding_key, q * request.k, keys, scores.subspan(q * request.k, request.k));
+    WriteResult(best.Finish(), rows, options.padding_key, q * request.k, keys,
+                scores.subspan(q * request.k, request.k));
   };
 
   std::vector<size_t> zeros, others;
   size_t most_excluded = 0;
   for (size_t q = 0; q < query_count; ++q) {
-    (simd::MaxAbs(&request.queries[q * dim], dim) == 0 ? zeros : others).push_back(q);
+    (simd::MaxAbs(&request.queries[q * dim], dim) == 0 ? zeros : others)
+        .push_back(q);
     most_excluded = std::max<size_t>(most_excluded, starts[q + 1] - starts[q]);
   }
   if (!zeros.empty()) {
@@ -116,39 +124,47 @@ absl::Status Search(const Rows& rows, CodedRows& coded,
       all.resize(candidates);
       std::iota(all.begin(), all.end(), 0);
     }
-    const auto smallest = SmallestKeys(ranking, std::move(all), request.k + most_excluded);
-    threads.For(zeros.size(), Grain(smallest.size() * dim), [&](size_t first, size_t last) {
-      for (size_t q : absl::MakeSpan(zeros).subspan(first, last - first)) {
-        const Query query = make_query(q);
-        Shortlist best(ranking, query);
-        for (RowId row : smallest) best.Offer(row);
-        best.ScoreOffered();
-        write(q, best);
-      }
-    });
+    const auto smallest =
+        SmallestKeys(ranking, std::move(all), request.k + most_excluded);
+    threads.For(
+        zeros.size(), Grain(smallest.size() * dim),
+        [&](size_t first, size_t last) {
+          for (size_t q : absl::MakeSpan(zeros).subspan(first, last - first)) {
+            const Query query = make_query(q);
+            Shortlist best(ranking, query);
+            for (RowId row : smallest) best.Offer(row);
+            best.Settle();
+            write(q, best);
+          }
+        });
   }
   if (others.empty()) return absl::OkStatus();
 
-  const Plan plan = MakePlan(others.size(), candidates, dim, request.k, threads.count());
-  threads.For(others.size(), plan.block_queries, [&](size_t first, size_t last) {
-    std::vector<Query> queries;
-    for (size_t i = first; i < last; ++i) queries.push_back(make_query(others[i]));
-    std::vector<std::vector<Shortlist>> parts(CeilDiv(candidates, plan.part_rows));
-    threads.For(candidates, plan.part_rows, [&](size_t begin, size_t end) {
-      Scanner scanner(ranking, queries);
-      if (request.allow) {
-        scanner.ScanList(absl::MakeSpan(allowed).subspan(begin, end - begin));
-      } else {
-        scanner.ScanTable(coded, begin, end);
-      }
-      parts[begin / plan.part_rows] = std::move(scanner).Finish();
-    });
-    for (size_t i = 0; i < queries.size(); ++i) {
-      Shortlist best(ranking, queries[i]);
-      for (const auto& part : parts) best.Merge(part[i]);
-      write(others[first + i], best);
-    }
-  });
+  const Plan plan =
+      MakePlan(others.size(), candidates, dim, request.k, threads.count());
+  threads.For(
+      others.size(), plan.block_queries, [&](size_t first, size_t last) {
+        std::vector<Query> queries;
+        for (size_t i = first; i < last; ++i)
+          queries.push_back(make_query(others[i]));
+        std::vector<std::vector<Shortlist>> parts(
+            CeilDiv(candidates, plan.part_rows));
+        threads.For(candidates, plan.part_rows, [&](size_t begin, size_t end) {
+          Scanner scanner(ranking, queries);
+          if (request.allow) {
+            scanner.ScanList(
+                absl::MakeSpan(allowed).subspan(begin, end - begin));
+          } else {
+            scanner.ScanTable(coded, begin, end);
+          }
+          parts[begin / plan.part_rows] = std::move(scanner).Finish();
+        });
+        for (size_t i = 0; i < queries.size(); ++i) {
+          Shortlist best(ranking, queries[i]);
+          for (const auto& part : parts) best.Merge(part[i]);
+          write(others[first + i], best);
+        }
+      });
   return absl::OkStatus();
 }
 

@@ -11,7 +11,9 @@
 namespace carls {
 namespace {
 
-constexpr size_t kLargestBatch = 64;
+size_t LeastPatience(size_t k) { return 6 * k + 64; }
+// Beyond this, the bounds are too loose for waiting to pay.
+size_t MostPatience(size_t k) { return 64 * k + 2048; }
 
 double WideDot(const float* a, const float* b, size_t dim) {
   double sum = 0;
@@ -35,9 +37,7 @@ Query::Query(absl::Span<const float> input, bool cosine,
 }
 
 Shortlist::Shortlist(const Ranking& ranking, const Query& query)
-    : ranking_(ranking),
-      query_(query),
-      batch_(std::clamp<size_t>(ranking.k / 2, 8, kLargestBatch)) {}
+    : ranking_(ranking), query_(query), patience_(LeastPatience(ranking.k)) {}
 
 bool Shortlist::Better(Scored a, Scored b) const {
   if (a.score != b.score) return a.score > b.score;
@@ -65,35 +65,85 @@ double Shortlist::Score(const float* row, float product) const {
                         : std::clamp<float>(wide_product() / wide_norm, -1, 1);
 }
 
-void Shortlist::ScoreOffered() {
-  const float* rows[kLargestBatch] = {};
-  float products[kLargestBatch];
-  size_t count = 0;
-  for (RowId row : offered_) {
-    if (std::binary_search(query_.excluded.begin(), query_.excluded.end(), row))
-      continue;
-    rows[count] = ranking_.rows.values(row);
-    offered_[count++] = row;
-  }
-  simd::Dots(query_.values.data(), rows, count, count, query_.values.size(),
-             products);
-  for (size_t i = 0; i < count; ++i) {
-    const Scored scored = {Score(rows[i], products[i]), offered_[i]};
-    if (worst_.row == kNoRow || Better(scored, worst_)) best_.push_back(scored);
-  }
-  offered_.clear();
-  // Cutting takes time in proportion to k, so wait for a share of k.
-  const size_t slack = worst_.row == kNoRow ? 0 : ranking_.k / 4 + 1;
-  if (best_.size() >= ranking_.k + slack) Cut();
+void Shortlist::Thin() {
+  ScoreFrom(simd::RoughCutoff(bounds_.data(), bounds_.size(), ranking_.k));
+  if (2 * offered_.size() > MostPatience(ranking_.k)) ScoreFrom(-kNoBound);
+  patience_ = std::max(LeastPatience(ranking_.k), 2 * offered_.size());
 }
 
+void Shortlist::Settle() {
+  Thin();
+  ScoreFrom(-kNoBound);
+}
+
+void Shortlist::ScoreFrom(float least) {
+  // These loops do not branch on a comparison, which would be mispredicted.
+  std::vector<RowId> chosen(offered_.size());
+  size_t count = 0;
+  for (size_t i = 0; i < offered_.size(); ++i) {
+    chosen[count] = offered_[i];
+    count += bounds_[i] >= least;
+  }
+  chosen.resize(count);
+  const auto& excluded = query_.excluded;
+  if (!excluded.empty()) {
+    chosen.erase(std::remove_if(chosen.begin(), chosen.end(),
+                                [&](RowId row) {
+                                  return std::binary_search(
+                                      excluded.begin(), excluded.end(), row);
+                                }),
+                 chosen.end());
+  }
+  std::vector<const float*> rows(chosen.size());
+  std::transform(chosen.begin(), chosen.end(), rows.begin(),
+                 [&](RowId row) { return ranking_.rows.values(row); });
+  rows_scored_ += rows.size();
+  best_.reserve(best_.size() + rows.size());
+  // In batches, so that a cosine finds its row still in cache.
+  constexpr size_t kBatch = 64;
+  float products[kBatch];
+  for (size_t begin = 0; begin < rows.size(); begin += kBatch) {
+    const size_t left = rows.size() - begin;
+    simd::Dots(query_.values.data(), &rows[begin], std::min(left, kBatch), left,
+               query_.values.size(), products);
+    for (size_t i = 0; i < std::min(left, kBatch); ++i) {
+      best_.push_back({Score(rows[begin + i], products[i]), chosen[begin + i]});
+    }
+  }
+  if (!rows.empty()) Cut();
+
+  count = 0;
+  for (size_t i = 0; i < offered_.size(); ++i) {
+    const float bound = bounds_[i];
+    offered_[count] = offered_[i];
+    bounds_[count] = bound;
+    count += (bound < least) & (bound >= threshold_);
+  }
+  offered_.resize(count);
+  bounds_.resize(count);
+}
+
+// Keeps the best k, and perhaps a few more.
 void Shortlist::Cut() {
-  const auto last = best_.begin() + (ranking_.k - 1);
-  std::nth_element(best_.begin(), last, best_.end(),
+  const size_t k = ranking_.k;
+  if (best_.size() < k) return;
+  std::vector<float> scores(best_.size());
+  std::transform(best_.begin(), best_.end(), scores.begin(),
+                 [](Scored scored) { return scored.score; });
+  threshold_ =
+      std::max(threshold_, simd::RoughCutoff(scores.data(), scores.size(), k));
+  size_t count = 0;
+  for (size_t i = 0; i < best_.size(); ++i) {
+    best_[count] = best_[i];
+    count += scores[i] >= threshold_;
+  }
+  best_.resize(count);
+  if (count <= k + k / 4) return;
+  // Ties, which only the keys can break.
+  std::nth_element(best_.begin(), best_.begin() + (k - 1), best_.end(),
                    [this](Scored a, Scored b) { return Better(a, b); });
-  worst_ = *last;
-  threshold_ = worst_.score;
-  best_.resize(ranking_.k);
+  threshold_ = best_[k - 1].score;
+  best_.resize(k);
 }
 
 void Shortlist::Merge(const Shortlist& other) {
@@ -101,11 +151,15 @@ void Shortlist::Merge(const Shortlist& other) {
 }
 
 absl::Span<const Shortlist::Scored> Shortlist::Finish() {
-  if (best_.size() > ranking_.k) Cut();
+  Cut();
+  const auto better = [this](Scored a, Scored b) { return Better(a, b); };
+  std::sort(best_.begin(), best_.end(), better);
+  best_.resize(std::min(best_.size(), ranking_.k));
   for (Scored& scored : best_)
     scored.score = static_cast<float>(scored.score * query_.unit);
-  std::sort(best_.begin(), best_.end(),
-            [this](Scored a, Scored b) { return Better(a, b); });
+  // At the ends of float32's range, that rounding makes new ties.
+  if (!std::is_sorted(best_.begin(), best_.end(), better))
+    std::sort(best_.begin(), best_.end(), better);
   return best_;
 }
 

@@ -33,25 +33,33 @@ struct Query {
 
 // The best rows for one query among those offered. The result does not depend
 // on their order, nor on which hopeless rows were left out.
+//
+// Scoring a row is a cache miss, so offers wait. Now and then the most
+// promising are scored, which raises the threshold and rules most of the others
+// out.
 class Shortlist {
  public:
   struct Scored {
     double score;
     RowId row;
   };
+  static constexpr float kNoBound = std::numeric_limits<float>::infinity();
 
   Shortlist(const Ranking& ranking, const Query& query);
 
   // No row that scores below this can make the list.
   float threshold() const { return threshold_; }
+  size_t rows_scored() const { return rows_scored_; }
 
-  void Offer(RowId row) {
+  // The row scores at most `bound`. NaN counts as kNoBound.
+  void Offer(RowId row, float bound = kNoBound) {
     offered_.push_back(row);
-    if (offered_.size() >= batch_) ScoreOffered();
+    bounds_.push_back(bound < kNoBound ? bound : kNoBound);
+    if (offered_.size() >= patience_) Thin();
   }
 
-  // Scores the rows that still wait. Call it before Merge and Finish.
-  void ScoreOffered();
+  // Decides on the rows that still wait. Call it before Merge and Finish.
+  void Settle();
   void Merge(const Shortlist& other);
 
   // At most k rows, best first, with the scores of the original input.
@@ -60,17 +68,20 @@ class Shortlist {
  private:
   bool Better(Scored a, Scored b) const;
   double Score(const float* row, float product) const;
+  void Thin();
+  // Scores the waiting rows whose bound is at least `least`, and then drops
+  // those that the new threshold rules out.
+  void ScoreFrom(float least);
   void Cut();
 
   const Ranking& ranking_;
   const Query& query_;
-  // Rows are scored in batches, so that their cache misses overlap.
-  const size_t batch_;
+  size_t patience_;
   std::vector<RowId> offered_;
+  std::vector<float> bounds_;
   std::vector<Scored> best_;
-  // The k-th best at the last cut, once there were k.
-  Scored worst_ = {0, kNoRow};
-  float threshold_ = -std::numeric_limits<float>::infinity();
+  float threshold_ = -kNoBound;
+  size_t rows_scored_ = 0;
 };
 
 }  // namespace carls
