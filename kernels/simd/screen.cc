@@ -222,33 +222,33 @@ HWY_NOINLINE void MultiplySegment(
     int32_t (*HWY_RESTRICT products)[kMostScreenRows]) {
   const size_t first = segment * kSegmentGroups;
   const size_t groups = std::min(kSegmentGroups, tile.groups - first);
-  // Side by side, so that one pointer serves all queries.
-  int32_t codes[kSegmentGroups][kQueries];
-  int32_t offsets[kQueries];
-  for (size_t q = 0; q < kQueries; ++q) {
-    for (size_t g = 0; g < groups; ++g)
-      codes[g][q] = queries[q].codes[first + g];
-    offsets[q] = queries[q].offsets[segment];
-  }
-  uintptr_t prefetch = tile.prefetch;
+  const int32_t* codes[kQueries];
+  for (size_t q = 0; q < kQueries; ++q) codes[q] = &queries[q].codes[first];
+  uintptr_t prefetch = (tile.prefetch + kCacheLine - 1) & ~(kCacheLine - 1);
   for (size_t b = 0; b < tile.block_count; ++b) {
     const uint8_t* line = tile.blocks + b * tile.block_bytes +
                           sizeof(BlockHeader) + first * 4 * kBlockRows;
     Sums sums[kQueries][kBlockVectors];
     ForSums<kQueries>([&](size_t q, size_t v) CARLS_INLINE_LAMBDA {
-      sums[q][v].Start(offsets[q]);
+      sums[q][v].Start(queries[q].offsets[segment]);
     });
-    _Pragma("GCC unroll 4") for (size_t g = 0; g < groups;
-                                 ++g, line += 4 * kBlockRows) {
-      __builtin_prefetch(
-          reinterpret_cast<const void*>(prefetch += tile.prefetch_step), 0, 2);
+    const uintptr_t due = tile.prefetch += tile.prefetch_step * groups;
+    for (; prefetch < due; prefetch += kCacheLine)
+      __builtin_prefetch(reinterpret_cast<const void*>(prefetch), 0, 2);
+    const auto add_group = [&](size_t g) CARLS_INLINE_LAMBDA {
       hn::Vec<RowTag> rows[kBlockVectors];
       CARLS_UNROLL for (size_t v = 0; v < kBlockVectors; ++v) rows[v] =
-          hn::LoadU(RowTag(), line + v * 4 * kLanes);
+          hn::LoadU(RowTag(), line + 4 * (g * kBlockRows + v * kLanes));
       ForSums<kQueries>([&](size_t q, size_t v) CARLS_INLINE_LAMBDA {
         sums[q][v].Add(rows[v],
-                       hn::BitCast(QueryTag(), hn::Set(kInt, codes[g][q])));
+                       hn::BitCast(QueryTag(), hn::Set(kInt, codes[q][g])));
       });
+    };
+    // Unrolled whole or not at all: in between, GCC copies the sums about.
+    if (groups == kSegmentGroups) {
+      CARLS_UNROLL for (size_t g = 0; g < kSegmentGroups; ++g) add_group(g);
+    } else {
+      _Pragma("GCC unroll 1") for (size_t g = 0; g < groups; ++g) add_group(g);
     }
     ForSums<kQueries>([&](size_t q, size_t v) CARLS_INLINE_LAMBDA {
       int32_t* out = products[q] + b * kBlockRows + v * kLanes;
@@ -256,7 +256,6 @@ HWY_NOINLINE void MultiplySegment(
       hn::StoreU(hn::Add(before, sums[q][v].Total()), kInt, out);
     });
   }
-  tile.prefetch = prefetch;
 }
 
 // Calls report(lane, bound) for the lanes that are not below the threshold.

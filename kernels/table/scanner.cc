@@ -15,8 +15,10 @@ namespace {
 using simd::kBlockRows;
 
 // A tile of codes stays in the first-level cache while all queries pass over
-// it.
-constexpr size_t kTileBytes = 16 << 10;
+// it. Long rows make do with the second, as a pass over few blocks is mostly
+// overhead.
+constexpr size_t kTileBytes = 20 << 10;
+constexpr size_t kLeastTileBlocks = 8;
 constexpr size_t kFloatTileRows = 2 * simd::kRowTile;
 // With fewer queries, a matrix product is no faster than scoring each row.
 constexpr size_t kLeastQueriesToMultiply = 4;
@@ -84,7 +86,7 @@ size_t Scanner::RowsScored() const {
 void Scanner::ScreenCoded(const CodedRows& coded, size_t begin, size_t end) {
   const size_t dim = ranking_.rows.dim();
   const size_t tile_blocks =
-      std::clamp<size_t>(kTileBytes / simd::BlockBytes(dim), 1,
+      std::clamp<size_t>(kTileBytes / simd::BlockBytes(dim), kLeastTileBlocks,
                          simd::kMostScreenRows / kBlockRows);
   const size_t end_block = CeilDiv(end, kBlockRows);
   for (size_t block = begin / kBlockRows, count; block < end_block;
