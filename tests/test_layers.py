@@ -126,6 +126,7 @@ def test_a_call_without_training_trains_and_reads_as_inference():
     [
         tf.constant,
         np.array,
+        list,
         lambda keys: tf.RaggedTensor.from_tensor(tf.constant(keys), padding=""),
     ],
 )

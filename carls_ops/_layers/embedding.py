@@ -45,13 +45,15 @@ class DynamicEmbedding(TrainingLayer):
         return tf.cast(rows, self.compute_dtype)
 
     def compute_mask(self, keys: Any, previous_mask: Any = None) -> Any:
+        if not keras.backend.is_keras_tensor(keys):
+            keys = self.table._args.keys("keys", keys)
         if self.combiner is not None and len(keys.shape) < 3:
             return None  # An example with no keys is still an example.
         if isinstance(keys, tf.RaggedTensor) or getattr(keys, "ragged", False):
             return None
         if keras.backend.is_keras_tensor(keys):
             return keras.KerasTensor(self.compute_output_shape(keys.shape)[:-1], "bool")
-        present = tf.not_equal(self.table._args.keys("keys", keys), self.table.padding_key)
+        present = tf.not_equal(keys, self.table.padding_key)
         return present if self.combiner is None else tf.reduce_any(present, -1)
 
     def compute_output_shape(self, input_shape: tuple[int | None, ...]) -> tuple[int | None, ...]:
