@@ -56,7 +56,8 @@ def run_workloads(args: argparse.Namespace) -> dict[str, Any]:
         result["floor_ms"] = 1000 * WORKLOADS[name][1](machine)
     listed = ", ".join(f"{result['floor_ms']:.1f}" for result in results.values())
     print(
-        f"floors at {machine.flops / 1e9:.0f} GFLOP/s and {machine.bandwidth / 1e9:.0f} GB/s: {listed} ms"
+        f"floors at {machine.flops / 1e9:.0f} GFLOP/s and {machine.bandwidth / 1e9:.0f} GB/s: "
+        f"{listed} ms"
     )
     if results:
         chart.draw(results, describe_machine(), args.output / "speed.svg")

@@ -19,14 +19,17 @@ def run(seconds: float) -> dict[str, Any]:
     large, results = _grow(LARGE)
     small, _ = _grow(SMALL)
     print(
-        f"slowest of the steps that added {LARGE:,} rows: {results['slowest_ms']:.1f} ms (median {results['median_ms']:.1f})"
+        f"slowest of the steps that added {LARGE:,} rows: {results['slowest_ms']:.1f} ms "
+        f"(median {results['median_ms']:.1f})"
     )
     print(
-        f"bytes a row beyond values, slots and key bytes: {results['overhead']:.1f} (most on the way: {results['most_overhead']:.1f})"
+        f"bytes a row beyond values, slots and key bytes: {results['overhead']:.1f} "
+        f"(most on the way: {results['most_overhead']:.1f})"
     )
     stock = _stock_overhead()
     print(
-        f"the same for tf.lookup's MutableHashTable: {stock:.1f}, {stock / results['overhead']:.1f}x ours"
+        f"the same for tf.lookup's MutableHashTable: {stock:.1f}, "
+        f"{stock / results['overhead']:.1f}x ours"
     )
     print(f"{'step':28}{'1M rows, ms':>14}{'10M rows, ms':>14}{'ratio':>8}")
     kinds = [carls.samplers.uniform, carls.samplers.log_uniform, carls.samplers.frequency]

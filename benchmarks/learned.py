@@ -57,7 +57,8 @@ def run(scann_python: Path, directory: Path) -> dict[str, Any]:
                 )
 
     print(
-        f"ScaNN's build: {build:.1f} s. Our first search, which codes the rows: {first_search:.1f} s."
+        f"ScaNN's build: {build:.1f} s. "
+        f"Our first search, which codes the rows: {first_search:.1f} s."
     )
     results: dict[str, Any] = {"scann_build_seconds": build, "first_search_seconds": first_search}
     for name, own in runs.items():

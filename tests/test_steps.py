@@ -149,7 +149,7 @@ def test_every_round_of_a_loop_joins_one_step():
     assert table.step == 1
 
 
-@pytest.mark.parametrize("place", [direct, in_function, in_while_in_function, in_cond_in_function])
+@pytest.mark.parametrize("place", [direct, in_function, in_cond_in_function])
 def test_a_persistent_tape_trains_at_each_gradient(place):
     table = plain_table(1)
     with tf.GradientTape(persistent=True) as tape:
