@@ -352,7 +352,7 @@ class TopKOp : public TableOp {
     }
     SearchRequest request = {inputs.values, static_cast<size_t>(k), cosine_,
                              exclude.lists(), std::nullopt};
-    std::vector<Key> allow;
+    Buffer<Key> allow;
     if (has_allow_) {
       if (call.input(5).dims() != 1) {
         return absl::InvalidArgumentError(absl::StrCat(

@@ -1,6 +1,7 @@
 #include "kernels/ops/table_op.h"
 
 #include <algorithm>
+#include <atomic>
 #include <limits>
 #include <new>
 
@@ -67,36 +68,41 @@ absl::Status Call::CheckKeyType(tf::DataType type,
                  tf::DataTypeString(own), " keys.");
 }
 
-absl::StatusOr<std::vector<Key>> Call::ReadKeys(int index,
-                                                absl::string_view name) const {
+absl::StatusOr<Buffer<Key>> Call::ReadKeys(int index,
+                                           absl::string_view name) const {
   const tf::Tensor& tensor = input(index);
   CARLS_RETURN_IF_ERROR(CheckKeyType(tensor.dtype(), name));
   if (tensor.NumElements() > kMaxBatch) {
     return Invalid(name, " has ", tensor.NumElements(), " keys, but may have ",
                    kMaxBatch, ".");
   }
-  std::vector<Key> keys(tensor.NumElements());
+  Buffer<Key> keys(tensor.NumElements());
   if (tensor.dtype() == tf::DT_INT64) {
     const auto integers = Values<int64_t>(tensor);
     std::transform(integers.begin(), integers.end(), keys.begin(), Int64Key);
     return keys;
   }
   const auto strings = Values<tf::tstring>(tensor);
-  for (size_t i = 0; i < keys.size(); ++i) {
-    keys[i] = Key(strings[i].data(), strings[i].size());
-    if (keys[i].size() > kMaxKeyBytes) {
-      return Invalid(name, " holds a key of ", keys[i].size(),
-                     " bytes, at place ", i, ", but a key may have ",
-                     kMaxKeyBytes, ".");
+  std::atomic<bool> too_long = false;
+  threads_.For(keys.size(), 8 * Grain(0), [&](size_t begin, size_t end) {
+    for (size_t i = begin; i < end; ++i) {
+      keys[i] = Key(strings[i].data(), strings[i].size());
+      if (keys[i].size() > kMaxKeyBytes) too_long = true;
     }
-  }
-  return keys;
+  });
+  if (!too_long) return keys;
+  const Key* bad = std::find_if(keys.begin(), keys.end(), [](Key key) {
+    return key.size() > kMaxKeyBytes;
+  });
+  return Invalid(name, " holds a key of ", bad->size(), " bytes, at place ",
+                 bad - keys.data(), ", but a key may have ", kMaxKeyBytes, ".");
 }
 
 absl::StatusOr<KeyListViews> Call::ReadKeyLists(
     int index, absl::string_view name, const tf::TensorShape& leading) const {
   KeyListViews result;
-  CARLS_ASSIGN_OR_RETURN(result.keys, ReadKeys(index, name));
+  CARLS_ASSIGN_OR_RETURN(const Buffer<Key> keys, ReadKeys(index, name));
+  result.keys.assign(keys.begin(), keys.end());
   const size_t examples = leading.num_elements();
   const auto splits = Values<int64_t>(input(index + 1));
   if (!splits.empty()) {

@@ -66,8 +66,7 @@ class Call {
   absl::StatusOr<Store*> store() const { return table_.Current(threads_); }
   const tf::Tensor& input(int index) const { return context_->input(index); }
 
-  absl::StatusOr<std::vector<Key>> ReadKeys(int index,
-                                            absl::string_view name) const;
+  absl::StatusOr<Buffer<Key>> ReadKeys(int index, absl::string_view name) const;
   // Keys for each example of `leading`. If the next input, the row splits, is
   // empty, they are shaped as `leading`, with or without one more axis.
   absl::StatusOr<KeyListViews> ReadKeyLists(

@@ -6,6 +6,8 @@
 #define CARLS_KERNELS_SIMD_LANES_INL_H_
 #endif
 
+#include <type_traits>
+
 #include "hwy/highway.h"
 
 #define CARLS_INLINE_LAMBDA __attribute__((always_inline)) HWY_ATTR
@@ -23,6 +25,9 @@ using Ints = hn::Vec<IntTag>;
 inline constexpr FloatTag kFloat;
 inline constexpr IntTag kInt;
 inline constexpr size_t kLanes = hn::MaxLanes(kFloat);
+
+template <size_t kValue>
+using Constant = std::integral_constant<size_t, kValue>;
 
 HWY_INLINE Floats Splat(float value) { return hn::Set(kFloat, value); }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "kernels/simd/prefetch.h"
 #include "kernels/simd/targets.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -12,11 +13,12 @@
 HWY_BEFORE_NAMESPACE();
 namespace carls::simd::HWY_NAMESPACE {
 
-constexpr size_t kWidth = 2 * kLanes;
-// With two vectors a row, as many sums as leave registers for the operands.
-constexpr size_t kTileRows = kLanes == 16 ? 8 : 6;
-// Keeps a 16 KiB piece of a panel in the first-level cache.
-constexpr size_t kDepthBlock = 4096 / kWidth;
+// A tile has as many sums as leave registers for the operands.
+constexpr size_t kWidthVectors = kLanes == 16 ? 4 : 2;
+constexpr size_t kWidth = kWidthVectors * kLanes;
+constexpr size_t kTileRows = 6;
+// Keeps a piece of a panel in the first-level cache.
+constexpr size_t kDepthBlock = kLanes == 16 ? 128 : 256;
 static_assert(kRowTile % kTileRows == 0);
 
 size_t PanelWidth() { return kWidth; }
@@ -53,14 +55,13 @@ struct Strip {
   Strided left;
   const float* panel;
   size_t depth;
-  size_t columns;
   float* out;
   size_t out_step;
   bool continues;  // `out` holds the sums over the earlier blocks.
 };
 
 // `last` is the access to each row's last vector.
-template <size_t kRows, size_t kVectors, class Last>
+template <size_t kRows, size_t kVectors, bool kTransposed, class Last>
 HWY_INLINE void MultiplyTile(const Strip& strip, size_t row, Last last) {
   float* const out = strip.out + row * strip.out_step;
   const size_t out_step = strip.out_step;
@@ -68,17 +69,22 @@ HWY_INLINE void MultiplyTile(const Strip& strip, size_t row, Last last) {
   CARLS_UNROLL for (size_t r = 0; r < kRows; ++r) {
     CARLS_UNROLL for (size_t v = 0; v < kVectors; ++v) {
       const float* at = out + r * out_step + v * kLanes;
+      if (!strip.continues) PrefetchLine(at);
       sums[r][v] = !strip.continues   ? Splat(0)
                    : v + 1 < kVectors ? Whole{}.Load(at)
                                       : last.Load(at);
     }
   }
-  const size_t row_step = strip.left.row_step;
-  const size_t depth_step = strip.left.depth_step;
+  const size_t row_step = kTransposed ? 1 : strip.left.row_step;
+  const size_t depth_step = kTransposed ? strip.left.depth_step : 1;
+  const size_t next_block = kDepthBlock * depth_step * sizeof(float);
   const float* left = strip.left.data + row * row_step;
   const float* const end = strip.panel + strip.depth * kWidth;
-  _Pragma("GCC unroll 4") for (const float* panel = strip.panel; panel != end;
+  _Pragma("GCC unroll 2") for (const float* panel = strip.panel; panel != end;
                                panel += kWidth, left += depth_step) {
+    // The hardware does not follow so long a stride.
+    if (kTransposed)
+      PrefetchLine(reinterpret_cast<uintptr_t>(left) + next_block);
     Floats right[kVectors];
     CARLS_UNROLL for (size_t v = 0; v < kVectors; ++v) {
       right[v] = Whole{}.Load(panel + v * kLanes);
@@ -92,20 +98,37 @@ HWY_INLINE void MultiplyTile(const Strip& strip, size_t row, Last last) {
   }
   CARLS_UNROLL for (size_t r = 0; r < kRows; ++r) {
     float* at = out + r * out_step;
-    if constexpr (kVectors == 2) Whole{}.Store(sums[r][0], at);
+    CARLS_UNROLL for (size_t v = 0; v + 1 < kVectors; ++v) {
+      Whole{}.Store(sums[r][v], at + v * kLanes);
+    }
     last.Store(sums[r][kVectors - 1], at + (kVectors - 1) * kLanes);
   }
 }
 
-template <size_t kVectors, class Last>
+template <size_t kVectors, bool kTransposed, class Last>
 HWY_NOINLINE void MultiplyStrip(const Strip& strip, Last last) {
-  const size_t rows = strip.left.rows;
   size_t row = 0;
-  for (; row + kTileRows <= rows; row += kTileRows) {
-    MultiplyTile<kTileRows, kVectors>(strip, row, last);
+  const auto tiles = [&](auto rows) CARLS_INLINE_LAMBDA {
+    for (; row + rows <= strip.left.rows; row += rows)
+      MultiplyTile<rows, kVectors, kTransposed>(strip, row, last);
+  };
+  // A narrow strip needs more rows to keep the multipliers busy.
+  if constexpr (kVectors == 1) tiles(Constant<2 * kTileRows>());
+  tiles(Constant<kTileRows>());
+  tiles(Constant<1>());
+}
+
+// Uses no more vectors than `columns` need.
+template <size_t kVectors, bool kTransposed>
+HWY_INLINE void MultiplyColumns(const Strip& strip, size_t columns) {
+  constexpr size_t kBeforeLast = (kVectors - 1) * kLanes;
+  if constexpr (kVectors > 1) {
+    if (columns <= kBeforeLast)
+      return MultiplyColumns<kVectors - 1, kTransposed>(strip, columns);
   }
-  for (; row + 2 <= rows; row += 2) MultiplyTile<2, kVectors>(strip, row, last);
-  if (row < rows) MultiplyTile<1, kVectors>(strip, row, last);
+  if (columns - kBeforeLast == kLanes)
+    return MultiplyStrip<kVectors, kTransposed>(strip, Whole{});
+  MultiplyStrip<kVectors, kTransposed>(strip, Tail{columns - kBeforeLast});
 }
 
 void Multiply(Strided left, Panels right, float* out, size_t out_step) {
@@ -119,16 +142,12 @@ void Multiply(Strided left, Panels right, float* out, size_t out_step) {
     strip.continues = k > 0;
     for (size_t column = 0; column < right.columns; column += kWidth) {
       strip.panel = right.data + column * right.depth + k * kWidth;
-      strip.columns = std::min(kWidth, right.columns - column);
       strip.out = out + column;
-      if (strip.columns == kWidth) {
-        MultiplyStrip<2>(strip, Whole{});
-      } else if (strip.columns > kLanes) {
-        MultiplyStrip<2>(strip, Tail{strip.columns - kLanes});
-      } else if (strip.columns == kLanes) {
-        MultiplyStrip<1>(strip, Whole{});
+      const size_t columns = std::min(kWidth, right.columns - column);
+      if (left.depth_step == 1) {
+        MultiplyColumns<kWidthVectors, false>(strip, columns);
       } else {
-        MultiplyStrip<1>(strip, Tail{strip.columns});
+        MultiplyColumns<kWidthVectors, true>(strip, columns);
       }
     }
     k += kDepthBlock;

@@ -12,7 +12,8 @@ inline constexpr size_t kRowTile = 24;
 
 size_t PanelWidth();
 
-// Element (row, k) is data[row * row_step + k * depth_step].
+// Element (row, k) is data[row * row_step + k * depth_step]. One of the two
+// steps is 1.
 struct Strided {
   const float* data;
   size_t rows;

@@ -19,17 +19,24 @@ HWY_INLINE void Descend(const Optimizer& optimizer, const RowUpdate* rows,
   const size_t slot_floats = optimizer.SlotFloats(dim);
   const size_t distance = PrefetchDistance(dim + slot_floats);
   const Floats rate = Splat(optimizer.learning_rate);
-  size_t fetched = 0;
+  for (size_t r = 0; r < std::min(count, distance); ++r) {
+    PrefetchRow(rows[r].values, dim);
+    PrefetchRow(rows[r].slots, slot_floats);
+  }
   for (size_t r = 0; r < count; ++r) {
-    for (; fetched < std::min(count, r + 1 + distance); ++fetched) {
-      PrefetchRow(rows[fetched].values, dim);
-      if (slot_floats > 0) PrefetchRow(rows[fetched].slots, slot_floats);
-      __builtin_prefetch(rows[fetched].vectors[0]);
-    }
     const RowUpdate row = rows[r];
+    // Line by line between the arithmetic, which a burst would hold up.
+    const RowUpdate ahead = rows[std::min(r + distance, count - 1)];
+    PrefetchLine(ahead.values + dim - 1);
+    if (slot_floats > 0) PrefetchLine(ahead.slots + dim - 1);
+    __builtin_prefetch(ahead.vectors[0]);
     ForWeightedSum(
         row.vectors, row.coefficients, row.term_count, dim,
         [&](size_t i, auto access, Floats gradient) CARLS_INLINE_LAMBDA {
+          if (i * sizeof(float) % kCacheLine == 0) {
+            PrefetchLine(ahead.values + i);
+            if (slot_floats > 0) PrefetchLine(ahead.slots + i);
+          }
           const Floats step = direction(row.slots, i, access, gradient);
           access.Store(hn::NegMulAdd(rate, step, access.Load(row.values + i)),
                        row.values + i);

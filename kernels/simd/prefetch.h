@@ -9,6 +9,14 @@ namespace carls::simd {
 
 inline constexpr size_t kCacheLine = 64;
 
+// Into the second-level cache, which can await more lines than the first.
+__attribute__((always_inline)) inline void PrefetchLine(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+}
+__attribute__((always_inline)) inline void PrefetchLine(const void* address) {
+  PrefetchLine(reinterpret_cast<uintptr_t>(address));
+}
+
 // Asks for a row's cache lines. Of a long row only the start: the hardware
 // follows on from there.
 __attribute__((always_inline)) inline void PrefetchRow(const float* row,
@@ -17,13 +25,13 @@ __attribute__((always_inline)) inline void PrefetchRow(const float* row,
   const uintptr_t end = start + std::min(dim * sizeof(float), 16 * kCacheLine);
   for (uintptr_t line = start & ~(kCacheLine - 1); line < end;
        line += kCacheLine) {
-    __builtin_prefetch(reinterpret_cast<const void*>(line));
+    PrefetchLine(line);
   }
 }
 
 // How many rows ahead to prefetch so as to keep the memory system busy.
 inline size_t PrefetchDistance(size_t dim) {
-  return std::clamp<size_t>(768 / dim, 2, 24);
+  return std::clamp<size_t>(4096 / dim, 4, 32);
 }
 
 }  // namespace carls::simd

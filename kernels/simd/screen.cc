@@ -21,21 +21,33 @@ namespace carls::simd::HWY_NAMESPACE {
 // of products in 16-bit lanes. Each such lane sums half the codes of a segment.
 // Its partial sums may wrap; the total fits, because those halves of the row
 // and of the query each have a norm of at most 181 after rounding.
-constexpr size_t kSegmentGroups = 16;
+#undef CARLS_NARROW_SUMS
+#if HWY_ARCH_X86 && HWY_TARGET > HWY_AVX3_DL
+#define CARLS_NARROW_SUMS
+constexpr bool kNarrow = true;
+#else
+constexpr bool kNarrow = false;
+#endif
+constexpr size_t kSegmentGroups = kNarrow ? 16 : 1 << 16;
 constexpr size_t kSegment = 4 * kSegmentGroups;
 constexpr float kHalfNorm = 178;
 constexpr float kLargestCode = 127;
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
 // Rows are stored unsigned, which the instructions need.
 constexpr int kRowBias = 128;
 
 constexpr size_t kBlockVectors = kBlockRows / kLanes;
 static_assert(kLanes >= 4 && kBlockVectors >= 1);
+// The sums of so many vectors of rows and so many queries fill the registers.
+constexpr size_t kPassVectors = kLanes == 16 ? 4 : kBlockVectors;
+constexpr size_t kPassRows = kPassVectors * kLanes;
+constexpr size_t kPassQueries = kLanes == 16 ? 6 : 8 / kBlockVectors;
 
 using RowTag = hn::Repartition<uint8_t, IntTag>;
 using QueryTag = hn::Repartition<int8_t, IntTag>;
 
 // The running products of a vector of rows with one query.
-#if HWY_ARCH_X86 && HWY_TARGET > HWY_AVX3_DL
+#ifdef CARLS_NARROW_SUMS
 class Sums {
  public:
   // What to start from, for these amounts in the two halves.
@@ -73,7 +85,14 @@ class Sums {
   }
   HWY_INLINE void Start(int32_t offset) { sums_ = hn::Set(kInt, offset); }
   HWY_INLINE void Add(hn::Vec<RowTag> rows, hn::Vec<QueryTag> query) {
+#if HWY_ARCH_X86
+    // Around the intrinsic, GCC copies each sum twice a round.
+    asm("vpdpbusd %2, %1, %0"
+        : "+v"(sums_.raw)
+        : "v"(rows.raw), "v"(query.raw));
+#else
     sums_ = hn::SumOfMulQuadAccumulate(kInt, rows, query, sums_);
+#endif
   }
   HWY_INLINE Ints Total() const { return sums_; }
 
@@ -120,7 +139,7 @@ HWY_INLINE Rounding Round(const float* x, size_t dim, float least_scale,
     squares += first + second;
   }
   const float scale =
-      std::max(least_scale, std::sqrt(largest_half) / kHalfNorm);
+      std::max(least_scale, kNarrow ? std::sqrt(largest_half) / kHalfNorm : 0);
   const Floats inverse = Splat(1 / scale);
   const hn::Rebind<uint8_t, FloatTag> byte_tag;
   Floats errors = Splat(0);
@@ -149,8 +168,7 @@ void EncodeRow(const float* row, size_t dim, size_t place, uint8_t* block) {
   if (!IsModerate(largest)) {
     // A scale of zero cancels whatever codes are there.
     header->scales[place] = 0;
-    header->errors[place] =
-        largest == 0 ? 0 : std::numeric_limits<float>::infinity();
+    header->errors[place] = largest == 0 ? 0 : kInfinity;
     header->norms[place] = largest == 0 ? 0 : 1;
     return;
   }
@@ -166,23 +184,24 @@ void EncodeRow(const float* row, size_t dim, size_t place, uint8_t* block) {
 }
 
 CodedQuery EncodeQuery(const float* query, size_t dim) {
-  // Two neighbours share the range of one code, so that a pair of products
-  // cannot saturate. The floor serves a query of zeros.
-  float largest_pair = 1e-6f;
-  for (size_t i = 0; i < dim; i += 2) {
-    const float next = i + 1 < dim ? query[i + 1] : 0;
-    largest_pair = std::max(largest_pair, std::abs(query[i]) + std::abs(next));
+  // The floor serves a query of zeros.
+  float largest = std::max(simd::MaxAbs(query, dim), 1e-6f);
+  // Two neighbours share the range of one code, so that a narrow sum of their
+  // products cannot saturate.
+  for (size_t i = 0; kNarrow && i + 1 < dim; i += 2) {
+    largest = std::max(largest, std::abs(query[i]) + std::abs(query[i + 1]));
   }
   CodedQuery coded;
   const size_t groups = CodeGroups(dim);
   coded.codes.resize(groups);
   const Rounding rounding = Round(
-      query, dim, largest_pair / kLargestCode, 0,
+      query, dim, largest / kLargestCode, 0,
       [&](size_t group, const uint8_t* bytes)
           CARLS_INLINE_LAMBDA { std::memcpy(&coded.codes[group], bytes, 4); });
   coded.scale = rounding.scale;
-  coded.norm = rounding.norm + rounding.error;
-  coded.error = rounding.error + RoundingSlack(dim) * rounding.norm;
+  coded.norm = (rounding.norm + rounding.error) / coded.scale;
+  coded.error =
+      (rounding.error + RoundingSlack(dim) * rounding.norm) / coded.scale;
 
   // Each sum starts at the value that cancels the rows' bias.
   const auto* codes = reinterpret_cast<const int8_t*>(coded.codes.data());
@@ -200,163 +219,247 @@ CodedQuery EncodeQuery(const float* query, size_t dim) {
 // The blocks being screened, and the next ones, which are fetched meanwhile.
 struct Tile {
   const uint8_t* blocks;
-  size_t block_count;
+  size_t rows;  // A multiple of kStripRows.
   size_t block_bytes;
   size_t groups;
+  bool cosine;
   uintptr_t prefetch;
   size_t prefetch_step;
+};
+
+// What one pass over a tile finds for each of its queries.
+struct alignas(kCacheLine) Findings {
+  // The integer products over the segments so far.
+  int32_t products[kPassQueries][kMostScreenRows];
+  // In multiples of the query's scale, as are the thresholds.
+  float bounds[kPassQueries][kMostScreenRows];
+  // A bit for each row that is below the threshold.
+  uint64_t ruled_out[kPassQueries][kMostScreenRows / 64];
+  float thresholds[kPassQueries];
 };
 
 template <size_t kQueries, class Body>
 HWY_INLINE void ForSums(const Body& body) {
   CARLS_UNROLL for (size_t q = 0; q < kQueries; ++q) {
-    CARLS_UNROLL for (size_t v = 0; v < kBlockVectors; ++v) body(q, v);
+    CARLS_UNROLL for (size_t v = 0; v < kPassVectors; ++v) body(q, v);
   }
 }
 
-// Adds one segment's share to the integer products of the tile's rows with
-// kQueries queries. The first segment starts them.
-template <size_t kQueries>
-HWY_NOINLINE void MultiplySegment(
-    Tile& tile, size_t segment, const CodedQuery* queries,
-    int32_t (*HWY_RESTRICT products)[kMostScreenRows]) {
+// Sets the bits of the rows in vector `v` from `row`, which starts a block.
+// Vectors must come in order.
+HWY_INLINE void StoreBits(hn::Mask<FloatTag> mask, size_t row, size_t v,
+                          uint64_t* words) {
+  uint8_t* byte = reinterpret_cast<uint8_t*>(words) + row / 8 + v * kLanes / 8;
+  if (v * kLanes % 8 == 0) {
+    hn::StoreMaskBits(kFloat, mask, byte);
+  } else {
+    *byte |= hn::BitsFromMask(kFloat, mask) << v * kLanes % 8;
+  }
+}
+
+// Multiplies one segment of the tile's rows with kQueries queries. The last
+// segment turns the products into bounds, while they are still in registers.
+template <size_t kQueries, bool kLast>
+HWY_NOINLINE void MultiplySegment(Tile& tile, size_t segment,
+                                  const CodedQuery* HWY_RESTRICT queries,
+                                  Findings* HWY_RESTRICT found) {
   const size_t first = segment * kSegmentGroups;
   const size_t groups = std::min(kSegmentGroups, tile.groups - first);
+  const size_t block_bytes = tile.block_bytes;
   const int32_t* codes[kQueries];
   for (size_t q = 0; q < kQueries; ++q) codes[q] = &queries[q].codes[first];
   uintptr_t prefetch = (tile.prefetch + kCacheLine - 1) & ~(kCacheLine - 1);
-  for (size_t b = 0; b < tile.block_count; ++b) {
-    const uint8_t* line = tile.blocks + b * tile.block_bytes +
-                          sizeof(BlockHeader) + first * 4 * kBlockRows;
-    Sums sums[kQueries][kBlockVectors];
+  for (size_t row = 0; row < tile.rows; row += kPassRows) {
+    const uint8_t* const start = tile.blocks + row / kBlockRows * block_bytes;
+    // Vector v's part of any array that has four bytes for a block's rows.
+    const auto place = [&](size_t v, size_t offset) CARLS_INLINE_LAMBDA {
+      return start + v / kBlockVectors * block_bytes +
+             v % kBlockVectors * 4 * kLanes + offset;
+    };
+    Sums sums[kQueries][kPassVectors];
     ForSums<kQueries>([&](size_t q, size_t v) CARLS_INLINE_LAMBDA {
       sums[q][v].Start(queries[q].offsets[segment]);
     });
     const uintptr_t due = tile.prefetch += tile.prefetch_step * groups;
-    for (; prefetch < due; prefetch += kCacheLine)
-      __builtin_prefetch(reinterpret_cast<const void*>(prefetch), 0, 2);
+    for (; prefetch < due; prefetch += kCacheLine) PrefetchLine(prefetch);
     const auto add_group = [&](size_t g) CARLS_INLINE_LAMBDA {
-      hn::Vec<RowTag> rows[kBlockVectors];
-      CARLS_UNROLL for (size_t v = 0; v < kBlockVectors; ++v) rows[v] =
-          hn::LoadU(RowTag(), line + 4 * (g * kBlockRows + v * kLanes));
+      hn::Vec<RowTag> rows[kPassVectors];
+      CARLS_UNROLL for (size_t v = 0; v < kPassVectors; ++v) {
+        rows[v] = hn::LoadU(
+            RowTag(),
+            place(v, sizeof(BlockHeader) + 4 * kBlockRows * (first + g)));
+      }
       ForSums<kQueries>([&](size_t q, size_t v) CARLS_INLINE_LAMBDA {
         sums[q][v].Add(rows[v],
                        hn::BitCast(QueryTag(), hn::Set(kInt, codes[q][g])));
       });
     };
     // Unrolled whole or not at all: in between, GCC copies the sums about.
-    if (groups == kSegmentGroups) {
+    if (kNarrow && groups == kSegmentGroups) {
       CARLS_UNROLL for (size_t g = 0; g < kSegmentGroups; ++g) add_group(g);
     } else {
       _Pragma("GCC unroll 1") for (size_t g = 0; g < groups; ++g) add_group(g);
     }
-    ForSums<kQueries>([&](size_t q, size_t v) CARLS_INLINE_LAMBDA {
-      int32_t* out = products[q] + b * kBlockRows + v * kLanes;
-      const Ints before = segment == 0 ? hn::Zero(kInt) : hn::LoadU(kInt, out);
-      hn::StoreU(hn::Add(before, sums[q][v].Total()), kInt, out);
-    });
-  }
-}
-
-// Calls report(lane, bound) for the lanes that are not below the threshold.
-template <class Report>
-HWY_INLINE void ForHits(Floats bounds, Floats thresholds,
-                        const Report& report) {
-  // Phrased so that a NaN counts as a hit.
-  const auto below = hn::Lt(bounds, thresholds);
-  if (HWY_LIKELY(hn::AllTrue(kFloat, below))) return;
-  float values[kLanes];
-  Whole{}.Store(bounds, values);
-  for (uint64_t lanes = hn::BitsFromMask(kFloat, hn::Not(below)); lanes != 0;
-       lanes &= lanes - 1) {
-    const uint32_t lane = hwy::Num0BitsBelowLS1Bit_Nonzero64(lanes);
-    report(lane, values[lane]);
-  }
-}
-
-template <bool kCosine>
-HWY_INLINE Hit* FindHits(const Tile& tile, const int32_t* products,
-                         const CodedQuery& query, uint32_t query_number,
-                         float threshold, Hit* hits) {
-  const Floats scale = Splat(query.scale);
-  const Floats norm = Splat(query.norm);
-  const Floats error = Splat(query.error);
-  const uint8_t* block = tile.blocks;
-  const uint32_t rows = tile.block_count * kBlockRows;
-  const size_t block_bytes = tile.block_bytes;
-  for (uint32_t first = 0; first < rows;
-       first += kBlockRows, block += block_bytes) {
-    const auto* header = reinterpret_cast<const BlockHeader*>(block);
-    CARLS_UNROLL for (uint32_t at = 0; at < kBlockRows; at += kLanes) {
-      Floats bounds = hn::MulAdd(
-          hn::ConvertTo(kFloat, hn::LoadU(kInt, products + first + at)),
-          hn::Mul(Whole{}.Load(header->scales + at), scale),
-          hn::MulAdd(Whole{}.Load(header->errors + at), norm, error));
-      if (!kCosine) bounds = hn::Mul(bounds, Whole{}.Load(header->norms + at));
-      ForHits(bounds, Splat(threshold),
-              [&](uint32_t lane, float bound) CARLS_INLINE_LAMBDA {
-                *hits++ = {query_number, first + at + lane, bound};
-              });
+    const auto total = [&](size_t q, size_t v) CARLS_INLINE_LAMBDA {
+      if (!kNarrow || segment == 0) return sums[q][v].Total();
+      return hn::Add(sums[q][v].Total(),
+                     hn::Load(kInt, found->products[q] + row + v * kLanes));
+    };
+    if (!kLast) {
+      ForSums<kQueries>([&](size_t q, size_t v) CARLS_INLINE_LAMBDA {
+        hn::Store(total(q, v), kInt, found->products[q] + row + v * kLanes);
+      });
+      continue;
+    }
+    CARLS_UNROLL for (size_t v = 0; v < kPassVectors; ++v) {
+      const auto* header = reinterpret_cast<const BlockHeader*>(place(v, 0));
+      const Floats scales = Whole{}.Load(header->scales);
+      const Floats errors = Whole{}.Load(header->errors);
+      const Floats norms = tile.cosine ? Splat(1) : Whole{}.Load(header->norms);
+      CARLS_UNROLL for (size_t q = 0; q < kQueries; ++q) {
+        const Floats slack =
+            hn::MulAdd(errors, Splat(queries[q].norm), Splat(queries[q].error));
+        const Floats bounds = hn::Mul(
+            hn::MulAdd(hn::ConvertTo(kFloat, total(q, v)), scales, slack),
+            norms);
+        Whole{}.Store(bounds, found->bounds[q] + row + v * kLanes);
+        StoreBits(hn::Lt(bounds, Splat(found->thresholds[q])), row, v,
+                  found->ruled_out[q]);
+      }
     }
   }
-  return hits;
 }
 
-size_t ScreenBlocks(const uint8_t* blocks, size_t block_count, size_t dim,
-                    const CodedQuery* queries, bool cosine, Screen screen) {
-  constexpr size_t kMostQueries = 8 / kBlockVectors;
-  Tile tile = {blocks, block_count, BlockBytes(dim), CodeGroups(dim), 0, 0};
+template <size_t kQueries>
+HWY_INLINE void ScreenPass(Tile& tile, int32_t first_row, size_t row_count,
+                           const CodedQuery* queries, const float* thresholds,
+                           Candidates* const* candidates) {
+  Findings found;
+  for (size_t q = 0; q < kQueries; ++q)
+    found.thresholds[q] = thresholds[q] / queries[q].scale;
+  size_t segment = 0;
+  for (; kNarrow && (segment + 1) * kSegmentGroups < tile.groups; ++segment)
+    MultiplySegment<kQueries, false>(tile, segment, queries, &found);
+  MultiplySegment<kQueries, true>(tile, segment, queries, &found);
+
+  // Hits are rare and fall at random, so they are listed without a branch.
+  struct Hits {
+    uint64_t bits;
+    uint32_t query;
+    uint32_t row;
+  } hits[kQueries * kMostScreenRows / 64];
+  size_t count = 0;
+  for (uint32_t row = 0; row < row_count; row += 64) {
+    const uint64_t present =
+        ~uint64_t{0} >> (64 - std::min<size_t>(64, row_count - row));
+    CARLS_UNROLL for (uint32_t q = 0; q < kQueries; ++q) {
+      const uint64_t bits = present & ~found.ruled_out[q][row / 64];
+      hits[count] = {bits, q, row};
+      count += bits != 0;
+    }
+  }
+  for (size_t i = 0; i < count; ++i) {
+    auto [bits, q, row] = hits[i];
+    const float scale = queries[q].scale;
+    Candidates list = *candidates[q];
+    do {
+      const uint32_t at = row + hwy::Num0BitsBelowLS1Bit_Nonzero64(bits);
+      list.rows[list.count] = first_row + at;
+      list.bounds[list.count++] = found.bounds[q][at] * scale;
+    } while ((bits &= bits - 1) != 0);
+    candidates[q]->count = list.count;
+  }
+}
+
+void ScreenBlocks(const uint8_t* blocks, int32_t first_row, size_t row_count,
+                  size_t dim, const CodedQuery* queries, bool cosine,
+                  Screen screen) {
+  const size_t rows = (row_count + kStripRows - 1) / kStripRows * kStripRows;
+  Tile tile = {blocks, rows, BlockBytes(dim), CodeGroups(dim), cosine, 0, 0};
   // The passes share the fetching of the next tile.
   const size_t all_groups =
-      (screen.query_count + kMostQueries - 1) / kMostQueries * tile.groups;
-  tile.prefetch =
-      reinterpret_cast<uintptr_t>(blocks + block_count * tile.block_bytes);
-  tile.prefetch_step = (tile.block_bytes + all_groups - 1) / all_groups;
+      (screen.query_count + kPassQueries - 1) / kPassQueries * tile.groups;
+  tile.prefetch = reinterpret_cast<uintptr_t>(blocks) +
+                  rows / kBlockRows * tile.block_bytes;
+  tile.prefetch_step =
+      (kPassRows / kBlockRows * tile.block_bytes + all_groups - 1) / all_groups;
 
-  Hit* hits = screen.hits;
-  alignas(kCacheLine) int32_t products[kMostQueries][kMostScreenRows];
-  for (size_t first = 0, count; first < screen.query_count; first += count) {
-    const size_t left = screen.query_count - first;
-    count = left >= kMostQueries ? kMostQueries : std::min<size_t>(left, 2);
-    const auto multiply = count == kMostQueries ? MultiplySegment<kMostQueries>
-                          : count == 2          ? MultiplySegment<2>
-                                                : MultiplySegment<1>;
-    for (size_t segment = 0; segment * kSegmentGroups < tile.groups;
-         ++segment) {
-      multiply(tile, segment, queries + first, products);
+  size_t q = 0;
+  const auto pass = [&](auto size) CARLS_INLINE_LAMBDA {
+    for (; q + size <= screen.query_count; q += size) {
+      ScreenPass<size>(tile, first_row, row_count, queries + q,
+                       screen.thresholds + q, screen.candidates + q);
     }
-    for (size_t q = first; q < first + count; ++q) {
-      hits = cosine ? FindHits<true>(tile, products[q - first], queries[q], q,
-                                     screen.thresholds[q], hits)
-                    : FindHits<false>(tile, products[q - first], queries[q], q,
-                                      screen.thresholds[q], hits);
-    }
-  }
-  return hits - screen.hits;
+  };
+  pass(Constant<kPassQueries>());
+  pass(Constant<2>());
+  pass(Constant<1>());
 }
 
-size_t ScreenProducts(const float* products, size_t row_count,
-                      const float* factors, const float* slacks,
-                      Screen screen) {
-  Hit* hits = screen.hits;
-  for (uint32_t row = 0; row < row_count; ++row) {
-    const float* row_products = products + row * screen.query_count;
-    ForVectors(0, screen.query_count,
-               [&](size_t i, auto access) CARLS_INLINE_LAMBDA {
-                 const Floats bounds =
-                     hn::MulAdd(access.Load(row_products + i),
-                                Splat(factors[row]), Splat(slacks[row]));
-                 ForHits(bounds,
-                         access.LoadOr(std::numeric_limits<float>::infinity(),
-                                       screen.thresholds + i),
-                         [&](uint32_t lane, float bound) CARLS_INLINE_LAMBDA {
-                           const uint32_t query = i + lane;
-                           if (query < screen.query_count)
-                             *hits++ = {query, row, bound};
-                         });
-               });
+void ScreenProducts(const float* products, const int32_t* rows,
+                    size_t row_count, const float* factors, const float* slacks,
+                    Screen screen) {
+  for (size_t r = 0; r < row_count; ++r, products += screen.query_count) {
+    ForVectors(
+        0, screen.query_count, [&](size_t i, auto access) CARLS_INLINE_LAMBDA {
+          const Floats bounds = hn::MulAdd(access.Load(products + i),
+                                           Splat(factors[r]), Splat(slacks[r]));
+          // Phrased so that a NaN counts as a hit.
+          const auto below =
+              hn::Lt(bounds, access.LoadOr(kInfinity, screen.thresholds + i));
+          if (HWY_LIKELY(hn::AllTrue(kFloat, below))) return;
+          float values[kLanes];
+          Whole{}.Store(bounds, values);
+          for (uint64_t lanes = hn::BitsFromMask(kFloat, hn::Not(below));
+               lanes != 0; lanes &= lanes - 1) {
+            const size_t lane = hwy::Num0BitsBelowLS1Bit_Nonzero64(lanes);
+            if (i + lane >= screen.query_count) break;
+            Candidates& list = *screen.candidates[i + lane];
+            list.rows[list.count] = rows[r];
+            list.bounds[list.count++] =
+                std::isnan(values[lane]) ? kInfinity : values[lane];
+          }
+        });
   }
-  return hits - screen.hits;
+}
+
+// Appends the chosen lanes to `to`, which is no further on than their source.
+template <class Tag, class Mask>
+HWY_INLINE size_t Append(Tag tag, hn::Vec<Tag> values, Mask chosen,
+                         hn::TFromD<Tag>* to) {
+  const auto mask = hn::RebindMask(tag, chosen);
+  hn::StoreU(hn::Compress(values, mask), tag, to);
+  return hn::CountTrue(tag, mask);
+}
+
+size_t ListFrom(const Candidates& candidates, float least, int32_t* rows) {
+  const auto [from, bounds, total] = candidates;
+  size_t count = 0, i = 0;
+  for (; i + kLanes <= total; i += kLanes) {
+    count +=
+        Append(kInt, hn::LoadU(kInt, from + i),
+               hn::Ge(Whole{}.Load(bounds + i), Splat(least)), rows + count);
+  }
+  for (; i < total; count += bounds[i++] >= least) rows[count] = from[i];
+  return count;
+}
+
+void KeepBetween(Candidates& candidates, float low, float high) {
+  const auto [rows, bounds, total] = candidates;
+  size_t count = 0, i = 0;
+  for (; i + kLanes <= total; i += kLanes) {
+    const Floats own = Whole{}.Load(bounds + i);
+    const auto kept =
+        hn::And(hn::Ge(own, Splat(low)), hn::Lt(own, Splat(high)));
+    Append(kFloat, own, kept, bounds + count);
+    count += Append(kInt, hn::LoadU(kInt, rows + i), kept, rows + count);
+  }
+  for (; i < total; ++i) {
+    const float bound = bounds[count] = bounds[i];
+    rows[count] = rows[i];
+    count += (bound >= low) & (bound < high);
+  }
+  candidates.count = count;
 }
 
 }  // namespace carls::simd::HWY_NAMESPACE
@@ -375,19 +478,30 @@ CodedQuery EncodeQuery(const float* query, size_t dim) {
   return HWY_DYNAMIC_DISPATCH(EncodeQuery)(query, dim);
 }
 
+HWY_EXPORT(ListFrom);
+size_t ListFrom(const Candidates& candidates, float least, int32_t* rows) {
+  return HWY_DYNAMIC_DISPATCH(ListFrom)(candidates, least, rows);
+}
+
+HWY_EXPORT(KeepBetween);
+void KeepBetween(Candidates& candidates, float low, float high) {
+  HWY_DYNAMIC_DISPATCH(KeepBetween)(candidates, low, high);
+}
+
 HWY_EXPORT(ScreenBlocks);
-size_t ScreenBlocks(const uint8_t* blocks, size_t block_count, size_t dim,
-                    const CodedQuery* queries, bool cosine, Screen screen) {
-  return HWY_DYNAMIC_DISPATCH(ScreenBlocks)(blocks, block_count, dim, queries,
-                                            cosine, screen);
+void ScreenBlocks(const uint8_t* blocks, int32_t first_row, size_t row_count,
+                  size_t dim, const CodedQuery* queries, bool cosine,
+                  Screen screen) {
+  HWY_DYNAMIC_DISPATCH(ScreenBlocks)(blocks, first_row, row_count, dim, queries,
+                                     cosine, screen);
 }
 
 HWY_EXPORT(ScreenProducts);
-size_t ScreenProducts(const float* products, size_t row_count,
-                      const float* factors, const float* slacks,
-                      Screen screen) {
-  return HWY_DYNAMIC_DISPATCH(ScreenProducts)(products, row_count, factors,
-                                              slacks, screen);
+void ScreenProducts(const float* products, const int32_t* rows,
+                    size_t row_count, const float* factors, const float* slacks,
+                    Screen screen) {
+  HWY_DYNAMIC_DISPATCH(ScreenProducts)(products, rows, row_count, factors,
+                                       slacks, screen);
 }
 
 }  // namespace carls::simd

@@ -16,6 +16,9 @@ namespace carls::simd {
 // Coded rows are stored in blocks, interleaved so that each has a vector lane.
 inline constexpr size_t kBlockRows = 16;
 
+// They are screened in strips of blocks, which are read whole.
+inline constexpr size_t kStripRows = 4 * kBlockRows;
+
 // A block is three floats a row, then its codes in groups of four.
 inline size_t CodeGroups(size_t dim) { return (dim + 3) / 4; }
 inline size_t BlockBytes(size_t dim) {
@@ -29,13 +32,15 @@ inline bool IsModerate(float size) { return size > 1e-12f && size < 1e12f; }
 // Covers float32's rounding of a dot product, relative to the two norms.
 inline float RoundingSlack(size_t dim) { return (dim + 32) * 0x1p-23f; }
 
-// Writes a finite row to one of a block's kBlockRows places.
+// Writes a finite row to one of a block's kBlockRows places. Codes serve only
+// the instruction set that made them.
 void EncodeRow(const float* row, size_t dim, size_t place, uint8_t* block);
 
 struct CodedQuery {
   std::vector<int32_t> codes;  // Four signed bytes each.
   std::vector<int32_t> offsets;
   float scale;
+  // In multiples of the scale.
   float norm;
   float error;
 };
@@ -43,30 +48,38 @@ struct CodedQuery {
 // The query's norm must be zero or between 0.5 and 1.
 CodedQuery EncodeQuery(const float* query, size_t dim);
 
-// A row that may reach a query's threshold, with a bound on its score.
-struct Hit {
-  uint32_t query;
-  uint32_t row;
-  float bound;
+inline constexpr size_t kMostScreenRows = 4 * kStripRows;
+
+// The rows that may reach a query's threshold, with a bound on each one's
+// score. A screen appends to them, and needs room for all of its rows.
+struct Candidates {
+  int32_t* rows;
+  float* bounds;
+  size_t count;
 };
+
+// Writes the rows whose bound is at least `least`, and returns their number.
+size_t ListFrom(const Candidates& candidates, float least, int32_t* rows);
+// Keeps the rows whose bound is at least `low` and below `high`.
+void KeepBetween(Candidates& candidates, float low, float high);
 
 struct Screen {
   size_t query_count;
   const float* thresholds;
-  Hit* hits;  // Has room for every pair of a query and a row.
+  Candidates* const* candidates;
 };
 
-inline constexpr size_t kMostScreenRows = 256;
-
-// Screens up to kMostScreenRows rows in `block_count` blocks, and returns the
-// number of hits. With `cosine`, scores are divided by the row's norm.
-size_t ScreenBlocks(const uint8_t* blocks, size_t block_count, size_t dim,
-                    const CodedQuery* queries, bool cosine, Screen screen);
+// Screens up to kMostScreenRows rows that start a strip, the first of which has
+// the number `first_row`. With `cosine`, scores are divided by the row's norm.
+void ScreenBlocks(const uint8_t* blocks, int32_t first_row, size_t row_count,
+                  size_t dim, const CodedQuery* queries, bool cosine,
+                  Screen screen);
 
 // The same for products known in float32, row-major with a column per query.
-// The bound is product · factors[row] + slacks[row].
-size_t ScreenProducts(const float* products, size_t row_count,
-                      const float* factors, const float* slacks, Screen screen);
+// The bound is product · factors[i] + slacks[i], for rows[i].
+void ScreenProducts(const float* products, const int32_t* rows,
+                    size_t row_count, const float* factors, const float* slacks,
+                    Screen screen);
 
 }  // namespace carls::simd
 

@@ -32,8 +32,9 @@ class ChunkedArray {
   void Reserve(size_t items) {
     while (chunks_.size() << shift_ < items) {
       const size_t bytes = chunk_items() * width_ * sizeof(T);
-      // Small pages for the first chunk keep a small table small.
-      chunks_.push_back(bytes == 0 ? Pages() : Pages(bytes, !chunks_.empty()));
+      // Small pages at the start keep a small table small.
+      const size_t huge_from = chunks_.empty() ? kHugePage : 0;
+      chunks_.push_back(bytes == 0 ? Pages() : Pages(bytes, huge_from));
     }
   }
 

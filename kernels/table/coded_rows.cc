@@ -29,7 +29,7 @@ absl::Status CodedRows::Refresh(const Rows& rows, const Threads& threads) {
   CARLS_RETURN_IF_ERROR(CheckMemory(added / kBlockRows * simd::BlockBytes(dim),
                                     "Searching this table"));
   const size_t block_count = CeilDiv(size, kBlockRows);
-  blocks_.Reserve(block_count);
+  blocks_.Reserve(RoundUp(size, simd::kStripRows) / kBlockRows);
   stale_by_block_.resize(block_count);
   for (size_t row = coded_; row < size; ++row) {
     stale_by_block_[row / kBlockRows] |= 1 << row % kBlockRows;

@@ -30,7 +30,7 @@ class CodedRows {
   // then good until the next writer.
   absl::Status Refresh(const Rows& rows, const Threads& threads);
 
-  // The last block's places beyond the table's size hold anything.
+  // The last strip's places beyond the table's size hold anything.
   const ChunkedArray<uint8_t>& blocks() const { return blocks_; }
 
  private:

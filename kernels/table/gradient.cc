@@ -2,10 +2,27 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "kernels/simd/vectors.h"
 
 namespace carls {
+namespace {
+
+double SumOfMagnitudes(absl::Span<const Term> terms) {
+  // Several sums, so that no addition waits for the last.
+  constexpr size_t kSums = 8;
+  double sums[kSums] = {};
+  size_t i = 0;
+  for (; i + kSums <= terms.size(); i += kSums) {
+    for (size_t s = 0; s < kSums; ++s)
+      sums[s] += std::abs(terms[i + s].coefficient);
+  }
+  for (; i < terms.size(); ++i) sums[0] += std::abs(terms[i].coefficient);
+  return std::accumulate(sums, sums + kSums, 0.0);
+}
+
+}  // namespace
 
 void Gradient::Measure(const Threads& threads) {
   constexpr size_t kGrain = 1 << 18;
@@ -13,10 +30,8 @@ void Gradient::Measure(const Threads& threads) {
   threads.For(vectors.size(), kGrain, [&](size_t begin, size_t end) {
     largest[begin / kGrain] = simd::MaxAbs(&vectors[begin], end - begin);
   });
-  double coefficients = 0;
-  for (const auto* terms : {&key_terms, &ref_terms}) {
-    for (Term term : *terms) coefficients += std::abs(term.coefficient);
-  }
+  const double coefficients =
+      SumOfMagnitudes(key_terms) + SumOfMagnitudes(ref_terms);
   bound = coefficients * simd::MaxAbs(largest.data(), largest.size());
 }
 
@@ -24,6 +39,8 @@ void Gradient::SetPositives(KeyLists lists, Key padding,
                             const Positives& positives,
                             absl::Span<const Term> terms) {
   std::vector<Key> listed;
+  listed.reserve(lists.keys.size());
+  key_terms.reserve(lists.keys.size());
   size_t next = 0;
   for (size_t i = 0; i < lists.keys.size(); ++i) {
     if (lists.keys[i] == padding) continue;

@@ -33,9 +33,9 @@ struct Gradient {
   std::vector<Term> key_terms;
   bool counted = true;
 
-  // A term for each negative. It is dropped if the row has gone.
-  std::vector<RowRef> refs;
-  std::vector<Term> ref_terms;
+  // A term for each negative. It is dropped if it has no row, or that has gone.
+  Buffer<RowRef> refs;
+  Buffer<Term> ref_terms;
 
   // Set by Measure: no row receives a value of larger magnitude. It is finite
   // only if all vectors and coefficients are.

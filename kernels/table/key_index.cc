@@ -16,7 +16,7 @@ constexpr size_t kFullCapacity = size_t{1} << kPlaceBits;
 }  // namespace
 
 KeyIndex::Segment::Segment(size_t capacity, int depth, uint32_t prefix)
-    : pages(capacity * sizeof(Entry), capacity == kFullCapacity),
+    : pages(capacity * sizeof(Entry), 0),
       mask(capacity - 1),
       depth(depth),
       prefix(prefix),

@@ -37,6 +37,21 @@ inline int64_t Int64Value(Key key) {
   return value;
 }
 
+// As a == b. The library's comparison reads on past a short key, which can
+// cost a cache miss.
+inline bool SameKey(Key a, Key b) {
+  const size_t size = a.size();
+  if (size != b.size()) return false;
+  const auto same_ends = [&](size_t bytes) {
+    return std::memcmp(a.data(), b.data(), bytes) == 0 &&
+           std::memcmp(a.data() + size - bytes, b.data() + size - bytes,
+                       bytes) == 0;
+  };
+  return size > 16 || size < 4 ? a == b
+         : size >= 8           ? same_ends(8)
+                               : same_ends(4);
+}
+
 // The order in which a search returns keys of equal score.
 inline bool KeyLess(KeyType type, Key a, Key b) {
   return type == KeyType::kInt64 ? Int64Value(a) < Int64Value(b) : a < b;

@@ -68,24 +68,17 @@ absl::StatusOr<Stats> LocalStore::GetStats() {
   return Stats{rows_->size(), step_, options_.seed};
 }
 
-void LocalStore::Read(Keys keys, const RowId* found, Unknown unknown,
-                      float* values) const {
-  const size_t distance = simd::PrefetchDistance(dim_);
-  for (size_t i = 0, fetched = 0; i < keys.size(); ++i) {
-    for (; fetched < std::min(keys.size(), i + 1 + distance); ++fetched) {
-      if (found[fetched] != kNoRow)
-        simd::PrefetchRow(rows_->values(found[fetched]), dim_);
-    }
-    const absl::Span<float> out(values + i * dim_, dim_);
-    if (found[i] != kNoRow) {
-      std::copy_n(rows_->values(found[i]), dim_, out.begin());
-    } else if (keys[i] == options_.padding_key) {
-      std::fill(out.begin(), out.end(), 0.0f);
-    } else if (unknown == Unknown::kInitialValue) {
-      options_.initializer.Fill(options_.seed, Fingerprint(keys[i]), out);
-    } else {
-      options_.initializer.FillWithMean(out);
-    }
+inline void LocalStore::Read(Key key, RowId row, Unknown unknown,
+                             float* values) const {
+  const absl::Span<float> out(values, dim_);
+  if (row != kNoRow) {
+    std::copy_n(rows_->values(row), dim_, values);
+  } else if (key == options_.padding_key) {
+    std::fill(out.begin(), out.end(), 0.0f);
+  } else if (unknown == Unknown::kInitialValue) {
+    options_.initializer.Fill(options_.seed, Fingerprint(key), out);
+  } else {
+    options_.initializer.FillWithMean(out);
   }
 }
 
@@ -93,9 +86,15 @@ Buffer<RowId> LocalStore::FindAndRead(Keys keys, Unknown unknown, float* values,
                                       const Threads& threads) const {
   Buffer<RowId> found(keys.size());
   threads.For(keys.size(), Grain(dim_), [&](size_t begin, size_t end) {
-    const Keys part = keys.subspan(begin, end - begin);
-    rows_->Find(part, &found[begin]);
-    Read(part, &found[begin], unknown, values + begin * dim_);
+    rows_->Find(
+        keys.subspan(begin, end - begin),
+        [&](RowId row) __attribute__((always_inline)) {
+          simd::PrefetchRow(rows_->values(row), dim_);
+        },
+        [&](size_t i, RowId row) {
+          found[i += begin] = row;
+          Read(keys[i], row, unknown, values + i * dim_);
+        });
   });
   return found;
 }
@@ -293,8 +292,14 @@ absl::StatusOr<Sample> LocalStore::DrawSample(const DrawRequest& request,
   CARLS_RETURN_IF_ERROR(CheckMemory(4.0 * needed.size() * dim_, "This draw"));
   sample.values = Buffer<float>(needed.size() * dim_);
   threads.For(needed.size(), Grain(dim_), [&](size_t begin, size_t end) {
-    Read(Keys(keys).subspan(begin, end - begin), &needed[begin],
-         UnknownFor(request), &sample.values[begin * dim_]);
+    const size_t distance = simd::PrefetchDistance(dim_);
+    for (size_t i = begin, fetched = begin; i < end; ++i) {
+      for (; fetched < std::min(end, i + distance); ++fetched) {
+        if (needed[fetched] != kNoRow)
+          simd::PrefetchRow(rows_->values(needed[fetched]), dim_);
+      }
+      Read(keys[i], needed[i], UnknownFor(request), &sample.values[i * dim_]);
+    }
   });
   return sample;
 }

@@ -53,8 +53,8 @@ class LocalStore final : public Store {
                       const Threads& threads) override;
 
  private:
-  // Writes what `keys`, whose rows are `found`, read as.
-  void Read(Keys keys, const RowId* found, Unknown unknown, float* values) const
+  // Writes what `key`, whose row is `row`, reads as.
+  void Read(Key key, RowId row, Unknown unknown, float* values) const
       ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   // Finds and reads keys. `values` has room for them.
   Buffer<RowId> FindAndRead(Keys keys, Unknown unknown, float* values,

@@ -180,12 +180,15 @@ absl::Status SampledLogitsGradient(const TableOptions& options,
     }
   });
   std::vector<Term> positive_terms;
+  rows->refs = Buffer<RowRef>(negatives.size());
+  rows->ref_terms = Buffer<Term>(negatives.size());
   for (int32_t place = 0; place < row_count; ++place) {
     if (static_cast<size_t>(place) < positive_count) {
       positive_terms.push_back({place, 1});
-    } else if (touched[place]) {
-      rows->refs.push_back(negatives[place - positive_count]);
-      rows->ref_terms.push_back({place, 1});
+    } else {
+      const size_t i = place - positive_count;
+      rows->refs[i] = touched[place] ? negatives[i] : kNoRowRef;
+      rows->ref_terms[i] = {place, 1};
     }
   }
   rows->SetPositives(memo.keys.lists(), options.padding_key, positives,

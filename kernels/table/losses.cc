@@ -145,26 +145,32 @@ absl::Status SampledLossGradient(const TableOptions& options,
     offset += double{weights[i]} * offsets[i];
   }
   offset_gradient = offset;
-  const auto weigh = [&](size_t i, const float* from, float* to) {
-    simd::Scale(from, weights[i], dim, to);
-  };
+  const size_t shared_rows = header.shared && count > 0 ? negatives.size() : 0;
+  // The weighted inputs, then the shared negatives' gradients.
+  Buffer<float> vectors(pass.rows ? (count + shared_rows) * dim : 0);
   if (count < positives.examples())
     std::fill(pass.input_gradients.begin(), pass.input_gradients.end(), 0.0f);
-  for (size_t i = 0; i < count; ++i) {
-    weigh(i, &input_gradients[i * dim],
-          &pass.input_gradients[positives.unmasked[i] * dim]);
-  }
+  threads.For(count, Grain(2 * dim),
+              [&, from = input_gradients](size_t begin, size_t end) {
+                for (size_t i = begin; i < end; ++i) {
+                  const size_t at = positives.unmasked[i] * dim;
+                  simd::Scale(&from[i * dim], weights[i], dim,
+                              &pass.input_gradients[at]);
+                  if (pass.rows)
+                    simd::Scale(&pass.inputs[at], weights[i], dim,
+                                &vectors[i * dim]);
+                }
+              });
   if (pass.rows == nullptr) return absl::OkStatus();
 
-  // The vectors are the weighted inputs, then the shared negatives' gradients.
   Gradient& rows = *pass.rows;
   rows.ticket = header.ticket;
-  const size_t shared_rows = header.shared && count > 0 ? negatives.size() : 0;
-  rows.vectors = Buffer<float>((count + shared_rows) * dim);
+  rows.vectors = std::move(vectors);
   std::vector<Term> positive_terms;
+  positive_terms.reserve(own.size());
   for (int32_t i = 0; i < static_cast<int32_t>(count); ++i) {
     const size_t example = positives.unmasked[i];
-    weigh(i, &pass.inputs[example * dim], &rows.vectors[i * dim]);
+
     for (float coefficient :
          own.subspan(positives.starts[example], positives.count(example))) {
       positive_terms.push_back({i, coefficient});
@@ -173,26 +179,30 @@ absl::Status SampledLossGradient(const TableOptions& options,
   rows.SetPositives(memo.keys.lists(), options.padding_key, positives,
                     positive_terms);
 
+  const size_t terms = header.shared ? shared_rows : negatives.size();
+  rows.refs = Buffer<RowRef>(terms);
+  rows.ref_terms = Buffer<Term>(terms);
   if (header.shared) {
     SharedNegativeGradients(others.data(), shared_rows, rows.vectors.data(),
                             count, dim, rows.vectors.data() + count * dim,
                             threads);
-    rows.refs.assign(negatives.begin(), negatives.begin() + shared_rows);
-    for (size_t i = 0; i < shared_rows; ++i) {
-      rows.ref_terms.push_back({static_cast<int32_t>(count + i), 1});
-    }
+    std::copy_n(negatives.begin(), terms, rows.refs.begin());
+    for (size_t i = 0; i < terms; ++i)
+      rows.ref_terms[i] = {static_cast<int32_t>(count + i), 1};
     return absl::OkStatus();
   }
-  rows.refs.reserve(negatives.size());
-  rows.ref_terms.reserve(negatives.size());
-  for (int32_t i = 0; i < static_cast<int32_t>(count); ++i) {
-    for (size_t slot = i * header.stride; slot < (i + 1) * header.stride;
-         ++slot) {
-      if (negatives[slot].row == kNoRow) break;
-      rows.refs.push_back(negatives[slot]);
-      rows.ref_terms.push_back({i, others[slot]});
-    }
-  }
+  const size_t stride = header.stride;
+  threads.For(
+      count, Grain(8 * stride),
+      [&, refs = negatives, coefficients = others](size_t begin, size_t end) {
+        std::copy_n(refs.data() + begin * stride, (end - begin) * stride,
+                    rows.refs.data() + begin * stride);
+        for (size_t i = begin; i < end; ++i) {
+          for (size_t slot = i * stride; slot < (i + 1) * stride; ++slot)
+            rows.ref_terms[slot] = {static_cast<int32_t>(i),
+                                    coefficients[slot]};
+        }
+      });
   return absl::OkStatus();
 }
 

@@ -50,8 +50,9 @@ absl::Status CheckMemory(double bytes, absl::string_view purpose) {
                       purpose, bytes / 1e9, available / 1e9));
 }
 
-Pages::Pages(size_t bytes, bool huge) {
+Pages::Pages(size_t bytes, size_t huge_from) {
   bytes = RoundUp(bytes, getpagesize());
+  const bool huge = huge_from + kHugePage <= bytes;
   const size_t margin = huge ? kHugePage : 0;
   void* mapped = mmap(nullptr, bytes + margin, PROT_READ | PROT_WRITE,
                       MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -63,7 +64,7 @@ Pages::Pages(size_t bytes, bool huge) {
     start += before;
     munmap(start + bytes, margin - before);
 #ifdef MADV_HUGEPAGE
-    madvise(start, bytes, MADV_HUGEPAGE);
+    madvise(start + huge_from, bytes - huge_from, MADV_HUGEPAGE);
 #endif
   }
   data_ = {start, Unmap{bytes}};

@@ -25,7 +25,8 @@ class Pages {
  public:
   Pages() = default;
   // Huge pages make random access faster, but round the cost up to their size.
-  Pages(size_t bytes, bool huge);
+  // They are asked for from `huge_from` on, a multiple of that size.
+  Pages(size_t bytes, size_t huge_from);
 
   void* data() const { return data_.get(); }
 

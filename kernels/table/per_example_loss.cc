@@ -65,8 +65,9 @@ void PerExampleLoss(const Rows& rows, const Draw& draw,
           simd::WeightedSum(&slots[start], scores.data(), filled, dim,
                             &parts.input_gradients[i * dim]);
           std::copy_n(scores.data(), own, &parts.positive_coefficients[first]);
-          std::copy_n(scores.data() + own, negatives,
-                      &parts.negative_coefficients[i * width]);
+          float* coefficients = &parts.negative_coefficients[i * width];
+          std::fill(std::copy_n(scores.data() + own, negatives, coefficients),
+                    coefficients + width, 0.0f);
         }
       });
 }

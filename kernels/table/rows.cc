@@ -15,30 +15,11 @@ Rows::~Rows() {
 
 RowId Rows::Find(Key key, uint64_t fingerprint) const {
   return index_.Find(fingerprint,
-                     [&](RowId row) { return this->key(row) == key; });
+                     [&](RowId row) { return SameKey(this->key(row), key); });
 }
 
 void Rows::Find(Keys keys, RowId* rows) const {
-  // Each pass starts the memory reads that the next one needs.
-  constexpr size_t kBatch = 64;
-  uint64_t fingerprints[kBatch];
-  for (size_t begin = 0; begin < keys.size(); begin += kBatch) {
-    const Keys batch = keys.subspan(begin, kBatch);
-    RowId* found = rows + begin;
-    for (size_t i = 0; i < batch.size(); ++i) {
-      fingerprints[i] = Fingerprint(batch[i]);
-      index_.Prefetch(fingerprints[i]);
-    }
-    for (size_t i = 0; i < batch.size(); ++i) {
-      found[i] = index_.Find(fingerprints[i], [](RowId) { return true; });
-      if (found[i] != kNoRow) PrefetchRecord(found[i]);
-    }
-    for (size_t i = 0; i < batch.size(); ++i) {
-      if (found[i] != kNoRow && key(found[i]) != batch[i]) {
-        found[i] = Find(batch[i], fingerprints[i]);
-      }
-    }
-  }
+  Find(keys, [](RowId) {}, [&](size_t i, RowId row) { rows[i] = row; });
 }
 
 Buffer<RowId> Rows::Find(Keys keys, const Threads& threads) const {

@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "absl/types/span.h"
+#include "kernels/simd/prefetch.h"
 #include "kernels/table/chunked_array.h"
 #include "kernels/table/key_index.h"
 #include "kernels/table/keys.h"
@@ -41,8 +42,12 @@ class Rows {
   // How many rows' values lie in one piece from `row` on.
   size_t RunFrom(RowId row) const { return values_.RunFrom(row); }
   // Prefetches the key, reference and count.
-  void PrefetchRecord(RowId row) const { __builtin_prefetch(records_[row]); }
+  void PrefetchRecord(RowId row) const { simd::PrefetchLine(records_[row]); }
 
+  // Calls found(i, row or kNoRow) for each key in turn. Some way ahead of that,
+  // it calls expect(row) with what will nearly always be the row.
+  template <class Expect, class Found>
+  void Find(Keys keys, const Expect& expect, const Found& found) const;
   // Writes each key's row, or kNoRow, to `rows`.
   void Find(Keys keys, RowId* rows) const;
   Buffer<RowId> Find(Keys keys, const Threads& threads) const;
@@ -92,6 +97,33 @@ class Rows {
   ChunkedArray<float> values_;
   ChunkedArray<float> slots_;
 };
+
+template <class Expect, class Found>
+void Rows::Find(Keys keys, const Expect& expect, const Found& found) const {
+  // Three stages, each of which starts the memory reads that the next needs.
+  constexpr size_t kLag = 16;
+  constexpr size_t kRing = 4 * kLag;
+  uint64_t fingerprints[kRing];
+  RowId guesses[kRing];
+  for (size_t next = 0; next < keys.size() + 2 * kLag; ++next) {
+    if (next < keys.size())
+      index_.Prefetch(fingerprints[next % kRing] = Fingerprint(keys[next]));
+    if (const size_t i = next - kLag; i < keys.size()) {
+      const RowId row = guesses[i % kRing] =
+          index_.Find(fingerprints[i % kRing], [](RowId) { return true; });
+      if (row != kNoRow) {
+        PrefetchRecord(row);
+        expect(row);
+      }
+    }
+    if (const size_t i = next - 2 * kLag; i < keys.size()) {
+      const RowId row = guesses[i % kRing];
+      found(i, row == kNoRow || SameKey(key(row), keys[i])
+                   ? row
+                   : Find(keys[i], fingerprints[i % kRing]));
+    }
+  }
+}
 
 }  // namespace carls
 

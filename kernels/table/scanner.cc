@@ -13,12 +13,13 @@ namespace carls {
 namespace {
 
 using simd::kBlockRows;
+using simd::kStripRows;
 
 // A tile of codes stays in the first-level cache while all queries pass over
 // it. Long rows make do with the second, as a pass over few blocks is mostly
 // overhead.
-constexpr size_t kTileBytes = 20 << 10;
-constexpr size_t kLeastTileBlocks = 8;
+constexpr size_t kTileBytes = 28 << 10;
+constexpr size_t kLeastTileRows = kStripRows;
 constexpr size_t kFloatTileRows = 2 * simd::kRowTile;
 // With fewer queries, a matrix product is no faster than scoring each row.
 constexpr size_t kLeastQueriesToMultiply = 4;
@@ -26,20 +27,19 @@ constexpr size_t kLeastQueriesToMultiply = 4;
 }  // namespace
 
 Scanner::Scanner(const Ranking& ranking, absl::Span<const Query> queries)
-    : ranking_(ranking),
-      queries_(queries),
-      hits_(simd::kMostScreenRows * queries.size()) {
+    : ranking_(ranking), queries_(queries) {
   shortlists_.reserve(queries.size());
   for (const Query& query : queries) {
-    thresholds_.push_back(shortlists_.emplace_back(ranking, query).threshold());
+    Shortlist& shortlist = shortlists_.emplace_back(ranking, query);
+    thresholds_.push_back(shortlist.threshold());
+    candidates_.push_back(&shortlist.waiting());
   }
 }
 
-void Scanner::Offer(const simd::Hit& hit, RowId row) {
-  // The threshold may have risen since the tile was screened.
-  if (hit.bound < thresholds_[hit.query]) return;
-  shortlists_[hit.query].Offer(row, hit.bound);
-  thresholds_[hit.query] = shortlists_[hit.query].threshold();
+void Scanner::Review() {
+  for (size_t q = 0; q < shortlists_.size(); ++q) {
+    if (shortlists_[q].Review()) thresholds_[q] = shortlists_[q].threshold();
+  }
 }
 
 void Scanner::ScanTable(const CodedRows& coded, size_t begin, size_t end) {
@@ -48,8 +48,8 @@ void Scanner::ScanTable(const CodedRows& coded, size_t begin, size_t end) {
         simd::EncodeQuery(query.values.data(), query.values.size()));
   }
   // Where bytes cannot tell the rows apart, go on in float32 for a while.
-  constexpr size_t kTrialRows = 1024;
-  constexpr size_t kFloatRows = 16 * kTrialRows;
+  constexpr size_t kTrialRows = 3072;
+  constexpr size_t kFloatRows = 8 * kTrialRows;
   std::vector<RowId> listed;
   size_t coded_rows = 0;
   size_t scored = 0;
@@ -85,21 +85,16 @@ size_t Scanner::RowsScored() const {
 
 void Scanner::ScreenCoded(const CodedRows& coded, size_t begin, size_t end) {
   const size_t dim = ranking_.rows.dim();
-  const size_t tile_blocks =
-      std::clamp<size_t>(kTileBytes / simd::BlockBytes(dim), kLeastTileBlocks,
-                         simd::kMostScreenRows / kBlockRows);
-  const size_t end_block = CeilDiv(end, kBlockRows);
-  for (size_t block = begin / kBlockRows, count; block < end_block;
-       block += count) {
+  const size_t strip_bytes = kStripRows / kBlockRows * simd::BlockBytes(dim);
+  const size_t tile_rows = std::clamp(kTileBytes / strip_bytes * kStripRows,
+                                      kLeastTileRows, simd::kMostScreenRows);
+  for (size_t row = begin, count; row < end; row += count) {
+    const size_t block = row / kBlockRows;
     count = std::min(
-        {tile_blocks, end_block - block, coded.blocks().RunFrom(block)});
-    const size_t hits =
-        simd::ScreenBlocks(coded.blocks()[block], count, dim,
-                           coded_queries_.data(), ranking_.cosine, screen());
-    for (const simd::Hit& hit : hits_.span().first(hits)) {
-      const size_t row = block * kBlockRows + hit.row;
-      if (row < end) Offer(hit, row);
-    }
+        {tile_rows, end - row, coded.blocks().RunFrom(block) * kBlockRows});
+    simd::ScreenBlocks(coded.blocks()[block], row, count, dim,
+                       coded_queries_.data(), ranking_.cosine, screen());
+    Review();
   }
 }
 
@@ -139,10 +134,9 @@ void Scanner::ScreenFloats(absl::Span<const RowId> rows) {
     }
     simd::Multiply({values.data(), tile.size(), dim, 1},
                    packed_queries_->panels(), products.data(), columns);
-    const size_t hits = simd::ScreenProducts(products.data(), tile.size(),
-                                             factors, slacks, screen());
-    for (const simd::Hit& hit : hits_.span().first(hits))
-      Offer(hit, tile[hit.row]);
+    simd::ScreenProducts(products.data(), tile.data(), tile.size(), factors,
+                         slacks, screen());
+    Review();
   }
 }
 

@@ -4,7 +4,6 @@
 #include <optional>
 #include <vector>
 
-#include "absl/functional/function_ref.h"
 #include "absl/types/span.h"
 #include "kernels/simd/screen.h"
 #include "kernels/table/coded_rows.h"
@@ -19,7 +18,7 @@ class Scanner {
  public:
   Scanner(const Ranking& ranking, absl::Span<const Query> queries);
 
-  // Rows [begin, end) of the table. `begin` starts a block of `coded`.
+  // Rows [begin, end) of the table. `begin` starts a strip of `coded`.
   void ScanTable(const CodedRows& coded, size_t begin, size_t end);
   // Distinct rows.
   void ScanList(absl::Span<const RowId> rows);
@@ -32,15 +31,16 @@ class Scanner {
   void ScreenCoded(const CodedRows& coded, size_t begin, size_t end);
   void ScreenFloats(absl::Span<const RowId> rows);
   simd::Screen screen() {
-    return {queries_.size(), thresholds_.data(), hits_.data()};
+    return {queries_.size(), thresholds_.data(), candidates_.data()};
   }
-  void Offer(const simd::Hit& hit, RowId row);
+  // Lets the shortlists act on what a screen has added.
+  void Review();
 
   const Ranking& ranking_;
   const absl::Span<const Query> queries_;
   std::vector<Shortlist> shortlists_;
   std::vector<float> thresholds_;
-  Buffer<simd::Hit> hits_;
+  std::vector<simd::Candidates*> candidates_;
   // Each form of the queries is made when its screen is first used.
   std::vector<simd::CodedQuery> coded_queries_;
   std::optional<PackedMatrix> packed_queries_;

@@ -40,7 +40,7 @@ Plan MakePlan(size_t queries, size_t rows, size_t dim, size_t k,
   }
   const size_t parts = CeilDiv(threads, blocks);
   return {CeilDiv(queries, blocks),
-          RoundUp(CeilDiv(rows + 1, parts), simd::kBlockRows)};
+          RoundUp(CeilDiv(rows + 1, parts), simd::kStripRows)};
 }
 
 std::vector<RowId> DistinctRows(const Buffer<RowId>& found) {
@@ -99,7 +99,8 @@ absl::Status Search(const Rows& rows, CodedRows& coded,
   }
   const size_t candidates = request.allow ? allowed.size() : rows.size();
   const Buffer<RowId> excluded = rows.Find(request.exclude.keys, threads);
-  const Ranking ranking = {rows, options.key_type, request.k, request.cosine};
+  const Ranking ranking = {rows, options.key_type, request.k, request.cosine,
+                           candidates};
   const auto starts = request.exclude.starts;
   const auto make_query = [&](size_t q) {
     return Query(request.queries.subspan(q * dim, dim), request.cosine,
@@ -114,8 +115,9 @@ absl::Status Search(const Rows& rows, CodedRows& coded,
   std::vector<size_t> zeros, others;
   size_t most_excluded = 0;
   for (size_t q = 0; q < query_count; ++q) {
-    (simd::MaxAbs(&request.queries[q * dim], dim) == 0 ? zeros : others)
-        .push_back(q);
+    const bool screened =
+        candidates > 0 && simd::MaxAbs(&request.queries[q * dim], dim) > 0;
+    (screened ? others : zeros).push_back(q);
     most_excluded = std::max<size_t>(most_excluded, starts[q + 1] - starts[q]);
   }
   if (!zeros.empty()) {
@@ -160,8 +162,8 @@ absl::Status Search(const Rows& rows, CodedRows& coded,
           parts[begin / plan.part_rows] = std::move(scanner).Finish();
         });
         for (size_t i = 0; i < queries.size(); ++i) {
-          Shortlist best(ranking, queries[i]);
-          for (const auto& part : parts) best.Merge(part[i]);
+          Shortlist& best = parts[0][i];
+          for (size_t p = 1; p < parts.size(); ++p) best.Merge(parts[p][i]);
           write(others[first + i], best);
         }
       });

@@ -11,7 +11,7 @@
 namespace carls {
 namespace {
 
-size_t LeastPatience(size_t k) { return 6 * k + 64; }
+size_t LeastPatience(size_t k) { return 10 * k + 64; }
 // Beyond this, the bounds are too loose for waiting to pay.
 size_t MostPatience(size_t k) { return 64 * k + 2048; }
 
@@ -19,6 +19,36 @@ double WideDot(const float* a, const float* b, size_t dim) {
   double sum = 0;
   for (size_t i = 0; i < dim; ++i) sum += double{a[i]} * b[i];
   return sum;
+}
+
+// As std::sort, for an order that puts higher scores first. A counting sort
+// into ranges of scores leaves few comparisons to be mispredicted.
+template <class Better>
+void SortByScore(std::vector<Shortlist::Scored>& list, const Better& better) {
+  double most = -HUGE_VAL, least = HUGE_VAL;
+  for (const Shortlist::Scored& scored : list) {
+    most = std::max(most, scored.score);
+    least = std::min(least, scored.score);
+  }
+  if (list.size() < 16 || !(most - least > 1e-200))
+    return std::sort(list.begin(), list.end(), better);
+  const size_t ranges = 4 * list.size();
+  const double factor = ranges / (most - least);
+  const auto range_of = [&](Shortlist::Scored scored) {
+    return static_cast<int32_t>((most - scored.score) * factor);
+  };
+  std::vector<uint32_t> starts(ranges + 1);
+  uint32_t fullest = 0;
+  for (const auto& scored : list)
+    fullest = std::max(fullest, ++starts[range_of(scored)]);
+  if (fullest > 32) return std::sort(list.begin(), list.end(), better);
+  std::exclusive_scan(starts.begin(), starts.end(), starts.begin(), 0u);
+  std::vector<Shortlist::Scored> sorted(list.size());
+  for (const auto& scored : list) sorted[starts[range_of(scored)]++] = scored;
+  for (size_t i = 0, j; i < list.size(); list[j] = sorted[i++]) {
+    for (j = i; j > 0 && better(sorted[i], list[j - 1]); --j)
+      list[j] = list[j - 1];
+  }
 }
 
 }  // namespace
@@ -37,7 +67,23 @@ Query::Query(absl::Span<const float> input, bool cosine,
 }
 
 Shortlist::Shortlist(const Ranking& ranking, const Query& query)
-    : ranking_(ranking), query_(query), patience_(LeastPatience(ranking.k)) {}
+    : ranking_(ranking), query_(query) {
+  SetPatience(LeastPatience(ranking.k));
+}
+
+void Shortlist::SetPatience(size_t patience) {
+  patience_ = patience;
+  const size_t room =
+      std::min(patience + simd::kMostScreenRows, ranking_.candidates);
+  if (room <= rows_.size()) return;
+  Buffer<RowId> rows(room);
+  Buffer<float> bounds(room);
+  std::copy_n(waiting_.rows, waiting_.count, rows.data());
+  std::copy_n(waiting_.bounds, waiting_.count, bounds.data());
+  rows_ = std::move(rows);
+  bounds_ = std::move(bounds);
+  waiting_ = {rows_.data(), bounds_.data(), waiting_.count};
+}
 
 bool Shortlist::Better(Scored a, Scored b) const {
   if (a.score != b.score) return a.score > b.score;
@@ -46,7 +92,7 @@ bool Shortlist::Better(Scored a, Scored b) const {
 }
 
 // Falls back on double precision where float32 runs out of range.
-double Shortlist::Score(const float* row, float product) const {
+inline double Shortlist::Score(const float* row, float product) const {
   const size_t dim = query_.values.size();
   const auto wide_product = [&] {
     return WideDot(query_.values.data(), row, dim);
@@ -66,61 +112,48 @@ double Shortlist::Score(const float* row, float product) const {
 }
 
 void Shortlist::Thin() {
-  ScoreFrom(simd::RoughCutoff(bounds_.data(), bounds_.size(), ranking_.k));
-  if (2 * offered_.size() > MostPatience(ranking_.k)) ScoreFrom(-kNoBound);
-  patience_ = std::max(LeastPatience(ranking_.k), 2 * offered_.size());
+  ScoreFrom(simd::RoughCutoff(waiting_.bounds, waiting_.count, ranking_.k));
+  if (2 * waiting_.count > MostPatience(ranking_.k)) ScoreFrom(-kNoBound);
+  SetPatience(std::max(LeastPatience(ranking_.k), 2 * waiting_.count));
 }
 
 void Shortlist::Settle() {
-  Thin();
+  ScoreFrom(simd::RoughCutoff(waiting_.bounds, waiting_.count, ranking_.k));
   ScoreFrom(-kNoBound);
 }
 
 void Shortlist::ScoreFrom(float least) {
-  // These loops do not branch on a comparison, which would be mispredicted.
-  std::vector<RowId> chosen(offered_.size());
-  size_t count = 0;
-  for (size_t i = 0; i < offered_.size(); ++i) {
-    chosen[count] = offered_[i];
-    count += bounds_[i] >= least;
+  const Buffer<RowId> chosen(waiting_.count);
+  RowId* end = chosen.data() + simd::ListFrom(waiting_, least, chosen.data());
+  if (const auto& excluded = query_.excluded; !excluded.empty()) {
+    end = std::remove_if(chosen.data(), end, [&](RowId row) {
+      return std::binary_search(excluded.begin(), excluded.end(), row);
+    });
   }
-  chosen.resize(count);
-  const auto& excluded = query_.excluded;
-  if (!excluded.empty()) {
-    chosen.erase(std::remove_if(chosen.begin(), chosen.end(),
-                                [&](RowId row) {
-                                  return std::binary_search(
-                                      excluded.begin(), excluded.end(), row);
-                                }),
-                 chosen.end());
+  if (end != chosen.data()) {
+    ScoreRows(absl::MakeSpan(chosen.data(), end));
+    Cut();
   }
-  std::vector<const float*> rows(chosen.size());
-  std::transform(chosen.begin(), chosen.end(), rows.begin(),
+  simd::KeepBetween(waiting_, threshold_, least);
+}
+
+void Shortlist::ScoreRows(absl::Span<const RowId> rows) {
+  const Buffer<const float*> values(rows.size());
+  std::transform(rows.begin(), rows.end(), values.begin(),
                  [&](RowId row) { return ranking_.rows.values(row); });
   rows_scored_ += rows.size();
-  best_.reserve(best_.size() + rows.size());
+  best_.resize(best_.size() + rows.size());
+  Scored* scored = &best_[best_.size() - rows.size()];
   // In batches, so that a cosine finds its row still in cache.
-  constexpr size_t kBatch = 64;
+  constexpr size_t kBatch = 128;
   float products[kBatch];
   for (size_t begin = 0; begin < rows.size(); begin += kBatch) {
     const size_t left = rows.size() - begin;
-    simd::Dots(query_.values.data(), &rows[begin], std::min(left, kBatch), left,
-               query_.values.size(), products);
-    for (size_t i = 0; i < std::min(left, kBatch); ++i) {
-      best_.push_back({Score(rows[begin + i], products[i]), chosen[begin + i]});
-    }
+    simd::Dots(query_.values.data(), &values[begin], std::min(left, kBatch),
+               left, query_.values.size(), products);
+    for (size_t i = 0; i < std::min(left, kBatch); ++i)
+      *scored++ = {Score(values[begin + i], products[i]), rows[begin + i]};
   }
-  if (!rows.empty()) Cut();
-
-  count = 0;
-  for (size_t i = 0; i < offered_.size(); ++i) {
-    const float bound = bounds_[i];
-    offered_[count] = offered_[i];
-    bounds_[count] = bound;
-    count += (bound < least) & (bound >= threshold_);
-  }
-  offered_.resize(count);
-  bounds_.resize(count);
 }
 
 // Keeps the best k, and perhaps a few more.
@@ -151,9 +184,9 @@ void Shortlist::Merge(const Shortlist& other) {
 }
 
 absl::Span<const Shortlist::Scored> Shortlist::Finish() {
-  Cut();
+  if (best_.size() > ranking_.k + ranking_.k / 4) Cut();
   const auto better = [this](Scored a, Scored b) { return Better(a, b); };
-  std::sort(best_.begin(), best_.end(), better);
+  SortByScore(best_, better);
   best_.resize(std::min(best_.size(), ranking_.k));
   for (Scored& scored : best_)
     scored.score = static_cast<float>(scored.score * query_.unit);

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "absl/types/span.h"
+#include "kernels/simd/screen.h"
 #include "kernels/table/keys.h"
 #include "kernels/table/rows.h"
 
@@ -16,6 +17,8 @@ struct Ranking {
   KeyType key_type;
   size_t k;
   bool cosine;
+  // How many rows a query may be offered.
+  size_t candidates;
 };
 
 struct Query {
@@ -46,16 +49,27 @@ class Shortlist {
   static constexpr float kNoBound = std::numeric_limits<float>::infinity();
 
   Shortlist(const Ranking& ranking, const Query& query);
+  Shortlist(Shortlist&&) = default;
 
   // No row that scores below this can make the list.
   float threshold() const { return threshold_; }
   size_t rows_scored() const { return rows_scored_; }
 
-  // The row scores at most `bound`. NaN counts as kNoBound.
-  void Offer(RowId row, float bound = kNoBound) {
-    offered_.push_back(row);
-    bounds_.push_back(bound < kNoBound ? bound : kNoBound);
-    if (offered_.size() >= patience_) Thin();
+  // Where a screen adds its rows, up to kMostScreenRows between two Reviews.
+  simd::Candidates& waiting() { return waiting_; }
+
+  // Thins the waiting rows out if they are many, and says whether it did.
+  bool Review() {
+    if (waiting_.count < patience_) return false;
+    Thin();
+    return true;
+  }
+
+  // Adds a row of which nothing is known.
+  void Offer(RowId row) {
+    waiting_.rows[waiting_.count] = row;
+    waiting_.bounds[waiting_.count++] = kNoBound;
+    Review();
   }
 
   // Decides on the rows that still wait. Call it before Merge and Finish.
@@ -72,13 +86,17 @@ class Shortlist {
   // Scores the waiting rows whose bound is at least `least`, and then drops
   // those that the new threshold rules out.
   void ScoreFrom(float least);
+  void ScoreRows(absl::Span<const RowId> rows);
   void Cut();
+  void SetPatience(size_t patience);
 
   const Ranking& ranking_;
   const Query& query_;
-  size_t patience_;
-  std::vector<RowId> offered_;
-  std::vector<float> bounds_;
+  size_t patience_ = 0;
+  // Refers to the two buffers.
+  simd::Candidates waiting_ = {};
+  Buffer<RowId> rows_;
+  Buffer<float> bounds_;
   std::vector<Scored> best_;
   float threshold_ = -kNoBound;
   size_t rows_scored_ = 0;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <utility>
 
 #include "kernels/simd/vectors.h"
 #include "kernels/table/row_map.h"
@@ -16,17 +17,62 @@ struct Entry {
   RowId row;
 };
 
-template <class Visit>
-void ForEntries(absl::Span<const PlacedTerms> terms, size_t dim,
-                const Visit& visit) {
-  for (const PlacedTerms& part : terms) {
-    for (size_t i = 0; i < part.terms.size(); ++i) {
+// Consecutive terms, for one task.
+struct Piece {
+  template <class Visit>
+  void ForEntries(size_t dim, const Visit& visit) const {
+    for (size_t i = begin; i < end; ++i) {
       if (part.rows[i] == kNoRow) continue;
       const Term term = part.terms[i];
       visit(Entry{part.vectors + term.vector * dim, term.coefficient,
                   part.rows[i]});
     }
   }
+
+  const PlacedTerms& part;
+  size_t begin;
+  size_t end;
+};
+
+// Spreads the terms over buckets by their rows, keeping their order. Fills
+// `starts`, which has a place more than there are buckets.
+Buffer<Entry> SortByBucket(absl::Span<const PlacedTerms> terms, size_t dim,
+                           absl::Span<size_t> starts, const Threads& threads) {
+  constexpr size_t kPieceTerms = 8192;
+  const uint64_t buckets = starts.size() - 1;
+  const auto bucket_of = [&](RowId row) {
+    return static_cast<uint32_t>(row) * 0x85ebca6bu * buckets >> 32;
+  };
+  std::vector<Piece> pieces;
+  size_t total = 0;
+  for (const PlacedTerms& part : terms) {
+    const size_t size = part.terms.size();
+    for (size_t begin = 0; begin < size; begin += kPieceTerms)
+      pieces.push_back({part, begin, std::min(size, begin + kPieceTerms)});
+    total += size;
+  }
+  // For each piece and bucket: how many entries, and then where they go.
+  std::vector<size_t> places(pieces.size() * buckets);
+  const auto for_entries = [&](const auto& visit) {
+    threads.For(pieces.size(), total < 2 * kPieceTerms ? total + 1 : 1,
+                [&](size_t begin, size_t end) {
+                  for (size_t p = begin; p < end; ++p) {
+                    size_t* own = &places[p * buckets];
+                    pieces[p].ForEntries(dim, [&](Entry entry) {
+                      visit(entry, own[bucket_of(entry.row)]);
+                    });
+                  }
+                });
+  };
+  for_entries([](Entry, size_t& count) { ++count; });
+  size_t next = 0;
+  for (size_t b = 0; b < buckets; starts[++b] = next) {
+    for (size_t p = 0; p < pieces.size(); ++p)
+      next += std::exchange(places[p * buckets + b], next);
+  }
+  Buffer<Entry> entries(next);
+  for_entries([&](Entry entry, size_t& place) { entries[place++] = entry; });
+  return entries;
 }
 
 }  // namespace
@@ -36,27 +82,17 @@ Update::Update(Rows& rows, const Optimizer& optimizer,
     : optimizer_(optimizer), threads_(threads), dim_(rows.dim()) {
   size_t total = 0;
   for (const PlacedTerms& part : terms) total += part.terms.size();
-  const uint64_t bucket_count =
-      std::clamp<size_t>(total / Grain(2 * dim_), 1, 128);
-  const auto bucket_of = [&](RowId row) {
-    return static_cast<uint32_t>(row) * 0x85ebca6bu * bucket_count >> 32;
-  };
+  const size_t bucket_count =
+      std::clamp<size_t>(total / Grain(2 * dim_), 1, 64);
 
   // Two stable counting sorts: by bucket, then by row within each.
   std::vector<size_t> starts(bucket_count + 1);
-  ForEntries(terms, dim_,
-             [&](Entry entry) { ++starts[bucket_of(entry.row) + 1]; });
-  std::partial_sum(starts.begin(), starts.end(), starts.begin());
-  const Buffer<Entry> entries(starts.back());
-  std::vector<size_t> next = starts;
-  ForEntries(terms, dim_, [&](Entry entry) {
-    entries[next[bucket_of(entry.row)]++] = entry;
-  });
-
+  const Buffer<Entry> entries =
+      SortByBucket(terms, dim_, absl::MakeSpan(starts), threads);
   vectors_ = Buffer<const float*>(entries.size());
   coefficients_ = Buffer<float>(entries.size());
   buckets_.resize(bucket_count);
-  threads.For(bucket_count, 4, [&](size_t begin, size_t end) {
+  threads.For(bucket_count, 2, [&](size_t begin, size_t end) {
     RowMap numbers;
     std::vector<size_t> places;
     for (size_t b = begin; b < end; ++b) {
