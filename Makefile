@@ -12,7 +12,7 @@ demo: build
 	$(BIN)/python examples/next_token.py
 
 test: build $(VENV)/test.installed
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 benchmark: build $(VENV)/benchmark.installed
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -14,7 +14,9 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 PROTOS = sorted(Path("protos").rglob("*.proto"))
-SOURCES = sorted(Path("kernels").rglob("*.cc"))
+# A library of its own, loaded on first use: tensorflow-cpu has no gRPC to link to.
+GRPC_SOURCES = sorted(Path("kernels/grpc").glob("*.cc"))
+SOURCES = sorted(set(Path("kernels").rglob("*.cc")) - set(GRPC_SOURCES))
 # A file that includes TensorFlow's op headers takes about this much to compile.
 BYTES_PER_JOB = 1 << 30
 
@@ -50,12 +52,20 @@ def tensorflow_flags() -> tuple[list[str], list[str]]:
         include,
         include / "external/highway",
         include / "external/farmhash_archive/src",
+        include / "external/grpc/include",
+        include / "external/boringssl/src/include",
         pybind11.get_include(),
         sysconfig.get_path("include"),
     ]
     flags = [flag for flag in tf.sysconfig.get_compile_flags() if flag.startswith("-D")]
     # As system headers, they stay out of our warnings.
     return flags + [f"-isystem{path}" for path in headers], tf.sysconfig.get_link_flags()
+
+
+def has_grpc() -> bool:
+    import tensorflow as tf
+
+    return Path(tf.sysconfig.get_include(), "external/grpc/include/grpcpp").is_dir()
 
 
 def job_count() -> int:
@@ -86,12 +96,20 @@ class BuildKernels(build_ext):
         write_if_changed(self.settings, shlex.join([version, *self.cxx, *flags]))
 
         sources = [*SOURCES, self.generate_protos(package.parent)]
+        grpc_sources = GRPC_SOURCES if has_grpc() else []
         with ThreadPoolExecutor(job_count()) as pool:
-            objects = list(pool.map(lambda source: self.compile(source, flags), sources))
+            objects = list(pool.map(lambda path: self.compile(path, flags), sources + grpc_sources))
         link_flags += shlex.split(os.environ.get("LDFLAGS", ""))
+        self.link(library, [*objects[: len(sources)], *link_flags, "-ldl"])
+        if grpc_sources:
+            # gRPC is spread over both of TensorFlow's libraries.
+            arguments = [*objects[len(sources) :], *link_flags, "-l:libtensorflow_cc.so.2"]
+            self.link(package / "libcarls_grpc.so", arguments)
+
+    def link(self, library: Path, arguments: list[str | Path]) -> None:
         # A process that has the old library loaded keeps it.
         linked = self.work / library.name
-        subprocess.run([*self.cxx, "-shared", *objects, *link_flags, "-o", linked], check=True)
+        subprocess.run([*self.cxx, "-shared", *arguments, "-o", linked], check=True)
         library.unlink(missing_ok=True)
         self.copy_file(str(linked), str(library))
 

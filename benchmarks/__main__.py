@@ -19,6 +19,7 @@ from benchmarks import (
     harness,
     learned,
     lookup,
+    remote,
     saving,
     search,
     sweep,
@@ -67,6 +68,7 @@ def run_workloads(args: argparse.Namespace) -> dict[str, Any]:
 SUITES = {
     "workloads": run_workloads,
     "saving": lambda args: saving.run(args.output),
+    "remote": lambda args: remote.run(args.only, args.seconds or 5),
     "uses": lambda args: harness.run_all(USES, args.only, args.seconds or 5),
     "growth": lambda args: growth.run(args.seconds or 1.5),
     "sweep": lambda args: harness.run_all(sweep.cells(), args.only, args.seconds or 0.5),
@@ -86,7 +88,7 @@ def describe_machine() -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "suites", nargs="*", help=f"of {', '.join(SUITES)}; by default the first two"
+        "suites", nargs="*", help=f"of {', '.join(SUITES)}; by default the first three"
     )
     parser.add_argument("--only", default="", help="run only the races whose name has this")
     parser.add_argument("--seconds", type=float, help="the least time for each race")
@@ -94,7 +96,7 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("build/benchmarks"))
     parser.add_argument("--scann-python", type=Path, help="a Python with ScaNN, for `learned`")
     args = parser.parse_args()
-    suites = args.suites or ["workloads", "saving"]
+    suites = args.suites or ["workloads", "saving", "remote"]
     if unknown := set(suites) - set(SUITES):
         parser.error(f"no such suite: {', '.join(unknown)}")
     if "learned" in suites and args.scann_python is None:

@@ -7,12 +7,15 @@ from carls_ops import (
     dynamic_embedding_ops,
     initializers,
     io_ops,
+    kbs_server_helper_pybind,
     layers,
     optimizers,
     samplers,
 )
 from carls_ops._export import export
 from carls_ops._native import build_info
+from carls_ops._remote import Credentials
+from carls_ops._server import Server
 from carls_ops._table import SampledLogits, Snapshot, Table, TopKResult
 from carls_ops.candidate_sampling.candidate_sampler_config_builder import (
     brute_force_topk_sampler,
@@ -33,11 +36,16 @@ from carls_ops.dynamic_embedding_ops import (
     dynamic_embedding_update,
 )
 from carls_ops.io_ops import restore_knowledge_bank, save_knowledge_bank
+from carls_ops.kbs_server_helper_pybind import KbsServerHelper, KnowledgeBankServiceOptions
 
 __all__ = [
+    "Credentials",
     "DynamicEmbeddingConfig",
     "DynamicEmbeddingLookup",
+    "KbsServerHelper",
+    "KnowledgeBankServiceOptions",
     "SampledLogits",
+    "Server",
     "Snapshot",
     "Table",
     "TopKResult",
@@ -58,6 +66,7 @@ __all__ = [
     "get_table",
     "initializers",
     "io_ops",
+    "kbs_server_helper_pybind",
     "layers",
     "negative_sampler",
     "optimizers",

@@ -111,17 +111,17 @@ class Arguments:
         if isinstance(keys, tf.RaggedTensor):
             if keys.shape.rank == 2 and leading.rank == 1:
                 return keys.flat_values, tf.cast(keys.row_splits, tf.int64)
-            keys = self.padded(keys, inputs)
+            keys = self._padded(keys, inputs)
         return keys, tf.constant([], tf.int64)
 
     def key_matrix(self, name: str, keys: Any, inputs: tf.Tensor) -> tf.Tensor:
         """Returns the same keys as `key_lists`, padded to `[..., P]`."""
         flat, _ = self.key_lists(name, keys := self.keys(name, keys), inputs)
         if isinstance(keys, tf.RaggedTensor) and flat.shape.rank == 1:
-            flat = self.padded(keys, inputs)
+            flat = self._padded(keys, inputs)
         return flat if flat.shape.rank == inputs.shape.rank else flat[..., None]
 
-    def padded(self, keys: tf.RaggedTensor, inputs: tf.Tensor) -> tf.Tensor:
+    def _padded(self, keys: tf.RaggedTensor, inputs: tf.Tensor) -> tf.Tensor:
         """Pads every axis, up to the size that `inputs` has there if that is larger."""
         shape = keys.bounding_shape(out_type=tf.int64)
         least = tf.concat([tf.shape(inputs, tf.int64)[:-1], [0]], 0)[: keys.shape.rank]

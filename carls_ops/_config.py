@@ -1,9 +1,11 @@
 """Builds a table's config, fills in its defaults and reads it."""
 
+import base64
 import random
-from typing import Any
+from typing import Any, TypeVar
 
 import tensorflow as tf
+from google.protobuf.message import Message
 
 from carls_ops import _checks, initializers, optimizers, samplers
 from carls_ops._native import kernels
@@ -19,6 +21,8 @@ from carls_ops.dynamic_embedding_config_pb2 import (
     GradientDescentConfig,
     InProtoKnowledgeBankConfig,
 )
+
+_M = TypeVar("_M", bound=Message)
 
 
 def from_options(
@@ -165,14 +169,33 @@ def _unpack(sampler: CandidateSamplerConfig) -> Any:
     )
 
 
-def differences(a: DynamicEmbeddingConfig, b: DynamicEmbeddingConfig) -> list[str]:
-    """Describes the fields in which two filled configs differ, the sampler aside."""
-    return [
-        f"{field.name} is {_show(getattr(a, field.name))}, not {_show(getattr(b, field.name))}"
+def check_same(
+    given: DynamicEmbeddingConfig, existing: DynamicEmbeddingConfig, seed: int, what: str
+) -> None:
+    """Raises unless `given` describes the table that has the config `existing`, the sampler aside.
+
+    `seed` is that table's now, which after a restore is not its config's. Either will do.
+    """
+    config = with_defaults(given, existing.seed)
+    if config.seed == seed:
+        config.seed = existing.seed
+    found = [
+        f"{field.name} is {_show(own)}, not {_show(other)}"
         for field in DynamicEmbeddingConfig.DESCRIPTOR.fields
         if field.name != "candidate_sampler_config"
-        and getattr(a, field.name) != getattr(b, field.name)
+        and (own := getattr(config, field.name)) != (other := getattr(existing, field.name))
     ]
+    if found:
+        raise ValueError(f"{what} has another config: {'; '.join(found)}.")
+
+
+def to_text(message: Message) -> str:
+    """Returns a proto in a form that Keras's configs can hold."""
+    return base64.b64encode(message.SerializeToString()).decode()
+
+
+def from_text(kind: type[_M], text: str) -> _M:
+    return kind.FromString(base64.b64decode(text))
 
 
 def _show(value: object) -> str:

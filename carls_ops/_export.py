@@ -11,7 +11,7 @@ import tensorflow as tf
 from tensorflow.python.saved_model import save_context
 
 from carls_ops import _checks, _stock
-from carls_ops._resource import TableResource
+from carls_ops._resource import Handle
 from carls_ops._table import tables_in
 
 Signature = Sequence[Any]
@@ -180,5 +180,5 @@ def _other_resources(model: Any) -> list[Any]:
     return [
         found
         for found in tf.train.TrackableView(model).descendants()
-        if isinstance(found, kinds) and not isinstance(found, TableResource)
+        if isinstance(found, kinds) and not isinstance(found, Handle)
     ]

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import tensorflow as tf
 
 from carls_ops._native import ops
+from carls_ops._remote import Place
 from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
 
 _CHECKPOINT_KEY = "table"
@@ -25,13 +26,17 @@ class _Identity:
         self.by_id[self.id] = self
 
 
-class TableResource(tf.saved_model.experimental.TrackableResource):
-    """Owns the handle, and gives checkpoints and SavedModels the table's state."""
+class Handle(tf.saved_model.experimental.TrackableResource):
+    """Owns a table's handle. A SavedModel makes it anew, and contacts no server to do so."""
 
-    def __init__(self, config: DynamicEmbeddingConfig, name: str) -> None:
+    def __init__(self, config: DynamicEmbeddingConfig, name: str, place: Place) -> None:
         super().__init__(device="CPU")
-        self._config = config.SerializeToString()
-        self._name = name
+        self._attributes = {
+            "config": config.SerializeToString(),
+            "table_name": name,
+            "service_address": place.address,
+            "timeout_ms": place.timeout_ms,
+        }
         self._shared_name = f"carls_table_{uuid.uuid4().hex}"
         self._identity = _Identity()
         # Made now, and not by the first trace that asks.
@@ -47,11 +52,15 @@ class TableResource(tf.saved_model.experimental.TrackableResource):
         self._identity.renew()
         # Eagerly, the rows are freed with the last tensor that holds the handle.
         shared_name = "" if tf.executing_eagerly() else self._shared_name
-        return ops.carls_table(config=self._config, table_name=self._name, shared_name=shared_name)
+        return ops.carls_table(**self._attributes, shared_name=shared_name)
 
     def _destroy_resource(self) -> None:
         if tf.inside_function():
             tf.raw_ops.DestroyResourceOp(resource=self._create_resource())
+
+
+class _Checkpointed(tf.__internal__.tracking.Trackable):
+    """Gives checkpoints the state of the table behind `resource_handle`."""
 
     def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
         return {_CHECKPOINT_KEY: ops.carls_snapshot(self.resource_handle)}
@@ -63,6 +72,25 @@ class TableResource(tf.saved_model.experimental.TrackableResource):
     def _copy_trackable_to_cpu(self, object_map: dict[Any, Any]) -> None:
         """Gives an asynchronous checkpoint the state as it is now."""
         object_map.setdefault(self, _State()).tensors = self._serialize_to_tensors()
+
+
+class LocalResource(Handle, _Checkpointed):
+    """A SavedModel holds its rows too."""
+
+
+class RemoteResource(_Checkpointed, tf.__internal__.tracking.AutoTrackable):
+    """Stands where a `LocalResource` does in a checkpoint. A SavedModel gets `handle` alone."""
+
+    def __init__(self, handle: Handle) -> None:
+        self.handle = handle
+
+    @property
+    def id(self) -> str:
+        return self.handle.id
+
+    @property
+    def resource_handle(self) -> tf.Tensor:
+        return self.handle.resource_handle
 
 
 class _State(tf.__internal__.tracking.Trackable):

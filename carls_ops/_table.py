@@ -1,6 +1,5 @@
 """The table."""
 
-import base64
 import itertools
 import os
 from collections.abc import Callable
@@ -13,7 +12,8 @@ import tensorflow as tf
 from carls_ops import _arguments, _checks, _config, _gradients, _keras_saving, _stock, _vector_files  # noqa: F401 - registers them.
 from carls_ops._eager import outside_traces
 from carls_ops._native import ops
-from carls_ops._resource import TableResource
+from carls_ops._remote import Credentials, Place
+from carls_ops._resource import Handle, LocalResource, RemoteResource
 from carls_ops.candidate_sampling.candidate_sampler_config_pb2 import CandidateSamplerConfig
 from carls_ops.dynamic_embedding_config_pb2 import (
     DynamicEmbeddingConfig,
@@ -66,12 +66,17 @@ class Table(tf.Module, _keras_saving.Saveable):
 
     Args:
         dim: The number of values in a row, at most 16,384.
-        name: Appears in error messages. Tables with one name are still separate tables.
+        name: Appears in error messages. Tables on one server share their rows if they have one
+            name; tables in this process never do.
         key_dtype: `"string"` (any bytes, up to 64 KiB) or `"int64"`.
         padding_key: The key that reads as zeros and is never stored. By default `""` or -1.
         initializer: From `carls.initializers`. By default `uniform()`.
         optimizer: From `carls.optimizers`. By default `adagrad()`.
         seed: Decides initial values and negatives. By default it is drawn from Python's `random`.
+        service_address: `HOST:PORT` of the server that holds the table, which then needs a `name`.
+            If the table is there already, the other arguments must describe it.
+        timeout_ms: The deadline of each call to that server. A negative one is no limit.
+        credentials: A `carls.Credentials`, if the server needs a token or TLS.
     """
 
     def __init__(
@@ -84,20 +89,32 @@ class Table(tf.Module, _keras_saving.Saveable):
         initializer: EmbeddingInitializer | None = None,
         optimizer: GradientDescentConfig | None = None,
         seed: int | None = None,
+        service_address: str = "",
+        timeout_ms: int = -1,
+        credentials: Credentials | None = None,
     ) -> None:
         config = _config.from_options(dim, key_dtype, padding_key, initializer, optimizer, seed)
-        self._create(config, name)
+        self._create(config, name, Place(service_address, timeout_ms, credentials))
 
     @classmethod
-    def from_proto(cls, de_config: DynamicEmbeddingConfig, *, name: str | None = None) -> "Table":
-        """Returns a new, empty table. What the config leaves unset takes `Table`'s default."""
+    def from_proto(
+        cls,
+        de_config: DynamicEmbeddingConfig,
+        *,
+        name: str | None = None,
+        service_address: str = "",
+        timeout_ms: int = -1,
+        credentials: Credentials | None = None,
+    ) -> "Table":
+        """Returns a table with this config. What it leaves unset takes `Table`'s default."""
+        _checks.instance("de_config", de_config, DynamicEmbeddingConfig)
         table = cls.__new__(cls)
-        table._create(_checks.instance("de_config", de_config, DynamicEmbeddingConfig), name)
+        table._create(de_config, name, Place(service_address, timeout_ms, credentials))
         return table
 
     @classmethod
     def load(cls, path: Any) -> "Table":
-        """Returns a new table with the name, options and state that `save` wrote to `path`."""
+        """Returns a local table with the name, options and state that `save` wrote to `path`."""
         return cls._from_source(_arguments.path("path", path))
 
     @classmethod
@@ -120,8 +137,10 @@ class Table(tf.Module, _keras_saving.Saveable):
             ops.carls_restore(table._handle, source, optimizer_state=True)
         return table
 
-    def _create(self, config: DynamicEmbeddingConfig, name: str | None) -> None:
+    def _create(self, config: DynamicEmbeddingConfig, name: str | None, place: Place) -> None:
         super().__init__(name="table")
+        if place.address and name is None:
+            raise ValueError(f"name is None, but a table on the server {place.address} needs one.")
         name = f"table_{next(_unnamed)}" if name is None else _checks.table_name("name", name)
         self._config = _config.with_defaults(config)
         self._sampler = _config.default_sampler(self._config)
@@ -131,14 +150,33 @@ class Table(tf.Module, _keras_saving.Saveable):
             _config.key_dtype(self._config),
             _config.padding_key(self._config),
         )
-        outside_traces(self._create_state)
+        outside_traces(lambda: self._create_state(config, place))
 
-    def _create_state(self) -> None:
-        self._resource = TableResource(self._config, self.name)
+    def _create_state(self, given: DynamicEmbeddingConfig, place: Place) -> None:
+        if place.address:
+            self._resource = RemoteResource(Handle(self._config, self.name, place))
+            self._open(given, place)
+        else:
+            self._resource = LocalResource(self._config, self.name, place)
         # A tape records only what depends on a variable. This one stays zero.
         self._anchor = keras.Variable(0.0, dtype="float32", autocast=False, name="anchor")
         # tf.Module looks for TensorFlow's variables, not Keras's.
         self._anchor_value = self._anchor.value
+
+    def _open(self, given: DynamicEmbeddingConfig, place: Place) -> None:
+        if not tf.executing_eagerly():
+            raise RuntimeError(
+                f'Table "{self.name}" is remote, so it cannot be made in a tf.Graph.'
+            )
+        credentials = place.credentials or Credentials()
+        found = ops.carls_open(
+            self._resource.resource_handle, credentials._token, credentials._root_certificates
+        )
+        existing = DynamicEmbeddingConfig.FromString(found.config.numpy())
+        _config.check_same(
+            given, existing, int(found.seed), f'Table "{self.name}" at {place.address}'
+        )
+        self._config.seed = existing.seed
 
     @property
     def name(self) -> str:
@@ -406,7 +444,13 @@ class Table(tf.Module, _keras_saving.Saveable):
         keys, values = self.to_tensors()
         _vector_files.write(path, keys.numpy(), np.asarray(values), _checks.flag("binary", binary))
 
-    # What follows serves pickle, deepcopy and Keras's saving.
+    # What follows serves SavedModel, pickle, deepcopy and Keras's saving.
+
+    def _trackable_children(self, save_type: Any = "checkpoint", **kwargs: Any) -> dict[str, Any]:
+        children = super()._trackable_children(save_type, **kwargs)
+        if save_type == "savedmodel" and isinstance(self._resource, RemoteResource):
+            children["_resource"] = self._resource.handle
+        return children
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickle, (list(self.snapshot().parts.numpy()),)
@@ -414,15 +458,12 @@ class Table(tf.Module, _keras_saving.Saveable):
     def get_config(self) -> dict[str, str]:
         """Returns the name and options for Keras, without the rows."""
         _keras_saving.refuse_legacy_format(self.name)
-        return {
-            "name": self.name,
-            "config": base64.b64encode(self._config.SerializeToString()).decode(),
-        }
+        return {"name": self.name, "config": _config.to_text(self._config)}
 
     @classmethod
     def from_config(cls, config: dict[str, str]) -> "Table":
-        """Returns an empty table from a result of `get_config`."""
-        proto = DynamicEmbeddingConfig.FromString(base64.b64decode(config["config"]))
+        """Returns an empty, local table from a result of `get_config`."""
+        proto = _config.from_text(DynamicEmbeddingConfig, config["config"])
         return cls.from_proto(proto, name=config["name"])
 
     def save_own_variables(self, store: Any) -> None:

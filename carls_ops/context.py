@@ -3,7 +3,9 @@
 import dataclasses
 import threading
 
-from carls_ops import _checks, _config
+from carls_ops import _checks, _config, _stock
+from carls_ops._native import ops
+from carls_ops._remote import Credentials, Place
 from carls_ops._table import Table
 from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
 
@@ -12,12 +14,15 @@ __all__ = ["add_to_collection", "clear_all_collection", "get_all_collection", "g
 
 @dataclasses.dataclass(frozen=True)
 class _Entry:
+    name: str
+    # None while the name is only registered. Its table then serves to compare configs.
+    address: str | None
     given: bytes
     table: Table
 
 
 _lock = threading.Lock()
-_entries: dict[str, _Entry] = {}
+_entries: list[_Entry] = []
 
 
 def get_table(
@@ -26,54 +31,78 @@ def get_table(
     service_address: str = "",
     timeout_ms: int = -1,
 ) -> Table:
-    """Returns the table of this name, which is made if the name is new.
+    """Returns the table of this name and address, which is made if it is new.
 
     Args:
         var_name: The table's name.
         de_config: Must equal the config that the name was first used with, but for
             `candidate_sampler_config`. Without a seed, it adopts the table's.
-        service_address: Must be empty, which means this process.
-        timeout_ms: The deadline of calls to a server. A table in this process has none.
+        service_address: A server's, or empty for this process. Its credentials come from
+            `CARLS_TOKEN` and `CARLS_ROOT_CERTIFICATES`.
+        timeout_ms: The deadline of the table's calls to a server, from here on.
     """
-    _checks.table_name("var_name", var_name)
-    _checks.instance("de_config", de_config, DynamicEmbeddingConfig)
-    _checks.integer("timeout_ms", timeout_ms)
-    if _checks.instance("service_address", service_address, str):
-        raise ValueError(
-            f"service_address is {service_address!r}, but must be empty: tables live in this "
-            "process."
+    Place(service_address, timeout_ms)
+    table = _find(var_name, de_config, service_address, timeout_ms)
+    if service_address and not _stock.is_exporting():
+        ops.carls_set_timeout(table._handle, timeout_ms)
+    return table
+
+
+def _find(name: str, config: DynamicEmbeddingConfig, address: str | None, timeout_ms: int) -> Table:
+    _checks.table_name("var_name", name)
+    given = _checks.instance("de_config", config, DynamicEmbeddingConfig).SerializeToString()
+
+    def make() -> Table:
+        return Table.from_proto(
+            config,
+            name=name,
+            service_address=address or "",
+            timeout_ms=timeout_ms,
+            credentials=Credentials._from_environment() if address else None,
         )
-    given = de_config.SerializeToString()
+
     with _lock:
-        if var_name not in _entries:
-            _entries[var_name] = _Entry(given, Table.from_proto(de_config, name=var_name))
-        entry = _entries[var_name]
-    if given != entry.given:
-        existing = entry.table.config
-        config = _config.with_defaults(de_config, existing.seed)
-        if config.seed == entry.table._config.seed:
-            existing.seed = config.seed  # The table had this seed until a restore.
-        found = _config.differences(config, existing)
-        if found:
-            raise ValueError(f'Table "{var_name}" has another config: {"; ".join(found)}.')
-    return entry.table
+        for number, entry in enumerate(_entries):
+            if entry.name != name or not (
+                entry.address == address or None in (entry.address, address)
+            ):
+                continue
+            if given != entry.given:
+                table = entry.table
+                _config.check_same(config, table._config, table.config.seed, f'Table "{name}"')
+            if entry.address is None and address is not None:
+                table = make() if address else entry.table
+                _entries[number] = dataclasses.replace(entry, address=address, table=table)
+            return _entries[number].table
+        _entries.append(_Entry(name, address, given, make()))
+        return _entries[-1].table
+
+
+def _configs_at(address: str) -> dict[str, DynamicEmbeddingConfig]:
+    """Returns the names that are in use at this address or at none yet, in order."""
+    with _lock:
+        return {
+            entry.name: DynamicEmbeddingConfig.FromString(entry.given)
+            for entry in _entries
+            if entry.address in (address, None)
+        }
 
 
 def add_to_collection(name: str, config: DynamicEmbeddingConfig) -> None:
     """Registers a name. The functions that take one do so themselves."""
-    get_table(name, config)
+    _find(name, config, None, -1)
 
 
 def get_all_collection() -> list[tuple[str, DynamicEmbeddingConfig]]:
     """Returns each name and the config that it was first used with, in that order."""
     with _lock:
-        return [
-            (name, DynamicEmbeddingConfig.FromString(entry.given))
-            for name, entry in _entries.items()
-        ]
+        return [(entry.name, DynamicEmbeddingConfig.FromString(entry.given)) for entry in _entries]
 
 
 def clear_all_collection() -> None:
-    """Forgets the names and drops their tables. A function already traced keeps its table."""
+    """Forgets the names, and drops the tables in this process. Those on servers stay.
+
+    A function that is already traced keeps its table.
+    """
     with _lock:
         _entries.clear()

@@ -4,8 +4,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from carls_ops import _checks, _stock, context
-from carls_ops._layers.lookup_by_name import DynamicEmbeddingLookup
+from carls_ops import _checks, context
+from carls_ops._layers.lookup_by_name import DynamicEmbeddingLookup, lookup_and_add
 from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
 
 __all__ = ["DynamicEmbeddingLookup", "dynamic_embedding_lookup", "dynamic_embedding_update"]
@@ -25,12 +25,7 @@ def dynamic_embedding_lookup(
     """
     training = not _checks.flag("skip_gradient_update", skip_gradient_update)
     table = context.get_table(var_name, config, service_address, timeout_ms)
-    keys = table._args.keys("keys", keys)
-    # An unknown key reads as the row that it then gets, so a failed lookup adds nothing.
-    values = table.lookup(keys, training)
-    if training and not _stock.is_exporting():
-        table.add(keys)
-    return values
+    return lookup_and_add(table, keys, table._anchor_value if training else None)[0]
 
 
 def dynamic_embedding_update(

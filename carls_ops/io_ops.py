@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from carls_ops import _arguments, _checks, context
 from carls_ops._native import ops
+from carls_ops._remote import Place
 from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
 
 __all__ = ["restore_knowledge_bank", "save_knowledge_bank"]
@@ -30,12 +31,12 @@ def save_knowledge_bank(
 
     Args:
         output_directory: Is created if need be.
-        service_address: Must be empty, which means this process.
+        service_address: Whose tables to save; empty for this process. This process writes them.
         timeout_ms: The deadline of calls to a server.
         append_timestamp: `False` leaves out the numbered directory, and replaces an earlier save.
         var_names: The tables to save. By default all.
     """
-    configs = dict(context.get_all_collection())
+    configs = context._configs_at(Place(service_address, timeout_ms).address)
     if var_names is not None:
         if isinstance(var_names, str):
             raise _checks.wrong_type("var_names", var_names, "a list of names")

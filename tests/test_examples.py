@@ -14,6 +14,7 @@ from support import ROOT, run_python
 
 import carls_ops as carls
 
+pytestmark = pytest.mark.one_store
 RATINGS = ROOT.parent / "shared/data/movietweetings/ratings.dat"
 needs_ratings = pytest.mark.skipif(
     not RATINGS.exists(), reason=f"MovieTweetings is not at {RATINGS}"
@@ -29,6 +30,14 @@ EVENTS = "1::007::9::30\n1::7::9::10\n2::5::1::20\n1::3::9::30\n"
 
 def figure(output, label):
     return float(re.search(rf"^{label}: (\S+)", output, re.MULTILINE)[1])
+
+
+def test_a_searcher_sees_the_recall_rise_as_two_trainers_work():
+    output = run_python(ROOT / "examples/shared_table.py").stdout
+    recalls = [float(found) for found in re.findall(r"recall@10 (\S+)", output)]
+    assert recalls[0] == 0
+    assert recalls[-1] > 0.9
+    assert "step  1200" in output.splitlines()[-1]
 
 
 def test_next_token_beats_its_baseline():

@@ -11,6 +11,8 @@ from support import ROOT, run_python
 
 import carls_ops as carls
 
+pytestmark = pytest.mark.one_store
+
 
 def test_importing_initialises_no_device():
     # Each of these raises once TensorFlow has set its devices up.

@@ -1,13 +1,12 @@
 """The layers that compute a loss."""
 
-import base64
 from collections.abc import Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from carls_ops import _arguments, _checks
+from carls_ops import _arguments, _checks, _config
 from carls_ops._layers import recall
 from carls_ops._layers.base import TrainingLayer, register
 from carls_ops._native import kernels
@@ -28,7 +27,7 @@ class _LossLayer(TrainingLayer):
         super().__init__(table, **kwargs)
         self.num_samples = _checks.integer("num_samples", num_samples, 1, kernels.MAX_COUNT)
         self._sampler = table._sampler_of(sampler)
-        self._given_sampler = sampler and base64.b64encode(sampler.SerializeToString()).decode()
+        self._given_sampler = sampler and _config.to_text(sampler)
         if not isinstance(recall_at, Sequence):
             raise _checks.wrong_type("recall_at", recall_at, "a list of integers")
         cutoffs = [_checks.integer("One of recall_at", k, 1, kernels.MAX_COUNT) for k in recall_at]
@@ -113,9 +112,7 @@ class _LossLayer(TrainingLayer):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
-        sampler = config["sampler"] and CandidateSamplerConfig.FromString(
-            base64.b64decode(config["sampler"])
-        )
+        sampler = config["sampler"] and _config.from_text(CandidateSamplerConfig, config["sampler"])
         return super().from_config({**config, "sampler": sampler})
 
 

@@ -92,7 +92,8 @@ absl::StatusOr<Sampler> ReadSampler(const Proto& proto) {
 template <class T>
 absl::StatusOr<T> ParseAndCheck(const char* type, absl::string_view bytes,
                                 absl::StatusOr<T> read(const Proto&)) {
-  CARLS_ASSIGN_OR_RETURN(const Proto proto, Proto::Parse(type, bytes));
+  CARLS_ASSIGN_OR_RETURN(const Proto proto,
+                         Proto::Parse(type, absl::Cord(bytes)));
   CARLS_ASSIGN_OR_RETURN(T value, read(proto));
   CARLS_RETURN_IF_ERROR(Check(value));
   return value;
@@ -119,6 +120,14 @@ absl::StatusOr<Optimizer> ParseOptimizer(absl::string_view bytes) {
 absl::StatusOr<Sampler> ParseSampler(absl::string_view bytes) {
   return ParseAndCheck("carls.candidate_sampling.NegativeSamplerConfig", bytes,
                        ReadSampler);
+}
+
+void WriteSampler(const Sampler& sampler, Proto proto) {
+  constexpr const char* kNames[] = {"UNIFORM", "LOG_UNIFORM", "FREQUENCY"};
+  proto.SetEnum("sampler", kNames[static_cast<int>(sampler.distribution)])
+      .SetFloat("power", sampler.power)
+      .SetBool("shared", sampler.shared)
+      .SetBool("unique", sampler.unique);
 }
 
 }  // namespace carls

@@ -5,6 +5,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
+#include "kernels/config/proto.h"
 #include "kernels/table/options.h"
 
 namespace carls {
@@ -17,6 +18,7 @@ absl::StatusOr<Initializer> ParseInitializer(absl::string_view bytes);
 absl::StatusOr<Optimizer> ParseOptimizer(absl::string_view bytes);
 // From a NegativeSamplerConfig.
 absl::StatusOr<Sampler> ParseSampler(absl::string_view bytes);
+void WriteSampler(const Sampler& sampler, Proto proto);
 
 }  // namespace carls
 

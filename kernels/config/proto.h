@@ -1,5 +1,5 @@
-// Reads our protos by field name. Generated C++ would have to match the exact
-// protobuf version inside TensorFlow; descriptors work with any.
+// Reads and writes our protos by field name. Generated C++ would have to match
+// the exact protobuf version inside TensorFlow; descriptors work with any.
 #ifndef CARLS_KERNELS_CONFIG_PROTO_H_
 #define CARLS_KERNELS_CONFIG_PROTO_H_
 
@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "absl/strings/cord.h"
 #include "absl/strings/string_view.h"
 
 namespace google::protobuf {
@@ -24,7 +25,11 @@ extern const absl::string_view kProtoDescriptors;
 // A message or a part of one. Callers name only types and fields that exist.
 class Proto {
  public:
-  static absl::StatusOr<Proto> Parse(const char* type, absl::string_view bytes);
+  static Proto New(absl::string_view type);
+  // Fields of the kind CORD share the memory of `bytes`.
+  static absl::StatusOr<Proto> Parse(absl::string_view type,
+                                     const absl::Cord& bytes);
+  absl::Cord Serialize() const;
 
   bool Has(const char* field) const;
   Proto Child(const char* field) const;
@@ -33,16 +38,33 @@ class Proto {
   float Float(const char* field) const;
   std::vector<float> Floats(const char* field) const;
   std::string Bytes(const char* field) const;
+  absl::Cord Cord(const char* field) const;
   // For a number that the enum does not define, a name that holds the number.
   std::string EnumName(const char* field) const;
 
+  // Copies of a Proto are the same message.
+  Proto MutableChild(const char* field);
+  Proto& SetBool(const char* field, bool value);
+  Proto& SetInt(const char* field, int64_t value);
+  Proto& SetFloat(const char* field, float value);
+  Proto& SetBytes(const char* field, absl::string_view value);
+  Proto& SetCord(const char* field, const absl::Cord& value);
+  Proto& SetEnum(const char* field, absl::string_view name);
+
  private:
-  explicit Proto(std::shared_ptr<const google::protobuf::Message> message)
+  explicit Proto(std::shared_ptr<google::protobuf::Message> message)
       : message_(std::move(message)) {}
   const google::protobuf::FieldDescriptor* Field(const char* name) const;
 
-  std::shared_ptr<const google::protobuf::Message> message_;
+  std::shared_ptr<google::protobuf::Message> message_;
 };
+
+// The types of a method's messages, by the method's full name.
+struct MethodTypes {
+  absl::string_view request;
+  absl::string_view reply;
+};
+MethodTypes TypesOf(absl::string_view method);
 
 }  // namespace carls
 

@@ -1,8 +1,6 @@
 // The losses and their gradients. The forward ops' `anchor`, `probe` and
 // `table_id` and the gradient ops' `order` are explained in row_ops.cc.
 
-#include <cmath>
-
 #include "absl/strings/str_cat.h"
 #include "kernels/config/config.h"
 #include "kernels/ops/table_op.h"
@@ -126,10 +124,7 @@ class SampledLossOp : public TableOp {
     if (has_offset_) {
       CARLS_ASSIGN_OR_RETURN(objective.offset,
                              call.ReadScalar<float>(6, "offset"));
-      if (!std::isfinite(*objective.offset)) {
-        return absl::InvalidArgumentError(absl::StrCat(
-            "offset is ", *objective.offset, ", but must be finite."));
-      }
+      CARLS_RETURN_IF_ERROR(Check(objective));
     }
     CARLS_ASSIGN_OR_RETURN(const LossOutputs outputs,
                            AllocateLoss(call, input.shape(), reduction_));

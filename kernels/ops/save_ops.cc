@@ -5,7 +5,8 @@
 #include <deque>
 
 #include "absl/strings/str_cat.h"
-#include "kernels/ops/files.h"
+#include "kernels/io/files.h"
+#include "kernels/io/guarded.h"
 #include "kernels/ops/table_op.h"
 #include "kernels/table/table_file.h"
 #include "tensorflow/core/framework/common_shape_fns.h"
@@ -117,7 +118,7 @@ class FileOp : public tf::OpKernel {
   explicit FileOp(tf::OpKernelConstruction* context) : OpKernel(context) {}
 
   void Compute(tf::OpKernelContext* context) final {
-    RunGuarded(context, [&] { return Run(context); });
+    context->SetStatus(Guarded([&] { return Run(context); }));
   }
 
  private:
@@ -134,10 +135,7 @@ REGISTER_OP("CarlsInspect")
     .Output("seed: int64")
     .Attr("verify: bool")
     .SetIsStateful()
-    .SetShapeFn([](InferenceContext* c) {
-      for (int i = 0; i < c->num_outputs(); ++i) c->set_output(i, c->Scalar());
-      return absl::OkStatus();
-    });
+    .SetShapeFn(ScalarOutputs);
 
 class InspectOp : public FileOp {
  public:

@@ -3,14 +3,14 @@
 #include <algorithm>
 #include <atomic>
 #include <limits>
-#include <new>
 
 #include "absl/strings/str_cat.h"
+#include "kernels/io/guarded.h"
 #include "kernels/table/limits.h"
-#include "kernels/table/local_store.h"
+#include "tensorflow/core/framework/cancellation.h"
 #include "tensorflow/core/framework/resource_mgr.h"
-#include "tensorflow/core/platform/denormal.h"
 #include "tensorflow/core/platform/threadpool.h"
+#include "tensorflow/core/platform/unbounded_work_queue.h"
 #include "tensorflow/core/util/work_sharder.h"
 
 namespace carls {
@@ -21,22 +21,31 @@ absl::Status Invalid(const Parts&... parts) {
   return absl::InvalidArgumentError(absl::StrCat(parts...));
 }
 
-}  // namespace
-
-Threads IntraOpThreads(tf::OpKernelContext* context) {
-  const auto* pool = context->device()->tensorflow_cpu_worker_threads();
-  return Threads(std::max(1, std::min(pool->num_threads,
-                                      tf::GetPerThreadMaxParallelism())),
-                 [pool](std::function<void()> task) {
-                   pool->workers->Schedule(std::move(task));
-                 });
+absl::StatusOr<tf::core::RefCountPtr<TableResource>> FindTable(
+    tf::OpKernelContext* context) {
+  const tf::Tensor& handle = context->input(0);
+  if (handle.NumElements() != 1) {
+    return Invalid("table has shape ", handle.shape().DebugString(),
+                   ", but must be one handle.");
+  }
+  tf::core::RefCountPtr<TableResource> resource;
+  CARLS_RETURN_IF_ERROR(tf::LookupResource(
+      context, handle.flat<tf::ResourceHandle>()(0), &resource));
+  return resource;
 }
 
-TableResource::TableResource(const TableOptions& options)
-    : table_(options, std::make_unique<LocalStore>(options)) {}
+}  // namespace
 
-std::string TableResource::DebugString() const {
-  return absl::StrCat("Table \"", table_.options().name, "\"");
+Threads IntraOpThreads(tf::OpKernelContext* context,
+                       Cancellation* cancellation) {
+  const auto* pool = context->device()->tensorflow_cpu_worker_threads();
+  return Threads(
+      std::max(1,
+               std::min(pool->num_threads, tf::GetPerThreadMaxParallelism())),
+      [pool](std::function<void()> task) {
+        pool->workers->Schedule(std::move(task));
+      },
+      cancellation);
 }
 
 KeyOutput::KeyOutput(tf::Tensor& tensor) {
@@ -55,8 +64,17 @@ void KeyOutput::operator()(size_t place, Key key) const {
   }
 }
 
-Call::Call(tf::OpKernelContext* context, Table& table)
-    : context_(context), table_(table), threads_(IntraOpThreads(context)) {}
+Call::Call(tf::OpKernelContext* context, TableResource& resource,
+           Cancellation* cancellation)
+    : context_(context),
+      table_(resource.table()),
+      remote_(resource.remote()),
+      threads_(IntraOpThreads(context, cancellation)) {}
+
+absl::StatusOr<RemoteStore*> Call::remote() const {
+  if (remote_ != nullptr) return remote_;
+  return Invalid("Table \"", options().name, "\" is not on a server.");
+}
 
 absl::Status Call::CheckKeyType(tf::DataType type,
                                 absl::string_view name) const {
@@ -199,30 +217,45 @@ absl::Status Call::Queue(Gradient gradient, int scale,
                       queued ? 0 : std::numeric_limits<float>::quiet_NaN());
 }
 
-void RunGuarded(tf::OpKernelContext* context,
-                absl::FunctionRef<absl::Status()> body) {
-  // As on TensorFlow's own threads, whichever thread this is.
-  const tf::port::ScopedFlushDenormal flush_denormals;
-  try {
-    context->SetStatus(body());
-  } catch (const std::bad_alloc&) {
-    context->SetStatus(
-        absl::ResourceExhaustedError("A table's operation ran out of memory."));
-  }
+absl::Status TableOp::RunOn(tf::OpKernelContext* context,
+                            TableResource& resource) const {
+  tf::CancellationManager* manager = context->cancellation_manager();
+  if (resource.remote() == nullptr || manager == nullptr)
+    return Guarded([&] { return Run(Call(context, resource, nullptr)); });
+  Cancellation cancellation;
+  const tf::CancellationToken token = manager->get_cancellation_token();
+  if (!manager->RegisterCallback(token, [&] { cancellation.Cancel(); }))
+    cancellation.Cancel();
+  const absl::Status status =
+      Guarded([&] { return Run(Call(context, resource, &cancellation)); });
+  manager->DeregisterCallback(token);
+  return status;
 }
 
 void TableOp::Compute(tf::OpKernelContext* context) {
-  RunGuarded(context, [&] {
-    const tf::Tensor& handle = context->input(0);
-    if (handle.NumElements() != 1) {
-      return Invalid("table has shape ", handle.shape().DebugString(),
-                     ", but must be one handle.");
-    }
-    tf::core::RefCountPtr<TableResource> resource;
-    CARLS_RETURN_IF_ERROR(tf::LookupResource(
-        context, handle.flat<tf::ResourceHandle>()(0), &resource));
-    return Run(Call(context, resource->table()));
-  });
+  OP_REQUIRES_VALUE(const auto resource, context, FindTable(context));
+  context->SetStatus(RunOn(context, *resource));
+}
+
+void TableOp::ComputeAsync(tf::OpKernelContext* context, DoneCallback done) {
+  auto found = FindTable(context);
+  OP_REQUIRES_OK_ASYNC(context, found.status(), done);
+  TableResource* resource = found->release();
+  const auto run = [this, context, resource, done = std::move(done)] {
+    context->SetStatus(RunOn(context, *resource));
+    resource->Unref();
+    done();
+  };
+  if (resource->remote() == nullptr) return run();
+  static auto* const waiters =
+      new tsl::UnboundedWorkQueue(tf::Env::Default(), "carls_client");
+  waiters->Schedule(run);
+}
+
+absl::Status ScalarOutputs(InferenceContext* context) {
+  for (int i = 0; i < context->num_outputs(); ++i)
+    context->set_output(i, context->Scalar());
+  return absl::OkStatus();
 }
 
 absl::StatusOr<ShapeHandle> LeadingShape(InferenceContext* context, int input) {

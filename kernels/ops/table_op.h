@@ -7,11 +7,12 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "kernels/ops/table_resource.h"
+#include "kernels/table/cancellation.h"
 #include "kernels/table/status.h"
 #include "kernels/table/table.h"
 #include "tensorflow/core/framework/op.h"
 #include "tensorflow/core/framework/op_kernel.h"
-#include "tensorflow/core/framework/resource_base.h"
 #include "tensorflow/core/framework/shape_inference.h"
 
 namespace carls {
@@ -19,17 +20,6 @@ namespace carls {
 namespace tf = tensorflow;
 using tf::shape_inference::InferenceContext;
 using tf::shape_inference::ShapeHandle;
-
-class TableResource : public tf::ResourceBase {
- public:
-  explicit TableResource(const TableOptions& options);
-
-  Table& table() { return table_; }
-  std::string DebugString() const override;
-
- private:
-  Table table_;
-};
 
 template <class T>
 absl::Span<const T> Values(const tf::Tensor& tensor) {
@@ -58,9 +48,12 @@ class KeyOutput {
 // argument's name in Python, for errors.
 class Call {
  public:
-  Call(tf::OpKernelContext* context, Table& table);
+  Call(tf::OpKernelContext* context, TableResource& resource,
+       Cancellation* cancellation);
 
   Table& table() const { return table_; }
+  // Fails for a local table.
+  absl::StatusOr<RemoteStore*> remote() const;
   const TableOptions& options() const { return table_.options(); }
   const Threads& threads() const { return threads_; }
   absl::StatusOr<Store*> store() const { return table_.Current(threads_); }
@@ -132,27 +125,38 @@ class Call {
 
   tf::OpKernelContext* const context_;
   Table& table_;
+  RemoteStore* const remote_;
   const Threads threads_;
 };
 
-Threads IntraOpThreads(tf::OpKernelContext* context);
+Threads IntraOpThreads(tf::OpKernelContext* context,
+                       Cancellation* cancellation = nullptr);
 
-// Runs `body` and reports its failure, a failed allocation included.
-void RunGuarded(tf::OpKernelContext* context,
-                absl::FunctionRef<absl::Status()> body);
-
-// An op whose first input is a table.
-class TableOp : public tf::OpKernel {
+// An op whose first input is a table. In a graph, a call to a server waits on a
+// thread of ours and holds none of TensorFlow's.
+class TableOp : public tf::AsyncOpKernel {
  public:
-  explicit TableOp(tf::OpKernelConstruction* context) : OpKernel(context) {}
+  explicit TableOp(tf::OpKernelConstruction* context)
+      : AsyncOpKernel(context) {}
+
+  // After an asynchronous op the executor changes threads, which a process with
+  // only local tables need not pay for.
+  tf::AsyncOpKernel* AsAsync() final {
+    return TableResource::AnyWasRemote() ? this : nullptr;
+  }
   void Compute(tf::OpKernelContext* context) final;
+  void ComputeAsync(tf::OpKernelContext* context, DoneCallback done) final;
 
  private:
+  absl::Status RunOn(tf::OpKernelContext* context,
+                     TableResource& resource) const;
   virtual absl::Status Run(const Call& call) const = 0;
 };
 
 #define CARLS_REGISTER_KERNEL(name, kernel) \
   REGISTER_KERNEL_BUILDER(Name(name).Device(tf::DEVICE_CPU), kernel)
+
+absl::Status ScalarOutputs(InferenceContext* context);
 
 // For shape functions: an input's shape less its last axis, and a shape with
 // one more, whose size is an int attribute or a scalar input.

@@ -3,6 +3,9 @@
 #include <string>
 
 #include "kernels/config/config.h"
+#include "kernels/ops/table_resource.h"
+#include "kernels/service/client.h"
+#include "kernels/service/server.h"
 #include "kernels/simd/instruction_set.h"
 #include "kernels/table/limits.h"
 #include "pybind11/pybind11.h"
@@ -11,15 +14,87 @@
 namespace carls {
 namespace {
 
-// Binds `parse` as a function that raises ValueError for a bad serialized
-// proto.
+namespace py = pybind11;
+
+// Raises ValueError for a bad argument, and otherwise the class of tf.errors.
+void Raise(const absl::Status& status) {
+  if (status.ok()) return;
+  const py::object text = py::bytes(std::string(status.message()))
+                              .attr("decode")("utf-8", "backslashreplace");
+  if (absl::IsInvalidArgument(status)) {
+    py::set_error(PyExc_ValueError, text);
+  } else {
+    const py::object type =
+        py::module_::import("tensorflow.python.framework.errors_impl")
+            .attr("exception_type_from_error_code")(status.raw_code());
+    py::set_error(type, type(py::none(), py::none(), text));
+  }
+  throw py::error_already_set();
+}
+
+template <class T>
+T ValueOf(absl::StatusOr<T> result) {
+  Raise(result.status());
+  return *std::move(result);
+}
+
+template <class Body>
+auto WithoutGil(const Body& body) {
+  const py::gil_scoped_release release;
+  return body();
+}
+
+// Binds `parse` as a function that raises if its argument is bad.
 template <class T>
 auto Checker(absl::StatusOr<T> parse(absl::string_view)) {
-  return [parse](const std::string& bytes) {
-    const absl::Status status = parse(bytes).status();
-    if (!status.ok())
-      throw pybind11::value_error(std::string(status.message()));
-  };
+  return [parse](const std::string& bytes) { Raise(parse(bytes).status()); };
+}
+
+py::list ListTables(const std::string& address, double seconds) {
+  const auto client =
+      ValueOf(Client::Create(address, Credentials::FromEnvironment()));
+  const absl::Duration time = absl::Seconds(seconds);
+  py::list tables;
+  for (const TableInfo& info :
+       ValueOf(WithoutGil([&] { return client->List({time, time}); }))) {
+    const Stats& stats = info.stats;
+    tables.append(py::make_tuple(py::bytes(info.name), py::bytes(info.config),
+                                 stats.rows, stats.bytes, stats.step,
+                                 static_cast<int64_t>(stats.seed)));
+  }
+  return tables;
+}
+
+void BindServer(py::module_& module) {
+  py::class_<Server>(module, "Server",
+                     py::release_gil_before_calling_cpp_dtor())
+      .def(py::init([](std::string host, int port, std::string data_dir,
+                       std::string certificate, std::string private_key,
+                       std::optional<std::string> token, bool insecure,
+                       double save_every, int64_t max_memory, int threads) {
+             return ValueOf(WithoutGil([&] {
+               return Server::Start({host, port, data_dir, certificate,
+                                     private_key, token, insecure, save_every,
+                                     max_memory, threads});
+             }));
+           }),
+           py::arg("host"), py::arg("port"), py::arg("data_dir") = "",
+           py::arg("certificate") = "", py::arg("private_key") = "",
+           py::arg("token") = py::none(), py::arg("insecure") = false,
+           py::arg("save_every") = 0, py::arg("max_memory") = 0,
+           py::arg("threads") = 0)
+      .def_property_readonly("port", &Server::port)
+      .def_property_readonly("address", &Server::address)
+      .def("stop",
+           [](Server& server) {
+             Raise(WithoutGil([&] { return server.Stop(); }));
+           })
+      .def(
+          "await_stop",
+          [](Server& server, double seconds) {
+            return server.AwaitStop(absl::Seconds(seconds));
+          },
+          py::call_guard<py::gil_scoped_release>());
 }
 
 }  // namespace
@@ -34,6 +109,18 @@ PYBIND11_MODULE(_kernels, module) {
   module.def("check_initializer", Checker(ParseInitializer));
   module.def("check_optimizer", Checker(ParseOptimizer));
   module.def("check_sampler", Checker(ParseSampler));
+  module.def("check_address", Checker(HostOf));
+  module.def("check_token", Checker(CleanToken));
+
+  BindServer(module);
+  module.def("environment_credentials", [] {
+    const Credentials found = Credentials::FromEnvironment();
+    return std::pair(py::bytes(found.token),
+                     py::bytes(found.root_certificates));
+  });
+  module.def("list_tables", ListTables);
+  module.def("flush_remote_tables", TableResource::FlushRemote,
+             py::call_guard<py::gil_scoped_release>());
 
   module.def("instruction_set", simd::InstructionSet);
   module.def("supported_instruction_sets", simd::SupportedInstructionSets);

@@ -15,6 +15,7 @@ std::vector<std::string> SupportedInstructionSets();
 
 // Switches the process to a supported set, or returns false. For tests and
 // benchmarks: no kernel may be running.
+// Tables that were searched under another set must not be searched again.
 bool UseInstructionSet(const std::string& name);
 
 }  // namespace carls::simd

@@ -43,7 +43,15 @@ void PackColumns(const float* from, size_t begin, size_t end, Panels to) {
     float* panel = to.data + first * to.depth;
     const size_t count = std::min(kWidth, end - first);
     if (count < kWidth) std::fill_n(panel, kWidth * to.depth, 0.0f);
-    for (size_t c = 0; c < count; ++c) {
+    size_t c = 0;
+    const Ints steps = hn::Mul(hn::Iota(kInt, 0), hn::Set(kInt, to.depth));
+    for (; c + kLanes <= count; c += kLanes) {
+      const float* rows = from + (first + c) * to.depth;
+      for (size_t k = 0; k < to.depth; ++k)
+        Whole{}.Store(hn::GatherIndex(kFloat, rows + k, steps),
+                      panel + k * kWidth + c);
+    }
+    for (; c < count; ++c) {
       const float* row = from + (first + c) * to.depth;
       for (size_t k = 0; k < to.depth; ++k) panel[k * kWidth + c] = row[k];
     }

@@ -362,11 +362,20 @@ HWY_INLINE void ScreenPass(Tile& tile, int32_t first_row, size_t row_count,
     auto [bits, q, row] = hits[i];
     const float scale = queries[q].scale;
     Candidates list = *candidates[q];
-    do {
+    if (bits == ~uint64_t{0}) {  // As before there is a threshold.
+      for (size_t at = row; at < row + 64; at += kLanes, list.count += kLanes) {
+        hn::StoreU(hn::Iota(kInt, first_row + at), kInt,
+                   list.rows + list.count);
+        Whole{}.Store(hn::Mul(Whole{}.Load(found.bounds[q] + at), Splat(scale)),
+                      list.bounds + list.count);
+      }
+      bits = 0;
+    }
+    for (; bits != 0; bits &= bits - 1) {
       const uint32_t at = row + hwy::Num0BitsBelowLS1Bit_Nonzero64(bits);
       list.rows[list.count] = first_row + at;
       list.bounds[list.count++] = found.bounds[q][at] * scale;
-    } while ((bits &= bits - 1) != 0);
+    }
     candidates[q]->count = list.count;
   }
 }

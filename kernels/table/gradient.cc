@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "absl/strings/str_cat.h"
 #include "kernels/simd/vectors.h"
 
 namespace carls {
@@ -33,6 +34,14 @@ void Gradient::Measure(const Threads& threads) {
   const double coefficients =
       SumOfMagnitudes(key_terms) + SumOfMagnitudes(ref_terms);
   bound = coefficients * simd::MaxAbs(largest.data(), largest.size());
+}
+
+absl::Status Gradient::CheckFinite(absl::string_view table_name) const {
+  if (std::isfinite(bound)) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(
+      "The gradient of table \"", table_name, "\" is not finite: it holds ",
+      std::isnan(bound) ? "NaN" : "infinity",
+      ". The whole step was discarded, and the table is as it was."));
 }
 
 void Gradient::SetPositives(KeyLists lists, Key padding,

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "absl/status/status.h"
 #include "absl/types/span.h"
 #include "kernels/table/keys.h"
 #include "kernels/table/memory.h"
@@ -42,6 +43,8 @@ struct Gradient {
   double bound = 0;
 
   void Measure(const Threads& threads);
+  // Of a measured gradient. The error says that its step is discarded.
+  absl::Status CheckFinite(absl::string_view table_name) const;
 
   // Fills `keys` and `key_terms` with each key of `lists` but padding. The
   // first occurrence of positives.keys[i] in its list gets terms[i]; a repeat

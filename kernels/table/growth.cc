@@ -9,6 +9,7 @@ namespace carls {
 
 Growth::~Growth() {
   while (rows_.size() > kept_) rows_.Remove(rows_.size() - 1);
+  share_.Resize(rows_.bytes()).IgnoreError();
 }
 
 absl::StatusOr<Buffer<RowId>> Growth::FindOrAdd(Keys keys,
@@ -18,6 +19,7 @@ absl::StatusOr<Buffer<RowId>> Growth::FindOrAdd(Keys keys,
   rows_.AppendMissing(keys, options_.padding_key, found.data());
   // The new rows' values and slots are untouched yet, and cost nothing so far.
   const size_t added = rows_.size() - kept_;
+  CARLS_RETURN_IF_ERROR(share_.Resize(rows_.bytes()));
   CARLS_RETURN_IF_ERROR(
       CheckMemory(4.0 * added * (rows_.dim() + rows_.slot_floats()),
                   absl::StrCat("Adding ", added, " rows")));

@@ -2,6 +2,7 @@
 #define CARLS_KERNELS_TABLE_GROWTH_H_
 
 #include "absl/status/statusor.h"
+#include "kernels/table/budget.h"
 #include "kernels/table/options.h"
 #include "kernels/table/rows.h"
 
@@ -11,8 +12,8 @@ namespace carls {
 // write that fails, by a status or an exception, leaves none behind.
 class Growth {
  public:
-  Growth(Rows& rows, const TableOptions& options)
-      : rows_(rows), options_(options), kept_(rows.size()) {}
+  Growth(Rows& rows, const TableOptions& options, Budget::Share& share)
+      : rows_(rows), options_(options), share_(share), kept_(rows.size()) {}
   Growth(const Growth&) = delete;
   Growth& operator=(const Growth&) = delete;
   ~Growth();
@@ -28,6 +29,7 @@ class Growth {
  private:
   Rows& rows_;
   const TableOptions& options_;
+  Budget::Share& share_;
   RowId kept_;
 };
 

@@ -13,6 +13,7 @@
 #include "absl/types/span.h"
 #include "farmhash.h"
 #include "kernels/table/limits.h"
+#include "kernels/table/memory.h"
 
 namespace carls {
 
@@ -108,20 +109,24 @@ class OwnedKeys {
   explicit OwnedKeys(Keys keys) {
     size_t total = 0;
     for (Key key : keys) total += key.size();
-    bytes_.reserve(total);
+    bytes_ = Buffer<char>(total);
     keys_.reserve(keys.size());
+    char* next = bytes_.data();
     for (Key key : keys) {
-      keys_.emplace_back(bytes_.data() + bytes_.size(), key.size());
-      bytes_.insert(bytes_.end(), key.begin(), key.end());
+      keys_.emplace_back(next, key.size());
+      next = std::copy(key.begin(), key.end(), next);
     }
   }
+  // `keys` refer to `bytes`.
+  OwnedKeys(Buffer<char> bytes, std::vector<Key> keys)
+      : bytes_(std::move(bytes)), keys_(std::move(keys)) {}
   OwnedKeys(OwnedKeys&&) = default;
   OwnedKeys& operator=(OwnedKeys&&) = default;
 
   Keys keys() const { return keys_; }
 
  private:
-  std::vector<char> bytes_;
+  Buffer<char> bytes_;
   std::vector<Key> keys_;
 };
 
@@ -133,9 +138,11 @@ inline constexpr RowId kNoRow = -1;
 // changes, and then costs a lookup.
 struct RowRef {
   uint64_t fingerprint;
-  int64_t row;
+  RowId row;
+  // While the table has this numbering, `row` is right without a look.
+  uint32_t numbering;
 };
-inline constexpr RowRef kNoRowRef = {0, kNoRow};
+inline constexpr RowRef kNoRowRef = {0, kNoRow, 0};
 
 }  // namespace carls
 

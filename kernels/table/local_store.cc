@@ -37,35 +37,20 @@ Unknown UnknownFor(const DrawRequest& request) {
   return request.inference ? Unknown::kMean : Unknown::kInitialValue;
 }
 
-Buffer<RowId> FindRefs(const Rows& rows, absl::Span<const RowRef> refs,
-                       const Threads& threads) {
-  constexpr size_t kAhead = 16;
-  Buffer<RowId> found(refs.size());
-  threads.For(refs.size(), 4 * Grain(0), [&](size_t begin, size_t end) {
-    for (size_t i = begin; i < end; ++i) {
-      if (i + kAhead < end && static_cast<uint64_t>(refs[i + kAhead].row) <
-                                  static_cast<uint64_t>(rows.size())) {
-        rows.PrefetchRecord(refs[i + kAhead].row);
-      }
-      found[i] = rows.Find(refs[i]);
-    }
-  });
-  return found;
-}
-
 }  // namespace
 
-LocalStore::LocalStore(TableOptions options)
+LocalStore::LocalStore(TableOptions options, std::shared_ptr<Budget> budget)
     : given_(options),
       dim_(options.dim),
       options_(std::move(options)),
       rows_(std::make_unique<Rows>(dim_, given_.optimizer.SlotFloats(dim_))),
+      share_(std::move(budget)),
       magnitudes_(InitialMagnitudes(given_)),
       coded_(dim_) {}
 
-absl::StatusOr<Stats> LocalStore::GetStats() {
+absl::StatusOr<Stats> LocalStore::GetStats(const Threads&) {
   absl::ReaderMutexLock lock(mutex_);
-  return Stats{rows_->size(), step_, options_.seed};
+  return Stats{rows_->size(), step_, options_.seed, rows_->bytes()};
 }
 
 inline void LocalStore::Read(Key key, RowId row, Unknown unknown,
@@ -134,7 +119,7 @@ absl::Status LocalStore::Export(
 absl::Status LocalStore::Add(Keys keys, const Threads& threads) {
   absl::MutexLock writer(writers_mutex_);
   absl::MutexLock lock(mutex_);
-  Growth growth(*rows_, options_);
+  Growth growth(*rows_, options_, share_);
   CARLS_RETURN_IF_ERROR(growth.FindOrAdd(keys, threads).status());
   growth.InitializeValues(threads);
   growth.Keep();
@@ -148,7 +133,7 @@ absl::Status LocalStore::Assign(Keys keys, absl::Span<const float> values,
                          FiniteMagnitude("values", values, dim_));
   absl::MutexLock writer(writers_mutex_);
   absl::MutexLock lock(mutex_);
-  Growth growth(*rows_, options_);
+  Growth growth(*rows_, options_, share_);
   CARLS_ASSIGN_OR_RETURN(const Buffer<RowId> found,
                          growth.FindOrAdd(keys, threads));
   // A row belongs to one task, which goes in order, so the last duplicate wins.
@@ -177,6 +162,7 @@ absl::Status LocalStore::Remove(Keys keys, const Threads& threads) {
       std::unique(found.begin(), std::find(found.begin(), found.end(), kNoRow));
   const absl::Span<const RowId> removed(found.data(), end - found.data());
   for (RowId row : removed) rows_->Remove(row);
+  share_.Resize(rows_->bytes()).IgnoreError();
   trees_.Update(*rows_, removed);
   coded_.MarkStale(*rows_, removed);
   return absl::OkStatus();
@@ -186,7 +172,7 @@ absl::Status LocalStore::Apply(absl::Span<const Gradient> step,
                                const Threads& threads) {
   absl::MutexLock writer(writers_mutex_);
   absl::MutexLock lock(mutex_);
-  Growth growth(*rows_, options_);
+  Growth growth(*rows_, options_, share_);
   std::vector<PlacedTerms> terms;
   std::vector<RowId> counted;
   double bound = 0;
@@ -206,7 +192,7 @@ absl::Status LocalStore::Apply(absl::Span<const Gradient> step,
                        rows_->Find(gradient.keys.keys(), threads)});
     }
     terms.push_back({gradient.vectors.data(), gradient.ref_terms,
-                     FindRefs(*rows_, gradient.refs, threads)});
+                     rows_->Find(gradient.refs.span(), threads)});
   }
   growth.InitializeValues(threads);
 
@@ -347,6 +333,7 @@ absl::Status LocalStore::Restore(const ByteSource& source, bool optimizer_state,
   const Progress& progress = loaded.progress;
   absl::MutexLock writer(writers_mutex_);
   absl::MutexLock lock(mutex_);
+  CARLS_RETURN_IF_ERROR(share_.Resize(loaded.rows->bytes()));
   rows_.swap(loaded.rows);  // The old rows are freed once the locks are.
   magnitudes_ = loaded.magnitudes;
   options_.seed = progress.seed;

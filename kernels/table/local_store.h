@@ -7,6 +7,7 @@
 
 #include "absl/base/thread_annotations.h"
 #include "absl/synchronization/mutex.h"
+#include "kernels/table/budget.h"
 #include "kernels/table/coded_rows.h"
 #include "kernels/table/frequency_tree.h"
 #include "kernels/table/options.h"
@@ -20,9 +21,10 @@ namespace carls {
 // alone and uses all threads inside it.
 class LocalStore final : public Store {
  public:
-  explicit LocalStore(TableOptions options);
+  explicit LocalStore(TableOptions options,
+                      std::shared_ptr<Budget> budget = nullptr);
 
-  absl::StatusOr<Stats> GetStats() override;
+  absl::StatusOr<Stats> GetStats(const Threads& threads) override;
   absl::Status Lookup(Keys keys, Unknown unknown, absl::Span<float> values,
                       const Threads& threads) override;
   absl::Status Counts(Keys keys, absl::Span<int64_t> counts,
@@ -76,6 +78,7 @@ class LocalStore final : public Store {
   // As given, but with the current seed and learning rate.
   TableOptions options_;
   std::unique_ptr<Rows> rows_;
+  Budget::Share share_;
   int64_t step_ = 0;
   Magnitudes magnitudes_;
   // Derived from the rows. Every writer tells them what it changed.

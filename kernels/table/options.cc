@@ -62,6 +62,10 @@ absl::Status Check(const TableOptions& options) {
   return Check(options.optimizer);
 }
 
+absl::Status Check(const Objective& objective) {
+  return Require("offset", objective.offset.value_or(0));
+}
+
 absl::Status Check(const Sampler& sampler) {
   return Require("power", sampler.power, std::abs(sampler.power) <= kMaxPower,
                  absl::StrCat("between ", -kMaxPower, " and ", kMaxPower));

@@ -9,6 +9,7 @@
 #include "kernels/simd/optimizers.h"
 #include "kernels/table/initializer.h"
 #include "kernels/table/keys.h"
+#include "kernels/table/objective.h"
 
 namespace carls {
 
@@ -40,6 +41,7 @@ absl::Status Check(const Initializer& initializer);
 absl::Status Check(const Optimizer& optimizer);
 absl::Status Check(const TableOptions& options);
 absl::Status Check(const Sampler& sampler);
+absl::Status Check(const Objective& objective);
 
 }  // namespace carls
 

@@ -48,7 +48,7 @@ class RecordWriter {
 
  private:
   const ByteSink sink_;
-  const Threads& threads_;
+  const Threads threads_;
   uint64_t offset_ = 0;
 };
 

@@ -30,6 +30,27 @@ Buffer<RowId> Rows::Find(Keys keys, const Threads& threads) const {
   return rows;
 }
 
+Buffer<RowId> Rows::Find(absl::Span<const RowRef> refs,
+                         const Threads& threads) const {
+  constexpr size_t kAhead = 16;
+  const auto in_range = [&](RowRef ref) {
+    return ref.row >= 0 && ref.row < size_;
+  };
+  Buffer<RowId> found(refs.size());
+  threads.For(refs.size(), 8 * Grain(0), [&](size_t begin, size_t end) {
+    for (size_t i = begin; i < end; ++i) {
+      if (refs[i].numbering == numbering_ && in_range(refs[i])) {
+        found[i] = refs[i].row;
+        continue;
+      }
+      if (i + kAhead < end && in_range(refs[i + kAhead]))
+        PrefetchRecord(refs[i + kAhead].row);
+      found[i] = Find(refs[i]);
+    }
+  });
+  return found;
+}
+
 RowId Rows::Find(RowRef ref) const {
   if (ref.row < 0) return kNoRow;
   const auto matches = [&](RowId row) {
@@ -74,15 +95,21 @@ RowId Rows::Append(Key key, uint64_t fingerprint) {
   record.count = 0;
   record.length = std::min<size_t>(key.size(), Record::kInlineBytes + 1);
   std::copy(key.begin(), key.end(), spilled ? spilled.get() : record.inside);
-  if (spilled)
+  if (spilled) {
     record.outside = {spilled.release(), static_cast<uint32_t>(key.size())};
+    spilled_bytes_ += key.size();
+  }
   return size_++;
 }
 
 void Rows::Remove(RowId row) {
   Record& record = *records_[row];
   index_.Erase(record.fingerprint, row);
-  if (record.spilled()) delete[] record.outside.data;
+  if (record.spilled()) {
+    delete[] record.outside.data;
+    spilled_bytes_ -= record.outside.size;
+  }
+  ++numbering_;
   const RowId last = --size_;
   if (row != last) {
     record = *records_[last];

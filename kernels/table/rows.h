@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <random>
 
 #include "absl/types/span.h"
 #include "kernels/simd/prefetch.h"
@@ -29,9 +30,22 @@ class Rows {
   size_t dim() const { return dim_; }
   size_t slot_floats() const { return slot_floats_; }
   RowId size() const { return size_; }
+  // About the memory in use. It depends on the rows alone, not on their
+  // history.
+  int64_t bytes() const {
+    return BytesFor(size_, dim_ + slot_floats_) + spilled_bytes_;
+  }
+  static int64_t BytesFor(int64_t rows, size_t floats) {
+    // The record, and a share of the index and of a frequency tree.
+    constexpr int64_t kRowOverhead = 60;
+    constexpr int64_t kEmpty = 32 << 10;
+    return kEmpty + rows * (kRowOverhead + floats * sizeof(float));
+  }
 
   Key key(RowId row) const { return records_[row]->key(); }
-  RowRef ref(RowId row) const { return {records_[row]->fingerprint, row}; }
+  RowRef ref(RowId row) const {
+    return {records_[row]->fingerprint, row, numbering_};
+  }
   int64_t count(RowId row) const { return records_[row]->count; }
   void set_count(RowId row, int64_t count) { records_[row]->count = count; }
   const float* values(RowId row) const { return values_[row]; }
@@ -51,7 +65,8 @@ class Rows {
   // Writes each key's row, or kNoRow, to `rows`.
   void Find(Keys keys, RowId* rows) const;
   Buffer<RowId> Find(Keys keys, const Threads& threads) const;
-  RowId Find(RowRef ref) const;
+  Buffer<RowId> Find(absl::Span<const RowRef> refs,
+                     const Threads& threads) const;
 
   // Gives a row to each key but `padding` whose entry in `rows` is kNoRow, and
   // enters it there. New rows have count 0 and no values or slots yet. If this
@@ -86,11 +101,15 @@ class Rows {
   static_assert(sizeof(Record) == 32);
 
   RowId Find(Key key, uint64_t fingerprint) const;
+  RowId Find(RowRef ref) const;
   RowId Append(Key key, uint64_t fingerprint);
 
   const size_t dim_;
   const size_t slot_floats_;
   RowId size_ = 0;
+  // Changes whenever a row goes, and is unlike any other table's.
+  uint32_t numbering_ = std::random_device()();
+  int64_t spilled_bytes_ = 0;
   KeyIndex index_;
   ChunkedArray<Record> records_;
   // Apart from the slots, so that a scan reads values alone.

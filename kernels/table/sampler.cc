@@ -202,9 +202,9 @@ Draw DrawNegatives(const DrawRequest& request, const Distribution& distribution,
                    absl::Span<const RowId> positive_rows, Random random,
                    const Threads& threads) {
   const bool shared = request.sampler.shared;
-  const size_t lists = shared ? 1 : positives.examples();
+  const size_t lists = request.Lists(positives);
   Draw draw;
-  draw.width = request.num_samples - (shared ? positives.most : 0);
+  draw.width = request.Width(positives);
   draw.rows = Buffer<RowId>(lists * draw.width);
   draw.log_counts = Buffer<float>(lists * draw.width);
   draw.positive_log_counts = Buffer<float>(positive_rows.size());

@@ -40,6 +40,14 @@ class Distribution {
 };
 
 struct DrawRequest {
+  // The shape of its Draw.
+  size_t Lists(const Positives& positives) const {
+    return sampler.shared ? 1 : positives.examples();
+  }
+  size_t Width(const Positives& positives) const {
+    return num_samples - (sampler.shared ? positives.most : 0);
+  }
+
   Sampler sampler;
   // Positives and negatives together: at least Positives::most.
   size_t num_samples;

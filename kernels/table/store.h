@@ -31,6 +31,7 @@ struct Stats {
   int64_t rows;
   int64_t step;
   uint64_t seed;
+  int64_t bytes;
 };
 
 // What a key without a row reads as.
@@ -88,12 +89,13 @@ struct SearchRequest {
   std::optional<Keys> allow;
 };
 
-// Safe to call from many threads. A call that fails changes nothing.
+// Safe to call from many threads. A call that fails changes nothing, but a
+// write that a server did not answer may yet take effect, once.
 class Store {
  public:
   virtual ~Store() = default;
 
-  virtual absl::StatusOr<Stats> GetStats() = 0;
+  virtual absl::StatusOr<Stats> GetStats(const Threads& threads) = 0;
 
   virtual absl::Status Lookup(Keys keys, Unknown unknown,
                               absl::Span<float> values,
@@ -112,6 +114,8 @@ class Store {
   // One optimizer step on the sum of measured, finite gradients.
   virtual absl::Status Apply(absl::Span<const Gradient> step,
                              const Threads& threads) = 0;
+  // Completes the steps that Apply got no answer to.
+  virtual absl::Status Settle(const Threads&) { return absl::OkStatus(); }
 
   virtual absl::StatusOr<Sample> DrawSample(const DrawRequest& request,
                                             const Positives& positives,

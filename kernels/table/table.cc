@@ -1,11 +1,9 @@
 #include "kernels/table/table.h"
 
 #include <algorithm>
-#include <cmath>
 #include <iterator>
 #include <utility>
 
-#include "absl/strings/str_cat.h"
 #include "kernels/simd/vectors.h"
 #include "kernels/table/status.h"
 
@@ -18,7 +16,9 @@ absl::StatusOr<Store*> Table::Current(const Threads& threads) {
     absl::MutexLock queue_lock(queue_mutex_);
     step.swap(waiting_);
   }
-  if (!step.empty()) {
+  if (step.empty()) {
+    CARLS_RETURN_IF_ERROR(store_->Settle(threads));
+  } else {
     std::stable_sort(step.begin(), step.end(),
                      [](const Gradient& a, const Gradient& b) {
                        return a.ticket < b.ticket;
@@ -43,7 +43,7 @@ absl::StatusOr<bool> Table::Queue(Gradient gradient, float loss_scale,
     ReleaseHeld();
   }
   if (scaled && gradient.ticket < skipped_tickets_) return false;
-  if (!std::isfinite(gradient.bound)) {
+  if (absl::Status status = gradient.CheckFinite(options_.name); !status.ok()) {
     waiting_.clear();
     held_.clear();
     if (scaled) {
@@ -51,11 +51,7 @@ absl::StatusOr<bool> Table::Queue(Gradient gradient, float loss_scale,
       return false;
     }
     failed_run_ = run;
-    return absl::InvalidArgumentError(absl::StrCat(
-        "The gradient of table \"", options_.name,
-        "\" is not finite: it holds ",
-        std::isnan(gradient.bound) ? "NaN" : "infinity",
-        ". The whole step was discarded, and the table is as it was."));
+    return status;
   }
   if (scaled && confirming_) {
     held_.push_back(std::move(gradient));

@@ -26,7 +26,8 @@ class Table {
 
   const TableOptions& options() const { return options_; }
 
-  // The store, with the waiting step applied. A step that fails is discarded.
+  // The store, with the waiting step applied. A step that the store
+  // refuses is discarded.
   absl::StatusOr<Store*> Current(const Threads& threads);
 
   // For a forward pass to pass on to its Gradient.

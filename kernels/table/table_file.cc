@@ -334,7 +334,7 @@ absl::StatusOr<LoadedTable> ReadTable(const ByteSource& source,
   const size_t dim = options.dim;
   const size_t slot_floats = options.optimizer.SlotFloats(dim);
   CARLS_RETURN_IF_ERROR(
-      CheckMemory(header.rows * (48.0 + sizeof(float) * (dim + slot_floats)),
+      CheckMemory(Rows::BytesFor(header.rows, dim + slot_floats),
                   absl::StrCat("Loading ", source.name())));
   auto rows = std::make_unique<Rows>(dim, slot_floats);
   CARLS_ASSIGN_OR_RETURN(

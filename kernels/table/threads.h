@@ -12,17 +12,23 @@ namespace carls {
 inline size_t CeilDiv(size_t a, size_t b) { return (a + b - 1) / b; }
 inline size_t RoundUp(size_t a, size_t b) { return CeilDiv(a, b) * b; }
 
-// Parallel loops on somebody else's thread pool.
+class Cancellation;
+
+// What a caller lends to one call: parallel loops on its thread pool, and a way
+// to call off a wait for a server.
 class Threads {
  public:
   using Schedule = std::function<void(std::function<void()>)>;
 
   // Only the calling thread.
   Threads() = default;
-  Threads(size_t count, Schedule schedule)
-      : count_(count), schedule_(std::move(schedule)) {}
+  Threads(size_t count, Schedule schedule, Cancellation* cancellation = nullptr)
+      : count_(count),
+        schedule_(std::move(schedule)),
+        cancellation_(cancellation) {}
 
   size_t count() const { return count_; }
+  Cancellation* cancellation() const { return cancellation_; }  // Or null.
 
   // Calls body(begin, end) on the pieces of [0, total), each `grain` long but
   // the last. The caller works too and waits only for pieces under way, so it
@@ -34,6 +40,7 @@ class Threads {
  private:
   size_t count_ = 1;
   Schedule schedule_;
+  Cancellation* cancellation_ = nullptr;
 };
 
 // A grain that is worth waking a thread for, when an item costs about as much

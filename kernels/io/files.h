@@ -1,6 +1,6 @@
 // Bytes in TensorFlow's file systems and in string tensors.
-#ifndef CARLS_KERNELS_OPS_FILES_H_
-#define CARLS_KERNELS_OPS_FILES_H_
+#ifndef CARLS_KERNELS_IO_FILES_H_
+#define CARLS_KERNELS_IO_FILES_H_
 
 #include <memory>
 #include <string>
@@ -18,6 +18,9 @@ namespace carls {
 absl::Status WriteAtomically(const std::string& path,
                              absl::FunctionRef<absl::Status(ByteSink)> write);
 
+// Whether a file of this name is one that WriteAtomically has yet to rename.
+bool IsTemporaryFile(absl::string_view name);
+
 absl::StatusOr<std::unique_ptr<ByteSource>> OpenFile(const std::string& path);
 
 // The concatenation of `parts`, which must outlive it.
@@ -26,4 +29,4 @@ std::unique_ptr<ByteSource> OpenParts(
 
 }  // namespace carls
 
-#endif  // CARLS_KERNELS_OPS_FILES_H_
+#endif  // CARLS_KERNELS_IO_FILES_H_

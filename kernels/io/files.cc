@@ -1,4 +1,4 @@
-#include "kernels/ops/files.h"
+#include "kernels/io/files.h"
 
 #include <fcntl.h>
 #include <sys/stat.h>
@@ -12,6 +12,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/escaping.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "kernels/table/status.h"
 #include "tensorflow/core/platform/env.h"
@@ -21,6 +22,9 @@ namespace carls {
 namespace {
 
 namespace tf = tensorflow;
+
+constexpr char kTemporaryStart[] = "carls-";
+constexpr char kTemporaryEnd[] = ".tmp";
 
 absl::Status CheckPath(const std::string& path) {
   if (!path.empty() && path.find('\0') == std::string::npos)
@@ -56,8 +60,8 @@ absl::Status WriteAndRename(const std::string& path,
   CARLS_RETURN_IF_ERROR(env->RecursivelyCreateDir(directory));
   std::random_device random;
   const std::string temporary = tf::io::JoinPath(
-      directory,
-      absl::StrCat("carls-", absl::Hex(random()), absl::Hex(random()), ".tmp"));
+      directory, absl::StrCat(kTemporaryStart, absl::Hex(random()),
+                              absl::Hex(random()), kTemporaryEnd));
   absl::Cleanup remover = [&] { env->DeleteFile(temporary).IgnoreError(); };
   std::unique_ptr<tf::WritableFile> file;
   CARLS_RETURN_IF_ERROR(env->NewWritableFile(temporary, &file));
@@ -141,6 +145,11 @@ absl::Status WriteAtomically(const std::string& path,
   if (status.ok()) return status;
   return absl::Status(status.code(), absl::StrCat("Could not write ", path,
                                                   ": ", status.message()));
+}
+
+bool IsTemporaryFile(absl::string_view name) {
+  return absl::StartsWith(name, kTemporaryStart) &&
+         absl::EndsWith(name, kTemporaryEnd);
 }
 
 absl::StatusOr<std::unique_ptr<ByteSource>> OpenFile(const std::string& path) {

@@ -1,0 +1,115 @@
+"""Tables on a server in another process, over loopback."""
+
+import contextlib
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+import carls_ops as carls
+from benchmarks import harness, training
+
+ROWS = 2**20
+IN_PROCESS = "the same step in process"
+
+_STOCK_SERVER = """
+import sys, tensorflow as tf
+server = tf.distribute.Server({"ps": [sys.argv[1]]})
+print("listening on", sys.argv[1], flush=True)
+server.join()
+"""
+
+
+def run(only: str, seconds: float) -> dict[str, Any]:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        stock_address = f"127.0.0.1:{free.getsockname()[1]}"
+    with _process("-m", "carls_ops", "serve") as ours, _process("-c", _STOCK_SERVER, stock_address):
+        races = {
+            "step, 1,024 shared negatives": lambda: _step(ours, 1025, carls.samplers.log_uniform()),
+            "step, 64 slots per example": lambda: _step(
+                ours, 64, carls.samplers.uniform(shared=False)
+            ),
+            "lookup of 65,536 keys": lambda: _lookup(ours, stock_address, 65536),
+            "lookup of 1,024 keys": lambda: _lookup(ours, stock_address, 1024),
+        }
+        print(f"{'':52}{'ours, ms':>10}{'peer, ms':>10}{'ratio':>8}  peer")
+        results = {}
+        for name in (name for name in races if only in name):
+            race = races[name]()
+            results[name] = harness.report(name, harness.run(race, seconds))
+            results[name]["bytes_per_call"] = moved = _traffic(race.ours)
+            print(f"  {moved / 1e6:.2f} MB a call, both ways together")
+        return results
+
+
+@contextlib.contextmanager
+def _process(*arguments: str) -> Iterator[str]:
+    with subprocess.Popen([sys.executable, *arguments], stdout=subprocess.PIPE, text=True) as child:
+        try:
+            yield child.stdout.readline().split()[-1]
+        finally:
+            child.kill()
+
+
+def _traffic(call: Callable[[int], object]) -> float:
+    """Returns the bytes that a call puts on the loopback interface, with TCP's own."""
+
+    def sent() -> int:
+        lines = Path("/proc/net/dev").read_text().splitlines()
+        return next(int(line.split(":")[1].split()[0]) for line in lines if "lo:" in line)
+
+    before = sent()
+    for number in range(harness.BATCHES):
+        call(number)
+    return (sent() - before) / harness.BATCHES
+
+
+def _step(address: str, slots: int, sampler: Any) -> harness.Race:
+    random = np.random.default_rng(0)
+    values = harness.gaussian(random, ROWS, 128, deviation=0.05)
+    batches = [
+        (
+            harness.keys_of(training.zipf_ids(random, ROWS, 1024)),
+            harness.gaussian(random, 1024, 128),
+        )
+        for _ in range(harness.BATCHES)
+    ]
+    remote, local = (
+        harness.on_batches(
+            training.our_step(harness.table_of(values, **place), slots, sampler), batches
+        )
+        for place in ({"name": f"step {slots}", "service_address": address}, {})
+    )
+    for number in range(2):
+        np.testing.assert_array_equal(remote(number)[1], local(number)[1])
+    return harness.Race(remote, {IN_PROCESS: local})
+
+
+def _lookup(address: str, stock_address: str, count: int) -> harness.Race:
+    """The peer gets integer ids, and gathers on its server, so only the rows asked for travel."""
+    random = np.random.default_rng(0)
+    values = harness.gaussian(random, ROWS, 64)
+    ids = [random.integers(ROWS, size=count) for _ in range(harness.BATCHES)]
+    table = harness.table_of(values, name=f"lookup {count}", service_address=address)
+    ours = harness.on_batches(
+        lambda keys: table.lookup(keys), [[harness.keys_of(part)] for part in ids]
+    )
+
+    # A session reaches the server without making this process a member of its cluster.
+    with tf.Graph().as_default(), tf.device("/job:ps"):
+        initial, wanted = (tf.compat.v1.placeholder(kind) for kind in (tf.float32, tf.int64))
+        variable = tf.Variable(tf.ensure_shape(initial, values.shape), name=f"rows_{count}")
+        rows = tf.gather(variable, wanted)
+        session = tf.compat.v1.Session(f"grpc://{stock_address}")
+    session.run(variable.initializer, {initial: values})
+    gather = session.make_callable(rows, [wanted])
+    np.testing.assert_array_equal(ours(0), gather(ids[0]))
+    return harness.Race(
+        ours,
+        {"tf.Variable on a tf.distribute.Server": lambda number: gather(ids[number % len(ids)])},
+    )

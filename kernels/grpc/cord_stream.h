@@ -1,0 +1,98 @@
+#ifndef CARLS_KERNELS_GRPC_CORD_STREAM_H_
+#define CARLS_KERNELS_GRPC_CORD_STREAM_H_
+
+#include <utility>
+#include <vector>
+
+#include "grpcpp/support/byte_buffer.h"
+#include "grpcpp/support/sync_stream.h"
+#include "kernels/service/transport.h"
+
+namespace carls {
+
+// Lets HTTP/2 move a large message in few frames, and without waiting.
+inline constexpr std::pair<const char*, int> kBulkSettings[] = {
+    {GRPC_ARG_HTTP2_MAX_FRAME_SIZE, (1 << 24) - 1},
+    {GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, 8 << 20},
+    {GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, kMaxMessageBytes},
+};
+
+// Each side pings the other, and hangs up after kLongestSilence.
+inline constexpr int kPingEveryMs = 10'000;
+inline constexpr int kPingTimeoutMs =
+    absl::ToInt64Milliseconds(kLongestSilence) - kPingEveryMs;
+inline constexpr std::pair<const char*, int> kPingSettings[] = {
+    {GRPC_ARG_KEEPALIVE_TIME_MS, kPingEveryMs},
+    {GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kPingTimeoutMs},
+    {"grpc.http2.ping_timeout_ms", kPingTimeoutMs},
+    {GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0},
+    {GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, kPingEveryMs / 2},
+};
+
+inline constexpr char kTokenHeader[] = "authorization";
+inline std::string TokenValue(const std::string& token) {
+  return "Bearer " + token;
+}
+
+// A MessageStream over one of gRPC's, which copies no large message.
+template <class Inner>
+class CordStream final : public MessageStream {
+ public:
+  explicit CordStream(Inner& inner) : inner_(inner) {}
+
+  // Whether a read or a write has failed.
+  bool ended() const { return ended_; }
+
+  bool Read(absl::Cord& message) override {
+    grpc::ByteBuffer buffer;
+    std::vector<grpc::Slice> slices;
+    if (!Note(inner_.Read(&buffer) && buffer.Dump(&slices).ok())) return false;
+    message.Clear();
+    for (grpc::Slice& slice : slices) {
+      const absl::string_view bytes(
+          reinterpret_cast<const char*>(slice.begin()), slice.size());
+      // A short slice holds its bytes inside itself.
+      if (bytes.size() < kWorthSharing) {
+        message.Append(bytes);
+      } else {
+        message.Append(absl::MakeCordFromExternal(bytes, [slice] {}));
+      }
+    }
+    return true;
+  }
+
+  bool Write(const absl::Cord& message, bool last) override {
+    // gRPC may keep a slice after the call has ended.
+    const auto owner = std::make_shared<const absl::Cord>(message);
+    using Share = std::shared_ptr<const absl::Cord>;
+    std::vector<grpc::Slice> slices;
+    for (absl::string_view chunk : owner->Chunks()) {
+      slices.emplace_back(
+          const_cast<char*>(chunk.data()), chunk.size(),
+          [](void* share) { delete static_cast<Share*>(share); },
+          new Share(owner));
+    }
+    return Note(inner_.Write(
+        grpc::ByteBuffer(slices.data(), slices.size()),
+        last ? grpc::WriteOptions().set_last_message() : grpc::WriteOptions()));
+  }
+
+ private:
+  static constexpr size_t kWorthSharing = 512;
+
+  bool Note(bool passed) {
+    ended_ |= !passed;
+    return passed;
+  }
+
+  Inner& inner_;
+  bool ended_ = false;
+};
+
+std::unique_ptr<Channel> Connect(const ChannelOptions& options);
+std::unique_ptr<Listener> Listen(const ListenerOptions& options,
+                                 std::vector<Method> methods);
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_GRPC_CORD_STREAM_H_

@@ -1,0 +1,26 @@
+#ifndef CARLS_KERNELS_IO_GUARDED_H_
+#define CARLS_KERNELS_IO_GUARDED_H_
+
+#include <new>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
+#include "tensorflow/core/platform/denormal.h"
+
+namespace carls {
+
+// Runs a table's work as on TensorFlow's own threads, whichever thread this is,
+// and turns a failed allocation into a status.
+inline absl::Status Guarded(absl::FunctionRef<absl::Status()> body) {
+  const tensorflow::port::ScopedFlushDenormal flush_denormals;
+  try {
+    return body();
+  } catch (const std::bad_alloc&) {
+    return absl::ResourceExhaustedError(
+        "A table's operation ran out of memory.");
+  }
+}
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_IO_GUARDED_H_

@@ -1,0 +1,163 @@
+// Ops that make a table, connect it, and step it.
+
+#include "kernels/config/config.h"
+#include "kernels/io/guarded.h"
+#include "kernels/ops/table_op.h"
+#include "tensorflow/core/framework/common_shape_fns.h"
+#include "tensorflow/core/framework/resource_mgr.h"
+
+namespace carls {
+namespace {
+
+REGISTER_OP("CarlsTable")
+    .Output("table: resource")
+    .Attr("config: string")
+    .Attr("table_name: string")
+    .Attr("shared_name: string = ''")
+    .Attr("service_address: string = ''")
+    .Attr("timeout_ms: int = -1")
+    .SetShapeFn(tf::shape_inference::ScalarShape);
+
+// Without a `shared_name` the handle owns the table, which the resource manager
+// also lists for copies of the handle that were serialized on the way. With
+// one, the manager owns it: a session runs this op anew for every call.
+class CreateOp : public tf::OpKernel {
+ public:
+  explicit CreateOp(tf::OpKernelConstruction* context) : OpKernel(context) {
+    std::string config;
+    OP_REQUIRES_OK(context, context->GetAttr("config", &config));
+    OP_REQUIRES_VALUE(options_, context, ParseTableOptions(config));
+    OP_REQUIRES_OK(context, context->GetAttr("table_name", &options_.name));
+    OP_REQUIRES_OK(context, context->GetAttr("shared_name", &shared_name_));
+    OP_REQUIRES_OK(context, context->GetAttr("service_address", &address_));
+    OP_REQUIRES_OK(context, context->GetAttr("timeout_ms", &timeout_ms_));
+  }
+
+  void Compute(tf::OpKernelContext* context) override {
+    context->SetStatus(Guarded([&] {
+      tf::Tensor* output;
+      CARLS_RETURN_IF_ERROR(context->allocate_output(0, {}, &output));
+      tf::ResourceHandle& handle = output->scalar<tf::ResourceHandle>()();
+      if (!shared_name_.empty()) {
+        handle =
+            tf::MakeResourceHandle<TableResource>(context, "", shared_name_);
+        tf::core::RefCountPtr<TableResource> found;
+        return tf::LookupOrCreateResource<TableResource>(
+            context, handle, &found, [&](TableResource** made) {
+              *made = new TableResource(options_, address_, timeout_ms_);
+              return absl::OkStatus();
+            });
+      }
+      auto* resource = new TableResource(options_, address_, timeout_ms_);
+      handle = tf::ResourceHandle::MakeRefCountingHandle(
+          resource, context->device()->name());
+      return context->resource_manager()->CreateUnowned(
+          handle.container(), handle.name(), resource);
+    }));
+  }
+
+ private:
+  TableOptions options_;
+  std::string shared_name_;
+  std::string address_;
+  int64_t timeout_ms_;
+};
+CARLS_REGISTER_KERNEL("CarlsTable", CreateOp);
+
+// Like every op that reads the table, it first applies the waiting step.
+REGISTER_OP("CarlsStats")
+    .Input("table: resource")
+    .Output("rows: int64")
+    .Output("step: int64")
+    .Output("seed: int64")
+    .SetShapeFn(ScalarOutputs);
+
+class StatsOp : public TableOp {
+  using TableOp::TableOp;
+
+  absl::Status Run(const Call& call) const override {
+    CARLS_ASSIGN_OR_RETURN(Store * store, call.store());
+    CARLS_ASSIGN_OR_RETURN(const Stats stats, store->GetStats(call.threads()));
+    CARLS_RETURN_IF_ERROR(call.OutputScalar(0, stats.rows));
+    CARLS_RETURN_IF_ERROR(call.OutputScalar(1, stats.step));
+    return call.OutputScalar<int64_t>(2, stats.seed);
+  }
+};
+CARLS_REGISTER_KERNEL("CarlsStats", StatsOp);
+
+REGISTER_OP("CarlsFlush")
+    .Input("table: resource")
+    .SetShapeFn(tf::shape_inference::NoOutputs);
+
+class FlushOp : public TableOp {
+  using TableOp::TableOp;
+
+  absl::Status Run(const Call& call) const override {
+    return call.store().status();
+  }
+};
+CARLS_REGISTER_KERNEL("CarlsFlush", FlushOp);
+
+// See Table::Confirm. Unlike the other ops, it applies no step.
+REGISTER_OP("CarlsConfirm")
+    .Input("table: resource")
+    .SetShapeFn(tf::shape_inference::NoOutputs);
+
+class ConfirmOp : public TableOp {
+  using TableOp::TableOp;
+
+  absl::Status Run(const Call& call) const override {
+    call.table().Confirm();
+    return absl::OkStatus();
+  }
+};
+CARLS_REGISTER_KERNEL("CarlsConfirm", ConfirmOp);
+
+// See RemoteStore::Open. It is run eagerly, so that no graph holds a token.
+REGISTER_OP("CarlsOpen")
+    .Input("table: resource")
+    .Input("token: string")
+    .Input("root_certificates: string")
+    .Output("config: string")
+    .Output("seed: int64")
+    .SetShapeFn(ScalarOutputs);
+
+class OpenOp : public TableOp {
+  using TableOp::TableOp;
+
+  absl::Status Run(const Call& call) const override {
+    Credentials credentials;
+    CARLS_ASSIGN_OR_RETURN(credentials.token,
+                           call.ReadScalar<tf::tstring>(1, "token"));
+    CARLS_ASSIGN_OR_RETURN(
+        credentials.root_certificates,
+        call.ReadScalar<tf::tstring>(2, "root_certificates"));
+    CARLS_ASSIGN_OR_RETURN(RemoteStore * store, call.remote());
+    CARLS_ASSIGN_OR_RETURN(const TableInfo info,
+                           store->Open(credentials, call.threads()));
+    CARLS_RETURN_IF_ERROR(call.OutputScalar<tf::tstring>(0, info.config));
+    return call.OutputScalar<int64_t>(1, info.stats.seed);
+  }
+};
+CARLS_REGISTER_KERNEL("CarlsOpen", OpenOp);
+
+REGISTER_OP("CarlsSetTimeout")
+    .Input("table: resource")
+    .Input("timeout_ms: int64")
+    .SetShapeFn(tf::shape_inference::NoOutputs);
+
+class SetTimeoutOp : public TableOp {
+  using TableOp::TableOp;
+
+  absl::Status Run(const Call& call) const override {
+    CARLS_ASSIGN_OR_RETURN(const int64_t timeout,
+                           call.ReadScalar<int64_t>(1, "timeout_ms"));
+    CARLS_ASSIGN_OR_RETURN(RemoteStore * store, call.remote());
+    store->SetTimeout(timeout);
+    return absl::OkStatus();
+  }
+};
+CARLS_REGISTER_KERNEL("CarlsSetTimeout", SetTimeoutOp);
+
+}  // namespace
+}  // namespace carls

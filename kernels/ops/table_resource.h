@@ -1,0 +1,40 @@
+#ifndef CARLS_KERNELS_OPS_TABLE_RESOURCE_H_
+#define CARLS_KERNELS_OPS_TABLE_RESOURCE_H_
+
+#include <optional>
+#include <string>
+
+#include "kernels/service/remote_store.h"
+#include "kernels/table/table.h"
+#include "tensorflow/core/framework/resource_base.h"
+
+namespace carls {
+
+// What a table's handle refers to.
+class TableResource : public tensorflow::ResourceBase {
+ public:
+  // An empty address means this process.
+  TableResource(const TableOptions& options, const std::string& address,
+                int64_t timeout_ms);
+  // Sends a remote table's waiting step, as other clients will read its effect.
+  ~TableResource() override;
+
+  Table& table() { return *table_; }
+  RemoteStore* remote() const { return remote_; }  // Or null.
+  std::string DebugString() const override;
+
+  static bool AnyWasRemote();
+  // Sends the waiting steps of this process's tables at `address`, or of all if
+  // it is empty. For when the server or the process is about to end.
+  static void FlushRemote(const std::string& address);
+
+ private:
+  void FlushOrWarn();
+
+  RemoteStore* remote_ = nullptr;
+  std::optional<Table> table_;
+};
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_OPS_TABLE_RESOURCE_H_

@@ -1,0 +1,115 @@
+#include "kernels/service/access.h"
+
+#include <arpa/inet.h>
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
+#include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
+#include "kernels/io/files.h"
+#include "kernels/table/limits.h"
+#include "kernels/table/status.h"
+
+namespace carls {
+namespace {
+
+constexpr absl::string_view kPemStart = "-----BEGIN CERTIFICATE-----";
+
+absl::StatusOr<std::string> ReadCertificates(const std::string& given) {
+  if (given.empty() || absl::StrContains(given, kPemStart)) return given;
+  // Text of another kind may be a secret, so it is not shown as a path.
+  if (!absl::StrContains(given, '\n')) {
+    CARLS_ASSIGN_OR_RETURN(const auto file, OpenFile(given));
+    std::string text(std::min<uint64_t>(file->size(), 16 << 20), 0);
+    CARLS_RETURN_IF_ERROR(file->Read(0, absl::MakeSpan(text)));
+    if (const size_t start = text.find(kPemStart); start != text.npos)
+      return text.substr(start);
+  }
+  return absl::InvalidArgumentError(absl::StrCat(
+      "root_certificates",
+      absl::StrContains(given, '\n') ? ""
+                                     : absl::StrCat(", the file ", given, ","),
+      " has no line ", kPemStart, "."));
+}
+
+}  // namespace
+
+bool IsLoopback(const std::string& host) {
+  in_addr v4;
+  in6_addr v6;
+  if (inet_pton(AF_INET, host.c_str(), &v4) == 1)
+    return ntohl(v4.s_addr) >> 24 == IN_LOOPBACKNET;
+  if (inet_pton(AF_INET6, host.c_str(), &v6) == 1)
+    return IN6_IS_ADDR_LOOPBACK(&v6);
+  return absl::EqualsIgnoreCase(host, "localhost");
+}
+
+std::string JoinAddress(absl::string_view host, int port) {
+  return absl::StrContains(host, ':') ? absl::StrCat("[", host, "]:", port)
+                                      : absl::StrCat(host, ":", port);
+}
+
+absl::StatusOr<std::string> HostOf(absl::string_view address) {
+  const size_t colon = address.rfind(':');
+  absl::string_view host = address.substr(0, colon);
+  const bool bracketed =
+      absl::StartsWith(host, "[") && absl::EndsWith(host, "]");
+  if (bracketed) host = host.substr(1, host.size() - 2);
+  const auto fits = [&](char c) {
+    return absl::ascii_isalnum(c) ||
+           absl::StrContains(bracketed ? ":." : ".-_", c);
+  };
+  if (int port = 0; colon != address.npos && !host.empty() &&
+                    std::all_of(host.begin(), host.end(), fits) &&
+                    absl::SimpleAtoi(address.substr(colon + 1), &port) &&
+                    port > 0 && port < 65536 &&
+                    address == JoinAddress(host, port)) {
+    return std::string(host);
+  }
+  return absl::InvalidArgumentError(
+      absl::StrCat("service_address is \"", absl::CHexEscape(address),
+                   "\", but must be HOST:PORT, such as \"127.0.0.1:7000\"."));
+}
+
+absl::StatusOr<std::string> CleanToken(absl::string_view token) {
+  token = absl::StripAsciiWhitespace(token);
+  CARLS_RETURN_IF_ERROR(
+      CheckRange("The token's length", token.size(), 1, 4096));
+  const auto bad =
+      std::find_if_not(token.begin(), token.end(), absl::ascii_isprint);
+  if (bad == token.end()) return std::string(token);
+  return absl::InvalidArgumentError(absl::StrCat(
+      "The token must be one line of printable ASCII, but its byte ",
+      bad - token.begin() + 1, " is not."));
+}
+
+Credentials Credentials::FromEnvironment() {
+  const auto read = [](const char* name) {
+    return std::string(absl::NullSafeStringView(std::getenv(name)));
+  };
+  return {read("CARLS_TOKEN"), read("CARLS_ROOT_CERTIFICATES")};
+}
+
+absl::StatusOr<ChannelOptions> ChannelOptionsFor(
+    const std::string& address, const Credentials& credentials) {
+  CARLS_ASSIGN_OR_RETURN(const std::string host, HostOf(address));
+  ChannelOptions options;
+  options.address = address;
+  if (!credentials.token.empty()) {
+    CARLS_ASSIGN_OR_RETURN(options.token, CleanToken(credentials.token));
+  }
+  CARLS_ASSIGN_OR_RETURN(options.root_certificates,
+                         ReadCertificates(credentials.root_certificates));
+  // To a client, the address of every interface is this machine too.
+  const bool here = IsLoopback(host) || host == "0.0.0.0" || host == "::";
+  options.tls =
+      !options.root_certificates.empty() || (!options.token.empty() && !here);
+  return options;
+}
+
+}  // namespace carls

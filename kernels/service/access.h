@@ -1,0 +1,38 @@
+// Addresses and secrets. No error here shows a token.
+#ifndef CARLS_KERNELS_SERVICE_ACCESS_H_
+#define CARLS_KERNELS_SERVICE_ACCESS_H_
+
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
+#include "kernels/service/transport.h"
+
+namespace carls {
+
+// Whether `host`, which has no brackets, can only be this machine.
+bool IsLoopback(const std::string& host);
+
+std::string JoinAddress(absl::string_view host, int port);
+// The host of "HOST:PORT" or "[HOST]:PORT".
+absl::StatusOr<std::string> HostOf(absl::string_view address);
+
+// Without the white space around it.
+absl::StatusOr<std::string> CleanToken(absl::string_view token);
+
+struct Credentials {
+  // From CARLS_TOKEN and CARLS_ROOT_CERTIFICATES.
+  static Credentials FromEnvironment();
+
+  std::string token;
+  // PEM text, or the path of a file of it.
+  std::string root_certificates;
+};
+
+// Uses TLS if there are certificates, or if a token would leave this machine.
+absl::StatusOr<ChannelOptions> ChannelOptionsFor(
+    const std::string& address, const Credentials& credentials);
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_SERVICE_ACCESS_H_

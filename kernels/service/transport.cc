@@ -1,0 +1,35 @@
+#include "kernels/service/transport.h"
+
+#include <dlfcn.h>
+
+#include "absl/strings/str_cat.h"
+
+namespace carls {
+namespace {
+
+absl::StatusOr<const Transport*> Load() {
+  Dl_info own;
+  dladdr(reinterpret_cast<void*>(&Load), &own);
+  std::string path = own.dli_fname;
+  path.replace(path.rfind('/') + 1, std::string::npos, "libcarls_grpc.so");
+  void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+  if (void* found = library ? dlsym(library, "kCarlsTransport") : nullptr)
+    return static_cast<const Transport*>(found);
+  return absl::UnimplementedError(absl::StrCat(
+      "Servers and remote tables need the gRPC in the package `tensorflow`, "
+      "which `tensorflow-cpu` lacks. Run `pip uninstall tensorflow-cpu`, then "
+      "`pip install --force-reinstall tensorflow`, and install carls-ops "
+      "again. "
+      "Local tables work as it is. The loader said: ",
+      dlerror()));
+}
+
+}  // namespace
+
+absl::StatusOr<const Transport*> LoadTransport() {
+  static const auto* const loaded =
+      new absl::StatusOr<const Transport*>(Load());
+  return *loaded;
+}
+
+}  // namespace carls

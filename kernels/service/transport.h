@@ -1,0 +1,97 @@
+// All that the service needs of gRPC. kernels/grpc implements it in a library
+// of its own, as not every build of TensorFlow has gRPC to link to.
+#ifndef CARLS_KERNELS_SERVICE_TRANSPORT_H_
+#define CARLS_KERNELS_SERVICE_TRANSPORT_H_
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/cord.h"
+#include "absl/time/time.h"
+#include "kernels/table/cancellation.h"
+
+namespace carls {
+
+inline constexpr absl::string_view kServiceName = "carls.service.Tables";
+inline constexpr int64_t kMaxMessageBytes = 1 << 30;
+// A call on a connection that has been silent for this long fails.
+inline constexpr absl::Duration kLongestSilence = absl::Seconds(25);
+
+// One side of one call. Both return false once nothing more can pass.
+class MessageStream {
+ public:
+  virtual ~MessageStream() = default;
+  virtual bool Read(absl::Cord& message) = 0;
+  virtual bool Write(const absl::Cord& message, bool last) = 0;
+};
+
+struct ChannelOptions {
+  std::string address;
+  std::string token;
+  bool tls = false;
+  // PEM. If empty, the system's.
+  std::string root_certificates;
+};
+
+// Why a call that ended in Unavailable got no answer.
+enum class Outage {
+  kPassing,  // It may be over soon.
+  kSilence,  // The same, but it began kLongestSilence ago.
+  kLasting,  // The server's certificate is not to be trusted.
+};
+
+class Channel {
+ public:
+  struct Result {
+    absl::Status status;
+    Outage outage = Outage::kPassing;
+  };
+
+  virtual ~Channel() = default;
+
+  // One attempt. The status is that of `talk`, unless the stream ended first
+  // and the server or the network says why.
+  virtual Result Call(absl::string_view method, absl::Time deadline,
+                      Cancellation& cancellation,
+                      absl::FunctionRef<absl::Status(MessageStream&)> talk) = 0;
+};
+
+struct ListenerOptions {
+  std::string address;
+  std::string token;
+  // PEM. If empty, there is no TLS.
+  std::string certificate;
+  std::string private_key;
+};
+
+struct Method {
+  std::string name;
+  // Runs on a thread of its own, once the token is checked. Does not throw.
+  std::function<absl::Status(MessageStream&)> answer;
+};
+
+// Its end lets calls finish for a moment, cancels the rest, and waits for them.
+class Listener {
+ public:
+  virtual ~Listener() = default;
+  virtual int port() const = 0;
+};
+
+struct Transport {
+  std::unique_ptr<Channel> (*connect)(const ChannelOptions&);
+  // Null if it cannot listen.
+  std::unique_ptr<Listener> (*listen)(const ListenerOptions&,
+                                      std::vector<Method>);
+};
+
+// Loads the library, which exports a Transport named kCarlsTransport.
+absl::StatusOr<const Transport*> LoadTransport();
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_SERVICE_TRANSPORT_H_

@@ -1,0 +1,168 @@
+"""Real servers on loopback, and ways to come between them and their clients."""
+
+import contextlib
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+
+import grpc
+import numpy as np
+import pytest
+from support import plain_table, train
+
+from carls_ops import service_pb2
+
+
+class ServerProcess:
+    """`carls-ops serve`. It can be started again on the same port."""
+
+    def __init__(self, *options):
+        self.options = [str(option) for option in options]
+        self.port = 0
+        self.process = None
+
+    def launch(self):
+        self.errors = tempfile.TemporaryFile("w+")  # noqa: SIM115 - it outlives this call.
+        command = [sys.executable, "-m", "carls_ops", "serve", "--port", str(self.port)]
+        self.process = subprocess.Popen(
+            [*command, *self.options], stdout=subprocess.PIPE, stderr=self.errors, text=True
+        )
+        return self
+
+    def start(self):
+        line = self.launch().process.stdout.readline()
+        assert line.startswith("listening on 127.0.0.1:"), self.log()
+        self.address = line.split()[-1]
+        self.port = int(self.address.split(":")[1])
+        return self
+
+    def log(self):
+        self.errors.seek(0)
+        return self.errors.read()
+
+    def end(self, how=signal.SIGKILL):
+        self.process.send_signal(how)
+        return self.process.wait(60)
+
+    @contextlib.contextmanager
+    def paused(self):
+        self.process.send_signal(signal.SIGSTOP)
+        wait_until(lambda: "stopped" in read(f"/proc/{self.process.pid}/status"))
+        try:
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
+
+
+def read(path):
+    with open(path) as file:
+        return file.read()
+
+
+@pytest.fixture
+def serve():
+    """Starts server processes, and kills those that are left."""
+    started = []
+
+    def start(*options):
+        started.append(ServerProcess(*options))
+        return started[-1].start()
+
+    yield start
+    for server in started:
+        server.end()
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+
+
+def counter(server, name="t", **options):
+    """Returns a remote table of one column, for `add_one`."""
+    return plain_table(1, name=name, service_address=server.address, **options)
+
+
+def add_one(table, key="a", flush=True):
+    train(table, lambda: -table.lookup([key]))
+    if flush:
+        table.flush()
+
+
+def value_of(table, key="a"):
+    return float(table.lookup(key, False)[0])
+
+
+class Proxy:
+    """Passes TCP on to a server. While `deaf`, what the server says is lost."""
+
+    def __init__(self, port):
+        self.deaf = False
+        self._sockets = []
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
+        threading.Thread(target=self._accept, args=[port], daemon=True).start()
+
+    def _accept(self, port):
+        with contextlib.suppress(OSError):
+            while True:
+                client = self._listener.accept()[0]
+                try:
+                    server = socket.create_connection(("127.0.0.1", port))
+                except OSError:
+                    client.close()
+                    continue
+                self._sockets += [client, server]
+                for ends in ((client, server, False), (server, client, True)):
+                    threading.Thread(target=self._pass_on, args=ends, daemon=True).start()
+
+    def _pass_on(self, source, target, is_reply):
+        with contextlib.suppress(OSError):
+            while data := source.recv(1 << 16):
+                if not (is_reply and self.deaf):
+                    target.sendall(data)
+
+    def cut(self):
+        """Ends the connections so far, and lets later ones work."""
+        sockets, self._sockets = self._sockets, []
+        for end in sockets:
+            with contextlib.suppress(OSError):
+                end.shutdown(socket.SHUT_RDWR)
+        self.deaf = False
+
+    def close(self):
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self.cut()
+
+
+class PlainClient:
+    """Calls the service with nothing but grpcio and the generated messages."""
+
+    def __init__(self, address):
+        options = [("grpc.enable_http_proxy", 0), ("grpc.max_send_message_length", -1)]
+        self.channel = grpc.insecure_channel(address, options)
+
+    def __call__(self, method, *requests, **options):
+        reply = (
+            service_pb2.DESCRIPTOR.services_by_name["Tables"].methods_by_name[method].output_type
+        )
+        call = self.channel.stream_stream(
+            f"/carls.service.Tables/{method}",
+            lambda request: request if isinstance(request, bytes) else request.SerializeToString(),
+            getattr(service_pb2, reply.name).FromString,
+        )
+        return list(call(iter(requests), timeout=60, **options))
+
+
+def keys_message(keys, starts=()):
+    return service_pb2.Keys(
+        data=b"".join(keys),
+        lengths=np.array([len(key) for key in keys], np.uint32).tobytes(),
+        starts=np.array(starts, np.int64).tobytes(),
+    )
