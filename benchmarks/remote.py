@@ -28,14 +28,19 @@ server.join()
 def run(only: str, seconds: float) -> dict[str, Any]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         stock_address = f"127.0.0.1:{free.getsockname()[1]}"
-    with _process("-m", "carls_ops", "serve") as ours, _process("-c", _STOCK_SERVER, stock_address):
+    with (
+        _process("-m", "carls_ops", "serve") as ours,
+        _process("-c", _STOCK_SERVER, stock_address),
+        # A session reaches that server without making this process a member of its cluster.
+        contextlib.closing(tf.compat.v1.Session(f"grpc://{stock_address}", tf.Graph())) as session,
+    ):
         races = {
             "step, 1,024 shared negatives": lambda: _step(ours, 1025, carls.samplers.log_uniform()),
             "step, 64 slots per example": lambda: _step(
                 ours, 64, carls.samplers.uniform(shared=False)
             ),
-            "lookup of 65,536 keys": lambda: _lookup(ours, stock_address, 65536),
-            "lookup of 1,024 keys": lambda: _lookup(ours, stock_address, 1024),
+            "lookup of 65,536 keys": lambda: _lookup(ours, session, 65536),
+            "lookup of 1,024 keys": lambda: _lookup(ours, session, 1024),
         }
         print(f"{'':52}{'ours, ms':>10}{'peer, ms':>10}{'ratio':>8}  peer")
         results = {}
@@ -90,7 +95,7 @@ def _step(address: str, slots: int, sampler: Any) -> harness.Race:
     return harness.Race(remote, {IN_PROCESS: local})
 
 
-def _lookup(address: str, stock_address: str, count: int) -> harness.Race:
+def _lookup(address: str, session: Any, count: int) -> harness.Race:
     """The peer gets integer ids, and gathers on its server, so only the rows asked for travel."""
     random = np.random.default_rng(0)
     values = harness.gaussian(random, ROWS, 64)
@@ -100,12 +105,10 @@ def _lookup(address: str, stock_address: str, count: int) -> harness.Race:
         lambda keys: table.lookup(keys), [[harness.keys_of(part)] for part in ids]
     )
 
-    # A session reaches the server without making this process a member of its cluster.
-    with tf.Graph().as_default(), tf.device("/job:ps"):
+    with session.graph.as_default(), tf.device("/job:ps"):
         initial, wanted = (tf.compat.v1.placeholder(kind) for kind in (tf.float32, tf.int64))
         variable = tf.Variable(tf.ensure_shape(initial, values.shape), name=f"rows_{count}")
         rows = tf.gather(variable, wanted)
-        session = tf.compat.v1.Session(f"grpc://{stock_address}")
     session.run(variable.initializer, {initial: values})
     gather = session.make_callable(rows, [wanted])
     np.testing.assert_array_equal(ours(0), gather(ids[0]))

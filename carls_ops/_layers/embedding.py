@@ -41,7 +41,8 @@ class DynamicEmbedding(TrainingLayer):
         if self.combiner in ("mean", "sqrtn"):
             present = tf.cast(tf.not_equal(keys, self.table.padding_key), tf.float32)
             number = tf.maximum(tf.expand_dims(tf.reduce_sum(present, -1), -1), 1.0)
-            rows /= number if self.combiner == "mean" else tf.sqrt(number)
+            # A product has a cheaper gradient than a quotient.
+            rows *= tf.math.reciprocal(number) if self.combiner == "mean" else tf.math.rsqrt(number)
         return tf.cast(rows, self.compute_dtype)
 
     def compute_mask(self, keys: Any, previous_mask: Any = None) -> Any:

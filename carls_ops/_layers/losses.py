@@ -69,8 +69,9 @@ class _LossLayer(TrainingLayer):
             recall.update(
                 self._recalls, self.table, inputs, positives, positive_counts, weights, exclude
             )
-        losses *= tf.where(positive_counts > 0, weights, 0.0)
-        examples = tf.math.count_nonzero(positive_counts, dtype=tf.float32)
+        if sample_weight is not None:
+            losses *= tf.where(positive_counts > 0, weights, 0.0)
+        examples = tf.reduce_sum(tf.sign(positive_counts))
         self.add_loss(tf.reduce_sum(losses) / tf.maximum(examples, 1.0) + probe)
         return losses
 

@@ -233,8 +233,9 @@ absl::Status TableOp::RunOn(tf::OpKernelContext* context,
 }
 
 void TableOp::Compute(tf::OpKernelContext* context) {
-  OP_REQUIRES_VALUE(const auto resource, context, FindTable(context));
-  context->SetStatus(RunOn(context, *resource));
+  // Not OP_REQUIRES, which aborts in a kernel that can be asynchronous.
+  const auto found = FindTable(context);
+  context->SetStatus(found.ok() ? RunOn(context, **found) : found.status());
 }
 
 void TableOp::ComputeAsync(tf::OpKernelContext* context, DoneCallback done) {

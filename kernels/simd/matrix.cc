@@ -88,7 +88,7 @@ HWY_INLINE void MultiplyTile(const Strip& strip, size_t row, Last last) {
   const size_t next_block = kDepthBlock * depth_step * sizeof(float);
   const float* left = strip.left.data + row * row_step;
   const float* const end = strip.panel + strip.depth * kWidth;
-  _Pragma("GCC unroll 2") for (const float* panel = strip.panel; panel != end;
+  _Pragma("GCC unroll 4") for (const float* panel = strip.panel; panel != end;
                                panel += kWidth, left += depth_step) {
     // The hardware does not follow so long a stride.
     if (kTransposed)

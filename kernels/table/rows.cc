@@ -24,7 +24,7 @@ void Rows::Find(Keys keys, RowId* rows) const {
 
 Buffer<RowId> Rows::Find(Keys keys, const Threads& threads) const {
   Buffer<RowId> rows(keys.size());
-  threads.For(keys.size(), Grain(0), [&](size_t begin, size_t end) {
+  threads.For(keys.size(), Grain(0) / 4, [&](size_t begin, size_t end) {
     Find(keys.subspan(begin, end - begin), &rows[begin]);
   });
   return rows;

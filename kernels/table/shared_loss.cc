@@ -13,8 +13,7 @@ namespace {
 // Rows of a product for one task: few enough that their results stay in cache,
 // and enough to be worth a thread.
 size_t RowGrain(size_t depth, size_t columns) {
-  return RoundUp(std::max<size_t>(48, Grain(depth * columns / 8)),
-                 simd::kRowTile);
+  return RoundUp(Grain(depth * columns / 32), simd::kRowTile);
 }
 
 }  // namespace
