@@ -22,6 +22,7 @@ from benchmarks import (
     remote,
     saving,
     search,
+    stream,
     sweep,
     training,
 )
@@ -49,6 +50,19 @@ USES = {
 }
 
 
+OPTIMIZERS = {
+    f"{name}, {'shared' if shared else 'per example'}": partial(
+        training.race_adagrad, optimizer, shared=shared
+    )
+    for name, optimizer in {
+        "Adam": carls.optimizers.adam(),
+        "row-wise Adagrad": carls.optimizers.rowwise_adagrad(),
+        "Adagrad with clip_norm": carls.optimizers.adagrad(clip_norm=0.01),
+    }.items()
+    for shared in (True, False)
+}
+
+
 def run_workloads(args: argparse.Namespace) -> dict[str, Any]:
     races = {name: race for name, (race, _) in WORKLOADS.items()}
     results = harness.run_all(races, args.only, args.seconds or 8)
@@ -69,6 +83,8 @@ SUITES = {
     "workloads": run_workloads,
     "saving": lambda args: saving.run(args.output),
     "remote": lambda args: remote.run(args.only, args.seconds or 5),
+    "optimizers": lambda args: harness.run_all(OPTIMIZERS, args.only, args.seconds or 3),
+    "stream": lambda args: stream.run(),
     "uses": lambda args: harness.run_all(USES, args.only, args.seconds or 5),
     "growth": lambda args: growth.run(args.seconds or 1.5),
     "sweep": lambda args: harness.run_all(sweep.cells(), args.only, args.seconds or 0.5),
@@ -88,7 +104,7 @@ def describe_machine() -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "suites", nargs="*", help=f"of {', '.join(SUITES)}; by default the first three"
+        "suites", nargs="*", help=f"of {', '.join(SUITES)}; by default the first four"
     )
     parser.add_argument("--only", default="", help="run only the races whose name has this")
     parser.add_argument("--seconds", type=float, help="the least time for each race")
@@ -96,7 +112,7 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("build/benchmarks"))
     parser.add_argument("--scann-python", type=Path, help="a Python with ScaNN, for `learned`")
     args = parser.parse_args()
-    suites = args.suites or ["workloads", "saving", "remote"]
+    suites = args.suites or ["workloads", "saving", "remote", "optimizers"]
     if unknown := set(suites) - set(SUITES):
         parser.error(f"no such suite: {', '.join(unknown)}")
     if "learned" in suites and args.scann_python is None:

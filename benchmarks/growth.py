@@ -12,7 +12,6 @@ from benchmarks import harness, training
 
 DIM = 32
 SMALL, LARGE = 1_000_000, 10_000_000
-BATCH = 1024
 
 
 def run(seconds: float) -> dict[str, Any]:
@@ -49,14 +48,7 @@ def run(seconds: float) -> dict[str, Any]:
 
 
 def _step(table: carls.Table, slots: int, sampler: Any) -> Any:
-    random = np.random.default_rng(0)
-    batches = [
-        (
-            harness.keys_of(training.zipf_ids(random, len(table), BATCH)),
-            harness.gaussian(random, BATCH, DIM),
-        )
-        for _ in range(harness.BATCHES)
-    ]
+    batches = training.workload_batches(len(table), DIM)
     return harness.on_batches(training.our_step(table, slots, sampler), batches)
 
 

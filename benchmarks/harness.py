@@ -80,7 +80,7 @@ def report(name: str, result: Result) -> dict[str, Any]:
     """Prints a line of results, and returns them for JSON."""
     peer = result.best_peer
     print(
-        f"{name:52}{result.ours:10.2f}{result.peers[peer]:10.2f}{result.ratio:7.1f}x  {peer}",
+        f"{name:52}{result.ours:10.2f}{result.peers[peer]:10.2f}{result.ratio:7.2f}x  {peer}",
         flush=True,
     )
     return {"ours_ms": result.ours, "peers_ms": dict(result.peers), "ratio": result.ratio}

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-import carls_ops as carls
 from benchmarks import harness, training
 
 ROWS = 2**20
@@ -35,10 +34,8 @@ def run(only: str, seconds: float) -> dict[str, Any]:
         contextlib.closing(tf.compat.v1.Session(f"grpc://{stock_address}", tf.Graph())) as session,
     ):
         races = {
-            "step, 1,024 shared negatives": lambda: _step(ours, 1025, carls.samplers.log_uniform()),
-            "step, 64 slots per example": lambda: _step(
-                ours, 64, carls.samplers.uniform(shared=False)
-            ),
+            "step, 1,024 shared negatives": lambda: _step(ours, shared=True),
+            "step, 64 slots per example": lambda: _step(ours, shared=False),
             "lookup of 65,536 keys": lambda: _lookup(ours, session, 65536),
             "lookup of 1,024 keys": lambda: _lookup(ours, session, 1024),
         }
@@ -74,21 +71,14 @@ def _traffic(call: Callable[[int], object]) -> float:
     return (sent() - before) / harness.BATCHES
 
 
-def _step(address: str, slots: int, sampler: Any) -> harness.Race:
-    random = np.random.default_rng(0)
-    values = harness.gaussian(random, ROWS, 128, deviation=0.05)
-    batches = [
-        (
-            harness.keys_of(training.zipf_ids(random, ROWS, 1024)),
-            harness.gaussian(random, 1024, 128),
-        )
-        for _ in range(harness.BATCHES)
-    ]
+def _step(address: str, shared: bool) -> harness.Race:
+    values = harness.gaussian(np.random.default_rng(0), ROWS, 128, deviation=0.05)
     remote, local = (
         harness.on_batches(
-            training.our_step(harness.table_of(values, **place), slots, sampler), batches
+            training.workload_step(harness.table_of(values, **place), shared),
+            training.workload_batches(),
         )
-        for place in ({"name": f"step {slots}", "service_address": address}, {})
+        for place in ({"name": f"step {shared}", "service_address": address}, {})
     )
     for number in range(2):
         np.testing.assert_array_equal(remote(number)[1], local(number)[1])

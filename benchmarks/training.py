@@ -150,3 +150,30 @@ def _check(
     touched = np.union1d(ids, draw[0])
     rows = table.lookup(harness.keys_of(touched, table.key_dtype))
     np.testing.assert_allclose(rows, tf.gather(peer.rows, touched), rtol=1e-4, atol=1e-6)
+
+
+def race_adagrad(optimizer: Any, *, shared: bool) -> harness.Race:
+    """Our step under another optimizer beside our step under Adagrad, in the workloads' shapes."""
+    random = np.random.default_rng(0)
+    values = harness.gaussian(random, 2**20, 128, deviation=0.05)
+    ours, adagrad = (
+        harness.on_batches(
+            workload_step(harness.table_of(values, optimizer=rule), shared), workload_batches()
+        )
+        for rule in (optimizer, carls.optimizers.adagrad())
+    )
+    return harness.Race(ours, {"our Adagrad": adagrad})
+
+
+def workload_step(table: carls.Table, shared: bool) -> Callable[..., Any]:
+    if shared:
+        return our_step(table, 1025, carls.samplers.log_uniform())
+    return our_step(table, 64, carls.samplers.uniform(shared=False))
+
+
+def workload_batches(rows: int = 2**20, dim: int = 128) -> list[tuple[tf.Tensor, np.ndarray]]:
+    random = np.random.default_rng(0)
+    return [
+        (harness.keys_of(zipf_ids(random, rows, 1024)), harness.gaussian(random, 1024, dim))
+        for _ in range(harness.BATCHES)
+    ]

@@ -16,7 +16,7 @@ from carls_ops._export import export
 from carls_ops._native import build_info
 from carls_ops._remote import Credentials
 from carls_ops._server import Server
-from carls_ops._table import SampledLogits, Snapshot, Table, TopKResult
+from carls_ops._table import SampledLogits, SampleResult, Snapshot, Table, TopKResult
 from carls_ops.candidate_sampling.candidate_sampler_config_builder import (
     brute_force_topk_sampler,
     build_candidate_sampler_config,
@@ -44,6 +44,7 @@ __all__ = [
     "DynamicEmbeddingLookup",
     "KbsServerHelper",
     "KnowledgeBankServiceOptions",
+    "SampleResult",
     "SampledLogits",
     "Server",
     "Snapshot",

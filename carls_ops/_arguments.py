@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -142,6 +143,14 @@ def floats(name: str, value: Any) -> tf.Tensor:
 def scalar(name: str, tensor: tf.Tensor) -> tf.Tensor:
     if tensor.shape.rank not in (0, None):
         raise ValueError(f"{name} has shape {tensor.shape}, but must be a scalar.")
+    return tensor
+
+
+def number(name: str, value: Any, check: Callable[[str, float], None]) -> tf.Tensor:
+    """Returns a float32 scalar. If its value is known, `check` gets it now; else the op checks."""
+    tensor = scalar(name, floats(name, value))
+    if (known := tf.get_static_value(tensor)) is not None:
+        check(name, float(known))
     return tensor
 
 

@@ -95,7 +95,9 @@ def _inspect(place: str) -> int:
         except tf.errors.OpError as error:
             failures.append(error)
         else:
-            print(f"{file}: checksums verified\n{_describe(*(part.numpy() for part in header))}")
+            print(
+                f"{file}: checksums verified\n{_describe(*(part.numpy() for part in header[:6]))}"
+            )
     for failure in failures:
         _complain(failure)
     return 1 if failures else 0

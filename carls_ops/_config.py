@@ -68,6 +68,8 @@ def with_defaults(
     _fill_keys(config)
     _fill_bank(config)
     _fill_optimizer(config.gradient_descent_config)
+    if not config.HasField("min_count"):
+        config.min_count = 1
     if not config.HasField("seed"):
         if config.knowledge_bank_config.initializer.use_deterministic_seed:
             default_seed = 0
@@ -111,8 +113,23 @@ def _fill_optimizer(optimizer: GradientDescentConfig) -> None:
     if optimizer.WhichOneof("optimizer") is None:
         optimizer.learning_rate = optimizer.learning_rate or default.learning_rate
         optimizer.adagrad.CopyFrom(default.adagrad)
-    if optimizer.HasField("adagrad") and not optimizer.adagrad.HasField("epsilon"):
-        optimizer.adagrad.epsilon = default.adagrad.epsilon
+    optimizer.weight_decay = optimizer.weight_decay  # Marks it as set.
+    name = optimizer.WhichOneof("optimizer")
+    assert name is not None
+    rule = getattr(optimizer, name)
+    for field, value in getattr(getattr(optimizers, name)(), name).ListFields():
+        if field.has_presence and not rule.HasField(field.name):
+            setattr(rule, field.name, value)
+
+
+def slots(config: DynamicEmbeddingConfig) -> dict[str, range]:
+    """Returns the names of a row's slots, and which floats of its state each is."""
+    dim = config.embedding_dimension
+    return {
+        "adagrad": {"accumulator": range(dim)},
+        "rowwise_adagrad": {"accumulator": range(1)},
+        "adam": {"m": range(dim), "v": range(dim, 2 * dim)},
+    }.get(config.gradient_descent_config.WhichOneof("optimizer") or "", {})
 
 
 def key_dtype(config: DynamicEmbeddingConfig) -> tf.DType:
@@ -183,7 +200,7 @@ def check_same(
         f"{field.name} is {_show(own)}, not {_show(other)}"
         for field in DynamicEmbeddingConfig.DESCRIPTOR.fields
         if field.name != "candidate_sampler_config"
-        and (own := getattr(config, field.name)) != (other := getattr(existing, field.name))
+        and (own := _value(config, field.name)) != (other := _value(existing, field.name))
     ]
     if found:
         raise ValueError(f"{what} has another config: {'; '.join(found)}.")
@@ -198,6 +215,10 @@ def from_text(kind: type[_M], text: str) -> _M:
     return kind.FromString(base64.b64decode(text))
 
 
+def _value(config: Any, field: str) -> object:
+    return None if field == "max_size" and not config.HasField(field) else getattr(config, field)
+
+
 def _show(value: object) -> str:
     text = " ".join(str(value).split())
-    return text if isinstance(value, int | bytes) else f"{{{text}}}"
+    return text if isinstance(value, int | bytes | None) else f"{{{text}}}"

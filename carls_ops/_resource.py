@@ -29,13 +29,16 @@ class _Identity:
 class Handle(tf.saved_model.experimental.TrackableResource):
     """Owns a table's handle. A SavedModel makes it anew, and contacts no server to do so."""
 
-    def __init__(self, config: DynamicEmbeddingConfig, name: str, place: Place) -> None:
+    def __init__(
+        self, config: DynamicEmbeddingConfig, name: str, place: Place, auto_apply: bool
+    ) -> None:
         super().__init__(device="CPU")
         self._attributes = {
             "config": config.SerializeToString(),
             "table_name": name,
             "service_address": place.address,
             "timeout_ms": place.timeout_ms,
+            "auto_apply": auto_apply,
         }
         self._shared_name = f"carls_table_{uuid.uuid4().hex}"
         self._identity = _Identity()

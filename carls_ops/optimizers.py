@@ -1,39 +1,99 @@
 """How a table updates its rows. Each function returns a `GradientDescentConfig`.
 
 A step changes only the rows that it touches. The defaults suit a loss that is a mean over the
-batch.
-"""
+batch. Every optimizer also takes:
 
-from typing import Any
+- `clip_norm`: a step whose whole gradient has a larger norm is first scaled down to it.
+- `weight_decay`: before its update, a row gets `w -= learning_rate * weight_decay * w`.
+"""
 
 from carls_ops import _checks
 from carls_ops._native import kernels
 from carls_ops.dynamic_embedding_config_pb2 import GradientDescentConfig
 
-__all__ = ["adagrad", "sgd"]
+__all__ = ["adagrad", "adam", "rowwise_adagrad", "sgd"]
 
 
-def sgd(learning_rate: float = 1.0) -> GradientDescentConfig:
+def sgd(
+    learning_rate: float = 1.0, *, weight_decay: float = 0.0, clip_norm: float | None = None
+) -> GradientDescentConfig:
     """`w -= learning_rate * g`.
 
     A mean loss divides each row's gradient by the batch size, so large batches need large rates.
     """
-    return _checked(learning_rate, sgd={})
+    return _checked("sgd", learning_rate, weight_decay, clip_norm)
 
 
 def adagrad(
-    learning_rate: float = 0.1, initial_accumulator: float = 1e-12, epsilon: float = 1e-9
+    learning_rate: float = 0.1,
+    initial_accumulator: float = 1e-12,
+    epsilon: float = 1e-9,
+    *,
+    weight_decay: float = 0.0,
+    clip_norm: float | None = None,
 ) -> GradientDescentConfig:
     """`a += g * g; w -= learning_rate * g / (sqrt(a) + epsilon)`. This is a table's default."""
-    fields = {
-        "init_accumulator_value": _checks.number("initial_accumulator", initial_accumulator),
-        "epsilon": _checks.number("epsilon", epsilon),
-    }
-    return _checked(learning_rate, adagrad=fields)
+    return _checked(
+        "adagrad",
+        learning_rate,
+        weight_decay,
+        clip_norm,
+        initial_accumulator=initial_accumulator,
+        epsilon=epsilon,
+    )
 
 
-def _checked(learning_rate: float, **rule: Any) -> GradientDescentConfig:
-    rate = _checks.number("learning_rate", learning_rate)
-    optimizer = GradientDescentConfig(learning_rate=rate, **rule)
+def rowwise_adagrad(
+    learning_rate: float = 0.1,
+    initial_accumulator: float = 1e-12,
+    epsilon: float = 1e-9,
+    *,
+    weight_decay: float = 0.0,
+    clip_norm: float | None = None,
+) -> GradientDescentConfig:
+    """Adagrad with one accumulator a row, `a += mean(g * g)`, which about halves the memory."""
+    return _checked(
+        "rowwise_adagrad",
+        learning_rate,
+        weight_decay,
+        clip_norm,
+        initial_accumulator=initial_accumulator,
+        epsilon=epsilon,
+    )
+
+
+def adam(
+    learning_rate: float = 0.01,
+    beta_1: float = 0.9,
+    beta_2: float = 0.999,
+    epsilon: float = 1e-9,
+    *,
+    weight_decay: float = 0.0,
+    clip_norm: float | None = None,
+) -> GradientDescentConfig:
+    """Keras's Adam on the rows that a step touches. The table's step corrects its bias."""
+    return _checked(
+        "adam",
+        learning_rate,
+        weight_decay,
+        clip_norm,
+        beta_1=beta_1,
+        beta_2=beta_2,
+        epsilon=epsilon,
+    )
+
+
+def _checked(
+    rule: str, learning_rate: float, weight_decay: float, clip_norm: float | None, **options: float
+) -> GradientDescentConfig:
+    optimizer = GradientDescentConfig(
+        learning_rate=_checks.number("learning_rate", learning_rate),
+        weight_decay=_checks.number("weight_decay", weight_decay),
+        clip_norm=None if clip_norm is None else _checks.number("clip_norm", clip_norm),
+    )
+    getattr(optimizer, rule).SetInParent()
+    for name, value in options.items():
+        field = "init_accumulator_value" if name == "initial_accumulator" else name  # As in CARLS.
+        setattr(getattr(optimizer, rule), field, _checks.number(name, value))
     kernels.check_optimizer(optimizer.SerializeToString())
     return optimizer

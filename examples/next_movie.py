@@ -20,9 +20,10 @@ K = 20
 class NextMovie:
     """Two tables and no other weights."""
 
-    def __init__(self, loss: str) -> None:
-        self.watched = carls.Table(DIM, name="watched")
-        self.movies = carls.Table(DIM, name="movies")
+    def __init__(self, loss: str, optimizer: str) -> None:
+        rule = getattr(carls.optimizers, optimizer)()
+        self.watched = carls.Table(DIM, name="watched", optimizer=rule)
+        self.movies = carls.Table(DIM, name="movies", optimizer=rule)
         self.loss: Callable[..., tf.Tensor] = getattr(self.movies, f"sampled_{loss}_loss")
 
     def query(self, history: tf.Tensor, training: bool) -> tf.Tensor:
@@ -51,6 +52,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("ratings_file", type=Path, help="lines of user::movie::rating::time")
     parser.add_argument("--loss", choices=["softmax", "sigmoid"], default="softmax")
+    parser.add_argument("--optimizer", choices=carls.optimizers.__all__, default="adagrad")
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument(
@@ -64,7 +66,7 @@ def main() -> None:
         parser.error(str(error))
 
     print(f"{len(task.train.label):,} events to train on, {len(task.test.label):,} held out")
-    model = NextMovie(args.loss)
+    model = NextMovie(args.loss, args.optimizer)
     for epoch in range(1, args.epochs + 1):
         print(
             f"epoch {epoch}: loss {model.train_epoch(task.train):.4f}, {len(model.movies):,} movies"

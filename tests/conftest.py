@@ -36,16 +36,16 @@ def store(request, monkeypatch):
     servers = []
     create = carls.Table._create
 
-    def create_remotely(table, config, name, place):
+    def create_remotely(table, config, name, place, auto_apply):
         if not place.address:
-            name = f"table_{next(carls._table._unnamed)}" if name is None else name
+            name = f"table_{next(carls._table.base._unnamed)}" if name is None else name
             # Local tables of one name are separate, so these go to separate servers.
             free = next((entry for entry in servers if name not in entry[1]), None)
             if free is None:
                 servers.append(free := (carls.Server(), []))
             free[1].append(name)
             place = Place(free[0].address)
-        create(table, config, name, place)
+        create(table, config, name, place, auto_apply)
 
     if kind == "remote":
         monkeypatch.setattr(carls.Table, "_create", create_remotely)

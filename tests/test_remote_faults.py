@@ -49,7 +49,8 @@ def test_calls_to_a_stalled_server_hold_no_thread_and_can_be_cancelled(serve):
 
         @tf.function
         def step():
-            return [table.lookup(["a"]) for table in tables], tf.numpy_function(fail, [], tf.float32)
+            rows = [table.lookup(["a"]) for table in tables]
+            return rows, tf.numpy_function(fail, [], tf.float32)
 
         try:
             step()

@@ -198,11 +198,16 @@ def test_every_cut_and_every_changed_byte_is_data_loss(saved, optimizer_state):
         (1, 48, struct.pack("<I", 77)),  # optimizer
         (1, 52, struct.pack("<f", -1)),  # learning rate
         (1, 56, struct.pack("<Q", 2**63)),  # the name's length
-        (2, 0, struct.pack("<q", -1)),  # a count
-        (2, 16, struct.pack("<I", 2**32 - 1)),  # a key's length
-        (2, 24, b"k1k1"),
-        (3, 0, struct.pack("<f", np.nan)),
-        (4, 0, struct.pack("<f", -1)),
+        (2, 0, struct.pack("<q", -1)),  # admissions
+        (2, 16, struct.pack("<Q", 2)),  # auto_apply
+        (2, 24, struct.pack("<Q", 2**63)),  # the sections' sizes
+        (2, 32, struct.pack("<Q", 4)),
+        (2, 40, struct.pack("<Q", 68)),
+        (3, 0, struct.pack("<q", -1)),  # a count
+        (3, 16, struct.pack("<I", 2**32 - 1)),  # a key's length
+        (3, 24, b"k1k1"),
+        (4, 0, struct.pack("<f", np.nan)),
+        (5, 0, struct.pack("<f", -1)),
     ],
 )
 def test_impossible_contents_under_good_checksums_are_data_loss(saved, record, at, patch):
@@ -215,9 +220,9 @@ def test_impossible_contents_under_good_checksums_are_data_loss(saved, record, a
 
 
 def test_a_newer_format_says_so(saved):
-    saved.write_bytes(join_records([b"CARLS table\n" + struct.pack("<I", 2), b"anything"]))
+    saved.write_bytes(join_records([b"CARLS table\n" + struct.pack("<I", 3), b"anything"]))
     with pytest.raises(
-        tf.errors.UnimplementedError, match=r"small\.carls has format version 2.*newer"
+        tf.errors.UnimplementedError, match=r"small\.carls has format version 3.*newer"
     ):
         carls.Table.load(saved)
 

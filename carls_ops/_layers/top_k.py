@@ -8,7 +8,8 @@ import tensorflow as tf
 from carls_ops import _checks
 from carls_ops._layers.base import TableLayer, register
 from carls_ops._native import kernels
-from carls_ops._table import _SIMILARITIES, Table
+from carls_ops._table import Table
+from carls_ops._table.search import SIMILARITIES
 
 
 @register
@@ -25,7 +26,7 @@ class TopK(TableLayer):
     def __init__(self, table: Table, k: int, *, similarity: str = "dot", **kwargs: Any) -> None:
         super().__init__(table, **kwargs)
         self.k = _checks.integer("k", k, 1, kernels.MAX_COUNT)
-        self.similarity = _checks.choice("similarity", similarity, _SIMILARITIES)
+        self.similarity = _checks.choice("similarity", similarity, SIMILARITIES)
 
     def call(self, inputs: Any, exclude: Any = None, allow: Any = None) -> tuple[tf.Tensor, ...]:
         return tuple(

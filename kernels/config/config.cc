@@ -40,11 +40,21 @@ absl::StatusOr<Initializer> ReadInitializer(const Proto& proto) {
 absl::StatusOr<Optimizer> ReadOptimizer(const Proto& proto) {
   Optimizer optimizer;
   optimizer.learning_rate = proto.Float("learning_rate");
-  if (proto.Has("adagrad")) {
-    const Proto adagrad = proto.Child("adagrad");
-    optimizer.rule = Optimizer::Rule::kAdagrad;
+  optimizer.weight_decay = proto.Float("weight_decay");
+  if (proto.Has("clip_norm")) optimizer.clip_norm = proto.Float("clip_norm");
+  if (const bool rowwise = proto.Has("rowwise_adagrad");
+      rowwise || proto.Has("adagrad")) {
+    const Proto adagrad = proto.Child(rowwise ? "rowwise_adagrad" : "adagrad");
+    optimizer.rule =
+        rowwise ? Optimizer::Rule::kRowwiseAdagrad : Optimizer::Rule::kAdagrad;
     optimizer.initial_accumulator = adagrad.Float("init_accumulator_value");
     optimizer.epsilon = adagrad.Float("epsilon");
+  } else if (proto.Has("adam")) {
+    const Proto adam = proto.Child("adam");
+    optimizer.rule = Optimizer::Rule::kAdam;
+    optimizer.beta_1 = adam.Float("beta_1");
+    optimizer.beta_2 = adam.Float("beta_2");
+    optimizer.epsilon = adam.Float("epsilon");
   } else if (!proto.Has("sgd")) {
     return UnknownChoice("optimizer", "unset");
   }
@@ -55,6 +65,8 @@ absl::StatusOr<TableOptions> ReadTableOptions(const Proto& proto) {
   TableOptions options;
   options.dim = proto.Int("embedding_dimension");
   options.seed = proto.Int("seed");
+  if (proto.Has("min_count")) options.min_count = proto.Int("min_count");
+  if (proto.Has("max_size")) options.max_size = proto.Int("max_size");
   const std::string key_type = proto.EnumName("key_type");
   if (key_type == "INT64") {
     options.key_type = KeyType::kInt64;

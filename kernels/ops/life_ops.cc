@@ -1,4 +1,4 @@
-// Ops that make a table, connect it, and step it.
+// Ops that make a table, connect it, and describe it.
 
 #include "kernels/config/config.h"
 #include "kernels/io/guarded.h"
@@ -16,6 +16,7 @@ REGISTER_OP("CarlsTable")
     .Attr("shared_name: string = ''")
     .Attr("service_address: string = ''")
     .Attr("timeout_ms: int = -1")
+    .Attr("auto_apply: bool = true")
     .SetShapeFn(tf::shape_inference::ScalarShape);
 
 // Without a `shared_name` the handle owns the table, which the resource manager
@@ -31,6 +32,7 @@ class CreateOp : public tf::OpKernel {
     OP_REQUIRES_OK(context, context->GetAttr("shared_name", &shared_name_));
     OP_REQUIRES_OK(context, context->GetAttr("service_address", &address_));
     OP_REQUIRES_OK(context, context->GetAttr("timeout_ms", &timeout_ms_));
+    OP_REQUIRES_OK(context, context->GetAttr("auto_apply", &auto_apply_));
   }
 
   void Compute(tf::OpKernelContext* context) override {
@@ -44,11 +46,13 @@ class CreateOp : public tf::OpKernel {
         tf::core::RefCountPtr<TableResource> found;
         return tf::LookupOrCreateResource<TableResource>(
             context, handle, &found, [&](TableResource** made) {
-              *made = new TableResource(options_, address_, timeout_ms_);
+              *made = new TableResource(options_, auto_apply_, address_,
+                                        timeout_ms_);
               return absl::OkStatus();
             });
       }
-      auto* resource = new TableResource(options_, address_, timeout_ms_);
+      auto* resource =
+          new TableResource(options_, auto_apply_, address_, timeout_ms_);
       handle = tf::ResourceHandle::MakeRefCountingHandle(
           resource, context->device()->name());
       return context->resource_manager()->CreateUnowned(
@@ -61,6 +65,7 @@ class CreateOp : public tf::OpKernel {
   std::string shared_name_;
   std::string address_;
   int64_t timeout_ms_;
+  bool auto_apply_;
 };
 CARLS_REGISTER_KERNEL("CarlsTable", CreateOp);
 
@@ -70,6 +75,10 @@ REGISTER_OP("CarlsStats")
     .Output("rows: int64")
     .Output("step: int64")
     .Output("seed: int64")
+    .Output("bytes: int64")
+    .Output("admissions: int64")
+    .Output("evictions: int64")
+    .Output("learning_rate: float")
     .SetShapeFn(ScalarOutputs);
 
 class StatsOp : public TableOp {
@@ -78,40 +87,15 @@ class StatsOp : public TableOp {
   absl::Status Run(const Call& call) const override {
     CARLS_ASSIGN_OR_RETURN(Store * store, call.store());
     CARLS_ASSIGN_OR_RETURN(const Stats stats, store->GetStats(call.threads()));
-    CARLS_RETURN_IF_ERROR(call.OutputScalar(0, stats.rows));
-    CARLS_RETURN_IF_ERROR(call.OutputScalar(1, stats.step));
-    return call.OutputScalar<int64_t>(2, stats.seed);
+    int output = 0;
+    for (int64_t number :
+         {stats.rows, stats.step, static_cast<int64_t>(stats.seed), stats.bytes,
+          stats.admissions, stats.evictions})
+      CARLS_RETURN_IF_ERROR(call.OutputScalar(output++, number));
+    return call.OutputScalar(output, stats.learning_rate);
   }
 };
 CARLS_REGISTER_KERNEL("CarlsStats", StatsOp);
-
-REGISTER_OP("CarlsFlush")
-    .Input("table: resource")
-    .SetShapeFn(tf::shape_inference::NoOutputs);
-
-class FlushOp : public TableOp {
-  using TableOp::TableOp;
-
-  absl::Status Run(const Call& call) const override {
-    return call.store().status();
-  }
-};
-CARLS_REGISTER_KERNEL("CarlsFlush", FlushOp);
-
-// See Table::Confirm. Unlike the other ops, it applies no step.
-REGISTER_OP("CarlsConfirm")
-    .Input("table: resource")
-    .SetShapeFn(tf::shape_inference::NoOutputs);
-
-class ConfirmOp : public TableOp {
-  using TableOp::TableOp;
-
-  absl::Status Run(const Call& call) const override {
-    call.table().Confirm();
-    return absl::OkStatus();
-  }
-};
-CARLS_REGISTER_KERNEL("CarlsConfirm", ConfirmOp);
 
 // See RemoteStore::Open. It is run eagerly, so that no graph holds a token.
 REGISTER_OP("CarlsOpen")

@@ -170,6 +170,36 @@ class CountsOp : public TableOp {
 };
 CARLS_REGISTER_KERNEL("CarlsCounts", CountsOp);
 
+// All of each key's slots, one after the other.
+REGISTER_OP("CarlsSlots")
+    .Input("table: resource")
+    .Input("keys: key_type")
+    .Output("slots: float")
+    .Attr("key_type: {string, int64}")
+    .SetShapeFn([](InferenceContext* c) {
+      ShapeHandle shape;
+      CARLS_RETURN_IF_ERROR(
+          c->Concatenate(c->input(1), c->Vector(c->UnknownDim()), &shape));
+      c->set_output(0, shape);
+      return absl::OkStatus();
+    });
+
+class SlotsOp : public TableOp {
+  using TableOp::TableOp;
+
+  absl::Status Run(const Call& call) const override {
+    CARLS_ASSIGN_OR_RETURN(const auto keys, call.ReadKeys(1, "keys"));
+    const int64_t width =
+        call.options().optimizer.SlotFloats(call.options().dim);
+    CARLS_ASSIGN_OR_RETURN(
+        const auto slots,
+        call.Output<float>(0, call.input(1).shape(), {width}));
+    CARLS_ASSIGN_OR_RETURN(Store * store, call.store());
+    return store->Slots(keys, slots, call.threads());
+  }
+};
+CARLS_REGISTER_KERNEL("CarlsSlots", SlotsOp);
+
 REGISTER_OP("CarlsToTensors")
     .Input("table: resource")
     .Output("keys: key_type")
@@ -204,6 +234,14 @@ class ToTensorsOp : public TableOp {
 };
 CARLS_REGISTER_KERNEL("CarlsToTensors", ToTensorsOp);
 
+absl::Status SetSearchShapes(InferenceContext* c) {
+  CARLS_ASSIGN_OR_RETURN(const ShapeHandle leading, LeadingShape(c, 1));
+  CARLS_ASSIGN_OR_RETURN(const ShapeHandle shape, AppendCount(c, leading, 2));
+  c->set_output(0, shape);
+  c->set_output(1, shape);
+  return absl::OkStatus();
+}
+
 // `exclude` and `allow` are read only if their attributes say so.
 REGISTER_OP("CarlsTopK")
     .Input("table: resource")
@@ -218,29 +256,40 @@ REGISTER_OP("CarlsTopK")
     .Attr("similarity: {'dot', 'cosine'}")
     .Attr("has_exclude: bool")
     .Attr("has_allow: bool")
-    .SetShapeFn([](InferenceContext* c) {
-      CARLS_ASSIGN_OR_RETURN(const ShapeHandle leading, LeadingShape(c, 1));
-      CARLS_ASSIGN_OR_RETURN(const ShapeHandle shape,
-                             AppendCount(c, leading, 2));
-      c->set_output(0, shape);
-      c->set_output(1, shape);
-      return absl::OkStatus();
-    });
+    .SetShapeFn(SetSearchShapes);
 
-class TopKOp : public TableOp {
+REGISTER_OP("CarlsSample")
+    .Input("table: resource")
+    .Input("inputs: float")
+    .Input("n: int64")
+    .Input("exclude: key_type")
+    .Input("exclude_splits: int64")
+    .Input("temperature: float")
+    .Output("keys: key_type")
+    .Output("log_probs: float")
+    .Attr("key_type: {string, int64}")
+    .Attr("similarity: {'dot', 'cosine'}")
+    .Attr("has_exclude: bool")
+    .SetShapeFn(SetSearchShapes);
+
+// The two differ in their last input.
+template <bool kSamples>
+class SearchOp : public TableOp {
  public:
-  explicit TopKOp(tf::OpKernelConstruction* context) : TableOp(context) {
+  explicit SearchOp(tf::OpKernelConstruction* context) : TableOp(context) {
     std::string similarity;
     OP_REQUIRES_OK(context, context->GetAttr("similarity", &similarity));
     cosine_ = similarity == "cosine";
     OP_REQUIRES_OK(context, context->GetAttr("has_exclude", &has_exclude_));
-    OP_REQUIRES_OK(context, context->GetAttr("has_allow", &has_allow_));
+    if (!kSamples)
+      OP_REQUIRES_OK(context, context->GetAttr("has_allow", &has_allow_));
   }
 
  private:
   absl::Status Run(const Call& call) const override {
+    const absl::string_view count_name = kSamples ? "n" : "k";
     CARLS_ASSIGN_OR_RETURN(const RowsInput inputs, call.ReadRows(1, "inputs"));
-    CARLS_ASSIGN_OR_RETURN(const int64_t k, call.ReadCount(2, "k"));
+    CARLS_ASSIGN_OR_RETURN(const int64_t k, call.ReadCount(2, count_name));
     KeyListViews exclude;
     exclude.starts.resize(inputs.leading.num_elements() + 1);
     if (has_exclude_) {
@@ -249,6 +298,10 @@ class TopKOp : public TableOp {
     }
     SearchRequest request = {inputs.values, static_cast<size_t>(k), cosine_,
                              exclude.lists(), std::nullopt};
+    if (kSamples) {
+      CARLS_ASSIGN_OR_RETURN(request.temperature,
+                             call.ReadScalar<float>(5, "temperature"));
+    }
     Buffer<Key> allow;
     if (has_allow_) {
       if (call.input(5).dims() != 1) {
@@ -261,7 +314,7 @@ class TopKOp : public TableOp {
     }
     CARLS_RETURN_IF_ERROR(
         CheckMemory((call.KeyBytes() + 4.0) * inputs.leading.num_elements() * k,
-                    absl::StrCat("The result for k = ", k)));
+                    absl::StrCat("The result for ", count_name, " = ", k)));
     CARLS_ASSIGN_OR_RETURN(const KeyOutput keys,
                            call.OutputKeys(0, inputs.leading, {k}));
     CARLS_ASSIGN_OR_RETURN(const auto scores,
@@ -272,9 +325,10 @@ class TopKOp : public TableOp {
 
   bool cosine_;
   bool has_exclude_;
-  bool has_allow_;
+  bool has_allow_ = false;
 };
-CARLS_REGISTER_KERNEL("CarlsTopK", TopKOp);
+CARLS_REGISTER_KERNEL("CarlsTopK", SearchOp<false>);
+CARLS_REGISTER_KERNEL("CarlsSample", SearchOp<true>);
 
 }  // namespace
 }  // namespace carls

@@ -32,9 +32,11 @@ class SaveOp : public TableOp {
   absl::Status Run(const Call& call) const override {
     CARLS_ASSIGN_OR_RETURN(const tf::tstring path,
                            call.ReadScalar<tf::tstring>(1, "path"));
-    CARLS_ASSIGN_OR_RETURN(Store * store, call.store());
-    return WriteAtomically(
-        path, [&](ByteSink sink) { return store->Save(sink, call.threads()); });
+    // First, so that an error of the waiting step is not taken for the file's.
+    CARLS_RETURN_IF_ERROR(call.store().status());
+    return WriteAtomically(path, [&](ByteSink sink) {
+      return call.table().Save(sink, call.threads());
+    });
   }
 };
 CARLS_REGISTER_KERNEL("CarlsSave", SaveOp);
@@ -52,7 +54,6 @@ class SnapshotOp : public TableOp {
 
   absl::Status Run(const Call& call) const override {
     constexpr size_t kPartBytes = 32 << 20;
-    CARLS_ASSIGN_OR_RETURN(Store * store, call.store());
     std::deque<tf::tstring> parts;
     const auto append = [&](absl::string_view bytes) {
       while (!bytes.empty()) {
@@ -73,7 +74,7 @@ class SnapshotOp : public TableOp {
       }
       return absl::OkStatus();
     };
-    CARLS_RETURN_IF_ERROR(store->Save(append, call.threads()));
+    CARLS_RETURN_IF_ERROR(call.table().Save(append, call.threads()));
     CARLS_ASSIGN_OR_RETURN(
         const auto output,
         call.Output<tf::tstring>(0, {}, {static_cast<int64_t>(parts.size())}));
@@ -104,8 +105,7 @@ class RestoreOp : public TableOp {
         const auto source,
         OpenSource(call.input(1), absl::StrCat("What was saved for \"",
                                                call.options().name, "\"")));
-    CARLS_ASSIGN_OR_RETURN(Store * store, call.store());
-    return store->Restore(*source, optimizer_state_, call.threads());
+    return call.table().Restore(*source, optimizer_state_, call.threads());
   }
 
   bool optimizer_state_;
@@ -133,6 +133,7 @@ REGISTER_OP("CarlsInspect")
     .Output("bytes: int64")
     .Output("step: int64")
     .Output("seed: int64")
+    .Output("auto_apply: bool")
     .Attr("verify: bool")
     .SetIsStateful()
     .SetShapeFn(ScalarOutputs);
@@ -159,6 +160,7 @@ class InspectOp : public FileOp {
              static_cast<int64_t>(header.progress.seed)}) {
       context->set_output(output++, tf::Tensor(number));
     }
+    context->set_output(output, tf::Tensor(header.client.auto_apply));
     return absl::OkStatus();
   }
 

@@ -211,8 +211,8 @@ absl::Status Call::Queue(Gradient gradient, int scale,
   CARLS_ASSIGN_OR_RETURN(const float loss_scale,
                          ReadScalar<float>(scale, "loss_scale"));
   CARLS_ASSIGN_OR_RETURN(const bool queued,
-                         table_.Queue(std::move(gradient), loss_scale,
-                                      context_->step_id(), threads_));
+                         table_.waiting().Queue(std::move(gradient), loss_scale,
+                                                context_->step_id(), threads_));
   return OutputScalar(anchor_gradient,
                       queued ? 0 : std::numeric_limits<float>::quiet_NaN());
 }

@@ -24,15 +24,15 @@ absl::NoDestructor<RemoteTables> remote_tables;
 
 }  // namespace
 
-TableResource::TableResource(const TableOptions& options,
+TableResource::TableResource(const TableOptions& options, bool auto_apply,
                              const std::string& address, int64_t timeout_ms) {
   if (address.empty()) {
-    table_.emplace(options, std::make_unique<LocalStore>(options));
+    table_.emplace(options, std::make_unique<LocalStore>(options), auto_apply);
     return;
   }
   auto store = std::make_unique<RemoteStore>(options, address, timeout_ms);
   remote_ = store.get();
-  table_.emplace(options, std::move(store));
+  table_.emplace(options, std::move(store), auto_apply);
   remote_tables->any = true;
   absl::MutexLock lock(remote_tables->mutex);
   remote_tables->live.emplace(this, WeakTable(this));

@@ -14,8 +14,8 @@ namespace carls {
 class TableResource : public tensorflow::ResourceBase {
  public:
   // An empty address means this process.
-  TableResource(const TableOptions& options, const std::string& address,
-                int64_t timeout_ms);
+  TableResource(const TableOptions& options, bool auto_apply,
+                const std::string& address, int64_t timeout_ms);
   // Sends a remote table's waiting step, as other clients will read its effect.
   ~TableResource() override;
 

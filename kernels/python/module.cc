@@ -109,6 +109,12 @@ PYBIND11_MODULE(_kernels, module) {
   module.def("check_initializer", Checker(ParseInitializer));
   module.def("check_optimizer", Checker(ParseOptimizer));
   module.def("check_sampler", Checker(ParseSampler));
+  module.def("check_finite", [](const std::string& name, float value) {
+    Raise(CheckFinite(name, value));
+  });
+  module.def("check_positive", [](const std::string& name, float value) {
+    Raise(CheckPositive(name, value));
+  });
   module.def("check_address", Checker(HostOf));
   module.def("check_token", Checker(CleanToken));
 

@@ -125,6 +125,12 @@ absl::StatusOr<std::unique_ptr<HostedTable>> DataDirectory::LoadTable(
         absl::StrCat(file, " holds table \"", header.name,
                      "\", so it must be named ", stem, kTableEnding, "."));
   }
+  if (!header.client.waiting.empty()) {
+    return absl::FailedPreconditionError(
+        absl::StrCat(file,
+                     " holds gradients that a client has yet to apply, and "
+                     "that a server would lose. Restore it through a client."));
+  }
   absl::StatusOr<TableOptions> options = ParseTableOptions(header.config);
   if (!options.ok()) return source->Damaged(options.status().message());
   options->name = header.name;
@@ -150,7 +156,7 @@ absl::Status DataDirectory::SaveIfChanged(HostedTable& table,
     // twice.
     CARLS_RETURN_IF_ERROR(WriteLedger(stem + kLedgerEnding, ledger));
     return WriteAtomically(stem + kTableEnding, [&](ByteSink sink) {
-      return table.store().Save(sink, threads);
+      return table.store().Save({}, sink, threads);
     });
   });
 }

@@ -26,14 +26,6 @@ absl::Status CheckPlaces(const char* field, absl::Span<const int32_t> places,
   return absl::OkStatus();
 }
 
-absl::Status CheckTerms(absl::Span<const Term> terms, size_t vectors) {
-  for (Term term : terms) {
-    if (static_cast<size_t>(term.vector) >= vectors)
-      return CheckRange("A term's vector", term.vector, 0, vectors - 1);
-  }
-  return absl::OkStatus();
-}
-
 }  // namespace
 
 int64_t NewId() {
@@ -230,14 +222,7 @@ absl::StatusOr<Gradient> ReadGradient(const Proto& proto,
   CARLS_ASSIGN_OR_RETURN(
       gradient.ref_terms,
       ReadArray<Term>(proto, "reference_terms", 1, gradient.refs.size()));
-  const size_t vectors = gradient.vectors.size() / options.dim;
-  CARLS_RETURN_IF_ERROR(CheckTerms(gradient.key_terms, vectors));
-  CARLS_RETURN_IF_ERROR(CheckTerms(gradient.ref_terms, vectors));
-  if (std::find(keys.begin(), keys.end(), options.padding_key) != keys.end())
-    return absl::InvalidArgumentError(
-        "A gradient's keys hold the padding key.");
-  gradient.Measure(threads);
-  CARLS_RETURN_IF_ERROR(gradient.CheckFinite(options.name));
+  CARLS_RETURN_IF_ERROR(gradient.CheckAndMeasure(options, threads));
   return gradient;
 }
 
@@ -248,7 +233,10 @@ void WriteInfo(const TableInfo& info, Proto proto) {
       .SetInt("rows", info.stats.rows)
       .SetInt("step", info.stats.step)
       .SetInt("seed", info.stats.seed)
-      .SetInt("bytes", info.stats.bytes);
+      .SetInt("bytes", info.stats.bytes)
+      .SetFloat("learning_rate", info.stats.learning_rate)
+      .SetInt("admissions", info.stats.admissions)
+      .SetInt("evictions", info.stats.evictions);
 }
 
 TableInfo ReadInfo(const Proto& proto) {
@@ -256,7 +244,9 @@ TableInfo ReadInfo(const Proto& proto) {
           proto.Int("id"),
           proto.Bytes("config"),
           {proto.Int("rows"), proto.Int("step"),
-           static_cast<uint64_t>(proto.Int("seed")), proto.Int("bytes")}};
+           static_cast<uint64_t>(proto.Int("seed")), proto.Int("bytes"),
+           proto.Float("learning_rate"), proto.Int("admissions"),
+           proto.Int("evictions")}};
 }
 
 }  // namespace carls

@@ -102,6 +102,11 @@ inline constexpr std::pair<const char*, absl::Span<float> LossParts::*>
         {"positive_coefficients", &LossParts::positive_coefficients},
         {"negative_coefficients", &LossParts::negative_coefficients}};
 
+inline constexpr std::pair<const char*, Buffer<float> StepReport::*>
+    kReportFields[] = {{"values", &StepReport::values},
+                       {"gradients", &StepReport::gradients},
+                       {"updates", &StepReport::updates}};
+
 void WriteSample(Sample sample, KeyType type, Proto proto);
 absl::StatusOr<Sample> ReadSample(const Proto& proto,
                                   const TableOptions& options,

@@ -51,11 +51,14 @@ struct TableExchange : Exchange {
     return ReadKeys(request.Child(field), key_type());
   }
 
-  // Makes a change at most once, and replies.
-  absl::Status Write(absl::FunctionRef<absl::Status()> write) const {
+  // Makes a change at most once.
+  absl::Status Change(absl::FunctionRef<absl::Status()> write) const {
     const Proto header = request.Child("header");
-    CARLS_RETURN_IF_ERROR(
-        table.Write(header.Int("client"), header.Int("sequence"), write));
+    return table.Write(header.Int("client"), header.Int("sequence"), write);
+  }
+  // The same, with an empty reply.
+  absl::Status Write(absl::FunctionRef<absl::Status()> write) const {
+    CARLS_RETURN_IF_ERROR(Change(write));
     return Send(NewReply());
   }
 
@@ -151,6 +154,17 @@ absl::Status Counts(const TableExchange& call) {
   return call.Send(call.NewReply().SetCord("counts", Give(std::move(counts))));
 }
 
+absl::Status Slots(const TableExchange& call) {
+  CARLS_ASSIGN_OR_RETURN(const OwnedKeys keys, call.Keys());
+  const size_t floats = keys.keys().size() *
+                        call.table.options().optimizer.SlotFloats(call.dim());
+  CARLS_RETURN_IF_ERROR(CheckReply(4.0 * floats));
+  Buffer<float> slots(floats);
+  CARLS_RETURN_IF_ERROR(
+      call.store.Slots(keys.keys(), slots.span(), call.threads));
+  return call.Send(call.NewReply().SetCord("values", Give(std::move(slots))));
+}
+
 // Sends a copy, so that a slow client holds no writer up.
 absl::Status Export(const TableExchange& call) {
   const size_t row_bytes = call.dim() * sizeof(float);
@@ -198,9 +212,16 @@ absl::Status Search(const TableExchange& call) {
   }
   CARLS_ASSIGN_OR_RETURN(const OwnedKeys allow, call.Keys("allow"));
   const SearchRequest search = {
-      queries.span(), static_cast<size_t>(k), request.Bool("cosine"),
+      queries.span(),
+      static_cast<size_t>(k),
+      request.Bool("cosine"),
       exclude.lists(),
-      request.Has("allow") ? std::optional(allow.keys()) : std::nullopt};
+      request.Has("allow") ? std::optional(allow.keys()) : std::nullopt,
+      request.Has("temperature") ? std::optional(request.Float("temperature"))
+                                 : std::nullopt};
+  if (search.allow && search.temperature)
+    return absl::InvalidArgumentError(
+        "A search with a temperature takes no allow.");
   KeyCollector keys(count * k, kMaxMessageBytes);
   Buffer<float> scores(count * k);
   CARLS_RETURN_IF_ERROR(call.store.Search(
@@ -260,7 +281,26 @@ absl::Status Apply(const TableExchange& call) {
         "This step"));
     step.push_back(std::move(gradient));
   }
-  return call.Write([&] { return call.store.Apply(step, call.threads); });
+  const float scale =
+      call.request.Has("scale") ? call.request.Float("scale") : 1;
+  CARLS_RETURN_IF_ERROR(CheckFinite("scale", scale));
+  StepReport report;
+  CARLS_RETURN_IF_ERROR(call.Change([&] {
+    return call.store.Apply(
+        {step, scale, call.request.Bool("report") ? &report : nullptr},
+        call.threads);
+  }));
+  Proto reply = call.NewReply();
+  for (const auto& [field, part] : kReportFields)
+    reply.SetCord(field, Give(std::move(report.*part)));
+  return call.Send(reply);
+}
+
+absl::Status SetLearningRate(const TableExchange& call) {
+  return call.Write([&] {
+    return call.store.SetLearningRate(call.request.Float("learning_rate"),
+                                      call.threads);
+  });
 }
 
 absl::Status DrawSample(const TableExchange& call) {
@@ -339,6 +379,7 @@ absl::Status Save(const TableExchange& call) {
                      last);
   };
   CARLS_RETURN_IF_ERROR(call.store.Save(
+      {!call.request.Bool("manual"), std::string(call.request.Cord("waiting"))},
       [&](absl::string_view bytes) {
         piece.Append(CopyOf(bytes));
         return piece.size() < kPieceBytes ? absl::OkStatus() : send(false);
@@ -383,12 +424,14 @@ constexpr std::pair<const char*,
         {"Describe", OnTable<Describe>},
         {"Lookup", OnTable<Lookup>},
         {"Counts", OnTable<Counts>},
+        {"Slots", OnTable<Slots>},
         {"Export", OnTable<Export>},
         {"Search", OnTable<Search>},
         {"Add", OnTable<WriteKeysTo<&Store::Add>>},
         {"Remove", OnTable<WriteKeysTo<&Store::Remove>>},
         {"Assign", OnTable<Assign>},
         {"Apply", OnTable<Apply>},
+        {"SetLearningRate", OnTable<SetLearningRate>},
         {"DrawSample", OnTable<DrawSample>},
         {"PerExampleLoss", OnTable<OnBatch<PerExampleLoss>>},
         {"ExactLoss", OnTable<OnBatch<ExactLoss>>},

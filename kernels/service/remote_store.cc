@@ -111,18 +111,13 @@ void RemoteStore::Number(Request& request) {
       .SetInt("sequence", ++sequence_);
 }
 
-absl::Status RemoteStore::SendWrite(absl::string_view method, Client::Send send,
-                                    const Threads& threads) const {
-  return client_->Call(
-      method, send, [](const Proto&) { return absl::OkStatus(); }, patience(),
-      threads.cancellation());
-}
-
 absl::Status RemoteStore::Write(Request request, Client::Send send) {
   absl::MutexLock lock(write_mutex_);
   CARLS_RETURN_IF_ERROR(SendSteps(request.threads));
   Number(request);
-  return SendWrite(request.method, send, request.threads);
+  return client_->Call(
+      request.method, send, [](const Proto&) { return absl::OkStatus(); },
+      patience(), request.threads.cancellation());
 }
 
 absl::Status RemoteStore::Write(Request request) {
@@ -131,15 +126,23 @@ absl::Status RemoteStore::Write(Request request) {
   });
 }
 
-absl::Status RemoteStore::SendSteps(const Threads& threads) {
+absl::Status RemoteStore::SendSteps(const Threads& threads,
+                                    StepReport* report) {
+  const auto send = [&](MessageStream& stream) {
+    return SendAll(unanswered_steps_.front(), stream);
+  };
+  const auto receive = [&](const Proto& reply) -> absl::Status {
+    if (report == nullptr) return absl::OkStatus();
+    for (const auto& [field, part] : kReportFields) {
+      CARLS_ASSIGN_OR_RETURN(report->*part,
+                             ReadArray<float>(reply, field, options_.dim));
+    }
+    return absl::OkStatus();
+  };
   absl::Status refusal;
   for (; !unanswered_steps_.empty(); unanswered_steps_.pop_front()) {
-    const absl::Status status = SendWrite(
-        "Apply",
-        [&](MessageStream& stream) {
-          return SendAll(unanswered_steps_.front(), stream);
-        },
-        threads);
+    const absl::Status status = client_->Call(
+        "Apply", send, receive, patience(), threads.cancellation());
     if (IsUnanswered(status)) {
       has_unanswered_steps_ = true;
       return refusal.ok() ? status : refusal;
@@ -150,20 +153,27 @@ absl::Status RemoteStore::SendSteps(const Threads& threads) {
   return refusal;
 }
 
-absl::Status RemoteStore::Apply(absl::Span<const Gradient> step,
-                                const Threads& threads) {
+absl::Status RemoteStore::Apply(const Step& step, const Threads& threads) {
   CARLS_ASSIGN_OR_RETURN(Request first, Begin("Apply", threads));
   absl::MutexLock lock(write_mutex_);
   Number(first);
-  first.proto.SetInt("count", step.size());
+  first.proto.SetInt("count", step.gradients.size())
+      .SetFloat("scale", step.scale)
+      .SetBool("report", step.report != nullptr);
   std::vector<absl::Cord> requests;
-  for (const Gradient& gradient : step) {
+  for (const Gradient& gradient : step.gradients) {
     const Proto request = requests.empty() ? first.proto : NewRequest("Apply");
     WriteGradient(gradient, options_.key_type, request);
     requests.push_back(request.Serialize());
   }
   unanswered_steps_.push_back(std::move(requests));
-  return SendSteps(threads);
+  return SendSteps(threads, step.report);
+}
+
+absl::Status RemoteStore::SetLearningRate(float rate, const Threads& threads) {
+  CARLS_ASSIGN_OR_RETURN(Request request, Begin("SetLearningRate", threads));
+  request.proto.SetFloat("learning_rate", rate);
+  return Write(request);
 }
 
 absl::Status RemoteStore::Settle(const Threads& threads) {
@@ -240,6 +250,14 @@ absl::Status RemoteStore::Counts(Keys keys, absl::Span<int64_t> counts,
   });
 }
 
+absl::Status RemoteStore::Slots(Keys keys, absl::Span<float> slots,
+                                const Threads& threads) {
+  CARLS_ASSIGN_OR_RETURN(const Request request, Begin("Slots", keys, threads));
+  return Read(request, [&](const Proto& reply) {
+    return ReadInto(reply, "values", slots);
+  });
+}
+
 absl::Status RemoteStore::Export(
     absl::FunctionRef<absl::StatusOr<float*>(int64_t rows)> allocate,
     KeySink keys, const Threads& threads) {
@@ -269,8 +287,11 @@ absl::Status RemoteStore::Export(
   return done == total ? absl::OkStatus() : client_->Blame(StreamEnded());
 }
 
-absl::Status RemoteStore::Save(ByteSink sink, const Threads& threads) {
-  CARLS_ASSIGN_OR_RETURN(const Request request, Begin("Save", threads));
+absl::Status RemoteStore::Save(const ClientState& client, ByteSink sink,
+                               const Threads& threads) {
+  CARLS_ASSIGN_OR_RETURN(Request request, Begin("Save", threads));
+  request.proto.SetBool("manual", !client.auto_apply)
+      .SetCord("waiting", CopyOf(client.waiting));
   bool empty = true;
   CARLS_RETURN_IF_ERROR(ReadStream(request, [&](const Proto& reply) {
     const absl::Cord piece = reply.Cord("data");
@@ -334,6 +355,7 @@ absl::Status RemoteStore::Search(const SearchRequest& search, KeySink keys,
       .SetBool("cosine", search.cosine);
   WriteKeyLists(search.exclude, options_.key_type,
                 proto.MutableChild("exclude"));
+  if (search.temperature) proto.SetFloat("temperature", *search.temperature);
   if (search.allow)
     WriteKeys(*search.allow, options_.key_type, proto.MutableChild("allow"));
   return Read(request, [&](const Proto& reply) -> absl::Status {

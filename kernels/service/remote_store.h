@@ -39,6 +39,8 @@ class RemoteStore final : public Store {
                       const Threads& threads) override;
   absl::Status Counts(Keys keys, absl::Span<int64_t> counts,
                       const Threads& threads) override;
+  absl::Status Slots(Keys keys, absl::Span<float> slots,
+                     const Threads& threads) override;
   absl::Status Export(
       absl::FunctionRef<absl::StatusOr<float*>(int64_t rows)> allocate,
       KeySink keys, const Threads& threads) override;
@@ -46,8 +48,8 @@ class RemoteStore final : public Store {
   absl::Status Assign(Keys keys, absl::Span<const float> values,
                       const Threads& threads) override;
   absl::Status Remove(Keys keys, const Threads& threads) override;
-  absl::Status Apply(absl::Span<const Gradient> step,
-                     const Threads& threads) override;
+  absl::Status Apply(const Step& step, const Threads& threads) override;
+  absl::Status SetLearningRate(float rate, const Threads& threads) override;
   absl::Status Settle(const Threads& threads) override;
   absl::StatusOr<Sample> DrawSample(const DrawRequest& request,
                                     const Positives& positives, bool with_keys,
@@ -58,7 +60,8 @@ class RemoteStore final : public Store {
                               const Threads& threads) override;
   absl::Status ExactLoss(Batch batch, absl::Span<float> losses,
                          const Threads& threads) override;
-  absl::Status Save(ByteSink sink, const Threads& threads) override;
+  absl::Status Save(const ClientState& client, ByteSink sink,
+                    const Threads& threads) override;
   absl::Status Restore(const ByteSource& source, bool optimizer_state,
                        const Threads& threads) override;
   absl::Status Search(const SearchRequest& request, KeySink keys,
@@ -95,9 +98,9 @@ class RemoteStore final : public Store {
   // Gives the request its number, and sends it after the unanswered steps.
   absl::Status Write(Request request, Client::Send send);
   void Number(Request& request) ABSL_EXCLUSIVE_LOCKS_REQUIRED(write_mutex_);
-  absl::Status SendWrite(absl::string_view method, Client::Send send,
-                         const Threads& threads) const;
-  absl::Status SendSteps(const Threads& threads)
+
+  // The last step fills `report`, unless that is null.
+  absl::Status SendSteps(const Threads& threads, StepReport* report = nullptr)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(write_mutex_);
 
   const TableOptions options_;

@@ -10,6 +10,7 @@ void Budget::SetLimit(int64_t bytes) {
 }
 
 absl::Status Budget::Share::Resize(int64_t bytes) {
+  bytes += fixed_bytes_;
   if (budget_ == nullptr || bytes == bytes_) return absl::OkStatus();
   absl::MutexLock lock(budget_->mutex_);
   const int64_t total = budget_->used_ - bytes_ + bytes;

@@ -17,18 +17,22 @@ class Budget {
   // One table's part. Not synchronised.
   class Share {
    public:
-    // Without a budget, there is no limit.
-    explicit Share(std::shared_ptr<Budget> budget)
-        : budget_(std::move(budget)) {}
+    // Without a budget, there is no limit. `fixed_bytes` are added to every
+    // size.
+    Share(std::shared_ptr<Budget> budget, int64_t fixed_bytes)
+        : budget_(std::move(budget)), fixed_bytes_(fixed_bytes) {}
     Share(const Share&) = delete;
     Share& operator=(const Share&) = delete;
-    ~Share() { Resize(0).IgnoreError(); }
+    ~Share() { Resize(-fixed_bytes_).IgnoreError(); }
+
+    int64_t fixed_bytes() const { return fixed_bytes_; }
 
     // ResourceExhausted if that is growth, and past the limit.
     absl::Status Resize(int64_t bytes);
 
    private:
     const std::shared_ptr<Budget> budget_;
+    const int64_t fixed_bytes_;
     int64_t bytes_ = 0;
   };
 

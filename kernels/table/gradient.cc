@@ -6,6 +6,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "kernels/simd/vectors.h"
+#include "kernels/table/records.h"
+#include "kernels/table/status.h"
 
 namespace carls {
 namespace {
@@ -21,6 +23,33 @@ double SumOfMagnitudes(absl::Span<const Term> terms) {
   }
   for (; i < terms.size(); ++i) sums[0] += std::abs(terms[i].coefficient);
   return std::accumulate(sums, sums + kSums, 0.0);
+}
+
+absl::Status CheckTerms(absl::Span<const Term> terms, size_t vectors) {
+  for (Term term : terms) {
+    if (static_cast<size_t>(term.vector) >= vectors)
+      return CheckRange("A term's vector", term.vector, 0, vectors - 1);
+  }
+  return absl::OkStatus();
+}
+
+struct PackedSizes {
+  uint64_t counted;
+  uint64_t floats;
+  uint64_t keys;
+  uint64_t key_bytes;
+  uint64_t refs;
+};
+
+// Takes `count` elements off the front of `bytes`, or clears `whole`.
+template <class T>
+Buffer<T> Take(absl::string_view& bytes, uint64_t count, bool& whole) {
+  whole &= count <= bytes.size() / sizeof(T);
+  Buffer<T> array(whole ? count : 0);
+  std::copy_n(bytes.data(), array.size() * sizeof(T),
+              reinterpret_cast<char*>(array.data()));
+  bytes.remove_prefix(array.size() * sizeof(T));
+  return array;
 }
 
 }  // namespace
@@ -59,6 +88,80 @@ void Gradient::SetPositives(KeyLists lists, Key padding,
     key_terms.push_back(first ? terms[next++] : Term{0, 0});
   }
   keys = OwnedKeys(listed);
+}
+
+absl::Status Gradient::CheckAndMeasure(const TableOptions& options,
+                                       const Threads& threads) {
+  CARLS_RETURN_IF_ERROR(CheckTerms(key_terms, vectors.size() / options.dim));
+  CARLS_RETURN_IF_ERROR(CheckTerms(ref_terms, vectors.size() / options.dim));
+  if (const Keys all = keys.keys();
+      std::find(all.begin(), all.end(), options.padding_key) != all.end())
+    return absl::InvalidArgumentError(
+        "A gradient's keys hold the padding key.");
+  Measure(threads);
+  return CheckFinite(options.name);
+}
+
+double SumOfBounds(absl::Span<const Gradient> gradients) {
+  double sum = 0;
+  for (const Gradient& gradient : gradients) sum += gradient.bound;
+  return sum;
+}
+
+std::string PackGradients(absl::Span<const Gradient> gradients) {
+  std::string bytes;
+  const auto append = [&](const auto& array) {
+    bytes.append(BytesOf(array.data(), array.size()));
+  };
+  for (const Gradient& gradient : gradients) {
+    std::vector<uint32_t> lengths;
+    std::string keys;
+    for (Key key : gradient.keys.keys()) {
+      lengths.push_back(key.size());
+      keys.append(key);
+    }
+    std::vector<RowRef> refs(gradient.refs.begin(), gradient.refs.end());
+    for (RowRef& ref : refs) ref.numbering = 0;
+    const PackedSizes sizes = {gradient.counted, gradient.vectors.size(),
+                               lengths.size(), keys.size(), refs.size()};
+    bytes.append(BytesOf(&sizes));
+    append(gradient.vectors);
+    append(lengths);
+    append(keys);
+    append(gradient.key_terms);
+    append(refs);
+    append(gradient.ref_terms);
+  }
+  return bytes;
+}
+
+absl::StatusOr<std::vector<Gradient>> UnpackGradients(
+    absl::string_view bytes, const TableOptions& options,
+    const Threads& threads) {
+  const absl::Status impossible =
+      absl::InvalidArgumentError("Their sizes do not fit.");
+  std::vector<Gradient> gradients;
+  for (bool whole = true; !bytes.empty();) {
+    const auto sizes = Take<PackedSizes>(bytes, 1, whole);
+    if (!whole) return impossible;
+    Gradient& gradient = gradients.emplace_back();
+    gradient.ticket = -1;
+    gradient.counted = sizes[0].counted != 0;
+    gradient.vectors = Take<float>(bytes, sizes[0].floats, whole);
+    const auto lengths = Take<uint32_t>(bytes, sizes[0].keys, whole);
+    auto key_bytes = Take<char>(bytes, sizes[0].key_bytes, whole);
+    const auto key_terms = Take<Term>(bytes, sizes[0].keys, whole);
+    gradient.refs = Take<RowRef>(bytes, sizes[0].refs, whole);
+    gradient.ref_terms = Take<Term>(bytes, sizes[0].refs, whole);
+    std::vector<Key> keys;
+    if (!whole || !SplitKeys({key_bytes.data(), key_bytes.size()}, lengths,
+                             options.key_type, keys))
+      return impossible;
+    gradient.keys = OwnedKeys(std::move(key_bytes), std::move(keys));
+    gradient.key_terms.assign(key_terms.begin(), key_terms.end());
+    CARLS_RETURN_IF_ERROR(gradient.CheckAndMeasure(options, threads));
+  }
+  return gradients;
 }
 
 }  // namespace carls

@@ -2,12 +2,14 @@
 #define CARLS_KERNELS_TABLE_GRADIENT_H_
 
 #include <cstdint>
+#include <string>
 #include <vector>
 
-#include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "absl/types/span.h"
 #include "kernels/table/keys.h"
 #include "kernels/table/memory.h"
+#include "kernels/table/options.h"
 #include "kernels/table/positives.h"
 #include "kernels/table/threads.h"
 
@@ -46,12 +48,26 @@ struct Gradient {
   // Of a measured gradient. The error says that its step is discarded.
   absl::Status CheckFinite(absl::string_view table_name) const;
 
+  // For a gradient from a file or a client: whether a store could apply it.
+  // Also measures it.
+  absl::Status CheckAndMeasure(const TableOptions& options,
+                               const Threads& threads);
+
   // Fills `keys` and `key_terms` with each key of `lists` but padding. The
   // first occurrence of positives.keys[i] in its list gets terms[i]; a repeat
   // is counted and adds nothing.
   void SetPositives(KeyLists lists, Key padding, const Positives& positives,
                     absl::Span<const Term> terms);
 };
+
+double SumOfBounds(absl::Span<const Gradient> gradients);
+
+// The bytes that a save holds, as docs/file-format.md defines them. Unpacked
+// gradients are measured, and their tickets come before any forward pass's.
+std::string PackGradients(absl::Span<const Gradient> gradients);
+absl::StatusOr<std::vector<Gradient>> UnpackGradients(
+    absl::string_view bytes, const TableOptions& options,
+    const Threads& threads);
 
 }  // namespace carls
 

@@ -1,6 +1,8 @@
 #ifndef CARLS_KERNELS_TABLE_GROWTH_H_
 #define CARLS_KERNELS_TABLE_GROWTH_H_
 
+#include <utility>
+
 #include "absl/status/statusor.h"
 #include "kernels/table/budget.h"
 #include "kernels/table/options.h"
@@ -24,7 +26,8 @@ class Growth {
   // Gives all new rows their initial values.
   void InitializeValues(const Threads& threads);
 
-  void Keep() { kept_ = rows_.size(); }
+  // Returns how many rows are new.
+  RowId Keep() { return rows_.size() - std::exchange(kept_, rows_.size()); }
 
  private:
   Rows& rows_;

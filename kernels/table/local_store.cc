@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <iterator>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -9,10 +11,10 @@
 #include "kernels/simd/prefetch.h"
 #include "kernels/simd/vectors.h"
 #include "kernels/table/exact_loss.h"
-#include "kernels/table/growth.h"
 #include "kernels/table/per_example_loss.h"
 #include "kernels/table/row_map.h"
 #include "kernels/table/search.h"
+#include "kernels/table/softmax_sample.h"
 #include "kernels/table/status.h"
 #include "kernels/table/table_file.h"
 
@@ -43,14 +45,21 @@ LocalStore::LocalStore(TableOptions options, std::shared_ptr<Budget> budget)
     : given_(options),
       dim_(options.dim),
       options_(std::move(options)),
-      rows_(std::make_unique<Rows>(dim_, given_.optimizer.SlotFloats(dim_))),
-      share_(std::move(budget)),
+      rows_(std::make_unique<Rows>(given_)),
+      sketch_(given_.min_count > 1 ? std::make_unique<Sketch>() : nullptr),
+      share_(std::move(budget), sketch_ ? Sketch::kBytes : 0),
       magnitudes_(InitialMagnitudes(given_)),
       coded_(dim_) {}
 
 absl::StatusOr<Stats> LocalStore::GetStats(const Threads&) {
   absl::ReaderMutexLock lock(mutex_);
-  return Stats{rows_->size(), step_, options_.seed, rows_->bytes()};
+  return Stats{rows_->size(),
+               step_,
+               options_.seed,
+               rows_->bytes() + share_.fixed_bytes(),
+               options_.optimizer.learning_rate,
+               admissions_,
+               evictions_};
 }
 
 inline void LocalStore::Read(Key key, RowId row, Unknown unknown,
@@ -102,6 +111,25 @@ absl::Status LocalStore::Counts(Keys keys, absl::Span<int64_t> counts,
   return absl::OkStatus();
 }
 
+absl::Status LocalStore::Slots(Keys keys, absl::Span<float> slots,
+                               const Threads& threads) {
+  absl::ReaderMutexLock lock(mutex_);
+  const size_t width = rows_->slot_floats();
+  const Buffer<RowId> found = rows_->Find(keys, threads);
+  for (size_t i = 0; i < keys.size(); ++i) {
+    float* out = slots.data() + i * width;
+    if (found[i] != kNoRow) {
+      std::copy_n(rows_->slots(found[i]), width, out);
+    } else {
+      std::fill_n(out, width,
+                  keys[i] == options_.padding_key
+                      ? 0
+                      : options_.optimizer.initial_accumulator);
+    }
+  }
+  return absl::OkStatus();
+}
+
 absl::Status LocalStore::Export(
     absl::FunctionRef<absl::StatusOr<float*>(int64_t rows)> allocate,
     KeySink keys, const Threads& threads) {
@@ -120,10 +148,12 @@ absl::Status LocalStore::Add(Keys keys, const Threads& threads) {
   absl::MutexLock writer(writers_mutex_);
   absl::MutexLock lock(mutex_);
   Growth growth(*rows_, options_, share_);
-  CARLS_RETURN_IF_ERROR(growth.FindOrAdd(keys, threads).status());
+  CARLS_ASSIGN_OR_RETURN(const Buffer<RowId> found,
+                         growth.FindOrAdd(keys, threads));
   growth.InitializeValues(threads);
   growth.Keep();
   trees_.Update(*rows_, {});
+  Evict(found);
   return absl::OkStatus();
 }
 
@@ -149,6 +179,7 @@ absl::Status LocalStore::Assign(Keys keys, absl::Span<const float> values,
   magnitudes_.values = std::max(magnitudes_.values, largest);
   trees_.Update(*rows_, {});
   coded_.MarkStale(*rows_, found.span());
+  Evict(found);
   return absl::OkStatus();
 }
 
@@ -162,29 +193,44 @@ absl::Status LocalStore::Remove(Keys keys, const Threads& threads) {
       std::unique(found.begin(), std::find(found.begin(), found.end(), kNoRow));
   const absl::Span<const RowId> removed(found.data(), end - found.data());
   for (RowId row : removed) rows_->Remove(row);
-  share_.Resize(rows_->bytes()).IgnoreError();
-  trees_.Update(*rows_, removed);
-  coded_.MarkStale(*rows_, removed);
+  NoteRemoved(removed);
   return absl::OkStatus();
 }
 
-absl::Status LocalStore::Apply(absl::Span<const Gradient> step,
-                               const Threads& threads) {
-  absl::MutexLock writer(writers_mutex_);
-  absl::MutexLock lock(mutex_);
-  Growth growth(*rows_, options_, share_);
+void LocalStore::NoteRemoved(absl::Span<const RowId> rows) {
+  share_.Resize(rows_->bytes()).IgnoreError();
+  trees_.Update(*rows_, rows);
+  coded_.MarkStale(*rows_, rows);
+}
+
+void LocalStore::Evict(absl::Span<const RowId> used) {
+  rows_->Touch(used);
+  while (rows_->Surplus() != kNoRow) {
+    RowId removed[4096];
+    size_t count = 0;
+    for (; count < std::size(removed) && rows_->Surplus() != kNoRow; ++count)
+      rows_->Remove(removed[count] = rows_->Surplus());
+    evictions_ += count;
+    NoteRemoved({removed, count});
+  }
+}
+
+absl::StatusOr<std::vector<PlacedTerms>> LocalStore::Place(
+    absl::Span<const Gradient> step, const Admission* admission, Growth& growth,
+    std::vector<RowId>& counted, const Threads& threads) {
   std::vector<PlacedTerms> terms;
-  std::vector<RowId> counted;
-  double bound = 0;
   // Counted keys go first: the others share in a row that these create.
-  for (const Gradient& gradient : step) {
-    bound += gradient.bound;
-    if (!gradient.counted) continue;
-    CARLS_ASSIGN_OR_RETURN(Buffer<RowId> found,
-                           growth.FindOrAdd(gradient.keys.keys(), threads));
-    counted.insert(counted.end(), found.begin(), found.end());
+  for (size_t g = 0; g < step.size(); ++g) {
+    if (!step[g].counted) continue;
+    CARLS_ASSIGN_OR_RETURN(
+        Buffer<RowId> found,
+        admission ? growth.FindOrAdd(
+                        admission->Admitted(g, options_.padding_key), threads)
+                  : growth.FindOrAdd(step[g].keys.keys(), threads));
+    std::remove_copy(found.begin(), found.end(), std::back_inserter(counted),
+                     kNoRow);
     terms.push_back(
-        {gradient.vectors.data(), gradient.key_terms, std::move(found)});
+        {step[g].vectors.data(), step[g].key_terms, std::move(found)});
   }
   for (const Gradient& gradient : step) {
     if (!gradient.counted) {
@@ -195,25 +241,73 @@ absl::Status LocalStore::Apply(absl::Span<const Gradient> step,
                      rows_->Find(gradient.refs.span(), threads)});
   }
   growth.InitializeValues(threads);
+  return terms;
+}
 
-  const Update update(*rows_, options_.optimizer, terms, threads);
-  const std::optional<Magnitudes> magnitudes =
-      update.Forecast(magnitudes_, bound);
-  if (!magnitudes) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        "The waiting step of table \"", options_.name,
-        "\" would overflow float32: its gradient is up to ", bound,
-        " and the learning rate is ", options_.optimizer.learning_rate,
-        ". The step was discarded, and the table is as it was."));
+Buffer<float> LocalStore::SpreadRows() const {
+  const size_t count = StepReport::RowsOf(rows_->size(), dim_);
+  Buffer<float> values(count * dim_);
+  for (size_t i = 0; i < count; ++i)
+    std::copy_n(rows_->values(i * rows_->size() / count), dim_,
+                &values[i * dim_]);
+  return values;
+}
+
+absl::Status LocalStore::Apply(const Step& step, const Threads& threads) {
+  absl::MutexLock writer(writers_mutex_);
+  absl::MutexLock lock(mutex_);
+  std::optional<Admission> admission;
+  if (sketch_)
+    admission.emplace(*rows_, *sketch_, options_.min_count, step.gradients,
+                      threads);
+  Growth growth(*rows_, options_, share_);
+  std::vector<RowId> counted;
+  CARLS_ASSIGN_OR_RETURN(
+      const auto terms, Place(step.gradients, admission ? &*admission : nullptr,
+                              growth, counted, threads));
+
+  const Update update(rows_.get(), dim_, terms, threads);
+  const double bound = SumOfBounds(step.gradients);
+  const Optimizer& optimizer = options_.optimizer;
+  simd::Descent descent = {optimizer, step_ + 1, step.scale};
+  if (optimizer.clip_norm) {
+    const double norm = update.Norm(bound) * std::abs(step.scale);
+    if (norm > *optimizer.clip_norm)
+      descent.scale *= *optimizer.clip_norm / norm;
   }
-  update.Apply();
-  growth.Keep();
+  const std::optional<Magnitudes> magnitudes =
+      update.Forecast(descent, magnitudes_, bound);
+  if (!magnitudes) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("The waiting step of table \"", options_.name,
+                     "\" would overflow float32: its gradient is up to ",
+                     bound * std::abs(step.scale), " and the learning rate is ",
+                     optimizer.learning_rate,
+                     ". The step was discarded, and the table is as it was."));
+  }
+  if (step.report != nullptr) {
+    step.report->values = SpreadRows();
+    update.Report(descent, *step.report);
+  }
+  update.Apply(descent);
+
+  admissions_ += growth.Keep();
   magnitudes_ = *magnitudes;
   ++step_;
+  if (admission) admission->Commit();
   for (RowId row : counted) rows_->set_count(row, rows_->count(row) + 1);
   trees_.Update(*rows_, counted);
   for (const PlacedTerms& part : terms)
     coded_.MarkStale(*rows_, part.rows.span());
+  Evict(counted);
+  return absl::OkStatus();
+}
+
+absl::Status LocalStore::SetLearningRate(float rate, const Threads&) {
+  CARLS_RETURN_IF_ERROR(CheckPositive("learning_rate", rate));
+  absl::MutexLock writer(writers_mutex_);
+  absl::MutexLock lock(mutex_);
+  options_.optimizer.learning_rate = rate;
   return absl::OkStatus();
 }
 
@@ -319,11 +413,18 @@ absl::Status LocalStore::ExactLoss(Batch batch, absl::Span<float> losses,
   return absl::OkStatus();
 }
 
-absl::Status LocalStore::Save(ByteSink sink, const Threads& threads) {
+absl::Status LocalStore::Save(const ClientState& client, ByteSink sink,
+                              const Threads& threads) {
   absl::MutexLock writer(writers_mutex_);
-  const Progress progress = {options_.seed, training_draws_, inference_draws_,
-                             step_, options_.optimizer.learning_rate};
-  return WriteTable(given_, progress, *rows_, sink, threads);
+  const Progress progress = {options_.seed,
+                             training_draws_,
+                             inference_draws_,
+                             step_,
+                             options_.optimizer.learning_rate,
+                             admissions_,
+                             evictions_};
+  return WriteTable(given_, progress, client, *rows_, sketch_.get(), sink,
+                    threads);
 }
 
 absl::Status LocalStore::Restore(const ByteSource& source, bool optimizer_state,
@@ -335,7 +436,10 @@ absl::Status LocalStore::Restore(const ByteSource& source, bool optimizer_state,
   absl::MutexLock lock(mutex_);
   CARLS_RETURN_IF_ERROR(share_.Resize(loaded.rows->bytes()));
   rows_.swap(loaded.rows);  // The old rows are freed once the locks are.
+  sketch_.swap(loaded.sketch);
   magnitudes_ = loaded.magnitudes;
+  admissions_ = progress.admissions;
+  evictions_ = progress.evictions;
   options_.seed = progress.seed;
   training_draws_ = progress.training_draws;
   inference_draws_ = progress.inference_draws;
@@ -344,6 +448,7 @@ absl::Status LocalStore::Restore(const ByteSource& source, bool optimizer_state,
       optimizer_state ? progress.learning_rate : given_.optimizer.learning_rate;
   trees_.Clear();
   coded_.Clear();
+  Evict({});
   return absl::OkStatus();
 }
 
@@ -353,6 +458,13 @@ absl::Status LocalStore::Search(const SearchRequest& request, KeySink keys,
   CARLS_RETURN_IF_ERROR(
       FiniteMagnitude("inputs", request.queries, dim_).status());
   absl::ReaderMutexLock lock(mutex_);
+  if (request.temperature) {
+    CARLS_RETURN_IF_ERROR(CheckPositive("temperature", *request.temperature));
+    const Random random = RandomStream(options_.seed, Stream::kInference)
+                              .Fork(inference_draws_++);
+    return SampleFromSoftmax(*rows_, options_.padding_key, request, random,
+                             keys, scores, threads);
+  }
   return carls::Search(*rows_, coded_, options_, request, keys, scores,
                        threads);
 }

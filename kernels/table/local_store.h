@@ -7,9 +7,11 @@
 
 #include "absl/base/thread_annotations.h"
 #include "absl/synchronization/mutex.h"
+#include "kernels/table/admission.h"
 #include "kernels/table/budget.h"
 #include "kernels/table/coded_rows.h"
 #include "kernels/table/frequency_tree.h"
+#include "kernels/table/growth.h"
 #include "kernels/table/options.h"
 #include "kernels/table/rows.h"
 #include "kernels/table/store.h"
@@ -29,6 +31,8 @@ class LocalStore final : public Store {
                       const Threads& threads) override;
   absl::Status Counts(Keys keys, absl::Span<int64_t> counts,
                       const Threads& threads) override;
+  absl::Status Slots(Keys keys, absl::Span<float> slots,
+                     const Threads& threads) override;
   absl::Status Export(
       absl::FunctionRef<absl::StatusOr<float*>(int64_t rows)> allocate,
       KeySink keys, const Threads& threads) override;
@@ -36,8 +40,8 @@ class LocalStore final : public Store {
   absl::Status Assign(Keys keys, absl::Span<const float> values,
                       const Threads& threads) override;
   absl::Status Remove(Keys keys, const Threads& threads) override;
-  absl::Status Apply(absl::Span<const Gradient> step,
-                     const Threads& threads) override;
+  absl::Status Apply(const Step& step, const Threads& threads) override;
+  absl::Status SetLearningRate(float rate, const Threads& threads) override;
   absl::StatusOr<Sample> DrawSample(const DrawRequest& request,
                                     const Positives& positives, bool with_keys,
                                     const Threads& threads) override;
@@ -47,7 +51,8 @@ class LocalStore final : public Store {
                               const Threads& threads) override;
   absl::Status ExactLoss(Batch batch, absl::Span<float> losses,
                          const Threads& threads) override;
-  absl::Status Save(ByteSink sink, const Threads& threads) override;
+  absl::Status Save(const ClientState& client, ByteSink sink,
+                    const Threads& threads) override;
   absl::Status Restore(const ByteSource& source, bool optimizer_state,
                        const Threads& threads) override;
   absl::Status Search(const SearchRequest& request, KeySink keys,
@@ -66,6 +71,20 @@ class LocalStore final : public Store {
                 absl::Span<const RowId> positive_rows, const Threads& threads)
       ABSL_SHARED_LOCKS_REQUIRED(mutex_);
 
+  // Gives the step's keys their rows, and lists in `counted` those that it
+  // counts.
+  absl::StatusOr<std::vector<PlacedTerms>> Place(
+      absl::Span<const Gradient> step, const Admission* admission,
+      Growth& growth, std::vector<RowId>& counted, const Threads& threads)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  Buffer<float> SpreadRows() const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
+  // These two do not throw. The first follows Rows::Remove.
+  void NoteRemoved(absl::Span<const RowId> rows)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Marks `used` as recent, and removes rows past max_size.
+  void Evict(absl::Span<const RowId> used)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
   const TableOptions given_;
   const size_t dim_;
 
@@ -78,8 +97,11 @@ class LocalStore final : public Store {
   // As given, but with the current seed and learning rate.
   TableOptions options_;
   std::unique_ptr<Rows> rows_;
+  std::unique_ptr<Sketch> sketch_;  // Null without min_count.
   Budget::Share share_;
   int64_t step_ = 0;
+  int64_t admissions_ = 0;
+  int64_t evictions_ = 0;
   Magnitudes magnitudes_;
   // Derived from the rows. Every writer tells them what it changed.
   FrequencyTrees trees_;

@@ -61,7 +61,7 @@ absl::Status SampledLogits(Table& table, Examples examples,
 
   CARLS_ASSIGN_OR_RETURN(
       const auto arrays,
-      LogitsMemo::Create(allocate, {table.NextTicket(), width},
+      LogitsMemo::Create(allocate, {table.waiting().NextTicket(), width},
                          examples.positives,
                          {sample.values.size(), sample.negatives.size(),
                           positives.examples() * width}));

@@ -18,7 +18,7 @@ using LookupMemo = Memo<Header>;
 absl::Status WriteLookupMemo(Table& table, Keys keys, bool counted,
                              AllocateMemo allocate) {
   const int64_t starts[] = {0, static_cast<int64_t>(keys.size())};
-  return LookupMemo::Create(allocate, {table.NextTicket(), counted},
+  return LookupMemo::Create(allocate, {table.waiting().NextTicket(), counted},
                             {keys, starts}, {})
       .status();
 }

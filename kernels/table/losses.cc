@@ -80,7 +80,7 @@ absl::Status SampledLoss(Table& table, Examples examples,
     CARLS_ASSIGN_OR_RETURN(
         const auto arrays,
         LossMemo::Create(
-            allocate, {table.NextTicket(), stride, reduction, shared},
+            allocate, {table.waiting().NextTicket(), stride, reduction, shared},
             examples.positives,
             {count * dim, count, positives.keys.size(), count * stride, refs}));
     const auto [inputs, offsets, own, others, negatives] = arrays;

@@ -24,6 +24,16 @@ absl::Status RequireNotNegative(absl::string_view name, float value) {
 
 }  // namespace
 
+absl::Status CheckFinite(absl::string_view name, float value) {
+  return Require(name, value);
+}
+
+absl::Status CheckPositive(absl::string_view name, float value) {
+  // TensorFlow's threads take a denormal for zero.
+  return Require(name, value, value >= std::numeric_limits<float>::min(),
+                 "above 0");
+}
+
 absl::Status Check(const Initializer& initializer) {
   for (float value : initializer.values) {
     CARLS_RETURN_IF_ERROR(Require("One of the initializer's values", value));
@@ -40,8 +50,17 @@ absl::Status Check(const Initializer& initializer) {
 }
 
 absl::Status Check(const Optimizer& optimizer) {
-  CARLS_RETURN_IF_ERROR(Require("learning_rate", optimizer.learning_rate,
-                                optimizer.learning_rate > 0, "above 0"));
+  CARLS_RETURN_IF_ERROR(
+      CheckPositive("learning_rate", optimizer.learning_rate));
+  for (const auto& [name, beta] : {std::pair("beta_1", optimizer.beta_1),
+                                   std::pair("beta_2", optimizer.beta_2)}) {
+    CARLS_RETURN_IF_ERROR(
+        Require(name, beta, beta >= 0 && beta < 1, "from 0 to below 1"));
+  }
+  CARLS_RETURN_IF_ERROR(
+      RequireNotNegative("weight_decay", optimizer.weight_decay));
+  CARLS_RETURN_IF_ERROR(
+      CheckPositive("clip_norm", optimizer.clip_norm.value_or(1)));
   CARLS_RETURN_IF_ERROR(
       RequireNotNegative("initial_accumulator", optimizer.initial_accumulator));
   return RequireNotNegative("epsilon", optimizer.epsilon);
@@ -52,6 +71,10 @@ absl::Status Check(const TableOptions& options) {
   CARLS_RETURN_IF_ERROR(CheckRange("The length of padding_key",
                                    options.padding_key.size(), 0,
                                    kMaxKeyBytes));
+  CARLS_RETURN_IF_ERROR(
+      CheckRange("min_count", options.min_count, 1, kMaxMinCount));
+  CARLS_RETURN_IF_ERROR(
+      CheckRange("max_size", options.max_size.value_or(1), 1, kMaxRows));
   const int64_t constants = options.initializer.values.size();
   if (constants != 0 && constants != options.dim) {
     return absl::InvalidArgumentError(

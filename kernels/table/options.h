@@ -3,6 +3,7 @@
 #define CARLS_KERNELS_TABLE_OPTIONS_H_
 
 #include <cstdint>
+#include <optional>
 #include <string>
 
 #include "absl/status/status.h"
@@ -23,6 +24,8 @@ struct TableOptions {
   Initializer initializer;
   Optimizer optimizer;
   uint64_t seed = 0;
+  int64_t min_count = 1;
+  std::optional<int64_t> max_size;
   // The serialized proto that all this came from, which a save keeps.
   std::string config;
 };
@@ -42,6 +45,8 @@ absl::Status Check(const Optimizer& optimizer);
 absl::Status Check(const TableOptions& options);
 absl::Status Check(const Sampler& sampler);
 absl::Status Check(const Objective& objective);
+absl::Status CheckFinite(absl::string_view name, float value);
+absl::Status CheckPositive(absl::string_view name, float value);
 
 }  // namespace carls
 

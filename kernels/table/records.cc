@@ -61,6 +61,13 @@ absl::Status RecordWriter::Write(absl::Span<const absl::string_view> pieces) {
   return sink_(BytesOf(&checksum));
 }
 
+absl::Status RecordWriter::WriteSection(absl::string_view bytes) {
+  constexpr size_t kRecordBytes = 2 << 20;
+  for (size_t begin = 0; begin < bytes.size(); begin += kRecordBytes)
+    CARLS_RETURN_IF_ERROR(Write({bytes.substr(begin, kRecordBytes)}));
+  return absl::OkStatus();
+}
+
 absl::StatusOr<Record> Record::At(const ByteSource& source, uint64_t offset) {
   const uint64_t left = source.size() - offset;
   uint64_t length = 0;
@@ -96,6 +103,30 @@ absl::StatusOr<std::string> Record::Read() const {
   std::string bytes(length_, 0);
   CARLS_RETURN_IF_ERROR(ReadInto({absl::MakeSpan(bytes)}));
   return bytes;
+}
+
+absl::StatusOr<Record> NextRecord(const ByteSource& source, uint64_t& offset) {
+  CARLS_ASSIGN_OR_RETURN(const Record record, Record::At(source, offset));
+  offset = record.end();
+  return record;
+}
+
+absl::StatusOr<std::string> ReadNext(const ByteSource& source,
+                                     uint64_t& offset) {
+  CARLS_ASSIGN_OR_RETURN(const Record record, NextRecord(source, offset));
+  return record.Read();
+}
+
+absl::StatusOr<std::string> ReadSection(const ByteSource& source,
+                                        uint64_t& offset, uint64_t size) {
+  std::string bytes;
+  while (bytes.size() < size) {
+    CARLS_ASSIGN_OR_RETURN(const std::string piece, ReadNext(source, offset));
+    bytes += piece;
+  }
+  if (bytes.size() == size) return bytes;
+  return source.Damaged(
+      absl::StrCat("the section before byte ", offset, " has the wrong size"));
 }
 
 }  // namespace carls

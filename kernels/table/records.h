@@ -45,6 +45,8 @@ class RecordWriter {
 
   // One record of all `pieces`.
   absl::Status Write(absl::Span<const absl::string_view> pieces);
+  // Any number of bytes, in as many records as they need, or none.
+  absl::Status WriteSection(absl::string_view bytes);
 
  private:
   const ByteSink sink_;
@@ -73,6 +75,13 @@ class Record {
   uint64_t offset_;
   uint64_t length_;
 };
+
+// These move `offset` past what they return.
+absl::StatusOr<Record> NextRecord(const ByteSource& source, uint64_t& offset);
+absl::StatusOr<std::string> ReadNext(const ByteSource& source,
+                                     uint64_t& offset);
+absl::StatusOr<std::string> ReadSection(const ByteSource& source,
+                                        uint64_t& offset, uint64_t size);
 
 }  // namespace carls
 

@@ -7,6 +7,22 @@
 
 namespace carls {
 
+Rows::Rows(const TableOptions& options)
+    : dim_(options.dim),
+      slot_floats_(options.optimizer.SlotFloats(dim_)),
+      max_size_(options.max_size.value_or(kMaxRows)),
+      values_(dim_),
+      slots_(slot_floats_) {
+  if (options.max_size) recency_.emplace();
+}
+
+int64_t Rows::bytes() const {
+  const size_t links = recency_ ? 2 : 0;
+  return BytesFor(std::min<int64_t>(size_, max_size_),
+                  dim_ + slot_floats_ + links) +
+         spilled_bytes_;
+}
+
 Rows::~Rows() {
   for (RowId row = 0; row < size_; ++row) {
     if (records_[row]->spilled()) delete[] records_[row]->outside.data;
@@ -53,11 +69,22 @@ Buffer<RowId> Rows::Find(absl::Span<const RowRef> refs,
 
 RowId Rows::Find(RowRef ref) const {
   if (ref.row < 0) return kNoRow;
-  const auto matches = [&](RowId row) {
-    return records_[row]->fingerprint == ref.fingerprint;
-  };
-  if (ref.row < size_ && matches(ref.row)) return ref.row;
-  return index_.Find(ref.fingerprint, matches);
+  if (ref.row < size_ && records_[ref.row]->fingerprint == ref.fingerprint)
+    return ref.row;
+  return FindFingerprint(ref.fingerprint);
+}
+
+RowId Rows::FindFingerprint(uint64_t fingerprint) const {
+  return index_.Find(fingerprint, [&](RowId row) {
+    return records_[row]->fingerprint == fingerprint;
+  });
+}
+
+void Rows::Touch(absl::Span<const RowId> rows) {
+  if (!recency_) return;
+  for (RowId row : rows) {
+    if (row != kNoRow) recency_->Touch(row);
+  }
 }
 
 void Rows::AppendMissing(Keys keys, Key padding, RowId* rows) {
@@ -86,6 +113,7 @@ RowId Rows::Append(Key key, uint64_t fingerprint) {
   records_.Reserve(size_ + 1);
   values_.Reserve(size_ + 1);
   slots_.Reserve(size_ + 1);
+  if (recency_) recency_->Reserve(size_ + 1);
   std::unique_ptr<char[]> spilled;
   if (key.size() > Record::kInlineBytes) spilled.reset(new char[key.size()]);
   index_.Insert(fingerprint, size_);
@@ -99,6 +127,7 @@ RowId Rows::Append(Key key, uint64_t fingerprint) {
     record.outside = {spilled.release(), static_cast<uint32_t>(key.size())};
     spilled_bytes_ += key.size();
   }
+  if (recency_) recency_->Append(size_);
   return size_++;
 }
 
@@ -109,8 +138,9 @@ void Rows::Remove(RowId row) {
     delete[] record.outside.data;
     spilled_bytes_ -= record.outside.size;
   }
-  ++numbering_;
+  numbering_ += 2;
   const RowId last = --size_;
+  if (recency_) recency_->Remove(row, last);
   if (row != last) {
     record = *records_[last];
     index_.Renumber(record.fingerprint, last, row);

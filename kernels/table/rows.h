@@ -3,26 +3,27 @@
 
 #include <cstdint>
 #include <cstring>
+#include <optional>
 #include <random>
+#include <vector>
 
 #include "absl/types/span.h"
 #include "kernels/simd/prefetch.h"
 #include "kernels/table/chunked_array.h"
 #include "kernels/table/key_index.h"
 #include "kernels/table/keys.h"
+#include "kernels/table/options.h"
+#include "kernels/table/recency.h"
 #include "kernels/table/threads.h"
 
 namespace carls {
 
-// What a table stores: each row's key, count, values and optimizer slots.
+// What a table stores: each row's key, count, values and optimizer slots, and
+// under max_size the order of their use.
 // Not synchronised: LocalStore holds the lock.
 class Rows {
  public:
-  Rows(size_t dim, size_t slot_floats)
-      : dim_(dim),
-        slot_floats_(slot_floats),
-        values_(dim),
-        slots_(slot_floats) {}
+  explicit Rows(const TableOptions& options);
   Rows(const Rows&) = delete;
   Rows& operator=(const Rows&) = delete;
   ~Rows();
@@ -30,11 +31,9 @@ class Rows {
   size_t dim() const { return dim_; }
   size_t slot_floats() const { return slot_floats_; }
   RowId size() const { return size_; }
-  // About the memory in use. It depends on the rows alone, not on their
-  // history.
-  int64_t bytes() const {
-    return BytesFor(size_, dim_ + slot_floats_) + spilled_bytes_;
-  }
+  // About the memory in use, less that of the rows past max_size. It depends on
+  // the rows alone, not on their history.
+  int64_t bytes() const;
   static int64_t BytesFor(int64_t rows, size_t floats) {
     // The record, and a share of the index and of a frequency tree.
     constexpr int64_t kRowOverhead = 60;
@@ -68,6 +67,8 @@ class Rows {
   Buffer<RowId> Find(absl::Span<const RowRef> refs,
                      const Threads& threads) const;
 
+  RowId FindFingerprint(uint64_t fingerprint) const;
+
   // Gives a row to each key but `padding` whose entry in `rows` is kNoRow, and
   // enters it there. New rows have count 0 and no values or slots yet. If this
   // throws, some may have been added.
@@ -75,6 +76,17 @@ class Rows {
 
   // The last row takes the removed one's place.
   void Remove(RowId row);
+
+  // Marks rows as the most recently used, in this order. Ignores kNoRow.
+  void Touch(absl::Span<const RowId> rows);
+  // The least recently used row if there are more than max_size, else kNoRow.
+  RowId Surplus() const {
+    return size_ > max_size_ ? recency_->oldest() : kNoRow;
+  }
+  // Least recently used first. Empty without max_size.
+  std::vector<RowId> OrderOfUse() const {
+    return recency_ ? recency_->Order() : std::vector<RowId>();
+  }
 
  private:
   // Half a cache line, with a short key inside it.
@@ -106,15 +118,18 @@ class Rows {
 
   const size_t dim_;
   const size_t slot_floats_;
+  const int64_t max_size_;
   RowId size_ = 0;
-  // Changes whenever a row goes, and is unlike any other table's.
-  uint32_t numbering_ = std::random_device()();
+  // Changes whenever a row goes, and is unlike any other table's. It is odd, so
+  // a reference with numbering 0 is always checked.
+  uint32_t numbering_ = std::random_device()() | 1;
   int64_t spilled_bytes_ = 0;
   KeyIndex index_;
   ChunkedArray<Record> records_;
   // Apart from the slots, so that a scan reads values alone.
   ChunkedArray<float> values_;
   ChunkedArray<float> slots_;
+  std::optional<Recency> recency_;
 };
 
 template <class Expect, class Found>

@@ -7,8 +7,10 @@
 #ifndef CARLS_KERNELS_TABLE_STORE_H_
 #define CARLS_KERNELS_TABLE_STORE_H_
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
@@ -32,6 +34,37 @@ struct Stats {
   int64_t step;
   uint64_t seed;
   int64_t bytes;
+  float learning_rate;
+  // The rows that training has created, and that max_size has removed.
+  int64_t admissions;
+  int64_t evictions;
+};
+
+// Enough of a step for histograms: rows spread evenly over the table before it,
+// and over those that it touched.
+struct StepReport {
+  static size_t RowsOf(size_t rows, size_t dim) {
+    return std::min(rows, (1 << 16) / dim);
+  }
+
+  Buffer<float> values;
+  // As the optimizer got them, scaled and clipped.
+  Buffer<float> gradients;
+  Buffer<float> updates;
+};
+
+struct Step {
+  // Measured, and finite.
+  absl::Span<const Gradient> gradients;
+  float scale = 1;
+  StepReport* report = nullptr;  // Filled in unless it is null.
+};
+
+// What a save holds of the Table that asked for it.
+struct ClientState {
+  bool auto_apply = true;
+  // From PackGradients.
+  std::string waiting;
 };
 
 // What a key without a row reads as.
@@ -87,6 +120,9 @@ struct SearchRequest {
   // A list for each query.
   KeyLists exclude;
   std::optional<Keys> allow;
+  // With this, the keys are drawn from the softmax of their scores over it, and
+  // get log probabilities for scores. There is then no `allow`.
+  std::optional<float> temperature = std::nullopt;
 };
 
 // Safe to call from many threads. A call that fails changes nothing, but a
@@ -102,6 +138,9 @@ class Store {
                               const Threads& threads) = 0;
   virtual absl::Status Counts(Keys keys, absl::Span<int64_t> counts,
                               const Threads& threads) = 0;
+  // A key without a row has what a new row would, and padding has zeros.
+  virtual absl::Status Slots(Keys keys, absl::Span<float> slots,
+                             const Threads& threads) = 0;
   // Calls allocate(rows) once, for room for the values, and then fills it.
   virtual absl::Status Export(
       absl::FunctionRef<absl::StatusOr<float*>(int64_t rows)> allocate,
@@ -111,9 +150,9 @@ class Store {
   virtual absl::Status Assign(Keys keys, absl::Span<const float> values,
                               const Threads& threads) = 0;
   virtual absl::Status Remove(Keys keys, const Threads& threads) = 0;
-  // One optimizer step on the sum of measured, finite gradients.
-  virtual absl::Status Apply(absl::Span<const Gradient> step,
-                             const Threads& threads) = 0;
+  // One optimizer step on the sum of the gradients.
+  virtual absl::Status Apply(const Step& step, const Threads& threads) = 0;
+  virtual absl::Status SetLearningRate(float rate, const Threads& threads) = 0;
   // Completes the steps that Apply got no answer to.
   virtual absl::Status Settle(const Threads&) { return absl::OkStatus(); }
 
@@ -133,7 +172,8 @@ class Store {
 
   // Writes the state between two steps. Writers wait for it, and readers do
   // not.
-  virtual absl::Status Save(ByteSink sink, const Threads& threads) = 0;
+  virtual absl::Status Save(const ClientState& client, ByteSink sink,
+                            const Threads& threads) = 0;
   // Replaces the rows, the seed and the draws. The slots, step and learning
   // rate are the saved ones with `optimizer_state`, else a new table's.
   virtual absl::Status Restore(const ByteSource& source, bool optimizer_state,

@@ -7,36 +7,19 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "kernels/table/file_header.h"
 #include "kernels/table/options.h"
 #include "kernels/table/records.h"
 #include "kernels/table/rows.h"
+#include "kernels/table/sketch.h"
 #include "kernels/table/update.h"
 
 namespace carls {
 
-inline constexpr uint32_t kFormatVersion = 1;
-
-// What changes in a table beside its rows.
-struct Progress {
-  uint64_t seed;
-  uint64_t training_draws;
-  uint64_t inference_draws;
-  int64_t step;
-  float learning_rate;
-};
-
-struct FileHeader {
-  int64_t rows;
-  int64_t dim;
-  KeyType key_type;
-  Optimizer::Rule rule;
-  Progress progress;
-  std::string name;
-  std::string config;
-};
-
+// `sketch` may be null.
 absl::Status WriteTable(const TableOptions& options, const Progress& progress,
-                        const Rows& rows, ByteSink sink,
+                        const ClientState& client, const Rows& rows,
+                        const Sketch* sketch, ByteSink sink,
                         const Threads& threads);
 
 // These fail with DataLoss if the bytes are damaged, and with Unimplemented if
@@ -49,6 +32,7 @@ absl::StatusOr<FileHeader> InspectTable(const ByteSource& source, bool verify,
 struct LoadedTable {
   Progress progress;
   std::unique_ptr<Rows> rows;
+  std::unique_ptr<Sketch> sketch;  // Null unless the options have a min_count.
   Magnitudes magnitudes;
 };
 

@@ -75,11 +75,33 @@ Buffer<Entry> SortByBucket(absl::Span<const PlacedTerms> terms, size_t dim,
   return entries;
 }
 
+// No value exceeds these after a step whose gradient is at most `gradient`.
+Magnitudes BoundAfter(const simd::Descent& descent, Magnitudes before,
+                      double gradient, size_t dim) {
+  const Optimizer& optimizer = descent.optimizer;
+  const double slots = before.slots + gradient + gradient * gradient * dim;
+  double direction = gradient;
+  if (optimizer.rule == Optimizer::Rule::kAdam) {
+    direction = slots / optimizer.epsilon;
+  } else if (optimizer.rule != Optimizer::Rule::kSgd) {
+    // Adagrad's is at most √dim, unless the squares are too small for float32.
+    constexpr double kUnsquarable = 1e-16;
+    direction = 2 * std::sqrt(dim) +
+                (optimizer.epsilon > 0 ? kUnsquarable / optimizer.epsilon : 0);
+  }
+  const double kept =
+      std::max(1.0, optimizer.learning_rate * optimizer.weight_decay - 1.0);
+  // The direction is a float too, before the rate multiplies it.
+  return {before.values * kept +
+              std::max(optimizer.RateAt(descent.step), 1.0f) * direction,
+          slots};
+}
+
 }  // namespace
 
-Update::Update(Rows& rows, const Optimizer& optimizer,
-               absl::Span<const PlacedTerms> terms, const Threads& threads)
-    : optimizer_(optimizer), threads_(threads), dim_(rows.dim()) {
+Update::Update(Rows* rows, size_t dim, absl::Span<const PlacedTerms> terms,
+               const Threads& threads)
+    : threads_(threads), dim_(dim) {
   size_t total = 0;
   for (const PlacedTerms& part : terms) total += part.terms.size();
   const size_t bucket_count =
@@ -104,8 +126,9 @@ Update::Update(Rows& rows, const Optimizer& optimizer,
       for (Entry& entry : bucket) {
         const size_t number = numbers.Number(entry.row);
         if (number == updates.size()) {
-          updates.push_back({rows.values(entry.row), rows.slots(entry.row),
-                             nullptr, nullptr, 0});
+          updates.push_back({rows ? rows->values(entry.row) : nullptr,
+                             rows ? rows->slots(entry.row) : nullptr, nullptr,
+                             nullptr, 0});
         }
         ++updates[number].term_count;
         entry.row = number;
@@ -127,34 +150,50 @@ Update::Update(Rows& rows, const Optimizer& optimizer,
   });
 }
 
-std::optional<Magnitudes> Update::Forecast(Magnitudes before,
+double Update::Norm(double gradient_bound) const {
+  // A power of two that keeps the squares within float32.
+  const float scale =
+      std::ldexp(1.0f, -std::clamp(std::ilogb(gradient_bound), -120, 120));
+  std::vector<double> sums(buckets_.size());
+  threads_.For(buckets_.size(), 1, [&](size_t b, size_t) {
+    sums[b] = simd::SumSquaredGradients(buckets_[b].data(), buckets_[b].size(),
+                                        dim_, scale);
+  });
+  return std::sqrt(std::accumulate(sums.begin(), sums.end(), 0.0)) / scale;
+}
+
+std::optional<Magnitudes> Update::Forecast(const simd::Descent& descent,
+                                           Magnitudes before,
                                            double gradient_bound) const {
   constexpr double kSafe = 1e37;
-  // Adagrad moves a value by about the learning rate at most.
-  const Magnitudes bound = {
-      before.values + optimizer_.learning_rate * std::max(gradient_bound, 4.0),
-      before.slots + gradient_bound * gradient_bound};
-  if (bound.values < kSafe && bound.slots < kSafe) return bound;
-  const Magnitudes found = Rehearse();
+  const Magnitudes bound = BoundAfter(
+      descent, before, gradient_bound * std::abs(descent.scale), dim_);
+  if (gradient_bound < kSafe && bound.values < kSafe && bound.slots < kSafe)
+    return bound;
+  const Magnitudes found = Rehearse(descent);
   if (!std::isfinite(found.values + found.slots)) return std::nullopt;
   return Magnitudes{std::max(before.values, found.values),
                     std::max(before.slots, found.slots)};
 }
 
-// Updates copies of the rows. Sums stand in for maxima, as they keep a NaN.
-Magnitudes Update::Rehearse() const {
-  const size_t slot_floats = optimizer_.SlotFloats(dim_);
+void Update::Rehearse(const simd::Descent& descent, simd::RowUpdate update,
+                      float* values, absl::Span<float> slots) const {
+  std::copy_n(update.values, dim_, values);
+  std::copy_n(update.slots, slots.size(), slots.begin());
+  update.values = values;
+  update.slots = slots.data();
+  simd::UpdateRows(descent, &update, 1, dim_);
+}
+
+// Sums stand in for maxima, as they keep a NaN.
+Magnitudes Update::Rehearse(const simd::Descent& descent) const {
   std::vector<Magnitudes> sums(buckets_.size());
   threads_.For(buckets_.size(), 1, [&](size_t bucket, size_t) {
-    const Buffer<float> values(dim_), slots(slot_floats);
-    for (simd::RowUpdate update : buckets_[bucket]) {
-      std::copy_n(update.values, dim_, values.data());
-      std::copy_n(update.slots, slot_floats, slots.data());
-      update.values = values.data();
-      update.slots = slots.data();
-      simd::UpdateRows(optimizer_, &update, 1, dim_);
+    const Buffer<float> values(dim_), slots(descent.optimizer.SlotFloats(dim_));
+    for (const simd::RowUpdate& update : buckets_[bucket]) {
+      Rehearse(descent, update, values.data(), slots.span());
       sums[bucket].values += simd::MaxAbs(values.data(), dim_);
-      sums[bucket].slots += simd::MaxAbs(slots.data(), slot_floats);
+      sums[bucket].slots += simd::MaxAbs(slots.data(), slots.size());
     }
   });
   return std::accumulate(
@@ -163,11 +202,31 @@ Magnitudes Update::Rehearse() const {
       });
 }
 
-void Update::Apply() const {
+void Update::Apply(const simd::Descent& descent) const {
   threads_.For(buckets_.size(), 1, [&](size_t bucket, size_t) {
-    simd::UpdateRows(optimizer_, buckets_[bucket].data(),
-                     buckets_[bucket].size(), dim_);
+    simd::UpdateRows(descent, buckets_[bucket].data(), buckets_[bucket].size(),
+                     dim_);
   });
+}
+
+void Update::Report(const simd::Descent& descent, StepReport& report) const {
+  std::vector<const simd::RowUpdate*> all;
+  for (const auto& bucket : buckets_) {
+    for (const simd::RowUpdate& update : bucket) all.push_back(&update);
+  }
+  const size_t count = StepReport::RowsOf(all.size(), dim_);
+  report.gradients = Buffer<float>(count * dim_);
+  report.updates = Buffer<float>(count * dim_);
+  const Buffer<float> slots(descent.optimizer.SlotFloats(dim_));
+  for (size_t i = 0; i < count; ++i) {
+    const simd::RowUpdate& update = *all[i * all.size() / count];
+    float* gradient = &report.gradients[i * dim_];
+    simd::WeightedSum(update.vectors, update.coefficients, update.term_count,
+                      dim_, gradient);
+    simd::Scale(gradient, descent.scale, dim_, gradient);
+    Rehearse(descent, update, &report.updates[i * dim_], slots.span());
+    simd::AddScaled(update.values, -1, dim_, &report.updates[i * dim_]);
+  }
 }
 
 }  // namespace carls

@@ -10,6 +10,7 @@
 #include "kernels/table/gradient.h"
 #include "kernels/table/options.h"
 #include "kernels/table/rows.h"
+#include "kernels/table/store.h"
 
 namespace carls {
 
@@ -31,23 +32,34 @@ struct PlacedTerms {
   Buffer<RowId> rows;
 };
 
+// The terms of a step, grouped by row.
 class Update {
  public:
-  // Changes nothing yet. A row's terms are summed in the order given.
-  Update(Rows& rows, const Optimizer& optimizer,
-         absl::Span<const PlacedTerms> terms, const Threads& threads);
+  // Changes nothing yet. A row's terms are summed in the order given. Without
+  // `rows`, the terms' rows may be any numbers, and only Norm may be called.
+  Update(Rows* rows, size_t dim, absl::Span<const PlacedTerms> terms,
+         const Threads& threads);
+
+  // Of the whole gradient. `gradient_bound` is the sum of the gradients'
+  // bounds.
+  double Norm(double gradient_bound) const;
 
   // The magnitudes after the update, or nothing if a value would not be finite.
-  // `gradient_bound` is the sum of the gradients' bounds.
-  std::optional<Magnitudes> Forecast(Magnitudes before,
+  std::optional<Magnitudes> Forecast(const simd::Descent& descent,
+                                     Magnitudes before,
                                      double gradient_bound) const;
 
-  void Apply() const;
+  void Apply(const simd::Descent& descent) const;
+
+  // Fills in the gradients and updates of a selection of rows. Changes no row.
+  void Report(const simd::Descent& descent, StepReport& report) const;
 
  private:
-  Magnitudes Rehearse() const;
+  // Updates a copy of the row, in `values` and `slots`.
+  void Rehearse(const simd::Descent& descent, simd::RowUpdate update,
+                float* values, absl::Span<float> slots) const;
+  Magnitudes Rehearse(const simd::Descent& descent) const;
 
-  const Optimizer& optimizer_;
   const Threads& threads_;
   const size_t dim_;
   // The terms, sorted so that each row's lie together.

@@ -1,0 +1,117 @@
+"""A table's identity and resource, which all its methods share."""
+
+import itertools
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from carls_ops import _arguments, _checks, _config, _stock
+from carls_ops._eager import outside_traces
+from carls_ops._native import ops
+from carls_ops._remote import Credentials, Place
+from carls_ops._resource import Handle, LocalResource, RemoteResource
+from carls_ops.dynamic_embedding_config_pb2 import (
+    DynamicEmbeddingConfig,
+)
+
+_unnamed = itertools.count(1)
+
+
+class Base(tf.Module):
+    def _create(
+        self, config: DynamicEmbeddingConfig, name: str | None, place: Place, auto_apply: bool
+    ) -> None:
+        super().__init__(name="table")
+        if place.address and name is None:
+            raise ValueError(f"name is None, but a table on the server {place.address} needs one.")
+        name = f"table_{next(_unnamed)}" if name is None else _checks.table_name("name", name)
+        self._auto_apply = _checks.flag("auto_apply", auto_apply)
+        self._trainable = True
+        self._config = _config.with_defaults(config)
+        self._sampler = _config.default_sampler(self._config)
+        self._args = _arguments.Arguments(
+            name,
+            self._config.embedding_dimension,
+            _config.key_dtype(self._config),
+            _config.padding_key(self._config),
+        )
+        outside_traces(lambda: self._create_state(config, place))
+
+    def _create_state(self, given: DynamicEmbeddingConfig, place: Place) -> None:
+        if place.address:
+            self._resource = RemoteResource(
+                Handle(self._config, self.name, place, self._auto_apply)
+            )
+            self._open(given, place)
+        else:
+            self._resource = LocalResource(self._config, self.name, place, self._auto_apply)
+        # A tape records only what depends on a variable. This one stays zero.
+        self._anchor = keras.Variable(0.0, dtype="float32", autocast=False, name="anchor")
+        # tf.Module looks for TensorFlow's variables, not Keras's.
+        self._anchor_value = self._anchor.value
+
+    def _open(self, given: DynamicEmbeddingConfig, place: Place) -> None:
+        if not tf.executing_eagerly():
+            raise RuntimeError(
+                f'Table "{self.name}" is remote, so it cannot be made in a tf.Graph.'
+            )
+        credentials = place.credentials or Credentials()
+        found = ops.carls_open(
+            self._resource.resource_handle, credentials._token, credentials._root_certificates
+        )
+        existing = _config.with_defaults(DynamicEmbeddingConfig.FromString(found.config.numpy()))
+        _config.check_same(
+            given, existing, int(found.seed), f'Table "{self.name}" at {place.address}'
+        )
+        self._config.seed = existing.seed
+
+    @property
+    def name(self) -> str:
+        return self._args.table_name
+
+    @property
+    def dim(self) -> int:
+        return self._args.dim
+
+    @property
+    def key_dtype(self) -> str:
+        """`"string"` or `"int64"`."""
+        return self._args.key_dtype.name
+
+    @property
+    def padding_key(self) -> bytes | int:
+        return self._args.padding_key
+
+    @property
+    def config(self) -> DynamicEmbeddingConfig:
+        """A copy of the config, with every default filled in, the seed too."""
+        config = DynamicEmbeddingConfig()
+        config.CopyFrom(self._config)
+        with tf.init_scope():
+            if tf.executing_eagerly():  # A restore brings its own seed.
+                config.seed = int(ops.carls_stats(self._resource.resource_handle).seed)
+        return config
+
+    @property
+    def trainable(self) -> bool:
+        """`False` freezes the rows; gradients still reach the inputs. It is read at tracing."""
+        return self._trainable
+
+    @trainable.setter
+    def trainable(self, value: bool) -> None:
+        self._trainable = _checks.flag("trainable", value)
+
+    @property
+    def _handle(self) -> tf.Tensor:
+        _stock.refuse_while_exporting(self.name)
+        return self._resource.resource_handle
+
+    def __repr__(self) -> str:
+        return f"<carls_ops.Table {self.name!r}, dim={self.dim}, key_dtype={self.key_dtype!r}>"
+
+    def _trackable_children(self, save_type: Any = "checkpoint", **kwargs: Any) -> dict[str, Any]:
+        children = super()._trackable_children(save_type, **kwargs)
+        if save_type == "savedmodel" and isinstance(self._resource, RemoteResource):
+            children["_resource"] = self._resource.handle
+        return children

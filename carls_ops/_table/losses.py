@@ -1,0 +1,163 @@
+"""A table's losses."""
+
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from carls_ops import _arguments, _checks, _config
+from carls_ops._native import ops
+from carls_ops._table.base import Base
+from carls_ops.candidate_sampling.candidate_sampler_config_pb2 import CandidateSamplerConfig
+
+_REDUCTIONS = ("mean", "sum", "none")
+
+
+class SampledLogits(NamedTuple):
+    """The slots of a draw. `mask` has an entry for each example, the others one for each slot."""
+
+    logits: tf.Tensor
+    labels: tf.Tensor
+    keys: tf.Tensor
+    mask: tf.Tensor
+    log_expected_counts: tf.Tensor
+
+
+class Losses(Base):
+    def sampled_softmax_loss(
+        self,
+        positive_keys: Any,
+        inputs: Any,
+        num_samples: int,
+        *,
+        sampler: CandidateSamplerConfig | None = None,
+        reduction: str = "mean",
+    ) -> tf.Tensor:
+        """Returns the cross entropy of the positives against negatives drawn from the rows.
+
+        Args:
+            positive_keys: `[..., P]`, padded or ragged, or `[...]` for one positive each. An
+                example without positives adds nothing.
+            inputs: `[..., dim]`. A key's score is the dot product of this and its row.
+            num_samples: Positives and negatives together, at most 2**20.
+            sampler: From `carls.samplers`. By default the config's, else `frequency()`.
+            reduction: `"mean"` over the examples with positives, `"sum"`, or `"none"`.
+        """
+        return self._sampled_loss(
+            "softmax", positive_keys, inputs, num_samples, self._sampler_of(sampler), reduction
+        ).loss
+
+    def sampled_sigmoid_loss(
+        self,
+        positive_keys: Any,
+        inputs: Any,
+        num_samples: int,
+        *,
+        sampler: CandidateSamplerConfig | None = None,
+        reduction: str = "mean",
+        offset: float | tf.Tensor | None = None,
+        correct: bool = True,
+    ) -> tf.Tensor:
+        """Returns the mean sigmoid cross entropy over an example's slots.
+
+        `sigmoid(inputs · row + offset)` then estimates the probability of each label on its own.
+        The first five arguments are those of `sampled_softmax_loss`.
+
+        Args:
+            offset: A scalar added to every logit. By default `-log(max(len(table), 1))`.
+            correct: `False` leaves out the correction for sampling and the default offset, which
+                is word2vec's objective.
+        """
+        return self._sampled_loss(
+            *("sigmoid", positive_keys, inputs, num_samples, self._sampler_of(sampler), reduction),
+            offset=offset,
+            correct=_checks.flag("correct", correct),
+        ).loss
+
+    def sampled_logits(
+        self,
+        positive_keys: Any,
+        inputs: Any,
+        num_samples: int,
+        *,
+        sampler: CandidateSamplerConfig | None = None,
+    ) -> SampledLogits:
+        """Returns the slots of a draw, for a loss of your own. Gradients flow through `logits`.
+
+        An example's positives come first. A logit is `inputs · row - log_expected_count`. A void
+        slot has the padding key and the logit -1e30. The arguments are `sampled_softmax_loss`'s.
+        """
+        return self._sampled_logits(positive_keys, inputs, num_samples, self._sampler_of(sampler))[
+            0
+        ]
+
+    def softmax_loss(
+        self, positive_keys: Any, inputs: Any, *, reduction: str = "mean"
+    ) -> tf.Tensor:
+        """Returns the exact softmax loss over all rows, for evaluation. It has no gradient."""
+        return self._softmax_loss(positive_keys, inputs, reduction).loss
+
+    def _examples(self, positive_keys: Any, inputs: Any) -> tuple[tf.Tensor, ...]:
+        inputs = self._args.rows("inputs", inputs)
+        return *self._args.key_lists("positive_keys", positive_keys, inputs), inputs
+
+    def _sampler_of(self, sampler: CandidateSamplerConfig | None) -> bytes:
+        return self._sampler if sampler is None else _config.serialize_sampler(sampler)
+
+    def _softmax_loss(self, positive_keys: Any, inputs: Any, reduction: str) -> Any:
+        """Returns the op's outputs, `loss` and `positive_counts`."""
+        reduction = _checks.choice("reduction", reduction, _REDUCTIONS)
+        examples = self._examples(positive_keys, inputs)
+        return ops.carls_softmax_loss(self._handle, *examples, reduction=reduction)
+
+    def _sampled_loss(
+        self,
+        objective: str,
+        positive_keys: Any,
+        inputs: Any,
+        num_samples: int,
+        sampler: bytes,
+        reduction: str,
+        offset: Any = None,
+        anchor: tf.Tensor | None = None,
+        train: bool = True,
+        **attributes: bool,
+    ) -> Any:
+        """Returns the op's outputs, among them `loss`, `positive_counts` and `probe`."""
+        return ops.carls_sampled_loss(
+            self._handle,
+            self._anchor_value if anchor is None else anchor,
+            *self._examples(positive_keys, inputs),
+            _arguments.count("num_samples", num_samples),
+            0.0
+            if offset is None
+            else _arguments.scalar("offset", _arguments.floats("offset", offset)),
+            sampler=sampler,
+            objective=objective,
+            reduction=_checks.choice("reduction", reduction, _REDUCTIONS),
+            train=train and self._trainable,
+            table_id=self._resource.id,
+            has_offset=offset is not None,
+            **attributes,
+        )
+
+    def _sampled_logits(
+        self,
+        positive_keys: Any,
+        inputs: Any,
+        num_samples: int,
+        sampler: bytes,
+        with_weights: bool = False,
+    ) -> tuple[SampledLogits, tf.Tensor]:
+        """Also returns each slot's row, `with_weights`."""
+        logits, *constants, weights, _ = ops.carls_sampled_logits(
+            self._handle,
+            self._anchor_value,
+            *self._examples(positive_keys, inputs),
+            _arguments.count("num_samples", num_samples),
+            dim=self.dim,
+            sampler=sampler,
+            with_weights=with_weights,
+            train=self._trainable,
+            table_id=self._resource.id,
+        )
+        return SampledLogits(logits, *map(tf.stop_gradient, constants)), weights

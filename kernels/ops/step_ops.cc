@@ -1,0 +1,120 @@
+// Ops that apply and watch the waiting step.
+
+#include <algorithm>
+
+#include "kernels/ops/table_op.h"
+#include "tensorflow/core/framework/common_shape_fns.h"
+
+namespace carls {
+namespace {
+
+REGISTER_OP("CarlsFlush")
+    .Input("table: resource")
+    .SetShapeFn(tf::shape_inference::NoOutputs);
+
+class FlushOp : public TableOp {
+  using TableOp::TableOp;
+
+  absl::Status Run(const Call& call) const override {
+    return call.store().status();
+  }
+};
+CARLS_REGISTER_KERNEL("CarlsFlush", FlushOp);
+
+// See WaitingStep::Confirm. Unlike the other ops, it applies no step.
+REGISTER_OP("CarlsConfirm")
+    .Input("table: resource")
+    .SetShapeFn(tf::shape_inference::NoOutputs);
+
+class ConfirmOp : public TableOp {
+  using TableOp::TableOp;
+
+  absl::Status Run(const Call& call) const override {
+    call.table().waiting().Confirm();
+    return absl::OkStatus();
+  }
+};
+CARLS_REGISTER_KERNEL("CarlsConfirm", ConfirmOp);
+
+REGISTER_OP("CarlsApplyGradients")
+    .Input("table: resource")
+    .Input("scale: float")
+    .SetShapeFn(tf::shape_inference::NoOutputs);
+
+class ApplyGradientsOp : public TableOp {
+  using TableOp::TableOp;
+
+  absl::Status Run(const Call& call) const override {
+    CARLS_ASSIGN_OR_RETURN(const float scale,
+                           call.ReadScalar<float>(1, "scale"));
+    return call.table().ApplyWaiting(scale, call.threads());
+  }
+};
+CARLS_REGISTER_KERNEL("CarlsApplyGradients", ApplyGradientsOp);
+
+REGISTER_OP("CarlsGradientNorm")
+    .Input("table: resource")
+    .Output("norm: float")
+    .SetShapeFn(ScalarOutputs);
+
+class GradientNormOp : public TableOp {
+  using TableOp::TableOp;
+
+  absl::Status Run(const Call& call) const override {
+    return call.OutputScalar<float>(0,
+                                    call.table().WaitingNorm(call.threads()));
+  }
+};
+CARLS_REGISTER_KERNEL("CarlsGradientNorm", GradientNormOp);
+
+REGISTER_OP("CarlsSetLearningRate")
+    .Input("table: resource")
+    .Input("learning_rate: float")
+    .SetShapeFn(tf::shape_inference::NoOutputs);
+
+class SetLearningRateOp : public TableOp {
+  using TableOp::TableOp;
+
+  absl::Status Run(const Call& call) const override {
+    CARLS_ASSIGN_OR_RETURN(const float rate,
+                           call.ReadScalar<float>(1, "learning_rate"));
+    CARLS_ASSIGN_OR_RETURN(Store * store, call.store());
+    return store->SetLearningRate(rate, call.threads());
+  }
+};
+CARLS_REGISTER_KERNEL("CarlsSetLearningRate", SetLearningRateOp);
+
+// See Table::ExchangeReport.
+REGISTER_OP("CarlsExchangeReport")
+    .Input("table: resource")
+    .Input("want_next: bool")
+    .Output("values: float")
+    .Output("gradients: float")
+    .Output("updates: float")
+    .SetShapeFn(tf::shape_inference::UnknownShape);
+
+class ExchangeReportOp : public TableOp {
+  using TableOp::TableOp;
+
+  absl::Status Run(const Call& call) const override {
+    CARLS_ASSIGN_OR_RETURN(const bool want_next,
+                           call.ReadScalar<bool>(1, "want_next"));
+    CARLS_ASSIGN_OR_RETURN(
+        const StepReport report,
+        call.table().ExchangeReport(want_next, call.threads()));
+    int index = 0;
+    for (const Buffer<float>* part :
+         {&report.values, &report.gradients, &report.updates}) {
+      CARLS_ASSIGN_OR_RETURN(
+          const auto output,
+          call.Output<float>(index++, {},
+                             {static_cast<int64_t>(part->size())}));
+      std::copy(part->begin(), part->end(), output.begin());
+    }
+    return absl::OkStatus();
+  }
+};
+CARLS_REGISTER_KERNEL("CarlsExchangeReport", ExchangeReportOp);
+
+}  // namespace
+}  // namespace carls

@@ -1,0 +1,69 @@
+#ifndef CARLS_KERNELS_TABLE_WAITING_STEP_H_
+#define CARLS_KERNELS_TABLE_WAITING_STEP_H_
+
+#include <atomic>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "absl/base/thread_annotations.h"
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "kernels/table/gradient.h"
+
+namespace carls {
+
+// The gradients that one user of a table has yet to apply. Safe to call from
+// many threads.
+class WaitingStep {
+ public:
+  explicit WaitingStep(std::string table_name)
+      : table_name_(std::move(table_name)) {}
+
+  // For a forward pass to pass on to its Gradient.
+  int64_t NextTicket() { return tickets_++; }
+
+  // A gradient that is not finite discards the waiting step, and what is still
+  // to come from the same backward pass. That is an error, unless the loss was
+  // scaled up: then overflow is routine, and the result is false. `run` tells
+  // the executions of graphs apart, and is 0 outside one.
+  absl::StatusOr<bool> Queue(Gradient gradient, float loss_scale, int64_t run,
+                             const Threads& threads);
+
+  // Says that the model's optimizer took its step. Keras skips that step if any
+  // scaled gradient overflows, the table's or not. So from the first such call
+  // on, scaled gradients join the waiting step only at the next one.
+  void Confirm();
+
+  // These two give the gradients in the order of their tickets.
+  std::vector<Gradient> Exchange(std::vector<Gradient> others = {});
+  void Read(absl::FunctionRef<void(absl::Span<const Gradient>)> read);
+
+ private:
+  // Gradients that await Confirm.
+  struct Held {
+    std::vector<Gradient> gradients;
+    float loss_scale = 1;
+    // Tickets from this one on belong to a later backward pass.
+    int64_t tickets = 0;
+  };
+
+  void ReleaseHeld() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Sort() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  const std::string table_name_;
+  std::atomic<int64_t> tickets_ = 0;
+
+  absl::Mutex mutex_;
+  std::vector<Gradient> waiting_ ABSL_GUARDED_BY(mutex_);
+  int64_t failed_run_ ABSL_GUARDED_BY(mutex_) = 0;
+  // Scaled gradients with a lower ticket belong to a step that overflowed.
+  int64_t skipped_tickets_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool confirming_ ABSL_GUARDED_BY(mutex_) = false;
+  Held held_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_TABLE_WAITING_STEP_H_
