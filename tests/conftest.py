@@ -1,11 +1,10 @@
 import itertools
 
 import pytest
-from servers import serve  # noqa: F401 - a fixture.
+from servers import serve, tables_on  # noqa: F401 - serve is a fixture.
 
 import carls_ops as carls
 from carls_ops._native import kernels
-from carls_ops._remote import Place
 
 INSTRUCTION_SETS = kernels.supported_instruction_sets()
 
@@ -30,29 +29,11 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(autouse=True)
-def store(request, monkeypatch):
-    """With "remote", each table that would be in this process is on a server, over gRPC."""
+def store(request):
     kind = getattr(request, "param", "local")
-    servers = []
-    create = carls.Table._create
-
-    def create_remotely(table, config, name, place, auto_apply):
-        if not place.address:
-            name = f"table_{next(carls._table.base._unnamed)}" if name is None else name
-            # Local tables of one name are separate, so these go to separate servers.
-            free = next((entry for entry in servers if name not in entry[1]), None)
-            if free is None:
-                servers.append(free := (carls.Server(), []))
-            free[1].append(name)
-            place = Place(free[0].address)
-        create(table, config, name, place, auto_apply)
-
-    if kind == "remote":
-        monkeypatch.setattr(carls.Table, "_create", create_remotely)
-    yield kind
-    carls.context.clear_all_collection()
-    for server, _ in servers:
-        server.stop()
+    with tables_on(kind):
+        yield kind
+        carls.context.clear_all_collection()
 
 
 @pytest.fixture(params=INSTRUCTION_SETS)

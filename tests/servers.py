@@ -12,9 +12,12 @@ import time
 import grpc
 import numpy as np
 import pytest
+import tensorflow as tf
 from support import plain_table, train
 
+import carls_ops as carls
 from carls_ops import service_pb2
+from carls_ops._remote import Place
 
 
 class ServerProcess:
@@ -75,6 +78,32 @@ def serve():
     yield start
     for server in started:
         server.end()
+
+
+@contextlib.contextmanager
+def tables_on(store):
+    """With "remote", each table that would be in this process is on a server, over gRPC."""
+    servers = []
+    create = carls.Table._create
+
+    @tf.autograph.experimental.do_not_convert
+    def create_remotely(table, config, name, place, auto_apply):
+        if not place.address:
+            name = f"table_{next(carls._table.base._unnamed)}" if name is None else name
+            # Local tables of one name are separate, so these go to separate servers.
+            free = next((entry for entry in servers if name not in entry[1]), None)
+            if free is None:
+                servers.append(free := (carls.Server(), []))
+            free[1].append(name)
+            place = Place(free[0].address)
+        create(table, config, name, place, auto_apply)
+
+    with pytest.MonkeyPatch.context() as patch:
+        if store == "remote":
+            patch.setattr(carls.Table, "_create", create_remotely)
+        yield
+    for server, _ in servers:
+        server.stop()
 
 
 def wait_until(condition, seconds=60):

@@ -11,6 +11,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from servers import tables_on
 from support import (
     ROOT,
     eager_and_traced,
@@ -26,25 +27,27 @@ from support import (
 import carls_ops as carls
 
 
-@pytest.fixture(scope="module")
-def resumed(tmp_path_factory):
+@pytest.fixture(scope="module", params=["local", "remote"])
+def resumed(request, tmp_path_factory):
     """The state after ten unbroken steps, and after five, a door, a new process and five more."""
     root = tmp_path_factory.mktemp("doors")
-    model = doors.fit(doors.make_model(0), range(5))
-    for name, (save, _) in doors.DOORS.items():
-        save(model, root / name)
+    with tables_on(request.param):
+        model = doors.fit(doors.make_model(0), range(5))
+        for name, (save, _) in doors.DOORS.items():
+            save(model, root / name)
+        unbroken = doors.state(doors.fit(model, range(5, 10)))
     run_python(doors.__file__, root)
-    return doors.state(doors.fit(model, range(5, 10))), json.loads(
-        (root / "states.json").read_text()
-    )
+    return unbroken, json.loads((root / "states.json").read_text())
 
 
 @pytest.mark.parametrize("door", doors.DOORS)
+@pytest.mark.one_store
 def test_a_resumed_run_equals_an_unbroken_one(resumed, door):
     unbroken, states = resumed
     assert states[door] == unbroken
 
 
+@pytest.mark.one_store
 def test_backup_and_restore_resumes_a_killed_fit(tmp_path):
     code = """
         import os, sys
@@ -80,6 +83,7 @@ class Trainer(tf.Module):
         return self.table.lookup(keys, training=False)
 
 
+@pytest.mark.one_store
 def test_saved_models_serve_and_train_in_a_new_process(tmp_path):
     trainer = Trainer()
     trainer.step(["k1", "new"])
@@ -111,6 +115,7 @@ def test_saved_models_serve_and_train_in_a_new_process(tmp_path):
 
 
 @eager_and_traced
+@pytest.mark.one_store
 def test_a_loaded_saved_model_has_rows_of_its_own(tmp_path, wrap):
     trainer = Trainer()
     tf.saved_model.save(trainer, tmp_path)

@@ -207,6 +207,7 @@ def test_rows_too_big_for_memory_are_refused_whole():
     assert len(table) == 0
 
 
+@pytest.mark.one_store
 def test_a_failed_allocation_is_an_error_and_loses_nothing():
     code = """
         import resource

@@ -163,6 +163,7 @@ def test_ragged_inputs_and_named_tables(tmp_path):
     assert_same([results[0].values, results[1]], [expected[0].values, expected[1]])
 
 
+@pytest.mark.one_store
 def test_a_table_above_two_gigabytes(tmp_path):
     table = carls.Table(1024, key_dtype="int64", optimizer=carls.optimizers.sgd())
     table.add(np.arange(540_000))

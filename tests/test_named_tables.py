@@ -224,7 +224,11 @@ def foreign_bank():
     [
         (lambda c: de_ops.dynamic_embedding_lookup(["a"], c, ""), ValueError, "var_name is ''"),
         (lambda c: de_ops.dynamic_embedding_lookup(["a"], "config", "t"), TypeError, "'config'"),
-        (lambda c: de_ops.dynamic_embedding_lookup(["a"], c, "t", "host:1"), ValueError, "host:1"),
+        (
+            lambda c: de_ops.dynamic_embedding_lookup(["a"], c, "t", "no port"),
+            ValueError,
+            "no port",
+        ),
         (
             lambda c: de_ops.dynamic_embedding_update([["a", "b"]], [[1, 2]], c, "t"),
             ValueError,

@@ -187,6 +187,7 @@ def fit_biases(labels, loss_name, slots, sampler):
 
 @every_sampler
 @pytest.mark.parametrize("positives", [1, 4])
+@pytest.mark.one_store
 def test_training_converges_to_the_true_distribution(sampler, positives):
     random = np.random.default_rng(0)
     zipf = 1 / np.arange(1, 201)
@@ -199,6 +200,7 @@ def test_training_converges_to_the_true_distribution(sampler, positives):
 
 
 @every_sampler
+@pytest.mark.one_store
 def test_sigmoid_scores_are_probabilities_with_thirteen_positives(sampler):
     random = np.random.default_rng(0)
     others = np.argsort(random.random((400, 64, 199)))[..., :13]

@@ -246,6 +246,7 @@ def test_a_private_file_stays_private(saved):
     assert saved.stat().st_mode & 0o777 == 0o600
 
 
+@pytest.mark.one_store
 def test_a_failed_write_leaves_the_previous_save(saved):
     before = saved.read_bytes()
     code = """
@@ -264,6 +265,7 @@ def test_a_failed_write_leaves_the_previous_save(saved):
 
 
 @pytest.mark.parametrize("written", [1, 30_000_000])
+@pytest.mark.one_store
 def test_a_kill_during_a_save_leaves_the_previous_one(tmp_path, written):
     code = """if True:
         import sys, numpy as np, carls_ops as carls
@@ -345,6 +347,7 @@ def test_the_table_fixture_of_format_1_opens_and_trains_on():
     ]
 
 
+@pytest.mark.one_store
 def test_inspect_describes_a_file_and_reports_damage(tmp_path, saved):
     (tmp_path / "bad.carls").write_bytes(saved.read_bytes()[:-1] + b"?")
     result = run_python("-m", "carls_ops", "inspect", tmp_path, check=False)

@@ -3,7 +3,7 @@
 import numpy as np
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
+from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 from support import plain_table, rows_of, train
 
 import carls_ops as carls
@@ -85,7 +85,8 @@ class TableAgainstDictionary(RuleBasedStateMachine):
         assert (len(self.table), self.table.step) == (len(self.rows), self.steps)
 
 
-TestTableAgainstDictionary = TableAgainstDictionary.TestCase
-TestTableAgainstDictionary.settings = settings(
-    max_examples=80, stateful_step_count=40, deadline=None, derandomize=True, database=None
-)
+def test_a_table_behaves_as_a_dictionary():
+    options = settings(
+        max_examples=80, stateful_step_count=40, deadline=None, derandomize=True, database=None
+    )
+    run_state_machine_as_test(TableAgainstDictionary, settings=options)

@@ -167,6 +167,7 @@ def test_config_has_every_default_and_makes_an_equal_table():
     assert table.config.embedding_dimension == 3
 
 
+@pytest.mark.one_store
 def test_a_dropped_table_frees_its_memory():
     def resident():
         return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")

@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pytest
 import tensorflow as tf
 from support import SAMPLERS, gaussian, plain_table, run_python, train
 
@@ -71,6 +72,7 @@ def test_threads_train_search_and_remove_at_once():
     )
 
 
+@pytest.mark.one_store
 def test_results_are_the_same_bits_at_any_thread_count_whatever_is_read_between():
     code = """
         import hashlib, sys
