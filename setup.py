@@ -62,12 +62,6 @@ def tensorflow_flags() -> tuple[list[str], list[str]]:
     return flags + [f"-isystem{path}" for path in headers], tf.sysconfig.get_link_flags()
 
 
-def has_grpc() -> bool:
-    import tensorflow as tf
-
-    return Path(tf.sysconfig.get_include(), "external/grpc/include/grpcpp").is_dir()
-
-
 def job_count() -> int:
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return max(1, min(os.cpu_count() or 1, memory // BYTES_PER_JOB))
@@ -96,15 +90,14 @@ class BuildKernels(build_ext):
         write_if_changed(self.settings, shlex.join([version, *self.cxx, *flags]))
 
         sources = [*SOURCES, self.generate_protos(package.parent)]
-        grpc_sources = GRPC_SOURCES if has_grpc() else []
         with ThreadPoolExecutor(job_count()) as pool:
-            objects = list(pool.map(lambda path: self.compile(path, flags), sources + grpc_sources))
+            objects = list(pool.map(lambda path: self.compile(path, flags), sources + GRPC_SOURCES))
         link_flags += shlex.split(os.environ.get("LDFLAGS", ""))
         self.link(library, [*objects[: len(sources)], *link_flags, "-ldl"])
-        if grpc_sources:
-            # gRPC is spread over both of TensorFlow's libraries.
-            arguments = [*objects[len(sources) :], *link_flags, "-l:libtensorflow_cc.so.2"]
-            self.link(package / "libcarls_grpc.so", arguments)
+        # gRPC is spread over both of TensorFlow's libraries. The dot keeps Python from taking ours
+        # for a module.
+        arguments = [*objects[len(sources) :], *link_flags, "-l:libtensorflow_cc.so.2"]
+        self.link(package / "libcarls.grpc.so", arguments)
 
     def link(self, library: Path, arguments: list[str | Path]) -> None:
         # A process that has the old library loaded keeps it.

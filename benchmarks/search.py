@@ -62,7 +62,17 @@ def race(
     own_scores = tf.linalg.matvec(tf.gather(matrix, harness.ids_of(keys)), inputs[0])
     for expected in (stock(0).values[:, excluded:], flat_index(0)[0][:, excluded:], own_scores):
         np.testing.assert_allclose(scores, expected, rtol=1e-4, atol=1e-5)
-    return harness.Race(ours, {"matmul + top_k": stock, "Faiss IndexFlatIP": flat_index})
+    peers = {"matmul + top_k": stock, "Faiss IndexFlatIP": flat_index}
+    if (
+        rows * dim <= 2**20
+    ):  # Here the call of a tf.function, which Faiss is spared, is what counts.
+        peers["Faiss inside tf.function"] = harness.on_batches(
+            lambda batch: tf.numpy_function(
+                lambda x: index.search(x, k), [batch], [tf.float32, tf.int64]
+            ),
+            [[batch] for batch in inputs],
+        )
+    return harness.Race(ours, peers)
 
 
 def race_in_turns(rows: int = 2**20, dim: int = 128) -> harness.Race:

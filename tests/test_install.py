@@ -59,6 +59,12 @@ def test_a_wheel_pins_tensorflow_and_works_outside_the_checkout(tmp_path):
     (metadata,) = (tmp_path / "site").glob("*.dist-info/METADATA")
     series = ".".join(tf.__version__.split(".")[:2])
     assert f"=={series}.*" in metadata.read_text().split("Requires-Dist: tensorflow")[1].split()[0]
-    code = "import carls_ops as c; t = c.Table(2); t.add(['a']); print(c.__file__, len(t))"
+    code = """
+        import carls_ops as carls
+        with carls.Server() as server:
+            table = carls.Table(2, name="t", service_address=server.address)
+            table.add(["a"])
+            print(carls.__file__, len(table))
+        """
     found = run_python(code=code, cwd=tmp_path / "site").stdout.split()
     assert found == [str(tmp_path / "site/carls_ops/__init__.py"), "1"]

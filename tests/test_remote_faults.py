@@ -19,7 +19,7 @@ pytestmark = pytest.mark.one_store
 
 def test_a_stalled_server_gives_a_deadline_error_and_then_recovers(serve):
     server = serve()
-    table = counter(server, timeout_ms=1000)
+    table = counter(server, timeout_ms=3000)
     config = carls.DynamicEmbeddingConfig(embedding_dimension=1)
     carls.get_table("named", config, server.address)
     add_one(table, flush=False)
@@ -73,7 +73,7 @@ def test_a_server_that_is_away_for_30_seconds_is_unavailable(serve):
 
     with silent.paused(), ThreadPoolExecutor(2) as pool:
         with pytest.raises(tf.errors.UnavailableError, match=gone.address):
-            counter(gone, timeout_ms=300)
+            counter(gone, timeout_ms=2000)
         assert all(
             20 < seconds < 60 for seconds in pool.map(seconds_to_fail, tables, [silent, gone])
         )

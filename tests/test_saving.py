@@ -347,6 +347,36 @@ def test_the_table_fixture_of_format_1_opens_and_trains_on():
     ]
 
 
+def test_the_table_fixture_of_format_2_opens_and_trains_on():
+    """Adam at the rate 0.5, min_count=3, max_size=3. "rare" was counted twice; a step waits."""
+    table = carls.Table.load(ROOT / "tests/fixtures/format2.carls")
+    assert (table.auto_apply, table.learning_rate, table.gradient_norm()) == (False, 0.5, 5)
+    assert rows_of(table) == {b"tea": [0], b"jam": [2], b"oil": [3]}
+    assert [table.slot(name, "tea") for name in "mv"] == [[1], [1]]
+    assert table.stats()["evictions"] == 1
+    table.apply_gradients()
+    assert sorted(rows_of(table)) == [b"oil", b"rare", b"tea"]
+    assert table.counts(["rare", "oil"]).numpy().tolist() == [3, 1]
+    assert table.slot("m", ["rare", "oil"]).numpy().tolist() == [[1.5], [2]]
+
+
+def test_no_changed_byte_under_a_good_checksum_crashes_a_load(tmp_path):
+    records = split_records((ROOT / "tests/fixtures/format2.carls").read_bytes())
+    refused = 0
+    for number in (2, 3, 7, 8):  # The extension and its three sections.
+        for at in range(len(records[number])):
+            records[number][at] ^= 0x80
+            (tmp_path / "t").write_bytes(join_records(records))
+            records[number][at] ^= 0x80
+            table = carls.Table(1, optimizer=carls.optimizers.adam(), min_count=3, max_size=3)
+            try:
+                table.restore(tmp_path / "t")
+            except DataLoss:
+                refused += 1
+            assert np.isfinite(table.to_tensors()[1]).all()
+    assert refused > 50
+
+
 @pytest.mark.one_store
 def test_inspect_describes_a_file_and_reports_damage(tmp_path, saved):
     (tmp_path / "bad.carls").write_bytes(saved.read_bytes()[:-1] + b"?")

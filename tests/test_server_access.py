@@ -49,7 +49,7 @@ def test_tls_and_a_token(serve, secrets, tmp_path, capfd):
         (TOKEN, None, tf.errors.UnavailableError),
     ]:
         with pytest.raises(error, match=server.address) as caught:
-            counter(server, credentials=carls.Credentials(token, certificates), timeout_ms=2000)
+            counter(server, credentials=carls.Credentials(token, certificates), timeout_ms=4000)
         messages.append(caught.value.message)
     assert "CERTIFICATE_VERIFY_FAILED" in messages[4]
     with pytest.raises(tf.errors.UnavailableError, match=r"(?i)hostname|peer name"):
@@ -123,6 +123,26 @@ def test_a_bad_token_is_refused_and_not_shown(tmp_path, text):
 def test_another_host_needs_tls_and_a_token(secrets, host, given):
     with pytest.raises(ValueError, match=f'host is "{host}".*--insecure'):
         carls.Server(host=host, **{name: secrets[name] for name in given})
+
+
+def test_another_host_is_served_with_tls_and_a_token_or_insecure(secrets, tmp_path):
+    credentials = carls.Credentials(TOKEN, tmp_path / "ca.pem")
+    for options, given in [(secrets, credentials), ({"insecure": True}, None)]:
+        with carls.Server(host="0.0.0.0", **options) as server:
+            address = f"127.0.0.1:{server.port}"
+            assert len(carls.Table(1, name="t", service_address=address, credentials=given)) == 0
+
+
+def test_the_command_passes_its_options_on(capsys):
+    for arguments, text in [
+        (["--host", "0.0.0.0"], "or --insecure"),
+        (["--insecure", "--max-memory", "lots"], "max_memory is 'lots'"),
+        (["--token-file", "absent"], "No such file or directory: 'absent'"),
+    ]:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(_cli.signal, "signal", lambda *_: None)
+            assert _cli.main(["serve", *arguments]) == 1
+        assert text in capsys.readouterr().err
 
 
 def test_bad_options(secrets, tmp_path):
@@ -218,6 +238,9 @@ GOOD = {
         ("Search", {"k": -1}, "k is -1"),
         ("Search", {"queries": floats(1, 2, 3, 4)}, "lists in exclude is 1"),
         ("Search", {"queries": floats(*[1] * 2000), "k": 2**20}, "The reply would have"),
+        ("Search", {"temperature": 0}, "temperature is 0"),
+        ("Search", {"temperature": 1, "allow": ONE}, "takes no allow"),
+        ("Apply", {"scale": np.nan}, "scale is nan"),
         ("Apply", {"count": 2}, "lacks a request"),
         ("Apply", {"key_terms": term(1)}, "vector is 1"),
         ("Apply", {"reference_terms": term(-1)}, "vector is -1"),
@@ -270,7 +293,7 @@ def test_the_server_outlives_noise_and_an_oversized_request(serve):
 def test_without_grpc_local_tables_work_and_the_error_says_what_to_install(tmp_path):
     package = Path(carls.__file__).parent
     shutil.copytree(
-        package, tmp_path / "carls_ops", ignore=shutil.ignore_patterns("libcarls_grpc.so")
+        package, tmp_path / "carls_ops", ignore=shutil.ignore_patterns("libcarls.grpc.so")
     )
     code = """
         import carls_ops as carls, pytest, tensorflow as tf

@@ -91,6 +91,10 @@ class GrpcChannel final : public Channel {
     return status.ok() ? Result{own} : Interpret(status, cancellation.Await());
   }
 
+  bool IsConnected() override {
+    return channel_->GetState(false) == GRPC_CHANNEL_READY;
+  }
+
  private:
   const std::shared_ptr<grpc::Channel> channel_;
   const std::string token_;

@@ -72,12 +72,17 @@ absl::Status Client::Call(absl::string_view method, Send send, Receive receive,
   const absl::Time start = absl::Now();
   const absl::Time deadline = start + patience.timeout;
   absl::Time outage_start = absl::InfiniteFuture();
+  absl::Status refusal;
   // Clients that failed together do not all come back together.
   Random jitter(absl::ToUnixNanos(start));
   for (absl::Duration pause = kFirstPause;;
        pause = std::min(2 * pause, kLongestPause)) {
     const auto [status, outage] =
         channel_->Call(method, deadline, *cancellation, talk);
+    // The deadline may fall within one of an outage's attempts.
+    if (absl::IsDeadlineExceeded(status) && !refusal.ok() &&
+        !channel_->IsConnected())
+      return Unreachable(refusal, absl::Now() - start);
     if (absl::IsDeadlineExceeded(status)) {
       return absl::DeadlineExceededError(
           absl::StrCat("The server at ", address_, " did not answer ", method,
@@ -85,6 +90,7 @@ absl::Status Client::Call(absl::string_view method, Send send, Receive receive,
                        absl::ToInt64Milliseconds(patience.timeout), "."));
     }
     if (!absl::IsUnavailable(status) || received) return Blame(status);
+    refusal = status;
     const absl::Time now = absl::Now();
     outage_start = std::min(
         outage_start, outage == Outage::kSilence ? now - kLongestSilence : now);

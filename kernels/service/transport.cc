@@ -11,7 +11,7 @@ absl::StatusOr<const Transport*> Load() {
   Dl_info own;
   dladdr(reinterpret_cast<void*>(&Load), &own);
   std::string path = own.dli_fname;
-  path.replace(path.rfind('/') + 1, std::string::npos, "libcarls_grpc.so");
+  path.replace(path.rfind('/') + 1, std::string::npos, "libcarls.grpc.so");
   void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
   if (void* found = library ? dlsym(library, "kCarlsTransport") : nullptr)
     return static_cast<const Transport*>(found);

@@ -59,6 +59,7 @@ class Channel {
   virtual Result Call(absl::string_view method, absl::Time deadline,
                       Cancellation& cancellation,
                       absl::FunctionRef<absl::Status(MessageStream&)> talk) = 0;
+  virtual bool IsConnected() = 0;
 };
 
 struct ListenerOptions {

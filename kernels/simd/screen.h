@@ -11,6 +11,8 @@
 #include <cstdint>
 #include <vector>
 
+#include "kernels/simd/candidates.h"
+
 namespace carls::simd {
 
 // Coded rows are stored in blocks, interleaved so that each has a vector lane.
@@ -49,19 +51,6 @@ struct CodedQuery {
 CodedQuery EncodeQuery(const float* query, size_t dim);
 
 inline constexpr size_t kMostScreenRows = 4 * kStripRows;
-
-// The rows that may reach a query's threshold, with a bound on each one's
-// score. A screen appends to them, and needs room for all of its rows.
-struct Candidates {
-  int32_t* rows;
-  float* bounds;
-  size_t count;
-};
-
-// Writes the rows whose bound is at least `least`, and returns their number.
-size_t ListFrom(const Candidates& candidates, float least, int32_t* rows);
-// Keeps the rows whose bound is at least `low` and below `high`.
-void KeepBetween(Candidates& candidates, float low, float high);
 
 struct Screen {
   size_t query_count;

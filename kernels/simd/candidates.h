@@ -1,0 +1,24 @@
+#ifndef CARLS_KERNELS_SIMD_CANDIDATES_H_
+#define CARLS_KERNELS_SIMD_CANDIDATES_H_
+
+#include <cstddef>
+#include <cstdint>
+
+namespace carls::simd {
+
+// The rows that may reach a query's threshold, with a bound on each one's
+// score. A screen appends to them, and needs room for all of its rows.
+struct Candidates {
+  int32_t* rows;
+  float* bounds;
+  size_t count;
+};
+
+// Writes the rows whose bound is at least `least`, and returns their number.
+size_t ListFrom(const Candidates& candidates, float least, int32_t* rows);
+// Keeps the rows whose bound is at least `low` and below `high`.
+void KeepBetween(Candidates& candidates, float low, float high);
+
+}  // namespace carls::simd
+
+#endif  // CARLS_KERNELS_SIMD_CANDIDATES_H_
