@@ -41,9 +41,9 @@ def get_table(
             `CARLS_TOKEN` and `CARLS_ROOT_CERTIFICATES`.
         timeout_ms: The deadline of the table's calls to a server, from here on.
     """
-    Place(service_address, timeout_ms)
-    table = _find(var_name, de_config, service_address, timeout_ms)
-    if service_address and not _stock.is_exporting():
+    address = Place(service_address, timeout_ms).address
+    table = _find(var_name, de_config, address, timeout_ms)
+    if address and not _stock.is_exporting():
         ops.carls_set_timeout(table._handle, timeout_ms)
     return table
 
@@ -63,9 +63,8 @@ def _find(name: str, config: DynamicEmbeddingConfig, address: str | None, timeou
 
     with _lock:
         for number, entry in enumerate(_entries):
-            if entry.name != name or not (
-                entry.address == address or None in (entry.address, address)
-            ):
+            is_here = entry.address == address or None in (entry.address, address)
+            if entry.name != name or not is_here:
                 continue
             if given != entry.given:
                 table = entry.table

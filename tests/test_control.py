@@ -245,6 +245,14 @@ def fit(table, keys, callbacks, **options):
     model.fit(data, verbose=0, shuffle=False, callbacks=callbacks)
 
 
+@pytest.mark.filterwarnings("error:Gradients do not exist")
+def test_fit_leaves_a_frozen_table_alone():
+    table = plain_table(1)
+    table.trainable = False
+    fit(table, names(2), [])
+    assert (len(table), int(table.step)) == (0, 0)
+
+
 @pytest.mark.parametrize(
     "schedule",
     [keras.optimizers.schedules.PolynomialDecay(3.0, 3, 0.0), lambda step: max(3 - int(step), 0)],

@@ -77,6 +77,9 @@ class TrainingLayer(TableLayer):
 
     def _anchor(self, training: bool | None) -> tf.Tensor | None:
         """Returns the zero that makes a tape record the table's op, if this call trains."""
-        if not (self.trainable and self.table.trainable) or (training is not None and not training):
+        if not self.trainable or (training is not None and not training):
+            return None
+        if not self.table.trainable:
+            self.add_loss(0.0 * self._own_anchor.value)  # Else Keras warns that it has no gradient.
             return None
         return self._own_anchor.value + self.table._anchor_value

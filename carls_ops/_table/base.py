@@ -11,9 +11,7 @@ from carls_ops._eager import outside_traces
 from carls_ops._native import ops
 from carls_ops._remote import Credentials, Place
 from carls_ops._resource import Handle, LocalResource, RemoteResource
-from carls_ops.dynamic_embedding_config_pb2 import (
-    DynamicEmbeddingConfig,
-)
+from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
 
 _unnamed = itertools.count(1)
 

@@ -16,10 +16,8 @@ using simd::kBlockRows;
 using simd::kStripRows;
 
 // A tile of codes stays in the first-level cache while all queries pass over
-// it. Long rows make do with the second, as a pass over few blocks is mostly
-// overhead.
+// it. A strip of long rows makes do with the second.
 constexpr size_t kTileBytes = 28 << 10;
-constexpr size_t kLeastTileRows = kStripRows;
 constexpr size_t kFloatTileRows = 2 * simd::kRowTile;
 // With fewer queries, a matrix product is no faster than scoring each row.
 constexpr size_t kLeastQueriesToMultiply = 4;
@@ -48,7 +46,7 @@ void Scanner::ScanTable(const CodedRows& coded, size_t begin, size_t end) {
         simd::EncodeQuery(query.values.data(), query.values.size()));
   }
   // Where bytes cannot tell the rows apart, go on in float32 for a while.
-  constexpr size_t kTrialRows = 3072;
+  constexpr size_t kTrialRows = 12 * simd::kMostScreenRows;
   constexpr size_t kFloatRows = 8 * kTrialRows;
   std::vector<RowId> listed;
   size_t coded_rows = 0;
@@ -87,7 +85,7 @@ void Scanner::ScreenCoded(const CodedRows& coded, size_t begin, size_t end) {
   const size_t dim = ranking_.rows.dim();
   const size_t strip_bytes = kStripRows / kBlockRows * simd::BlockBytes(dim);
   const size_t tile_rows = std::clamp(kTileBytes / strip_bytes * kStripRows,
-                                      kLeastTileRows, simd::kMostScreenRows);
+                                      kStripRows, simd::kMostScreenRows);
   for (size_t row = begin, count; row < end; row += count) {
     const size_t block = row / kBlockRows;
     count = std::min(
