@@ -86,6 +86,9 @@ def test_results_are_the_same_bits_at_any_thread_count_whatever_is_read_between(
 
         table = carls.Table(40, key_dtype="int64", seed=7)
         table.add(np.arange(120_000))
+        adam = carls.optimizers.adam(clip_norm=0.1)
+        bounded = carls.Table(
+            40, key_dtype="int64", seed=8, optimizer=adam, min_count=2, max_size=1000)
         random, digest, queries = np.random.default_rng(0), hashlib.sha256(), gaussian(70, 40)
         for sampler in SAMPLERS.values():
             @tf.function
@@ -93,7 +96,8 @@ def test_results_are_the_same_bits_at_any_thread_count_whatever_is_read_between(
                 first, second, third = (table.lookup(keys[:, column]) for column in range(3))
                 query = first + second * third
                 logits = table.sampled_logits(keys[:, 0], query, 20, sampler=sampler).logits
-                return logits[:, 1] * 1e-4 + table.sampled_softmax_loss(
+                other = bounded.sampled_softmax_loss(keys, query, 60, sampler=sampler)
+                return other + logits[:, 1] * 1e-4 + table.sampled_softmax_loss(
                     keys[:, 3:], query, 150, sampler=sampler, reduction="none")
 
             for _ in range(2):
@@ -101,8 +105,9 @@ def test_results_are_the_same_bits_at_any_thread_count_whatever_is_read_between(
                 digest.update(train(table, lambda: loss(keys)).numpy())
                 if threads > 1:
                     table.top_k(queries, 5), table.lookup(keys, False)
-                    table.softmax_loss(keys[:70], queries)
+                    table.softmax_loss(keys[:70], queries), bounded.sample(queries, 3)
         results = [*table.to_tensors(), *table.top_k(queries, 50), *table.top_k(queries[:2], 50)]
+        results += [*bounded.to_tensors(), *table.sample(queries, 9)]
         for result in [*results, table.softmax_loss(keys[:70], queries, reduction="none")]:
             digest.update(result.numpy())
         print(digest.hexdigest())
