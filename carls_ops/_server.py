@@ -67,7 +67,7 @@ class Server:
 
     def _start(self, host: str, port: int, **options: Any) -> None:
         self._server = kernels.Server(host, _checks.integer("port", port, 0, 65535), **options)
-        self._finalizer = weakref.finalize(self, _stop, self._server)
+        weakref.finalize(self, _stop, self._server)
 
     @property
     def address(self) -> str:

@@ -104,14 +104,22 @@ absl::Status Client::Call(absl::string_view method, Send send, Receive receive,
   }
 }
 
+absl::Status Client::Ask(absl::string_view method, const Proto& request,
+                         Receive receive, Patience patience,
+                         Cancellation* cancellation) const {
+  const absl::Cord bytes = request.Serialize();
+  return Call(
+      method,
+      [&](MessageStream& stream) { return SendAll({&bytes, 1}, stream); },
+      receive, patience, cancellation);
+}
+
 absl::StatusOr<Proto> Client::Call(absl::string_view method,
                                    const Proto& request, Patience patience,
                                    Cancellation* cancellation) const {
-  const absl::Cord bytes = request.Serialize();
   std::optional<Proto> answer;
-  CARLS_RETURN_IF_ERROR(Call(
-      method,
-      [&](MessageStream& stream) { return SendAll({&bytes, 1}, stream); },
+  CARLS_RETURN_IF_ERROR(Ask(
+      method, request,
       [&](const Proto& reply) {
         answer = reply;
         return absl::OkStatus();
@@ -123,9 +131,8 @@ absl::StatusOr<Proto> Client::Call(absl::string_view method,
 
 absl::StatusOr<std::vector<TableInfo>> Client::List(Patience patience) const {
   std::vector<TableInfo> tables;
-  CARLS_RETURN_IF_ERROR(Call(
-      "List",
-      [](MessageStream& stream) { return SendAll({absl::Cord()}, stream); },
+  CARLS_RETURN_IF_ERROR(Ask(
+      "List", NewRequest("List"),
       [&](const Proto& reply) {
         tables.push_back(ReadInfo(reply));
         return absl::OkStatus();

@@ -1,7 +1,6 @@
 #ifndef CARLS_KERNELS_SERVICE_CLIENT_H_
 #define CARLS_KERNELS_SERVICE_CLIENT_H_
 
-#include <atomic>
 #include <memory>
 #include <string>
 #include <vector>
@@ -43,6 +42,10 @@ class Client {
 
   absl::Status Call(absl::string_view method, Send send, Receive receive,
                     Patience patience, Cancellation* cancellation) const;
+  // For one request and any number of replies.
+  absl::Status Ask(absl::string_view method, const Proto& request,
+                   Receive receive, Patience patience,
+                   Cancellation* cancellation) const;
   // For one request and one reply.
   absl::StatusOr<Proto> Call(absl::string_view method, const Proto& request,
                              Patience patience,

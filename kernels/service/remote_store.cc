@@ -98,11 +98,8 @@ absl::Status RemoteStore::Read(const Request& request,
 
 absl::Status RemoteStore::ReadStream(const Request& request,
                                      Client::Receive receive) const {
-  const absl::Cord bytes = request.proto.Serialize();
-  return client_->Call(
-      request.method,
-      [&](MessageStream& stream) { return SendAll({&bytes, 1}, stream); },
-      receive, patience(), request.threads.cancellation());
+  return client_->Ask(request.method, request.proto, receive, patience(),
+                      request.threads.cancellation());
 }
 
 void RemoteStore::Number(Request& request) {
