@@ -63,6 +63,12 @@ OPTIMIZERS = {
 }
 
 
+COSINE = {
+    "cosine, shared": partial(training.race_dot, shared=True),
+    "cosine, per example": partial(training.race_dot, shared=False),
+}
+
+
 def run_workloads(args: argparse.Namespace) -> dict[str, Any]:
     races = {name: race for name, (race, _) in WORKLOADS.items()}
     results = harness.run_all(races, args.only, args.seconds or 8)
@@ -84,6 +90,7 @@ SUITES = {
     "saving": lambda args: saving.run(args.output),
     "remote": lambda args: remote.run(args.only, args.seconds or 5),
     "optimizers": lambda args: harness.run_all(OPTIMIZERS, args.only, args.seconds or 3),
+    "cosine": lambda args: harness.run_all(COSINE, args.only, args.seconds or 5),
     "stream": lambda args: stream.run(),
     "uses": lambda args: harness.run_all(USES, args.only, args.seconds or 5),
     "growth": lambda args: growth.run(args.seconds or 1.5),
@@ -104,7 +111,7 @@ def describe_machine() -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "suites", nargs="*", help=f"of {', '.join(SUITES)}; by default the first four"
+        "suites", nargs="*", help=f"of {', '.join(SUITES)}; by default the first five"
     )
     parser.add_argument("--only", default="", help="run only the races whose name has this")
     parser.add_argument("--seconds", type=float, help="the least time for each race")
@@ -112,7 +119,7 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("build/benchmarks"))
     parser.add_argument("--scann-python", type=Path, help="a Python with ScaNN, for `learned`")
     args = parser.parse_args()
-    suites = args.suites or ["workloads", "saving", "remote", "optimizers"]
+    suites = args.suites or ["workloads", "saving", "remote", "optimizers", "cosine"]
     if unknown := set(suites) - set(SUITES):
         parser.error(f"no such suite: {', '.join(unknown)}")
     if "learned" in suites and args.scann_python is None:

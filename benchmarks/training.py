@@ -60,11 +60,11 @@ def zipf_ids(random: np.random.Generator, rows: int, count: int) -> np.ndarray:
     return np.minimum(np.exp(random.random(count) * np.log(rows + 1)).astype(np.int64), rows) - 1
 
 
-def our_step(table: carls.Table, slots: int, sampler: Any) -> Callable[..., Any]:
+def our_step(table: carls.Table, slots: int, sampler: Any, **scoring: Any) -> Callable[..., Any]:
     def step(keys: tf.Tensor, inputs: tf.Tensor) -> Any:
         with tf.GradientTape() as tape:
             tape.watch(inputs)
-            loss = table.sampled_softmax_loss(keys, inputs, slots, sampler=sampler)
+            loss = table.sampled_softmax_loss(keys, inputs, slots, sampler=sampler, **scoring)
         to_inputs = tape.gradient(loss, inputs)
         table.flush()
         return loss, to_inputs
@@ -165,10 +165,22 @@ def race_adagrad(optimizer: Any, *, shared: bool) -> harness.Race:
     return harness.Race(ours, {"our Adagrad": adagrad})
 
 
-def workload_step(table: carls.Table, shared: bool) -> Callable[..., Any]:
+def race_dot(*, shared: bool) -> harness.Race:
+    """Our step with a cosine and a temperature beside our step with a dot product."""
+    values = harness.gaussian(np.random.default_rng(0), 2**20, 128, deviation=0.05)
+    cosine, dot = (
+        harness.on_batches(
+            workload_step(harness.table_of(values), shared, **scoring), workload_batches()
+        )
+        for scoring in ({"similarity": "cosine", "temperature": 0.1}, {})
+    )
+    return harness.Race(cosine, {"our dot product": dot})
+
+
+def workload_step(table: carls.Table, shared: bool, **scoring: Any) -> Callable[..., Any]:
     if shared:
-        return our_step(table, 1025, carls.samplers.log_uniform())
-    return our_step(table, 64, carls.samplers.uniform(shared=False))
+        return our_step(table, 1025, carls.samplers.log_uniform(), **scoring)
+    return our_step(table, 64, carls.samplers.uniform(shared=False), **scoring)
 
 
 def workload_batches(rows: int = 2**20, dim: int = 128) -> list[tuple[tf.Tensor, np.ndarray]]:

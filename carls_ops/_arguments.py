@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -12,7 +12,20 @@ import tensorflow as tf
 from carls_ops import _checks
 from carls_ops._native import kernels
 
+SIMILARITIES = ("dot", "cosine")
 _NARROW_INTEGERS = (tf.int8, tf.int16, tf.int32, tf.uint8, tf.uint16, tf.uint32)
+
+
+class Similarity(NamedTuple):
+    """How an input and a row are scored, checked."""
+
+    name: str = "dot"
+    temperature: float | tf.Tensor = 1.0
+
+    @classmethod
+    def of(cls, name: str, temperature: Any) -> "Similarity":
+        checked = number("temperature", temperature, kernels.check_positive)
+        return cls(_checks.choice("similarity", name, SIMILARITIES), checked)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -165,6 +178,17 @@ def count(name: str, value: Any) -> int | tf.Tensor:
             return tf.cast(tensor, tf.int64)
         value = int(value)
     return _checks.integer(name, value, 1, kernels.MAX_COUNT)
+
+
+def checked_count(name: str, value: Any) -> int | tf.Tensor:
+    """As `count`, for a value that no op of ours will check."""
+    value = count(name, value)
+    if isinstance(value, int):
+        return value
+    message = [f"{name} is", value, f"but must be between 1 and {kernels.MAX_COUNT}."]
+    check = tf.debugging.Assert((value >= 1) & (value <= kernels.MAX_COUNT), message)
+    with tf.control_dependencies([check]):
+        return tf.identity(value)
 
 
 def path(name: str, value: Any) -> tf.Tensor:

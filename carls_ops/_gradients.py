@@ -20,6 +20,7 @@ for _name in (
     "CarlsOpen",
     "CarlsRestore",
     "CarlsSample",
+    "CarlsSampleNegatives",
     "CarlsSetLearningRate",
     "CarlsSetTimeout",
     "CarlsSlots",
@@ -32,6 +33,7 @@ for _name in (
     "CarlsTable",
     "CarlsTopK",
     "CarlsToTensors",
+    "CarlsWeigh",
 ):
     tf.no_gradient(_name)
 
@@ -57,8 +59,8 @@ def _loss_gradient(
     op: tf.Operation, upstream: tf.Tensor | None, *others: tf.Tensor | None
 ) -> Gradients:
     if upstream is None:
-        return [None] * 7
-    to_inputs, zero, to_offset = ops.carls_sampled_loss_gradient(
+        return [None] * 8
+    to_inputs, zero, to_temperature, to_offset = ops.carls_sampled_loss_gradient(
         *gradient_handles(op),
         op.outputs[2],
         op.inputs[4],
@@ -66,15 +68,15 @@ def _loss_gradient(
         _loss_scale(others[-1]),
         train=op.get_attr("train"),
     )
-    return [None, zero, None, None, to_inputs, None, to_offset]
+    return [None, zero, None, None, to_inputs, None, to_offset, to_temperature]
 
 
 @tf.RegisterGradient("CarlsSampledLogits")
 def _logits_gradient(op: tf.Operation, *upstream: tf.Tensor | None) -> Gradients:
     to_logits, to_weights = upstream[0], upstream[5]
     if to_logits is None and to_weights is None:
-        return [None] * 6
-    to_inputs, zero = ops.carls_sampled_logits_gradient(
+        return [None] * 7
+    to_inputs, zero, to_temperature = ops.carls_sampled_logits_gradient(
         *gradient_handles(op),
         op.outputs[6],
         op.inputs[4],
@@ -83,7 +85,7 @@ def _logits_gradient(op: tf.Operation, *upstream: tf.Tensor | None) -> Gradients
         [] if to_weights is None else to_weights,
         train=op.get_attr("train"),
     )
-    return [None, zero, None, None, to_inputs, None]
+    return [None, zero, None, None, to_inputs, None, to_temperature]
 
 
 @tf.RegisterGradient("CarlsSampledLossGradient")

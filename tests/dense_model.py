@@ -4,10 +4,17 @@ import numpy as np
 import tensorflow as tf
 
 
+def unit(rows):
+    """A row of zeros counts as having norm 1."""
+    squares = tf.reduce_sum(rows**2, -1, keepdims=True)
+    return rows / tf.sqrt(tf.where(squares > 0, squares, tf.ones_like(squares)))
+
+
 class DenseModel:
     """Starts with what `table` reads for `keys`. Padding is one more row, of zeros."""
 
-    def __init__(self, table, keys):
+    def __init__(self, table, keys, similarity="dot", temperature=1.0):
+        self.cosine, self.temperature = similarity == "cosine", temperature
         self.keys = list(keys)
         self.padding = table.padding_key
         self.rows = tf.Variable(tf.cast(table.lookup(self.keys), tf.float64))
@@ -21,7 +28,10 @@ class DenseModel:
         return tf.gather(tf.pad(self.rows, [[0, 1], [0, 0]]), ids)
 
     def scores(self, slots, inputs):
-        scores = tf.linalg.matvec(self.lookup(slots.keys), tf.cast(inputs, tf.float64))
+        rows, inputs = self.lookup(slots.keys), tf.cast(inputs, tf.float64)
+        if self.cosine:
+            rows, inputs = unit(rows), unit(inputs)
+        scores = tf.linalg.matvec(rows, inputs) / tf.cast(self.temperature, tf.float64)
         return tf.where(slots.keys == self.padding, tf.constant(-1e30, tf.float64), scores)
 
     def softmax_losses(self, slots, inputs):

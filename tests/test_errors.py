@@ -242,7 +242,9 @@ def test_raw_ops_check_what_the_wrappers_would():
         lambda: ops.carls_stats(tf.Variable(1).handle),
         lambda: ops.carls_add(handle, tf.constant([1], tf.int64)),
         lambda: ops.carls_to_tensors(handle, key_type=tf.int64, dim=3),
-        lambda: ops.carls_softmax_loss(handle, TWO, [0, 5, 2], X, reduction="sum"),
+        lambda: ops.carls_softmax_loss(
+            handle, TWO, [0, 5, 2], X, 1, reduction="sum", similarity="dot"
+        ),
         lambda: ops.carls_lookup_gradient(handle, handle, memo, X, 1.0),
         lambda: backward(memo=memo[:0]),
         lambda: backward(memo=memo[:200]),

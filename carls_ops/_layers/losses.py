@@ -22,10 +22,15 @@ class _LossLayer(TrainingLayer):
         *,
         sampler: CandidateSamplerConfig | None = None,
         recall_at: Sequence[int] = (),
+        similarity: str = "dot",
+        temperature: float = 1.0,
         **kwargs: Any,
     ) -> None:
         super().__init__(table, **kwargs)
         self.num_samples = _checks.integer("num_samples", num_samples, 1, kernels.MAX_COUNT)
+        self.similarity = _checks.choice("similarity", similarity, _arguments.SIMILARITIES)
+        self.temperature = _checks.number("temperature", temperature)
+        kernels.check_positive("temperature", self.temperature)
         self._sampler = table._sampler_of(sampler)
         self._given_sampler = sampler and _config.to_text(sampler)
         if not isinstance(recall_at, Sequence):
@@ -36,6 +41,10 @@ class _LossLayer(TrainingLayer):
     @property
     def recall_at(self) -> tuple[int, ...]:
         return tuple(metric.k for metric in self._recalls)
+
+    @property
+    def _scoring(self) -> _arguments.Similarity:
+        return _arguments.Similarity(self.similarity, self.temperature)
 
     def call(
         self,
@@ -66,9 +75,10 @@ class _LossLayer(TrainingLayer):
         for metric in self._recalls:
             metric.traced = inference
         if inference and self._recalls:
-            recall.update(
-                self._recalls, self.table, inputs, positives, positive_counts, weights, exclude
+            best = recall.search(
+                self._recalls, self.table, inputs, positive_counts, self.similarity, exclude
             )
+            recall.update(self._recalls, best, self.table, positives, positive_counts, weights)
         if sample_weight is not None:
             losses *= tf.where(positive_counts > 0, weights, 0.0)
         examples = tf.reduce_sum(tf.sign(positive_counts))
@@ -91,6 +101,7 @@ class _LossLayer(TrainingLayer):
     ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
         result = self.table._sampled_loss(
             *(objective, positives, inputs, self.num_samples, self._sampler, "none"),
+            similarity=self._scoring,
             anchor=0.0 if anchor is None else anchor,
             train=anchor is not None,
             **options,
@@ -109,6 +120,8 @@ class _LossLayer(TrainingLayer):
             "num_samples": self.num_samples,
             "sampler": self._given_sampler,
             "recall_at": list(self.recall_at),
+            "similarity": self.similarity,
+            "temperature": self.temperature,
         }
 
     @classmethod
@@ -142,6 +155,8 @@ class SampledSoftmax(_LossLayer):
         sampler: From `carls.samplers`. By default the table's.
         recall_at: For each `K`, a metric `recall_at_K`. It is updated with `training=False`, and
             leaves the keys of `exclude` out of the ranking.
+        similarity: `"dot"` or `"cosine"`, for the loss and the recall. Search with the same one.
+        temperature: A number that divides the scores.
     """
 
     def _losses_of(
@@ -149,7 +164,7 @@ class SampledSoftmax(_LossLayer):
     ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor | float]:
         if not inference:
             return self._sample("softmax", positives, inputs, anchor)
-        exact = self.table._softmax_loss(positives, inputs, "none")
+        exact = self.table._softmax_loss(positives, inputs, "none", self._scoring)
         return exact.loss, exact.positive_counts, 0.0
 
 
@@ -178,9 +193,19 @@ class SampledSigmoid(_LossLayer):
         recall_at: Sequence[int] = (),
         offset: float | None = None,
         correct: bool = True,
+        similarity: str = "dot",
+        temperature: float = 1.0,
         **kwargs: Any,
     ) -> None:
-        super().__init__(table, num_samples, sampler=sampler, recall_at=recall_at, **kwargs)
+        super().__init__(
+            table,
+            num_samples,
+            sampler=sampler,
+            recall_at=recall_at,
+            similarity=similarity,
+            temperature=temperature,
+            **kwargs,
+        )
         self.offset = None if offset is None else _checks.number("offset", offset)
         self.correct = _checks.flag("correct", correct)
 

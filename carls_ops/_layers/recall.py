@@ -26,20 +26,31 @@ class Recall(keras.metrics.Mean):
         return super().result() if measured else {}
 
 
-def update(
+def search(
     metrics: Sequence[Recall],
     table: Table,
     inputs: tf.Tensor,
+    positive_counts: tf.Tensor,
+    similarity: str,
+    exclude: Any,
+) -> tf.Tensor:
+    """Returns enough of the best keys for all metrics."""
+    # The inputs of a masked example may be anything.
+    queries = tf.where(positive_counts[..., None] > 0, inputs, 0.0)
+    most = max(metric.k for metric in metrics)
+    return table.top_k(queries, most, similarity=similarity, exclude=exclude).keys
+
+
+def update(
+    metrics: Sequence[Recall],
+    best: tf.Tensor,
+    table: Table,
     positives: tf.Tensor,
     positive_counts: tf.Tensor,
     weights: tf.Tensor,
-    exclude: Any,
 ) -> None:
-    """Updates all metrics from one search. `positives` is `[..., P]`."""
+    """`positives` is `[..., P]`."""
     unmasked = positive_counts > 0
-    # The inputs of a masked example may be anything.
-    queries = tf.where(unmasked[..., None], inputs, 0.0)
-    best = table.top_k(queries, max(metric.k for metric in metrics), exclude=exclude).keys
     found = tf.reduce_any(best[..., None] == positives[..., None, :], -1)
     hits = tf.cast(found & tf.not_equal(best, table.padding_key), tf.float32)
     for metric in metrics:

@@ -6,10 +6,10 @@ import keras
 import tensorflow as tf
 
 from carls_ops import _checks
+from carls_ops._arguments import SIMILARITIES
 from carls_ops._layers.base import TableLayer, register
 from carls_ops._native import kernels
 from carls_ops._table import Table
-from carls_ops._table.search import SIMILARITIES
 
 
 @register

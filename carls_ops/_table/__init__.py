@@ -17,6 +17,7 @@ from carls_ops import (
 from carls_ops._native import ops
 from carls_ops._remote import Credentials, Place
 from carls_ops._table.losses import Losses, SampledLogits
+from carls_ops._table.negatives import Negatives, SampledNegatives
 from carls_ops._table.saving import Saving, Snapshot
 from carls_ops._table.search import SampleResult, Search, TopKResult
 from carls_ops._table.steps import Steps
@@ -26,11 +27,19 @@ from carls_ops.dynamic_embedding_config_pb2 import (
     GradientDescentConfig,
 )
 
-__all__ = ["SampleResult", "SampledLogits", "Snapshot", "Table", "TopKResult", "tables_in"]
+__all__ = [
+    "SampleResult",
+    "SampledLogits",
+    "SampledNegatives",
+    "Snapshot",
+    "Table",
+    "TopKResult",
+    "tables_in",
+]
 
 
 @keras.saving.register_keras_serializable(package="carls_ops")
-class Table(Steps, Losses, Search, Saving):
+class Table(Steps, Losses, Negatives, Search, Saving):
     """Maps keys to trainable float32 rows, and grows as it is trained.
 
     Every `tape.gradient` trains the table with its own optimizer: all gradients of a backward pass

@@ -11,6 +11,7 @@ from carls_ops._eager import outside_traces
 from carls_ops._native import ops
 from carls_ops._remote import Credentials, Place
 from carls_ops._resource import Handle, LocalResource, RemoteResource
+from carls_ops.candidate_sampling.candidate_sampler_config_pb2 import CandidateSamplerConfig
 from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
 
 _unnamed = itertools.count(1)
@@ -104,6 +105,9 @@ class Base(tf.Module):
     def _handle(self) -> tf.Tensor:
         _stock.refuse_while_exporting(self.name)
         return self._resource.resource_handle
+
+    def _sampler_of(self, sampler: CandidateSamplerConfig | None) -> bytes:
+        return self._sampler if sampler is None else _config.serialize_sampler(sampler)
 
     def __repr__(self) -> str:
         return f"<carls_ops.Table {self.name!r}, dim={self.dim}, key_dtype={self.key_dtype!r}>"

@@ -4,11 +4,13 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from carls_ops import _arguments, _checks, _config
+from carls_ops import _arguments, _checks
+from carls_ops._arguments import Similarity
 from carls_ops._native import ops
 from carls_ops._table.base import Base
 from carls_ops.candidate_sampling.candidate_sampler_config_pb2 import CandidateSamplerConfig
 
+_DOT = Similarity()
 _REDUCTIONS = ("mean", "sum", "none")
 
 
@@ -31,19 +33,24 @@ class Losses(Base):
         *,
         sampler: CandidateSamplerConfig | None = None,
         reduction: str = "mean",
+        similarity: str = "dot",
+        temperature: float | tf.Tensor = 1.0,
     ) -> tf.Tensor:
         """Returns the cross entropy of the positives against negatives drawn from the rows.
 
         Args:
             positive_keys: `[..., P]`, padded or ragged, or `[...]` for one positive each. An
                 example without positives adds nothing.
-            inputs: `[..., dim]`. A key's score is the dot product of this and its row.
+            inputs: `[..., dim]`.
             num_samples: Positives and negatives together, at most 2**20.
             sampler: From `carls.samplers`. By default the config's, else `frequency()`.
             reduction: `"mean"` over the examples with positives, `"sum"`, or `"none"`.
+            similarity: A key's score is the `"dot"` product or `"cosine"` of the input and its row.
+            temperature: Divides the scores. It may be a variable, which then gets a gradient.
         """
         return self._sampled_loss(
-            "softmax", positive_keys, inputs, num_samples, self._sampler_of(sampler), reduction
+            *("softmax", positive_keys, inputs, num_samples, self._sampler_of(sampler), reduction),
+            similarity=Similarity.of(similarity, temperature),
         ).loss
 
     def sampled_sigmoid_loss(
@@ -56,11 +63,13 @@ class Losses(Base):
         reduction: str = "mean",
         offset: float | tf.Tensor | None = None,
         correct: bool = True,
+        similarity: str = "dot",
+        temperature: float | tf.Tensor = 1.0,
     ) -> tf.Tensor:
         """Returns the mean sigmoid cross entropy over an example's slots.
 
-        `sigmoid(inputs · row + offset)` then estimates the probability of each label on its own.
-        The first five arguments are those of `sampled_softmax_loss`.
+        `sigmoid(score + offset)` then estimates the probability of each label on its own. The other
+        arguments are those of `sampled_softmax_loss`.
 
         Args:
             offset: A scalar added to every logit. By default `-log(max(len(table), 1))`.
@@ -70,6 +79,7 @@ class Losses(Base):
         return self._sampled_loss(
             *("sigmoid", positive_keys, inputs, num_samples, self._sampler_of(sampler), reduction),
             offset=offset,
+            similarity=Similarity.of(similarity, temperature),
             correct=_checks.flag("correct", correct),
         ).loss
 
@@ -80,34 +90,47 @@ class Losses(Base):
         num_samples: int,
         *,
         sampler: CandidateSamplerConfig | None = None,
+        similarity: str = "dot",
+        temperature: float | tf.Tensor = 1.0,
     ) -> SampledLogits:
         """Returns the slots of a draw, for a loss of your own. Gradients flow through `logits`.
 
-        An example's positives come first. A logit is `inputs · row - log_expected_count`. A void
-        slot has the padding key and the logit -1e30. The arguments are `sampled_softmax_loss`'s.
+        An example's positives come first. A logit is `score - log_expected_count`. A void slot has
+        the padding key and the logit -1e30. The arguments are `sampled_softmax_loss`'s.
         """
-        return self._sampled_logits(positive_keys, inputs, num_samples, self._sampler_of(sampler))[
-            0
-        ]
+        draw = positive_keys, inputs, num_samples, self._sampler_of(sampler)
+        return self._sampled_logits(*draw, Similarity.of(similarity, temperature))[0]
 
     def softmax_loss(
-        self, positive_keys: Any, inputs: Any, *, reduction: str = "mean"
+        self,
+        positive_keys: Any,
+        inputs: Any,
+        *,
+        reduction: str = "mean",
+        similarity: str = "dot",
+        temperature: float | tf.Tensor = 1.0,
     ) -> tf.Tensor:
         """Returns the exact softmax loss over all rows, for evaluation. It has no gradient."""
-        return self._softmax_loss(positive_keys, inputs, reduction).loss
+        scoring = Similarity.of(similarity, temperature)
+        return self._softmax_loss(positive_keys, inputs, reduction, scoring).loss
 
     def _examples(self, positive_keys: Any, inputs: Any) -> tuple[tf.Tensor, ...]:
         inputs = self._args.rows("inputs", inputs)
         return *self._args.key_lists("positive_keys", positive_keys, inputs), inputs
 
-    def _sampler_of(self, sampler: CandidateSamplerConfig | None) -> bytes:
-        return self._sampler if sampler is None else _config.serialize_sampler(sampler)
-
-    def _softmax_loss(self, positive_keys: Any, inputs: Any, reduction: str) -> Any:
+    def _softmax_loss(
+        self, positive_keys: Any, inputs: Any, reduction: str, similarity: Similarity
+    ) -> Any:
         """Returns the op's outputs, `loss` and `positive_counts`."""
         reduction = _checks.choice("reduction", reduction, _REDUCTIONS)
         examples = self._examples(positive_keys, inputs)
-        return ops.carls_softmax_loss(self._handle, *examples, reduction=reduction)
+        return ops.carls_softmax_loss(
+            self._handle,
+            *examples,
+            similarity.temperature,
+            reduction=reduction,
+            similarity=similarity.name,
+        )
 
     def _sampled_loss(
         self,
@@ -117,6 +140,7 @@ class Losses(Base):
         num_samples: int,
         sampler: bytes,
         reduction: str,
+        similarity: Similarity = _DOT,
         offset: Any = None,
         anchor: tf.Tensor | None = None,
         train: bool = True,
@@ -131,6 +155,8 @@ class Losses(Base):
             0.0
             if offset is None
             else _arguments.scalar("offset", _arguments.floats("offset", offset)),
+            similarity.temperature,
+            similarity=similarity.name,
             sampler=sampler,
             objective=objective,
             reduction=_checks.choice("reduction", reduction, _REDUCTIONS),
@@ -146,6 +172,7 @@ class Losses(Base):
         inputs: Any,
         num_samples: int,
         sampler: bytes,
+        similarity: Similarity = _DOT,
         with_weights: bool = False,
     ) -> tuple[SampledLogits, tf.Tensor]:
         """Also returns each slot's row, `with_weights`."""
@@ -154,6 +181,8 @@ class Losses(Base):
             self._anchor_value,
             *self._examples(positive_keys, inputs),
             _arguments.count("num_samples", num_samples),
+            similarity.temperature,
+            similarity=similarity.name,
             dim=self.dim,
             sampler=sampler,
             with_weights=with_weights,

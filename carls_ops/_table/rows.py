@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from carls_ops import _checks, _stock
+from carls_ops import _checks, _row_state, _stock
 from carls_ops._native import ops
 from carls_ops._table.base import Base
 
@@ -51,12 +51,27 @@ class Rows(Base):
         """Gives each key that has no row one with its initial value."""
         ops.carls_add(self._handle, self._args.flat_keys("keys", keys))
 
-    def assign(self, keys: Any, values: Any) -> None:
+    def assign(
+        self, keys: Any, values: Any, *, counts: Any = None, slots: Mapping[str, Any] | None = None
+    ) -> None:
         """Creates or overwrites rows. Of duplicates the last wins.
 
-        An existing row keeps its count and its optimizer state. `values` must be finite.
+        An existing row keeps its count and its optimizer state, unless they are given.
+
+        Args:
+            keys: Of any shape, or ragged.
+            values: A finite row for each key.
+            counts: An integer for each key, or one for all.
+            slots: For some of `slot_names`, what `slot` would return, or one number for all.
         """
-        ops.carls_assign(self._handle, *self._args.keyed_rows(keys, values))
+        keys, values = self._args.keyed_rows(keys, values)
+        ops.carls_assign(
+            self._handle,
+            keys,
+            values,
+            _row_state.counts(counts, keys),
+            *_row_state.slots(slots, keys, self._config),
+        )
 
     def remove(self, keys: Any) -> None:
         """Removes these keys' rows, with their counts and optimizer state. Ignores unknown keys."""

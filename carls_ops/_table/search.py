@@ -5,10 +5,8 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from carls_ops import _arguments, _checks, _stock
-from carls_ops._native import kernels, ops
+from carls_ops._native import ops
 from carls_ops._table.base import Base
-
-SIMILARITIES = ("dot", "cosine")
 
 
 class TopKResult(NamedTuple):
@@ -51,7 +49,7 @@ class Search(Base):
         if allowed.shape.rank not in (1, None):
             raise ValueError(f"allow has shape {allowed.shape}, but must be one list of keys.")
         k = _arguments.count("k", k)
-        similarity = _checks.choice("similarity", similarity, SIMILARITIES)
+        similarity = _checks.choice("similarity", similarity, _arguments.SIMILARITIES)
         if frozen := _stock.frozen(self):
             allowed = None if allow is None else allowed
             return TopKResult(*frozen.top_k(inputs, k, similarity == "cosine", exclude, allowed))
@@ -82,13 +80,14 @@ class Search(Base):
         result ends in the padding key and -inf. The other arguments are those of `top_k`.
         """
         inputs = self._args.rows("inputs", inputs)
+        scoring = _arguments.Similarity.of(similarity, temperature)
         keys, log_probs = ops.carls_sample(
             self._handle,
             inputs,
             _arguments.count("n", n),
             *self._excluded(exclude, inputs),
-            _arguments.number("temperature", temperature, kernels.check_positive),
-            similarity=_checks.choice("similarity", similarity, SIMILARITIES),
+            scoring.temperature,
+            similarity=scoring.name,
             has_exclude=exclude is not None,
         )
         return SampleResult(keys, log_probs)

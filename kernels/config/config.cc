@@ -85,22 +85,6 @@ absl::StatusOr<TableOptions> ReadTableOptions(const Proto& proto) {
   return options;
 }
 
-absl::StatusOr<Sampler> ReadSampler(const Proto& proto) {
-  Sampler sampler;
-  sampler.power = proto.Float("power");
-  sampler.shared = proto.Bool("shared");
-  sampler.unique = proto.Bool("unique");
-  const std::string name = proto.EnumName("sampler");
-  if (name == "LOG_UNIFORM") {
-    sampler.distribution = Sampler::Distribution::kLogUniform;
-  } else if (name == "FREQUENCY") {
-    sampler.distribution = Sampler::Distribution::kFrequency;
-  } else if (name != "UNIFORM") {
-    return UnknownChoice("sampler", name);
-  }
-  return sampler;
-}
-
 template <class T>
 absl::StatusOr<T> ParseAndCheck(const char* type, absl::string_view bytes,
                                 absl::StatusOr<T> read(const Proto&)) {
@@ -132,6 +116,23 @@ absl::StatusOr<Optimizer> ParseOptimizer(absl::string_view bytes) {
 absl::StatusOr<Sampler> ParseSampler(absl::string_view bytes) {
   return ParseAndCheck("carls.candidate_sampling.NegativeSamplerConfig", bytes,
                        ReadSampler);
+}
+
+absl::StatusOr<Sampler> ReadSampler(const Proto& proto) {
+  Sampler sampler;
+  sampler.power = proto.Float("power");
+  sampler.shared = proto.Bool("shared");
+  sampler.unique = proto.Bool("unique");
+  const std::string name = proto.EnumName("sampler");
+  if (name == "LOG_UNIFORM") {
+    sampler.distribution = Sampler::Distribution::kLogUniform;
+  } else if (name == "FREQUENCY") {
+    sampler.distribution = Sampler::Distribution::kFrequency;
+  } else if (name != "UNIFORM") {
+    return UnknownChoice("sampler", name);
+  }
+  CARLS_RETURN_IF_ERROR(Check(sampler));
+  return sampler;
 }
 
 void WriteSampler(const Sampler& sampler, Proto proto) {

@@ -18,6 +18,7 @@ absl::StatusOr<Initializer> ParseInitializer(absl::string_view bytes);
 absl::StatusOr<Optimizer> ParseOptimizer(absl::string_view bytes);
 // From a NegativeSamplerConfig.
 absl::StatusOr<Sampler> ParseSampler(absl::string_view bytes);
+absl::StatusOr<Sampler> ReadSampler(const Proto& proto);
 void WriteSampler(const Sampler& sampler, Proto proto);
 
 }  // namespace carls

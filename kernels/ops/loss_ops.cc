@@ -2,7 +2,7 @@
 // `table_id` and the gradient ops' `order` are explained in row_ops.cc.
 
 #include "absl/strings/str_cat.h"
-#include "kernels/config/config.h"
+
 #include "kernels/ops/table_op.h"
 #include "kernels/table/logits.h"
 #include "kernels/table/losses.h"
@@ -21,18 +21,14 @@ struct ExamplesInput {
     return result;
   }
 
-  Examples examples() const { return {positives.lists(), inputs.values}; }
+  Examples examples(Similarity similarity) const {
+    return {positives.lists(), inputs.values, similarity};
+  }
   const tf::TensorShape& shape() const { return inputs.leading; }
 
   KeyListViews positives;
   RowsInput inputs;
 };
-
-absl::StatusOr<Sampler> SamplerAttr(tf::OpKernelConstruction* context) {
-  std::string sampler;
-  CARLS_RETURN_IF_ERROR(context->GetAttr("sampler", &sampler));
-  return ParseSampler(sampler);
-}
 
 template <class Context>
 absl::StatusOr<Reduction> ReductionAttr(Context* context) {
@@ -71,7 +67,6 @@ absl::Status SetGradientShapes(InferenceContext* c) {
   return absl::OkStatus();
 }
 
-// `sampler` is a serialized NegativeSamplerConfig.
 REGISTER_OP("CarlsSampledLoss")
     .Input("table: resource")
     .Input("anchor: float")
@@ -80,12 +75,14 @@ REGISTER_OP("CarlsSampledLoss")
     .Input("inputs: float")
     .Input("num_samples: int64")
     .Input("offset: float")
+    .Input("temperature: float")
     .Output("loss: float")
     .Output("positive_counts: float")
     .Output("memo: uint8")
     .Output("probe: float")
     .Attr("key_type: {string, int64}")
     .Attr("sampler: string")
+    .Attr("similarity: {'dot', 'cosine'}")
     .Attr("objective: {'softmax', 'sigmoid'}")
     .Attr("reduction: {'mean', 'sum', 'none'}")
     .Attr("train: bool")
@@ -104,6 +101,7 @@ class SampledLossOp : public TableOp {
  public:
   explicit SampledLossOp(tf::OpKernelConstruction* context) : TableOp(context) {
     OP_REQUIRES_VALUE(sampler_, context, SamplerAttr(context));
+    OP_REQUIRES_VALUE(cosine_, context, CosineAttr(context));
     OP_REQUIRES_VALUE(reduction_, context, ReductionAttr(context));
     std::string objective;
     OP_REQUIRES_OK(context, context->GetAttr("objective", &objective));
@@ -120,6 +118,8 @@ class SampledLossOp : public TableOp {
     CARLS_ASSIGN_OR_RETURN(const auto input, ExamplesInput::Read(call, 2));
     CARLS_ASSIGN_OR_RETURN(const size_t num_samples,
                            call.ReadCount(5, "num_samples"));
+    CARLS_ASSIGN_OR_RETURN(const Similarity similarity,
+                           call.ReadSimilarity(7, cosine_));
     Objective objective = objective_;
     if (has_offset_) {
       CARLS_ASSIGN_OR_RETURN(objective.offset,
@@ -130,12 +130,18 @@ class SampledLossOp : public TableOp {
                            AllocateLoss(call, input.shape(), reduction_));
 
     CARLS_RETURN_IF_ERROR(call.OutputScalar(3, 0.0f));
-    return SampledLoss(call.table(), input.examples(),
-                       {sampler_, num_samples, false, inference_}, objective,
-                       reduction_, outputs, call.MemoOutput(2), call.threads());
+    return SampledLoss(call.table(),
+                       {input.examples(similarity),
+                        {sampler_, num_samples, false, inference_},
+                        objective,
+                        reduction_,
+                        outputs,
+                        call.MemoOutput(2)},
+                       call.threads());
   }
 
   Sampler sampler_;
+  bool cosine_;
   Reduction reduction_;
   Objective objective_;
   bool has_offset_;
@@ -158,11 +164,13 @@ class GradientOp : public TableOp {
   absl::Status Run(const Call& call) const override {
     CARLS_ASSIGN_OR_RETURN(const auto input_gradients,
                            call.Output<float>(0, call.input(3).shape()));
+    CARLS_ASSIGN_OR_RETURN(const auto to_temperature,
+                           call.Output<float>(2, {}));
     Gradient rows;
     CARLS_RETURN_IF_ERROR(
         Differentiate(call, {call.ReadMemo(2), Values<float>(call.input(3)),
                              Values<float>(call.input(4)), input_gradients,
-                             train_ ? &rows : nullptr}));
+                             to_temperature[0], train_ ? &rows : nullptr}));
     return train_ ? call.Queue(std::move(rows), 5, 1)
                   : call.OutputScalar(1, 0.0f);
   }
@@ -179,6 +187,7 @@ REGISTER_OP("CarlsSampledLossGradient")
     .Input("loss_scale: float")
     .Output("inputs_gradient: float")
     .Output("anchor_gradient: float")
+    .Output("temperature_gradient: float")
     .Output("offset_gradient: float")
     .Attr("train: bool")
     .SetShapeFn(SetGradientShapes);
@@ -188,7 +197,7 @@ class SampledLossGradientOp : public GradientOp {
 
   absl::Status Differentiate(const Call& call,
                              const Backward& pass) const override {
-    CARLS_ASSIGN_OR_RETURN(const auto offset, call.Output<float>(2, {}));
+    CARLS_ASSIGN_OR_RETURN(const auto offset, call.Output<float>(3, {}));
     return SampledLossGradient(call.options(), pass, offset[0], call.threads());
   }
 };
@@ -202,6 +211,7 @@ REGISTER_OP("CarlsSampledLogits")
     .Input("positive_splits: int64")
     .Input("inputs: float")
     .Input("num_samples: int64")
+    .Input("temperature: float")
     .Output("logits: float")
     .Output("labels: float")
     .Output("keys: key_type")
@@ -212,6 +222,7 @@ REGISTER_OP("CarlsSampledLogits")
     .Attr("key_type: {string, int64}")
     .Attr("dim: int")
     .Attr("sampler: string")
+    .Attr("similarity: {'dot', 'cosine'}")
     .Attr("with_weights: bool")
     .Attr("train: bool")
     .Attr("table_id: string")
@@ -234,6 +245,7 @@ class SampledLogitsOp : public TableOp {
   explicit SampledLogitsOp(tf::OpKernelConstruction* context)
       : TableOp(context) {
     OP_REQUIRES_VALUE(sampler_, context, SamplerAttr(context));
+    OP_REQUIRES_VALUE(cosine_, context, CosineAttr(context));
     OP_REQUIRES_OK(context, context->GetAttr("with_weights", &with_weights_));
   }
 
@@ -242,6 +254,8 @@ class SampledLogitsOp : public TableOp {
     CARLS_ASSIGN_OR_RETURN(const auto input, ExamplesInput::Read(call, 2));
     CARLS_ASSIGN_OR_RETURN(const int64_t width,
                            call.ReadCount(5, "num_samples"));
+    CARLS_ASSIGN_OR_RETURN(const Similarity similarity,
+                           call.ReadSimilarity(6, cosine_));
     const tf::TensorShape& shape = input.shape();
     const int64_t dim = call.options().dim;
     // Three outputs, the memo's places and the draw, at four bytes each.
@@ -265,7 +279,7 @@ class SampledLogitsOp : public TableOp {
                                : call.Output<float>(5, {}, {0}));
 
     return SampledLogits(
-        call.table(), input.examples(),
+        call.table(), input.examples(similarity),
         {sampler_, static_cast<size_t>(width), true},
         {logits.data(), labels.data(), keys, mask.data(), log_counts.data(),
          with_weights_ ? weights.data() : nullptr},
@@ -273,6 +287,7 @@ class SampledLogitsOp : public TableOp {
   }
 
   Sampler sampler_;
+  bool cosine_;
   bool with_weights_;
 };
 CARLS_REGISTER_KERNEL("CarlsSampledLogits", SampledLogitsOp);
@@ -287,6 +302,7 @@ REGISTER_OP("CarlsSampledLogitsGradient")
     .Input("weights_upstream: float")
     .Output("inputs_gradient: float")
     .Output("anchor_gradient: float")
+    .Output("temperature_gradient: float")
     .Attr("train: bool")
     .SetShapeFn(SetGradientShapes);
 
@@ -332,15 +348,18 @@ REGISTER_OP("CarlsSoftmaxLoss")
     .Input("positive_keys: key_type")
     .Input("positive_splits: int64")
     .Input("inputs: float")
+    .Input("temperature: float")
     .Output("loss: float")
     .Output("positive_counts: float")
     .Attr("key_type: {string, int64}")
     .Attr("reduction: {'mean', 'sum', 'none'}")
+    .Attr("similarity: {'dot', 'cosine'}")
     .SetShapeFn([](InferenceContext* c) { return SetLossShapes(c, 3); });
 
 class SoftmaxLossOp : public TableOp {
  public:
   explicit SoftmaxLossOp(tf::OpKernelConstruction* context) : TableOp(context) {
+    OP_REQUIRES_VALUE(cosine_, context, CosineAttr(context));
     OP_REQUIRES_VALUE(reduction_, context, ReductionAttr(context));
   }
 
@@ -349,10 +368,13 @@ class SoftmaxLossOp : public TableOp {
     CARLS_ASSIGN_OR_RETURN(const auto input, ExamplesInput::Read(call, 1));
     CARLS_ASSIGN_OR_RETURN(const LossOutputs outputs,
                            AllocateLoss(call, input.shape(), reduction_));
-    return FullSoftmaxLoss(call.table(), input.examples(), reduction_, outputs,
-                           call.threads());
+    CARLS_ASSIGN_OR_RETURN(const Similarity similarity,
+                           call.ReadSimilarity(4, cosine_));
+    return FullSoftmaxLoss(call.table(), input.examples(similarity), reduction_,
+                           outputs, call.threads());
   }
 
+  bool cosine_;
   Reduction reduction_;
 };
 CARLS_REGISTER_KERNEL("CarlsSoftmaxLoss", SoftmaxLossOp);

@@ -113,10 +113,14 @@ class WriteKeysOp : public TableOp {
 CARLS_REGISTER_KERNEL("CarlsAdd", WriteKeysOp<&Store::Add>);
 CARLS_REGISTER_KERNEL("CarlsRemove", WriteKeysOp<&Store::Remove>);
 
+// `counts` and `slots` may be empty. See Assignment.
 REGISTER_OP("CarlsAssign")
     .Input("table: resource")
     .Input("keys: key_type")
     .Input("values: float")
+    .Input("counts: int64")
+    .Input("slots: float")
+    .Input("first_slot: int64")
     .Attr("key_type: {string, int64}")
     .SetShapeFn(tf::shape_inference::NoOutputs);
 
@@ -125,15 +129,10 @@ class AssignOp : public TableOp {
 
   absl::Status Run(const Call& call) const override {
     CARLS_ASSIGN_OR_RETURN(const auto keys, call.ReadKeys(1, "keys"));
-    CARLS_ASSIGN_OR_RETURN(const RowsInput rows, call.ReadRows(2, "values"));
-    if (rows.leading != call.input(1).shape()) {
-      return absl::InvalidArgumentError(
-          absl::StrCat("values has shape ", call.input(2).shape().DebugString(),
-                       ", but must have one row for each of keys, of shape ",
-                       call.input(1).shape().DebugString(), "."));
-    }
+    CARLS_ASSIGN_OR_RETURN(const Assignment assignment,
+                           call.ReadAssignment(1, keys));
     CARLS_ASSIGN_OR_RETURN(Store * store, call.store());
-    return store->Assign(keys, rows.values, call.threads());
+    return store->Assign(assignment, call.threads());
   }
 };
 CARLS_REGISTER_KERNEL("CarlsAssign", AssignOp);
@@ -277,9 +276,7 @@ template <bool kSamples>
 class SearchOp : public TableOp {
  public:
   explicit SearchOp(tf::OpKernelConstruction* context) : TableOp(context) {
-    std::string similarity;
-    OP_REQUIRES_OK(context, context->GetAttr("similarity", &similarity));
-    cosine_ = similarity == "cosine";
+    OP_REQUIRES_VALUE(cosine_, context, CosineAttr(context));
     OP_REQUIRES_OK(context, context->GetAttr("has_exclude", &has_exclude_));
     if (!kSamples)
       OP_REQUIRES_OK(context, context->GetAttr("has_allow", &has_allow_));

@@ -61,8 +61,9 @@ class GradientNormOp : public TableOp {
   using TableOp::TableOp;
 
   absl::Status Run(const Call& call) const override {
-    return call.OutputScalar<float>(0,
-                                    call.table().WaitingNorm(call.threads()));
+    CARLS_ASSIGN_OR_RETURN(const double norm,
+                           call.table().WaitingNorm(call.threads()));
+    return call.OutputScalar<float>(0, norm);
   }
 };
 CARLS_REGISTER_KERNEL("CarlsGradientNorm", GradientNormOp);

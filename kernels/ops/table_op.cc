@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "absl/strings/str_cat.h"
+#include "kernels/config/config.h"
 #include "kernels/io/guarded.h"
 #include "kernels/table/limits.h"
 #include "tensorflow/core/framework/cancellation.h"
@@ -165,10 +166,41 @@ absl::StatusOr<RowsInput> Call::ReadRows(int index,
   return rows;
 }
 
+absl::StatusOr<Assignment> Call::ReadAssignment(int index, Keys keys) const {
+  const tf::TensorShape& shape = input(index).shape();
+  const auto mismatch = [&](absl::string_view name, int offset) {
+    return Invalid(name, " has shape ",
+                   input(index + offset).shape().DebugString(),
+                   ", but must have one row for each of keys, of shape ",
+                   shape.DebugString(), ".");
+  };
+  CARLS_ASSIGN_OR_RETURN(const RowsInput rows, ReadRows(index + 1, "values"));
+  if (rows.leading != shape) return mismatch("values", 1);
+  const tf::Tensor& counts = input(index + 2);
+  if (counts.NumElements() > 0 && counts.shape() != shape)
+    return mismatch("counts", 2);
+  const tf::Tensor& slots = input(index + 3);
+  if (slots.NumElements() > 0 &&
+      (slots.dims() != shape.dims() + 1 ||
+       !tf::TensorShapeUtils::StartsWith(slots.shape(), shape)))
+    return mismatch("slots", 3);
+  CARLS_ASSIGN_OR_RETURN(const int64_t first,
+                         ReadScalar<int64_t>(index + 4, "first_slot"));
+  return Assignment{keys, rows.values, Values<int64_t>(counts),
+                    Values<float>(slots), first};
+}
+
 absl::Status Call::CheckScalar(int index, absl::string_view name) const {
   if (input(index).dims() == 0) return absl::OkStatus();
   return Invalid(name, " has shape ", input(index).shape().DebugString(),
                  ", but must be a scalar.");
+}
+
+absl::StatusOr<Similarity> Call::ReadSimilarity(int index, bool cosine) const {
+  CARLS_ASSIGN_OR_RETURN(const float temperature,
+                         ReadScalar<float>(index, "temperature"));
+  CARLS_RETURN_IF_ERROR(CheckPositive("temperature", temperature));
+  return Similarity{cosine, temperature};
 }
 
 absl::StatusOr<int64_t> Call::ReadCount(int index,
@@ -251,6 +283,18 @@ void TableOp::ComputeAsync(tf::OpKernelContext* context, DoneCallback done) {
   static auto* const waiters =
       new tsl::UnboundedWorkQueue(tf::Env::Default(), "carls_client");
   waiters->Schedule(run);
+}
+
+absl::StatusOr<Sampler> SamplerAttr(tf::OpKernelConstruction* context) {
+  std::string sampler;
+  CARLS_RETURN_IF_ERROR(context->GetAttr("sampler", &sampler));
+  return ParseSampler(sampler);
+}
+
+absl::StatusOr<bool> CosineAttr(tf::OpKernelConstruction* context) {
+  std::string similarity;
+  CARLS_RETURN_IF_ERROR(context->GetAttr("similarity", &similarity));
+  return similarity == "cosine";
 }
 
 absl::Status ScalarOutputs(InferenceContext* context) {

@@ -9,6 +9,7 @@
 #include "absl/status/statusor.h"
 #include "kernels/ops/table_resource.h"
 #include "kernels/table/cancellation.h"
+#include "kernels/table/similarity.h"
 #include "kernels/table/status.h"
 #include "kernels/table/table.h"
 #include "tensorflow/core/framework/op.h"
@@ -65,6 +66,10 @@ class Call {
   absl::StatusOr<KeyListViews> ReadKeyLists(
       int index, absl::string_view name, const tf::TensorShape& leading) const;
   absl::StatusOr<RowsInput> ReadRows(int index, absl::string_view name) const;
+  // Five inputs in a row, as CarlsAssign has them. The first gave `keys`.
+  absl::StatusOr<Assignment> ReadAssignment(int index, Keys keys) const;
+  // `index` is that of the temperature.
+  absl::StatusOr<Similarity> ReadSimilarity(int index, bool cosine) const;
   // A scalar such as k.
   absl::StatusOr<int64_t> ReadCount(int index, absl::string_view name) const;
 
@@ -152,6 +157,11 @@ class TableOp : public tf::AsyncOpKernel {
                      TableResource& resource) const;
   virtual absl::Status Run(const Call& call) const = 0;
 };
+
+// The attribute "sampler", a serialized NegativeSamplerConfig.
+absl::StatusOr<Sampler> SamplerAttr(tf::OpKernelConstruction* context);
+// Whether the attribute "similarity" is "cosine".
+absl::StatusOr<bool> CosineAttr(tf::OpKernelConstruction* context);
 
 #define CARLS_REGISTER_KERNEL(name, kernel) \
   REGISTER_KERNEL_BUILDER(Name(name).Device(tf::DEVICE_CPU), kernel)

@@ -104,6 +104,7 @@ PYBIND11_MODULE(_kernels, module) {
   module.attr("MAX_DIM") = kMaxDim;
   module.attr("MAX_KEY_BYTES") = kMaxKeyBytes;
   module.attr("MAX_COUNT") = kMaxCount;
+  module.attr("LARGEST_ROW_COUNT") = kLargestCount;
 
   module.def("check_table", Checker(ParseTableOptions));
   module.def("check_initializer", Checker(ParseInitializer));

@@ -123,9 +123,8 @@ void WriteDraw(const DrawRequest& request, Proto proto) {
 
 absl::StatusOr<DrawRequest> ReadDraw(const Proto& proto,
                                      const Positives& positives) {
-  CARLS_ASSIGN_OR_RETURN(
-      const Sampler sampler,
-      ParseSampler(std::string(proto.Child("sampler").Serialize())));
+  CARLS_ASSIGN_OR_RETURN(const Sampler sampler,
+                         ReadSampler(proto.Child("sampler")));
   const int64_t num_samples = proto.Int("num_samples");
   CARLS_RETURN_IF_ERROR(CheckRange("num_samples", num_samples, 1, kMaxCount));
   CARLS_RETURN_IF_ERROR(CheckSlots(positives, num_samples));
@@ -165,7 +164,8 @@ void WriteSample(Sample sample, KeyType type, Proto proto) {
 absl::StatusOr<Sample> ReadSample(const Proto& proto,
                                   const TableOptions& options,
                                   const DrawRequest& request,
-                                  const Positives& positives, bool with_keys) {
+                                  const Positives& positives,
+                                  SampleContents contents) {
   Sample sample;
   sample.table_size = proto.Int("table_size");
   sample.width = request.Width(positives);
@@ -175,12 +175,12 @@ absl::StatusOr<Sample> ReadSample(const Proto& proto,
   const size_t drawn = negatives.size();
   const size_t own = positives.keys.size();
   const size_t slots = request.Lists(positives) * sample.width;
-  CARLS_ASSIGN_OR_RETURN(
-      sample.keys,
-      ReadKeys(proto.Child("keys"), options.key_type, with_keys ? drawn : 0));
-  CARLS_ASSIGN_OR_RETURN(
-      sample.values,
-      ReadArray<float>(proto, "values", options.dim, own + drawn));
+  CARLS_ASSIGN_OR_RETURN(sample.keys,
+                         ReadKeys(proto.Child("keys"), options.key_type,
+                                  contents.keys ? drawn : 0));
+  CARLS_ASSIGN_OR_RETURN(sample.values,
+                         ReadArray<float>(proto, "values", options.dim,
+                                          contents.values ? own + drawn : 0));
   CARLS_ASSIGN_OR_RETURN(sample.slots,
                          ReadArray<int32_t>(proto, "slots", 1, slots));
   CARLS_ASSIGN_OR_RETURN(sample.log_counts,

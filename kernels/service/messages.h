@@ -100,7 +100,9 @@ inline constexpr std::pair<const char*, absl::Span<float> LossParts::*>
         {"input_gradients", &LossParts::input_gradients},
         {"offset_gradients", &LossParts::offset_gradients},
         {"positive_coefficients", &LossParts::positive_coefficients},
-        {"negative_coefficients", &LossParts::negative_coefficients}};
+        {"negative_coefficients", &LossParts::negative_coefficients},
+        {"positive_values", &LossParts::positive_values},
+        {"own_coefficients", &LossParts::own_coefficients}};
 
 inline constexpr std::pair<const char*, Buffer<float> StepReport::*>
     kReportFields[] = {{"values", &StepReport::values},
@@ -111,7 +113,8 @@ void WriteSample(Sample sample, KeyType type, Proto proto);
 absl::StatusOr<Sample> ReadSample(const Proto& proto,
                                   const TableOptions& options,
                                   const DrawRequest& request,
-                                  const Positives& positives, bool with_keys);
+                                  const Positives& positives,
+                                  SampleContents contents);
 
 void WriteGradient(const Gradient& gradient, KeyType type, Proto proto);
 // The result is measured, and finite.

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "kernels/config/config.h"
 #include "kernels/io/guarded.h"
 #include "kernels/service/exchange.h"
 #include "kernels/table/limits.h"
@@ -80,7 +81,18 @@ absl::Status Describe(const TableExchange& call) {
   return call.SendInfo(call.table);
 }
 
+absl::Status LookupRefs(const TableExchange& call) {
+  CARLS_ASSIGN_OR_RETURN(const auto refs,
+                         ReadArray<RowRef>(call.request, "references"));
+  CARLS_RETURN_IF_ERROR(CheckReply(4.0 * refs.size() * call.dim()));
+  Buffer<float> values(refs.size() * call.dim());
+  CARLS_RETURN_IF_ERROR(
+      call.store.LookupRefs(refs.span(), values.span(), call.threads));
+  return call.Send(call.NewReply().SetCord("values", Give(std::move(values))));
+}
+
 absl::Status Lookup(const TableExchange& call) {
+  if (!call.request.Has("keys")) return LookupRefs(call);
   CARLS_ASSIGN_OR_RETURN(const OwnedKeys keys, call.Keys());
   CARLS_RETURN_IF_ERROR(CheckReply(4.0 * keys.keys().size() * call.dim()));
   Buffer<float> values(keys.keys().size() * call.dim());
@@ -191,8 +203,19 @@ absl::Status Assign(const TableExchange& call) {
   CARLS_ASSIGN_OR_RETURN(
       const auto values,
       ReadArray<float>(call.request, "values", call.dim(), keys.keys().size()));
+  const size_t count = keys.keys().size();
+  CARLS_ASSIGN_OR_RETURN(
+      const auto counts,
+      ReadArray<int64_t>(call.request, "counts", 1,
+                         call.request.Cord("counts").empty() ? 0 : count));
+  CARLS_ASSIGN_OR_RETURN(
+      const auto slots,
+      ReadArray<float>(call.request, "slots", std::max<size_t>(count, 1)));
   return call.Write([&] {
-    return call.store.Assign(keys.keys(), values.span(), call.threads);
+    return call.store.Assign({keys.keys(), values.span(), counts.span(),
+                              slots.span().first(count > 0 ? slots.size() : 0),
+                              call.request.Int("first_slot")},
+                             call.threads);
   });
 }
 
@@ -249,11 +272,30 @@ absl::Status SetLearningRate(const TableExchange& call) {
   });
 }
 
-absl::Status DrawSample(const TableExchange& call) {
+absl::Status Weigh(const TableExchange& call) {
+  CARLS_ASSIGN_OR_RETURN(const OwnedKeys keys, call.Keys());
+  CARLS_ASSIGN_OR_RETURN(const Sampler sampler,
+                         ReadSampler(call.request.Child("sampler")));
+  Buffer<double> weights(keys.keys().size());
+  CARLS_ASSIGN_OR_RETURN(
+      const double total,
+      call.store.Weigh(sampler, keys.keys(), weights.span(), call.threads));
+  return call.Send(call.NewReply()
+                       .SetCord("weights", Give(std::move(weights)))
+                       .SetCord("total", CopyOf(BytesOf(&total))));
+}
+
+// Reads the positives of a request for `kAnswer`.
+template <absl::Status kAnswer(const TableExchange&, const Positives&)>
+absl::Status OnPositives(const TableExchange& call) {
   CARLS_ASSIGN_OR_RETURN(
       const auto lists,
       ReadKeyLists(call.request.Child("positives"), call.key_type()));
-  const Positives positives(lists.lists(), call.table.options().padding_key);
+  return kAnswer(call,
+                 Positives(lists.lists(), call.table.options().padding_key));
+}
+
+absl::Status DrawSample(const TableExchange& call, const Positives& positives) {
   CARLS_ASSIGN_OR_RETURN(const DrawRequest draw,
                          ReadDraw(call.request.Child("draw"), positives));
   CARLS_RETURN_IF_ERROR(
@@ -261,24 +303,23 @@ absl::Status DrawSample(const TableExchange& call) {
                  4.0 * positives.keys.size() * call.dim()));
   CARLS_ASSIGN_OR_RETURN(
       Sample sample,
-      call.store.DrawSample(draw, positives, call.request.Bool("with_keys"),
+      call.store.DrawSample(draw, positives,
+                            {call.request.Bool("with_keys"),
+                             !call.request.Bool("without_values")},
                             call.threads));
   const Proto reply = call.NewReply();
   WriteSample(std::move(sample), call.key_type(), reply);
   return call.Send(reply);
 }
 
-// Reads the batch of a LossRequest for `answer`.
+// The same for the batch of a LossRequest.
 template <absl::Status kAnswer(const TableExchange&, Batch)>
-absl::Status OnBatch(const TableExchange& call) {
-  CARLS_ASSIGN_OR_RETURN(
-      const auto lists,
-      ReadKeyLists(call.request.Child("positives"), call.key_type()));
-  const Positives positives(lists.lists(), call.table.options().padding_key);
+absl::Status OnBatch(const TableExchange& call, const Positives& positives) {
   CARLS_ASSIGN_OR_RETURN(const auto inputs,
                          ReadArray<float>(call.request, "inputs", call.dim(),
                                           positives.examples()));
-  return kAnswer(call, {positives, inputs.span()});
+  return kAnswer(call,
+                 {positives, inputs.span(), call.request.Bool("unit_rows")});
 }
 
 absl::Status PerExampleLoss(const TableExchange& call, Batch batch) {
@@ -291,14 +332,19 @@ absl::Status PerExampleLoss(const TableExchange& call, Batch batch) {
   CARLS_ASSIGN_OR_RETURN(const Objective objective,
                          ReadObjective(call.request));
   CARLS_RETURN_IF_ERROR(
-      CheckReply(20.0 * positives.examples() * draw.num_samples));
+      CheckReply(24.0 * positives.examples() * draw.num_samples +
+                 4.0 * positives.keys.size() * call.dim()));
   const size_t count = positives.unmasked.size();
   const size_t slots = count * draw.num_samples;
   // In the order of kLossFields.
   Buffer<float> arrays[] = {
-      Buffer<float>(count), Buffer<float>(count * call.dim()),
-      Buffer<float>(count), Buffer<float>(positives.keys.size()),
-      Buffer<float>(slots)};
+      Buffer<float>(count),
+      Buffer<float>(count * call.dim()),
+      Buffer<float>(count),
+      Buffer<float>(positives.keys.size()),
+      Buffer<float>(slots),
+      Buffer<float>(batch.unit_rows ? positives.keys.size() * call.dim() : 0),
+      Buffer<float>(batch.unit_rows ? slots : 0)};
   Buffer<RowRef> negatives(slots);
   LossParts parts = {{}, {}, {}, {}, {}, draw.num_samples, negatives.span()};
   for (size_t i = 0; i < std::size(arrays); ++i)
@@ -378,9 +424,10 @@ constexpr std::pair<const char*,
         {"Assign", OnTable<Assign>},
         {"Apply", OnTable<Apply>},
         {"SetLearningRate", OnTable<SetLearningRate>},
-        {"DrawSample", OnTable<DrawSample>},
-        {"PerExampleLoss", OnTable<OnBatch<PerExampleLoss>>},
-        {"ExactLoss", OnTable<OnBatch<ExactLoss>>},
+        {"Weigh", OnTable<Weigh>},
+        {"DrawSample", OnTable<OnPositives<DrawSample>>},
+        {"PerExampleLoss", OnTable<OnPositives<OnBatch<PerExampleLoss>>>},
+        {"ExactLoss", OnTable<OnPositives<OnBatch<ExactLoss>>>},
         {"Save", OnTable<Save>},
         {"Restore", OnTable<Restore>},
 };

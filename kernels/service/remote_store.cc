@@ -83,7 +83,8 @@ absl::StatusOr<RemoteStore::Request> RemoteStore::Begin(
   CARLS_ASSIGN_OR_RETURN(Request request, Begin(method, threads));
   WritePositives(batch.positives, options_.key_type,
                  request.proto.MutableChild("positives"));
-  request.proto.SetCord("inputs", CopyOf(batch.inputs));
+  request.proto.SetCord("inputs", CopyOf(batch.inputs))
+      .SetBool("unit_rows", batch.unit_rows);
   return request;
 }
 
@@ -189,10 +190,14 @@ absl::Status RemoteStore::Remove(Keys keys, const Threads& threads) {
   return Write(request);
 }
 
-absl::Status RemoteStore::Assign(Keys keys, absl::Span<const float> values,
+absl::Status RemoteStore::Assign(const Assignment& assignment,
                                  const Threads& threads) {
-  CARLS_ASSIGN_OR_RETURN(Request request, Begin("Assign", keys, threads));
-  request.proto.SetCord("values", CopyOf(values));
+  CARLS_ASSIGN_OR_RETURN(Request request,
+                         Begin("Assign", assignment.keys, threads));
+  request.proto.SetCord("values", CopyOf(assignment.values))
+      .SetCord("counts", CopyOf(assignment.counts))
+      .SetCord("slots", CopyOf(assignment.slots))
+      .SetInt("first_slot", assignment.first_slot);
   return Write(request);
 }
 
@@ -234,6 +239,16 @@ absl::Status RemoteStore::Lookup(Keys keys, Unknown unknown,
                                  const Threads& threads) {
   CARLS_ASSIGN_OR_RETURN(Request request, Begin("Lookup", keys, threads));
   request.proto.SetBool("initial_values", unknown == Unknown::kInitialValue);
+  return Read(request, [&](const Proto& reply) {
+    return ReadInto(reply, "values", values);
+  });
+}
+
+absl::Status RemoteStore::LookupRefs(absl::Span<const RowRef> refs,
+                                     absl::Span<float> values,
+                                     const Threads& threads) {
+  CARLS_ASSIGN_OR_RETURN(Request request, Begin("Lookup", threads));
+  request.proto.SetCord("references", CopyOf(refs));
   return Read(request, [&](const Proto& reply) {
     return ReadInto(reply, "values", values);
   });
@@ -300,19 +315,33 @@ absl::Status RemoteStore::Save(const ClientState& client, ByteSink sink,
   return empty ? client_->Blame(StreamEnded()) : absl::OkStatus();
 }
 
+absl::StatusOr<double> RemoteStore::Weigh(const Sampler& sampler, Keys keys,
+                                          absl::Span<double> weights,
+                                          const Threads& threads) {
+  CARLS_ASSIGN_OR_RETURN(Request request, Begin("Weigh", keys, threads));
+  WriteSampler(sampler, request.proto.MutableChild("sampler"));
+  double total;
+  CARLS_RETURN_IF_ERROR(Read(request, [&](const Proto& reply) {
+    CARLS_RETURN_IF_ERROR(ReadInto(reply, "total", absl::MakeSpan(&total, 1)));
+    return ReadInto(reply, "weights", weights);
+  }));
+  return total;
+}
+
 absl::StatusOr<Sample> RemoteStore::DrawSample(const DrawRequest& draw,
                                                const Positives& positives,
-                                               bool with_keys,
+                                               SampleContents contents,
                                                const Threads& threads) {
   CARLS_ASSIGN_OR_RETURN(Request request, Begin("DrawSample", threads));
   WritePositives(positives, options_.key_type,
                  request.proto.MutableChild("positives"));
   WriteDraw(draw, request.proto.MutableChild("draw"));
-  request.proto.SetBool("with_keys", with_keys);
+  request.proto.SetBool("with_keys", contents.keys)
+      .SetBool("without_values", !contents.values);
   Sample sample;
   CARLS_RETURN_IF_ERROR(Read(request, [&](const Proto& reply) -> absl::Status {
     CARLS_ASSIGN_OR_RETURN(
-        sample, ReadSample(reply, options_, draw, positives, with_keys));
+        sample, ReadSample(reply, options_, draw, positives, contents));
     return absl::OkStatus();
   }));
   return sample;

@@ -36,6 +36,11 @@ struct Optimizer {
     return by_rule[static_cast<int>(rule)];
   }
 
+  // How many of those, at the end, are sums of squares.
+  size_t SquareFloats(size_t dim) const {
+    return rule == Rule::kAdam ? dim : SlotFloats(dim);
+  }
+
   // The learning rate of the step with this number, from 1, with Adam's
   // correction for the bias of its slots.
   float RateAt(int64_t step) const;

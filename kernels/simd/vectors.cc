@@ -15,24 +15,28 @@
 HWY_BEFORE_NAMESPACE();
 namespace carls::simd::HWY_NAMESPACE {
 
-template <size_t kRows>
-HWY_INLINE void DotsOf(const float* x, const float* const* rows, size_t dim,
-                       float* out) {
-  Floats sums[kRows];
-  CARLS_UNROLL for (size_t r = 0; r < kRows; ++r) sums[r] = Splat(0);
+template <size_t kRows, bool kSquares>
+HWY_INLINE void DotsOf(const float* x, const float* const* rows, size_t first,
+                       size_t dim, float* out, float* squares) {
+  Floats sums[kRows], norms[kRows];
+  CARLS_UNROLL for (size_t r = 0; r < kRows; ++r) sums[r] = norms[r] = Splat(0);
   ForVectors(0, dim, [&](size_t i, auto access) CARLS_INLINE_LAMBDA {
     const Floats factor = access.Load(x + i);
     CARLS_UNROLL for (size_t r = 0; r < kRows; ++r) {
-      sums[r] = hn::MulAdd(factor, access.Load(rows[r] + i), sums[r]);
+      const Floats row = access.Load(rows[first + r] + i);
+      sums[r] = hn::MulAdd(factor, row, sums[r]);
+      if (kSquares) norms[r] = hn::MulAdd(row, row, norms[r]);
     }
   });
   CARLS_UNROLL for (size_t r = 0; r < kRows; ++r) {
-    out[r] = hn::ReduceSum(kFloat, sums[r]);
+    out[first + r] = hn::ReduceSum(kFloat, sums[r]);
+    if (kSquares) squares[first + r] = hn::ReduceSum(kFloat, norms[r]);
   }
 }
 
-void Dots(const float* x, const float* const* rows, size_t count, size_t known,
-          size_t dim, float* out) {
+template <bool kSquares>
+HWY_INLINE void AllDots(const float* x, const float* const* rows, size_t count,
+                        size_t known, size_t dim, float* out, float* squares) {
   constexpr size_t kRows = 4;
   const size_t distance = kRows + PrefetchDistance(dim);
   size_t fetched = 0;
@@ -41,9 +45,19 @@ void Dots(const float* x, const float* const* rows, size_t count, size_t known,
     for (; fetched < std::min(known, r + kRows + distance); ++fetched) {
       PrefetchRow(rows[fetched], dim);
     }
-    DotsOf<kRows>(x, rows + r, dim, out + r);
+    DotsOf<kRows, kSquares>(x, rows, r, dim, out, squares);
   }
-  for (; r < count; ++r) DotsOf<1>(x, rows + r, dim, out + r);
+  for (; r < count; ++r) DotsOf<1, kSquares>(x, rows, r, dim, out, squares);
+}
+
+void Dots(const float* x, const float* const* rows, size_t count, size_t known,
+          size_t dim, float* out) {
+  AllDots<false>(x, rows, count, known, dim, out, nullptr);
+}
+
+void DotsAndSquares(const float* x, const float* const* rows, size_t count,
+                    size_t known, size_t dim, float* out, float* squares) {
+  AllDots<true>(x, rows, count, known, dim, out, squares);
 }
 
 void WeightedSum(const float* const* rows, const float* weights, size_t count,
@@ -136,6 +150,13 @@ HWY_EXPORT(Dots);
 void Dots(const float* x, const float* const* rows, size_t count, size_t known,
           size_t dim, float* out) {
   HWY_DYNAMIC_DISPATCH(Dots)(x, rows, count, known, dim, out);
+}
+
+HWY_EXPORT(DotsAndSquares);
+void DotsAndSquares(const float* x, const float* const* rows, size_t count,
+                    size_t known, size_t dim, float* out, float* squares) {
+  HWY_DYNAMIC_DISPATCH(DotsAndSquares)(x, rows, count, known, dim, out,
+                                       squares);
 }
 
 HWY_EXPORT(WeightedSum);

@@ -12,6 +12,17 @@ namespace carls::simd {
 void Dots(const float* x, const float* const* rows, size_t count, size_t known,
           size_t dim, float* out);
 
+// As Dots, and squares[r] = rows[r] · rows[r].
+void DotsAndSquares(const float* x, const float* const* rows, size_t count,
+                    size_t known, size_t dim, float* out, float* squares);
+
+// In double precision, which no finite floats overflow. It is slow.
+inline double WideDot(const float* a, const float* b, size_t dim) {
+  double sum = 0;
+  for (size_t i = 0; i < dim; ++i) sum += double{a[i]} * b[i];
+  return sum;
+}
+
 // out = Σ weights[r] · rows[r].
 void WeightedSum(const float* const* rows, const float* weights, size_t count,
                  size_t dim, float* out);

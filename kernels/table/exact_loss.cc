@@ -6,6 +6,7 @@
 #include "kernels/simd/vectors.h"
 #include "kernels/table/packed_matrix.h"
 #include "kernels/table/score_scan.h"
+#include "kernels/table/similarity.h"
 
 namespace carls {
 namespace {
@@ -20,6 +21,8 @@ void ExactLoss(const Rows& rows, Batch batch,
                const Threads& threads) {
   const Positives& positives = batch.positives;
   const size_t dim = rows.dim();
+  const ScaledRows own({positive_values, positive_rows.size() * dim}, dim,
+                       {batch.unit_rows}, threads);
   threads.For(losses.size(), kExamplesAtOnce, [&](size_t begin, size_t end) {
     const size_t columns = end - begin;
     const Buffer<float> inputs(columns * dim);
@@ -35,15 +38,14 @@ void ExactLoss(const Rows& rows, Batch batch,
     std::sort(holes.begin(), holes.end());
     const auto packed = PackedMatrix::TransposeOf(inputs.data(), columns, dim);
     const auto negatives = ScanScores(
-        rows, packed.panels(), false, holes, [](auto...) {}, threads);
+        rows, packed.panels(), batch.unit_rows, holes, [](auto...) {}, threads);
 
     std::vector<float> scores;
     for (size_t c = 0; c < columns; ++c) {
       const size_t example = positives.unmasked[begin + c];
       scores.resize(positives.count(example));
       for (size_t p = 0; p < scores.size(); ++p) {
-        const float* row =
-            positive_values + (positives.starts[example] + p) * dim;
+        const float* row = own[positives.starts[example] + p];
         simd::Dots(&inputs[c * dim], &row, 1, 1, dim, &scores[p]);
       }
       losses[begin + c] =

@@ -13,8 +13,6 @@
 namespace carls {
 
 inline constexpr uint32_t kFormatVersion = 2;
-// No saved count is larger, which leaves room to go on counting.
-inline constexpr int64_t kLargestCount = int64_t{1} << 62;
 
 // What changes in a table beside its rows.
 struct Progress {

@@ -12,23 +12,29 @@
 namespace carls {
 namespace {
 
+// Of the terms with a vector, or with kOwn of the others.
+template <bool kOwn>
 double SumOfMagnitudes(absl::Span<const Term> terms) {
+  const auto magnitude = [](Term term) {
+    return (term.vector == Term::kOwnRow) == kOwn ? std::abs(term.coefficient)
+                                                  : 0;
+  };
   // Several sums, so that no addition waits for the last.
   constexpr size_t kSums = 8;
   double sums[kSums] = {};
   size_t i = 0;
   for (; i + kSums <= terms.size(); i += kSums) {
-    for (size_t s = 0; s < kSums; ++s)
-      sums[s] += std::abs(terms[i + s].coefficient);
+    for (size_t s = 0; s < kSums; ++s) sums[s] += magnitude(terms[i + s]);
   }
-  for (; i < terms.size(); ++i) sums[0] += std::abs(terms[i].coefficient);
+  for (; i < terms.size(); ++i) sums[0] += magnitude(terms[i]);
   return std::accumulate(sums, sums + kSums, 0.0);
 }
 
-absl::Status CheckTerms(absl::Span<const Term> terms, size_t vectors) {
+absl::Status CheckTerms(absl::Span<const Term> terms, int32_t least,
+                        int64_t vectors) {
   for (Term term : terms) {
-    if (static_cast<size_t>(term.vector) >= vectors)
-      return CheckRange("A term's vector", term.vector, 0, vectors - 1);
+    if (term.vector < least || term.vector >= vectors)
+      return CheckRange("A term's vector", term.vector, least, vectors - 1);
   }
   return absl::OkStatus();
 }
@@ -54,6 +60,13 @@ Buffer<T> Take(absl::string_view& bytes, uint64_t count, bool& whole) {
 
 }  // namespace
 
+void Gradient::Scale(float factor) {
+  simd::Scale(vectors.data(), factor, vectors.size(), vectors.data());
+  for (Term& term : ref_terms) {
+    if (term.vector == Term::kOwnRow) term.coefficient *= factor;
+  }
+}
+
 void Gradient::Measure(const Threads& threads) {
   constexpr size_t kGrain = 1 << 18;
   std::vector<float> largest(CeilDiv(vectors.size(), kGrain));
@@ -61,15 +74,16 @@ void Gradient::Measure(const Threads& threads) {
     largest[begin / kGrain] = simd::MaxAbs(&vectors[begin], end - begin);
   });
   const double coefficients =
-      SumOfMagnitudes(key_terms) + SumOfMagnitudes(ref_terms);
+      SumOfMagnitudes<false>(key_terms) + SumOfMagnitudes<false>(ref_terms);
+  own_bound = SumOfMagnitudes<true>(ref_terms);
   bound = coefficients * simd::MaxAbs(largest.data(), largest.size());
 }
 
 absl::Status Gradient::CheckFinite(absl::string_view table_name) const {
-  if (std::isfinite(bound)) return absl::OkStatus();
+  if (std::isfinite(bound + own_bound)) return absl::OkStatus();
   return absl::InvalidArgumentError(absl::StrCat(
       "The gradient of table \"", table_name, "\" is not finite: it holds ",
-      std::isnan(bound) ? "NaN" : "infinity",
+      std::isnan(bound + own_bound) ? "NaN" : "infinity",
       ". The whole step was discarded, and the table is as it was."));
 }
 
@@ -92,8 +106,9 @@ void Gradient::SetPositives(KeyLists lists, Key padding,
 
 absl::Status Gradient::CheckAndMeasure(const TableOptions& options,
                                        const Threads& threads) {
-  CARLS_RETURN_IF_ERROR(CheckTerms(key_terms, vectors.size() / options.dim));
-  CARLS_RETURN_IF_ERROR(CheckTerms(ref_terms, vectors.size() / options.dim));
+  CARLS_RETURN_IF_ERROR(CheckTerms(key_terms, 0, vectors.size() / options.dim));
+  CARLS_RETURN_IF_ERROR(
+      CheckTerms(ref_terms, Term::kOwnRow, vectors.size() / options.dim));
   if (const Keys all = keys.keys();
       std::find(all.begin(), all.end(), options.padding_key) != all.end())
     return absl::InvalidArgumentError(
@@ -102,9 +117,10 @@ absl::Status Gradient::CheckAndMeasure(const TableOptions& options,
   return CheckFinite(options.name);
 }
 
-double SumOfBounds(absl::Span<const Gradient> gradients) {
+double SumOfBounds(absl::Span<const Gradient> gradients, double row_bound) {
   double sum = 0;
-  for (const Gradient& gradient : gradients) sum += gradient.bound;
+  for (const Gradient& gradient : gradients)
+    sum += gradient.bound + gradient.own_bound * row_bound;
   return sum;
 }
 

@@ -17,6 +17,11 @@ namespace carls {
 
 // Adds coefficient · vectors[vector] to one row's gradient.
 struct Term {
+  // In place of a vector, for a negative: its own row, as it is when the step
+  // is applied. The gradient of a cosine holds that, and so needs no copy of
+  // it.
+  static constexpr int32_t kOwnRow = -1;
+
   int32_t vector;
   float coefficient;
 };
@@ -40,10 +45,13 @@ struct Gradient {
   Buffer<RowRef> refs;
   Buffer<Term> ref_terms;
 
-  // Set by Measure: no row receives a value of larger magnitude. It is finite
-  // only if all vectors and coefficients are.
+  // Set by Measure: no row receives a value of larger magnitude than `bound`,
+  // plus `own_bound` times its own. They are finite only if all vectors and
+  // coefficients are.
   double bound = 0;
+  double own_bound = 0;
 
+  void Scale(float factor);
   void Measure(const Threads& threads);
   // Of a measured gradient. The error says that its step is discarded.
   absl::Status CheckFinite(absl::string_view table_name) const;
@@ -60,7 +68,8 @@ struct Gradient {
                     absl::Span<const Term> terms);
 };
 
-double SumOfBounds(absl::Span<const Gradient> gradients);
+// For rows that hold no value larger than `row_bound`.
+double SumOfBounds(absl::Span<const Gradient> gradients, double row_bound);
 
 // The bytes that a save holds, as docs/file-format.md defines them. Unpacked
 // gradients are measured, and their tickets come before any forward pass's.

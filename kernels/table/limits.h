@@ -17,6 +17,8 @@ inline constexpr int64_t kMaxCount = 1 << 20;
 inline constexpr int64_t kMaxRows = 1 << 30;
 // Keys in one argument, and slots in one batch. Lets their numbers be 32 bits.
 inline constexpr int64_t kMaxBatch = 1 << 30;
+// No count is assigned or loaded above this, which leaves room to count on.
+inline constexpr int64_t kLargestCount = int64_t{1} << 62;
 // What a counter of the sketch holds.
 inline constexpr int64_t kMaxMinCount = 65535;
 // Keeps every sampling weight, and their sum, well inside a double.

@@ -9,7 +9,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "kernels/simd/prefetch.h"
-#include "kernels/simd/vectors.h"
+#include "kernels/table/assignment.h"
 #include "kernels/table/exact_loss.h"
 #include "kernels/table/per_example_loss.h"
 #include "kernels/table/row_map.h"
@@ -20,20 +20,6 @@
 
 namespace carls {
 namespace {
-
-// The largest magnitude in `values`, which has rows of `dim`, if all are
-// finite.
-absl::StatusOr<float> FiniteMagnitude(absl::string_view name,
-                                      absl::Span<const float> values,
-                                      size_t dim) {
-  const float largest = simd::MaxAbs(values.data(), values.size());
-  if (std::isfinite(largest)) return largest;
-  const auto bad = std::find_if(values.begin(), values.end(),
-                                [](float x) { return !std::isfinite(x); });
-  return absl::InvalidArgumentError(
-      absl::StrCat(name, " holds ", *bad, " in row ",
-                   (bad - values.begin()) / dim, ", but must be finite."));
-}
 
 Unknown UnknownFor(const DrawRequest& request) {
   return request.inference ? Unknown::kMean : Unknown::kInitialValue;
@@ -101,6 +87,16 @@ absl::Status LocalStore::Lookup(Keys keys, Unknown unknown,
   return absl::OkStatus();
 }
 
+absl::Status LocalStore::LookupRefs(absl::Span<const RowRef> refs,
+                                    absl::Span<float> values,
+                                    const Threads& threads) {
+  absl::ReaderMutexLock lock(mutex_);
+  const Buffer<RowId> found = rows_->Find(refs, threads);
+  for (size_t i = 0; i < refs.size(); ++i)
+    Read(options_.padding_key, found[i], Unknown::kMean, &values[i * dim_]);
+  return absl::OkStatus();
+}
+
 absl::Status LocalStore::Counts(Keys keys, absl::Span<int64_t> counts,
                                 const Threads& threads) {
   absl::ReaderMutexLock lock(mutex_);
@@ -157,27 +153,23 @@ absl::Status LocalStore::Add(Keys keys, const Threads& threads) {
   return absl::OkStatus();
 }
 
-absl::Status LocalStore::Assign(Keys keys, absl::Span<const float> values,
+absl::Status LocalStore::Assign(const Assignment& assignment,
                                 const Threads& threads) {
-  CARLS_ASSIGN_OR_RETURN(const double largest,
-                         FiniteMagnitude("values", values, dim_));
+  CARLS_ASSIGN_OR_RETURN(const Magnitudes magnitudes,
+                         CheckAssignment(assignment, given_));
   absl::MutexLock writer(writers_mutex_);
   absl::MutexLock lock(mutex_);
   Growth growth(*rows_, options_, share_);
   CARLS_ASSIGN_OR_RETURN(const Buffer<RowId> found,
-                         growth.FindOrAdd(keys, threads));
-  // A row belongs to one task, which goes in order, so the last duplicate wins.
-  const size_t tasks =
-      std::min(threads.count(), CeilDiv(keys.size(), Grain(dim_)));
-  threads.For(tasks, 1, [&](size_t task, size_t) {
-    for (size_t i = 0; i < keys.size(); ++i) {
-      if (found[i] == kNoRow || found[i] / 256 % tasks != task) continue;
-      std::copy_n(&values[i * dim_], dim_, rows_->values(found[i]));
-    }
-  });
+                         growth.FindOrAdd(assignment.keys, threads));
+  std::vector<RowId> recounted;
+  if (!assignment.counts.empty())
+    std::remove_copy(found.begin(), found.end(), std::back_inserter(recounted),
+                     kNoRow);
+  WriteAssignment(assignment, found.span(), *rows_, threads);
   growth.Keep();
-  magnitudes_.values = std::max(magnitudes_.values, largest);
-  trees_.Update(*rows_, {});
+  magnitudes_.Cover(magnitudes);
+  trees_.Update(*rows_, recounted);
   coded_.MarkStale(*rows_, found.span());
   Evict(found);
   return absl::OkStatus();
@@ -267,7 +259,7 @@ absl::Status LocalStore::Apply(const Step& step, const Threads& threads) {
                               growth, counted, threads));
 
   const Update update(rows_.get(), dim_, terms, threads);
-  const double bound = SumOfBounds(step.gradients);
+  const double bound = SumOfBounds(step.gradients, magnitudes_.values);
   const Optimizer& optimizer = options_.optimizer;
   simd::Descent descent = {optimizer, step_ + 1, step.scale};
   if (optimizer.clip_norm) {
@@ -311,28 +303,40 @@ absl::Status LocalStore::SetLearningRate(float rate, const Threads&) {
   return absl::OkStatus();
 }
 
+Distribution LocalStore::DistributionOf(const Sampler& sampler) {
+  const bool by_count =
+      sampler.distribution == Sampler::Distribution::kFrequency;
+  return Distribution(sampler.distribution, rows_->size(),
+                      by_count ? trees_.Get(*rows_, sampler.power) : nullptr);
+}
+
+absl::StatusOr<double> LocalStore::Weigh(const Sampler& sampler, Keys keys,
+                                         absl::Span<double> weights,
+                                         const Threads& threads) {
+  absl::ReaderMutexLock lock(mutex_);
+  const Distribution distribution = DistributionOf(sampler);
+  const Buffer<RowId> found = rows_->Find(keys, threads);
+  std::transform(found.begin(), found.end(), weights.begin(),
+                 [&](RowId row) { return distribution.Weight(row); });
+  return distribution.total();
+}
+
 Draw LocalStore::NextDraw(const DrawRequest& request,
                           const Positives& positives,
                           absl::Span<const RowId> positive_rows,
                           const Threads& threads) {
-  const Sampler& sampler = request.sampler;
-  const bool by_count =
-      sampler.distribution == Sampler::Distribution::kFrequency;
-  const Distribution distribution(
-      sampler.distribution, rows_->size(),
-      by_count ? trees_.Get(*rows_, sampler.power) : nullptr);
   const Random random = request.inference
                             ? RandomStream(options_.seed, Stream::kInference)
                                   .Fork(inference_draws_++)
                             : RandomStream(options_.seed, Stream::kTraining)
                                   .Fork(training_draws_++);
-  return DrawNegatives(request, distribution, positives, positive_rows, random,
-                       threads);
+  return DrawNegatives(request, DistributionOf(request.sampler), positives,
+                       positive_rows, random, threads);
 }
 
 absl::StatusOr<Sample> LocalStore::DrawSample(const DrawRequest& request,
                                               const Positives& positives,
-                                              bool with_keys,
+                                              SampleContents contents,
                                               const Threads& threads) {
   absl::ReaderMutexLock lock(mutex_);
   const Buffer<RowId> positive_rows = rows_->Find(positives.keys, threads);
@@ -367,8 +371,9 @@ absl::StatusOr<Sample> LocalStore::DrawSample(const DrawRequest& request,
     sample.negatives.push_back(rows_->ref(needed[i]));
     keys.push_back(rows_->key(needed[i]));
   }
-  if (with_keys)
+  if (contents.keys)
     sample.keys = OwnedKeys(Keys(keys).subspan(positive_rows.size()));
+  if (!contents.values) return sample;
   CARLS_RETURN_IF_ERROR(CheckMemory(4.0 * needed.size() * dim_, "This draw"));
   sample.values = Buffer<float>(needed.size() * dim_);
   threads.For(needed.size(), Grain(dim_), [&](size_t begin, size_t end) {

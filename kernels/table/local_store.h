@@ -29,6 +29,9 @@ class LocalStore final : public Store {
   absl::StatusOr<Stats> GetStats(const Threads& threads) override;
   absl::Status Lookup(Keys keys, Unknown unknown, absl::Span<float> values,
                       const Threads& threads) override;
+  absl::Status LookupRefs(absl::Span<const RowRef> refs,
+                          absl::Span<float> values,
+                          const Threads& threads) override;
   absl::Status Counts(Keys keys, absl::Span<int64_t> counts,
                       const Threads& threads) override;
   absl::Status Slots(Keys keys, absl::Span<float> slots,
@@ -37,13 +40,17 @@ class LocalStore final : public Store {
       absl::FunctionRef<absl::StatusOr<float*>(int64_t rows)> allocate,
       KeySink keys, const Threads& threads) override;
   absl::Status Add(Keys keys, const Threads& threads) override;
-  absl::Status Assign(Keys keys, absl::Span<const float> values,
+  absl::Status Assign(const Assignment& assignment,
                       const Threads& threads) override;
   absl::Status Remove(Keys keys, const Threads& threads) override;
   absl::Status Apply(const Step& step, const Threads& threads) override;
   absl::Status SetLearningRate(float rate, const Threads& threads) override;
+  absl::StatusOr<double> Weigh(const Sampler& sampler, Keys keys,
+                               absl::Span<double> weights,
+                               const Threads& threads) override;
   absl::StatusOr<Sample> DrawSample(const DrawRequest& request,
-                                    const Positives& positives, bool with_keys,
+                                    const Positives& positives,
+                                    SampleContents contents,
                                     const Threads& threads) override;
   absl::Status PerExampleLoss(const DrawRequest& request,
                               const Objective& objective, Batch batch,
@@ -66,6 +73,8 @@ class LocalStore final : public Store {
   // Finds and reads keys. `values` has room for them.
   Buffer<RowId> FindAndRead(Keys keys, Unknown unknown, float* values,
                             const Threads& threads) const
+      ABSL_SHARED_LOCKS_REQUIRED(mutex_);
+  Distribution DistributionOf(const Sampler& sampler)
       ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   Draw NextDraw(const DrawRequest& request, const Positives& positives,
                 absl::Span<const RowId> positive_rows, const Threads& threads)

@@ -1,6 +1,7 @@
 #include "kernels/table/logits.h"
 
 #include <algorithm>
+#include <numeric>
 #include <vector>
 
 #include "kernels/simd/vectors.h"
@@ -13,6 +14,8 @@ namespace {
 struct Header {
   int64_t ticket;
   size_t num_samples;
+  int32_t cosine;
+  float temperature;
 };
 
 // The arrays are Sample::values, Sample::negatives, and for each slot its row
@@ -56,12 +59,16 @@ absl::Status SampledLogits(Table& table, Examples examples,
   const Positives positives(examples.positives, padding);
   CARLS_RETURN_IF_ERROR(CheckSlots(positives, width));
   CARLS_ASSIGN_OR_RETURN(Store * store, table.Current(threads));
-  CARLS_ASSIGN_OR_RETURN(const Sample sample,
-                         store->DrawSample(request, positives, true, threads));
+  CARLS_ASSIGN_OR_RETURN(
+      const Sample sample,
+      store->DrawSample(request, positives, {true, true}, threads));
 
+  const Similarity similarity = examples.similarity;
   CARLS_ASSIGN_OR_RETURN(
       const auto arrays,
-      LogitsMemo::Create(allocate, {table.waiting().NextTicket(), width},
+      LogitsMemo::Create(allocate,
+                         {table.waiting().NextTicket(), width,
+                          similarity.cosine, similarity.temperature},
                          examples.positives,
                          {sample.values.size(), sample.negatives.size(),
                           positives.examples() * width}));
@@ -70,6 +77,9 @@ absl::Status SampledLogits(Table& table, Examples examples,
   std::copy(sample.negatives.begin(), sample.negatives.end(),
             negatives.begin());
 
+  const ScaledRows inputs(examples.inputs, dim, similarity, threads);
+  const ScaledRows scaled(sample.values.span(), dim, similarity.OfRows(),
+                          threads);
   const std::vector<float> zeros(dim);
   const size_t positive_count = positives.keys.size();
   threads.For(
@@ -82,12 +92,11 @@ absl::Status SampledLogits(Table& table, Examples examples,
           PlaceSlots(sample, positives, request.sampler.shared, example, places,
                      outputs.log_counts + at);
           for (size_t s = 0; s < width; ++s) {
-            rows[s] = places[s] == Sample::kVoid
-                          ? zeros.data()
-                          : &sample.values[places[s] * dim];
+            rows[s] =
+                places[s] == Sample::kVoid ? zeros.data() : scaled[places[s]];
           }
-          simd::Dots(&examples.inputs[example * dim], rows.data(), width, width,
-                     dim, outputs.logits + at);
+          simd::Dots(inputs[example], rows.data(), width, width, dim,
+                     outputs.logits + at);
           const size_t own = positives.count(example);
           outputs.mask[example] = own > 0;
           for (size_t s = 0; s < width; ++s) {
@@ -101,7 +110,9 @@ absl::Status SampledLogits(Table& table, Examples examples,
                              ? positives.keys[places[s]]
                              : sample.keys.keys()[places[s] - positive_count]);
             if (outputs.weights)
-              std::copy_n(rows[s], dim, outputs.weights + (at + s) * dim);
+              std::copy_n(
+                  filled ? &sample.values[places[s] * dim] : zeros.data(), dim,
+                  outputs.weights + (at + s) * dim);
           }
         }
       });
@@ -140,6 +151,11 @@ absl::Status SampledLogitsGradient(const TableOptions& options,
     }
   };
 
+  const Similarity similarity = {memo.header.cosine != 0,
+                                 memo.header.temperature};
+  const ScaledRows inputs(pass.inputs, dim, similarity, threads);
+  const ScaledRows scaled(values, dim, similarity.OfRows(), threads);
+  std::vector<float> to_temperature(positives.examples());
   threads.For(
       positives.examples(), Grain(width * dim), [&](size_t begin, size_t end) {
         std::vector<const float*> slot_rows;
@@ -149,14 +165,21 @@ absl::Status SampledLogitsGradient(const TableOptions& options,
           weights.clear();
           if (positives.count(example) > 0) {
             for_slots(example, [&](size_t slot, size_t place) {
-              slot_rows.push_back(&values[place * dim]);
+              slot_rows.push_back(scaled[place]);
               weights.push_back(upstream[slot]);
             });
           }
+          float* gradient = &pass.input_gradients[example * dim];
           simd::WeightedSum(slot_rows.data(), weights.data(), weights.size(),
-                            dim, &pass.input_gradients[example * dim]);
+                            dim, gradient);
+          if (positives.count(example) == 0) continue;
+          to_temperature[example] =
+              UnscaleInputGradient(&pass.inputs[example * dim], inputs[example],
+                                   dim, similarity, gradient);
         }
       });
+  pass.temperature_gradient =
+      std::accumulate(to_temperature.begin(), to_temperature.end(), 0.0);
   Gradient* rows = pass.rows;
   if (rows == nullptr) return absl::OkStatus();
 
@@ -168,16 +191,24 @@ absl::Status SampledLogitsGradient(const TableOptions& options,
       std::max(CeilDiv(row_count, threads.count()), Grain(dim) / 8 + 1);
   threads.For(row_count, grain, [&](size_t begin, size_t end) {
     std::fill_n(&rows->vectors[begin * dim], (end - begin) * dim, 0.0f);
-    for (size_t example : positives.unmasked) {
-      for_slots(example, [&](size_t slot, size_t place) {
-        if (place < begin || place >= end) return;
-        touched[place] = true;
-        float* sum = &rows->vectors[place * dim];
-        simd::AddScaled(&pass.inputs[example * dim], upstream[slot], dim, sum);
-        if (!weights_upstream.empty())
-          simd::AddScaled(&weights_upstream[slot * dim], 1, dim, sum);
-      });
-    }
+    const auto add = [&](const auto& vector_of, const auto& factor_of) {
+      for (size_t example : positives.unmasked) {
+        for_slots(example, [&](size_t slot, size_t place) {
+          if (place < begin || place >= end) return;
+          touched[place] = true;
+          simd::AddScaled(vector_of(example, slot), factor_of(slot), dim,
+                          &rows->vectors[place * dim]);
+        });
+      }
+    };
+    add([&](size_t example, size_t) { return inputs[example]; },
+        [&](size_t slot) { return upstream[slot]; });
+    for (size_t place = begin; place < end; ++place)
+      UnscaleGradient(&values[place * dim], dim, similarity.OfRows(),
+                      &rows->vectors[place * dim]);
+    if (weights_upstream.empty()) return;
+    add([&](size_t, size_t slot) { return &weights_upstream[slot * dim]; },
+        [](size_t) { return 1.0f; });
   });
   std::vector<Term> positive_terms;
   rows->refs = Buffer<RowRef>(negatives.size());

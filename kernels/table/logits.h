@@ -3,6 +3,7 @@
 #ifndef CARLS_KERNELS_TABLE_LOGITS_H_
 #define CARLS_KERNELS_TABLE_LOGITS_H_
 
+#include "kernels/table/loss_gradient.h"
 #include "kernels/table/losses.h"
 
 namespace carls {

@@ -1,10 +1,11 @@
-// The forward and backward passes of a table's losses, over any store.
+// The forward passes of a table's losses, over any store.
 #ifndef CARLS_KERNELS_TABLE_LOSSES_H_
 #define CARLS_KERNELS_TABLE_LOSSES_H_
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "kernels/table/memo.h"
+#include "kernels/table/similarity.h"
 #include "kernels/table/store.h"
 #include "kernels/table/table.h"
 
@@ -17,6 +18,7 @@ enum class Reduction { kMean, kSum, kNone };
 struct Examples {
   KeyLists positives;
   absl::Span<const float> inputs;
+  Similarity similarity;
 };
 
 struct LossOutputs {
@@ -29,24 +31,28 @@ struct LossOutputs {
 // Checks that the positives fit in the slots.
 absl::Status CheckSlots(const Positives& positives, int64_t num_samples);
 
-absl::Status SampledLoss(Table& table, Examples examples,
-                         const DrawRequest& request, const Objective& objective,
-                         Reduction reduction, LossOutputs outputs,
-                         AllocateMemo allocate, const Threads& threads);
+// The loss of each unmasked example, reduced.
+void Reduce(absl::Span<const float> losses, const Positives& positives,
+            Reduction reduction, LossOutputs outputs);
+// What Reduce divides by.
+double Divisor(Reduction reduction, const Positives& positives);
 
-// What the backward pass of a draw reads and writes.
-struct Backward {
-  absl::string_view memo;
-  absl::Span<const float> inputs;
-  // The gradient of the forward pass's result.
-  absl::Span<const float> upstream;
-  absl::Span<float> input_gradients;
-  Gradient* rows;  // Null if the table is frozen.
+// A sampled loss, but for where its rows come from.
+struct LossCall {
+  Examples examples;
+  DrawRequest request;
+  Objective objective;
+  Reduction reduction;
+  LossOutputs outputs;
+  AllocateMemo allocate;
 };
 
-absl::Status SampledLossGradient(const TableOptions& options,
-                                 const Backward& pass, float& offset_gradient,
-                                 const Threads& threads);
+absl::Status SampledLoss(Table& table, const LossCall& call,
+                         const Threads& threads);
+// With shared negatives that were drawn already, for these `positives`.
+absl::Status LossOfSample(const Sample& sample, const Positives& positives,
+                          size_t dim, int64_t ticket, const LossCall& call,
+                          const Threads& threads);
 
 absl::Status FullSoftmaxLoss(Table& table, Examples examples,
                              Reduction reduction, LossOutputs outputs,

@@ -3,6 +3,7 @@
 #ifndef CARLS_KERNELS_TABLE_MEMORY_H_
 #define CARLS_KERNELS_TABLE_MEMORY_H_
 
+#include <algorithm>
 #include <cstddef>
 #include <memory>
 #include <new>
@@ -48,6 +49,12 @@ class Buffer {
   explicit Buffer(size_t size)
       : data_(static_cast<T*>(::operator new(size * sizeof(T), kAlignment))),
         size_(size) {}
+
+  static Buffer CopyOf(absl::Span<const T> values) {
+    Buffer copy(values.size());
+    std::copy(values.begin(), values.end(), copy.begin());
+    return copy;
+  }
 
   T* data() const { return data_.get(); }
   size_t size() const { return size_; }

@@ -4,8 +4,42 @@
 #include <vector>
 
 #include "kernels/simd/vectors.h"
+#include "kernels/table/similarity.h"
 
 namespace carls {
+namespace {
+
+// The norms of one example's rows, in a cosine.
+class RowNorms {
+ public:
+  explicit RowNorms(size_t width) : inverses_(width), scores_(width) {}
+
+  // As simd::Dots, over the rows' norms.
+  void Score(const float* input, const float* const* rows, size_t count,
+             size_t known, size_t dim, float* scores) {
+    simd::DotsAndSquares(input, rows, count, known, dim, scores,
+                         inverses_.data());
+    for (size_t i = 0; i < count; ++i) {
+      inverses_[i] = InverseNorm(rows[i], dim, inverses_[i]);
+      scores_[i] = scores[i] *= inverses_[i];
+    }
+  }
+
+  // Turns the derivatives by the scores into those by the dot products. From
+  // row `first` on, also writes the multiple of itself that each row receives.
+  void Differentiate(absl::Span<float> slopes, size_t first,
+                     absl::Span<float> own) const {
+    for (size_t i = 0; i < slopes.size(); ++i) slopes[i] *= inverses_[i];
+    for (size_t i = first; i < slopes.size(); ++i)
+      own[i - first] = -slopes[i] * scores_[i] * inverses_[i];
+    std::fill(own.begin() + (slopes.size() - first), own.end(), 0.0f);
+  }
+
+ private:
+  std::vector<float> inverses_, scores_;
+};
+
+}  // namespace
 
 void PerExampleLoss(const Rows& rows, const Draw& draw,
                     const float* positive_values, const ExampleLoss& loss,
@@ -14,6 +48,8 @@ void PerExampleLoss(const Rows& rows, const Draw& draw,
   const Positives& positives = batch.positives;
   const size_t dim = rows.dim();
   const size_t width = draw.width;
+  std::copy_n(positive_values, parts.positive_values.size(),
+              parts.positive_values.begin());
   threads.For(
       positives.unmasked.size(), Grain(width * (dim + 16) / 4),
       [&](size_t begin, size_t end) {
@@ -38,6 +74,7 @@ void PerExampleLoss(const Rows& rows, const Draw& draw,
 
         std::vector<float> scores(width), biases(width);
         const std::vector<float> ones(width, 1);
+        RowNorms norms(batch.unit_rows ? width : 0);
         size_t start = 0;
         for (size_t i = begin; i < end; start = ends[i++ - begin]) {
           const size_t example = positives.unmasked[i];
@@ -45,8 +82,14 @@ void PerExampleLoss(const Rows& rows, const Draw& draw,
           const size_t own = positives.count(example);
           const size_t filled = ends[i - begin] - start;
           const size_t negatives = filled - own;
-          simd::Dots(&batch.inputs[example * dim], &slots[start], filled,
-                     slots.size() - start, dim, scores.data());
+          const float* input = &batch.inputs[example * dim];
+          const size_t known = slots.size() - start;
+          if (batch.unit_rows) {
+            norms.Score(input, &slots[start], filled, known, dim,
+                        scores.data());
+          } else {
+            simd::Dots(input, &slots[start], filled, known, dim, scores.data());
+          }
           RowRef* refs = &parts.negatives[i * width];
           for (size_t n = 0; n < negatives; ++n) {
             biases[n] = loss.Bias(draw.log_counts[example * width + n]);
@@ -62,9 +105,13 @@ void PerExampleLoss(const Rows& rows, const Draw& draw,
                                   ones.data()});
           parts.losses[i] = result.loss;
           parts.offset_gradients[i] = result.offset_gradient;
+          std::copy_n(scores.data(), own, &parts.positive_coefficients[first]);
+          if (batch.unit_rows)
+            norms.Differentiate(
+                {scores.data(), filled}, own,
+                parts.own_coefficients.subspan(i * width, width));
           simd::WeightedSum(&slots[start], scores.data(), filled, dim,
                             &parts.input_gradients[i * dim]);
-          std::copy_n(scores.data(), own, &parts.positive_coefficients[first]);
           float* coefficients = &parts.negative_coefficients[i * width];
           std::fill(std::copy_n(scores.data() + own, negatives, coefficients),
                     coefficients + width, 0.0f);

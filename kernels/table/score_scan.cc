@@ -4,9 +4,8 @@
 #include <cmath>
 #include <limits>
 
-#include "kernels/simd/screen.h"
-#include "kernels/simd/vectors.h"
 #include "kernels/table/objective.h"
+#include "kernels/table/similarity.h"
 
 namespace carls {
 namespace {
@@ -22,18 +21,6 @@ size_t PartRows(const Rows& rows) {
 
 size_t PartCount(const Rows& rows) {
   return CeilDiv(rows.size(), PartRows(rows));
-}
-
-void ScaleToNorm(const float* from, size_t dim, double factor, float* to) {
-  float square;
-  simd::Dots(from, &from, 1, 1, dim, &square);
-  if (const float norm = std::sqrt(square);
-      simd::IsModerate(norm) && simd::IsModerate(factor))
-    return simd::Scale(from, factor / norm, dim, to);
-  double wide_square = 0;
-  for (size_t i = 0; i < dim; ++i) wide_square += double{from[i]} * from[i];
-  const double scale = wide_square == 0 ? 0 : factor / std::sqrt(wide_square);
-  for (size_t i = 0; i < dim; ++i) to[i] = from[i] * scale;
 }
 
 std::vector<simd::ExpSum> ScanScores(const Rows& rows, simd::Panels inputs,
@@ -55,7 +42,7 @@ std::vector<simd::ExpSum> ScanScores(const Rows& rows, simd::Panels inputs,
     for (size_t row = begin, count; row < end; row += count) {
       count = std::min({kTileRows, end - row, rows.RunFrom(row)});
       for (size_t i = 0; unit_rows && i < count; ++i)
-        ScaleToNorm(rows.values(row + i), dim, 1, &units[i * dim]);
+        ScaleRow(rows.values(row + i), dim, {true}, &units[i * dim]);
       simd::Multiply(
           {unit_rows ? units.data() : rows.values(row), count, dim, 1}, inputs,
           scores.data(), columns);

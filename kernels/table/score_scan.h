@@ -31,9 +31,6 @@ std::vector<simd::ExpSum> ScanScores(const Rows& rows, simd::Panels inputs,
                                      absl::Span<const Hole> holes,
                                      VisitScores visit, const Threads& threads);
 
-// to = factor · from / |from|, and zeros for zeros.
-void ScaleToNorm(const float* from, size_t dim, double factor, float* to);
-
 }  // namespace carls
 
 #endif  // CARLS_KERNELS_TABLE_SCORE_SCAN_H_

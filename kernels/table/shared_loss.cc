@@ -6,6 +6,7 @@
 #include "kernels/simd/matrix.h"
 #include "kernels/simd/vectors.h"
 #include "kernels/table/packed_matrix.h"
+#include "kernels/table/similarity.h"
 
 namespace carls {
 namespace {
@@ -38,7 +39,8 @@ void SharedLoss(const Sample& sample, const ExampleLoss& loss, Batch batch,
   for (size_t i = 0; i < columns; ++i)
     biases[i] = loss.Bias(biases[i], multiplicities[i]);
 
-  const float* negatives = sample.values.data() + positives.keys.size() * dim;
+  const ScaledRows rows(sample.values.span(), dim, {batch.unit_rows}, threads);
+  const float* negatives = rows[positives.keys.size()];
   const auto by_column =
       PackedMatrix::TransposeOf(negatives, columns, dim, threads);
   const auto by_row = PackedMatrix::Of(negatives, columns, dim, threads);
@@ -68,7 +70,7 @@ void SharedLoss(const Sample& sample, const ExampleLoss& loss, Batch batch,
                                  biases.data(),
                                  multiplicities.data()};
           for (size_t p = 0; p < scores.positives.size(); ++p) {
-            const float* row = &sample.values[(first + p) * dim];
+            const float* row = rows[first + p];
             simd::Dots(input_gradients + i * dim, &row, 1, 1, dim,
                        &scores.positives[p]);
             const int32_t twin = sample.positive_places[first + p];
@@ -85,8 +87,7 @@ void SharedLoss(const Sample& sample, const ExampleLoss& loss, Batch batch,
           const size_t example = positives.unmasked[begin + i];
           for (int32_t p = positives.starts[example];
                p < positives.starts[example + 1]; ++p) {
-            simd::AddScaled(&sample.values[p * dim],
-                            parts.positive_coefficients[p], dim,
+            simd::AddScaled(rows[p], parts.positive_coefficients[p], dim,
                             input_gradients + i * dim);
           }
         }

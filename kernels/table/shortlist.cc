@@ -15,11 +15,7 @@ size_t LeastPatience(size_t k) { return 10 * k + 64; }
 // Beyond this, the bounds are too loose for waiting to pay.
 size_t MostPatience(size_t k) { return 64 * k + 2048; }
 
-double WideDot(const float* a, const float* b, size_t dim) {
-  double sum = 0;
-  for (size_t i = 0; i < dim; ++i) sum += double{a[i]} * b[i];
-  return sum;
-}
+using simd::WideDot;
 
 // As std::sort, for an order that puts higher scores first. A counting sort
 // into ranges of scores leaves few comparisons to be mispredicted.

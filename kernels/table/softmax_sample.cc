@@ -10,6 +10,7 @@
 #include "absl/strings/str_cat.h"
 #include "kernels/table/packed_matrix.h"
 #include "kernels/table/score_scan.h"
+#include "kernels/table/similarity.h"
 
 namespace carls {
 namespace {
@@ -62,19 +63,10 @@ class Reservoir {
 // Queries [begin, end), scaled so that their scores are logits.
 PackedMatrix PackQueries(const SearchRequest& request, size_t begin, size_t end,
                          size_t dim) {
-  const Buffer<float> scaled((end - begin) * dim);
-  const double factor = 1.0 / *request.temperature;
-  for (size_t q = begin; q < end; ++q) {
-    const float* query = &request.queries[q * dim];
-    float* out = &scaled[(q - begin) * dim];
-    if (request.cosine) {
-      ScaleToNorm(query, dim, factor, out);
-    } else {
-      std::transform(query, query + dim, out,
-                     [&](float x) { return x * factor; });
-    }
-  }
-  return PackedMatrix::TransposeOf(scaled.data(), end - begin, dim);
+  const ScaledRows scaled(
+      request.queries.subspan(begin * dim, (end - begin) * dim), dim,
+      {request.cosine, *request.temperature}, {});
+  return PackedMatrix::TransposeOf(scaled[0], end - begin, dim);
 }
 
 std::vector<Hole> HolesOf(const RowId* excluded,

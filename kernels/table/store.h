@@ -73,6 +73,26 @@ enum class Unknown { kInitialValue, kMean };
 // The count of a key without a row.
 inline constexpr int64_t kNoCount = -1;
 
+// What Assign writes. Empty `counts` or `slots` leave those as they are.
+struct Assignment {
+  size_t slot_width() const {
+    return keys.empty() ? 0 : slots.size() / keys.size();
+  }
+
+  Keys keys;
+  absl::Span<const float> values;
+  absl::Span<const int64_t> counts = {};
+  // For each key, the same run of its slots' floats, from `first_slot` on.
+  absl::Span<const float> slots = {};
+  int64_t first_slot = 0;
+};
+
+// Which of Sample::keys and Sample::values a caller wants.
+struct SampleContents {
+  bool keys;
+  bool values;
+};
+
 // A draw of negatives, with copies of the rows that the batch needs.
 struct Sample {
   static constexpr int32_t kVoid = -1;
@@ -97,6 +117,8 @@ struct Sample {
 struct Batch {
   const Positives& positives;
   absl::Span<const float> inputs;
+  // Whether the table's rows are scored as if they had norm 1.
+  bool unit_rows = false;
 };
 
 // The losses of a batch's unmasked examples, and their derivatives by the
@@ -111,6 +133,10 @@ struct LossParts {
   size_t stride;
   // A row for each column of the above if shared, else for each element.
   absl::Span<RowRef> negatives;
+  // These two are empty but for PerExampleLoss with unit_rows: the positives'
+  // rows, and what multiple of its own row each negative's gradient holds.
+  absl::Span<float> positive_values = {};
+  absl::Span<float> own_coefficients = {};
 };
 
 struct SearchRequest {
@@ -136,6 +162,10 @@ class Store {
   virtual absl::Status Lookup(Keys keys, Unknown unknown,
                               absl::Span<float> values,
                               const Threads& threads) = 0;
+  // A row that has gone reads as zeros.
+  virtual absl::Status LookupRefs(absl::Span<const RowRef> refs,
+                                  absl::Span<float> values,
+                                  const Threads& threads) = 0;
   virtual absl::Status Counts(Keys keys, absl::Span<int64_t> counts,
                               const Threads& threads) = 0;
   // A key without a row has what a new row would, and padding has zeros.
@@ -147,7 +177,7 @@ class Store {
       KeySink keys, const Threads& threads) = 0;
 
   virtual absl::Status Add(Keys keys, const Threads& threads) = 0;
-  virtual absl::Status Assign(Keys keys, absl::Span<const float> values,
+  virtual absl::Status Assign(const Assignment& assignment,
                               const Threads& threads) = 0;
   virtual absl::Status Remove(Keys keys, const Threads& threads) = 0;
   // One optimizer step on the sum of the gradients.
@@ -156,9 +186,14 @@ class Store {
   // Completes the steps that Apply got no answer to.
   virtual absl::Status Settle(const Threads&) { return absl::OkStatus(); }
 
+  // Writes each key's weight in a draw, which without a row is what a new row's
+  // would be. Returns the weight of all rows.
+  virtual absl::StatusOr<double> Weigh(const Sampler& sampler, Keys keys,
+                                       absl::Span<double> weights,
+                                       const Threads& threads) = 0;
   virtual absl::StatusOr<Sample> DrawSample(const DrawRequest& request,
                                             const Positives& positives,
-                                            bool with_keys,
+                                            SampleContents contents,
                                             const Threads& threads) = 0;
   // The loss over negatives that each example draws for itself. These are too
   // many to copy, so it is computed beside the rows. The stride is num_samples.

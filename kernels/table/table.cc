@@ -2,41 +2,12 @@
 
 #include <vector>
 
-#include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_cat.h"
 #include "kernels/table/file_header.h"
 #include "kernels/table/status.h"
-#include "kernels/table/update.h"
+#include "kernels/table/waiting_norm.h"
 
 namespace carls {
-namespace {
-
-double NormOfSum(absl::Span<const Gradient> gradients, size_t dim,
-                 const Threads& threads) {
-  // Numbers for fingerprints stand in for rows.
-  absl::flat_hash_map<uint64_t, RowId> numbers;
-  const auto number = [&](uint64_t fingerprint) {
-    return numbers.try_emplace(fingerprint, numbers.size()).first->second;
-  };
-  std::vector<PlacedTerms> terms;
-  for (const Gradient& gradient : gradients) {
-    const Keys keys = gradient.keys.keys();
-    Buffer<RowId> own(keys.size()), others(gradient.refs.size());
-    for (size_t i = 0; i < own.size(); ++i)
-      own[i] = number(Fingerprint(keys[i]));
-    for (size_t i = 0; i < others.size(); ++i)
-      others[i] = gradient.refs[i].row == kNoRow
-                      ? kNoRow
-                      : number(gradient.refs[i].fingerprint);
-    terms.push_back(
-        {gradient.vectors.data(), gradient.key_terms, std::move(own)});
-    terms.push_back(
-        {gradient.vectors.data(), gradient.ref_terms, std::move(others)});
-  }
-  return Update(nullptr, dim, terms, threads).Norm(SumOfBounds(gradients));
-}
-
-}  // namespace
 
 absl::StatusOr<Store*> Table::Current(const Threads& threads) {
   CARLS_RETURN_IF_ERROR(auto_apply_ ? ApplyWaiting(1, threads)
@@ -55,10 +26,10 @@ absl::Status Table::ApplyWaiting(float scale, const Threads& threads) {
       threads);
 }
 
-double Table::WaitingNorm(const Threads& threads) {
-  double norm;
+absl::StatusOr<double> Table::WaitingNorm(const Threads& threads) {
+  absl::StatusOr<double> norm;
   waiting_.Read([&](absl::Span<const Gradient> gradients) {
-    norm = NormOfSum(gradients, options_.dim, threads);
+    norm = NormOfSum(gradients, options_.dim, *store_, threads);
   });
   return norm;
 }

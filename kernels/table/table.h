@@ -35,7 +35,7 @@ class Table {
   // A step that the store refuses is discarded.
   absl::Status ApplyWaiting(float scale, const Threads& threads);
   // Of the waiting gradients summed by key, whether or not the key has a row.
-  double WaitingNorm(const Threads& threads);
+  absl::StatusOr<double> WaitingNorm(const Threads& threads);
 
   // Returns the report of the first step since the last call, which is empty
   // unless that call asked for one.

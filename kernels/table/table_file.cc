@@ -270,7 +270,7 @@ absl::StatusOr<LoadedTable> ReadTable(const ByteSource& source,
           CARLS_ASSIGN_OR_RETURN(
               found[i].slots,
               ReadFloats(source, block.slots, slots, slot_floats,
-                         std::min(slot_floats, dim)));
+                         options.optimizer.SquareFloats(dim)));
           return absl::OkStatus();
         }
         for (size_t row = block.begin; row < block.end; ++row) {
@@ -280,10 +280,7 @@ absl::StatusOr<LoadedTable> ReadTable(const ByteSource& source,
         return block.slots.Read().status();  // Unused, but damage is damage.
       }));
   Magnitudes magnitudes = InitialMagnitudes(options);
-  for (Magnitudes block : found) {
-    magnitudes = {std::max(magnitudes.values, block.values),
-                  std::max(magnitudes.slots, block.slots)};
-  }
+  for (Magnitudes block : found) magnitudes.Cover(block);
   return LoadedTable{header.progress, std::move(rows), std::move(sketch),
                      magnitudes};
 }

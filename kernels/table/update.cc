@@ -12,7 +12,7 @@ namespace carls {
 namespace {
 
 struct Entry {
-  const float* vector;
+  const float* vector;  // Null for the row itself.
   float coefficient;
   RowId row;
 };
@@ -24,8 +24,10 @@ struct Piece {
     for (size_t i = begin; i < end; ++i) {
       if (part.rows[i] == kNoRow) continue;
       const Term term = part.terms[i];
-      visit(Entry{part.vectors + term.vector * dim, term.coefficient,
-                  part.rows[i]});
+      visit(Entry{term.vector == Term::kOwnRow
+                      ? nullptr
+                      : part.vectors + term.vector * dim,
+                  term.coefficient, part.rows[i]});
     }
   }
 
@@ -142,7 +144,8 @@ Update::Update(Rows* rows, size_t dim, absl::Span<const PlacedTerms> terms,
       }
       for (const Entry& entry : bucket) {
         const size_t place = places[entry.row]++;
-        vectors_[place] = entry.vector;
+        vectors_[place] =
+            entry.vector ? entry.vector : updates[entry.row].values;
         coefficients_[place] = entry.coefficient;
       }
       buckets_[b] = std::move(updates);
@@ -172,8 +175,8 @@ std::optional<Magnitudes> Update::Forecast(const simd::Descent& descent,
     return bound;
   const Magnitudes found = Rehearse(descent);
   if (!std::isfinite(found.values + found.slots)) return std::nullopt;
-  return Magnitudes{std::max(before.values, found.values),
-                    std::max(before.slots, found.slots)};
+  before.Cover(found);
+  return before;
 }
 
 void Update::Rehearse(const simd::Descent& descent, simd::RowUpdate update,

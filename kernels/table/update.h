@@ -2,6 +2,7 @@
 #ifndef CARLS_KERNELS_TABLE_UPDATE_H_
 #define CARLS_KERNELS_TABLE_UPDATE_H_
 
+#include <algorithm>
 #include <optional>
 #include <vector>
 
@@ -17,6 +18,10 @@ namespace carls {
 // Upper bounds on the magnitude of all that a table stores. They let nearly
 // every step prove that it cannot overflow without being tried first.
 struct Magnitudes {
+  void Cover(Magnitudes other) {
+    values = std::max(values, other.values);
+    slots = std::max(slots, other.slots);
+  }
   double values = 0;
   double slots = 0;
 };

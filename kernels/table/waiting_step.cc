@@ -4,16 +4,12 @@
 #include <iterator>
 #include <utility>
 
-#include "kernels/simd/vectors.h"
-
 namespace carls {
 
 absl::StatusOr<bool> WaitingStep::Queue(Gradient gradient, float loss_scale,
                                         int64_t run, const Threads& threads) {
   const bool scaled = loss_scale > 1;
-  if (scaled)
-    simd::Scale(gradient.vectors.data(), 1 / loss_scale,
-                gradient.vectors.size(), gradient.vectors.data());
+  if (scaled) gradient.Scale(1 / loss_scale);
   gradient.Measure(threads);
   absl::MutexLock lock(mutex_);
   if (gradient.ticket >= held_.tickets) {
