@@ -57,6 +57,12 @@ def read_sequences(ratings: Path) -> list[list[str]]:
     return [[movie for _, movie in sorted(own)] for own in events.values()]
 
 
+def read_movies(path: Path) -> dict[str, tuple[str, str]]:
+    """Returns each movie's title, and its genres joined by `|`."""
+    lines = read_fields(path, "movie::title::genres")
+    return {movie: (title, genres) for _, (movie, title, genres) in lines}
+
+
 def make_task(sequences: list[list[str]], validation: bool = False) -> Task:
     """Holds out last events. With `validation` those are dropped, and the ones before held out."""
     if validation:
@@ -78,6 +84,13 @@ def _examples(events: list[tuple[list[str], int]]) -> Examples:
         tf.constant([history + [""] * (HISTORY - len(history)) for history in histories]),
         tf.constant([own[place] for own, place in events]),
     )
+
+
+def shuffled(examples: Examples, batch: int) -> tf.data.Dataset:
+    """Returns one pass over `(history, label)`, in a new order."""
+    order = np.random.permutation(len(examples.label))
+    columns = tf.gather(examples.history, order), tf.gather(examples.label, order)
+    return tf.data.Dataset.from_tensor_slices(columns).batch(batch)
 
 
 def recall(task: Task, recommended: tf.Tensor) -> float:

@@ -38,9 +38,7 @@ class NextMovie:
         return loss
 
     def train_epoch(self, examples: movie_data.Examples) -> float:
-        order = np.random.permutation(len(examples.label))
-        shuffled = tf.gather(examples.history, order), tf.gather(examples.label, order)
-        batches = tf.data.Dataset.from_tensor_slices(shuffled).batch(BATCH)
+        batches = movie_data.shuffled(examples, BATCH)
         return float(np.mean([self.train_step(*batch) for batch in batches]))
 
     def recall(self, task: movie_data.Task) -> float:

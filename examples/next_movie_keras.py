@@ -49,8 +49,8 @@ def batches(examples: movie_data.Examples, seen: tf.RaggedTensor | None = None) 
 
 
 def read_titles(path: Path) -> dict[bytes, str]:
-    lines = movie_data.read_fields(path, "movie::title::genres") if path.exists() else []
-    return {movie.encode(): title for _, (movie, title, _) in lines}
+    movies = movie_data.read_movies(path) if path.exists() else {}
+    return {movie.encode(): title for movie, (title, _) in movies.items()}
 
 
 def main() -> None:

@@ -10,6 +10,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from gensim.models import KeyedVectors
 from support import ROOT, run_python
 
 import carls_ops as carls
@@ -60,6 +61,59 @@ def test_next_movie_keras_trains_reloads_and_serves():
     output = run_python(ROOT / "examples/next_movie_keras.py", RATINGS).stdout
     assert figure(output, "recall@20 after reloading") == figure(output, "recall@20") >= 0.275
     assert len(re.findall(r"^  .+ \(\d{4}\)$", output, re.MULTILINE)) == 15
+
+
+@needs_ratings
+def test_two_towers_reach_their_target_and_rank_new_movies():
+    output = run_python(ROOT / "examples/two_tower.py", RATINGS).stdout
+    assert figure(output, "recall@20") >= 0.285
+    new_movies = int(re.search(r"(\d+) movies were never trained on", output)[1])
+    assert figure(output, "their recall@20 among new movies") > 1.5 * 20 / new_movies
+
+
+@needs_ratings
+def test_the_transformer_beats_the_most_popular_movies():
+    output = run_python(ROOT / "examples/sequence.py", RATINGS, "--epochs", 3).stdout
+    assert (
+        figure(output, "recall@20") > figure(output, "recall@20 of the most popular movies") + 0.02
+    )
+
+
+@needs_ratings
+def test_a_warm_start_with_accumulators_keeps_its_recall(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    example = importlib.import_module("next_movie")
+    keras.utils.set_random_seed(0)
+    task = example.movie_data.make_task(example.movie_data.read_sequences(RATINGS))
+    trained = example.NextMovie("softmax", "adagrad")
+    for _ in range(2):
+        trained.train_epoch(task.train)
+
+    def recall_lost(**state):
+        model = example.NextMovie("softmax", "adagrad")
+        for old, new in ((trained.watched, model.watched), (trained.movies, model.movies)):
+            keys, matrix = old.to_tensors()
+            new.assign(keys, matrix, counts=old.counts(keys), **state)
+        for batch in example.movie_data.shuffled(task.train, 256).take(10):
+            model.train_step(*batch)
+        return trained.recall(task) - model.recall(task)
+
+    assert recall_lost() > 0.015
+    assert recall_lost(slots={"accumulator": 1e-3}) < 0.005
+
+
+def test_word2vec_writes_topics_that_gensim_reads(tmp_path):
+    random = np.random.default_rng(0)
+    for topic, encoding in (("é", "utf-8-sig"), ("b", "utf-16")):
+        lines = [" ".join(f"{topic}{i}" for i in random.integers(60, size=12)) for _ in range(4000)]
+        (tmp_path / topic).write_text("\r\n".join([*lines, "rare " * 4]), encoding)
+    script, vectors = ROOT / "examples/word2vec.py", tmp_path / "vectors.txt"
+    options = ["--output", vectors, "--dim", 8, "--min-count", 9, "--gensim"]
+    output = run_python(script, tmp_path / "é", tmp_path / "b", *options).stdout
+    assert figure(output, "words a second") > 0 < figure(output, "gensim's words a second")
+    found = KeyedVectors.load_word2vec_format(vectors)
+    assert set(found.index_to_key) == {f"{topic}{i}" for topic in "éb" for i in range(60)}
+    assert all(found.most_similar(word)[0][0][0] == word[0] for word in found.index_to_key)
 
 
 @pytest.mark.parametrize(
