@@ -12,6 +12,7 @@ from typing import Any
 import carls_ops as carls
 from benchmarks import (
     chart,
+    cluster,
     evaluation,
     fit,
     floors,
@@ -91,6 +92,7 @@ SUITES = {
     "remote": lambda args: remote.run(args.only, args.seconds or 5),
     "optimizers": lambda args: harness.run_all(OPTIMIZERS, args.only, args.seconds or 3),
     "cosine": lambda args: harness.run_all(COSINE, args.only, args.seconds or 5),
+    "cluster": lambda args: cluster.run(),
     "stream": lambda args: stream.run(),
     "uses": lambda args: harness.run_all(USES, args.only, args.seconds or 5),
     "growth": lambda args: growth.run(args.seconds or 1.5),

@@ -96,9 +96,9 @@ def run_all(races: Mapping[str, Callable[[], Race]], only: str, seconds: float) 
     return results
 
 
-def memory(field: str) -> int:
+def memory(field: str, process: int | str = "self") -> int:
     """Returns VmRSS or VmHWM, in bytes."""
-    lines = Path("/proc/self/status").read_text().splitlines()
+    lines = Path(f"/proc/{process}/status").read_text().splitlines()
     return 1024 * next(int(line.split()[1]) for line in lines if line.startswith(field))
 
 

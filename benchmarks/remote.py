@@ -44,7 +44,7 @@ def run(only: str, seconds: float) -> dict[str, Any]:
         for name in (name for name in races if only in name):
             race = races[name]()
             results[name] = harness.report(name, harness.run(race, seconds))
-            results[name]["bytes_per_call"] = moved = _traffic(race.ours)
+            results[name]["bytes_per_call"] = moved = traffic(race.ours)
             print(f"  {moved / 1e6:.2f} MB a call, both ways together")
         return results
 
@@ -58,7 +58,7 @@ def _process(*arguments: str) -> Iterator[str]:
             child.kill()
 
 
-def _traffic(call: Callable[[int], object]) -> float:
+def traffic(call: Callable[[int], object]) -> float:
     """Returns the bytes that a call puts on the loopback interface, with TCP's own."""
 
     def sent() -> int:

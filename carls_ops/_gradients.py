@@ -2,40 +2,11 @@
 
 import tensorflow as tf
 
+from carls_ops import _strategies
 from carls_ops._native import ops
 from carls_ops._resource import gradient_handles
 
 Gradients = list[tf.Tensor | None]
-
-for _name in (
-    "CarlsAdd",
-    "CarlsAddPositives",
-    "CarlsApplyGradients",
-    "CarlsAssign",
-    "CarlsCounts",
-    "CarlsConfirm",
-    "CarlsExchangeReport",
-    "CarlsFlush",
-    "CarlsGradientNorm",
-    "CarlsOpen",
-    "CarlsRestore",
-    "CarlsSample",
-    "CarlsSampleNegatives",
-    "CarlsSetLearningRate",
-    "CarlsSetTimeout",
-    "CarlsSlots",
-    "CarlsSave",
-    "CarlsSnapshot",
-    "CarlsLookupGradient",
-    "CarlsRemove",
-    "CarlsSoftmaxLoss",
-    "CarlsStats",
-    "CarlsTable",
-    "CarlsTopK",
-    "CarlsToTensors",
-    "CarlsWeigh",
-):
-    tf.no_gradient(_name)
 
 
 def _loss_scale(to_probe: tf.Tensor | None) -> tf.Tensor | float:
@@ -48,9 +19,11 @@ def _lookup_gradient(
 ) -> Gradients:
     if upstream is None:
         return [None] * 3
+    handles = gradient_handles(op)
     zero = ops.carls_lookup_gradient(
-        *gradient_handles(op), op.outputs[1], upstream, _loss_scale(others[-1])
+        *handles, op.outputs[1], upstream, _loss_scale(others[-1]), sharded=op.get_attr("sharded")
     )
+    _strategies.share_gradients(handles[0])
     return [None, zero, None]
 
 
@@ -60,14 +33,17 @@ def _loss_gradient(
 ) -> Gradients:
     if upstream is None:
         return [None] * 8
+    handles = gradient_handles(op)
     to_inputs, zero, to_temperature, to_offset = ops.carls_sampled_loss_gradient(
-        *gradient_handles(op),
+        *handles,
         op.outputs[2],
         op.inputs[4],
         upstream,
         _loss_scale(others[-1]),
         train=op.get_attr("train"),
     )
+    if op.get_attr("train"):
+        _strategies.share_gradients(handles[0])
     return [None, zero, None, None, to_inputs, None, to_offset, to_temperature]
 
 
@@ -76,8 +52,9 @@ def _logits_gradient(op: tf.Operation, *upstream: tf.Tensor | None) -> Gradients
     to_logits, to_weights = upstream[0], upstream[5]
     if to_logits is None and to_weights is None:
         return [None] * 7
+    handles = gradient_handles(op)
     to_inputs, zero, to_temperature = ops.carls_sampled_logits_gradient(
-        *gradient_handles(op),
+        *handles,
         op.outputs[6],
         op.inputs[4],
         tf.zeros_like(op.outputs[0]) if to_logits is None else to_logits,
@@ -85,13 +62,28 @@ def _logits_gradient(op: tf.Operation, *upstream: tf.Tensor | None) -> Gradients
         [] if to_weights is None else to_weights,
         train=op.get_attr("train"),
     )
+    if op.get_attr("train"):
+        _strategies.share_gradients(handles[0])
     return [None, zero, None, None, to_inputs, None, to_temperature]
 
 
 @tf.RegisterGradient("CarlsSampledLossGradient")
 @tf.RegisterGradient("CarlsSampledLogitsGradient")
+@tf.RegisterGradient("CarlsFetchedLossGradient")
+@tf.RegisterGradient("CarlsPairScoresGradient")
 def _second_gradient(op: tf.Operation, *_: tf.Tensor | None) -> Gradients:
     # Fails when it runs and not when it is traced: a persistent tape traces it just in case.
     refusal = tf.debugging.Assert(False, ["A table's sampled losses have no second derivative."])
     with tf.control_dependencies([refusal]):
-        return [None] * 3 + [tf.zeros_like(tensor) for tensor in op.inputs[3:]]
+        return [tf.zeros_like(part) if part.dtype == tf.float32 else None for part in op.inputs]
+
+
+for _name in (
+    *("Add", "AddPositives", "ApplyGradients", "Assign", "CheckAssignment", "Choose"),
+    *("CommitShards", "Confirm", "Counts", "ExchangeReport", "Flush", "GradientNorm"),
+    *("ListPositives", "LogSums", "LookupGradient", "MergeBest", "Offer", "Open", "QueueJoint"),
+    *("Remove", "Restore", "Route", "Sample", "SampleNegatives", "Save", "Select"),
+    *("SetLearningRate", "SetTimeout", "Slots", "Snapshot", "SoftmaxLoss", "Stats", "Table"),
+    *("TakeOwn", "TopK", "ToTensors", "Weigh"),
+):
+    tf.no_gradient(f"Carls{_name}")

@@ -8,9 +8,7 @@ import tensorflow as tf
 from keras.src.backend.common import global_state
 from keras.src.saving.keras_saveable import KerasSaveable
 
-from carls_ops._native import ops
-
-# For each open file, the errors so far, by the id of the table's handle.
+# For each open file, the errors so far, by the id of the table's ops.
 _failures: "weakref.WeakKeyDictionary[Any, dict[int, Exception]]" = weakref.WeakKeyDictionary()
 
 
@@ -34,17 +32,17 @@ def write(parts: tf.Tensor, store: Any) -> None:
         store[str(number)] = np.frombuffer(parts[number].numpy(), np.uint8)
 
 
-def read(handle: tf.Tensor, table_name: str, store: Any) -> None:
+def read(table_ops: Any, table_name: str, store: Any) -> None:
     # After a failure Keras tries the table's other paths, and reports only the last error.
     failures = _failures.setdefault(store, {})
     if not store.keys():
-        raise failures.get(id(handle)) or ValueError(
+        raise failures.get(id(table_ops)) or ValueError(
             f'The file has no rows for table "{table_name}" at its place in the model. Keras '
             "matches by attribute names and by the order of layers: have these changed?"
         )
     parts = [tf.constant([store[str(number)].tobytes()]) for number in range(len(store.keys()))]
     try:
-        ops.carls_restore(handle, tf.concat(parts, 0), optimizer_state=True)
+        table_ops.restore(tf.concat(parts, 0), optimizer_state=True)
     except tf.errors.OpError as error:
-        failures[id(handle)] = ValueError(error.message)
+        failures[id(table_ops)] = ValueError(error.message)
         raise

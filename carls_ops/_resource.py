@@ -11,7 +11,7 @@ from carls_ops._native import ops
 from carls_ops._remote import Place
 from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
 
-_CHECKPOINT_KEY = "table"
+CHECKPOINT_KEY = "table"
 
 
 class _Identity:
@@ -30,15 +30,22 @@ class Handle(tf.saved_model.experimental.TrackableResource):
     """Owns a table's handle. A SavedModel makes it anew, and contacts no server to do so."""
 
     def __init__(
-        self, config: DynamicEmbeddingConfig, name: str, place: Place, auto_apply: bool
+        self,
+        config: DynamicEmbeddingConfig,
+        name: str,
+        place: Place,
+        auto_apply: bool,
+        device: str = "CPU",
+        **shard: int,
     ) -> None:
-        super().__init__(device="CPU")
+        super().__init__(device=device)
         self._attributes = {
             "config": config.SerializeToString(),
             "table_name": name,
             "service_address": place.address,
             "timeout_ms": place.timeout_ms,
             "auto_apply": auto_apply,
+            **shard,
         }
         self._shared_name = f"carls_table_{uuid.uuid4().hex}"
         self._identity = _Identity()
@@ -66,19 +73,22 @@ class _Checkpointed(tf.__internal__.tracking.Trackable):
     """Gives checkpoints the state of the table behind `resource_handle`."""
 
     def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
-        return {_CHECKPOINT_KEY: ops.carls_snapshot(self.resource_handle)}
+        return {CHECKPOINT_KEY: ops.carls_snapshot(self.resource_handle)}
 
     def _restore_from_tensors(self, restored_tensors: dict[str, tf.Tensor]) -> tf.Operation | None:
-        parts = tf.reshape(restored_tensors[_CHECKPOINT_KEY], [-1])  # A scalar would be a path.
+        parts = tf.reshape(restored_tensors[CHECKPOINT_KEY], [-1])  # A scalar would be a path.
         return ops.carls_restore(self.resource_handle, parts, optimizer_state=True)
 
     def _copy_trackable_to_cpu(self, object_map: dict[Any, Any]) -> None:
         """Gives an asynchronous checkpoint the state as it is now."""
-        object_map.setdefault(self, _State()).tensors = self._serialize_to_tensors()
+        object_map.setdefault(self, State()).tensors = self._serialize_to_tensors()
 
 
 class LocalResource(Handle, _Checkpointed):
     """A SavedModel holds its rows too."""
+
+    def for_saved_model(self) -> Any:
+        return self
 
 
 class RemoteResource(_Checkpointed, tf.__internal__.tracking.AutoTrackable):
@@ -95,8 +105,13 @@ class RemoteResource(_Checkpointed, tf.__internal__.tracking.AutoTrackable):
     def resource_handle(self) -> tf.Tensor:
         return self.handle.resource_handle
 
+    def for_saved_model(self) -> Any:
+        return self.handle
 
-class _State(tf.__internal__.tracking.Trackable):
+
+class State(tf.__internal__.tracking.Trackable):
+    """What an asynchronous checkpoint writes in a table's place."""
+
     tensors: dict[str, tf.Tensor]
 
     def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:

@@ -9,7 +9,6 @@ import numpy as np
 import tensorflow as tf
 
 from carls_ops import _checks
-from carls_ops._native import ops
 from carls_ops._table import Snapshot, Table, tables_in
 
 __all__ = ["EarlyStopping", "LearningRateSchedule", "TableSummary"]
@@ -105,7 +104,7 @@ class TableSummary(keras.callbacks.Callback):
         if before // self.every != self._batches // self.every:
             self._watched = tables_in(self.model)
             for table in self._watched:
-                ops.carls_exchange_report(table._handle, True)
+                table._ops.exchange_report(True)
 
     def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
         self._write()
@@ -117,9 +116,10 @@ class TableSummary(keras.callbacks.Callback):
     def _write(self) -> None:
         while self._watched:
             table = self._watched.pop()
-            report = ops.carls_exchange_report(table._handle, False)._asdict()
+            report = table._ops.exchange_report(False)._asdict()
             stats = table.stats()
             step = stats.pop("step")
+            stats.pop("shard_rows", None)
             # These ops, unlike tf.summary.scalar, work where TensorBoard is not installed.
             summaries = [
                 tf.raw_ops.ScalarSummary(tags=f"{table.name}/{name}", values=float(value))

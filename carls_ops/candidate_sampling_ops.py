@@ -9,7 +9,6 @@ from typing import Any
 import tensorflow as tf
 
 from carls_ops import _arguments, _config, context
-from carls_ops._native import ops
 from carls_ops._table import Table, TopKResult
 from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
 
@@ -86,5 +85,5 @@ def _prepare(
     positive_keys = table._args.keys("positive_keys", positive_keys)
     examples = table._examples(positive_keys, inputs)
     count = _arguments.count("num_samples", num_samples)
-    ops.carls_add_positives(table._handle, *examples, count)
+    table._ops.add_positives(*examples, count)
     return positive_keys, examples[-1], count, _config.default_sampler(config)

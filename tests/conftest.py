@@ -1,18 +1,37 @@
 import itertools
 
 import pytest
-from servers import serve, tables_on  # noqa: F401 - serve is a fixture.
+from servers import SHARD_DEVICES, LocalCluster, serve, tables_on  # noqa: F401 - serve is a fixture.
 
 import carls_ops as carls
+from carls_ops import _strategies
 from carls_ops._native import kernels
 
 INSTRUCTION_SETS = kernels.supported_instruction_sets()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--ps-tasks", action="store_true", help="put the shards on real ps processes")
+
+
 def pytest_generate_tests(metafunc):
-    """Every test runs on both stores, unless it is marked `one_store`."""
-    if not metafunc.definition.get_closest_marker("one_store"):
-        metafunc.parametrize("store", ["local", "remote"], indirect=True)
+    """Every test runs on all stores, unless it is marked `one_store` or `unsharded`."""
+    marker = metafunc.definition.get_closest_marker
+    if not marker("one_store"):
+        stores = ["local", "remote"] + ["sharded"] * (not marker("unsharded"))
+        metafunc.parametrize("store", stores, indirect=True)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def ps_tasks(request):
+    """Without `--ps-tasks`, a sharded table has its shards in this process."""
+    if not request.config.getoption("--ps-tasks"):
+        yield
+        return
+    cluster = LocalCluster(ps=len(SHARD_DEVICES), workers=1)
+    with cluster.strategy().scope():
+        SHARD_DEVICES[:] = _strategies.shard_devices()
+    yield cluster
 
 
 def pytest_collection_modifyitems(items):
@@ -21,7 +40,7 @@ def pytest_collection_modifyitems(items):
     def is_redundant(item):
         values = item.callspec.params if hasattr(item, "callspec") else {}
         return (
-            values.get("store") == "remote"
+            values.get("store") in ("remote", "sharded")
             and values.get("instruction_set") in INSTRUCTION_SETS[1:]
         )
 

@@ -1,6 +1,7 @@
 """Real servers on loopback, and ways to come between them and their clients."""
 
 import contextlib
+import runpy
 import signal
 import socket
 import subprocess
@@ -13,11 +14,15 @@ import grpc
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import plain_table, train
+from support import ROOT, plain_table, train
 
 import carls_ops as carls
-from carls_ops import service_pb2
+from carls_ops import _strategies, service_pb2
 from carls_ops._remote import Place
+
+_local_cluster = runpy.run_path(str(ROOT / "examples/local_cluster.py"))
+LocalCluster, free_addresses = _local_cluster["LocalCluster"], _local_cluster["free_addresses"]
+SHARD_DEVICES = ["/CPU:0"] * 3
 
 
 class ServerProcess:
@@ -101,6 +106,8 @@ def tables_on(store):
     with pytest.MonkeyPatch.context() as patch:
         if store == "remote":
             patch.setattr(carls.Table, "_create", create_remotely)
+        elif store == "sharded":
+            patch.setattr(_strategies, "shard_devices", lambda: SHARD_DEVICES)
         yield
     for server, _ in servers:
         server.stop()

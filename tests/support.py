@@ -34,6 +34,9 @@ eager_and_traced = pytest.mark.parametrize(
 )
 
 
+unsharded = pytest.mark.unsharded
+
+
 def gaussian(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape, dtype=np.float32)
 
@@ -81,6 +84,10 @@ def state_of(table):
         table.counts(keys).numpy().tolist(),
         int(table.step),
     )
+
+
+def saved_bytes(table):
+    return b"".join(table.snapshot().parts.numpy())
 
 
 def assert_close(actual, expected, tolerance=1e-5):

@@ -5,7 +5,18 @@ import collections
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import assert_close, count, every_sampler, gaussian, names, plain_table, rows_of, train
+from support import (
+    assert_close,
+    count,
+    every_sampler,
+    gaussian,
+    names,
+    plain_table,
+    rows_of,
+    saved_bytes,
+    train,
+    unsharded,
+)
 
 import carls_ops as carls
 
@@ -42,14 +53,15 @@ def test_add_and_assign_bypass_min_count_and_a_removed_key_starts_over():
     assert not table.contains("c")
 
 
+@unsharded("each shard has a share of max_size")
 def test_a_step_that_is_discarded_counts_and_evicts_nothing():
     table = plain_table(1, min_count=2, max_size=1, optimizer=carls.optimizers.sgd(1e30))
     table.add(["old"])
-    before = table.snapshot().parts
+    before = saved_bytes(table)
     train(table, lambda: 1e30 * table.lookup(["a", "a", "b"]))
     with pytest.raises(tf.errors.InvalidArgumentError, match="would overflow"):
         table.flush()
-    assert table.snapshot().parts == before
+    assert saved_bytes(table) == before
 
 
 def test_the_sketch_forgets_rare_keys_and_admits_few_by_mistake():
@@ -66,6 +78,7 @@ def test_the_sketch_forgets_rare_keys_and_admits_few_by_mistake():
     assert table.contains([5, -2]).numpy().tolist() == [True, False]
 
 
+@unsharded("each shard has a share of max_size")
 def test_the_rows_used_longest_ago_go_first_and_search_follows():
     random = np.random.default_rng(0)
     table = carls.Table(4, key_dtype="int64", max_size=50, seed=0)
@@ -96,6 +109,7 @@ def test_the_rows_used_longest_ago_go_first_and_search_follows():
     assert table.stats()["evictions"] == evictions > 500
 
 
+@unsharded("each shard has a share of max_size")
 def test_one_call_may_bring_many_times_max_size():
     table = carls.Table(1, key_dtype="int64", max_size=10)
     table.add(np.arange(20_000))
@@ -123,6 +137,7 @@ def test_draws_after_evictions_equal_those_of_a_table_that_was_loaded_so(sampler
         np.testing.assert_array_equal(ours, expected)
 
 
+@unsharded("each shard has a share of max_size")
 def test_the_gradient_of_an_evicted_negative_is_dropped():
     table = plain_table(1, max_size=2, auto_apply=False)
     table.add(["negative", "positive"])
@@ -137,6 +152,7 @@ def test_the_gradient_of_an_evicted_negative_is_dropped():
     assert rows_of(table) == {b"heir": [0], b"positive": [0.5]}
 
 
+@unsharded("each shard has a share of max_size")
 def test_stats():
     table = carls.Table(100, max_size=1000)
     table.add(names(400))

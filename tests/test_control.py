@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from unittest.mock import Mock
 
 import keras
 import numpy as np
@@ -18,6 +19,7 @@ from support import (
     state_of,
     table_of,
     train,
+    unsharded,
 )
 
 import carls_ops as carls
@@ -117,6 +119,7 @@ def through_checkpoint(table, path):
     ],
     ids=["file", "pickle", "keras", "checkpoint"],
 )
+@unsharded("each shard has a share of max_size")
 def test_waiting_gradients_and_the_bounds_survive_saving(tmp_path, door):
     options = {"optimizer": carls.optimizers.adam(), "min_count": 2, "max_size": 21}
     table = table_of(gaussian(20, 3), auto_apply=False, **options)
@@ -296,7 +299,7 @@ def test_the_summary_calls_no_table_on_the_steps_that_it_skips(tmp_path):
     table = plain_table(1, name="t")
     summary = carls.callbacks.TableSummary(tmp_path, every=4)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(carls.callbacks, "ops", None)
+        patch.setattr(carls.callbacks, "tf", Mock(wraps=tf, raw_ops=None))
         patch.setattr(carls.callbacks, "tables_in", None)
         fit(table, names(3), [summary])
     fit(

@@ -22,6 +22,7 @@ from support import (
     state_of,
     table_of,
     train,
+    unsharded,
 )
 
 import carls_ops as carls
@@ -257,6 +258,7 @@ def test_knowledge_banks_get_new_paths_and_restore(tmp_path, wrap):
         assert rows_of(carls.get_table("first", config)) == {b"second": [1, 2]}
 
 
+@unsharded("a save has a file for each shard")
 def test_a_name_never_escapes_the_directory(tmp_path):
     names = ["..", ".", "../out", "/root", "a/b", "a%2Fb", "a\0b", "né"]
     configs = {name: carls.Table(2).config for name in names}

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import gaussian, run_python, state_of, table_of
+from support import gaussian, run_python, state_of, table_of, unsharded
 
 import carls_ops as carls
 from carls_ops import initializers, optimizers, samplers
@@ -147,7 +147,7 @@ def test_bad_options(make, error, message):
         (
             lambda t: t.sampled_logits(tf.fill([2**20], "a"), tf.ones([2**20, 3]), 2**20),
             Exhausted,
-            "needs",
+            "needs|a batch may have",
         ),
         (
             lambda t: t.sampled_softmax_loss(tf.fill([2**20], "a"), tf.ones([2**20, 3]), 2**20),
@@ -228,9 +228,10 @@ def test_a_failed_allocation_is_an_error_and_loses_nothing():
     run_python(code=code)
 
 
+@unsharded("it uses the one handle")
 def test_raw_ops_check_what_the_wrappers_would():
     table = table_of(gaussian(4, 3))
-    handle, before = table._handle, state_of(table)
+    handle, before = table._resource.resource_handle, state_of(table)
     memo = table._sampled_loss("softmax", TWO, X, 3, table._sampler, "mean").memo
 
     def backward(memo=memo, inputs=X, op=ops.carls_sampled_loss_gradient, upstream=(1.0, 1.0)):

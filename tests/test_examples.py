@@ -26,6 +26,8 @@ MODULES = [
     for module in pkgutil.walk_packages(carls.__path__, "carls_ops.")
     if "__main__" not in module.name
 ]
+# Of next_movie.py, with its defaults.
+SINGLE_PROCESS_RECALL = 0.282
 EVENTS = "1::007::9::30\n1::7::9::10\n2::5::1::20\n1::3::9::30\n"
 
 
@@ -100,6 +102,12 @@ def test_a_warm_start_with_accumulators_keeps_its_recall(monkeypatch):
 
     assert recall_lost() > 0.015
     assert recall_lost(slots={"accumulator": 1e-3}) < 0.005
+
+
+@needs_ratings
+def test_a_cluster_comes_close_to_one_process():
+    output = run_python(ROOT / "examples/cluster.py", RATINGS).stdout
+    assert figure(output, "recall@20") >= SINGLE_PROCESS_RECALL - 0.01
 
 
 def test_word2vec_writes_topics_that_gensim_reads(tmp_path):

@@ -4,7 +4,17 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import SAMPLERS, assert_close, both_modes, gaussian, names, state_of, table_of, train
+from support import (
+    SAMPLERS,
+    assert_close,
+    both_modes,
+    gaussian,
+    names,
+    saved_bytes,
+    state_of,
+    table_of,
+    train,
+)
 
 import carls_ops as carls
 
@@ -111,10 +121,10 @@ def test_a_zero_gradient_without_epsilon_moves_nothing(make):
 )
 def test_a_step_that_would_overflow_is_discarded(optimizer, gradient):
     table = table_of([[1e6, 1]], optimizer=optimizer)
-    before = table.snapshot().parts
+    before = saved_bytes(table)
     with pytest.raises(tf.errors.InvalidArgumentError, match="would overflow"):
         push(table, ["k0", "new"], [[gradient] * 2] * 2)
-    assert table.snapshot().parts == before
+    assert saved_bytes(table) == before
 
 
 @pytest.mark.parametrize("make", RULES)

@@ -18,11 +18,14 @@ def counted_table(values):
     return table
 
 
-def weights_of(name):
+def weights_of(name, store):
     """Returns the weight of each row, and then that of a new one."""
     if name.startswith("frequency"):
         return (np.append(COUNTS, 0) + 1.0) ** 0.75
     ranks = np.arange(ROWS + 1)
+    if store == "sharded":
+        for own in carls.Table(1)._ops._route(tf.constant([*names(ROWS), b"new"]))[1]:
+            ranks[own] = np.arange(len(own))
     return np.log((ranks + 2) / (ranks + 1)) if name.startswith("log") else np.ones(ROWS + 1)
 
 
@@ -55,10 +58,10 @@ def test_the_partition_rule_holds_and_fails_without_the_correction(sampler, slot
 
 
 @pytest.mark.parametrize("name", [name for name in SAMPLERS if not name.endswith("unique")])
-def test_draws_with_replacement_follow_their_weights(name):
+def test_draws_with_replacement_follow_their_weights(name, store):
     table = counted_table(gaussian(ROWS, 2))
     slots = table.sampled_logits([["k5", "new"]], gaussian(1, 2), 200_002, sampler=SAMPLERS[name])
-    weights = weights_of(name)
+    weights = weights_of(name, store)
     expected = 200_000 * weights / (weights[:ROWS].sum() - weights[5] * ("own" in name))
     keys, log_counts = slots.keys.numpy()[0], slots.log_expected_counts.numpy()[0]
     assert_close(log_counts[:2], np.log(expected[[5, ROWS]]))
@@ -69,10 +72,10 @@ def test_draws_with_replacement_follow_their_weights(name):
 
 
 @pytest.mark.parametrize("name", [name for name in SAMPLERS if name.endswith("unique")])
-def test_a_unique_draw_corrects_positives_by_its_own_clock(name):
+def test_a_unique_draw_corrects_positives_by_its_own_clock(name, store):
     table = counted_table(gaussian(ROWS, 2))
     slots = table.sampled_logits([["k5", "new"]], gaussian(1, 2), 10, sampler=SAMPLERS[name])
-    weights = dict(zip([*names(ROWS), b"new"], weights_of(name), strict=True))
+    weights = dict(zip([*names(ROWS), b"new"], weights_of(name, store), strict=True))
     filled = slots.keys.numpy() != b""
     keys = slots.keys.numpy()[filled]
     counts = np.exp(slots.log_expected_counts.numpy()[filled].astype(float))

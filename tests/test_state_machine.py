@@ -24,7 +24,7 @@ class TableAgainstDictionary(RuleBasedStateMachine):
         self.table = plain_table(initializer=carls.initializers.constant(INITIAL), seed=0)
         self.rows, self.counts = {}, {}
         self.steps = 0
-        self.ordered = True
+        self.ordered = "shard_rows" not in self.table.stats()
 
     @rule(keys=KEYS)
     def add(self, keys):

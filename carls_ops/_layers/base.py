@@ -6,7 +6,6 @@ import keras
 import tensorflow as tf
 
 from carls_ops import _checks
-from carls_ops._native import ops
 from carls_ops._table import Table
 
 register = keras.saving.register_keras_serializable(package="carls_ops")
@@ -55,8 +54,8 @@ class _Confirmation(keras.constraints.Constraint):
     def __call__(self, anchor: keras.Variable) -> tf.Tensor:
         if not tf.executing_eagerly():
             with tf.init_scope():  # So that the table waits for this from the first step on.
-                ops.carls_confirm(self._table._handle)
-        ops.carls_confirm(self._table._handle)
+                self._table._ops.confirm()
+        self._table._ops.confirm()
         return tf.zeros_like(anchor)
 
 
@@ -74,6 +73,13 @@ class TrainingLayer(TableLayer):
             name="anchor",
             constraint=_Confirmation(table),
         )
+
+    def _add_probe(self, probe: tf.Tensor | float, loss: tf.Tensor | None = None) -> None:
+        """Adds `loss`, and a zero whose gradient tells the table the loss scale."""
+        # Keras divides a layer's loss by this, which is no part of the scale.
+        if (replicas := tf.distribute.get_strategy().num_replicas_in_sync) > 1:
+            probe *= replicas
+        self.add_loss(probe if loss is None else loss + probe)
 
     def _anchor(self, training: bool | None) -> tf.Tensor | None:
         """Returns the zero that makes a tape record the table's op, if this call trains."""

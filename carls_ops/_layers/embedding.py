@@ -35,7 +35,7 @@ class DynamicEmbedding(TrainingLayer):
         self._check_rank(keys.shape.rank)
         rows, probe = self.table._lookup(keys, bool(training), self._anchor(training))
         if probe is not None:
-            self.add_loss(probe)  # Zero. Its gradient tells the table the loss scale.
+            self._add_probe(probe)
         if self.combiner is not None:
             rows = tf.reduce_sum(rows, -2)
         if self.combiner in ("mean", "sqrtn"):

@@ -82,7 +82,7 @@ class _LossLayer(TrainingLayer):
         if sample_weight is not None:
             losses *= tf.where(positive_counts > 0, weights, 0.0)
         examples = tf.reduce_sum(tf.sign(positive_counts))
-        self.add_loss(tf.reduce_sum(losses) / tf.maximum(examples, 1.0) + probe)
+        self._add_probe(probe, tf.reduce_sum(losses) / tf.maximum(examples, 1.0))
         return losses
 
     def _losses_of(

@@ -135,7 +135,7 @@ class Table(Steps, Losses, Negatives, Search, Saving):
             table = cls.from_proto(
                 config, name=header.name.numpy().decode(), auto_apply=bool(header.auto_apply)
             )
-            ops.carls_restore(table._handle, source, optimizer_state=True)
+            table._ops.restore(source, optimizer_state=True)
         return table
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -6,11 +6,12 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from carls_ops import _arguments, _checks, _config, _stock
+from carls_ops import _arguments, _checks, _config, _stock, _strategies
 from carls_ops._eager import outside_traces
-from carls_ops._native import ops
 from carls_ops._remote import Credentials, Place
 from carls_ops._resource import Handle, LocalResource, RemoteResource
+from carls_ops._sharded import ShardedResource
+from carls_ops._single import Single
 from carls_ops.candidate_sampling.candidate_sampler_config_pb2 import CandidateSamplerConfig
 from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
 
@@ -35,16 +36,35 @@ class Base(tf.Module):
             _config.key_dtype(self._config),
             _config.padding_key(self._config),
         )
-        outside_traces(lambda: self._create_state(config, place))
-
-    def _create_state(self, given: DynamicEmbeddingConfig, place: Place) -> None:
-        if place.address:
-            self._resource = RemoteResource(
-                Handle(self._config, self.name, place, self._auto_apply)
+        workers = _strategies.multi_worker()
+        if workers and not place.address:
+            raise ValueError(
+                f"service_address is '', but under MultiWorkerMirroredStrategy table \"{name}\" "
+                "needs a server, or each worker would train rows of its own."
             )
+        devices = _strategies.shard_devices()
+        outside_traces(lambda: self._create_state(config, place, devices, workers))
+
+    def _create_state(
+        self,
+        given: DynamicEmbeddingConfig,
+        place: Place,
+        shard_devices: list[str],
+        workers: tf.distribute.Strategy | None,
+    ) -> None:
+        self._resource: LocalResource | RemoteResource | ShardedResource
+        self._backend: Any
+        arguments = self._config, self.name, place, self._auto_apply
+        if place.address:
+            self._resource = RemoteResource(Handle(*arguments))
+            self._backend = Single(self._resource, workers)
             self._open(given, place)
+        elif shard_devices:
+            self._resource = ShardedResource(*arguments, shard_devices)
+            self._backend = self._resource.ops
         else:
-            self._resource = LocalResource(self._config, self.name, place, self._auto_apply)
+            self._resource = LocalResource(*arguments)
+            self._backend = Single(self._resource, workers)
         # A tape records only what depends on a variable. This one stays zero.
         self._anchor = keras.Variable(0.0, dtype="float32", autocast=False, name="anchor")
         # tf.Module looks for TensorFlow's variables, not Keras's.
@@ -56,9 +76,7 @@ class Base(tf.Module):
                 f'Table "{self.name}" is remote, so it cannot be made in a tf.Graph.'
             )
         credentials = place.credentials or Credentials()
-        found = ops.carls_open(
-            self._resource.resource_handle, credentials._token, credentials._root_certificates
-        )
+        found = self._backend.open(credentials._token, credentials._root_certificates)
         existing = _config.with_defaults(DynamicEmbeddingConfig.FromString(found.config.numpy()))
         _config.check_same(
             given, existing, int(found.seed), f'Table "{self.name}" at {place.address}'
@@ -89,7 +107,7 @@ class Base(tf.Module):
         config.CopyFrom(self._config)
         with tf.init_scope():
             if tf.executing_eagerly():  # A restore brings its own seed.
-                config.seed = int(ops.carls_stats(self._resource.resource_handle).seed)
+                config.seed = int(self._backend.stats().seed)
         return config
 
     @property
@@ -102,9 +120,10 @@ class Base(tf.Module):
         self._trainable = _checks.flag("trainable", value)
 
     @property
-    def _handle(self) -> tf.Tensor:
+    def _ops(self) -> Any:
+        """The table's ops: a `Single`, or a `Sharded` with the same methods."""
         _stock.refuse_while_exporting(self.name)
-        return self._resource.resource_handle
+        return self._backend
 
     def _sampler_of(self, sampler: CandidateSamplerConfig | None) -> bytes:
         return self._sampler if sampler is None else _config.serialize_sampler(sampler)
@@ -114,6 +133,6 @@ class Base(tf.Module):
 
     def _trackable_children(self, save_type: Any = "checkpoint", **kwargs: Any) -> dict[str, Any]:
         children = super()._trackable_children(save_type, **kwargs)
-        if save_type == "savedmodel" and isinstance(self._resource, RemoteResource):
-            children["_resource"] = self._resource.handle
+        if save_type == "savedmodel":
+            children["_resource"] = self._resource.for_saved_model()
         return children

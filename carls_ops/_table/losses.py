@@ -6,7 +6,6 @@ import tensorflow as tf
 
 from carls_ops import _arguments, _checks
 from carls_ops._arguments import Similarity
-from carls_ops._native import ops
 from carls_ops._table.base import Base
 from carls_ops.candidate_sampling.candidate_sampler_config_pb2 import CandidateSamplerConfig
 
@@ -124,8 +123,7 @@ class Losses(Base):
         """Returns the op's outputs, `loss` and `positive_counts`."""
         reduction = _checks.choice("reduction", reduction, _REDUCTIONS)
         examples = self._examples(positive_keys, inputs)
-        return ops.carls_softmax_loss(
-            self._handle,
+        return self._ops.softmax_loss(
             *examples,
             similarity.temperature,
             reduction=reduction,
@@ -147,8 +145,7 @@ class Losses(Base):
         **attributes: bool,
     ) -> Any:
         """Returns the op's outputs, among them `loss`, `positive_counts` and `probe`."""
-        return ops.carls_sampled_loss(
-            self._handle,
+        return self._ops.sampled_loss(
             self._anchor_value if anchor is None else anchor,
             *self._examples(positive_keys, inputs),
             _arguments.count("num_samples", num_samples),
@@ -161,7 +158,6 @@ class Losses(Base):
             objective=objective,
             reduction=_checks.choice("reduction", reduction, _REDUCTIONS),
             train=train and self._trainable,
-            table_id=self._resource.id,
             has_offset=offset is not None,
             **attributes,
         )
@@ -176,8 +172,7 @@ class Losses(Base):
         with_weights: bool = False,
     ) -> tuple[SampledLogits, tf.Tensor]:
         """Also returns each slot's row, `with_weights`."""
-        logits, *constants, weights, _ = ops.carls_sampled_logits(
-            self._handle,
+        logits, *constants, weights, _ = self._ops.sampled_logits(
             self._anchor_value,
             *self._examples(positive_keys, inputs),
             _arguments.count("num_samples", num_samples),
@@ -187,6 +182,5 @@ class Losses(Base):
             sampler=sampler,
             with_weights=with_weights,
             train=self._trainable,
-            table_id=self._resource.id,
         )
         return SampledLogits(logits, *map(tf.stop_gradient, constants)), weights

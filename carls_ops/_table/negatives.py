@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from carls_ops import _arguments
-from carls_ops._native import ops
 from carls_ops._table.rows import Rows
 from carls_ops.candidate_sampling.candidate_sampler_config_pb2 import (
     CandidateSamplerConfig,
@@ -41,8 +40,7 @@ class Negatives(Rows):
             sampler: From `carls.samplers`. By default the config's, else `frequency()`.
         """
         return SampledNegatives(
-            *ops.carls_sample_negatives(
-                self._handle,
+            *self._ops.sample_negatives(
                 _arguments.count("n", n),
                 key_type=self._args.key_dtype,
                 sampler=self._sampler_of(sampler),
@@ -67,7 +65,7 @@ class Negatives(Rows):
         draws = tf.cast(_arguments.checked_count("n", n), tf.float64)
 
         def compute(flat: tf.Tensor) -> tf.Tensor:
-            weights, total = ops.carls_weigh(self._handle, flat, sampler=serialized)
+            weights, total = self._ops.weigh(flat, sampler=serialized)
             drawable = tf.not_equal(flat, self.padding_key) & (total > 0)
             counts = tf.where(drawable, draws * weights / total, tf.ones_like(total))
             return tf.cast(tf.math.log(counts), tf.float32)

@@ -6,7 +6,6 @@ from typing import Any
 import tensorflow as tf
 
 from carls_ops import _checks, _row_state, _stock
-from carls_ops._native import ops
 from carls_ops._table.base import Base
 
 
@@ -15,7 +14,7 @@ class Rows(Base):
         """Returns the number of rows, as a scalar tensor."""
         if frozen := _stock.frozen(self):
             return frozen.size()
-        return ops.carls_stats(self._handle).rows
+        return self._ops.stats().rows
 
     def __len__(self) -> int:
         if not tf.executing_eagerly():
@@ -49,7 +48,7 @@ class Rows(Base):
 
     def add(self, keys: Any) -> None:
         """Gives each key that has no row one with its initial value."""
-        ops.carls_add(self._handle, self._args.flat_keys("keys", keys))
+        self._ops.add(self._args.flat_keys("keys", keys))
 
     def assign(
         self, keys: Any, values: Any, *, counts: Any = None, slots: Mapping[str, Any] | None = None
@@ -65,8 +64,7 @@ class Rows(Base):
             slots: For some of `slot_names`, what `slot` would return, or one number for all.
         """
         keys, values = self._args.keyed_rows(keys, values)
-        ops.carls_assign(
-            self._handle,
+        self._ops.assign(
             keys,
             values,
             _row_state.counts(counts, keys),
@@ -75,23 +73,21 @@ class Rows(Base):
 
     def remove(self, keys: Any) -> None:
         """Removes these keys' rows, with their counts and optimizer state. Ignores unknown keys."""
-        ops.carls_remove(self._handle, self._args.flat_keys("keys", keys))
+        self._ops.remove(self._args.flat_keys("keys", keys))
 
     def contains(self, keys: Any) -> tf.Tensor | tf.RaggedTensor:
         """Returns whether each key has a row."""
         if frozen := _stock.frozen(self):
             return self._map_keys(frozen.contains, keys)
-        return self._map_keys(lambda flat: ops.carls_counts(self._handle, flat).stored, keys)
+        return self._map_keys(lambda flat: self._ops.counts(flat).stored, keys)
 
     def counts(self, keys: Any) -> tf.Tensor | tf.RaggedTensor:
         """Returns how often each key was trained as a lookup or a positive; 0 without a row."""
-        return self._map_keys(lambda flat: ops.carls_counts(self._handle, flat).counts, keys)
+        return self._map_keys(lambda flat: self._ops.counts(flat).counts, keys)
 
     def to_tensors(self) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns all keys and their rows, in the order added until a row is removed."""
-        keys, values = ops.carls_to_tensors(
-            self._handle, key_type=self._args.key_dtype, dim=self.dim
-        )
+        keys, values = self._ops.to_tensors(key_type=self._args.key_dtype, dim=self.dim)
         return keys, values
 
     def _lookup(
@@ -105,14 +101,12 @@ class Rows(Base):
         if frozen := _stock.frozen(self):
             return frozen.lookup(keys, initial_values), None
         anchor = anchor if self._trainable else None
-        values, _, probe = ops.carls_lookup(
-            self._handle,
+        values, _, probe = self._ops.lookup(
             0.0 if anchor is None else anchor,
             keys,
             dim=self.dim,
             unknown="initial_value" if initial_values else "mean",
             count=count,
-            table_id=self._resource.id,
         )
         return (tf.stop_gradient(values), None) if anchor is None else (values, probe)
 

@@ -7,7 +7,6 @@ import numpy as np
 import tensorflow as tf
 
 from carls_ops import _arguments, _checks, _keras_saving, _vector_files
-from carls_ops._native import ops
 from carls_ops._table.rows import Rows
 
 
@@ -23,11 +22,11 @@ class Saving(Rows, _keras_saving.Saveable):
 
         It streams, so it needs little memory. A file at `path` is replaced whole or not at all.
         """
-        ops.carls_save(self._handle, _arguments.path("path", path))
+        self._ops.save(_arguments.path("path", path))
 
     def snapshot(self) -> Snapshot:
         """Returns what `save` would write, in memory."""
-        return Snapshot(ops.carls_snapshot(self._handle))
+        return Snapshot(self._ops.snapshot())
 
     def restore(self, path_or_snapshot: Any, *, optimizer_state: bool = True) -> None:
         """Replaces the rows, counts, seed and random state by saved ones, or else changes nothing.
@@ -44,7 +43,7 @@ class Saving(Rows, _keras_saving.Saveable):
         else:
             source = _arguments.path("path_or_snapshot", path_or_snapshot)
         optimizer_state = _checks.flag("optimizer_state", optimizer_state)
-        ops.carls_restore(self._handle, source, optimizer_state=optimizer_state)
+        self._ops.restore(source, optimizer_state=optimizer_state)
 
     def save_word2vec(self, path: str | os.PathLike[str], *, binary: bool = False) -> None:
         """Writes the keys and rows in word2vec's format, gzipped if `path` ends in `.gz`.
@@ -60,4 +59,4 @@ class Saving(Rows, _keras_saving.Saveable):
 
     def load_own_variables(self, store: Any) -> None:
         """Keras calls this to restore the table."""
-        _keras_saving.read(self._handle, self.name, store)
+        _keras_saving.read(self._ops, self.name, store)

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from carls_ops import _arguments, _checks, _stock
-from carls_ops._native import ops
 from carls_ops._table.base import Base
 
 
@@ -53,8 +52,7 @@ class Search(Base):
         if frozen := _stock.frozen(self):
             allowed = None if allow is None else allowed
             return TopKResult(*frozen.top_k(inputs, k, similarity == "cosine", exclude, allowed))
-        keys, scores = ops.carls_top_k(
-            self._handle,
+        keys, scores = self._ops.top_k(
             inputs,
             k,
             *self._excluded(exclude, inputs),
@@ -81,8 +79,7 @@ class Search(Base):
         """
         inputs = self._args.rows("inputs", inputs)
         scoring = _arguments.Similarity.of(similarity, temperature)
-        keys, log_probs = ops.carls_sample(
-            self._handle,
+        keys, log_probs, *_ = self._ops.sample(
             inputs,
             _arguments.count("n", n),
             *self._excluded(exclude, inputs),

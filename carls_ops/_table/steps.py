@@ -6,10 +6,10 @@ import keras
 import tensorflow as tf
 
 from carls_ops import _arguments, _checks, _config
-from carls_ops._native import kernels, ops
+from carls_ops._native import kernels
 from carls_ops._table.rows import Rows
 
-_STATS = ("rows", "bytes", "step", "admissions", "evictions")
+_STATS = ("rows", "bytes", "step", "admissions", "evictions", "shard_rows")
 
 
 class Steps(Rows):
@@ -21,11 +21,11 @@ class Steps(Rows):
     @property
     def step(self) -> tf.Tensor:
         """The number of optimizer steps applied so far."""
-        return ops.carls_stats(self._handle).step
+        return self._ops.stats().step
 
     def flush(self) -> None:
         """Applies the waiting step now, as any other call would. Not with `auto_apply=False`."""
-        ops.carls_flush(self._handle)
+        self._ops.flush()
 
     @property
     def auto_apply(self) -> bool:
@@ -47,23 +47,21 @@ class Steps(Rows):
         [-2.0]
         """
         self._require_manual("apply_gradients")
-        ops.carls_apply_gradients(
-            self._handle, _arguments.number("scale", scale, kernels.check_finite)
-        )
+        self._ops.apply_gradients(_arguments.number("scale", scale, kernels.check_finite))
 
     def gradient_norm(self) -> tf.Tensor:
         """Returns the Euclidean norm of the waiting gradients, summed by key."""
         self._require_manual("gradient_norm")
-        return ops.carls_gradient_norm(self._handle)
+        return self._ops.gradient_norm()
 
     @property
     def learning_rate(self) -> tf.Tensor:
-        return ops.carls_stats(self._handle).learning_rate
+        return self._ops.stats().learning_rate
 
     def set_learning_rate(self, value: float | tf.Tensor) -> None:
         """Sets the rate of the steps to come, for all the table's clients. `config` stays."""
         rate = _arguments.number("learning_rate", value, kernels.check_positive)
-        ops.carls_set_learning_rate(self._handle, rate)
+        self._ops.set_learning_rate(rate)
 
     @property
     def slot_names(self) -> list[str]:
@@ -81,7 +79,7 @@ class Steps(Rows):
         columns = slots[_checks.choice("name", name, slots)]
 
         def read(flat: tf.Tensor) -> tf.Tensor:
-            found = ops.carls_slots(self._handle, flat)[..., columns.start : columns.stop]
+            found = self._ops.slots(flat)[..., columns.start : columns.stop]
             return tf.ensure_shape(found, flat.shape.concatenate([len(columns)]))
 
         return self._map_keys(read, keys)
@@ -90,12 +88,14 @@ class Steps(Rows):
         """Returns the table's figures: ints, or scalar tensors while a graph is traced.
 
         They are `"rows"`, `"step"`, about the `"bytes"` in use, the `"admissions"` of rows by
-        training, and the `"evictions"` by `max_size`.
+        training, and the `"evictions"` by `max_size`. A sharded table adds up those of its shards,
+        takes their largest step, and lists the rows of each in `"shard_rows"`.
         """
-        stats = ops.carls_stats(self._handle)._asdict()
-        return {
-            name: int(stats[name]) if tf.executing_eagerly() else stats[name] for name in _STATS
-        }
+        found = self._ops.stats()._asdict()
+        stats = {name: found[name] for name in _STATS if name in found}
+        if not tf.executing_eagerly():
+            return stats
+        return {name: value.numpy().tolist() for name, value in stats.items()}
 
     def _require_manual(self, method: str) -> None:
         if self._auto_apply:

@@ -106,12 +106,27 @@ class FileSource : public ByteSource {
   const std::unique_ptr<tf::RandomAccessFile> file_;
 };
 
+class StringSource : public ByteSource {
+ public:
+  explicit StringSource(absl::string_view bytes) : bytes_(bytes) {}
+
+  std::string name() const override { return ""; }
+  uint64_t size() const override { return bytes_.size(); }
+  absl::Status Read(uint64_t offset, absl::Span<char> out) const override {
+    bytes_.copy(out.data(), out.size(), offset);
+    return absl::OkStatus();
+  }
+
+ private:
+  const absl::string_view bytes_;
+};
+
 class PartsSource : public ByteSource {
  public:
-  PartsSource(absl::Span<const tf::tstring> parts, std::string name)
-      : parts_(parts), name_(std::move(name)) {
-    for (const tf::tstring& part : parts)
-      starts_.push_back(starts_.back() + part.size());
+  PartsSource(std::vector<std::unique_ptr<ByteSource>> parts, std::string name)
+      : parts_(std::move(parts)), name_(std::move(name)) {
+    for (const auto& part : parts_)
+      starts_.push_back(starts_.back() + part->size());
   }
 
   std::string name() const override { return name_; }
@@ -123,15 +138,15 @@ class PartsSource : public ByteSource {
     for (; !out.empty(); offset = starts_[++part]) {
       const size_t count =
           std::min<uint64_t>(out.size(), starts_[part + 1] - offset);
-      std::copy_n(parts_[part].data() + (offset - starts_[part]), count,
-                  out.begin());
+      CARLS_RETURN_IF_ERROR(
+          parts_[part]->Read(offset - starts_[part], out.first(count)));
       out.remove_prefix(count);
     }
     return absl::OkStatus();
   }
 
  private:
-  const absl::Span<const tf::tstring> parts_;
+  const std::vector<std::unique_ptr<ByteSource>> parts_;
   const std::string name_;
   std::vector<uint64_t> starts_ = {0};
 };
@@ -169,9 +184,17 @@ absl::StatusOr<std::unique_ptr<ByteSource>> OpenFile(const std::string& path) {
   return std::make_unique<FileSource>(path, size, std::move(file));
 }
 
+std::unique_ptr<ByteSource> Concatenate(
+    std::vector<std::unique_ptr<ByteSource>> parts, std::string name) {
+  return std::make_unique<PartsSource>(std::move(parts), std::move(name));
+}
+
 std::unique_ptr<ByteSource> OpenParts(absl::Span<const tf::tstring> parts,
                                       std::string name) {
-  return std::make_unique<PartsSource>(parts, std::move(name));
+  std::vector<std::unique_ptr<ByteSource>> sources;
+  for (const tf::tstring& part : parts)
+    sources.push_back(std::make_unique<StringSource>(part));
+  return Concatenate(std::move(sources), std::move(name));
 }
 
 }  // namespace carls

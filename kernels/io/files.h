@@ -4,6 +4,7 @@
 
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
@@ -22,6 +23,9 @@ absl::Status WriteAtomically(const std::string& path,
 bool IsTemporaryFile(absl::string_view name);
 
 absl::StatusOr<std::unique_ptr<ByteSource>> OpenFile(const std::string& path);
+
+std::unique_ptr<ByteSource> Concatenate(
+    std::vector<std::unique_ptr<ByteSource>> parts, std::string name);
 
 // The concatenation of `parts`, which must outlive it.
 std::unique_ptr<ByteSource> OpenParts(

@@ -1,6 +1,5 @@
 // Ops that make a table, connect it, and describe it.
 
-#include "kernels/config/config.h"
 #include "kernels/io/guarded.h"
 #include "kernels/ops/table_op.h"
 #include "tensorflow/core/framework/common_shape_fns.h"
@@ -17,7 +16,20 @@ REGISTER_OP("CarlsTable")
     .Attr("service_address: string = ''")
     .Attr("timeout_ms: int = -1")
     .Attr("auto_apply: bool = true")
+    .Attr("shard: int = 0")
+    .Attr("shards: int = 1")
     .SetShapeFn(tf::shape_inference::ScalarShape);
+
+absl::StatusOr<TableOptions> ShardOptions(tf::OpKernelConstruction* context) {
+  CARLS_ASSIGN_OR_RETURN(TableOptions options, OptionsAttrs(context));
+  Shard& shard = options.shard;
+  CARLS_RETURN_IF_ERROR(context->GetAttr("shard", &shard.index));
+  CARLS_RETURN_IF_ERROR(context->GetAttr("shards", &shard.count));
+  CARLS_RETURN_IF_ERROR(CheckRange("shards", shard.count, 1, kMaxShards));
+  CARLS_RETURN_IF_ERROR(CheckRange("shard", shard.index, 0, shard.count - 1));
+  if (options.max_size) options.max_size = shard.ShareOf(*options.max_size);
+  return options;
+}
 
 // Without a `shared_name` the handle owns the table, which the resource manager
 // also lists for copies of the handle that were serialized on the way. With
@@ -25,10 +37,7 @@ REGISTER_OP("CarlsTable")
 class CreateOp : public tf::OpKernel {
  public:
   explicit CreateOp(tf::OpKernelConstruction* context) : OpKernel(context) {
-    std::string config;
-    OP_REQUIRES_OK(context, context->GetAttr("config", &config));
-    OP_REQUIRES_VALUE(options_, context, ParseTableOptions(config));
-    OP_REQUIRES_OK(context, context->GetAttr("table_name", &options_.name));
+    OP_REQUIRES_VALUE(options_, context, ShardOptions(context));
     OP_REQUIRES_OK(context, context->GetAttr("shared_name", &shared_name_));
     OP_REQUIRES_OK(context, context->GetAttr("service_address", &address_));
     OP_REQUIRES_OK(context, context->GetAttr("timeout_ms", &timeout_ms_));

@@ -3,62 +3,13 @@
 
 #include "absl/strings/str_cat.h"
 
+#include "kernels/ops/loss_arguments.h"
 #include "kernels/ops/table_op.h"
 #include "kernels/table/logits.h"
 #include "kernels/table/losses.h"
 
 namespace carls {
 namespace {
-
-// Three inputs in a row: the positives, their row splits, and the inputs.
-struct ExamplesInput {
-  static absl::StatusOr<ExamplesInput> Read(const Call& call, int index) {
-    ExamplesInput result;
-    CARLS_ASSIGN_OR_RETURN(result.inputs, call.ReadRows(index + 2, "inputs"));
-    CARLS_ASSIGN_OR_RETURN(
-        result.positives,
-        call.ReadKeyLists(index, "positive_keys", result.inputs.leading));
-    return result;
-  }
-
-  Examples examples(Similarity similarity) const {
-    return {positives.lists(), inputs.values, similarity};
-  }
-  const tf::TensorShape& shape() const { return inputs.leading; }
-
-  KeyListViews positives;
-  RowsInput inputs;
-};
-
-template <class Context>
-absl::StatusOr<Reduction> ReductionAttr(Context* context) {
-  std::string name;
-  CARLS_RETURN_IF_ERROR(context->GetAttr("reduction", &name));
-  return name == "mean"  ? Reduction::kMean
-         : name == "sum" ? Reduction::kSum
-                         : Reduction::kNone;
-}
-
-// Outputs 0 and 1 of a loss.
-absl::StatusOr<LossOutputs> AllocateLoss(const Call& call,
-                                         const tf::TensorShape& shape,
-                                         Reduction reduction) {
-  LossOutputs outputs;
-  CARLS_ASSIGN_OR_RETURN(
-      outputs.loss,
-      call.Output<float>(
-          0, reduction == Reduction::kNone ? shape : tf::TensorShape()));
-  CARLS_ASSIGN_OR_RETURN(outputs.positive_counts, call.Output<float>(1, shape));
-  return outputs;
-}
-
-absl::Status SetLossShapes(InferenceContext* c, int inputs) {
-  CARLS_ASSIGN_OR_RETURN(const ShapeHandle leading, LeadingShape(c, inputs));
-  CARLS_ASSIGN_OR_RETURN(const Reduction reduction, ReductionAttr(c));
-  c->set_output(0, reduction == Reduction::kNone ? leading : c->Scalar());
-  c->set_output(1, leading);
-  return absl::OkStatus();
-}
 
 // The first output is shaped as the inputs, and the others are scalars.
 absl::Status SetGradientShapes(InferenceContext* c) {
@@ -83,14 +34,10 @@ REGISTER_OP("CarlsSampledLoss")
     .Attr("key_type: {string, int64}")
     .Attr("sampler: string")
     .Attr("similarity: {'dot', 'cosine'}")
-    .Attr("objective: {'softmax', 'sigmoid'}")
-    .Attr("reduction: {'mean', 'sum', 'none'}")
-    .Attr("train: bool")
+    .CARLS_LOSS_ATTRS.Attr("train: bool")
     .Attr("table_id: string")
     .Attr("inference: bool = false")
-    .Attr("has_offset: bool = false")
-    .Attr("correct: bool = true")
-    .Attr("divide_labels: bool = false")
+
     .SetShapeFn([](InferenceContext* c) {
       c->set_output(2, c->Vector(c->UnknownDim()));
       c->set_output(3, c->Scalar());
@@ -102,15 +49,8 @@ class SampledLossOp : public TableOp {
   explicit SampledLossOp(tf::OpKernelConstruction* context) : TableOp(context) {
     OP_REQUIRES_VALUE(sampler_, context, SamplerAttr(context));
     OP_REQUIRES_VALUE(cosine_, context, CosineAttr(context));
-    OP_REQUIRES_VALUE(reduction_, context, ReductionAttr(context));
-    std::string objective;
-    OP_REQUIRES_OK(context, context->GetAttr("objective", &objective));
-    if (objective == "sigmoid") objective_.kind = Objective::Kind::kSigmoid;
-    OP_REQUIRES_OK(context, context->GetAttr("has_offset", &has_offset_));
+    OP_REQUIRES_VALUE(loss_, context, LossAttrs::Read(context));
     OP_REQUIRES_OK(context, context->GetAttr("inference", &inference_));
-    OP_REQUIRES_OK(context, context->GetAttr("correct", &objective_.correct));
-    OP_REQUIRES_OK(
-        context, context->GetAttr("divide_labels", &objective_.divide_labels));
   }
 
  private:
@@ -120,21 +60,17 @@ class SampledLossOp : public TableOp {
                            call.ReadCount(5, "num_samples"));
     CARLS_ASSIGN_OR_RETURN(const Similarity similarity,
                            call.ReadSimilarity(7, cosine_));
-    Objective objective = objective_;
-    if (has_offset_) {
-      CARLS_ASSIGN_OR_RETURN(objective.offset,
-                             call.ReadScalar<float>(6, "offset"));
-      CARLS_RETURN_IF_ERROR(Check(objective));
-    }
+    CARLS_ASSIGN_OR_RETURN(const Objective objective,
+                           loss_.WithOffset(call, 6));
     CARLS_ASSIGN_OR_RETURN(const LossOutputs outputs,
-                           AllocateLoss(call, input.shape(), reduction_));
+                           AllocateLoss(call, input.shape(), loss_.reduction));
 
     CARLS_RETURN_IF_ERROR(call.OutputScalar(3, 0.0f));
     return SampledLoss(call.table(),
                        {input.examples(similarity),
                         {sampler_, num_samples, false, inference_},
                         objective,
-                        reduction_,
+                        loss_.reduction,
                         outputs,
                         call.MemoOutput(2)},
                        call.threads());
@@ -142,9 +78,7 @@ class SampledLossOp : public TableOp {
 
   Sampler sampler_;
   bool cosine_;
-  Reduction reduction_;
-  Objective objective_;
-  bool has_offset_;
+  LossAttrs loss_;
   bool inference_;
 };
 CARLS_REGISTER_KERNEL("CarlsSampledLoss", SampledLossOp);

@@ -1,9 +1,7 @@
-// Ops that read, write and search a table's rows.
+// Ops that read and write a table's rows.
 
-#include <algorithm>
-#include <optional>
+#include <cmath>
 
-#include "absl/strings/str_cat.h"
 #include "kernels/ops/table_op.h"
 #include "kernels/table/lookup.h"
 #include "tensorflow/core/framework/common_shape_fns.h"
@@ -26,6 +24,7 @@ REGISTER_OP("CarlsLookup")
     .Attr("unknown: {'initial_value', 'mean'}")
     .Attr("count: bool")
     .Attr("table_id: string")
+    .Attr("sharded: bool = false")
     .SetShapeFn([](InferenceContext* c) {
       CARLS_ASSIGN_OR_RETURN(const ShapeHandle values,
                              AppendDim(c, c->input(2)));
@@ -66,6 +65,11 @@ CARLS_REGISTER_KERNEL("CarlsLookup", LookupOp);
 // In every gradient op, `order` is not read: it is the handle that later reads
 // use, which makes them wait. `anchor_gradient` is a zero that keeps the op
 // from being pruned.
+//
+// With `sharded`, a negative `loss_scale` says that some shard's part of the
+// gradient is not finite. The step is then discarded with no error, which could
+// keep the other shards from hearing of it. `anchor_gradient` is infinite if
+// the caller is to raise one.
 REGISTER_OP("CarlsLookupGradient")
     .Input("table: resource")
     .Input("order: resource")
@@ -73,18 +77,30 @@ REGISTER_OP("CarlsLookupGradient")
     .Input("upstream: float")
     .Input("loss_scale: float")
     .Output("anchor_gradient: float")
+    .Attr("sharded: bool = false")
     .SetShapeFn(tf::shape_inference::ScalarShape);
 
 class LookupGradientOp : public TableOp {
-  using TableOp::TableOp;
+ public:
+  explicit LookupGradientOp(tf::OpKernelConstruction* context)
+      : TableOp(context) {
+    OP_REQUIRES_OK(context, context->GetAttr("sharded", &sharded_));
+  }
 
+ private:
   absl::Status Run(const Call& call) const override {
     CARLS_ASSIGN_OR_RETURN(
         Gradient gradient,
         LookupGradient(call.options(), call.ReadMemo(2),
                        Values<float>(call.input(3)), call.threads()));
-    return call.Queue(std::move(gradient), 4, 0);
+    CARLS_ASSIGN_OR_RETURN(const float scale,
+                           call.ReadScalar<float>(4, "loss_scale"));
+    if (!sharded_ || !(scale < 0)) return call.Queue(std::move(gradient), 4, 0);
+    call.table().waiting().Discard(gradient.ticket, -scale, call.run());
+    return call.OutputScalar<float>(0, -scale > 1 ? NAN : INFINITY);
   }
+
+  bool sharded_;
 };
 CARLS_REGISTER_KERNEL("CarlsLookupGradient", LookupGradientOp);
 
@@ -232,100 +248,6 @@ class ToTensorsOp : public TableOp {
   }
 };
 CARLS_REGISTER_KERNEL("CarlsToTensors", ToTensorsOp);
-
-absl::Status SetSearchShapes(InferenceContext* c) {
-  CARLS_ASSIGN_OR_RETURN(const ShapeHandle leading, LeadingShape(c, 1));
-  CARLS_ASSIGN_OR_RETURN(const ShapeHandle shape, AppendCount(c, leading, 2));
-  c->set_output(0, shape);
-  c->set_output(1, shape);
-  return absl::OkStatus();
-}
-
-// `exclude` and `allow` are read only if their attributes say so.
-REGISTER_OP("CarlsTopK")
-    .Input("table: resource")
-    .Input("inputs: float")
-    .Input("k: int64")
-    .Input("exclude: key_type")
-    .Input("exclude_splits: int64")
-    .Input("allow: key_type")
-    .Output("keys: key_type")
-    .Output("scores: float")
-    .Attr("key_type: {string, int64}")
-    .Attr("similarity: {'dot', 'cosine'}")
-    .Attr("has_exclude: bool")
-    .Attr("has_allow: bool")
-    .SetShapeFn(SetSearchShapes);
-
-REGISTER_OP("CarlsSample")
-    .Input("table: resource")
-    .Input("inputs: float")
-    .Input("n: int64")
-    .Input("exclude: key_type")
-    .Input("exclude_splits: int64")
-    .Input("temperature: float")
-    .Output("keys: key_type")
-    .Output("log_probs: float")
-    .Attr("key_type: {string, int64}")
-    .Attr("similarity: {'dot', 'cosine'}")
-    .Attr("has_exclude: bool")
-    .SetShapeFn(SetSearchShapes);
-
-// The two differ in their last input.
-template <bool kSamples>
-class SearchOp : public TableOp {
- public:
-  explicit SearchOp(tf::OpKernelConstruction* context) : TableOp(context) {
-    OP_REQUIRES_VALUE(cosine_, context, CosineAttr(context));
-    OP_REQUIRES_OK(context, context->GetAttr("has_exclude", &has_exclude_));
-    if (!kSamples)
-      OP_REQUIRES_OK(context, context->GetAttr("has_allow", &has_allow_));
-  }
-
- private:
-  absl::Status Run(const Call& call) const override {
-    const absl::string_view count_name = kSamples ? "n" : "k";
-    CARLS_ASSIGN_OR_RETURN(const RowsInput inputs, call.ReadRows(1, "inputs"));
-    CARLS_ASSIGN_OR_RETURN(const int64_t k, call.ReadCount(2, count_name));
-    KeyListViews exclude;
-    exclude.starts.resize(inputs.leading.num_elements() + 1);
-    if (has_exclude_) {
-      CARLS_ASSIGN_OR_RETURN(exclude,
-                             call.ReadKeyLists(3, "exclude", inputs.leading));
-    }
-    SearchRequest request = {inputs.values, static_cast<size_t>(k), cosine_,
-                             exclude.lists(), std::nullopt};
-    if (kSamples) {
-      CARLS_ASSIGN_OR_RETURN(request.temperature,
-                             call.ReadScalar<float>(5, "temperature"));
-    }
-    Buffer<Key> allow;
-    if (has_allow_) {
-      if (call.input(5).dims() != 1) {
-        return absl::InvalidArgumentError(absl::StrCat(
-            "allow has shape ", call.input(5).shape().DebugString(),
-            ", but must be one list of keys."));
-      }
-      CARLS_ASSIGN_OR_RETURN(allow, call.ReadKeys(5, "allow"));
-      request.allow = allow;
-    }
-    CARLS_RETURN_IF_ERROR(
-        CheckMemory((call.KeyBytes() + 4.0) * inputs.leading.num_elements() * k,
-                    absl::StrCat("The result for ", count_name, " = ", k)));
-    CARLS_ASSIGN_OR_RETURN(const KeyOutput keys,
-                           call.OutputKeys(0, inputs.leading, {k}));
-    CARLS_ASSIGN_OR_RETURN(const auto scores,
-                           call.Output<float>(1, inputs.leading, {k}));
-    CARLS_ASSIGN_OR_RETURN(Store * store, call.store());
-    return store->Search(request, keys, scores, call.threads());
-  }
-
-  bool cosine_;
-  bool has_exclude_;
-  bool has_allow_ = false;
-};
-CARLS_REGISTER_KERNEL("CarlsTopK", SearchOp<false>);
-CARLS_REGISTER_KERNEL("CarlsSample", SearchOp<true>);
 
 }  // namespace
 }  // namespace carls

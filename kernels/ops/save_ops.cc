@@ -7,8 +7,10 @@
 #include "absl/strings/str_cat.h"
 #include "kernels/io/files.h"
 #include "kernels/io/guarded.h"
+#include "kernels/io/sharded_files.h"
 #include "kernels/ops/table_op.h"
-#include "kernels/table/table_file.h"
+#include "kernels/table/saved_tables.h"
+#include "kernels/table/table_reader.h"
 #include "tensorflow/core/framework/common_shape_fns.h"
 
 namespace carls {
@@ -17,8 +19,45 @@ namespace {
 absl::StatusOr<std::unique_ptr<ByteSource>> OpenSource(const tf::Tensor& source,
                                                        std::string parts_name) {
   const auto strings = Values<tf::tstring>(source);
-  if (source.dims() == 0) return OpenFile(strings[0]);
+  if (source.dims() == 0) return OpenSave(strings[0]);
   return OpenParts(strings, std::move(parts_name));
+}
+
+absl::StatusOr<std::unique_ptr<ByteSource>> OpenSource(const Call& call) {
+  return OpenSource(call.input(1), absl::StrCat("What was saved for \"",
+                                                call.options().name, "\""));
+}
+
+absl::Status OutputSnapshot(const Tensors& call, Table& table) {
+  constexpr size_t kPartBytes = 32 << 20;
+  std::deque<tf::tstring> parts;
+  const auto append = [&](absl::string_view bytes) {
+    while (!bytes.empty()) {
+      if (parts.empty() || parts.back().size() == kPartBytes) {
+        // The size is not known ahead, so stop while there is a margin.
+        if (!parts.empty())
+          CARLS_RETURN_IF_ERROR(
+              CheckMemory(8 * kPartBytes, "Going on with a snapshot"));
+        // A tstring does not notice a failed allocation until it writes to
+        // it.
+        ::operator delete(::operator new(kPartBytes));
+        parts.emplace_back().reserve(kPartBytes);
+      }
+      const size_t count =
+          std::min(bytes.size(), kPartBytes - parts.back().size());
+      parts.back().append(bytes.data(), count);
+      bytes.remove_prefix(count);
+    }
+    return absl::OkStatus();
+  };
+  CARLS_RETURN_IF_ERROR(table.Save(append, call.threads()));
+  CARLS_ASSIGN_OR_RETURN(
+      const auto output,
+      call.Output<tf::tstring>(0, {}, {static_cast<int64_t>(parts.size())}));
+  // A copy of the last part drops the room that it has left.
+  output.back() = parts.back();
+  std::move(parts.begin(), parts.end() - 1, output.begin());
+  return absl::OkStatus();
 }
 
 REGISTER_OP("CarlsSave")
@@ -44,52 +83,23 @@ CARLS_REGISTER_KERNEL("CarlsSave", SaveOp);
 REGISTER_OP("CarlsSnapshot")
     .Input("table: resource")
     .Output("parts: string")
-    .SetShapeFn([](InferenceContext* c) {
-      c->set_output(0, c->Vector(c->UnknownDim()));
-      return absl::OkStatus();
-    });
+    .SetShapeFn(VectorOutputs);
 
 class SnapshotOp : public TableOp {
   using TableOp::TableOp;
 
   absl::Status Run(const Call& call) const override {
-    constexpr size_t kPartBytes = 32 << 20;
-    std::deque<tf::tstring> parts;
-    const auto append = [&](absl::string_view bytes) {
-      while (!bytes.empty()) {
-        if (parts.empty() || parts.back().size() == kPartBytes) {
-          // The size is not known ahead, so stop while there is a margin.
-          if (!parts.empty())
-            CARLS_RETURN_IF_ERROR(
-                CheckMemory(8 * kPartBytes, "Going on with a snapshot"));
-          // A tstring does not notice a failed allocation until it writes to
-          // it.
-          ::operator delete(::operator new(kPartBytes));
-          parts.emplace_back().reserve(kPartBytes);
-        }
-        const size_t count =
-            std::min(bytes.size(), kPartBytes - parts.back().size());
-        parts.back().append(bytes.data(), count);
-        bytes.remove_prefix(count);
-      }
-      return absl::OkStatus();
-    };
-    CARLS_RETURN_IF_ERROR(call.table().Save(append, call.threads()));
-    CARLS_ASSIGN_OR_RETURN(
-        const auto output,
-        call.Output<tf::tstring>(0, {}, {static_cast<int64_t>(parts.size())}));
-    // A copy of the last part drops the room that it has left.
-    output.back() = parts.back();
-    std::move(parts.begin(), parts.end() - 1, output.begin());
-    return absl::OkStatus();
+    return OutputSnapshot(call, call.table());
   }
 };
 CARLS_REGISTER_KERNEL("CarlsSnapshot", SnapshotOp);
 
+// With `check_only` it changes nothing, so that all shards restore or none.
 REGISTER_OP("CarlsRestore")
     .Input("table: resource")
     .Input("source: string")
     .Attr("optimizer_state: bool")
+    .Attr("check_only: bool = false")
     .SetShapeFn(tf::shape_inference::NoOutputs);
 
 class RestoreOp : public TableOp {
@@ -97,20 +107,65 @@ class RestoreOp : public TableOp {
   explicit RestoreOp(tf::OpKernelConstruction* context) : TableOp(context) {
     OP_REQUIRES_OK(context,
                    context->GetAttr("optimizer_state", &optimizer_state_));
+    OP_REQUIRES_OK(context, context->GetAttr("check_only", &check_only_));
   }
 
  private:
   absl::Status Run(const Call& call) const override {
-    CARLS_ASSIGN_OR_RETURN(
-        const auto source,
-        OpenSource(call.input(1), absl::StrCat("What was saved for \"",
-                                               call.options().name, "\"")));
-    return call.table().Restore(*source, optimizer_state_, call.threads());
+    CARLS_ASSIGN_OR_RETURN(const auto source, OpenSource(call));
+    return check_only_ ? call.table().CheckRestore(*source, optimizer_state_,
+                                                   call.threads())
+                       : call.table().Restore(*source, optimizer_state_,
+                                              call.threads());
   }
 
   bool optimizer_state_;
+  bool check_only_;
 };
 CARLS_REGISTER_KERNEL("CarlsRestore", RestoreOp);
+
+// A snapshot of this shard's keys in `source`, so that it need never hold all
+// of another sharding's.
+REGISTER_OP("CarlsSelect")
+    .Input("table: resource")
+    .Input("source: string")
+    .Output("parts: string")
+    .SetShapeFn(VectorOutputs);
+
+class SelectOp : public TableOp {
+  using TableOp::TableOp;
+
+  absl::Status Run(const Call& call) const override {
+    CARLS_ASSIGN_OR_RETURN(const auto source, OpenSource(call));
+    Table selection(call.options(),
+                    std::make_unique<LocalStore>(call.options()), false);
+    CARLS_RETURN_IF_ERROR(selection.Restore(*source, true, call.threads()));
+    return OutputSnapshot(call, selection);
+  }
+};
+CARLS_REGISTER_KERNEL("CarlsSelect", SelectOp);
+
+// See CommitShards. It takes a shard so as to run where they can see the files.
+REGISTER_OP("CarlsCommitShards")
+    .Input("table: resource")
+    .Input("path: string")
+    .Input("shard_paths: string")
+    .SetShapeFn(tf::shape_inference::NoOutputs);
+
+class CommitShardsOp : public TableOp {
+  using TableOp::TableOp;
+
+  absl::Status Run(const Call& call) const override {
+    CARLS_ASSIGN_OR_RETURN(const tf::tstring path,
+                           call.ReadScalar<tf::tstring>(1, "path"));
+    const auto paths = Values<tf::tstring>(call.input(2));
+    CARLS_RETURN_IF_ERROR(
+        CheckRange("The number of shards", paths.size(), 1, kMaxShards));
+    return CommitShards(path,
+                        std::vector<std::string>(paths.begin(), paths.end()));
+  }
+};
+CARLS_REGISTER_KERNEL("CarlsCommitShards", CommitShardsOp);
 
 // An op with no table, which reports a failure as TableOp does.
 class FileOp : public tf::OpKernel {
@@ -124,6 +179,30 @@ class FileOp : public tf::OpKernel {
  private:
   virtual absl::Status Run(tf::OpKernelContext* context) const = 0;
 };
+
+// What goes before the snapshots of shards, which have these sizes.
+REGISTER_OP("CarlsShardIndex")
+    .Input("sizes: int64")
+    .Output("index: string")
+    .SetShapeFn(ScalarOutputs);
+
+class ShardIndexOp : public FileOp {
+  using FileOp::FileOp;
+
+  absl::Status Run(tf::OpKernelContext* context) const override {
+    ShardIndex index;
+    for (uint64_t size : Values<int64_t>(context->input(0)))
+      index.entries.push_back({size, ""});
+    tf::tstring all;
+    CARLS_RETURN_IF_ERROR(WriteIndex(index, [&](absl::string_view bytes) {
+      all.append(bytes.data(), bytes.size());
+      return absl::OkStatus();
+    }));
+    context->set_output(0, tf::Tensor(all));
+    return absl::OkStatus();
+  }
+};
+CARLS_REGISTER_KERNEL("CarlsShardIndex", ShardIndexOp);
 
 REGISTER_OP("CarlsInspect")
     .Input("source: string")

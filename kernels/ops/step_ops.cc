@@ -1,6 +1,6 @@
 // Ops that apply and watch the waiting step.
 
-#include <algorithm>
+#include <string>
 
 #include "kernels/ops/table_op.h"
 #include "tensorflow/core/framework/common_shape_fns.h"
@@ -85,6 +85,42 @@ class SetLearningRateOp : public TableOp {
 };
 CARLS_REGISTER_KERNEL("CarlsSetLearningRate", SetLearningRateOp);
 
+// See Table::TakeOwn. The bytes are int64, which collective ops can carry.
+REGISTER_OP("CarlsTakeOwn")
+    .Input("table: resource")
+    .Output("taken: int64")
+    .SetShapeFn(VectorOutputs);
+
+class TakeOwnOp : public TableOp {
+  using TableOp::TableOp;
+
+  absl::Status Run(const Call& call) const override {
+    CARLS_ASSIGN_OR_RETURN(const RemoteStore* store, call.remote());
+    const std::string taken = call.table().TakeOwn(store->client_id());
+    CARLS_ASSIGN_OR_RETURN(
+        const auto output,
+        call.Output<int64_t>(
+            0, {}, {static_cast<int64_t>(taken.size() / sizeof(int64_t))}));
+    taken.copy(reinterpret_cast<char*>(output.data()), taken.size());
+    return absl::OkStatus();
+  }
+};
+CARLS_REGISTER_KERNEL("CarlsTakeOwn", TakeOwnOp);
+
+REGISTER_OP("CarlsQueueJoint")
+    .Input("table: resource")
+    .Input("taken: int64")
+    .SetShapeFn(tf::shape_inference::NoOutputs);
+
+class QueueJointOp : public TableOp {
+  using TableOp::TableOp;
+
+  absl::Status Run(const Call& call) const override {
+    return call.table().QueueJoint(call.input(1).tensor_data(), call.threads());
+  }
+};
+CARLS_REGISTER_KERNEL("CarlsQueueJoint", QueueJointOp);
+
 // See Table::ExchangeReport.
 REGISTER_OP("CarlsExchangeReport")
     .Input("table: resource")
@@ -105,13 +141,8 @@ class ExchangeReportOp : public TableOp {
         call.table().ExchangeReport(want_next, call.threads()));
     int index = 0;
     for (const Buffer<float>* part :
-         {&report.values, &report.gradients, &report.updates}) {
-      CARLS_ASSIGN_OR_RETURN(
-          const auto output,
-          call.Output<float>(index++, {},
-                             {static_cast<int64_t>(part->size())}));
-      std::copy(part->begin(), part->end(), output.begin());
-    }
+         {&report.values, &report.gradients, &report.updates})
+      CARLS_RETURN_IF_ERROR(call.OutputCopy<float>(index++, part->span()));
     return absl::OkStatus();
   }
 };

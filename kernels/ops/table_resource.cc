@@ -8,7 +8,6 @@
 #include "absl/log/log.h"
 #include "absl/strings/str_cat.h"
 #include "kernels/io/guarded.h"
-#include "kernels/table/local_store.h"
 
 namespace carls {
 namespace {
@@ -27,7 +26,9 @@ absl::NoDestructor<RemoteTables> remote_tables;
 TableResource::TableResource(const TableOptions& options, bool auto_apply,
                              const std::string& address, int64_t timeout_ms) {
   if (address.empty()) {
-    table_.emplace(options, std::make_unique<LocalStore>(options), auto_apply);
+    auto store = std::make_unique<LocalStore>(options);
+    local_ = store.get();
+    table_.emplace(options, std::move(store), auto_apply);
     return;
   }
   auto store = std::make_unique<RemoteStore>(options, address, timeout_ms);

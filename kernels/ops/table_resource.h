@@ -5,6 +5,7 @@
 #include <string>
 
 #include "kernels/service/remote_store.h"
+#include "kernels/table/local_store.h"
 #include "kernels/table/table.h"
 #include "tensorflow/core/framework/resource_base.h"
 
@@ -20,7 +21,9 @@ class TableResource : public tensorflow::ResourceBase {
   ~TableResource() override;
 
   Table& table() { return *table_; }
-  RemoteStore* remote() const { return remote_; }  // Or null.
+  // One of these two is null.
+  LocalStore* local() const { return local_; }
+  RemoteStore* remote() const { return remote_; }
   std::string DebugString() const override;
 
   static bool AnyWasRemote();
@@ -31,6 +34,7 @@ class TableResource : public tensorflow::ResourceBase {
  private:
   void FlushOrWarn();
 
+  LocalStore* local_ = nullptr;
   RemoteStore* remote_ = nullptr;
   std::optional<Table> table_;
 };

@@ -27,7 +27,7 @@ absl::StatusOr<HostedTable*> Catalog::Open(const std::string& name,
       std::make_unique<HostedTable>(options, Ledger{NewId(), {}}, budget_);
   // An empty write claims the memory of an empty table, and has it saved.
   CARLS_RETURN_IF_ERROR(
-      table->Write(0, 0, [&] { return table->store().Add({}, {}); }));
+      table->Write(0, 0, [&](int64_t) { return table->store().Add({}, {}); }));
   return tables_.emplace(name, std::move(table)).first->second.get();
 }
 

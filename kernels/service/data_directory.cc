@@ -13,7 +13,7 @@
 #include "absl/strings/str_format.h"
 #include "kernels/config/config.h"
 #include "kernels/io/files.h"
-#include "kernels/table/table_file.h"
+#include "kernels/table/table_reader.h"
 
 namespace carls {
 namespace {

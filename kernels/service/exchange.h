@@ -50,13 +50,14 @@ struct TableExchange : Exchange {
   }
 
   // Makes a change at most once.
-  absl::Status Change(absl::FunctionRef<absl::Status()> write) const {
+  absl::Status Change(
+      absl::FunctionRef<absl::Status(int64_t last)> write) const {
     const Proto header = request.Child("header");
     return table.Write(header.Int("client"), header.Int("sequence"), write);
   }
   // The same, with an empty reply.
   absl::Status Write(absl::FunctionRef<absl::Status()> write) const {
-    CARLS_RETURN_IF_ERROR(Change(write));
+    CARLS_RETURN_IF_ERROR(Change([&](int64_t) { return write(); }));
     return Send(NewReply());
   }
 

@@ -20,8 +20,9 @@ TableInfo HostedTable::Describe() {
   return {options_.name, id_, options_.config, *store_.GetStats({})};
 }
 
-absl::Status HostedTable::Write(int64_t client, int64_t sequence,
-                                absl::FunctionRef<absl::Status()> write) {
+absl::Status HostedTable::Write(
+    int64_t client, int64_t sequence,
+    absl::FunctionRef<absl::Status(int64_t last)> write) {
   absl::MutexLock lock(write_mutex_);
   ForgetOldClients();
   // Made first, so that nothing can fail between the write and its receipt.
@@ -29,7 +30,7 @@ absl::Status HostedTable::Write(int64_t client, int64_t sequence,
       receipts_.try_emplace(client, Receipt{INT64_MIN, {}}).first->second;
   receipt.time = absl::Now();
   if (client != 0 && sequence <= receipt.sequence) return absl::OkStatus();
-  CARLS_RETURN_IF_ERROR(write());
+  CARLS_RETURN_IF_ERROR(write(client == 0 ? INT64_MIN : receipt.sequence));
   receipt.sequence = sequence;
   changed_ = true;
   return absl::OkStatus();

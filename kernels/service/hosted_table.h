@@ -39,9 +39,10 @@ class HostedTable {
   Store& store() { return store_; }
 
   // Calls `write`, unless a write of this client with this number or a later
-  // one has succeeded. Client 0 has no such memory.
+  // one has succeeded. Client 0 has no such memory. `write` gets the number
+  // of the last that did.
   absl::Status Write(int64_t client, int64_t sequence,
-                     absl::FunctionRef<absl::Status()> write);
+                     absl::FunctionRef<absl::Status(int64_t last)> write);
 
   // Calls `save` with writers held off, if the table has changed since the last
   // call that succeeded.

@@ -1,5 +1,6 @@
 #include "kernels/service/methods.h"
 
+#include <algorithm>
 #include <atomic>
 #include <optional>
 #include <string>
@@ -248,13 +249,20 @@ absl::Status Apply(const TableExchange& call) {
             request.Child("keys").Cord("data").size() +
             32 * (gradient.key_terms.size() + gradient.ref_terms.size()),
         "This step"));
+    gradient.exchange =
+        request.Has("sequence") ? request.Int("sequence") : INT64_MAX;
     step.push_back(std::move(gradient));
   }
   const float scale =
       call.request.Has("scale") ? call.request.Float("scale") : 1;
   CARLS_RETURN_IF_ERROR(CheckFinite("scale", scale));
   StepReport report;
-  CARLS_RETURN_IF_ERROR(call.Change([&] {
+  CARLS_RETURN_IF_ERROR(call.Change([&](int64_t last) {
+    step.erase(std::remove_if(step.begin(), step.end(),
+                              [&](const Gradient& gradient) {
+                                return gradient.exchange <= last;
+                              }),
+               step.end());
     return call.store.Apply(
         {step, scale, call.request.Bool("report") ? &report : nullptr},
         call.threads);

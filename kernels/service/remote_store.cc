@@ -155,12 +155,17 @@ absl::Status RemoteStore::Apply(const Step& step, const Threads& threads) {
   CARLS_ASSIGN_OR_RETURN(Request first, Begin("Apply", threads));
   absl::MutexLock lock(write_mutex_);
   Number(first);
+  if (step.group != 0)
+    first.proto.MutableChild("header")
+        .SetInt("client", step.group)
+        .SetInt("sequence", step.gradients.back().exchange);
   first.proto.SetInt("count", step.gradients.size())
       .SetFloat("scale", step.scale)
       .SetBool("report", step.report != nullptr);
   std::vector<absl::Cord> requests;
   for (const Gradient& gradient : step.gradients) {
-    const Proto request = requests.empty() ? first.proto : NewRequest("Apply");
+    Proto request = requests.empty() ? first.proto : NewRequest("Apply");
+    if (step.group != 0) request.SetInt("sequence", gradient.exchange);
     WriteGradient(gradient, options_.key_type, request);
     requests.push_back(request.Serialize());
   }

@@ -21,6 +21,7 @@ class RemoteStore final : public Store {
   RemoteStore(TableOptions options, std::string address, int64_t timeout_ms);
 
   const std::string& address() const { return address_; }
+  int64_t client_id() const { return client_id_; }
 
   // Creates the table on the server unless it is there, and describes it.
   // Without this, the first call joins the table that is there, with the

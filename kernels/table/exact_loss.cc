@@ -15,15 +15,13 @@ constexpr size_t kExamplesAtOnce = 256;
 
 }  // namespace
 
-void ExactLoss(const Rows& rows, Batch batch,
-               absl::Span<const RowId> positive_rows,
-               const float* positive_values, absl::Span<float> losses,
-               const Threads& threads) {
+std::vector<simd::ExpSum> SumOverOthers(const Rows& rows, Batch batch,
+                                        absl::Span<const RowId> positive_rows,
+                                        const Threads& threads) {
   const Positives& positives = batch.positives;
   const size_t dim = rows.dim();
-  const ScaledRows own({positive_values, positive_rows.size() * dim}, dim,
-                       {batch.unit_rows}, threads);
-  threads.For(losses.size(), kExamplesAtOnce, [&](size_t begin, size_t end) {
+  std::vector<simd::ExpSum> sums(positives.unmasked.size());
+  threads.For(sums.size(), kExamplesAtOnce, [&](size_t begin, size_t end) {
     const size_t columns = end - begin;
     const Buffer<float> inputs(columns * dim);
     std::vector<Hole> holes;
@@ -40,18 +38,26 @@ void ExactLoss(const Rows& rows, Batch batch,
     const auto negatives = ScanScores(
         rows, packed.panels(), batch.unit_rows, holes, [](auto...) {}, threads);
 
-    std::vector<float> scores;
-    for (size_t c = 0; c < columns; ++c) {
-      const size_t example = positives.unmasked[begin + c];
-      scores.resize(positives.count(example));
-      for (size_t p = 0; p < scores.size(); ++p) {
-        const float* row = own[positives.starts[example] + p];
-        simd::Dots(&inputs[c * dim], &row, 1, 1, dim, &scores[p]);
-      }
-      losses[begin + c] =
-          SoftmaxLoss(absl::MakeSpan(scores), nullptr, negatives[c]).loss;
-    }
+    std::copy(negatives.begin(), negatives.end(), sums.begin() + begin);
   });
+  return sums;
+}
+
+void ExactLoss(Batch batch, size_t dim, absl::Span<const float> positive_values,
+               absl::Span<const simd::ExpSum> others,
+               absl::Span<float> losses) {
+  const Positives& positives = batch.positives;
+  const ScaledRows own(positive_values, dim, {batch.unit_rows}, {});
+  std::vector<float> scores;
+  for (size_t i = 0; i < losses.size(); ++i) {
+    const size_t example = positives.unmasked[i];
+    scores.resize(positives.count(example));
+    for (size_t p = 0; p < scores.size(); ++p) {
+      const float* row = own[positives.starts[example] + p];
+      simd::Dots(&batch.inputs[example * dim], &row, 1, 1, dim, &scores[p]);
+    }
+    losses[i] = SoftmaxLoss(absl::MakeSpan(scores), nullptr, others[i]).loss;
+  }
 }
 
 }  // namespace carls

@@ -1,18 +1,23 @@
 #ifndef CARLS_KERNELS_TABLE_EXACT_LOSS_H_
 #define CARLS_KERNELS_TABLE_EXACT_LOSS_H_
 
+#include <vector>
+
 #include "kernels/table/rows.h"
 #include "kernels/table/store.h"
 
 namespace carls {
 
-// The softmax loss over all rows, of each unmasked example. Works tile by tile,
-// so it never holds B × N scores. `positive_rows` and `positive_values` have an
+// For each unmasked example, Σ exp(score) over all rows but its positives.
+// Works tile by tile, so it never holds B × N scores. `positive_rows` has an
 // entry for each of the batch's positives, stored or not.
-void ExactLoss(const Rows& rows, Batch batch,
-               absl::Span<const RowId> positive_rows,
-               const float* positive_values, absl::Span<float> losses,
-               const Threads& threads);
+std::vector<simd::ExpSum> SumOverOthers(const Rows& rows, Batch batch,
+                                        absl::Span<const RowId> positive_rows,
+                                        const Threads& threads);
+
+// The softmax loss of each unmasked example, from those sums.
+void ExactLoss(Batch batch, size_t dim, absl::Span<const float> positive_values,
+               absl::Span<const simd::ExpSum> others, absl::Span<float> losses);
 
 }  // namespace carls
 

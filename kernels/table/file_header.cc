@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cstring>
 
-#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "kernels/table/limits.h"
 #include "kernels/table/status.h"
@@ -40,22 +39,16 @@ struct Extension {
 
 absl::StatusOr<uint32_t> ReadVersion(const ByteSource& source,
                                      uint64_t& offset) {
-  std::string start(
-      std::min<uint64_t>(source.size(), sizeof(uint64_t) + kMagic.size()), 0);
-  CARLS_RETURN_IF_ERROR(source.Read(0, absl::MakeSpan(start)));
-  if (!absl::EndsWith(start, kMagic))
-    return source.Damaged("it does not start as one does");
+  CARLS_ASSIGN_OR_RETURN(const bool is_table, StartsWithMagic(source, kMagic));
+  if (!is_table) return source.Damaged("it does not start as one does");
   CARLS_ASSIGN_OR_RETURN(const std::string first, ReadNext(source, offset));
   uint32_t version = 0;
   if (first.size() == kMagic.size() + sizeof(version)) {
     std::memcpy(&version, &first[kMagic.size()], sizeof(version));
   }
   if (version == 0) return source.Damaged("it has no format version");
-  if (version <= kFormatVersion) return version;
-  return absl::UnimplementedError(
-      absl::StrCat(source.name(), " has format version ", version,
-                   ", which is newer than version ", kFormatVersion,
-                   " that this release reads. Upgrade carls-ops."));
+  CARLS_RETURN_IF_ERROR(CheckVersion(source, version, kFormatVersion));
+  return version;
 }
 
 absl::Status ReadExtension(const ByteSource& source, uint64_t& offset,

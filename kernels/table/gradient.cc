@@ -67,6 +67,20 @@ void Gradient::Scale(float factor) {
   }
 }
 
+void Gradient::KeepShard(Shard shard) {
+  std::vector<Key> kept;
+  for (size_t i = 0; i < key_terms.size(); ++i) {
+    if (!shard.Holds(Fingerprint(keys.keys()[i]))) continue;
+    key_terms[kept.size()] = key_terms[i];
+    kept.push_back(keys.keys()[i]);
+  }
+  key_terms.resize(kept.size());
+  keys = OwnedKeys(kept);
+  for (RowRef& ref : refs) {
+    if (!shard.Holds(ref.fingerprint)) ref = kNoRowRef;
+  }
+}
+
 void Gradient::Measure(const Threads& threads) {
   constexpr size_t kGrain = 1 << 18;
   std::vector<float> largest(CeilDiv(vectors.size(), kGrain));

@@ -32,6 +32,8 @@ struct Gradient {
   // From the forward pass. A step sums its gradients in this order, and not in
   // the order in which threads happen to deliver them.
   int64_t ticket = 0;
+  // Unless it is 0, the number of the exchange in which all replicas got this.
+  int64_t exchange = 0;
   // Row-major, with the table's dim.
   Buffer<float> vectors;
 
@@ -52,6 +54,8 @@ struct Gradient {
   double own_bound = 0;
 
   void Scale(float factor);
+  // Drops the terms of other shards.
+  void KeepShard(Shard shard);
   void Measure(const Threads& threads);
   // Of a measured gradient. The error says that its step is discarded.
   absl::Status CheckFinite(absl::string_view table_name) const;

@@ -15,6 +15,7 @@ inline constexpr int64_t kMaxKeyBytes = 65536;
 // For num_samples and k.
 inline constexpr int64_t kMaxCount = 1 << 20;
 inline constexpr int64_t kMaxRows = 1 << 30;
+inline constexpr int64_t kMaxShards = 4096;
 // Keys in one argument, and slots in one batch. Lets their numbers be 32 bits.
 inline constexpr int64_t kMaxBatch = 1 << 30;
 // No count is assigned or loaded above this, which leaves room to count on.

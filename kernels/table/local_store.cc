@@ -11,12 +11,14 @@
 #include "kernels/simd/prefetch.h"
 #include "kernels/table/assignment.h"
 #include "kernels/table/exact_loss.h"
+#include "kernels/table/offer.h"
 #include "kernels/table/per_example_loss.h"
 #include "kernels/table/row_map.h"
 #include "kernels/table/search.h"
 #include "kernels/table/softmax_sample.h"
 #include "kernels/table/status.h"
-#include "kernels/table/table_file.h"
+#include "kernels/table/table_reader.h"
+#include "kernels/table/table_writer.h"
 
 namespace carls {
 namespace {
@@ -321,17 +323,23 @@ absl::StatusOr<double> LocalStore::Weigh(const Sampler& sampler, Keys keys,
   return distribution.total();
 }
 
-Draw LocalStore::NextDraw(const DrawRequest& request,
-                          const Positives& positives,
-                          absl::Span<const RowId> positive_rows,
-                          const Threads& threads) {
-  const Random random = request.inference
+Random LocalStore::NextRandom(bool inference) {
+  const Random random = inference
                             ? RandomStream(options_.seed, Stream::kInference)
                                   .Fork(inference_draws_++)
                             : RandomStream(options_.seed, Stream::kTraining)
                                   .Fork(training_draws_++);
+  // Shards have one seed, for their initial values, but must draw
+  // independently.
+  return options_.shard.count == 1 ? random : random.Fork(options_.shard.index);
+}
+
+Draw LocalStore::NextDraw(const DrawRequest& request,
+                          const Positives& positives,
+                          absl::Span<const RowId> positive_rows,
+                          const Threads& threads) {
   return DrawNegatives(request, DistributionOf(request.sampler), positives,
-                       positive_rows, random, threads);
+                       positive_rows, NextRandom(request.inference), threads);
 }
 
 absl::StatusOr<Sample> LocalStore::DrawSample(const DrawRequest& request,
@@ -414,8 +422,32 @@ absl::Status LocalStore::ExactLoss(Batch batch, absl::Span<float> losses,
   absl::ReaderMutexLock lock(mutex_);
   const Buffer<RowId> found =
       FindAndRead(keys, Unknown::kMean, values.data(), threads);
-  carls::ExactLoss(*rows_, batch, found.span(), values.data(), losses, threads);
+  carls::ExactLoss(batch, dim_, values.span(),
+                   carls::SumOverOthers(*rows_, batch, found.span(), threads),
+                   losses);
   return absl::OkStatus();
+}
+
+std::vector<simd::ExpSum> LocalStore::SumOverOthers(Batch batch,
+                                                    const Threads& threads) {
+  absl::ReaderMutexLock lock(mutex_);
+  return carls::SumOverOthers(*rows_, batch,
+                              rows_->Find(batch.positives.keys, threads).span(),
+                              threads);
+}
+
+absl::Status LocalStore::MakeOffer(const DrawRequest& request,
+                                   const Positives& positives,
+                                   AllocateMemo allocate,
+                                   const Threads& threads) {
+  absl::ReaderMutexLock lock(mutex_);
+  const Buffer<RowId> found = rows_->Find(positives.keys, threads);
+  const Distribution distribution = DistributionOf(request.sampler);
+  const Random random = NextRandom(request.inference);
+  const Draw draw = DrawNegatives(request, distribution, positives,
+                                  found.span(), random.Fork(0), threads);
+  return WriteOffer({request, distribution, positives, found.span(), draw},
+                    *rows_, options_.shard, random.Fork(1), allocate);
 }
 
 absl::Status LocalStore::Save(const ClientState& client, ByteSink sink,
@@ -465,10 +497,8 @@ absl::Status LocalStore::Search(const SearchRequest& request, KeySink keys,
   absl::ReaderMutexLock lock(mutex_);
   if (request.temperature) {
     CARLS_RETURN_IF_ERROR(CheckPositive("temperature", *request.temperature));
-    const Random random = RandomStream(options_.seed, Stream::kInference)
-                              .Fork(inference_draws_++);
-    return SampleFromSoftmax(*rows_, options_.padding_key, request, random,
-                             keys, scores, threads);
+    return SampleFromSoftmax(*rows_, options_.padding_key, request,
+                             NextRandom(true), keys, scores, threads);
   }
   return carls::Search(*rows_, coded_, options_, request, keys, scores,
                        threads);

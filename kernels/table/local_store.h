@@ -12,6 +12,7 @@
 #include "kernels/table/coded_rows.h"
 #include "kernels/table/frequency_tree.h"
 #include "kernels/table/growth.h"
+#include "kernels/table/memo.h"
 #include "kernels/table/options.h"
 #include "kernels/table/rows.h"
 #include "kernels/table/store.h"
@@ -66,6 +67,11 @@ class LocalStore final : public Store {
                       absl::Span<float> scores,
                       const Threads& threads) override;
 
+  // These two are a shard's parts of a draw and of ExactLoss.
+  absl::Status MakeOffer(const DrawRequest& request, const Positives& positives,
+                         AllocateMemo allocate, const Threads& threads);
+  std::vector<simd::ExpSum> SumOverOthers(Batch batch, const Threads& threads);
+
  private:
   // Writes what `key`, whose row is `row`, reads as.
   void Read(Key key, RowId row, Unknown unknown, float* values) const
@@ -76,6 +82,7 @@ class LocalStore final : public Store {
       ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   Distribution DistributionOf(const Sampler& sampler)
       ABSL_SHARED_LOCKS_REQUIRED(mutex_);
+  Random NextRandom(bool inference) ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   Draw NextDraw(const DrawRequest& request, const Positives& positives,
                 absl::Span<const RowId> positive_rows, const Threads& threads)
       ABSL_SHARED_LOCKS_REQUIRED(mutex_);

@@ -22,7 +22,8 @@ struct Header {
 // in those values, or Sample::kVoid.
 using LogitsMemo = Memo<Header, float, RowRef, int32_t>;
 
-// Lays out one example's slots: their rows in sample.values, and their log c.
+}  // namespace
+
 void PlaceSlots(const Sample& sample, const Positives& positives, bool shared,
                 size_t example, absl::Span<int32_t> places, float* log_counts) {
   std::fill(places.begin(), places.end(), Sample::kVoid);
@@ -47,8 +48,6 @@ void PlaceSlots(const Sample& sample, const Positives& positives, bool shared,
     log_counts[slot] = sample.log_counts[drawn];
   }
 }
-
-}  // namespace
 
 absl::Status SampledLogits(Table& table, Examples examples,
                            const DrawRequest& request, LogitsOutputs outputs,

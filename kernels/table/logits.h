@@ -20,6 +20,10 @@ struct LogitsOutputs {
   float* weights;  // Each slot's row; may be null.
 };
 
+// Lays out one example's slots: their rows in sample.values, and their log c.
+void PlaceSlots(const Sample& sample, const Positives& positives, bool shared,
+                size_t example, absl::Span<int32_t> places, float* log_counts);
+
 absl::Status SampledLogits(Table& table, Examples examples,
                            const DrawRequest& request, LogitsOutputs outputs,
                            AllocateMemo allocate, const Threads& threads);

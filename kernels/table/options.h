@@ -11,6 +11,7 @@
 #include "kernels/table/initializer.h"
 #include "kernels/table/keys.h"
 #include "kernels/table/objective.h"
+#include "kernels/table/shard.h"
 
 namespace carls {
 
@@ -25,7 +26,8 @@ struct TableOptions {
   Optimizer optimizer;
   uint64_t seed = 0;
   int64_t min_count = 1;
-  std::optional<int64_t> max_size;
+  std::optional<int64_t> max_size;  // Of this shard.
+  Shard shard;
   // The serialized proto that all this came from, which a save keeps.
   std::string config;
 };

@@ -105,6 +105,23 @@ absl::StatusOr<std::string> Record::Read() const {
   return bytes;
 }
 
+absl::StatusOr<bool> StartsWithMagic(const ByteSource& source,
+                                     absl::string_view magic) {
+  std::string start(magic.size(), 0);
+  if (source.size() < sizeof(uint64_t) + start.size()) return false;
+  CARLS_RETURN_IF_ERROR(source.Read(sizeof(uint64_t), absl::MakeSpan(start)));
+  return start == magic;
+}
+
+absl::Status CheckVersion(const ByteSource& source, uint32_t version,
+                          uint32_t newest) {
+  if (version <= newest) return absl::OkStatus();
+  return absl::UnimplementedError(
+      absl::StrCat(source.name(), " has format version ", version,
+                   ", which is newer than version ", newest,
+                   " that this release reads. Upgrade carls-ops."));
+}
+
 absl::StatusOr<Record> NextRecord(const ByteSource& source, uint64_t& offset) {
   CARLS_ASSIGN_OR_RETURN(const Record record, Record::At(source, offset));
   offset = record.end();

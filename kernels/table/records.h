@@ -76,6 +76,13 @@ class Record {
   uint64_t length_;
 };
 
+// Whether the first record starts so. It may yet be damaged.
+absl::StatusOr<bool> StartsWithMagic(const ByteSource& source,
+                                     absl::string_view magic);
+// Unimplemented if `version` is above `newest`.
+absl::Status CheckVersion(const ByteSource& source, uint32_t version,
+                          uint32_t newest);
+
 // These move `offset` past what they return.
 absl::StatusOr<Record> NextRecord(const ByteSource& source, uint64_t& offset);
 absl::StatusOr<std::string> ReadNext(const ByteSource& source,

@@ -41,24 +41,6 @@ void Distribution::Draw(Random& random, absl::Span<RowId> out) const {
 
 namespace {
 
-// Gives a row's expected count from its weight.
-struct Correction {
-  enum class Kind {
-    kNone,          // c = 1
-    kProportional,  // c = weight · rate
-    kClock,         // c = 1 - exp(-weight · rate)
-  };
-
-  float LogCount(double weight) const {
-    if (kind == Kind::kNone) return 0;
-    const double mean = weight * rate;
-    return std::log(kind == Kind::kClock ? -std::expm1(-mean) : mean);
-  }
-
-  Kind kind = Kind::kNone;
-  double rate = 0;
-};
-
 // Draws one list at a time. It redraws what it may not take; where a few rows
 // hold nearly all the weight, it soon scans the table instead, so that no loop
 // runs much longer than a scan.
@@ -209,23 +191,20 @@ Draw DrawNegatives(const DrawRequest& request, const Distribution& distribution,
   draw.log_counts = Buffer<float>(lists * draw.width);
   draw.positive_log_counts = Buffer<float>(positive_rows.size());
 
+  draw.corrections.resize(lists);
+
   threads.For(lists, Grain(8 * draw.width), [&](size_t begin, size_t end) {
     ListDrawer drawer(distribution, request.sampler.unique);
     const auto& unmasked = positives.unmasked;
     size_t rank = std::lower_bound(unmasked.begin(), unmasked.end(), begin) -
                   unmasked.begin();
     for (size_t list = begin; list < end; ++list) {
-      const size_t first = shared ? 0 : positives.starts[list];
-      const auto own =
-          shared ? positive_rows
-                 : positive_rows.subspan(first, positives.count(list));
+      const auto [first, last] = request.PositivesOf(positives, list);
+      const auto own = positive_rows.subspan(first, last - first);
       const bool masked = !shared && own.empty();
-      const size_t wanted = shared ? draw.width
-                            : masked && !request.fill_masked
-                                ? 0
-                                : draw.width - own.size();
+      const size_t wanted = request.Wanted(positives, list);
       const auto rows = draw.rows.span().subspan(list * draw.width, draw.width);
-      const Correction correction =
+      const Correction correction = draw.corrections[list] =
           drawer.Fill(shared ? absl::Span<const RowId>() : own,
                       random.Fork(masked ? ~list : rank++), rows.first(wanted));
       std::fill(rows.begin() + wanted, rows.end(), kNoRow);

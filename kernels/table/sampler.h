@@ -4,7 +4,9 @@
 #ifndef CARLS_KERNELS_TABLE_SAMPLER_H_
 #define CARLS_KERNELS_TABLE_SAMPLER_H_
 
+#include <cmath>
 #include <memory>
+#include <vector>
 
 #include "absl/types/span.h"
 #include "kernels/table/frequency_tree.h"
@@ -39,6 +41,24 @@ class Distribution {
   double total_;
 };
 
+// Gives a row's expected count from its weight.
+struct Correction {
+  enum class Kind {
+    kNone,          // c = 1
+    kProportional,  // c = weight · rate
+    kClock,         // c = 1 - exp(-weight · rate)
+  };
+
+  float LogCount(double weight) const {
+    if (kind == Kind::kNone) return 0;
+    const double mean = weight * rate;
+    return std::log(kind == Kind::kClock ? -std::expm1(-mean) : mean);
+  }
+
+  Kind kind = Kind::kNone;
+  double rate = 0;
+};
+
 struct DrawRequest {
   // The shape of its Draw.
   size_t Lists(const Positives& positives) const {
@@ -46,6 +66,20 @@ struct DrawRequest {
   }
   size_t Width(const Positives& positives) const {
     return num_samples - (sampler.shared ? positives.most : 0);
+  }
+
+  // How many negatives a list has, if the table has enough.
+  size_t Wanted(const Positives& positives, size_t list) const {
+    if (sampler.shared) return Width(positives);
+    const size_t own = positives.count(list);
+    return own == 0 && !fill_masked ? 0 : num_samples - own;
+  }
+  // The numbers of the positives that a list serves, from first to past the
+  // last.
+  std::pair<size_t, size_t> PositivesOf(const Positives& positives,
+                                        size_t list) const {
+    if (sampler.shared) return {0, positives.keys.size()};
+    return {positives.starts[list], positives.starts[list + 1]};
   }
 
   Sampler sampler;
@@ -66,6 +100,7 @@ struct Draw {
   // Log c, or 0 beside kNoRow.
   Buffer<float> log_counts;
   Buffer<float> positive_log_counts;
+  std::vector<Correction> corrections;  // One for each list.
 };
 
 // An unmasked example's negatives do not depend on the masked ones around it.

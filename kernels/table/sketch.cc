@@ -63,8 +63,13 @@ bool Sketch::Unpack(absl::string_view bytes) {
        bytes.remove_prefix(kEntry), least = number + 1) {
     std::memcpy(&number, bytes.data(), sizeof(number));
     if (number < least || number >= kLines) return false;
-    std::memcpy(&lines()[number], bytes.data() + sizeof(number), sizeof(Line));
-    counters_in_use_ += CountInUse(lines()[number]);
+    Line saved;
+    Line& line = lines()[number];
+    std::memcpy(&saved, bytes.data() + sizeof(number), sizeof(Line));
+    counters_in_use_ -= CountInUse(line);
+    for (size_t i = 0; i < line.size(); ++i)
+      line[i] = std::max(line[i], saved[i]);
+    counters_in_use_ += CountInUse(line);
   }
   return bytes.empty();
 }

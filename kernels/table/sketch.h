@@ -26,7 +26,8 @@ class Sketch {
 
   // The lines that are not all zero, each after its number.
   std::string Pack() const;
-  // Into an empty sketch. False if Pack cannot have made `bytes`.
+  // Each counter becomes at least that of `bytes`, so that several sketches can
+  // be merged. False if Pack cannot have made `bytes`.
   bool Unpack(absl::string_view bytes);
 
  private:

@@ -125,7 +125,12 @@ absl::Status SampleFromSoftmax(const Rows& rows, Key padding,
       const size_t found = std::min(k, all.size());
       std::partial_sort(all.begin(), all.begin() + found, all.end());
       const double log_sum = std::log(totals[c].sum);
+      const bool for_merging = !request.ranks.empty();
+      if (for_merging)
+        request.log_totals[begin + c] = totals[c].shift + log_sum;
       for (size_t i = 0, place = (begin + c) * k; i < k; ++i, ++place) {
+        if (for_merging)
+          request.ranks[place] = i < found ? all[i].noisy : -HUGE_VAL;
         keys(place, i < found ? rows.key(all[i].row) : padding);
         log_probabilities[place] =
             i < found ? double{all[i].logit} - totals[c].shift - log_sum

@@ -58,6 +58,9 @@ struct Step {
   absl::Span<const Gradient> gradients;
   float scale = 1;
   StepReport* report = nullptr;  // Filled in unless it is null.
+  // Unless it is 0, these replicas all hold the gradients, and each applies
+  // them. A server takes those of each exchange once.
+  int64_t group = 0;
 };
 
 // What a save holds of the Table that asked for it.
@@ -149,6 +152,10 @@ struct SearchRequest {
   // With this, the keys are drawn from the softmax of their scores over it, and
   // get log probabilities for scores. There is then no `allow`.
   std::optional<float> temperature = std::nullopt;
+  // For a shard of such a draw, which fills them: the noisy logit that ranks
+  // each key drawn, and each query's log Σ exp(logit).
+  absl::Span<double> ranks = {};
+  absl::Span<double> log_totals = {};
 };
 
 // Safe to call from many threads. A call that fails changes nothing, but a

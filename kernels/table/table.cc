@@ -1,13 +1,26 @@
 #include "kernels/table/table.h"
 
+#include <algorithm>
+#include <cstring>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "kernels/table/file_header.h"
+#include "kernels/table/saved_tables.h"
 #include "kernels/table/status.h"
+#include "kernels/table/table_reader.h"
 #include "kernels/table/waiting_norm.h"
 
 namespace carls {
+
+namespace {
+
+// What TakeOwn writes before the packed gradients, which it pads to 8 bytes.
+struct TakenHeader {
+  int64_t id;
+  uint64_t size;
+};
+
+}  // namespace
 
 absl::StatusOr<Store*> Table::Current(const Threads& threads) {
   CARLS_RETURN_IF_ERROR(auto_apply_ ? ApplyWaiting(1, threads)
@@ -18,12 +31,58 @@ absl::StatusOr<Store*> Table::Current(const Threads& threads) {
 absl::Status Table::ApplyWaiting(float scale, const Threads& threads) {
   CARLS_RETURN_IF_ERROR(CheckFinite("scale", scale));
   absl::MutexLock lock(apply_mutex_);
-  const std::vector<Gradient> gradients = waiting_.Exchange();
+  std::vector<Gradient> gradients = waiting_.Exchange();
   if (gradients.empty()) return store_->Settle(threads);
-  return store_->Apply(
-      {gradients, scale,
-       std::exchange(wants_report_, false) ? &report_ : nullptr},
-      threads);
+  const size_t joint = std::stable_partition(gradients.begin(), gradients.end(),
+                                             [](const Gradient& gradient) {
+                                               return gradient.exchange != 0;
+                                             }) -
+                       gradients.begin();
+  const auto apply = [&](absl::Span<const Gradient> step, int64_t group) {
+    if (step.empty()) return absl::OkStatus();
+    return store_->Apply(
+        {step, scale, std::exchange(wants_report_, false) ? &report_ : nullptr,
+         group},
+        threads);
+  };
+  absl::Status status =
+      apply(absl::MakeConstSpan(gradients).first(joint), group_);
+  status.Update(apply(absl::MakeConstSpan(gradients).subspan(joint), 0));
+  return status;
+}
+
+std::string Table::TakeOwn(int64_t id) {
+  const std::string packed = PackGradients(waiting_.TakeOwn());
+  const TakenHeader header = {id, packed.size()};
+  std::string taken = absl::StrCat(BytesOf(&header), packed);
+  taken.resize(RoundUp(taken.size(), 8));
+  return taken;
+}
+
+absl::Status Table::QueueJoint(absl::string_view taken,
+                               const Threads& threads) {
+  std::string packed;
+  int64_t first_id = 0;
+  while (!taken.empty()) {
+    TakenHeader header = {};
+    std::memcpy(&header, taken.data(), std::min(taken.size(), sizeof(header)));
+    if (header.size > taken.size() ||
+        sizeof(header) + RoundUp(header.size, 8) > taken.size())
+      return absl::InvalidArgumentError(
+          "These bytes are not what the replicas took.");
+    if (first_id == 0) first_id = header.id;
+    packed.append(taken.substr(sizeof(header), header.size));
+    taken.remove_prefix(sizeof(header) + RoundUp(header.size, 8));
+  }
+  CARLS_ASSIGN_OR_RETURN(std::vector<Gradient> gradients,
+                         UnpackGradients(packed, options_, threads));
+  absl::MutexLock lock(apply_mutex_);
+  // Like no single client's number, and the same for all replicas.
+  group_ = ~first_id;
+  ++exchanges_;
+  for (Gradient& gradient : gradients) gradient.exchange = exchanges_;
+  waiting_.Append(std::move(gradients));
+  return absl::OkStatus();
 }
 
 absl::StatusOr<double> Table::WaitingNorm(const Threads& threads) {
@@ -53,21 +112,38 @@ absl::Status Table::Save(ByteSink sink, const Threads& threads) {
   return store->Save(client, sink, threads);
 }
 
-absl::Status Table::Restore(const ByteSource& source, bool optimizer_state,
-                            const Threads& threads) {
-  CARLS_ASSIGN_OR_RETURN(Store * store, Current(threads));
-  CARLS_ASSIGN_OR_RETURN(const FileHeader header, ReadHeader(source));
-  CARLS_RETURN_IF_ERROR(CheckFit(source, header, options_, optimizer_state));
-  auto saved = UnpackGradients(optimizer_state ? header.client.waiting : "",
-                               options_, threads);
+absl::StatusOr<std::vector<Gradient>> Table::ReadWaiting(
+    const ByteSource& source, bool optimizer_state,
+    const Threads& threads) const {
+  CARLS_ASSIGN_OR_RETURN(const SavedTables tables,
+                         SavedTables::Open(source, options_.shard));
+  CARLS_RETURN_IF_ERROR(
+      CheckFit(source, tables.header(), options_, optimizer_state));
+  auto saved = UnpackGradients(
+      optimizer_state ? tables.header().client.waiting : "", options_, threads);
   if (!saved.ok())
     return source.Damaged(
         absl::StrCat("its waiting gradients cannot be applied (",
                      saved.status().message(), ")"));
+  for (Gradient& gradient : *saved) gradient.KeepShard(options_.shard);
+  return saved;
+}
+
+absl::Status Table::CheckRestore(const ByteSource& source, bool optimizer_state,
+                                 const Threads& threads) const {
+  CARLS_RETURN_IF_ERROR(ReadWaiting(source, optimizer_state, threads).status());
+  return ReadTable(source, options_, optimizer_state, threads).status();
+}
+
+absl::Status Table::Restore(const ByteSource& source, bool optimizer_state,
+                            const Threads& threads) {
+  CARLS_ASSIGN_OR_RETURN(Store * store, Current(threads));
+  CARLS_ASSIGN_OR_RETURN(std::vector<Gradient> saved,
+                         ReadWaiting(source, optimizer_state, threads));
   // With auto_apply, readers take this lock, and there is nothing to replace.
   absl::MutexLockMaybe lock(auto_apply_ ? nullptr : &apply_mutex_);
   CARLS_RETURN_IF_ERROR(store->Restore(source, optimizer_state, threads));
-  if (!auto_apply_ || !saved->empty()) waiting_.Exchange(*std::move(saved));
+  if (!auto_apply_ || !saved.empty()) waiting_.Exchange(std::move(saved));
   return absl::OkStatus();
 }
 

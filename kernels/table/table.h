@@ -37,6 +37,12 @@ class Table {
   // Of the waiting gradients summed by key, whether or not the key has a row.
   absl::StatusOr<double> WaitingNorm(const Threads& threads);
 
+  // Replicas in several processes make one step together in two moves. Each
+  // takes out the gradients that it alone has, and then each is given what all
+  // took, in one order. `id` tells the replicas apart, and is not 0.
+  std::string TakeOwn(int64_t id);
+  absl::Status QueueJoint(absl::string_view taken, const Threads& threads);
+
   // Returns the report of the first step since the last call, which is empty
   // unless that call asked for one.
   absl::StatusOr<StepReport> ExchangeReport(bool want_next,
@@ -48,7 +54,14 @@ class Table {
   absl::Status Restore(const ByteSource& source, bool optimizer_state,
                        const Threads& threads);
 
+  // Fails as Restore would, but changes nothing.
+  absl::Status CheckRestore(const ByteSource& source, bool optimizer_state,
+                            const Threads& threads) const;
+
  private:
+  absl::StatusOr<std::vector<Gradient>> ReadWaiting(
+      const ByteSource& source, bool optimizer_state,
+      const Threads& threads) const;
   const TableOptions options_;
   const std::unique_ptr<Store> store_;
   const bool auto_apply_;
@@ -56,6 +69,8 @@ class Table {
 
   // Held while a step is applied, so that nobody reads past it.
   absl::Mutex apply_mutex_;
+  int64_t group_ ABSL_GUARDED_BY(apply_mutex_) = 0;
+  int64_t exchanges_ ABSL_GUARDED_BY(apply_mutex_) = 0;
   bool wants_report_ ABSL_GUARDED_BY(apply_mutex_) = false;
   StepReport report_ ABSL_GUARDED_BY(apply_mutex_);
 };

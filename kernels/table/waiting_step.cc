@@ -12,21 +12,10 @@ absl::StatusOr<bool> WaitingStep::Queue(Gradient gradient, float loss_scale,
   if (scaled) gradient.Scale(1 / loss_scale);
   gradient.Measure(threads);
   absl::MutexLock lock(mutex_);
-  if (gradient.ticket >= held_.tickets) {
-    // No Confirm came. Keras lowers the scale when it skips a step; at the same
-    // scale, the gradients are being accumulated.
-    if (loss_scale < held_.loss_scale) held_.gradients.clear();
-    ReleaseHeld();
-  }
-  if (scaled && gradient.ticket < skipped_tickets_) return false;
+  if (!Receive(gradient.ticket, loss_scale)) return false;
   if (absl::Status status = gradient.CheckFinite(table_name_); !status.ok()) {
-    waiting_.clear();
-    held_.gradients.clear();
-    if (scaled) {
-      skipped_tickets_ = tickets_;
-      return false;
-    }
-    failed_run_ = run;
+    DiscardAll(loss_scale, run);
+    if (scaled) return false;
     return status;
   }
   if (scaled && confirming_) {
@@ -37,6 +26,48 @@ absl::StatusOr<bool> WaitingStep::Queue(Gradient gradient, float loss_scale,
     waiting_.push_back(std::move(gradient));
   }
   return true;
+}
+
+bool WaitingStep::Receive(int64_t ticket, float loss_scale) {
+  if (ticket >= held_.tickets) {
+    // No Confirm came. Keras lowers the scale when it skips a step; at the same
+    // scale, the gradients are being accumulated.
+    if (loss_scale < held_.loss_scale) held_.gradients.clear();
+    ReleaseHeld();
+  }
+  return !(loss_scale > 1 && ticket < skipped_tickets_);
+}
+
+void WaitingStep::DiscardAll(float loss_scale, int64_t run) {
+  waiting_.clear();
+  held_.gradients.clear();
+  if (loss_scale > 1) {
+    skipped_tickets_ = tickets_;
+  } else {
+    failed_run_ = run;
+  }
+}
+
+void WaitingStep::Discard(int64_t ticket, float loss_scale, int64_t run) {
+  absl::MutexLock lock(mutex_);
+  if (Receive(ticket, loss_scale)) DiscardAll(loss_scale, run);
+}
+
+void WaitingStep::Append(std::vector<Gradient> gradients) {
+  absl::MutexLock lock(mutex_);
+  std::move(gradients.begin(), gradients.end(), std::back_inserter(waiting_));
+}
+
+std::vector<Gradient> WaitingStep::TakeOwn() {
+  absl::MutexLock lock(mutex_);
+  Sort();
+  const auto first = std::stable_partition(
+      waiting_.begin(), waiting_.end(),
+      [](const Gradient& gradient) { return gradient.exchange != 0; });
+  std::vector<Gradient> own(std::make_move_iterator(first),
+                            std::make_move_iterator(waiting_.end()));
+  waiting_.erase(first, waiting_.end());
+  return own;
 }
 
 void WaitingStep::Confirm() {

@@ -36,8 +36,15 @@ class WaitingStep {
   // on, scaled gradients join the waiting step only at the next one.
   void Confirm();
 
-  // These two give the gradients in the order of their tickets.
+  // Does to the waiting step what a gradient that is not finite would.
+  void Discard(int64_t ticket, float loss_scale, int64_t run);
+
+  // Adds gradients that are measured and finite.
+  void Append(std::vector<Gradient> gradients);
+
+  // These three give the gradients in the order of their tickets.
   std::vector<Gradient> Exchange(std::vector<Gradient> others = {});
+  std::vector<Gradient> TakeOwn();  // Those of no exchange.
   void Read(absl::FunctionRef<void(absl::Span<const Gradient>)> read);
 
  private:
@@ -49,6 +56,11 @@ class WaitingStep {
     int64_t tickets = 0;
   };
 
+  // Whether a gradient still counts: its step has not overflowed.
+  bool Receive(int64_t ticket, float loss_scale)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void DiscardAll(float loss_scale, int64_t run)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void ReleaseHeld() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Sort() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 

@@ -1,0 +1,141 @@
+"""Reads, writes and steps, on shards."""
+
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from carls_ops._native import ops
+from carls_ops._sharded.shards import Shards, shaped_as
+
+
+class Stats(NamedTuple):
+    rows: tf.Tensor
+    step: tf.Tensor
+    seed: tf.Tensor
+    bytes: tf.Tensor
+    admissions: tf.Tensor
+    evictions: tf.Tensor
+    learning_rate: tf.Tensor
+    shard_rows: tf.Tensor
+
+
+class Counts(NamedTuple):
+    counts: tf.Tensor
+    stored: tf.Tensor
+
+
+class Rows(Shards):
+    def stats(self) -> Stats:
+        rows, steps, seeds, *sums, rates = zip(*self._each(ops.carls_stats), strict=True)
+        size, admissions, evictions = map(tf.add_n, sums)
+        step = tf.reduce_max(tf.stack(steps))
+        return Stats(
+            tf.add_n(rows), step, seeds[0], size, admissions, evictions, rates[0], tf.stack(rows)
+        )
+
+    def lookup(
+        self, anchor: Any, keys: tf.Tensor, **attributes: Any
+    ) -> tuple[tf.Tensor, None, tf.Tensor]:
+        parts, places = self._route(keys)
+        found = self._read(anchor, parts, **attributes)
+        rows, probe = self._stitch(keys, [part.values for part in found], places, found, self._dim)
+        return rows, None, probe
+
+    def _read(self, anchor: Any, parts: list[tf.Tensor], **attributes: Any) -> list[Any]:
+        """Returns each shard's lookup, which must reach the loss through `_stitch`."""
+        if tf.is_tensor(anchor):
+            anchor = self._here(ops.carls_fan_out, anchor)
+        return [
+            ops.carls_lookup(
+                shard.resource_handle, anchor, part, table_id=shard.id, sharded=True, **attributes
+            )
+            for shard, part in zip(self.shards, parts, strict=True)
+        ]
+
+    def _stitch(
+        self,
+        keys: tf.Tensor,
+        parts: list[tf.Tensor],
+        places: list[tf.Tensor],
+        lookups: list[Any],
+        width: int,
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        probes = [lookup.probe for lookup in lookups]
+        size = tf.size(keys, tf.int64)
+        rows, probe = self._here(ops.carls_stitch, size, parts, places, probes, width=width)
+        rows.set_shape([None, width])
+        return shaped_as(rows, keys), probe
+
+    def counts(self, keys: tf.Tensor) -> Counts:
+        parts, places = self._route(keys)
+        counts, stored = zip(*self._map(ops.carls_counts, parts), strict=True)
+        flags = [tf.cast(part, tf.int32) for part in stored]
+        return Counts(_unroute(keys, counts, places), _unroute(keys, flags, places) > 0)
+
+    def slots(self, keys: tf.Tensor) -> tf.Tensor:
+        parts, places = self._route(keys)
+        return _unroute(keys, self._map(ops.carls_slots, parts), places)
+
+    def weigh(self, keys: tf.Tensor, sampler: bytes) -> tuple[tf.Tensor, tf.Tensor]:
+        parts, places = self._route(keys)
+        weights, totals = zip(*self._map(ops.carls_weigh, parts, sampler=sampler), strict=True)
+        return _unroute(keys, weights, places), tf.add_n(totals)
+
+    def to_tensors(self, **attributes: Any) -> list[tf.Tensor]:
+        found = self._each(ops.carls_to_tensors, **attributes)
+        return [tf.concat(parts, 0) for parts in zip(*found, strict=True)]
+
+    def add(self, keys: tf.Tensor) -> None:
+        self._map(ops.carls_add, self._route(keys)[0])
+
+    def remove(self, keys: tf.Tensor) -> None:
+        self._map(ops.carls_remove, self._route(keys)[0])
+
+    def assign(
+        self,
+        keys: tf.Tensor,
+        values: tf.Tensor,
+        counts: tf.Tensor,
+        slots: tf.Tensor,
+        first_slot: int,
+    ) -> None:
+        size = self._here(ops.carls_check_assignment, keys, values, counts, slots, first_slot)
+        parts, places = self._route(keys)
+
+        def divide(tensor: tf.Tensor, *trailing: Any) -> list[tf.Tensor]:
+            if tensor.shape == [0]:
+                return [tensor] * len(places)
+            flat = tf.reshape(tensor, [size, *trailing])
+            return [tf.gather(flat, own) for own in places]
+
+        divided = divide(values, self._dim), divide(counts), divide(slots, slots.shape[-1])
+        self._map(ops.carls_assign, parts, *divided, first_slot=first_slot)
+
+    def flush(self) -> None:
+        self._each(ops.carls_flush)
+
+    def confirm(self) -> None:
+        self._each(ops.carls_confirm)
+
+    def apply_gradients(self, scale: tf.Tensor) -> None:
+        self._each(ops.carls_apply_gradients, scale)
+
+    def set_learning_rate(self, rate: tf.Tensor) -> None:
+        self._each(ops.carls_set_learning_rate, rate)
+
+    def gradient_norm(self) -> tf.Tensor:
+        norms = tf.stack(self._each(ops.carls_gradient_norm))
+        return tf.cast(tf.norm(tf.cast(norms, tf.float64)), tf.float32)
+
+    def exchange_report(self, want_next: bool) -> Any:
+        reports = self._each(ops.carls_exchange_report, want_next)
+        return reports[0]._make(tf.concat(parts, 0) for parts in zip(*reports, strict=True))
+
+
+def _unroute(keys: tf.Tensor, parts: Any, places: list[tf.Tensor]) -> tf.Tensor:
+    """Returns the shards' answers in the shape of `keys`, with zeros for padding."""
+    answers = tf.concat(parts, 0)
+    shape = tf.concat([[tf.size(keys)], tf.shape(answers)[1:]], 0)
+    flat = tf.scatter_nd(tf.concat(places, 0)[:, None], answers, shape)
+    flat.set_shape([None, *answers.shape[1:]])
+    return shaped_as(flat, keys)

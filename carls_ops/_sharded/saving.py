@@ -1,0 +1,47 @@
+"""Saves and restores shards, each on its own task."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from carls_ops._native import ops
+from carls_ops._sharded.shards import Shards, in_parallel
+
+
+class Saving(Shards):
+    @in_parallel
+    def save(self, path: tf.Tensor) -> None:
+        """The shards write new files, and then the index that names them replaces the old one."""
+        # Not from TensorFlow's generators, which a seed would make repeat.
+        time = tf.strings.as_string(tf.cast(tf.timestamp() * 1e6, tf.int64))
+        count = len(self.shards)
+        paths = [path + "." + time + f"-{shard}-of-{count}" for shard in range(count)]
+        with tf.control_dependencies(self._map(ops.carls_save, paths)):
+            committed = ops.carls_commit_shards(self.handles[0], path, paths)
+        with tf.control_dependencies([committed]):
+            self._each(ops.carls_flush)  # A later restore waits for these.
+
+    def snapshot(self) -> tf.Tensor:
+        return joined(self._each(ops.carls_snapshot))
+
+    def restore(self, source: Any, optimizer_state: bool) -> None:
+        restore_all(self.handles, [source] * len(self.shards), optimizer_state)
+
+
+@in_parallel
+def restore_all(
+    handles: Sequence[tf.Tensor], sources: Sequence[Any], optimizer_state: bool
+) -> None:
+    """Restores all shards or none."""
+    pairs = list(zip(handles, sources, strict=True))
+    checks = [ops.carls_restore(*pair, optimizer_state, check_only=True) for pair in pairs]
+    with tf.control_dependencies(checks):
+        for pair in pairs:
+            ops.carls_restore(*pair, optimizer_state)
+
+
+def joined(snapshots: Sequence[tf.Tensor]) -> tf.Tensor:
+    """Returns one snapshot, of a table with these shards."""
+    sizes = [tf.reduce_sum(tf.cast(tf.strings.length(parts), tf.int64)) for parts in snapshots]
+    return tf.concat([[ops.carls_shard_index(sizes)], *snapshots], 0)

@@ -1,0 +1,90 @@
+#include "kernels/io/sharded_files.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "kernels/io/files.h"
+#include "kernels/table/saved_tables.h"
+#include "kernels/table/status.h"
+#include "tensorflow/core/platform/env.h"
+#include "tensorflow/core/platform/path.h"
+
+namespace carls {
+namespace {
+
+namespace tf = tensorflow;
+
+std::string Beside(const std::string& path, absl::string_view name) {
+  return tf::io::JoinPath(tf::io::Dirname(path), name);
+}
+
+// The shards' files of the index at `path`, if there is one. A copied index
+// names the files of another save, which are not its own.
+std::vector<std::string> OwnFiles(const std::string& path) {
+  const auto file = OpenFile(path);
+  const auto index =
+      file.ok() ? ReadIndex(**file).value_or(std::nullopt) : std::nullopt;
+  std::vector<std::string> files;
+  for (const ShardIndex::Entry& entry : index.value_or(ShardIndex()).entries) {
+    const absl::string_view name = entry.file;
+    if (name.substr(0, name.rfind('.')) == tf::io::Basename(path) &&
+        name != tf::io::Basename(path))
+      files.push_back(Beside(path, name));
+  }
+  return files;
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<ByteSource>> OpenSave(const std::string& path) {
+  std::vector<std::unique_ptr<ByteSource>> files;
+  CARLS_ASSIGN_OR_RETURN(files.emplace_back(), OpenFile(path));
+  CARLS_ASSIGN_OR_RETURN(const auto index, ReadIndex(*files[0]));
+  if (!index) return std::move(files[0]);
+  for (const auto& [size, name] : index->entries) {
+    if (name.empty()) continue;
+    auto file = OpenFile(Beside(path, name));
+    if (absl::IsNotFound(file.status()))
+      return files[0]->Damaged(
+          absl::StrCat("the file ", name, " is not beside it"));
+    CARLS_RETURN_IF_ERROR(file.status());
+    if ((*file)->size() != size)
+      return files[0]->Damaged(
+          absl::StrCat(name, " has ", (*file)->size(), " bytes, not ", size));
+    files.push_back(*std::move(file));
+  }
+  return Concatenate(std::move(files), path);
+}
+
+absl::Status CommitShards(const std::string& path,
+                          absl::Span<const std::string> shard_paths) {
+  ShardIndex index;
+  for (const std::string& shard : shard_paths) {
+    uint64_t size;
+    if (const absl::Status status =
+            tf::Env::Default()->GetFileSize(shard, &size);
+        !status.ok()) {
+      return absl::Status(
+          status.code(),
+          absl::StrCat("Could not write ", path,
+                       ", which all shards must see in one file system: ",
+                       status.message()));
+    }
+    index.entries.push_back({size, std::string(tf::io::Basename(shard))});
+  }
+  const std::vector<std::string> old = OwnFiles(path);
+  CARLS_RETURN_IF_ERROR(WriteAtomically(
+      path, [&](ByteSink sink) { return WriteIndex(index, sink); }));
+  for (const std::string& file : old) {
+    const auto is_file = [&](const ShardIndex::Entry& entry) {
+      return entry.file == tf::io::Basename(file);
+    };
+    if (std::none_of(index.entries.begin(), index.entries.end(), is_file))
+      tf::Env::Default()->DeleteFile(file).IgnoreError();
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace carls

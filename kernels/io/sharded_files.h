@@ -1,0 +1,24 @@
+// A save whose shards are files of their own, beside an index that names them.
+#ifndef CARLS_KERNELS_IO_SHARDED_FILES_H_
+#define CARLS_KERNELS_IO_SHARDED_FILES_H_
+
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "absl/types/span.h"
+#include "kernels/table/records.h"
+
+namespace carls {
+
+// As OpenFile, but an index is followed by the files that it names.
+absl::StatusOr<std::unique_ptr<ByteSource>> OpenSave(const std::string& path);
+
+// Makes `path` the index of the files at `shard_paths`, which are `path`, a dot
+// and more. Then deletes the files of the index that was there.
+absl::Status CommitShards(const std::string& path,
+                          absl::Span<const std::string> shard_paths);
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_IO_SHARDED_FILES_H_

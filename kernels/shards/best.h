@@ -1,0 +1,19 @@
+#ifndef CARLS_KERNELS_SHARDS_BEST_H_
+#define CARLS_KERNELS_SHARDS_BEST_H_
+
+#include "absl/types/span.h"
+#include "kernels/table/options.h"
+#include "kernels/table/threads.h"
+
+namespace carls {
+
+// Merges the shards' results of a search. `keys` and `ranks` hold, shard after
+// shard, `k` entries for each query, best first. Writes the places of each
+// query's best `k`: the highest ranks, of equals the smaller key, padding last.
+void MergeBest(const TableOptions& options, Keys keys,
+               absl::Span<const double> ranks, size_t k,
+               absl::Span<int64_t> places, const Threads& threads);
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_SHARDS_BEST_H_

@@ -1,0 +1,17 @@
+// Makes one draw of the shards' offers. See table/offer.h.
+#ifndef CARLS_KERNELS_SHARDS_CHOICE_H_
+#define CARLS_KERNELS_SHARDS_CHOICE_H_
+
+#include "absl/status/statusor.h"
+#include "kernels/table/store.h"
+
+namespace carls {
+
+// The result has keys but no values. Its references hold only their own place.
+absl::StatusOr<Sample> Choose(absl::Span<const absl::string_view> offers,
+                              KeyType key_type, const DrawRequest& request,
+                              const Positives& positives);
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_SHARDS_CHOICE_H_

@@ -1,0 +1,61 @@
+#include "kernels/shards/fetched_loss.h"
+
+#include <algorithm>
+
+#include "kernels/simd/vectors.h"
+#include "kernels/table/loss_memo.h"
+#include "kernels/table/status.h"
+
+namespace carls {
+
+absl::Status LossOfFetchedRows(Sample sample, const Positives& positives,
+                               size_t dim, absl::Span<const float> listed_rows,
+                               absl::Span<const float> negative_rows,
+                               const LossCall& call, const Threads& threads) {
+  if (listed_rows.size() != call.examples.positives.keys.size() * dim ||
+      negative_rows.size() != sample.negatives.size() * dim ||
+      !call.request.sampler.shared)
+    return absl::InvalidArgumentError("The rows do not come from this draw.");
+  sample.values =
+      Buffer<float>(positives.keys.size() * dim + negative_rows.size());
+  float* next = sample.values.data();
+  for (size_t source : positives.sources)
+    next = std::copy_n(&listed_rows[source * dim], dim, next);
+  std::copy(negative_rows.begin(), negative_rows.end(), next);
+  return LossOfSample(sample, positives, dim, 0, call, threads);
+}
+
+absl::Status FetchedRowsGradient(const TableOptions& options, Backward pass,
+                                 float& offset_gradient,
+                                 absl::Span<float> to_listed_rows,
+                                 absl::Span<float> to_negative_rows,
+                                 const Threads& threads) {
+  const size_t dim = options.dim;
+  CARLS_ASSIGN_OR_RETURN(const auto memo,
+                         LossMemo::Open(pass.memo, options.key_type));
+  const Keys listed = memo.keys.keys;
+  if (!memo.header.shared || to_listed_rows.size() != listed.size() * dim ||
+      to_negative_rows.size() != std::get<4>(memo.arrays).size() * dim)
+    return ForeignMemoError();
+  Gradient gradient;
+  pass.rows = &gradient;
+  CARLS_RETURN_IF_ERROR(
+      SampledLossGradient(options, pass, offset_gradient, threads));
+
+  const auto write = [&](Term term, float* row) {
+    if (term.coefficient != 0)
+      simd::Scale(&gradient.vectors[term.vector * dim], term.coefficient, dim,
+                  row);
+  };
+  std::fill(to_listed_rows.begin(), to_listed_rows.end(), 0.0f);
+  std::fill(to_negative_rows.begin(), to_negative_rows.end(), 0.0f);
+  for (size_t i = 0, term = 0; i < listed.size(); ++i) {
+    if (listed[i] != options.padding_key)
+      write(gradient.key_terms[term++], &to_listed_rows[i * dim]);
+  }
+  for (size_t i = 0; i < gradient.ref_terms.size(); ++i)
+    write(gradient.ref_terms[i], &to_negative_rows[i * dim]);
+  return absl::OkStatus();
+}
+
+}  // namespace carls

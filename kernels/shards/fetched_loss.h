@@ -1,0 +1,25 @@
+// The loss over shared negatives, on rows that were fetched from the shards.
+// `listed_rows` has a row for each key of the examples' lists.
+#ifndef CARLS_KERNELS_SHARDS_FETCHED_LOSS_H_
+#define CARLS_KERNELS_SHARDS_FETCHED_LOSS_H_
+
+#include "kernels/table/loss_gradient.h"
+#include "kernels/table/losses.h"
+
+namespace carls {
+
+absl::Status LossOfFetchedRows(Sample sample, const Positives& positives,
+                               size_t dim, absl::Span<const float> listed_rows,
+                               absl::Span<const float> negative_rows,
+                               const LossCall& call, const Threads& threads);
+
+// As SampledLossGradient, but writes the rows' gradients out.
+absl::Status FetchedRowsGradient(const TableOptions& options, Backward pass,
+                                 float& offset_gradient,
+                                 absl::Span<float> to_listed_rows,
+                                 absl::Span<float> to_negative_rows,
+                                 const Threads& threads);
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_SHARDS_FETCHED_LOSS_H_

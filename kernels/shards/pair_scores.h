@@ -1,0 +1,36 @@
+// The scores of chosen inputs with chosen rows, for rows that are at hand.
+#ifndef CARLS_KERNELS_SHARDS_PAIR_SCORES_H_
+#define CARLS_KERNELS_SHARDS_PAIR_SCORES_H_
+
+#include <cstdint>
+
+#include "absl/status/status.h"
+#include "absl/types/span.h"
+#include "kernels/table/similarity.h"
+
+namespace carls {
+
+// Pair i is of inputs[examples[i]] and rows[places[i]].
+struct Pairs {
+  absl::Status Check() const;
+
+  size_t dim;
+  absl::Span<const float> inputs;
+  absl::Span<const float> rows;
+  absl::Span<const int32_t> examples;
+  absl::Span<const int32_t> places;
+  Similarity similarity;
+};
+
+void ScorePairs(const Pairs& pairs, absl::Span<float> scores,
+                const Threads& threads);
+
+// Returns the gradient by the temperature. An input or row that only pairs with
+// an `upstream` of 0 use may be anything.
+float PairGradients(const Pairs& pairs, absl::Span<const float> upstream,
+                    absl::Span<float> to_inputs, absl::Span<float> to_rows,
+                    const Threads& threads);
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_SHARDS_PAIR_SCORES_H_

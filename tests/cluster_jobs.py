@@ -1,0 +1,230 @@
+"""Programs that `test_clusters.py` runs, each in a process of its own.
+
+TensorFlow lets a process join one cluster, or choose its devices, only at its start.
+"""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from servers import LocalCluster, tables_on
+from support import (
+    SAMPLERS,
+    assert_close,
+    gaussian,
+    names,
+    plain_table,
+    rows_of,
+    table_of,
+    train,
+)
+
+import carls_ops as carls
+
+KEYS = tf.constant(names(40))
+TAKE_ALL = carls.samplers.uniform(unique=True)
+
+
+def whole_state(table):
+    keys = tf.constant(sorted(rows_of(table)))
+    return [
+        part.numpy().tolist()
+        for part in (keys, table.lookup(keys), table.counts(keys), table.slot("accumulator", keys))
+    ]
+
+
+def parameter_servers(directory):
+    cluster = LocalCluster(ps=2, workers=2)
+    strategy = cluster.strategy()
+    coordinator = tf.distribute.coordinator.ClusterCoordinator(strategy)
+    with strategy.scope():
+        counter, table = plain_table(1), table_of(gaussian(40, 4))
+    assert [handle.device.split("/device")[0] for handle in table._ops.handles] == [
+        f"/job:ps/replica:0/task:{task}" for task in (0, 1)
+    ]
+    shard_rows = table.stats()["shard_rows"]
+    assert sum(shard_rows) == 40 > max(shard_rows)
+
+    @tf.function
+    def step():
+        def on_replica():
+            with tf.GradientTape() as tape:
+                query = table.lookup(KEYS[:8])
+                losses = [
+                    table.sampled_softmax_loss(
+                        KEYS[8:16], query, 6, sampler=SAMPLERS[name], similarity="cosine"
+                    )
+                    for name in ("frequency-shared", "uniform-own-unique")
+                ]
+                loss = sum(losses) - tf.reduce_sum(counter.lookup(KEYS))
+            tape.gradient(loss, table.trainable_variables)
+            return losses[0]
+
+        return strategy.run(on_replica)
+
+    def run(steps, after_first=lambda: None):
+        losses = [coordinator.schedule(step) for _ in range(steps)]
+        losses[0].fetch()
+        after_first()
+        coordinator.join()
+        return [loss.fetch() for loss in losses]
+
+    losses = run(60)
+    assert np.mean(losses[-20:]) < np.mean(losses[:20])
+    assert_close(counter.lookup(KEYS), np.full([40, 1], 60), 0)
+
+    with pytest.raises(tf.errors.InvalidArgumentError, match="not finite"):
+        tf.function(
+            lambda: train(
+                counter, lambda: counter.lookup(KEYS) * tf.one_hot(3, 40, np.nan, 1.0)[:, None]
+            )
+        )()
+    assert_close(counter.lookup(KEYS), np.full([40, 1], 60), 0)
+
+    # A step that the lost worker had under way is run again, so it may count twice.
+    for _ in range(100):
+        first = coordinator.schedule(step)
+    cluster.kill("worker", 1)
+    coordinator.join()
+    assert np.isfinite(first.fetch())
+    assert np.all(np.isin(counter.lookup(KEYS), [160, 161]))
+
+    tf.train.Checkpoint(table=table).write(f"{directory}/checkpoint")
+    table.save(f"{directory}/table.carls")
+    Path(directory, "state.txt").write_text(repr(whole_state(table)))
+    cluster.kill("ps", 1)
+    with pytest.raises(tf.errors.UnavailableError, match="job:ps"):
+        run(3)
+    print("caught")
+
+
+def resumed_on_three_shards(directory):
+    cluster = LocalCluster(ps=3, workers=1)
+    strategy = cluster.strategy()
+    with strategy.scope():
+        tables = carls.Table(4), carls.Table(4)
+    tf.train.Checkpoint(table=tables[0]).read(f"{directory}/checkpoint").assert_consumed()
+    tables[1].restore(f"{directory}/table.carls")
+    for table in tables:
+        assert repr(whole_state(table)) == Path(directory, "state.txt").read_text()
+        assert min(table.stats()["shard_rows"]) > 0
+    step, coordinator = int(table.step), tf.distribute.coordinator.ClusterCoordinator(strategy)
+    coordinator.schedule(tf.function(lambda: train(table, lambda: table.lookup(KEYS))))
+    coordinator.join()
+    assert table.step == step + 1
+
+
+def tied_loss(table, history, labels):
+    """Takes every row as a negative, so that no draw depends on how the batch is divided."""
+    query = tf.reduce_sum(table.lookup(history), 1)
+    return table.sampled_softmax_loss(labels, query, 64, sampler=TAKE_ALL, reduction="none")
+
+
+def batches():
+    random = np.random.default_rng(0)
+    history, labels = (tf.gather(KEYS, random.integers(40, size=size)) for size in ([24, 3], [24]))
+    return tf.data.Dataset.from_tensor_slices((history, labels)).batch(8)
+
+
+def check_custom_loops(strategy, **place):
+    def step(table, history, labels, loss_of):
+        with tf.GradientTape() as tape:
+            loss = tf.nn.compute_average_loss(loss_of(table, history, labels), global_batch_size=8)
+        tape.gradient(loss, table.trainable_variables)
+
+    expected = table_of(gaussian(40, 4), optimizer=carls.optimizers.adagrad(0.1, 1e-3))
+    for batch in batches():
+        step(expected, *batch, tied_loss)
+
+    for name, wrap, loss_of in [
+        ("traced", tf.function, tied_loss),
+        ("eager", lambda function: function, tied_loss),
+        ("inner", tf.function, tf.function(tied_loss)),
+    ]:
+        with strategy.scope():
+            table = table_of(
+                gaussian(40, 4),
+                optimizer=carls.optimizers.adagrad(0.1, 1e-3),
+                name=name,
+                auto_apply=name != "inner",
+                **place,
+            )
+        # Waits until every worker has assigned.
+        strategy.reduce("sum", strategy.run(lambda: tf.constant(1.0)), None)
+        run = wrap(lambda batch: strategy.run(step, (table, *batch, loss_of)))  # noqa: B023
+        for batch in strategy.experimental_distribute_dataset(batches()):
+            run(batch)
+            if not table.auto_apply:
+                table.apply_gradients()
+        assert_close(table.lookup(KEYS), expected.lookup(KEYS), 1e-4)
+        assert table.step == 3
+        assert np.array_equal(table.counts(KEYS), expected.counts(KEYS))
+
+
+def mirrored():
+    cpu = tf.config.list_physical_devices("CPU")[0]
+    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+    check_custom_loops(strategy)
+
+    def fit(strategy, **optimizer):
+        with strategy.scope():
+            table = table_of(gaussian(40, 4), optimizer=carls.optimizers.adagrad(0.1, 1e-3))
+            history, label = keras.Input([3], dtype="string"), keras.Input([], dtype="string")
+            rows = carls.layers.DynamicEmbedding(table, combiner="mean")(history)
+            query = keras.layers.Dense(4, kernel_initializer="identity")(rows)
+            loss = carls.layers.SampledSoftmax(table, 64, sampler=TAKE_ALL, recall_at=[5])(
+                query, label
+            )
+            model = keras.Model([history, label], loss)
+            model.compile(keras.optimizers.SGD(0.1, **optimizer))
+        data = batches().map(lambda *features: (features,))
+        model.fit(data, verbose=0, shuffle=False)
+        assert table.step == 3
+        return table.lookup(KEYS), model.evaluate(data, verbose=0, return_dict=True)["recall_at_5"]
+
+    expected = fit(tf.distribute.get_strategy())
+    for options in ({}, {"loss_scale_factor": 128.0}):
+        for found, wanted in zip(fit(strategy, **options), expected, strict=True):
+            assert_close(found, wanted, 1e-4)
+
+
+def multi_worker(address, workers, index):
+    task = {"type": "worker", "index": int(index)}
+    os.environ["TF_CONFIG"] = json.dumps({"cluster": {"worker": workers.split(",")}, "task": task})
+    strategy = tf.distribute.MultiWorkerMirroredStrategy()
+    with strategy.scope(), pytest.raises(ValueError, match="needs a server"):
+        carls.Table(4)
+    check_custom_loops(strategy, service_address=address)
+    strategy.reduce("sum", strategy.run(lambda: tf.constant(1.0)), None)
+
+
+def beside_another_device():
+    """XLA's CPU device stands in for a GPU: it has kernels for stock ops, and none for ours."""
+
+    for store in ("local", "sharded"):
+        with tables_on(store), tf.device("/XLA_CPU:0"):
+            table, weights = table_of(gaussian(40, 4)), tf.Variable(tf.eye(4))
+            assert "XLA_CPU" in weights.device
+
+            def step(table=table, weights=weights):
+                with tf.GradientTape() as tape:
+                    query = table.lookup(KEYS[:4]) @ weights
+                    loss = table.sampled_softmax_loss(KEYS[4:8], query, 6)
+                weights.assign_sub(0.1 * tape.gradient(loss, weights))
+                return table.top_k(query, 2).keys
+
+            step()
+            tf.function(step)()
+            assert table.step == 2
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])
+    print("done", flush=True)
+    os._exit(0)  # A coordinator that has lost tasks would wait for them.
