@@ -1,5 +1,6 @@
 """Times contenders that take turns."""
 
+import ctypes
 import dataclasses
 import gc
 import statistics
@@ -100,6 +101,13 @@ def memory(field: str, process: int | str = "self") -> int:
     """Returns VmRSS or VmHWM, in bytes."""
     lines = Path(f"/proc/{process}/status").read_text().splitlines()
     return 1024 * next(int(line.split()[1]) for line in lines if line.startswith(field))
+
+
+def release_and_reset_peak() -> None:
+    """Hands freed memory back to the system, and makes VmHWM what the process holds now."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
 
 
 def keys_of(ids: np.ndarray, key_dtype: str = "string") -> tf.Tensor:

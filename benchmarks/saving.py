@@ -1,6 +1,5 @@
 """Saving and loading a table of 4 GB, beside a plain write of as many bytes."""
 
-import gc
 import os
 import statistics
 import tempfile
@@ -29,8 +28,7 @@ def run(directory: Path) -> dict[str, Any]:
     extra = {"save": 0.0, "load": 0.0}
 
     def measure(name: str, action: Callable[[], Any], kept_bytes: int = 0) -> Any:
-        gc.collect()
-        Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+        harness.release_and_reset_peak()
         resident, start = harness.memory("VmRSS"), time.perf_counter()
         result = action()
         seconds[name].append(time.perf_counter() - start)

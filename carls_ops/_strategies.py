@@ -13,7 +13,7 @@ def shard_devices() -> list[str]:
     strategy = tf.distribute.get_strategy()
     if not isinstance(strategy, tf.distribute.ParameterServerStrategy):
         return []
-    tasks = strategy.cluster_resolver.cluster_spec().num_tasks("ps")
+    tasks = strategy.extended._num_ps  # It has no public count of them.
     return [f"/job:ps/replica:0/task:{task}/device:CPU:0" for task in range(tasks)]
 
 

@@ -26,7 +26,7 @@ from support import (
 
 import carls_ops as carls
 
-KEYS = tf.constant(names(40))
+KEYS = names(40)
 TAKE_ALL = carls.samplers.uniform(unique=True)
 
 
@@ -125,9 +125,9 @@ def tied_loss(table, history, labels):
     return table.sampled_softmax_loss(labels, query, 64, sampler=TAKE_ALL, reduction="none")
 
 
-def batches():
+def batches(keys=KEYS):
     random = np.random.default_rng(0)
-    history, labels = (tf.gather(KEYS, random.integers(40, size=size)) for size in ([24, 3], [24]))
+    history, labels = (tf.gather(keys, random.integers(40, size=size)) for size in ([24, 3], [24]))
     return tf.data.Dataset.from_tensor_slices((history, labels)).batch(8)
 
 
@@ -166,31 +166,41 @@ def check_custom_loops(strategy, **place):
         assert np.array_equal(table.counts(KEYS), expected.counts(KEYS))
 
 
+class TakesStrings(keras.Model):
+    """As docs/clusters.md has it."""
+
+    def _maybe_symbolic_build(self, **_):
+        with self.distribute_strategy.scope():
+            self._symbolic_build()
+
+
 def mirrored():
     cpu = tf.config.list_physical_devices("CPU")[0]
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
     strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
     check_custom_loops(strategy)
 
-    def fit(strategy, **optimizer):
+    def fit(strategy, key_dtype, **optimizer):
+        keys = tf.range(40, dtype=tf.int64) if key_dtype == "int64" else KEYS
         with strategy.scope():
-            table = table_of(gaussian(40, 4), optimizer=carls.optimizers.adagrad(0.1, 1e-3))
-            history, label = keras.Input([3], dtype="string"), keras.Input([], dtype="string")
+            rule = carls.optimizers.adagrad(0.1, 1e-3)
+            table = table_of(gaussian(40, 4), keys, key_dtype=key_dtype, optimizer=rule)
+            history, label = keras.Input([3], dtype=key_dtype), keras.Input([], dtype=key_dtype)
             rows = carls.layers.DynamicEmbedding(table, combiner="mean")(history)
             query = keras.layers.Dense(4, kernel_initializer="identity")(rows)
-            loss = carls.layers.SampledSoftmax(table, 64, sampler=TAKE_ALL, recall_at=[5])(
-                query, label
+            loss = carls.layers.SampledSoftmax(table, 64, sampler=TAKE_ALL, recall_at=[5])
+            model = (TakesStrings if key_dtype == "string" else keras.Model)(
+                [history, label], loss(query, label)
             )
-            model = keras.Model([history, label], loss)
             model.compile(keras.optimizers.SGD(0.1, **optimizer))
-        data = batches().map(lambda *features: (features,))
+        data = batches(keys).map(lambda *features: (features,))
         model.fit(data, verbose=0, shuffle=False)
         assert table.step == 3
-        return table.lookup(KEYS), model.evaluate(data, verbose=0, return_dict=True)["recall_at_5"]
+        return table.lookup(keys), model.evaluate(data, verbose=0, return_dict=True)["recall_at_5"]
 
-    expected = fit(tf.distribute.get_strategy())
-    for options in ({}, {"loss_scale_factor": 128.0}):
-        for found, wanted in zip(fit(strategy, **options), expected, strict=True):
+    expected = fit(tf.distribute.get_strategy(), "int64")
+    for key_dtype, options in [("string", {}), ("int64", {"loss_scale_factor": 128.0})]:
+        for found, wanted in zip(fit(strategy, key_dtype, **options), expected, strict=True):
             assert_close(found, wanted, 1e-4)
 
 
@@ -208,7 +218,7 @@ def beside_another_device():
     """XLA's CPU device stands in for a GPU: it has kernels for stock ops, and none for ours."""
 
     for store in ("local", "sharded"):
-        with tables_on(store), tf.device("/XLA_CPU:0"):
+        with tables_on(store), tf.device("/device:XLA_CPU:0"):
             table, weights = table_of(gaussian(40, 4)), tf.Variable(tf.eye(4))
             assert "XLA_CPU" in weights.device
 

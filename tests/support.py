@@ -86,6 +86,13 @@ def state_of(table):
     )
 
 
+def by_shard(table, keys):
+    """Returns the order of `to_tensors`, for keys that were added in this one."""
+    if "shard_rows" not in table.stats():
+        return keys
+    return tf.concat(table._ops._route(tf.constant(keys, table.key_dtype))[0], 0).numpy().tolist()
+
+
 def saved_bytes(table):
     return b"".join(table.snapshot().parts.numpy())
 

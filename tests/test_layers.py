@@ -258,6 +258,11 @@ class DenseSoftmax(DenseRows):
         return losses
 
 
+def in_key_order(table):
+    keys, values = table.to_tensors()
+    return tf.gather(values, np.argsort(keys))
+
+
 def twin_models(**options):
     """Returns a model on tables, the tables, and the same model on dense weights."""
     values = gaussian(2, 6, 4) / 2
@@ -301,8 +306,8 @@ def test_mixed_precision_and_loss_scaling_equal_a_dense_model(policy, options, t
     model, tables, dense = twin_models(**options)
     for each in (model, dense):
         each.fit(PAIRS, epochs=8, verbose=0, shuffle=False)
-    assert_close(tables[0].to_tensors()[1], dense.weights[0], tolerance)
-    assert_close(tables[1].to_tensors()[1], dense.weights[-1], tolerance)
+    assert_close(in_key_order(tables[0]), dense.weights[0], tolerance)
+    assert_close(in_key_order(tables[1]), dense.weights[-1], tolerance)
 
 
 @pytest.mark.parametrize("policy", ["mixed_float16"], indirect=True)
@@ -317,8 +322,8 @@ def test_a_scaled_step_that_overflows_is_skipped_by_every_table(policy, eager):
     taken = int(dense.optimizer.inner_optimizer.iterations)
     assert 1 < taken < 12
     assert [int(table.step) for table in tables] == [taken, taken]
-    assert_close(tables[0].to_tensors()[1], dense.weights[0], 2e-3)
-    assert_close(tables[1].to_tensors()[1], dense.weights[-1], 2e-3)
+    assert_close(in_key_order(tables[0]), dense.weights[0], 2e-3)
+    assert_close(in_key_order(tables[1]), dense.weights[-1], 2e-3)
 
 
 @pytest.mark.parametrize("uses_optimizer", [False, True])

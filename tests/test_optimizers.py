@@ -14,6 +14,7 @@ from support import (
     state_of,
     table_of,
     train,
+    unsharded,
 )
 
 import carls_ops as carls
@@ -40,7 +41,9 @@ def push(table, keys, gradients):
     ids=["sgd", "adagrad", "adam"],
 )
 @pytest.mark.usefixtures("instruction_set")
-def test_with_every_row_touched_it_equals_keras(make, make_peer, arguments, slots, extras):
+def test_with_every_row_touched_it_equals_keras(make, make_peer, arguments, slots, extras, store):
+    if store == "sharded" and "clip_norm" in extras:
+        pytest.skip("each shard has its own clip_norm")
     values = gaussian(7, 83)
     table, dense = table_of(values, optimizer=make(*arguments, **extras)), keras.Variable(values)
     peer = make_peer(
@@ -82,6 +85,7 @@ def test_adam_is_lazy_and_corrects_by_the_tables_step():
 
 
 @both_modes
+@unsharded("each shard has its own clip_norm")
 def test_clip_norm_bounds_the_whole_step_of_a_tied_table(sampler):
     moves = []
     for clip_norm in (None, 0.01):
@@ -119,6 +123,7 @@ def test_a_zero_gradient_without_epsilon_moves_nothing(make):
         (ours.adam(1e30, epsilon=1e-37), 1e-20),
     ],
 )
+@unsharded("each shard has its own step")
 def test_a_step_that_would_overflow_is_discarded(optimizer, gradient):
     table = table_of([[1e6, 1]], optimizer=optimizer)
     before = saved_bytes(table)
@@ -148,7 +153,7 @@ def test_a_resumed_run_equals_an_unbroken_one(make):
         carls.Table(5, name="t", seed=1, **options),
     )
     resumed.restore(table.snapshot())
-    assert run(resumed, range(6, 12)).snapshot().parts == run(table, range(6, 12)).snapshot().parts
+    assert saved_bytes(run(resumed, range(6, 12))) == saved_bytes(run(table, range(6, 12)))
     assert table.stats()["evictions"] > 0
 
 

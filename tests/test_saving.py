@@ -22,6 +22,7 @@ from support import (
     state_of,
     table_of,
     train,
+    unsharded,
 )
 
 import carls_ops as carls
@@ -103,6 +104,7 @@ def test_a_resumed_run_equals_an_unbroken_one(tmp_path, options, door):
 
 
 @pytest.mark.parametrize(("rows", "dim"), [(0, 3), (700_000, 1), (90_000, 67), (300, 16384)])
+@unsharded("a save has a file for each shard")
 def test_tables_of_any_shape_come_back(tmp_path, rows, dim):
     table = table_of(gaussian(rows, dim), np.arange(rows) * 7, key_dtype="int64")
     table.save(tmp_path / "t")
@@ -210,6 +212,7 @@ def test_every_cut_and_every_changed_byte_is_data_loss(saved, optimizer_state):
         (5, 0, struct.pack("<f", -1)),
     ],
 )
+@unsharded("it edits the bytes of one table")
 def test_impossible_contents_under_good_checksums_are_data_loss(saved, record, at, patch):
     records = split_records(saved.read_bytes())
     assert join_records(records) == saved.read_bytes()
@@ -227,6 +230,7 @@ def test_a_newer_format_says_so(saved):
         carls.Table.load(saved)
 
 
+@unsharded("a save has a file for each shard")
 def test_bad_paths(tmp_path, saved):
     table = carls.Table(2)
     with pytest.raises(tf.errors.NotFoundError, match="missing"):
@@ -293,6 +297,7 @@ def test_a_kill_during_a_save_leaves_the_previous_one(tmp_path, written):
     assert values.min() == values.max() >= 1
 
 
+@unsharded("each shard has its own step")
 def test_a_save_during_training_holds_one_step(tmp_path):
     table, keys = plain_table(64, key_dtype="int64"), tf.range(30_000, dtype=tf.int64)
     step, stop = tf.function(lambda: train(table, lambda: table.lookup(keys))), threading.Event()
@@ -317,6 +322,7 @@ def test_a_save_during_training_holds_one_step(tmp_path):
     assert len(steps) > 1
 
 
+@unsharded("shards draw other negatives")
 def test_the_table_fixture_of_format_1_opens_and_trains_on():
     table = carls.Table.load(ROOT / "tests/fixtures/format1.carls")
     assert (table.name, table.step, table.config.seed) == ("fixture", 1, 42)
@@ -347,6 +353,7 @@ def test_the_table_fixture_of_format_1_opens_and_trains_on():
     ]
 
 
+@unsharded("each shard has a share of max_size")
 def test_the_table_fixture_of_format_2_opens_and_trains_on():
     """Adam at the rate 0.5, min_count=3, max_size=3. "rare" was counted twice; a step waits."""
     table = carls.Table.load(ROOT / "tests/fixtures/format2.carls")

@@ -12,6 +12,7 @@ from support import (
     state_of,
     table_of,
     train,
+    unsharded,
 )
 
 import carls_ops as carls
@@ -289,6 +290,7 @@ def test_the_gradient_of_padding_may_be_anything():
         (carls.optimizers.adagrad(), 0, 1e20),
     ],
 )
+@unsharded("each shard has its own step")
 def test_a_step_that_would_overflow_is_discarded_by_the_next_call(optimizer, start, gradient):
     table = table_of([[1], [start]], optimizer=optimizer)
     before = state_of(table)

@@ -9,7 +9,17 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import gaussian, names, plain_table, rows_of, run_python, state_of, table_of, train
+from support import (
+    by_shard,
+    gaussian,
+    names,
+    plain_table,
+    rows_of,
+    run_python,
+    state_of,
+    table_of,
+    train,
+)
 
 import carls_ops as carls
 
@@ -23,7 +33,7 @@ ODD_INTEGERS = [-(2**63), 2**63 - 1, 2**53, 2**53 + 1, 0, -2, 2**32]
 def test_odd_keys_stay_distinct_and_unchanged(dtype, keys, form):
     values = np.arange(len(keys), dtype=np.float32)[:, None]
     table = table_of(values, form(keys), key_dtype=dtype)
-    assert list(rows_of(table)) == keys
+    assert list(rows_of(table)) == by_shard(table, keys)
     np.testing.assert_array_equal(tf.function(lambda: table.lookup(form(keys)))(), values)
     assert table.top_k([-1.0], len(keys)).keys.numpy().tolist() == keys
 
@@ -95,7 +105,7 @@ def test_of_duplicates_the_last_assignment_wins():
     keys = np.random.default_rng(0).integers(3000, size=50_000)
     table = table_of(np.arange(50_000)[:, None], keys, key_dtype="int64")
     assert rows_of(table) == {key: [place] for place, key in enumerate(keys.tolist())}
-    assert list(rows_of(table)) == list(dict.fromkeys(keys.tolist()))
+    assert list(rows_of(table)) == by_shard(table, list(dict.fromkeys(keys.tolist())))
 
 
 def test_a_large_table_keeps_every_key_through_growth_and_removal():

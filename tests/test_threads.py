@@ -15,6 +15,7 @@ def run_together(*tasks):
 
 
 def test_threads_that_train_one_table_lose_no_gradient():
+    shards = len(carls.Table(1).stats().get("shard_rows", [0]))
     table = plain_table(16, key_dtype="int64")
     keys = tf.range(3000, dtype=tf.int64)
     step = tf.function(lambda: train(table, lambda: table.lookup(keys)))
@@ -25,9 +26,9 @@ def test_threads_that_train_one_table_lose_no_gradient():
 
     def reader():
         for _ in range(100):
-            # A step is atomic, so all rows are equal at any time.
-            assert len(np.unique(table.lookup(keys, training=False))) == 1
-            assert len(np.unique(table.top_k(tf.ones([16]), 50).scores)) == 1
+            # A step is atomic, so all rows of a shard are equal at any time.
+            assert len(np.unique(table.lookup(keys, training=False))) <= shards
+            assert len(np.unique(table.top_k(tf.ones([16]), 50).scores)) <= shards
 
     run_together(*[trainer] * 6, reader, reader)
     assert (table.lookup(keys).numpy() == -300).all()

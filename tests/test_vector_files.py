@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from gensim.models import KeyedVectors
-from support import gaussian, rows_of, table_of
+from support import by_shard, gaussian, rows_of, table_of
 
 import carls_ops as carls
 
@@ -24,6 +24,9 @@ def load(tmp_path, data, **options):
     return rows_of(carls.Table.load_word2vec(tmp_path / "v", **options))
 
 
+ENCODED = [word.encode() for word in WORDS]
+
+
 def vectors(dim):
     return (
         gaussian(len(WORDS), dim)
@@ -33,10 +36,11 @@ def vectors(dim):
 
 @formats
 def test_gensim_reads_what_we_write(tmp_path, name, binary):
-    table_of(vectors(9), WORDS).save_word2vec(tmp_path / name, binary=binary)
+    table = table_of(vectors(9), WORDS)
+    table.save_word2vec(tmp_path / name, binary=binary)
     read = KeyedVectors.load_word2vec_format(tmp_path / name, binary=binary)
-    assert read.index_to_key == WORDS
-    np.testing.assert_array_equal(read.vectors, vectors(9))
+    assert [key.encode() for key in read.index_to_key] == by_shard(table, ENCODED)
+    np.testing.assert_array_equal(read[WORDS], vectors(9))
 
 
 @pytest.mark.parametrize(
@@ -54,9 +58,8 @@ def test_we_read_what_gensim_writes(tmp_path, name, options, dim):
     written.add_vectors(WORDS, vectors(dim))
     written.save_word2vec_format(str(tmp_path / name), **options)
     table = carls.Table.load_word2vec(tmp_path / name, name="words")
-    keys, values = table.to_tensors()
-    assert (table.name, [key.decode() for key in keys.numpy()]) == ("words", WORDS)
-    np.testing.assert_array_equal(values, vectors(dim))
+    assert (table.name, list(rows_of(table))) == ("words", by_shard(table, ENCODED))
+    np.testing.assert_array_equal(table.lookup(WORDS), vectors(dim))
 
 
 @formats

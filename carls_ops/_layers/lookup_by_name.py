@@ -52,7 +52,7 @@ class DynamicEmbeddingLookup(TrainingLayer):
         anchor = self._anchor(training)
         rows, probe = lookup_and_add(self.table, keys, anchor)
         if probe is not None:
-            self.add_loss(probe)
+            self._add_probe(probe)
         return tf.cast(rows, self.compute_dtype)
 
     def compute_output_spec(self, keys: keras.KerasTensor, training: bool | None = None) -> Any:

@@ -33,15 +33,19 @@ def _stitch_gradient(
 
 @tf.RegisterGradient("CarlsFanOut")
 def _fan_out_gradient(op: tf.Operation, upstream: tf.Tensor) -> Gradients:
-    name = op.get_attr("table_name").decode()
+    return [check_finite(upstream, op.get_attr("table_name").decode())]
+
+
+def check_finite(to_anchor: tf.Tensor, name: str) -> tf.Tensor:
+    """Raises if the shards have discarded their step."""
     message = (
         f'The gradient of table "{name}" is not finite: it holds NaN or infinity. The whole step '
         "was discarded, and the table is as it was."
     )
     with tf.device("/CPU:0"):
-        check = tf.raw_ops.Assert(condition=~tf.math.is_inf(upstream), data=[message])
+        check = tf.raw_ops.Assert(condition=~tf.math.is_inf(to_anchor), data=[message])
     with tf.control_dependencies([check]):
-        return [tf.identity(upstream)]
+        return tf.identity(to_anchor)
 
 
 @tf.RegisterGradient("CarlsFetchedLoss")

@@ -1,5 +1,6 @@
 """A sharded table in checkpoints and SavedModels. It leans on TensorFlow's internals."""
 
+import inspect
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -19,6 +20,12 @@ from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
 
 class Sharded(Losses, Search, saving.Saving):
     """The ops of a sharded table."""
+
+    def __getattribute__(self, name: str) -> Any:
+        # AutoGraph would take seconds to convert these methods, and they branch on no tensor.
+        member = super().__getattribute__(name)
+        is_op = not name.startswith("_") and inspect.ismethod(member)
+        return tf.autograph.experimental.do_not_convert(member) if is_op else member
 
 
 class ShardedResource(tf.__internal__.tracking.Trackable):

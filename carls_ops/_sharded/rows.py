@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from carls_ops._native import ops
+from carls_ops._sharded.gradients import check_finite
 from carls_ops._sharded.shards import Shards, shaped_as
 
 
@@ -44,13 +45,27 @@ class Rows(Shards):
     def _read(self, anchor: Any, parts: list[tf.Tensor], **attributes: Any) -> list[Any]:
         """Returns each shard's lookup, which must reach the loss through `_stitch`."""
         if tf.is_tensor(anchor):
-            anchor = self._here(ops.carls_fan_out, anchor)
+            anchor = self._fan_out(anchor, parts[0])
         return [
             ops.carls_lookup(
                 shard.resource_handle, anchor, part, table_id=shard.id, sharded=True, **attributes
             )
             for shard, part in zip(self.shards, parts, strict=True)
         ]
+
+    def _fan_out(self, anchor: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
+        if not tf.executing_eagerly():
+            return self._here(ops.carls_fan_out, anchor)
+
+        def gradient(upstream: tf.Tensor) -> tf.Tensor:
+            # An eager tape may have queued other lookups' gradients since the shards discarded.
+            if tf.executing_eagerly() and tf.math.is_inf(upstream):
+                for handle in self.handles:
+                    empty = ops.carls_lookup(handle, 0.0, keys[:0], self._dim, "mean", False, "")
+                    ops.carls_lookup_gradient(handle, handle, empty.memo, [], -1.0, sharded=True)
+            return check_finite(upstream, self._options["table_name"])
+
+        return tf.custom_gradient(lambda zero: (tf.identity(zero), gradient))(tf.identity(anchor))
 
     def _stitch(
         self,

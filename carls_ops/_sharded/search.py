@@ -12,7 +12,7 @@ from carls_ops._sharded.shards import Shards
 class Search(Shards):
     def top_k(self, *inputs: Any, **attributes: Any) -> list[tf.Tensor]:
         keys, scores = _stacked(self._each(ops.carls_top_k, *inputs, **attributes))
-        return self._best(keys, tf.cast(scores, tf.float64), scores)
+        return self._best(keys, scores, scores)
 
     def sample(self, *inputs: Any, **attributes: Any) -> list[tf.Tensor]:
         """A draw is the best keys by logit plus Gumbel noise, so draws merge as searches do."""

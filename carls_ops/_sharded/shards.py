@@ -26,7 +26,7 @@ class Shards:
         self.devices = devices
         self._dim = config.embedding_dimension
         self._padding = _config.padding_key(config)
-        self._options = {"config": config.SerializeToString(), "table_name": name}
+        self._options: dict[str, Any] = {"config": config.SerializeToString(), "table_name": name}
 
     @property
     def handles(self) -> list[tf.Tensor]:

@@ -6,6 +6,7 @@
 #include "kernels/ops/tensors.h"
 #include "kernels/shards/best.h"
 #include "kernels/table/assignment.h"
+#include "kernels/table/float_mode.h"
 #include "tensorflow/core/framework/common_shape_fns.h"
 
 namespace carls {
@@ -136,7 +137,8 @@ CARLS_REGISTER_KERNEL("CarlsCheckAssignment", CheckAssignmentOp);
 // See MergeBest. The inputs are `[shards, ..., k]`, and the output `[..., k]`.
 REGISTER_OP("CarlsMergeBest")
     .Input("keys: key_type")
-    .Input("ranks: double")
+    .Input("ranks: T")
+    .Attr("T: {float, double}")
     .Output("places: int64")
     .CARLS_OPTIONS_ATTRS.Attr("key_type: {string, int64}")
     .SetShapeFn([](InferenceContext* c) {
@@ -159,7 +161,14 @@ class MergeBestOp : public OptionsOp {
     shape.RemoveDim(0);
     CARLS_ASSIGN_OR_RETURN(const auto places, call.Output<int64_t>(0, shape));
     if (places.empty()) return absl::OkStatus();
-    MergeBest(call.options(), keys, Values<double>(call.input(1)),
+    std::vector<double> ranks;
+    if (call.input(1).dtype() == tf::DT_FLOAT) {
+      const ScopedFloatMode keep_denormals(FE_DFL_ENV);
+      const auto scores = Values<float>(call.input(1));
+      ranks.assign(scores.begin(), scores.end());
+    }
+    MergeBest(call.options(), keys,
+              ranks.empty() ? Values<double>(call.input(1)) : ranks,
               shape.dim_size(shape.dims() - 1), places, call.threads());
     return absl::OkStatus();
   }

@@ -24,6 +24,7 @@ absl::Status WriteOffer(const ShardDraw& drawn, const Rows& rows, Shard shard,
   const auto [times, weights, reaches, positive_weights] = arrays;
 
   for (size_t list = 0; list < lists; ++list) {
+    Random own = random.Fork(request.StreamOf(positives, list));
     const Correction correction = draw.corrections[list];
     const bool drew = correction.kind != Correction::Kind::kNone;
     const double reach = reaches[list] =
@@ -39,9 +40,9 @@ absl::Status WriteOffer(const ShardDraw& drawn, const Rows& rows, Shard shard,
       // tick of the shard's clock.
       times[i] =
           request.sampler.unique
-              ? -std::log1p(random.Uniform() * std::expm1(-weight * reach)) /
+              ? -std::log1p(own.Uniform() * std::expm1(-weight * reach)) /
                     weight
-              : clock += random.Exponential() / reach;
+              : clock += own.Exponential() / reach;
     }
   }
   for (size_t i = 0; i < positive_rows.size(); ++i) {

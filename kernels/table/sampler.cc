@@ -195,18 +195,15 @@ Draw DrawNegatives(const DrawRequest& request, const Distribution& distribution,
 
   threads.For(lists, Grain(8 * draw.width), [&](size_t begin, size_t end) {
     ListDrawer drawer(distribution, request.sampler.unique);
-    const auto& unmasked = positives.unmasked;
-    size_t rank = std::lower_bound(unmasked.begin(), unmasked.end(), begin) -
-                  unmasked.begin();
     for (size_t list = begin; list < end; ++list) {
       const auto [first, last] = request.PositivesOf(positives, list);
       const auto own = positive_rows.subspan(first, last - first);
-      const bool masked = !shared && own.empty();
+
       const size_t wanted = request.Wanted(positives, list);
       const auto rows = draw.rows.span().subspan(list * draw.width, draw.width);
-      const Correction correction = draw.corrections[list] =
-          drawer.Fill(shared ? absl::Span<const RowId>() : own,
-                      random.Fork(masked ? ~list : rank++), rows.first(wanted));
+      const Correction correction = draw.corrections[list] = drawer.Fill(
+          shared ? absl::Span<const RowId>() : own,
+          random.Fork(request.StreamOf(positives, list)), rows.first(wanted));
       std::fill(rows.begin() + wanted, rows.end(), kNoRow);
 
       const size_t filled =

@@ -4,6 +4,7 @@
 #ifndef CARLS_KERNELS_TABLE_SAMPLER_H_
 #define CARLS_KERNELS_TABLE_SAMPLER_H_
 
+#include <algorithm>
 #include <cmath>
 #include <memory>
 #include <vector>
@@ -74,6 +75,16 @@ struct DrawRequest {
     const size_t own = positives.count(list);
     return own == 0 && !fill_masked ? 0 : num_samples - own;
   }
+  // Labels a list's random numbers, so that an unmasked example's do not depend
+  // on the masked ones around it.
+  uint64_t StreamOf(const Positives& positives, size_t list) const {
+    if (sampler.shared) return 0;
+    const auto& unmasked = positives.unmasked;
+    return positives.count(list) == 0
+               ? ~list
+               : std::lower_bound(unmasked.begin(), unmasked.end(), list) -
+                     unmasked.begin();
+  }
   // The numbers of the positives that a list serves, from first to past the
   // last.
   std::pair<size_t, size_t> PositivesOf(const Positives& positives,
@@ -103,7 +114,6 @@ struct Draw {
   std::vector<Correction> corrections;  // One for each list.
 };
 
-// An unmasked example's negatives do not depend on the masked ones around it.
 // `positive_rows` has the row, or kNoRow, of each of positives.keys.
 Draw DrawNegatives(const DrawRequest& request, const Distribution& distribution,
                    const Positives& positives,
