@@ -1,0 +1,1 @@
+"""What builds carls-ops, and checks the builds."""
