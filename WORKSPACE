@@ -1,0 +1,7 @@
+workspace(name = "carls")
+
+load("//tools:workspace.bzl", "carls_workspace")
+
+carls_workspace()
+
+register_toolchains("@carls_tensorflow//:python_toolchain")
