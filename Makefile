@@ -3,16 +3,30 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 CPP = $(shell find kernels -name '*.cc' -o -name '*.h')
-export CXXFLAGS
+# With ccache, `build`, `wheel-test` and `bazel-test` compile each file once between them.
+ifeq ($(origin CXX),default)
+CXX := $(if $(shell command -v ccache),ccache c++,c++)
+endif
+export CXX CXXFLAGS
+# Bazel's actions run in another locale.
+export CCACHE_SLOPPINESS ?= locale
 export TF_CPP_MIN_LOG_LEVEL ?= 1
 
-.PHONY: demo test benchmark benchmark-learned lint format build clean
+.PHONY: demo test bazel-test wheel-test benchmark benchmark-learned lint format build clean
 
 demo: build
 	$(BIN)/python examples/next_token.py
 
 test: build $(VENV)/test.installed
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+
+# BAZEL_TESTS=//tests:all runs every test file.
+BAZEL_TESTS ?= //tests:quick
+bazel-test: $(VENV)/build.installed $(VENV)/test.installed
+	tools/test_bazel.sh $(VENV) $(BAZEL_TESTS)
+
+wheel-test: $(BIN)/uv
+	tools/test_wheel.sh $(VENV)
 
 benchmark: build $(VENV)/benchmark.installed
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -45,15 +59,15 @@ build: $(VENV)/build.installed
 	  print(os.getcwd(), file=open(sysconfig.get_path("purelib") + "/carls_ops.pth", "w"))'
 
 # Installs one of the dependency groups in pyproject.toml.
-$(VENV)/%.installed: pyproject.toml | $(VENV)/ready
-	$(BIN)/python -m pip install --quiet --group $*
+$(VENV)/%.installed: pyproject.toml | $(BIN)/uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --group $*
 	@touch $@
 
-$(VENV)/ready:
-	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet 'pip>=25.1'
-	@touch $@
+# uv links packages from its cache, so each further environment with TensorFlow takes seconds.
+$(BIN)/uv:
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet 'uv>=0.8'
 
 clean:
-	rm -rf build carls_ops/*.so carls_ops/_build.py
+	rm -rf build dist carls_ops/*.so carls_ops/_build.py
 	find carls_ops -name '*_pb2.py*' -delete
