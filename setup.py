@@ -23,7 +23,7 @@ PROTOS, SOURCES, GRPC_SOURCES, OP_SOURCES = (
     sorted(Path().glob(RECIPE[name]))
     for name in ("PROTOS", "SOURCES", "GRPC_SOURCES", "OP_SOURCES")
 )
-# The largest unit takes about this much to compile.
+# A file that includes TensorFlow's op headers takes about this much to compile.
 BYTES_PER_JOB = 1 << 30
 
 
