@@ -112,8 +112,8 @@ class Reader(contextlib.AbstractContextManager["Reader"]):
         return key
 
     def _start(self) -> Iterator[Vector]:
-        start = self._stream.peek(_LONGEST_LINE).removeprefix(codecs.BOM_UTF8)
-        first, _, rest = start.partition(b"\n")
+        start = self._stream.peek(_LONGEST_LINE)
+        first, _, rest = start.removeprefix(codecs.BOM_UTF8).partition(b"\n")
         if (header := _HEADER.fullmatch(first)) and _is_binary(rest, int(header[2])):
             self._take_header(header, "line 1")
             self._stream.readline()

@@ -1,0 +1,20 @@
+"""What the fuzzers of sanitize/ have found in files."""
+
+import codecs
+
+import pytest
+from support import rows_of
+
+import carls_ops as carls
+
+pytestmark = pytest.mark.one_store
+
+
+def load_vectors(tmp_path, data):
+    (tmp_path / "v").write_bytes(data)
+    return rows_of(carls.Table.load_word2vec(tmp_path / "v"))
+
+
+@pytest.mark.parametrize("mark", [codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE])
+def test_only_the_first_byte_order_mark_counts(tmp_path, mark):
+    assert load_vectors(tmp_path, codecs.BOM_UTF8 + mark + b" 1 2\n") == {mark: [1, 2]}
