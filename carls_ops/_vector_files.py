@@ -23,7 +23,7 @@ Path = str | os.PathLike[str]
 Vector = tuple[str, bytes, np.ndarray]
 
 _HEADER = re.compile(rb"\s*(\d{1,18})[ \t]+(\d{1,18})\s*")
-_NUMBER = re.compile(rb"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf(inity)?)", re.IGNORECASE)
+_NUMBER = re.compile(rb"[-+]?((\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?|nan|inf(inity)?)", re.IGNORECASE)
 # The longest key, and the most values at a generous width.
 _LONGEST_LINE = kernels.MAX_KEY_BYTES + 64 * kernels.MAX_DIM
 _FLOATS_AT_ONCE = 2**20
