@@ -172,14 +172,17 @@ class Reader(contextlib.AbstractContextManager["Reader"]):
         *first_words, last_word = key.split()
         if first_words and _NUMBER.fullmatch(last_word) and not last_word.isdigit():
             raise self._error(where, f"it has more than {self.dim} values after the key")
-        try:
-            with np.errstate(over="ignore"):
-                return where, key, np.array(fields, np.float32)
-        except ValueError:
-            bad = next(field for field in fields if not _NUMBER.fullmatch(field))
-            raise self._error(
-                where, f"{bad[:80]!r} is not a number, but stands among the last {self.dim} fields"
-            ) from None
+        # NumPy would read 1_0 as ten.
+        if line.find(b"_", len(key)) < 0:
+            try:
+                with np.errstate(over="ignore"):
+                    return where, key, np.array(fields, np.float32)
+            except ValueError:
+                pass
+        bad = next(field for field in fields if not _NUMBER.fullmatch(field))
+        raise self._error(
+            where, f"{bad[:80]!r} is not a number, but stands among the last {self.dim} fields"
+        )
 
     def _binary_vectors(self) -> Iterator[Vector]:
         size = 4 * self.dim

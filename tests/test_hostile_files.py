@@ -26,3 +26,8 @@ def test_a_long_run_of_digits_is_refused_at_once(tmp_path):
     with pytest.raises(ValueError, match="line 1"):
         load_vectors(tmp_path, b"key " + b"1" * 15_000 + b"x\n")
     assert time.thread_time() - start < 2
+
+
+def test_underscores_do_not_group_digits(tmp_path):
+    with pytest.raises(ValueError, match="line 3: b'1_0' is not a number"):
+        load_vectors(tmp_path, b"2 2\nnew_york 1 2\nb 1_0 4\n")
