@@ -1,0 +1,47 @@
+// Saved tables in memory.
+#ifndef CARLS_SANITIZE_COMMON_SAVED_H_
+#define CARLS_SANITIZE_COMMON_SAVED_H_
+
+#include <algorithm>
+#include <string>
+#include <utility>
+
+#include "kernels/table/records.h"
+#include "kernels/table/status.h"
+#include "kernels/table/table.h"
+#include "sanitize/common/expect.h"
+
+namespace carls::sanitize {
+
+class StringSource final : public ByteSource {
+ public:
+  explicit StringSource(std::string bytes) : bytes_(std::move(bytes)) {}
+
+  std::string name() const override { return "the save"; }
+  uint64_t size() const override { return bytes_.size(); }
+  absl::Status Read(uint64_t offset, absl::Span<char> out) const override {
+    Expect(offset <= size() && out.size() <= size() - offset,
+           "a read ends within its source");
+    std::copy_n(bytes_.data() + offset, out.size(), out.data());
+    return absl::OkStatus();
+  }
+
+ private:
+  const std::string bytes_;
+};
+
+inline absl::StatusOr<std::string> SaveToString(Table& table,
+                                                const Threads& threads) {
+  std::string bytes;
+  CARLS_RETURN_IF_ERROR(table.Save(
+      [&](absl::string_view more) {
+        bytes.append(more);
+        return absl::OkStatus();
+      },
+      threads));
+  return bytes;
+}
+
+}  // namespace carls::sanitize
+
+#endif  // CARLS_SANITIZE_COMMON_SAVED_H_

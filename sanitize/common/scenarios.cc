@@ -1,0 +1,91 @@
+#include "sanitize/common/scenarios.h"
+
+#include <thread>
+#include <vector>
+
+#include "kernels/io/guarded.h"
+#include "sanitize/common/pool.h"
+#include "sanitize/common/saved.h"
+#include "sanitize/common/tables.h"
+#include "sanitize/common/user.h"
+
+namespace carls::sanitize {
+namespace {
+
+// Between them, they draw with each sampler.
+constexpr size_t kUsers = User::kSamplers / User::kDraws;
+
+Size SizeOf(const Round& round) {
+  // Five is prime to the number of optimizers.
+  const uint64_t turn = round.number % 5;
+  return turn == 1 ? Size::kLong : turn == 3 ? Size::kWide : Size::kSmall;
+}
+
+// Gives each of `tables` a thread that goes through a plan, and calls
+// `meanwhile`.
+void Crowd(Round& round, const Workload& workload,
+           const std::vector<Table*>& tables,
+           absl::FunctionRef<void()> meanwhile) {
+  Pool pool(2);
+  const Threads threads = pool.threads();
+  ExpectOk(User(*tables[0], workload, round.dice.Fork(), threads).Fill());
+  std::vector<std::thread> running;
+  for (Table* table : tables) {
+    User user(*table, workload, round.dice.Fork(), threads,
+              running.size() * User::kDraws + round.number);
+    const std::vector<User::Action> plan = user.Plan();
+    round.tally["actions"] += plan.size();
+    running.emplace_back([user, plan]() mutable {
+      for (User::Action action : plan)
+        ExpectOk(Guarded([&] { return (user.*action)(); }));
+    });
+  }
+  meanwhile();
+  for (std::thread& thread : running) thread.join();
+}
+
+}  // namespace
+
+void ShareTable(Round& round) {
+  const Workload workload = ChooseWorkload(round, SizeOf(round));
+  Table table = LocalTable(workload.options, !round.dice.OneIn(3));
+  Crowd(round, workload, std::vector(kUsers, &table), [] {});
+}
+
+void ShareServer(Round& round) {
+  const Workload workload = ChooseWorkload(round, SizeOf(round));
+  ServerOptions options = LoopbackServer();
+  options.data_dir = round.scratch;
+  options.save_every_seconds = 0.1;
+  options.max_memory = 1 << 30;
+  std::unique_ptr<Server> server = ValueOf(Server::Start(options));
+  options.port = server->port();
+  const auto restart = [&] {
+    ExpectOk(server->Stop());
+    server = ValueOf(Server::Start(options));
+  };
+
+  const std::string address = server->address();
+  Table shared = RemoteTable(workload.options, true, address);
+  Table manual = RemoteTable(workload.options, false, address);
+  Crowd(round, workload, {&shared, &shared, &manual}, [&] {
+    // A second table comes and is listed while the first is in use.
+    TableOptions other = workload.options;
+    other.name = "another table/..";
+    other.min_count = 1;
+    RemoteTable(other, true, address);
+    Expect(ValueOf(ValueOf(Client::Create(address, {}))->List({})).size() == 2,
+           "the server lists both tables");
+    absl::SleepFor(absl::Milliseconds(round.dice.Below(200)));
+    restart();
+  });
+
+  // A write marks the table as changed, which a draw does not.
+  ExpectOk(User(shared, workload, round.dice.Fork(), {}).SetLearningRate());
+  const std::string before = ValueOf(SaveToString(shared, {}));
+  restart();
+  Expect(ValueOf(SaveToString(shared, {})) == before,
+         "a restart keeps the table");
+}
+
+}  // namespace carls::sanitize

@@ -1,0 +1,17 @@
+// Many threads that do everything to one table at once.
+#ifndef CARLS_SANITIZE_COMMON_SCENARIOS_H_
+#define CARLS_SANITIZE_COMMON_SCENARIOS_H_
+
+#include "sanitize/common/rounds.h"
+
+namespace carls::sanitize {
+
+void ShareTable(Round& round);
+
+// Through several clients, while the server saves to its data directory and is
+// restarted from it.
+void ShareServer(Round& round);
+
+}  // namespace carls::sanitize
+
+#endif  // CARLS_SANITIZE_COMMON_SCENARIOS_H_

@@ -1,0 +1,25 @@
+// Our protos by reflection, for what Proto cannot do.
+#ifndef CARLS_SANITIZE_COMMON_SCHEMA_H_
+#define CARLS_SANITIZE_COMMON_SCHEMA_H_
+
+#include <memory>
+#include <string>
+
+#include "absl/strings/string_view.h"
+#include "google/protobuf/descriptor.h"
+#include "google/protobuf/message.h"
+
+namespace carls::sanitize {
+
+namespace pb = google::protobuf;
+
+inline constexpr char kConfigType[] = "carls.DynamicEmbeddingConfig";
+
+const pb::ServiceDescriptor& Service();
+std::unique_ptr<pb::Message> NewMessage(absl::string_view type);
+// Serializes a message that is given in text format.
+std::string FromText(absl::string_view type, const std::string& text);
+
+}  // namespace carls::sanitize
+
+#endif  // CARLS_SANITIZE_COMMON_SCHEMA_H_

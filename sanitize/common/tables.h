@@ -1,0 +1,37 @@
+// Tables of both kinds, and a server for them.
+#ifndef CARLS_SANITIZE_COMMON_TABLES_H_
+#define CARLS_SANITIZE_COMMON_TABLES_H_
+
+#include <memory>
+#include <string>
+#include <utility>
+
+#include "kernels/service/remote_store.h"
+#include "kernels/service/server.h"
+#include "kernels/table/local_store.h"
+#include "kernels/table/table.h"
+#include "sanitize/common/expect.h"
+
+namespace carls::sanitize {
+
+inline Table LocalTable(const TableOptions& options, bool auto_apply) {
+  return Table(options, std::make_unique<LocalStore>(options), auto_apply);
+}
+
+inline Table RemoteTable(const TableOptions& options, bool auto_apply,
+                         const std::string& address) {
+  auto store = std::make_unique<RemoteStore>(options, address, -1);
+  ExpectOk(store->Open({}, {}).status());
+  return Table(options, std::move(store), auto_apply);
+}
+
+// On a free port of this machine.
+inline ServerOptions LoopbackServer() {
+  ServerOptions options;
+  options.host = "127.0.0.1";
+  return options;
+}
+
+}  // namespace carls::sanitize
+
+#endif  // CARLS_SANITIZE_COMMON_TABLES_H_

@@ -1,0 +1,322 @@
+#include "sanitize/common/user.h"
+
+#include <utility>
+
+#include "kernels/table/logits.h"
+#include "kernels/table/lookup.h"
+#include "sanitize/common/expect.h"
+#include "sanitize/common/saved.h"
+
+namespace carls::sanitize {
+namespace {
+
+constexpr size_t kMostPositives = 3;
+
+// Serves as an AllocateMemo.
+class MemoBytes {
+ public:
+  absl::StatusOr<char*> operator()(size_t size) const {
+    return (bytes_ = Buffer<char>(size)).data();
+  }
+  absl::string_view view() const { return {bytes_.data(), bytes_.size()}; }
+
+ private:
+  mutable Buffer<char> bytes_;
+};
+
+// Serves as a KeySink. It copies each key, so that the sanitizers see it read.
+struct KeyPlaces {
+  explicit KeyPlaces(size_t count = 0) : keys(count) {}
+  void operator()(size_t place, Key key) const { keys[place] = key; }
+
+  mutable std::vector<std::string> keys;
+};
+
+OwnedKeys Own(const std::vector<std::string>& keys) {
+  return OwnedKeys(std::vector<Key>(keys.begin(), keys.end()));
+}
+
+}  // namespace
+
+std::vector<User::Action> User::Plan() {
+  std::vector<Action> plan = {
+      &User::TrainLookup, &User::TrainLogits,     &User::TakeStep,
+      &User::Evaluate,    &User::Search,          &User::Search,
+      &User::SampleKeys,  &User::Inspect,         &User::Export,
+      &User::Add,         &User::Assign,          &User::Remove,
+      &User::TakeStep,    &User::SetLearningRate, &User::SaveAndRestore,
+      &User::WarmStart,   &User::SampleNegatives};
+  plan.insert(plan.end(), kDraws - 1, &User::TrainLoss);
+  for (size_t i = 1; i < plan.size(); ++i)
+    std::swap(plan[i], plan[dice_.Below(i + 1)]);
+  return plan;
+}
+
+std::string User::KeyOf(size_t word) const {
+  if (table_.options().key_type == KeyType::kInt64)
+    return std::string(Int64Key(static_cast<int64_t>(word * word * 7919)));
+  // Some fit in a row's record, and some do not.
+  return std::to_string(word) + std::string(word % 23, '\xff');
+}
+
+OwnedKeys User::SomeKeys(size_t count) {
+  std::vector<std::string> keys(count);
+  for (std::string& key : keys) {
+    key = dice_.OneIn(16) ? table_.options().padding_key
+                          : KeyOf(dice_.Below(workload_.vocabulary));
+  }
+  return Own(keys);
+}
+
+User::Lists User::SomeLists(size_t count) {
+  std::vector<int64_t> starts(count + 1);
+  for (size_t i = 0; i < count; ++i)
+    starts[i + 1] = starts[i] + dice_.Below(kMostPositives + 1);
+  return {SomeKeys(starts.back()), starts};
+}
+
+std::vector<float> User::SomeFloats(size_t count) {
+  // Few draws: without optimization they would take most of the time.
+  float pool[61];
+  for (float& value : pool) value = dice_.Signed();
+  std::vector<float> values(count);
+  float* const out = values.data();
+  uint64_t state = dice_.Bits();
+  for (size_t i = 0; i < count; ++i, state = state * 6364136223846793005 + 1)
+    out[i] = pool[(state >> 32) % 61];
+  return values;
+}
+
+size_t User::UpTo(size_t most) {
+  return dice_.OneIn(8) ? dice_.Below(2) : most - dice_.Below(most / 2 + 1);
+}
+
+Similarity User::SomeSimilarity() {
+  return {dice_.OneIn(2), dice_.OneOf({1.0f, 0.5f})};
+}
+
+DrawRequest User::SomeDraw(size_t sampler, bool fill_masked) {
+  DrawRequest request = {};
+  request.sampler.distribution =
+      static_cast<Sampler::Distribution>(sampler % 3);
+  request.sampler.shared = sampler / 3 % 2;
+  request.sampler.unique = sampler / 6 % 2;
+  request.sampler.power = dice_.OneOf({0.75f, 0.75f, -kMaxPower, kMaxPower});
+  request.num_samples = kMostPositives + UpTo(workload_.samples);
+  request.fill_masked = fill_masked;
+  request.inference = dice_.OneIn(4);
+  return request;
+}
+
+absl::Status User::Queue(Gradient gradient) {
+  return table_.waiting().Queue(std::move(gradient), 1, 0, threads_).status();
+}
+
+absl::Status User::TrainLookup() {
+  const OwnedKeys keys = SomeKeys();
+  std::vector<float> values(keys.keys().size() * dim_);
+  const Unknown unknown = dice_.OneOf({Unknown::kInitialValue, Unknown::kMean});
+  CARLS_ASSIGN_OR_RETURN(Store * store, table_.Current(threads_));
+  CARLS_RETURN_IF_ERROR(
+      store->Lookup(keys.keys(), unknown, absl::MakeSpan(values), threads_));
+  const MemoBytes memo;
+  CARLS_RETURN_IF_ERROR(
+      WriteLookupMemo(table_, keys.keys(), !dice_.OneIn(4), memo));
+  CARLS_ASSIGN_OR_RETURN(Gradient gradient,
+                         LookupGradient(table_.options(), memo.view(),
+                                        SomeFloats(values.size()), threads_));
+  return Queue(std::move(gradient));
+}
+
+absl::Status User::TrainLoss() {
+  const size_t count = UpTo(workload_.examples);
+  const Lists positives = SomeLists(count);
+  const std::vector<float> inputs = SomeFloats(count * dim_);
+  Objective objective;
+  if (dice_.OneIn(2)) objective.kind = Objective::Kind::kSigmoid;
+  if (dice_.OneIn(2)) objective.offset = dice_.Signed();
+  objective.correct = dice_.OneIn(2);
+  objective.divide_labels = dice_.OneIn(2);
+  const Reduction reduction =
+      dice_.OneOf({Reduction::kMean, Reduction::kSum, Reduction::kNone});
+  std::vector<float> loss(reduction == Reduction::kNone ? count : 1);
+  std::vector<float> counts(count), input_gradients(inputs.size());
+  const MemoBytes memo;
+  CARLS_RETURN_IF_ERROR(
+      SampledLoss(table_,
+                  {{positives.lists(), inputs, SomeSimilarity()},
+                   SomeDraw(next_sampler_++, false),
+                   objective,
+                   reduction,
+                   {absl::MakeSpan(loss), absl::MakeSpan(counts)},
+                   memo},
+                  threads_));
+  Gradient gradient;
+  float offset_gradient, temperature_gradient;
+  CARLS_RETURN_IF_ERROR(SampledLossGradient(
+      table_.options(),
+      {memo.view(), inputs, SomeFloats(loss.size()),
+       absl::MakeSpan(input_gradients), temperature_gradient, &gradient},
+      offset_gradient, threads_));
+  return Queue(std::move(gradient));
+}
+
+absl::Status User::TrainLogits() {
+  const size_t count = UpTo(workload_.examples);
+  const Lists positives = SomeLists(count);
+  const std::vector<float> inputs = SomeFloats(count * dim_);
+  const DrawRequest request = SomeDraw(next_sampler_++, true);
+  const size_t slots = count * request.num_samples;
+  std::vector<float> logits(slots), labels(slots), log_counts(slots);
+  std::vector<float> mask(count), input_gradients(inputs.size());
+  std::vector<float> weights(dice_.OneIn(4) ? slots * dim_ : 0);
+  const KeyPlaces keys(slots);
+  const MemoBytes memo;
+  CARLS_RETURN_IF_ERROR(SampledLogits(
+      table_, {positives.lists(), inputs, SomeSimilarity()}, request,
+      {logits.data(), labels.data(), keys, mask.data(), log_counts.data(),
+       weights.empty() ? nullptr : weights.data()},
+      memo, threads_));
+  const std::vector<float> upstream = SomeFloats(slots);
+  float temperature_gradient;
+  Gradient gradient;
+  CARLS_RETURN_IF_ERROR(SampledLogitsGradient(
+      table_.options(),
+      {memo.view(), inputs, upstream, absl::MakeSpan(input_gradients),
+       temperature_gradient, &gradient},
+      SomeFloats(weights.size()), threads_));
+  return Queue(std::move(gradient));
+}
+
+absl::Status User::TakeStep() {
+  CARLS_RETURN_IF_ERROR(table_.WaitingNorm(threads_).status());
+  CARLS_RETURN_IF_ERROR(table_.ApplyWaiting(dice_.Signed(), threads_));
+  return table_.ExchangeReport(dice_.OneIn(2), threads_).status();
+}
+
+absl::Status User::Evaluate() {
+  const size_t count = UpTo(workload_.queries);
+  const Lists positives = SomeLists(count);
+  std::vector<float> losses(count), counts(count);
+  return FullSoftmaxLoss(
+      table_, {positives.lists(), SomeFloats(count * dim_), SomeSimilarity()},
+      Reduction::kNone, {absl::MakeSpan(losses), absl::MakeSpan(counts)},
+      threads_);
+}
+
+absl::Status User::SearchAt(std::optional<float> temperature) {
+  const size_t count = UpTo(workload_.queries);
+  const std::vector<float> queries = SomeFloats(count * dim_);
+  const Lists exclude = SomeLists(count);
+  const OwnedKeys allow = SomeKeys();
+  SearchRequest request = {};
+  request.queries = queries;
+  request.k = 1 + dice_.Below(dice_.OneIn(4) ? workload_.samples * 5 : 4);
+  request.cosine = dice_.OneIn(2);
+  request.exclude = exclude.lists();
+  request.temperature = temperature;
+  if (!temperature && dice_.OneIn(4)) request.allow = allow.keys();
+  std::vector<float> scores(count * request.k);
+  CARLS_ASSIGN_OR_RETURN(Store * store, table_.Current(threads_));
+  return store->Search(request, KeyPlaces(scores.size()),
+                       absl::MakeSpan(scores), threads_);
+}
+
+absl::Status User::Search() { return SearchAt(std::nullopt); }
+
+absl::Status User::SampleKeys() { return SearchAt(dice_.OneOf({0.01f, 1.0f})); }
+
+absl::Status User::SampleNegatives() {
+  DrawRequest request = SomeDraw(dice_.Below(kSamplers), false);
+  request.sampler.shared = true;
+  const int64_t starts[] = {0};
+  const Positives none({{}, starts}, table_.options().padding_key);
+  CARLS_ASSIGN_OR_RETURN(Store * store, table_.Current(threads_));
+  CARLS_ASSIGN_OR_RETURN(
+      const Sample sample,
+      store->DrawSample(request, none, {true, false}, threads_));
+  std::vector<Key> keys;
+  for (int32_t place : sample.slots) {
+    if (place != Sample::kVoid) keys.push_back(sample.keys.keys()[place]);
+  }
+  std::vector<double> weights(keys.size());
+  return store->Weigh(request.sampler, keys, absl::MakeSpan(weights), threads_)
+      .status();
+}
+
+absl::Status User::Inspect() {
+  const OwnedKeys keys = SomeKeys();
+  std::vector<int64_t> counts(keys.keys().size());
+  std::vector<float> slots(counts.size() *
+                           table_.options().optimizer.SlotFloats(dim_));
+  CARLS_ASSIGN_OR_RETURN(Store * store, table_.Current(threads_));
+  CARLS_RETURN_IF_ERROR(store->GetStats(threads_).status());
+  CARLS_RETURN_IF_ERROR(
+      store->Counts(keys.keys(), absl::MakeSpan(counts), threads_));
+  return store->Slots(keys.keys(), absl::MakeSpan(slots), threads_);
+}
+
+absl::Status User::Export() {
+  std::vector<float> values;
+  KeyPlaces keys;
+  CARLS_ASSIGN_OR_RETURN(Store * store, table_.Current(threads_));
+  return store->Export(
+      [&](int64_t rows) -> absl::StatusOr<float*> {
+        // Only a damaged reply claims more. TensorFlow refuses what it cannot
+        // allocate, where a sanitizer would end the process.
+        if (rows < 0 || rows > 1 << 16)
+          return absl::ResourceExhaustedError("Too many rows.");
+        keys = KeyPlaces(rows);
+        values = std::vector<float>(rows * dim_);
+        return values.data();
+      },
+      keys, threads_);
+}
+
+absl::Status User::Add() {
+  CARLS_ASSIGN_OR_RETURN(Store * store, table_.Current(threads_));
+  return store->Add(SomeKeys().keys(), threads_);
+}
+
+absl::Status User::Write(Assignment assignment) {
+  const std::vector<float> values = SomeFloats(assignment.keys.size() * dim_);
+  assignment.values = values;
+  CARLS_ASSIGN_OR_RETURN(Store * store, table_.Current(threads_));
+  return store->Assign(assignment, threads_);
+}
+
+absl::Status User::Assign() { return Write({SomeKeys().keys(), {}}); }
+
+absl::Status User::WarmStart() {
+  const OwnedKeys keys = SomeKeys();
+  std::vector<int64_t> counts(keys.keys().size());
+  for (int64_t& count : counts) count = dice_.Below(1000);
+  const size_t all = table_.options().optimizer.SlotFloats(dim_);
+  const size_t first = counts.empty() || dice_.OneIn(2) ? 0 : all / 2;
+  const std::vector<float> slots(counts.size() * (all - first), 0.25f);
+  return Write({keys.keys(), {}, counts, slots, static_cast<int64_t>(first)});
+}
+
+absl::Status User::Fill() {
+  std::vector<std::string> keys(workload_.vocabulary * 3 / 4);
+  for (size_t word = 0; word < keys.size(); ++word) keys[word] = KeyOf(word);
+  return Write({Own(keys).keys(), {}});
+}
+
+absl::Status User::Remove() {
+  CARLS_ASSIGN_OR_RETURN(Store * store, table_.Current(threads_));
+  return store->Remove(SomeKeys(UpTo(workload_.keys / 2)).keys(), threads_);
+}
+
+absl::Status User::SetLearningRate() {
+  CARLS_ASSIGN_OR_RETURN(Store * store, table_.Current(threads_));
+  return store->SetLearningRate(dice_.OneOf({0.001f, 0.01f}), threads_);
+}
+
+absl::Status User::SaveAndRestore() {
+  CARLS_ASSIGN_OR_RETURN(std::string bytes, SaveToString(table_, threads_));
+  return table_.Restore(StringSource(std::move(bytes)), !dice_.OneIn(4),
+                        threads_);
+}
+
+}  // namespace carls::sanitize

@@ -1,0 +1,91 @@
+#ifndef CARLS_SANITIZE_COMMON_USER_H_
+#define CARLS_SANITIZE_COMMON_USER_H_
+
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "kernels/table/losses.h"
+#include "kernels/table/table.h"
+#include "sanitize/common/dice.h"
+#include "sanitize/common/workload.h"
+
+namespace carls::sanitize {
+
+// Does to a table what the ops do, with valid arguments, in arrays of the exact
+// size. All calls of Table, Store and the losses are here. Not synchronised.
+class User {
+ public:
+  using Action = absl::Status (User::*)();
+
+  // The references must outlive it. Each draw has the next of the samplers,
+  // from `first_sampler` on.
+  User(Table& table, const Workload& workload, Dice dice,
+       const Threads& threads, size_t first_sampler = 0)
+      : table_(table),
+        workload_(workload),
+        dim_(table.options().dim),
+        dice_(dice),
+        threads_(threads),
+        next_sampler_(first_sampler) {}
+
+  // Every action below, shuffled. Those that train on a draw come kDraws times
+  // in all.
+  std::vector<Action> Plan();
+  static constexpr size_t kDraws = 4;
+  static constexpr size_t kSamplers = 12;
+
+  // Gives most of the vocabulary a row.
+  absl::Status Fill();
+
+  absl::Status TrainLookup();
+  absl::Status TrainLoss();
+  absl::Status TrainLogits();
+  absl::Status TakeStep();
+  absl::Status Evaluate();
+  absl::Status Search();
+  absl::Status SampleKeys();
+  absl::Status SampleNegatives();
+  absl::Status Inspect();
+  absl::Status Export();
+  absl::Status Add();
+  absl::Status Assign();
+  absl::Status WarmStart();
+  absl::Status Remove();
+  absl::Status SetLearningRate();
+  absl::Status SaveAndRestore();
+
+ private:
+  struct Lists {
+    KeyLists lists() const { return {keys.keys(), starts}; }
+
+    OwnedKeys keys;
+    std::vector<int64_t> starts;
+  };
+
+  std::string KeyOf(size_t word) const;
+  // With repeats and padding.
+  OwnedKeys SomeKeys(size_t count);
+  OwnedKeys SomeKeys() { return SomeKeys(UpTo(workload_.keys)); }
+  Lists SomeLists(size_t count);
+  std::vector<float> SomeFloats(size_t count);
+  size_t UpTo(size_t most);
+  Similarity SomeSimilarity();
+  DrawRequest SomeDraw(size_t sampler, bool fill_masked);
+
+  // Makes up the values.
+  absl::Status Write(Assignment assignment);
+  absl::Status SearchAt(std::optional<float> temperature);
+  absl::Status Queue(Gradient gradient);
+
+  Table& table_;
+  const Workload& workload_;
+  const size_t dim_;
+  Dice dice_;
+  const Threads& threads_;
+  size_t next_sampler_;
+};
+
+}  // namespace carls::sanitize
+
+#endif  // CARLS_SANITIZE_COMMON_USER_H_
