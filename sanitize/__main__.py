@@ -1,0 +1,112 @@
+"""Runs the kernels under sanitizers, and fuzzes the parsers. Run it from the checkout's root."""
+
+import argparse
+import math
+import os
+import re
+import resource
+import shlex
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+from sanitize.build import Driver
+
+
+class Check(NamedTuple):
+    sanitizer: str | None  # None for the one in Python.
+    task: str
+    rounds: int
+
+
+CHECKS = {
+    "table-address": Check("address", "table", 20),
+    "server-address": Check("address", "server", 4),
+    "table-files": Check("address", "table-files", 16),
+    "requests": Check("address", "requests", 16),
+    "replies": Check("address", "replies", 16),
+    "table-thread": Check("thread", "table", 8),
+    "server-thread": Check("thread", "server", 4),
+    "vector-files": Check(None, "vector_files", 16),
+}
+ENVIRONMENT = {
+    "ASAN_OPTIONS": "detect_stack_use_after_return=1:handle_abort=1:handle_sigill=1",
+    "UBSAN_OPTIONS": "print_stacktrace=1",
+    "TSAN_OPTIONS": "halt_on_error=1:second_deadlock_stack=1",
+}
+# Protobuf logs each string that it refuses, which would bury a report.
+LOG_LINE = re.compile(r"^[IWE]\d{4} .*\n", re.MULTILINE)
+# Past this much for each of a check's default lengths, it is taken to hang.
+PATIENCE_SECONDS = 600
+
+
+def run(name: str, driver: Driver | None, options: argparse.Namespace) -> bool:
+    """Prints a line about the check, or all its output if it fails."""
+    check = CHECKS[name]
+    if driver is None:
+        command = [sys.executable, "-m", f"sanitize.{check.task}"]
+    else:
+        command = [str(driver.program.result()), check.task]
+    rounds = math.ceil(check.rounds * options.length)
+    first, count = (0, rounds) if options.round is None else (options.round, 1)
+    start = time.monotonic()
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            result = subprocess.run(
+                [*command, str(options.seed), str(first), str(count), scratch],
+                env=ENVIRONMENT | os.environ,
+                capture_output=True,
+                timeout=PATIENCE_SECONDS * max(1, options.length),
+            )
+            output, errors, passed = result.stdout, result.stderr, result.returncode == 0
+        except subprocess.TimeoutExpired as hang:
+            output, errors, passed = hang.stdout, b"It did not end.\n", False
+    # A check prints each round's number before it, and a tally at the end.
+    last = (output or b"").decode().strip().rpartition("\n")[2]
+    if passed:
+        print(f"{name:15}{time.monotonic() - start:5.0f} s  {last}", flush=True)
+        return True
+    again = ["python", "-m", "sanitize", name, f"--seed={options.seed}"]
+    again.append(f"--round={last}" if last.isdigit() else f"--length={options.length}")
+    report = LOG_LINE.sub("", errors.decode(errors="replace"))
+    print(f"{report}{name} FAILED: {shlex.join(again)}", flush=True)
+    return False
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("python -m sanitize", description=__doc__)
+    parser.add_argument("checks", nargs="*", help=f"some of {', '.join(CHECKS)}; by default all")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--length", type=float, default=1, help="a multiple of the default run")
+    parser.add_argument("--round", type=int, help="runs this round alone")
+    parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
+    options = parser.parse_args()
+    names = options.checks or list(CHECKS)
+    if unknown := set(names) - set(CHECKS):
+        parser.error(f"there is no check {min(unknown)}")
+    if not 0 <= options.seed < 2**64 or (options.round or 0) < 0:
+        parser.error("--seed and --round must be unsigned 64-bit numbers")
+    if not 0 < options.length < math.inf or options.jobs < 1:
+        parser.error("--length and --jobs must be above 0")
+
+    start = time.monotonic()
+    # The pool works in order, so a job waits only for those that are under way.
+    with ThreadPoolExecutor(options.jobs) as pool:
+        sanitizers = sorted({CHECKS[name].sanitizer for name in names} - {None})
+        drivers = {sanitizer: Driver(sanitizer, pool) for sanitizer in sanitizers}
+        passed = list(
+            pool.map(lambda name: run(name, drivers.get(CHECKS[name].sanitizer), options), names)
+        )
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    print(
+        f"{sum(passed)} of {len(passed)} passed in {time.monotonic() - start:.0f} s, "
+        f"with {usage.ru_utime + usage.ru_stime:.0f} s of CPU time."
+    )
+    return 0 if all(passed) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

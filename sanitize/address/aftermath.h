@@ -1,0 +1,34 @@
+// What must hold of a table that has taken in damaged input.
+#ifndef CARLS_SANITIZE_ADDRESS_AFTERMATH_H_
+#define CARLS_SANITIZE_ADDRESS_AFTERMATH_H_
+
+#include <string>
+
+#include "sanitize/common/saved.h"
+#include "sanitize/common/tables.h"
+#include "sanitize/common/user.h"
+
+namespace carls::sanitize {
+
+// Its values may be extreme, so it may refuse a step.
+inline void UseBriefly(Table& table, const Workload& workload, size_t actions,
+                       Dice& dice) {
+  const Threads one_thread;
+  User user(table, workload, dice.Fork(), one_thread,
+            dice.Below(User::kSamplers));
+  std::vector<User::Action> plan = user.Plan();
+  plan.resize(std::min(actions, plan.size()));
+  for (User::Action action : plan) ExpectOkOrRefusal((user.*action)());
+}
+
+// No input may leave a table in a state that a save would lose.
+inline void ExpectSaveLoads(Table& table) {
+  ExpectOkOrRefusal(table.Current({}).status());
+  const StringSource saved(ValueOf(SaveToString(table, {})));
+  ExpectOk(LocalTable(table.options(), false).Restore(saved, true, {}),
+           "a table loads what it has saved");
+}
+
+}  // namespace carls::sanitize
+
+#endif  // CARLS_SANITIZE_ADDRESS_AFTERMATH_H_

@@ -1,0 +1,101 @@
+#include <fstream>
+#include <sstream>
+
+#include "kernels/config/config.h"
+#include "kernels/service/data_directory.h"
+#include "kernels/table/table_file.h"
+#include "sanitize/address/aftermath.h"
+#include "sanitize/address/fuzzers.h"
+#include "sanitize/address/mutate_bytes.h"
+#include "sanitize/address/mutate_file.h"
+
+namespace carls::sanitize {
+namespace {
+
+std::string ValidFile(const Workload& workload, Dice& dice) {
+  const Threads one_thread;
+  Table table = LocalTable(workload.options, dice.OneIn(2));
+  User user(table, workload, dice.Fork(), one_thread,
+            dice.Below(User::kSamplers));
+  ExpectOk(user.Fill());
+  for (User::Action action : {&User::TrainLookup, &User::TakeStep,
+                              &User::TrainLoss, &User::TrainLookup})
+    ExpectOk((user.*action)());
+  return ValueOf(SaveToString(table, one_thread));
+}
+
+// As Table.load takes them from the file, or as Table.restore has its own.
+absl::StatusOr<TableOptions> OptionsFor(const ByteSource& source,
+                                        const Workload& workload, Dice& dice) {
+  if (dice.OneIn(3)) return workload.options;
+  CARLS_ASSIGN_OR_RETURN(const FileHeader header,
+                         InspectTable(source, dice.OneIn(2), {}));
+  return ParseTableOptions(header.config);
+}
+
+absl::Status LoadAndUse(const std::string& file, const Workload& workload,
+                        Dice& dice) {
+  const StringSource source(file);
+  CARLS_ASSIGN_OR_RETURN(const TableOptions options,
+                         OptionsFor(source, workload, dice));
+  Table table = LocalTable(options, dice.OneIn(2));
+  CARLS_RETURN_IF_ERROR(table.Restore(source, !dice.OneIn(4), {}));
+  UseBriefly(table, workload, 3, dice);
+  // A save with a sketch is slow.
+  if (options.min_count == 1 || dice.OneIn(16)) ExpectSaveLoads(table);
+  return absl::OkStatus();
+}
+
+void ExpectChecksumsToNotice(const std::string& valid, Dice& dice) {
+  std::string file = valid;
+  MutateBytes(file, dice);
+  const absl::Status status =
+      InspectTable(StringSource(file), true, {}).status();
+  Expect(file == valid ? status.ok() : absl::IsDataLoss(status),
+         "changed bytes, and no others, are damage", status);
+}
+
+void FuzzDataDirectory(const std::string& valid, const Workload& workload,
+                       Round& round) {
+  const auto directory = ValueOf(DataDirectory::Open(round.scratch));
+  HostedTable hosted(workload.options, {7, {{1, 2}, {3, 4}}}, nullptr);
+  ExpectOk(hosted.Write(5, 6, [&] {
+    return hosted.store().Restore(StringSource(valid), true, {});
+  }));
+  ExpectOk(directory->SaveIfChanged(hosted, {}));
+  for (const char* ending : {".carls", ".ledger"}) {
+    const auto path = round.scratch / (workload.options.name + ending);
+    std::stringstream whole;
+    whole << std::ifstream(path).rdbuf();
+    Expect(!whole.str().empty(), "the data directory has both files");
+    for (int i = 0; i < 20; ++i, ++round.tally["data directories"]) {
+      std::ofstream(path) << MutateRecords(whole.str(), round.dice);
+      ExpectOkOrRefusal(directory->Load(nullptr, {}).status());
+    }
+    std::ofstream(path) << whole.str();
+  }
+}
+
+}  // namespace
+
+void FuzzTableFiles(Round& round) {
+  Dice& dice = round.dice;
+  const Workload workload = ChooseWorkload(round, Size::kTiny);
+  const std::string valid = ValidFile(workload, dice);
+  int loaded = 0;
+  for (int i = 0; i < 200; ++i, ++round.tally["files"]) {
+    if (dice.OneIn(10)) {
+      ExpectChecksumsToNotice(valid, dice);
+      continue;
+    }
+    const std::string file = MutateRecords(valid, dice);
+    const absl::Status status = LoadAndUse(file, workload, dice);
+    ExpectOkOrRefusal(status);
+    loaded += status.ok() && file != valid;
+  }
+  Expect(loaded > 0, "some changed files get past the parser");
+  round.tally["files loaded"] += loaded;
+  FuzzDataDirectory(valid, workload, round);
+}
+
+}  // namespace carls::sanitize

@@ -1,0 +1,18 @@
+// Each round makes valid inputs for one table, and tries mutations of them.
+#ifndef CARLS_SANITIZE_ADDRESS_FUZZERS_H_
+#define CARLS_SANITIZE_ADDRESS_FUZZERS_H_
+
+#include "sanitize/common/rounds.h"
+
+namespace carls::sanitize {
+
+// Saved tables, and a server's data directory. What loads is used.
+void FuzzTableFiles(Round& round);
+// What a server is sent, for every method of the service.
+void FuzzRequests(Round& round);
+// What a client is sent.
+void FuzzReplies(Round& round);
+
+}  // namespace carls::sanitize
+
+#endif  // CARLS_SANITIZE_ADDRESS_FUZZERS_H_

@@ -1,0 +1,15 @@
+#ifndef CARLS_SANITIZE_ADDRESS_MUTATE_FILE_H_
+#define CARLS_SANITIZE_ADDRESS_MUTATE_FILE_H_
+
+#include <string>
+
+#include "sanitize/common/dice.h"
+
+namespace carls::sanitize {
+
+// Changes the records of a whole file, and gives them good checksums again.
+std::string MutateRecords(const std::string& file, Dice& dice);
+
+}  // namespace carls::sanitize
+
+#endif  // CARLS_SANITIZE_ADDRESS_MUTATE_FILE_H_
