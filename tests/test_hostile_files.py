@@ -1,10 +1,13 @@
 """What the fuzzers of sanitize/ have found in files."""
 
 import codecs
+import struct
 import time
 
 import pytest
-from support import rows_of
+import tensorflow as tf
+from support import count, plain_table, rows_of
+from test_saving import join_records, split_records
 
 import carls_ops as carls
 
@@ -31,3 +34,46 @@ def test_a_long_run_of_digits_is_refused_at_once(tmp_path):
 def test_underscores_do_not_group_digits(tmp_path):
     with pytest.raises(ValueError, match="line 3: b'1_0' is not a number"):
         load_vectors(tmp_path, b"2 2\nnew_york 1 2\nb 1_0 4\n")
+
+
+def forged_save(tmp_path, change):
+    """A save of one row, with good checksums on records that `change` has had."""
+    table = plain_table(name="forged")
+    table.add(["a"])
+    path = tmp_path / "forged.carls"
+    table.save(path)
+    records = split_records(path.read_bytes())
+    change(records)
+    path.write_bytes(join_records(records))
+    return path
+
+
+def test_a_table_that_counts_past_the_limit_still_loads(tmp_path):
+    def to_the_limit(records):
+        # The step, the admissions and the row's count.
+        for record, offset in [(1, 8), (2, 0), (3, 0)]:
+            struct.pack_into("<q", records[record], offset, 2**62)
+
+    path = forged_save(tmp_path, to_the_limit)
+    table = carls.Table.load(path)
+    count(table, ["a", "b"])
+    table.save(path)
+    assert rows_of(carls.Table.load(path)) == rows_of(table)
+
+
+@pytest.mark.parametrize(
+    ("start", "end", "new"),
+    [
+        pytest.param(64, 65, b"\xff", id="name-not-utf8"),
+        pytest.param(56, 70, bytes(8), id="name-empty"),
+        pytest.param(70, 71, b"\xff", id="config-not-a-proto"),
+        pytest.param(71, 72, b"\x00", id="config-of-dim-0"),
+        pytest.param(71, 72, b"\x03", id="config-of-another-dim"),
+    ],
+)
+def test_an_impossible_name_or_config_is_data_loss(tmp_path, start, end, new):
+    def patch(records):
+        records[1][start:end] = new
+
+    with pytest.raises(tf.errors.DataLossError, match=r"forged\.carls"):
+        carls.Table.load(forged_save(tmp_path, patch))
