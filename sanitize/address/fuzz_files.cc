@@ -3,7 +3,7 @@
 
 #include "kernels/config/config.h"
 #include "kernels/service/data_directory.h"
-#include "kernels/table/table_file.h"
+#include "kernels/table/table_reader.h"
 #include "sanitize/address/aftermath.h"
 #include "sanitize/address/fuzzers.h"
 #include "sanitize/address/mutate_bytes.h"
@@ -59,7 +59,7 @@ void FuzzDataDirectory(const std::string& valid, const Workload& workload,
                        Round& round) {
   const auto directory = ValueOf(DataDirectory::Open(round.scratch));
   HostedTable hosted(workload.options, {7, {{1, 2}, {3, 4}}}, nullptr);
-  ExpectOk(hosted.Write(5, 6, [&] {
+  ExpectOk(hosted.Write(5, 6, [&](int64_t) {
     return hosted.store().Restore(StringSource(valid), true, {});
   }));
   ExpectOk(directory->SaveIfChanged(hosted, {}));
