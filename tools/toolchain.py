@@ -60,12 +60,15 @@ def find_toolchain() -> Toolchain:
         "python": sysconfig.get_path("include"),
     }
     bundled = [f"tf/{folder}" for folder in BUNDLED_HEADERS if (include / folder).is_dir()]
+    defines = [flag for flag in tf.sysconfig.get_compile_flags() if flag.startswith("-D")]
+    if tuple(map(int, version.split(".")[:2])) < (2, 22):
+        defines.append("-DCARLS_DEFINE_HIGHWAY_RUNTIME")
     return Toolchain(
         tensorflow_version=version,
         compiler=shlex.split(os.environ.get("CXX", "c++")),
         header_links=links,
         compile_flags=[
-            *(flag for flag in tf.sysconfig.get_compile_flags() if flag.startswith("-D")),
+            *defines,
             # As system headers, they stay out of our warnings.
             *(f"-isystem{folder}" for folder in ["tf", *bundled, "pybind", "python"]),
             *shlex.split(os.environ.get("CXXFLAGS", "")),

@@ -16,11 +16,11 @@ absl::StatusOr<const Transport*> Load() {
   if (void* found = library ? dlsym(library, "kCarlsTransport") : nullptr)
     return static_cast<const Transport*>(found);
   return absl::UnimplementedError(absl::StrCat(
-      "Servers and remote tables need the gRPC in the package `tensorflow`, "
-      "which `tensorflow-cpu` lacks. Run `pip uninstall tensorflow-cpu`, then "
-      "`pip install --force-reinstall tensorflow`, and install carls-ops "
-      "again. "
-      "Local tables work as it is. The loader said: ",
+      "Servers and remote tables need the gRPC in `tensorflow` 2.22, which "
+      "older versions and `tensorflow-cpu` lack. Run `pip uninstall "
+      "tensorflow-cpu`, then `pip install --force-reinstall "
+      "'tensorflow==2.22.*'`, and install carls-ops again. Local tables work "
+      "as it is. The loader said: ",
       dlerror()));
 }
 
