@@ -80,7 +80,7 @@ absl::Status WriteHeader(const FileHeader& header, RecordWriter& writer) {
   const Progress& progress = header.progress;
   CARLS_RETURN_IF_ERROR(writer.Write({kMagic, BytesOf(&kFormatVersion)}));
   const FixedHeader fixed = {header.rows,
-                             progress.step,
+                             SavedCount(progress.step),
                              progress.seed,
                              progress.training_draws,
                              progress.inference_draws,
@@ -91,10 +91,12 @@ absl::Status WriteHeader(const FileHeader& header, RecordWriter& writer) {
                              header.name.size()};
   CARLS_RETURN_IF_ERROR(
       writer.Write({BytesOf(&fixed), header.name, header.config}));
-  const Extension extension = {
-      progress.admissions,      progress.evictions,
-      header.client.auto_apply, header.client.waiting.size(),
-      header.order_bytes,       header.sketch_bytes};
+  const Extension extension = {SavedCount(progress.admissions),
+                               SavedCount(progress.evictions),
+                               header.client.auto_apply,
+                               header.client.waiting.size(),
+                               header.order_bytes,
+                               header.sketch_bytes};
   CARLS_RETURN_IF_ERROR(writer.Write({BytesOf(&extension)}));
   return writer.WriteSection(header.client.waiting);
 }

@@ -2,6 +2,7 @@
 #ifndef CARLS_KERNELS_TABLE_LIMITS_H_
 #define CARLS_KERNELS_TABLE_LIMITS_H_
 
+#include <algorithm>
 #include <cstdint>
 
 #include "absl/status/status.h"
@@ -24,6 +25,11 @@ inline constexpr int64_t kLargestCount = int64_t{1} << 62;
 inline constexpr int64_t kMaxMinCount = 65535;
 // Keeps every sampling weight, and their sum, well inside a double.
 inline constexpr float kMaxPower = 4;
+
+// A count that began near kLargestCount may have passed it.
+inline int64_t SavedCount(int64_t count) {
+  return std::min(count, kLargestCount);
+}
 
 inline absl::Status CheckRange(absl::string_view name, int64_t value,
                                int64_t low, int64_t high) {

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "kernels/table/limits.h"
 #include "kernels/table/row_pieces.h"
 #include "kernels/table/status.h"
 
@@ -33,7 +34,7 @@ absl::Status WriteTable(const TableOptions& options, const Progress& progress,
     for (; end < rows.size() &&
            counts.size() * row_bytes + keys.size() < kBlockBytes;
          ++end) {
-      counts.push_back(rows.count(end));
+      counts.push_back(SavedCount(rows.count(end)));
       lengths.push_back(rows.key(end).size());
       absl::StrAppend(&keys, rows.key(end));
     }
