@@ -5,6 +5,7 @@
 #include <deque>
 
 #include "absl/strings/str_cat.h"
+#include "kernels/config/saved_options.h"
 #include "kernels/io/files.h"
 #include "kernels/io/guarded.h"
 #include "kernels/io/sharded_files.h"
@@ -230,6 +231,7 @@ class InspectOp : public FileOp {
     CARLS_ASSIGN_OR_RETURN(
         const FileHeader header,
         InspectTable(*source, verify_, IntraOpThreads(context)));
+    CARLS_RETURN_IF_ERROR(SavedOptions(*source, header).status());
     int output = 0;
     for (const std::string& text : {header.name, header.config})
       context->set_output(output++, tf::Tensor(tf::tstring(text)));

@@ -11,7 +11,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "kernels/config/config.h"
+#include "kernels/config/saved_options.h"
 #include "kernels/io/files.h"
 #include "kernels/table/table_reader.h"
 
@@ -119,6 +119,8 @@ absl::StatusOr<std::unique_ptr<HostedTable>> DataDirectory::LoadTable(
   CARLS_ASSIGN_OR_RETURN(const auto source, OpenFile(file));
   CARLS_ASSIGN_OR_RETURN(const FileHeader header,
                          InspectTable(*source, false, threads));
+  CARLS_ASSIGN_OR_RETURN(const TableOptions options,
+                         SavedOptions(*source, header));
   const std::string stem = StemOf(header.name);
   if (file != stem + kTableEnding) {
     return absl::FailedPreconditionError(
@@ -131,9 +133,6 @@ absl::StatusOr<std::unique_ptr<HostedTable>> DataDirectory::LoadTable(
                      " holds gradients that a client has yet to apply, and "
                      "that a server would lose. Restore it through a client."));
   }
-  absl::StatusOr<TableOptions> options = ParseTableOptions(header.config);
-  if (!options.ok()) return source->Damaged(options.status().message());
-  options->name = header.name;
 
   // A table that somebody put here has no ledger yet.
   absl::StatusOr<Ledger> ledger = ReadLedger(stem + kLedgerEnding);
@@ -143,7 +142,7 @@ absl::StatusOr<std::unique_ptr<HostedTable>> DataDirectory::LoadTable(
   }
   CARLS_RETURN_IF_ERROR(ledger.status());
   auto table =
-      std::make_unique<HostedTable>(*options, *ledger, std::move(budget));
+      std::make_unique<HostedTable>(options, *ledger, std::move(budget));
   CARLS_RETURN_IF_ERROR(table->store().Restore(*source, true, threads));
   return table;
 }

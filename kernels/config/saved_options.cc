@@ -1,0 +1,31 @@
+#include "kernels/config/saved_options.h"
+
+#include "absl/strings/str_cat.h"
+#include "kernels/config/config.h"
+
+namespace carls {
+namespace {
+
+// Protobuf parses a string only if it is UTF-8.
+bool IsName(absl::string_view name) {
+  constexpr char kType[] = "carls.service.Header";
+  const absl::Cord sent = Proto::New(kType).SetBytes("table", name).Serialize();
+  return !name.empty() && Proto::Parse(kType, sent).ok();
+}
+
+}  // namespace
+
+absl::StatusOr<TableOptions> SavedOptions(const ByteSource& source,
+                                          const FileHeader& header) {
+  if (!IsName(header.name)) return source.Damaged("its name is impossible");
+  absl::StatusOr<TableOptions> options = ParseTableOptions(header.config);
+  if (!options.ok())
+    return source.Damaged(absl::StrCat("its config is impossible (",
+                                       options.status().message(), ")"));
+  if (!CheckFit(source, header, *options, true).ok())
+    return source.Damaged("its config does not describe its rows");
+  options->name = header.name;
+  return options;
+}
+
+}  // namespace carls

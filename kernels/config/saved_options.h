@@ -1,0 +1,16 @@
+#ifndef CARLS_KERNELS_CONFIG_SAVED_OPTIONS_H_
+#define CARLS_KERNELS_CONFIG_SAVED_OPTIONS_H_
+
+#include "absl/status/statusor.h"
+#include "kernels/table/file_header.h"
+
+namespace carls {
+
+// The options of the table that wrote `header`. DataLoss if no table has that
+// name and config.
+absl::StatusOr<TableOptions> SavedOptions(const ByteSource& source,
+                                          const FileHeader& header);
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_CONFIG_SAVED_OPTIONS_H_
