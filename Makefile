@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-CPP = $(shell find kernels -name '*.cc' -o -name '*.h')
+CPP = $(shell find kernels sanitize -name '*.cc' -o -name '*.h')
 # With ccache, `build`, `wheel-test` and `bazel-test` compile each file once between them.
 ifeq ($(origin CXX),default)
 CXX := $(if $(shell command -v ccache),ccache c++,c++)
@@ -12,13 +12,16 @@ export CXX CXXFLAGS
 export CCACHE_SLOPPINESS ?= locale
 export TF_CPP_MIN_LOG_LEVEL ?= 1
 
-.PHONY: demo test bazel-test wheel-test benchmark benchmark-learned lint format build clean
+.PHONY: demo test sanitize bazel-test wheel-test benchmark benchmark-learned lint format build clean
 
 demo: build
 	$(BIN)/python examples/next_token.py
 
 test: build $(VENV)/test.installed
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+sanitize: build
+	$(BIN)/python -m sanitize $(ARGS)
 
 # BAZEL_TESTS=//tests:all runs every test file.
 BAZEL_TESTS ?= //tests:quick
