@@ -26,6 +26,7 @@ CHECKS = {
     "table-address": Check("address", "table", 20),
     "server-address": Check("address", "server", 4),
     "table-files": Check("address", "table-files", 16),
+    "shards": Check("address", "shards", 8),
     "requests": Check("address", "requests", 16),
     "replies": Check("address", "replies", 16),
     "table-thread": Check("thread", "table", 8),

@@ -1,6 +1,5 @@
 """Compiles the kernels and a driver for each sanitizer, and again only what has changed."""
 
-import importlib.resources
 import importlib.util
 import os
 import re
@@ -11,6 +10,7 @@ from concurrent.futures import Executor, Future
 from pathlib import Path
 
 from sanitize import units
+from tools.generate import compile_protos, descriptor_source, write_if_changed
 
 WORK = Path("build/sanitize")
 CXX = shlex.split(os.environ.get("CXX", "c++"))
@@ -39,13 +39,6 @@ def _sources(*folders: str) -> list[Path]:
     return [path for path in found if path != Path("kernels/service/transport.cc")]
 
 
-def _write_if_changed(path: Path, text: str) -> Path:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if not path.exists() or path.read_text() != text:
-        path.write_text(text)
-    return path
-
-
 def _is_newer(target: Path, inputs: list[Path]) -> bool:
     return target.exists() and all(
         path.exists() and path.stat().st_mtime < target.stat().st_mtime for path in inputs
@@ -55,22 +48,8 @@ def _is_newer(target: Path, inputs: list[Path]) -> bool:
 def _descriptors() -> Path:
     """Returns C++ that defines kProtoDescriptors."""
     WORK.mkdir(parents=True, exist_ok=True)
-    subprocess.run(
-        [
-            *(sys.executable, "-m", "grpc_tools.protoc", "-Iprotos", "--include_imports"),
-            f"-I{importlib.resources.files('grpc_tools') / '_proto'}",
-            f"--descriptor_set_out={WORK / 'descriptors.pb'}",
-            *sorted(Path("protos").rglob("*.proto")),
-        ],
-        check=True,
-    )
-    data = (WORK / "descriptors.pb").read_bytes()
-    literal = "".join(f"\\{byte:03o}" for byte in data)
-    return _write_if_changed(
-        WORK / "descriptors.cc",
-        '#include "kernels/config/proto.h"\n'
-        f'const absl::string_view carls::kProtoDescriptors("{literal}", {len(data)});\n',
-    )
+    descriptors = compile_protos(Path(), list(Path("protos").rglob("*.proto")), WORK)
+    return write_if_changed(WORK / "descriptors.cc", descriptor_source(descriptors))
 
 
 class Driver:
@@ -84,7 +63,7 @@ class Driver:
         groups = [
             *units.group(_sources("sanitize/common", f"sanitize/{sanitizer}")),
             *units.group([*service, _descriptors()]),
-            *units.group(_sources("kernels/table")),
+            *units.group(_sources("kernels/table", "kernels/shards")),
             *units.group(_sources("kernels/grpc") if self._has_grpc else []),
             # Highway includes each of these again for each instruction set.
             *([source] for source in _sources("kernels/simd")),
@@ -94,7 +73,7 @@ class Driver:
 
     def _compile(self, sources: list[Path]) -> list[Path]:
         flags = [*FLAGS, *SANITIZERS[self._sanitizer]]
-        unit = _write_if_changed(
+        unit = write_if_changed(
             self._folder / f"{sources[0].parent.name}_{sources[0].stem}_{len(sources)}.cc",
             f"// {shlex.join([*CXX, *flags])}\n"
             + "".join(f'#include "{source}"\n' for source in sources),

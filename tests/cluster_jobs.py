@@ -220,7 +220,7 @@ def beside_another_device():
     for store in ("local", "sharded"):
         with tables_on(store), tf.device("/device:XLA_CPU:0"):
             table, weights = table_of(gaussian(40, 4)), tf.Variable(tf.eye(4))
-            assert "XLA_CPU" in weights.device
+            assert "XLA_CPU" in (weights @ weights).device
 
             def step(table=table, weights=weights):
                 with tf.GradientTape() as tape:

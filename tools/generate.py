@@ -8,9 +8,20 @@ import tempfile
 from pathlib import Path
 
 
-def write_if_changed(path: Path, text: str) -> None:
+def write_if_changed(path: Path, text: str) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
     if not path.exists() or path.read_text() != text:
         path.write_text(text)
+    return path
+
+
+def descriptor_source(descriptors: bytes) -> str:
+    """Returns C++ that defines kProtoDescriptors."""
+    literal = "".join(f"\\{byte:03o}" for byte in descriptors)
+    return (
+        '#include "kernels/config/proto.h"\n'
+        f'const absl::string_view carls::kProtoDescriptors("{literal}", {len(descriptors)});\n'
+    )
 
 
 def compile_protos(root: Path, protos: list[Path], python_out: Path) -> bytes:
@@ -46,13 +57,7 @@ def generate(
     write_if_changed(
         python_out / "carls_ops/_build.py", f'TENSORFLOW_VERSION = "{tensorflow_version}"\n'
     )
-    cpp_out.mkdir(parents=True, exist_ok=True)
-    literal = "".join(f"\\{byte:03o}" for byte in descriptors)
-    write_if_changed(
-        cpp_out / "descriptors.cc",
-        '#include "kernels/config/proto.h"\n'
-        f'const absl::string_view carls::kProtoDescriptors("{literal}", {len(descriptors)});\n',
-    )
+    write_if_changed(cpp_out / "descriptors.cc", descriptor_source(descriptors))
     write_if_changed(
         cpp_out / "ops.cc", "".join(f'#include "{source}"\n' for source in sorted(op_sources))
     )

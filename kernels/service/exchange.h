@@ -10,6 +10,12 @@
 
 namespace carls {
 
+inline absl::Status CheckReply(double bytes) {
+  CARLS_RETURN_IF_ERROR(CheckMessageSize(bytes, "The reply"));
+  // Working on it takes a few times as much.
+  return CheckMemory(4 * bytes, "This call");
+}
+
 // One call, from its first request on.
 struct Exchange {
   absl::StatusOr<Proto> Receive() const {

@@ -55,15 +55,10 @@ absl::Status WrongSize(const char* field, size_t bytes,
 }
 
 void WriteKeys(Keys keys, KeyType type, Proto proto) {
-  Buffer<uint32_t> lengths(keys.size());
-  size_t total = 0;
-  for (size_t i = 0; i < keys.size(); ++i) total += lengths[i] = keys[i].size();
-  Buffer<char> data(total);
-  char* next = data.data();
-  for (Key key : keys) next = std::copy(key.begin(), key.end(), next);
-  proto.SetCord("data", Give(std::move(data)));
+  JoinedKeys joined(keys);
+  proto.SetCord("data", Give(std::move(joined.bytes)));
   if (type == KeyType::kString)
-    proto.SetCord("lengths", Give(std::move(lengths)));
+    proto.SetCord("lengths", Give(std::move(joined.lengths)));
 }
 
 absl::StatusOr<OwnedKeys> ReadKeys(const Proto& proto, KeyType type,

@@ -144,12 +144,7 @@ std::string PackGradients(absl::Span<const Gradient> gradients) {
     bytes.append(BytesOf(array.data(), array.size()));
   };
   for (const Gradient& gradient : gradients) {
-    std::vector<uint32_t> lengths;
-    std::string keys;
-    for (Key key : gradient.keys.keys()) {
-      lengths.push_back(key.size());
-      keys.append(key);
-    }
+    const auto [lengths, keys] = JoinedKeys(gradient.keys.keys());
     std::vector<RowRef> refs(gradient.refs.begin(), gradient.refs.end());
     for (RowRef& ref : refs) ref.numbering = 0;
     const PackedSizes sizes = {gradient.counted, gradient.vectors.size(),

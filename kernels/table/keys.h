@@ -78,6 +78,21 @@ inline bool AreRowSplits(absl::Span<const int64_t> starts, size_t key_count) {
          std::is_sorted(starts.begin(), starts.end());
 }
 
+// Keys as files and messages hold them.
+struct JoinedKeys {
+  explicit JoinedKeys(Keys keys) : lengths(keys.size()) {
+    size_t total = 0;
+    for (size_t i = 0; i < keys.size(); ++i)
+      total += lengths[i] = keys[i].size();
+    bytes = Buffer<char>(total);
+    char* next = bytes.data();
+    for (Key key : keys) next = std::copy(key.begin(), key.end(), next);
+  }
+
+  Buffer<uint32_t> lengths;
+  Buffer<char> bytes;
+};
+
 // Cuts untrusted `bytes` into `keys` of these lengths. False if they do not
 // fit.
 inline bool SplitKeys(absl::string_view bytes,

@@ -1,6 +1,7 @@
 #ifndef CARLS_KERNELS_TABLE_LOCAL_STORE_H_
 #define CARLS_KERNELS_TABLE_LOCAL_STORE_H_
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <memory>
@@ -126,6 +127,20 @@ class LocalStore final : public Store {
   std::atomic<uint64_t> training_draws_ = 0;
   std::atomic<uint64_t> inference_draws_ = 0;
 };
+
+inline void LocalStore::Read(Key key, RowId row, Unknown unknown,
+                             float* values) const {
+  const absl::Span<float> out(values, dim_);
+  if (row != kNoRow) {
+    std::copy_n(rows_->values(row), dim_, values);
+  } else if (key == options_.padding_key) {
+    std::fill(out.begin(), out.end(), 0.0f);
+  } else if (unknown == Unknown::kInitialValue) {
+    options_.initializer.Fill(options_.seed, Fingerprint(key), out);
+  } else {
+    options_.initializer.FillWithMean(out);
+  }
+}
 
 }  // namespace carls
 

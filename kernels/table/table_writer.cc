@@ -3,15 +3,18 @@
 #include <string>
 #include <vector>
 
-#include "absl/strings/str_cat.h"
 #include "kernels/table/limits.h"
 #include "kernels/table/row_pieces.h"
 #include "kernels/table/status.h"
 
 namespace carls {
 
+namespace {
+
 // About a block's size: it is checked while it is still in cache.
 constexpr size_t kBlockBytes = 2 << 20;
+
+}  // namespace
 
 absl::Status WriteTable(const TableOptions& options, const Progress& progress,
                         const ClientState& client, const Rows& rows,
@@ -29,18 +32,16 @@ absl::Status WriteTable(const TableOptions& options, const Progress& progress,
                            sizeof(float) * (rows.dim() + rows.slot_floats());
   for (RowId begin = 0, end = 0; begin < rows.size(); begin = end) {
     std::vector<int64_t> counts;
-    std::vector<uint32_t> lengths;
-    std::string keys;
-    for (; end < rows.size() &&
-           counts.size() * row_bytes + keys.size() < kBlockBytes;
-         ++end) {
+    std::vector<Key> keys;
+    for (size_t bytes = 0; end < rows.size() && bytes < kBlockBytes; ++end) {
       counts.push_back(SavedCount(rows.count(end)));
-      lengths.push_back(rows.key(end).size());
-      absl::StrAppend(&keys, rows.key(end));
+      bytes += row_bytes + keys.emplace_back(rows.key(end)).size();
     }
+    const auto [lengths, joined] = JoinedKeys(keys);
     CARLS_RETURN_IF_ERROR(
         writer.Write({BytesOf(counts.data(), counts.size()),
-                      BytesOf(lengths.data(), lengths.size()), keys}));
+                      BytesOf(lengths.data(), lengths.size()),
+                      BytesOf(joined.data(), joined.size())}));
     CARLS_RETURN_IF_ERROR(writer.Write(Pieces<absl::string_view>(
         begin, end, rows.dim(), [&](RowId row) { return rows.values(row); })));
     CARLS_RETURN_IF_ERROR(writer.Write(

@@ -13,6 +13,9 @@ void FuzzRequests(Round& round);
 // What a client is sent.
 void FuzzReplies(Round& round);
 
+// Offers, sharded saves, and the gradients that replicas exchange.
+void FuzzShards(Round& round);
+
 }  // namespace carls::sanitize
 
 #endif  // CARLS_SANITIZE_ADDRESS_FUZZERS_H_

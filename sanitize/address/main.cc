@@ -14,6 +14,7 @@ int main(int argc, char** argv) {
   return RunRounds({{"table", ShareTable},
                     {"server", share_over_grpc},
                     {"table-files", FuzzTableFiles},
+                    {"shards", FuzzShards},
                     {"requests", FuzzRequests},
                     {"replies", FuzzReplies}},
                    argc, argv);

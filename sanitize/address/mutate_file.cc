@@ -74,6 +74,12 @@ void ToVersion1(Records& records) {
 
 }  // namespace
 
+std::string MutateRecordBytes(const std::string& file, Dice& dice) {
+  Records records = Split(file);
+  MutateBytes(dice.Among(records), dice);
+  return Join(records);
+}
+
 std::string MutateRecords(const std::string& file, Dice& dice) {
   Records records = Split(file);
   // A ledger has one record. A table's layout holds for the first change.

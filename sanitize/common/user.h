@@ -13,7 +13,7 @@
 namespace carls::sanitize {
 
 // Does to a table what the ops do, with valid arguments, in arrays of the exact
-// size. All calls of Table, Store and the losses are here. Not synchronised.
+// size. Not synchronised.
 class User {
  public:
   using Action = absl::Status (User::*)();
@@ -55,23 +55,23 @@ class User {
   absl::Status SetLearningRate();
   absl::Status SaveAndRestore();
 
- private:
   struct Lists {
     KeyLists lists() const { return {keys.keys(), starts}; }
 
     OwnedKeys keys;
     std::vector<int64_t> starts;
   };
+  Lists SomeLists(size_t count);
+  DrawRequest SomeDraw(size_t sampler, bool fill_masked);
 
+ private:
   std::string KeyOf(size_t word) const;
   // With repeats and padding.
   OwnedKeys SomeKeys(size_t count);
   OwnedKeys SomeKeys() { return SomeKeys(UpTo(workload_.keys)); }
-  Lists SomeLists(size_t count);
   std::vector<float> SomeFloats(size_t count);
   size_t UpTo(size_t most);
   Similarity SomeSimilarity();
-  DrawRequest SomeDraw(size_t sampler, bool fill_masked);
 
   // Makes up the values.
   absl::Status Write(Assignment assignment);
