@@ -22,7 +22,8 @@ DIM = 128
 def run() -> dict[str, Any]:
     """A process can join one cluster, so each gets its own."""
     print(
-        f"{'shards':>6}{'rows':>11}{'MB a shard':>12}{'shared: MB':>12}{'ms':>7}{'per example: MB':>17}{'ms':>7}"
+        f"{'shards':>6}{'rows':>11}{'MB a shard':>12}"
+        f"{'shared: MB':>12}{'ms':>7}{'per example: MB':>17}{'ms':>7}"
     )
     results = {}
     for shards in (1, 2, 4):

@@ -99,7 +99,8 @@ def run(seconds: float) -> dict[str, Any]:
 
 def _watch(table: carls.Table, server: int, seconds: float, running: list[Any]) -> dict[str, Any]:
     print(
-        f"{'minutes':>8}{'server, MB':>12}{'its peak':>10}{'clients, MB':>13}{'rows':>10}{'evictions':>12}"
+        f"{'minutes':>8}{'server, MB':>12}{'its peak':>10}"
+        f"{'clients, MB':>13}{'rows':>10}{'evictions':>12}"
     )
     results = {}
     for number in range(1, REPORTS + 1):

@@ -76,6 +76,7 @@ class Server:
 
     @property
     def port(self) -> int:
+        """The port, also where it was left to choose one."""
         return self._server.port
 
     def stop(self) -> None:

@@ -1,11 +1,13 @@
 """What is special to a sharded table. The other tests run on one too."""
 
+import functools
 import shutil
 
 import numpy as np
 import pytest
 import tensorflow as tf
 from support import (
+    ROOT,
     assert_close,
     both_modes,
     count,
@@ -183,9 +185,8 @@ def test_training_goes_on_after_a_restore_as_if_unbroken(sampler, tmp_path):
     source, target = trained(3), sharded(3, carls.Table, 3)
     through_checkpoint(source, target, tmp_path / "save")
     for table in (source, target):
-        train(
-            table, lambda: table.sampled_softmax_loss(KEYS[:4], gaussian(4, 3), 9, sampler=sampler)
-        )
+        loss = functools.partial(table.sampled_softmax_loss, sampler=sampler)
+        train(table, functools.partial(loss, KEYS[:4], gaussian(4, 3), 9))
     assert state(target) == state(source)
 
 
@@ -225,3 +226,15 @@ def test_every_cut_and_changed_byte_of_an_index_is_refused():
     for bad in changed + [index[:i] for i in range(1, len(index))]:
         with pytest.raises(tf.errors.DataLossError):
             target.restore(carls.Snapshot(tf.constant([bad, *rest])))
+
+
+@pytest.mark.parametrize("shards", [0, 2, 3])
+def test_the_fixtures_of_a_sharded_save_open(shards):
+    from_file, from_checkpoint = (sharded(shards, carls.Table, 1) for _ in range(2))
+    from_file.restore(ROOT / "tests/fixtures/shards1/table.carls")
+    checkpoint = tf.train.Checkpoint(table=from_checkpoint)
+    checkpoint.read(str(ROOT / "tests/fixtures/shards1/checkpoint")).assert_consumed()
+    for table in (from_file, from_checkpoint):
+        assert rows_of(table) == {key: [place] for place, key in enumerate(KEYS[:6])}
+        assert table.counts(KEYS[:6]).numpy().tolist() == [5, 4, 3, 2, 1, 0]
+        assert_close(table.slot("accumulator", KEYS[:6]), np.full([6, 1], 0.5), 0)

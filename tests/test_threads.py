@@ -15,8 +15,8 @@ def run_together(*tasks):
 
 
 def test_threads_that_train_one_table_lose_no_gradient():
-    shards = len(carls.Table(1).stats().get("shard_rows", [0]))
     table = plain_table(16, key_dtype="int64")
+    shards = len(table.stats().get("shard_rows", [0]))
     keys = tf.range(3000, dtype=tf.int64)
     step = tf.function(lambda: train(table, lambda: table.lookup(keys)))
 

@@ -47,6 +47,8 @@ class Entry:
 
 def _signature(value: Any) -> str:
     """Without annotations, which differ between versions of Python and TensorFlow."""
+    if getattr(value, "__module__", "").startswith("keras"):
+        return "(...)"
     parameters = [
         parameter.replace(annotation=inspect.Parameter.empty)
         for parameter in inspect.signature(value).parameters.values()
@@ -103,8 +105,8 @@ def _markdown(doc: str) -> str:
 def reference() -> str:
     parts = [
         "# API reference",
-        "`python tools/public_api.py` makes this page from the docstrings. `carls_ops` also exports "
-        "the\nfunctions and classes of the last six modules, and the message "
+        "`python tools/public_api.py` makes this page from the docstrings. `carls_ops` also "
+        "exports the\nfunctions and classes of the last six modules, and the message\n"
         "[`DynamicEmbeddingConfig`](../protos/carls_ops/dynamic_embedding_config.proto).",
     ]
     for entry in entries():

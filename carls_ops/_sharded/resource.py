@@ -66,7 +66,7 @@ def _key(table: str, shard: int | str) -> str:
 @in_parallel
 def _save(trackables: Mapping[str, ShardedResource], file_prefix: tf.Tensor) -> list[tf.Tensor]:
     """Each shard writes a file of its own. Returns their prefixes."""
-    prefixes = []
+    prefixes: list[tf.Tensor] = []
     for name, resource in trackables.items():
         shards = resource.ops
         for index, (handle, device) in enumerate(zip(shards.handles, shards.devices, strict=True)):

@@ -85,10 +85,12 @@ class Base(tf.Module):
 
     @property
     def name(self) -> str:
+        """As given, or else `table_` and a number."""
         return self._args.table_name
 
     @property
     def dim(self) -> int:
+        """The number of values in a row."""
         return self._args.dim
 
     @property
@@ -98,6 +100,7 @@ class Base(tf.Module):
 
     @property
     def padding_key(self) -> bytes | int:
+        """The key that reads as zeros and is never stored."""
         return self._args.padding_key
 
     @property

@@ -29,6 +29,7 @@ class Steps(Rows):
 
     @property
     def auto_apply(self) -> bool:
+        """Whether the table's next call applies the waiting step."""
         return self._auto_apply
 
     def apply_gradients(self, scale: float | tf.Tensor = 1.0) -> None:
@@ -56,6 +57,7 @@ class Steps(Rows):
 
     @property
     def learning_rate(self) -> tf.Tensor:
+        """The rate of the next step."""
         return self._ops.stats().learning_rate
 
     def set_learning_rate(self, value: float | tf.Tensor) -> None:
