@@ -6,10 +6,10 @@ this on every host, and it plays the part that `TF_CONFIG` gives it.
 
 import argparse
 import os
+import random
 import tempfile
 from pathlib import Path
 
-import keras
 import local_cluster
 import movie_data
 import next_movie
@@ -36,9 +36,7 @@ def train(
 
     def make_dataset() -> tf.data.Dataset:
         tensors = [tf.constant(column) for column in columns]
-        # Each worker shuffles in its own way, even if the program has a seed.
-        seed = tf.cast(tf.timestamp() * 1e6, tf.int64)
-        places = tf.data.Dataset.range(size).shuffle(size, seed).repeat().batch(next_movie.BATCH)
+        places = tf.data.Dataset.range(size).shuffle(size).repeat().batch(next_movie.BATCH)
         return places.map(lambda at: tuple(tf.gather(tensor, at) for tensor in tensors)).prefetch(2)
 
     batches = iter(coordinator.create_per_worker_dataset(make_dataset))
@@ -72,7 +70,7 @@ def main() -> None:
     else:
         cluster = local_cluster.LocalCluster(ps=2, workers=2)
         strategy = cluster.strategy()
-    keras.utils.set_random_seed(0)
+    random.seed(0)  # The tables' alone: TensorFlow's would make the workers shuffle alike.
     try:
         task = movie_data.make_task(movie_data.read_sequences(args.ratings_file))
     except (OSError, ValueError) as error:

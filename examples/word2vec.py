@@ -7,6 +7,7 @@ import argparse
 import codecs
 import os
 import time
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -29,7 +30,10 @@ def read_batches(paths: list[Path]) -> Iterator[list[str]]:
             wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
         with path.open(encoding="utf-16" if wide else "utf-8-sig") as text:
             try:
-                yield from iter(lambda: text.readlines(BATCH_CHARACTERS), [])
+                while lines := text.readlines(BATCH_CHARACTERS):
+                    yield [
+                        unicodedata.normalize("NFC", line).replace("\xa0", " ") for line in lines
+                    ]
             except UnicodeDecodeError as error:
                 raise ValueError(f"{path} is not UTF-8: {error}") from error
 

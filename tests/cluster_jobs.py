@@ -219,19 +219,19 @@ def beside_another_device():
 
     for store in ("local", "sharded"):
         with tables_on(store), tf.device("/device:XLA_CPU:0"):
-            table, weights = table_of(gaussian(40, 4)), tf.Variable(tf.eye(4))
-            assert "XLA_CPU" in (weights @ weights).device
+            table = table_of(gaussian(40, 4))
 
-            def step(table=table, weights=weights):
+        def step(weights, table=table):
+            with tf.device("/device:XLA_CPU:0"):
                 with tf.GradientTape() as tape:
+                    tape.watch(weights)
                     query = table.lookup(KEYS[:4]) @ weights
                     loss = table.sampled_softmax_loss(KEYS[4:8], query, 6)
-                weights.assign_sub(0.1 * tape.gradient(loss, weights))
-                return table.top_k(query, 2).keys
+                return tape.gradient(loss, weights), table.top_k(query, 2).keys
 
-            step()
-            tf.function(step)()
-            assert table.step == 2
+        assert "XLA_CPU" in step(tf.eye(4))[0].device
+        tf.function(step)(tf.eye(4))
+        assert table.step == 2
 
 
 if __name__ == "__main__":

@@ -28,8 +28,10 @@ def test_a_job_outlives_a_worker_and_resumes_after_losing_a_ps(tmp_path):
     tf.train.Checkpoint(table=local).read(str(tmp_path / "checkpoint")).assert_consumed()
     for table in (local, carls.Table.load(tmp_path / "table.carls")):
         assert repr(whole_state(table)) == (tmp_path / "state.txt").read_text()
-    # One file for each shard, and the chief's.
-    assert len(list(tmp_path.glob("checkpoint.data-*"))) == 3
+    shards_in = [
+        file.read_bytes().count(b"CARLS table") for file in tmp_path.glob("checkpoint.data-*")
+    ]
+    assert sorted(filter(None, shards_in)) == [1, 1]
 
 
 def test_mirrored_replicas_make_one_step():

@@ -114,7 +114,9 @@ def test_word2vec_writes_topics_that_gensim_reads(tmp_path):
     random = np.random.default_rng(0)
     for topic, encoding in (("é", "utf-8-sig"), ("b", "utf-16")):
         lines = [" ".join(f"{topic}{i}" for i in random.integers(60, size=12)) for _ in range(4000)]
-        (tmp_path / topic).write_text("\r\n".join([*lines, "rare " * 4]), encoding)
+        (tmp_path / topic).write_text(
+            "\r\n".join([*lines, "rare " * 4, "e\u03011\xa0b1 " * 9]), encoding
+        )
     script, vectors = ROOT / "examples/word2vec.py", tmp_path / "vectors.txt"
     options = ["--output", vectors, "--dim", 8, "--min-count", 9, "--gensim"]
     output = run_python(script, tmp_path / "é", tmp_path / "b", *options).stdout

@@ -243,7 +243,8 @@ GOOD = {
         ("Apply", {"scale": np.nan}, "scale is nan"),
         ("Apply", {"count": 2}, "lacks a request"),
         ("Apply", {"key_terms": term(1)}, "vector is 1"),
-        ("Apply", {"reference_terms": term(-1)}, "vector is -1"),
+        ("Apply", {"reference_terms": term(-2)}, "vector is -2"),
+        ("Apply", {"key_terms": term(-1)}, "vector is -1"),
         ("Apply", {"key_terms": term(0, np.inf)}, "not finite"),
         ("Apply", {"keys": keys_message([b""])}, "padding key"),
         ("DrawSample", {"positives": keys_message([b"a"], [0, 2])}, "starts must rise"),
@@ -299,7 +300,7 @@ def test_without_grpc_local_tables_work_and_the_error_says_what_to_install(tmp_p
         import carls_ops as carls, pytest, tensorflow as tf
         assert len(carls.Table(2)) == 0
         for make in (carls.Server, lambda: carls.Table(2, name="t", service_address="127.0.0.1:1")):
-            with pytest.raises(tf.errors.UnimplementedError, match="pip install .* tensorflow`"):
+            with pytest.raises(tf.errors.UnimplementedError, match="pip install .*tensorflow==2"):
                 make()
         """
     run_python(code=code, cwd=tmp_path)

@@ -44,25 +44,24 @@ class Rows(Shards):
 
     def _read(self, anchor: Any, parts: list[tf.Tensor], **attributes: Any) -> list[Any]:
         """Returns each shard's lookup, which must reach the loss through `_stitch`."""
+        lookups: list[Any] = []
         if tf.is_tensor(anchor):
-            anchor = self._fan_out(anchor, parts[0])
-        return [
-            ops.carls_lookup(
-                shard.resource_handle, anchor, part, table_id=shard.id, sharded=True, **attributes
-            )
-            for shard, part in zip(self.shards, parts, strict=True)
-        ]
+            anchor = self._fan_out(anchor, lookups)
+        for shard, part in zip(self.shards, parts, strict=True):
+            inputs = shard.resource_handle, anchor, part
+            lookups.append(ops.carls_lookup(*inputs, table_id=shard.id, sharded=True, **attributes))
+        return lookups
 
-    def _fan_out(self, anchor: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
+    def _fan_out(self, anchor: tf.Tensor, lookups: list[Any]) -> tf.Tensor:
+        """`lookups` need only be there by the backward pass."""
         if not tf.executing_eagerly():
             return self._here(ops.carls_fan_out, anchor)
 
         def gradient(upstream: tf.Tensor) -> tf.Tensor:
             # An eager tape may have queued other lookups' gradients since the shards discarded.
             if tf.executing_eagerly() and tf.math.is_inf(upstream):
-                for handle in self.handles:
-                    empty = ops.carls_lookup(handle, 0.0, keys[:0], self._dim, "mean", False, "")
-                    ops.carls_lookup_gradient(handle, handle, empty.memo, [], -1.0, sharded=True)
+                for handle, (values, memo, _) in zip(self.handles, lookups, strict=True):
+                    ops.carls_lookup_gradient(handle, handle, memo, values, -1.0, sharded=True)
             return check_finite(upstream, self._options["table_name"])
 
         return tf.custom_gradient(lambda zero: (tf.identity(zero), gradient))(tf.identity(anchor))
@@ -114,17 +113,19 @@ class Rows(Shards):
         slots: tf.Tensor,
         first_slot: int,
     ) -> None:
-        size = self._here(ops.carls_check_assignment, keys, values, counts, slots, first_slot)
-        parts, places = self._route(keys)
+        check = self._here(ops.carls_check_assignment, keys, values, counts, slots, first_slot)
+        with tf.control_dependencies([check]):
+            parts, places = self._route(keys)
 
         def divide(tensor: tf.Tensor, *trailing: Any) -> list[tf.Tensor]:
             if tensor.shape == [0]:
                 return [tensor] * len(places)
-            flat = tf.reshape(tensor, [size, *trailing])
+            flat = tf.reshape(tensor, [tf.size(keys), *trailing])
             return [tf.gather(flat, own) for own in places]
 
         divided = divide(values, self._dim), divide(counts), divide(slots, slots.shape[-1])
-        self._map(ops.carls_assign, parts, *divided, first_slot=first_slot)
+        with tf.control_dependencies([check]):
+            self._map(ops.carls_assign, parts, *divided, first_slot=first_slot)
 
     def flush(self) -> None:
         self._each(ops.carls_flush)

@@ -117,9 +117,9 @@ REGISTER_OP("CarlsCheckAssignment")
     .Input("counts: int64")
     .Input("slots: float")
     .Input("first_slot: int64")
-    .Output("size: int64")
     .CARLS_OPTIONS_ATTRS.Attr("key_type: {string, int64}")
-    .SetShapeFn(ScalarOutputs);
+    .SetIsStateful()
+    .SetShapeFn(tf::shape_inference::NoOutputs);
 
 class CheckAssignmentOp : public OptionsOp {
   using OptionsOp::OptionsOp;
@@ -128,8 +128,7 @@ class CheckAssignmentOp : public OptionsOp {
     CARLS_ASSIGN_OR_RETURN(const auto keys, call.ReadKeys(0, "keys"));
     CARLS_ASSIGN_OR_RETURN(const Assignment assignment,
                            call.ReadAssignment(0, keys));
-    CARLS_RETURN_IF_ERROR(CheckAssignment(assignment, call.options()).status());
-    return call.OutputScalar<int64_t>(0, keys.size());
+    return CheckAssignment(assignment, call.options()).status();
   }
 };
 CARLS_REGISTER_KERNEL("CarlsCheckAssignment", CheckAssignmentOp);
