@@ -15,10 +15,11 @@ def pytest_addoption(parser):
 
 
 def pytest_generate_tests(metafunc):
-    """Every test runs on all stores, unless it is marked `one_store` or `unsharded`."""
+    """Every test runs on all stores, unless it is marked."""
     marker = metafunc.definition.get_closest_marker
     if not marker("one_store"):
-        stores = ["local", "remote"] + ["sharded"] * (not marker("unsharded"))
+        left_out = {"remote": marker("in_process"), "sharded": marker("unsharded")}
+        stores = [store for store in ("local", "remote", "sharded") if not left_out.get(store)]
         metafunc.parametrize("store", stores, indirect=True)
 
 
@@ -35,7 +36,7 @@ def ps_tasks(request):
 
 
 def pytest_collection_modifyitems(items):
-    """A server runs the same kernels, so one instruction set is enough for it."""
+    """Servers and shards run the same kernels, so one instruction set is enough for them."""
 
     def is_redundant(item):
         values = item.callspec.params if hasattr(item, "callspec") else {}

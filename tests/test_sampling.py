@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
+from servers import tables_on
 from support import SAMPLERS, assert_close, count, every_sampler, gaussian, names, table_of, train
 
 import carls_ops as carls
@@ -40,6 +41,23 @@ def draws(table, positives, inputs, slots, sampler, repeats):
     return carls.SampledLogits(*(part.numpy() for part in stacked))
 
 
+@every_sampler
+@pytest.mark.one_store
+@pytest.mark.parametrize("slot_count", [8, 20])
+def test_a_server_makes_the_same_draws(sampler, slot_count):
+    def draw():
+        table = counted_table(gaussian(ROWS, 3))
+        return draws(table, POSITIVES, gaussian(3, 3), slot_count, sampler, 50)
+
+    expected = draw()
+    with tables_on("remote"):
+        for found, wanted in zip(draw(), expected, strict=True):
+            np.testing.assert_array_equal(found, wanted)
+
+
+many_draws = pytest.mark.in_process("a server makes the same draws")
+
+
 def deviations_from_partition(logits, slots, exact):
     sums = np.where(slots.labels == 0, np.exp(logits.astype(float)), 0).sum(-1)
     return np.abs(sums.mean(0) - exact) / (sums.std(0) / np.sqrt(len(sums)))
@@ -47,6 +65,7 @@ def deviations_from_partition(logits, slots, exact):
 
 @every_sampler
 @pytest.mark.parametrize("slot_count", [8, 20])
+@many_draws
 def test_the_partition_rule_holds_and_fails_without_the_correction(sampler, slot_count):
     values, inputs = gaussian(ROWS, 3) / 2, gaussian(3, 3, seed=1)
     slots = draws(counted_table(values), POSITIVES, inputs, slot_count, sampler, 20_000)
@@ -129,6 +148,7 @@ def test_a_draw_of_nothing_corrects_nothing(sampler):
 
 @pytest.mark.parametrize("unique", [False, True])
 @pytest.mark.parametrize("heavy_count", [20, 100_000])
+@many_draws
 def test_a_positive_with_nearly_all_the_weight_is_drawn_around(unique, heavy_count):
     values, inputs = gaussian(12, 2), gaussian(1, 2)
     table = table_of(values)
