@@ -87,7 +87,9 @@ def saved(tmp_path):
     "options", [{}, {"key_dtype": "int64", "padding_key": 0, "optimizer": carls.optimizers.sgd()}]
 )
 @pytest.mark.parametrize("door", ["load", "restore", "snapshot", "ram"])
-def test_a_resumed_run_equals_an_unbroken_one(tmp_path, options, door):
+def test_a_resumed_run_equals_an_unbroken_one(request, tmp_path, options, door):
+    if door == "ram" and request.config.getoption("--ps-tasks"):
+        pytest.skip("each process has its own ram://")
     table = take_steps(carls.Table(5, name="né", **options), range(5))
     path = "ram://tables/t" if door == "ram" else tmp_path / "new" / "t"
     table.save(path)

@@ -116,15 +116,11 @@ class Rows(Shards):
         check = self._here(ops.carls_check_assignment, keys, values, counts, slots, first_slot)
         with tf.control_dependencies([check]):
             parts, places = self._route(keys)
-
-        def divide(tensor: tf.Tensor, *trailing: Any) -> list[tf.Tensor]:
-            if tensor.shape == [0]:
-                return [tensor] * len(places)
-            flat = tf.reshape(tensor, [tf.size(keys), *trailing])
-            return [tf.gather(flat, own) for own in places]
-
-        divided = divide(values, self._dim), divide(counts), divide(slots, slots.shape[-1])
-        with tf.control_dependencies([check]):
+            divided = (
+                _divide(values, keys, places, self._dim),
+                _divide(counts, keys, places),
+                _divide(slots, keys, places, slots.shape[-1]),
+            )
             self._map(ops.carls_assign, parts, *divided, first_slot=first_slot)
 
     def flush(self) -> None:
@@ -146,6 +142,16 @@ class Rows(Shards):
     def exchange_report(self, want_next: bool) -> Any:
         reports = self._each(ops.carls_exchange_report, want_next)
         return reports[0]._make(tf.concat(parts, 0) for parts in zip(*reports, strict=True))
+
+
+def _divide(
+    given: tf.Tensor, keys: tf.Tensor, places: list[tf.Tensor], *width: int
+) -> list[tf.Tensor]:
+    """Returns each shard's part of what is given for `keys`, which may be nothing."""
+    if given.shape == [0]:
+        return [given] * len(places)
+    flat = tf.reshape(given, [tf.size(keys), *width])
+    return [tf.gather(flat, own) for own in places]
 
 
 def _unroute(keys: tf.Tensor, parts: Any, places: list[tf.Tensor]) -> tf.Tensor:
