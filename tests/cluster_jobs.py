@@ -169,9 +169,11 @@ def check_custom_loops(strategy, **place):
 class TakesStrings(keras.Model):
     """As docs/clusters.md has it."""
 
-    def _maybe_symbolic_build(self, **_):
-        with self.distribute_strategy.scope():
-            self._symbolic_build()
+    def _maybe_symbolic_build(self, iterator=None, data_batch=None):
+        if iterator is not None:
+            first = next(next(iter(iterator))[2])
+            data_batch = self.distribute_strategy.experimental_local_results(first)[0]
+        super()._maybe_symbolic_build(data_batch=data_batch)
 
 
 def mirrored():
