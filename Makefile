@@ -17,8 +17,9 @@ export TF_CPP_MIN_LOG_LEVEL ?= 1
 demo: build
 	$(BIN)/python examples/next_token.py
 
+# One process more than there are cores, since many tests wait for a server.
 test: build $(VENV)/test.installed
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest --numprocesses $$(($$(nproc) + 1)) --maxprocesses 4 --dist worksteal $(ARGS)
 
 sanitize: build
 	$(BIN)/python -m sanitize $(ARGS)

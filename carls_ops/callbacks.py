@@ -19,7 +19,7 @@ class EarlyStopping(keras.callbacks.EarlyStopping):
 
     It keeps a snapshot of each table in memory.
 
-    >>> stop = carls.callbacks.EarlyStopping("val_loss", patience=2,  restore_best_weights=True)
+    >>> stop = carls.callbacks.EarlyStopping("val_loss", patience=2, restore_best_weights=True)
     """
 
     def on_train_begin(self, logs: dict[str, Any] | None = None) -> None:
