@@ -10,6 +10,7 @@ import random
 import tempfile
 from pathlib import Path
 
+import cluster_watch
 import local_cluster
 import movie_data
 import next_movie
@@ -44,7 +45,7 @@ def train(
     while int(epoch) < epochs:
         for _ in range(size // next_movie.BATCH):
             loss = coordinator.schedule(step, [batches])
-        coordinator.join()
+        cluster_watch.join(coordinator)
         epoch.assign_add(1)
         manager.save()
         shard_rows = model.movies.stats()["shard_rows"]

@@ -4,7 +4,6 @@ Run as a program, this is one task, which `TF_CONFIG` describes. TensorFlow's se
 nobody and may listen on every interface, so run them only on a network that you trust.
 """
 
-import contextlib
 import json
 import os
 import socket
@@ -17,6 +16,9 @@ import tensorflow as tf
 import carls_ops  # noqa: F401 - a task needs the ops before its server starts.
 
 
+_reserved_ports: list[socket.socket] = []
+
+
 def serve() -> None:
     """Runs the task that `TF_CONFIG` names, for good."""
     resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver()
@@ -26,17 +28,23 @@ def serve() -> None:
     server.join()
 
 
-def free_addresses(count: int) -> list[str]:
-    with contextlib.ExitStack() as held:
-        ports = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [f"127.0.0.1:{port.getsockname()[1]}" for port in ports]
+def free_address() -> str:
+    """Returns an address that a task may listen on, and that Linux will give to nobody else.
+
+    A task takes seconds to start. If it then found its port taken, its chief would wait for ever.
+    """
+    port = socket.socket()
+    port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    port.bind(("127.0.0.1", 0))
+    _reserved_ports.append(port)
+    return f"127.0.0.1:{port.getsockname()[1]}"
 
 
 class LocalCluster:
     """The tasks end with this process."""
 
     def __init__(self, ps: int, workers: int) -> None:
-        chief, *others = free_addresses(1 + ps + workers)
+        chief, *others = (free_address() for _ in range(1 + ps + workers))
         self.addresses = {"chief": [chief], "ps": others[:ps], "worker": others[ps:]}
         self.tasks: dict[tuple[str, int], subprocess.Popen[bytes]] = {}
         for job in ("ps", "worker"):

@@ -3,6 +3,7 @@
 TensorFlow lets a process join one cluster, or choose its devices, only at its start.
 """
 
+import faulthandler
 import json
 import os
 import sys
@@ -12,7 +13,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from servers import LocalCluster, tables_on
+from servers import LocalCluster, tables_on, watchful_join
 from support import (
     SAMPLERS,
     assert_close,
@@ -67,11 +68,10 @@ def parameter_servers(directory):
 
         return strategy.run(on_replica)
 
-    def run(steps, after_first=lambda: None):
+    def run(steps, after_scheduling=lambda: None):
         losses = [coordinator.schedule(step) for _ in range(steps)]
-        losses[0].fetch()
-        after_first()
-        coordinator.join()
+        after_scheduling()
+        watchful_join(coordinator)
         return [loss.fetch() for loss in losses]
 
     losses = run(60)
@@ -87,11 +87,7 @@ def parameter_servers(directory):
     assert_close(counter.lookup(KEYS), np.full([40, 1], 60), 0)
 
     # A step that the lost worker had under way is run again, so it may count twice.
-    for _ in range(100):
-        first = coordinator.schedule(step)
-    cluster.kill("worker", 1)
-    coordinator.join()
-    assert np.isfinite(first.fetch())
+    assert np.all(np.isfinite(run(100, lambda: cluster.kill("worker", 1))))
     assert np.all(np.isin(counter.lookup(KEYS), [160, 161]))
 
     tf.train.Checkpoint(table=table).write(f"{directory}/checkpoint")
@@ -100,7 +96,6 @@ def parameter_servers(directory):
     cluster.kill("ps", 1)
     with pytest.raises(tf.errors.UnavailableError, match="job:ps"):
         run(3)
-    print("caught")
 
 
 def resumed_on_three_shards(directory):
@@ -115,8 +110,15 @@ def resumed_on_three_shards(directory):
         assert min(table.stats()["shard_rows"]) > 0
     step, coordinator = int(table.step), tf.distribute.coordinator.ClusterCoordinator(strategy)
     coordinator.schedule(tf.function(lambda: train(table, lambda: table.lookup(KEYS))))
-    coordinator.join()
+    watchful_join(coordinator)
     assert table.step == step + 1
+
+    # Now and then, TensorFlow never ends a step that needs a lost ps. Nor does this step end.
+    os.mkfifo(pipe := f"{directory}/pipe")
+    coordinator.schedule(tf.function(lambda: tf.io.read_file(pipe)))
+    cluster.kill("ps", 2)
+    with pytest.raises(tf.errors.UnavailableError, match="job:ps/replica:0/task:2"):
+        watchful_join(coordinator)
 
 
 def tied_loss(table, history, labels):
@@ -237,6 +239,7 @@ def beside_another_device():
 
 
 if __name__ == "__main__":
+    faulthandler.dump_traceback_later(400, exit=True)  # Shows where a job is stuck.
     globals()[sys.argv[1]](*sys.argv[2:])
     print("done", flush=True)
     os._exit(0)  # A coordinator that has lost tasks would wait for them.

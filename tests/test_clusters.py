@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import tensorflow as tf
 from cluster_jobs import whole_state
-from servers import free_addresses
+from servers import free_address
 from support import ROOT, run_python
 
 import carls_ops as carls
@@ -39,7 +39,7 @@ def test_mirrored_replicas_make_one_step():
 
 
 def test_mirrored_workers_make_one_step_on_a_server():
-    workers = ",".join(free_addresses(2))
+    workers = f"{free_address()},{free_address()}"
     with carls.Server() as server, ThreadPoolExecutor(2) as pool:
         list(
             pool.map(lambda index: run_job("multi_worker", server.address, workers, index), [0, 1])
