@@ -1,10 +1,13 @@
 """The server, as an object."""
 
 import codecs
+import contextlib
 import os
 import re
 import ssl
+import tempfile
 import weakref
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -137,15 +140,25 @@ def _read_tls(cert: _Path | None, key: _Path | None) -> dict[str, bytes]:
     if cert is None or key is None:
         raise ValueError(f"tls_cert is {cert!r} and tls_key is {key!r}, but TLS needs both.")
     cert, key = _path("tls_cert", cert), _path("tls_key", key)
-    texts = {"certificate": _read_text(cert), "private_key": _read_text(key)}
+    chain, secret = (kernels.clean_pem(path.read_bytes()) for path in (cert, key))
     try:  # gRPC would only say that it cannot listen.
-        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(cert, key, password="")
+        with _unnamed_file(chain) as chain_path, _unnamed_file(secret) as secret_path:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(chain_path, secret_path, "")
     except ssl.SSLError as error:
         raise ValueError(
             f"tls_cert {cert} and tls_key {key} must be a PEM certificate and its key, without a "
             f"passphrase. OpenSSL says: {error}"
         ) from None
-    return texts
+    return {"certificate": chain, "private_key": secret}
+
+
+@contextlib.contextmanager
+def _unnamed_file(data: bytes) -> Iterator[str]:
+    """Gives `data` a path, which `ssl` insists on, and leaves no copy of a key behind."""
+    with tempfile.TemporaryFile() as file:
+        file.write(data)
+        file.flush()
+        yield f"/proc/self/fd/{file.fileno()}"
 
 
 def _bytes_of(size: int | str) -> int:

@@ -15,7 +15,6 @@ import tensorflow as tf
 
 import carls_ops  # noqa: F401 - a task needs the ops before its server starts.
 
-
 _reserved_ports: list[socket.socket] = []
 
 

@@ -1,6 +1,7 @@
 """Who may call a server, and what it does with requests that our client would not send."""
 
 import contextlib
+import os
 import shutil
 from pathlib import Path
 
@@ -104,6 +105,27 @@ def test_a_token_file_reads_alike_however_it_was_saved(tmp_path, encoding):
         assert len(counter(server, credentials=carls.Credentials(TOKEN + "\n"))) == 0
         with pytest.raises(tf.errors.UnauthenticatedError):
             counter(server)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "line_end"),
+    [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r"), ("utf-8", "\xa0\n\n  ")],
+)
+def test_pem_reads_alike_however_it_was_saved(secrets, tmp_path, encoding, line_end):
+    root = tmp_path / "ca.pem"
+    for file in (root, secrets["tls_cert"], secrets["tls_key"]):
+        file.write_bytes(file.read_text().replace("\n", line_end).encode(encoding))
+    with carls.Server(**secrets) as server:
+        for certificates in (root, root.read_bytes()):
+            assert len(counter(server, credentials=carls.Credentials(TOKEN, certificates))) == 0
+
+
+def test_a_key_may_come_through_a_pipe(secrets, tmp_path):
+    read_end, write_end = os.pipe()
+    with open(write_end, "wb") as pipe:
+        pipe.write(secrets["tls_key"].read_bytes())
+    with open(read_end), carls.Server(**{**secrets, "tls_key": f"/dev/fd/{read_end}"}) as server:
+        assert len(counter(server, credentials=carls.Credentials(TOKEN, tmp_path / "ca.pem"))) == 0
 
 
 @pytest.mark.parametrize("text", ["", " \n", f"{TOKEN}\nsecond", f"{TOKEN}é"])

@@ -9,12 +9,10 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from carls_ops._native import ops
+from carls_ops._native import kernels, ops
 from carls_ops._sharded.rows import Rows
 from carls_ops._sharded.shards import shaped_as
 from carls_ops.candidate_sampling.candidate_sampler_config_pb2 import NegativeSamplerConfig
-
-_VOID_LOGIT = -1e30
 
 
 class Loss(NamedTuple):
@@ -37,8 +35,8 @@ class _Batch(NamedTuple):
     inputs: tf.Tensor  # A matrix.
     temperature: Any
     similarity: str
-    anchor: tf.Tensor | None  # None if the rows are frozen.
-    unknown: str
+    anchor: tf.Tensor | None = None  # None if the rows are frozen.
+    unknown: str = "mean"
 
 
 class Losses(Rows):
@@ -157,7 +155,7 @@ class Losses(Rows):
 
         scores = of_unmasked(self._scores(batch, rows, examples, places), unmasked[:, None])
         results = [
-            tf.where(places > 0, scores - chosen.log_counts, _VOID_LOGIT),
+            tf.where(places > 0, scores - chosen.log_counts, kernels.VOID_LOGIT),
             tf.sequence_mask(listed.counts, tf.shape(places)[1], tf.float32),
             tf.gather(self._after_padding(listed.keys, chosen.negatives), places),
             tf.cast(unmasked, tf.float32),
@@ -206,7 +204,7 @@ class Losses(Rows):
         )
         # The number of rows comes from the op, so that its errors come first.
         matrix = tf.reshape(inputs, [tf.size(listed.counts), self._dim])
-        return _Batch(listed, matrix, temperature, similarity, None, "mean")
+        return _Batch(listed, matrix, temperature, similarity)
 
     def _draw(
         self,

@@ -8,6 +8,7 @@
 #include "kernels/service/server.h"
 #include "kernels/simd/instruction_set.h"
 #include "kernels/table/limits.h"
+#include "kernels/table/logits.h"
 #include "pybind11/pybind11.h"
 #include "pybind11/stl.h"
 
@@ -105,6 +106,7 @@ PYBIND11_MODULE(_kernels, module) {
   module.attr("MAX_KEY_BYTES") = kMaxKeyBytes;
   module.attr("MAX_COUNT") = kMaxCount;
   module.attr("LARGEST_ROW_COUNT") = kLargestCount;
+  module.attr("VOID_LOGIT") = kVoidLogit;
 
   module.def("check_table", Checker(ParseTableOptions));
   module.def("check_initializer", Checker(ParseInitializer));
@@ -118,6 +120,8 @@ PYBIND11_MODULE(_kernels, module) {
   });
   module.def("check_address", Checker(HostOf));
   module.def("check_token", Checker(CleanToken));
+  module.def("clean_pem",
+             [](const std::string& text) { return py::bytes(CleanPem(text)); });
 
   BindServer(module);
   module.def("environment_credentials", [] {

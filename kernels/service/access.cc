@@ -4,12 +4,14 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <iterator>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "kernels/io/files.h"
 #include "kernels/table/limits.h"
@@ -21,23 +23,35 @@ namespace {
 constexpr absl::string_view kPemStart = "-----BEGIN CERTIFICATE-----";
 
 absl::StatusOr<std::string> ReadCertificates(const std::string& given) {
-  if (given.empty() || absl::StrContains(given, kPemStart)) return given;
+  std::string text = CleanPem(given);
+  if (given.empty() || absl::StrContains(text, kPemStart)) return text;
   // Text of another kind may be a secret, so it is not shown as a path.
-  if (!absl::StrContains(given, '\n')) {
+  const bool is_path = given.find_first_of("\r\n") == given.npos;
+  if (is_path) {
     CARLS_ASSIGN_OR_RETURN(const auto file, OpenFile(given));
-    std::string text(std::min<uint64_t>(file->size(), 16 << 20), 0);
+    text.resize(std::min<uint64_t>(file->size(), 16 << 20));
     CARLS_RETURN_IF_ERROR(file->Read(0, absl::MakeSpan(text)));
-    if (const size_t start = text.find(kPemStart); start != text.npos)
-      return text.substr(start);
+    if (text = CleanPem(text); absl::StrContains(text, kPemStart)) return text;
   }
-  return absl::InvalidArgumentError(absl::StrCat(
-      "root_certificates",
-      absl::StrContains(given, '\n') ? ""
-                                     : absl::StrCat(", the file ", given, ","),
-      " has no line ", kPemStart, "."));
+  return absl::InvalidArgumentError(
+      absl::StrCat("root_certificates",
+                   is_path ? absl::StrCat(", the file ", given, ",") : "",
+                   " has no line ", kPemStart, "."));
 }
 
 }  // namespace
+
+std::string CleanPem(absl::string_view text) {
+  // PEM is ASCII, which leaves out byte-order marks and the zeros of UTF-16.
+  std::string ascii;
+  std::copy_if(text.begin(), text.end(), std::back_inserter(ascii),
+               [](char c) { return c != 0 && absl::ascii_isascii(c); });
+  std::string clean;
+  for (absl::string_view line :
+       absl::StrSplit(ascii, absl::ByAnyChar("\r\n"), absl::SkipWhitespace()))
+    absl::StrAppend(&clean, absl::StripAsciiWhitespace(line), "\n");
+  return clean;
+}
 
 bool IsLoopback(const std::string& host) {
   in_addr v4;

@@ -20,6 +20,9 @@ absl::StatusOr<std::string> HostOf(absl::string_view address);
 // Without the white space around it.
 absl::StatusOr<std::string> CleanToken(absl::string_view token);
 
+// PEM as OpenSSL reads it, whatever its Unicode encoding and line ends.
+std::string CleanPem(absl::string_view text);
+
 struct Credentials {
   // From CARLS_TOKEN and CARLS_ROOT_CERTIFICATES.
   static Credentials FromEnvironment();
