@@ -1,7 +1,6 @@
 """Tables on a server in another process, over loopback."""
 
 import contextlib
-import socket
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
@@ -12,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from benchmarks import harness, training
+from examples.local_cluster import free_address
 
 ROWS = 2**20
 IN_PROCESS = "the same step in process"
@@ -25,8 +25,7 @@ server.join()
 
 
 def run(only: str, seconds: float) -> dict[str, Any]:
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        stock_address = f"127.0.0.1:{free.getsockname()[1]}"
+    stock_address = free_address()
     with (
         _process("-m", "carls_ops", "serve") as ours,
         _process("-c", _STOCK_SERVER, stock_address),

@@ -1,4 +1,5 @@
 import itertools
+import random
 
 import pytest
 from servers import SHARD_DEVICES, LocalCluster, serve, tables_on  # noqa: F401 - serve is a fixture.
@@ -46,6 +47,12 @@ def pytest_collection_modifyitems(items):
         )
 
     items[:] = itertools.filterfalse(is_redundant, items)
+
+
+@pytest.fixture(autouse=True)
+def repeatable_seeds(request):
+    """Tables and Keras layers without a seed draw one from here."""
+    random.seed(request.node.name)
 
 
 @pytest.fixture(autouse=True)

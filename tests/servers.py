@@ -26,6 +26,11 @@ watchful_join = runpy.run_path(str(ROOT / "examples/cluster_watch.py"))["join"]
 SHARD_DEVICES = ["/CPU:0"] * 3
 
 
+def free_port():
+    """No other test's server will take it, even while its own is down."""
+    return int(free_address().split(":")[1])
+
+
 class ServerProcess:
     """`carls-ops serve`. It can be started again on the same port."""
 

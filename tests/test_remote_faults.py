@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import tensorflow as tf
-from servers import Proxy, ServerProcess, add_one, counter, value_of, wait_until
+from servers import Proxy, ServerProcess, add_one, counter, free_port, value_of, wait_until
 from support import gaussian, names, plain_table, rows_of, run_python, state_of, train
 
 import carls_ops as carls
@@ -61,7 +61,7 @@ def test_calls_to_a_stalled_server_hold_no_thread_and_can_be_cancelled(serve):
 
 
 def test_a_server_that_is_away_for_30_seconds_is_unavailable(serve):
-    silent, gone = serve(), carls.Server()
+    silent, gone = serve(), carls.Server(port=free_port())
     tables = [counter(silent), counter(gone)]
     gone.stop()
 
@@ -82,7 +82,7 @@ def test_a_server_that_is_away_for_30_seconds_is_unavailable(serve):
 
 @pytest.mark.parametrize("restart", [False, True])
 def test_a_step_whose_reply_is_lost_is_applied_once(serve, tmp_path, restart):
-    server = serve("--data-dir", tmp_path)
+    server = serve("--port", free_port(), "--data-dir", tmp_path)
     proxy = Proxy(server.port)
     table, witness = counter(proxy), counter(server)
     add_one(table, flush=False)
@@ -117,7 +117,7 @@ def test_a_repeated_write_does_not_undo_a_later_one():
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT])
 def test_training_through_an_orderly_restart_loses_nothing(serve, tmp_path, how):
-    server = serve("--data-dir", tmp_path)
+    server = serve("--port", free_port(), "--data-dir", tmp_path)
     table, witness = counter(server), counter(server)
     steps, done = 0, False
 
@@ -142,7 +142,7 @@ def test_training_through_an_orderly_restart_loses_nothing(serve, tmp_path, how)
 
 
 def test_after_a_kill_during_training_and_saving_the_last_whole_save_is_back(serve, tmp_path):
-    server = serve("--data-dir", tmp_path, "--save-every", 0.05)
+    server = serve("--port", free_port(), "--data-dir", tmp_path, "--save-every", 0.05)
     table = plain_table(256, name="t", key_dtype="int64", service_address=server.address)
     table.add(np.arange(100_000))
     touched = np.arange(0, 100_000, 1000)
