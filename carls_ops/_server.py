@@ -154,8 +154,9 @@ def _read_tls(cert: _Path | None, key: _Path | None) -> dict[str, bytes]:
 
 @contextlib.contextmanager
 def _unnamed_file(data: bytes) -> Iterator[str]:
-    """Gives `data` a path, which `ssl` insists on, and leaves no copy of a key behind."""
-    with tempfile.TemporaryFile() as file:
+    """Gives `data` a path, which `ssl` insists on. A key stays off the disk if it can."""
+    in_memory = hasattr(os, "memfd_create")  # Pythons built for an old glibc lack it.
+    with open(os.memfd_create("pem"), "wb") if in_memory else tempfile.TemporaryFile() as file:
         file.write(data)
         file.flush()
         yield f"/proc/self/fd/{file.fileno()}"

@@ -128,6 +128,15 @@ def test_a_key_may_come_through_a_pipe(secrets, tmp_path):
         assert len(counter(server, credentials=carls.Credentials(TOKEN, tmp_path / "ca.pem"))) == 0
 
 
+@pytest.mark.parametrize("lacking", ["tempfile.TemporaryFile", "os.memfd_create"])
+def test_tls_needs_either_temporary_files_or_files_in_memory(secrets, monkeypatch, lacking):
+    if not hasattr(os, "memfd_create"):
+        pytest.skip("This Python has no files in memory.")
+    monkeypatch.delattr(lacking)
+    with carls.Server(**secrets) as server:
+        assert server.port > 0
+
+
 @pytest.mark.parametrize("text", ["", " \n", f"{TOKEN}\nsecond", f"{TOKEN}é"])
 def test_a_bad_token_is_refused_and_not_shown(tmp_path, text):
     (tmp_path / "token").write_text(text)
