@@ -1,6 +1,7 @@
 """Real servers on loopback, and ways to come between them and their clients."""
 
 import contextlib
+import json
 import runpy
 import signal
 import socket
@@ -31,20 +32,39 @@ def free_port():
     return int(free_address().split(":")[1])
 
 
+_SERVE_WHEN_TOLD = """
+import json, sys
+from carls_ops import _cli
+print(flush=True)
+sys.exit(_cli.main(json.loads(input())))
+"""
+
+
 class ServerProcess:
     """`carls-ops serve`. It can be started again on the same port."""
 
     def __init__(self, *options):
         self.options = [str(option) for option in options]
         self.port = 0
-        self.process = None
+        self.errors = tempfile.TemporaryFile("a+")  # noqa: SIM115 - it outlives this call.
+        self.process = self._standby = None
+
+    def _spawn(self, *arguments):
+        pipe, command = subprocess.PIPE, [sys.executable, *arguments]
+        return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=self.errors, text=True)
+
+    def prepare_restart(self):
+        """On a busy machine, importing TensorFlow can take longer than clients wait."""
+        self._standby = self._spawn("-c", _SERVE_WHEN_TOLD)
+        assert self._standby.stdout.readline() == "\n", self.log()
 
     def launch(self):
-        self.errors = tempfile.TemporaryFile("w+")  # noqa: SIM115 - it outlives this call.
-        command = [sys.executable, "-m", "carls_ops", "serve", "--port", str(self.port)]
-        self.process = subprocess.Popen(
-            [*command, *self.options], stdout=subprocess.PIPE, stderr=self.errors, text=True
-        )
+        arguments = ["serve", "--port", str(self.port), *self.options]
+        if self._standby:
+            self.process, self._standby = self._standby, None
+            print(json.dumps(arguments), file=self.process.stdin, flush=True)
+        else:
+            self.process = self._spawn("-m", "carls_ops", *arguments)
         return self
 
     def start(self):
