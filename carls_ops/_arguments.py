@@ -191,9 +191,15 @@ def checked_count(name: str, value: Any) -> int | tf.Tensor:
         return tf.identity(value)
 
 
+class _EmptyPathError(tf.errors.InvalidArgumentError, ValueError):
+    """A `ValueError`, which programs that catch a file's errors catch too."""
+
+
 def path(name: str, value: Any) -> tf.Tensor:
     """Returns a scalar string."""
     if isinstance(value, str | bytes | os.PathLike):
+        if not os.fspath(value):
+            raise _EmptyPathError(None, None, f"{name} is {value!r}, but must be a path.")
         return tf.constant(os.fsencode(value))
     if tf.is_tensor(value) and value.dtype == tf.string:
         return tf.reshape(scalar(name, value), [])

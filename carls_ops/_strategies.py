@@ -23,6 +23,11 @@ def multi_worker() -> tf.distribute.Strategy | None:
     return strategy if isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy) else None
 
 
+def replica_graph() -> tf.Graph | None:
+    """Returns the graph that this thread was started in, if it is a mirrored replica's."""
+    return getattr(threading.current_thread(), "graph", None)
+
+
 def meet(action: Callable[[tf.distribute.Strategy], None] = lambda _: None) -> None:
     """Lets this process's replicas all get here, and then runs `action` once.
 
@@ -30,8 +35,8 @@ def meet(action: Callable[[tf.distribute.Strategy], None] = lambda _: None) -> N
     would reach its backward pass first, and the next one's lookup would apply that half of a step.
     Inside control flow or an inner function they cannot meet, and this does nothing.
     """
-    replica_graph = getattr(threading.current_thread(), "graph", None)
-    if replica_graph is None or replica_graph is not tf.compat.v1.get_default_graph():
+    graph = replica_graph()
+    if graph is None or graph is not tf.compat.v1.get_default_graph():
         return
     context = tf.distribute.get_replica_context()
     if context is not None and context.num_replicas_in_sync > 1:

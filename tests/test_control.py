@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import Mock
 
 import keras
@@ -146,6 +147,53 @@ def test_a_table_that_applies_its_own_steps_applies_the_saved_gradients():
     assert rows_of(table) == {}
     table.restore(manual.snapshot())
     assert rows_of(table) == {b"a": [-1]}
+
+
+@eager_and_traced
+def test_a_frozen_block_gives_an_attribution_and_trains_nothing(wrap):
+    table, inputs = table_of(gaussian(9, 3)), tf.constant(gaussian(2, 3, seed=1))
+    before = state_of(table)
+
+    @wrap
+    def attribute():
+        with table.frozen(), tf.GradientTape() as tape:
+            tape.watch(inputs)
+            score = inputs * table.lookup(["k1", "k2"])
+        return tape.gradient(score, inputs)
+
+    assert_close(attribute(), gaussian(9, 3)[1:3])
+    assert table.trainable
+    assert state_of(table) == before
+
+
+def test_frozen_blocks_nest_and_end_with_an_error_too():
+    table = carls.Table(1)
+    with table.frozen():
+        with pytest.raises(KeyError), table.frozen():
+            raise KeyError
+        assert not table.trainable
+        assert copy.deepcopy(table).trainable
+    assert table.trainable
+    table.trainable = False
+    with table.frozen():
+        pass
+    assert not table.trainable
+
+
+def test_a_frozen_block_costs_another_thread_no_step():
+    table = plain_table(1)
+    with table.frozen(), ThreadPoolExecutor(1) as pool:
+        pool.submit(train, table, lambda: table.lookup("a")).result()
+    assert rows_of(table) == {b"a": [-1]}
+
+
+@pytest.mark.one_store
+def test_a_frozen_block_binds_the_replicas_that_it_starts():
+    strategy = tf.distribute.MirroredStrategy(["CPU:0"])
+    table = plain_table(1)
+    with table.frozen():
+        strategy.run(lambda: train(table, lambda: table.lookup("a")))
+    assert len(table) == 0
 
 
 def test_copies_stay_frozen(tmp_path):

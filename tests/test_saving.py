@@ -403,3 +403,11 @@ def test_inspect_describes_a_file_and_reports_damage(tmp_path, saved):
         assert line in result.stdout
     assert main(["inspect", str(saved)]) == 0
     assert main(["inspect", str(tmp_path / "missing")]) == 1
+
+
+@pytest.mark.parametrize("path", ["", b""])
+def test_an_empty_path_is_refused_and_nothing_is_written(path, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match=r"path is b?''"):
+        carls.Table(1).save(path)
+    assert not list(tmp_path.iterdir())

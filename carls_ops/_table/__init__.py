@@ -139,7 +139,7 @@ class Table(Steps, Losses, Negatives, Search, Saving):
         return table
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (list(self.snapshot().parts.numpy()), self.trainable)
+        return _unpickle, (list(self.snapshot().parts.numpy()), self._freezing.trainable)
 
     def get_config(self) -> dict[str, Any]:
         """Returns the name and options for Keras, without the rows."""
@@ -148,7 +148,7 @@ class Table(Steps, Losses, Negatives, Search, Saving):
             "name": self.name,
             "config": _config.to_text(self._config),
             "auto_apply": self.auto_apply,
-            "trainable": self.trainable,
+            "trainable": self._freezing.trainable,
         }
 
     @classmethod

@@ -1,5 +1,6 @@
 """A table's identity and resource, which all its methods share."""
 
+import contextlib
 import itertools
 from typing import Any
 
@@ -8,6 +9,7 @@ import tensorflow as tf
 
 from carls_ops import _arguments, _checks, _config, _stock, _strategies
 from carls_ops._eager import outside_traces
+from carls_ops._freezing import Freezing
 from carls_ops._remote import Credentials, Place
 from carls_ops._resource import Handle, LocalResource, RemoteResource
 from carls_ops._sharded import ShardedResource
@@ -27,7 +29,7 @@ class Base(tf.Module):
             raise ValueError(f"name is None, but a table on the server {place.address} needs one.")
         name = f"table_{next(_unnamed)}" if name is None else _checks.table_name("name", name)
         self._auto_apply = _checks.flag("auto_apply", auto_apply)
-        self._trainable = True
+        self._freezing = Freezing()
         self._config = _config.with_defaults(config)
         self._sampler = _config.default_sampler(self._config)
         self._args = _arguments.Arguments(
@@ -116,11 +118,26 @@ class Base(tf.Module):
     @property
     def trainable(self) -> bool:
         """`False` freezes the rows; gradients still reach the inputs. It is read at tracing."""
-        return self._trainable
+        return self._freezing.trains_here()
 
     @trainable.setter
     def trainable(self, value: bool) -> None:
-        self._trainable = _checks.flag("trainable", value)
+        self._freezing.trainable = _checks.flag("trainable", value)
+
+    def frozen(self) -> contextlib.AbstractContextManager[None]:
+        """Returns a block in which `trainable` is `False`, for gradients that should not train.
+
+        Put the forward pass inside it. A `tf.function` keeps what held when it was traced. Other
+        threads go on training.
+
+        >>> table = carls.Table(2)
+        >>> with table.frozen(), tf.GradientTape() as tape:
+        ...     tape.watch(query := tf.ones([1, 2]))
+        ...     loss = table.sampled_softmax_loss(["tea"], query, 4)
+        >>> tape.gradient(loss, query).shape, len(table)
+        (TensorShape([1, 2]), 0)
+        """
+        return self._freezing.block()
 
     @property
     def _ops(self) -> Any:

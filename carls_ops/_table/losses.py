@@ -157,7 +157,7 @@ class Losses(Base):
             sampler=sampler,
             objective=objective,
             reduction=_checks.choice("reduction", reduction, _REDUCTIONS),
-            train=train and self._trainable,
+            train=train and self.trainable,
             has_offset=offset is not None,
             **attributes,
         )
@@ -181,6 +181,6 @@ class Losses(Base):
             dim=self.dim,
             sampler=sampler,
             with_weights=with_weights,
-            train=self._trainable,
+            train=self.trainable,
         )
         return SampledLogits(logits, *map(tf.stop_gradient, constants)), weights

@@ -100,7 +100,7 @@ class Rows(Base):
             return keys.with_flat_values(values), probe
         if frozen := _stock.frozen(self):
             return frozen.lookup(keys, initial_values), None
-        anchor = anchor if self._trainable else None
+        anchor = anchor if self.trainable else None
         values, _, probe = self._ops.lookup(
             0.0 if anchor is None else anchor,
             keys,
