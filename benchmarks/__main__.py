@@ -12,7 +12,9 @@ from typing import Any
 import carls_ops as carls
 from benchmarks import (
     chart,
+    cliffs,
     cluster,
+    convergence,
     evaluation,
     fit,
     floors,
@@ -94,6 +96,8 @@ SUITES = {
     "remote": lambda args: remote.run(args.only, args.seconds or 5),
     "optimizers": lambda args: harness.run_all(OPTIMIZERS, args.only, args.seconds or 3),
     "cosine": lambda args: harness.run_all(COSINE, args.only, args.seconds or 5),
+    "cliffs": lambda args: harness.run_all(cliffs.RACES, args.only, args.seconds or 3),
+    "convergence": lambda args: convergence.run(args.only),
     "cluster": lambda args: cluster.run(),
     "scaling": lambda args: scaling.run(args.only),
     "soak": lambda args: soak.run(args.seconds or 3600),

@@ -12,6 +12,7 @@ from carls_ops import (
     optimizers,
     samplers,
 )
+from carls_ops._clusters import join
 from carls_ops._export import export
 from carls_ops._native import build_info
 from carls_ops._remote import Credentials
@@ -75,6 +76,7 @@ __all__ = [
     "get_table",
     "initializers",
     "io_ops",
+    "join",
     "kbs_server_helper_pybind",
     "layers",
     "negative_sampler",

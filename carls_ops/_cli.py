@@ -69,7 +69,9 @@ def _complain(problem: object) -> None:
 def _serve(**options: Any) -> int:
     # A signal during the start or the last save must not end the process either.
     signals: list[int] = []
-    for number in (signal.SIGTERM, signal.SIGINT):
+    # Under nohup, the end of the terminal is to be ignored.
+    hangup = [] if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else [signal.SIGHUP]
+    for number in (signal.SIGTERM, signal.SIGINT, *hangup):
         signal.signal(number, lambda received, _: signals.append(received))
     with Server(**options) as server:
         print(f"listening on {server.address}", flush=True)

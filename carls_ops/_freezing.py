@@ -24,7 +24,7 @@ class Freezing:
 
     def trains_here(self) -> bool:
         """A block binds its own thread, and the replicas of a `strategy.run` inside it."""
-        blocked = self._blocks and (
-            threading.get_ident() in self._blocks or _strategies.replica_graph() is not None
+        blocked = threading.get_ident() in self._blocks or (
+            self._blocks and _strategies.is_replica()
         )
         return self.trainable and not blocked

@@ -21,7 +21,12 @@ def _lookup_gradient(
         return [None] * 3
     handles = gradient_handles(op)
     zero = ops.carls_lookup_gradient(
-        *handles, op.outputs[1], upstream, _loss_scale(others[-1]), sharded=op.get_attr("sharded")
+        *handles,
+        op.outputs[1],
+        upstream,
+        _loss_scale(others[-1]),
+        sharded=op.get_attr("sharded"),
+        thread=_strategies.own_thread(),
     )
     _strategies.share_gradients(handles[0])
     return [None, zero, None]
@@ -41,6 +46,7 @@ def _loss_gradient(
         upstream,
         _loss_scale(others[-1]),
         train=op.get_attr("train"),
+        thread=_strategies.own_thread(),
     )
     if op.get_attr("train"):
         _strategies.share_gradients(handles[0])
@@ -61,6 +67,7 @@ def _logits_gradient(op: tf.Operation, *upstream: tf.Tensor | None) -> Gradients
         _loss_scale(None),
         [] if to_weights is None else to_weights,
         train=op.get_attr("train"),
+        thread=_strategies.own_thread(),
     )
     if op.get_attr("train"):
         _strategies.share_gradients(handles[0])
@@ -80,10 +87,10 @@ def _second_gradient(op: tf.Operation, *_: tf.Tensor | None) -> Gradients:
 
 for _name in (
     *("Add", "AddPositives", "ApplyGradients", "Assign", "CheckAssignment", "Choose"),
-    *("CommitShards", "Confirm", "Counts", "ExchangeReport", "Flush", "GradientNorm"),
-    *("ListPositives", "LogSums", "LookupGradient", "MergeBest", "Offer", "Open", "QueueJoint"),
-    *("Remove", "Restore", "Route", "Sample", "SampleNegatives", "Save", "Select"),
-    *("SetLearningRate", "SetTimeout", "Slots", "Snapshot", "SoftmaxLoss", "Stats", "Table"),
-    *("TakeOwn", "TopK", "ToTensors", "Weigh"),
+    *("CommitShards", "Confirm", "Counts", "ExchangeReport", "Flush", "FreshNumbers"),
+    *("GradientNorm", "ListPositives", "LogSums", "LookupGradient", "MergeBest", "Offer", "Open"),
+    *("PlanShards", "QueueJoint", "Remove", "Restore", "Route", "Sample", "SampleNegatives"),
+    *("Save", "Select", "SetLearningRate", "SetTimeout", "Slots", "Snapshot", "SoftmaxLoss"),
+    *("Stats", "Table", "TakeOwn", "TopK", "ToTensors", "Weigh"),
 ):
     tf.no_gradient(f"Carls{_name}")

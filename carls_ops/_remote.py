@@ -8,7 +8,7 @@ from carls_ops import _checks
 from carls_ops._native import kernels
 
 # Python need not destroy a table before it exits.
-atexit.register(kernels.flush_remote_tables, "")
+atexit.register(kernels.send_last_steps)
 
 
 class Credentials:

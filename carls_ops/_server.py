@@ -60,7 +60,7 @@ class Server:
         self._start(
             _checks.instance("host", host, str).removeprefix("[").removesuffix("]"),
             port,
-            data_dir=b"" if data_dir is None else os.fsencode(_path("data_dir", data_dir)),
+            data_dir=b"" if data_dir is None else _directory(data_dir),
             save_every=save_every,
             token=None if token_file is None else _read_token(token_file),
             insecure=_checks.flag("insecure", insecure),
@@ -70,7 +70,7 @@ class Server:
 
     def _start(self, host: str, port: int, **options: Any) -> None:
         self._server = kernels.Server(host, _checks.integer("port", port, 0, 65535), **options)
-        weakref.finalize(self, _stop, self._server)
+        weakref.finalize(self, self._server.stop)
 
     @property
     def address(self) -> str:
@@ -87,7 +87,7 @@ class Server:
 
         The waiting steps of this process's own tables are applied first.
         """
-        _stop(self._server)
+        self._server.stop()
 
     def wait(self) -> None:
         """Returns once `stop` has been called."""
@@ -102,11 +102,16 @@ class Server:
         self.stop()
 
 
-def _stop(server: Any) -> None:
-    if not server.await_stop(0):
-        for address in {server.address, f"localhost:{server.port}"}:
-            kernels.flush_remote_tables(address)
-    server.stop()
+def _directory(value: Any) -> bytes:
+    """A data directory needs a lock and renames, which only a mounted file system has."""
+    if isinstance(value, str) and (url := re.match(r"([A-Za-z][\w+.-]*)://", value)):
+        if url[1] != "file":
+            raise ValueError(
+                f"data_dir is {value!r}, but must be a directory of this machine. To keep a table "
+                "there, call its save from a client."
+            )
+        value = value[url.end() :]
+    return os.fsencode(_path("data_dir", value))
 
 
 def _path(name: str, value: Any) -> Path:

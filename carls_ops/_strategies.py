@@ -1,11 +1,16 @@
 """What a table does under each of `tf.distribute`'s strategies."""
 
+import itertools
 import threading
 from collections.abc import Callable
 
 import tensorflow as tf
 
 from carls_ops._native import ops
+
+_threads = threading.local()
+# TensorFlow keeps a kernel for each value of an attribute, so these repeat.
+_thread_numbers = itertools.cycle(range(1, 1024))
 
 
 def shard_devices() -> list[str]:
@@ -23,9 +28,25 @@ def multi_worker() -> tf.distribute.Strategy | None:
     return strategy if isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy) else None
 
 
-def replica_graph() -> tf.Graph | None:
+def _replica_graph() -> tf.Graph | None:
     """Returns the graph that this thread was started in, if it is a mirrored replica's."""
     return getattr(threading.current_thread(), "graph", None)
+
+
+def is_replica() -> bool:
+    return _replica_graph() is not None
+
+
+def own_thread() -> int:
+    """Returns a number for the thread whose backward pass this is, or 0 if it is no one thread's.
+
+    A graph may be called by any thread, and replicas make one pass together.
+    """
+    if not tf.executing_eagerly() or is_replica():
+        return 0
+    if not hasattr(_threads, "number"):
+        _threads.number = next(_thread_numbers)
+    return _threads.number
 
 
 def meet(action: Callable[[tf.distribute.Strategy], None] = lambda _: None) -> None:
@@ -35,7 +56,7 @@ def meet(action: Callable[[tf.distribute.Strategy], None] = lambda _: None) -> N
     would reach its backward pass first, and the next one's lookup would apply that half of a step.
     Inside control flow or an inner function they cannot meet, and this does nothing.
     """
-    graph = replica_graph()
+    graph = _replica_graph()
     if graph is None or graph is not tf.compat.v1.get_default_graph():
         return
     context = tf.distribute.get_replica_context()

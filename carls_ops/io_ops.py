@@ -82,12 +82,8 @@ def _data_path(path: tf.Tensor) -> tf.Tensor:
 
 def _new_directory_name() -> tf.Tensor:
     """Made of ops, so that each call of a traced function gets its own."""
-    microseconds = tf.cast(tf.timestamp() * 1e6, tf.int64)
-    numbers = [
-        microseconds // 10**6,
-        microseconds % 10**6,
-        tf.random.uniform([], 0, 10**9, tf.int64),
-    ]
+    microseconds, random = ops.carls_fresh_numbers()
+    numbers = [microseconds // 10**6, microseconds % 10**6, random % 10**9]
     return tf.strings.join(["knowledge_bank_data", *map(tf.strings.as_string, numbers)], "_")
 
 

@@ -10,11 +10,12 @@ import random
 import tempfile
 from pathlib import Path
 
-import cluster_watch
 import local_cluster
 import movie_data
 import next_movie
 import tensorflow as tf
+
+import carls_ops as carls
 
 
 def train(
@@ -45,7 +46,7 @@ def train(
     while int(epoch) < epochs:
         for _ in range(size // next_movie.BATCH):
             loss = coordinator.schedule(step, [batches])
-        cluster_watch.join(coordinator)
+        carls.join(coordinator)
         epoch.assign_add(1)
         manager.save()
         shard_rows = model.movies.stats()["shard_rows"]

@@ -63,12 +63,16 @@ class TwoTowers:
         )
         # Padding, and other copies of an example's label, are no negatives.
         own = tf.eye(size, size + NEGATIVES, dtype=tf.bool)
-        void = ~own & ((candidates == label[:, None]) | (candidates == ""))
+        copies = candidates == label[:, None]
+        void = ~own & (copies | (candidates == ""))
+        # The label's own slot stands for those copies, or popular movies would learn too much.
+        log_copies = tf.math.log(tf.math.count_nonzero(copies, 1, keepdims=True, dtype=tf.float32))
+        corrections = log_counts - tf.where(own, log_copies, 0.0)
         with tf.GradientTape() as tape:
             vectors = [self.items(label, True), self.items(negatives, True, count=False)]
             query = self.watched(history, training=True)
             scores = tf.matmul(query, tf.concat(vectors, 0), transpose_b=True)
-            logits = tf.where(void, -1e30, scores - log_counts)
+            logits = tf.where(void, -1e30, scores - corrections)
             loss = tf.reduce_mean(
                 tf.nn.sparse_softmax_cross_entropy_with_logits(tf.range(size), logits)
             )

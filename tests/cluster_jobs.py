@@ -8,12 +8,13 @@ import json
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from servers import LocalCluster, tables_on, watchful_join
+from servers import LocalCluster, tables_on
 from support import (
     SAMPLERS,
     assert_close,
@@ -71,7 +72,7 @@ def parameter_servers(directory):
     def run(steps, after_scheduling=lambda: None):
         losses = [coordinator.schedule(step) for _ in range(steps)]
         after_scheduling()
-        watchful_join(coordinator)
+        carls.join(coordinator)
         return [loss.fetch() for loss in losses]
 
     losses = run(60)
@@ -110,15 +111,26 @@ def resumed_on_three_shards(directory):
         assert min(table.stats()["shard_rows"]) > 0
     step, coordinator = int(table.step), tf.distribute.coordinator.ClusterCoordinator(strategy)
     coordinator.schedule(tf.function(lambda: train(table, lambda: table.lookup(KEYS))))
-    watchful_join(coordinator)
+    carls.join(coordinator)
     assert table.step == step + 1
+
+    # As if these few bytes were the 2 GiB that TensorFlow can send.
+    with mock.patch.object(table._ops, "_most_bytes", 100):
+        for call in (table.snapshot, table.to_tensors):
+            with pytest.raises(tf.errors.ResourceExhaustedError, match="Use save"):
+                call()
+        with pytest.raises(tf.errors.InvalidArgumentError, match="Use save"):
+            table.restore(tables[0].snapshot())
+        with pytest.raises(tf.errors.InvalidArgumentError, match="Assign in batches"):
+            table.assign(KEYS, gaussian(40, 4))
+        tf.train.Checkpoint(table=table).write(f"{directory}/large")
 
     # Now and then, TensorFlow never ends a step that needs a lost ps. Nor does this step end.
     os.mkfifo(pipe := f"{directory}/pipe")
     coordinator.schedule(tf.function(lambda: tf.io.read_file(pipe)))
     cluster.kill("ps", 2)
     with pytest.raises(tf.errors.UnavailableError, match="job:ps/replica:0/task:2"):
-        watchful_join(coordinator)
+        carls.join(coordinator)
 
 
 def tied_loss(table, history, labels):

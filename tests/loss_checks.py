@@ -42,7 +42,7 @@ def check_steps(
             drawn = twin.sampled_logits(positives, inputs, slots, sampler=sampler)
             losses = loss_of(positives, inputs, slots, sampler=sampler, reduction="none", **scoring)
             if objective == "softmax":
-                expected = dense.softmax_losses(drawn, inputs)
+                expected = dense.softmax_losses(drawn, inputs, sampler)
             else:
                 expected = dense.sigmoid_losses(drawn, inputs, -np.log(size))
             totals = losses * weights, expected * weights, 0 * drawn.logits

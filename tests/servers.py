@@ -23,7 +23,6 @@ from carls_ops._remote import Place
 
 _local_cluster = runpy.run_path(str(ROOT / "examples/local_cluster.py"))
 LocalCluster, free_address = _local_cluster["LocalCluster"], _local_cluster["free_address"]
-watchful_join = runpy.run_path(str(ROOT / "examples/cluster_watch.py"))["join"]
 SHARD_DEVICES = ["/CPU:0"] * 3
 
 

@@ -183,3 +183,26 @@ def test_stats():
 def test_a_bad_value_is_named(options, error, text):
     with pytest.raises(error, match=text):
         carls.Table(1, **options)
+
+
+@pytest.mark.parametrize(("max_size", "kept"), [(None, [b"hot", b"x"]), (9, [b"hot", b"y"])])
+@unsharded("each shard has a share of max_size")
+def test_a_restore_keeps_the_rows_used_last_or_else_the_most_counted(max_size, kept):
+    source, target = plain_table(max_size=max_size), plain_table(max_size=2)
+    for batch in (["hot"], ["hot", "x", "x"], ["hot", "y"], ["hot"]):
+        count(source, batch)
+    target.restore(source.snapshot())
+    assert sorted(rows_of(target)) == kept
+
+
+@pytest.mark.parametrize("through_checkpoint", [False, True])
+def test_a_restore_into_a_small_table_keeps_the_most_counted_keys(through_checkpoint, tmp_path):
+    source, target = plain_table(), plain_table(max_size=300)
+    source.assign(names(5000), gaussian(5000, 2), counts=np.arange(5000)[::-1])
+    if through_checkpoint:
+        path = tf.train.Checkpoint(table=source).write(str(tmp_path / "t"))
+        tf.train.Checkpoint(table=target).read(path)
+    else:
+        target.restore(source.snapshot())
+    assert (len(target), target.stats()["evictions"]) == (300, 4700)
+    assert np.all(target.contains(names(200)))

@@ -61,7 +61,7 @@ def test_a_tied_table_takes_one_step_on_the_summed_gradient(sampler, wrap, optim
     drawn = twin.sampled_logits(labels, tf.zeros([3, 5]), 10, sampler=sampler)
     with tf.GradientTape() as tape:
         query = tf.reduce_sum(dense.lookup(history), 1) * dense.lookup(labels)
-        expected = tf.reduce_mean(dense.softmax_losses(drawn, query))
+        expected = tf.reduce_mean(dense.softmax_losses(drawn, query, sampler))
     dense.apply(tape.gradient(expected, dense.rows))
 
     def loss():

@@ -116,7 +116,10 @@ def test_losses_equal_a_dense_variables(objective, unique):
     )
     with tf.GradientTape() as tape:
         if objective == "softmax":
-            expected = tf.reduce_sum(dense.softmax_losses(slots, inputs)) / 2
+            expected = (
+                tf.reduce_sum(dense.softmax_losses(slots, inputs, config.candidate_sampler_config))
+                / 2
+            )
         else:
             expected = tf.reduce_sum(dense.sigmoid_losses(slots, inputs, 0, divide_labels=True)) / 2
     dense.apply(tape.gradient(expected, dense.rows))

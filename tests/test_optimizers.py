@@ -1,5 +1,7 @@
 """The optimizers, against Keras's own and against their formulas."""
 
+import functools
+
 import keras
 import numpy as np
 import pytest
@@ -200,3 +202,34 @@ def test_a_hand_built_config_gets_the_defaults():
 def test_a_bad_value_is_named(call, text):
     with pytest.raises(ValueError, match=text):
         call()
+
+
+@pytest.mark.parametrize("make", [ours.sgd, ours.adam])
+@unsharded("each shard clips its own part")
+def test_clip_norm_holds_through_many_cosine_steps_and_a_resumed_run_is_equal(make):
+    random = np.random.default_rng(0)
+    options = {"similarity": "cosine", "temperature": 0.05, "sampler": SAMPLERS["uniform-own"]}
+    table = table_of(gaussian(1000, 64) / 20, optimizer=make(clip_norm=1))
+    tables = [table]
+    for step in range(80):
+        if step == 60:
+            tables.append(carls.Table.from_proto(table.config))
+            tables[1].restore(table.snapshot())
+        before = table.to_tensors()[1]
+        labels, inputs = random.choice(names(1000), 16), gaussian(16, 64, seed=step)
+        for each in tables:
+            train(each, functools.partial(each.sampled_softmax_loss, labels, inputs, 9, **options))
+        if make is ours.sgd:
+            assert np.linalg.norm(table.to_tensors()[1] - before) <= 1 + 1e-4
+    assert state_of(tables[1]) == state_of(table)
+
+
+@pytest.mark.parametrize("size", [1e-25, 1.0])
+@unsharded("each shard clips its own part")
+def test_a_small_gradient_is_measured_beside_large_terms_that_cancel(size):
+    optimizer = ours.sgd(1.0, clip_norm=size)
+    table = table_of([[0, 0]] * 2, optimizer=optimizer, auto_apply=False)
+    push(table, ["k0", "k0", "k1"], [[1e30, 0], [-1e30, 0], [3 * size, 4 * size]])
+    assert_close(table.gradient_norm(), 5 * size)
+    table.apply_gradients()
+    assert_close(table.lookup("k1"), [-0.6 * size, -0.8 * size])

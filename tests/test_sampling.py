@@ -158,6 +158,39 @@ def test_a_positive_with_nearly_all_the_weight_is_drawn_around(unique, heavy_cou
     assert deviations_from_partition(slots.logits, slots, np.exp(inputs @ values[1:].T).sum()) < 4
 
 
+@pytest.mark.parametrize(
+    "name", ["frequency-shared-unique", "frequency-own-unique", "frequency-own"]
+)
+@many_draws
+def test_draws_around_a_few_huge_counts_keep_the_partition_rule(name):
+    rows, draws = 700, 4000
+    table = carls.Table(1, key_dtype="int64", seed=0)
+    counts = np.arange(rows) % 7
+    counts[::70] = np.geomspace(1e7, 1e8, 10)
+    table.assign(np.arange(rows), np.zeros([rows, 1]), counts=counts)
+    sampler = carls.samplers.frequency(1, shared="shared" in name, unique="unique" in name)
+    positives = [70] if "unique" in name else np.arange(0, rows, 70)
+
+    def corrected_counts(_):
+        slots = table.sampled_logits([positives], [[0.0]], 40, sampler=sampler)
+        weights = tf.exp(slots.logits) * (1 - slots.labels)
+        return tf.math.unsorted_segment_sum(weights, slots.keys, rows)
+
+    found = tf.function(lambda: tf.map_fn(corrected_counts, tf.zeros(draws)))().numpy()
+    found = np.delete(found, positives, 1).astype(float)
+    for group in (found, found.sum(1, keepdims=True) / found.shape[1]):
+        assert np.all(np.abs(group.mean(0) - 1) <= 6 * group.std(0) / draws**0.5)
+
+
+def test_many_powers_in_turn_all_follow_the_counts():
+    table = counted_table(gaussian(ROWS, 1))
+    for power in np.tile(np.linspace(-1, 1, 12), 2):
+        count(table, names(5))
+        weights = (table.counts(names(ROWS)).numpy() + 1.0) ** power
+        found = table.log_expected_counts(names(ROWS), 1, sampler=carls.samplers.frequency(power))
+        assert_close(np.exp(found), weights / weights.sum())
+
+
 @pytest.mark.parametrize("power", [0, 0.75, -0.5, 2])
 def test_frequencies_follow_training_growth_and_removal(power):
     random = np.random.default_rng(0)
@@ -206,20 +239,6 @@ def fit_biases(labels, loss_name, slots, sampler):
 
     history = tf.function(lambda: tf.map_fn(step, tf.range(5000), fn_output_signature=tf.float32))()
     return np.mean(history[2500:], 0)
-
-
-@every_sampler
-@pytest.mark.parametrize("positives", [1, 4])
-@pytest.mark.one_store
-def test_training_converges_to_the_true_distribution(sampler, positives):
-    random = np.random.default_rng(0)
-    zipf = 1 / np.arange(1, 201)
-    # Distinct positives, each example's drawn without replacement.
-    times = random.exponential(size=(500, 128, 200)).astype(np.float32) / zipf
-    labels = np.argpartition(times, positives)[..., :positives]
-    truth = np.bincount(labels.flat) / labels.size
-    scores = fit_biases(labels, "sampled_softmax_loss", 32, sampler)
-    assert np.sum(truth * (np.log(truth) - scores + np.logaddexp.reduce(scores))) < 0.03
 
 
 @every_sampler

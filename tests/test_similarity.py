@@ -102,7 +102,9 @@ def test_a_temperature_can_be_learned(sampler, wrap, similarity, fused):
 
     with tf.GradientTape() as tape:
         losses = dense.softmax_losses(
-            twin.sampled_logits(labels, INPUTS, 12, sampler=sampler), INPUTS
+            twin.sampled_logits(labels, INPUTS, 12, sampler=sampler),
+            INPUTS,
+            sampler if fused else None,
         )
     assert_close(gradient(), tape.gradient(losses, temperature), 1e-4)
 
@@ -188,3 +190,23 @@ def test_bad_values_are_named(name):
     if "layer" not in name:
         with pytest.raises(tf.errors.InvalidArgumentError, match="temperature is -2"):
             tf.function(lambda t: CALLS[name](table, temperature=t))(tf.constant(-2.0))
+
+
+@pytest.mark.parametrize("optimizer", [carls.optimizers.sgd, carls.optimizers.rowwise_adagrad])
+def test_a_waiting_cosine_gradient_does_not_grow_with_a_row_that_changed(optimizer):
+    def step(later_value):
+        table = carls.Table(2, optimizer=optimizer(1e-3), auto_apply=False)
+        table.assign(["p", "n"], [[0, 1], [0.01, 0.01]])
+        sampler = carls.samplers.uniform(shared=False, unique=True)
+        train(
+            table,
+            lambda: table.sampled_softmax_loss(
+                ["p"], [[1.0, 0.0]], 2, sampler=sampler, similarity="cosine"
+            ),
+        )
+        table.assign(["n"], [[later_value] * 2])
+        norm = float(table.gradient_norm())
+        table.apply_gradients()
+        return norm, *(table.lookup("n").numpy() - np.float32(later_value))
+
+    np.testing.assert_allclose(step(10), step(0.01), rtol=2e-3)

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import SAMPLERS, gaussian, plain_table, run_python, train
+from support import SAMPLERS, eager_and_traced, gaussian, plain_table, rows_of, run_python, train
 
 
 def run_together(*tasks):
@@ -115,3 +115,37 @@ def test_results_are_the_same_bits_at_any_thread_count_whatever_is_read_between(
     """
     digests = {run_python(threads, code=code).stdout for threads in (1, 2, 7)}
     assert len(digests) == 1
+
+
+@pytest.mark.parametrize("auto_apply", [True, False])
+@eager_and_traced
+def test_a_bad_gradient_spares_another_threads_finished_pass(wrap, auto_apply):
+    table = plain_table(1, auto_apply=auto_apply)
+    good_step = wrap(lambda: train(table, lambda: table.lookup(["good"])))
+    with tf.GradientTape() as tape:
+        loss = table.lookup(["bad"]) * np.nan + table.lookup(["beside it"])
+    run_together(good_step)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="not finite"):
+        tape.gradient(loss, table.trainable_variables)
+    if not auto_apply:
+        table.apply_gradients()
+    assert rows_of(table) == {b"good": [-1]}
+
+
+@pytest.mark.one_store
+def test_a_bad_graph_spares_the_graph_that_another_thread_ran_meanwhile():
+    table = plain_table(1)
+    good_step = tf.function(lambda: train(table, lambda: table.lookup(["good"])))
+    good_step.get_concrete_function()
+
+    def let_the_other_finish(rows):
+        run_together(good_step)
+        return rows * np.float32(np.nan)
+
+    def bad_loss():
+        rows = table.lookup(["bad"])
+        return rows * tf.stop_gradient(tf.numpy_function(let_the_other_finish, [rows], tf.float32))
+
+    with pytest.raises(tf.errors.InvalidArgumentError, match="not finite"):
+        tf.function(lambda: train(table, bad_loss))()
+    assert rows_of(table) == {b"good": [-1]}

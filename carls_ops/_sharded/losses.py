@@ -63,7 +63,8 @@ class Losses(Rows):
         listed = batch.listed
         draw = self._draw(listed.keys, listed.starts, num_samples, sampler, inference=inference)
         own_rows, own_probe = self._rows(batch, listed.keys, count=True)
-        if NegativeSamplerConfig.FromString(sampler).shared:
+        negatives = NegativeSamplerConfig.FromString(sampler)
+        if negatives.shared:
             rows, probe = self._rows(batch, self._only(draw.chosen.negatives, draw.chosen.trained))
             result = self._here(
                 ops.carls_fetched_loss,
@@ -79,6 +80,7 @@ class Losses(Rows):
                 *(self._scores(batch, own_rows, listed.examples, listed.sources), scores, offset),
                 *(draw.chosen.positive_log_counts, draw.chosen.log_counts),
                 *(listed.keys, listed.starts, listed.examples, num_samples, draw.chosen.table_size),
+                with_replacement=not negatives.unique,
                 **objective,
             )
         return _shaped_loss(result, inputs, objective["reduction"], own_probe + probe)

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from carls_ops import _strategies
 from carls_ops._native import ops
 from carls_ops._sharded.gradients import check_finite
 from carls_ops._sharded.shards import Shards, shaped_as
@@ -61,7 +62,15 @@ class Rows(Shards):
             # An eager tape may have queued other lookups' gradients since the shards discarded.
             if tf.executing_eagerly() and tf.math.is_inf(upstream):
                 for handle, (values, memo, _) in zip(self.handles, lookups, strict=True):
-                    ops.carls_lookup_gradient(handle, handle, memo, values, -1.0, sharded=True)
+                    ops.carls_lookup_gradient(
+                        handle,
+                        handle,
+                        memo,
+                        values,
+                        -1.0,
+                        sharded=True,
+                        thread=_strategies.own_thread(),
+                    )
             return check_finite(upstream, self._options["table_name"])
 
         return tf.custom_gradient(lambda zero: (tf.identity(zero), gradient))(tf.identity(anchor))
@@ -96,7 +105,7 @@ class Rows(Shards):
         return _unroute(keys, weights, places), tf.add_n(totals)
 
     def to_tensors(self, **attributes: Any) -> list[tf.Tensor]:
-        found = self._each(ops.carls_to_tensors, **attributes)
+        found = self._each(ops.carls_to_tensors, most_bytes=self._most_bytes, **attributes)
         return [tf.concat(parts, 0) for parts in zip(*found, strict=True)]
 
     def add(self, keys: tf.Tensor) -> None:
@@ -121,7 +130,9 @@ class Rows(Shards):
                 _divide(counts, keys, places),
                 _divide(slots, keys, places, slots.shape[-1]),
             )
-            self._map(ops.carls_assign, parts, *divided, first_slot=first_slot)
+            floats = tf.reduce_max([tf.size(part, tf.int64) for part in (*divided[0], *divided[2])])
+            with self._unless_too_large("A shard's part", 4 * floats, "Assign in batches."):
+                self._map(ops.carls_assign, parts, *divided, first_slot=first_slot)
 
     def flush(self) -> None:
         self._each(ops.carls_flush)

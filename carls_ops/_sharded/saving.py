@@ -13,20 +13,19 @@ class Saving(Shards):
     @in_parallel
     def save(self, path: tf.Tensor) -> None:
         """The shards write new files, and then the index that names them replaces the old one."""
-        # Not from TensorFlow's generators, which a seed would make repeat.
-        time = tf.strings.as_string(tf.cast(tf.timestamp() * 1e6, tf.int64))
-        count = len(self.shards)
-        paths = [path + "." + time + f"-{shard}-of-{count}" for shard in range(count)]
+        paths = tf.unstack(ops.carls_plan_shards(self.handles[0], path), len(self.shards))
         with tf.control_dependencies(self._map(ops.carls_save, paths)):
             committed = ops.carls_commit_shards(self.handles[0], path, paths)
         with tf.control_dependencies([committed]):
             self._each(ops.carls_flush)  # A later restore waits for these.
 
     def snapshot(self) -> tf.Tensor:
-        return joined(self._each(ops.carls_snapshot))
+        return joined(self._each(ops.carls_snapshot, most_bytes=self._most_bytes))
 
     def restore(self, source: Any, optimizer_state: bool) -> None:
-        restore_all(self.handles, [source] * len(self.shards), optimizer_state)
+        size = tf.reduce_sum(tf.cast(tf.strings.length(source), tf.int64))
+        with self._unless_too_large("The snapshot", size, "Use save, and restore from its path."):
+            restore_all(self.handles, [source] * len(self.shards), optimizer_state)
 
 
 @in_parallel

@@ -1,5 +1,6 @@
 """Calls a table's shards."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
@@ -12,6 +13,8 @@ from carls_ops._resource import LocalResource
 from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
 
 T = TypeVar("T")
+# TensorFlow sends a tensor between tasks as one protocol buffer, which ends at 2 GiB.
+MOST_BYTES_SENT = 2**31 - 2**20
 
 
 class Shards:
@@ -27,6 +30,7 @@ class Shards:
         self._dim = config.embedding_dimension
         self._padding = _config.padding_key(config)
         self._options: dict[str, Any] = {"config": config.SerializeToString(), "table_name": name}
+        self._most_bytes = MOST_BYTES_SENT if "/job:" in devices[0] else -1
 
     @property
     def handles(self) -> list[tf.Tensor]:
@@ -44,6 +48,18 @@ class Shards:
         """Runs an op that needs no shard, on the caller's CPU."""
         with tf.device("/CPU:0"):
             return op(*inputs, **self._options, **attributes)
+
+    def _unless_too_large(
+        self, what: str, size: tf.Tensor, remedy: str
+    ) -> contextlib.AbstractContextManager[None]:
+        """Returns a block whose ops run only if `size` bytes can be sent to a shard."""
+        if self._most_bytes < 0:
+            return contextlib.nullcontext()
+        limit = f"bytes, but TensorFlow can send {self._most_bytes} between tasks. {remedy}"
+        with tf.device("/CPU:0"):
+            fits = size <= self._most_bytes
+            check = tf.raw_ops.Assert(condition=fits, data=[f"{what} has", size, limit])
+        return tf.control_dependencies([check])
 
     def _route(self, keys: tf.Tensor) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
         """Returns each shard's keys, and their places in the flattened `keys`."""

@@ -1,6 +1,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
 #include "grpcpp/create_channel.h"
 #include "grpcpp/impl/rpc_method.h"
 #include "grpcpp/security/credentials.h"
@@ -42,9 +43,12 @@ Channel::Result Interpret(const grpc::Status& status, bool cancelled_here) {
     return (absl::StrContainsIgnoreCase(text, parts) || ...);
   };
   auto code = static_cast<absl::StatusCode>(status.error_code());
-  // A server that stops cancels its calls, or just drops them.
+  // A server that stops cancels its calls, or just drops them. One that is
+  // too busy refuses a call before it has begun.
   if ((code == absl::StatusCode::kCancelled && !cancelled_here) ||
-      (code == absl::StatusCode::kUnknown && says("stream removed"))) {
+      (code == absl::StatusCode::kUnknown && says("stream removed")) ||
+      (code == absl::StatusCode::kResourceExhausted &&
+       says("Threadpool Exhausted"))) {
     code = absl::StatusCode::kUnavailable;
   }
   return {absl::Status(code, text),
@@ -59,7 +63,7 @@ Channel::Result Interpret(const grpc::Status& status, bool cancelled_here) {
 class GrpcChannel final : public Channel {
  public:
   explicit GrpcChannel(const ChannelOptions& options)
-      : channel_(MakeChannel(options)), token_(options.token) {}
+      : options_(options), channel_(MakeChannel(options)) {}
 
   Result Call(absl::string_view method, absl::Time deadline,
               Cancellation& cancellation,
@@ -67,7 +71,8 @@ class GrpcChannel final : public Channel {
     grpc::ClientContext context;
     if (deadline != absl::InfiniteFuture())
       context.set_deadline(absl::ToChronoTime(deadline));
-    if (!token_.empty()) context.AddMetadata(kTokenHeader, TokenValue(token_));
+    if (!options_.token.empty())
+      context.AddMetadata(kTokenHeader, TokenValue(options_.token));
     context.set_initial_metadata_corked(true);
     cancellation.SetInterrupt([&] { context.TryCancel(); });
     const absl::Cleanup forget = [&] { cancellation.SetInterrupt(nullptr); };
@@ -76,9 +81,10 @@ class GrpcChannel final : public Channel {
     const std::string path = absl::StrCat("/", kServiceName, "/", method);
     const grpc::internal::RpcMethod rpc(
         path.c_str(), grpc::internal::RpcMethod::BIDI_STREAMING);
+    const std::shared_ptr<grpc::Channel> channel = Current();
     const std::unique_ptr<grpc::ClientReaderWriter<ByteBuffer, ByteBuffer>>
         call(grpc::internal::ClientReaderWriterFactory<
-             ByteBuffer, ByteBuffer>::Create(channel_.get(), rpc, &context));
+             ByteBuffer, ByteBuffer>::Create(channel.get(), rpc, &context));
     CordStream stream(*call);
     const absl::Status own = talk(stream);
     if (!own.ok() && !stream.ended()) {
@@ -92,12 +98,27 @@ class GrpcChannel final : public Channel {
   }
 
   bool IsConnected() override {
+    absl::MutexLock lock(mutex_);
     return channel_->GetState(false) == GRPC_CHANNEL_READY;
   }
 
  private:
-  const std::shared_ptr<grpc::Channel> channel_;
-  const std::string token_;
+  // gRPC may keep to a name's old address for half a minute or more. A new
+  // channel looks the name up at once.
+  std::shared_ptr<grpc::Channel> Current() {
+    absl::MutexLock lock(mutex_);
+    if (channel_->GetState(false) == GRPC_CHANNEL_TRANSIENT_FAILURE &&
+        absl::Now() - made_ > absl::Seconds(1)) {
+      channel_ = MakeChannel(options_);
+      made_ = absl::Now();
+    }
+    return channel_;
+  }
+
+  const ChannelOptions options_;
+  absl::Mutex mutex_;
+  std::shared_ptr<grpc::Channel> channel_ ABSL_GUARDED_BY(mutex_);
+  absl::Time made_ ABSL_GUARDED_BY(mutex_) = absl::Now();
 };
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include <utility>
 #include <vector>
 
+#include "grpcpp/server_context.h"
 #include "grpcpp/support/byte_buffer.h"
 #include "grpcpp/support/sync_stream.h"
 #include "kernels/service/transport.h"
@@ -38,7 +39,12 @@ inline std::string TokenValue(const std::string& token) {
 template <class Inner>
 class CordStream final : public MessageStream {
  public:
-  explicit CordStream(Inner& inner) : inner_(inner) {}
+  explicit CordStream(Inner& inner, const grpc::ServerContext* served = nullptr)
+      : inner_(inner), served_(served) {}
+
+  bool IsCancelled() const override {
+    return served_ != nullptr && served_->IsCancelled();
+  }
 
   // Whether a read or a write has failed.
   bool ended() const { return ended_; }
@@ -86,6 +92,7 @@ class CordStream final : public MessageStream {
   }
 
   Inner& inner_;
+  const grpc::ServerContext* const served_;
   bool ended_ = false;
 };
 

@@ -84,7 +84,7 @@ class GrpcListener final : public Listener, private grpc::Service {
             return grpc::Status(grpc::UNAUTHENTICATED,
                                 "The token is missing or wrong.");
           }
-          CordStream stream(*call);
+          CordStream stream(*call, context);
           const absl::Status status = method.answer(stream);
           return grpc::Status(
               static_cast<grpc::StatusCode>(status.code()),

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <filesystem>
 #include <random>
 #include <utility>
 #include <vector>
@@ -14,6 +15,7 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "kernels/table/paged_source.h"
 #include "kernels/table/status.h"
 #include "tensorflow/core/platform/env.h"
 #include "tensorflow/core/platform/path.h"
@@ -57,11 +59,13 @@ absl::Status WriteAndRename(const std::string& path,
   tf::Env* env = tf::Env::Default();
   std::string directory(tf::io::Dirname(path));
   if (directory.empty()) directory = ".";
-  CARLS_RETURN_IF_ERROR(env->RecursivelyCreateDir(directory));
+  // In ram://NAME, the file's name stands where a bucket's would.
+  if (directory != path)
+    CARLS_RETURN_IF_ERROR(env->RecursivelyCreateDir(directory));
   std::random_device random;
-  const std::string temporary = tf::io::JoinPath(
-      directory, absl::StrCat(kTemporaryStart, absl::Hex(random()),
-                              absl::Hex(random()), kTemporaryEnd));
+  const std::string temporary =
+      Beside(path, absl::StrCat(kTemporaryStart, absl::Hex(random()),
+                                absl::Hex(random()), kTemporaryEnd));
   absl::Cleanup remover = [&] { env->DeleteFile(temporary).IgnoreError(); };
   std::unique_ptr<tf::WritableFile> file;
   CARLS_RETURN_IF_ERROR(env->NewWritableFile(temporary, &file));
@@ -131,6 +135,9 @@ class PartsSource : public ByteSource {
 
   std::string name() const override { return name_; }
   uint64_t size() const override { return starts_.back(); }
+  bool IsSequential() const override {
+    return !parts_.empty() && parts_[0]->IsSequential();
+  }
 
   absl::Status Read(uint64_t offset, absl::Span<char> out) const override {
     size_t part = std::upper_bound(starts_.begin(), starts_.end(), offset) -
@@ -153,10 +160,43 @@ class PartsSource : public ByteSource {
 
 }  // namespace
 
+std::string Beside(absl::string_view path, absl::string_view name) {
+  return absl::StrCat(path.substr(0, path.rfind('/') + 1), name);
+}
+
+std::string NameOf(absl::string_view path) {
+  return std::string(path.substr(path.rfind('/') + 1));
+}
+
+std::string FollowLinks(const std::string& path) {
+  constexpr int kMostLinks = 40;
+  std::filesystem::path local = LocalPath(path);
+  std::error_code error;
+  int links = 0;
+  for (; links < kMostLinks && std::filesystem::is_symlink(local, error);
+       ++links)
+    local = local.parent_path() / std::filesystem::read_symlink(local, error);
+  return links == 0 ? path : local.string();
+}
+
+absl::StatusOr<std::string> FileToReplace(const std::string& path) {
+  CARLS_RETURN_IF_ERROR(CheckPath(path));
+  const std::string target = FollowLinks(path);
+  // Renaming onto a device or a pipe would put a file in its place.
+  struct stat old;
+  if (NameOf(target).empty() ||
+      (lstat(LocalPath(target).c_str(), &old) == 0 && !S_ISREG(old.st_mode))) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("Could not write ", path,
+                     ": it is a directory, a device or a pipe, not a file."));
+  }
+  return target;
+}
+
 absl::Status WriteAtomically(const std::string& path,
                              absl::FunctionRef<absl::Status(ByteSink)> write) {
-  CARLS_RETURN_IF_ERROR(CheckPath(path));
-  const absl::Status status = WriteAndRename(path, write);
+  CARLS_ASSIGN_OR_RETURN(const std::string target, FileToReplace(path));
+  const absl::Status status = WriteAndRename(target, write);
   if (status.ok()) return status;
   return absl::Status(status.code(), absl::StrCat("Could not write ", path,
                                                   ": ", status.message()));
@@ -181,7 +221,10 @@ absl::StatusOr<std::unique_ptr<ByteSource>> OpenFile(const std::string& path) {
     CARLS_RETURN_IF_ERROR(env->GetFileSize(path, &after));
     if (after == size) break;
   }
-  return std::make_unique<FileSource>(path, size, std::move(file));
+  std::unique_ptr<ByteSource> source =
+      std::make_unique<FileSource>(path, size, std::move(file));
+  return LocalPath(path).empty() ? InPages(std::move(source))
+                                 : std::move(source);
 }
 
 std::unique_ptr<ByteSource> Concatenate(

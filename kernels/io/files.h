@@ -14,6 +14,15 @@
 
 namespace carls {
 
+// The path of `name` in the directory of `path`, and the last part of `path`.
+std::string Beside(absl::string_view path, absl::string_view name);
+std::string NameOf(absl::string_view path);
+
+// The path that a symbolic link leads to, even if no file is there yet.
+std::string FollowLinks(const std::string& path);
+// The same, if a file can be written there.
+absl::StatusOr<std::string> FileToReplace(const std::string& path);
+
 // Replaces the file at `path` by what `write` produces, or else leaves it as it
 // was, even if the process or the machine dies. Creates missing directories.
 absl::Status WriteAtomically(const std::string& path,

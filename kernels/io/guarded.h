@@ -5,12 +5,13 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
+#include "kernels/table/threads.h"
 #include "tensorflow/core/platform/denormal.h"
 
 namespace carls {
 
 // Runs a table's work as on TensorFlow's own threads, whichever thread this is,
-// and turns a failed allocation into a status.
+// and turns a failed allocation or a cancellation into a status.
 inline absl::Status Guarded(absl::FunctionRef<absl::Status()> body) {
   const tensorflow::port::ScopedFlushDenormal flush_denormals;
   try {
@@ -18,6 +19,8 @@ inline absl::Status Guarded(absl::FunctionRef<absl::Status()> body) {
   } catch (const std::bad_alloc&) {
     return absl::ResourceExhaustedError(
         "A table's operation ran out of memory.");
+  } catch (Cancelled) {
+    return absl::CancelledError("The call was cancelled.");
   }
 }
 

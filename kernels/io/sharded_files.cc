@@ -5,20 +5,16 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
 #include "kernels/io/files.h"
 #include "kernels/table/saved_tables.h"
 #include "kernels/table/status.h"
 #include "tensorflow/core/platform/env.h"
-#include "tensorflow/core/platform/path.h"
 
 namespace carls {
 namespace {
 
 namespace tf = tensorflow;
-
-std::string Beside(const std::string& path, absl::string_view name) {
-  return tf::io::JoinPath(tf::io::Dirname(path), name);
-}
 
 // The shards' files of the index at `path`, if there is one. A copied index
 // names the files of another save, which are not its own.
@@ -29,8 +25,7 @@ std::vector<std::string> OwnFiles(const std::string& path) {
   std::vector<std::string> files;
   for (const ShardIndex::Entry& entry : index.value_or(ShardIndex()).entries) {
     const absl::string_view name = entry.file;
-    if (name.substr(0, name.rfind('.')) == tf::io::Basename(path) &&
-        name != tf::io::Basename(path))
+    if (name.substr(0, name.rfind('.')) == NameOf(path) && name != NameOf(path))
       files.push_back(Beside(path, name));
   }
   return files;
@@ -45,7 +40,9 @@ absl::StatusOr<std::unique_ptr<ByteSource>> OpenSave(const std::string& path) {
   if (!index) return std::move(files[0]);
   for (const auto& [size, name] : index->entries) {
     if (name.empty()) continue;
-    auto file = OpenFile(Beside(path, name));
+    // Beside the index, or in a folder of links, beside the link to it.
+    auto file = OpenFile(Beside(FollowLinks(path), name));
+    if (absl::IsNotFound(file.status())) file = OpenFile(Beside(path, name));
     if (absl::IsNotFound(file.status()))
       return files[0]->Damaged(
           absl::StrCat("the file ", name, " is not beside it"));
@@ -56,6 +53,16 @@ absl::StatusOr<std::unique_ptr<ByteSource>> OpenSave(const std::string& path) {
     files.push_back(*std::move(file));
   }
   return Concatenate(std::move(files), path);
+}
+
+absl::StatusOr<std::vector<std::string>> PlanShards(const std::string& path,
+                                                    int64_t count) {
+  CARLS_ASSIGN_OR_RETURN(const std::string target, FileToReplace(path));
+  const int64_t time = absl::ToUnixMicros(absl::Now());
+  std::vector<std::string> paths;
+  for (int64_t shard = 0; shard < count; ++shard)
+    paths.push_back(absl::StrCat(target, ".", time, "-", shard, "-of-", count));
+  return paths;
 }
 
 absl::Status CommitShards(const std::string& path,
@@ -72,14 +79,14 @@ absl::Status CommitShards(const std::string& path,
                        ", which all shards must see in one file system: ",
                        status.message()));
     }
-    index.entries.push_back({size, std::string(tf::io::Basename(shard))});
+    index.entries.push_back({size, NameOf(shard)});
   }
-  const std::vector<std::string> old = OwnFiles(path);
+  const std::vector<std::string> old = OwnFiles(FollowLinks(path));
   CARLS_RETURN_IF_ERROR(WriteAtomically(
       path, [&](ByteSink sink) { return WriteIndex(index, sink); }));
   for (const std::string& file : old) {
     const auto is_file = [&](const ShardIndex::Entry& entry) {
-      return entry.file == tf::io::Basename(file);
+      return entry.file == NameOf(file);
     };
     if (std::none_of(index.entries.begin(), index.entries.end(), is_file))
       tf::Env::Default()->DeleteFile(file).IgnoreError();

@@ -4,6 +4,7 @@
 
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
@@ -14,8 +15,12 @@ namespace carls {
 // As OpenFile, but an index is followed by the files that it names.
 absl::StatusOr<std::unique_ptr<ByteSource>> OpenSave(const std::string& path);
 
-// Makes `path` the index of the files at `shard_paths`, which are `path`, a dot
-// and more. Then deletes the files of the index that was there.
+// New paths for the shards of a save to `path`, if one can be written there.
+absl::StatusOr<std::vector<std::string>> PlanShards(const std::string& path,
+                                                    int64_t count);
+
+// Makes `path` the index of the files that were written at those paths. Then
+// deletes the files of the index that was there.
 absl::Status CommitShards(const std::string& path,
                           absl::Span<const std::string> shard_paths);
 

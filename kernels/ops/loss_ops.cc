@@ -89,6 +89,7 @@ class GradientOp : public TableOp {
  public:
   explicit GradientOp(tf::OpKernelConstruction* context) : TableOp(context) {
     OP_REQUIRES_OK(context, context->GetAttr("train", &train_));
+    OP_REQUIRES_OK(context, context->GetAttr("thread", &thread_));
   }
 
  private:
@@ -105,11 +106,12 @@ class GradientOp : public TableOp {
         Differentiate(call, {call.ReadMemo(2), Values<float>(call.input(3)),
                              Values<float>(call.input(4)), input_gradients,
                              to_temperature[0], train_ ? &rows : nullptr}));
-    return train_ ? call.Queue(std::move(rows), 5, 1)
+    return train_ ? call.Queue(std::move(rows), thread_, 5, 1)
                   : call.OutputScalar(1, 0.0f);
   }
 
   bool train_;
+  int64_t thread_;
 };
 
 REGISTER_OP("CarlsSampledLossGradient")
@@ -124,6 +126,7 @@ REGISTER_OP("CarlsSampledLossGradient")
     .Output("temperature_gradient: float")
     .Output("offset_gradient: float")
     .Attr("train: bool")
+    .Attr("thread: int = 0")
     .SetShapeFn(SetGradientShapes);
 
 class SampledLossGradientOp : public GradientOp {
@@ -238,6 +241,7 @@ REGISTER_OP("CarlsSampledLogitsGradient")
     .Output("anchor_gradient: float")
     .Output("temperature_gradient: float")
     .Attr("train: bool")
+    .Attr("thread: int = 0")
     .SetShapeFn(SetGradientShapes);
 
 class SampledLogitsGradientOp : public GradientOp {
@@ -290,9 +294,10 @@ REGISTER_OP("CarlsSoftmaxLoss")
     .Attr("similarity: {'dot', 'cosine'}")
     .SetShapeFn([](InferenceContext* c) { return SetLossShapes(c, 3); });
 
-class SoftmaxLossOp : public TableOp {
+class SoftmaxLossOp : public LongTableOp {
  public:
-  explicit SoftmaxLossOp(tf::OpKernelConstruction* context) : TableOp(context) {
+  explicit SoftmaxLossOp(tf::OpKernelConstruction* context)
+      : LongTableOp(context) {
     OP_REQUIRES_VALUE(cosine_, context, CosineAttr(context));
     OP_REQUIRES_VALUE(reduction_, context, ReductionAttr(context));
   }

@@ -54,7 +54,8 @@ class LookupOp : public TableOp {
         store->Lookup(keys, unknown_, values, call.threads()));
     CARLS_RETURN_IF_ERROR(call.OutputScalar(2, 0.0f));
     if (!call.IsNeeded(1)) return call.MemoOutput(1)(0).status();
-    return WriteLookupMemo(call.table(), keys, count_, call.MemoOutput(1));
+    return WriteLookupMemo(call.table(), keys, count_, call.MemoOutput(1),
+                           call.threads());
   }
 
   Unknown unknown_;
@@ -64,7 +65,7 @@ CARLS_REGISTER_KERNEL("CarlsLookup", LookupOp);
 
 // In every gradient op, `order` is not read: it is the handle that later reads
 // use, which makes them wait. `anchor_gradient` is a zero that keeps the op
-// from being pruned.
+// from being pruned. `replica` is for Call::sender.
 //
 // With `sharded`, a negative `loss_scale` says that some shard's part of the
 // gradient is not finite. The step is then discarded with no error, which could
@@ -78,6 +79,7 @@ REGISTER_OP("CarlsLookupGradient")
     .Input("loss_scale: float")
     .Output("anchor_gradient: float")
     .Attr("sharded: bool = false")
+    .Attr("thread: int = 0")
     .SetShapeFn(tf::shape_inference::ScalarShape);
 
 class LookupGradientOp : public TableOp {
@@ -85,6 +87,7 @@ class LookupGradientOp : public TableOp {
   explicit LookupGradientOp(tf::OpKernelConstruction* context)
       : TableOp(context) {
     OP_REQUIRES_OK(context, context->GetAttr("sharded", &sharded_));
+    OP_REQUIRES_OK(context, context->GetAttr("thread", &thread_));
   }
 
  private:
@@ -95,12 +98,15 @@ class LookupGradientOp : public TableOp {
                        Values<float>(call.input(3)), call.threads()));
     CARLS_ASSIGN_OR_RETURN(const float scale,
                            call.ReadScalar<float>(4, "loss_scale"));
-    if (!sharded_ || !(scale < 0)) return call.Queue(std::move(gradient), 4, 0);
-    call.table().waiting().Discard(gradient.ticket, -scale, call.run());
+    if (!sharded_ || !(scale < 0))
+      return call.Queue(std::move(gradient), thread_, 4, 0);
+    call.table().waiting().Discard(gradient.origin, -scale,
+                                   call.sender(thread_));
     return call.OutputScalar<float>(0, -scale > 1 ? NAN : INFINITY);
   }
 
   bool sharded_;
+  int64_t thread_;
 };
 CARLS_REGISTER_KERNEL("CarlsLookupGradient", LookupGradientOp);
 
@@ -117,17 +123,32 @@ REGISTER_OP("CarlsRemove")
     .SetShapeFn(tf::shape_inference::NoOutputs);
 
 template <absl::Status (Store::*kWrite)(Keys, const Threads&)>
-class WriteKeysOp : public TableOp {
+absl::Status WriteKeys(const Call& call) {
+  CARLS_ASSIGN_OR_RETURN(const auto keys, call.ReadKeys(1, "keys"));
+  CARLS_ASSIGN_OR_RETURN(Store * store, call.store());
+  return (store->*kWrite)(keys, call.threads());
+}
+
+class AddOp : public TableOp {
   using TableOp::TableOp;
 
   absl::Status Run(const Call& call) const override {
-    CARLS_ASSIGN_OR_RETURN(const auto keys, call.ReadKeys(1, "keys"));
-    CARLS_ASSIGN_OR_RETURN(Store * store, call.store());
-    return (store->*kWrite)(keys, call.threads());
+    return WriteKeys<&Store::Add>(call);
   }
 };
-CARLS_REGISTER_KERNEL("CarlsAdd", WriteKeysOp<&Store::Add>);
-CARLS_REGISTER_KERNEL("CarlsRemove", WriteKeysOp<&Store::Remove>);
+CARLS_REGISTER_KERNEL("CarlsAdd", AddOp);
+
+class RemoveOp : public TableOp {
+  using TableOp::TableOp;
+
+  absl::Status Run(const Call& call) const override {
+    CARLS_RETURN_IF_ERROR(WriteKeys<&Store::Remove>(call));
+    // What a large call took may be far more than the table that is left.
+    if (call.input(1).NumElements() > 1 << 18) ReleaseFreedMemory();
+    return absl::OkStatus();
+  }
+};
+CARLS_REGISTER_KERNEL("CarlsRemove", RemoveOp);
 
 // `counts` and `slots` may be empty. See Assignment.
 REGISTER_OP("CarlsAssign")
@@ -215,12 +236,14 @@ class SlotsOp : public TableOp {
 };
 CARLS_REGISTER_KERNEL("CarlsSlots", SlotsOp);
 
+// See CheckGathered for `most_bytes`.
 REGISTER_OP("CarlsToTensors")
     .Input("table: resource")
     .Output("keys: key_type")
     .Output("values: float")
     .Attr("key_type: {string, int64}")
     .Attr("dim: int")
+    .Attr("most_bytes: int = -1")
     .SetShapeFn([](InferenceContext* c) {
       c->set_output(0, c->Vector(c->UnknownDim()));
       CARLS_ASSIGN_OR_RETURN(const ShapeHandle values,
@@ -230,22 +253,33 @@ REGISTER_OP("CarlsToTensors")
     });
 
 class ToTensorsOp : public TableOp {
-  using TableOp::TableOp;
+ public:
+  explicit ToTensorsOp(tf::OpKernelConstruction* context) : TableOp(context) {
+    OP_REQUIRES_OK(context, context->GetAttr("most_bytes", &most_bytes_));
+  }
 
+ private:
   absl::Status Run(const Call& call) const override {
     CARLS_ASSIGN_OR_RETURN(Store * store, call.store());
     KeyOutput keys;
     const auto allocate = [&](int64_t rows) -> absl::StatusOr<float*> {
+      CARLS_RETURN_IF_ERROR(
+          call.CheckGathered(4 * rows * call.options().dim, most_bytes_));
       CARLS_ASSIGN_OR_RETURN(keys, call.OutputKeys(0, {}, {rows}));
       CARLS_ASSIGN_OR_RETURN(
           const auto values,
           call.Output<float>(1, {}, {rows, call.options().dim}));
       return values.data();
     };
-    return store->Export(
+    CARLS_RETURN_IF_ERROR(store->Export(
         allocate, [&](size_t place, Key key) { keys(place, key); },
-        call.threads());
+        call.threads()));
+    return most_bytes_ < 0
+               ? absl::OkStatus()
+               : call.CheckGathered(call.OutputBytes(0), most_bytes_);
   }
+
+  int64_t most_bytes_;
 };
 CARLS_REGISTER_KERNEL("CarlsToTensors", ToTensorsOp);
 

@@ -8,6 +8,7 @@
 #include "kernels/config/saved_options.h"
 #include "kernels/io/files.h"
 #include "kernels/io/guarded.h"
+#include "kernels/io/interrupts.h"
 #include "kernels/io/sharded_files.h"
 #include "kernels/ops/table_op.h"
 #include "kernels/table/saved_tables.h"
@@ -29,10 +30,14 @@ absl::StatusOr<std::unique_ptr<ByteSource>> OpenSource(const Call& call) {
                                                 call.options().name, "\""));
 }
 
-absl::Status OutputSnapshot(const Tensors& call, Table& table) {
+absl::Status OutputSnapshot(const Tensors& call, Table& table,
+                            int64_t most_bytes = -1) {
   constexpr size_t kPartBytes = 32 << 20;
   std::deque<tf::tstring> parts;
+  int64_t total = 0;
   const auto append = [&](absl::string_view bytes) {
+    CARLS_RETURN_IF_ERROR(
+        call.CheckGathered(total += bytes.size(), most_bytes));
     while (!bytes.empty()) {
       if (parts.empty() || parts.back().size() == kPartBytes) {
         // The size is not known ahead, so stop while there is a margin.
@@ -66,8 +71,8 @@ REGISTER_OP("CarlsSave")
     .Input("path: string")
     .SetShapeFn(tf::shape_inference::NoOutputs);
 
-class SaveOp : public TableOp {
-  using TableOp::TableOp;
+class SaveOp : public LongTableOp {
+  using LongTableOp::LongTableOp;
 
   absl::Status Run(const Call& call) const override {
     CARLS_ASSIGN_OR_RETURN(const tf::tstring path,
@@ -81,17 +86,36 @@ class SaveOp : public TableOp {
 };
 CARLS_REGISTER_KERNEL("CarlsSave", SaveOp);
 
+// See CheckGathered for `most_bytes`.
 REGISTER_OP("CarlsSnapshot")
     .Input("table: resource")
     .Output("parts: string")
+    .Attr("most_bytes: int = -1")
     .SetShapeFn(VectorOutputs);
 
-class SnapshotOp : public TableOp {
-  using TableOp::TableOp;
-
-  absl::Status Run(const Call& call) const override {
-    return OutputSnapshot(call, call.table());
+class SnapshotOp : public LongTableOp {
+ public:
+  explicit SnapshotOp(tf::OpKernelConstruction* context)
+      : LongTableOp(context) {
+    OP_REQUIRES_OK(context, context->GetAttr("most_bytes", &most_bytes_));
   }
+
+ private:
+  absl::Status Run(const Call& call) const override {
+    if (most_bytes_ >= 0) {
+      // Most refusals need no copy first.
+      CARLS_ASSIGN_OR_RETURN(Store * store, call.store());
+      CARLS_ASSIGN_OR_RETURN(const Stats stats,
+                             store->GetStats(call.threads()));
+      const int64_t dim = call.options().dim;
+      CARLS_RETURN_IF_ERROR(call.CheckGathered(
+          4 * stats.rows * (dim + call.options().optimizer.SlotFloats(dim)),
+          most_bytes_));
+    }
+    return OutputSnapshot(call, call.table(), most_bytes_);
+  }
+
+  int64_t most_bytes_;
 };
 CARLS_REGISTER_KERNEL("CarlsSnapshot", SnapshotOp);
 
@@ -112,6 +136,11 @@ class RestoreOp : public TableOp {
   }
 
  private:
+  // Once one shard has restored, all must.
+  bool IsLong(const TableOptions& options) const override {
+    return check_only_ || options.shard.count == 1;
+  }
+
   absl::Status Run(const Call& call) const override {
     CARLS_ASSIGN_OR_RETURN(const auto source, OpenSource(call));
     return check_only_ ? call.table().CheckRestore(*source, optimizer_state_,
@@ -138,15 +167,40 @@ class SelectOp : public TableOp {
 
   absl::Status Run(const Call& call) const override {
     CARLS_ASSIGN_OR_RETURN(const auto source, OpenSource(call));
-    Table selection(call.options(),
-                    std::make_unique<LocalStore>(call.options()), false);
+    // It evicts nothing, and has an order of use only if the source has.
+    CARLS_ASSIGN_OR_RETURN(const SavedTables saved, SavedTables::Open(*source));
+    TableOptions options = call.options();
+    options.max_size =
+        saved.has_order() ? std::optional(kMaxRows) : std::nullopt;
+    Table selection(options, std::make_unique<LocalStore>(options), false);
     CARLS_RETURN_IF_ERROR(selection.Restore(*source, true, call.threads()));
     return OutputSnapshot(call, selection);
   }
 };
 CARLS_REGISTER_KERNEL("CarlsSelect", SelectOp);
 
-// See CommitShards. It takes a shard so as to run where they can see the files.
+// See PlanShards. It takes a shard so as to run where they can see the files.
+REGISTER_OP("CarlsPlanShards")
+    .Input("table: resource")
+    .Input("path: string")
+    .Output("shard_paths: string")
+    .SetShapeFn(VectorOutputs);
+
+class PlanShardsOp : public TableOp {
+  using TableOp::TableOp;
+
+  absl::Status Run(const Call& call) const override {
+    CARLS_ASSIGN_OR_RETURN(const tf::tstring path,
+                           call.ReadScalar<tf::tstring>(1, "path"));
+    CARLS_ASSIGN_OR_RETURN(const std::vector<std::string> paths,
+                           PlanShards(path, call.options().shard.count));
+    return call.OutputCopy<tf::tstring>(
+        0, std::vector<tf::tstring>(paths.begin(), paths.end()));
+  }
+};
+CARLS_REGISTER_KERNEL("CarlsPlanShards", PlanShardsOp);
+
+// See CommitShards.
 REGISTER_OP("CarlsCommitShards")
     .Input("table: resource")
     .Input("path: string")
@@ -228,9 +282,11 @@ class InspectOp : public FileOp {
   absl::Status Run(tf::OpKernelContext* context) const override {
     CARLS_ASSIGN_OR_RETURN(const auto source,
                            OpenSource(context->input(0), "The snapshot"));
+    Interruptible call(IsInGraph(context));
     CARLS_ASSIGN_OR_RETURN(
         const FileHeader header,
-        InspectTable(*source, verify_, IntraOpThreads(context)));
+        InspectTable(*source, verify_,
+                     IntraOpThreads(context, &call.cancellation())));
     CARLS_RETURN_IF_ERROR(SavedOptions(*source, header).status());
     int output = 0;
     for (const std::string& text : {header.name, header.config})
@@ -248,6 +304,26 @@ class InspectOp : public FileOp {
   bool verify_;
 };
 CARLS_REGISTER_KERNEL("CarlsInspect", InspectOp);
+
+// The Unix time in microseconds, and a random number: for a name that must be
+// new. TensorFlow's own ops would repeat under a seed, or refuse under
+// enable_op_determinism.
+REGISTER_OP("CarlsFreshNumbers")
+    .Output("microseconds: int64")
+    .Output("random: int64")
+    .SetIsStateful()
+    .SetShapeFn(ScalarOutputs);
+
+class FreshNumbersOp : public FileOp {
+  using FileOp::FileOp;
+
+  absl::Status Run(tf::OpKernelContext* context) const override {
+    context->set_output(0, tf::Tensor(absl::ToUnixMicros(absl::Now())));
+    context->set_output(1, tf::Tensor(NewId()));
+    return absl::OkStatus();
+  }
+};
+CARLS_REGISTER_KERNEL("CarlsFreshNumbers", FreshNumbersOp);
 
 // As WriteFile, but a reader or a crash sees the old contents or the new.
 REGISTER_OP("CarlsWriteFile")

@@ -54,9 +54,9 @@ REGISTER_OP("CarlsSample")
 
 // The two differ in their last input.
 template <bool kSamples>
-class SearchOp : public TableOp {
+class SearchOp : public LongTableOp {
  public:
-  explicit SearchOp(tf::OpKernelConstruction* context) : TableOp(context) {
+  explicit SearchOp(tf::OpKernelConstruction* context) : LongTableOp(context) {
     OP_REQUIRES_VALUE(cosine_, context, CosineAttr(context));
     OP_REQUIRES_OK(context, context->GetAttr("has_exclude", &has_exclude_));
     OP_REQUIRES_OK(context, kSamples

@@ -195,9 +195,9 @@ REGISTER_OP("CarlsLogSums")
     .Attr("similarity: {'dot', 'cosine'}")
     .SetShapeFn(VectorOutputs);
 
-class LogSumsOp : public TableOp {
+class LogSumsOp : public LongTableOp {
  public:
-  explicit LogSumsOp(tf::OpKernelConstruction* context) : TableOp(context) {
+  explicit LogSumsOp(tf::OpKernelConstruction* context) : LongTableOp(context) {
     OP_REQUIRES_VALUE(cosine_, context, CosineAttr(context));
   }
 

@@ -214,6 +214,7 @@ REGISTER_OP("CarlsScoreLoss")
     .Output("negative_slopes: float")
     .Output("offset_slopes: float")
     .CARLS_OPTIONS_ATTRS.CARLS_LOSS_ATTRS.Attr("key_type: {string, int64}")
+    .Attr("with_replacement: bool = false")
     .SetShapeFn([](InferenceContext* c) {
       CARLS_RETURN_IF_ERROR(SetLossShapes(c, 1));
       c->set_output(2, c->input(0));
@@ -226,6 +227,10 @@ class ScoreLossOp : public OptionsOp {
  public:
   explicit ScoreLossOp(tf::OpKernelConstruction* context) : OptionsOp(context) {
     OP_REQUIRES_VALUE(loss_, context, LossAttrs::Read(context));
+    bool with_replacement;
+    OP_REQUIRES_OK(context,
+                   context->GetAttr("with_replacement", &with_replacement));
+    redraws_ = with_replacement ? Redraws::kPerExample : Redraws::kNone;
   }
 
  private:
@@ -263,12 +268,13 @@ class ScoreLossOp : public OptionsOp {
                            call.Output<float>(4, {examples}));
     LossOfScores({scores[0], Values<float>(call.input(3)), scores[1],
                   Values<float>(call.input(4)), offsets},
-                 positives, ExampleLoss(objective, slots, rows),
+                 positives, ExampleLoss(objective, redraws_, slots, rows),
                  loss_.reduction, outputs);
     return absl::OkStatus();
   }
 
   LossAttrs loss_;
+  Redraws redraws_;
 };
 CARLS_REGISTER_KERNEL("CarlsScoreLoss", ScoreLossOp);
 

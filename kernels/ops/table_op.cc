@@ -3,6 +3,8 @@
 #include <limits>
 
 #include "kernels/io/guarded.h"
+#include "kernels/io/interrupts.h"
+#include "kernels/service/forks.h"
 #include "tensorflow/core/framework/cancellation.h"
 #include "tensorflow/core/framework/resource_mgr.h"
 #include "tensorflow/core/platform/unbounded_work_queue.h"
@@ -37,28 +39,31 @@ absl::StatusOr<RemoteStore*> Call::remote() const {
   return Invalid("Table \"", options().name, "\" is not on a server.");
 }
 
-absl::Status Call::Queue(Gradient gradient, int scale,
+absl::Status Call::Queue(Gradient gradient, int64_t thread, int scale,
                          int anchor_gradient) const {
   CARLS_ASSIGN_OR_RETURN(const float loss_scale,
                          ReadScalar<float>(scale, "loss_scale"));
-  CARLS_ASSIGN_OR_RETURN(const bool queued,
-                         table().waiting().Queue(std::move(gradient),
-                                                 loss_scale, run(), threads()));
+  CARLS_ASSIGN_OR_RETURN(const bool queued, table().waiting().Queue(
+                                                std::move(gradient), loss_scale,
+                                                sender(thread), threads()));
   return OutputScalar(anchor_gradient,
                       queued ? 0 : std::numeric_limits<float>::quiet_NaN());
 }
 
 absl::Status TableOp::RunOn(tf::OpKernelContext* context,
                             TableResource& resource) const {
-  tf::CancellationManager* manager = context->cancellation_manager();
-  if (resource.remote() == nullptr || manager == nullptr)
+  if (resource.remote() == nullptr && !IsLong(resource.table().options()))
     return Guarded([&] { return Run(Call(context, resource, nullptr)); });
-  Cancellation cancellation;
+  if (resource.remote() != nullptr) CARLS_RETURN_IF_ERROR(ClaimGrpc());
+  Interruptible interruptible(IsInGraph(context));
+  Cancellation& cancellation = interruptible.cancellation();
+  const auto run = [&] { return Run(Call(context, resource, &cancellation)); };
+  tf::CancellationManager* manager = context->cancellation_manager();
+  if (resource.remote() == nullptr || manager == nullptr) return Guarded(run);
   const tf::CancellationToken token = manager->get_cancellation_token();
   if (!manager->RegisterCallback(token, [&] { cancellation.Cancel(); }))
     cancellation.Cancel();
-  const absl::Status status =
-      Guarded([&] { return Run(Call(context, resource, &cancellation)); });
+  const absl::Status status = Guarded(run);
   manager->DeregisterCallback(token);
   return status;
 }
@@ -78,7 +83,7 @@ void TableOp::ComputeAsync(tf::OpKernelContext* context, DoneCallback done) {
     resource->Unref();
     done();
   };
-  if (resource->remote() == nullptr) return run();
+  if (resource->remote() == nullptr || IsForkedFromGrpc()) return run();
   static auto* const waiters =
       new tsl::UnboundedWorkQueue(tf::Env::Default(), "carls_client");
   waiters->Schedule(run);

@@ -23,9 +23,13 @@ class Call : public Tensors {
   // Fails for a local table.
   absl::StatusOr<RemoteStore*> remote() const;
 
+  // Python names the thread, since TensorFlow runs an eager op as a graph too.
+  Sender sender(int64_t thread) const { return {threads().run(), thread}; }
+
   // Queues a gradient whose loss scale is the input `scale`, and outputs the
   // anchor's gradient: zero, or NaN if the step overflowed and is skipped.
-  absl::Status Queue(Gradient gradient, int scale, int anchor_gradient) const;
+  absl::Status Queue(Gradient gradient, int64_t thread, int scale,
+                     int anchor_gradient) const;
 
  private:
   TableResource& resource_;
@@ -49,7 +53,18 @@ class TableOp : public tf::AsyncOpKernel {
  private:
   absl::Status RunOn(tf::OpKernelContext* context,
                      TableResource& resource) const;
+  // Whether Ctrl-C may end it on a local table, as it may any call to a server.
+  virtual bool IsLong(const TableOptions&) const { return false; }
   virtual absl::Status Run(const Call& call) const = 0;
+};
+
+// One that may take long, and changes nothing if it is cancelled.
+class LongTableOp : public TableOp {
+ public:
+  using TableOp::TableOp;
+
+ private:
+  bool IsLong(const TableOptions&) const override { return true; }
 };
 
 }  // namespace carls

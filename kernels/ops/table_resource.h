@@ -1,7 +1,7 @@
 #ifndef CARLS_KERNELS_OPS_TABLE_RESOURCE_H_
 #define CARLS_KERNELS_OPS_TABLE_RESOURCE_H_
 
-#include <optional>
+#include <memory>
 #include <string>
 
 #include "kernels/service/remote_store.h"
@@ -27,16 +27,11 @@ class TableResource : public tensorflow::ResourceBase {
   std::string DebugString() const override;
 
   static bool AnyWasRemote();
-  // Sends the waiting steps of this process's tables at `address`, or of all if
-  // it is empty. For when the server or the process is about to end.
-  static void FlushRemote(const std::string& address);
 
  private:
-  void FlushOrWarn();
-
   LocalStore* local_ = nullptr;
   RemoteStore* remote_ = nullptr;
-  std::optional<Table> table_;
+  std::shared_ptr<Table> table_;
 };
 
 }  // namespace carls

@@ -12,6 +12,10 @@
 
 namespace carls {
 
+bool IsInGraph(tf::OpKernelContext* context) {
+  return context->executor_type() != "SINGLE_THREADED_EXECUTOR";
+}
+
 Threads IntraOpThreads(tf::OpKernelContext* context,
                        Cancellation* cancellation) {
   const auto* pool = context->device()->tensorflow_cpu_worker_threads();
@@ -21,7 +25,7 @@ Threads IntraOpThreads(tf::OpKernelContext* context,
       [pool](std::function<void()> task) {
         pool->workers->Schedule(std::move(task));
       },
-      cancellation);
+      cancellation, context->step_id());
 }
 
 KeyOutput::KeyOutput(tf::Tensor& tensor) {
@@ -165,6 +169,15 @@ absl::Status Tensors::CheckSize(int index, absl::string_view name,
     return absl::OkStatus();
   return Invalid(name, " has ", input(index).NumElements(),
                  " elements, but must have ", size, ".");
+}
+
+absl::Status Tensors::CheckGathered(int64_t bytes, int64_t most_bytes) const {
+  if (most_bytes < 0 || bytes <= most_bytes) return absl::OkStatus();
+  return absl::ResourceExhaustedError(absl::StrCat(
+      "A shard of table \"", options().name, "\" holds ", bytes,
+      " bytes or more, but TensorFlow can send ", most_bytes,
+      " between tasks. Use save or a checkpoint, which each shard writes for "
+      "itself, and Table.load to read that."));
 }
 
 absl::Status Tensors::CheckScalar(int index, absl::string_view name) const {

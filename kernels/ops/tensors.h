@@ -61,8 +61,6 @@ class Tensors {
   const tf::Tensor& input(int index) const { return context_->input(index); }
   int input_count() const { return context_->num_inputs(); }
   int output_count() const { return context_->num_outputs(); }
-  // Tells the executions of graphs apart, and is 0 outside one.
-  int64_t run() const { return context_->step_id(); }
 
   absl::StatusOr<Buffer<Key>> ReadKeys(int index, absl::string_view name) const;
   // Keys for each example of `leading`. If the next input, the row splits, is
@@ -125,6 +123,12 @@ class Tensors {
   absl::string_view ReadMemo(int index) const {
     return input(index).tensor_data();
   }
+  size_t OutputBytes(int index) const {
+    return context_->mutable_output(index)->TotalBytes();
+  }
+  // For a shard's output that goes to another task. TensorFlow ends the process
+  // if a tensor is too large to send. A negative `most_bytes` is no limit.
+  absl::Status CheckGathered(int64_t bytes, int64_t most_bytes) const;
   bool IsNeeded(int output) const { return context_->output_required(output); }
 
   // What a key takes in a tensor, if it is short.
@@ -143,6 +147,9 @@ class Tensors {
   const TableOptions& options_;
   const Threads threads_;
 };
+
+// False for an eager op, which runs on the thread that called it.
+bool IsInGraph(tf::OpKernelContext* context);
 
 Threads IntraOpThreads(tf::OpKernelContext* context,
                        Cancellation* cancellation = nullptr);

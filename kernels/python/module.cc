@@ -1,10 +1,14 @@
 // What Python needs that is not a graph op.
 
+#include <dlfcn.h>
+
 #include <string>
 
 #include "kernels/config/config.h"
-#include "kernels/ops/table_resource.h"
+#include "kernels/io/interrupts.h"
 #include "kernels/service/client.h"
+#include "kernels/service/forks.h"
+#include "kernels/service/last_steps.h"
 #include "kernels/service/server.h"
 #include "kernels/simd/instruction_set.h"
 #include "kernels/table/limits.h"
@@ -56,8 +60,9 @@ py::list ListTables(const std::string& address, double seconds) {
       ValueOf(Client::Create(address, Credentials::FromEnvironment()));
   const absl::Duration time = absl::Seconds(seconds);
   py::list tables;
-  for (const TableInfo& info :
-       ValueOf(WithoutGil([&] { return client->List({time, time}); }))) {
+  Interruptible call;
+  for (const TableInfo& info : ValueOf(WithoutGil(
+           [&] { return client->List({time, time}, &call.cancellation()); }))) {
     const Stats& stats = info.stats;
     tables.append(py::make_tuple(py::bytes(info.name), py::bytes(info.config),
                                  stats.rows, stats.bytes, stats.step,
@@ -66,18 +71,60 @@ py::list ListTables(const std::string& address, double seconds) {
   return tables;
 }
 
+bool IsInterpreters(void (*handler)(int)) {
+  Dl_info own, interpreter;
+  return dladdr(reinterpret_cast<void*>(handler), &own) &&
+         dladdr(reinterpret_cast<void*>(&PyErr_CheckSignals), &interpreter) &&
+         own.dli_fbase == interpreter.dli_fbase;
+}
+
+template <class... Arguments>
+bool AskInterrupts(const char* function, Arguments... arguments) {
+  try {
+    return py::bool_(py::module_::import("carls_ops._interrupts")
+                         .attr(function)(arguments...));
+  } catch (py::error_already_set& error) {
+    error.discard_as_unraisable("carls_ops._interrupts");
+    return false;
+  }
+}
+
+bool AwaitsInterrupt(bool in_graph) {
+  if (!Py_IsInitialized()) return false;
+  const py::gil_scoped_acquire gil;
+  if (!AskInterrupts("awaits_interrupt", in_graph)) return false;
+  Py_AddPendingCall(
+      [](void*) {
+        AskInterrupts("restore_names");
+        return 0;
+      },
+      nullptr);
+  return true;
+}
+
+constexpr InterruptPolicy kInterruptPolicy = {IsInterpreters, AwaitsInterrupt};
+
+// A forked child has none of a server's threads, and must leave its files
+// alone.
+struct DeleteUnlessForked {
+  void operator()(Server* server) const {
+    if (!IsForkedFromGrpc()) delete server;
+  }
+};
+
 void BindServer(py::module_& module) {
-  py::class_<Server>(module, "Server",
-                     py::release_gil_before_calling_cpp_dtor())
+  py::class_<Server, std::unique_ptr<Server, DeleteUnlessForked>>(
+      module, "Server", py::release_gil_before_calling_cpp_dtor())
       .def(py::init([](std::string host, int port, std::string data_dir,
                        std::string certificate, std::string private_key,
                        std::optional<std::string> token, bool insecure,
                        double save_every, int64_t max_memory, int threads) {
              return ValueOf(WithoutGil([&] {
-               return Server::Start({host, port, data_dir, certificate,
-                                     private_key, token, insecure, save_every,
-                                     max_memory, threads});
-             }));
+                      return Server::Start({host, port, data_dir, certificate,
+                                            private_key, token, insecure,
+                                            save_every, max_memory, threads});
+                    }))
+                 .release();
            }),
            py::arg("host"), py::arg("port"), py::arg("data_dir") = "",
            py::arg("certificate") = "", py::arg("private_key") = "",
@@ -88,7 +135,8 @@ void BindServer(py::module_& module) {
       .def_property_readonly("address", &Server::address)
       .def("stop",
            [](Server& server) {
-             Raise(WithoutGil([&] { return server.Stop(); }));
+             if (!IsForkedFromGrpc())
+               Raise(WithoutGil([&] { return server.Stop(); }));
            })
       .def(
           "await_stop",
@@ -101,6 +149,7 @@ void BindServer(py::module_& module) {
 }  // namespace
 
 PYBIND11_MODULE(_kernels, module) {
+  SetInterruptPolicy(&kInterruptPolicy);
   module.attr("COMPILER") = __VERSION__;
   module.attr("MAX_DIM") = kMaxDim;
   module.attr("MAX_KEY_BYTES") = kMaxKeyBytes;
@@ -130,8 +179,10 @@ PYBIND11_MODULE(_kernels, module) {
                      py::bytes(found.root_certificates));
   });
   module.def("list_tables", ListTables);
-  module.def("flush_remote_tables", TableResource::FlushRemote,
-             py::call_guard<py::gil_scoped_release>());
+  module.def(
+      "send_last_steps",
+      [] { SendLastSteps([](const RemoteStore&) { return true; }); },
+      py::call_guard<py::gil_scoped_release>());
 
   module.def("instruction_set", simd::InstructionSet);
   module.def("supported_instruction_sets", simd::SupportedInstructionSets);

@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "kernels/service/forks.h"
 #include "kernels/table/random.h"
 
 namespace carls {
@@ -47,6 +48,7 @@ absl::StatusOr<std::unique_ptr<Client>> Client::Create(
     const std::string& address, const Credentials& credentials) {
   CARLS_ASSIGN_OR_RETURN(const ChannelOptions options,
                          ChannelOptionsFor(address, credentials));
+  CARLS_RETURN_IF_ERROR(ClaimGrpc());
   CARLS_ASSIGN_OR_RETURN(const Transport* transport, LoadTransport());
   return std::unique_ptr<Client>(
       new Client(address, transport->connect(options)));
@@ -129,7 +131,8 @@ absl::StatusOr<Proto> Client::Call(absl::string_view method,
   return *std::move(answer);
 }
 
-absl::StatusOr<std::vector<TableInfo>> Client::List(Patience patience) const {
+absl::StatusOr<std::vector<TableInfo>> Client::List(
+    Patience patience, Cancellation* cancellation) const {
   std::vector<TableInfo> tables;
   CARLS_RETURN_IF_ERROR(Ask(
       "List", NewRequest("List"),
@@ -137,7 +140,7 @@ absl::StatusOr<std::vector<TableInfo>> Client::List(Patience patience) const {
         tables.push_back(ReadInfo(reply));
         return absl::OkStatus();
       },
-      patience, nullptr));
+      patience, cancellation));
   return tables;
 }
 

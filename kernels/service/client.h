@@ -51,7 +51,8 @@ class Client {
                              Patience patience,
                              Cancellation* cancellation) const;
 
-  absl::StatusOr<std::vector<TableInfo>> List(Patience patience) const;
+  absl::StatusOr<std::vector<TableInfo>> List(
+      Patience patience, Cancellation* cancellation = nullptr) const;
 
   // Adds the address to an error.
   absl::Status Blame(const absl::Status& status) const;

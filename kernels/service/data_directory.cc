@@ -13,6 +13,7 @@
 #include "absl/strings/str_format.h"
 #include "kernels/config/saved_options.h"
 #include "kernels/io/files.h"
+#include "kernels/io/sharded_files.h"
 #include "kernels/table/table_reader.h"
 
 namespace carls {
@@ -25,10 +26,13 @@ constexpr char kLedgerEnding[] = ".ledger";
 constexpr char kLedgerType[] = "carls.service.Ledger";
 
 absl::Status WriteLedger(const std::string& path, const Ledger& ledger) {
-  const std::string bytes(Proto::New(kLedgerType)
-                              .SetInt("table_id", ledger.table_id)
-                              .SetCord("writes", CopyOf(ledger.writes))
-                              .Serialize());
+  const std::string bytes(
+      Proto::New(kLedgerType)
+          .SetInt("table_id", ledger.table_id)
+          .SetCord("writes", CopyOf(ledger.writes))
+          .SetCord("removals", CopyOf(ledger.removals.entries))
+          .SetInt("forgotten_removals", ledger.removals.forgotten)
+          .Serialize());
   return WriteAtomically(path, [&](ByteSink sink) {
     return RecordWriter(sink, {}).Write({bytes});
   });
@@ -43,8 +47,13 @@ absl::StatusOr<Ledger> ReadLedger(const std::string& path) {
                            Proto::Parse(kLedgerType, absl::Cord(bytes)));
     CARLS_ASSIGN_OR_RETURN(const auto writes,
                            ReadArray<Ledger::LastWrite>(proto, "writes"));
+    CARLS_ASSIGN_OR_RETURN(const auto removals,
+                           ReadArray<RemovalLog::Entry>(proto, "removals"));
     if (record.end() != file->size()) return absl::DataLossError("");
-    return Ledger{proto.Int("table_id"), {writes.begin(), writes.end()}};
+    return Ledger{
+        proto.Int("table_id"),
+        {writes.begin(), writes.end()},
+        {proto.Int("forgotten_removals"), {removals.begin(), removals.end()}}};
   };
   absl::StatusOr<Ledger> ledger = read();
   if (ledger.ok()) return ledger;
@@ -116,7 +125,7 @@ absl::StatusOr<std::vector<std::unique_ptr<HostedTable>>> DataDirectory::Load(
 absl::StatusOr<std::unique_ptr<HostedTable>> DataDirectory::LoadTable(
     const std::string& file, std::shared_ptr<Budget> budget,
     const Threads& threads) const {
-  CARLS_ASSIGN_OR_RETURN(const auto source, OpenFile(file));
+  CARLS_ASSIGN_OR_RETURN(const auto source, OpenSave(file));
   CARLS_ASSIGN_OR_RETURN(const FileHeader header,
                          InspectTable(*source, false, threads));
   CARLS_ASSIGN_OR_RETURN(const TableOptions options,

@@ -36,7 +36,8 @@ struct Exchange {
   }
 
   absl::Status SendInfo(HostedTable& table, bool last = true) const {
-    const Proto reply = NewReply();
+    const Proto reply =
+        NewReply().SetInt("last_removal", table.store().LastRemoval());
     WriteInfo(table.Describe(), reply);
     return Send(reply, last);
   }
@@ -53,6 +54,11 @@ struct TableExchange : Exchange {
   KeyType key_type() const { return table.options().key_type; }
   absl::StatusOr<OwnedKeys> Keys(const char* field = "keys") const {
     return ReadKeys(request.Child(field), key_type());
+  }
+
+  // The reply to what may be a forward pass, once it has read the store.
+  Proto NewStampedReply() const {
+    return NewReply().SetInt("last_removal", store.LastRemoval());
   }
 
   // Makes a change at most once.

@@ -11,7 +11,7 @@ HostedTable::HostedTable(const TableOptions& options, const Ledger& ledger,
                          std::shared_ptr<Budget> budget)
     : options_(options),
       id_(ledger.table_id),
-      store_(options, std::move(budget)) {
+      store_(options, std::move(budget), ledger.removals) {
   for (const auto [client, sequence] : ledger.writes)
     receipts_[client] = {sequence, absl::Now()};
 }
@@ -58,7 +58,7 @@ absl::Status HostedTable::SaveIfChanged(
   std::sort(receipts.begin(), receipts.end(), [](const auto& a, const auto& b) {
     return a.second.time < b.second.time;
   });
-  Ledger ledger = {id_, {}};
+  Ledger ledger = {id_, {}, store_.Removals()};
   for (const auto& [client, receipt] : receipts)
     ledger.writes.push_back({client, receipt.sequence});
   CARLS_RETURN_IF_ERROR(save(ledger));

@@ -23,6 +23,7 @@ struct Ledger {
 
   int64_t table_id;
   std::vector<LastWrite> writes;
+  RemovalLog::State removals = {};
 };
 
 // A table on a server: a store, and the last write of each client.

@@ -196,6 +196,7 @@ void WriteGradient(const Gradient& gradient, KeyType type, Proto proto) {
   proto.SetCord("vectors", CopyOf(gradient.vectors))
       .SetCord("key_terms", CopyOf(gradient.key_terms))
       .SetBool("counted", gradient.counted)
+      .SetInt("last_removal", gradient.origin.last_removal)
       .SetCord("references", CopyOf(gradient.refs))
       .SetCord("reference_terms", CopyOf(gradient.ref_terms));
 }
@@ -205,6 +206,8 @@ absl::StatusOr<Gradient> ReadGradient(const Proto& proto,
                                       const Threads& threads) {
   Gradient gradient;
   gradient.counted = proto.Bool("counted");
+  if (proto.Has("last_removal"))
+    gradient.origin.last_removal = proto.Int("last_removal");
   CARLS_ASSIGN_OR_RETURN(gradient.vectors,
                          ReadArray<float>(proto, "vectors", options.dim));
   CARLS_ASSIGN_OR_RETURN(gradient.keys,

@@ -44,7 +44,8 @@ absl::Status OnBatch(const TableExchange& call, const Positives& positives) {
                          ReadArray<float>(call.request, "inputs", call.dim(),
                                           positives.examples()));
   return kAnswer(call,
-                 {positives, inputs.span(), call.request.Bool("unit_rows")});
+                 {positives, inputs.span(), call.request.Bool("unit_rows"),
+                  call.request.Bool("own_directions")});
 }
 
 template <absl::Status kAnswer(const TableExchange&)>
@@ -91,7 +92,9 @@ std::vector<Method> ServiceMethods(Catalog& catalog, const Threads& threads) {
         {name,
          [types, answer = answer, &catalog, &threads](MessageStream& stream) {
            return Guarded([&]() -> absl::Status {
-             const Exchange call = {types, stream, catalog, threads};
+             Cancellation cancellation([&] { return stream.IsCancelled(); });
+             const Threads own = threads.With(&cancellation);
+             const Exchange call = {types, stream, catalog, own};
              CARLS_ASSIGN_OR_RETURN(const Proto request, call.Receive());
              return answer(call, request);
            });

@@ -19,8 +19,20 @@ Client::Patience RemoteStore::patience() const {
   Client::Patience patience;
   if (const int64_t timeout = timeout_ms_; timeout >= 0)
     patience.timeout = absl::Milliseconds(timeout);
-  if (!retries_) patience.outage = absl::ZeroDuration();
-  return patience;
+  if (!hasty_) return patience;
+  return {std::min(patience.timeout, absl::Seconds(3)), absl::ZeroDuration()};
+}
+
+absl::Status RemoteStore::Note(absl::Status status) const {
+  if (!hasty_) away_ = IsUnanswered(status);
+  return status;
+}
+
+void RemoteStore::NoteRemovals(const Proto& reply) {
+  const int64_t stamp = reply.Int("last_removal");
+  for (int64_t known = last_removal_;
+       known < stamp && !last_removal_.compare_exchange_weak(known, stamp);) {
+  }
 }
 
 absl::StatusOr<TableInfo> RemoteStore::Open(const Credentials& credentials,
@@ -84,23 +96,24 @@ absl::StatusOr<RemoteStore::Request> RemoteStore::Begin(
   WritePositives(batch.positives, options_.key_type,
                  request.proto.MutableChild("positives"));
   request.proto.SetCord("inputs", CopyOf(batch.inputs))
-      .SetBool("unit_rows", batch.unit_rows);
+      .SetBool("unit_rows", batch.unit_rows)
+      .SetBool("own_directions", batch.own_directions);
   return request;
 }
 
 absl::Status RemoteStore::Read(const Request& request,
                                Client::Receive receive) const {
-  CARLS_ASSIGN_OR_RETURN(
-      const Proto reply,
+  const absl::StatusOr<Proto> reply =
       client_->Call(request.method, request.proto, patience(),
-                    request.threads.cancellation()));
-  return client_->Blame(receive(reply));
+                    request.threads.cancellation());
+  CARLS_RETURN_IF_ERROR(Note(reply.status()));
+  return client_->Blame(receive(*reply));
 }
 
 absl::Status RemoteStore::ReadStream(const Request& request,
                                      Client::Receive receive) const {
-  return client_->Ask(request.method, request.proto, receive, patience(),
-                      request.threads.cancellation());
+  return Note(client_->Ask(request.method, request.proto, receive, patience(),
+                           request.threads.cancellation()));
 }
 
 void RemoteStore::Number(Request& request) {
@@ -113,9 +126,9 @@ absl::Status RemoteStore::Write(Request request, Client::Send send) {
   absl::MutexLock lock(write_mutex_);
   CARLS_RETURN_IF_ERROR(SendSteps(request.threads));
   Number(request);
-  return client_->Call(
+  return Note(client_->Call(
       request.method, send, [](const Proto&) { return absl::OkStatus(); },
-      patience(), request.threads.cancellation());
+      patience(), request.threads.cancellation()));
 }
 
 absl::Status RemoteStore::Write(Request request) {
@@ -139,8 +152,8 @@ absl::Status RemoteStore::SendSteps(const Threads& threads,
   };
   absl::Status refusal;
   for (; !unanswered_steps_.empty(); unanswered_steps_.pop_front()) {
-    const absl::Status status = client_->Call(
-        "Apply", send, receive, patience(), threads.cancellation());
+    const absl::Status status = Note(client_->Call(
+        "Apply", send, receive, patience(), threads.cancellation()));
     if (IsUnanswered(status)) {
       has_unanswered_steps_ = true;
       return refusal.ok() ? status : refusal;
@@ -233,6 +246,7 @@ absl::StatusOr<Stats> RemoteStore::GetStats(const Threads& threads) {
   CARLS_ASSIGN_OR_RETURN(const Request request, Begin("Describe", threads));
   Stats stats;
   CARLS_RETURN_IF_ERROR(Read(request, [&](const Proto& reply) {
+    NoteRemovals(reply);
     stats = ReadInfo(reply).stats;
     return absl::OkStatus();
   }));
@@ -245,6 +259,7 @@ absl::Status RemoteStore::Lookup(Keys keys, Unknown unknown,
   CARLS_ASSIGN_OR_RETURN(Request request, Begin("Lookup", keys, threads));
   request.proto.SetBool("initial_values", unknown == Unknown::kInitialValue);
   return Read(request, [&](const Proto& reply) {
+    NoteRemovals(reply);
     return ReadInto(reply, "values", values);
   });
 }
@@ -308,7 +323,8 @@ absl::Status RemoteStore::Save(const ClientState& client, ByteSink sink,
                                const Threads& threads) {
   CARLS_ASSIGN_OR_RETURN(Request request, Begin("Save", threads));
   request.proto.SetBool("manual", !client.auto_apply)
-      .SetCord("waiting", CopyOf(client.waiting));
+      .SetCord("waiting", CopyOf(client.waiting))
+      .SetCord("last_removals", CopyOf(client.last_removals));
   bool empty = true;
   CARLS_RETURN_IF_ERROR(ReadStream(request, [&](const Proto& reply) {
     const absl::Cord piece = reply.Cord("data");
@@ -345,6 +361,7 @@ absl::StatusOr<Sample> RemoteStore::DrawSample(const DrawRequest& draw,
       .SetBool("without_values", !contents.values);
   Sample sample;
   CARLS_RETURN_IF_ERROR(Read(request, [&](const Proto& reply) -> absl::Status {
+    NoteRemovals(reply);
     CARLS_ASSIGN_OR_RETURN(
         sample, ReadSample(reply, options_, draw, positives, contents));
     return absl::OkStatus();
@@ -361,6 +378,7 @@ absl::Status RemoteStore::PerExampleLoss(const DrawRequest& draw,
   WriteDraw(draw, request.proto.MutableChild("draw"));
   WriteObjective(objective, request.proto);
   return Read(request, [&](const Proto& reply) {
+    NoteRemovals(reply);
     for (const auto& [field, part] : kLossFields)
       CARLS_RETURN_IF_ERROR(ReadInto(reply, field, parts.*part));
     return ReadInto(reply, "negatives", parts.negatives);

@@ -22,6 +22,7 @@ class RemoteStore final : public Store {
 
   const std::string& address() const { return address_; }
   int64_t client_id() const { return client_id_; }
+  int64_t table_id() const { return table_id_; }  // 0 until the first call.
 
   // Creates the table on the server unless it is there, and describes it.
   // Without this, the first call joins the table that is there, with the
@@ -32,8 +33,10 @@ class RemoteStore final : public Store {
 
   // A negative one is no limit.
   void SetTimeout(int64_t milliseconds) { timeout_ms_ = milliseconds; }
-  // Whether calls wait for a server that is away.
-  void SetRetries(bool retries) { retries_ = retries; }
+  // A hasty call is tried once, and briefly.
+  void SetHasty(bool hasty) { hasty_ = hasty; }
+  // Whether the last call that was not hasty got no answer.
+  bool is_away() const { return away_; }
 
   absl::StatusOr<Stats> GetStats(const Threads& threads) override;
   absl::Status Lookup(Keys keys, Unknown unknown, absl::Span<float> values,
@@ -52,6 +55,7 @@ class RemoteStore final : public Store {
   absl::Status Assign(const Assignment& assignment,
                       const Threads& threads) override;
   absl::Status Remove(Keys keys, const Threads& threads) override;
+  int64_t LastRemoval() const override { return last_removal_; }
   absl::Status Apply(const Step& step, const Threads& threads) override;
   absl::Status SetLearningRate(float rate, const Threads& threads) override;
   absl::Status Settle(const Threads& threads) override;
@@ -85,6 +89,9 @@ class RemoteStore final : public Store {
   };
 
   Client::Patience patience() const;
+  // These two learn from how a call ended, and from its reply.
+  absl::Status Note(absl::Status status) const;
+  void NoteRemovals(const Proto& reply);
   absl::StatusOr<TableInfo> Join(absl::string_view method,
                                  const Credentials& credentials,
                                  const Threads& threads)
@@ -115,12 +122,14 @@ class RemoteStore final : public Store {
   const std::string address_;
   const int64_t client_id_;
   std::atomic<int64_t> timeout_ms_;
-  std::atomic<bool> retries_ = true;
+  std::atomic<bool> hasty_ = false;
+  mutable std::atomic<bool> away_ = false;
+  std::atomic<int64_t> last_removal_ = 0;
 
   // These two are set once, under the lock.
   absl::Mutex join_mutex_;
   std::unique_ptr<Client> client_;
-  int64_t table_id_ = 0;
+  std::atomic<int64_t> table_id_ = 0;
 
   // Writes go one at a time, so the server need only remember the last.
   absl::Mutex write_mutex_;

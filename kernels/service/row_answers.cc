@@ -61,7 +61,8 @@ absl::Status Lookup(const TableExchange& call) {
                               : Unknown::kMean;
   CARLS_RETURN_IF_ERROR(
       call.store.Lookup(keys.keys(), unknown, values.span(), call.threads));
-  return call.Send(call.NewReply().SetCord("values", Give(std::move(values))));
+  return call.Send(
+      call.NewStampedReply().SetCord("values", Give(std::move(values))));
 }
 
 absl::Status Counts(const TableExchange& call) {

@@ -35,8 +35,12 @@ absl::Status Save(const TableExchange& call) {
     return call.Send(call.NewReply().SetCord("data", std::exchange(piece, {})),
                      last);
   };
+  CARLS_ASSIGN_OR_RETURN(const auto stamps,
+                         ReadArray<int64_t>(call.request, "last_removals"));
   CARLS_RETURN_IF_ERROR(call.store.Save(
-      {!call.request.Bool("manual"), std::string(call.request.Cord("waiting"))},
+      {!call.request.Bool("manual"),
+       std::string(call.request.Cord("waiting")),
+       {stamps.begin(), stamps.end()}},
       [&](absl::string_view bytes) {
         piece.Append(CopyOf(bytes));
         return piece.size() < kPieceBytes ? absl::OkStatus() : send(false);

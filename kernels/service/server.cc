@@ -2,10 +2,13 @@
 
 #include <algorithm>
 
+#include "absl/container/flat_hash_set.h"
 #include "absl/log/log.h"
 #include "absl/strings/str_cat.h"
 #include "kernels/io/guarded.h"
 #include "kernels/service/access.h"
+#include "kernels/service/forks.h"
+#include "kernels/service/last_steps.h"
 #include "kernels/service/methods.h"
 #include "tensorflow/core/platform/cpu_info.h"
 #include "tensorflow/core/platform/env.h"
@@ -47,6 +50,7 @@ Server::Server(int threads)
 
 absl::StatusOr<std::unique_ptr<Server>> Server::Start(
     const ServerOptions& options) {
+  CARLS_RETURN_IF_ERROR(ClaimGrpc());
   const int cores = tensorflow::port::MaxParallelism();
   std::unique_ptr<Server> server(new Server(
       options.threads > 0 ? std::min(options.threads, cores) : cores));
@@ -97,6 +101,14 @@ absl::Status Server::SaveChanged() {
 
 absl::Status Server::Stop() {
   absl::MutexLock lock(stop_mutex_);
+  if (listener_ != nullptr) {
+    // By the table's id, since an address has many spellings.
+    absl::flat_hash_set<int64_t> ids;
+    for (const HostedTable* table : catalog_->All()) ids.insert(table->id());
+    SendLastSteps([&](const RemoteStore& store) {
+      return ids.contains(store.table_id());
+    });
+  }
   if (!stopping_.HasBeenNotified()) stopping_.Notify();
   listener_.reset();
   if (saver_.joinable()) saver_.join();

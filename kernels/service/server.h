@@ -43,8 +43,9 @@ class Server {
   int port() const { return port_; }
   const std::string& address() const { return address_; }
 
-  // Ends the calls and saves the tables. If the save fails they stay in memory,
-  // and another Stop tries again.
+  // Takes the steps that wait in this process, ends the calls and saves the
+  // tables. If the save fails they stay in memory, and another Stop tries
+  // again.
   absl::Status Stop();
   // Whether Stop was called within this time.
   bool AwaitStop(absl::Duration time) {

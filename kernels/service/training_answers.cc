@@ -10,39 +10,19 @@
 #include "kernels/table/limits.h"
 
 namespace carls::answers {
-namespace {
-
-// Stops a stream that is being gathered while there is a margin.
-class Gathering {
- public:
-  absl::Status Note(size_t bytes, absl::string_view what) {
-    constexpr size_t kCheckEvery = 64 << 20;
-    if ((unchecked_ += bytes) < kCheckEvery) return absl::OkStatus();
-    return CheckMemory(4.0 * std::exchange(unchecked_, 0), what);
-  }
-
- private:
-  size_t unchecked_ = 0;
-};
-
-}  // namespace
 
 absl::Status Apply(const TableExchange& call) {
   const int64_t count = call.request.Int("count");
   CARLS_RETURN_IF_ERROR(CheckRange("count", count, 1, kMaxCount));
   std::vector<Gradient> step;
-  Gathering gathering;
   for (int64_t i = 0; i < count; ++i) {
     CARLS_ASSIGN_OR_RETURN(const Proto request,
                            i == 0 ? call.request : call.Receive());
     CARLS_ASSIGN_OR_RETURN(
         Gradient gradient,
         ReadGradient(request, call.table.options(), call.threads));
-    CARLS_RETURN_IF_ERROR(gathering.Note(
-        sizeof(float) * gradient.vectors.size() +
-            request.Child("keys").Cord("data").size() +
-            32 * (gradient.key_terms.size() + gradient.ref_terms.size()),
-        "This step"));
+    // Applying it takes about as much again.
+    CARLS_RETURN_IF_ERROR(CheckMemory(2.0 * gradient.bytes(), "This step"));
     gradient.exchange =
         request.Has("sequence") ? request.Int("sequence") : INT64_MAX;
     step.push_back(std::move(gradient));
@@ -57,9 +37,9 @@ absl::Status Apply(const TableExchange& call) {
                                 return gradient.exchange <= last;
                               }),
                step.end());
-    return call.store.Apply(
-        {step, scale, call.request.Bool("report") ? &report : nullptr},
-        call.threads);
+    return call.store.Apply({absl::MakeSpan(step), scale,
+                             call.request.Bool("report") ? &report : nullptr},
+                            call.threads);
   }));
   Proto reply = call.NewReply();
   for (const auto& [field, part] : kReportFields)
@@ -99,7 +79,7 @@ absl::Status DrawSample(const TableExchange& call, const Positives& positives) {
                             {call.request.Bool("with_keys"),
                              !call.request.Bool("without_values")},
                             call.threads));
-  const Proto reply = call.NewReply();
+  const Proto reply = call.NewStampedReply();
   WriteSample(std::move(sample), call.key_type(), reply);
   return call.Send(reply);
 }
@@ -133,7 +113,7 @@ absl::Status PerExampleLoss(const TableExchange& call, Batch batch) {
     parts.*kLossFields[i].second = arrays[i].span();
   CARLS_RETURN_IF_ERROR(
       call.store.PerExampleLoss(draw, objective, batch, parts, call.threads));
-  Proto reply = call.NewReply();
+  Proto reply = call.NewStampedReply();
   for (size_t i = 0; i < std::size(arrays); ++i)
     reply.SetCord(kLossFields[i].first, Give(std::move(arrays[i])));
   return call.Send(reply.SetCord("negatives", Give(std::move(negatives))));

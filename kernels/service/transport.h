@@ -28,6 +28,8 @@ class MessageStream {
   virtual ~MessageStream() = default;
   virtual bool Read(absl::Cord& message) = 0;
   virtual bool Write(const absl::Cord& message, bool last) = 0;
+  // Whether the other side has given up. Safe to call from many threads.
+  virtual bool IsCancelled() const { return false; }
 };
 
 struct ChannelOptions {

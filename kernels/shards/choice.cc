@@ -91,7 +91,7 @@ absl::StatusOr<Sample> Choose(absl::Span<const absl::string_view> bytes,
   for (size_t list = 0; list < lists; ++list) {
     const Correction correction =
         ChooseList(offers, list, request.Wanted(positives, list),
-                   request.sampler.unique, chosen);
+                   request.IsUnique(positives), chosen);
     for (size_t i = 0; i < chosen.size(); ++i) {
       const auto [place, fresh] =
           places.try_emplace(chosen[i].key, keys.size());

@@ -22,7 +22,7 @@ absl::Status LossOfFetchedRows(Sample sample, const Positives& positives,
   for (size_t source : positives.sources)
     next = std::copy_n(&listed_rows[source * dim], dim, next);
   std::copy(negative_rows.begin(), negative_rows.end(), next);
-  return LossOfSample(sample, positives, dim, 0, call, threads);
+  return LossOfSample(sample, positives, dim, {}, call, threads);
 }
 
 absl::Status FetchedRowsGradient(const TableOptions& options, Backward pass,

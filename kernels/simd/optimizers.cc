@@ -1,11 +1,13 @@
 #include "kernels/simd/optimizers.h"
 
 #include <algorithm>
+#include <cfloat>
 #include <cmath>
 #include <vector>
 
 #include "kernels/simd/prefetch.h"
 #include "kernels/simd/targets.h"
+#include "kernels/simd/vectors.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/simd/optimizers.cc"
@@ -15,12 +17,28 @@
 HWY_BEFORE_NAMESPACE();
 namespace carls::simd::HWY_NAMESPACE {
 
+HWY_INLINE float InverseNormOf(const float* row, size_t dim) {
+  Floats squares = Splat(0);
+  ForVectors(0, dim, [&](size_t i, auto access) CARLS_INLINE_LAMBDA {
+    const Floats values = access.Load(row + i);
+    squares = hn::MulAdd(values, values, squares);
+  });
+  return std::min<double>(InverseNorm(row, dim, hn::ReduceSum(kFloat, squares)),
+                          FLT_MAX);
+}
+
 // Calls use(offset, access, gradient) for each vector of a row's gradient.
 template <class Use>
 HWY_INLINE void ForGradient(const RowUpdate& row, size_t dim, float scale,
                             const Use& use) {
+  const float inverse = row.radial == 0 ? 0 : InverseNormOf(row.values, dim);
   ForWeightedSum(row.vectors, row.coefficients, row.term_count, dim,
                  [&](size_t i, auto access, Floats sum) CARLS_INLINE_LAMBDA {
+                   if (row.radial != 0) {
+                     const Floats unit =
+                         hn::Mul(access.Load(row.values + i), Splat(inverse));
+                     sum = hn::MulAdd(unit, Splat(row.radial), sum);
+                   }
                    use(i, access, hn::Mul(sum, Splat(scale)));
                  });
 }

@@ -46,13 +46,15 @@ struct Optimizer {
   float RateAt(int64_t step) const;
 };
 
-// A row whose gradient is Σ coefficients[t] · vectors[t] for t < term_count.
+// A row whose gradient is Σ coefficients[t] · vectors[t] for t < term_count,
+// plus `radial` times its own values over their norm.
 struct RowUpdate {
   float* values;
   float* slots;
   const float* const* vectors;
   const float* coefficients;
-  size_t term_count;
+  size_t term_count = 0;
+  float radial = 0;
 };
 
 // One step of an optimizer, on gradients that are first multiplied by `scale`.
@@ -66,7 +68,8 @@ struct Descent {
 void UpdateRows(const Descent& descent, const RowUpdate* rows, size_t count,
                 size_t dim);
 
-// The sum of the squares of the rows' gradients times `scale`. Reads no values.
+// The sum of the squares of the rows' gradients times `scale`. Reads the values
+// of only those with a radial part.
 double SumSquaredGradients(const RowUpdate* rows, size_t count, size_t dim,
                            float scale);
 

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "kernels/simd/candidates.h"
+#include "kernels/simd/vectors.h"
 
 namespace carls::simd {
 
@@ -26,10 +27,6 @@ inline size_t CodeGroups(size_t dim) { return (dim + 3) / 4; }
 inline size_t BlockBytes(size_t dim) {
   return kBlockRows * (3 * sizeof(float) + 4 * CodeGroups(dim));
 }
-
-// Whether float32 can square and sum a row of this norm or largest value. Other
-// rows pass every screen.
-inline bool IsModerate(float size) { return size > 1e-12f && size < 1e12f; }
 
 // Covers float32's rounding of a dot product, relative to the two norms.
 inline float RoundingSlack(size_t dim) { return (dim + 32) * 0x1p-23f; }

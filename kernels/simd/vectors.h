@@ -3,6 +3,7 @@
 #ifndef CARLS_KERNELS_SIMD_VECTORS_H_
 #define CARLS_KERNELS_SIMD_VECTORS_H_
 
+#include <cmath>
 #include <cstddef>
 
 namespace carls::simd {
@@ -21,6 +22,18 @@ inline double WideDot(const float* a, const float* b, size_t dim) {
   double sum = 0;
   for (size_t i = 0; i < dim; ++i) sum += double{a[i]} * b[i];
   return sum;
+}
+
+// Whether float32 can square and sum a row of this norm or largest value. Other
+// rows pass every screen of a search.
+inline bool IsModerate(float size) { return size > 1e-12f && size < 1e12f; }
+
+// 1 / |row|, given its square in float32. A row of zeros counts as having norm
+// 1: its cosines are 0, and a gradient can still move it.
+inline double InverseNorm(const float* row, size_t dim, float square) {
+  if (const float norm = std::sqrt(square); IsModerate(norm)) return 1 / norm;
+  const double wide = WideDot(row, row, dim);
+  return wide == 0 ? 1 : 1 / std::sqrt(wide);
 }
 
 // out = Σ weights[r] · rows[r].

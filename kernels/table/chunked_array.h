@@ -43,6 +43,14 @@ class ChunkedArray {
     chunks_.resize(std::min(chunks_.size(), (items >> shift_) + 2));
   }
 
+  // Gives back all that `items` items do not need.
+  void ShrinkTo(size_t items) {
+    chunks_.resize(std::min(chunks_.size(), (items >> shift_) + 1));
+    if (items >> shift_ < chunks_.size())
+      chunks_.back().ReleaseFrom((items & (chunk_items() - 1)) * width_ *
+                                 sizeof(T));
+  }
+
  private:
   size_t chunk_items() const { return size_t{1} << shift_; }
 

@@ -26,7 +26,7 @@ absl::Status CodedRows::Refresh(const Rows& rows, const Threads& threads) {
   const size_t dim = rows.dim();
   const size_t added = size - coded_;
   if (marks_ + added == 0) return absl::OkStatus();
-  CARLS_RETURN_IF_ERROR(CheckMemory(added / kBlockRows * simd::BlockBytes(dim),
+  CARLS_RETURN_IF_ERROR(CheckGrowth(added / kBlockRows * simd::BlockBytes(dim),
                                     "Searching this table"));
   const size_t block_count = CeilDiv(size, kBlockRows);
   blocks_.Reserve(RoundUp(size, simd::kStripRows) / kBlockRows);

@@ -23,7 +23,9 @@ class CodedRows {
   void MarkStale(const Rows& rows, absl::Span<const RowId> changed);
   void Clear() {
     coded_ = 0;
-    blocks_.Trim(0);
+    blocks_.ShrinkTo(0);
+    stale_by_block_ = std::vector<uint16_t>();
+    marks_ = 0;
   }
 
   // For readers of `rows`, of whom there may be many at once. The blocks are

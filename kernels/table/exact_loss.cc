@@ -49,6 +49,7 @@ void ExactLoss(Batch batch, size_t dim, absl::Span<const float> positive_values,
   const Positives& positives = batch.positives;
   const ScaledRows own(positive_values, dim, {batch.unit_rows}, {});
   std::vector<float> scores;
+  std::vector<PositiveCorrection> uncorrected;
   for (size_t i = 0; i < losses.size(); ++i) {
     const size_t example = positives.unmasked[i];
     scores.resize(positives.count(example));
@@ -56,7 +57,9 @@ void ExactLoss(Batch batch, size_t dim, absl::Span<const float> positive_values,
       const float* row = own[positives.starts[example] + p];
       simd::Dots(&batch.inputs[example * dim], &row, 1, 1, dim, &scores[p]);
     }
-    losses[i] = SoftmaxLoss(absl::MakeSpan(scores), nullptr, others[i]).loss;
+    uncorrected.resize(scores.size());
+    losses[i] =
+        SoftmaxLoss(absl::MakeSpan(scores), uncorrected, others[i]).loss;
   }
 }
 

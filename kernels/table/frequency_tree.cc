@@ -6,7 +6,10 @@
 namespace carls {
 namespace {
 
-constexpr size_t kFanOut = 8;
+constexpr size_t kFanOutBits = 3;
+constexpr size_t kFanOut = 1 << kFanOutBits;
+// A batch of draws descends level by level, so that its cache misses overlap.
+constexpr size_t kBatch = 64;
 
 double SumOfFour(const double* x) { return (x[0] + x[1]) + (x[2] + x[3]); }
 double NodeSum(const double* node) {
@@ -15,7 +18,7 @@ double NodeSum(const double* node) {
 
 // The child whose range holds `point`, which becomes relative to that range.
 // Branches would be mispredicted half of the time.
-size_t Descend(const double* node, double& point) {
+size_t ChildAt(const double* node, double& point) {
   const auto pass = [&point](double mass) {
     const int beyond = point >= mass;
     point -= beyond * mass;
@@ -65,9 +68,16 @@ void FrequencyTree::Update(const Rows& rows, absl::Span<const RowId> changed) {
   }
 }
 
+inline void FrequencyTree::Descend(size_t depth, RowId& node,
+                                   double& point) const {
+  const Level& level = levels_[depth];
+  const size_t first = node * kFanOut;
+  // Rounding can carry a point just past the end.
+  node = std::min(first + ChildAt(level.sums[first], point), level.size - 1);
+  if (depth > 0) __builtin_prefetch(levels_[depth - 1].sums[node * kFanOut]);
+}
+
 void FrequencyTree::Draw(Random& random, absl::Span<RowId> out) const {
-  // A batch descends level by level, so that its cache misses overlap.
-  constexpr size_t kBatch = 64;
   double points[kBatch];
   for (size_t begin = 0; begin < out.size(); begin += kBatch) {
     const absl::Span<RowId> nodes = out.subspan(begin, kBatch);
@@ -76,15 +86,60 @@ void FrequencyTree::Draw(Random& random, absl::Span<RowId> out) const {
       nodes[i] = 0;
     }
     for (size_t depth = levels_.size(); depth-- > 0;) {
-      const Level& level = levels_[depth];
+      for (size_t i = 0; i < nodes.size(); ++i)
+        Descend(depth, nodes[i], points[i]);
+    }
+  }
+}
+
+void FrequencyTree::Exclude(absl::Span<const RowId> barred,
+                            Remainder& remainder) const {
+  remainder.subtrees.clear();
+  ExcludeAmong(levels_.size() - 1, 0, barred, remainder);
+}
+
+void FrequencyTree::ExcludeAmong(size_t depth, size_t first,
+                                 absl::Span<const RowId> barred,
+                                 Remainder& remainder) const {
+  const Level& level = levels_[depth];
+  const double* sums = level.sums[first];
+  auto& subtrees = remainder.subtrees;
+  for (size_t node = first; node < std::min(first + kFanOut, level.size);
+       ++node) {
+    size_t inside = 0;
+    while (inside < barred.size() &&
+           static_cast<size_t>(barred[inside]) >> kFanOutBits * depth == node)
+      ++inside;
+    if (inside == 0) {
+      subtrees.push_back(
+          {(subtrees.empty() ? 0 : remainder.total()) + sums[node - first],
+           static_cast<RowId>(node), static_cast<uint32_t>(depth)});
+    } else if (depth > 0) {
+      ExcludeAmong(depth - 1, node * kFanOut, barred.first(inside), remainder);
+    }
+    barred.remove_prefix(inside);
+  }
+}
+
+void FrequencyTree::Draw(const Remainder& remainder, Random& random,
+                         absl::Span<RowId> out) const {
+  const auto& subtrees = remainder.subtrees;
+  double points[kBatch];
+  size_t depths[kBatch];
+  for (size_t begin = 0; begin < out.size(); begin += kBatch) {
+    const absl::Span<RowId> nodes = out.subspan(begin, kBatch);
+    for (size_t i = 0; i < nodes.size(); ++i) {
+      const double point = random.Uniform() * remainder.total();
+      const auto& chosen = *std::partition_point(
+          subtrees.begin(), subtrees.end() - 1,
+          [&](const Remainder::Subtree& tree) { return tree.end <= point; });
+      nodes[i] = chosen.node;
+      depths[i] = chosen.depth;
+      points[i] = random.Uniform() * *levels_[chosen.depth].sums[chosen.node];
+    }
+    for (size_t depth = levels_.size() - 1; depth-- > 0;) {
       for (size_t i = 0; i < nodes.size(); ++i) {
-        const size_t first = nodes[i] * kFanOut;
-        // Rounding can carry a point just past the end.
-        nodes[i] = std::min(first + Descend(level.sums[first], points[i]),
-                            level.size - 1);
-        if (depth > 0) {
-          __builtin_prefetch(levels_[depth - 1].sums[nodes[i] * kFanOut]);
-        }
+        if (depth < depths[i]) Descend(depth, nodes[i], points[i]);
       }
     }
   }
@@ -92,15 +147,21 @@ void FrequencyTree::Draw(Random& random, absl::Span<RowId> out) const {
 
 std::shared_ptr<const FrequencyTree> FrequencyTrees::Get(const Rows& rows,
                                                          float power) {
-  constexpr size_t kMostTrees = 4;
   absl::MutexLock lock(mutex_);
-  for (const auto& tree : trees_) {
-    if (tree->power() == power) return tree;
+  for (Kept& kept : trees_) {
+    if (kept.tree->power() != power) continue;
+    kept.idle_work = 0;
+    return kept.tree;
   }
+  // As many as fit in this, but at least eight. Past that the newest makes
+  // room, so that powers which take turns lose one tree and not all.
+  constexpr size_t kMostBytes = 256 << 20;
+  const size_t most = std::clamp<size_t>(
+      kMostBytes / (size_t{9} * rows.size() + (1 << 20)), 8, 256);
+  if (trees_.size() >= most) trees_.resize(most - 1);
   auto tree = std::make_shared<FrequencyTree>(power);
   tree->Update(rows, {});
-  if (trees_.size() == kMostTrees) trees_.erase(trees_.begin());
-  trees_.push_back(tree);
+  trees_.push_back({tree});
   return tree;
 }
 
@@ -111,8 +172,19 @@ void FrequencyTrees::Clear() {
 
 void FrequencyTrees::Update(const Rows& rows, absl::Span<const RowId> changed) {
   absl::MutexLock lock(mutex_);
+  // A tree goes once keeping it unused has cost more than building it anew.
+  constexpr size_t kLeastWork = 1 << 16;
+  trees_.erase(std::remove_if(trees_.begin(), trees_.end(),
+                              [&](const Kept& kept) {
+                                return kept.idle_work >
+                                       kLeastWork + rows.size();
+                              }),
+               trees_.end());
   try {
-    for (const auto& tree : trees_) tree->Update(rows, changed);
+    for (Kept& kept : trees_) {
+      kept.tree->Update(rows, changed);
+      kept.idle_work += changed.size() + kBatch;
+    }
   } catch (const std::bad_alloc&) {
     trees_.clear();  // The next draw builds them again.
   }

@@ -18,6 +18,20 @@ namespace carls {
 // it cannot drift, and equal counts give equal draws whatever their history.
 class FrequencyTree {
  public:
+  // All rows but a few, as the subtrees that hold none of those.
+  struct Remainder {
+    struct Subtree {
+      // The weight of all subtrees up to this one's end.
+      double end;
+      RowId node;
+      uint32_t depth;
+    };
+
+    double total() const { return subtrees.back().end; }
+
+    std::vector<Subtree> subtrees;
+  };
+
   explicit FrequencyTree(float power) : power_(power) {}
 
   float power() const { return power_; }
@@ -31,6 +45,12 @@ class FrequencyTree {
   // Needs at least one row.
   void Draw(Random& random, absl::Span<RowId> out) const;
 
+  // `barred` is sorted, and leaves at least one row. The time is in proportion
+  // to its length, however much it weighs.
+  void Exclude(absl::Span<const RowId> barred, Remainder& remainder) const;
+  void Draw(const Remainder& remainder, Random& random,
+            absl::Span<RowId> out) const;
+
  private:
   struct Level {
     ChunkedArray<double> sums;
@@ -38,6 +58,11 @@ class FrequencyTree {
   };
 
   double WeightOf(int64_t count) const;
+  // Adds what is left of the nodes from `first` on that share a parent.
+  void ExcludeAmong(size_t depth, size_t first, absl::Span<const RowId> barred,
+                    Remainder& remainder) const;
+  // Moves `node` down to its child at `depth` that holds `point`.
+  void Descend(size_t depth, RowId& node, double& point) const;
 
   const float power_;
   double total_ = 0;
@@ -45,7 +70,7 @@ class FrequencyTree {
   std::vector<Level> levels_;
 };
 
-// A table's trees, one for each power that was recently asked for.
+// A table's trees, one for each power that is in use.
 class FrequencyTrees {
  public:
   // For readers of `rows`, of whom there may be many at once.
@@ -56,8 +81,14 @@ class FrequencyTrees {
   void Clear();
 
  private:
+  struct Kept {
+    std::shared_ptr<FrequencyTree> tree;
+    // The rows that it was updated for since it was last used.
+    size_t idle_work = 0;
+  };
+
   absl::Mutex mutex_;
-  std::vector<std::shared_ptr<FrequencyTree>> trees_ ABSL_GUARDED_BY(mutex_);
+  std::vector<Kept> trees_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace carls

@@ -12,12 +12,11 @@
 namespace carls {
 namespace {
 
-// Of the terms with a vector, or with kOwn of the others.
-template <bool kOwn>
+// Of the terms of this kind; those with a vector are of kind 0.
+template <int32_t kKind>
 double SumOfMagnitudes(absl::Span<const Term> terms) {
   const auto magnitude = [](Term term) {
-    return (term.vector == Term::kOwnRow) == kOwn ? std::abs(term.coefficient)
-                                                  : 0;
+    return std::min(term.vector, 0) == kKind ? std::abs(term.coefficient) : 0;
   };
   // Several sums, so that no addition waits for the last.
   constexpr size_t kSums = 8;
@@ -63,21 +62,21 @@ Buffer<T> Take(absl::string_view& bytes, uint64_t count, bool& whole) {
 void Gradient::Scale(float factor) {
   simd::Scale(vectors.data(), factor, vectors.size(), vectors.data());
   for (Term& term : ref_terms) {
-    if (term.vector == Term::kOwnRow) term.coefficient *= factor;
+    if (term.vector < 0) term.coefficient *= factor;
   }
 }
 
-void Gradient::KeepShard(Shard shard) {
+void Gradient::Keep(absl::FunctionRef<bool(uint64_t)> wanted) {
   std::vector<Key> kept;
   for (size_t i = 0; i < key_terms.size(); ++i) {
-    if (!shard.Holds(Fingerprint(keys.keys()[i]))) continue;
+    if (!wanted(Fingerprint(keys.keys()[i]))) continue;
     key_terms[kept.size()] = key_terms[i];
     kept.push_back(keys.keys()[i]);
   }
   key_terms.resize(kept.size());
   keys = OwnedKeys(kept);
   for (RowRef& ref : refs) {
-    if (!shard.Holds(ref.fingerprint)) ref = kNoRowRef;
+    if (!wanted(ref.fingerprint)) ref = kNoRowRef;
   }
 }
 
@@ -88,9 +87,10 @@ void Gradient::Measure(const Threads& threads) {
     largest[begin / kGrain] = simd::MaxAbs(&vectors[begin], end - begin);
   });
   const double coefficients =
-      SumOfMagnitudes<false>(key_terms) + SumOfMagnitudes<false>(ref_terms);
-  own_bound = SumOfMagnitudes<true>(ref_terms);
-  bound = coefficients * simd::MaxAbs(largest.data(), largest.size());
+      SumOfMagnitudes<0>(key_terms) + SumOfMagnitudes<0>(ref_terms);
+  own_bound = SumOfMagnitudes<Term::kOwnRow>(ref_terms);
+  bound = coefficients * simd::MaxAbs(largest.data(), largest.size()) +
+          SumOfMagnitudes<Term::kOwnDirection>(ref_terms);
 }
 
 absl::Status Gradient::CheckFinite(absl::string_view table_name) const {
@@ -122,7 +122,7 @@ absl::Status Gradient::CheckAndMeasure(const TableOptions& options,
                                        const Threads& threads) {
   CARLS_RETURN_IF_ERROR(CheckTerms(key_terms, 0, vectors.size() / options.dim));
   CARLS_RETURN_IF_ERROR(
-      CheckTerms(ref_terms, Term::kOwnRow, vectors.size() / options.dim));
+      CheckTerms(ref_terms, Term::kOwnDirection, vectors.size() / options.dim));
   if (const Keys all = keys.keys();
       std::find(all.begin(), all.end(), options.padding_key) != all.end())
     return absl::InvalidArgumentError(
@@ -170,7 +170,7 @@ absl::StatusOr<std::vector<Gradient>> UnpackGradients(
     const auto sizes = Take<PackedSizes>(bytes, 1, whole);
     if (!whole) return impossible;
     Gradient& gradient = gradients.emplace_back();
-    gradient.ticket = -1;
+    gradient.origin.ticket = -1;
     gradient.counted = sizes[0].counted != 0;
     gradient.vectors = Take<float>(bytes, sizes[0].floats, whole);
     const auto lengths = Take<uint32_t>(bytes, sizes[0].keys, whole);

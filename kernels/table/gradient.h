@@ -17,21 +17,43 @@ namespace carls {
 
 // Adds coefficient · vectors[vector] to one row's gradient.
 struct Term {
-  // In place of a vector, for a negative: its own row, as it is when the step
-  // is applied. The gradient of a cosine holds that, and so needs no copy of
-  // it.
+  // In place of a vector, for a negative: its own row over its norm, as it is
+  // when the step is applied. The gradient of a cosine holds that, and so needs
+  // no copy of the row.
+  static constexpr int32_t kOwnDirection = -2;
+  // The row itself. Only saves and clients of earlier releases have this.
   static constexpr int32_t kOwnRow = -1;
 
   int32_t vector;
   float coefficient;
 };
 
+// What a gradient knows of its forward pass.
+struct Origin {
+  // Counts a table's forward passes. A step sums its gradients in this order,
+  // and not in the order in which threads happen to deliver them.
+  int64_t ticket = 0;
+  // The execution of a graph that it was part of, or 0.
+  int64_t run = 0;
+  // The store's LastRemoval after it. By default no removal came later.
+  int64_t last_removal = INT64_MAX;
+};
+
+// Who delivers a gradient. What is not known is 0.
+struct Sender {
+  // The execution of a graph, or of one eager op.
+  int64_t run = 0;
+  // For an eager op, the thread that runs the backward pass.
+  int64_t thread = 0;
+};
+
 // What one operation's backward pass contributes to a step. Many terms may
 // share a vector, so B × S slots cost B vectors and B × S coefficients.
 struct Gradient {
-  // From the forward pass. A step sums its gradients in this order, and not in
-  // the order in which threads happen to deliver them.
-  int64_t ticket = 0;
+  Origin origin;
+  Sender sender;
+  // The first ticket that was given out after it arrived.
+  int64_t arrival = 0;
   // Unless it is 0, the number of the exchange in which all replicas got this.
   int64_t exchange = 0;
   // Row-major, with the table's dim.
@@ -54,8 +76,13 @@ struct Gradient {
   double own_bound = 0;
 
   void Scale(float factor);
-  // Drops the terms of other shards.
-  void KeepShard(Shard shard);
+  // Drops the terms of the keys whose fingerprint is not `wanted`.
+  void Keep(absl::FunctionRef<bool(uint64_t)> wanted);
+  // About the memory that it holds.
+  size_t bytes() const {
+    return sizeof(float) * vectors.size() +
+           32 * (key_terms.size() + refs.size());
+  }
   void Measure(const Threads& threads);
   // Of a measured gradient. The error says that its step is discarded.
   absl::Status CheckFinite(absl::string_view table_name) const;

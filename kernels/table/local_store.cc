@@ -12,12 +12,14 @@
 #include "kernels/table/search.h"
 #include "kernels/table/softmax_sample.h"
 #include "kernels/table/status.h"
+#include "kernels/table/surplus.h"
 #include "kernels/table/table_reader.h"
 #include "kernels/table/table_writer.h"
 
 namespace carls {
 
-LocalStore::LocalStore(TableOptions options, std::shared_ptr<Budget> budget)
+LocalStore::LocalStore(TableOptions options, std::shared_ptr<Budget> budget,
+                       const RemovalLog::State& removals)
     : given_(options),
       dim_(options.dim),
       options_(std::move(options)),
@@ -25,7 +27,9 @@ LocalStore::LocalStore(TableOptions options, std::shared_ptr<Budget> budget)
       sketch_(given_.min_count > 1 ? std::make_unique<Sketch>() : nullptr),
       share_(std::move(budget), sketch_ ? Sketch::kBytes : 0),
       magnitudes_(InitialMagnitudes(given_)),
-      coded_(dim_) {}
+      coded_(dim_),
+      removals_(removals),
+      last_removal_(removals_.last_stamp()) {}
 
 absl::StatusOr<Stats> LocalStore::GetStats(const Threads&) {
   absl::ReaderMutexLock lock(mutex_);
@@ -119,22 +123,26 @@ absl::Status LocalStore::Export(
 absl::Status LocalStore::Add(Keys keys, const Threads& threads) {
   absl::MutexLock writer(writers_mutex_);
   absl::MutexLock lock(mutex_);
+  const Surplus surplus = FindSurplus(keys, *rows_, options_);
   Growth growth(*rows_, options_, share_);
   CARLS_ASSIGN_OR_RETURN(const Buffer<RowId> found,
-                         growth.FindOrAdd(keys, threads));
+                         growth.FindOrAdd(keys.subspan(surplus.keys), threads));
   growth.InitializeValues(threads);
   growth.Keep();
+  evictions_ += surplus.evictions;
   trees_.Update(*rows_, {});
   Evict(found);
   return absl::OkStatus();
 }
 
-absl::Status LocalStore::Assign(const Assignment& assignment,
+absl::Status LocalStore::Assign(const Assignment& whole,
                                 const Threads& threads) {
   CARLS_ASSIGN_OR_RETURN(const Magnitudes magnitudes,
-                         CheckAssignment(assignment, given_));
+                         CheckAssignment(whole, given_));
   absl::MutexLock writer(writers_mutex_);
   absl::MutexLock lock(mutex_);
+  const Surplus surplus = FindSurplus(whole.keys, *rows_, options_);
+  const Assignment assignment = whole.WithoutFirst(surplus.keys, dim_);
   Growth growth(*rows_, options_, share_);
   CARLS_ASSIGN_OR_RETURN(const Buffer<RowId> found,
                          growth.FindOrAdd(assignment.keys, threads));
@@ -144,6 +152,7 @@ absl::Status LocalStore::Assign(const Assignment& assignment,
                      kNoRow);
   WriteAssignment(assignment, found.span(), *rows_, threads);
   growth.Keep();
+  evictions_ += surplus.evictions;
   magnitudes_.Cover(magnitudes);
   trees_.Update(*rows_, recounted);
   coded_.MarkStale(*rows_, found.span());
@@ -155,6 +164,8 @@ absl::Status LocalStore::Remove(Keys keys, const Threads& threads) {
   absl::MutexLock writer(writers_mutex_);
   absl::MutexLock lock(mutex_);
   const Buffer<RowId> found = rows_->Find(keys, threads);
+  removals_.Record(keys);
+  last_removal_ = removals_.last_stamp();
   // From the back, so that no row moves before its turn.
   std::sort(found.begin(), found.end(), std::greater<>());
   const RowId* end =
@@ -167,6 +178,12 @@ absl::Status LocalStore::Remove(Keys keys, const Threads& threads) {
 
 void LocalStore::NoteRemoved(absl::Span<const RowId> rows) {
   share_.Resize(rows_->bytes()).IgnoreError();
+  if (rows_->ShrinkIfSparse()) {
+    // The next draw and search make these anew, at the new size.
+    trees_.Clear();
+    coded_.Clear();
+    return ReleaseFreedMemory();
+  }
   trees_.Update(*rows_, rows);
   coded_.MarkStale(*rows_, rows);
 }
@@ -183,6 +200,27 @@ void LocalStore::Evict(absl::Span<const RowId> used) {
   }
 }
 
+RemovalLog::State LocalStore::Removals() const {
+  absl::ReaderMutexLock lock(mutex_);
+  return removals_.state();
+}
+
+absl::StatusOr<ClientState> LocalStore::WithoutRemoved(
+    const ClientState& client, const Threads& threads) const {
+  const std::vector<int64_t>& stamps = client.last_removals;
+  if (std::all_of(stamps.begin(), stamps.end(),
+                  [&](int64_t stamp) { return stamp >= last_removal_; }))
+    return client;
+  CARLS_ASSIGN_OR_RETURN(std::vector<Gradient> gradients,
+                         UnpackGradients(client.waiting, given_, threads));
+  CARLS_RETURN_IF_ERROR(CheckRange("The number of last_removals", stamps.size(),
+                                   gradients.size(), gradients.size()));
+  for (size_t i = 0; i < stamps.size(); ++i)
+    gradients[i].origin.last_removal = stamps[i];
+  removals_.DropRemoved(absl::MakeSpan(gradients), *rows_);
+  return ClientState{client.auto_apply, PackGradients(gradients)};
+}
+
 absl::Status LocalStore::Save(const ClientState& client, ByteSink sink,
                               const Threads& threads) {
   absl::MutexLock writer(writers_mutex_);
@@ -193,7 +231,9 @@ absl::Status LocalStore::Save(const ClientState& client, ByteSink sink,
                              options_.optimizer.learning_rate,
                              admissions_,
                              evictions_};
-  return WriteTable(given_, progress, client, *rows_, sketch_.get(), sink,
+  CARLS_ASSIGN_OR_RETURN(const ClientState saved,
+                         WithoutRemoved(client, threads));
+  return WriteTable(given_, progress, saved, *rows_, sketch_.get(), sink,
                     threads);
 }
 

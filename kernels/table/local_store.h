@@ -15,6 +15,7 @@
 #include "kernels/table/growth.h"
 #include "kernels/table/memo.h"
 #include "kernels/table/options.h"
+#include "kernels/table/removal_log.h"
 #include "kernels/table/rows.h"
 #include "kernels/table/store.h"
 #include "kernels/table/update.h"
@@ -26,7 +27,8 @@ namespace carls {
 class LocalStore final : public Store {
  public:
   explicit LocalStore(TableOptions options,
-                      std::shared_ptr<Budget> budget = nullptr);
+                      std::shared_ptr<Budget> budget = nullptr,
+                      const RemovalLog::State& removals = {});
 
   absl::StatusOr<Stats> GetStats(const Threads& threads) override;
   absl::Status Lookup(Keys keys, Unknown unknown, absl::Span<float> values,
@@ -45,6 +47,7 @@ class LocalStore final : public Store {
   absl::Status Assign(const Assignment& assignment,
                       const Threads& threads) override;
   absl::Status Remove(Keys keys, const Threads& threads) override;
+  int64_t LastRemoval() const override { return last_removal_; }
   absl::Status Apply(const Step& step, const Threads& threads) override;
   absl::Status SetLearningRate(float rate, const Threads& threads) override;
   absl::StatusOr<double> Weigh(const Sampler& sampler, Keys keys,
@@ -67,6 +70,8 @@ class LocalStore final : public Store {
   absl::Status Search(const SearchRequest& request, KeySink keys,
                       absl::Span<float> scores,
                       const Threads& threads) override;
+
+  RemovalLog::State Removals() const;
 
   // These two are a shard's parts of a draw and of ExactLoss.
   absl::Status MakeOffer(const DrawRequest& request, const Positives& positives,
@@ -94,6 +99,10 @@ class LocalStore final : public Store {
       absl::Span<const Gradient> step, const Admission* admission,
       Growth& growth, std::vector<RowId>& counted, const Threads& threads)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // What a save holds of `client`: nothing for the keys that were removed.
+  absl::StatusOr<ClientState> WithoutRemoved(const ClientState& client,
+                                             const Threads& threads) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(writers_mutex_);
   Buffer<float> SpreadRows() const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   // These two do not throw. The first follows Rows::Remove.
   void NoteRemoved(absl::Span<const RowId> rows)
@@ -123,7 +132,9 @@ class LocalStore final : public Store {
   // Derived from the rows. Every writer tells them what it changed.
   FrequencyTrees trees_;
   CodedRows coded_;
+  RemovalLog removals_;
 
+  std::atomic<int64_t> last_removal_;
   std::atomic<uint64_t> training_draws_ = 0;
   std::atomic<uint64_t> inference_draws_ = 0;
 };

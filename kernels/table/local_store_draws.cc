@@ -125,7 +125,9 @@ absl::Status LocalStore::PerExampleLoss(const DrawRequest& request,
       FindAndRead(keys, UnknownFor(request), values.data(), threads);
   carls::PerExampleLoss(
       *rows_, NextDraw(request, batch.positives, found.span(), threads),
-      values.data(), ExampleLoss(objective, request.num_samples, rows_->size()),
+      values.data(),
+      ExampleLoss(objective, request.sampler.redraws(), request.num_samples,
+                  rows_->size()),
       batch, parts, threads);
   return absl::OkStatus();
 }

@@ -54,6 +54,7 @@ Buffer<float> LocalStore::SpreadRows() const {
 absl::Status LocalStore::Apply(const Step& step, const Threads& threads) {
   absl::MutexLock writer(writers_mutex_);
   absl::MutexLock lock(mutex_);
+  removals_.DropRemoved(step.gradients, *rows_);
   std::optional<Admission> admission;
   if (sketch_)
     admission.emplace(*rows_, *sketch_, options_.min_count, step.gradients,
@@ -69,7 +70,7 @@ absl::Status LocalStore::Apply(const Step& step, const Threads& threads) {
   const Optimizer& optimizer = options_.optimizer;
   simd::Descent descent = {optimizer, step_ + 1, step.scale};
   if (optimizer.clip_norm) {
-    const double norm = update.Norm(bound) * std::abs(step.scale);
+    const double norm = update.Norm() * std::abs(step.scale);
     if (norm > *optimizer.clip_norm)
       descent.scale *= *optimizer.clip_norm / norm;
   }

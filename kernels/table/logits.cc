@@ -12,7 +12,7 @@ namespace carls {
 namespace {
 
 struct Header {
-  int64_t ticket;
+  Origin origin;
   size_t num_samples;
   int32_t cosine;
   float temperature;
@@ -66,8 +66,8 @@ absl::Status SampledLogits(Table& table, Examples examples,
   CARLS_ASSIGN_OR_RETURN(
       const auto arrays,
       LogitsMemo::Create(allocate,
-                         {table.waiting().NextTicket(), width,
-                          similarity.cosine, similarity.temperature},
+                         {table.NextOrigin(threads), width, similarity.cosine,
+                          similarity.temperature},
                          examples.positives,
                          {sample.values.size(), sample.negatives.size(),
                           positives.examples() * width}));
@@ -183,7 +183,7 @@ absl::Status SampledLogitsGradient(const TableOptions& options,
   if (rows == nullptr) return absl::OkStatus();
 
   // A vector for each row read. Each task sums its own rows, in slot order.
-  rows->ticket = memo.header.ticket;
+  rows->origin = memo.header.origin;
   rows->vectors = Buffer<float>(values.size());
   std::vector<char> touched(row_count);
   const size_t grain =

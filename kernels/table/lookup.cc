@@ -7,7 +7,7 @@ namespace carls {
 namespace {
 
 struct Header {
-  int64_t ticket;
+  Origin origin;
   int64_t counted;
 };
 
@@ -16,9 +16,9 @@ using LookupMemo = Memo<Header>;
 }  // namespace
 
 absl::Status WriteLookupMemo(Table& table, Keys keys, bool counted,
-                             AllocateMemo allocate) {
+                             AllocateMemo allocate, const Threads& threads) {
   const int64_t starts[] = {0, static_cast<int64_t>(keys.size())};
-  return LookupMemo::Create(allocate, {table.waiting().NextTicket(), counted},
+  return LookupMemo::Create(allocate, {table.NextOrigin(threads), counted},
                             {keys, starts}, {})
       .status();
 }
@@ -35,7 +35,7 @@ absl::StatusOr<Gradient> LookupGradient(const TableOptions& options,
   CARLS_RETURN_IF_ERROR(CheckMemory(4.0 * upstream.size(), "This gradient"));
 
   Gradient gradient;
-  gradient.ticket = contents.header.ticket;
+  gradient.origin = contents.header.origin;
   gradient.counted = contents.header.counted != 0;
   std::vector<size_t> sources;
   sources.reserve(keys.size());

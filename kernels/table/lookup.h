@@ -10,7 +10,7 @@ namespace carls {
 
 // With `counted`, the gradient counts its keys and creates their rows.
 absl::Status WriteLookupMemo(Table& table, Keys keys, bool counted,
-                             AllocateMemo allocate);
+                             AllocateMemo allocate, const Threads& threads);
 
 // `upstream` has a row for each key.
 absl::StatusOr<Gradient> LookupGradient(const TableOptions& options,

@@ -66,7 +66,7 @@ class LossGradient {
     // the positives'.
     const size_t shared = header_.shared && count_ > 0 ? negatives_.size() : 0;
     const size_t own = similarity_.cosine ? positives_.keys.size() : 0;
-    pass_.rows->ticket = header_.ticket;
+    pass_.rows->origin = header_.origin;
     pass_.rows->vectors = Buffer<float>((count_ + shared + own) * dim_);
     ToInputs(vector(0));
     ToPositives(count_ + shared);
@@ -158,7 +158,7 @@ class LossGradient {
                                     negative_slopes_[slot]};
           if (!similarity_.cosine) continue;
           rows.refs[term] = negatives_[slot];
-          rows.ref_terms[term++] = {Term::kOwnRow,
+          rows.ref_terms[term++] = {Term::kOwnDirection,
                                     weights_[i] * own_slopes_[slot]};
         }
       }

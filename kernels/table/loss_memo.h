@@ -8,7 +8,7 @@
 namespace carls {
 
 struct LossHeader {
-  int64_t ticket;
+  Origin origin;
   size_t stride;
   Reduction reduction;
   int32_t shared;

@@ -16,8 +16,8 @@ namespace {
 // Room for a loss and its derivatives, with `columns` negatives an example.
 absl::StatusOr<LossParts> LayOut(const LossCall& call,
                                  const Positives& positives, size_t dim,
-                                 int64_t ticket, size_t columns,
-                                 absl::Span<float> losses) {
+                                 size_t columns, absl::Span<float> losses,
+                                 LossHeader** header) {
   const bool shared = call.request.sampler.shared;
   const auto [cosine, temperature] = call.examples.similarity;
   const size_t count = positives.unmasked.size();
@@ -27,12 +27,13 @@ absl::StatusOr<LossParts> LayOut(const LossCall& call,
       const auto arrays,
       LossMemo::Create(
           call.allocate,
-          {ticket, stride, call.reduction, shared, cosine, temperature},
+          {{}, stride, call.reduction, shared, cosine, temperature},
           call.examples.positives,
           {count * dim, count, own, count * stride,
            shared ? columns : count * stride,
            cosine ? (own + (shared ? columns : 0)) * dim : 0,
-           cosine && !shared ? count * stride : 0}));
+           cosine && !shared ? count * stride : 0},
+          header));
   const auto [inputs, offsets, positive_slopes, negative_slopes, negatives,
               rows, own_slopes] = arrays;
   return LossParts{losses, inputs,    offsets, positive_slopes, negative_slopes,
@@ -91,7 +92,7 @@ absl::Status CheckSlots(const Positives& positives, int64_t num_samples) {
 }
 
 absl::Status LossOfSample(const Sample& sample, const Positives& positives,
-                          size_t dim, int64_t ticket, const LossCall& call,
+                          size_t dim, Origin origin, const LossCall& call,
                           const Threads& threads) {
   const size_t columns = sample.negatives.size();
   // The negatives are packed twice, and for a cosine scaled and kept too.
@@ -99,16 +100,18 @@ absl::Status LossOfSample(const Sample& sample, const Positives& positives,
       (call.examples.similarity.cosine ? 16.0 : 8.0) * columns * dim,
       "This loss"));
   std::vector<float> losses(positives.unmasked.size());
+  LossHeader* header;
   CARLS_ASSIGN_OR_RETURN(
       const LossParts parts,
-      LayOut(call, positives, dim, ticket, columns, absl::MakeSpan(losses)));
+      LayOut(call, positives, dim, columns, absl::MakeSpan(losses), &header));
+  header->origin = origin;
   std::copy_n(sample.values.begin(), parts.positive_values.size(),
               parts.positive_values.begin());
-  SharedLoss(
-      sample,
-      ExampleLoss(call.objective, call.request.num_samples, sample.table_size),
-      ScaledBatch(call.examples, positives, dim, threads).batch(), dim, parts,
-      threads);
+  SharedLoss(sample,
+             ExampleLoss(call.objective, call.request.sampler.redraws(),
+                         call.request.num_samples, sample.table_size),
+             ScaledBatch(call.examples, positives, dim, threads).batch(), dim,
+             parts, threads);
   Reduce(losses, positives, call.reduction, call.outputs);
   return absl::OkStatus();
 }
@@ -127,21 +130,23 @@ absl::Status SampledLoss(Table& table, const LossCall& call,
   CARLS_RETURN_IF_ERROR(CheckMemory(
       slot_bytes * positives.examples() * request.num_samples, "This loss"));
   CARLS_ASSIGN_OR_RETURN(Store * store, table.Current(threads));
-  const int64_t ticket = table.waiting().NextTicket();
   if (request.sampler.shared) {
     CARLS_ASSIGN_OR_RETURN(
         const Sample sample,
         store->DrawSample(request, positives, {false, true}, threads));
-    return LossOfSample(sample, positives, dim, ticket, call, threads);
+    return LossOfSample(sample, positives, dim, table.NextOrigin(threads), call,
+                        threads);
   }
   std::vector<float> losses(positives.unmasked.size());
+  LossHeader* header;
   CARLS_ASSIGN_OR_RETURN(const LossParts parts,
-                         LayOut(call, positives, dim, ticket,
-                                request.num_samples, absl::MakeSpan(losses)));
+                         LayOut(call, positives, dim, request.num_samples,
+                                absl::MakeSpan(losses), &header));
   CARLS_RETURN_IF_ERROR(store->PerExampleLoss(
       request, call.objective,
       ScaledBatch(call.examples, positives, dim, threads).batch(), parts,
       threads));
+  header->origin = table.NextOrigin(threads);
   Reduce(losses, positives, call.reduction, call.outputs);
   return absl::OkStatus();
 }

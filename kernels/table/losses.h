@@ -51,7 +51,7 @@ absl::Status SampledLoss(Table& table, const LossCall& call,
                          const Threads& threads);
 // With shared negatives that were drawn already, for these `positives`.
 absl::Status LossOfSample(const Sample& sample, const Positives& positives,
-                          size_t dim, int64_t ticket, const LossCall& call,
+                          size_t dim, Origin origin, const LossCall& call,
                           const Threads& threads);
 
 absl::Status FullSoftmaxLoss(Table& table, Examples examples,

@@ -43,10 +43,12 @@ class Memo {
     std::tuple<absl::Span<const T>...> arrays;
   };
 
-  // Returns the arrays, for the caller to fill.
+  // Returns the arrays, for the caller to fill. `placed`, unless it is null, is
+  // set to the memo's copy of the header.
   static absl::StatusOr<std::tuple<absl::Span<T>...>> Create(
       AllocateMemo allocate, const Header& header, KeyLists keys,
-      const std::array<size_t, sizeof...(T)>& sizes) {
+      const std::array<size_t, sizeof...(T)>& sizes,
+      Header** placed = nullptr) {
     Start start = {header, {}};
     size_t end = sizeof(start);
     for (size_t i = 0; i < start.sections.size(); ++i) {
@@ -57,6 +59,7 @@ class Memo {
     }
     CARLS_ASSIGN_OR_RETURN(char* memo, allocate(end));
     std::memcpy(memo, &start, sizeof(start));
+    if (placed) *placed = reinterpret_cast<Header*>(memo);
     PackKeys(keys, memo + start.sections[0].offset);
     return Arrays<T...>(memo, start, std::index_sequence_for<T...>());
   }

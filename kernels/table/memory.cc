@@ -1,53 +1,57 @@
 #include "kernels/table/memory.h"
 
+#include <malloc.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstdint>
-#include <fstream>
-#include <limits>
-#include <optional>
-#include <string>
 
 #include "absl/strings/str_format.h"
+#include "kernels/table/available_memory.h"
 #include "kernels/table/threads.h"
 
 namespace carls {
 namespace {
 
-// The number after the word `label` in a file, or its first word.
-std::optional<double> ReadNumber(const char* path, absl::string_view label) {
-  std::ifstream file(path);
-  std::string word;
-  while (word != label && file >> word) {
-  }
-  double number;
-  return file >> number ? std::optional(number) : std::nullopt;
-}
+// What growth leaves free, so that a full table can still be read and saved.
+constexpr double kReserveBytes = 64 << 20;
 
-double AvailableBytes() {
-  constexpr double kUnknown = std::numeric_limits<double>::infinity();
-  const double system =
-      ReadNumber("/proc/meminfo", "MemAvailable:").value_or(kUnknown) +
-      ReadNumber("/proc/meminfo", "SwapFree:").value_or(0);
-  // A container's limit is not shown there.
-  const double container =
-      ReadNumber("/sys/fs/cgroup/memory.max", "").value_or(kUnknown) -
-      ReadNumber("/sys/fs/cgroup/memory.stat", "anon").value_or(0);
-  return std::min({system * 1024, container, 0x1p47});
+// What may still be taken without asking the system, which is slow.
+std::atomic<int64_t> allowance = 0;
+
+absl::Status CheckRoom(double bytes, double reserve,
+                       absl::string_view purpose) {
+  constexpr double kMostUnasked = 256 << 20;
+  if (bytes < kMostUnasked && allowance.fetch_sub(bytes) >= bytes)
+    return absl::OkStatus();
+  const double available = AvailableBytes();
+  // Half, since the rest of the process allocates too.
+  allowance =
+      std::clamp((available - bytes - kReserveBytes) / 2, 0.0, kMostUnasked);
+  if (bytes + reserve <= available) return absl::OkStatus();
+  return absl::ResourceExhaustedError(absl::StrFormat(
+      "%s needs %.1f MB of memory, but %.1f MB are available.", purpose,
+      bytes / 1e6, std::max(available - reserve, 0.0) / 1e6));
 }
 
 }  // namespace
 
 absl::Status CheckMemory(double bytes, absl::string_view purpose) {
-  constexpr double kWorthAsking = 128 << 20;
-  if (bytes < kWorthAsking) return absl::OkStatus();
-  const double available = AvailableBytes();
-  if (bytes <= available) return absl::OkStatus();
-  return absl::ResourceExhaustedError(
-      absl::StrFormat("%s needs %.1f GB of memory, but %.1f GB are available.",
-                      purpose, bytes / 1e9, available / 1e9));
+  constexpr double kNegligible = 64 << 10;
+  return bytes < kNegligible ? absl::OkStatus() : CheckRoom(bytes, 0, purpose);
+}
+
+absl::Status CheckGrowth(double bytes, absl::string_view purpose) {
+  return bytes == 0 ? absl::OkStatus()
+                    : CheckRoom(bytes, kReserveBytes, purpose);
+}
+
+void ReleaseFreedMemory() {
+#ifdef __GLIBC__
+  malloc_trim(0);
+#endif
 }
 
 Pages::Pages(size_t bytes, size_t huge_from) {
@@ -68,6 +72,13 @@ Pages::Pages(size_t bytes, size_t huge_from) {
 #endif
   }
   data_ = {start, Unmap{bytes}};
+}
+
+void Pages::ReleaseFrom(size_t offset) {
+  offset = RoundUp(offset, getpagesize());
+  if (const size_t bytes = data_ ? data_.get_deleter().bytes : 0;
+      offset < bytes)
+    madvise(static_cast<char*>(data()) + offset, bytes - offset, MADV_DONTNEED);
 }
 
 void Pages::Unmap::operator()(void* data) const { munmap(data, bytes); }

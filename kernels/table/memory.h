@@ -20,6 +20,11 @@ inline constexpr size_t kHugePage = 2 << 20;
 // ResourceExhausted if `bytes` more would not fit. Linux grants memory that it
 // does not have and kills the process that then uses it, so ask first.
 absl::Status CheckMemory(double bytes, absl::string_view purpose);
+// The same for memory that outlasts the call. It leaves room for other calls.
+absl::Status CheckGrowth(double bytes, absl::string_view purpose);
+
+// Hands what the allocator holds unused back to the system.
+void ReleaseFreedMemory();
 
 // Zeroed memory from the system, which costs nothing until it is touched.
 class Pages {
@@ -30,6 +35,8 @@ class Pages {
   Pages(size_t bytes, size_t huge_from);
 
   void* data() const { return data_.get(); }
+  // Gives back the whole pages from `offset` on. They read as zeros again.
+  void ReleaseFrom(size_t offset);
 
  private:
   struct Unmap {

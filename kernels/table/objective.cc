@@ -7,57 +7,12 @@
 #include "kernels/simd/vectors.h"
 
 namespace carls {
-namespace {
-
-// others[i] = the sum of all values but the i-th. Subtracting from the total
-// would lose the small ones beside a large one.
-void SumOthers(const absl::FixedArray<double>& values,
-               absl::FixedArray<double>& others) {
-  double before = 0;
-  for (size_t i = 0; i < values.size(); before += values[i++])
-    others[i] = before;
-  double after = 0;
-  for (size_t i = values.size(); i-- > 0; after += values[i])
-    others[i] += after;
-}
-
-}  // namespace
-
-SoftmaxResult SoftmaxLoss(absl::Span<float> positives, const float* log_counts,
-                          simd::ExpSum negatives) {
-  const size_t count = positives.size();
-  const double shift = std::max(
-      negatives.shift, *std::max_element(positives.begin(), positives.end()));
-  const double negative_scale = std::exp(negatives.shift - shift);
-
-  absl::FixedArray<double> plain(count), others(count), inverses(count),
-      missed(count);
-  for (size_t i = 0; i < count; ++i) plain[i] = std::exp(positives[i] - shift);
-  SumOthers(plain, others);
-  double loss = 0;
-  double inverse_sum = 0;
-  for (size_t i = 0; i < count; ++i) {
-    const double logit =
-        positives[i] - shift - (log_counts ? log_counts[i] : 0);
-    const double rest = others[i] + negatives.sum * negative_scale;
-    const double total = std::exp(logit) + rest;
-    loss += std::log(total) - logit;
-    inverses[i] = 1 / total;
-    missed[i] = rest / total;
-    inverse_sum += inverses[i];
-  }
-  SumOthers(inverses, others);
-  for (size_t i = 0; i < count; ++i) {
-    positives[i] = (plain[i] * others[i] - missed[i]) / count;
-  }
-  return {static_cast<float>(loss / count),
-          static_cast<float>(negative_scale * inverse_sum / count)};
-}
-
-ExampleLoss::ExampleLoss(const Objective& objective, size_t num_samples,
-                         int64_t table_size)
+ExampleLoss::ExampleLoss(const Objective& objective, Redraws redraws,
+                         size_t num_samples, int64_t table_size)
     : objective_(objective),
+      redraws_(redraws),
       num_samples_(num_samples),
+      table_size_(table_size),
       offset_(objective.offset.value_or(
           objective.correct ? -std::log(std::max<int64_t>(table_size, 1))
                             : 0)) {}
@@ -69,13 +24,36 @@ float ExampleLoss::Bias(float log_count, float multiplicity) const {
   return multiplicity == 1 ? -log_count : std::log(multiplicity) - log_count;
 }
 
-ExampleLoss::Result ExampleLoss::Differentiate(const Scores& scores) const {
-  if (objective_.kind == Objective::Kind::kSigmoid) return Sigmoid(scores);
+// A softmax over slots that were all drawn alike learns the true probabilities.
+// Ours have no negative that is the positive, so the positive's own slot stands
+// for those that such a draw would have given it too.
+PositiveCorrection ExampleLoss::CorrectionOf(const Scores& scores,
+                                             size_t positive, bool drew) const {
+  const double log_count = scores.positive_log_counts[positive];
+  PositiveCorrection correction = {-log_count};
+  if (scores.positives.size() > 1)
+    correction.variance = std::max(0.0, std::expm1(-log_count));
+  if (redraws_ == Redraws::kShared) {
+    if (const float hits = scores.positive_hits[positive]; hits > 0)
+      correction.own += std::log1p(hits);
+  } else if (redraws_ == Redraws::kPerExample && drew) {
+    // Each negative's count is raised because the positives were left out of
+    // the draw, by a share that matters only among very few rows.
+    const int64_t others = table_size_ - scores.positives.size();
+    const double slot = others > 3 ? 1 : 1 - 1.0 / std::max<int64_t>(others, 1);
+    correction.own = std::log1p(slot * std::exp(-log_count));
+  }
+  return correction;
+}
+
+ExampleLoss::Result ExampleLoss::Softmax(const Scores& scores) const {
   float* negatives = scores.negatives.data();
   const size_t count = scores.negatives.size();
-  const SoftmaxResult result =
-      SoftmaxLoss(scores.positives, scores.positive_log_counts,
-                  simd::Exponentiate(negatives, scores.biases, count));
+  const simd::ExpSum sum = simd::Exponentiate(negatives, scores.biases, count);
+  absl::FixedArray<PositiveCorrection, 8> corrections(scores.positives.size());
+  for (size_t i = 0; i < corrections.size(); ++i)
+    corrections[i] = CorrectionOf(scores, i, sum.sum != 0);
+  const SoftmaxResult result = SoftmaxLoss(scores.positives, corrections, sum);
   simd::Scale(negatives, result.negative_factor, count, negatives);
   return {result.loss, 0};
 }

@@ -8,7 +8,7 @@
 #include <optional>
 
 #include "absl/types/span.h"
-#include "kernels/simd/activations.h"
+#include "kernels/table/softmax_loss.h"
 
 namespace carls {
 
@@ -26,6 +26,9 @@ struct Objective {
   bool divide_labels = false;
 };
 
+// Whether negatives are drawn with replacement, and if so for whom.
+enum class Redraws { kNone, kShared, kPerExample };
+
 // An example's scores, each of which is replaced by the loss's derivative.
 struct Scores {
   absl::Span<float> positives;
@@ -34,6 +37,8 @@ struct Scores {
   // For each negative: ExampleLoss::Bias, and how many slots it stands for.
   const float* biases;
   const float* multiplicities;
+  // Under Redraws::kShared, how often the draw hit each positive.
+  const float* positive_hits = nullptr;
 };
 
 class ExampleLoss {
@@ -43,33 +48,30 @@ class ExampleLoss {
     float offset_gradient;
   };
 
-  ExampleLoss(const Objective& objective, size_t num_samples,
+  ExampleLoss(const Objective& objective, Redraws redraws, size_t num_samples,
               int64_t table_size);
 
   // What to add to the score of a negative that fills `multiplicity` slots.
   float Bias(float log_count, float multiplicity = 1) const;
 
   // Needs at least one positive.
-  Result Differentiate(const Scores& scores) const;
+  Result Differentiate(const Scores& scores) const {
+    return objective_.kind == Objective::Kind::kSigmoid ? Sigmoid(scores)
+                                                        : Softmax(scores);
+  }
 
  private:
+  PositiveCorrection CorrectionOf(const Scores& scores, size_t positive,
+                                  bool drew) const;
+  Result Softmax(const Scores& scores) const;
   Result Sigmoid(const Scores& scores) const;
 
   Objective objective_;
+  Redraws redraws_;
   size_t num_samples_;
+  int64_t table_size_;
   float offset_;
 };
-
-struct SoftmaxResult {
-  float loss;
-  // Turns a negative's exp(logit - shift) into the loss's derivative.
-  float negative_factor;
-};
-
-// The mean over the positives of a cross entropy that corrects that positive
-// alone. Replaces their scores by derivatives. Null `log_counts` are zeros.
-SoftmaxResult SoftmaxLoss(absl::Span<float> positives, const float* log_counts,
-                          simd::ExpSum negatives);
 
 }  // namespace carls
 

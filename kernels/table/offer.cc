@@ -9,6 +9,7 @@ absl::Status WriteOffer(const ShardDraw& drawn, const Rows& rows, Shard shard,
                         Random random, AllocateMemo allocate) {
   const auto& [request, distribution, positives, positive_rows, draw] = drawn;
   const size_t lists = draw.corrections.size();
+  const bool unique = request.IsUnique(positives);
   KeyListViews candidates = {{}, {0}};
   for (size_t list = 0; list < lists; ++list) {
     for (RowId row : draw.rows.span().subspan(list * draw.width, draw.width)) {
@@ -28,9 +29,8 @@ absl::Status WriteOffer(const ShardDraw& drawn, const Rows& rows, Shard shard,
     const Correction correction = draw.corrections[list];
     const bool drew = correction.kind != Correction::Kind::kNone;
     const double reach = reaches[list] =
-        request.sampler.unique
-            ? (drew ? correction.rate : HUGE_VAL)
-            : (drew ? request.Wanted(positives, list) / correction.rate : 0);
+        unique ? (drew ? correction.rate : HUGE_VAL)
+               : (drew ? request.Wanted(positives, list) / correction.rate : 0);
     const RowId* row = draw.rows.data() + list * draw.width;
     double clock = 0;
     for (int64_t i = candidates.starts[list]; i < candidates.starts[list + 1];
@@ -39,10 +39,9 @@ absl::Status WriteOffer(const ShardDraw& drawn, const Rows& rows, Shard shard,
       // A first arrival, given that it came before the next one; or the next
       // tick of the shard's clock.
       times[i] =
-          request.sampler.unique
-              ? -std::log1p(own.Uniform() * std::expm1(-weight * reach)) /
-                    weight
-              : clock += own.Exponential() / reach;
+          unique ? -std::log1p(own.Uniform() * std::expm1(-weight * reach)) /
+                       weight
+                 : clock += own.Exponential() / reach;
     }
   }
   for (size_t i = 0; i < positive_rows.size(); ++i) {

@@ -35,6 +35,12 @@ struct TableOptions {
 struct Sampler {
   enum class Distribution { kUniform, kLogUniform, kFrequency };
 
+  Redraws redraws() const {
+    return unique   ? Redraws::kNone
+           : shared ? Redraws::kShared
+                    : Redraws::kPerExample;
+  }
+
   Distribution distribution = Distribution::kUniform;
   float power = 0;
   bool shared = false;

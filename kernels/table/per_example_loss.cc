@@ -20,18 +20,20 @@ class RowNorms {
     simd::DotsAndSquares(input, rows, count, known, dim, scores,
                          inverses_.data());
     for (size_t i = 0; i < count; ++i) {
-      inverses_[i] = InverseNorm(rows[i], dim, inverses_[i]);
+      inverses_[i] = simd::InverseNorm(rows[i], dim, inverses_[i]);
       scores_[i] = scores[i] *= inverses_[i];
     }
   }
 
   // Turns the derivatives by the scores into those by the dot products. From
-  // row `first` on, also writes the multiple of itself that each row receives.
-  void Differentiate(absl::Span<float> slopes, size_t first,
+  // row `first` on, also writes the multiple of its direction, or of itself,
+  // that each row receives.
+  void Differentiate(absl::Span<float> slopes, size_t first, bool of_direction,
                      absl::Span<float> own) const {
     for (size_t i = 0; i < slopes.size(); ++i) slopes[i] *= inverses_[i];
     for (size_t i = first; i < slopes.size(); ++i)
-      own[i - first] = -slopes[i] * scores_[i] * inverses_[i];
+      own[i - first] =
+          -slopes[i] * scores_[i] * (of_direction ? 1 : inverses_[i]);
     std::fill(own.begin() + (slopes.size() - first), own.end(), 0.0f);
   }
 
@@ -108,7 +110,7 @@ void PerExampleLoss(const Rows& rows, const Draw& draw,
           std::copy_n(scores.data(), own, &parts.positive_coefficients[first]);
           if (batch.unit_rows)
             norms.Differentiate(
-                {scores.data(), filled}, own,
+                {scores.data(), filled}, own, batch.own_directions,
                 parts.own_coefficients.subspan(i * width, width));
           simd::WeightedSum(&slots[start], scores.data(), filled, dim,
                             &parts.input_gradients[i * dim]);

@@ -16,6 +16,8 @@ class Recency {
   // Makes room, so that Append cannot throw.
   void Reserve(size_t rows) { links_.Reserve(rows); }
 
+  void ShrinkTo(size_t rows) { links_.ShrinkTo(rows); }
+
   // Lists a new row as the newest.
   void Append(RowId row) { Insert(row, {ends_.older, kNoRow}); }
 

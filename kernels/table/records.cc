@@ -36,6 +36,7 @@ absl::Status ByteSource::Damaged(absl::string_view how) const {
 }
 
 absl::Status RecordWriter::Write(absl::Span<const absl::string_view> pieces) {
+  threads_.ThrowIfCancelled();
   uint64_t length = 0;
   for (absl::string_view piece : pieces) length += piece.size();
   if (length > kLongestRecord) {

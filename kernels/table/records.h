@@ -29,6 +29,8 @@ class ByteSource {
   virtual uint64_t size() const = 0;
   // Fills `out`, which ends within size(). Safe to call from many threads.
   virtual absl::Status Read(uint64_t offset, absl::Span<char> out) const = 0;
+  // Whether it should be read once and in order, as an object store's file.
+  virtual bool IsSequential() const { return false; }
 
   absl::Status Damaged(absl::string_view how) const;
 };

@@ -139,6 +139,7 @@ void Rows::Remove(RowId row) {
     spilled_bytes_ -= record.outside.size;
   }
   numbering_ += 2;
+  high_water_ = std::max(high_water_, size_);
   const RowId last = --size_;
   if (recency_) recency_->Remove(row, last);
   if (row != last) {
@@ -150,6 +151,27 @@ void Rows::Remove(RowId row) {
   records_.Trim(size_);
   values_.Trim(size_);
   slots_.Trim(size_);
+}
+
+bool Rows::ShrinkIfSparse() {
+  constexpr int64_t kWorthShrinking = 16 << 20;
+  if (size_ > high_water_ / 4 ||
+      BytesFor(high_water_, dim_ + slot_floats_) < kWorthShrinking)
+    return false;
+  records_.ShrinkTo(size_);
+  values_.ShrinkTo(size_);
+  slots_.ShrinkTo(size_);
+  if (recency_) recency_->ShrinkTo(size_);
+  high_water_ = size_;
+  try {
+    KeyIndex index;
+    for (RowId row = 0; row < size_; ++row)
+      index.Insert(records_[row]->fingerprint, row);
+    index_ = std::move(index);
+  } catch (const std::bad_alloc&) {
+    // The large index is still right.
+  }
+  return true;
 }
 
 }  // namespace carls

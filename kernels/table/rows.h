@@ -23,6 +23,9 @@ namespace carls {
 // Not synchronised: LocalStore holds the lock.
 class Rows {
  public:
+  // A row's record, and its share of the index and of a frequency tree.
+  static constexpr int64_t kRowOverhead = 60;
+
   explicit Rows(const TableOptions& options);
   Rows(const Rows&) = delete;
   Rows& operator=(const Rows&) = delete;
@@ -35,8 +38,6 @@ class Rows {
   // the rows alone, not on their history.
   int64_t bytes() const;
   static int64_t BytesFor(int64_t rows, size_t floats) {
-    // The record, and a share of the index and of a frequency tree.
-    constexpr int64_t kRowOverhead = 60;
     constexpr int64_t kEmpty = 32 << 10;
     return kEmpty + rows * (kRowOverhead + floats * sizeof(float));
   }
@@ -76,6 +77,9 @@ class Rows {
 
   // The last row takes the removed one's place.
   void Remove(RowId row);
+  // If most rows have gone, gives back their memory and says so. Does not
+  // throw.
+  bool ShrinkIfSparse();
 
   // Marks rows as the most recently used, in this order. Ignores kNoRow.
   void Touch(absl::Span<const RowId> rows);
@@ -120,6 +124,8 @@ class Rows {
   const size_t slot_floats_;
   const int64_t max_size_;
   RowId size_ = 0;
+  // The most rows since the last shrink, as far as Remove has seen.
+  RowId high_water_ = 0;
   // Changes whenever a row goes, and is unlike any other table's. It is odd, so
   // a reference with numbering 0 is always checked.
   uint32_t numbering_ = std::random_device()() | 1;

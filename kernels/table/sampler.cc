@@ -41,9 +41,9 @@ void Distribution::Draw(Random& random, absl::Span<RowId> out) const {
 
 namespace {
 
-// Draws one list at a time. It redraws what it may not take; where a few rows
-// hold nearly all the weight, it soon scans the table instead, so that no loop
-// runs much longer than a scan.
+// Draws one list at a time, and redraws what it may not take. Where those rows
+// hold most of a frequency tree's weight, it draws from the rest of the tree.
+// If the list needs most of the table, it soon scans the table instead.
 class ListDrawer {
  public:
   ListDrawer(const Distribution& distribution, bool unique)
@@ -55,14 +55,15 @@ class ListDrawer {
                   absl::Span<RowId> out) {
     std::fill(out.begin(), out.end(), kNoRow);
     barred_.Reset(excluded.size() + (unique_ ? out.size() + 1 : 0));
-    double barred_weight = 0;
+    barred_rows_.clear();
+    narrowed_ = false;
+    barred_weight_ = 0;
     for (RowId row : excluded) {
-      if (row != kNoRow && barred_.Insert(row))
-        barred_weight += distribution_.Weight(row);
+      if (row != kNoRow) Bar(row);
     }
     const size_t candidates = distribution_.size() - barred_.size();
     if (out.empty() || candidates == 0) return {};
-    if (!unique_) return WithReplacement(barred_weight, random, out);
+    if (!unique_) return WithReplacement(random, out);
     if (out.size() < candidates) return WithoutReplacement(random, out);
     size_t filled = 0;
     ForCandidates([&](RowId row) { out[filled++] = row; });
@@ -70,6 +71,34 @@ class ListDrawer {
   }
 
  private:
+  // Whether the row was free until now.
+  bool Bar(RowId row) {
+    if (!barred_.Insert(row)) return false;
+    barred_rows_.push_back(row);
+    // Only a tree needs the weight of a unique draw, and others' is slow.
+    if (!unique_ || distribution_.tree())
+      barred_weight_ += distribution_.Weight(row);
+    return true;
+  }
+
+  // The weight that DrawSome draws from, of which barred_weight_ is barred.
+  double Reach() const {
+    return narrowed_ ? remainder_.total() : distribution_.total();
+  }
+  bool IsCrowded() const {
+    return distribution_.tree() != nullptr && barred_weight_ > 0.75 * Reach();
+  }
+  void Narrow() {
+    std::sort(barred_rows_.begin(), barred_rows_.end());
+    distribution_.tree()->Exclude(barred_rows_, remainder_);
+    narrowed_ = true;
+    barred_weight_ = 0;
+  }
+  void DrawSome(Random& random, absl::Span<RowId> out) const {
+    narrowed_ ? distribution_.tree()->Draw(remainder_, random, out)
+              : distribution_.Draw(random, out);
+  }
+
   template <class Visit>
   void ForCandidates(const Visit& visit) const {
     for (RowId row = 0; row < distribution_.size(); ++row) {
@@ -81,15 +110,12 @@ class ListDrawer {
     return 2 * wanted + distribution_.size();
   }
 
-  Correction WithReplacement(double barred_weight, Random& random,
-                             absl::Span<RowId> out) {
-    double weight_left = distribution_.total() - barred_weight;
-    // Below this share the subtraction has lost its digits.
-    const bool precise = weight_left > 1e-9 * distribution_.total();
+  Correction WithReplacement(Random& random, absl::Span<RowId> out) {
+    if (IsCrowded()) Narrow();
+    double weight_left = Reach() - barred_weight_;
     absl::Span<RowId> rest = out;
-    for (size_t drawn = 0;
-         precise && !rest.empty() && drawn < Budget(out.size());) {
-      distribution_.Draw(random, rest);
+    for (size_t drawn = 0; !rest.empty() && drawn < Budget(out.size());) {
+      DrawSome(random, rest);
       drawn += rest.size();
       const auto barred = [&](RowId row) { return barred_.Contains(row); };
       rest.remove_prefix(std::remove_if(rest.begin(), rest.end(), barred) -
@@ -117,17 +143,23 @@ class ListDrawer {
     const size_t wanted = out.size() + 1;
     arrivals_.resize(wanted);
     absl::Span<RowId> rest = absl::MakeSpan(arrivals_);
-    size_t drawn = 0;
-    while (!rest.empty() && drawn < Budget(wanted)) {
-      distribution_.Draw(random, rest);
+    double time = 0;
+    size_t untimed = 0;
+    for (size_t drawn = 0; !rest.empty() && drawn < Budget(wanted);) {
+      if (IsCrowded()) {
+        time += SumOfExponentials(std::exchange(untimed, 0), random) / Reach();
+        Narrow();
+      }
+      DrawSome(random, rest);
       drawn += rest.size();
+      untimed += rest.size();
       size_t fresh = 0;
       for (RowId row : rest) {
-        if (barred_.Insert(row)) rest[fresh++] = row;
+        if (Bar(row)) rest[fresh++] = row;
       }
       rest.remove_prefix(fresh);
     }
-    double time = SumOfExponentials(drawn, random) / distribution_.total();
+    time += SumOfExponentials(untimed, random) / Reach();
     if (!rest.empty()) {
       // Waiting has no memory, so the others' clocks may start now.
       std::vector<std::pair<double, RowId>> waits;
@@ -161,6 +193,10 @@ class ListDrawer {
   const Distribution& distribution_;
   const bool unique_;
   RowMap barred_;
+  std::vector<RowId> barred_rows_;
+  double barred_weight_ = 0;
+  bool narrowed_ = false;
+  FrequencyTree::Remainder remainder_;
   std::vector<RowId> arrivals_;
 };
 
@@ -194,7 +230,7 @@ Draw DrawNegatives(const DrawRequest& request, const Distribution& distribution,
   draw.corrections.resize(lists);
 
   threads.For(lists, Grain(8 * draw.width), [&](size_t begin, size_t end) {
-    ListDrawer drawer(distribution, request.sampler.unique);
+    ListDrawer drawer(distribution, request.IsUnique(positives));
     for (size_t list = begin; list < end; ++list) {
       const auto [first, last] = request.PositivesOf(positives, list);
       const auto own = positive_rows.subspan(first, last - first);

@@ -28,6 +28,7 @@ class Distribution {
 
   RowId size() const { return size_; }
   double total() const { return total_; }
+  const FrequencyTree* tree() const { return tree_.get(); }  // Or null.
 
   // For kNoRow, what a new row would weigh.
   double Weight(RowId row) const;
@@ -67,6 +68,12 @@ struct DrawRequest {
   }
   size_t Width(const Positives& positives) const {
     return num_samples - (sampler.shared ? positives.most : 0);
+  }
+
+  // One shared negative is the same with replacement as without, and with it
+  // the counts are exact.
+  bool IsUnique(const Positives& positives) const {
+    return sampler.unique && !(sampler.shared && Width(positives) == 1);
   }
 
   // How many negatives a list has, if the table has enough.

@@ -30,6 +30,7 @@ class Slice : public ByteSource {
   absl::Status Read(uint64_t offset, absl::Span<char> out) const override {
     return whole_.Read(begin_ + offset, out);
   }
+  bool IsSequential() const override { return whole_.IsSequential(); }
 
  private:
   const ByteSource& whole_;

@@ -3,6 +3,7 @@
 #ifndef CARLS_KERNELS_TABLE_SAVED_TABLES_H_
 #define CARLS_KERNELS_TABLE_SAVED_TABLES_H_
 
+#include <algorithm>
 #include <memory>
 #include <optional>
 #include <string>
@@ -45,6 +46,13 @@ class SavedTables {
   // As if they were one table. Its rows and waiting gradients may include those
   // of other shards, and its sections mean nothing.
   const FileHeader& header() const { return header_; }
+
+  // Whether they hold the order in which their rows were used.
+  bool has_order() const {
+    return std::any_of(all_.begin(), all_.end(), [](const Saved& saved) {
+      return saved.header.order_bytes > 0;
+    });
+  }
 
   // About how many of those rows are the shard's.
   int64_t own_rows() const { return own_rows_; }

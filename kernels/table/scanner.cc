@@ -24,8 +24,9 @@ constexpr size_t kLeastQueriesToMultiply = 4;
 
 }  // namespace
 
-Scanner::Scanner(const Ranking& ranking, absl::Span<const Query> queries)
-    : ranking_(ranking), queries_(queries) {
+Scanner::Scanner(const Ranking& ranking, absl::Span<const Query> queries,
+                 const Threads& threads)
+    : ranking_(ranking), queries_(queries), threads_(threads) {
   shortlists_.reserve(queries.size());
   for (const Query& query : queries) {
     Shortlist& shortlist = shortlists_.emplace_back(ranking, query);
@@ -52,6 +53,7 @@ void Scanner::ScanTable(const CodedRows& coded, size_t begin, size_t end) {
   size_t coded_rows = 0;
   size_t scored = 0;
   for (size_t row = begin; row < end;) {
+    threads_.ThrowIfCancelled();
     scored -= RowsScored();
     ScreenCoded(coded, row, std::min(end, row + kTrialRows));
     scored += RowsScored();
@@ -109,6 +111,7 @@ void Scanner::ScreenFloats(absl::Span<const RowId> rows) {
       products(kFloatTileRows * columns);
   float factors[kFloatTileRows], slacks[kFloatTileRows];
   for (size_t begin = 0; begin < rows.size(); begin += kFloatTileRows) {
+    threads_.ThrowIfCancelled();
     const auto tile = rows.subspan(begin, kFloatTileRows);
     for (size_t i = 0; i < tile.size(); ++i) {
       if (const size_t ahead = begin + i + simd::PrefetchDistance(dim);

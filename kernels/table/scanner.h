@@ -16,7 +16,8 @@ namespace carls {
 // their shortlists.
 class Scanner {
  public:
-  Scanner(const Ranking& ranking, absl::Span<const Query> queries);
+  Scanner(const Ranking& ranking, absl::Span<const Query> queries,
+          const Threads& threads);
 
   // Rows [begin, end) of the table. `begin` starts a strip of `coded`.
   void ScanTable(const CodedRows& coded, size_t begin, size_t end);
@@ -38,6 +39,7 @@ class Scanner {
 
   const Ranking& ranking_;
   const absl::Span<const Query> queries_;
+  const Threads& threads_;
   std::vector<Shortlist> shortlists_;
   std::vector<float> thresholds_;
   std::vector<simd::Candidates*> candidates_;

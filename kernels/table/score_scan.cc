@@ -40,6 +40,7 @@ std::vector<simd::ExpSum> ScanScores(const Rows& rows, simd::Panels inputs,
     std::vector<double> sums(columns);
     auto hole = std::lower_bound(holes.begin(), holes.end(), Hole(begin, 0));
     for (size_t row = begin, count; row < end; row += count) {
+      threads.ThrowIfCancelled();
       count = std::min({kTileRows, end - row, rows.RunFrom(row)});
       for (size_t i = 0; unit_rows && i < count; ++i)
         ScaleRow(rows.values(row + i), dim, {true}, &units[i * dim]);

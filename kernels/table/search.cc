@@ -132,6 +132,7 @@ absl::Status Search(const Rows& rows, CodedRows& coded,
         zeros.size(), Grain(smallest.size() * dim),
         [&](size_t first, size_t last) {
           for (size_t q : absl::MakeSpan(zeros).subspan(first, last - first)) {
+            threads.ThrowIfCancelled();
             const Query query = make_query(q);
             Shortlist best(ranking, query);
             for (RowId row : smallest) best.Offer(row);
@@ -152,7 +153,7 @@ absl::Status Search(const Rows& rows, CodedRows& coded,
         std::vector<std::vector<Shortlist>> parts(
             CeilDiv(candidates, plan.part_rows));
         threads.For(candidates, plan.part_rows, [&](size_t begin, size_t end) {
-          Scanner scanner(ranking, queries);
+          Scanner scanner(ranking, queries, threads);
           if (request.allow) {
             scanner.ScanList(
                 absl::MakeSpan(allowed).subspan(begin, end - begin));

@@ -38,6 +38,9 @@ void SharedLoss(const Sample& sample, const ExampleLoss& loss, Batch batch,
   }
   for (size_t i = 0; i < columns; ++i)
     biases[i] = loss.Bias(biases[i], multiplicities[i]);
+  std::vector<float> hits;
+  for (int32_t twin : sample.positive_places)
+    hits.push_back(twin == Sample::kVoid ? 0 : multiplicities[twin]);
 
   const ScaledRows rows(sample.values.span(), dim, {batch.unit_rows}, threads);
   const float* negatives = rows[positives.keys.size()];
@@ -68,7 +71,8 @@ void SharedLoss(const Sample& sample, const ExampleLoss& loss, Batch batch,
                                  &sample.positive_log_counts[first],
                                  {coefficients + i * parts.stride, columns},
                                  biases.data(),
-                                 multiplicities.data()};
+                                 multiplicities.data(),
+                                 &hits[first]};
           for (size_t p = 0; p < scores.positives.size(); ++p) {
             const float* row = rows[first + p];
             simd::Dots(input_gradients + i * dim, &row, 1, 1, dim,

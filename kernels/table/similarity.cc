@@ -20,7 +20,8 @@ void Multiply(const float* from, double factor, size_t dim, float* to) {
 
 void ScaleRow(const float* from, size_t dim, Similarity similarity, float* to) {
   const double inverse =
-      similarity.cosine ? InverseNorm(from, dim, Dot(from, from, dim)) : 1;
+      similarity.cosine ? simd::InverseNorm(from, dim, Dot(from, from, dim))
+                        : 1;
   Multiply(from, inverse / similarity.temperature, dim, to);
 }
 
@@ -32,7 +33,7 @@ void UnscaleGradient(const float* row, size_t dim, Similarity similarity,
     // A move along the row changes no cosine.
     float along, square;
     simd::DotsAndSquares(gradient, &row, 1, 1, dim, &along, &square);
-    inverse = InverseNorm(row, dim, square);
+    inverse = simd::InverseNorm(row, dim, square);
     if (simd::IsModerate(inverse)) {
       simd::AddScaled(row, -along * inverse * inverse, dim, gradient);
     } else {

@@ -7,7 +7,6 @@
 #include <cstddef>
 
 #include "absl/types/span.h"
-#include "kernels/simd/screen.h"
 #include "kernels/simd/vectors.h"
 #include "kernels/table/memory.h"
 #include "kernels/table/threads.h"
@@ -22,15 +21,6 @@ struct Similarity {
   bool cosine = false;
   float temperature = 1;
 };
-
-// 1 / |row|, given its square in float32. A row of zeros counts as having norm
-// 1: its cosines are 0, and a gradient can still move it.
-inline double InverseNorm(const float* row, size_t dim, float square) {
-  if (const float norm = std::sqrt(square); simd::IsModerate(norm))
-    return 1 / norm;
-  const double wide = simd::WideDot(row, row, dim);
-  return wide == 0 ? 1 : 1 / std::sqrt(wide);
-}
 
 // to = from / temperature, and over |from| for a cosine. They may be one array.
 void ScaleRow(const float* from, size_t dim, Similarity similarity, float* to);

@@ -54,8 +54,8 @@ struct StepReport {
 };
 
 struct Step {
-  // Measured, and finite.
-  absl::Span<const Gradient> gradients;
+  // Measured, and finite. The store drops the terms of removed keys.
+  absl::Span<Gradient> gradients;
   float scale = 1;
   StepReport* report = nullptr;  // Filled in unless it is null.
   // Unless it is 0, these replicas all hold the gradients, and each applies
@@ -68,6 +68,8 @@ struct ClientState {
   bool auto_apply = true;
   // From PackGradients.
   std::string waiting;
+  // Each of those gradients' Origin::last_removal. A save does not hold them.
+  std::vector<int64_t> last_removals = {};
 };
 
 // What a key without a row reads as.
@@ -80,6 +82,12 @@ inline constexpr int64_t kNoCount = -1;
 struct Assignment {
   size_t slot_width() const {
     return keys.empty() ? 0 : slots.size() / keys.size();
+  }
+
+  Assignment WithoutFirst(size_t count, size_t dim) const {
+    return {keys.subspan(count), values.subspan(count * dim),
+            counts.subspan(counts.empty() ? 0 : count),
+            slots.subspan(count * slot_width()), first_slot};
   }
 
   Keys keys;
@@ -122,6 +130,8 @@ struct Batch {
   absl::Span<const float> inputs;
   // Whether the table's rows are scored as if they had norm 1.
   bool unit_rows = false;
+  // False only for a client of an earlier release, which makes Term::kOwnRow.
+  bool own_directions = true;
 };
 
 // The losses of a batch's unmasked examples, and their derivatives by the
@@ -137,7 +147,8 @@ struct LossParts {
   // A row for each column of the above if shared, else for each element.
   absl::Span<RowRef> negatives;
   // These two are empty but for PerExampleLoss with unit_rows: the positives'
-  // rows, and what multiple of its own row each negative's gradient holds.
+  // rows, and what multiple of its own direction each negative's gradient
+  // holds.
   absl::Span<float> positive_values = {};
   absl::Span<float> own_coefficients = {};
 };
@@ -187,6 +198,9 @@ class Store {
   virtual absl::Status Assign(const Assignment& assignment,
                               const Threads& threads) = 0;
   virtual absl::Status Remove(Keys keys, const Threads& threads) = 0;
+  // The stamp of the latest Remove that this user's calls have come after. A
+  // gradient with an earlier one has no effect on the keys removed since.
+  virtual int64_t LastRemoval() const = 0;
   // One optimizer step on the sum of the gradients.
   virtual absl::Status Apply(const Step& step, const Threads& threads) = 0;
   virtual absl::Status SetLearningRate(float rate, const Threads& threads) = 0;

@@ -18,6 +18,8 @@ namespace {
 struct TakenHeader {
   int64_t id;
   uint64_t size;
+  // The earliest of those gradients'.
+  int64_t last_removal;
 };
 
 }  // namespace
@@ -38,22 +40,25 @@ absl::Status Table::ApplyWaiting(float scale, const Threads& threads) {
                                                return gradient.exchange != 0;
                                              }) -
                        gradients.begin();
-  const auto apply = [&](absl::Span<const Gradient> step, int64_t group) {
+  const auto apply = [&](absl::Span<Gradient> step, int64_t group) {
     if (step.empty()) return absl::OkStatus();
     return store_->Apply(
         {step, scale, std::exchange(wants_report_, false) ? &report_ : nullptr,
          group},
         threads);
   };
-  absl::Status status =
-      apply(absl::MakeConstSpan(gradients).first(joint), group_);
-  status.Update(apply(absl::MakeConstSpan(gradients).subspan(joint), 0));
+  absl::Status status = apply(absl::MakeSpan(gradients).first(joint), group_);
+  status.Update(apply(absl::MakeSpan(gradients).subspan(joint), 0));
   return status;
 }
 
 std::string Table::TakeOwn(int64_t id) {
-  const std::string packed = PackGradients(waiting_.TakeOwn());
-  const TakenHeader header = {id, packed.size()};
+  const std::vector<Gradient> own = waiting_.TakeOwn();
+  const std::string packed = PackGradients(own);
+  TakenHeader header = {id, packed.size(), INT64_MAX};
+  for (const Gradient& gradient : own)
+    header.last_removal =
+        std::min(header.last_removal, gradient.origin.last_removal);
   std::string taken = absl::StrCat(BytesOf(&header), packed);
   taken.resize(RoundUp(taken.size(), 8));
   return taken;
@@ -62,7 +67,7 @@ std::string Table::TakeOwn(int64_t id) {
 absl::Status Table::QueueJoint(absl::string_view taken,
                                const Threads& threads) {
   std::string packed;
-  int64_t first_id = 0;
+  int64_t first_id = 0, last_removal = INT64_MAX;
   while (!taken.empty()) {
     TakenHeader header = {};
     std::memcpy(&header, taken.data(), std::min(taken.size(), sizeof(header)));
@@ -71,6 +76,7 @@ absl::Status Table::QueueJoint(absl::string_view taken,
       return absl::InvalidArgumentError(
           "These bytes are not what the replicas took.");
     if (first_id == 0) first_id = header.id;
+    last_removal = std::min(last_removal, header.last_removal);
     packed.append(taken.substr(sizeof(header), header.size));
     taken.remove_prefix(sizeof(header) + RoundUp(header.size, 8));
   }
@@ -80,7 +86,10 @@ absl::Status Table::QueueJoint(absl::string_view taken,
   // Like no single client's number, and the same for all replicas.
   group_ = ~first_id;
   ++exchanges_;
-  for (Gradient& gradient : gradients) gradient.exchange = exchanges_;
+  for (Gradient& gradient : gradients) {
+    gradient.exchange = exchanges_;
+    gradient.origin.last_removal = last_removal;
+  }
   waiting_.Append(std::move(gradients));
   return absl::OkStatus();
 }
@@ -108,6 +117,8 @@ absl::Status Table::Save(ByteSink sink, const Threads& threads) {
   ClientState client = {false, {}};
   waiting_.Read([&](absl::Span<const Gradient> gradients) {
     client.waiting = PackGradients(gradients);
+    for (const Gradient& gradient : gradients)
+      client.last_removals.push_back(gradient.origin.last_removal);
   });
   return store->Save(client, sink, threads);
 }
@@ -125,7 +136,10 @@ absl::StatusOr<std::vector<Gradient>> Table::ReadWaiting(
     return source.Damaged(
         absl::StrCat("its waiting gradients cannot be applied (",
                      saved.status().message(), ")"));
-  for (Gradient& gradient : *saved) gradient.KeepShard(options_.shard);
+  for (Gradient& gradient : *saved)
+    gradient.Keep([&](uint64_t fingerprint) {
+      return options_.shard.Holds(fingerprint);
+    });
   return saved;
 }
 
@@ -143,6 +157,10 @@ absl::Status Table::Restore(const ByteSource& source, bool optimizer_state,
   // With auto_apply, readers take this lock, and there is nothing to replace.
   absl::MutexLockMaybe lock(auto_apply_ ? nullptr : &apply_mutex_);
   CARLS_RETURN_IF_ERROR(store->Restore(source, optimizer_state, threads));
+  // Any read brings a remote store's LastRemoval up to date.
+  if (!saved.empty()) store->GetStats(threads).IgnoreError();
+  for (Gradient& gradient : saved)
+    gradient.origin.last_removal = store->LastRemoval();
   if (!auto_apply_ || !saved.empty()) waiting_.Exchange(std::move(saved));
   return absl::OkStatus();
 }

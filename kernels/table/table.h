@@ -29,6 +29,11 @@ class Table {
   const TableOptions& options() const { return options_; }
   WaitingStep& waiting() { return waiting_; }
 
+  // For a forward pass, once it has read the store.
+  Origin NextOrigin(const Threads& threads) {
+    return {waiting_.NextTicket(), threads.run(), store_->LastRemoval()};
+  }
+
   // The store, with every step applied that is due.
   absl::StatusOr<Store*> Current(const Threads& threads);
 

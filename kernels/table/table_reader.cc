@@ -7,6 +7,7 @@
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
+#include "absl/synchronization/mutex.h"
 #include "kernels/simd/vectors.h"
 #include "kernels/table/limits.h"
 #include "kernels/table/row_pieces.h"
@@ -26,6 +27,7 @@ struct Block {
 
 using TakeKeys = absl::FunctionRef<absl::Status(
     Keys keys, absl::Span<const int64_t> counts)>;
+using TakeBlock = absl::FunctionRef<absl::Status(const Block&)>;
 
 absl::Status ParseKeys(const ByteSource& source, absl::string_view bytes,
                        size_t count, KeyType type, TakeKeys take) {
@@ -48,21 +50,36 @@ absl::Status ParseKeys(const ByteSource& source, absl::string_view bytes,
   return take(keys, counts);
 }
 
-// All that follows the header, but for the keys.
+// The sections after the rows.
 struct Body {
-  std::vector<Block> blocks;
   std::string order;
   std::string sketch;
 };
 
-// Walks to the end of the file, and hands each block's keys on.
+absl::Status ForBlocks(absl::Span<const Block> blocks, const Threads& threads,
+                       TakeBlock take) {
+  std::vector<absl::Status> results(blocks.size());
+  // Neighbours share huge pages, which two threads would wait on each other
+  // for.
+  threads.For(blocks.size(), 8, [&](size_t begin, size_t end) {
+    threads.ThrowIfCancelled();
+    for (size_t i = begin; i < end; ++i) results[i] = take(blocks[i]);
+  });
+  for (const absl::Status& result : results) CARLS_RETURN_IF_ERROR(result);
+  return absl::OkStatus();
+}
+
+// Walks to the end of the file, and hands on each block's keys and later the
+// block. Blocks come from many threads, unless the source is sequential.
 absl::StatusOr<Body> ReadBody(const ByteSource& source,
-                              const FileHeader& header, TakeKeys take) {
+                              const FileHeader& header, TakeKeys take,
+                              TakeBlock take_block, const Threads& threads) {
   uint64_t offset = header.end;
   Body body;
-  std::vector<Block>& blocks = body.blocks;
+  std::vector<Block> blocks;
   for (size_t begin = 0; begin < static_cast<size_t>(header.rows);
        begin = blocks.back().end) {
+    threads.ThrowIfCancelled();
     CARLS_ASSIGN_OR_RETURN(const std::string keys, ReadNext(source, offset));
     CARLS_ASSIGN_OR_RETURN(const Record values, NextRecord(source, offset));
     CARLS_ASSIGN_OR_RETURN(const Record slots, NextRecord(source, offset));
@@ -76,26 +93,18 @@ absl::StatusOr<Body> ReadBody(const ByteSource& source,
     CARLS_RETURN_IF_ERROR(
         ParseKeys(source, keys, count, header.key_type, take));
     blocks.push_back({begin, begin + count, values, slots});
+    if (source.IsSequential()) CARLS_RETURN_IF_ERROR(take_block(blocks.back()));
   }
   CARLS_ASSIGN_OR_RETURN(body.order,
                          ReadSection(source, offset, header.order_bytes));
   CARLS_ASSIGN_OR_RETURN(body.sketch,
                          ReadSection(source, offset, header.sketch_bytes));
-  if (offset == source.size()) return body;
-  return source.Damaged(
-      absl::StrCat(source.size() - offset, " bytes follow its end"));
-}
-
-absl::Status ForBlocks(size_t count, const Threads& threads,
-                       absl::FunctionRef<absl::Status(size_t)> body) {
-  std::vector<absl::Status> results(count);
-  // Neighbours share huge pages, which two threads would wait on each other
-  // for.
-  threads.For(count, 8, [&](size_t begin, size_t end) {
-    for (size_t i = begin; i < end; ++i) results[i] = body(i);
-  });
-  for (const absl::Status& result : results) CARLS_RETURN_IF_ERROR(result);
-  return absl::OkStatus();
+  if (offset != source.size())
+    return source.Damaged(
+        absl::StrCat(source.size() - offset, " bytes follow its end"));
+  if (!source.IsSequential())
+    CARLS_RETURN_IF_ERROR(ForBlocks(blocks, threads, take_block));
+  return body;
 }
 
 // Returns the largest magnitude read. Of each row of `width` floats, the last
@@ -137,19 +146,21 @@ class Loader {
   // Returns the new rows, least recently used first, if the table has an order.
   absl::StatusOr<std::vector<RowId>> Load(bool optimizer_state,
                                           const Threads& threads) {
-    CARLS_ASSIGN_OR_RETURN(
-        const Body body,
-        ReadBody(source_, header_,
-                 [&](Keys keys, absl::Span<const int64_t> counts) {
-                   return Append(keys, counts);
-                 }));
+    const auto append = [&](Keys keys, absl::Span<const int64_t> counts) {
+      return Append(keys, counts);
+    };
+    absl::Mutex mutex;
+    const auto fill = [&](const Block& block) {
+      Magnitudes found;
+      const absl::Status status = Fill(block, optimizer_state, found);
+      absl::MutexLock lock(mutex);
+      loaded_.magnitudes.Cover(found);
+      return status;
+    };
+    CARLS_ASSIGN_OR_RETURN(const Body body,
+                           ReadBody(source_, header_, append, fill, threads));
     if (loaded_.sketch && !loaded_.sketch->Unpack(body.sketch))
       return source_.Damaged("its counts of keys without rows are impossible");
-    std::vector<Magnitudes> found(body.blocks.size());
-    CARLS_RETURN_IF_ERROR(ForBlocks(found.size(), threads, [&](size_t i) {
-      return Fill(body.blocks[i], optimizer_state, found[i]);
-    }));
-    for (Magnitudes block : found) loaded_.magnitudes.Cover(block);
     return Order(body.order);
   }
 
@@ -268,21 +279,29 @@ void TouchInTurns(const std::vector<std::vector<RowId>>& orders, Rows& rows) {
   }
 }
 
+// Stands in for the order of use, where a save has none.
+void TouchByCount(Rows& rows) {
+  std::vector<std::pair<int64_t, RowId>> order(rows.size());
+  for (RowId row = 0; row < rows.size(); ++row)
+    order[row] = {rows.count(row), row};
+  std::sort(order.begin(), order.end());
+  for (const auto& [count, row] : order) rows.Touch({row});
+}
+
 }  // namespace
 
 absl::StatusOr<FileHeader> InspectTable(const ByteSource& source, bool verify,
                                         const Threads& threads) {
   CARLS_ASSIGN_OR_RETURN(const SavedTables tables, SavedTables::Open(source));
   if (!verify) return tables.header();
-  for (const SavedTables::Saved& saved : tables.all()) {
-    CARLS_ASSIGN_OR_RETURN(
-        const Body body, ReadBody(*saved.source, saved.header,
-                                  [](Keys, auto) { return absl::OkStatus(); }));
-    CARLS_RETURN_IF_ERROR(ForBlocks(body.blocks.size(), threads, [&](size_t i) {
-      CARLS_RETURN_IF_ERROR(body.blocks[i].values.Read().status());
-      return body.blocks[i].slots.Read().status();
-    }));
-  }
+  const auto skip = [](Keys, auto) { return absl::OkStatus(); };
+  const auto check = [](const Block& block) {
+    CARLS_RETURN_IF_ERROR(block.values.Read().status());
+    return block.slots.Read().status();
+  };
+  for (const SavedTables::Saved& saved : tables.all())
+    CARLS_RETURN_IF_ERROR(
+        ReadBody(*saved.source, saved.header, skip, check, threads).status());
   return tables.header();
 }
 
@@ -295,7 +314,7 @@ absl::StatusOr<LoadedTable> ReadTable(const ByteSource& source,
   const FileHeader& header = tables.header();
   CARLS_RETURN_IF_ERROR(CheckFit(source, header, options, optimizer_state));
   const size_t floats = options.dim + options.optimizer.SlotFloats(options.dim);
-  CARLS_RETURN_IF_ERROR(CheckMemory(Rows::BytesFor(tables.own_rows(), floats),
+  CARLS_RETURN_IF_ERROR(CheckGrowth(Rows::BytesFor(tables.own_rows(), floats),
                                     absl::StrCat("Loading ", source.name())));
   LoadedTable loaded = {
       header.progress, std::make_unique<Rows>(options),
@@ -307,7 +326,9 @@ absl::StatusOr<LoadedTable> ReadTable(const ByteSource& source,
         orders.emplace_back(),
         Loader(saved, options, loaded).Load(optimizer_state, threads));
   }
-  if (options.max_size) TouchInTurns(orders, *loaded.rows);
+  if (!options.max_size) return loaded;
+  tables.has_order() ? TouchInTurns(orders, *loaded.rows)
+                     : TouchByCount(*loaded.rows);
   return loaded;
 }
 

@@ -8,6 +8,7 @@
 #include <thread>
 
 #include "absl/synchronization/notification.h"
+#include "kernels/table/cancellation.h"
 #include "kernels/table/float_mode.h"
 
 namespace carls {
@@ -61,6 +62,11 @@ class Loop {
 };
 
 }  // namespace
+
+void Threads::ThrowIfCancelled() const {
+  if (cancellation_ != nullptr && cancellation_->IsCancelled())
+    throw Cancelled();
+}
 
 void Threads::For(size_t total, size_t grain,
                   absl::FunctionRef<void(size_t, size_t)> body) const {

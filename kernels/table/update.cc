@@ -7,6 +7,7 @@
 
 #include "kernels/simd/vectors.h"
 #include "kernels/table/row_map.h"
+#include "kernels/table/similarity.h"
 
 namespace carls {
 namespace {
@@ -17,6 +18,9 @@ struct Entry {
   RowId row;
 };
 
+// Its address stands for Term::kOwnDirection in an Entry.
+constexpr float kRadial = 0;
+
 // Consecutive terms, for one task.
 struct Piece {
   template <class Visit>
@@ -24,9 +28,9 @@ struct Piece {
     for (size_t i = begin; i < end; ++i) {
       if (part.rows[i] == kNoRow) continue;
       const Term term = part.terms[i];
-      visit(Entry{term.vector == Term::kOwnRow
-                      ? nullptr
-                      : part.vectors + term.vector * dim,
+      visit(Entry{term.vector >= 0 ? part.vectors + term.vector * dim
+                  : term.vector == Term::kOwnDirection ? &kRadial
+                                                       : nullptr,
                   term.coefficient, part.rows[i]});
     }
   }
@@ -130,9 +134,13 @@ Update::Update(Rows* rows, size_t dim, absl::Span<const PlacedTerms> terms,
         if (number == updates.size()) {
           updates.push_back({rows ? rows->values(entry.row) : nullptr,
                              rows ? rows->slots(entry.row) : nullptr, nullptr,
-                             nullptr, 0});
+                             nullptr});
         }
-        ++updates[number].term_count;
+        if (entry.vector == &kRadial) {
+          updates[number].radial += entry.coefficient;
+        } else {
+          ++updates[number].term_count;
+        }
         entry.row = number;
       }
       places.resize(updates.size());
@@ -143,6 +151,7 @@ Update::Update(Rows* rows, size_t dim, absl::Span<const PlacedTerms> terms,
         updates[i].coefficients = &coefficients_[place];
       }
       for (const Entry& entry : bucket) {
+        if (entry.vector == &kRadial) continue;
         const size_t place = places[entry.row]++;
         vectors_[place] =
             entry.vector ? entry.vector : updates[entry.row].values;
@@ -153,16 +162,20 @@ Update::Update(Rows* rows, size_t dim, absl::Span<const PlacedTerms> terms,
   });
 }
 
-double Update::Norm(double gradient_bound) const {
-  // A power of two that keeps the squares within float32.
-  const float scale =
-      std::ldexp(1.0f, -std::clamp(std::ilogb(gradient_bound), -120, 120));
-  std::vector<double> sums(buckets_.size());
-  threads_.For(buckets_.size(), 1, [&](size_t b, size_t) {
-    sums[b] = simd::SumSquaredGradients(buckets_[b].data(), buckets_[b].size(),
-                                        dim_, scale);
-  });
-  return std::sqrt(std::accumulate(sums.begin(), sums.end(), 0.0)) / scale;
+double Update::Norm() const {
+  const auto norm_at = [this](float scale) {
+    std::vector<double> sums(buckets_.size());
+    threads_.For(buckets_.size(), 1, [&](size_t b, size_t) {
+      sums[b] = simd::SumSquaredGradients(buckets_[b].data(),
+                                          buckets_[b].size(), dim_, scale);
+    });
+    return std::sqrt(std::accumulate(sums.begin(), sums.end(), 0.0)) / scale;
+  };
+  // Where the squares leave float32's range, a power of two brings them back.
+  const double norm = norm_at(1);
+  return std::isinf(norm) ? norm_at(0x1p-80f)
+         : norm < 1e-10   ? norm_at(0x1p80f)
+                          : norm;
 }
 
 std::optional<Magnitudes> Update::Forecast(const simd::Descent& descent,
@@ -220,12 +233,14 @@ void Update::Report(const simd::Descent& descent, StepReport& report) const {
   const size_t count = StepReport::RowsOf(all.size(), dim_);
   report.gradients = Buffer<float>(count * dim_);
   report.updates = Buffer<float>(count * dim_);
-  const Buffer<float> slots(descent.optimizer.SlotFloats(dim_));
+  const Buffer<float> slots(descent.optimizer.SlotFloats(dim_)), unit(dim_);
   for (size_t i = 0; i < count; ++i) {
     const simd::RowUpdate& update = *all[i * all.size() / count];
     float* gradient = &report.gradients[i * dim_];
     simd::WeightedSum(update.vectors, update.coefficients, update.term_count,
                       dim_, gradient);
+    ScaleRow(update.values, dim_, {true}, unit.data());
+    simd::AddScaled(unit.data(), update.radial, dim_, gradient);
     simd::Scale(gradient, descent.scale, dim_, gradient);
     Rehearse(descent, update, &report.updates[i * dim_], slots.span());
     simd::AddScaled(update.values, -1, dim_, &report.updates[i * dim_]);

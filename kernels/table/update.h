@@ -45,11 +45,11 @@ class Update {
   Update(Rows* rows, size_t dim, absl::Span<const PlacedTerms> terms,
          const Threads& threads);
 
-  // Of the whole gradient. `gradient_bound` is the sum of the gradients'
-  // bounds.
-  double Norm(double gradient_bound) const;
+  // Of the whole gradient.
+  double Norm() const;
 
   // The magnitudes after the update, or nothing if a value would not be finite.
+  // `gradient_bound` is the sum of the gradients' bounds.
   std::optional<Magnitudes> Forecast(const simd::Descent& descent,
                                      Magnitudes before,
                                      double gradient_bound) const;

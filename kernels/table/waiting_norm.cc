@@ -1,5 +1,6 @@
 #include "kernels/table/waiting_norm.h"
 
+#include <cmath>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
@@ -22,6 +23,7 @@ absl::StatusOr<double> NormOfSum(absl::Span<const Gradient> gradients,
   std::vector<RowRef> copied;
   std::vector<Term> own_terms;
   std::vector<RowId> own_rows;
+  std::vector<size_t> radial_terms;
 
   std::vector<PlacedTerms> terms;
   for (const Gradient& gradient : gradients) {
@@ -32,10 +34,11 @@ absl::StatusOr<double> NormOfSum(absl::Span<const Gradient> gradients,
     for (size_t i = 0; i < others.size(); ++i) {
       const RowRef ref = gradient.refs[i];
       others[i] = ref.row == kNoRow ? kNoRow : number(ref.fingerprint);
-      if (others[i] == kNoRow || gradient.ref_terms[i].vector != Term::kOwnRow)
-        continue;
+      if (others[i] == kNoRow || gradient.ref_terms[i].vector >= 0) continue;
       const auto [copy, fresh] = copy_of.try_emplace(others[i], copied.size());
       if (fresh) copied.push_back(ref);
+      if (gradient.ref_terms[i].vector == Term::kOwnDirection)
+        radial_terms.push_back(own_terms.size());
       own_terms.push_back({copy->second, gradient.ref_terms[i].coefficient});
       own_rows.push_back(std::exchange(others[i], kNoRow));
     }
@@ -48,11 +51,15 @@ absl::StatusOr<double> NormOfSum(absl::Span<const Gradient> gradients,
   const Buffer<float> copies(copied.size() * dim);
   if (!copied.empty()) {
     CARLS_RETURN_IF_ERROR(store.LookupRefs(copied, copies.span(), threads));
+    for (size_t term : radial_terms) {
+      const float* row = &copies[own_terms[term].vector * dim];
+      const double norm = std::sqrt(simd::WideDot(row, row, dim));
+      if (norm > 0) own_terms[term].coefficient /= norm;
+    }
     terms.push_back(
         {copies.data(), own_terms, Buffer<RowId>::CopyOf(own_rows)});
   }
-  return Update(nullptr, dim, terms, threads)
-      .Norm(SumOfBounds(gradients, simd::MaxAbs(copies.data(), copies.size())));
+  return Update(nullptr, dim, terms, threads).Norm();
 }
 
 }  // namespace carls

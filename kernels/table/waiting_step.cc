@@ -4,25 +4,49 @@
 #include <iterator>
 #include <utility>
 
+#include "absl/algorithm/container.h"
+
 namespace carls {
 
+namespace {
+
+// Whether a graph held both passes, and so the whole of the backward one.
+bool IsWholePass(Origin origin, Sender sender) {
+  return sender.run != 0 && sender.run == origin.run;
+}
+
+// A graph does not know the thread that called it. But if one pass was whole
+// and the two overlapped in time, they had different threads.
+bool IsOfAnotherThread(const Gradient& gradient, Origin origin, Sender sender) {
+  if (gradient.sender.thread != 0 && sender.thread != 0)
+    return gradient.sender.thread != sender.thread;
+  return gradient.sender.run != sender.run &&
+         gradient.arrival > origin.ticket &&
+         (IsWholePass(gradient.origin, gradient.sender) ||
+          IsWholePass(origin, sender));
+}
+
+}  // namespace
+
 absl::StatusOr<bool> WaitingStep::Queue(Gradient gradient, float loss_scale,
-                                        int64_t run, const Threads& threads) {
+                                        Sender sender, const Threads& threads) {
   const bool scaled = loss_scale > 1;
   if (scaled) gradient.Scale(1 / loss_scale);
   gradient.Measure(threads);
   absl::MutexLock lock(mutex_);
-  if (!Receive(gradient.ticket, loss_scale)) return false;
+  if (!Receive(gradient.origin.ticket, loss_scale)) return false;
   if (absl::Status status = gradient.CheckFinite(table_name_); !status.ok()) {
-    DiscardAll(loss_scale, run);
+    DiscardFor(gradient.origin, loss_scale, sender);
     if (scaled) return false;
     return status;
   }
+  gradient.sender = sender;
+  gradient.arrival = tickets_;
   if (scaled && confirming_) {
     held_.gradients.push_back(std::move(gradient));
     held_.loss_scale = loss_scale;
     held_.tickets = tickets_;
-  } else if (run == 0 || run != failed_run_) {
+  } else if (!absl::c_linear_search(failed_runs_, sender.run)) {
     waiting_.push_back(std::move(gradient));
   }
   return true;
@@ -38,19 +62,29 @@ bool WaitingStep::Receive(int64_t ticket, float loss_scale) {
   return !(loss_scale > 1 && ticket < skipped_tickets_);
 }
 
-void WaitingStep::DiscardAll(float loss_scale, int64_t run) {
-  waiting_.clear();
+void WaitingStep::DiscardFor(Origin origin, float loss_scale, Sender sender) {
   held_.gradients.clear();
   if (loss_scale > 1) {
+    waiting_.clear();
     skipped_tickets_ = tickets_;
-  } else {
-    failed_run_ = run;
+    return;
   }
+  waiting_.erase(std::remove_if(waiting_.begin(), waiting_.end(),
+                                [&](const Gradient& gradient) {
+                                  return !IsOfAnotherThread(gradient, origin,
+                                                            sender);
+                                }),
+                 waiting_.end());
+  if (sender.run == 0) return;
+  constexpr size_t kRemembered = 64;
+  if (failed_runs_.size() == kRemembered) failed_runs_.pop_front();
+  failed_runs_.push_back(sender.run);
 }
 
-void WaitingStep::Discard(int64_t ticket, float loss_scale, int64_t run) {
+void WaitingStep::Discard(Origin origin, float loss_scale, Sender sender) {
   absl::MutexLock lock(mutex_);
-  if (Receive(ticket, loss_scale)) DiscardAll(loss_scale, run);
+  if (Receive(origin.ticket, loss_scale))
+    DiscardFor(origin, loss_scale, sender);
 }
 
 void WaitingStep::Append(std::vector<Gradient> gradients) {
@@ -83,9 +117,10 @@ void WaitingStep::ReleaseHeld() {
 }
 
 void WaitingStep::Sort() {
-  std::stable_sort(
-      waiting_.begin(), waiting_.end(),
-      [](const Gradient& a, const Gradient& b) { return a.ticket < b.ticket; });
+  std::stable_sort(waiting_.begin(), waiting_.end(),
+                   [](const Gradient& a, const Gradient& b) {
+                     return a.origin.ticket < b.origin.ticket;
+                   });
 }
 
 std::vector<Gradient> WaitingStep::Exchange(std::vector<Gradient> others) {

@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <deque>
 #include <string>
 #include <vector>
 
@@ -24,11 +25,11 @@ class WaitingStep {
   // For a forward pass to pass on to its Gradient.
   int64_t NextTicket() { return tickets_++; }
 
-  // A gradient that is not finite discards the waiting step, and what is still
-  // to come from the same backward pass. That is an error, unless the loss was
-  // scaled up: then overflow is routine, and the result is false. `run` tells
-  // the executions of graphs apart, and is 0 outside one.
-  absl::StatusOr<bool> Queue(Gradient gradient, float loss_scale, int64_t run,
+  // A gradient that is not finite discards the waiting step, but for what is
+  // known to be another thread's, and what is still to come from the same
+  // backward pass. That is an error, unless the loss was scaled up: then
+  // overflow is routine, all is discarded, and the result is false.
+  absl::StatusOr<bool> Queue(Gradient gradient, float loss_scale, Sender sender,
                              const Threads& threads);
 
   // Says that the model's optimizer took its step. Keras skips that step if any
@@ -37,7 +38,7 @@ class WaitingStep {
   void Confirm();
 
   // Does to the waiting step what a gradient that is not finite would.
-  void Discard(int64_t ticket, float loss_scale, int64_t run);
+  void Discard(Origin origin, float loss_scale, Sender sender);
 
   // Adds gradients that are measured and finite.
   void Append(std::vector<Gradient> gradients);
@@ -59,7 +60,7 @@ class WaitingStep {
   // Whether a gradient still counts: its step has not overflowed.
   bool Receive(int64_t ticket, float loss_scale)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void DiscardAll(float loss_scale, int64_t run)
+  void DiscardFor(Origin origin, float loss_scale, Sender sender)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void ReleaseHeld() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Sort() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -69,7 +70,8 @@ class WaitingStep {
 
   absl::Mutex mutex_;
   std::vector<Gradient> waiting_ ABSL_GUARDED_BY(mutex_);
-  int64_t failed_run_ ABSL_GUARDED_BY(mutex_) = 0;
+  // The latest runs that failed. Their other gradients may still come.
+  std::deque<int64_t> failed_runs_ ABSL_GUARDED_BY(mutex_);
   // Scaled gradients with a lower ticket belong to a step that overflowed.
   int64_t skipped_tickets_ ABSL_GUARDED_BY(mutex_) = 0;
   bool confirming_ ABSL_GUARDED_BY(mutex_) = false;

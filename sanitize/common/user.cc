@@ -109,7 +109,7 @@ DrawRequest User::SomeDraw(size_t sampler, bool fill_masked) {
 }
 
 absl::Status User::Queue(Gradient gradient) {
-  return table_.waiting().Queue(std::move(gradient), 1, 0, threads_).status();
+  return table_.waiting().Queue(std::move(gradient), 1, {}, threads_).status();
 }
 
 absl::Status User::TrainLookup() {
@@ -121,7 +121,7 @@ absl::Status User::TrainLookup() {
       store->Lookup(keys.keys(), unknown, absl::MakeSpan(values), threads_));
   const MemoBytes memo;
   CARLS_RETURN_IF_ERROR(
-      WriteLookupMemo(table_, keys.keys(), !dice_.OneIn(4), memo));
+      WriteLookupMemo(table_, keys.keys(), !dice_.OneIn(4), memo, threads_));
   CARLS_ASSIGN_OR_RETURN(Gradient gradient,
                          LookupGradient(table_.options(), memo.view(),
                                         SomeFloats(values.size()), threads_));

@@ -1,0 +1,38 @@
+// gRPC's threads and connections do not survive a fork, and a child that used
+// them would wait for ever.
+#ifndef CARLS_KERNELS_SERVICE_FORKS_H_
+#define CARLS_KERNELS_SERVICE_FORKS_H_
+
+#include <unistd.h>
+
+#include <atomic>
+
+#include "absl/status/status.h"
+#include "absl/strings/str_cat.h"
+
+namespace carls {
+
+// The process that first used gRPC, or 0.
+inline std::atomic<pid_t> grpc_process = 0;
+
+inline bool IsForkedFromGrpc() {
+  const pid_t first = grpc_process;
+  return first != 0 && first != getpid();
+}
+
+// To call before any use of gRPC.
+inline absl::Status ClaimGrpc() {
+  if (IsForkedFromGrpc()) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        "This process is a fork of process ", grpc_process.load(),
+        ", which had used a server or a remote table, and connections do not "
+        "survive a fork. Start it with "
+        "multiprocessing.get_context(\"spawn\"), and make its Table there."));
+  }
+  if (grpc_process == 0) grpc_process = getpid();
+  return absl::OkStatus();
+}
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_SERVICE_FORKS_H_
