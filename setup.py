@@ -30,7 +30,14 @@ BYTES_PER_JOB = 1 << 30
 def requirements() -> list[str]:
     name, version = installed_tensorflow()
     major, minor = version.split(".")[:2]
-    return [f"{name}=={major}.{minor}.*", "keras>=3.12", "numpy>=1.26", "protobuf>=6.31.1"]
+    return [
+        f"{name}=={major}.{minor}.*",
+        "keras>=3.12",
+        "numpy>=1.26",
+        "protobuf>=6.31.1",
+        "webencodings>=0.5.1",
+        "xopen>=2.0.2",
+    ]
 
 
 def job_count() -> int:

@@ -1,17 +1,11 @@
 """The server, as an object."""
 
-import codecs
-import contextlib
 import os
 import re
-import ssl
-import tempfile
 import weakref
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
-from carls_ops import _checks
+from carls_ops import _checks, _server_files
 from carls_ops._native import kernels
 
 _Path = str | os.PathLike[str]
@@ -60,12 +54,14 @@ class Server:
         self._start(
             _checks.instance("host", host, str).removeprefix("[").removesuffix("]"),
             port,
-            data_dir=b"" if data_dir is None else os.fsencode(_path("data_dir", data_dir)),
+            data_dir=b""
+            if data_dir is None
+            else os.fsencode(_server_files.path("data_dir", data_dir)),
             save_every=save_every,
-            token=None if token_file is None else _read_token(token_file),
+            token=None if token_file is None else _server_files.read_token(token_file),
             insecure=_checks.flag("insecure", insecure),
             max_memory=0 if max_memory is None else _bytes_of(max_memory),
-            **_read_tls(tls_cert, tls_key),
+            **_server_files.read_tls(tls_cert, tls_key),
         )
 
     def _start(self, host: str, port: int, **options: Any) -> None:
@@ -107,59 +103,6 @@ def _stop(server: Any) -> None:
         for address in {server.address, f"localhost:{server.port}"}:
             kernels.flush_remote_tables(address)
     server.stop()
-
-
-def _path(name: str, value: Any) -> Path:
-    if not isinstance(value, str | os.PathLike):
-        raise _checks.wrong_type(name, value, "a path")
-    if not os.fspath(value):
-        raise ValueError(f"{name} is '', but must be a path.")
-    return Path(value)
-
-
-def _read_text(path: Path) -> bytes:
-    """Returns a file's text as UTF-8, however an editor or a shell saved it."""
-    data = path.read_bytes()
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", "replace").encode()
-    return data.removeprefix(codecs.BOM_UTF8)
-
-
-def _read_token(file: _Path) -> bytes:
-    token = _read_text(_path("token_file", file))
-    try:
-        kernels.check_token(token)
-    except ValueError as error:
-        raise ValueError(f"{file}: {error}") from None
-    return token
-
-
-def _read_tls(cert: _Path | None, key: _Path | None) -> dict[str, bytes]:
-    if cert is None and key is None:
-        return {}
-    if cert is None or key is None:
-        raise ValueError(f"tls_cert is {cert!r} and tls_key is {key!r}, but TLS needs both.")
-    cert, key = _path("tls_cert", cert), _path("tls_key", key)
-    chain, secret = (kernels.clean_pem(path.read_bytes()) for path in (cert, key))
-    try:  # gRPC would only say that it cannot listen.
-        with _unnamed_file(chain) as chain_path, _unnamed_file(secret) as secret_path:
-            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(chain_path, secret_path, "")
-    except ssl.SSLError as error:
-        raise ValueError(
-            f"tls_cert {cert} and tls_key {key} must be a PEM certificate and its key, without a "
-            f"passphrase. OpenSSL says: {error}"
-        ) from None
-    return {"certificate": chain, "private_key": secret}
-
-
-@contextlib.contextmanager
-def _unnamed_file(data: bytes) -> Iterator[str]:
-    """Gives `data` a path, which `ssl` insists on. A key stays off the disk if it can."""
-    in_memory = hasattr(os, "memfd_create")  # Pythons built for an old glibc lack it.
-    with open(os.memfd_create("pem"), "wb") if in_memory else tempfile.TemporaryFile() as file:
-        file.write(data)
-        file.flush()
-        yield f"/proc/self/fd/{file.fileno()}"
 
 
 def _bytes_of(size: int | str) -> int:
