@@ -1,6 +1,5 @@
 """Converts a table's arguments to tensors, and checks what is known of them before they run."""
 
-import contextlib
 import dataclasses
 import os
 from collections.abc import Callable
@@ -9,11 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from carls_ops import _checks
+from carls_ops import _checks, _keys
 from carls_ops._native import kernels
 
 SIMILARITIES = ("dot", "cosine")
-_NARROW_INTEGERS = (tf.int8, tf.int16, tf.int32, tf.uint8, tf.uint16, tf.uint32)
 
 
 class Similarity(NamedTuple):
@@ -38,45 +36,19 @@ class Arguments:
     padding_key: bytes | int
 
     def keys(self, name: str, keys: Any) -> tf.Tensor | tf.RaggedTensor:
-        """Returns keys of the table's dtype. Lists of unequal lengths become ragged."""
-        if isinstance(keys, tf.RaggedTensor):
-            return keys.with_flat_values(self.keys(name, keys.flat_values))
-        if isinstance(keys, tf.SparseTensor | dict) or keys is None:
-            raise _checks.wrong_type(name, keys, "a tensor, a ragged tensor or a list")
-        tensor = self._convert_keys(name, keys)
-        if isinstance(tensor, tf.RaggedTensor):
-            return self.keys(name, tensor)
-        if tensor.dtype == self.key_dtype:
-            return tensor
-        if self.key_dtype == tf.int64 and tensor.dtype in _NARROW_INTEGERS:
-            return tf.cast(tensor, tf.int64)
-        if not tf.is_tensor(keys) and tensor.shape.num_elements() == 0:
-            return tf.zeros(tensor.shape, self.key_dtype)  # An empty list has no type of its own.
-        raise TypeError(
-            f'{name} has dtype {tensor.dtype.name}, but table "{self.table_name}" has '
-            f"{self.key_dtype.name} keys."
-        )
+        """Returns keys of the table's dtype, with the padding key for each that is missing.
 
-    def _convert_keys(self, name: str, keys: Any) -> tf.Tensor | tf.RaggedTensor:
-        if isinstance(keys, np.ndarray) and keys.dtype == object:
-            keys = keys.tolist() if keys.size else np.zeros(keys.shape)
-        try:
-            with contextlib.suppress(ValueError, TypeError):
-                tensor = tf.convert_to_tensor(keys)
-                # TensorFlow takes any list whose first row is empty for an empty one.
-                if (
-                    not isinstance(keys, list | tuple)
-                    or tensor.shape.num_elements() != 0
-                    or not tf.nest.flatten(keys)
-                ):
-                    return tensor
-            return tf.ragged.constant(keys)
-        except (ValueError, TypeError, OverflowError) as error:
-            kind = "strings" if self.key_dtype == tf.string else "integers that fit in int64"
-            raise _checks.wrong_type(name, keys, f"made of {kind}") from error
+        Lists of unequal lengths become ragged, and a sparse tensor becomes dense.
+        """
+        if isinstance(keys, tf.Tensor) and keys.dtype == self.key_dtype:
+            return keys
+        converter = _keys.Converter(name, self.table_name, self.key_dtype, self.padding_key)
+        return converter.convert(keys)
 
     def flat_keys(self, name: str, keys: Any) -> tf.Tensor:
         """Returns keys whose arrangement does not matter."""
+        if isinstance(keys, tf.SparseTensor):
+            keys = tf.sparse.reorder(keys).values
         keys = self.keys(name, keys)
         return keys.flat_values if isinstance(keys, tf.RaggedTensor) else keys
 
@@ -145,6 +117,8 @@ class Arguments:
 
 def floats(name: str, value: Any) -> tf.Tensor:
     try:
+        if not tf.is_tensor(value) and getattr(getattr(value, "dtype", None), "kind", "") == "O":
+            value = np.array(value.tolist())  # A column that holds a row in each cell.
         tensor = tf.convert_to_tensor(value, dtype_hint=tf.float32)
     except (ValueError, TypeError) as error:
         raise _checks.wrong_type(name, value, "an array of numbers") from error

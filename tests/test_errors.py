@@ -165,7 +165,7 @@ def test_bad_calls(call, error, message):
     np.testing.assert_array_equal(*(own.sampled_logits(TWO, X, 30).keys for own in (table, twin)))
 
 
-@pytest.mark.parametrize("keys", [["1"], [1.0], [True], [2**63], [2**70], np.uint64([1])])
+@pytest.mark.parametrize("keys", [["1"], [1.0], [True], [2**64], [2**70], [-(2**63) - 1]])
 def test_an_int64_table_takes_only_integers_that_fit(keys):
     with pytest.raises(TypeError, match="keys"):
         carls.Table(2, key_dtype="int64").lookup(keys)

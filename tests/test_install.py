@@ -9,10 +9,12 @@ import carls_ops as carls
 pytestmark = pytest.mark.one_store
 
 
-def test_importing_initialises_no_device():
+def test_importing_initialises_no_device_and_needs_no_pandas():
     # Each of these raises once TensorFlow has set its devices up.
     run_python(
         code="""
+        import sys
+        sys.modules["pandas"] = sys.modules["pyarrow"] = None
         import carls_ops as carls, tensorflow as tf
         carls.samplers.frequency(), carls.optimizers.adagrad(), carls.build_info()
         tf.config.threading.set_intra_op_parallelism_threads(3)
@@ -20,6 +22,7 @@ def test_importing_initialises_no_device():
         halves = [tf.config.LogicalDeviceConfiguration()] * 2
         tf.config.set_logical_device_configuration(cpu, halves)
         assert len(carls.Table(2)) == 0
+        assert carls.Table(2).contains([{"a"}, None]).to_list() == [[False], []]
         """
     )
 

@@ -28,8 +28,9 @@ class Rows(Base):
         """Returns a row for each key, `[..., dim]`, ragged if `keys` is. It adds no row.
 
         Args:
-            keys: A tensor of any rank, a ragged tensor, or a dict of any of these, which gives a
-                dict of rows.
+            keys: A tensor of any rank, a ragged or sparse tensor, an array, a list, a set or a
+                pandas column; or a dict of any of these, which gives a dict of rows. A missing
+                value is padding, and so is a gap in a sparse tensor, whose rows come back dense.
             training: With `True`, an unknown key reads as its initial value and gets a row when its
                 gradient arrives. With `False` it reads as the initializer's mean, and there is no
                 gradient. `None` reads as `False` does and trains as `True` does.
