@@ -1,22 +1,18 @@
 """Reads and writes the files of word2vec, and reads those of GloVe."""
 
-import codecs
 import collections
 import contextlib
-import gzip
-import io
 import itertools
 import os
 import re
 import warnings
-import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
-from carls_ops._native import kernels, ops
+from carls_ops import _files
+from carls_ops._native import kernels
 
 Path = str | os.PathLike[str]
 # Where a vector is in its file, its key and its values.
@@ -24,19 +20,23 @@ Vector = tuple[str, bytes, np.ndarray]
 
 _HEADER = re.compile(rb"\s*(\d{1,18})[ \t]+(\d{1,18})\s*")
 _NUMBER = re.compile(rb"[-+]?((\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?|nan|inf(inity)?)", re.IGNORECASE)
+_GLOVE_NUMBER = re.compile(rb"-?\d+\.\d{6}")
+# Writers split words at these alone, so a key may hold a form feed or a vertical tab.
+_BLANKS = b" \t"
+_SEPARATOR = re.compile(rb"[ \t\r\n]")
+_UP_TO_LAST_BLANK = re.compile(rb"(\s*[ \t])?")
 # The longest key, and the most values at a generous width.
 _LONGEST_LINE = kernels.MAX_KEY_BYTES + 64 * kernels.MAX_DIM
 _FLOATS_AT_ONCE = 2**20
 
 
 def write(path: Path, keys: np.ndarray, values: np.ndarray, binary: bool) -> None:
-    path = os.fspath(path)
     words = [key if isinstance(key, bytes) else b"%d" % key for key in keys]
     for word in words:
-        if word.split() != [word]:
+        if not word or _SEPARATOR.search(word):
             raise ValueError(
-                f"The key {word[:80]!r} is empty or holds white space, which word2vec's format "
-                "cannot hold. Table.save can."
+                f"The key {word[:80]!r} is empty or holds a space, a tab or a line end, which "
+                "word2vec's format cannot hold. Table.save can."
             )
     # Nine digits give back the same float32.
     layout = b" ".join([b"%.9g"] * values.shape[1])
@@ -44,12 +44,8 @@ def write(path: Path, keys: np.ndarray, values: np.ndarray, binary: bool) -> Non
         b"%b %b\n" % (word, row.tobytes() if binary else layout % tuple(row.tolist()))
         for word, row in zip(words, values, strict=True)
     )
-    parts: Iterable[bytes] = itertools.chain(
-        [b"%d %d\n" % values.shape], map(b"".join, _batches(lines, values.shape[1]))
-    )
-    if path.endswith(".gz"):
-        parts = (gzip.compress(part, compresslevel=4, mtime=0) for part in parts)
-    ops.carls_write_file(os.fsencode(path), list(parts))
+    body = map(b"".join, _batches(lines, values.shape[1]))
+    _files.write(os.fspath(path), itertools.chain([b"%d %d\n" % values.shape], body))
 
 
 class Reader(contextlib.AbstractContextManager["Reader"]):
@@ -60,31 +56,31 @@ class Reader(contextlib.AbstractContextManager["Reader"]):
     def __init__(self, path: Path) -> None:
         self._path = os.fspath(path)
         self._promised: int | None = None
-        self._stream = _open(self._path)
-        with self._naming_gzip_errors():
-            self._vectors = self._start()
+        self._stream = _files.open_decompressed(self._path, _LONGEST_LINE)
+        self._vectors = self._start()
 
     def __exit__(self, *_: object) -> None:
         self._stream.close()
 
     def fill(self, table: Any) -> None:
         """Of a key's vectors the first counts, as in gensim."""
-        total = 0
+        total, last_word = 0, b""
         repeats = []
-        with self._naming_gzip_errors():
-            for batch in _batches(self._vectors, self.dim):
-                total += len(batch)
-                keys = [self._key(vector, table) for vector in batch]
-                fresh = {}
-                for key, stored, (where, _, values) in zip(
-                    keys, table.contains(keys).numpy(), batch, strict=True
-                ):
-                    if stored or key in fresh:
-                        repeats.append(f"{key!r} ({where})")
-                    else:
-                        fresh[key] = values
-                table.assign(list(fresh), np.reshape(list(fresh.values()), [-1, self.dim]))
-        if self._promised not in (None, total):
+        for batch in _batches(self._vectors, self.dim):
+            total += len(batch)
+            last_word = batch[-1][1]
+            keys = [self._key(vector, table) for vector in batch]
+            fresh = {}
+            for key, stored, (where, _, values) in zip(
+                keys, table.contains(keys).numpy(), batch, strict=True
+            ):
+                if stored or key in fresh:
+                    repeats.append(f"{key!r} ({where})")
+                else:
+                    fresh[key] = values
+            table.assign(list(fresh), np.reshape(list(fresh.values()), [-1, self.dim]))
+        # GloVe ends with a vector for unknown words, which its header does not count.
+        if self._promised not in (None, total, total - (last_word == b"<unk>")):
             raise self._error(
                 "line 1", f"the header promises {self._promised} vectors, but the file has {total}"
             )
@@ -98,9 +94,14 @@ class Reader(contextlib.AbstractContextManager["Reader"]):
         where, word, values = vector
         key: bytes | int = word
         if table.key_dtype == "int64":
-            if not re.fullmatch(rb"[-+]?\d{1,19}", word) or not -(2**63) <= int(word) < 2**63:
+            if not re.fullmatch(rb"[-+]?\d{1,20}", word) or not -(2**63) <= int(word) < 2**64:
                 raise self._error(where, f"the key {word[:80]!r} is not an int64")
             key = int(word)
+            if key >= 2**63:  # An unsigned id keeps its bits.
+                key -= 2**64
+                if key == table.padding_key:
+                    cause = f"the key {int(word)} has the bits of the table's padding key, {key}"
+                    raise self._error(where, cause)
         if key == table.padding_key:
             raise self._error(where, f"the key {key!r} is the table's padding key")
         if len(word) > kernels.MAX_KEY_BYTES:
@@ -112,14 +113,14 @@ class Reader(contextlib.AbstractContextManager["Reader"]):
         return key
 
     def _start(self) -> Iterator[Vector]:
-        start = self._stream.peek(_LONGEST_LINE)
-        first, _, rest = start.removeprefix(codecs.BOM_UTF8).partition(b"\n")
+        start = next(_files.as_utf8([self._stream.peek(_LONGEST_LINE)], self._path), b"")
+        first, _, rest = start.partition(b"\n")
         if (header := _HEADER.fullmatch(first)) and _is_binary(rest, int(header[2])):
             self._take_header(header, "line 1")
             self._stream.readline()
             return self._binary_vectors()
 
-        lines = self._lines(wide=start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)))
+        lines = self._lines()
         early = list(itertools.islice(lines, 100))
         if not early:
             raise self._error("line 1", "the file is empty")
@@ -127,6 +128,7 @@ class Reader(contextlib.AbstractContextManager["Reader"]):
         if header := _HEADER.fullmatch(line):
             self._take_header(header, where)
             del early[0]
+            self._take_dim(_glove_width([line for _, line in early], self.dim), where)
         else:
             # A key may end in a number, so one line cannot be trusted.
             widths = collections.Counter(_trailing_numbers(line) for _, line in early)
@@ -152,24 +154,20 @@ class Reader(contextlib.AbstractContextManager["Reader"]):
             )
         self.dim = dim
 
-    def _lines(self, wide: bool) -> Iterator[tuple[str, bytes]]:
-        """Yields the lines that are not blank. Through Latin-1, every byte comes back as it was."""
-        text = io.TextIOWrapper(self._stream, "utf-16" if wide else "latin-1", newline=None)
-        for number in itertools.count(1):
-            line = text.readline(_LONGEST_LINE).encode("utf-8" if wide else "latin-1")
-            if not line:
-                return
+    def _lines(self) -> Iterator[tuple[str, bytes]]:
+        """Yields the lines that are not blank."""
+        for number, line in enumerate(_files.lines(self._stream, self._path, _LONGEST_LINE), 1):
             if len(line) >= _LONGEST_LINE:
                 raise self._error(f"line {number}", f"it is longer than {_LONGEST_LINE} bytes")
-            if line := line.removeprefix(codecs.BOM_UTF8 * (number == 1)).strip():
+            if line := line.rstrip().lstrip(_BLANKS):
                 yield f"line {number}", line
 
     def _parse_line(self, where: str, line: bytes) -> Vector:
-        key, *fields = line.rsplit(None, self.dim)
+        key, fields = _split(line, self.dim)
         if len(fields) < self.dim:
             raise self._error(where, f"it has {len(fields)} values after the key, not {self.dim}")
         # "route 66" is a key; a fraction there is more likely one value too many.
-        *first_words, last_word = key.split()
+        first_words, _, last_word = key.replace(b"\t", b" ").rpartition(b" ")
         if first_words and _NUMBER.fullmatch(last_word) and not last_word.isdigit():
             raise self._error(where, f"it has more than {self.dim} values after the key")
         # NumPy would read 1_0 as ten.
@@ -205,34 +203,24 @@ class Reader(contextlib.AbstractContextManager["Reader"]):
     def _error(self, where: str, cause: str) -> ValueError:
         return ValueError(f"{self._path}, {where}: {cause}.")
 
-    @contextlib.contextmanager
-    def _naming_gzip_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except (EOFError, gzip.BadGzipFile, zlib.error, UnicodeDecodeError) as error:
-            raise ValueError(f"{self._path} is damaged: {error}.") from error
+
+def _split(line: bytes, most_values: int = -1) -> tuple[bytes, list[bytes]]:
+    """Returns the key and the fields after it."""
+    # The letter keeps `rsplit` from dropping a key that it would take for white space.
+    start, *fields = (b"k" + line).rsplit(None, most_values)
+    gap = _UP_TO_LAST_BLANK.match(line, len(start) - 1)
+    return line[: gap.end() if gap else None].rstrip(_BLANKS), fields
 
 
-class _RawFile(io.RawIOBase):
-    """Gives a file of TensorFlow's the interface that Python's buffering needs."""
-
-    def __init__(self, path: str) -> None:
-        self._file = tf.io.gfile.GFile(path, "rb")
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        data = self._file.read(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
-
-
-def _open(path: str) -> Any:
-    stream = io.BufferedReader(_RawFile(path), _LONGEST_LINE)
-    if stream.peek(2).startswith(b"\x1f\x8b"):
-        return io.BufferedReader(gzip.GzipFile(fileobj=stream), _LONGEST_LINE)
-    return stream
+def _glove_width(lines: list[bytes], dim: int) -> int:
+    """GloVe's header gives `dim` even where it writes contexts and biases beside the vectors."""
+    rows = [_split(line)[1] for line in lines]
+    for width in (2 * dim, 2 * dim + 2):
+        if rows and all(
+            len(row) == width and all(map(_GLOVE_NUMBER.fullmatch, row)) for row in rows
+        ):
+            return width
+    return dim
 
 
 def _is_binary(body: bytes, dim: int) -> bool:
@@ -248,7 +236,9 @@ def _is_binary(body: bytes, dim: int) -> bool:
 
 
 def _trailing_numbers(line: bytes) -> int:
-    return len(list(itertools.takewhile(_NUMBER.fullmatch, reversed(line.split()[1:]))))
+    return len(
+        list(itertools.takewhile(_NUMBER.fullmatch, reversed(_split(line.lstrip(_BLANKS))[1])))
+    )
 
 
 def _batches(items: Iterator[Any], dim: int) -> Iterator[list[Any]]:

@@ -1,6 +1,5 @@
 """Reads MovieTweetings (Dooms, De Pessemier and Martens, 2013) as a next-movie task."""
 
-import codecs
 import collections
 import dataclasses
 from collections.abc import Iterator
@@ -8,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
+import webencodings
 
 HISTORY = 10
 # A user needs this many events for the last one to be held out.
@@ -32,10 +32,8 @@ class Task:
 
 def read_fields(path: Path, layout: str) -> Iterator[tuple[str, list[str]]]:
     """Yields where each line is and its fields, from a file of lines laid out as `a::b::c`."""
-    data = path.read_bytes()
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
+        text, _ = webencodings.decode(path.read_bytes(), "utf-8", "strict")
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8: {error}") from error
     for number, line in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):

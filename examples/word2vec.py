@@ -4,7 +4,7 @@ Each line is a sentence, and white space separates its words. gensim opens the r
 """
 
 import argparse
-import codecs
+import functools
 import os
 import time
 import unicodedata
@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import tensorflow as tf
+import webencodings
 
 import carls_ops as carls
 
@@ -20,22 +21,31 @@ WINDOW = 5
 NEGATIVES = 30
 # Words that are more frequent than this are thinned out.
 COMMON = 1e-3
-BATCH_CHARACTERS = 1 << 15
+BATCH_BYTES = 1 << 15
+
+
+def read_texts(path: Path) -> Iterator[str]:
+    """Yields a file's text, a few whole lines at a time."""
+    with path.open("rb") as file:
+        blocks = iter(functools.partial(file.read, BATCH_BYTES), b"")
+        unfinished = ""
+        for text in webencodings.iter_decode(blocks, "utf-8", "strict")[0]:
+            finished, line_end, rest = text.replace("\r", "\n").rpartition("\n")
+            if line_end:
+                yield unfinished + finished
+                unfinished = ""
+            unfinished += rest
+        yield unfinished
 
 
 def read_batches(paths: list[Path]) -> Iterator[list[str]]:
     """Yields a few lines at a time."""
     for path in paths:
-        with path.open("rb") as file:
-            wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        with path.open(encoding="utf-16" if wide else "utf-8-sig") as text:
-            try:
-                while lines := text.readlines(BATCH_CHARACTERS):
-                    yield [
-                        unicodedata.normalize("NFC", line).replace("\xa0", " ") for line in lines
-                    ]
-            except UnicodeDecodeError as error:
-                raise ValueError(f"{path} is not UTF-8: {error}") from error
+        try:
+            for text in filter(None, read_texts(path)):
+                yield unicodedata.normalize("NFC", text).replace("\xa0", " ").split("\n")
+        except UnicodeDecodeError as error:
+            raise ValueError(f"{path} is not UTF-8: {error}") from error
 
 
 class SkipGram:

@@ -1,13 +1,17 @@
 """Fuzzes `Table.load_word2vec`. Its arguments are those of the drivers, less the task."""
 
+import bz2
 import codecs
 import collections
 import gzip
+import io
+import lzma
 import random
 import signal
 import struct
 import sys
 import warnings
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +20,8 @@ import carls_ops as carls
 
 WORDS = [b"the", b"7", b"-1", b"1.5", b"nan", "né".encode(), b"route 66", b"\xff\x00", b"w" * 40]
 SPLINTERS = [
-    *(b" ", b"\t", b"\n", b"\r", b"\r\n", b"\x00", b"\x0b", b"\x1c", b"\x85", b"\xa0", b"\xff"),
+    *(b" ", b"\t", b"\n", b"\r", b"\r\n", b"\x00", b"\x0b", b"\x0c", b"\x1c", b"\x85"),
+    *(b"\xa0", b"\xff", b"<unk>"),
     *(b"-", b"+", b".", b"e", b"_", b",", b"0", b"9" * 18, b"9" * 19, b"0x1p3", b"1_0", b"1j"),
     *(b"nan", b"nan(1)", b"-inf", b"1e39", b"1e-60", b"1e999", b"16384", b"16385", b"\x1f\x8b"),
     *(codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, b"\x00\xd8", "٣".encode()),
@@ -65,12 +70,26 @@ def mutate(data: bytes, dice: random.Random) -> bytes:
     return data[:at] + new + data[at + dice.choice([0, 0, 0, 1, 1, 1, 4, 20, len(data)]) :]
 
 
+def zipped(data: bytes) -> bytes:
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        archive.writestr(zipfile.ZipInfo("vectors"), data, zipfile.ZIP_DEFLATED)
+    return buffer.getvalue()
+
+
+COMPRESSORS = [
+    lambda data: gzip.compress(data, mtime=0),
+    lambda data: bz2.compress(data, 1),
+    lambda data: lzma.compress(data, preset=0),
+    zipped,
+]
+
+
 def mutated_file(dice: random.Random, integers: bool) -> bytes:
     data = valid_file(dice, integers)
     for _ in range(dice.choice([1, 1, 2, 4])):
         data = mutate(data, dice)
     if dice.random() < 0.2:
-        data = gzip.compress(data, mtime=0)
+        data = dice.choice(COMPRESSORS)(data)
         if dice.random() < 0.6:
             data = mutate(data, dice)
     return data
@@ -97,7 +116,7 @@ def main(seed: str, first: str, rounds: str, scratch: str) -> None:
     signal.signal(signal.SIGPROF, give_up)
     warnings.simplefilter("error")
     warnings.filterwarnings("ignore", ".*repeated keys")
-    path = Path(scratch, "vectors")
+    path = Path(scratch, "vectors.zip")  # Only a zip needs its suffix.
     outcomes: collections.Counter[bool] = collections.Counter()
     for number in range(int(first), int(first) + int(rounds)):
         print(number, flush=True)

@@ -1,13 +1,18 @@
 """word2vec and GloVe files, against gensim."""
 
+import bz2
 import gzip
+import io
+import lzma
 import struct
+import zipfile
 
 import numpy as np
 import pytest
 import tensorflow as tf
 from gensim.models import KeyedVectors
 from support import by_shard, gaussian, rows_of, table_of
+from xopen import xopen
 
 import carls_ops as carls
 
@@ -19,9 +24,9 @@ BODY = "the 1 -2.5\nné 3e-2 4\n007 5 6\n"
 ROWS = {b"the": [1, -2.5], "né".encode(): [np.float32(0.03), 4], b"007": [5, 6]}
 
 
-def load(tmp_path, data, **options):
-    (tmp_path / "v").write_bytes(data if isinstance(data, bytes) else data.encode())
-    return rows_of(carls.Table.load_word2vec(tmp_path / "v", **options))
+def load(tmp_path, data, suffix="", **options):
+    (tmp_path / f"v{suffix}").write_bytes(data if isinstance(data, bytes) else data.encode())
+    return rows_of(carls.Table.load_word2vec(tmp_path / f"v{suffix}", **options))
 
 
 ENCODED = [word.encode() for word in WORDS]
@@ -158,3 +163,118 @@ def test_a_key_that_the_format_cannot_hold_is_an_error(tmp_path, key):
     with pytest.raises(ValueError, match="cannot hold"):
         table_of([[1], [2]], ["fine", key], padding_key="<pad>").save_word2vec(tmp_path / "v")
     assert (tmp_path / "v").read_text() == "before"
+
+
+def zipped(files, method=zipfile.ZIP_DEFLATED):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w", method) as archive:
+        for name, data in files.items():
+            archive.writestr(name, data)
+    return buffer.getvalue()
+
+
+COMPRESSORS = {
+    ".gz": gzip.compress,
+    ".bz2": bz2.compress,
+    ".xz": lzma.compress,
+    ".zip": lambda data: zipped({"v.txt": data}),
+}
+
+
+@pytest.mark.one_store
+@pytest.mark.parametrize("binary", [False, True])
+@pytest.mark.parametrize(
+    ("suffix", "decompress"),
+    [
+        (".gz", gzip.decompress),
+        (".GZ", gzip.decompress),
+        (".bz2", bz2.decompress),
+        (".xz", lzma.decompress),
+        (".zst", lambda data: xopen(io.BytesIO(data), "rb", threads=0, format="zst").read()),
+        (".zip", lambda data: zipfile.ZipFile(io.BytesIO(data)).read("v.txt")),
+    ],
+)
+def test_a_file_is_compressed_as_its_suffix_says(tmp_path, binary, suffix, decompress):
+    table = table_of(np.ones([300, 5]))
+    paths = tmp_path / "v.txt", tmp_path / f"v.txt{suffix}"
+    for path in paths:
+        table.save_word2vec(path, binary=binary)
+    plain, compressed = (path.read_bytes() for path in paths)
+    assert decompress(compressed) == plain
+    assert len(compressed) < len(plain) / 2
+    table.save_word2vec(path := f"ram://{tmp_path.name}/v{suffix}", binary=binary)
+    assert rows_of(carls.Table.load_word2vec(path)) == rows_of(table)
+
+
+@pytest.mark.one_store
+@pytest.mark.parametrize("name", ["v.lz4", "v.txt.7z", "v.tar.gz", "v.tgz", "v.Z", "v.gzip"])
+def test_a_compression_that_we_lack_is_refused(tmp_path, name):
+    with pytest.raises(ValueError, match=rf"{name}.*\.gz, \.bz2"):
+        table_of([[1]]).save_word2vec(tmp_path / name)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.one_store
+@pytest.mark.parametrize("suffix", COMPRESSORS)
+def test_compressed_files_load_and_damaged_ones_say_so(tmp_path, suffix):
+    for encoding in ("utf-8", "utf-16"):
+        data = COMPRESSORS[suffix](BODY.encode(encoding))
+        assert load(tmp_path, data, suffix) == ROWS
+    for damaged in (data[:-9], data[:40] + bytes(8) + data[48:]):
+        with pytest.raises(ValueError, match=f"/v{suffix}"):
+            load(tmp_path, damaged, suffix)
+
+
+@pytest.mark.one_store
+@pytest.mark.parametrize("suffix", [*COMPRESSORS, ".lz4"])
+def test_plain_and_gzipped_files_load_under_any_name(tmp_path, suffix):
+    assert load(tmp_path, BODY, suffix) == ROWS
+    assert load(tmp_path, gzip.compress(BODY.encode()), suffix) == ROWS
+
+
+@pytest.mark.one_store
+def test_a_zip_must_hold_one_file(tmp_path):
+    from_a_mac = {"glove/": "", "glove/v.txt": BODY, "__MACOSX/glove/._v.txt": "\0"}
+    assert load(tmp_path, zipped(from_a_mac), ".zip") == ROWS
+    with pytest.raises(ValueError, match=r"v.zip .*holds 2 files.*50d.txt.*100d.txt"):
+        load(tmp_path, zipped({"50d.txt": BODY, "100d.txt": BODY}), ".zip")
+
+
+@pytest.mark.one_store
+@pytest.mark.parametrize("width", [2, 4, 6], ids=["sum", "both", "both-and-biases"])
+def test_gloves_header_leaves_out_its_unknown_word_and_its_contexts(tmp_path, width):
+    rows = {key: [place + 0.5] * width for place, key in enumerate([b"the", b"66", b"<unk>"])}
+    body = b"".join(key + b" %f" * width % (*row,) + b"\n" for key, row in rows.items())
+    assert load(tmp_path, b"2 2\n" + body) == rows
+    with pytest.raises(ValueError, match="promises 1 vectors"):
+        load(tmp_path, b"1 2\n" + body)
+
+
+@pytest.mark.one_store
+@pytest.mark.parametrize("binary", [False, True])
+@pytest.mark.parametrize("dim", [1, 3])
+def test_a_form_feed_or_a_vertical_tab_is_part_of_a_key(tmp_path, binary, dim):
+    keys = [b"\f", b"\v", b"a", b"a\f", b"\fa", b"a\v1.5", b"\f\f"]
+    table = table_of(gaussian(len(keys), dim), keys)
+    table.save_word2vec(path := tmp_path / "saved", binary=binary)
+    read = KeyedVectors.load_word2vec_format(path, binary=binary)
+    assert [key.encode() for key in read.index_to_key] == keys
+    assert load(tmp_path, path.read_bytes()) == rows_of(table)
+    if not binary:
+        assert load(tmp_path, path.read_bytes().partition(b"\n")[2] + b"\f\n") == rows_of(table)
+
+
+@pytest.mark.one_store
+def test_unsigned_ids_keep_their_bits(tmp_path):
+    assert load(tmp_path, f"{2**64 - 2} 1.5\n", key_dtype="int64") == {-2: [1.5]}
+    with pytest.raises(ValueError, match=f"line 1: the key {2**64 - 1} .*padding key"):
+        load(tmp_path, f"{2**64 - 1} 1.5\n", key_dtype="int64")
+
+
+@pytest.mark.one_store
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_lines_and_characters_may_straddle_the_blocks_that_are_read(
+    tmp_path, monkeypatch, encoding
+):
+    monkeypatch.setattr("carls_ops._files._BLOCK_BYTES", 1)
+    with pytest.warns(UserWarning, match="line 4"):
+        assert load(tmp_path, (BODY + "the 9 9").replace("\n", "\r\n").encode(encoding)) == ROWS

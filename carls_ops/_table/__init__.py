@@ -120,7 +120,8 @@ class Table(Steps, Losses, Negatives, Search, Saving):
     def load_word2vec(cls, path: str | os.PathLike[str], **table_options: Any) -> "Table":
         """Returns a new table of the vectors in a word2vec or GloVe file, in their order.
 
-        The file may be text or binary, and gzipped. `table_options` are `Table`'s but for `dim`.
+        The file may be text or binary, and compressed with gzip, bzip2, xz or Zstandard, or the
+        one file in a `.zip`. `table_options` are `Table`'s but for `dim`.
         """
         with _vector_files.Reader(path) as reader:
             table = cls(reader.dim, **table_options)

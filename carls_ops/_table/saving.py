@@ -46,9 +46,11 @@ class Saving(Rows, _keras_saving.Saveable):
         self._ops.restore(source, optimizer_state=optimizer_state)
 
     def save_word2vec(self, path: str | os.PathLike[str], *, binary: bool = False) -> None:
-        """Writes the keys and rows in word2vec's format, gzipped if `path` ends in `.gz`.
+        """Writes the keys and rows in word2vec's format.
 
-        A key that is empty or holds white space is a `ValueError`, as the format cannot hold it.
+        A `path` that ends in `.gz`, `.bz2`, `.xz`, `.zst` or `.zip` is compressed so. The suffix of
+        another compression is a `ValueError`. So is a key that is empty or holds a space, a tab or
+        a line end, as the format cannot hold it.
         """
         keys, values = self.to_tensors()
         _vector_files.write(path, keys.numpy(), np.asarray(values), _checks.flag("binary", binary))
