@@ -1,9 +1,10 @@
 """Exports a model as a SavedModel of stock TensorFlow ops."""
 
-import functools
+import inspect
 import itertools
 import os
-from collections.abc import Callable, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -12,9 +13,11 @@ from tensorflow.python.saved_model import save_context
 
 from carls_ops import _checks, _stock
 from carls_ops._resource import Handle
+from carls_ops._signatures import Traced, argument_names
 from carls_ops._table import tables_in
 
 Signature = Sequence[Any]
+Copies = dict[int, _stock.FrozenTable]
 # Limits the search for a subclassed model's input dtypes.
 _MOST_GUESSES = 64
 
@@ -25,6 +28,7 @@ def export(
     """Writes a SavedModel that serves `model` where this package is not installed.
 
     It has an endpoint `serve`, and that function as the signatures `serve` and `serving_default`.
+    Each other public `tf.function` with an `input_signature` is an endpoint and a signature too.
     The model may call its tables' `lookup`, `top_k`, `contains` and `size`.
 
     >>> table = carls.Table(2)
@@ -37,33 +41,45 @@ def export(
     [[1.0, 2.0], [0.0, 0.0]]
 
     Args:
-        model: A Keras model, or a `tf.Module` with a method `serve` or `__call__`.
+        model: A Keras model, or a `tf.Module` with a method `serve` or `__call__`, or with
+            such functions.
         path: The directory to write.
-        input_signature: A `tf.TensorSpec`, or a structure of them, for each argument. By default it
-            is that of the Keras model's inputs, or of the module's `tf.function`.
+        input_signature: A `tf.TensorSpec`, or a structure of them, for each argument of `serve`. By
+            default it is that of the Keras model's inputs, or of the module's `tf.function`.
     """
-    if isinstance(model, keras.Model):
-        function = _at_inference(model)
-        signatures = _keras_signatures(model)
-    elif isinstance(model, tf.Module):
-        function = _endpoint(model)
-        signatures = _function_signatures(function)
-    else:
+    if not isinstance(model, keras.Model | tf.Module):
         raise _checks.wrong_type("model", model, "a Keras model or a tf.Module")
-
-    copies: dict[int, _stock.FrozenTable] = {}
+    functions = _functions_with_signatures(model)
+    copies: Copies = {}
     try:
-        root = tf.Module()
-        root.serve = _trace(
-            function, signatures if input_signature is None else [input_signature], copies
-        )
-        concrete = root.serve.get_concrete_function()
-        _check_stock(concrete)
-        root.state = [*concrete.variables, *copies.values(), *_other_resources(model)]
-        tf.saved_model.save(root, os.fspath(path), {"serve": concrete, "serving_default": concrete})
+        traces = {}
+        if isinstance(model, keras.Model):
+            guesses = _keras_signatures(model) if input_signature is None else [input_signature]
+            traces["serve"] = _trace(_at_inference(model), model.call, guesses, copies)
+        elif main := _main_function(model, functions, required=input_signature is not None):
+            traces["serve"] = _trace_function(main, input_signature, copies)
+            functions.pop("serve" if hasattr(model, "serve") else "__call__", None)
+        traces |= _trace_others(functions, traces, copies)
+        input_names = _input_names(model) if input_signature is None else []
+        _save(model, traces, input_names, copies, os.fspath(path))
     finally:
         for copy in copies.values():
             copy.release()
+
+
+def _save(
+    model: Any, traces: dict[str, Traced], input_names: list[str], copies: Copies, path: str
+) -> None:
+    root = tf.Module()
+    signatures = {}
+    for name, traced in traces.items():
+        setattr(root, name, traced.endpoint())
+        signatures[name] = traced.signature(input_names if name == "serve" else [])
+    if "serve" in signatures:
+        signatures.setdefault("serving_default", signatures["serve"])
+    variables = [variable for traced in traces.values() for variable in traced.concrete.variables]
+    root._state = [*variables, *copies.values(), *_other_resources(model)]
+    tf.saved_model.save(root, path, signatures)
 
 
 def _at_inference(model: keras.Model) -> Callable[..., Any]:
@@ -71,27 +87,53 @@ def _at_inference(model: keras.Model) -> Callable[..., Any]:
         raise ValueError(
             f"Model {model.name!r} has not been built. Call it once before exporting it."
         )
-    return lambda *args: model(*args, training=False)
+
+    def call(*args: Any) -> Any:
+        return model(*args, training=False)
+
+    return call
 
 
-def _endpoint(module: tf.Module) -> Callable[..., Any]:
+def _functions_with_signatures(model: Any) -> dict[str, Any]:
+    names = [name for name in dir(model) if not name.startswith("_") or name == "__call__"]
+    # Statically, since a property may raise or do work.
+    kind = tf.types.experimental.PolymorphicFunction
+    functions = {
+        name: getattr(model, name)
+        for name in names
+        if isinstance(inspect.getattr_static(model, name, None), kind)
+    }
+    return {name: found for name, found in functions.items() if found.input_signature is not None}
+
+
+def _main_function(module: tf.Module, functions: dict[str, Any], required: bool) -> Any:
+    """Returns what `serve` calls, or `None` if the module has several functions of equal rank."""
     if hasattr(module, "serve"):
         return module.serve
     if callable(module):
         return module.__call__
-    raise ValueError(f"{type(module).__name__} has no method `serve` or `__call__` to export.")
+    if len(functions) == 1:
+        return next(iter(functions.values()))
+    if required or not functions:
+        raise ValueError(f"{type(module).__name__} has no method `serve` or `__call__` to export.")
+    return None
 
 
-def _function_signatures(function: Any) -> Iterator[Signature]:
-    if getattr(function, "input_signature", None) is not None:
-        yield function.input_signature
+def _keras_inputs(model: Any) -> Any:
+    if not (isinstance(model, keras.Model) and getattr(model, "inputs", None)):
+        return []
+    return [model.inputs[0] if isinstance(model, keras.Sequential) else model.input]
+
+
+def _input_names(model: Any) -> list[str]:
+    """A ragged input's spec cannot hold its name."""
+    return [tensor.name for tensor in tf.nest.flatten(_keras_inputs(model))]
 
 
 def _keras_signatures(model: keras.Model) -> Iterator[Signature]:
     """Yields the signature, or for a subclassed model, which keeps only shapes, guesses at it."""
-    if getattr(model, "inputs", None):
-        inputs = model.inputs[0] if isinstance(model, keras.Sequential) else model.input
-        yield [keras.tree.map_structure(_spec_of, inputs)]
+    if inputs := _keras_inputs(model):
+        yield keras.tree.map_structure(_spec_of, inputs)
         return
     shapes: list[Sequence[int | None]] = []
     built = list((getattr(model, "_build_shapes_dict", None) or {}).values())
@@ -120,10 +162,43 @@ def _spec_of(tensor: keras.KerasTensor) -> tf.TypeSpec:
     return tf.TensorSpec(tensor.shape, tensor.dtype, tensor.name)
 
 
+def _trace_others(
+    functions: dict[str, Any], traces: dict[str, Traced], copies: Copies
+) -> dict[str, Traced]:
+    """Leaves out, with a warning, a function that cannot be exported, unless nothing else can."""
+    others = {}
+    failures = {}
+    for name, function in functions.items():
+        needed = set(copies)
+        try:
+            if name in traces:
+                raise ValueError("The model's own call takes that name.")
+            others[name] = _trace_function(function, None, copies)
+        except Exception as error:  # The function is the user's, and may raise anything.
+            failures[name] = error
+            for unneeded in set(copies) - needed:
+                copies.pop(unneeded).release()
+    for name, failure in failures.items():
+        if not (traces or others):
+            raise failure
+        cause = str(failure).strip().rpartition("\n")[2].strip()
+        warnings.warn(f"The export leaves out `{name}`. {cause}", stacklevel=3)
+    return others
+
+
+def _trace_function(function: Any, signature: Signature | None, copies: Copies) -> Traced:
+    if signature is None:
+        signature = getattr(function, "input_signature", None)
+    return _trace(function, function, [] if signature is None else [signature], copies)
+
+
 def _trace(
-    function: Callable[..., Any], signatures: Any, copies: dict[int, _stock.FrozenTable]
-) -> Any:
-    """Returns a `tf.function` on the frozen tables, for the first signature that can be traced."""
+    function: Callable[..., Any],
+    named_like: Callable[..., Any],
+    signatures: Iterable[Signature],
+    copies: Copies,
+) -> Traced:
+    """Traces `function` on the frozen tables, for the first signature that allows it."""
 
     def serve(*args: Any) -> Any:
         with _stock.exporting(copies):
@@ -137,13 +212,9 @@ def _trace(
         except (TypeError, ValueError) as error:
             failure = error
         else:
-            # A loaded concrete function would take only tensors; this one takes lists too.
-            return tf.function(functools.partial(_call, concrete), input_signature=signature)
+            _check_stock(concrete)
+            return Traced(concrete, argument_names(named_like, len(signature)), signature)
     raise failure
-
-
-def _call(function: Callable[..., Any], *args: Any) -> Any:
-    return function(*args)
 
 
 class _OwnPolicy:

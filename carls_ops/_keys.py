@@ -25,6 +25,7 @@ class Converter:
     dtype: tf.DType
     padding_key: bytes | int
 
+    @tf.autograph.experimental.do_not_convert
     def convert(self, keys: Any) -> tf.Tensor | tf.RaggedTensor:
         if isinstance(keys, tf.RaggedTensor):
             return keys.with_flat_values(self.convert(keys.flat_values))

@@ -2,8 +2,9 @@
 
 import contextlib
 import contextvars
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,9 @@ from carls_ops._arguments import Arguments
 from carls_ops._eager import outside_traces
 from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
 
+# Begins the names of the nodes that give a search's keys and scores.
+SEARCH_RESULT = "carls_top_k_"
+_CPU = "/device:CPU:0"
 # While an export is traced: its copies so far, by their tables' ids.
 _copies: "contextvars.ContextVar[dict[int, FrozenTable] | None]" = contextvars.ContextVar(
     "copies", default=None
@@ -40,16 +44,31 @@ def refuse_while_exporting(table_name: str) -> None:
         )
 
 
+@tf.autograph.experimental.do_not_convert
 def frozen(table: Any) -> "FrozenTable | None":
     """Returns the copy to use in place of `table`, if an export is being traced."""
     copies = _copies.get()
     if copies is None:
         return None
     if id(table) not in copies:
-        copies[id(table)] = outside_traces(
-            lambda: FrozenTable(table._args, table.config, *table.to_tensors())
-        )
+        copies[id(table)] = outside_traces(lambda: _freeze(table))
     return copies[id(table)]
+
+
+def _freeze(table: Any) -> "FrozenTable":
+    with tf.device(_CPU):
+        return FrozenTable(table._args, table.config, *table.to_tensors())
+
+
+def _on_cpu(method: Callable[..., Any]) -> Callable[..., Any]:
+    """A GPU has no strings or hash tables, and its `top_k` orders equal scores in any way."""
+
+    @functools.wraps(method)
+    def pinned(*args: Any) -> Any:
+        with tf.device(_CPU):
+            return method(*args)
+
+    return tf.autograph.experimental.do_not_convert(pinned)
 
 
 class FrozenTable(tf.Module):
@@ -88,18 +107,23 @@ class FrozenTable(tf.Module):
     def size(self) -> tf.Tensor:
         return tf.constant(self._size, tf.int64)
 
+    @_on_cpu
     def contains(self, keys: tf.Tensor) -> tf.Tensor:
         return self._find(keys) < self._size
 
+    @_on_cpu
     def lookup(self, keys: tf.Tensor, initial_values: bool) -> tf.Tensor:
         unknown = self._initial_values(keys) if initial_values else self._mean()
         rows = tf.where(tf.equal(keys, self._args.padding_key)[..., None], 0.0, unknown)
         if self._size == 0:
             return rows
         places = self._find(keys)
-        stored = tf.gather(self._values, tf.minimum(places, self._size - 1))
+        nearest = tf.minimum(places, self._size - 1)
+        with self._beside_values() as values:
+            stored = tf.gather(values, nearest)
         return tf.where((places < self._size)[..., None], stored, rows)
 
+    @_on_cpu
     def top_k(
         self, inputs: tf.Tensor, k: Any, cosine: bool, exclude: Any, allow: tf.Tensor | None
     ) -> tuple[tf.Tensor, tf.Tensor]:
@@ -110,7 +134,8 @@ class FrozenTable(tf.Module):
             queries = tf.cast(
                 tf.math.divide_no_nan(wide, tf.norm(wide, axis=1, keepdims=True)), tf.float32
             )
-        scores = tf.matmul(queries, self._values, transpose_b=True)
+        with self._beside_values() as values:
+            scores = tf.matmul(queries, values, transpose_b=True)
         if cosine:
             scores = tf.clip_by_value(tf.math.divide_no_nan(scores, self._norms), -1.0, 1.0)
         if allow is not None:
@@ -136,7 +161,21 @@ class FrozenTable(tf.Module):
             self._keys, tf.where(scores > -math.inf, tf.pad(places, missing), self._size)
         )
         shape = tf.concat([tf.shape(inputs)[:-1], [k]], 0)
-        return tf.reshape(keys, shape), tf.reshape(scores, shape)
+        return (
+            tf.reshape(keys, shape, name=f"{SEARCH_RESULT}keys"),
+            tf.reshape(scores, shape, name=f"{SEARCH_RESULT}scores"),
+        )
+
+    @contextlib.contextmanager
+    def _beside_values(self) -> Iterator[tf.Tensor]:
+        """Yields all rows, uncopied, and places ops on the device that they get when loaded.
+
+        Do not gather from the variable itself: TensorFlow would then copy it at each whole read.
+        """
+        with tf.device(None):
+            values = self._values.value()
+            with values.graph.colocate_with(values):
+                yield values
 
     def _find(self, keys: tf.Tensor) -> tf.Tensor:
         return tf.ensure_shape(self._places.lookup(keys), keys.shape)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from support import assert_close, gaussian, names, run_python, table_of
+from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 import carls_ops as carls
 from carls_ops.layers import DynamicEmbedding, SampledSoftmax, TopK
@@ -23,6 +24,11 @@ SERVE = """
     with open(sys.argv[1] + "/results", "wb") as file:
         pickle.dump(tf.nest.map_structure(lambda result: result.numpy(), results), file)
 """
+
+
+@pytest.fixture(autouse=True)
+def autograph_warnings_are_errors(monkeypatch):
+    monkeypatch.setenv("AUTOGRAPH_STRICT_CONVERSION", "1")
 
 
 def serve_elsewhere(path, *arguments):
@@ -52,7 +58,10 @@ def test_a_keras_model_serves_where_the_package_cannot_be_imported(tmp_path):
     carls.export(model, tmp_path)
     endpoint, signature = serve_elsewhere(tmp_path, HISTORY.numpy())
     assert_same(endpoint, model(HISTORY))
-    assert_same(signature, model(HISTORY))
+    keys, scores = model(HISTORY)
+    expected = {"output_0": keys, "output_1": scores, "keys": keys, "scores": scores}
+    assert set(signature) == set(expected)
+    assert_same(signature, expected)
 
 
 class Searcher(tf.Module):
@@ -192,3 +201,135 @@ def test_what_cannot_be_exported_says_why(tmp_path):
         carls.export(module, tmp_path, input_signature=[tf.TensorSpec([], tf.string)])
     with pytest.raises(TypeError, match="model is 3"):
         carls.export(3, tmp_path)
+
+
+KEYS = tf.TensorSpec([None], tf.string)
+
+
+class Catalogue(tf.Module):
+    def __init__(self):
+        self.table = table_of(gaussian(9, 2))
+        self.search = TopK(self.table, 2)
+
+    @tf.function(input_signature=[KEYS, tf.TensorSpec([], tf.int32)])
+    def similar(self, items, k):
+        return self.table.top_k(self._rows(items), k)
+
+    @tf.function(input_signature=[{"user id": KEYS, "scale": tf.TensorSpec([], name="factor")}])
+    def recommend(self, features):
+        return self._search(self.table.lookup(features["user id"]) * features["scale"])
+
+    @tf.function(input_signature=[KEYS])
+    def _rows(self, keys):
+        return self.table.lookup(keys, training=False)
+
+    @tf.function
+    def _search(self, rows):
+        return self.search(rows)[::-1]
+
+
+class ServedCatalogue(Catalogue):
+    @tf.function(input_signature=[KEYS])
+    def serve(self, items):
+        return self.table.contains(items)
+
+    @tf.function(input_signature=[KEYS])
+    def learn(self, items):
+        self.table.add(items)
+
+
+def exported(model, path, **options):
+    carls.export(model, path, **options)
+    return tf.saved_model.load(path)
+
+
+def meta_graph(path):
+    return SavedModel.FromString((path / "saved_model.pb").read_bytes()).meta_graphs[0]
+
+
+def names_in(path, signature):
+    found = meta_graph(path).signature_def[signature]
+    return set(found.inputs), set(found.outputs)
+
+
+@pytest.mark.one_store
+def test_every_signature_is_exported_with_its_names(tmp_path):
+    module, items, k = Catalogue(), tf.constant(["k1", "k5"]), tf.constant(3)
+    served = exported(module, tmp_path)
+    assert set(served.signatures) == {"similar", "recommend"}
+    assert names_in(tmp_path, "similar") == ({"items", "k"}, {"keys", "scores"})
+    expected = module.similar(items, k)
+    assert_same(served.similar(k=3, items=["k1", "k5"]), expected)
+    assert_same(served.signatures["similar"](items=items, k=k), expected._asdict())
+
+    assert names_in(tmp_path, "recommend")[0] == {"user_id", "factor"}
+    scale = tf.constant(-1.0)
+    scores, keys = module.recommend(features := {"user id": items, "scale": scale})
+    assert_same(served.recommend(features=features), [scores, keys])
+    assert_same(
+        served.signatures["recommend"](user_id=items, factor=scale),
+        {"output_0": scores, "output_1": keys, "keys": keys, "scores": scores},
+    )
+
+
+@pytest.mark.one_store
+def test_a_signature_that_trains_is_left_out_with_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match="`learn`.*without losses or changes"):
+        served = exported(ServedCatalogue(), tmp_path)
+    assert set(served.signatures) == {"serve", "serving_default", "similar", "recommend"}
+    assert names_in(tmp_path, "serving_default") == ({"items"}, {"output_0"})
+    assert served.serve(items=["k1", "new"]).numpy().tolist() == [True, False]
+
+
+@pytest.mark.one_store
+def test_a_modules_only_signature_is_its_default(tmp_path):
+    module = tf.Module()
+    module.table = table_of([[4]])
+    module.embed = tf.function(module.table.lookup, input_signature=[KEYS])
+    served = exported(module, tmp_path)
+    assert set(served.signatures) == {"embed", "serve", "serving_default"}
+    assert served.serve(keys=["k0"]).numpy().tolist() == [[4]]
+
+
+@pytest.mark.one_store
+def test_a_ragged_input_keeps_its_name_and_outputs_may_nest(tmp_path):
+    table = table_of(gaussian(9, 2))
+    history = keras.Input([None], dtype="string", ragged=True, name="history")
+    query = DynamicEmbedding(table, combiner="mean")(history)
+    model = keras.Model(history, [TopK(table, 2)(query, exclude=history), query])
+    served = exported(model, tmp_path)
+    batch = tf.ragged.constant([["k0", "k2"], []])
+    (keys, scores), query = model(batch)
+    assert_same(
+        served.signatures["serve"](history=batch.values, history_1=batch.row_splits),
+        {
+            "output_0_0": keys,
+            "output_0_1": scores,
+            "output_1": query,
+            "keys": keys,
+            "scores": scores,
+        },
+    )
+
+
+@pytest.mark.one_store
+def test_two_searches_are_not_named_as_one(tmp_path):
+    table, query = table_of(gaussian(9, 2)), keras.Input([2])
+    carls.export(keras.Model(query, [TopK(table, 2)(query)[0], TopK(table, 3)(query)[1]]), tmp_path)
+    assert names_in(tmp_path, "serve")[1] == {"output_0", "output_1"}
+
+
+@pytest.mark.one_store
+def test_the_rows_are_never_copied_and_keys_stay_on_the_cpu(tmp_path):
+    carls.export(Catalogue(), tmp_path)
+    functions = meta_graph(tmp_path).graph_def.library.function
+    nodes = [node for function in functions for node in function.node_def]
+    # After one ResourceGather, TensorFlow copies a variable whenever it is read whole.
+    gathered = {node.attr["dtype"].type for node in nodes if node.op == "ResourceGather"}
+    assert gathered == {tf.string.as_datatype_enum}
+    for op in ("LookupTableFindV2", "Fingerprint", "BitwiseXor", "TopKV2"):
+        assert {node.device[-5:] for node in nodes if node.op == op} == {"CPU:0"}
+    # On another device than the rows, these would fetch them all for each request.
+    readers = [node for node in nodes if node.op in ("MatMul", "GatherV2")]
+    assert {node.op for node in readers} == {"MatMul", "GatherV2"}
+    assert all(not node.device and "ReadVariableOp" in str(node.attr["_class"]) for node in readers)
