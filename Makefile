@@ -12,7 +12,7 @@ export CXX CXXFLAGS
 export CCACHE_SLOPPINESS ?= locale
 export TF_CPP_MIN_LOG_LEVEL ?= 1
 
-.PHONY: demo test sanitize bazel-test wheel-test benchmark benchmark-learned lint format build clean
+.PHONY: demo test oldest-test sanitize bazel-test wheel-test benchmark benchmark-learned lint format build clean
 
 demo: build
 	$(BIN)/python examples/next_token.py
@@ -20,6 +20,9 @@ demo: build
 # One process more than there are cores, since many tests wait for a server.
 test: build $(VENV)/test.installed
 	$(BIN)/python -m pytest --numprocesses $$(($$(nproc) + 1)) --maxprocesses 4 --dist worksteal $(ARGS)
+
+oldest-test: build
+	tools/test_oldest.sh $(VENV) --numprocesses 2 --dist worksteal $(ARGS)
 
 sanitize: build
 	$(BIN)/python -m sanitize $(ARGS)

@@ -23,6 +23,8 @@ PROTOS, SOURCES, GRPC_SOURCES, OP_SOURCES = (
     sorted(Path().glob(RECIPE[name]))
     for name in ("PROTOS", "SOURCES", "GRPC_SOURCES", "OP_SOURCES")
 )
+# `make oldest-test` reads this line. TensorFlow admits NumPy 1.26, but crashes on it.
+FLOORS = ["keras>=3.12", "numpy>=2.0", "protobuf>=6.31.1", "webencodings>=0.5.1", "xopen>=2.0.2"]
 # A file that includes TensorFlow's op headers takes about this much to compile.
 BYTES_PER_JOB = 1 << 30
 
@@ -30,14 +32,7 @@ BYTES_PER_JOB = 1 << 30
 def requirements() -> list[str]:
     name, version = installed_tensorflow()
     major, minor = version.split(".")[:2]
-    return [
-        f"{name}=={major}.{minor}.*",
-        "keras>=3.12",
-        "numpy>=1.26",
-        "protobuf>=6.31.1",
-        "webencodings>=0.5.1",
-        "xopen>=2.0.2",
-    ]
+    return [f"{name}=={major}.{minor}.*", *FLOORS]
 
 
 def job_count() -> int:

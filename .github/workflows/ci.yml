@@ -20,7 +20,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [test, lint, sanitize, bazel-test, wheel-test]
+        target: [test, oldest-test, lint, sanitize, bazel-test, wheel-test]
     env:
       CXXFLAGS: -Werror
     steps:

@@ -1,0 +1,24 @@
+#!/usr/bin/env bash
+# Usage: tools/test_oldest.sh VENV [PYTEST_OPTION...]
+# Runs the tests that lean on our dependencies, on the oldest version of each that setup.py admits.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+bin=$(realpath "$1")/bin
+shift
+
+environment=$(mktemp -d)
+trap 'rm -rf "$environment"' EXIT
+
+floors=$(sed -n 's/^FLOORS = \[\(.*\)\]$/\1/p' setup.py | tr -d '",')
+read -ra oldest <<<"${floors:?setup.py has no line FLOORS = [...]}"
+oldest=("${oldest[@]/>=/==}")
+# The one that the kernels were compiled for.
+tensorflow=$("$bin/uv" pip freeze --quiet --python "$bin/python" | grep -E '^tensorflow(-cpu)?==')
+echo "Testing on ${oldest[*]}"
+"$bin/uv" venv --quiet --python "$bin/python" "$environment"
+"$bin/uv" pip install --quiet --python "$environment" --group test "$tensorflow" "${oldest[@]}"
+
+# Local tables are enough, since the stores differ only below Python.
+left_out="remote or sharded or gigabytes or gensim or cannot_be_imported"
+PYTHONPATH=$PWD "$environment/bin/python" -m pytest --quiet -k "not ($left_out)" "$@" \
+  tests/test_{layers,export,named_tables,keys,vector_files}.py
