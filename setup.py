@@ -24,7 +24,7 @@ PROTOS, SOURCES, GRPC_SOURCES, OP_SOURCES = (
     for name in ("PROTOS", "SOURCES", "GRPC_SOURCES", "OP_SOURCES")
 )
 # `make oldest-test` reads this line. TensorFlow admits NumPy 1.26, but crashes on it.
-FLOORS = ["keras>=3.12", "numpy>=2.0", "protobuf>=6.31.1", "webencodings>=0.5.1", "xopen>=2.0.2"]
+FLOORS = ["keras>=3.12", "numpy>=2.0", "protobuf>=6.31.1", "webencodings>=0.5.1", "xopen>=2.1"]
 # A file that includes TensorFlow's op headers takes about this much to compile.
 BYTES_PER_JOB = 1 << 30
 
