@@ -1,14 +1,27 @@
-"""Puts a table's state in Keras's weight files. What we use of Keras's internals is here."""
+"""Puts a table's state in Keras's weight files. It leans on Keras's internals."""
 
+import contextlib
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 from keras.src.backend.common import global_state
 from keras.src.saving.keras_saveable import KerasSaveable
 
-# For each open file, the errors so far, by the id of the table's ops.
+from carls_ops import _config, _keras_calls
+from carls_ops._native import ops
+from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
+
+_RESTORE_ADVICE = "Restore with optimizer_state=False"
+_LOAD_WEIGHTS_ADVICE = "Pass skip_mismatch=True to load_weights"
+
+_attached: "weakref.WeakSet[Saveable]" = weakref.WeakSet()
+# A table for each open `keep_learning_rate` block.
+_keeping_rate: list["Saveable"] = []
+# For each open file, the errors so far, by the id of the table.
 _failures: "weakref.WeakKeyDictionary[Any, dict[int, Exception]]" = weakref.WeakKeyDictionary()
 
 
@@ -32,17 +45,99 @@ def write(parts: tf.Tensor, store: Any) -> None:
         store[str(number)] = np.frombuffer(parts[number].numpy(), np.uint8)
 
 
-def read(table_ops: Any, table_name: str, store: Any) -> None:
+def place_of(table: Any) -> dict[str, bool]:
+    """Returns what a config says of the table's server. The address stays out of the file."""
+    return {"remote": True} if table._address else {}
+
+
+def attached_table(name: str, saved: DynamicEmbeddingConfig, was_remote: bool) -> Any:
+    """Returns the table that `custom_objects` give in place of a saved one, or `None`."""
+    given = keras.saving.get_registered_object(name)
+    if isinstance(given, Saveable):
+        saved = _config.with_defaults(saved, default_seed=0)
+        wanted, found = (
+            f"dim {config.embedding_dimension}, {_config.key_dtype(config).name} keys and the "
+            f"padding key {_config.padding_key(config)!r}"
+            for config in (saved, given._config)
+        )
+        if found != wanted:
+            raise ValueError(f'custom_objects["{name}"] has {found}, but the model needs {wanted}.')
+        return given
+    if was_remote and "remote" not in (memo := _keras_calls.memo()):
+        memo["remote"] = True
+        _keras_calls.warn(
+            f'Table "{name}" was on a server, but this copy of the model has local tables, which '
+            "no other client sees. To use a server's rows, give each such table by its name: "
+            f'load_model(path, custom_objects={{"{name}": carls.Table(..., name="{name}", '
+            "service_address=...)}). For pickle, deepcopy and clone_model, give the same dict to "
+            "keras.saving.custom_object_scope."
+        )
+    return None
+
+
+def keep_rows(table: Saveable) -> None:
+    """Loading a whole model will not overwrite this table. `load_weights` still does."""
+    _attached.add(table)
+
+
+@contextlib.contextmanager
+def rate_is_kept(table: Saveable) -> Iterator[None]:
+    _keeping_rate.append(table)
+    try:
+        yield
+    finally:
+        _keeping_rate.remove(table)
+
+
+def read(table: Any, store: Any) -> None:
+    if table in _attached and _keras_calls.running("load_model", "_unpickle_model"):
+        return
     # After a failure Keras tries the table's other paths, and reports only the last error.
     failures = _failures.setdefault(store, {})
     if not store.keys():
-        raise failures.get(id(table_ops)) or ValueError(
-            f'The file has no rows for table "{table_name}" at its place in the model. Keras '
+        raise failures.get(id(table)) or ValueError(
+            f'The file has no rows for table "{table.name}" at its place in the model. Keras '
             "matches by attribute names and by the order of layers: have these changed?"
         )
     parts = [tf.constant([store[str(number)].tobytes()]) for number in range(len(store.keys()))]
     try:
-        table_ops.restore(tf.concat(parts, 0), optimizer_state=True)
+        _restore(table, tf.concat(parts, 0))
     except tf.errors.OpError as error:
-        failures[id(table_ops)] = ValueError(error.message)
-        raise
+        message = error.message.replace(_RESTORE_ADVICE, _LOAD_WEIGHTS_ADVICE)
+        failures[id(table)] = ValueError(message)
+        raise failures[id(table)] from error
+
+
+def _restore(table: Any, source: tf.Tensor) -> None:
+    before = table._ops.stats()
+    try:
+        table._ops.restore(source, optimizer_state=True)
+    except tf.errors.InvalidArgumentError as error:
+        skips = any(call["skip_mismatch"] for call in _keras_calls.running("load_weights"))
+        if not (skips and _RESTORE_ADVICE in error.message):
+            raise
+        table._ops.restore(source, optimizer_state=False)
+        _keras_calls.warn(
+            f'Table "{table.name}" has another optimizer than the saved one. Its rows were '
+            "loaded, and its optimizer starts anew."
+        )
+    else:
+        if table not in _keeping_rate and _keras_calls.running("load_weights"):
+            _announce_rate(table, source, before)
+
+
+def _announce_rate(table: Any, source: tf.Tensor, before: Any) -> None:
+    """Warns if the saved rate replaced a new one. A run that resumes its schedule has none."""
+    rate = table._ops.stats().learning_rate
+    if rate == before.learning_rate:
+        return
+    header = ops.carls_inspect(source, verify=False)
+    saved = DynamicEmbeddingConfig.FromString(header.config.numpy()).gradient_descent_config
+    # Once a table has stepped, its current rate may be a schedule's.
+    configured = table._config.gradient_descent_config.learning_rate
+    if saved.learning_rate != (configured if before.step > 0 else float(before.learning_rate)):
+        _keras_calls.warn(
+            f'load_weights changed the learning rate of table "{table.name}" from '
+            f"{float(before.learning_rate):g} to the saved {float(rate):g}. To keep the new one, "
+            "load inside `with table.keep_learning_rate():`."
+        )

@@ -22,6 +22,8 @@ class EarlyStopping(keras.callbacks.EarlyStopping):
     >>> stop = carls.callbacks.EarlyStopping("val_loss", patience=2, restore_best_weights=True)
     """
 
+    _restores_tables = True
+
     def on_train_begin(self, logs: dict[str, Any] | None = None) -> None:
         super().on_train_begin(logs)
         self._best_tables: list[tuple[Table, Snapshot]] = []

@@ -20,7 +20,7 @@ def make_trainer() -> keras.Model:
     inputs = {
         "history": keras.Input([None], dtype="string", name="history"),
         "label": keras.Input([], dtype="string", name="label"),
-        "seen": keras.Input([None], dtype="string", ragged=True, name="seen"),
+        "seen": keras.Input([None], dtype="string", ragged=True, name="seen", optional=True),
     }
     embed = carls.layers.DynamicEmbedding(carls.Table(DIM), combiner="mean", name="watched")
     loss = carls.layers.SampledSoftmax(carls.Table(DIM), NUM_SAMPLES, recall_at=[K], name="movies")
@@ -40,12 +40,16 @@ def make_recommender(trainer: keras.Model, k: int) -> keras.Model:
 
 def batches(examples: movie_data.Examples, seen: tf.RaggedTensor | None = None) -> tf.data.Dataset:
     """Returns the examples in a new order on each pass. `seen` matters only to the recall."""
-    seen = tf.RaggedTensor.from_tensor(examples.history[:, :0]) if seen is None else seen
-    features = {"history": examples.history, "label": examples.label, "seen": seen}
+
+    def gather(at: tf.Tensor) -> dict[str, tf.Tensor | None]:
+        return {
+            "history": tf.gather(examples.history, at),
+            "label": tf.gather(examples.label, at),
+            "seen": None if seen is None else tf.gather(seen, at),
+        }
+
     places = tf.data.Dataset.range(len(examples.label)).shuffle(len(examples.label)).batch(BATCH)
-    return places.map(
-        lambda at: {name: tf.gather(all_, at) for name, all_ in features.items()}
-    ).prefetch(2)
+    return places.map(gather).prefetch(2)
 
 
 def read_titles(path: Path) -> dict[bytes, str]:

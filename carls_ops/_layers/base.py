@@ -5,7 +5,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from carls_ops import _checks
+from carls_ops import _checks, _keras_calls
+from carls_ops._layers import key_casts, unreached
 from carls_ops._table import Table
 
 register = keras.saving.register_keras_serializable(package="carls_ops")
@@ -33,6 +34,23 @@ class TableLayer(keras.layers.Layer):
     def build(self, input_shape: Any = None) -> None:
         """The layer's weights do not depend on its inputs."""
 
+    @property
+    def weights(self) -> list[keras.Variable]:
+        """Keras's weights, which do not hold the rows."""
+        unreached.check_weights_copy(self)
+        return super().weights
+
+    @property
+    def variables(self) -> list[keras.Variable]:
+        """Keras's variables, which do not hold the rows."""
+        unreached.check_state_tree(self)
+        return super().variables
+
+    def _keys(self, name: str, keys: Any) -> Any:
+        """Returns an argument of `call` as the table's keys."""
+        key_casts.check_data(self, name, keys)
+        return self.table._args.keys(name, keys)
+
     def get_config(self) -> dict[str, Any]:
         table = keras.saving.serialize_keras_object(self.table)
         # Keras loads what has one id as one object. It would set the id too late for a table that
@@ -42,7 +60,12 @@ class TableLayer(keras.layers.Layer):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "TableLayer":
-        return cls(**{**config, "table": keras.saving.deserialize_keras_object(config["table"])})
+        # clone_model copies each layer by itself, and would untie a table that several hold.
+        tables, saved = _keras_calls.memo(), config["table"]
+        identity = Table, saved.get("shared_object_id", object())
+        if identity not in tables:
+            tables[identity] = keras.saving.deserialize_keras_object(saved)
+        return cls(**{**config, "table": tables[identity]})
 
 
 class _Confirmation(keras.constraints.Constraint):
@@ -52,10 +75,14 @@ class _Confirmation(keras.constraints.Constraint):
         self._table = table
 
     def __call__(self, anchor: keras.Variable) -> tf.Tensor:
+        unreached.check_optimizer(self._table, _Confirmation)
         if not tf.executing_eagerly():
             with tf.init_scope():  # So that the table waits for this from the first step on.
                 self._table._ops.confirm()
         self._table._ops.confirm()
+        if self._table._address and self._table.auto_apply:
+            # No call may follow the last step of `fit`, and other clients must see it.
+            self._table._ops.flush()
         return tf.zeros_like(anchor)
 
 
@@ -65,14 +92,15 @@ class TrainingLayer(TableLayer):
     def __init__(self, table: Table, **kwargs: Any) -> None:
         super().__init__(table, **kwargs)
         # Keras freezes a layer by freezing its weights, so a tied table's own would not do.
-        self._own_anchor = self.add_weight(
-            (),
-            "zeros",
-            dtype="float32",
-            autocast=False,
-            name="anchor",
-            constraint=_Confirmation(table),
-        )
+        with tf.device("/CPU:0"):  # Where the table's ops are.
+            self._own_anchor = self.add_weight(
+                (),
+                "zeros",
+                dtype="float32",
+                autocast=False,
+                name="anchor",
+                constraint=_Confirmation(table),
+            )
 
     def _add_probe(self, probe: tf.Tensor | float, loss: tf.Tensor | None = None) -> None:
         """Adds `loss`, and a zero whose gradient tells the table the loss scale."""
@@ -89,3 +117,15 @@ class TrainingLayer(TableLayer):
             self.add_loss(0.0 * self._own_anchor.value)  # Else Keras warns that it has no gradient.
             return None
         return self._own_anchor.value + self.table._anchor_value
+
+
+class LookupLayer(TrainingLayer):
+    """A layer whose input is keys."""
+
+    @property
+    def compute_dtype(self) -> str:
+        """The dtype of the result."""
+        # A Sequential without an Input makes one of its first layer's compute_dtype.
+        if _keras_calls.direct_caller_is("build", keras.Sequential):
+            return self.table.key_dtype
+        return super().compute_dtype

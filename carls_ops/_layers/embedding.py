@@ -1,18 +1,21 @@
 """The layer that reads rows."""
 
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from carls_ops import _checks
-from carls_ops._layers.base import TrainingLayer, register
+from carls_ops._layers import key_casts, unreached
+from carls_ops._layers.base import LookupLayer, register
+from carls_ops._layers.padding_mask import PaddingMask, padding_mask
 from carls_ops._table import Table
 
 
 @register
-class DynamicEmbedding(TrainingLayer):
-    """Turns keys into their rows, and masks the padding key.
+class DynamicEmbedding(LookupLayer):
+    """Turns keys into their rows, and masks the padding key. A dict of keys gives a dict.
 
     >>> embed = carls.layers.DynamicEmbedding(carls.Table(8), combiner="mean")
     >>> embed(tf.constant([["tea", "jam"], ["oil", ""]])).shape
@@ -22,6 +25,7 @@ class DynamicEmbedding(TrainingLayer):
         table: The rows. Several layers may share one.
         combiner: `None`, or how to reduce the last axis of the keys: `"sum"`, `"mean"`, or
             `"sqrtn"`, the sum over the root of their number. Unknown keys count; padding does not.
+            The keys then need a batch axis before that one.
     """
 
     def __init__(self, table: Table, *, combiner: str | None = None, **kwargs: Any) -> None:
@@ -30,9 +34,13 @@ class DynamicEmbedding(TrainingLayer):
             _checks.choice("combiner", combiner, ("sum", "mean", "sqrtn"))
         self.combiner = combiner
 
-    def call(self, keys: Any, training: bool | None = None) -> tf.Tensor | tf.RaggedTensor:
-        keys = self.table._args.keys("keys", keys)
-        self._check_rank(keys.shape.rank)
+    def call(self, keys: Any, training: bool | None = None) -> Any:
+        unreached.check_xla(self)
+        return _map_keys(lambda name, part: self._rows(name, part, training), keys)
+
+    def _rows(self, name: str, keys: Any, training: bool | None) -> tf.Tensor | tf.RaggedTensor:
+        keys = self._keys(name, keys)
+        self._check_shape(name, keys.shape)
         rows, probe = self.table._lookup(keys, bool(training), self._anchor(training))
         if probe is not None:
             self._add_probe(probe)
@@ -46,28 +54,49 @@ class DynamicEmbedding(TrainingLayer):
         return tf.cast(rows, self.compute_dtype)
 
     def compute_mask(self, keys: Any, previous_mask: Any = None) -> Any:
-        if not keras.backend.is_keras_tensor(keys):
-            keys = self.table._args.keys("keys", keys)
-        if self.combiner is not None and len(keys.shape) < 3:
+        return _map_keys(self._mask, keys)
+
+    def _mask(self, name: str, keys: Any) -> Any:
+        is_symbolic = keras.backend.is_keras_tensor(keys)
+        if not is_symbolic:
+            keys = self.table._args.keys(name, keys)
+        pooled = self.combiner is not None
+        if pooled and len(keys.shape) < 3:
             return None  # An example with no keys is still an example.
-        if isinstance(keys, tf.RaggedTensor) or getattr(keys, "ragged", False):
+        if isinstance(keys, tf.RaggedTensor) or (is_symbolic and (keys.ragged or keys.sparse)):
             return None
-        if keras.backend.is_keras_tensor(keys):
-            return keras.KerasTensor(self.compute_output_shape(keys.shape)[:-1], "bool")
-        present = tf.not_equal(keys, self.table.padding_key)
-        return present if self.combiner is None else tf.reduce_any(present, -1)
+        if is_symbolic:
+            return PaddingMask.of(self.table, pooled)(keys)
+        return padding_mask(keys, self.table.padding_key, pooled)
 
-    def compute_output_shape(self, input_shape: tuple[int | None, ...]) -> tuple[int | None, ...]:
-        self._check_rank(len(input_shape))
-        return (*(input_shape if self.combiner is None else input_shape[:-1]), self.table.dim)
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        return _map_keys(self._output_shape, input_shape)
 
-    def compute_output_spec(self, keys: keras.KerasTensor, training: bool | None = None) -> Any:
-        shape = self.compute_output_shape(keys.shape)
+    def _output_shape(self, name: str, shape: Sequence[int | None]) -> tuple[int | None, ...]:
+        self._check_shape(name, tf.TensorShape(shape))
+        return (*(shape if self.combiner is None else shape[:-1]), self.table.dim)
+
+    def compute_output_spec(self, keys: Any, training: bool | None = None) -> Any:
+        return _map_keys(self._output_spec, keys)
+
+    def _output_spec(self, name: str, keys: keras.KerasTensor) -> keras.KerasTensor:
+        key_casts.check_inputs(self, name, keys)
+        shape = self._output_shape(name, keys.shape)
         return keras.KerasTensor(shape, self.compute_dtype, ragged=keys.ragged and len(shape) > 2)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "combiner": self.combiner}
 
-    def _check_rank(self, rank: int | None) -> None:
-        if rank == 0 and self.combiner is not None:
-            raise ValueError(f"keys is a scalar, but combiner {self.combiner!r} needs an axis.")
+    def _check_shape(self, name: str, shape: tf.TensorShape) -> None:
+        if self.combiner is not None and shape.rank in (0, 1):
+            raise ValueError(
+                f"{name} has shape {shape}, but combiner {self.combiner!r} needs [batch, ..., "
+                "keys], or it would pool the whole batch. For one key an example, leave it out."
+            )
+
+
+def _map_keys(function: Callable[[str, Any], Any], keys: Any, name: str = "keys") -> Any:
+    """Calls `function` on the keys and their name, or on each part of a dict."""
+    if isinstance(keys, Mapping):
+        return {key: _map_keys(function, part, f"{name}[{key!r}]") for key, part in keys.items()}
+    return function(name, keys)

@@ -5,8 +5,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from carls_ops import _config, context
-from carls_ops._layers.base import TrainingLayer, register
+from carls_ops import _config, _keras_saving, context
+from carls_ops._layers import key_casts, unreached
+from carls_ops._layers.base import LookupLayer, register
 from carls_ops._table import Table
 from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
 
@@ -24,7 +25,7 @@ def lookup_and_add(
 
 
 @register
-class DynamicEmbeddingLookup(TrainingLayer):
+class DynamicEmbeddingLookup(LookupLayer):
     """`dynamic_embedding_lookup` as a layer. With `training=False` it adds and trains nothing.
 
     A saved model keeps no address: loading it overwrites the table of that name in this process.
@@ -49,13 +50,15 @@ class DynamicEmbeddingLookup(TrainingLayer):
         self._config = _config.to_text(config)
 
     def call(self, keys: Any, training: bool | None = None) -> tf.Tensor | tf.RaggedTensor:
+        unreached.check_xla(self)
         anchor = self._anchor(training)
-        rows, probe = lookup_and_add(self.table, keys, anchor)
+        rows, probe = lookup_and_add(self.table, self._keys("keys", keys), anchor)
         if probe is not None:
             self._add_probe(probe)
         return tf.cast(rows, self.compute_dtype)
 
     def compute_output_spec(self, keys: keras.KerasTensor, training: bool | None = None) -> Any:
+        key_casts.check_inputs(self, "keys", keys)
         shape = (*keys.shape, self.table.dim)
         return keras.KerasTensor(shape, self.compute_dtype, ragged=keys.ragged)
 
@@ -66,9 +69,18 @@ class DynamicEmbeddingLookup(TrainingLayer):
             **config,
             "config": self._config,
             "var_name": self.table.name,
+            **_keras_saving.place_of(self.table),
         }
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "DynamicEmbeddingLookup":
         proto = _config.from_text(DynamicEmbeddingConfig, config["config"])
-        return cls(**{**config, "config": proto})
+        options = {**config, "config": proto}
+        given = _keras_saving.attached_table(
+            config["var_name"], proto, options.pop("remote", False)
+        )
+        if given is None:
+            return cls(**options)
+        layer = cls(**options, service_address=given._address)
+        _keras_saving.keep_rows(layer.table)
+        return layer

@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 
 from carls_ops import _arguments, _checks, _config
-from carls_ops._layers import recall
+from carls_ops._layers import key_casts, recall, unreached
 from carls_ops._layers.base import TrainingLayer, register
 from carls_ops._native import kernels
 from carls_ops._table import Table
@@ -24,9 +24,12 @@ class _LossLayer(TrainingLayer):
         recall_at: Sequence[int] = (),
         similarity: str = "dot",
         temperature: float = 1.0,
+        loss_weight: float = 1.0,
         **kwargs: Any,
     ) -> None:
         super().__init__(table, **kwargs)
+        self.loss_weight = _checks.number("loss_weight", loss_weight)
+        kernels.check_finite("loss_weight", self.loss_weight)
         self.num_samples = _checks.integer("num_samples", num_samples, 1, kernels.MAX_COUNT)
         self.similarity = _checks.choice("similarity", similarity, _arguments.SIMILARITIES)
         self.temperature = _checks.number("temperature", temperature)
@@ -37,10 +40,20 @@ class _LossLayer(TrainingLayer):
             raise _checks.wrong_type("recall_at", recall_at, "a list of integers")
         cutoffs = [_checks.integer("One of recall_at", k, 1, kernels.MAX_COUNT) for k in recall_at]
         self._recalls = [recall.Recall(k) for k in dict.fromkeys(cutoffs)]
+        # Whether the last call had a `sample_weight`, once there was one.
+        self._has_weights: bool | None = None
 
     @property
     def recall_at(self) -> tuple[int, ...]:
         return tuple(metric.k for metric in self._recalls)
+
+    @property
+    def metrics(self) -> list[keras.metrics.Metric]:
+        """The recall metrics."""
+        recall.name_apart(self)
+        if self._has_weights is not None:
+            unreached.check_dropped_weights(self, self._has_weights)
+        return super().metrics
 
     @property
     def _scoring(self) -> _arguments.Similarity:
@@ -55,6 +68,12 @@ class _LossLayer(TrainingLayer):
         training: bool | None = None,
         inputs_mask: tf.Tensor | None = None,
     ) -> tf.Tensor | tf.RaggedTensor:
+        unreached.check_xla(self)
+        self._has_weights = sample_weight is not None
+        unreached.check_loss(self, self._has_weights, training)
+        positive_keys = self._keys("positive_keys", positive_keys)
+        if exclude is not None and self._recalls:
+            exclude = self._keys("exclude", exclude)
         if isinstance(inputs, tf.RaggedTensor):
             keys, weights, excluded = (
                 _strip_rows(inputs, part) for part in (positive_keys, sample_weight, exclude)
@@ -82,7 +101,8 @@ class _LossLayer(TrainingLayer):
         if sample_weight is not None:
             losses *= tf.where(positive_counts > 0, weights, 0.0)
         examples = tf.reduce_sum(tf.sign(positive_counts))
-        self._add_probe(probe, tf.reduce_sum(losses) / tf.maximum(examples, 1.0))
+        mean = tf.reduce_sum(losses) / tf.maximum(examples, 1.0)
+        self._add_probe(probe, mean if self.loss_weight == 1 else self.loss_weight * mean)
         return losses
 
     def _losses_of(
@@ -108,7 +128,18 @@ class _LossLayer(TrainingLayer):
         )
         return result.loss, result.positive_counts, result.probe
 
-    def compute_output_spec(self, inputs: Any, *args: Any, **kwargs: Any) -> keras.KerasTensor:
+    def compute_output_spec(
+        self,
+        inputs: Any,
+        positive_keys: Any,
+        sample_weight: Any = None,
+        exclude: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> keras.KerasTensor:
+        self._has_weights = sample_weight is not None
+        key_casts.check_inputs(self, "positive_keys", positive_keys)
+        key_casts.check_inputs(self, "exclude", exclude)
         self.table._args.check_rows("inputs", tf.TensorShape(inputs.shape))
         return keras.KerasTensor(
             inputs.shape[:-1], "float32", ragged=getattr(inputs, "ragged", False)
@@ -122,6 +153,7 @@ class _LossLayer(TrainingLayer):
             "recall_at": list(self.recall_at),
             "similarity": self.similarity,
             "temperature": self.temperature,
+            "loss_weight": self.loss_weight,
         }
 
     @classmethod
@@ -154,9 +186,11 @@ class SampledSoftmax(_LossLayer):
         num_samples: Positives and negatives together.
         sampler: From `carls.samplers`. By default the table's.
         recall_at: For each `K`, a metric `recall_at_K`. It is updated with `training=False`, and
-            leaves the keys of `exclude` out of the ranking.
+            leaves the keys of `exclude` out of the ranking. If two layers of a model have the same
+            `K`, each puts its name in front: `movies_recall_at_K`.
         similarity: `"dot"` or `"cosine"`, for the loss and the recall. Search with the same one.
         temperature: A number that divides the scores.
+        loss_weight: Multiplies what the layer adds to the model's loss, but not its result.
     """
 
     def _losses_of(
@@ -195,6 +229,7 @@ class SampledSigmoid(_LossLayer):
         correct: bool = True,
         similarity: str = "dot",
         temperature: float = 1.0,
+        loss_weight: float = 1.0,
         **kwargs: Any,
     ) -> None:
         super().__init__(
@@ -204,6 +239,7 @@ class SampledSigmoid(_LossLayer):
             recall_at=recall_at,
             similarity=similarity,
             temperature=temperature,
+            loss_weight=loss_weight,
             **kwargs,
         )
         self.offset = None if offset is None else _checks.number("offset", offset)

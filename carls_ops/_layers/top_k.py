@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from carls_ops import _checks
 from carls_ops._arguments import SIMILARITIES
+from carls_ops._layers import key_casts, unreached
 from carls_ops._layers.base import TableLayer, register
 from carls_ops._native import kernels
 from carls_ops._table import Table
@@ -29,6 +30,9 @@ class TopK(TableLayer):
         self.similarity = _checks.choice("similarity", similarity, SIMILARITIES)
 
     def call(self, inputs: Any, exclude: Any = None, allow: Any = None) -> tuple[tf.Tensor, ...]:
+        unreached.check_xla(self)
+        key_casts.check_data(self, "exclude", exclude)
+        key_casts.check_data(self, "allow", allow)
         return tuple(
             self.table.top_k(
                 inputs, self.k, similarity=self.similarity, exclude=exclude, allow=allow
@@ -40,6 +44,8 @@ class TopK(TableLayer):
 
     def compute_output_spec(self, inputs: Any, exclude: Any = None, allow: Any = None) -> Any:
         self.table._args.check_rows("inputs", tf.TensorShape(inputs.shape))
+        key_casts.check_inputs(self, "exclude", exclude)
+        key_casts.check_inputs(self, "allow", allow)
         shape = (*inputs.shape[:-1], self.k)
         return keras.KerasTensor(shape, self.table.key_dtype), keras.KerasTensor(shape, "float32")
 

@@ -149,12 +149,20 @@ class Table(Steps, Losses, Negatives, Search, Saving):
             "config": _config.to_text(self._config),
             "auto_apply": self.auto_apply,
             "trainable": self._freezing.trainable,
+            **_keras_saving.place_of(self),
         }
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Table":
-        """Returns an empty, local table from a result of `get_config`."""
+        """Returns an empty, local table from a result of `get_config`.
+
+        If Keras's `custom_objects` have a table under its name, it returns that one instead.
+        """
         proto = _config.from_text(DynamicEmbeddingConfig, config["config"])
+        given = _keras_saving.attached_table(config["name"], proto, config.get("remote", False))
+        if given is not None:
+            _keras_saving.keep_rows(given)
+            return given
         table = cls.from_proto(
             proto, name=config["name"], auto_apply=config.get("auto_apply", True)
         )

@@ -30,6 +30,7 @@ class Base(tf.Module):
         name = f"table_{next(_unnamed)}" if name is None else _checks.table_name("name", name)
         self._auto_apply = _checks.flag("auto_apply", auto_apply)
         self._freezing = Freezing()
+        self._address = place.address
         self._config = _config.with_defaults(config)
         self._sampler = _config.default_sampler(self._config)
         self._args = _arguments.Arguments(
@@ -68,9 +69,13 @@ class Base(tf.Module):
             self._resource = LocalResource(*arguments)
             self._backend = Single(self._resource, workers)
         # A tape records only what depends on a variable. This one stays zero.
-        self._anchor = keras.Variable(0.0, dtype="float32", autocast=False, name="anchor")
-        # tf.Module looks for TensorFlow's variables, not Keras's.
-        self._anchor_value = self._anchor.value
+        with tf.device("/CPU:0"):  # Where the table's ops are.
+            if keras.backend.backend() == "tensorflow":
+                self._anchor = keras.Variable(0.0, dtype="float32", autocast=False, name="anchor")
+                # tf.Module looks for TensorFlow's variables, not Keras's.
+                self._anchor_value = self._anchor.value
+            else:  # A tape would not watch another backend's variable.
+                self._anchor = self._anchor_value = tf.Variable(0.0, name="anchor")
 
     def _open(self, given: DynamicEmbeddingConfig, place: Place) -> None:
         if not tf.executing_eagerly():

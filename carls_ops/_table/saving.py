@@ -1,6 +1,8 @@
 """Saving and restoring a table."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,6 +47,27 @@ class Saving(Rows, _keras_saving.Saveable):
         optimizer_state = _checks.flag("optimizer_state", optimizer_state)
         self._ops.restore(source, optimizer_state=optimizer_state)
 
+    @contextlib.contextmanager
+    def keep_learning_rate(self) -> Iterator[None]:
+        """Returns a block after which the learning rate is what it was before.
+
+        A save brings its own rate. To fine-tune at another, put `load_weights`, `restore` or a
+        checkpoint's `restore` in this block.
+
+        >>> old = carls.Table(2, optimizer=carls.optimizers.sgd(1.0)).snapshot()
+        >>> table = carls.Table(2, optimizer=carls.optimizers.sgd(0.25))
+        >>> with table.keep_learning_rate():
+        ...     table.restore(old)
+        >>> float(table.learning_rate)
+        0.25
+        """
+        rate = self._ops.stats().learning_rate
+        try:
+            with _keras_saving.rate_is_kept(self):
+                yield
+        finally:
+            self._ops.set_learning_rate(rate)
+
     def save_word2vec(self, path: str | os.PathLike[str], *, binary: bool = False) -> None:
         """Writes the keys and rows in word2vec's format, gzipped if `path` ends in `.gz`.
 
@@ -59,4 +82,4 @@ class Saving(Rows, _keras_saving.Saveable):
 
     def load_own_variables(self, store: Any) -> None:
         """Keras calls this to restore the table."""
-        _keras_saving.read(self._ops, self.name, store)
+        _keras_saving.read(self, store)

@@ -1,0 +1,45 @@
+"""The mask over padding, as a step in the graph of a Functional model."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from carls_ops._arguments import Arguments
+from carls_ops._layers.base import register
+from carls_ops._table import Table
+
+
+def padding_mask(keys: tf.Tensor, padding_key: bytes | int, pooled: bool) -> tf.Tensor:
+    present = tf.not_equal(keys, padding_key)
+    return tf.reduce_any(present, -1) if pooled else present
+
+
+@register
+class PaddingMask(keras.Operation):
+    """Before 3.16, Keras records a mask as an input of the next layer, so it needs an origin.
+
+    Saved models name this class. It holds no table, which Keras would save a second time.
+    """
+
+    def __init__(self, padding: str | int, pooled: bool, name: str | None = None) -> None:
+        super().__init__(name=name)
+        self.padding, self.pooled = padding, pooled
+
+    @classmethod
+    def of(cls, table: Table, pooled: bool) -> "PaddingMask":
+        key = table.padding_key
+        return cls(key.hex() if isinstance(key, bytes) else key, pooled)  # A config is JSON.
+
+    def call(self, keys: Any) -> tf.Tensor | None:
+        key = bytes.fromhex(self.padding) if isinstance(self.padding, str) else self.padding
+        dtype = tf.string if isinstance(key, bytes) else tf.int64
+        keys = Arguments(self.name, 0, dtype, key).keys("keys", keys)
+        # Keras lets ragged data into an Input that is not declared so.
+        return None if isinstance(keys, tf.RaggedTensor) else padding_mask(keys, key, self.pooled)
+
+    def compute_output_spec(self, keys: keras.KerasTensor) -> keras.KerasTensor:
+        return keras.KerasTensor(keys.shape[:-1] if self.pooled else keys.shape, "bool")
+
+    def get_config(self) -> dict[str, Any]:
+        return {"name": self.name, "padding": self.padding, "pooled": self.pooled}

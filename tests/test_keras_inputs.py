@@ -1,0 +1,134 @@
+"""The forms in which keys reach the layers."""
+
+import pickle
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras_models import DATA, fit, string_inputs, warns_of
+from support import assert_close, plain_table, rows_of, table_of
+
+import carls_ops as carls
+from carls_ops.layers import DynamicEmbedding, SampledSoftmax, TopK
+
+pytestmark = pytest.mark.one_store
+USES = {
+    "keys": lambda table, keys: DynamicEmbedding(table)(keys),
+    "reshaped": lambda table, keys: DynamicEmbedding(table)(keras.layers.Flatten()(keys)),
+    "cast": lambda table, keys: DynamicEmbedding(table)(keras.ops.cast(keys, "int64")),
+    "by name": lambda table, keys: carls.DynamicEmbeddingLookup(table.config, "ids")(keys),
+    "positives": lambda table, keys: SampledSoftmax(table, 4)(keras.Input([2]), keys),
+    "exclude": lambda table, keys: TopK(table, 1)(keras.Input([2]), exclude=keys),
+}
+
+
+def id_table(**options):
+    return plain_table(key_dtype="int64", seed=1, **options)
+
+
+@pytest.mark.parametrize("use", USES.values(), ids=USES)
+@pytest.mark.parametrize("dtype", ["int32", "float32"])
+def test_an_input_that_would_cut_ids_short_is_named(use, dtype):
+    with warns_of(f"keras.Input of dtype {dtype}"):
+        use(id_table(), keras.Input([3], dtype=dtype))
+    with warns_of():
+        use(id_table(), keras.Input([3], dtype="int64"))
+
+
+def test_narrow_ids_that_the_model_computes_are_no_cause_to_warn():
+    with warns_of():
+        DynamicEmbedding(id_table())(keras.ops.argmax(keras.Input([3]), -1))
+
+
+def test_ids_that_fit_rounds_to_float32_are_named():
+    model = keras.Sequential([keras.Input([], dtype="int64"), DynamicEmbedding(id_table())])
+    with warns_of("cast from float32"):
+        model.predict(np.float64([2**24 + 1, 5]), verbose=0)
+
+
+@pytest.mark.parametrize(("padding_key", "warnings"), [(-1, ["sparse=True"]), (0, [])])
+def test_sparse_ids_that_keras_fills_with_zeros_are_named(padding_key, warnings):
+    layer = DynamicEmbedding(id_table(padding_key=padding_key))
+    model = keras.Sequential([keras.Input([2], dtype="int64"), layer])
+    with warns_of(*warnings):
+        model.predict(tf.sparse.from_dense(np.int64([[4, 0]])), verbose=0)
+
+
+@pytest.mark.parametrize("keys", [tf.constant(["a", "b"]), keras.Input([], dtype="string")])
+def test_a_combiner_does_not_pool_the_batch(keys):
+    with pytest.raises(ValueError, match="would pool the whole batch"):
+        DynamicEmbedding(carls.Table(2), combiner="mean")(keys)
+
+
+@pytest.mark.parametrize(
+    "keys", [tf.constant([["a"], ["b"]]), np.int64([[2**60], [2**60 + 1]])], ids=["string", "int64"]
+)
+@pytest.mark.parametrize(
+    "kind", [DynamicEmbedding, lambda table: carls.DynamicEmbeddingLookup(table.config, "words")]
+)
+def test_a_sequential_model_needs_no_input(keys, kind):
+    layer = kind(plain_table(1, key_dtype=tf.constant(keys).dtype))
+    model = keras.Sequential([layer, keras.layers.Rescaling(2)])
+    model.compile(loss="mae")
+    model.fit(keys, np.float32([[[9]], [[-9]]]), verbose=0)
+    assert sorted(rows_of(layer.table).values()) == [[-1], [1]]
+    for each in (model, pickle.loads(pickle.dumps(model))):
+        assert each.predict(keys, verbose=0).tolist() == [[[2]], [[-2]]]
+
+
+def test_a_dict_of_keys_gives_a_dict_of_rows_with_their_masks():
+    inputs = {name: keras.Input([None], dtype="string", name=name) for name in ("z", "a")}
+    layer = DynamicEmbedding(table_of([[2], [4]], optimizer=carls.optimizers.sgd(1)))
+    rows = layer(inputs)
+    pool = keras.layers.GlobalAveragePooling1D()
+    model = keras.Model(inputs, pool(rows["z"]) + 10 * pool(rows["a"]))
+    batch = {"z": tf.constant([["k0", "", ""]]), "a": tf.constant([["k1", ""]])}
+    assert model(batch) == [[42]]
+    model.compile(loss="mae")
+    model.train_on_batch(batch, np.zeros([1, 1]))
+    assert (rows_of(layer.table), layer.table.step) == ({b"k0": [1], b"k1": [-6]}, 1)
+    assert layer({"outer": {"inner": ["k0"]}})["outer"]["inner"] == [[1]]
+    assert layer.compute_output_shape({"a": (None, 3)}) == {"a": (None, 3, 1)}
+
+
+@pytest.mark.parametrize(
+    ("options", "keys"),
+    [({"padding_key": b"\xff"}, [b"a", b"\xff"]), ({"key_dtype": "int64"}, np.int64([7, -1]))],
+)
+def test_a_mask_is_part_of_the_graph_and_is_saved_with_it(options, keys):
+    layer = DynamicEmbedding(table_of([[2]], keys[:1], **options))
+    tokens = keras.Input([None], dtype=layer.table.key_dtype)
+    mean = keras.layers.GlobalAveragePooling1D()(layer(tokens))
+    model = keras.Model(tokens, [mean, layer.compute_mask(tokens)])
+    for each in (model, pickle.loads(pickle.dumps(model))):
+        mean, mask = each(tf.constant(keys)[None])
+        assert (mean.numpy().tolist(), mask.numpy().tolist()) == ([[2]], [[True, False]])
+
+
+class Ranker(keras.Model):
+    def __init__(self, embed, loss):
+        super().__init__()
+        self.embed, self.head = embed, loss
+
+    def call(self, inputs, training=None):
+        return self.head(self.embed(inputs["user"]), inputs["item"], exclude=inputs.get("seen"))
+
+
+@pytest.mark.parametrize("style", ["functional", "subclassed"])
+def test_only_the_validation_set_needs_keys_to_exclude(style):
+    embed = DynamicEmbedding(table_of([[1]] * 3, ["a", "b", "c"]), trainable=False)
+    loss = SampledSoftmax(table_of([[50], [1]], ["best", "x"]), 4, recall_at=[1])
+    batch = {"user": DATA["user"], "item": tf.constant(["x"] * 4)}
+    validation = tf.data.Dataset.from_tensors({**batch, "seen": tf.constant([["best"]] * 4)})
+    if style == "functional":
+        inputs = string_inputs()
+        inputs["seen"] = keras.Input([None], dtype="string", name="seen", optional=True)
+        model = keras.Model(inputs, Ranker(embed, loss).call(inputs))
+        batch["seen"] = None
+    else:
+        model = Ranker(embed, loss)
+    model.compile()
+    training = tf.data.Dataset.from_tensors(batch)
+    assert fit(model, training, validation_data=validation)["val_recall_at_1"] == [1]
+    assert_close(model.evaluate(training, verbose=0)[1], 0)

@@ -1,0 +1,275 @@
+"""What is given to `compile` and `fit` reaches the tables, or the user is told."""
+
+import pickle
+from types import SimpleNamespace
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras_models import DATA, fit, recommender, string_inputs, tables_of, warns_of
+from support import assert_close, plain_table, rows_of, run_python, state_of, train
+
+import carls_ops as carls
+from carls_ops.layers import DynamicEmbedding, SampledSigmoid, SampledSoftmax, TopK
+
+pytestmark = pytest.mark.one_store
+LABELS, WEIGHTS = np.int64([0, 1, 0, 1]), np.float32([1, 2, 3, 4])
+SGD = keras.optimizers.SGD
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda model: fit(model, sample_weight=WEIGHTS),
+        lambda model: fit(model, y=LABELS, sample_weight=WEIGHTS),
+        lambda model: fit(model, y=LABELS, class_weight={0: 1.0, 1: 3.0}),
+        lambda model: fit(model, tf.data.Dataset.from_tensors((DATA, LABELS, WEIGHTS))),
+        lambda model: model.train_on_batch(DATA, sample_weight=WEIGHTS),
+        lambda model: model.evaluate(DATA, sample_weight=WEIGHTS, verbose=0),
+    ],
+)
+def test_weights_that_nothing_would_use_are_refused(run):
+    model = recommender()
+    with pytest.raises(ValueError, match="sample_weight=weight"):
+        run(model)
+    assert [len(table) for table in tables_of(model)] == [0, 0]
+
+
+def test_weights_are_refused_by_a_model_that_is_traced_already_and_for_validation():
+    model = recommender()
+    fit(model, validation_data=(DATA,))
+    for options in ({"sample_weight": WEIGHTS}, {"validation_data": (DATA, None, WEIGHTS)}):
+        with pytest.raises(ValueError, match="sample_weight=weight"):
+            fit(model, **options)
+
+
+def two_heads(weighted=False):
+    inputs = {**string_inputs(), "weight": keras.Input([], name="weight")}
+    query = DynamicEmbedding(carls.Table(2))(inputs["user"])
+    weight = inputs["weight"] if weighted else None
+    loss = SampledSoftmax(carls.Table(2), 4)(query, inputs["item"], sample_weight=weight)
+    return keras.Model(inputs, [keras.layers.Dense(1)(query)[:, 0] + inputs["weight"], loss])
+
+
+@pytest.mark.parametrize(("weighted", "warnings"), [(False, ["sample_weight=weight"]), (True, [])])
+def test_weights_that_reach_only_another_loss_bring_one_warning(weighted, warnings):
+    model = two_heads(weighted)
+    model.compile(loss=["mse", None], run_eagerly=True)
+    with warns_of(*warnings):
+        fit(model, {**DATA, "weight": WEIGHTS}, y=[WEIGHTS] * 2, sample_weight=WEIGHTS, epochs=2)
+
+
+def test_loss_weights_are_refused_or_named():
+    model = recommender()
+    model.compile(loss_weights=[0.5])
+    with pytest.raises(ValueError, match=r"SampledSoftmax\(\.\.\., loss_weight="):
+        fit(model)
+    model = two_heads()
+    model.compile(loss=["mse", None], loss_weights=[1.0, 0.5])
+    with warns_of("loss_weight="):
+        fit(model, {**DATA, "weight": WEIGHTS}, y=[WEIGHTS] * 2)
+
+
+@pytest.mark.parametrize("scale", [None, 64.0])
+def test_a_loss_weight_scales_the_loss_and_the_step_and_is_saved(scale):
+    def run(loss_weight, rate):
+        tables = [carls.Table(2, seed=n, optimizer=carls.optimizers.sgd(rate)) for n in (1, 2)]
+        tables[1].add(["x", "y", "z"])
+        model = recommender(
+            *tables, optimizer=SGD(loss_scale_factor=scale), loss_weight=loss_weight
+        )
+        model = pickle.loads(pickle.dumps(model))
+        return fit(model)["loss"][0], [table.to_tensors()[1] for table in tables_of(model)]
+
+    (loss, rows), (weighted_loss, weighted_rows) = run(1, 3), run(3, 1)
+    assert_close(weighted_loss, 3 * loss)
+    assert_close(weighted_rows, rows)
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"use_ema": True},
+        {"gradient_accumulation_steps": 2},
+        {"clipnorm": 1.0},
+        {"global_clipnorm": 1.0},
+        {"clipvalue": 1.0},
+        {"weight_decay": 0.1},
+    ],
+    ids=str,
+)
+def test_an_option_of_the_optimizer_that_misses_the_tables_brings_one_warning(option):
+    model = recommender(optimizer=keras.optimizers.LossScaleOptimizer(SGD(**option), 2.0))
+    with warns_of(f"{next(iter(option))}="):
+        fit(model, epochs=2)
+
+
+def test_a_custom_loop_is_warned_too():
+    layer, optimizer = DynamicEmbedding(plain_table()), SGD(use_ema=True)
+    with warns_of("use_ema=True"):
+        for _ in range(2):
+            optimizer.apply([tf.zeros([])], layer.trainable_variables)
+
+
+def test_options_that_the_tables_have_too_bring_no_warning():
+    own = carls.optimizers.sgd(0.5, clip_norm=1.0, weight_decay=0.1)
+    table = carls.Table(2, optimizer=own, auto_apply=False)
+    optimizer = SGD(0.5, clipnorm=1.0, weight_decay=0.1, gradient_accumulation_steps=2)
+    with warns_of():
+        fit(recommender(table, table, dense=False, optimizer=optimizer))
+
+
+@pytest.mark.parametrize(
+    ("rate", "callbacks", "cause"),
+    [
+        (0.75, [], "learning_rate=0.75"),
+        (keras.optimizers.schedules.CosineDecay(0.01, 5), [], "schedule"),
+        (0.01, [keras.callbacks.ReduceLROnPlateau("loss")], "ReduceLROnPlateau"),
+    ],
+)
+def test_a_learning_rate_with_no_weight_to_act_on_is_named(rate, callbacks, cause):
+    with warns_of(cause):
+        fit(recommender(dense=False, optimizer=SGD(rate)), callbacks=callbacks)
+    with warns_of():
+        fit(recommender(optimizer=SGD(rate)), callbacks=callbacks)
+
+
+def test_an_ordinary_run_brings_no_warning(tmp_path):
+    with warns_of():
+        model = recommender(dense=False, optimizer="adamw", recall_at=[1])
+        callbacks = [
+            carls.callbacks.EarlyStopping(restore_best_weights=True),
+            keras.callbacks.EarlyStopping(),
+            carls.callbacks.LearningRateSchedule(tables_of(model)[0], lambda n: 1 / (n + 1)),
+            keras.callbacks.ModelCheckpoint(tmp_path / "{epoch}.keras"),
+        ]
+        fit(model, epochs=2, validation_data=(DATA,), callbacks=callbacks)
+        model.get_weights()
+        model.load_weights(tmp_path / "1.keras")
+        recommender(dense=False, optimizer="adamw", recall_at=[1]).load_weights(
+            tmp_path / "2.keras"
+        )
+        keras.models.load_model(tmp_path / "2.keras").evaluate(DATA, verbose=0)
+
+
+class BuildsLate(keras.Model):
+    def build(self, _):
+        self.embed, self.head = DynamicEmbedding(carls.Table(2)), SampledSoftmax(carls.Table(2), 4)
+
+    def call(self, inputs):
+        return self.head(self.embed(inputs["user"]), inputs["item"])
+
+
+def test_a_call_without_a_training_argument_is_named_in_evaluate():
+    model = BuildsLate()
+    model.compile()
+    with warns_of():
+        fit(model)
+    with warns_of("training=None"):
+        model.evaluate(DATA, verbose=0)
+
+
+def test_two_layers_report_the_same_recall_under_their_own_names():
+    inputs, users = string_inputs(), carls.Table(1)
+    users.assign(["a", "b", "c"], [[1]] * 3)
+    query = DynamicEmbedding(users)(inputs["user"])
+    losses = []
+    for kind, name, best, cutoffs in [
+        (SampledSoftmax, "clicks", "x", [1, 9]),
+        (SampledSigmoid, "sales", "y", [1]),
+    ]:
+        (table := carls.Table(1)).assign([best], [[1]])
+        losses.append(kind(table, 4, recall_at=cutoffs, name=name)(query, inputs["item"]))
+    both, single = keras.Model(inputs, losses), keras.Model(inputs, losses[1])
+    apart = {"clicks_recall_at_1": 0.25, "recall_at_9": 0.25, "sales_recall_at_1": 0.5}
+    for model in (both, single):
+        model.compile()
+    both.optimizer.build(both.trainable_variables)
+    loaded = pickle.loads(pickle.dumps(both))
+    for model in (both, single, both, loaded):
+        logs = model.evaluate(DATA, verbose=0, return_dict=True)
+        del logs["loss"]
+        assert logs == ({"recall_at_1": 0.5} if model is single else apart)
+    assert both.evaluate(DATA, verbose=0)[1:] == [apart[each.name] for each in both.metrics[1:]]
+
+
+def test_layers_of_one_name_in_two_inner_models_report_apart():
+    inputs = string_inputs()
+    model = keras.Model(inputs, [recommender(recall_at=[1])(inputs) for _ in range(2)])
+    model.compile()
+    logs = model.evaluate(DATA, verbose=0, return_dict=True)
+    assert set(logs) == {"loss", "items_1_recall_at_1", "items_2_recall_at_1"}
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"steps_per_execution": 2}, {"run_eagerly": True}], ids=str
+)
+@pytest.mark.parametrize("scale", [None, 64.0])
+def test_another_client_sees_the_last_step_of_fit(options, scale):
+    def run(table, reader):
+        model = recommender(table, table)
+        model.compile(SGD(loss_scale_factor=scale), **options)
+        fit(model, batch_size=2)
+        after_fit = state_of(reader)
+        model.train_on_batch(DATA)
+        return after_fit, state_of(reader)
+
+    with carls.Server() as server:
+        clients = [carls.Table(2, name="t", seed=1, service_address=server.address) for _ in "ab"]
+        states = run(*clients)
+    assert [state[-1] for state in states] == [2, 3]
+    assert states == run(*[carls.Table(2, seed=1)] * 2)
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """Keras chooses XLA by this list alone."""
+    devices = [SimpleNamespace(device_type=kind) for kind in ("CPU", "GPU")]
+    monkeypatch.setattr(tf.config, "list_physical_devices", lambda *_: devices)
+
+
+@pytest.mark.usefixtures("gpu")
+def test_a_gpu_brings_no_xla_to_the_layers():
+    def chooses_xla(layer, dtype):
+        inner = keras.Sequential([keras.Input([2], dtype=dtype), layer])
+        model = keras.Model(inner.inputs[0], inner(inner.inputs[0]))
+        model.compile()
+        return model.jit_compile
+
+    assert chooses_xla(keras.layers.Dense(1), "float32")
+    assert not chooses_xla(TopK(carls.Table(2), 1), "float32")
+    assert not chooses_xla(DynamicEmbedding(carls.Table(2)), "string")
+    assert not recommender().jit_compile
+
+
+@pytest.mark.usefixtures("gpu")
+def test_a_layer_that_is_made_after_xla_was_chosen_names_the_remedy():
+    model = BuildsLate()
+    model.compile()
+    with pytest.raises(ValueError, match="jit_compile=False"):
+        fit(model)
+
+
+def test_the_scalar_weights_stay_on_the_first_cpu():
+    code = """
+        import tensorflow as tf
+        [cpu] = tf.config.list_physical_devices("CPU")
+        halves = [tf.config.LogicalDeviceConfiguration()] * 2
+        tf.config.set_logical_device_configuration(cpu, halves)
+        import carls_ops as carls
+        with tf.device("/CPU:1"):  # It stands in for a GPU.
+            layer = carls.layers.DynamicEmbedding(carls.Table(2))
+        print(*(v.value.device[-5:] for v in [*layer.weights, *layer.table.trainable_variables]))
+    """
+    assert run_python(code=code).stdout.split() == ["CPU:0", "CPU:0"]
+
+
+def test_under_another_backend_a_table_trains_and_a_layer_is_refused(monkeypatch):
+    monkeypatch.setattr(keras.backend, "backend", lambda: "jax")
+    table = plain_table(1)
+    assert isinstance(table.trainable_variables[0], tf.Variable)
+    train(table, lambda: table.lookup("a"))
+    assert rows_of(table) == {b"a": [-1]}
+    with pytest.raises(RuntimeError, match="KERAS_BACKEND=tensorflow"):
+        DynamicEmbedding(table)
