@@ -106,6 +106,25 @@ def test_a_mask_is_part_of_the_graph_and_is_saved_with_it(options, keys):
         assert (mean.numpy().tolist(), mask.numpy().tolist()) == ([[2]], [[True, False]])
 
 
+@pytest.mark.parametrize(
+    ("dtype", "keys"), [("string", ["a", "b"]), ("int64", [0, 7]), ("uint64", [2**63, 7])]
+)
+@pytest.mark.parametrize("combiner", [None, "mean"])
+def test_a_sparse_input_trains_as_a_padded_one(dtype, keys, combiner):
+    keys = tf.constant(keys, dtype)
+    table = table_of(
+        [[2], [4]], keys, key_dtype=dtype.lstrip("u"), optimizer=carls.optimizers.sgd(1)
+    )
+    inputs = keras.Input([None], dtype=dtype, sparse=True)
+    rows = DynamicEmbedding(table, combiner=combiner)(inputs)
+    model = keras.Model(inputs, rows if combiner else keras.layers.GlobalAveragePooling1D()(rows))
+    batch = tf.SparseTensor([[0, 0], [0, 2]], keys, [1, 4])
+    assert model(batch) == [[3]]
+    model.compile(loss="mae")
+    fit(model, tf.data.Dataset.from_tensors((batch, [[0.0]])))
+    assert sorted(rows_of(table).values()) == [[1.5], [3.5]]
+
+
 class Ranker(keras.Model):
     def __init__(self, embed, loss):
         super().__init__()

@@ -63,7 +63,7 @@ class DynamicEmbedding(LookupLayer):
         pooled = self.combiner is not None
         if pooled and len(keys.shape) < 3:
             return None  # An example with no keys is still an example.
-        if isinstance(keys, tf.RaggedTensor) or (is_symbolic and (keys.ragged or keys.sparse)):
+        if isinstance(keys, tf.RaggedTensor) or (is_symbolic and keys.ragged):
             return None
         if is_symbolic:
             return PaddingMask.of(self.table, pooled)(keys)

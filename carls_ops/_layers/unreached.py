@@ -109,7 +109,7 @@ def _missed_options(optimizer: Any, table: Table, only_tables: bool) -> dict[str
 def _chosen_rate(optimizer: Any, table_rate: float) -> str | None:
     """Returns what sets the optimizer's learning rate, unless it is the default or the table's."""
     for call in running("fit"):
-        for callback in getattr(call["callbacks"], "callbacks", ()):
+        for callback in getattr(call.get("callbacks"), "callbacks", ()):
             if isinstance(callback, _RATE_CALLBACKS):
                 return type(callback).__name__
     with tf.init_scope():
