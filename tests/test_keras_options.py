@@ -222,6 +222,30 @@ def test_another_client_sees_the_last_step_of_fit(options, scale):
     assert states == run(*[carls.Table(2, seed=1)] * 2)
 
 
+def test_mirrored_replicas_send_one_step_to_a_server():
+    code = """
+        import tensorflow as tf
+        [cpu] = tf.config.list_physical_devices("CPU")
+        halves = [tf.config.LogicalDeviceConfiguration()] * 2
+        tf.config.set_logical_device_configuration(cpu, halves)
+        import carls_ops as carls, keras
+        with carls.Server() as server:
+            for name in ("plain", "scaled"):
+                options = {"name": name, "key_dtype": "int64", "service_address": server.address}
+                with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+                    table, keys = carls.Table(2, **options), keras.Input([], dtype="int64")
+                    rows = carls.layers.DynamicEmbedding(table)(keys)
+                    model = keras.Model(keys, carls.layers.SampledSoftmax(table, 4)(rows, keys))
+                    sgd = keras.optimizers.SGD()
+                    scaled = name == "scaled"
+                    model.compile(keras.optimizers.LossScaleOptimizer(sgd) if scaled else sgd)
+                model.fit(tf.range(12, dtype=tf.int64), batch_size=4, verbose=0)
+                reader = carls.Table(2, **options)
+                print(int(reader.step), len(reader))
+    """
+    assert run_python(code=code).stdout.splitlines() == ["3 12"] * 2
+
+
 @pytest.fixture
 def gpu(monkeypatch):
     """Keras chooses XLA by this list alone."""
