@@ -1,0 +1,208 @@
+"""The scores, draws and losses of a `NumpyTable`, with their gradients."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from model.numpy_table import PADDING, Gradient, float32
+from model.rounded import Rounded, logarithm
+
+
+def positive_log_count(expected, shared, unique, hits, negative_counts):
+    """Returns a positive's own correction in the softmax loss.
+
+    Args:
+        expected: Its expected count, as `sampled_logits` gives it.
+        shared, unique: The sampler's.
+        hits: How often a shared draw took it.
+        negative_counts: The expected counts of its example's negatives, void slots aside.
+    """
+    if unique:
+        return np.log(expected)
+    if shared:
+        return np.log(expected / (1 + hits))
+    return np.log(expected / (1 + expected) if len(negative_counts) else expected)
+
+
+class Draw(NamedTuple):
+    """The slots of `sampled_logits`, `[B, S]`, and the keys of a shared draw with none void."""
+
+    keys: np.ndarray
+    labels: np.ndarray
+    log_counts: np.ndarray
+    shared_keys: np.ndarray
+
+    @property
+    def filled(self):
+        return self.keys != PADDING
+
+    @property
+    def mask(self):
+        return self.labels.any(-1)
+
+
+class Loss(NamedTuple):
+    """A loss's result, and the gradients of its weighted sum."""
+
+    result: Rounded
+    to_inputs: Rounded
+    to_temperature: Rounded
+    to_rows: Gradient
+
+
+class Scores:
+    """The score of each input for each row, in `matrix`."""
+
+    def __init__(self, inputs, rows, similarity, temperature=1.0):
+        self.cosine, self.temperature = similarity == "cosine", float32(temperature)
+        self.inputs, self.input_norms = self._scaled(Rounded(inputs))
+        self.rows, self.row_norms = self._scaled(Rounded(rows))
+        self.matrix = self.inputs @ self.rows.T / self.temperature
+
+    def _scaled(self, vectors):
+        if not self.cosine:
+            return vectors, 1.0
+        norms = (vectors * vectors).sum(-1, keepdims=True).sqrt()
+        norms[norms.value == 0] = 1.0
+        return vectors / norms, norms
+
+    def gradients(self, slopes):
+        """Returns those of the inputs, temperature and rows, and `Gradient.radial`."""
+        to_inputs = slopes @ self.rows / self.temperature
+        to_rows = slopes.T @ self.inputs / self.temperature
+        pulls = slopes * self.matrix
+        radial = np.zeros(len(to_rows.value))
+        if self.cosine:
+            to_inputs = (to_inputs - pulls.sum(1)[:, None] * self.inputs) / self.input_norms
+            to_rows = (to_rows - pulls.sum(0)[:, None] * self.rows) / self.row_norms
+            radial = (abs(pulls.value) + pulls.error).sum(0) / self.row_norms.value[:, 0]
+        return to_inputs, -pulls.sum(1).sum() / self.temperature, to_rows, radial
+
+
+def check_draw(table, positives, draw):
+    """Asserts that the slots are laid out, and corrected, as this table's sampler promises."""
+    options, weights = table.scenario, table.sampling_weights()
+    lists = [np.unique(keys[keys != PADDING]) for keys in positives]
+    most = max(map(len, lists))
+    assert not draw.log_counts[~draw.filled].any(), "A void slot has a correction."
+    for own, keys, labels, log_counts in zip(lists, *draw[:3], strict=True):
+        assert np.array_equal(labels, np.arange(len(keys)) < len(own)), "The labels are wrong."
+        assert np.array_equal(np.sort(keys[labels]), own), "The positives are not the first slots."
+        candidates, drawn = table.stored.copy(), keys[len(own) :]
+        if options.shared:
+            voided = np.where(np.isin(draw.shared_keys, own), PADDING, draw.shared_keys)
+            assert np.array_equal(drawn, voided[len(own) :]), "The negatives are not shared."
+            assert (draw.shared_keys[:most] == PADDING).all(), "A shared negative comes too early."
+            drawn = draw.shared_keys[most:]
+        else:
+            candidates[own] = False
+        wanted, drawn = len(drawn), drawn[drawn != PADDING]
+        assert candidates[drawn].all(), "A negative is no candidate."
+        if options.unique:
+            assert len(set(drawn)) == len(drawn) == min(wanted, candidates.sum()), drawn
+        else:
+            assert len(drawn) == wanted * candidates.any(), "A slot was left unfilled."
+
+        filled = keys != PADDING
+        if not len(drawn) or (options.unique and len(drawn) == candidates.sum()):
+            assert not log_counts.any(), "A draw of all keys or none has a correction."
+        elif options.unique:
+            assert (log_counts <= 0).all(), "A key's chance of being drawn is above 1."
+        else:
+            expected = wanted * weights[keys[filled]] / weights[candidates].sum()
+            logarithm(np.log(expected)).check(log_counts[filled], "log_expected_counts")
+
+
+def lookup_gradients(table, batch, loss):
+    """Yields the gradient of each of the scenario's lookups that trains."""
+    for lookup, keys, pull in zip(table.scenario.lookups, batch.keys, batch.pulls, strict=True):
+        upstream = loss.to_inputs[np.indices(keys.shape)[0]] if lookup.tied else Rounded(pull)
+        if lookup.training is not False:
+            yield Gradient.of_lookup(keys, upstream, lookup.count)
+
+
+def sampled_loss(table, positives, inputs, draw, weights):
+    """Returns the scenario's loss. `weights` are the gradient that arrives for its result."""
+    options = table.scenario
+    keys, places = np.unique(draw.keys, return_inverse=True)
+    examples, places = np.indices(draw.keys.shape)[0], places.reshape(draw.keys.shape)
+    rows = table.lookup(keys)
+    scores = Scores(inputs, rows, options.similarity, options.temperature)
+    slot_scores = scores.matrix[examples, places]
+    trained = draw.filled & draw.mask[:, None]
+
+    if options.objective == "logits":
+        result, slopes = slot_scores - draw.log_counts, Rounded(weights)
+        result[~draw.filled] = float32(-1e30)
+    else:
+        objective = {"softmax": _sampled_softmax, "sigmoid": _sampled_sigmoid}[options.objective]
+        losses, slopes = objective(table, slot_scores, draw)
+        divisor = max(draw.mask.sum(), 1) if options.reduction == "mean" else 1
+        result = losses * draw.mask / divisor
+        result = result if options.reduction == "none" else result.sum()
+        slopes = slopes * np.reshape(weights, (-1, 1)) / divisor
+
+    pairs = (examples * len(keys) + places)[trained]
+    slopes = slopes[trained].sum_by(pairs, len(inputs) * len(keys)).reshape(len(inputs), -1)
+    to_inputs, to_temperature, to_rows, radial = scores.gradients(slopes)
+    counts = (positives.reshape(-1, 1) == keys).sum(0)
+    radial *= not options.shared
+    terms = np.bincount(places[trained], minlength=len(keys))
+    gradient = Gradient(*(part[terms > 0] for part in (keys, counts, to_rows, terms, rows, radial)))
+    return Loss(result, to_inputs, to_temperature, gradient)
+
+
+def exact_softmax_losses(table, positives, inputs):
+    options, keys = table.scenario, np.arange(len(table.stored) - 1)
+    labels = (positives[:, :, None] == keys).any(1)
+    rows = table.lookup(keys, training=False)
+    scores = Scores(inputs, rows, options.similarity, options.temperature).matrix
+    examples, places = np.nonzero(labels)
+    live = labels | table.stored[keys]
+    terms = -log_softmax(scores[examples], live[examples])[np.arange(len(places)), places]
+    return terms.sum_by(examples, len(inputs)) / np.maximum(labels.sum(-1), 1)
+
+
+def log_softmax(logits, live):
+    """Normalises over the `live` entries of the last axis. The others' results mean nothing."""
+    largest = np.where(live, logits.value, -np.inf).max(-1, keepdims=True)
+    shifted = (logits - largest) * live
+    return shifted - (shifted.through(np.exp) * live).sum(-1, keepdims=True).log()
+
+
+def _sampled_softmax(table, scores, draw):
+    """Returns each example's loss, and its slope by each score. Each positive has a term."""
+    options, expected = table.scenario, np.exp(draw.log_counts)
+    examples, places = np.nonzero(draw.labels)
+    own = np.arange(draw.keys.shape[1]) == places[:, None]
+    corrections = (draw.log_counts * ~draw.labels)[examples]
+    corrections[own] = [
+        positive_log_count(
+            expected[example, place],
+            options.shared,
+            options.unique,
+            hits=(draw.shared_keys == draw.keys[example, place]).sum() * options.shared,
+            negative_counts=expected[example, draw.filled[example] & ~draw.labels[example]],
+        )
+        for example, place in zip(examples, places, strict=True)
+    ]
+    log_probs = log_softmax(scores[examples] - logarithm(corrections), draw.filled[examples])
+    slopes = log_probs.through(np.exp) - own * 1.0
+    batch, terms = len(draw.keys), np.maximum(draw.labels.sum(-1), 1)
+    return (
+        -log_probs[own].sum_by(examples, batch) / terms,
+        slopes.sum_by(examples, batch) / terms[:, None],
+    )
+
+
+def _sampled_sigmoid(table, scores, draw):
+    """Returns each example's loss, and its slope by each score."""
+    options, slots = table.scenario, draw.keys.shape[1]
+    offset = options.offset
+    if offset is None:
+        offset = logarithm(-np.log(max(table.stored.sum(), 1)) * options.correct)
+    logits = scores - logarithm(draw.log_counts) * options.correct + offset
+    signs = 1.0 - 2 * draw.labels
+    entropies = (signs * logits).through(lambda x: np.logaddexp(0, x))
+    slopes = logits.through(lambda x: np.exp(-np.logaddexp(0, -x))) - draw.labels * 1.0
+    return (entropies * draw.filled).sum(-1) / slots, slopes / slots

@@ -1,0 +1,444 @@
+"""Takes random actions on a real table and on a `NumpyTable`, and compares the two."""
+
+import contextlib
+import copy
+import dataclasses
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from support import train
+
+from model import numpy_losses, numpy_search
+from model.clients import Client, Twin
+from model.numpy_table import PADDING, Gradient, NumpyTable, float32
+from model.rounded import Rounded
+from model.scenarios import Data, Keys
+
+ACTIONS = {}
+
+
+def action(weight):
+    """Makes a method one of a run's actions, taken in proportion to `weight`."""
+
+    def register(method):
+        ACTIONS[method] = weight
+        return method
+
+    return register
+
+
+def state_of(table):
+    keys, values = table.to_tensors()
+    return {
+        "keys": keys,
+        "values": values.numpy(),
+        "counts": table.counts(keys).numpy(),
+        **{name: table.slot(name, keys).numpy() for name in table.slot_names},
+        **table.stats(),
+    }
+
+
+class Run:
+    """Holds three tables, each as a list of its clients, and the model.
+
+    `tested` takes every action. `twin` shows its draws. `unbroken`, if there is one, is the table
+    that `tested` was resumed from: it is trained alike, but spared the searches.
+    """
+
+    def __init__(self, scenario, address, directory):
+        self.scenario, self.address, self.directory = scenario, address, directory
+        self.data, self.keys = Data(scenario), Keys(scenario)
+        self.names = (f"table_{number}" for number in itertools.count())
+        self.tested = self.new_clients(Client, scenario.seed)
+        self.twin = self.new_clients(Twin, scenario.seed)
+        self.unbroken = []
+        self.client = self.passes = 0
+        self.log = []
+        self.last_save = None  # What to restore from, and the model as it was then.
+        self.before_step = None  # The model before a clipped step that is yet to be compared.
+        self.under_way = []  # The model's gradients, between a forward and a backward pass.
+        self.keys_in_play = np.array([PADDING])
+
+        every_key = np.append(np.arange(scenario.key_count), PADDING)
+        initial_values = self.table.lookup(self.keys.tensor(every_key)).numpy()
+        self.model = NumpyTable(scenario, initial_values, self.shards_of(every_key))
+        if scenario.prefilled:
+            self.write("add", every_key)
+
+    def new_clients(self, kind, seed):
+        options = {"name": next(self.names), "seed": seed, "service_address": self.address}
+        return [
+            kind(self.scenario, self.scenario.table(**options), self.keys)
+            for _ in range(self.scenario.clients)
+        ]
+
+    def shards_of(self, keys):
+        shards = np.zeros(len(keys), int)
+        if self.scenario.shards > 1:
+            for shard, places in enumerate(self.table._ops._route(self.keys.tensor(keys))[1]):
+                shards[places.numpy()] = shard
+        return shards
+
+    @property
+    def table(self):
+        return self.tested[self.client].table
+
+    @property
+    def clients(self):
+        """The acting client of each table."""
+        tables = self.tested, self.twin, self.unbroken
+        return [clients[self.client] for clients in tables if clients]
+
+    @contextlib.contextmanager
+    def acting(self, client):
+        before, self.client = self.client, client
+        yield
+        self.client = before
+
+    def play(self, passes):
+        shares = np.array(list(ACTIONS.values())) / sum(ACTIONS.values())
+        while self.passes < passes:
+            if self.data.chance(0.2):
+                self.client = self.data.choice(range(self.scenario.clients))
+            self.take(self.data.rng.choice(list(ACTIONS), p=shares))
+        self.apply_gradients()
+        self.settle()
+
+    def take(self, method):
+        self.log.append(f"{method.__name__} by client {self.client}")
+        method(self)
+
+    # Comparing
+
+    def expect_step(self):
+        """Under `auto_apply`, whichever call comes next must apply the acting client's step."""
+        if self.scenario.auto_apply and self.model.waiting[self.client]:
+            self.step_model()
+            for other in self.clients[1:]:
+                other.table.flush()
+
+    def step_model(self, scale=1.0):
+        if self.scenario.clip_norm:
+            self.before_step = copy.deepcopy(self.model)
+        self.model.apply_gradients(self.client, scale)
+
+    def compare(self):
+        """Rows that no step has touched carry no error, so they must be equal bit for bit."""
+        self.expect_step()
+        model, state = self.model, state_of(self.table)
+        order = self.keys.numbers(state["keys"])
+        model.follow(order)
+        for name, array in {"values": model.values, **model.slots}.items():
+            array[order].check(state[name], name)
+            array[order] = state[name]
+        Rounded(model.counts[order]).check(state["counts"], "counts")
+        for name, value in model.stats().items():
+            assert state[name] == value, f"stats()[{name!r}] is {state[name]}, not {value}."
+        if self.before_step:
+            self.check_clip_norm(self.before_step)
+            self.before_step = None
+
+    def check_clip_norm(self, before):
+        bound = self.scenario.clip_norm
+        for shard in self.model.shards():
+            norm = before.norm_of_step_to(self.model, np.flatnonzero(shard & self.model.stored))
+            # The margin is for the table's own float32 sum of squares.
+            assert norm.value - norm.error <= bound * (1 + 1e-5), f"A step's norm is {norm.value}."
+
+    def settle(self):
+        """Applies the other clients' gradients, which no save holds, and ends an unbroken run."""
+        for other in set(range(self.scenario.clients)) - {self.client}:
+            with self.acting(other):
+                self.apply_gradients()
+        self.compare()
+        if self.unbroken:
+            unbroken = state_of(self.unbroken[self.client].table)
+            for name, value in state_of(self.table).items():
+                assert np.array_equal(value, unbroken[name]), f"A resumed run has other {name}."
+            self.unbroken = []
+
+    # Training
+
+    @action(60)
+    def train(self):
+        self.run_pass(traced=self.scenario.traced)
+
+    @action(8)
+    def train_with_a_write_between_the_passes(self):
+        def write():
+            for _ in range(self.data.choice([1, 2])):
+                with self.acting(self.data.choice(range(self.scenario.clients))):
+                    self.take(self.data.choice([Run.remove, Run.remove, Run.add, Run.assign]))
+
+        self.run_pass(between=write)
+
+    @action(3)
+    def run_frozen(self):
+        with contextlib.ExitStack() as blocks:
+            for client in self.clients:
+                blocks.enter_context(client.table.frozen())
+            self.run_pass(frozen=True)
+
+    def run_pass(self, traced=False, frozen=False, between=lambda: None):
+        self.tame_rows()
+        batch, clients = self.data.batch(), self.clients
+        self.passes += 1
+        if traced:
+            self.compare()
+            outputs, gradients = zip(*(c.traced_pass(batch) for c in clients), strict=True)
+        else:
+            self.expect_step()
+            outputs, backwards = zip(*(c.forward(batch) for c in clients), strict=True)
+            self.compare()  # A forward pass changes nothing.
+        loss = self.check_forward(batch, outputs[0], clients[1].draw(outputs[1]))
+
+        self.under_way = [loss.to_rows, *numpy_losses.lookup_gradients(self.model, batch, loss)]
+        self.keys_in_play = np.concatenate([[PADDING], *(g.keys for g in self.under_way)])
+        if not traced:
+            between()
+            gradients = [backward() for backward in backwards]
+        loss.to_inputs.check(gradients[0][0], "the inputs' gradient")
+        loss.to_temperature.check(gradients[0][1], "the temperature's gradient")
+        if not frozen:
+            self.model.waiting[self.client] += self.under_way
+        self.under_way = []
+
+        if self.unbroken:
+            same = np.array_equal(outputs[0]["result"], outputs[2]["result"])
+            assert same, "A resumed run has another loss."
+        if not self.scenario.auto_apply and self.data.chance(0.5):
+            self.take(Run.apply_gradients)
+
+    def check_forward(self, batch, outputs, draw):
+        """Returns the model's loss."""
+        for lookup, keys, rows in zip(
+            self.scenario.lookups, batch.keys, outputs["rows"], strict=True
+        ):
+            Rounded(self.model.lookup(keys, lookup.training)).check(rows, "lookup")
+        numpy_losses.check_draw(self.model, batch.positives, draw)
+        query = outputs["query"].numpy()
+        loss = numpy_losses.sampled_loss(self.model, batch.positives, query, draw, batch.weights)
+        loss.result.check(outputs["result"], self.scenario.objective)
+        return loss
+
+    def tame_rows(self):
+        """Random targets can drive rows towards float32's limits, where no comparison is tight."""
+        sizes = abs(self.model.values.value).max(-1)
+        wild = np.flatnonzero(self.model.stored & (sizes > 0) & ((sizes < 1e-6) | (sizes > 8)))
+        if wild.size:
+            self.write("assign", wild, self.data.vectors(len(wild)))
+
+    @action(2)
+    def fail_on_a_gradient_that_is_not_finite(self):
+        self.compare()
+        self.run_poisoned_pass(self.scenario.traced)
+        self.model.waiting[self.client] = []
+        self.compare()
+
+    @action(0.5)
+    def fail_in_another_thread(self):
+        """What this thread has accumulated stays."""
+        self.compare()
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(self.run_poisoned_pass, traced=False).result()
+        self.compare()
+
+    def run_poisoned_pass(self, traced):
+        batch = self.data.poisoned_batch()
+        for client in self.clients:
+            run = client.traced_pass if traced else client.eager_pass
+            with pytest.raises(tf.errors.InvalidArgumentError, match="not finite"):
+                run(batch)
+
+    @action(1)
+    def overflow(self):
+        """The discarded step must leave no row, count or early count behind."""
+        if self.scenario.clip_norm or self.scenario.shards > 1:
+            return  # Clipping may save the step, and the other shards would take theirs.
+        self.compare()
+        repeated = np.repeat(self.data.keys(1, padding=0), self.scenario.min_count + 1)
+        keys = self.keys.tensor(np.append(repeated, self.some_keys()))
+        for table in (client.table for client in self.clients):
+            train(table, lambda table=table: 3e38 * table.lookup(keys))
+            with pytest.raises(tf.errors.InvalidArgumentError, match="overflow"):
+                table.flush() if table.auto_apply else table.apply_gradients()
+        self.model.waiting[self.client] = []
+        self.compare()
+
+    @action(1)
+    def train_beside_a_huge_gradient_that_is_dropped(self):
+        self.apply_gradients()
+        keys = self.some_keys()
+        upstream = self.data.vectors(len(keys))
+        upstream[~self.model.stored[keys]] *= 1e25
+        for table in (client.table for client in self.clients):
+            train(table, lambda t=table: upstream * t.lookup(self.keys.tensor(keys), count=False))
+        self.model.waiting[self.client] = [Gradient.of_lookup(keys, Rounded(upstream), count=False)]
+        self.apply_gradients()
+
+    @action(2)
+    def apply_gradients(self):
+        if self.scenario.auto_apply:
+            self.table.flush()
+        else:
+            self.model.gradient_norm(self.client).check(self.table.gradient_norm(), "gradient_norm")
+            scale = self.data.choice([1.0, 1.0, 1 / 3, 4.0, -0.5, 0.0])
+            self.step_model(scale)
+            for client in self.clients:
+                client.table.apply_gradients(scale)
+        self.compare()
+
+    @action(1)
+    def set_learning_rate(self):
+        self.expect_step()
+        rate = self.scenario.learning_rate * self.data.choice([0.1, 0.5, 2])
+        Rounded(self.model.learning_rate).check(self.table.learning_rate, "learning_rate")
+        self.model.learning_rate = float32(rate)
+        for client in self.clients:
+            client.table.set_learning_rate(rate)
+        self.compare()
+
+    # Writing
+
+    def some_keys(self):
+        """Half are the last pass's, whose gradients may still be on their way."""
+        count = self.data.choice([1, 2, 4, 4, 1 + self.scenario.key_count // 8])
+        return np.append(self.data.keys(count), self.data.rng.choice(self.keys_in_play, count))
+
+    def write(self, method, keys, *arguments, **keywords):
+        if self.scenario.max_size:
+            self.compare()  # The model must learn what a waiting step evicts.
+        self.expect_step()
+        self.before_step = None  # The write would count towards the step's norm.
+        for client in self.clients:
+            getattr(client.table, method)(self.keys.tensor(keys), *arguments, **keywords)
+        if method == "remove":
+            keywords["under_way"] = self.under_way
+        getattr(self.model, method)(keys, *arguments, **keywords)
+        self.compare()
+
+    @action(3)
+    def add(self):
+        self.write("add", self.some_keys())
+
+    @action(3)
+    def assign(self):
+        keys = self.some_keys()
+        counts = self.data.rng.integers(0, 1000, len(keys)) if self.data.chance(0.4) else None
+        slots = {
+            name: 0.01 + abs(self.data.floats(len(keys), slot.value.shape[1]))
+            for name, slot in self.model.slots.items()
+            if self.data.chance(0.3)
+        }
+        self.write("assign", keys, self.data.vectors(len(keys)), counts=counts, slots=slots or None)
+
+    @action(4)
+    def remove(self):
+        everything = self.data.chance(0.03)
+        self.write("remove", np.arange(self.scenario.key_count) if everything else self.some_keys())
+
+    # Saving
+
+    @action(0.5)
+    def save(self):
+        if self.data.chance(0.5):
+            source = self.table.snapshot()
+        else:
+            self.table.save(source := f"{self.directory}/{len(self.log)}.carls")
+        self.compare()
+        self.last_save = source, self.model.saved(self.client)
+
+    @action(0.5)
+    def resume_in_a_new_table(self):
+        """The old table goes on as the unbroken run."""
+        self.settle()
+        self.save()
+        self.unbroken, self.tested = self.tested, self.new_clients(Client, seed=len(self.log))
+        self.table.restore(self.last_save[0])
+        self.compare()
+
+    @action(0.5)
+    def go_back_to_the_last_save(self):
+        if self.last_save:
+            self.settle()
+            self.restore()
+
+    @action(0.5)
+    def move_to_another_max_size(self):
+        self.settle()
+        self.save()
+        room = self.data.choice([None, 0.05, 0.3, 1.0])
+        self.scenario = dataclasses.replace(self.scenario, room=room)
+        self.tested = self.new_clients(Client, seed=len(self.log))
+        self.twin = self.new_clients(Twin, seed=len(self.log))
+        self.restore()
+
+    def restore(self):
+        source, saved = self.last_save
+        optimizer_state = self.data.chance(0.6)
+        for client in self.clients:
+            client.table.restore(source, optimizer_state=optimizer_state)
+        self.model = saved.restored(self.scenario, self.client, optimizer_state)
+        self.compare()
+
+    # Reading. Each call comes before `compare`: it must apply a waiting step, and do no more.
+
+    @action(2)
+    def look_up(self):
+        keys, training = self.some_keys(), self.data.chance(0.5)
+        tensor = self.keys.tensor(keys)
+        rows = self.table.lookup(tensor, training)
+        self.compare()
+        Rounded(self.model.lookup(keys, training)).check(rows, "lookup")
+        Rounded(self.model.stored[keys]).check(self.table.contains(tensor), "contains")
+        Rounded(self.model.counts[keys]).check(self.table.counts(tensor), "counts")
+
+    @action(2)
+    def evaluate(self):
+        self.tame_rows()
+        batch, options = self.data.batch(), self.scenario
+        losses = self.table.softmax_loss(
+            self.keys.tensor(batch.positives),
+            batch.inputs,
+            reduction="none",
+            similarity=options.similarity,
+            temperature=options.temperature,
+        )
+        self.compare()
+        expected = numpy_losses.exact_softmax_losses(self.model, batch.positives, batch.inputs)
+        expected.check(losses, "softmax_loss")
+
+    @action(4)
+    def search(self):
+        queries, exclude = self.data.vectors(3), self.data.keys(3, 4)
+        allow = self.data.keys(30) if self.data.chance(0.2) else None
+        k, similarity = self.data.choice([1, 5, 40]), self.data.choice(["dot", "cosine"])
+        found = self.table.top_k(
+            queries,
+            k,
+            similarity=similarity,
+            exclude=self.keys.ragged(exclude),
+            allow=None if allow is None else self.keys.tensor(allow),
+        )
+        self.compare()
+        keys, scores = self.keys.numbers(found.keys), found.scores.numpy()
+        numpy_search.check_top_k(self.model, queries, similarity, exclude, allow, keys, scores)
+
+    @action(2)
+    def sample(self):
+        self.tame_rows()
+        queries, exclude, options = self.data.vectors(3), self.data.keys(3, 4), self.scenario
+        found = self.table.sample(
+            queries,
+            self.data.choice([1, 5]),
+            similarity=options.similarity,
+            temperature=options.temperature,
+            exclude=self.keys.tensor(exclude),
+        )
+        self.compare()
+        numpy_search.check_sample(
+            self.model, queries, exclude, self.keys.numbers(found.keys), found.log_probs.numpy()
+        )
