@@ -8,22 +8,6 @@ from model.numpy_table import PADDING, Gradient, float32
 from model.rounded import Rounded, logarithm
 
 
-def positive_log_count(expected, shared, unique, hits, negative_counts):
-    """Returns a positive's own correction in the softmax loss.
-
-    Args:
-        expected: Its expected count, as `sampled_logits` gives it.
-        shared, unique: The sampler's.
-        hits: How often a shared draw took it.
-        negative_counts: The expected counts of its example's negatives, void slots aside.
-    """
-    if unique:
-        return np.log(expected)
-    if shared:
-        return np.log(expected / (1 + hits))
-    return np.log(expected / (1 + expected) if len(negative_counts) else expected)
-
-
 class Draw(NamedTuple):
     """The slots of `sampled_logits`, `[B, S]`, and the keys of a shared draw with none void."""
 
@@ -106,7 +90,7 @@ def check_draw(table, positives, draw):
         filled = keys != PADDING
         if not len(drawn) or (options.unique and len(drawn) == candidates.sum()):
             assert not log_counts.any(), "A draw of all keys or none has a correction."
-        elif options.unique:
+        elif options.unique and not (options.shared and wanted == 1):
             assert (log_counts <= 0).all(), "A key's chance of being drawn is above 1."
         else:
             expected = wanted * weights[keys[filled]] / weights[candidates].sum()
@@ -170,27 +154,55 @@ def log_softmax(logits, live):
     return shifted - (shifted.through(np.exp) * live).sum(-1, keepdims=True).log()
 
 
+def _own_log_counts(table, draw):
+    """Returns each slot's correction in its own term, as a positive."""
+    options, expected = table.scenario, np.exp(draw.log_counts)
+    if options.unique:
+        return draw.log_counts
+    if options.shared:
+        return np.log(expected / (1 + (draw.keys[..., None] == draw.shared_keys).sum(-1)))
+    others = table.stored.sum() - draw.labels.sum(-1, keepdims=True)
+    slot = np.where(others > 3, 1, 1 - 1 / np.maximum(others, 1))
+    drew = (draw.filled & ~draw.labels).any(-1, keepdims=True)
+    return np.where(drew, -np.log1p(slot / expected), 0)
+
+
+def _damped(log_shares, log_counts):
+    """Returns another positive's weight in a term, and that weight's slope by its logarithm."""
+    variances = np.maximum(np.expm1(-log_counts.astype(float)), 1e-200)
+
+    def ratios(logs):
+        return variances * np.exp(np.minimum(logs, 200))
+
+    def weights(logs):
+        return (
+            np.minimum(ratios(logs), 0.5) + np.log(np.maximum(ratios(logs) + 0.5, 1))
+        ) / variances
+
+    def slopes(logs):
+        return ratios(logs) / np.maximum(ratios(logs) + 0.5, 1) / variances
+
+    return log_shares.through(weights), log_shares.through(slopes)
+
+
 def _sampled_softmax(table, scores, draw):
     """Returns each example's loss, and its slope by each score. Each positive has a term."""
-    options, expected = table.scenario, np.exp(draw.log_counts)
     examples, places = np.nonzero(draw.labels)
     own = np.arange(draw.keys.shape[1]) == places[:, None]
-    corrections = (draw.log_counts * ~draw.labels)[examples]
-    corrections[own] = [
-        positive_log_count(
-            expected[example, place],
-            options.shared,
-            options.unique,
-            hits=(draw.shared_keys == draw.keys[example, place]).sum() * options.shared,
-            negative_counts=expected[example, draw.filled[example] & ~draw.labels[example]],
-        )
-        for example, place in zip(examples, places, strict=True)
-    ]
-    log_probs = log_softmax(scores[examples] - logarithm(corrections), draw.filled[examples])
-    slopes = log_probs.through(np.exp) - own * 1.0
+    others = draw.labels[examples] & ~own
+    live = draw.filled[examples] & ~others
+    log_counts = draw.log_counts[examples]
+    corrections = np.where(own, _own_log_counts(table, draw)[examples], log_counts * ~others)
+    logits = scores[examples] - logarithm(corrections)
+    log_probs = log_softmax(logits, live)
+    log_sums = (logits - log_probs)[own][:, None]
+    weights, pulls = (part * others for part in _damped(logits - log_sums, log_counts))
+    totals = weights.sum(-1, keepdims=True) + 1
+    kept = -(pulls.sum(-1, keepdims=True) / totals) + 1
+    slopes = log_probs.through(np.exp) * live * kept + pulls / totals - own * 1.0
     batch, terms = len(draw.keys), np.maximum(draw.labels.sum(-1), 1)
     return (
-        -log_probs[own].sum_by(examples, batch) / terms,
+        (totals.log()[:, 0] - log_probs[own]).sum_by(examples, batch) / terms,
         slopes.sum_by(examples, batch) / terms[:, None],
     )
 
