@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from carls_ops import _strategies
+from carls_ops import _strategies, _threads
 from carls_ops._native import ops
 from carls_ops._resource import gradient_handles
 
@@ -26,7 +26,7 @@ def _lookup_gradient(
         upstream,
         _loss_scale(others[-1]),
         sharded=op.get_attr("sharded"),
-        thread=_strategies.own_thread(),
+        thread=_threads.of_pass(op),
     )
     _strategies.share_gradients(handles[0])
     return [None, zero, None]
@@ -46,7 +46,7 @@ def _loss_gradient(
         upstream,
         _loss_scale(others[-1]),
         train=op.get_attr("train"),
-        thread=_strategies.own_thread(),
+        thread=_threads.of_pass(op),
     )
     if op.get_attr("train"):
         _strategies.share_gradients(handles[0])
@@ -67,7 +67,7 @@ def _logits_gradient(op: tf.Operation, *upstream: tf.Tensor | None) -> Gradients
         _loss_scale(None),
         [] if to_weights is None else to_weights,
         train=op.get_attr("train"),
-        thread=_strategies.own_thread(),
+        thread=_threads.of_pass(op),
     )
     if op.get_attr("train"):
         _strategies.share_gradients(handles[0])

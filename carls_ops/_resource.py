@@ -20,6 +20,7 @@ class _Identity:
     by_id: ClassVar[MutableMapping[str, "_Identity"]] = weakref.WeakValueDictionary()
     id: str
     handle: tf.Tensor
+    auto_apply: bool
 
     def renew(self) -> None:
         self.id = uuid.uuid4().hex
@@ -49,6 +50,7 @@ class Handle(tf.saved_model.experimental.TrackableResource):
         }
         self._shared_name = f"carls_table_{uuid.uuid4().hex}"
         self._identity = _Identity()
+        self._identity.auto_apply = auto_apply
         # Made now, and not by the first trace that asks.
         self._identity.handle = self.resource_handle
 
@@ -116,6 +118,12 @@ class State(tf.__internal__.tracking.Trackable):
 
     def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
         return self.tensors
+
+
+def accumulates(op: tf.Operation) -> bool:
+    """Whether the table of `op` is known to have `auto_apply=False`."""
+    identity = _Identity.by_id.get(op.get_attr("table_id").decode())
+    return identity is not None and not identity.auto_apply
 
 
 def gradient_handles(op: tf.Operation) -> tuple[tf.Tensor, tf.Tensor]:

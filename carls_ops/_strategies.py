@@ -1,16 +1,11 @@
 """What a table does under each of `tf.distribute`'s strategies."""
 
-import itertools
 import threading
 from collections.abc import Callable
 
 import tensorflow as tf
 
 from carls_ops._native import ops
-
-_threads = threading.local()
-# TensorFlow keeps a kernel for each value of an attribute, so these repeat.
-_thread_numbers = itertools.cycle(range(1, 1024))
 
 
 def shard_devices() -> list[str]:
@@ -35,18 +30,6 @@ def _replica_graph() -> tf.Graph | None:
 
 def is_replica() -> bool:
     return _replica_graph() is not None
-
-
-def own_thread() -> int:
-    """Returns a number for the thread whose backward pass this is, or 0 if it is no one thread's.
-
-    A graph may be called by any thread, and replicas make one pass together.
-    """
-    if not tf.executing_eagerly() or is_replica():
-        return 0
-    if not hasattr(_threads, "number"):
-        _threads.number = next(_thread_numbers)
-    return _threads.number
 
 
 def meet(action: Callable[[tf.distribute.Strategy], None] = lambda _: None) -> None:

@@ -149,3 +149,26 @@ def test_a_bad_graph_spares_the_graph_that_another_thread_ran_meanwhile():
     with pytest.raises(tf.errors.InvalidArgumentError, match="not finite"):
         tf.function(lambda: train(table, bad_loss))()
     assert rows_of(table) == {b"good": [-1]}
+
+
+def in_a_loop(step):
+    def run():
+        for _ in tf.range(1):
+            step()
+
+    return tf.function(run)
+
+
+@pytest.mark.parametrize("wrap", [tf.function, in_a_loop])
+def test_a_bad_graph_discards_what_its_own_thread_accumulated_and_no_others(wrap):
+    table = plain_table(1, auto_apply=False)
+    key, factor = tf.Variable("theirs"), tf.Variable(1.0)
+    step = wrap(lambda: train(table, lambda: table.lookup([key]) * factor))
+    run_together(step)
+    key.assign("ours")
+    step()
+    factor.assign(np.nan)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="not finite"):
+        step()
+    table.apply_gradients()
+    assert rows_of(table) == {b"theirs": [-1]}

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from carls_ops import _strategies
+from carls_ops import _threads
 from carls_ops._native import ops
 from carls_ops._sharded.gradients import check_finite
 from carls_ops._sharded.shards import Shards, shaped_as
@@ -69,7 +69,7 @@ class Rows(Shards):
                         values,
                         -1.0,
                         sharded=True,
-                        thread=_strategies.own_thread(),
+                        thread=_threads.of_eager_pass(),
                     )
             return check_finite(upstream, self._options["table_name"])
 

@@ -89,7 +89,6 @@ class GradientOp : public TableOp {
  public:
   explicit GradientOp(tf::OpKernelConstruction* context) : TableOp(context) {
     OP_REQUIRES_OK(context, context->GetAttr("train", &train_));
-    OP_REQUIRES_OK(context, context->GetAttr("thread", &thread_));
   }
 
  private:
@@ -106,12 +105,11 @@ class GradientOp : public TableOp {
         Differentiate(call, {call.ReadMemo(2), Values<float>(call.input(3)),
                              Values<float>(call.input(4)), input_gradients,
                              to_temperature[0], train_ ? &rows : nullptr}));
-    return train_ ? call.Queue(std::move(rows), thread_, 5, 1)
+    return train_ ? call.Queue(std::move(rows), 5, 1)
                   : call.OutputScalar(1, 0.0f);
   }
 
   bool train_;
-  int64_t thread_;
 };
 
 REGISTER_OP("CarlsSampledLossGradient")
@@ -126,8 +124,7 @@ REGISTER_OP("CarlsSampledLossGradient")
     .Output("temperature_gradient: float")
     .Output("offset_gradient: float")
     .Attr("train: bool")
-    .Attr("thread: int = 0")
-    .SetShapeFn(SetGradientShapes);
+    .CARLS_THREAD_INPUT.SetShapeFn(SetGradientShapes);
 
 class SampledLossGradientOp : public GradientOp {
   using GradientOp::GradientOp;
@@ -241,8 +238,7 @@ REGISTER_OP("CarlsSampledLogitsGradient")
     .Output("anchor_gradient: float")
     .Output("temperature_gradient: float")
     .Attr("train: bool")
-    .Attr("thread: int = 0")
-    .SetShapeFn(SetGradientShapes);
+    .CARLS_THREAD_INPUT.SetShapeFn(SetGradientShapes);
 
 class SampledLogitsGradientOp : public GradientOp {
   using GradientOp::GradientOp;

@@ -79,15 +79,13 @@ REGISTER_OP("CarlsLookupGradient")
     .Input("loss_scale: float")
     .Output("anchor_gradient: float")
     .Attr("sharded: bool = false")
-    .Attr("thread: int = 0")
-    .SetShapeFn(tf::shape_inference::ScalarShape);
+    .CARLS_THREAD_INPUT.SetShapeFn(tf::shape_inference::ScalarShape);
 
 class LookupGradientOp : public TableOp {
  public:
   explicit LookupGradientOp(tf::OpKernelConstruction* context)
       : TableOp(context) {
     OP_REQUIRES_OK(context, context->GetAttr("sharded", &sharded_));
-    OP_REQUIRES_OK(context, context->GetAttr("thread", &thread_));
   }
 
  private:
@@ -98,15 +96,13 @@ class LookupGradientOp : public TableOp {
                        Values<float>(call.input(3)), call.threads()));
     CARLS_ASSIGN_OR_RETURN(const float scale,
                            call.ReadScalar<float>(4, "loss_scale"));
-    if (!sharded_ || !(scale < 0))
-      return call.Queue(std::move(gradient), thread_, 4, 0);
-    call.table().waiting().Discard(gradient.origin, -scale,
-                                   call.sender(thread_));
+    if (!sharded_ || !(scale < 0)) return call.Queue(std::move(gradient), 4, 0);
+    CARLS_ASSIGN_OR_RETURN(const Sender sender, call.ReadSender());
+    call.table().waiting().Discard(gradient.origin, -scale, sender);
     return call.OutputScalar<float>(0, -scale > 1 ? NAN : INFINITY);
   }
 
   bool sharded_;
-  int64_t thread_;
 };
 CARLS_REGISTER_KERNEL("CarlsLookupGradient", LookupGradientOp);
 

@@ -39,13 +39,22 @@ absl::StatusOr<RemoteStore*> Call::remote() const {
   return Invalid("Table \"", options().name, "\" is not on a server.");
 }
 
-absl::Status Call::Queue(Gradient gradient, int64_t thread, int scale,
+absl::StatusOr<Sender> Call::ReadSender() const {
+  Sender sender = {threads().run()};
+  if (const int last = input_count() - 1; input(last).dtype() == tf::DT_INT64) {
+    CARLS_ASSIGN_OR_RETURN(sender.thread, ReadScalar<int64_t>(last, "thread"));
+  }
+  return sender;
+}
+
+absl::Status Call::Queue(Gradient gradient, int scale,
                          int anchor_gradient) const {
   CARLS_ASSIGN_OR_RETURN(const float loss_scale,
                          ReadScalar<float>(scale, "loss_scale"));
+  CARLS_ASSIGN_OR_RETURN(const Sender sender, ReadSender());
   CARLS_ASSIGN_OR_RETURN(const bool queued, table().waiting().Queue(
                                                 std::move(gradient), loss_scale,
-                                                sender(thread), threads()));
+                                                sender, threads()));
   return OutputScalar(anchor_gradient,
                       queued ? 0 : std::numeric_limits<float>::quiet_NaN());
 }

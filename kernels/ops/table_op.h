@@ -8,6 +8,11 @@
 
 namespace carls {
 
+// A gradient op's last input: the number of the thread that asked for the
+// backward pass, if it is known. Ops run on threads of TensorFlow's choosing.
+#define CARLS_THREAD_INPUT \
+  Input("thread: threads * int64").Attr("threads: int >= 0 = 0")
+
 // One execution of an op on a table.
 class Call : public Tensors {
  public:
@@ -23,13 +28,12 @@ class Call : public Tensors {
   // Fails for a local table.
   absl::StatusOr<RemoteStore*> remote() const;
 
-  // Python names the thread, since TensorFlow runs an eager op as a graph too.
-  Sender sender(int64_t thread) const { return {threads().run(), thread}; }
+  // For an op with CARLS_THREAD_INPUT.
+  absl::StatusOr<Sender> ReadSender() const;
 
   // Queues a gradient whose loss scale is the input `scale`, and outputs the
   // anchor's gradient: zero, or NaN if the step overflowed and is skipped.
-  absl::Status Queue(Gradient gradient, int64_t thread, int scale,
-                     int anchor_gradient) const;
+  absl::Status Queue(Gradient gradient, int scale, int anchor_gradient) const;
 
  private:
   TableResource& resource_;

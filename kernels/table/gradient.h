@@ -43,7 +43,7 @@ struct Origin {
 struct Sender {
   // The execution of a graph, or of one eager op.
   int64_t run = 0;
-  // For an eager op, the thread that runs the backward pass.
+  // The thread that asked for the backward pass.
   int64_t thread = 0;
 };
 

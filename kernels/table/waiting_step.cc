@@ -15,7 +15,7 @@ bool IsWholePass(Origin origin, Sender sender) {
   return sender.run != 0 && sender.run == origin.run;
 }
 
-// A graph does not know the thread that called it. But if one pass was whole
+// A graph may not know the thread that called it. But if one pass was whole
 // and the two overlapped in time, they had different threads.
 bool IsOfAnotherThread(const Gradient& gradient, Origin origin, Sender sender) {
   if (gradient.sender.thread != 0 && sender.thread != 0)
