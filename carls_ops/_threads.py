@@ -30,7 +30,8 @@ def of_pass(op: tf.Operation) -> list[tf.Tensor]:
     # Only gradients that accumulate need it: else a forward pass applies all that are finished.
     if not _resource.accumulates(op) or _strategies.is_replica():
         return []
-    if op.graph is not graph or not graph.building_function:
+    # An op of another graph is being differentiated for a caller that is yet to come.
+    if getattr(op, "graph", graph) is not graph or not graph.building_function:
         return []
     # Loops and branches cannot ask for a value at each call.
     while getattr(graph, "is_control_flow_graph", False):

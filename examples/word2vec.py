@@ -28,14 +28,15 @@ def read_texts(path: Path) -> Iterator[str]:
     """Yields a file's text, a few whole lines at a time."""
     with path.open("rb") as file:
         blocks = iter(functools.partial(file.read, BATCH_BYTES), b"")
-        unfinished = ""
+        # The last block is held back, or a last line with no end would be a batch of its own.
+        held = [""]
         for text in webencodings.iter_decode(blocks, "utf-8", "strict")[0]:
-            finished, line_end, rest = text.replace("\r", "\n").rpartition("\n")
-            if line_end:
-                yield unfinished + finished
-                unfinished = ""
-            unfinished += rest
-        yield unfinished
+            if "\n" in held[-1]:
+                finished, _, rest = "".join(held).rpartition("\n")
+                yield finished
+                held = [rest]
+            held.append(text.replace("\r", "\n"))
+        yield "".join(held)
 
 
 def read_batches(paths: list[Path]) -> Iterator[list[str]]:

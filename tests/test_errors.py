@@ -235,7 +235,7 @@ def test_raw_ops_check_what_the_wrappers_would():
     memo = table._sampled_loss("softmax", TWO, X, 3, table._sampler, "mean").memo
 
     def backward(memo=memo, inputs=X, op=ops.carls_sampled_loss_gradient, upstream=(1.0, 1.0)):
-        op(handle, handle, memo, inputs, *upstream, train=True)
+        op(handle, handle, memo, inputs, *upstream, thread=[], train=True)
 
     for call in [
         lambda: ops.carls_table(config=b"\xff", table_name="t"),
@@ -246,7 +246,7 @@ def test_raw_ops_check_what_the_wrappers_would():
         lambda: ops.carls_softmax_loss(
             handle, TWO, [0, 5, 2], X, 1, reduction="sum", similarity="dot"
         ),
-        lambda: ops.carls_lookup_gradient(handle, handle, memo, X, 1.0),
+        lambda: ops.carls_lookup_gradient(handle, handle, memo, X, 1.0, []),
         lambda: backward(memo=memo[:0]),
         lambda: backward(memo=memo[:200]),
         lambda: backward(memo=np.full(4096, 255, np.uint8)),

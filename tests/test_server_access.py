@@ -274,7 +274,7 @@ GOOD = {
         ("Apply", {"scale": np.nan}, "scale is nan"),
         ("Apply", {"count": 2}, "lacks a request"),
         ("Apply", {"key_terms": term(1)}, "vector is 1"),
-        ("Apply", {"reference_terms": term(-2)}, "vector is -2"),
+        ("Apply", {"reference_terms": term(-3)}, "vector is -3"),
         ("Apply", {"key_terms": term(-1)}, "vector is -1"),
         ("Apply", {"key_terms": term(0, np.inf)}, "not finite"),
         ("Apply", {"keys": keys_message([b""])}, "padding key"),
