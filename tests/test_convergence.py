@@ -33,7 +33,7 @@ def test_every_store_learns_the_probabilities_of_several_positives(shared):
 @pytest.mark.one_store
 @pytest.mark.parametrize(
     "case",
-    [Case(2, 2, 1, 3.0), Case(8, 6, 4, 2.0), *convergence["CASES"][-2:]],
+    [Case(2, 2, 1, 3.0), Case(8, 6, 4, 2.0, 8000), *convergence["CASES"][-2:]],
     ids=lambda case: "-".join(map(str, case[:3])),
 )
 def test_small_and_larger_tables_learn_their_probabilities(sampler, case):
