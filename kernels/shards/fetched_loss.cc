@@ -43,9 +43,8 @@ absl::Status FetchedRowsGradient(const TableOptions& options, Backward pass,
       SampledLossGradient(options, pass, offset_gradient, threads));
 
   const auto write = [&](Term term, float* row) {
-    if (term.coefficient != 0)
-      simd::Scale(&gradient.vectors[term.vector * dim], term.coefficient, dim,
-                  row);
+    simd::Scale(&gradient.vectors[term.vector * dim], term.coefficient, dim,
+                row);
   };
   std::fill(to_listed_rows.begin(), to_listed_rows.end(), 0.0f);
   std::fill(to_negative_rows.begin(), to_negative_rows.end(), 0.0f);

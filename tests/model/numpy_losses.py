@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from model.numpy_table import PADDING, Gradient, float32
-from model.rounded import Rounded, logarithm
+from model.rounded import EPSILON, Rounded, logarithm
 
 
 class Draw(NamedTuple):
@@ -128,6 +128,8 @@ def sampled_loss(table, positives, inputs, draw, weights):
 
     pairs = (examples * len(keys) + places)[trained]
     slopes = slopes[trained].sum_by(pairs, len(inputs) * len(keys)).reshape(len(inputs), -1)
+    if not options.shared:  # The table adds an example's slots one by one, repeats included.
+        slopes.error += EPSILON * draw.keys.shape[1] / 2 * abs(slopes.value)
     to_inputs, to_temperature, to_rows, radial = scores.gradients(slopes)
     counts = (positives.reshape(-1, 1) == keys).sum(0)
     radial *= not options.shared
@@ -168,21 +170,17 @@ def _own_log_counts(table, draw):
 
 
 def _damped(log_shares, log_counts):
-    """Returns another positive's weight in a term, and that weight's slope by its logarithm."""
-    variances = np.maximum(np.expm1(-log_counts.astype(float)), 1e-200)
+    """Returns the logs of another positive's weight in a term, and of its slope by `log_shares`."""
+    log_variances = np.log(np.maximum(np.expm1(-log_counts.astype(float)), 1e-300))
+    log_variances = np.where(log_counts < 0, log_variances, -1e30)
 
-    def ratios(logs):
-        return variances * np.exp(np.minimum(logs, 200))
+    def growth(logs):
+        return np.maximum(np.logaddexp(logs + log_variances, np.log(0.5)), 0)
 
-    def weights(logs):
-        return (
-            np.minimum(ratios(logs), 0.5) + np.log(np.maximum(ratios(logs) + 0.5, 1))
-        ) / variances
+    def log_weights(logs):
+        return np.where(growth(logs) > 0, np.log(0.5 + growth(logs)) - log_variances, logs)
 
-    def slopes(logs):
-        return ratios(logs) / np.maximum(ratios(logs) + 0.5, 1) / variances
-
-    return log_shares.through(weights), log_shares.through(slopes)
+    return log_shares.through(log_weights), log_shares - log_shares.through(growth)
 
 
 def _sampled_softmax(table, scores, draw):
@@ -196,13 +194,15 @@ def _sampled_softmax(table, scores, draw):
     logits = scores[examples] - logarithm(corrections)
     log_probs = log_softmax(logits, live)
     log_sums = (logits - log_probs)[own][:, None]
-    weights, pulls = (part * others for part in _damped(logits - log_sums, log_counts))
-    totals = weights.sum(-1, keepdims=True) + 1
-    kept = -(pulls.sum(-1, keepdims=True) / totals) + 1
-    slopes = log_probs.through(np.exp) * live * kept + pulls / totals - own * 1.0
+    # In units of that sum, for which the own slot stands.
+    log_weights, log_pulls = (part * others for part in _damped(logits - log_sums, log_counts))
+    log_totals = -log_softmax(log_weights, others | own)[own][:, None]
+    pulls = ((log_pulls - log_totals) * others).through(np.exp) * others
+    kept = -pulls.sum(-1, keepdims=True) + 1
+    slopes = (log_probs * live).through(np.exp) * live * kept + pulls - own * 1.0
     batch, terms = len(draw.keys), np.maximum(draw.labels.sum(-1), 1)
     return (
-        (totals.log()[:, 0] - log_probs[own]).sum_by(examples, batch) / terms,
+        (log_totals[:, 0] - log_probs[own]).sum_by(examples, batch) / terms,
         slopes.sum_by(examples, batch) / terms[:, None],
     )
 

@@ -28,6 +28,8 @@ class Gradient:
     radial: np.ndarray
     # Whether the key was removed after the forward pass.
     stale: np.ndarray = dataclasses.field(init=False)
+    # One that came from a save is no thread's.
+    restored: bool = False
 
     def __post_init__(self):
         self.stale = np.zeros(len(self.keys), bool)

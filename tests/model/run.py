@@ -240,8 +240,13 @@ class Run:
 
     @action(0.5)
     def fail_in_another_thread(self):
-        """What this thread has accumulated stays."""
+        """What this thread has accumulated stays, but not what it has restored."""
+        if any(gradient.restored for gradient in self.model.waiting[self.client]):
+            self.settle()
         self.compare()
+        self.model.waiting[self.client] = [
+            gradient for gradient in self.model.waiting[self.client] if not gradient.restored
+        ]
         with ThreadPoolExecutor(1) as thread:
             thread.submit(self.run_poisoned_pass, traced=False).result()
         self.compare()
@@ -358,7 +363,7 @@ class Run:
         self.save()
         self.unbroken, self.tested = self.tested, self.new_clients(Client, seed=len(self.log))
         self.table.restore(self.last_save[0])
-        self.compare()
+        self.note_restored()
 
     @action(0.5)
     def go_back_to_the_last_save(self):
@@ -382,6 +387,11 @@ class Run:
         for client in self.clients:
             client.table.restore(source, optimizer_state=optimizer_state)
         self.model = saved.restored(self.scenario, self.client, optimizer_state)
+        self.note_restored()
+
+    def note_restored(self):
+        for gradient in self.model.waiting[self.client]:
+            gradient.restored = True
         self.compare()
 
     # Reading. Each call comes before `compare`: it must apply a waiting step, and do no more.
