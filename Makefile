@@ -12,7 +12,7 @@ export CXX CXXFLAGS
 export CCACHE_SLOPPINESS ?= locale
 export TF_CPP_MIN_LOG_LEVEL ?= 1
 
-.PHONY: demo test oldest-test sanitize bazel-test wheel-test benchmark benchmark-learned lint format build clean
+.PHONY: demo test test-quick test-unit oldest-test sanitize bazel-test wheel-test benchmark benchmark-learned lint format build clean
 
 demo: build
 	$(BIN)/python examples/next_token.py
@@ -20,6 +20,14 @@ demo: build
 # One process more than there are cores, since many tests wait for a server.
 test: build $(VENV)/test.installed
 	$(BIN)/python -m pytest --numprocesses $$(($$(nproc) + 1)) --maxprocesses 4 --dist worksteal $(ARGS)
+
+test-quick: test-unit $(VENV)/test.installed
+	$(BIN)/python -m pytest --quiet --numprocesses auto -k 'not remote and not sharded' $(ARGS) \
+	  $(patsubst %,tests/test_%.py,table steps losses optimizers search layout public_api)
+
+# Needs GoogleTest, which Debian has as libgmock-dev.
+test-unit: build
+	$(BIN)/python -m tools.unit_tests
 
 oldest-test: build
 	tools/test_oldest.sh $(VENV) --numprocesses 2 --dist worksteal $(ARGS)

@@ -108,7 +108,7 @@ def _options_for(store: str) -> Iterator[dict[str, Any]]:
             yield {"name": "scores", "service_address": server.address}
     else:
         devices = ["/CPU:0"] * 3 if store == "sharded" else []
-        with mock.patch.object(_strategies, "shard_devices", lambda: devices):
+        with mock.patch.object(_strategies, "shard_devices", return_value=devices):
             yield {}
 
 

@@ -16,15 +16,9 @@ from carls_ops._clusters import join
 from carls_ops._export import export
 from carls_ops._native import build_info
 from carls_ops._remote import Credentials
+from carls_ops._results import SampledLogits, SampledNegatives, SampleResult, Snapshot, TopKResult
 from carls_ops._server import Server
-from carls_ops._table import (
-    SampledLogits,
-    SampledNegatives,
-    SampleResult,
-    Snapshot,
-    Table,
-    TopKResult,
-)
+from carls_ops._table import Table
 from carls_ops.candidate_sampling.candidate_sampler_config_builder import (
     brute_force_topk_sampler,
     build_candidate_sampler_config,

@@ -2,16 +2,33 @@
 
 import dataclasses
 import os
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
 
 from carls_ops import _checks, _keys
 from carls_ops._native import kernels
 
 SIMILARITIES = ("dot", "cosine")
+
+# What the arguments become.
+Keys: TypeAlias = tf.Tensor | tf.RaggedTensor
+Count: TypeAlias = int | tf.Tensor
+Scalar: TypeAlias = float | tf.Tensor
+# What users may pass.
+KeysLike: TypeAlias = Keys | tf.SparseTensor | ArrayLike | Iterable[object]
+NumbersLike: TypeAlias = tf.Tensor | tf.Variable | ArrayLike
+PathLike: TypeAlias = str | bytes | os.PathLike[str] | tf.Tensor
+
+
+class KeyLists(NamedTuple):
+    """Keys for each row of some inputs. Without `splits`, the keys are padded and not ragged."""
+
+    keys: tf.Tensor
+    splits: tf.Tensor
 
 
 class Similarity(NamedTuple):
@@ -21,7 +38,7 @@ class Similarity(NamedTuple):
     temperature: float | tf.Tensor = 1.0
 
     @classmethod
-    def of(cls, name: str, temperature: Any) -> "Similarity":
+    def of(cls, name: str, temperature: NumbersLike) -> "Similarity":
         checked = number("temperature", temperature, kernels.check_positive)
         return cls(_checks.choice("similarity", name, SIMILARITIES), checked)
 
@@ -35,7 +52,7 @@ class Arguments:
     key_dtype: tf.DType
     padding_key: bytes | int
 
-    def keys(self, name: str, keys: Any) -> tf.Tensor | tf.RaggedTensor:
+    def keys(self, name: str, keys: KeysLike) -> Keys:
         """Returns keys of the table's dtype, with the padding key for each that is missing.
 
         Lists of unequal lengths become ragged, and a sparse tensor becomes dense.
@@ -45,14 +62,14 @@ class Arguments:
         converter = _keys.Converter(name, self.table_name, self.key_dtype, self.padding_key)
         return converter.convert(keys)
 
-    def flat_keys(self, name: str, keys: Any) -> tf.Tensor:
+    def flat_keys(self, name: str, keys: KeysLike) -> tf.Tensor:
         """Returns keys whose arrangement does not matter."""
         if isinstance(keys, tf.SparseTensor):
             keys = tf.sparse.reorder(keys).values
         keys = self.keys(name, keys)
         return keys.flat_values if isinstance(keys, tf.RaggedTensor) else keys
 
-    def rows(self, name: str, rows: Any) -> tf.Tensor:
+    def rows(self, name: str, rows: NumbersLike) -> tf.Tensor:
         """Returns float32 rows of the table's dim, under any leading shape."""
         if isinstance(rows, tf.RaggedTensor | tf.SparseTensor) or rows is None:
             raise _checks.wrong_type(name, rows, "a dense tensor")
@@ -69,7 +86,7 @@ class Arguments:
                 f"{self.dim}."
             )
 
-    def keyed_rows(self, keys: Any, values: Any) -> tuple[tf.Tensor, tf.Tensor]:
+    def keyed_rows(self, keys: KeysLike, values: NumbersLike) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns keys and a row for each. Ragged ones are flattened."""
         keys = self.keys("keys", keys)
         if isinstance(keys, tf.RaggedTensor):
@@ -85,8 +102,7 @@ class Arguments:
             )
         return keys, values
 
-    def key_lists(self, name: str, keys: Any, inputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """Returns the keys for each row of `inputs`, and row splits, which are empty if dense."""
+    def key_lists(self, name: str, keys: KeysLike, inputs: tf.Tensor) -> KeyLists:
         keys = self.keys(name, keys)
         leading = inputs.shape[:-1]
         if not any(leading.is_compatible_with(shape) for shape in (keys.shape, keys.shape[:-1])):
@@ -96,11 +112,11 @@ class Arguments:
             )
         if isinstance(keys, tf.RaggedTensor):
             if keys.shape.rank == 2 and leading.rank == 1:
-                return keys.flat_values, tf.cast(keys.row_splits, tf.int64)
+                return KeyLists(keys.flat_values, tf.cast(keys.row_splits, tf.int64))
             keys = self._padded(keys, inputs)
-        return keys, tf.constant([], tf.int64)
+        return KeyLists(keys, tf.constant([], tf.int64))
 
-    def key_matrix(self, name: str, keys: Any, inputs: tf.Tensor) -> tf.Tensor:
+    def key_matrix(self, name: str, keys: KeysLike, inputs: tf.Tensor) -> tf.Tensor:
         """Returns the same keys as `key_lists`, padded to `[..., P]`."""
         flat, _ = self.key_lists(name, keys := self.keys(name, keys), inputs)
         if isinstance(keys, tf.RaggedTensor) and flat.shape.rank == 1:
@@ -115,10 +131,10 @@ class Arguments:
         return keys.to_tensor(self.padding_key, shape=shape)
 
 
-def floats(name: str, value: Any) -> tf.Tensor:
+def floats(name: str, value: NumbersLike) -> tf.Tensor:
     try:
         if not tf.is_tensor(value) and getattr(getattr(value, "dtype", None), "kind", "") == "O":
-            value = np.array(value.tolist())  # A column that holds a row in each cell.
+            value = np.array(np.asarray(value).tolist())  # A column that holds a row in each cell.
         tensor = tf.convert_to_tensor(value, dtype_hint=tf.float32)
     except (ValueError, TypeError) as error:
         raise _checks.wrong_type(name, value, "an array of numbers") from error
@@ -133,7 +149,7 @@ def scalar(name: str, tensor: tf.Tensor) -> tf.Tensor:
     return tensor
 
 
-def number(name: str, value: Any, check: Callable[[str, float], None]) -> tf.Tensor:
+def number(name: str, value: NumbersLike, check: Callable[[str, float], None]) -> tf.Tensor:
     """Returns a float32 scalar. If its value is known, `check` gets it now; else the op checks."""
     tensor = scalar(name, floats(name, value))
     if (known := tf.get_static_value(tensor)) is not None:
@@ -141,7 +157,7 @@ def number(name: str, value: Any, check: Callable[[str, float], None]) -> tf.Ten
     return tensor
 
 
-def count(name: str, value: Any) -> int | tf.Tensor:
+def count(name: str, value: Count) -> Count:
     """Returns `k` or `num_samples`: an int where the value is known, so that shapes are too."""
     if tf.is_tensor(value) or hasattr(value, "__array__"):
         tensor = scalar(name, tf.convert_to_tensor(value))
@@ -154,7 +170,7 @@ def count(name: str, value: Any) -> int | tf.Tensor:
     return _checks.integer(name, value, 1, kernels.MAX_COUNT)
 
 
-def checked_count(name: str, value: Any) -> int | tf.Tensor:
+def checked_count(name: str, value: Count) -> Count:
     """As `count`, for a value that no op of ours will check."""
     value = count(name, value)
     if isinstance(value, int):
@@ -169,7 +185,7 @@ class _EmptyPathError(tf.errors.InvalidArgumentError, ValueError):
     """A `ValueError`, which programs that catch a file's errors catch too."""
 
 
-def path(name: str, value: Any) -> tf.Tensor:
+def path(name: str, value: PathLike) -> tf.Tensor:
     """Returns a scalar string."""
     if isinstance(value, str | bytes | os.PathLike):
         if not os.fspath(value):

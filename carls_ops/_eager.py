@@ -1,5 +1,6 @@
-"""Makes lasting state from inside a trace."""
+"""Keeps work out of TensorFlow's tracing."""
 
+import inspect
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -19,3 +20,11 @@ def outside_traces(function: Callable[[], T]) -> T:
         return function()
     with ThreadPoolExecutor(1) as pool:
         return pool.submit(function).result()
+
+
+def without_autograph(cls: type[T]) -> type[T]:
+    """AutoGraph would take seconds to convert a backend's methods, which branch on no tensor."""
+    for name, method in inspect.getmembers(cls, inspect.isfunction):
+        if not name.startswith("_"):
+            setattr(cls, name, tf.autograph.experimental.do_not_convert(method))
+    return cls

@@ -1,10 +1,12 @@
 """The ops' gradients. Each queues the rows' gradient on the table and gives its scalar a zero."""
 
 import tensorflow as tf
+from tensorflow.python.framework.ops import gradient_registry
 
 from carls_ops import _strategies, _threads
 from carls_ops._native import ops
 from carls_ops._resource import gradient_handles
+from carls_ops._sharded import gradients  # noqa: F401 - registers those of its ops.
 
 Gradients = list[tf.Tensor | None]
 
@@ -85,12 +87,7 @@ def _second_gradient(op: tf.Operation, *_: tf.Tensor | None) -> Gradients:
         return [tf.zeros_like(part) if part.dtype == tf.float32 else None for part in op.inputs]
 
 
-for _name in (
-    *("Add", "AddPositives", "ApplyGradients", "Assign", "CheckAssignment", "Choose"),
-    *("CommitShards", "Confirm", "Counts", "ExchangeReport", "Flush", "FreshNumbers"),
-    *("GradientNorm", "ListPositives", "LogSums", "LookupGradient", "MergeBest", "Offer", "Open"),
-    *("PlanShards", "QueueJoint", "Remove", "Restore", "Route", "Sample", "SampleNegatives"),
-    *("Save", "Select", "SetLearningRate", "SetTimeout", "Slots", "Snapshot", "SoftmaxLoss"),
-    *("Stats", "Table", "TakeOwn", "TopK", "ToTensors", "Weigh"),
-):
-    tf.no_gradient(f"Carls{_name}")
+# No other op has a gradient.
+for _name in set(dir(ops)) - set(gradient_registry.list()):
+    if _name.startswith("Carls"):
+        tf.no_gradient(_name)

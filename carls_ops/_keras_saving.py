@@ -3,7 +3,7 @@
 import contextlib
 import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import keras
 import numpy as np
@@ -12,8 +12,12 @@ from keras.src.backend.common import global_state
 from keras.src.saving.keras_saveable import KerasSaveable
 
 from carls_ops import _config, _keras_calls
+from carls_ops._backend import Stats
 from carls_ops._native import ops
 from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
+
+if TYPE_CHECKING:
+    from carls_ops._table import Table
 
 _RESTORE_ADVICE = "Restore with optimizer_state=False"
 _LOAD_WEIGHTS_ADVICE = "Pass skip_mismatch=True to load_weights"
@@ -45,7 +49,7 @@ def write(parts: tf.Tensor, store: Any) -> None:
         store[str(number)] = np.frombuffer(parts[number].numpy(), np.uint8)
 
 
-def place_of(table: Any) -> dict[str, bool]:
+def place_of(table: "Table") -> dict[str, bool]:
     """Returns what a config says of the table's server. The address stays out of the file."""
     return {"remote": True} if table._address else {}
 
@@ -89,7 +93,7 @@ def rate_is_kept(table: Saveable) -> Iterator[None]:
         _keeping_rate.remove(table)
 
 
-def read(table: Any, store: Any) -> None:
+def read(table: "Table", store: Any) -> None:
     if table in _attached and _keras_calls.running("load_model", "_unpickle_model"):
         return
     # After a failure Keras tries the table's other paths, and reports only the last error.
@@ -108,15 +112,15 @@ def read(table: Any, store: Any) -> None:
         raise failures[id(table)] from error
 
 
-def _restore(table: Any, source: tf.Tensor) -> None:
-    before = table._ops.stats()
+def _restore(table: "Table", source: tf.Tensor) -> None:
+    before = table._backend.stats()
     try:
-        table._ops.restore(source, optimizer_state=True)
+        table._backend.restore(source, optimizer_state=True)
     except tf.errors.InvalidArgumentError as error:
         skips = any(call["skip_mismatch"] for call in _keras_calls.running("load_weights"))
         if not (skips and _RESTORE_ADVICE in error.message):
             raise
-        table._ops.restore(source, optimizer_state=False)
+        table._backend.restore(source, optimizer_state=False)
         _keras_calls.warn(
             f'Table "{table.name}" has another optimizer than the saved one. Its rows were '
             "loaded, and its optimizer starts anew."
@@ -126,9 +130,9 @@ def _restore(table: Any, source: tf.Tensor) -> None:
             _announce_rate(table, source, before)
 
 
-def _announce_rate(table: Any, source: tf.Tensor, before: Any) -> None:
+def _announce_rate(table: "Table", source: tf.Tensor, before: Stats) -> None:
     """Warns if the saved rate replaced a new one. A run that resumes its schedule has none."""
-    rate = table._ops.stats().learning_rate
+    rate = table._backend.stats().learning_rate
     if rate == before.learning_rate:
         return
     header = ops.carls_inspect(source, verify=False)

@@ -1,40 +1,149 @@
-"""The ops of a table that is in one piece."""
+"""The backend of a table that is in one piece, in this process or on a server."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import tensorflow as tf
 
-from carls_ops import _strategies
+from carls_ops import _backend, _strategies
+from carls_ops._arguments import Arguments, Scalar
+from carls_ops._backend import Draw, Examples, Loss, Search, Training
+from carls_ops._eager import without_autograph
 from carls_ops._native import ops
 from carls_ops._resource import LocalResource, RemoteResource
+from carls_ops._results import SampledLogits, SampledNegatives, SampleResult, TopKResult
 
-_DIFFERENTIATED = ("lookup", "sampled_loss", "sampled_logits")
-_ON_THE_WHOLE_STEP = ("apply_gradients", "gradient_norm")
+T = TypeVar("T")
 
 
-class Single:
-    """`single.add(keys)` is the op `CarlsAdd` on this table, and so for every op."""
-
+@without_autograph
+class SingleBackend:
     def __init__(
-        self, resource: LocalResource | RemoteResource, workers: tf.distribute.Strategy | None
+        self,
+        resource: LocalResource | RemoteResource,
+        arguments: Arguments,
+        workers: tf.distribute.Strategy | None = None,
     ) -> None:
         self._resource = resource
+        self._args = arguments
         self._workers = workers
 
-    def __getattr__(self, name: str) -> Callable[..., Any]:
-        op = getattr(ops, f"carls_{name}")
+    def _run(self, op: Callable[..., T], *inputs: Any, **attributes: Any) -> T:
+        handle = self._resource.resource_handle
+        _strategies.meet()
+        if op in (ops.carls_apply_gradients, ops.carls_gradient_norm):  # They need the whole step.
+            _strategies.share_gradients(handle, self._workers)
+        result = op(handle, *inputs, **attributes)
+        _strategies.meet()
+        return result
 
-        @tf.autograph.experimental.do_not_convert
-        def call(*inputs: Any, **attributes: Any) -> Any:
-            handle = self._resource.resource_handle
-            _strategies.meet()
-            if name in _DIFFERENTIATED:
-                attributes["table_id"] = self._resource.id
-            elif name in _ON_THE_WHOLE_STEP:
-                _strategies.share_gradients(handle, self._workers)
-            result = op(handle, *inputs, **attributes)
-            _strategies.meet()
-            return result
+    def stats(self) -> _backend.Stats:
+        return _backend.Stats(*self._run(ops.carls_stats))
 
-        return call
+    def lookup(
+        self, keys: tf.Tensor, anchor: Scalar, initial_values: bool, count: bool
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        unknown = "initial_value" if initial_values else "mean"
+        attributes = {"dim": self._args.dim, "unknown": unknown, "count": count}
+        found = self._run(ops.carls_lookup, anchor, keys, table_id=self._resource.id, **attributes)
+        return found.values, found.probe
+
+    def counts(self, keys: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        return self._run(ops.carls_counts, keys)
+
+    def slots(self, keys: tf.Tensor) -> tf.Tensor:
+        return self._run(ops.carls_slots, keys)
+
+    def to_tensors(self) -> tuple[tf.Tensor, tf.Tensor]:
+        return self._run(ops.carls_to_tensors, key_type=self._args.key_dtype, dim=self._args.dim)
+
+    def add(self, keys: tf.Tensor) -> None:
+        self._run(ops.carls_add, keys)
+
+    def assign(self, assignment: _backend.Assignment) -> None:
+        self._run(ops.carls_assign, *assignment)
+
+    def remove(self, keys: tf.Tensor) -> None:
+        self._run(ops.carls_remove, keys)
+
+    def sampled_loss(
+        self, examples: Examples, draw: Draw, objective: _backend.Objective, training: Training
+    ) -> Loss:
+        result = self._run(
+            ops.carls_sampled_loss,
+            offset=objective.offset_input,
+            inference=draw.inference,
+            **objective.attributes,
+            **self._of_draw(examples, draw, training),
+        )
+        return Loss(result.loss, result.positive_counts, result.probe)
+
+    def sampled_logits(
+        self, examples: Examples, draw: Draw, training: Training, with_weights: bool
+    ) -> tuple[SampledLogits, tf.Tensor]:
+        *slots, weights, _ = self._run(
+            ops.carls_sampled_logits,
+            dim=self._args.dim,
+            with_weights=with_weights,
+            **self._of_draw(examples, draw, training),
+        )
+        return SampledLogits(*slots), weights
+
+    def _of_draw(self, examples: Examples, draw: Draw, training: Training) -> dict[str, Any]:
+        return {
+            **examples.op_arguments,
+            **training._asdict(),
+            "num_samples": draw.num_samples,
+            "sampler": draw.sampler,
+            "table_id": self._resource.id,
+        }
+
+    def softmax_loss(self, examples: Examples, reduction: str) -> Loss:
+        result = self._run(ops.carls_softmax_loss, reduction=reduction, **examples.op_arguments)
+        return Loss(*result)
+
+    def add_positives(self, examples: Examples, draw: Draw) -> None:
+        self._run(ops.carls_add_positives, *examples.positives, examples.inputs, draw.num_samples)
+
+    def sample_negatives(self, draw: Draw) -> SampledNegatives:
+        attributes = {"key_type": self._args.key_dtype, "sampler": draw.sampler}
+        drawn = self._run(ops.carls_sample_negatives, draw.num_samples, **attributes)
+        return SampledNegatives(*drawn)
+
+    def weigh(self, keys: tf.Tensor, sampler: bytes) -> tuple[tf.Tensor, tf.Tensor]:
+        return self._run(ops.carls_weigh, keys, sampler=sampler)
+
+    def top_k(self, search: Search) -> TopKResult:
+        arguments = search.top_k_arguments(self._args.key_dtype)
+        return TopKResult(*self._run(ops.carls_top_k, **arguments))
+
+    def sample(self, search: Search) -> SampleResult:
+        drawn = self._run(ops.carls_sample, **search.sample_arguments(self._args.key_dtype))
+        return SampleResult(drawn.keys, drawn.log_probs)
+
+    def flush(self) -> None:
+        self._run(ops.carls_flush)
+
+    def confirm(self) -> None:
+        self._run(ops.carls_confirm)
+
+    def apply_gradients(self, scale: tf.Tensor) -> None:
+        self._run(ops.carls_apply_gradients, scale)
+
+    def gradient_norm(self) -> tf.Tensor:
+        return self._run(ops.carls_gradient_norm)
+
+    def set_learning_rate(self, rate: tf.Tensor) -> None:
+        self._run(ops.carls_set_learning_rate, rate)
+
+    def take_report(self, want_next: bool) -> _backend.StepReport:
+        return _backend.StepReport(*self._run(ops.carls_exchange_report, want_next))
+
+    def save(self, path: tf.Tensor) -> None:
+        self._run(ops.carls_save, path)
+
+    def snapshot(self) -> tf.Tensor:
+        return self._run(ops.carls_snapshot)
+
+    def restore(self, source: tf.Tensor, optimizer_state: bool) -> None:
+        self._run(ops.carls_restore, source, optimizer_state=optimizer_state)

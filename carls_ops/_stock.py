@@ -5,14 +5,17 @@ import contextvars
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import tensorflow as tf
 
-from carls_ops._arguments import Arguments
+from carls_ops._arguments import Arguments, Count, KeysLike
 from carls_ops._eager import outside_traces
 from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
+
+if TYPE_CHECKING:
+    from carls_ops._table import Table
 
 # Begins the names of the nodes that give a search's keys and scores.
 SEARCH_RESULT = "carls_top_k_"
@@ -45,7 +48,7 @@ def refuse_while_exporting(table_name: str) -> None:
 
 
 @tf.autograph.experimental.do_not_convert
-def frozen(table: Any) -> "FrozenTable | None":
+def frozen(table: "Table") -> "FrozenTable | None":
     """Returns the copy to use in place of `table`, if an export is being traced."""
     copies = _copies.get()
     if copies is None:
@@ -55,7 +58,7 @@ def frozen(table: Any) -> "FrozenTable | None":
     return copies[id(table)]
 
 
-def _freeze(table: Any) -> "FrozenTable":
+def _freeze(table: "Table") -> "FrozenTable":
     with tf.device(_CPU):
         return FrozenTable(table._args, table.config, *table.to_tensors())
 
@@ -125,7 +128,7 @@ class FrozenTable(tf.Module):
 
     @_on_cpu
     def top_k(
-        self, inputs: tf.Tensor, k: Any, cosine: bool, exclude: Any, allow: tf.Tensor | None
+        self, inputs: tf.Tensor, k: Count, cosine: bool, exclude: KeysLike, allow: tf.Tensor | None
     ) -> tuple[tf.Tensor, tf.Tensor]:
         queries = tf.reshape(inputs, [-1, self._args.dim])
         queries = tf.debugging.check_numerics(queries, "inputs must be finite")

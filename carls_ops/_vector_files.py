@@ -7,12 +7,15 @@ import os
 import re
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from carls_ops import _files
 from carls_ops._native import kernels
+
+if TYPE_CHECKING:
+    from carls_ops._table import Table
 
 Path = str | os.PathLike[str]
 # Where a vector is in its file, its key and its values.
@@ -62,7 +65,7 @@ class Reader(contextlib.AbstractContextManager["Reader"]):
     def __exit__(self, *_: object) -> None:
         self._stream.close()
 
-    def fill(self, table: Any) -> None:
+    def fill(self, table: "Table") -> None:
         """Of a key's vectors the first counts, as in gensim."""
         total, last_word = 0, b""
         repeats = []
@@ -90,7 +93,7 @@ class Reader(contextlib.AbstractContextManager["Reader"]):
             )
             warnings.warn(message, stacklevel=3)
 
-    def _key(self, vector: Vector, table: Any) -> bytes | int:
+    def _key(self, vector: Vector, table: "Table") -> bytes | int:
         where, word, values = vector
         key: bytes | int = word
         if table.key_dtype == "int64":

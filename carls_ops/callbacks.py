@@ -9,7 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 from carls_ops import _checks
-from carls_ops._table import Snapshot, Table, tables_in
+from carls_ops._results import Snapshot
+from carls_ops._table import Table, tables_in
 
 __all__ = ["EarlyStopping", "LearningRateSchedule", "TableSummary"]
 
@@ -106,7 +107,7 @@ class TableSummary(keras.callbacks.Callback):
         if before // self.every != self._batches // self.every:
             self._watched = tables_in(self.model)
             for table in self._watched:
-                table._ops.exchange_report(True)
+                table._backend.take_report(True)
 
     def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
         self._write()
@@ -118,7 +119,7 @@ class TableSummary(keras.callbacks.Callback):
     def _write(self) -> None:
         while self._watched:
             table = self._watched.pop()
-            report = table._ops.exchange_report(False)._asdict()
+            report = table._backend.take_report(False)._asdict()
             stats = table.stats()
             step = stats.pop("step")
             stats.pop("shard_rows", None)

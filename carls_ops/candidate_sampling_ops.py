@@ -4,19 +4,20 @@ Unlike `Table`'s methods, the losses add unknown positives before they sample. T
 negative sampler of the config that they are given, else `samplers.frequency()`.
 """
 
-from typing import Any
-
 import tensorflow as tf
 
 from carls_ops import _arguments, _config, context
-from carls_ops._table import Table, TopKResult
+from carls_ops._arguments import KeysLike, NumbersLike
+from carls_ops._backend import Draw, Examples, Objective
+from carls_ops._results import TopKResult
+from carls_ops._table import Table
 from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
 
 __all__ = ["compute_sampled_logits", "sampled_sigmoid_loss", "sampled_softmax_loss", "top_k"]
 
 
 def top_k(
-    inputs: Any,
+    inputs: NumbersLike,
     k: int | tf.Tensor,
     de_config: DynamicEmbeddingConfig,
     var_name: str,
@@ -30,8 +31,8 @@ def top_k(
 
 
 def sampled_softmax_loss(
-    positive_keys: Any,
-    inputs: Any,
+    positive_keys: KeysLike,
+    inputs: NumbersLike,
     num_samples: int,
     de_config: DynamicEmbeddingConfig,
     var_name: str,
@@ -41,12 +42,12 @@ def sampled_softmax_loss(
     """Returns the mean of `Table.sampled_softmax_loss`."""
     table = context.get_table(var_name, de_config, service_address, timeout_ms)
     draw = _prepare(table, positive_keys, inputs, num_samples, de_config)
-    return table._sampled_loss("softmax", *draw, "mean").loss
+    return table._backend.sampled_loss(*draw, Objective("softmax", "mean"), table._training).loss
 
 
 def sampled_sigmoid_loss(
-    positive_keys: Any,
-    inputs: Any,
+    positive_keys: KeysLike,
+    inputs: NumbersLike,
     num_samples: int,
     de_config: DynamicEmbeddingConfig,
     var_name: str,
@@ -56,12 +57,13 @@ def sampled_sigmoid_loss(
     """Returns the mean sigmoid loss, with no offset and each of `p` positives labelled `1 / p`."""
     table = context.get_table(var_name, de_config, service_address, timeout_ms)
     draw = _prepare(table, positive_keys, inputs, num_samples, de_config)
-    return table._sampled_loss("sigmoid", *draw, "mean", offset=0.0, divide_labels=True).loss
+    objective = Objective("sigmoid", "mean", offset=0.0, divide_labels=True)
+    return table._backend.sampled_loss(*draw, objective, table._training).loss
 
 
 def compute_sampled_logits(
-    positive_keys: Any,
-    inputs: Any,
+    positive_keys: KeysLike,
+    inputs: NumbersLike,
     num_samples: int,
     de_config: DynamicEmbeddingConfig,
     var_name: str,
@@ -79,11 +81,14 @@ def compute_sampled_logits(
 
 
 def _prepare(
-    table: Table, positive_keys: Any, inputs: Any, num_samples: int, config: DynamicEmbeddingConfig
-) -> tuple[Any, tf.Tensor, Any, bytes]:
-    """Adds the positives, unless the call is bad, and returns the arguments of its draw."""
-    positive_keys = table._args.keys("positive_keys", positive_keys)
-    examples = table._examples(positive_keys, inputs)
-    count = _arguments.count("num_samples", num_samples)
-    table._ops.add_positives(*examples, count)
-    return positive_keys, examples[-1], count, _config.default_sampler(config)
+    table: Table,
+    positive_keys: KeysLike,
+    inputs: NumbersLike,
+    num_samples: int,
+    config: DynamicEmbeddingConfig,
+) -> tuple[Examples, Draw]:
+    """Adds the positives, unless the call is bad, and returns the arguments of its loss."""
+    examples = table._examples(positive_keys, inputs, _arguments.Similarity())
+    draw = Draw(_arguments.count("num_samples", num_samples), _config.default_sampler(config))
+    table._backend.add_positives(examples, draw)
+    return examples, draw

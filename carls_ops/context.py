@@ -4,6 +4,7 @@ import dataclasses
 import threading
 
 from carls_ops import _checks, _config, _stock
+from carls_ops._native import ops
 from carls_ops._remote import Credentials, Place
 from carls_ops._table import Table
 from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
@@ -43,7 +44,7 @@ def get_table(
     address = Place(service_address, timeout_ms).address
     table = _find(var_name, de_config, address, timeout_ms)
     if address and not _stock.is_exporting():
-        table._ops.set_timeout(timeout_ms)
+        ops.carls_set_timeout(table._resource.resource_handle, timeout_ms)
     return table
 
 

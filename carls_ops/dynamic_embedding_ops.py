@@ -1,10 +1,9 @@
 """Reads and writes the table that a config and a name refer to, as CARLS does."""
 
-from typing import Any
-
 import tensorflow as tf
 
 from carls_ops import _checks, context
+from carls_ops._arguments import KeysLike, NumbersLike
 from carls_ops._layers.lookup_by_name import DynamicEmbeddingLookup, lookup_and_add
 from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
 
@@ -12,7 +11,7 @@ __all__ = ["DynamicEmbeddingLookup", "dynamic_embedding_lookup", "dynamic_embedd
 
 
 def dynamic_embedding_lookup(
-    keys: Any,
+    keys: KeysLike,
     config: DynamicEmbeddingConfig,
     var_name: str,
     service_address: str = "",
@@ -29,8 +28,8 @@ def dynamic_embedding_lookup(
 
 
 def dynamic_embedding_update(
-    keys: Any,
-    values: Any,
+    keys: KeysLike,
+    values: NumbersLike,
     config: DynamicEmbeddingConfig,
     var_name: str,
     service_address: str = "",

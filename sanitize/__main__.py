@@ -11,9 +11,10 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import NamedTuple
 
-from sanitize.build import Driver
+from sanitize.drivers import build_driver
 
 
 class Check(NamedTuple):
@@ -44,13 +45,13 @@ LOG_LINE = re.compile(r"^[IWE]\d{4} .*\n", re.MULTILINE)
 PATIENCE_SECONDS = 600
 
 
-def run(name: str, driver: Driver | None, options: argparse.Namespace) -> bool:
+def run(name: str, driver: Path | None, options: argparse.Namespace) -> bool:
     """Prints a line about the check, or all its output if it fails."""
     check = CHECKS[name]
     if driver is None:
         command = [sys.executable, "-m", f"sanitize.{check.task}"]
     else:
-        command = [str(driver.program.result()), check.task]
+        command = [str(driver), check.task]
     rounds = math.ceil(check.rounds * options.length)
     first, count = (0, rounds) if options.round is None else (options.round, 1)
     start = time.monotonic()
@@ -94,10 +95,9 @@ def main() -> int:
         parser.error("--length and --jobs must be above 0")
 
     start = time.monotonic()
-    # The pool works in order, so a job waits only for those that are under way.
+    sanitizers = {CHECKS[name].sanitizer for name in names}
+    drivers = {sanitizer: build_driver(sanitizer) for sanitizer in sanitizers if sanitizer}
     with ThreadPoolExecutor(options.jobs) as pool:
-        sanitizers = sorted({CHECKS[name].sanitizer for name in names} - {None})
-        drivers = {sanitizer: Driver(sanitizer, pool) for sanitizer in sanitizers}
         passed = list(
             pool.map(lambda name: run(name, drivers.get(CHECKS[name].sanitizer), options), names)
         )

@@ -46,7 +46,7 @@ def parameter_servers(directory):
     coordinator = tf.distribute.coordinator.ClusterCoordinator(strategy)
     with strategy.scope():
         counter, table = plain_table(1), table_of(gaussian(40, 4))
-    assert [handle.device.split("/device")[0] for handle in table._ops.handles] == [
+    assert [handle.device.split("/device")[0] for handle in table._backend.handles] == [
         f"/job:ps/replica:0/task:{task}" for task in (0, 1)
     ]
     shard_rows = table.stats()["shard_rows"]
@@ -115,7 +115,7 @@ def resumed_on_three_shards(directory):
     assert table.step == step + 1
 
     # As if these few bytes were the 2 GiB that TensorFlow can send.
-    with mock.patch.object(table._ops, "_most_bytes", 100):
+    with mock.patch.object(table._backend, "_most_bytes", 100):
         for call in (table.snapshot, table.to_tensors):
             with pytest.raises(tf.errors.ResourceExhaustedError, match="Use save"):
                 call()

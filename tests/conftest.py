@@ -1,4 +1,4 @@
-import itertools
+import collections
 import random
 
 import pytest
@@ -13,6 +13,7 @@ INSTRUCTION_SETS = kernels.supported_instruction_sets()
 
 def pytest_addoption(parser):
     parser.addoption("--ps-tasks", action="store_true", help="put the shards on real ps processes")
+    parser.addoption("--every-case", action="store_true", help="repeat all cases on every store")
 
 
 def pytest_generate_tests(metafunc):
@@ -36,17 +37,35 @@ def ps_tasks(request):
     yield cluster
 
 
-def pytest_collection_modifyitems(items):
-    """Servers and shards run the same kernels, so one instruction set is enough for them."""
+def pytest_collection_modifyitems(config, items):
+    """A local table takes every case of a test. A server and shards take each value once.
 
-    def is_redundant(item):
+    They run the same kernels, so what can differ there is how a value gets to those, and not how
+    the values combine. For the same reason one instruction set is enough for them.
+    """
+    repeated = collections.defaultdict(list)
+    for item in items:
         values = item.callspec.params if hasattr(item, "callspec") else {}
-        return (
-            values.get("store") in ("remote", "sharded")
-            and values.get("instruction_set") in INSTRUCTION_SETS[1:]
-        )
+        if values.get("store") in ("remote", "sharded"):
+            repeated[item.function, values["store"]].append(item)
+    left_out = set()
+    for cases in repeated.values():
+        best = INSTRUCTION_SETS[0]
+        kept = [case for case in cases if case.callspec.params.get("instruction_set", best) == best]
+        left_out |= set(cases) - set(kept if config.getoption("--every-case") else covering(kept))
+    items[:] = [item for item in items if item not in left_out]
 
-    items[:] = itertools.filterfalse(is_redundant, items)
+
+def covering(cases):
+    """Yields few cases that between them have every value of every parameter."""
+    values = {
+        case: {(name, id(value)) for name, value in case.callspec.params.items()} for case in cases
+    }
+    missing = set().union(*values.values())
+    while missing:
+        case = max(cases, key=lambda case: len(values[case] & missing))
+        missing -= values[case]
+        yield case
 
 
 @pytest.fixture(autouse=True)

@@ -90,7 +90,9 @@ def by_shard(table, keys):
     """Returns the order of `to_tensors`, for keys that were added in this one."""
     if "shard_rows" not in table.stats():
         return keys
-    return tf.concat(table._ops._route(tf.constant(keys, table.key_dtype))[0], 0).numpy().tolist()
+    return (
+        tf.concat(table._backend._route(tf.constant(keys, table.key_dtype))[0], 0).numpy().tolist()
+    )
 
 
 def saved_bytes(table):

@@ -232,7 +232,9 @@ def test_a_failed_allocation_is_an_error_and_loses_nothing():
 def test_raw_ops_check_what_the_wrappers_would():
     table = table_of(gaussian(4, 3))
     handle, before = table._resource.resource_handle, state_of(table)
-    memo = table._sampled_loss("softmax", TWO, X, 3, table._sampler, "mean").memo
+    attributes = {"objective": "softmax", "reduction": "mean", "train": True, "table_id": ""}
+    draw = handle, 0.0, TWO, [], X, 3, 0.0, 1.0, table._sampler, "dot"
+    memo = ops.carls_sampled_loss(*draw, **attributes).memo
 
     def backward(memo=memo, inputs=X, op=ops.carls_sampled_loss_gradient, upstream=(1.0, 1.0)):
         op(handle, handle, memo, inputs, *upstream, thread=[], train=True)

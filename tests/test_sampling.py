@@ -25,7 +25,7 @@ def weights_of(name, store):
         return (np.append(COUNTS, 0) + 1.0) ** 0.75
     ranks = np.arange(ROWS + 1)
     if store == "sharded":
-        for own in carls.Table(1)._ops._route(tf.constant([*names(ROWS), b"new"]))[1]:
+        for own in carls.Table(1)._backend._route(tf.constant([*names(ROWS), b"new"]))[1]:
             ranks[own] = np.arange(len(own))
     return np.log((ranks + 2) / (ranks + 1)) if name.startswith("log") else np.ones(ROWS + 1)
 

@@ -37,7 +37,7 @@ def sharded(shards, make, *arguments, **options):
 
 def keys_by_shard(shards):
     table = sharded(shards, carls.Table, 1)
-    return [part.numpy().tolist() for part in table._ops._route(tf.constant(KEYS))[0]]
+    return [part.numpy().tolist() for part in table._backend._route(tf.constant(KEYS))[0]]
 
 
 def trained(shards, **options):
@@ -171,7 +171,7 @@ def test_resharding_keeps_the_recent_rows_and_takes_the_largest_step():
     )
     source.add(KEYS)
     count(source, KEYS[:10])
-    handle = source._ops.handles[1]
+    handle = source._backend.handles[1]
     with tf.GradientTape() as tape:
         rows = ops.carls_lookup(handle, source._anchor_value, [""], 1, "mean", True, "").values
     tape.gradient(rows, source.trainable_variables)

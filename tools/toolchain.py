@@ -1,11 +1,7 @@
-"""Finds the compiler, and the headers and flags of the TensorFlow at hand.
-
-Run as a script, it prints them as JSON for Bazel.
-"""
+"""Finds the compiler, and the headers and flags of the TensorFlow at hand."""
 
 import dataclasses
 import importlib.metadata
-import json
 import os
 import shlex
 import sys
@@ -36,6 +32,8 @@ class Toolchain:
     header_links: dict[str, str]
     compile_flags: list[str]
     link_flags: list[str]
+    # For a program. A library finds TensorFlow already loaded.
+    rpath_flag: str
 
 
 def installed_tensorflow() -> tuple[str, str]:
@@ -74,8 +72,5 @@ def find_toolchain() -> Toolchain:
             *shlex.split(os.environ.get("CXXFLAGS", "")),
         ],
         link_flags=[*tf.sysconfig.get_link_flags(), *shlex.split(os.environ.get("LDFLAGS", ""))],
+        rpath_flag=f"-Wl,-rpath,{tf.sysconfig.get_lib()}",
     )
-
-
-if __name__ == "__main__":
-    print(json.dumps(dataclasses.asdict(find_toolchain())))

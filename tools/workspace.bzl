@@ -19,25 +19,37 @@ _CANNOT_BUILD = """\
 PYTHON_BIN_PATH to a Python that has them.
 {error}"""
 
+_FIND_TENSORFLOW = """\
+import grpc_tools, importlib.util, pybind11
+print(importlib.util.find_spec("tensorflow").submodule_search_locations[0])"""
+
+_FLAGS = ["CXX", "CXXFLAGS", "LDFLAGS"]
+
+def _quoted(value):
+    """For a genrule's command."""
+    return "'{}'".format(str(value).replace("'", "'\\''").replace("$", "$$"))
+
 def _tensorflow_impl(ctx):
     python = ctx.os.environ.get("PYTHON_BIN_PATH") or str(ctx.which("python3"))
     if not python.startswith("/"):
         fail("Set PYTHON_BIN_PATH to the absolute path of a Python with TensorFlow. Got:", python)
-    result = ctx.execute([python, ctx.attr._script])
+    result = ctx.execute([python, "-c", _FIND_TENSORFLOW])
     if result.return_code:
         fail(_CANNOT_BUILD.format(python = python, error = result.stderr))
-    toolchain = json.decode(result.stdout)
 
-    # TensorFlow's 20,000 headers are too many to link into each sandbox, so its version stands for
-    # them in every action. This header changes with the version.
-    ctx.watch(toolchain["header_links"]["tf"] + "/tensorflow/core/public/release_version.h")
-    ctx.file("toolchain.bzl", "PYTHON = {}\nTOOLCHAIN = struct(**{})\n".format(repr(python), toolchain))
+    # TensorFlow's 20,000 headers are too many to link into the sandbox, so this one stands for them.
+    # It changes with the version.
+    header = result.stdout.strip() + "/include/tensorflow/core/public/release_version.h"
+    ctx.watch(header)
+    settings = {name: ctx.os.environ[name] for name in _FLAGS if name in ctx.os.environ}
+    settings["TENSORFLOW_HEADERS"] = hash(ctx.read(header))
+    environment = " ".join(["{}={}".format(name, _quoted(value)) for name, value in settings.items()])
+    ctx.file("toolchain.bzl", "PYTHON = {}\nENVIRONMENT = {}\n".format(repr(_quoted(python)), repr(environment)))
     ctx.file("BUILD.bazel", _BUILD.format(python = repr(python)))
 
 _tensorflow = repository_rule(
     implementation = _tensorflow_impl,
-    attrs = {"_script": attr.label(default = "//tools:toolchain.py")},
-    environ = ["CXX", "CXXFLAGS", "LDFLAGS", "PATH", "PYTHON_BIN_PATH"],
+    environ = _FLAGS + ["PATH", "PYTHON_BIN_PATH"],
 )
 
 def carls_workspace():

@@ -20,7 +20,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [test, oldest-test, lint, sanitize, bazel-test, wheel-test]
+        target: [test, test-unit, oldest-test, lint, sanitize, bazel-test, wheel-test]
     env:
       CXXFLAGS: -Werror
     steps:
@@ -29,10 +29,10 @@ jobs:
         with:
           python-version: "3.11"
       # The compiler that the project is tested with: -Werror makes a newer one's warnings fatal.
-      - name: Install g++ 12 and ccache
+      - name: Install g++ 12, ccache and GoogleTest
         run: |
           sudo apt-get update
-          sudo apt-get install --yes ccache g++-12
+          sudo apt-get install --yes ccache g++-12 libgmock-dev
           echo "CXX=ccache g++-12" >> "$GITHUB_ENV"
       - uses: actions/cache@v4
         with:

@@ -6,6 +6,7 @@ import keras
 import tensorflow as tf
 
 from carls_ops import _checks, _keras_calls
+from carls_ops._arguments import KeysLike
 from carls_ops._layers import key_casts, unreached
 from carls_ops._table import Table
 
@@ -46,7 +47,7 @@ class TableLayer(keras.layers.Layer):
         unreached.check_state_tree(self)
         return super().variables
 
-    def _keys(self, name: str, keys: Any) -> Any:
+    def _keys(self, name: str, keys: KeysLike) -> Any:
         """Returns an argument of `call` as the table's keys."""
         key_casts.check_data(self, name, keys)
         return self.table._args.keys(name, keys)
@@ -78,11 +79,11 @@ class _Confirmation(keras.constraints.Constraint):
         unreached.check_optimizer(self._table, _Confirmation)
         if not tf.executing_eagerly():
             with tf.init_scope():  # So that the table waits for this from the first step on.
-                self._table._ops.confirm()
-        self._table._ops.confirm()
+                self._table._backend.confirm()
+        self._table._backend.confirm()
         if self._table._address and self._table.auto_apply:
             # No call may follow the last step of `fit`, and other clients must see it.
-            self._table._ops.flush()
+            self._table._backend.flush()
         return tf.zeros_like(anchor)
 
 

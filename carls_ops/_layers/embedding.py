@@ -7,6 +7,7 @@ import keras
 import tensorflow as tf
 
 from carls_ops import _checks
+from carls_ops._arguments import KeysLike
 from carls_ops._layers import key_casts, unreached
 from carls_ops._layers.base import LookupLayer, register
 from carls_ops._layers.padding_mask import PaddingMask, padding_mask
@@ -34,11 +35,13 @@ class DynamicEmbedding(LookupLayer):
             _checks.choice("combiner", combiner, ("sum", "mean", "sqrtn"))
         self.combiner = combiner
 
-    def call(self, keys: Any, training: bool | None = None) -> Any:
+    def call(self, keys: KeysLike, training: bool | None = None) -> Any:
         unreached.check_xla(self)
         return _map_keys(lambda name, part: self._rows(name, part, training), keys)
 
-    def _rows(self, name: str, keys: Any, training: bool | None) -> tf.Tensor | tf.RaggedTensor:
+    def _rows(
+        self, name: str, keys: KeysLike, training: bool | None
+    ) -> tf.Tensor | tf.RaggedTensor:
         keys = self._keys(name, keys)
         self._check_shape(name, keys.shape)
         rows, probe = self.table._lookup(keys, bool(training), self._anchor(training))
@@ -53,10 +56,10 @@ class DynamicEmbedding(LookupLayer):
             rows *= tf.math.reciprocal(number) if self.combiner == "mean" else tf.math.rsqrt(number)
         return tf.cast(rows, self.compute_dtype)
 
-    def compute_mask(self, keys: Any, previous_mask: Any = None) -> Any:
+    def compute_mask(self, keys: KeysLike, previous_mask: Any = None) -> Any:
         return _map_keys(self._mask, keys)
 
-    def _mask(self, name: str, keys: Any) -> Any:
+    def _mask(self, name: str, keys: tf.Tensor | keras.KerasTensor) -> Any:
         is_symbolic = keras.backend.is_keras_tensor(keys)
         if not is_symbolic:
             keys = self.table._args.keys(name, keys)
@@ -76,7 +79,7 @@ class DynamicEmbedding(LookupLayer):
         self._check_shape(name, tf.TensorShape(shape))
         return (*(shape if self.combiner is None else shape[:-1]), self.table.dim)
 
-    def compute_output_spec(self, keys: Any, training: bool | None = None) -> Any:
+    def compute_output_spec(self, keys: KeysLike, training: bool | None = None) -> Any:
         return _map_keys(self._output_spec, keys)
 
     def _output_spec(self, name: str, keys: keras.KerasTensor) -> keras.KerasTensor:
@@ -95,7 +98,7 @@ class DynamicEmbedding(LookupLayer):
             )
 
 
-def _map_keys(function: Callable[[str, Any], Any], keys: Any, name: str = "keys") -> Any:
+def _map_keys(function: Callable[[str, Any], Any], keys: KeysLike, name: str = "keys") -> Any:
     """Calls `function` on the keys and their name, or on each part of a dict."""
     if isinstance(keys, Mapping):
         return {key: _map_keys(function, part, f"{name}[{key!r}]") for key, part in keys.items()}

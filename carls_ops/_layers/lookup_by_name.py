@@ -6,6 +6,7 @@ import keras
 import tensorflow as tf
 
 from carls_ops import _config, _keras_saving, context
+from carls_ops._arguments import KeysLike
 from carls_ops._layers import key_casts, unreached
 from carls_ops._layers.base import LookupLayer, register
 from carls_ops._table import Table
@@ -13,7 +14,7 @@ from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
 
 
 def lookup_and_add(
-    table: Table, keys: Any, anchor: tf.Tensor | None
+    table: Table, keys: KeysLike, anchor: tf.Tensor | None
 ) -> tuple[Any, tf.Tensor | None]:
     """As `Table._lookup`, but a lookup that trains adds its unknown keys at once."""
     keys = table._args.keys("keys", keys)
@@ -49,7 +50,7 @@ class DynamicEmbeddingLookup(LookupLayer):
         self.supports_masking = False
         self._config = _config.to_text(config)
 
-    def call(self, keys: Any, training: bool | None = None) -> tf.Tensor | tf.RaggedTensor:
+    def call(self, keys: KeysLike, training: bool | None = None) -> tf.Tensor | tf.RaggedTensor:
         unreached.check_xla(self)
         anchor = self._anchor(training)
         rows, probe = lookup_and_add(self.table, self._keys("keys", keys), anchor)

@@ -7,6 +7,8 @@ import keras
 import tensorflow as tf
 
 from carls_ops import _arguments, _checks, _config
+from carls_ops._arguments import KeysLike, NumbersLike
+from carls_ops._backend import Draw, Examples, Loss, Objective, Training
 from carls_ops._layers import key_casts, recall, unreached
 from carls_ops._layers.base import TrainingLayer, register
 from carls_ops._native import kernels
@@ -56,15 +58,15 @@ class _LossLayer(TrainingLayer):
         return super().metrics
 
     @property
-    def _scoring(self) -> _arguments.Similarity:
-        return _arguments.Similarity(self.similarity, self.temperature)
+    def _objective(self) -> Objective:
+        raise NotImplementedError
 
     def call(
         self,
-        inputs: Any,
-        positive_keys: Any,
-        sample_weight: Any = None,
-        exclude: Any = None,
+        inputs: NumbersLike,
+        positive_keys: KeysLike,
+        sample_weight: NumbersLike | None = None,
+        exclude: KeysLike | None = None,
         training: bool | None = None,
         inputs_mask: tf.Tensor | None = None,
     ) -> tf.Tensor | tf.RaggedTensor:
@@ -87,8 +89,9 @@ class _LossLayer(TrainingLayer):
         weights = _weights(sample_weight, inputs)
 
         inference = training is not None and not training
+        scoring = _arguments.Similarity(self.similarity, self.temperature)
         losses, positive_counts, probe = self._losses_of(
-            positives, inputs, self._anchor(training), inference
+            self.table._examples(positives, inputs, scoring), self._anchor(training), inference
         )
         positive_counts = tf.stop_gradient(positive_counts)
         for metric in self._recalls:
@@ -105,35 +108,17 @@ class _LossLayer(TrainingLayer):
         self._add_probe(probe, mean if self.loss_weight == 1 else self.loss_weight * mean)
         return losses
 
-    def _losses_of(
-        self, positives: tf.Tensor, inputs: tf.Tensor, anchor: tf.Tensor | None, inference: bool
-    ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor | float]:
-        """Returns each example's loss and number of positives, and the op's probe."""
-        raise NotImplementedError
-
-    def _sample(
-        self,
-        objective: str,
-        positives: tf.Tensor,
-        inputs: tf.Tensor,
-        anchor: tf.Tensor | None,
-        **options: Any,
-    ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-        result = self.table._sampled_loss(
-            *(objective, positives, inputs, self.num_samples, self._sampler, "none"),
-            similarity=self._scoring,
-            anchor=0.0 if anchor is None else anchor,
-            train=anchor is not None,
-            **options,
-        )
-        return result.loss, result.positive_counts, result.probe
+    def _losses_of(self, examples: Examples, anchor: tf.Tensor | None, inference: bool) -> Loss:
+        draw = Draw(self.num_samples, self._sampler, inference)
+        training = Training(0.0, False) if anchor is None else Training(anchor, True)
+        return self.table._backend.sampled_loss(examples, draw, self._objective, training)
 
     def compute_output_spec(
         self,
-        inputs: Any,
-        positive_keys: Any,
-        sample_weight: Any = None,
-        exclude: Any = None,
+        inputs: keras.KerasTensor,
+        positive_keys: keras.KerasTensor,
+        sample_weight: keras.KerasTensor | None = None,
+        exclude: keras.KerasTensor | None = None,
         *args: Any,
         **kwargs: Any,
     ) -> keras.KerasTensor:
@@ -193,13 +178,14 @@ class SampledSoftmax(_LossLayer):
         loss_weight: Multiplies what the layer adds to the model's loss, but not its result.
     """
 
-    def _losses_of(
-        self, positives: tf.Tensor, inputs: tf.Tensor, anchor: tf.Tensor | None, inference: bool
-    ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor | float]:
-        if not inference:
-            return self._sample("softmax", positives, inputs, anchor)
-        exact = self.table._softmax_loss(positives, inputs, "none", self._scoring)
-        return exact.loss, exact.positive_counts, 0.0
+    @property
+    def _objective(self) -> Objective:
+        return Objective("softmax", "none")
+
+    def _losses_of(self, examples: Examples, anchor: tf.Tensor | None, inference: bool) -> Loss:
+        if inference:
+            return self.table._backend.softmax_loss(examples, "none")
+        return super()._losses_of(examples, anchor, inference)
 
 
 @register
@@ -245,11 +231,9 @@ class SampledSigmoid(_LossLayer):
         self.offset = None if offset is None else _checks.number("offset", offset)
         self.correct = _checks.flag("correct", correct)
 
-    def _losses_of(
-        self, positives: tf.Tensor, inputs: tf.Tensor, anchor: tf.Tensor | None, inference: bool
-    ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor | float]:
-        options = {"offset": self.offset, "correct": self.correct, "inference": inference}
-        return self._sample("sigmoid", positives, inputs, anchor, **options)
+    @property
+    def _objective(self) -> Objective:
+        return Objective("sigmoid", "none", self.offset, self.correct)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "offset": self.offset, "correct": self.correct}

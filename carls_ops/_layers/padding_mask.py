@@ -5,7 +5,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from carls_ops._arguments import Arguments
+from carls_ops._arguments import Arguments, KeysLike
 from carls_ops._layers.base import register
 from carls_ops._table import Table
 
@@ -31,7 +31,7 @@ class PaddingMask(keras.Operation):
         key = table.padding_key
         return cls(key.hex() if isinstance(key, bytes) else key, pooled)  # A config is JSON.
 
-    def call(self, keys: Any) -> tf.Tensor | None:
+    def call(self, keys: KeysLike) -> tf.Tensor | None:
         key = bytes.fromhex(self.padding) if isinstance(self.padding, str) else self.padding
         dtype = tf.string if isinstance(key, bytes) else tf.int64
         keys = Arguments(self.name, 0, dtype, key).keys("keys", keys)

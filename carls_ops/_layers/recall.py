@@ -7,6 +7,7 @@ import keras
 import tensorflow as tf
 
 from carls_ops import _keras_calls
+from carls_ops._arguments import KeysLike
 from carls_ops._table import Table
 
 
@@ -53,7 +54,7 @@ def search(
     inputs: tf.Tensor,
     positive_counts: tf.Tensor,
     similarity: str,
-    exclude: Any,
+    exclude: KeysLike,
 ) -> tf.Tensor:
     """Returns enough of the best keys for all metrics."""
     # The inputs of a masked example may be anything.

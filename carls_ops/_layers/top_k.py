@@ -6,7 +6,7 @@ import keras
 import tensorflow as tf
 
 from carls_ops import _checks
-from carls_ops._arguments import SIMILARITIES
+from carls_ops._arguments import SIMILARITIES, KeysLike, NumbersLike
 from carls_ops._layers import key_casts, unreached
 from carls_ops._layers.base import TableLayer, register
 from carls_ops._native import kernels
@@ -29,7 +29,9 @@ class TopK(TableLayer):
         self.k = _checks.integer("k", k, 1, kernels.MAX_COUNT)
         self.similarity = _checks.choice("similarity", similarity, SIMILARITIES)
 
-    def call(self, inputs: Any, exclude: Any = None, allow: Any = None) -> tuple[tf.Tensor, ...]:
+    def call(
+        self, inputs: NumbersLike, exclude: KeysLike | None = None, allow: KeysLike | None = None
+    ) -> tuple[tf.Tensor, ...]:
         unreached.check_xla(self)
         key_casts.check_data(self, "exclude", exclude)
         key_casts.check_data(self, "allow", allow)
@@ -39,10 +41,15 @@ class TopK(TableLayer):
             )
         )
 
-    def compute_mask(self, inputs: Any, previous_mask: Any = None) -> None:
+    def compute_mask(self, inputs: NumbersLike, previous_mask: Any = None) -> None:
         return None
 
-    def compute_output_spec(self, inputs: Any, exclude: Any = None, allow: Any = None) -> Any:
+    def compute_output_spec(
+        self,
+        inputs: keras.KerasTensor,
+        exclude: keras.KerasTensor | None = None,
+        allow: keras.KerasTensor | None = None,
+    ) -> Any:
         self.table._args.check_rows("inputs", tf.TensorShape(inputs.shape))
         key_casts.check_inputs(self, "exclude", exclude)
         key_casts.check_inputs(self, "allow", allow)

@@ -1,6 +1,5 @@
 """A sharded table in checkpoints and SavedModels. It leans on TensorFlow's internals."""
 
-import inspect
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -8,24 +7,20 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.saved_model import registration
 
+from carls_ops._eager import without_autograph
 from carls_ops._native import ops
 from carls_ops._remote import Place
 from carls_ops._resource import CHECKPOINT_KEY, LocalResource, RemoteResource, State
 from carls_ops._sharded import saving
 from carls_ops._sharded.losses import Losses
-from carls_ops._sharded.search import Search
+from carls_ops._sharded.search import Searches
 from carls_ops._sharded.shards import in_parallel
 from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
 
 
-class Sharded(Losses, Search, saving.Saving):
-    """The ops of a sharded table."""
-
-    def __getattribute__(self, name: str) -> Any:
-        # AutoGraph would take seconds to convert these methods, and they branch on no tensor.
-        member = super().__getattribute__(name)
-        is_op = not name.startswith("_") and inspect.ismethod(member)
-        return tf.autograph.experimental.do_not_convert(member) if is_op else member
+@without_autograph
+class ShardedBackend(Losses, Searches, saving.Saving):
+    """The backend of a sharded table."""
 
 
 class ShardedResource(tf.__internal__.tracking.Trackable):
@@ -47,16 +42,16 @@ class ShardedResource(tf.__internal__.tracking.Trackable):
             LocalResource(config, name, place, auto_apply, device, shard=index, shards=len(devices))
             for index, device in enumerate(devices)
         ]
-        self.ops = Sharded(shards, devices, config, name)
+        self.backend = ShardedBackend(shards, devices, config, name)
 
     def for_saved_model(self) -> Any:
         """A SavedModel holds the shards as tables of their own, and loads them in one process."""
         holder = tf.__internal__.tracking.AutoTrackable()
-        holder.shards = list(self.ops.shards)
+        holder.shards = list(self.backend.shards)
         return holder
 
     def _copy_trackable_to_cpu(self, object_map: dict[Any, Any]) -> None:
-        object_map.setdefault(self, State()).tensors = {CHECKPOINT_KEY: self.ops.snapshot()}
+        object_map.setdefault(self, State()).tensors = {CHECKPOINT_KEY: self.backend.snapshot()}
 
 
 def _key(table: str, shard: int | str) -> str:
@@ -68,7 +63,7 @@ def _save(trackables: Mapping[str, ShardedResource], file_prefix: tf.Tensor) -> 
     """Each shard writes a file of its own. Returns their prefixes."""
     prefixes: list[tf.Tensor] = []
     for name, resource in trackables.items():
-        shards = resource.ops
+        shards = resource.backend
         for index, (handle, device) in enumerate(zip(shards.handles, shards.devices, strict=True)):
             with tf.device(device):
                 tensors = {_key(name, index): ops.carls_snapshot(handle)}
@@ -112,8 +107,8 @@ def _restore(trackables: Mapping[str, Any], merged_prefix: tf.Tensor) -> None:
                 }
             )
             continue
-        handles, sources = resource.ops.handles, []
-        for index, device in enumerate(resource.ops.devices):
+        handles, sources = resource.backend.handles, []
+        for index, device in enumerate(resource.backend.devices):
             with tf.device(device):
                 sources.append(_source(merged_prefix, keys, handles, index))
         saving.restore_all(handles, sources, True)

@@ -1,29 +1,16 @@
 """Reads, writes and steps, on shards."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import tensorflow as tf
 
 from carls_ops import _threads
+from carls_ops._arguments import Scalar
+from carls_ops._backend import Assignment, Stats, StepReport
 from carls_ops._native import ops
 from carls_ops._sharded.gradients import check_finite
 from carls_ops._sharded.shards import Shards, shaped_as
-
-
-class Stats(NamedTuple):
-    rows: tf.Tensor
-    step: tf.Tensor
-    seed: tf.Tensor
-    bytes: tf.Tensor
-    admissions: tf.Tensor
-    evictions: tf.Tensor
-    learning_rate: tf.Tensor
-    shard_rows: tf.Tensor
-
-
-class Counts(NamedTuple):
-    counts: tf.Tensor
-    stored: tf.Tensor
 
 
 class Rows(Shards):
@@ -36,16 +23,19 @@ class Rows(Shards):
         )
 
     def lookup(
-        self, anchor: Any, keys: tf.Tensor, **attributes: Any
-    ) -> tuple[tf.Tensor, None, tf.Tensor]:
+        self, keys: tf.Tensor, anchor: Scalar, initial_values: bool, count: bool
+    ) -> tuple[tf.Tensor, tf.Tensor]:
         parts, places = self._route(keys)
-        found = self._read(anchor, parts, **attributes)
-        rows, probe = self._stitch(keys, [part.values for part in found], places, found, self._dim)
-        return rows, None, probe
+        found = self._read(parts, anchor, initial_values, count)
+        return self._stitch(keys, [part.values for part in found], places, found, self._dim)
 
-    def _read(self, anchor: Any, parts: list[tf.Tensor], **attributes: Any) -> list[Any]:
+    def _read(
+        self, parts: list[tf.Tensor], anchor: Scalar, initial_values: bool, count: bool
+    ) -> list[Any]:
         """Returns each shard's lookup, which must reach the loss through `_stitch`."""
         lookups: list[Any] = []
+        unknown = "initial_value" if initial_values else "mean"
+        attributes = {"dim": self._dim, "unknown": unknown, "count": count}
         if tf.is_tensor(anchor):
             anchor = self._fan_out(anchor, lookups)
         for shard, part in zip(self.shards, parts, strict=True):
@@ -89,11 +79,11 @@ class Rows(Shards):
         rows.set_shape([None, width])
         return shaped_as(rows, keys), probe
 
-    def counts(self, keys: tf.Tensor) -> Counts:
+    def counts(self, keys: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         parts, places = self._route(keys)
         counts, stored = zip(*self._map(ops.carls_counts, parts), strict=True)
         flags = [tf.cast(part, tf.int32) for part in stored]
-        return Counts(_unroute(keys, counts, places), _unroute(keys, flags, places) > 0)
+        return _unroute(keys, counts, places), _unroute(keys, flags, places) > 0
 
     def slots(self, keys: tf.Tensor) -> tf.Tensor:
         parts, places = self._route(keys)
@@ -104,9 +94,10 @@ class Rows(Shards):
         weights, totals = zip(*self._map(ops.carls_weigh, parts, sampler=sampler), strict=True)
         return _unroute(keys, weights, places), tf.add_n(totals)
 
-    def to_tensors(self, **attributes: Any) -> list[tf.Tensor]:
-        found = self._each(ops.carls_to_tensors, most_bytes=self._most_bytes, **attributes)
-        return [tf.concat(parts, 0) for parts in zip(*found, strict=True)]
+    def to_tensors(self) -> tuple[tf.Tensor, tf.Tensor]:
+        attributes = {"key_type": self._key_dtype, "dim": self._dim, "most_bytes": self._most_bytes}
+        keys, values = zip(*self._each(ops.carls_to_tensors, **attributes), strict=True)
+        return tf.concat(keys, 0), tf.concat(values, 0)
 
     def add(self, keys: tf.Tensor) -> None:
         self._map(ops.carls_add, self._route(keys)[0])
@@ -114,25 +105,19 @@ class Rows(Shards):
     def remove(self, keys: tf.Tensor) -> None:
         self._map(ops.carls_remove, self._route(keys)[0])
 
-    def assign(
-        self,
-        keys: tf.Tensor,
-        values: tf.Tensor,
-        counts: tf.Tensor,
-        slots: tf.Tensor,
-        first_slot: int,
-    ) -> None:
-        check = self._here(ops.carls_check_assignment, keys, values, counts, slots, first_slot)
+    def assign(self, assignment: Assignment) -> None:
+        keys, values, counts, state, first_state = assignment
+        check = self._here(ops.carls_check_assignment, *assignment)
         with tf.control_dependencies([check]):
             parts, places = self._route(keys)
             divided = (
                 _divide(values, keys, places, self._dim),
                 _divide(counts, keys, places),
-                _divide(slots, keys, places, slots.shape[-1]),
+                _divide(state, keys, places, state.shape[-1]),
             )
             floats = tf.reduce_max([tf.size(part, tf.int64) for part in (*divided[0], *divided[2])])
             with self._unless_too_large("A shard's part", 4 * floats, "Assign in batches."):
-                self._map(ops.carls_assign, parts, *divided, first_slot=first_slot)
+                self._map(ops.carls_assign, parts, *divided, first_slot=first_state)
 
     def flush(self) -> None:
         self._each(ops.carls_flush)
@@ -150,9 +135,9 @@ class Rows(Shards):
         norms = tf.stack(self._each(ops.carls_gradient_norm))
         return tf.cast(tf.norm(tf.cast(norms, tf.float64)), tf.float32)
 
-    def exchange_report(self, want_next: bool) -> Any:
+    def take_report(self, want_next: bool) -> StepReport:
         reports = self._each(ops.carls_exchange_report, want_next)
-        return reports[0]._make(tf.concat(parts, 0) for parts in zip(*reports, strict=True))
+        return StepReport._make(tf.concat(parts, 0) for parts in zip(*reports, strict=True))
 
 
 def _divide(
@@ -165,7 +150,7 @@ def _divide(
     return [tf.gather(flat, own) for own in places]
 
 
-def _unroute(keys: tf.Tensor, parts: Any, places: list[tf.Tensor]) -> tf.Tensor:
+def _unroute(keys: tf.Tensor, parts: Sequence[tf.Tensor], places: list[tf.Tensor]) -> tf.Tensor:
     """Returns the shards' answers in the shape of `keys`, with zeros for padding."""
     answers = tf.concat(parts, 0)
     shape = tf.concat([[tf.size(keys)], tf.shape(answers)[1:]], 0)

@@ -1,7 +1,6 @@
 """Saves and restores shards, each on its own task."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import tensorflow as tf
 
@@ -22,7 +21,7 @@ class Saving(Shards):
     def snapshot(self) -> tf.Tensor:
         return joined(self._each(ops.carls_snapshot, most_bytes=self._most_bytes))
 
-    def restore(self, source: Any, optimizer_state: bool) -> None:
+    def restore(self, source: tf.Tensor, optimizer_state: bool) -> None:
         size = tf.reduce_sum(tf.cast(tf.strings.length(source), tf.int64))
         with self._unless_too_large("The snapshot", size, "Use save, and restore from its path."):
             restore_all(self.handles, [source] * len(self.shards), optimizer_state)
@@ -30,7 +29,7 @@ class Saving(Shards):
 
 @in_parallel
 def restore_all(
-    handles: Sequence[tf.Tensor], sources: Sequence[Any], optimizer_state: bool
+    handles: Sequence[tf.Tensor], sources: Sequence[tf.Tensor], optimizer_state: bool
 ) -> None:
     """Restores all shards or none."""
     pairs = list(zip(handles, sources, strict=True))

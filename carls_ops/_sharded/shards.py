@@ -28,6 +28,7 @@ class Shards:
         self.shards = shards
         self.devices = devices
         self._dim = config.embedding_dimension
+        self._key_dtype = _config.key_dtype(config)
         self._padding = _config.padding_key(config)
         self._options: dict[str, Any] = {"config": config.SerializeToString(), "table_name": name}
         self._most_bytes = MOST_BYTES_SENT if "/job:" in devices[0] else -1

@@ -1,8 +1,9 @@
 #include "kernels/config/config.h"
 
 #include "absl/strings/str_cat.h"
+#include "kernels/base/status.h"
 #include "kernels/config/proto.h"
-#include "kernels/table/status.h"
+#include "kernels/model/keys.h"
 
 namespace carls {
 namespace {
@@ -12,84 +13,86 @@ absl::Status UnknownChoice(absl::string_view field, absl::string_view value) {
       field, " is ", value, ", which is none of the choices in its proto."));
 }
 
-absl::StatusOr<Initializer> ReadInitializer(const Proto& proto) {
+// By Sampler::Distribution.
+constexpr int64_t kDistributions[] = {pb::NegativeSamplerConfig::UNIFORM,
+                                      pb::NegativeSamplerConfig::LOG_UNIFORM,
+                                      pb::NegativeSamplerConfig::FREQUENCY};
+
+absl::StatusOr<Initializer> ReadInitializer(
+    const pb::EmbeddingInitializer& proto) {
   Initializer initializer;
-  if (proto.Has("default_embedding")) {
-    initializer.values = proto.Child("default_embedding").Floats("value");
+  if (proto.default_embedding) {
+    initializer.values = proto.default_embedding->value;
     if (initializer.values.empty()) {
       return absl::InvalidArgumentError(
           "The constant initializer has 0 values, but needs one for each "
           "column.");
     }
-  } else if (proto.Has("random_uniform_initializer")) {
-    const Proto uniform = proto.Child("random_uniform_initializer");
+  } else if (const auto& uniform = proto.random_uniform_initializer) {
     initializer.kind = Initializer::Kind::kUniform;
-    initializer.low = uniform.Float("low");
-    initializer.high = uniform.Float("high");
-  } else if (proto.Has("random_normal_initializer")) {
-    const Proto normal = proto.Child("random_normal_initializer");
+    initializer.low = uniform->low;
+    initializer.high = uniform->high;
+  } else if (const auto& normal = proto.random_normal_initializer) {
     initializer.kind = Initializer::Kind::kNormal;
-    initializer.mean = normal.Float("mean");
-    initializer.stddev = normal.Float("stddev");
-  } else if (!proto.Has("zero_initializer")) {
+    initializer.mean = normal->mean;
+    initializer.stddev = normal->stddev;
+  } else if (!proto.zero_initializer) {
     return UnknownChoice("initializer", "unset");
   }
   return initializer;
 }
 
-absl::StatusOr<Optimizer> ReadOptimizer(const Proto& proto) {
+absl::StatusOr<Optimizer> ReadOptimizer(
+    const pb::GradientDescentConfig& proto) {
   Optimizer optimizer;
-  optimizer.learning_rate = proto.Float("learning_rate");
-  optimizer.weight_decay = proto.Float("weight_decay");
-  if (proto.Has("clip_norm")) optimizer.clip_norm = proto.Float("clip_norm");
-  if (const bool rowwise = proto.Has("rowwise_adagrad");
-      rowwise || proto.Has("adagrad")) {
-    const Proto adagrad = proto.Child(rowwise ? "rowwise_adagrad" : "adagrad");
-    optimizer.rule =
-        rowwise ? Optimizer::Rule::kRowwiseAdagrad : Optimizer::Rule::kAdagrad;
-    optimizer.initial_accumulator = adagrad.Float("init_accumulator_value");
-    optimizer.epsilon = adagrad.Float("epsilon");
-  } else if (proto.Has("adam")) {
-    const Proto adam = proto.Child("adam");
+  optimizer.learning_rate = proto.learning_rate;
+  optimizer.weight_decay = proto.weight_decay.value_or(0);
+  optimizer.clip_norm = proto.clip_norm;
+  if (const auto& adagrad =
+          proto.adagrad ? proto.adagrad : proto.rowwise_adagrad) {
+    optimizer.rule = proto.adagrad ? Optimizer::Rule::kAdagrad
+                                   : Optimizer::Rule::kRowwiseAdagrad;
+    optimizer.initial_accumulator = adagrad->init_accumulator_value;
+    optimizer.epsilon = adagrad->epsilon.value_or(0);
+  } else if (proto.adam) {
     optimizer.rule = Optimizer::Rule::kAdam;
-    optimizer.beta_1 = adam.Float("beta_1");
-    optimizer.beta_2 = adam.Float("beta_2");
-    optimizer.epsilon = adam.Float("epsilon");
-  } else if (!proto.Has("sgd")) {
+    optimizer.beta_1 = proto.adam->beta_1.value_or(0);
+    optimizer.beta_2 = proto.adam->beta_2.value_or(0);
+    optimizer.epsilon = proto.adam->epsilon.value_or(0);
+  } else if (!proto.sgd) {
     return UnknownChoice("optimizer", "unset");
   }
   return optimizer;
 }
 
-absl::StatusOr<TableOptions> ReadTableOptions(const Proto& proto) {
+absl::StatusOr<TableOptions> ReadTableOptions(
+    const pb::DynamicEmbeddingConfig& proto) {
   TableOptions options;
-  options.dim = proto.Int("embedding_dimension");
-  options.seed = proto.Int("seed");
-  if (proto.Has("min_count")) options.min_count = proto.Int("min_count");
-  if (proto.Has("max_size")) options.max_size = proto.Int("max_size");
-  const std::string key_type = proto.EnumName("key_type");
-  if (key_type == "INT64") {
+  options.dim = proto.embedding_dimension;
+  options.seed = proto.seed.value_or(0);
+  options.min_count = proto.min_count.value_or(1);
+  options.max_size = proto.max_size;
+  if (proto.key_type == proto.INT64) {
     options.key_type = KeyType::kInt64;
-    options.padding_key = Int64Key(proto.Int("int64_padding_key"));
-  } else if (key_type == "STRING") {
-    options.padding_key = proto.Bytes("string_padding_key");
+    options.padding_key = Int64Key(proto.int64_padding_key.value_or(0));
+  } else if (proto.key_type.value_or(proto.STRING) == proto.STRING) {
+    options.padding_key = proto.string_padding_key.value_or("");
   } else {
-    return UnknownChoice("key_type", key_type);
+    return UnknownChoice("key_type", absl::StrCat(*proto.key_type));
   }
   CARLS_ASSIGN_OR_RETURN(
       options.initializer,
-      ReadInitializer(
-          proto.Child("knowledge_bank_config").Child("initializer")));
+      ReadInitializer(proto.knowledge_bank_config.initializer));
   CARLS_ASSIGN_OR_RETURN(options.optimizer,
-                         ReadOptimizer(proto.Child("gradient_descent_config")));
+                         ReadOptimizer(proto.gradient_descent_config));
   return options;
 }
 
-template <class T>
-absl::StatusOr<T> ParseAndCheck(const char* type, absl::string_view bytes,
-                                absl::StatusOr<T> read(const Proto&)) {
-  CARLS_ASSIGN_OR_RETURN(const Proto proto,
-                         Proto::Parse(type, absl::Cord(bytes)));
+template <class T, class Message>
+absl::StatusOr<T> ParseAndCheck(absl::string_view bytes,
+                                absl::StatusOr<T> read(const Message&)) {
+  CARLS_ASSIGN_OR_RETURN(const Message proto,
+                         Parse<Message>(absl::Cord(bytes)));
   CARLS_ASSIGN_OR_RETURN(T value, read(proto));
   CARLS_RETURN_IF_ERROR(Check(value));
   return value;
@@ -98,49 +101,45 @@ absl::StatusOr<T> ParseAndCheck(const char* type, absl::string_view bytes,
 }  // namespace
 
 absl::StatusOr<TableOptions> ParseTableOptions(absl::string_view bytes) {
-  CARLS_ASSIGN_OR_RETURN(
-      TableOptions options,
-      ParseAndCheck("carls.DynamicEmbeddingConfig", bytes, ReadTableOptions));
+  CARLS_ASSIGN_OR_RETURN(TableOptions options,
+                         ParseAndCheck(bytes, ReadTableOptions));
   options.config = bytes;
   return options;
 }
 
 absl::StatusOr<Initializer> ParseInitializer(absl::string_view bytes) {
-  return ParseAndCheck("carls.EmbeddingInitializer", bytes, ReadInitializer);
+  return ParseAndCheck(bytes, ReadInitializer);
 }
 
 absl::StatusOr<Optimizer> ParseOptimizer(absl::string_view bytes) {
-  return ParseAndCheck("carls.GradientDescentConfig", bytes, ReadOptimizer);
+  return ParseAndCheck(bytes, ReadOptimizer);
 }
 
 absl::StatusOr<Sampler> ParseSampler(absl::string_view bytes) {
-  return ParseAndCheck("carls.candidate_sampling.NegativeSamplerConfig", bytes,
-                       ReadSampler);
+  return ParseAndCheck(bytes, ReadSampler);
 }
 
-absl::StatusOr<Sampler> ReadSampler(const Proto& proto) {
-  Sampler sampler;
-  sampler.power = proto.Float("power");
-  sampler.shared = proto.Bool("shared");
-  sampler.unique = proto.Bool("unique");
-  const std::string name = proto.EnumName("sampler");
-  if (name == "LOG_UNIFORM") {
-    sampler.distribution = Sampler::Distribution::kLogUniform;
-  } else if (name == "FREQUENCY") {
-    sampler.distribution = Sampler::Distribution::kFrequency;
-  } else if (name != "UNIFORM") {
-    return UnknownChoice("sampler", name);
-  }
+absl::StatusOr<Sampler> ReadSampler(const pb::NegativeSamplerConfig& proto) {
+  const auto found = std::find(std::begin(kDistributions),
+                               std::end(kDistributions), proto.sampler);
+  if (found == std::end(kDistributions))
+    return UnknownChoice("sampler", proto.sampler == proto.UNKNOWN
+                                        ? "UNKNOWN"
+                                        : absl::StrCat(proto.sampler));
+  const Sampler sampler = {
+      static_cast<Sampler::Distribution>(found - kDistributions),
+      proto.power.value_or(0), proto.shared.value_or(false), proto.unique};
   CARLS_RETURN_IF_ERROR(Check(sampler));
   return sampler;
 }
 
-void WriteSampler(const Sampler& sampler, Proto proto) {
-  constexpr const char* kNames[] = {"UNIFORM", "LOG_UNIFORM", "FREQUENCY"};
-  proto.SetEnum("sampler", kNames[static_cast<int>(sampler.distribution)])
-      .SetFloat("power", sampler.power)
-      .SetBool("shared", sampler.shared)
-      .SetBool("unique", sampler.unique);
+pb::NegativeSamplerConfig WriteSampler(const Sampler& sampler) {
+  pb::NegativeSamplerConfig proto;
+  proto.sampler = kDistributions[static_cast<int>(sampler.distribution)];
+  proto.power = sampler.power;
+  proto.shared = sampler.shared;
+  proto.unique = sampler.unique;
+  return proto;
 }
 
 }  // namespace carls

@@ -5,8 +5,9 @@
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
-#include "kernels/config/proto.h"
-#include "kernels/table/options.h"
+#include "generated/protos.h"
+#include "kernels/model/initializer.h"
+#include "kernels/model/options.h"
 
 namespace carls {
 
@@ -18,8 +19,8 @@ absl::StatusOr<Initializer> ParseInitializer(absl::string_view bytes);
 absl::StatusOr<Optimizer> ParseOptimizer(absl::string_view bytes);
 // From a NegativeSamplerConfig.
 absl::StatusOr<Sampler> ParseSampler(absl::string_view bytes);
-absl::StatusOr<Sampler> ReadSampler(const Proto& proto);
-void WriteSampler(const Sampler& sampler, Proto proto);
+absl::StatusOr<Sampler> ReadSampler(const pb::NegativeSamplerConfig& proto);
+pb::NegativeSamplerConfig WriteSampler(const Sampler& sampler);
 
 }  // namespace carls
 

@@ -8,17 +8,17 @@
 namespace carls {
 namespace {
 
-namespace pb = google::protobuf;
+namespace protobuf = google::protobuf;
 
 struct Schema {
   Schema() {
-    pb::FileDescriptorSet files;
+    protobuf::FileDescriptorSet files;
     files.ParseFromString(kProtoDescriptors);
     for (const auto& file : files.file()) pool.BuildFile(file);
   }
 
-  pb::DescriptorPool pool;
-  pb::DynamicMessageFactory factory;
+  protobuf::DescriptorPool pool;
+  protobuf::DynamicMessageFactory factory;
 };
 
 Schema& TheSchema() {
@@ -28,116 +28,96 @@ Schema& TheSchema() {
 
 }  // namespace
 
-MethodTypes TypesOf(absl::string_view method) {
-  const pb::MethodDescriptor* found = TheSchema().pool.FindMethodByName(method);
-  return {found->input_type()->full_name(), found->output_type()->full_name()};
-}
-
-Proto Proto::New(absl::string_view type) {
+Reflected::Reflected(absl::string_view type) {
   Schema& schema = TheSchema();
-  return Proto(std::shared_ptr<pb::Message>(
+  message_.reset(
       schema.factory.GetPrototype(schema.pool.FindMessageTypeByName(type))
-          ->New()));
+          ->New());
 }
 
-absl::StatusOr<Proto> Proto::Parse(absl::string_view type,
-                                   const absl::Cord& bytes) {
-  Proto proto = New(type);
-  if (proto.message_->ParseFromString(bytes)) return proto;
-  return absl::InvalidArgumentError(absl::StrCat(
-      "These ", bytes.size(), " bytes are not a serialized ", type, "."));
+absl::Status Reflected::Parse(const absl::Cord& bytes) {
+  if (message_->ParseFromString(bytes)) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat("These ", bytes.size(),
+                                                 " bytes are not a serialized ",
+                                                 message_->GetTypeName(), "."));
 }
 
-absl::Cord Proto::Serialize() const { return message_->SerializeAsCord(); }
+absl::Cord Reflected::Serialize() const { return message_->SerializeAsCord(); }
 
-const pb::FieldDescriptor* Proto::Field(const char* name) const {
-  return message_->GetDescriptor()->FindFieldByName(name);
+const protobuf::FieldDescriptor* Reflected::Field(int number) const {
+  return message_->GetDescriptor()->FindFieldByNumber(number);
 }
 
-bool Proto::Has(const char* field) const {
-  return message_->GetReflection()->HasField(*message_, Field(field));
+bool Reflected::Has(int number) const {
+  return message_->GetReflection()->HasField(*message_, Field(number));
 }
 
-Proto Proto::Child(const char* field) const {
-  // An unset child is a default that all messages share, so it gets a new one.
-  if (!Has(field)) return New(Field(field)->message_type()->full_name());
-  return Proto(*this).MutableChild(field);
+Reflected Reflected::Child(int number) {
+  return Reflected(std::shared_ptr<protobuf::Message>(
+      message_, message_->GetReflection()->MutableMessage(message_.get(),
+                                                          Field(number))));
 }
 
-bool Proto::Bool(const char* field) const {
-  return message_->GetReflection()->GetBool(*message_, Field(field));
+void Reflected::ClearIfEmpty(int number) {
+  if (Field(number)->containing_oneof() == nullptr &&
+      Child(number).message_->ByteSizeLong() == 0)
+    message_->GetReflection()->ClearField(message_.get(), Field(number));
 }
 
-int64_t Proto::Int(const char* field) const {
-  const pb::Reflection* reflection = message_->GetReflection();
-  return Field(field)->cpp_type() == pb::FieldDescriptor::CPPTYPE_INT32
-             ? reflection->GetInt32(*message_, Field(field))
-             : reflection->GetInt64(*message_, Field(field));
+void Reflected::Get(int number, int64_t& value) {
+  const protobuf::Reflection& access = *message_->GetReflection();
+  const protobuf::FieldDescriptor* field = Field(number);
+  value = field->enum_type() ? access.GetEnumValue(*message_, field)
+          : field->cpp_type() == field->CPPTYPE_INT32
+              ? access.GetInt32(*message_, field)
+              : access.GetInt64(*message_, field);
 }
 
-float Proto::Float(const char* field) const {
-  return message_->GetReflection()->GetFloat(*message_, Field(field));
+void Reflected::Set(int number, int64_t value) {
+  const protobuf::Reflection& access = *message_->GetReflection();
+  Field(number)->enum_type()
+      ? access.SetEnumValue(message_.get(), Field(number), value)
+      : access.SetInt64(message_.get(), Field(number), value);
 }
 
-std::vector<float> Proto::Floats(const char* field) const {
-  const pb::Reflection* reflection = message_->GetReflection();
-  const pb::FieldDescriptor* descriptor = Field(field);
-  std::vector<float> values(reflection->FieldSize(*message_, descriptor));
-  for (size_t i = 0; i < values.size(); ++i) {
-    values[i] = reflection->GetRepeatedFloat(*message_, descriptor, i);
-  }
-  return values;
+void Reflected::Get(int number, std::vector<float>& values) {
+  const protobuf::Reflection& access = *message_->GetReflection();
+  values.resize(access.FieldSize(*message_, Field(number)));
+  for (size_t i = 0; i < values.size(); ++i)
+    values[i] = access.GetRepeatedFloat(*message_, Field(number), i);
 }
 
-std::string Proto::Bytes(const char* field) const {
-  return message_->GetReflection()->GetString(*message_, Field(field));
+void Reflected::Get(int number, bool& value) {
+  value = message_->GetReflection()->GetBool(*message_, Field(number));
 }
 
-absl::Cord Proto::Cord(const char* field) const {
-  return message_->GetReflection()->GetCord(*message_, Field(field));
+void Reflected::Set(int number, bool value) {
+  message_->GetReflection()->SetBool(message_.get(), Field(number), value);
 }
 
-std::string Proto::EnumName(const char* field) const {
-  return std::string(
-      message_->GetReflection()->GetEnum(*message_, Field(field))->name());
+void Reflected::Get(int number, float& value) {
+  value = message_->GetReflection()->GetFloat(*message_, Field(number));
 }
 
-Proto Proto::MutableChild(const char* field) {
-  return Proto({message_, message_->GetReflection()->MutableMessage(
-                              message_.get(), Field(field))});
+void Reflected::Set(int number, float value) {
+  message_->GetReflection()->SetFloat(message_.get(), Field(number), value);
 }
 
-Proto& Proto::SetBool(const char* field, bool value) {
-  message_->GetReflection()->SetBool(message_.get(), Field(field), value);
-  return *this;
+void Reflected::Get(int number, std::string& value) {
+  value = message_->GetReflection()->GetString(*message_, Field(number));
 }
 
-Proto& Proto::SetInt(const char* field, int64_t value) {
-  message_->GetReflection()->SetInt64(message_.get(), Field(field), value);
-  return *this;
+void Reflected::Set(int number, const std::string& value) {
+  message_->GetReflection()->SetString(message_.get(), Field(number), value);
 }
 
-Proto& Proto::SetFloat(const char* field, float value) {
-  message_->GetReflection()->SetFloat(message_.get(), Field(field), value);
-  return *this;
+void Reflected::Get(int number, BytesField& value) {
+  value.bytes = message_->GetReflection()->GetCord(*message_, Field(number));
 }
 
-Proto& Proto::SetBytes(const char* field, absl::string_view value) {
-  message_->GetReflection()->SetString(message_.get(), Field(field),
-                                       std::string(value));
-  return *this;
-}
-
-Proto& Proto::SetCord(const char* field, const absl::Cord& value) {
-  message_->GetReflection()->SetString(message_.get(), Field(field), value);
-  return *this;
-}
-
-Proto& Proto::SetEnum(const char* field, absl::string_view name) {
-  message_->GetReflection()->SetEnum(
-      message_.get(), Field(field),
-      Field(field)->enum_type()->FindValueByName(name));
-  return *this;
+void Reflected::Set(int number, const BytesField& value) {
+  message_->GetReflection()->SetString(message_.get(), Field(number),
+                                       value.bytes);
 }
 
 }  // namespace carls

@@ -1,16 +1,19 @@
-// Reads and writes our protos by field name. Generated C++ would have to match
-// the exact protobuf version inside TensorFlow; descriptors work with any.
+// Parses and serializes the plain structs that the build makes of protos/, in
+// generated/protos.h. Protobuf's own C++ would have to match the exact version
+// inside TensorFlow; descriptors work with any.
 #ifndef CARLS_KERNELS_CONFIG_PROTO_H_
 #define CARLS_KERNELS_CONFIG_PROTO_H_
 
-#include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/strings/cord.h"
 #include "absl/strings/string_view.h"
+#include "kernels/base/status.h"
 
 namespace google::protobuf {
 class FieldDescriptor;
@@ -22,49 +25,92 @@ namespace carls {
 // A serialized FileDescriptorSet of protos/. The build defines it.
 extern const absl::string_view kProtoDescriptors;
 
-// A message or a part of one. Callers name only types and fields that exist.
-class Proto {
+// A field of the kind CORD. It shares the memory of what was parsed.
+struct BytesField {
+  const char* name;
+  absl::Cord bytes = {};
+};
+
+// The name and the messages of the method that carries one of store/calls.h.
+template <class Call>
+struct Rpc;
+
+// A protobuf message, whose fields are copied to and from a generated struct.
+class Reflected {
  public:
-  static Proto New(absl::string_view type);
-  // Fields of the kind CORD share the memory of `bytes`.
-  static absl::StatusOr<Proto> Parse(absl::string_view type,
-                                     const absl::Cord& bytes);
+  explicit Reflected(absl::string_view type);
+
+  absl::Status Parse(const absl::Cord& bytes);
   absl::Cord Serialize() const;
 
-  bool Has(const char* field) const;
-  Proto Child(const char* field) const;
-  bool Bool(const char* field) const;
-  int64_t Int(const char* field) const;
-  float Float(const char* field) const;
-  std::vector<float> Floats(const char* field) const;
-  std::string Bytes(const char* field) const;
-  absl::Cord Cord(const char* field) const;
-  // For a number that the enum does not define, a name that holds the number.
-  std::string EnumName(const char* field) const;
-
-  // Copies of a Proto are the same message.
-  Proto MutableChild(const char* field);
-  Proto& SetBool(const char* field, bool value);
-  Proto& SetInt(const char* field, int64_t value);
-  Proto& SetFloat(const char* field, float value);
-  Proto& SetBytes(const char* field, absl::string_view value);
-  Proto& SetCord(const char* field, const absl::Cord& value);
-  Proto& SetEnum(const char* field, absl::string_view name);
+  template <class Message>
+  void CopyTo(Message& message) {
+    message.ForFields(message,
+                      [this](int number, auto& field) { Get(number, field); });
+  }
+  template <class Message>
+  void CopyFrom(const Message& message) {
+    message.ForFields(message,
+                      [this](int number, auto& field) { Set(number, field); });
+  }
 
  private:
-  explicit Proto(std::shared_ptr<google::protobuf::Message> message)
+  explicit Reflected(std::shared_ptr<google::protobuf::Message> message)
       : message_(std::move(message)) {}
-  const google::protobuf::FieldDescriptor* Field(const char* name) const;
+
+  const google::protobuf::FieldDescriptor* Field(int number) const;
+  bool Has(int number) const;
+  Reflected Child(int number);
+  void ClearIfEmpty(int number);
+
+  void Get(int number, bool& value);
+  void Get(int number, int64_t& value);
+  void Get(int number, float& value);
+  void Get(int number, std::vector<float>& values);
+  void Get(int number, std::string& value);
+  void Get(int number, BytesField& value);
+  template <class T>
+  void Get(int number, std::optional<T>& value) {
+    if (Has(number)) Get(number, value.emplace());
+  }
+  template <class Message>
+  void Get(int number, Message& child) {
+    if (Has(number)) Child(number).CopyTo(child);
+  }
+
+  void Set(int number, bool value);
+  void Set(int number, int64_t value);
+  void Set(int number, float value);
+  void Set(int number, const std::string& value);
+  void Set(int number, const BytesField& value);
+  template <class T>
+  void Set(int number, const std::optional<T>& value) {
+    if (value) Set(number, *value);
+  }
+  template <class Message>
+  void Set(int number, const Message& child) {
+    Child(number).CopyFrom(child);
+    ClearIfEmpty(number);
+  }
 
   std::shared_ptr<google::protobuf::Message> message_;
 };
 
-// The types of a method's messages, by the method's full name.
-struct MethodTypes {
-  absl::string_view request;
-  absl::string_view reply;
-};
-MethodTypes TypesOf(absl::string_view method);
+template <class Message>
+absl::StatusOr<Message> Parse(const absl::Cord& bytes) {
+  Reflected reflected(Message::kType);
+  CARLS_RETURN_IF_ERROR(reflected.Parse(bytes));
+  Message message;
+  reflected.CopyTo(message);
+  return message;
+}
+
+template <class Message>
+absl::Cord Serialize(const Message& message) {
+  Reflected reflected(Message::kType);
+  reflected.CopyFrom(message);
+  return reflected.Serialize();
+}
 
 }  // namespace carls
 

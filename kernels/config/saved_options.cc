@@ -1,16 +1,18 @@
 #include "kernels/config/saved_options.h"
 
 #include "absl/strings/str_cat.h"
+#include "generated/protos.h"
 #include "kernels/config/config.h"
+#include "kernels/config/proto.h"
 
 namespace carls {
 namespace {
 
 // Protobuf parses a string only if it is UTF-8.
 bool IsName(absl::string_view name) {
-  constexpr char kType[] = "carls.service.Header";
-  const absl::Cord sent = Proto::New(kType).SetBytes("table", name).Serialize();
-  return !name.empty() && Proto::Parse(kType, sent).ok();
+  pb::Header header;
+  header.table = name;
+  return !name.empty() && Parse<pb::Header>(Serialize(header)).ok();
 }
 
 }  // namespace

@@ -2,7 +2,9 @@
 #define CARLS_KERNELS_CONFIG_SAVED_OPTIONS_H_
 
 #include "absl/status/statusor.h"
-#include "kernels/table/file_header.h"
+#include "kernels/format/file_header.h"
+#include "kernels/format/records.h"
+#include "kernels/model/options.h"
 
 namespace carls {
 

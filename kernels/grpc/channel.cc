@@ -5,7 +5,9 @@
 #include "grpcpp/create_channel.h"
 #include "grpcpp/impl/rpc_method.h"
 #include "grpcpp/security/credentials.h"
+#include "kernels/base/cancellation.h"
 #include "kernels/grpc/cord_stream.h"
+#include "kernels/service/transport.h"
 
 namespace carls {
 namespace {

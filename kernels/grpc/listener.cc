@@ -9,6 +9,7 @@
 #include "grpcpp/server_builder.h"
 #include "grpcpp/support/method_handler.h"
 #include "kernels/grpc/cord_stream.h"
+#include "kernels/service/transport.h"
 #include "openssl/mem.h"
 
 namespace carls {
@@ -76,7 +77,7 @@ class GrpcListener final : public Listener, private grpc::Service {
   // What generated services do. gRPC keeps a pointer to the path.
   void Add(Method& method) {
     method.name = absl::StrCat("/", kServiceName, "/", method.name);
-    const auto answer =
+    const auto handle =
         [this, &method](
             grpc::Service*, grpc::ServerContext* context,
             grpc::ServerReaderWriter<ByteBuffer, ByteBuffer>* call) {
@@ -85,7 +86,7 @@ class GrpcListener final : public Listener, private grpc::Service {
                                 "The token is missing or wrong.");
           }
           CordStream stream(*call, context);
-          const absl::Status status = method.answer(stream);
+          const absl::Status status = method.handle(stream);
           return grpc::Status(
               static_cast<grpc::StatusCode>(status.code()),
               std::string(status.message().substr(0, kLongestError)));
@@ -93,7 +94,7 @@ class GrpcListener final : public Listener, private grpc::Service {
     AddMethod(new grpc::internal::RpcServiceMethod(
         method.name.c_str(), grpc::internal::RpcMethod::BIDI_STREAMING,
         new grpc::internal::BidiStreamingHandler<grpc::Service, ByteBuffer,
-                                                 ByteBuffer>(answer, this)));
+                                                 ByteBuffer>(handle, this)));
   }
 
   const std::string token_;

@@ -9,7 +9,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
-#include "kernels/table/records.h"
+#include "kernels/format/records.h"
 #include "tensorflow/core/platform/tstring.h"
 
 namespace carls {

@@ -5,7 +5,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
-#include "kernels/table/threads.h"
+#include "kernels/base/threads.h"
 #include "tensorflow/core/platform/denormal.h"
 
 namespace carls {

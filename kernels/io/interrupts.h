@@ -5,7 +5,7 @@
 
 #include <cstdint>
 
-#include "kernels/table/cancellation.h"
+#include "kernels/base/cancellation.h"
 
 namespace carls {
 

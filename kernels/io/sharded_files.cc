@@ -1,14 +1,13 @@
 #include "kernels/io/sharded_files.h"
 
 #include <algorithm>
-#include <vector>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "kernels/base/status.h"
+#include "kernels/format/saved_tables.h"
 #include "kernels/io/files.h"
-#include "kernels/table/saved_tables.h"
-#include "kernels/table/status.h"
 #include "tensorflow/core/platform/env.h"
 
 namespace carls {

@@ -8,7 +8,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
-#include "kernels/table/records.h"
+#include "kernels/format/records.h"
 
 namespace carls {
 

@@ -4,9 +4,13 @@
 
 #include <vector>
 
+#include "kernels/base/limits.h"
+#include "kernels/base/status.h"
+#include "kernels/model/draw.h"
+#include "kernels/model/keys.h"
+#include "kernels/model/positives.h"
 #include "kernels/ops/tensors.h"
 #include "kernels/shards/choice.h"
-#include "kernels/table/losses.h"
 
 namespace carls {
 

@@ -1,7 +1,18 @@
 // Ops that make a table, connect it, and describe it.
 
+#include "kernels/base/limits.h"
+#include "kernels/base/status.h"
 #include "kernels/io/guarded.h"
+#include "kernels/model/options.h"
+#include "kernels/model/shard.h"
+#include "kernels/model/stats.h"
 #include "kernels/ops/table_op.h"
+#include "kernels/ops/table_resource.h"
+#include "kernels/ops/tensors.h"
+#include "kernels/remote/remote_store.h"
+#include "kernels/service/access.h"
+#include "kernels/service/messages.h"
+#include "kernels/store/calls.h"
 #include "tensorflow/core/framework/common_shape_fns.h"
 #include "tensorflow/core/framework/resource_mgr.h"
 
@@ -94,8 +105,9 @@ class StatsOp : public TableOp {
   using TableOp::TableOp;
 
   absl::Status Run(const Call& call) const override {
-    CARLS_ASSIGN_OR_RETURN(Store * store, call.store());
-    CARLS_ASSIGN_OR_RETURN(const Stats stats, store->GetStats(call.threads()));
+    calls::Describe described;
+    CARLS_RETURN_IF_ERROR(call.Run(described));
+    const Stats& stats = described.stats;
     int output = 0;
     for (int64_t number :
          {stats.rows, stats.step, static_cast<int64_t>(stats.seed), stats.bytes,

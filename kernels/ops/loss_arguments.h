@@ -4,8 +4,12 @@
 
 #include <string>
 
+#include "kernels/base/status.h"
+#include "kernels/loss/losses.h"
+#include "kernels/model/keys.h"
+#include "kernels/model/options.h"
+#include "kernels/model/similarity.h"
 #include "kernels/ops/tensors.h"
-#include "kernels/table/losses.h"
 
 namespace carls {
 

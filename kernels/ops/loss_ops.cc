@@ -2,11 +2,21 @@
 // `table_id` and the gradient ops' `order` are explained in row_ops.cc.
 
 #include "absl/strings/str_cat.h"
-
+#include "kernels/base/memory.h"
+#include "kernels/base/status.h"
+#include "kernels/client/forward.h"
+#include "kernels/loss/logits.h"
+#include "kernels/loss/loss_gradient.h"
+#include "kernels/loss/losses.h"
+#include "kernels/model/draw.h"
+#include "kernels/model/gradient.h"
+#include "kernels/model/options.h"
+#include "kernels/model/positives.h"
+#include "kernels/model/similarity.h"
 #include "kernels/ops/loss_arguments.h"
 #include "kernels/ops/table_op.h"
-#include "kernels/table/logits.h"
-#include "kernels/table/losses.h"
+#include "kernels/ops/tensors.h"
+#include "kernels/store/calls.h"
 
 namespace carls {
 namespace {
@@ -37,7 +47,6 @@ REGISTER_OP("CarlsSampledLoss")
     .CARLS_LOSS_ATTRS.Attr("train: bool")
     .Attr("table_id: string")
     .Attr("inference: bool = false")
-
     .SetShapeFn([](InferenceContext* c) {
       c->set_output(2, c->Vector(c->UnknownDim()));
       c->set_output(3, c->Scalar());
@@ -213,11 +222,13 @@ class SampledLogitsOp : public TableOp {
                                : call.Output<float>(5, {}, {0}));
 
     return SampledLogits(
-        call.table(), input.examples(similarity),
-        {sampler_, static_cast<size_t>(width), true},
-        {logits.data(), labels.data(), keys, mask.data(), log_counts.data(),
-         with_weights_ ? weights.data() : nullptr},
-        call.MemoOutput(6), call.threads());
+        call.table(),
+        {input.examples(similarity),
+         {sampler_, static_cast<size_t>(width), true},
+         {logits.data(), labels.data(), keys, mask.data(), log_counts.data(),
+          with_weights_ ? weights.data() : nullptr},
+         call.MemoOutput(6)},
+        call.threads());
   }
 
   Sampler sampler_;
@@ -271,8 +282,7 @@ class AddPositivesOp : public TableOp {
     const Positives positives(input.positives.lists(),
                               call.options().padding_key);
     CARLS_RETURN_IF_ERROR(CheckSlots(positives, num_samples));
-    CARLS_ASSIGN_OR_RETURN(Store * store, call.store());
-    return store->Add(positives.keys, call.threads());
+    return call.Run(calls::Add{positives.keys});
   }
 };
 CARLS_REGISTER_KERNEL("CarlsAddPositives", AddPositivesOp);

@@ -1,6 +1,13 @@
 // Ops for negatives that are scored elsewhere, as by an item tower.
 
+#include "kernels/base/status.h"
+#include "kernels/model/draw.h"
+#include "kernels/model/keys.h"
+#include "kernels/model/options.h"
+#include "kernels/model/positives.h"
 #include "kernels/ops/table_op.h"
+#include "kernels/ops/tensors.h"
+#include "kernels/store/calls.h"
 #include "tensorflow/core/framework/common_shape_fns.h"
 
 namespace carls {
@@ -43,11 +50,10 @@ class SampleNegativesOp : public SamplerOp {
     DrawRequest request = {sampler_, static_cast<size_t>(n), false};
     request.sampler.shared = true;
     const Key padding = call.options().padding_key;
-    CARLS_ASSIGN_OR_RETURN(Store * store, call.store());
-    CARLS_ASSIGN_OR_RETURN(
-        const Sample sample,
-        store->DrawSample(request, Positives({{}, {0}}, padding), {true, false},
-                          call.threads()));
+    const Positives none({{}, {0}}, padding);
+    calls::DrawSample draw = {request, &none, {true, false}};
+    CARLS_RETURN_IF_ERROR(call.Run(draw));
+    const Sample& sample = draw.sample;
     for (int64_t i = 0; i < n; ++i) {
       const int32_t place = sample.slots[i];
       keys(i, place == Sample::kVoid ? padding : sample.keys.keys()[place]);
@@ -58,7 +64,7 @@ class SampleNegativesOp : public SamplerOp {
 };
 CARLS_REGISTER_KERNEL("CarlsSampleNegatives", SampleNegativesOp);
 
-// See Store::Weigh.
+// See calls::Weigh.
 REGISTER_OP("CarlsWeigh")
     .Input("table: resource")
     .Input("keys: key_type")
@@ -79,11 +85,9 @@ class WeighOp : public SamplerOp {
     CARLS_ASSIGN_OR_RETURN(const auto keys, call.ReadKeys(1, "keys"));
     CARLS_ASSIGN_OR_RETURN(const auto weights,
                            call.Output<double>(0, call.input(1).shape()));
-    CARLS_ASSIGN_OR_RETURN(Store * store, call.store());
-    CARLS_ASSIGN_OR_RETURN(
-        const double total,
-        store->Weigh(sampler_, keys, weights, call.threads()));
-    return call.OutputScalar(1, total);
+    calls::Weigh weigh = {sampler_, keys, weights};
+    CARLS_RETURN_IF_ERROR(call.Run(weigh));
+    return call.OutputScalar(1, weigh.total);
   }
 };
 CARLS_REGISTER_KERNEL("CarlsWeigh", WeighOp);

@@ -3,10 +3,14 @@
 #include <algorithm>
 #include <vector>
 
+#include "kernels/base/float_mode.h"
+#include "kernels/base/limits.h"
+#include "kernels/base/status.h"
+#include "kernels/model/assignment.h"
+#include "kernels/model/keys.h"
+#include "kernels/model/shard.h"
 #include "kernels/ops/tensors.h"
 #include "kernels/shards/best.h"
-#include "kernels/table/assignment.h"
-#include "kernels/table/float_mode.h"
 #include "tensorflow/core/framework/common_shape_fns.h"
 
 namespace carls {

@@ -2,8 +2,16 @@
 
 #include <cmath>
 
+#include "kernels/base/memory.h"
+#include "kernels/base/status.h"
+#include "kernels/client/lookup.h"
+#include "kernels/model/assignment.h"
+#include "kernels/model/gradient.h"
+#include "kernels/model/keys.h"
+#include "kernels/model/options.h"
 #include "kernels/ops/table_op.h"
-#include "kernels/table/lookup.h"
+#include "kernels/ops/tensors.h"
+#include "kernels/store/calls.h"
 #include "tensorflow/core/framework/common_shape_fns.h"
 
 namespace carls {
@@ -49,9 +57,7 @@ class LookupOp : public TableOp {
     CARLS_ASSIGN_OR_RETURN(
         const auto values,
         call.Output<float>(0, call.input(2).shape(), {call.options().dim}));
-    CARLS_ASSIGN_OR_RETURN(Store * store, call.store());
-    CARLS_RETURN_IF_ERROR(
-        store->Lookup(keys, unknown_, values, call.threads()));
+    CARLS_RETURN_IF_ERROR(call.Run(calls::Lookup{keys, unknown_, values}));
     CARLS_RETURN_IF_ERROR(call.OutputScalar(2, 0.0f));
     if (!call.IsNeeded(1)) return call.MemoOutput(1)(0).status();
     return WriteLookupMemo(call.table(), keys, count_, call.MemoOutput(1),
@@ -65,7 +71,7 @@ CARLS_REGISTER_KERNEL("CarlsLookup", LookupOp);
 
 // In every gradient op, `order` is not read: it is the handle that later reads
 // use, which makes them wait. `anchor_gradient` is a zero that keeps the op
-// from being pruned. `replica` is for Call::sender.
+// from being pruned.
 //
 // With `sharded`, a negative `loss_scale` says that some shard's part of the
 // gradient is not finite. The step is then discarded with no error, which could
@@ -118,18 +124,17 @@ REGISTER_OP("CarlsRemove")
     .Attr("key_type: {string, int64}")
     .SetShapeFn(tf::shape_inference::NoOutputs);
 
-template <absl::Status (Store::*kWrite)(Keys, const Threads&)>
+template <class Write>
 absl::Status WriteKeys(const Call& call) {
   CARLS_ASSIGN_OR_RETURN(const auto keys, call.ReadKeys(1, "keys"));
-  CARLS_ASSIGN_OR_RETURN(Store * store, call.store());
-  return (store->*kWrite)(keys, call.threads());
+  return call.Run(Write{keys});
 }
 
 class AddOp : public TableOp {
   using TableOp::TableOp;
 
   absl::Status Run(const Call& call) const override {
-    return WriteKeys<&Store::Add>(call);
+    return WriteKeys<calls::Add>(call);
   }
 };
 CARLS_REGISTER_KERNEL("CarlsAdd", AddOp);
@@ -138,7 +143,7 @@ class RemoveOp : public TableOp {
   using TableOp::TableOp;
 
   absl::Status Run(const Call& call) const override {
-    CARLS_RETURN_IF_ERROR(WriteKeys<&Store::Remove>(call));
+    CARLS_RETURN_IF_ERROR(WriteKeys<calls::Remove>(call));
     // What a large call took may be far more than the table that is left.
     if (call.input(1).NumElements() > 1 << 18) ReleaseFreedMemory();
     return absl::OkStatus();
@@ -164,8 +169,7 @@ class AssignOp : public TableOp {
     CARLS_ASSIGN_OR_RETURN(const auto keys, call.ReadKeys(1, "keys"));
     CARLS_ASSIGN_OR_RETURN(const Assignment assignment,
                            call.ReadAssignment(1, keys));
-    CARLS_ASSIGN_OR_RETURN(Store * store, call.store());
-    return store->Assign(assignment, call.threads());
+    return call.Run(calls::Assign{assignment});
   }
 };
 CARLS_REGISTER_KERNEL("CarlsAssign", AssignOp);
@@ -191,10 +195,9 @@ class CountsOp : public TableOp {
                            call.Output<int64_t>(0, call.input(1).shape()));
     CARLS_ASSIGN_OR_RETURN(const auto stored,
                            call.Output<bool>(1, call.input(1).shape()));
-    CARLS_ASSIGN_OR_RETURN(Store * store, call.store());
-    CARLS_RETURN_IF_ERROR(store->Counts(keys, counts, call.threads()));
+    CARLS_RETURN_IF_ERROR(call.Run(calls::Counts{keys, counts}));
     for (size_t i = 0; i < keys.size(); ++i) {
-      stored[i] = counts[i] != kNoCount;
+      stored[i] = counts[i] != calls::Counts::kNoRowCount;
       if (!stored[i]) counts[i] = 0;
     }
     return absl::OkStatus();
@@ -222,12 +225,11 @@ class SlotsOp : public TableOp {
   absl::Status Run(const Call& call) const override {
     CARLS_ASSIGN_OR_RETURN(const auto keys, call.ReadKeys(1, "keys"));
     const int64_t width =
-        call.options().optimizer.SlotFloats(call.options().dim);
+        call.options().optimizer.StateFloats(call.options().dim);
     CARLS_ASSIGN_OR_RETURN(
         const auto slots,
         call.Output<float>(0, call.input(1).shape(), {width}));
-    CARLS_ASSIGN_OR_RETURN(Store * store, call.store());
-    return store->Slots(keys, slots, call.threads());
+    return call.Run(calls::Slots{keys, slots});
   }
 };
 CARLS_REGISTER_KERNEL("CarlsSlots", SlotsOp);
@@ -256,7 +258,6 @@ class ToTensorsOp : public TableOp {
 
  private:
   absl::Status Run(const Call& call) const override {
-    CARLS_ASSIGN_OR_RETURN(Store * store, call.store());
     KeyOutput keys;
     const auto allocate = [&](int64_t rows) -> absl::StatusOr<float*> {
       CARLS_RETURN_IF_ERROR(
@@ -267,9 +268,8 @@ class ToTensorsOp : public TableOp {
           call.Output<float>(1, {}, {rows, call.options().dim}));
       return values.data();
     };
-    CARLS_RETURN_IF_ERROR(store->Export(
-        allocate, [&](size_t place, Key key) { keys(place, key); },
-        call.threads()));
+    CARLS_RETURN_IF_ERROR(call.Run(calls::Export{
+        allocate, [&](size_t place, Key key) { keys(place, key); }}));
     return most_bytes_ < 0
                ? absl::OkStatus()
                : call.CheckGathered(call.OutputBytes(0), most_bytes_);

@@ -5,14 +5,26 @@
 #include <deque>
 
 #include "absl/strings/str_cat.h"
+#include "kernels/base/limits.h"
+#include "kernels/base/memory.h"
+#include "kernels/base/status.h"
+#include "kernels/client/table.h"
 #include "kernels/config/saved_options.h"
+#include "kernels/format/file_header.h"
+#include "kernels/format/records.h"
+#include "kernels/format/saved_tables.h"
+#include "kernels/format/table_reader.h"
 #include "kernels/io/files.h"
 #include "kernels/io/guarded.h"
 #include "kernels/io/interrupts.h"
 #include "kernels/io/sharded_files.h"
+#include "kernels/model/options.h"
+#include "kernels/model/stats.h"
 #include "kernels/ops/table_op.h"
-#include "kernels/table/saved_tables.h"
-#include "kernels/table/table_reader.h"
+#include "kernels/ops/tensors.h"
+#include "kernels/service/codec.h"
+#include "kernels/store/calls.h"
+#include "kernels/store/local_store.h"
 #include "tensorflow/core/framework/common_shape_fns.h"
 
 namespace carls {
@@ -78,7 +90,7 @@ class SaveOp : public LongTableOp {
     CARLS_ASSIGN_OR_RETURN(const tf::tstring path,
                            call.ReadScalar<tf::tstring>(1, "path"));
     // First, so that an error of the waiting step is not taken for the file's.
-    CARLS_RETURN_IF_ERROR(call.store().status());
+    CARLS_RETURN_IF_ERROR(call.Flush());
     return WriteAtomically(path, [&](ByteSink sink) {
       return call.table().Save(sink, call.threads());
     });
@@ -104,12 +116,12 @@ class SnapshotOp : public LongTableOp {
   absl::Status Run(const Call& call) const override {
     if (most_bytes_ >= 0) {
       // Most refusals need no copy first.
-      CARLS_ASSIGN_OR_RETURN(Store * store, call.store());
-      CARLS_ASSIGN_OR_RETURN(const Stats stats,
-                             store->GetStats(call.threads()));
+      calls::Describe described;
+      CARLS_RETURN_IF_ERROR(call.Run(described));
+      const Stats& stats = described.stats;
       const int64_t dim = call.options().dim;
       CARLS_RETURN_IF_ERROR(call.CheckGathered(
-          4 * stats.rows * (dim + call.options().optimizer.SlotFloats(dim)),
+          4 * stats.rows * (dim + call.options().optimizer.StateFloats(dim)),
           most_bytes_));
     }
     return OutputSnapshot(call, call.table(), most_bytes_);

@@ -3,7 +3,13 @@
 #include <optional>
 
 #include "absl/strings/str_cat.h"
+#include "kernels/base/memory.h"
+#include "kernels/base/status.h"
+#include "kernels/model/keys.h"
+#include "kernels/model/search_request.h"
 #include "kernels/ops/table_op.h"
+#include "kernels/ops/tensors.h"
+#include "kernels/store/calls.h"
 
 namespace carls {
 namespace {
@@ -105,8 +111,7 @@ class SearchOp : public LongTableOp {
       CARLS_ASSIGN_OR_RETURN(request.log_totals, call.Output<double>(3, shape));
       if (sharded_) CARLS_RETURN_IF_ERROR(call.local().status());
     }
-    CARLS_ASSIGN_OR_RETURN(Store * store, call.store());
-    return store->Search(request, keys, scores, call.threads());
+    return call.Run(calls::Search{request, keys, scores});
   }
 
   bool cosine_;

@@ -4,10 +4,18 @@
 #include <cmath>
 #include <vector>
 
+#include "kernels/base/memory.h"
+#include "kernels/base/status.h"
+#include "kernels/loss/logits.h"
+#include "kernels/model/draw.h"
+#include "kernels/model/options.h"
+#include "kernels/model/positives.h"
+#include "kernels/model/similarity.h"
 #include "kernels/ops/draw_arguments.h"
 #include "kernels/ops/loss_arguments.h"
 #include "kernels/ops/table_op.h"
-#include "kernels/table/logits.h"
+#include "kernels/ops/tensors.h"
+#include "kernels/store/local_store.h"
 #include "tensorflow/core/framework/common_shape_fns.h"
 
 namespace carls {
@@ -86,8 +94,8 @@ class OfferOp : public TableOp {
         CheckMemory(80.0 * request.Lists(positives) * request.Width(positives),
                     "This draw"));
     CARLS_ASSIGN_OR_RETURN(LocalStore * store, call.local());
-    return store->MakeOffer(request, positives, call.MemoOutput(0),
-                            call.threads());
+    return store->DrawWithTimes(request, positives, call.MemoOutput(0),
+                                call.threads());
   }
 
   DrawRequest request_;
@@ -211,7 +219,7 @@ class LogSumsOp : public LongTableOp {
     const ScaledRows inputs(input.inputs.values, call.options().dim, similarity,
                             call.threads());
     CARLS_ASSIGN_OR_RETURN(LocalStore * store, call.local());
-    const auto sums = store->SumOverOthers({positives, inputs.span(), cosine_},
+    const auto sums = store->SumOverOthers({&positives, inputs.span(), cosine_},
                                            call.threads());
     std::vector<float> logs(positives.examples());
     for (size_t i = 0; i < sums.size(); ++i)

@@ -2,8 +2,18 @@
 
 #include <algorithm>
 
+#include "kernels/base/memory.h"
+#include "kernels/base/status.h"
+#include "kernels/loss/example_loss.h"
+#include "kernels/loss/losses.h"
+#include "kernels/model/draw.h"
+#include "kernels/model/keys.h"
+#include "kernels/model/options.h"
+#include "kernels/model/positives.h"
+#include "kernels/model/similarity.h"
 #include "kernels/ops/draw_arguments.h"
 #include "kernels/ops/loss_arguments.h"
+#include "kernels/ops/tensors.h"
 #include "kernels/shards/fetched_loss.h"
 #include "kernels/shards/pair_scores.h"
 #include "kernels/shards/score_loss.h"

@@ -2,7 +2,13 @@
 
 #include <string>
 
+#include "kernels/base/memory.h"
+#include "kernels/base/status.h"
+#include "kernels/model/step_report.h"
 #include "kernels/ops/table_op.h"
+#include "kernels/ops/tensors.h"
+#include "kernels/remote/remote_store.h"
+#include "kernels/store/calls.h"
 #include "tensorflow/core/framework/common_shape_fns.h"
 
 namespace carls {
@@ -15,9 +21,7 @@ REGISTER_OP("CarlsFlush")
 class FlushOp : public TableOp {
   using TableOp::TableOp;
 
-  absl::Status Run(const Call& call) const override {
-    return call.store().status();
-  }
+  absl::Status Run(const Call& call) const override { return call.Flush(); }
 };
 CARLS_REGISTER_KERNEL("CarlsFlush", FlushOp);
 
@@ -79,8 +83,7 @@ class SetLearningRateOp : public TableOp {
   absl::Status Run(const Call& call) const override {
     CARLS_ASSIGN_OR_RETURN(const float rate,
                            call.ReadScalar<float>(1, "learning_rate"));
-    CARLS_ASSIGN_OR_RETURN(Store * store, call.store());
-    return store->SetLearningRate(rate, call.threads());
+    return call.Run(calls::SetLearningRate{rate});
   }
 };
 CARLS_REGISTER_KERNEL("CarlsSetLearningRate", SetLearningRateOp);
@@ -121,7 +124,7 @@ class QueueJointOp : public TableOp {
 };
 CARLS_REGISTER_KERNEL("CarlsQueueJoint", QueueJointOp);
 
-// See Table::ExchangeReport.
+// See Table::TakeReport.
 REGISTER_OP("CarlsExchangeReport")
     .Input("table: resource")
     .Input("want_next: bool")
@@ -136,9 +139,8 @@ class ExchangeReportOp : public TableOp {
   absl::Status Run(const Call& call) const override {
     CARLS_ASSIGN_OR_RETURN(const bool want_next,
                            call.ReadScalar<bool>(1, "want_next"));
-    CARLS_ASSIGN_OR_RETURN(
-        const StepReport report,
-        call.table().ExchangeReport(want_next, call.threads()));
+    CARLS_ASSIGN_OR_RETURN(const StepReport report,
+                           call.table().TakeReport(want_next, call.threads()));
     int index = 0;
     for (const Buffer<float>* part :
          {&report.values, &report.gradients, &report.updates})

@@ -2,6 +2,7 @@
 
 #include <limits>
 
+#include "kernels/base/status.h"
 #include "kernels/io/guarded.h"
 #include "kernels/io/interrupts.h"
 #include "kernels/service/forks.h"
@@ -30,7 +31,7 @@ absl::StatusOr<tf::core::RefCountPtr<TableResource>> FindTable(
 absl::StatusOr<LocalStore*> Call::local() const {
   if (resource_.local() == nullptr)
     return Invalid("Table \"", options().name, "\" is on a server.");
-  CARLS_RETURN_IF_ERROR(store().status());
+  CARLS_RETURN_IF_ERROR(Flush());
   return resource_.local();
 }
 

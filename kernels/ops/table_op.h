@@ -3,8 +3,14 @@
 #define CARLS_KERNELS_OPS_TABLE_OP_H_
 
 #include "absl/status/statusor.h"
+#include "kernels/base/cancellation.h"
+#include "kernels/client/table.h"
+#include "kernels/model/gradient.h"
+#include "kernels/model/options.h"
 #include "kernels/ops/table_resource.h"
 #include "kernels/ops/tensors.h"
+#include "kernels/remote/remote_store.h"
+#include "kernels/store/local_store.h"
 
 namespace carls {
 
@@ -22,8 +28,13 @@ class Call : public Tensors {
         resource_(resource) {}
 
   Table& table() const { return resource_.table(); }
-  absl::StatusOr<Store*> store() const { return table().Current(threads()); }
-  // As store(), for a table in this process.
+  absl::Status Flush() const { return table().Flush(threads()); }
+  // Runs one of store/calls.h, after the step that is due.
+  template <class StoreCall>
+  absl::Status Run(StoreCall&& call) const {
+    return table().Run(call, threads());
+  }
+  // Flushes a table in this process, and fails for a remote one.
   absl::StatusOr<LocalStore*> local() const;
   // Fails for a local table.
   absl::StatusOr<RemoteStore*> remote() const;

@@ -3,7 +3,7 @@
 #include <atomic>
 
 #include "absl/strings/str_cat.h"
-#include "kernels/service/last_steps.h"
+#include "kernels/remote/last_steps.h"
 
 namespace carls {
 namespace {

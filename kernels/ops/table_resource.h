@@ -4,9 +4,10 @@
 #include <memory>
 #include <string>
 
-#include "kernels/service/remote_store.h"
-#include "kernels/table/local_store.h"
-#include "kernels/table/table.h"
+#include "kernels/client/table.h"
+#include "kernels/model/options.h"
+#include "kernels/remote/remote_store.h"
+#include "kernels/store/local_store.h"
 #include "tensorflow/core/framework/resource_base.h"
 
 namespace carls {

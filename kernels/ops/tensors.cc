@@ -1,12 +1,11 @@
 #include "kernels/ops/tensors.h"
 
-#include <algorithm>
 #include <atomic>
 
 #include "absl/strings/str_cat.h"
+#include "kernels/base/limits.h"
 #include "kernels/config/config.h"
 #include "kernels/io/guarded.h"
-#include "kernels/table/limits.h"
 #include "tensorflow/core/platform/threadpool.h"
 #include "tensorflow/core/util/work_sharder.h"
 

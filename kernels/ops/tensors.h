@@ -4,13 +4,16 @@
 #define CARLS_KERNELS_OPS_TENSORS_H_
 
 #include <algorithm>
-#include <string>
 
 #include "absl/status/statusor.h"
-#include "kernels/table/cancellation.h"
-#include "kernels/table/similarity.h"
-#include "kernels/table/status.h"
-#include "kernels/table/store.h"
+#include "kernels/base/cancellation.h"
+#include "kernels/base/memory.h"
+#include "kernels/base/status.h"
+#include "kernels/base/threads.h"
+#include "kernels/model/assignment.h"
+#include "kernels/model/keys.h"
+#include "kernels/model/options.h"
+#include "kernels/model/similarity.h"
 #include "tensorflow/core/framework/op.h"
 #include "tensorflow/core/framework/op_kernel.h"
 #include "tensorflow/core/framework/shape_inference.h"

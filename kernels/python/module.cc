@@ -1,18 +1,22 @@
 // What Python needs that is not a graph op.
 
 #include <dlfcn.h>
-
 #include <string>
 
+#include "kernels/base/limits.h"
 #include "kernels/config/config.h"
 #include "kernels/io/interrupts.h"
-#include "kernels/service/client.h"
+#include "kernels/loss/logits.h"
+#include "kernels/model/options.h"
+#include "kernels/model/stats.h"
+#include "kernels/remote/connection.h"
+#include "kernels/remote/last_steps.h"
+#include "kernels/remote/remote_store.h"
+#include "kernels/server/server.h"
+#include "kernels/service/access.h"
 #include "kernels/service/forks.h"
-#include "kernels/service/last_steps.h"
-#include "kernels/service/server.h"
+#include "kernels/service/messages.h"
 #include "kernels/simd/instruction_set.h"
-#include "kernels/table/limits.h"
-#include "kernels/table/logits.h"
 #include "pybind11/pybind11.h"
 #include "pybind11/stl.h"
 
@@ -57,7 +61,7 @@ auto Checker(absl::StatusOr<T> parse(absl::string_view)) {
 
 py::list ListTables(const std::string& address, double seconds) {
   const auto client =
-      ValueOf(Client::Create(address, Credentials::FromEnvironment()));
+      ValueOf(Connection::Create(address, Credentials::FromEnvironment()));
   const absl::Duration time = absl::Seconds(seconds);
   py::list tables;
   Interruptible call;

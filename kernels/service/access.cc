@@ -1,7 +1,6 @@
 #include "kernels/service/access.h"
 
 #include <arpa/inet.h>
-
 #include <algorithm>
 #include <cstdlib>
 #include <iterator>
@@ -13,9 +12,9 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
+#include "kernels/base/limits.h"
+#include "kernels/base/status.h"
 #include "kernels/io/files.h"
-#include "kernels/table/limits.h"
-#include "kernels/table/status.h"
 
 namespace carls {
 namespace {

@@ -4,7 +4,6 @@
 #define CARLS_KERNELS_SERVICE_FORKS_H_
 
 #include <unistd.h>
-
 #include <atomic>
 
 #include "absl/status/status.h"

@@ -1,250 +1,184 @@
 #include "kernels/service/messages.h"
 
-#include <algorithm>
-#include <random>
+#include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_format.h"
+#include "absl/types/span.h"
+#include "kernels/base/limits.h"
 #include "kernels/config/config.h"
-#include "kernels/service/transport.h"
-#include "kernels/table/limits.h"
-#include "kernels/table/losses.h"
+#include "kernels/config/proto.h"
+#include "kernels/model/keys.h"
 
 namespace carls {
+
 namespace {
 
 static_assert(sizeof(Term) == 8 && sizeof(RowRef) == 16,
               "They are sent as they lie in memory.");
 
-absl::Status CheckPlaces(const char* field, absl::Span<const int32_t> places,
-                         size_t count) {
+void CheckPlaces(Codec& codec, const BytesField& field,
+                 absl::Span<const int32_t> places, int64_t count) {
   for (int32_t place : places) {
-    if (place < Sample::kVoid || place >= static_cast<int64_t>(count))
-      return CheckRange(absl::StrCat("One of ", field), place, Sample::kVoid,
-                        count - 1);
+    if (place >= Sample::kVoid && place < count) continue;
+    codec.Require(CheckRange(absl::StrCat("One of ", field.name), place,
+                             Sample::kVoid, count - 1));
+    return;
   }
-  return absl::OkStatus();
 }
 
 }  // namespace
 
-int64_t NewId() {
-  std::random_device device;
-  return std::uniform_int_distribution<int64_t>(1)(device);
+void Carry(Codec& codec, Stats& stats, pb::TableInfo& info) {
+  codec.Value(info.rows, stats.rows);
+  codec.Value(info.step, stats.step);
+  codec.Value(info.seed, stats.seed);
+  codec.Value(info.bytes, stats.bytes);
+  codec.Value(info.learning_rate, stats.learning_rate);
+  codec.Value(info.admissions, stats.admissions);
+  codec.Value(info.evictions, stats.evictions);
 }
 
-absl::Status CheckMessageSize(double bytes, absl::string_view what) {
-  if (bytes <= kMaxMessageBytes) return absl::OkStatus();
-  return absl::ResourceExhaustedError(
-      absl::StrFormat("%s would have %.0f bytes or more, but a message to or "
-                      "from a server may have %d. Use smaller batches.",
-                      what, bytes, kMaxMessageBytes));
+pb::TableInfo WriteInfo(TableInfo info) {
+  pb::TableInfo message = {info.name, info.id, info.config};
+  const TableOptions unused;
+  Codec codec(Codec::Mode::kWrite, unused);
+  Carry(codec, info.stats, message);
+  return message;
 }
 
-void CopyBytes(const absl::Cord& from, void* to) {
-  char* next = static_cast<char*>(to);
-  for (absl::string_view chunk : from.Chunks())
-    next = std::copy(chunk.begin(), chunk.end(), next);
+TableInfo ReadInfo(pb::TableInfo message) {
+  TableInfo info = {message.name, message.id, message.config, {}};
+  const TableOptions unused;
+  Codec codec(Codec::Mode::kRead, unused);
+  Carry(codec, info.stats, message);
+  return info;
 }
 
-absl::Status WrongSize(const char* field, size_t bytes,
-                       absl::string_view expected) {
-  return absl::InvalidArgumentError(
-      absl::StrCat("The field ", field, " has ", bytes,
-                   " bytes, but must have ", expected, "."));
+void Carry(Codec& codec, Sampler& sampler, pb::NegativeSamplerConfig& field) {
+  if (codec.writing()) field = WriteSampler(sampler);
+  if (!codec.reading()) return;
+  if (const auto found = ReadSampler(field); codec.Require(found.status()))
+    sampler = *found;
 }
 
-void WriteKeys(Keys keys, KeyType type, Proto proto) {
-  JoinedKeys joined(keys);
-  proto.SetCord("data", Give(std::move(joined.bytes)));
-  if (type == KeyType::kString)
-    proto.SetCord("lengths", Give(std::move(joined.lengths)));
+void Carry(Codec& codec, const Positives*& positives, pb::Keys& field) {
+  KeyLists lists;
+  if (codec.writing())
+    lists = {positives->keys,
+             codec.Keep<std::vector<int64_t>>(positives->starts.begin(),
+                                              positives->starts.end())};
+  codec.Lists(field, lists);
+  if (codec.reading())
+    positives = &codec.Keep<Positives>(lists, codec.options.padding_key);
 }
 
-absl::StatusOr<OwnedKeys> ReadKeys(const Proto& proto, KeyType type,
-                                   std::optional<size_t> count) {
-  const bool integers = type == KeyType::kInt64;
-  CARLS_ASSIGN_OR_RETURN(
-      Buffer<char> data,
-      ReadArray<char>(proto, "data", integers ? sizeof(int64_t) : 1));
-  CARLS_ASSIGN_OR_RETURN(
-      Buffer<uint32_t> lengths,
-      ReadArray<uint32_t>(proto, "lengths", 1, integers ? 0 : count));
-  if (integers) {
-    lengths = Buffer<uint32_t>(data.size() / sizeof(int64_t));
-    std::fill(lengths.begin(), lengths.end(), sizeof(int64_t));
+void Carry(Codec& codec, DrawRequest& request, pb::Draw& field,
+           const Positives* positives) {
+  Carry(codec, request.sampler, field.sampler);
+  codec.Value(field.num_samples, request.num_samples);
+  codec.Value(field.fill_masked, request.fill_masked);
+  codec.Value(field.inference, request.inference);
+  if (codec.reading() &&
+      codec.Require(CheckRange("num_samples", field.num_samples, 1, kMaxCount)))
+    codec.Require(CheckSlots(*positives, request.num_samples));
+}
+
+void Carry(Codec& codec, Objective& objective, pb::LossRequest& request) {
+  codec.Choice(request.sigmoid, objective.kind, Objective::Kind::kSigmoid,
+               Objective::Kind::kSoftmax);
+  codec.Value(request.correct, objective.correct);
+  codec.Value(request.offset, objective.offset);
+  codec.Value(request.divide_labels, objective.divide_labels);
+  codec.Require(Check(objective));
+}
+
+void Carry(Codec& codec, Batch& batch, pb::LossRequest& request) {
+  Carry(codec, batch.positives, request.positives);
+  if (!codec.status().ok()) return;
+  codec.Array(request.inputs, batch.inputs,
+              {codec.dim(), batch.positives->examples()});
+  codec.Value(request.unit_rows, batch.unit_rows);
+  codec.Value(request.own_directions, batch.own_directions);
+}
+
+void Carry(Codec& codec, SearchRequest& search, pb::SearchRequest& request) {
+  codec.Value(request.k, search.k);
+  codec.Require(CheckRange("k", request.k, 1, kMaxCount));
+  codec.Value(request.cosine, search.cosine);
+  codec.Value(request.temperature, search.temperature);
+  codec.Array(request.queries, search.queries, {codec.dim()});
+  const size_t count = search.queries.size() / codec.dim();
+  if (codec.writing() || request.exclude) {
+    codec.Lists(request.exclude ? *request.exclude : request.exclude.emplace(),
+                search.exclude);
+    codec.Require(CheckRange("The number of lists in exclude",
+                             search.exclude.size(), count, count));
+  } else {
+    search.exclude.starts = codec.Keep<std::vector<int64_t>>(count + 1);
   }
-  CARLS_RETURN_IF_ERROR(
-      CheckMemory(64.0 * lengths.size(), "This batch of keys"));
-  const size_t bytes = data.size();
-  std::vector<Key> keys;
-  if (!SplitKeys({data.data(), bytes}, lengths.span(), type, keys) ||
-      keys.size() != count.value_or(keys.size())) {
-    return WrongSize(
-        "data", bytes,
-        absl::StrCat("as many as its ", count.value_or(lengths.size()),
-                     " keys, each of at most ", kMaxKeyBytes));
-  }
-  return OwnedKeys(std::move(data), std::move(keys));
+  if (!search.allow && !request.allow) return;
+  codec.KeyArray(request.allow ? *request.allow : request.allow.emplace(),
+                 search.allow ? *search.allow : search.allow.emplace());
+  if (search.temperature)
+    codec.Require(absl::InvalidArgumentError(
+        "A search with a temperature takes no allow."));
 }
 
-void WriteKeyLists(KeyLists lists, KeyType type, Proto proto) {
-  WriteKeys(lists.keys, type, proto.SetCord("starts", CopyOf(lists.starts)));
+void Carry(Codec& codec, Assignment& assignment, pb::AssignRequest& request) {
+  codec.KeyArray(request.keys, assignment.keys);
+  const size_t count = assignment.keys.size();
+  codec.Array(request.values, assignment.values, {codec.dim(), count});
+  codec.Array(request.counts, assignment.counts,
+              {1, request.counts.bytes.empty() ? 0 : count});
+  if (count > 0) codec.Array(request.slots, assignment.state, {count});
+  codec.Value(request.first_slot, assignment.first_state);
 }
 
-void WritePositives(const Positives& positives, KeyType type, Proto proto) {
-  const std::vector<int64_t> starts(positives.starts.begin(),
-                                    positives.starts.end());
-  WriteKeyLists({positives.keys, starts}, type, proto);
+void Carry(Codec& codec, calls::DrawSample& call, pb::Sample& reply) {
+  Sample& sample = call.sample;
+  sample.width = call.request.Width(*call.positives);
+  const size_t own = call.positives->keys.size();
+  const size_t slots = call.request.Lists(*call.positives) * sample.width;
+  codec.Reserve(8.0 * slots + 4.0 * own * codec.dim());
+  codec.Value(reply.last_removal, codec.last_removal);
+  codec.Value(reply.table_size, sample.table_size);
+  codec.Array(reply.negatives, sample.negatives);
+  const size_t drawn = sample.negatives.size();
+  codec.KeyArray(reply.keys, sample.keys, call.contents.keys ? drawn : 0);
+  codec.Array(reply.values, sample.values,
+              {codec.dim(), call.contents.values ? own + drawn : 0});
+  codec.Array(reply.slots, sample.slots, {1, slots});
+  codec.Array(reply.log_counts, sample.log_counts, {1, slots});
+  codec.Array(reply.positive_places, sample.positive_places, {1, own});
+  codec.Array(reply.positive_log_counts, sample.positive_log_counts, {1, own});
+  CheckPlaces(codec, reply.slots, sample.slots, drawn);
+  CheckPlaces(codec, reply.positive_places, sample.positive_places, drawn);
 }
 
-absl::StatusOr<OwnedKeyLists> ReadKeyLists(const Proto& proto, KeyType type) {
-  CARLS_ASSIGN_OR_RETURN(OwnedKeys keys, ReadKeys(proto, type));
-  CARLS_ASSIGN_OR_RETURN(const auto starts,
-                         ReadArray<int64_t>(proto, "starts"));
-  if (!AreRowSplits(starts.span(), keys.keys().size())) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        "The field starts must rise from 0 to ", keys.keys().size(), "."));
-  }
-  return OwnedKeyLists{std::move(keys), {starts.begin(), starts.end()}};
+void Carry(Codec& codec, Gradient& gradient, pb::ApplyRequest& request) {
+  codec.Value(request.counted, gradient.counted);
+  if (codec.writing()) request.last_removal = gradient.origin.last_removal;
+  gradient.origin.last_removal = request.last_removal.value_or(INT64_MAX);
+  codec.Array(request.vectors, gradient.vectors, {codec.dim()});
+  codec.KeyArray(request.keys, gradient.keys);
+  codec.Array(request.key_terms, gradient.key_terms,
+              {1, gradient.keys.keys().size()});
+  codec.Array(request.references, gradient.refs);
+  codec.Array(request.reference_terms, gradient.ref_terms,
+              {1, gradient.refs.size()});
 }
 
-void WriteDraw(const DrawRequest& request, Proto proto) {
-  WriteSampler(request.sampler, proto.MutableChild("sampler"));
-  proto.SetInt("num_samples", request.num_samples)
-      .SetBool("fill_masked", request.fill_masked)
-      .SetBool("inference", request.inference);
+void Carry(Codec& codec, StepReport& report, pb::ApplyReply& reply) {
+  codec.Array(reply.values, report.values, {codec.dim()});
+  codec.Array(reply.gradients, report.gradients, {codec.dim()});
+  codec.Array(reply.updates, report.updates, {codec.dim()});
 }
 
-absl::StatusOr<DrawRequest> ReadDraw(const Proto& proto,
-                                     const Positives& positives) {
-  CARLS_ASSIGN_OR_RETURN(const Sampler sampler,
-                         ReadSampler(proto.Child("sampler")));
-  const int64_t num_samples = proto.Int("num_samples");
-  CARLS_RETURN_IF_ERROR(CheckRange("num_samples", num_samples, 1, kMaxCount));
-  CARLS_RETURN_IF_ERROR(CheckSlots(positives, num_samples));
-  return DrawRequest{sampler, static_cast<size_t>(num_samples),
-                     proto.Bool("fill_masked"), proto.Bool("inference")};
-}
-
-void WriteObjective(const Objective& objective, Proto proto) {
-  proto.SetBool("sigmoid", objective.kind == Objective::Kind::kSigmoid)
-      .SetBool("correct", objective.correct)
-      .SetBool("divide_labels", objective.divide_labels);
-  if (objective.offset) proto.SetFloat("offset", *objective.offset);
-}
-
-absl::StatusOr<Objective> ReadObjective(const Proto& proto) {
-  Objective objective;
-  if (proto.Bool("sigmoid")) objective.kind = Objective::Kind::kSigmoid;
-  objective.correct = proto.Bool("correct");
-  objective.divide_labels = proto.Bool("divide_labels");
-  if (proto.Has("offset")) objective.offset = proto.Float("offset");
-  CARLS_RETURN_IF_ERROR(Check(objective));
-  return objective;
-}
-
-void WriteSample(Sample sample, KeyType type, Proto proto) {
-  WriteKeys(sample.keys.keys(), type, proto.MutableChild("keys"));
-  proto.SetInt("table_size", sample.table_size)
-      .SetCord("negatives", CopyOf(sample.negatives))
-      .SetCord("values", Give(std::move(sample.values)))
-      .SetCord("slots", Give(std::move(sample.slots)))
-      .SetCord("log_counts", Give(std::move(sample.log_counts)))
-      .SetCord("positive_places", Give(std::move(sample.positive_places)))
-      .SetCord("positive_log_counts",
-               Give(std::move(sample.positive_log_counts)));
-}
-
-absl::StatusOr<Sample> ReadSample(const Proto& proto,
-                                  const TableOptions& options,
-                                  const DrawRequest& request,
-                                  const Positives& positives,
-                                  SampleContents contents) {
-  Sample sample;
-  sample.table_size = proto.Int("table_size");
-  sample.width = request.Width(positives);
-  CARLS_ASSIGN_OR_RETURN(const auto negatives,
-                         ReadArray<RowRef>(proto, "negatives"));
-  sample.negatives.assign(negatives.begin(), negatives.end());
-  const size_t drawn = negatives.size();
-  const size_t own = positives.keys.size();
-  const size_t slots = request.Lists(positives) * sample.width;
-  CARLS_ASSIGN_OR_RETURN(sample.keys,
-                         ReadKeys(proto.Child("keys"), options.key_type,
-                                  contents.keys ? drawn : 0));
-  CARLS_ASSIGN_OR_RETURN(sample.values,
-                         ReadArray<float>(proto, "values", options.dim,
-                                          contents.values ? own + drawn : 0));
-  CARLS_ASSIGN_OR_RETURN(sample.slots,
-                         ReadArray<int32_t>(proto, "slots", 1, slots));
-  CARLS_ASSIGN_OR_RETURN(sample.log_counts,
-                         ReadArray<float>(proto, "log_counts", 1, slots));
-  CARLS_ASSIGN_OR_RETURN(sample.positive_places,
-                         ReadArray<int32_t>(proto, "positive_places", 1, own));
-  CARLS_ASSIGN_OR_RETURN(
-      sample.positive_log_counts,
-      ReadArray<float>(proto, "positive_log_counts", 1, own));
-  CARLS_RETURN_IF_ERROR(CheckPlaces("slots", sample.slots, drawn));
-  CARLS_RETURN_IF_ERROR(
-      CheckPlaces("positive_places", sample.positive_places, drawn));
-  return sample;
-}
-
-void WriteGradient(const Gradient& gradient, KeyType type, Proto proto) {
-  WriteKeys(gradient.keys.keys(), type, proto.MutableChild("keys"));
-  proto.SetCord("vectors", CopyOf(gradient.vectors))
-      .SetCord("key_terms", CopyOf(gradient.key_terms))
-      .SetBool("counted", gradient.counted)
-      .SetInt("last_removal", gradient.origin.last_removal)
-      .SetCord("references", CopyOf(gradient.refs))
-      .SetCord("reference_terms", CopyOf(gradient.ref_terms));
-}
-
-absl::StatusOr<Gradient> ReadGradient(const Proto& proto,
-                                      const TableOptions& options,
-                                      const Threads& threads) {
-  Gradient gradient;
-  gradient.counted = proto.Bool("counted");
-  if (proto.Has("last_removal"))
-    gradient.origin.last_removal = proto.Int("last_removal");
-  CARLS_ASSIGN_OR_RETURN(gradient.vectors,
-                         ReadArray<float>(proto, "vectors", options.dim));
-  CARLS_ASSIGN_OR_RETURN(gradient.keys,
-                         ReadKeys(proto.Child("keys"), options.key_type));
-  const Keys keys = gradient.keys.keys();
-  gradient.key_terms.resize(keys.size());
-  CARLS_RETURN_IF_ERROR(
-      ReadInto(proto, "key_terms", absl::MakeSpan(gradient.key_terms)));
-  CARLS_ASSIGN_OR_RETURN(gradient.refs, ReadArray<RowRef>(proto, "references"));
-  CARLS_ASSIGN_OR_RETURN(
-      gradient.ref_terms,
-      ReadArray<Term>(proto, "reference_terms", 1, gradient.refs.size()));
-  CARLS_RETURN_IF_ERROR(gradient.CheckAndMeasure(options, threads));
-  return gradient;
-}
-
-void WriteInfo(const TableInfo& info, Proto proto) {
-  proto.SetBytes("name", info.name)
-      .SetInt("id", info.id)
-      .SetBytes("config", info.config)
-      .SetInt("rows", info.stats.rows)
-      .SetInt("step", info.stats.step)
-      .SetInt("seed", info.stats.seed)
-      .SetInt("bytes", info.stats.bytes)
-      .SetFloat("learning_rate", info.stats.learning_rate)
-      .SetInt("admissions", info.stats.admissions)
-      .SetInt("evictions", info.stats.evictions);
-}
-
-TableInfo ReadInfo(const Proto& proto) {
-  return {proto.Bytes("name"),
-          proto.Int("id"),
-          proto.Bytes("config"),
-          {proto.Int("rows"), proto.Int("step"),
-           static_cast<uint64_t>(proto.Int("seed")), proto.Int("bytes"),
-           proto.Float("learning_rate"), proto.Int("admissions"),
-           proto.Int("evictions")}};
+void Carry(Codec& codec, ClientState& client, pb::SaveRequest& request) {
+  codec.Choice(request.manual, client.auto_apply, false, true);
+  if (codec.writing()) request.waiting.bytes = CopyOf(client.waiting);
+  if (codec.reading()) client.waiting = std::string(request.waiting.bytes);
+  codec.Array(request.last_removals, client.last_removals);
 }
 
 }  // namespace carls

@@ -13,7 +13,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/cord.h"
 #include "absl/time/time.h"
-#include "kernels/table/cancellation.h"
+#include "kernels/base/cancellation.h"
 
 namespace carls {
 
@@ -75,7 +75,7 @@ struct ListenerOptions {
 struct Method {
   std::string name;
   // Runs on a thread of its own, once the token is checked. Does not throw.
-  std::function<absl::Status(MessageStream&)> answer;
+  std::function<absl::Status(MessageStream&)> handle;
 };
 
 // Its end lets calls finish for a moment, cancels the rest, and waits for them.

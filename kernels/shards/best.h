@@ -2,8 +2,9 @@
 #define CARLS_KERNELS_SHARDS_BEST_H_
 
 #include "absl/types/span.h"
-#include "kernels/table/options.h"
-#include "kernels/table/threads.h"
+#include "kernels/base/threads.h"
+#include "kernels/model/keys.h"
+#include "kernels/model/options.h"
 
 namespace carls {
 

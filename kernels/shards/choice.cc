@@ -5,8 +5,11 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "kernels/table/offer.h"
-#include "kernels/table/status.h"
+#include "kernels/base/limits.h"
+#include "kernels/base/memory.h"
+#include "kernels/base/status.h"
+#include "kernels/sampling/sampler.h"
+#include "kernels/sampling/timed_draw.h"
 
 namespace carls {
 namespace {
@@ -17,9 +20,11 @@ struct Candidate {
   Key key;
 };
 
-absl::StatusOr<Offer::Contents> Open(absl::string_view bytes, KeyType key_type,
-                                     size_t lists, size_t positives) {
-  CARLS_ASSIGN_OR_RETURN(Offer::Contents offer, Offer::Open(bytes, key_type));
+absl::StatusOr<TimedDraw::Contents> Open(absl::string_view bytes,
+                                         KeyType key_type, size_t lists,
+                                         size_t positives) {
+  CARLS_ASSIGN_OR_RETURN(TimedDraw::Contents offer,
+                         TimedDraw::Open(bytes, key_type));
   const auto [times, weights, reaches, positive_weights] = offer.arrays;
   if (offer.keys.lists().size() != lists ||
       times.size() != offer.keys.keys.size() ||
@@ -34,12 +39,12 @@ absl::StatusOr<Offer::Contents> Open(absl::string_view bytes, KeyType key_type,
 }
 
 // Leaves the earliest `wanted` of a list's candidates in `chosen`.
-Correction ChooseList(absl::Span<const Offer::Contents> offers, size_t list,
+Correction ChooseList(absl::Span<const TimedDraw::Contents> offers, size_t list,
                       size_t wanted, bool unique,
                       std::vector<Candidate>& chosen) {
   chosen.clear();
   double total_weight = 0, next_time = HUGE_VAL;
-  for (const Offer::Contents& offer : offers) {
+  for (const TimedDraw::Contents& offer : offers) {
     const auto [times, weights, reaches, positive_weights] = offer.arrays;
     for (int64_t i = offer.keys.starts[list]; i < offer.keys.starts[list + 1];
          ++i)
@@ -68,7 +73,7 @@ absl::StatusOr<Sample> Choose(absl::Span<const absl::string_view> bytes,
   const size_t own = positives.keys.size();
   Sample sample;
   sample.table_size = 0;
-  std::vector<Offer::Contents> offers;
+  std::vector<TimedDraw::Contents> offers;
   std::vector<double> positive_weights(own);
   for (absl::string_view offer : bytes) {
     CARLS_ASSIGN_OR_RETURN(offers.emplace_back(),

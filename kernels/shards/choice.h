@@ -1,9 +1,11 @@
-// Makes one draw of the shards' offers. See table/offer.h.
+// Makes one draw of the shards' own. See sampling/timed_draw.h.
 #ifndef CARLS_KERNELS_SHARDS_CHOICE_H_
 #define CARLS_KERNELS_SHARDS_CHOICE_H_
 
 #include "absl/status/statusor.h"
-#include "kernels/table/store.h"
+#include "kernels/model/draw.h"
+#include "kernels/model/keys.h"
+#include "kernels/model/positives.h"
 
 namespace carls {
 

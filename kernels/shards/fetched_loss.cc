@@ -2,9 +2,12 @@
 
 #include <algorithm>
 
+#include "kernels/base/memory.h"
+#include "kernels/base/status.h"
+#include "kernels/model/gradient.h"
+#include "kernels/model/keys.h"
+#include "kernels/model/packed_arrays.h"
 #include "kernels/simd/vectors.h"
-#include "kernels/table/loss_memo.h"
-#include "kernels/table/status.h"
 
 namespace carls {
 

@@ -3,8 +3,12 @@
 #ifndef CARLS_KERNELS_SHARDS_FETCHED_LOSS_H_
 #define CARLS_KERNELS_SHARDS_FETCHED_LOSS_H_
 
-#include "kernels/table/loss_gradient.h"
-#include "kernels/table/losses.h"
+#include "kernels/base/threads.h"
+#include "kernels/loss/loss_gradient.h"
+#include "kernels/loss/losses.h"
+#include "kernels/model/draw.h"
+#include "kernels/model/options.h"
+#include "kernels/model/positives.h"
 
 namespace carls {
 

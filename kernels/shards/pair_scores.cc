@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <vector>
 
+#include "kernels/base/limits.h"
+#include "kernels/base/status.h"
 #include "kernels/simd/vectors.h"
-#include "kernels/table/limits.h"
-#include "kernels/table/status.h"
 
 namespace carls {
 namespace {

@@ -6,7 +6,8 @@
 
 #include "absl/status/status.h"
 #include "absl/types/span.h"
-#include "kernels/table/similarity.h"
+#include "kernels/base/threads.h"
+#include "kernels/model/similarity.h"
 
 namespace carls {
 

@@ -2,7 +2,9 @@
 #ifndef CARLS_KERNELS_SHARDS_SCORE_LOSS_H_
 #define CARLS_KERNELS_SHARDS_SCORE_LOSS_H_
 
-#include "kernels/table/losses.h"
+#include "kernels/loss/example_loss.h"
+#include "kernels/loss/losses.h"
+#include "kernels/model/positives.h"
 
 namespace carls {
 

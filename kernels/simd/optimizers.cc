@@ -61,26 +61,26 @@ HWY_INLINE Floats OverRoot(Floats value, Floats squares, float epsilon) {
 }
 
 // For each row, `start(row)` returns a function of (offset, access, gradient)
-// that updates one vector of the slots and returns what the rate multiplies.
-// The rule has kSlotRows slots as long as a row.
-template <size_t kSlotRows, class Start>
+// that updates one vector of the state and returns what the rate multiplies.
+// The rule has kStateRows state as long as a row.
+template <size_t kStateRows, class Start>
 HWY_INLINE void Descend(const Descent& descent, const RowUpdate* rows,
                         size_t count, size_t dim, const Start& start) {
   const Optimizer& optimizer = descent.optimizer;
-  const size_t slot_floats = optimizer.SlotFloats(dim);
-  const size_t distance = PrefetchDistance(dim + slot_floats);
+  const size_t state_floats = optimizer.StateFloats(dim);
+  const size_t distance = PrefetchDistance(dim + state_floats);
   const Floats rate = Splat(optimizer.RateAt(descent.step));
   const Floats decay = Splat(optimizer.learning_rate * optimizer.weight_decay);
   const float scale = descent.scale;
   for (size_t r = 0; r < std::min(count, distance); ++r) {
     PrefetchRow(rows[r].values, dim);
-    PrefetchRow(rows[r].slots, slot_floats);
+    PrefetchRow(rows[r].state, state_floats);
   }
   for (size_t r = 0; r < count; ++r) {
     const RowUpdate row = rows[r];
     const RowUpdate ahead = rows[std::min(r + distance, count - 1)];
     PrefetchLine(ahead.values + dim - 1);
-    if (slot_floats > 0) PrefetchLine(ahead.slots + slot_floats - 1);
+    if (state_floats > 0) PrefetchLine(ahead.state + state_floats - 1);
     __builtin_prefetch(ahead.vectors[0]);
     const auto direction = start(row);
     ForGradient(
@@ -89,8 +89,8 @@ HWY_INLINE void Descend(const Descent& descent, const RowUpdate* rows,
           // Line by line between the arithmetic, which a burst would hold up.
           if (i * sizeof(float) % kCacheLine == 0) {
             PrefetchLine(ahead.values + i);
-            for (size_t s = 0; s != kSlotRows; ++s)
-              PrefetchLine(ahead.slots + s * dim + i);
+            for (size_t s = 0; s != kStateRows; ++s)
+              PrefetchLine(ahead.state + s * dim + i);
           }
           const Floats before = access.Load(row.values + i);
           access.Store(hn::NegMulAdd(rate, direction(i, access, gradient),
@@ -111,15 +111,15 @@ void UpdateRows(const Descent& descent, const RowUpdate* rows, size_t count,
   const auto adagrad = [=](RowUpdate row) CARLS_INLINE_LAMBDA {
     return [=](size_t i, auto access, Floats gradient) CARLS_INLINE_LAMBDA {
       const Floats squares =
-          hn::MulAdd(gradient, gradient, access.Load(row.slots + i));
-      access.Store(squares, row.slots + i);
+          hn::MulAdd(gradient, gradient, access.Load(row.state + i));
+      access.Store(squares, row.state + i);
       return OverRoot(gradient, squares, epsilon);
     };
   };
   const auto rowwise_adagrad = [=, scale = descent.scale](
                                    RowUpdate row) CARLS_INLINE_LAMBDA {
-    *row.slots += SquaredGradient(row, dim, scale) / dim;
-    const float divisor = std::sqrt(*row.slots) + epsilon;
+    *row.state += SquaredGradient(row, dim, scale) / dim;
+    const float divisor = std::sqrt(*row.state) + epsilon;
     const float factor = divisor == 0 ? 0 : 1 / divisor;
     return [=](size_t, auto, Floats gradient)
                CARLS_INLINE_LAMBDA { return hn::Mul(gradient, Splat(factor)); };
@@ -128,12 +128,12 @@ void UpdateRows(const Descent& descent, const RowUpdate* rows, size_t count,
       [=, new_m = 1 - optimizer.beta_1,
        new_v = 1 - optimizer.beta_2](RowUpdate row) CARLS_INLINE_LAMBDA {
         return [=](size_t i, auto access, Floats gradient) CARLS_INLINE_LAMBDA {
-          Floats m = access.Load(row.slots + i);
-          Floats v = access.Load(row.slots + dim + i);
+          Floats m = access.Load(row.state + i);
+          Floats v = access.Load(row.state + dim + i);
           m = hn::MulAdd(hn::Sub(gradient, m), Splat(new_m), m);
           v = hn::MulAdd(hn::MulSub(gradient, gradient, v), Splat(new_v), v);
-          access.Store(m, row.slots + i);
-          access.Store(v, row.slots + dim + i);
+          access.Store(m, row.state + i);
+          access.Store(v, row.state + dim + i);
           return OverRoot(m, v, epsilon);
         };
       };

@@ -20,7 +20,7 @@ struct Optimizer {
 
   Rule rule = Rule::kSgd;
   float learning_rate = 0;
-  // What every slot starts at.
+  // What all state starts at.
   float initial_accumulator = 0;
   float epsilon = 0;
   float beta_1 = 0;
@@ -31,28 +31,28 @@ struct Optimizer {
 
   // The floats of state that go with a row of `dim` values. Adam's are m, then
   // v.
-  size_t SlotFloats(size_t dim) const {
+  size_t StateFloats(size_t dim) const {
     const size_t by_rule[] = {0, dim, 1, 2 * dim};
     return by_rule[static_cast<int>(rule)];
   }
 
   // How many of those, at the end, are sums of squares.
   size_t SquareFloats(size_t dim) const {
-    return rule == Rule::kAdam ? dim : SlotFloats(dim);
+    return rule == Rule::kAdam ? dim : StateFloats(dim);
   }
 
   // The learning rate of the step with this number, from 1, with Adam's
-  // correction for the bias of its slots.
+  // correction for the bias of its state.
   float RateAt(int64_t step) const;
 };
 
 // A row whose gradient is Σ coefficients[t] · vectors[t] for t < term_count,
 // plus `radial` times its own values over their norm.
 struct RowUpdate {
-  float* values;
-  float* slots;
-  const float* const* vectors;
-  const float* coefficients;
+  float* values = nullptr;
+  float* state = nullptr;
+  const float* const* vectors = nullptr;
+  const float* coefficients = nullptr;
   size_t term_count = 0;
   float radial = 0;
 };
@@ -64,7 +64,7 @@ struct Descent {
   float scale;
 };
 
-// Sums each row's gradient and updates the row and its slots, in one visit.
+// Sums each row's gradient and updates the row and its state, in one visit.
 void UpdateRows(const Descent& descent, const RowUpdate* rows, size_t count,
                 size_t dim);
 

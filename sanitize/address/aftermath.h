@@ -2,8 +2,8 @@
 #ifndef CARLS_SANITIZE_ADDRESS_AFTERMATH_H_
 #define CARLS_SANITIZE_ADDRESS_AFTERMATH_H_
 
-#include <string>
-
+#include "kernels/base/threads.h"
+#include "kernels/client/table.h"
 #include "sanitize/common/saved.h"
 #include "sanitize/common/tables.h"
 #include "sanitize/common/user.h"
@@ -23,7 +23,7 @@ inline void UseBriefly(Table& table, const Workload& workload, size_t actions,
 
 // No input may leave a table in a state that a save would lose.
 inline void ExpectSaveLoads(Table& table) {
-  ExpectOkOrRefusal(table.Current({}).status());
+  ExpectOkOrRefusal(table.Flush({}));
   const StringSource saved(ValueOf(SaveToString(table, {})));
   ExpectOk(LocalTable(table.options(), false).Restore(saved, true, {}),
            "a table loads what it has saved");

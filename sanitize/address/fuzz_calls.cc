@@ -4,7 +4,15 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
+#include "generated/protos.h"
+#include "kernels/base/threads.h"
+#include "kernels/client/table.h"
 #include "kernels/config/config.h"
+#include "kernels/config/proto.h"
+#include "kernels/model/options.h"
+#include "kernels/remote/connection.h"
+#include "kernels/server/server.h"
+#include "kernels/service/messages.h"
 #include "sanitize/address/aftermath.h"
 #include "sanitize/address/fuzzers.h"
 #include "sanitize/address/mutate_file.h"
@@ -45,7 +53,7 @@ Recording RecordCalls(const Workload& workload, const Server& server,
 }
 
 // A method that no User calls starts from an empty request.
-Messages ValidRequests(const pb::MethodDescriptor& method,
+Messages ValidRequests(const protobuf::MethodDescriptor& method,
                        const Recording& recording, const std::string& table,
                        Dice& dice) {
   const auto found = recording.find(std::string(method.name()));
@@ -53,34 +61,34 @@ Messages ValidRequests(const pb::MethodDescriptor& method,
       found == recording.end() ? Messages(1) : dice.Among(found->second);
   if (method.input_type()->FindFieldByName("header") == nullptr)
     return requests;
-  Proto first = ValueOf(
-      Proto::Parse(method.input_type()->full_name(), absl::Cord(requests[0])));
+  const auto first = NewMessage(method.input_type()->full_name());
+  Expect(first->ParseFromString(requests[0]), "a recorded request parses");
+  protobuf::Message& sent = *first->GetReflection()->MutableMessage(
+      first.get(), method.input_type()->FindFieldByName("header"));
+  auto header = ValueOf(Parse<pb::Header>(sent.SerializeAsCord()));
   // Else the server would skip a write as a repeat, and find a table open.
-  first.MutableChild("header")
-      .SetInt("client", 0)
-      .SetBytes("table",
-                method.name() == "Open" ? absl::StrCat(dice.Bits()) : table);
-  requests[0] = std::string(first.Serialize());
+  header.client = 0;
+  header.table = method.name() == "Open" ? absl::StrCat(dice.Bits()) : table;
+  Expect(sent.ParseFromString(Serialize(header)), "a header parses");
+  requests[0] = first->SerializeAsString();
   return requests;
 }
 
 // Sends a file whose checksums are good in one message.
 void MutateRestoredFile(Messages& requests, Dice& dice) {
-  constexpr char kType[] = "carls.service.RestoreRequest";
   std::string file;
   for (const std::string& request : requests)
     file += std::string(
-        ValueOf(Proto::Parse(kType, absl::Cord(request))).Cord("data"));
-  file = MutateRecords(file, dice);
-  requests = {std::string(ValueOf(Proto::Parse(kType, absl::Cord(requests[0])))
-                              .SetInt("size", file.size())
-                              .SetCord("data", absl::Cord(file))
-                              .Serialize())};
+        ValueOf(Parse<pb::RestoreRequest>(absl::Cord(request))).data.bytes);
+  auto whole = ValueOf(Parse<pb::RestoreRequest>(absl::Cord(requests[0])));
+  whole.data.bytes = MutateRecords(file, dice);
+  whole.size = whole.data.bytes.size();
+  requests = {std::string(Serialize(whole))};
 }
 
 // The mutated calls may have made tables with strange configs.
 void UseEachTable(const Server& server, const Workload& workload, Dice& dice) {
-  const auto client = ValueOf(Client::Create(server.address(), {}));
+  const auto client = ValueOf(Connection::Create(server.address(), {}));
   for (const TableInfo& info : ValueOf(client->List({}))) {
     TableOptions options = ValueOf(ParseTableOptions(info.config));
     options.name = info.name;
@@ -104,7 +112,7 @@ void FuzzRequests(Round& round) {
   int accepted = 0;
   for (int pass = 0; pass < 40; ++pass) {
     for (int i = 0; i < Service().method_count(); ++i) {
-      const pb::MethodDescriptor& method = *Service().method(i);
+      const protobuf::MethodDescriptor& method = *Service().method(i);
       if (method.name() == "Save" && workload.options.min_count > 1 && pass > 3)
         continue;
       Messages requests =
@@ -136,7 +144,7 @@ void FuzzReplies(Round& round) {
   ExpectOk(user.Fill());
   network = [&](absl::string_view name, const Messages& requests) {
     Answer answer = CallInMemory(name, requests);
-    const pb::Descriptor& type =
+    const protobuf::Descriptor& type =
         *Service().FindMethodByName(name)->output_type();
     if (answer.status.ok() && type.field_count() > 0) {
       MutateStream(type.full_name(), answer.replies, dice);

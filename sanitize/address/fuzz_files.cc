@@ -1,9 +1,17 @@
 #include <fstream>
 #include <sstream>
 
+#include "kernels/base/status.h"
+#include "kernels/base/threads.h"
+#include "kernels/client/table.h"
 #include "kernels/config/config.h"
-#include "kernels/service/data_directory.h"
-#include "kernels/table/table_reader.h"
+#include "kernels/format/file_header.h"
+#include "kernels/format/records.h"
+#include "kernels/format/table_reader.h"
+#include "kernels/model/options.h"
+#include "kernels/server/data_directory.h"
+#include "kernels/server/hosted_table.h"
+#include "kernels/store/calls.h"
 #include "sanitize/address/aftermath.h"
 #include "sanitize/address/fuzzers.h"
 #include "sanitize/address/mutate_bytes.h"
@@ -60,7 +68,7 @@ void FuzzDataDirectory(const std::string& valid, const Workload& workload,
   const auto directory = ValueOf(DataDirectory::Open(round.scratch));
   HostedTable hosted(workload.options, {7, {{1, 2}, {3, 4}}}, nullptr);
   ExpectOk(hosted.Write(5, 6, [&](int64_t) {
-    return hosted.store().Restore(StringSource(valid), true, {});
+    return hosted.store().Run(calls::Restore{StringSource(valid), true}, {});
   }));
   ExpectOk(directory->SaveIfChanged(hosted, {}));
   for (const char* ending : {".carls", ".ledger"}) {

@@ -3,12 +3,24 @@
 #include <string>
 #include <vector>
 
+#include "kernels/base/memory.h"
+#include "kernels/base/status.h"
+#include "kernels/base/threads.h"
+#include "kernels/client/table.h"
+#include "kernels/format/saved_tables.h"
+#include "kernels/loss/example_loss.h"
+#include "kernels/loss/losses.h"
+#include "kernels/model/draw.h"
+#include "kernels/model/keys.h"
+#include "kernels/model/options.h"
+#include "kernels/model/positives.h"
 #include "kernels/shards/best.h"
 #include "kernels/shards/choice.h"
 #include "kernels/shards/fetched_loss.h"
 #include "kernels/shards/pair_scores.h"
 #include "kernels/shards/score_loss.h"
-#include "kernels/table/saved_tables.h"
+#include "kernels/store/calls.h"
+#include "kernels/store/local_store.h"
 #include "sanitize/address/aftermath.h"
 #include "sanitize/address/fuzzers.h"
 #include "sanitize/address/mutate_bytes.h"
@@ -125,12 +137,13 @@ void TrainOnScores(size_t dim, const Sample& sample, Examples examples,
                      others = Floats(sample.slots.size(), dice);
   std::vector<float> offsets(positives.examples()), losses(offsets),
       counts(offsets);
-  LossOfScores({absl::MakeSpan(own), sample.positive_log_counts.span(),
-                absl::MakeSpan(others), sample.log_counts.span(),
-                absl::MakeSpan(offsets)},
-               positives, ExampleLoss({}, sample.width, sample.table_size),
-               Reduction::kNone,
-               {absl::MakeSpan(losses), absl::MakeSpan(counts)});
+  LossOfScores(
+      {absl::MakeSpan(own), sample.positive_log_counts.span(),
+       absl::MakeSpan(others), sample.log_counts.span(),
+       absl::MakeSpan(offsets)},
+      positives,
+      ExampleLoss({}, Redraws::kPerExample, sample.width, sample.table_size),
+      Reduction::kNone, {absl::MakeSpan(losses), absl::MakeSpan(counts)});
 }
 
 // Draws across the shards, at times from a damaged offer, and trains on that.
@@ -146,9 +159,9 @@ void DrawAndTrain(ShardedTable& table, User& user, size_t sampler, Dice& dice) {
   std::deque<Buffer<char>> offers;
   std::vector<absl::string_view> views;
   for (LocalStore* store : table.stores) {
-    store->SumOverOthers({positives, inputs, dice.OneIn(2)}, {});
+    store->SumOverOthers({&positives, inputs, dice.OneIn(2)}, {});
     Buffer<char>& offer = offers.emplace_back();
-    ExpectOk(store->MakeOffer(request, positives, Into(offer), {}));
+    ExpectOk(store->DrawWithTimes(request, positives, Into(offer), {}));
     if (views.size() == damaged) {
       std::string bytes(offer.begin(), offer.end());
       MutateBytes(bytes, dice);
@@ -176,17 +189,19 @@ void SearchAndMerge(ShardedTable& table, Dice& dice) {
   std::vector<double> ranks(keys.size()), totals(queries);
   std::vector<float> scores(each);
   for (size_t shard = 0; shard < table.stores.size(); ++shard) {
-    ExpectOk(table.stores[shard]->Search(
-        {inputs,
-         k,
-         false,
-         {{}, starts},
-         std::nullopt,
-         1.0f,
-         {&ranks[shard * each], each},
-         absl::MakeSpan(totals)},
-        [&](size_t place, Key key) { keys[shard * each + place] = key; },
-        absl::MakeSpan(scores), {}));
+    ExpectOk(table.stores[shard]->Run(
+        calls::Search{
+            {inputs,
+             k,
+             false,
+             {{}, starts},
+             std::nullopt,
+             1.0f,
+             {&ranks[shard * each], each},
+             absl::MakeSpan(totals)},
+            [&](size_t place, Key key) { keys[shard * each + place] = key; },
+            absl::MakeSpan(scores)},
+        {}));
   }
   std::vector<int64_t> places(each);
   MergeBest(options, std::vector<Key>(keys.begin(), keys.end()), ranks, k,

@@ -1,4 +1,5 @@
 // The driver for AddressSanitizer and UndefinedBehaviorSanitizer.
+#include "kernels/service/transport.h"
 #include "sanitize/address/fuzzers.h"
 #include "sanitize/common/memory_transport.h"
 #include "sanitize/common/scenarios.h"

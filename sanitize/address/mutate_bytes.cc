@@ -4,7 +4,7 @@
 #include <cstring>
 #include <limits>
 
-#include "kernels/table/limits.h"
+#include "kernels/base/limits.h"
 
 namespace carls::sanitize {
 namespace {

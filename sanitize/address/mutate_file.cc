@@ -3,6 +3,8 @@
 #include <cstring>
 #include <vector>
 
+#include "kernels/base/memory.h"
+#include "kernels/format/records.h"
 #include "sanitize/address/mutate_bytes.h"
 #include "sanitize/address/mutate_message.h"
 #include "sanitize/common/saved.h"

@@ -1,7 +1,6 @@
 #include "sanitize/address/mutate_message.h"
 
 #include <utility>
-#include <vector>
 
 #include "sanitize/address/mutate_bytes.h"
 #include "sanitize/common/expect.h"
@@ -10,12 +9,12 @@
 namespace carls::sanitize {
 namespace {
 
-using Field = pb::FieldDescriptor;
+using Field = protobuf::FieldDescriptor;
 
-void MutateSomeField(pb::Message& message, Dice& dice);
+void MutateSomeField(protobuf::Message& message, Dice& dice);
 
-void MutateField(pb::Message& message, const Field* field, Dice& dice) {
-  const pb::Reflection& access = *message.GetReflection();
+void MutateField(protobuf::Message& message, const Field* field, Dice& dice) {
+  const protobuf::Reflection& access = *message.GetReflection();
   if (dice.OneIn(10)) return access.ClearField(&message, field);
   if (field->is_repeated()) {
     Expect(field->cpp_type() == Field::CPPTYPE_FLOAT,
@@ -56,8 +55,8 @@ void MutateField(pb::Message& message, const Field* field, Dice& dice) {
   }
 }
 
-void MutateSomeField(pb::Message& message, Dice& dice) {
-  const pb::Descriptor& type = *message.GetDescriptor();
+void MutateSomeField(protobuf::Message& message, Dice& dice) {
+  const protobuf::Descriptor& type = *message.GetDescriptor();
   if (type.field_count() == 0) return;
   const Field* field = type.field(dice.Below(type.field_count()));
   // Little of a request is read once its header is bad.

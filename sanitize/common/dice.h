@@ -6,7 +6,7 @@
 #include <initializer_list>
 #include <iterator>
 
-#include "kernels/table/random.h"
+#include "kernels/base/random.h"
 
 namespace carls::sanitize {
 

@@ -6,6 +6,7 @@
 #include <shared_mutex>
 #include <utility>
 
+#include "kernels/base/cancellation.h"
 #include "sanitize/common/expect.h"
 
 namespace carls::sanitize {
@@ -114,7 +115,7 @@ Answer CallInMemory(absl::string_view method, const Messages& requests) {
   Answer answer = {absl::UnavailableError("Nobody serves this method."), {}};
   ServerStream stream(requests, answer.replies);
   for (const Method& served : served_methods) {
-    if (served.name == method) answer.status = served.answer(stream);
+    if (served.name == method) answer.status = served.handle(stream);
   }
   return answer;
 }

@@ -9,7 +9,7 @@
 #include <utility>
 #include <vector>
 
-#include "kernels/table/threads.h"
+#include "kernels/base/threads.h"
 
 namespace carls::sanitize {
 

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <iostream>
 
+#include "kernels/base/random.h"
 #include "kernels/io/guarded.h"
 #include "sanitize/common/expect.h"
 

@@ -6,9 +6,10 @@
 #include <string>
 #include <utility>
 
-#include "kernels/table/records.h"
-#include "kernels/table/status.h"
-#include "kernels/table/table.h"
+#include "kernels/base/status.h"
+#include "kernels/base/threads.h"
+#include "kernels/client/table.h"
+#include "kernels/format/records.h"
 #include "sanitize/common/expect.h"
 
 namespace carls::sanitize {

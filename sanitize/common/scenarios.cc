@@ -3,7 +3,12 @@
 #include <thread>
 #include <vector>
 
+#include "kernels/base/threads.h"
+#include "kernels/client/table.h"
 #include "kernels/io/guarded.h"
+#include "kernels/model/options.h"
+#include "kernels/remote/connection.h"
+#include "kernels/server/server.h"
 #include "sanitize/common/pool.h"
 #include "sanitize/common/saved.h"
 #include "sanitize/common/tables.h"
@@ -74,8 +79,9 @@ void ShareServer(Round& round) {
     other.name = "another table/..";
     other.min_count = 1;
     RemoteTable(other, true, address);
-    Expect(ValueOf(ValueOf(Client::Create(address, {}))->List({})).size() == 2,
-           "the server lists both tables");
+    Expect(
+        ValueOf(ValueOf(Connection::Create(address, {}))->List({})).size() == 2,
+        "the server lists both tables");
     absl::SleepFor(absl::Milliseconds(round.dice.Below(200)));
     restart();
   });

@@ -10,11 +10,11 @@
 namespace carls::sanitize {
 namespace {
 
-const pb::DescriptorPool& Descriptors() {
+const protobuf::DescriptorPool& Descriptors() {
   static const auto* const pool = [] {
-    pb::FileDescriptorSet files;
+    protobuf::FileDescriptorSet files;
     Expect(files.ParseFromString(kProtoDescriptors), "the descriptors parse");
-    auto* const built = new pb::DescriptorPool;
+    auto* const built = new protobuf::DescriptorPool;
     for (int i = 0; i < files.file_size(); ++i) built->BuildFile(files.file(i));
     return built;
   }();
@@ -23,19 +23,19 @@ const pb::DescriptorPool& Descriptors() {
 
 }  // namespace
 
-const pb::ServiceDescriptor& Service() {
+const protobuf::ServiceDescriptor& Service() {
   return *Descriptors().FindServiceByName(kServiceName);
 }
 
-std::unique_ptr<pb::Message> NewMessage(absl::string_view type) {
-  static auto* const factory = new pb::DynamicMessageFactory;
-  return std::unique_ptr<pb::Message>(
+std::unique_ptr<protobuf::Message> NewMessage(absl::string_view type) {
+  static auto* const factory = new protobuf::DynamicMessageFactory;
+  return std::unique_ptr<protobuf::Message>(
       factory->GetPrototype(Descriptors().FindMessageTypeByName(type))->New());
 }
 
 std::string FromText(absl::string_view type, const std::string& text) {
   const auto message = NewMessage(type);
-  Expect(pb::TextFormat::ParseFromString(text, message.get()),
+  Expect(protobuf::TextFormat::ParseFromString(text, message.get()),
          "this parses: " + text);
   return message->SerializeAsString();
 }

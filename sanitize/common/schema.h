@@ -1,4 +1,4 @@
-// Our protos by reflection, for what Proto cannot do.
+// Our protos by reflection, for messages of any type.
 #ifndef CARLS_SANITIZE_COMMON_SCHEMA_H_
 #define CARLS_SANITIZE_COMMON_SCHEMA_H_
 
@@ -11,12 +11,12 @@
 
 namespace carls::sanitize {
 
-namespace pb = google::protobuf;
+namespace protobuf = google::protobuf;
 
 inline constexpr char kConfigType[] = "carls.DynamicEmbeddingConfig";
 
-const pb::ServiceDescriptor& Service();
-std::unique_ptr<pb::Message> NewMessage(absl::string_view type);
+const protobuf::ServiceDescriptor& Service();
+std::unique_ptr<protobuf::Message> NewMessage(absl::string_view type);
 // Serializes a message that is given in text format.
 std::string FromText(absl::string_view type, const std::string& text);
 

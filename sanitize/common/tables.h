@@ -6,10 +6,11 @@
 #include <string>
 #include <utility>
 
-#include "kernels/service/remote_store.h"
-#include "kernels/service/server.h"
-#include "kernels/table/local_store.h"
-#include "kernels/table/table.h"
+#include "kernels/client/table.h"
+#include "kernels/model/options.h"
+#include "kernels/remote/remote_store.h"
+#include "kernels/server/server.h"
+#include "kernels/store/local_store.h"
 #include "sanitize/common/expect.h"
 
 namespace carls::sanitize {

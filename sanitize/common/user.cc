@@ -2,8 +2,18 @@
 
 #include <utility>
 
-#include "kernels/table/logits.h"
-#include "kernels/table/lookup.h"
+#include "kernels/base/limits.h"
+#include "kernels/base/memory.h"
+#include "kernels/base/status.h"
+#include "kernels/client/forward.h"
+#include "kernels/client/lookup.h"
+#include "kernels/loss/logits.h"
+#include "kernels/loss/loss_gradient.h"
+#include "kernels/loss/losses.h"
+#include "kernels/model/options.h"
+#include "kernels/model/positives.h"
+#include "kernels/model/search_request.h"
+#include "kernels/store/calls.h"
 #include "sanitize/common/expect.h"
 #include "sanitize/common/saved.h"
 
@@ -116,9 +126,8 @@ absl::Status User::TrainLookup() {
   const OwnedKeys keys = SomeKeys();
   std::vector<float> values(keys.keys().size() * dim_);
   const Unknown unknown = dice_.OneOf({Unknown::kInitialValue, Unknown::kMean});
-  CARLS_ASSIGN_OR_RETURN(Store * store, table_.Current(threads_));
-  CARLS_RETURN_IF_ERROR(
-      store->Lookup(keys.keys(), unknown, absl::MakeSpan(values), threads_));
+  CARLS_RETURN_IF_ERROR(table_.Run(
+      calls::Lookup{keys.keys(), unknown, absl::MakeSpan(values)}, threads_));
   const MemoBytes memo;
   CARLS_RETURN_IF_ERROR(
       WriteLookupMemo(table_, keys.keys(), !dice_.OneIn(4), memo, threads_));
@@ -173,10 +182,13 @@ absl::Status User::TrainLogits() {
   const KeyPlaces keys(slots);
   const MemoBytes memo;
   CARLS_RETURN_IF_ERROR(SampledLogits(
-      table_, {positives.lists(), inputs, SomeSimilarity()}, request,
-      {logits.data(), labels.data(), keys, mask.data(), log_counts.data(),
-       weights.empty() ? nullptr : weights.data()},
-      memo, threads_));
+      table_,
+      {{positives.lists(), inputs, SomeSimilarity()},
+       request,
+       {logits.data(), labels.data(), std::ref(keys), mask.data(),
+        log_counts.data(), weights.empty() ? nullptr : weights.data()},
+       memo},
+      threads_));
   const std::vector<float> upstream = SomeFloats(slots);
   float temperature_gradient;
   Gradient gradient;
@@ -191,7 +203,7 @@ absl::Status User::TrainLogits() {
 absl::Status User::TakeStep() {
   CARLS_RETURN_IF_ERROR(table_.WaitingNorm(threads_).status());
   CARLS_RETURN_IF_ERROR(table_.ApplyWaiting(dice_.Signed(), threads_));
-  return table_.ExchangeReport(dice_.OneIn(2), threads_).status();
+  return table_.TakeReport(dice_.OneIn(2), threads_).status();
 }
 
 absl::Status User::Evaluate() {
@@ -217,9 +229,9 @@ absl::Status User::SearchAt(std::optional<float> temperature) {
   request.temperature = temperature;
   if (!temperature && dice_.OneIn(4)) request.allow = allow.keys();
   std::vector<float> scores(count * request.k);
-  CARLS_ASSIGN_OR_RETURN(Store * store, table_.Current(threads_));
-  return store->Search(request, KeyPlaces(scores.size()),
-                       absl::MakeSpan(scores), threads_);
+  return table_.Run(
+      calls::Search{request, KeyPlaces(scores.size()), absl::MakeSpan(scores)},
+      threads_);
 }
 
 absl::Status User::Search() { return SearchAt(std::nullopt); }
@@ -231,58 +243,55 @@ absl::Status User::SampleNegatives() {
   request.sampler.shared = true;
   const int64_t starts[] = {0};
   const Positives none({{}, starts}, table_.options().padding_key);
-  CARLS_ASSIGN_OR_RETURN(Store * store, table_.Current(threads_));
-  CARLS_ASSIGN_OR_RETURN(
-      const Sample sample,
-      store->DrawSample(request, none, {true, false}, threads_));
+  calls::DrawSample draw = {request, &none, {true, false}};
+  CARLS_RETURN_IF_ERROR(table_.Run(draw, threads_));
+  const Sample& sample = draw.sample;
   std::vector<Key> keys;
   for (int32_t place : sample.slots) {
     if (place != Sample::kVoid) keys.push_back(sample.keys.keys()[place]);
   }
   std::vector<double> weights(keys.size());
-  return store->Weigh(request.sampler, keys, absl::MakeSpan(weights), threads_)
-      .status();
+  return table_.Run(
+      calls::Weigh{request.sampler, keys, absl::MakeSpan(weights)}, threads_);
 }
 
 absl::Status User::Inspect() {
   const OwnedKeys keys = SomeKeys();
   std::vector<int64_t> counts(keys.keys().size());
   std::vector<float> slots(counts.size() *
-                           table_.options().optimizer.SlotFloats(dim_));
-  CARLS_ASSIGN_OR_RETURN(Store * store, table_.Current(threads_));
-  CARLS_RETURN_IF_ERROR(store->GetStats(threads_).status());
+                           table_.options().optimizer.StateFloats(dim_));
+  CARLS_RETURN_IF_ERROR(table_.Run(calls::Describe(), threads_));
   CARLS_RETURN_IF_ERROR(
-      store->Counts(keys.keys(), absl::MakeSpan(counts), threads_));
-  return store->Slots(keys.keys(), absl::MakeSpan(slots), threads_);
+      table_.Run(calls::Counts{keys.keys(), absl::MakeSpan(counts)}, threads_));
+  return table_.Run(calls::Slots{keys.keys(), absl::MakeSpan(slots)}, threads_);
 }
 
 absl::Status User::Export() {
   std::vector<float> values;
   KeyPlaces keys;
-  CARLS_ASSIGN_OR_RETURN(Store * store, table_.Current(threads_));
-  return store->Export(
-      [&](int64_t rows) -> absl::StatusOr<float*> {
-        // Only a damaged reply claims more. TensorFlow refuses what it cannot
-        // allocate, where a sanitizer would end the process.
-        if (rows < 0 || rows > 1 << 16)
-          return absl::ResourceExhaustedError("Too many rows.");
-        keys = KeyPlaces(rows);
-        values = std::vector<float>(rows * dim_);
-        return values.data();
-      },
-      keys, threads_);
+  return table_.Run(
+      calls::Export{[&](int64_t rows) -> absl::StatusOr<float*> {
+                      // Only a damaged reply claims more. TensorFlow refuses
+                      // what it cannot allocate, where a sanitizer would end
+                      // the process.
+                      if (rows < 0 || rows > 1 << 16)
+                        return absl::ResourceExhaustedError("Too many rows.");
+                      keys = KeyPlaces(rows);
+                      values = std::vector<float>(rows * dim_);
+                      return values.data();
+                    },
+                    std::ref(keys)},
+      threads_);
 }
 
 absl::Status User::Add() {
-  CARLS_ASSIGN_OR_RETURN(Store * store, table_.Current(threads_));
-  return store->Add(SomeKeys().keys(), threads_);
+  return table_.Run(calls::Add{SomeKeys().keys()}, threads_);
 }
 
 absl::Status User::Write(Assignment assignment) {
   const std::vector<float> values = SomeFloats(assignment.keys.size() * dim_);
   assignment.values = values;
-  CARLS_ASSIGN_OR_RETURN(Store * store, table_.Current(threads_));
-  return store->Assign(assignment, threads_);
+  return table_.Run(calls::Assign{assignment}, threads_);
 }
 
 absl::Status User::Assign() { return Write({SomeKeys().keys(), {}}); }
@@ -291,7 +300,7 @@ absl::Status User::WarmStart() {
   const OwnedKeys keys = SomeKeys();
   std::vector<int64_t> counts(keys.keys().size());
   for (int64_t& count : counts) count = dice_.Below(1000);
-  const size_t all = table_.options().optimizer.SlotFloats(dim_);
+  const size_t all = table_.options().optimizer.StateFloats(dim_);
   const size_t first = counts.empty() || dice_.OneIn(2) ? 0 : all / 2;
   const std::vector<float> slots(counts.size() * (all - first), 0.25f);
   return Write({keys.keys(), {}, counts, slots, static_cast<int64_t>(first)});
@@ -304,13 +313,13 @@ absl::Status User::Fill() {
 }
 
 absl::Status User::Remove() {
-  CARLS_ASSIGN_OR_RETURN(Store * store, table_.Current(threads_));
-  return store->Remove(SomeKeys(UpTo(workload_.keys / 2)).keys(), threads_);
+  return table_.Run(calls::Remove{SomeKeys(UpTo(workload_.keys / 2)).keys()},
+                    threads_);
 }
 
 absl::Status User::SetLearningRate() {
-  CARLS_ASSIGN_OR_RETURN(Store * store, table_.Current(threads_));
-  return store->SetLearningRate(dice_.OneOf({0.001f, 0.01f}), threads_);
+  return table_.Run(calls::SetLearningRate{dice_.OneOf({0.001f, 0.01f})},
+                    threads_);
 }
 
 absl::Status User::SaveAndRestore() {

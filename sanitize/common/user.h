@@ -5,8 +5,13 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "kernels/table/losses.h"
-#include "kernels/table/table.h"
+#include "kernels/base/threads.h"
+#include "kernels/client/table.h"
+#include "kernels/model/assignment.h"
+#include "kernels/model/draw.h"
+#include "kernels/model/gradient.h"
+#include "kernels/model/keys.h"
+#include "kernels/model/similarity.h"
 #include "sanitize/common/dice.h"
 #include "sanitize/common/workload.h"
 

@@ -3,7 +3,7 @@
 
 #include <cstddef>
 
-#include "kernels/table/options.h"
+#include "kernels/model/options.h"
 #include "sanitize/common/rounds.h"
 
 namespace carls::sanitize {

@@ -78,7 +78,7 @@ class Run:
     def shards_of(self, keys):
         shards = np.zeros(len(keys), int)
         if self.scenario.shards > 1:
-            for shard, places in enumerate(self.table._ops._route(self.keys.tensor(keys))[1]):
+            for shard, places in enumerate(self.table._backend._route(self.keys.tensor(keys))[1]):
                 shards[places.numpy()] = shard
         return shards
 

@@ -1,0 +1,189 @@
+"""What `Table` asks of its rows, once it has checked and converted its arguments.
+
+`_single.py` answers with one op for each method, and `_sharded/` with a graph over the shards.
+"""
+
+from typing import Any, NamedTuple, Protocol
+
+import tensorflow as tf
+
+from carls_ops._arguments import Count, KeyLists, Scalar, Similarity
+from carls_ops._results import SampledLogits, SampledNegatives, SampleResult, TopKResult
+
+
+class Examples(NamedTuple):
+    """A loss's batch, and how it is scored."""
+
+    positives: KeyLists
+    inputs: tf.Tensor
+    similarity: Similarity
+
+    @property
+    def op_arguments(self) -> dict[str, Any]:
+        return {
+            "positive_keys": self.positives.keys,
+            "positive_splits": self.positives.splits,
+            "inputs": self.inputs,
+            "temperature": self.similarity.temperature,
+            "similarity": self.similarity.name,
+        }
+
+
+class Draw(NamedTuple):
+    """Which negatives a loss takes."""
+
+    num_samples: Count
+    sampler: bytes  # A serialized NegativeSamplerConfig.
+    # Whether to leave the random numbers of training alone.
+    inference: bool = False
+
+
+class Objective(NamedTuple):
+    """Which sampled loss. The last three fields are for the sigmoid alone."""
+
+    name: str
+    reduction: str
+    offset: Scalar | None = None
+    correct: bool = True
+    divide_labels: bool = False
+
+    @property
+    def offset_input(self) -> Scalar:
+        return 0.0 if self.offset is None else self.offset
+
+    @property
+    def attributes(self) -> dict[str, str | bool]:
+        """Those that the ops of a sampled loss have in common."""
+        return {
+            "objective": self.name,
+            "reduction": self.reduction,
+            "has_offset": self.offset is not None,
+            "correct": self.correct,
+            "divide_labels": self.divide_labels,
+        }
+
+
+class Training(NamedTuple):
+    """A tape records a loss that depends on `anchor`. Its gradient trains the rows if `train`."""
+
+    anchor: Scalar
+    train: bool
+
+
+class Search(NamedTuple):
+    """What `top_k` and `sample` are asked."""
+
+    inputs: tf.Tensor
+    k: Count
+    similarity: Similarity
+    exclude: KeyLists | None
+    allow: tf.Tensor | None = None
+
+    def top_k_arguments(self, key_dtype: tf.DType) -> dict[str, Any]:
+        """For CarlsTopK."""
+        allow = tf.constant([], key_dtype) if self.allow is None else self.allow
+        own = {"k": self.k, "allow": allow, "has_allow": self.allow is not None}
+        return own | self._arguments(key_dtype)
+
+    def sample_arguments(self, key_dtype: tf.DType) -> dict[str, Any]:
+        """For CarlsSample."""
+        own = {"n": self.k, "temperature": self.similarity.temperature}
+        return own | self._arguments(key_dtype)
+
+    def _arguments(self, key_dtype: tf.DType) -> dict[str, Any]:
+        keys, splits = self.exclude or (tf.constant([], key_dtype), [])
+        return {
+            "inputs": self.inputs,
+            "similarity": self.similarity.name,
+            "exclude": keys,
+            "exclude_splits": splits,
+            "has_exclude": self.exclude is not None,
+        }
+
+
+class Assignment(NamedTuple):
+    """`counts` and `state` may be empty. `state` is the optimizer's, from `first_state` on."""
+
+    keys: tf.Tensor
+    values: tf.Tensor
+    counts: tf.Tensor
+    state: tf.Tensor
+    first_state: int
+
+
+class Loss(NamedTuple):
+    loss: tf.Tensor
+    positive_counts: tf.Tensor
+    probe: Scalar = 0.0
+
+
+class Stats(NamedTuple):
+    rows: tf.Tensor
+    step: tf.Tensor
+    seed: tf.Tensor
+    bytes: tf.Tensor
+    admissions: tf.Tensor
+    evictions: tf.Tensor
+    learning_rate: tf.Tensor
+    shard_rows: tf.Tensor | None = None
+
+
+class StepReport(NamedTuple):
+    """A selection of rows before a step, and of its gradients and updates."""
+
+    values: tf.Tensor
+    gradients: tf.Tensor
+    updates: tf.Tensor
+
+
+class Backend(Protocol):
+    """Where a method has no docstring, `Table`'s of that name describes it."""
+
+    def stats(self) -> Stats: ...
+    def lookup(
+        self, keys: tf.Tensor, anchor: Scalar, initial_values: bool, count: bool
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns the rows and the probe."""
+
+    def counts(self, keys: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns each key's count, and whether it has a row."""
+
+    def slots(self, keys: tf.Tensor) -> tf.Tensor:
+        """Returns all of each key's optimizer state."""
+
+    def to_tensors(self) -> tuple[tf.Tensor, tf.Tensor]: ...
+    def add(self, keys: tf.Tensor) -> None: ...
+    def assign(self, assignment: Assignment) -> None: ...
+    def remove(self, keys: tf.Tensor) -> None: ...
+    def sampled_loss(
+        self, examples: Examples, draw: Draw, objective: Objective, training: Training
+    ) -> Loss: ...
+    def sampled_logits(
+        self, examples: Examples, draw: Draw, training: Training, with_weights: bool
+    ) -> tuple[SampledLogits, tf.Tensor]:
+        """Also returns each slot's row, `with_weights`."""
+
+    def softmax_loss(self, examples: Examples, reduction: str) -> Loss: ...
+    def add_positives(self, examples: Examples, draw: Draw) -> None:
+        """Adds the positives of a loss, but only if its arguments are good."""
+
+    def sample_negatives(self, draw: Draw) -> SampledNegatives: ...
+    def weigh(self, keys: tf.Tensor, sampler: bytes) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns each key's weight in a draw, and that of all rows."""
+
+    def top_k(self, search: Search) -> TopKResult: ...
+    def sample(self, search: Search) -> SampleResult: ...
+    def flush(self) -> None: ...
+    def confirm(self) -> None:
+        """Says that the model's optimizer took its step. See WaitingStep::Confirm."""
+
+    def apply_gradients(self, scale: tf.Tensor) -> None: ...
+    def gradient_norm(self) -> tf.Tensor: ...
+    def set_learning_rate(self, rate: tf.Tensor) -> None: ...
+    def take_report(self, want_next: bool) -> StepReport:
+        """Returns the report that the last call asked for, or an empty one."""
+
+    def save(self, path: tf.Tensor) -> None: ...
+    def snapshot(self) -> tf.Tensor: ...
+    def restore(self, source: tf.Tensor, optimizer_state: bool) -> None:
+        """`source` is a path, or a vector of the parts of a snapshot."""

@@ -1,0 +1,829 @@
+"""The table. Its methods check and convert their arguments, and leave the work to its backend."""
+
+import contextlib
+import itertools
+import os
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from carls_ops import (
+    _arguments,
+    _checks,
+    _config,
+    _gradients,  # noqa: F401 - registers them.
+    _keras_saving,
+    _row_state,
+    _stock,
+    _strategies,
+    _vector_files,
+)
+from carls_ops._arguments import Count, KeysLike, NumbersLike, PathLike, Scalar, Similarity
+from carls_ops._backend import Assignment, Backend, Draw, Examples, Objective, Search, Training
+from carls_ops._eager import outside_traces
+from carls_ops._freezing import Freezing
+from carls_ops._native import kernels, ops
+from carls_ops._remote import Credentials, Place
+from carls_ops._resource import Handle, LocalResource, RemoteResource
+from carls_ops._results import SampledLogits, SampledNegatives, SampleResult, Snapshot, TopKResult
+from carls_ops._sharded import ShardedResource
+from carls_ops._single import SingleBackend
+from carls_ops.candidate_sampling.candidate_sampler_config_pb2 import (
+    CandidateSamplerConfig,
+    NegativeSamplerConfig,
+)
+from carls_ops.dynamic_embedding_config_pb2 import (
+    DynamicEmbeddingConfig,
+    EmbeddingInitializer,
+    GradientDescentConfig,
+)
+
+_REDUCTIONS = ("mean", "sum", "none")
+_STATS = ("rows", "bytes", "step", "admissions", "evictions", "shard_rows")
+_unnamed = itertools.count(1)
+
+
+@keras.saving.register_keras_serializable(package="carls_ops")
+class Table(tf.Module, _keras_saving.Saveable):
+    """Maps keys to trainable float32 rows, and grows as it is trained.
+
+    Every `tape.gradient` trains the table with its own optimizer: all gradients of a backward pass
+    are summed by key, and the table's next call applies them as one step.
+
+    >>> table = carls.Table(8, seed=1)
+    >>> with tf.GradientTape() as tape:
+    ...     query = table.lookup(["cat", "dog"])
+    ...     loss = table.sampled_softmax_loss(["purrs", "barks"], query, num_samples=4)
+    >>> _ = tape.gradient(loss, table.trainable_variables)
+    >>> len(table)
+    4
+
+    Args:
+        dim: The number of values in a row, at most 16,384.
+        name: Appears in error messages. Tables on one server share their rows if they have one
+            name; tables in this process never do.
+        key_dtype: `"string"` (any bytes, up to 64 KiB) or `"int64"`.
+        padding_key: The key that reads as zeros and is never stored. By default `""` or -1.
+        initializer: From `carls.initializers`. By default `uniform()`.
+        optimizer: From `carls.optimizers`. By default `adagrad()`.
+        seed: Decides initial values and negatives. By default it is drawn from Python's `random`.
+        min_count: How often training must count a key before it gets a row, at most 65,535.
+        max_size: The most rows to keep. Those counted, added or assigned longest ago go first.
+        auto_apply: With `False`, gradients add up until `apply_gradients`.
+        service_address: `HOST:PORT` of the server that holds the table, which then needs a `name`.
+            If the table is there already, the other arguments must describe it.
+        timeout_ms: The deadline of each call to that server. A negative one is no limit.
+        credentials: A `carls.Credentials`, if the server needs a token or TLS.
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        *,
+        name: str | None = None,
+        key_dtype: str | tf.DType = "string",
+        padding_key: str | bytes | int | None = None,
+        initializer: EmbeddingInitializer | None = None,
+        optimizer: GradientDescentConfig | None = None,
+        seed: int | None = None,
+        min_count: int = 1,
+        max_size: int | None = None,
+        auto_apply: bool = True,
+        service_address: str = "",
+        timeout_ms: int = -1,
+        credentials: Credentials | None = None,
+    ) -> None:
+        config = _config.from_options(dim, key_dtype, padding_key, initializer, optimizer, seed)
+        config.min_count = _checks.integer("min_count", min_count)
+        if max_size is not None:
+            config.max_size = _checks.integer("max_size", max_size)
+        self._create(config, name, Place(service_address, timeout_ms, credentials), auto_apply)
+
+    @classmethod
+    def from_proto(
+        cls,
+        de_config: DynamicEmbeddingConfig,
+        *,
+        name: str | None = None,
+        auto_apply: bool = True,
+        service_address: str = "",
+        timeout_ms: int = -1,
+        credentials: Credentials | None = None,
+    ) -> "Table":
+        """Returns a table with this config. What it leaves unset takes `Table`'s default."""
+        _checks.instance("de_config", de_config, DynamicEmbeddingConfig)
+        table = cls.__new__(cls)
+        table._create(de_config, name, Place(service_address, timeout_ms, credentials), auto_apply)
+        return table
+
+    @classmethod
+    def load(cls, path: PathLike) -> "Table":
+        """Returns a local table with the name, options and state that `save` wrote to `path`."""
+        return cls._from_source(_arguments.path("path", path))
+
+    @classmethod
+    def load_word2vec(cls, path: str | os.PathLike[str], **table_options: Any) -> "Table":
+        """Returns a new table of the vectors in a word2vec or GloVe file, in their order.
+
+        The file may be text or binary, and compressed with gzip, bzip2, xz or Zstandard, or the
+        one file in a `.zip`. `table_options` are `Table`'s but for `dim`.
+        """
+        with _vector_files.Reader(path) as reader:
+            table = cls(reader.dim, **table_options)
+            reader.fill(table)
+        return table
+
+    @classmethod
+    def _from_source(cls, source: tf.Tensor) -> "Table":
+        with tf.init_scope():
+            header = ops.carls_inspect(source, verify=False)
+            config = DynamicEmbeddingConfig.FromString(header.config.numpy())
+            table = cls.from_proto(
+                config, name=header.name.numpy().decode(), auto_apply=bool(header.auto_apply)
+            )
+            table._backend.restore(source, optimizer_state=True)
+        return table
+
+    def _create(
+        self, config: DynamicEmbeddingConfig, name: str | None, place: Place, auto_apply: bool
+    ) -> None:
+        super().__init__(name="table")
+        if place.address and name is None:
+            raise ValueError(f"name is None, but a table on the server {place.address} needs one.")
+        name = f"table_{next(_unnamed)}" if name is None else _checks.table_name("name", name)
+        self._auto_apply = _checks.flag("auto_apply", auto_apply)
+        self._freezing = Freezing()
+        self._address = place.address
+        self._config = _config.with_defaults(config)
+        self._sampler = _config.default_sampler(self._config)
+        self._args = _arguments.Arguments(
+            name,
+            self._config.embedding_dimension,
+            _config.key_dtype(self._config),
+            _config.padding_key(self._config),
+        )
+        workers = _strategies.multi_worker()
+        if workers and not place.address:
+            raise ValueError(
+                f"service_address is '', but under MultiWorkerMirroredStrategy table \"{name}\" "
+                "needs a server, or each worker would train rows of its own."
+            )
+        devices = _strategies.shard_devices()
+        outside_traces(lambda: self._create_state(config, place, devices, workers))
+
+    def _create_state(
+        self,
+        given: DynamicEmbeddingConfig,
+        place: Place,
+        shard_devices: list[str],
+        workers: tf.distribute.Strategy | None,
+    ) -> None:
+        self._resource: LocalResource | RemoteResource | ShardedResource
+        self._own_backend: Backend
+        arguments = self._config, self.name, place, self._auto_apply
+        if place.address:
+            self._resource = RemoteResource(Handle(*arguments))
+            self._own_backend = SingleBackend(self._resource, self._args, workers)
+            self._open(self._resource, given, place)
+        elif shard_devices:
+            self._resource = ShardedResource(*arguments, shard_devices)
+            self._own_backend = self._resource.backend
+        else:
+            self._resource = LocalResource(*arguments)
+            self._own_backend = SingleBackend(self._resource, self._args, workers)
+        # A tape records only what depends on a variable. This one stays zero.
+        with tf.device("/CPU:0"):  # Where the table's ops are.
+            if keras.backend.backend() == "tensorflow":
+                self._anchor = keras.Variable(0.0, dtype="float32", autocast=False, name="anchor")
+                # tf.Module looks for TensorFlow's variables, not Keras's.
+                self._anchor_value = self._anchor.value
+            else:  # A tape would not watch another backend's variable.
+                self._anchor = self._anchor_value = tf.Variable(0.0, name="anchor")
+
+    def _open(self, resource: RemoteResource, given: DynamicEmbeddingConfig, place: Place) -> None:
+        if not tf.executing_eagerly():
+            raise RuntimeError(
+                f'Table "{self.name}" is remote, so it cannot be made in a tf.Graph.'
+            )
+        credentials = place.credentials or Credentials()
+        found = ops.carls_open(
+            resource.resource_handle, credentials._token, credentials._root_certificates
+        )
+        existing = _config.with_defaults(DynamicEmbeddingConfig.FromString(found.config.numpy()))
+        _config.check_same(
+            given, existing, int(found.seed), f'Table "{self.name}" at {place.address}'
+        )
+        self._config.seed = existing.seed
+
+    # What it is
+
+    @property
+    def name(self) -> str:
+        """As given, or else `table_` and a number."""
+        return self._args.table_name
+
+    @property
+    def dim(self) -> int:
+        """The number of values in a row."""
+        return self._args.dim
+
+    @property
+    def key_dtype(self) -> str:
+        """`"string"` or `"int64"`."""
+        return self._args.key_dtype.name
+
+    @property
+    def padding_key(self) -> bytes | int:
+        """The key that reads as zeros and is never stored."""
+        return self._args.padding_key
+
+    @property
+    def config(self) -> DynamicEmbeddingConfig:
+        """A copy of the config, with every default filled in, the seed too."""
+        config = DynamicEmbeddingConfig()
+        config.CopyFrom(self._config)
+        with tf.init_scope():
+            if tf.executing_eagerly():  # A restore brings its own seed.
+                config.seed = int(self._own_backend.stats().seed)
+        return config
+
+    def __repr__(self) -> str:
+        return f"<carls_backend.Table {self.name!r}, dim={self.dim}, key_dtype={self.key_dtype!r}>"
+
+    @property
+    def _backend(self) -> Backend:
+        _stock.refuse_while_exporting(self.name)
+        return self._own_backend
+
+    # Rows
+
+    def size(self) -> tf.Tensor:
+        """Returns the number of rows, as a scalar tensor."""
+        if frozen := _stock.frozen(self):
+            return frozen.size()
+        return self._backend.stats().rows
+
+    def __len__(self) -> int:
+        if not tf.executing_eagerly():
+            raise TypeError("len(table) has no value while a graph is traced. Use table.size().")
+        return int(self.size())
+
+    def __bool__(self) -> bool:
+        return True
+
+    def lookup(self, keys: KeysLike, training: bool | None = True, *, count: bool = True) -> Any:
+        """Returns a row for each key, `[..., dim]`, ragged if `keys` is. It adds no row.
+
+        Args:
+            keys: A tensor of any rank, a ragged or sparse tensor, an array, a list, a set or a
+                pandas column; or a dict of any of these, which gives a dict of rows. A missing
+                value is padding, and so is a gap in a sparse tensor, whose rows come back dense.
+            training: With `True`, an unknown key reads as its initial value and gets a row when its
+                gradient arrives. With `False` it reads as the initializer's mean, and there is no
+                gradient. `None` reads as `False` does and trains as `True` does.
+            count: With `False`, the keys train as negatives do: none is counted or gets a row.
+        """
+        trains = training is None or _checks.flag("training", training)
+        anchor = self._anchor_value if trains else None
+        count = _checks.flag("count", count)
+
+        def rows_of(name: str, value: KeysLike) -> Any:
+            if isinstance(value, Mapping):
+                return {key: rows_of(f"{name}[{key!r}]", part) for key, part in value.items()}
+            return self._lookup(self._args.keys(name, value), bool(training), anchor, count)[0]
+
+        return rows_of("keys", keys)
+
+    def add(self, keys: KeysLike) -> None:
+        """Gives each key that has no row one with its initial value."""
+        self._backend.add(self._args.flat_keys("keys", keys))
+
+    def assign(
+        self,
+        keys: KeysLike,
+        values: NumbersLike,
+        *,
+        counts: NumbersLike | None = None,
+        slots: Mapping[str, NumbersLike] | None = None,
+    ) -> None:
+        """Creates or overwrites rows. Of duplicates the last wins.
+
+        An existing row keeps its count and its optimizer state, unless they are given.
+
+        Args:
+            keys: Of any shape, or ragged.
+            values: A finite row for each key.
+            counts: An integer for each key, or one for all.
+            slots: For some of `slot_names`, what `slot` would return, or one number for all.
+        """
+        keys, values = self._args.keyed_rows(keys, values)
+        counted = _row_state.counts(counts, keys)
+        state, first = _row_state.slots(slots, keys, self._config)
+        self._backend.assign(Assignment(keys, values, counted, state, first))
+
+    def remove(self, keys: KeysLike) -> None:
+        """Removes these keys' rows, with their counts and optimizer state. Ignores unknown keys."""
+        self._backend.remove(self._args.flat_keys("keys", keys))
+
+    def contains(self, keys: KeysLike) -> tf.Tensor | tf.RaggedTensor:
+        """Returns whether each key has a row."""
+        if frozen := _stock.frozen(self):
+            return self._map_keys(frozen.contains, keys)
+        return self._map_keys(lambda flat: self._backend.counts(flat)[1], keys)
+
+    def counts(self, keys: KeysLike) -> tf.Tensor | tf.RaggedTensor:
+        """Returns how often each key was trained as a lookup or a positive; 0 without a row."""
+        return self._map_keys(lambda flat: self._backend.counts(flat)[0], keys)
+
+    def to_tensors(self) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns all keys and their rows, in the order added until a row is removed."""
+        keys, values = self._backend.to_tensors()
+        return keys, values
+
+    def _lookup(
+        self, keys: KeysLike, initial_values: bool, anchor: tf.Tensor | None, count: bool = True
+    ) -> tuple[tf.Tensor | tf.RaggedTensor, tf.Tensor | None]:
+        """Returns the rows, and the op's probe if it trains, which it does with an `anchor`."""
+        keys = self._args.keys("keys", keys)
+        if isinstance(keys, tf.RaggedTensor):
+            values, probe = self._lookup(keys.flat_values, initial_values, anchor, count)
+            return keys.with_flat_values(values), probe
+        if frozen := _stock.frozen(self):
+            return frozen.lookup(keys, initial_values), None
+        anchor = anchor if self.trainable else None
+        values, probe = self._backend.lookup(
+            keys, 0.0 if anchor is None else anchor, initial_values, count
+        )
+        return (tf.stop_gradient(values), None) if anchor is None else (values, probe)
+
+    def _map_keys(
+        self, function: Callable[[tf.Tensor], tf.Tensor], keys: KeysLike
+    ) -> tf.Tensor | tf.RaggedTensor:
+        keys = self._args.keys("keys", keys)
+        if isinstance(keys, tf.RaggedTensor):
+            return keys.with_flat_values(function(keys.flat_values))
+        return function(keys)
+
+    # Losses
+
+    def sampled_softmax_loss(
+        self,
+        positive_keys: KeysLike,
+        inputs: NumbersLike,
+        num_samples: Count,
+        *,
+        sampler: CandidateSamplerConfig | None = None,
+        reduction: str = "mean",
+        similarity: str = "dot",
+        temperature: Scalar = 1.0,
+    ) -> tf.Tensor:
+        """Returns the cross entropy of the positives against negatives drawn from the rows.
+
+        Args:
+            positive_keys: `[..., P]`, padded or ragged, or `[...]` for one positive each. An
+                example without positives adds nothing.
+            inputs: `[..., dim]`.
+            num_samples: Positives and negatives together, at most 2**20.
+            sampler: From `carls.samplers`. By default the config's, else `frequency()`.
+            reduction: `"mean"` over the examples with positives, `"sum"`, or `"none"`.
+            similarity: A key's score is the `"dot"` product or `"cosine"` of the input and its row.
+            temperature: Divides the scores. It may be a variable, which then gets a gradient.
+        """
+        examples = self._examples(positive_keys, inputs, Similarity.of(similarity, temperature))
+        objective = Objective("softmax", _checks.choice("reduction", reduction, _REDUCTIONS))
+        draw = self._draw(num_samples, sampler)
+        return self._backend.sampled_loss(examples, draw, objective, self._training).loss
+
+    def sampled_sigmoid_loss(
+        self,
+        positive_keys: KeysLike,
+        inputs: NumbersLike,
+        num_samples: Count,
+        *,
+        sampler: CandidateSamplerConfig | None = None,
+        reduction: str = "mean",
+        offset: Scalar | None = None,
+        correct: bool = True,
+        similarity: str = "dot",
+        temperature: Scalar = 1.0,
+    ) -> tf.Tensor:
+        """Returns the mean sigmoid cross entropy over an example's slots.
+
+        `sigmoid(score + offset)` then estimates the probability of each label on its own. The other
+        arguments are those of `sampled_softmax_loss`.
+
+        Args:
+            offset: A scalar added to every logit. By default `-log(max(len(table), 1))`.
+            correct: `False` leaves out the correction for sampling and the default offset, which
+                is word2vec's objective.
+        """
+        examples = self._examples(positive_keys, inputs, Similarity.of(similarity, temperature))
+        if offset is not None:
+            offset = _arguments.scalar("offset", _arguments.floats("offset", offset))
+        reduction = _checks.choice("reduction", reduction, _REDUCTIONS)
+        objective = Objective("sigmoid", reduction, offset, _checks.flag("correct", correct))
+        draw = self._draw(num_samples, sampler)
+        return self._backend.sampled_loss(examples, draw, objective, self._training).loss
+
+    def sampled_logits(
+        self,
+        positive_keys: KeysLike,
+        inputs: NumbersLike,
+        num_samples: Count,
+        *,
+        sampler: CandidateSamplerConfig | None = None,
+        similarity: str = "dot",
+        temperature: Scalar = 1.0,
+    ) -> SampledLogits:
+        """Returns the slots of a draw, for a loss of your own. Gradients flow through `logits`.
+
+        An example's positives come first. A logit is `score - log_expected_count`. A void slot has
+        the padding key and the logit -1e30. The arguments are `sampled_softmax_loss`'s.
+        """
+        examples = self._examples(positive_keys, inputs, Similarity.of(similarity, temperature))
+        return self._sampled_logits(examples, self._draw(num_samples, sampler))[0]
+
+    def softmax_loss(
+        self,
+        positive_keys: KeysLike,
+        inputs: NumbersLike,
+        *,
+        reduction: str = "mean",
+        similarity: str = "dot",
+        temperature: Scalar = 1.0,
+    ) -> tf.Tensor:
+        """Returns the exact softmax loss over all rows, for evaluation. It has no gradient."""
+        examples = self._examples(positive_keys, inputs, Similarity.of(similarity, temperature))
+        reduction = _checks.choice("reduction", reduction, _REDUCTIONS)
+        return self._backend.softmax_loss(examples, reduction).loss
+
+    def _examples(
+        self, positive_keys: KeysLike, inputs: NumbersLike, similarity: Similarity
+    ) -> Examples:
+        inputs = self._args.rows("inputs", inputs)
+        return Examples(
+            self._args.key_lists("positive_keys", positive_keys, inputs), inputs, similarity
+        )
+
+    def _draw(self, num_samples: Count, sampler: CandidateSamplerConfig | None) -> Draw:
+        return Draw(_arguments.count("num_samples", num_samples), self._sampler_of(sampler))
+
+    def _sampler_of(self, sampler: CandidateSamplerConfig | None) -> bytes:
+        return self._sampler if sampler is None else _config.serialize_sampler(sampler)
+
+    @property
+    def _training(self) -> Training:
+        return Training(self._anchor_value, self.trainable)
+
+    def _sampled_logits(
+        self, examples: Examples, draw: Draw, with_weights: bool = False
+    ) -> tuple[SampledLogits, tf.Tensor]:
+        (logits, *constants), weights = self._backend.sampled_logits(
+            examples, draw, self._training, with_weights
+        )
+        return SampledLogits(logits, *map(tf.stop_gradient, constants)), weights
+
+    # Negatives that are scored elsewhere, as by an item tower
+
+    def sample_negatives(
+        self, n: Count, *, sampler: CandidateSamplerConfig | None = None
+    ) -> SampledNegatives:
+        """Draws `n` stored keys, as the sampled losses draw their shared negatives.
+
+        The sum of `exp(score - log_expected_count)` over them is an unbiased estimate of the sum of
+        `exp(score)` over all stored keys. A short draw ends in the padding key and 0: leave those
+        out. Train the keys' rows with `lookup(keys, count=False)`.
+
+        >>> table = carls.Table(1)
+        >>> table.add(["tea", "jam"])
+        >>> drawn = table.sample_negatives(8, sampler=carls.samplers.uniform())
+        >>> round(float(tf.exp(drawn.log_expected_counts[0])))
+        4
+
+        Args:
+            n: At most 2**20.
+            sampler: From `carls.samplers`. By default the config's, else `frequency()`.
+        """
+        return self._backend.sample_negatives(
+            Draw(_arguments.count("n", n), self._sampler_of(sampler))
+        )
+
+    def log_expected_counts(
+        self, keys: KeysLike, n: Count, *, sampler: CandidateSamplerConfig | None = None
+    ) -> tf.Tensor | tf.RaggedTensor:
+        """Returns the log of how often each key is expected in `n` draws with replacement.
+
+        A batch's own labels are such a draw under `frequency(power=1)`, so this corrects in-batch
+        negatives. An unknown key weighs as a new row would. The padding key, and every key of an
+        empty table, gives 0. The sampler must not be `unique`.
+        """
+        serialized = self._sampler_of(sampler)
+        if NegativeSamplerConfig.FromString(serialized).unique:
+            raise ValueError(
+                "sampler has unique=True, but log_expected_counts needs one with replacement: a "
+                "unique sampler's counts depend on the draw. Take them from sample_negatives."
+            )
+        draws = tf.cast(_arguments.checked_count("n", n), tf.float64)
+
+        def compute(flat: tf.Tensor) -> tf.Tensor:
+            weights, total = self._backend.weigh(flat, serialized)
+            drawable = tf.not_equal(flat, self.padding_key) & (total > 0)
+            counts = tf.where(drawable, draws * weights / total, tf.ones_like(total))
+            return tf.cast(tf.math.log(counts), tf.float32)
+
+        return self._map_keys(compute, keys)
+
+    # Search
+
+    def top_k(
+        self,
+        inputs: NumbersLike,
+        k: Count,
+        *,
+        similarity: str = "dot",
+        exclude: KeysLike | None = None,
+        allow: KeysLike | None = None,
+    ) -> TopKResult:
+        """Returns the exact `k` best keys for each row of `inputs`, and their scores.
+
+        Of equal scores the smaller key is first. A short result ends in the padding key and -inf.
+
+        Args:
+            inputs: `[..., dim]`, finite.
+            k: At most 2**20.
+            similarity: `"dot"` or `"cosine"`.
+            exclude: Keys to leave out for each query, padded or ragged.
+            allow: One list of keys, to which all queries are limited.
+        """
+        inputs = self._args.rows("inputs", inputs)
+        allowed = None if allow is None else self._args.keys("allow", allow)
+        if allowed is not None and allowed.shape.rank not in (1, None):
+            raise ValueError(f"allow has shape {allowed.shape}, but must be one list of keys.")
+        k = _arguments.count("k", k)
+        scoring = Similarity(_checks.choice("similarity", similarity, _arguments.SIMILARITIES))
+        if frozen := _stock.frozen(self):
+            return TopKResult(*frozen.top_k(inputs, k, similarity == "cosine", exclude, allowed))
+        excluded = None if exclude is None else self._args.key_lists("exclude", exclude, inputs)
+        return self._backend.top_k(Search(inputs, k, scoring, excluded, allowed))
+
+    def sample(
+        self,
+        inputs: NumbersLike,
+        n: Count,
+        *,
+        similarity: str = "dot",
+        temperature: Scalar = 1.0,
+        exclude: KeysLike | None = None,
+    ) -> SampleResult:
+        """Draws `n` distinct keys for each row of `inputs`, from `softmax(scores / temperature)`.
+
+        The draw is exact, has no gradient, and leaves training's random numbers alone. A short
+        result ends in the padding key and -inf. The other arguments are those of `top_k`.
+        """
+        inputs = self._args.rows("inputs", inputs)
+        scoring = Similarity.of(similarity, temperature)
+        excluded = None if exclude is None else self._args.key_lists("exclude", exclude, inputs)
+        return self._backend.sample(Search(inputs, _arguments.count("n", n), scoring, excluded))
+
+    # Steps
+
+    @property
+    def trainable(self) -> bool:
+        """`False` freezes the rows; gradients still reach the inputs. It is read at tracing."""
+        return self._freezing.trains_here()
+
+    @trainable.setter
+    def trainable(self, value: bool) -> None:
+        self._freezing.trainable = _checks.flag("trainable", value)
+
+    def frozen(self) -> contextlib.AbstractContextManager[None]:
+        """Returns a block in which `trainable` is `False`, for gradients that should not train.
+
+        Put the forward pass inside it. A `tf.function` keeps what held when it was traced. Other
+        threads go on training.
+
+        >>> table = carls.Table(2)
+        >>> with table.frozen(), tf.GradientTape() as tape:
+        ...     tape.watch(query := tf.ones([1, 2]))
+        ...     loss = table.sampled_softmax_loss(["tea"], query, 4)
+        >>> tape.gradient(loss, query).shape, len(table)
+        (TensorShape([1, 2]), 0)
+        """
+        return self._freezing.block()
+
+    @property
+    def trainable_variables(self) -> list[keras.Variable]:
+        """What to pass to `tape.gradient` when a model has no other weights."""
+        return [self._anchor]
+
+    @property
+    def step(self) -> tf.Tensor:
+        """The number of optimizer steps applied so far."""
+        return self._backend.stats().step
+
+    def flush(self) -> None:
+        """Applies the waiting step now, as any other call would. Not with `auto_apply=False`."""
+        self._backend.flush()
+
+    @property
+    def auto_apply(self) -> bool:
+        """Whether the table's next call applies the waiting step."""
+        return self._auto_apply
+
+    def apply_gradients(self, scale: Scalar = 1.0) -> None:
+        """Takes one step on the waiting gradients' sum times `scale`, if any are waiting.
+
+        >>> table = carls.Table(1, optimizer=carls.optimizers.sgd(1), auto_apply=False,
+        ...                     initializer=carls.initializers.zeros())
+        >>> for factor in (1.0, 3.0):
+        ...     with tf.GradientTape() as tape:
+        ...         loss = factor * table.lookup("a")
+        ...     _ = tape.gradient(loss, table.trainable_variables)
+        >>> float(table.gradient_norm())
+        4.0
+        >>> table.apply_gradients(1 / 2)
+        >>> table.lookup("a").numpy().tolist()
+        [-2.0]
+        """
+        self._require_manual("apply_gradients")
+        self._backend.apply_gradients(_arguments.number("scale", scale, kernels.check_finite))
+
+    def gradient_norm(self) -> tf.Tensor:
+        """Returns the Euclidean norm of the waiting gradients, summed by key."""
+        self._require_manual("gradient_norm")
+        return self._backend.gradient_norm()
+
+    @property
+    def learning_rate(self) -> tf.Tensor:
+        """The rate of the next step."""
+        return self._backend.stats().learning_rate
+
+    def set_learning_rate(self, value: Scalar) -> None:
+        """Sets the rate of the steps to come, for all the table's clients. `config` stays."""
+        rate = _arguments.number("learning_rate", value, kernels.check_positive)
+        self._backend.set_learning_rate(rate)
+
+    @property
+    def slot_names(self) -> list[str]:
+        """The names of the optimizer's state for each row."""
+        return list(_config.slots(self._config))
+
+    def slot(self, name: str, keys: KeysLike) -> tf.Tensor | tf.RaggedTensor:
+        """Returns a slot of each key, `[..., dim]`, or `[..., 1]` under row-wise Adagrad.
+
+        An unknown key has what a new row would, and the padding key has zeros.
+        """
+        slots = _config.slots(self._config)
+        if not slots:
+            raise ValueError(f'name is {name!r}, but the optimizer of "{self.name}" has no slots.')
+        columns = slots[_checks.choice("name", name, slots)]
+
+        def read(flat: tf.Tensor) -> tf.Tensor:
+            found = self._backend.slots(flat)[..., columns.start : columns.stop]
+            return tf.ensure_shape(found, flat.shape.concatenate([len(columns)]))
+
+        return self._map_keys(read, keys)
+
+    def stats(self) -> dict[str, Any]:
+        """Returns the table's figures: ints, or scalar tensors while a graph is traced.
+
+        They are `"rows"`, `"step"`, about the `"bytes"` in use, the `"admissions"` of rows by
+        training, and the `"evictions"` by `max_size`. A sharded table adds up those of its shards,
+        takes their largest step, and lists the rows of each in `"shard_rows"`.
+        """
+        found = self._backend.stats()._asdict()
+        stats = {name: found[name] for name in _STATS if found[name] is not None}
+        if not tf.executing_eagerly():
+            return stats
+        return {name: value.numpy().tolist() for name, value in stats.items()}
+
+    def _require_manual(self, method: str) -> None:
+        if self._auto_apply:
+            raise ValueError(
+                f'{method} needs auto_apply=False, but table "{self.name}" applies its own steps.'
+            )
+
+    # Saving
+
+    def save(self, path: PathLike) -> None:
+        """Writes the table's whole state to one file, in any of TensorFlow's file systems.
+
+        It streams, so it needs little memory. A file at `path` is replaced whole or not at all.
+        """
+        self._backend.save(_arguments.path("path", path))
+
+    def snapshot(self) -> Snapshot:
+        """Returns what `save` would write, in memory."""
+        return Snapshot(self._backend.snapshot())
+
+    def restore(
+        self, path_or_snapshot: PathLike | Snapshot, *, optimizer_state: bool = True
+    ) -> None:
+        """Replaces the rows, counts, seed and random state by saved ones, or else changes nothing.
+
+        The table keeps its own options. `dim` and the key type must be the saved table's.
+
+        Args:
+            path_or_snapshot: A path that `save` wrote, or a result of `snapshot`.
+            optimizer_state: Also takes the slots, the step, the learning rate and any waiting
+                gradients, and so needs the same kind of optimizer. With `False` these start anew.
+        """
+        if isinstance(path_or_snapshot, Snapshot):
+            source = tf.reshape(path_or_snapshot.parts, [-1])
+        else:
+            source = _arguments.path("path_or_snapshot", path_or_snapshot)
+        optimizer_state = _checks.flag("optimizer_state", optimizer_state)
+        self._backend.restore(source, optimizer_state=optimizer_state)
+
+    @contextlib.contextmanager
+    def keep_learning_rate(self) -> Iterator[None]:
+        """Returns a block after which the learning rate is what it was before.
+
+        A save brings its own rate. To fine-tune at another, put `load_weights`, `restore` or a
+        checkpoint's `restore` in this block.
+
+        >>> old = carls.Table(2, optimizer=carls.optimizers.sgd(1.0)).snapshot()
+        >>> table = carls.Table(2, optimizer=carls.optimizers.sgd(0.25))
+        >>> with table.keep_learning_rate():
+        ...     table.restore(old)
+        >>> float(table.learning_rate)
+        0.25
+        """
+        rate = self._backend.stats().learning_rate
+        try:
+            with _keras_saving.rate_is_kept(self):
+                yield
+        finally:
+            self._backend.set_learning_rate(rate)
+
+    def save_word2vec(self, path: str | os.PathLike[str], *, binary: bool = False) -> None:
+        """Writes the keys and rows in word2vec's format.
+
+        A `path` that ends in `.gz`, `.bz2`, `.xz`, `.zst` or `.zip` is compressed so. The suffix of
+        another compression is a `ValueError`. So is a key that is empty or holds a space, a tab or
+        a line end, as the format cannot hold it.
+        """
+        keys, values = self.to_tensors()
+        _vector_files.write(path, keys.numpy(), np.asarray(values), _checks.flag("binary", binary))
+
+    def save_own_variables(self, store: Any) -> None:
+        """Keras calls this to save the table."""
+        _keras_saving.write(self.snapshot().parts, store)
+
+    def load_own_variables(self, store: Any) -> None:
+        """Keras calls this to restore the table."""
+        _keras_saving.read(self, store)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (list(self.snapshot().parts.numpy()), self._freezing.trainable)
+
+    def get_config(self) -> dict[str, Any]:
+        """Returns the name and options for Keras, without the rows."""
+        _keras_saving.refuse_legacy_format(self.name)
+        return {
+            "name": self.name,
+            "config": _config.to_text(self._config),
+            "auto_apply": self.auto_apply,
+            "trainable": self._freezing.trainable,
+            **_keras_saving.place_of(self),
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "Table":
+        """Returns an empty, local table from a result of `get_config`.
+
+        If Keras's `custom_objects` have a table under its name, it returns that one instead.
+        """
+        proto = _config.from_text(DynamicEmbeddingConfig, config["config"])
+        given = _keras_saving.attached_table(config["name"], proto, config.get("remote", False))
+        if given is not None:
+            _keras_saving.keep_rows(given)
+            return given
+        table = cls.from_proto(
+            proto, name=config["name"], auto_apply=config.get("auto_apply", True)
+        )
+        table.trainable = config.get("trainable", True)
+        return table
+
+    def _trackable_children(self, save_type: Any = "checkpoint", **kwargs: Any) -> dict[str, Any]:
+        children = super()._trackable_children(save_type, **kwargs)
+        if save_type == "savedmodel":
+            children["_resource"] = self._resource.for_saved_model()
+        return children
+
+
+def _unpickle(parts: list[bytes], trainable: bool = True) -> Table:
+    """Pickles refer to this function by its module and name, so both must stay."""
+    table = Table._from_source(tf.constant(parts))
+    table.trainable = trainable
+    return table
+
+
+def tables_in(model: keras.Model | tf.Module) -> list[Table]:
+    """Returns the tables that a checkpoint of a Keras model or a `tf.Module` would hold."""
+    return [
+        found for found in tf.train.TrackableView(model).descendants() if isinstance(found, Table)
+    ]

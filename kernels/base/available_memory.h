@@ -1,0 +1,12 @@
+#ifndef CARLS_KERNELS_BASE_AVAILABLE_MEMORY_H_
+#define CARLS_KERNELS_BASE_AVAILABLE_MEMORY_H_
+
+namespace carls {
+
+// The bytes that this process can still take before the machine, or a control
+// group that it is in, runs out. It reads several files.
+double AvailableBytes();
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_BASE_AVAILABLE_MEMORY_H_

@@ -1,0 +1,43 @@
+// The limits that users are promised. Python reads them from here.
+#ifndef CARLS_KERNELS_BASE_LIMITS_H_
+#define CARLS_KERNELS_BASE_LIMITS_H_
+
+#include <algorithm>
+#include <cstdint>
+
+#include "absl/status/status.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/string_view.h"
+
+namespace carls {
+
+inline constexpr int64_t kMaxDim = 16384;
+inline constexpr int64_t kMaxKeyBytes = 65536;
+// For num_samples and k.
+inline constexpr int64_t kMaxCount = 1 << 20;
+inline constexpr int64_t kMaxRows = 1 << 30;
+inline constexpr int64_t kMaxShards = 4096;
+// Keys in one argument, and slots in one batch. Lets their numbers be 32 bits.
+inline constexpr int64_t kMaxBatch = 1 << 30;
+// No count is assigned or loaded above this, which leaves room to count on.
+inline constexpr int64_t kLargestCount = int64_t{1} << 62;
+// What a counter of the sketch holds.
+inline constexpr int64_t kMaxMinCount = 65535;
+// Keeps every sampling weight, and their sum, well inside a double.
+inline constexpr float kMaxPower = 4;
+
+// A count that began near kLargestCount may have passed it.
+inline int64_t SavedCount(int64_t count) {
+  return std::min(count, kLargestCount);
+}
+
+inline absl::Status CheckRange(absl::string_view name, int64_t value,
+                               int64_t low, int64_t high) {
+  if (value >= low && value <= high) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(
+      name, " is ", value, ", but must be between ", low, " and ", high, "."));
+}
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_BASE_LIMITS_H_

@@ -1,0 +1,84 @@
+#include "kernels/base/memory.h"
+
+#include <malloc.h>
+#include <sys/mman.h>
+#include <unistd.h>
+#include <atomic>
+#include <cstdint>
+
+#include "absl/strings/str_format.h"
+#include "kernels/base/available_memory.h"
+#include "kernels/base/threads.h"
+
+namespace carls {
+namespace {
+
+// What growth leaves free, so that a full table can still be read and saved.
+constexpr double kReserveBytes = 64 << 20;
+
+// What may still be taken without asking the system, which is slow.
+std::atomic<int64_t> allowance = 0;
+
+absl::Status CheckRoom(double bytes, double reserve,
+                       absl::string_view purpose) {
+  constexpr double kMostUnasked = 256 << 20;
+  if (bytes < kMostUnasked && allowance.fetch_sub(bytes) >= bytes)
+    return absl::OkStatus();
+  const double available = AvailableBytes();
+  // Half, since the rest of the process allocates too.
+  allowance =
+      std::clamp((available - bytes - kReserveBytes) / 2, 0.0, kMostUnasked);
+  if (bytes + reserve <= available) return absl::OkStatus();
+  return absl::ResourceExhaustedError(absl::StrFormat(
+      "%s needs %.1f MB of memory, but %.1f MB are available.", purpose,
+      bytes / 1e6, std::max(available - reserve, 0.0) / 1e6));
+}
+
+}  // namespace
+
+absl::Status CheckMemory(double bytes, absl::string_view purpose) {
+  constexpr double kNegligible = 64 << 10;
+  return bytes < kNegligible ? absl::OkStatus() : CheckRoom(bytes, 0, purpose);
+}
+
+absl::Status CheckGrowth(double bytes, absl::string_view purpose) {
+  return bytes == 0 ? absl::OkStatus()
+                    : CheckRoom(bytes, kReserveBytes, purpose);
+}
+
+void ReleaseFreedMemory() {
+#ifdef __GLIBC__
+  malloc_trim(0);
+#endif
+}
+
+Pages::Pages(size_t bytes, size_t huge_from) {
+  bytes = RoundUp(bytes, getpagesize());
+  const bool huge = huge_from + kHugePage <= bytes;
+  const size_t margin = huge ? kHugePage : 0;
+  void* mapped = mmap(nullptr, bytes + margin, PROT_READ | PROT_WRITE,
+                      MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (mapped == MAP_FAILED) throw std::bad_alloc();
+  char* start = static_cast<char*>(mapped);
+  if (huge) {
+    const size_t before = -reinterpret_cast<uintptr_t>(start) % kHugePage;
+    if (before > 0) munmap(start, before);
+    start += before;
+    munmap(start + bytes, margin - before);
+#ifdef MADV_HUGEPAGE
+    madvise(start + huge_from, bytes - huge_from, MADV_HUGEPAGE);
+#endif
+  }
+  data_ = {start, Unmap{bytes}};
+}
+
+void Pages::ReleaseFrom(size_t offset) {
+  offset = RoundUp(offset, getpagesize());
+  if (const size_t bytes = data_ ? data_.get_deleter().bytes : 0;
+      offset < bytes)
+    madvise(static_cast<char*>(data()) + offset, bytes - offset, MADV_DONTNEED);
+}
+
+void Pages::Unmap::operator()(void* data) const { munmap(data, bytes); }
+
+}  // namespace carls

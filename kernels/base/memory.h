@@ -1,0 +1,89 @@
+// Large allocations. They fail by throwing std::bad_alloc, as the standard
+// containers do, and the caller of a table turns that into a status.
+#ifndef CARLS_KERNELS_BASE_MEMORY_H_
+#define CARLS_KERNELS_BASE_MEMORY_H_
+
+#include <algorithm>
+#include <cstddef>
+#include <memory>
+#include <new>
+#include <type_traits>
+
+#include "absl/status/status.h"
+#include "absl/strings/string_view.h"
+#include "absl/types/span.h"
+
+namespace carls {
+
+inline constexpr size_t kHugePage = 2 << 20;
+
+// ResourceExhausted if `bytes` more would not fit. Linux grants memory that it
+// does not have and kills the process that then uses it, so ask first.
+absl::Status CheckMemory(double bytes, absl::string_view purpose);
+// The same for memory that outlasts the call. It leaves room for other calls.
+absl::Status CheckGrowth(double bytes, absl::string_view purpose);
+
+// Hands what the allocator holds unused back to the system.
+void ReleaseFreedMemory();
+
+// Zeroed memory from the system, which costs nothing until it is touched.
+class Pages {
+ public:
+  Pages() = default;
+  // Huge pages make random access faster, but round the cost up to their size.
+  // They are asked for from `huge_from` on, a multiple of that size.
+  Pages(size_t bytes, size_t huge_from);
+
+  void* data() const { return data_.get(); }
+  // Gives back the whole pages from `offset` on. They read as zeros again.
+  void ReleaseFrom(size_t offset);
+
+ private:
+  struct Unmap {
+    void operator()(void* data) const;
+    size_t bytes;
+  };
+  std::unique_ptr<void, Unmap> data_;
+};
+
+// An array that starts on a cache line and is not initialised.
+template <class T>
+class Buffer {
+ public:
+  static_assert(std::is_trivially_copyable_v<T>);
+
+  Buffer() = default;
+  explicit Buffer(size_t size)
+      : data_(static_cast<T*>(::operator new(size * sizeof(T), kAlignment))),
+        size_(size) {}
+
+  static Buffer CopyOf(absl::Span<const T> values) {
+    Buffer copy(values.size());
+    std::copy(values.begin(), values.end(), copy.begin());
+    return copy;
+  }
+
+  T* data() const { return data_.get(); }
+  size_t size() const { return size_; }
+  T& operator[](size_t i) const { return data_.get()[i]; }
+  T* begin() const { return data(); }
+  T* end() const { return data() + size_; }
+  absl::Span<T> span() const { return {data(), size_}; }
+
+ private:
+  static constexpr std::align_val_t kAlignment{64};
+  struct Free {
+    void operator()(T* data) const { ::operator delete(data, kAlignment); }
+  };
+  std::unique_ptr<T, Free> data_;
+  size_t size_ = 0;
+};
+
+template <class T>
+absl::string_view BytesOf(const T* values, size_t count = 1) {
+  return {reinterpret_cast<const char*>(values), count * sizeof(T)};
+}
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_BASE_MEMORY_H_

@@ -1,0 +1,69 @@
+#ifndef CARLS_KERNELS_BASE_THREADS_H_
+#define CARLS_KERNELS_BASE_THREADS_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <utility>
+
+#include "absl/functional/function_ref.h"
+
+namespace carls {
+
+inline size_t CeilDiv(size_t a, size_t b) { return (a + b - 1) / b; }
+inline size_t RoundUp(size_t a, size_t b) { return CeilDiv(a, b) * b; }
+
+class Cancellation;
+
+// Thrown by a long read that was cancelled.
+struct Cancelled {};
+
+// What a caller lends to one call: parallel loops on its thread pool, and a way
+// to call it off.
+class Threads {
+ public:
+  using Schedule = std::function<void(std::function<void()>)>;
+
+  // Only the calling thread.
+  Threads() = default;
+  Threads(size_t count, Schedule schedule, Cancellation* cancellation = nullptr,
+          int64_t run = 0)
+      : count_(count),
+        schedule_(std::move(schedule)),
+        cancellation_(cancellation),
+        run_(run) {}
+
+  size_t count() const { return count_; }
+  Cancellation* cancellation() const { return cancellation_; }  // Or null.
+  // The execution of a graph that the call is part of, or 0.
+  int64_t run() const { return run_; }
+
+  Threads With(Cancellation* cancellation) const {
+    return Threads(count_, schedule_, cancellation, run_);
+  }
+  // For work that changes nothing, to call every few milliseconds.
+  void ThrowIfCancelled() const;
+
+  // Calls body(begin, end) on the pieces of [0, total), each `grain` long but
+  // the last. The caller works too and waits only for pieces under way, so it
+  // may hold a lock that the pool's threads wait for. Every piece runs in the
+  // caller's floating-point mode, and an exception reaches the caller.
+  void For(size_t total, size_t grain,
+           absl::FunctionRef<void(size_t begin, size_t end)> body) const;
+
+ private:
+  size_t count_ = 1;
+  Schedule schedule_;
+  Cancellation* cancellation_ = nullptr;
+  int64_t run_ = 0;
+};
+
+// A grain that is worth waking a thread for, when an item costs about as much
+// as reading `floats_per_item` floats.
+inline size_t Grain(size_t floats_per_item) {
+  return CeilDiv(65536, floats_per_item + 32);
+}
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_BASE_THREADS_H_

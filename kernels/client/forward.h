@@ -1,0 +1,23 @@
+// The forward passes of a table's losses, over any store.
+#ifndef CARLS_KERNELS_CLIENT_FORWARD_H_
+#define CARLS_KERNELS_CLIENT_FORWARD_H_
+
+#include "absl/status/status.h"
+#include "kernels/base/threads.h"
+#include "kernels/client/table.h"
+#include "kernels/loss/logits.h"
+#include "kernels/loss/losses.h"
+
+namespace carls {
+
+absl::Status SampledLoss(Table& table, const LossCall& call,
+                         const Threads& threads);
+absl::Status SampledLogits(Table& table, const LogitsCall& call,
+                           const Threads& threads);
+absl::Status FullSoftmaxLoss(Table& table, Examples examples,
+                             Reduction reduction, LossOutputs outputs,
+                             const Threads& threads);
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_CLIENT_FORWARD_H_

@@ -1,0 +1,62 @@
+#include "kernels/client/lookup.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "kernels/base/memory.h"
+#include "kernels/base/status.h"
+
+namespace carls {
+namespace {
+
+struct LookupHeader {
+  Origin origin;
+  int64_t counted;
+};
+
+using LookupMemo = PackedArrays<LookupHeader>;
+
+}  // namespace
+
+absl::Status WriteLookupMemo(Table& table, Keys keys, bool counted,
+                             AllocateMemo allocate, const Threads& threads) {
+  const int64_t starts[] = {0, static_cast<int64_t>(keys.size())};
+  return LookupMemo::Create(allocate, {table.NextOrigin(threads), counted},
+                            {keys, starts}, {})
+      .status();
+}
+
+absl::StatusOr<Gradient> LookupGradient(const TableOptions& options,
+                                        absl::string_view memo,
+                                        absl::Span<const float> upstream,
+                                        const Threads& threads) {
+  const size_t dim = options.dim;
+  CARLS_ASSIGN_OR_RETURN(auto contents,
+                         LookupMemo::Open(memo, options.key_type));
+  std::vector<Key>& keys = contents.keys.keys;
+  if (upstream.size() != keys.size() * dim) return ForeignMemoError();
+  CARLS_RETURN_IF_ERROR(CheckMemory(4.0 * upstream.size(), "This gradient"));
+
+  Gradient gradient;
+  gradient.origin = contents.header.origin;
+  gradient.counted = contents.header.counted != 0;
+  std::vector<size_t> sources;
+  sources.reserve(keys.size());
+  gradient.key_terms.reserve(keys.size());
+  for (size_t i = 0; i < keys.size(); ++i) {
+    if (keys[i] == options.padding_key) continue;
+    gradient.key_terms.push_back({static_cast<int32_t>(sources.size()), 1});
+    keys[sources.size()] = keys[i];
+    sources.push_back(i);
+  }
+  gradient.keys = OwnedKeys(Keys(keys).first(sources.size()));
+  gradient.vectors = Buffer<float>(sources.size() * dim);
+  threads.For(sources.size(), Grain(dim), [&](size_t begin, size_t end) {
+    for (size_t i = begin; i < end; ++i) {
+      std::copy_n(&upstream[sources[i] * dim], dim, &gradient.vectors[i * dim]);
+    }
+  });
+  return gradient;
+}
+
+}  // namespace carls

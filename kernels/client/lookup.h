@@ -1,0 +1,26 @@
+// The forward and backward passes of a lookup that trains.
+#ifndef CARLS_KERNELS_CLIENT_LOOKUP_H_
+#define CARLS_KERNELS_CLIENT_LOOKUP_H_
+
+#include "kernels/base/threads.h"
+#include "kernels/client/table.h"
+#include "kernels/model/gradient.h"
+#include "kernels/model/keys.h"
+#include "kernels/model/options.h"
+#include "kernels/model/packed_arrays.h"
+
+namespace carls {
+
+// With `counted`, the gradient counts its keys and creates their rows.
+absl::Status WriteLookupMemo(Table& table, Keys keys, bool counted,
+                             AllocateMemo allocate, const Threads& threads);
+
+// `upstream` has a row for each key.
+absl::StatusOr<Gradient> LookupGradient(const TableOptions& options,
+                                        absl::string_view memo,
+                                        absl::Span<const float> upstream,
+                                        const Threads& threads);
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_CLIENT_LOOKUP_H_

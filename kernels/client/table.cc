@@ -1,0 +1,166 @@
+#include "kernels/client/table.h"
+
+#include <algorithm>
+#include <cstring>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "kernels/base/memory.h"
+#include "kernels/client/waiting_norm.h"
+#include "kernels/format/file_header.h"
+#include "kernels/format/saved_tables.h"
+#include "kernels/format/table_reader.h"
+#include "kernels/store/calls.h"
+
+namespace carls {
+
+namespace {
+
+// What TakeOwn writes before the packed gradients, which it pads to 8 bytes.
+struct TakenHeader {
+  int64_t id;
+  uint64_t size;
+  // The earliest of those gradients'.
+  int64_t last_removal;
+};
+
+}  // namespace
+
+absl::Status Table::ApplyWaiting(float scale, const Threads& threads) {
+  CARLS_RETURN_IF_ERROR(CheckFinite("scale", scale));
+  absl::MutexLock lock(apply_mutex_);
+  std::vector<Gradient> gradients = waiting_.Replace();
+  if (gradients.empty()) return store_->Settle(threads);
+  const size_t joint = std::stable_partition(gradients.begin(), gradients.end(),
+                                             [](const Gradient& gradient) {
+                                               return gradient.round != 0;
+                                             }) -
+                       gradients.begin();
+  const auto apply = [&](absl::Span<Gradient> step, int64_t group) {
+    if (step.empty()) return absl::OkStatus();
+    return store_->Run(
+        calls::Apply{step, scale,
+                     std::exchange(wants_report_, false) ? &report_ : nullptr,
+                     group},
+        threads);
+  };
+  absl::Status status = apply(absl::MakeSpan(gradients).first(joint), group_);
+  status.Update(apply(absl::MakeSpan(gradients).subspan(joint), 0));
+  return status;
+}
+
+std::string Table::TakeOwn(int64_t id) {
+  const std::vector<Gradient> own = waiting_.TakeOwn();
+  const std::string packed = PackGradients(own);
+  TakenHeader header = {id, packed.size(), INT64_MAX};
+  for (const Gradient& gradient : own)
+    header.last_removal =
+        std::min(header.last_removal, gradient.origin.last_removal);
+  std::string taken = absl::StrCat(BytesOf(&header), packed);
+  taken.resize(RoundUp(taken.size(), 8));
+  return taken;
+}
+
+absl::Status Table::QueueJoint(absl::string_view taken,
+                               const Threads& threads) {
+  std::string packed;
+  int64_t first_id = 0, last_removal = INT64_MAX;
+  while (!taken.empty()) {
+    TakenHeader header = {};
+    std::memcpy(&header, taken.data(), std::min(taken.size(), sizeof(header)));
+    if (header.size > taken.size() ||
+        sizeof(header) + RoundUp(header.size, 8) > taken.size())
+      return absl::InvalidArgumentError(
+          "These bytes are not what the replicas took.");
+    if (first_id == 0) first_id = header.id;
+    last_removal = std::min(last_removal, header.last_removal);
+    packed.append(taken.substr(sizeof(header), header.size));
+    taken.remove_prefix(sizeof(header) + RoundUp(header.size, 8));
+  }
+  CARLS_ASSIGN_OR_RETURN(std::vector<Gradient> gradients,
+                         UnpackGradients(packed, options_, threads));
+  absl::MutexLock lock(apply_mutex_);
+  // Like no single client's number, and the same for all replicas.
+  group_ = ~first_id;
+  ++rounds_;
+  for (Gradient& gradient : gradients) {
+    gradient.round = rounds_;
+    gradient.origin.last_removal = last_removal;
+  }
+  waiting_.Append(std::move(gradients));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<double> Table::WaitingNorm(const Threads& threads) {
+  absl::StatusOr<double> norm;
+  waiting_.Read([&](absl::Span<const Gradient> gradients) {
+    norm = NormOfSum(gradients, options_.dim, *store_, threads);
+  });
+  return norm;
+}
+
+absl::StatusOr<StepReport> Table::TakeReport(bool want_next,
+                                             const Threads& threads) {
+  CARLS_RETURN_IF_ERROR(Flush(threads));
+  absl::MutexLock lock(apply_mutex_);
+  wants_report_ = want_next;
+  return std::exchange(report_, {});
+}
+
+absl::Status Table::Save(ByteSink sink, const Threads& threads) {
+  CARLS_RETURN_IF_ERROR(Flush(threads));
+  if (auto_apply_) return store_->Run(calls::Save{{}, sink}, threads);
+  absl::MutexLock lock(apply_mutex_);
+  ClientState client = {false, {}};
+  waiting_.Read([&](absl::Span<const Gradient> gradients) {
+    client.waiting = PackGradients(gradients);
+    for (const Gradient& gradient : gradients)
+      client.last_removals.push_back(gradient.origin.last_removal);
+  });
+  return store_->Run(calls::Save{std::move(client), sink}, threads);
+}
+
+absl::StatusOr<std::vector<Gradient>> Table::ReadWaiting(
+    const ByteSource& source, bool optimizer_state,
+    const Threads& threads) const {
+  CARLS_ASSIGN_OR_RETURN(const SavedTables tables,
+                         SavedTables::Open(source, options_.shard));
+  CARLS_RETURN_IF_ERROR(
+      CheckFit(source, tables.header(), options_, optimizer_state));
+  auto saved = UnpackGradients(
+      optimizer_state ? tables.header().client.waiting : "", options_, threads);
+  if (!saved.ok())
+    return source.Damaged(
+        absl::StrCat("its waiting gradients cannot be applied (",
+                     saved.status().message(), ")"));
+  for (Gradient& gradient : *saved)
+    gradient.Keep([&](uint64_t fingerprint) {
+      return options_.shard.Holds(fingerprint);
+    });
+  return saved;
+}
+
+absl::Status Table::CheckRestore(const ByteSource& source, bool optimizer_state,
+                                 const Threads& threads) const {
+  CARLS_RETURN_IF_ERROR(ReadWaiting(source, optimizer_state, threads).status());
+  return ReadTable(source, options_, optimizer_state, threads).status();
+}
+
+absl::Status Table::Restore(const ByteSource& source, bool optimizer_state,
+                            const Threads& threads) {
+  CARLS_RETURN_IF_ERROR(Flush(threads));
+  CARLS_ASSIGN_OR_RETURN(std::vector<Gradient> saved,
+                         ReadWaiting(source, optimizer_state, threads));
+  // With auto_apply, readers take this lock, and there is nothing to replace.
+  absl::MutexLockMaybe lock(auto_apply_ ? nullptr : &apply_mutex_);
+  CARLS_RETURN_IF_ERROR(
+      store_->Run(calls::Restore{source, optimizer_state}, threads));
+  // Any read brings a remote store's LastRemoval up to date.
+  if (!saved.empty()) store_->Run(calls::Describe(), threads).IgnoreError();
+  for (Gradient& gradient : saved)
+    gradient.origin.last_removal = store_->LastRemoval();
+  if (!auto_apply_ || !saved.empty()) waiting_.Replace(std::move(saved));
+  return absl::OkStatus();
+}
+
+}  // namespace carls

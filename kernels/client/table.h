@@ -1,0 +1,97 @@
+#ifndef CARLS_KERNELS_CLIENT_TABLE_H_
+#define CARLS_KERNELS_CLIENT_TABLE_H_
+
+#include <memory>
+#include <utility>
+
+#include "absl/base/thread_annotations.h"
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "kernels/base/status.h"
+#include "kernels/base/threads.h"
+#include "kernels/client/waiting_step.h"
+#include "kernels/format/records.h"
+#include "kernels/model/gradient.h"
+#include "kernels/model/options.h"
+#include "kernels/model/step_report.h"
+#include "kernels/store/store.h"
+
+namespace carls {
+
+// One user's side of a table: a store, and the step that waits to be applied to
+// it. A backward pass only queues its gradients. The next use of the store
+// applies them together, so a table that a model uses several times takes one
+// step, as a dense variable does. Safe to call from many threads.
+class Table {
+ public:
+  // Without `auto_apply`, only ApplyWaiting applies the step.
+  Table(TableOptions options, std::unique_ptr<Store> store, bool auto_apply)
+      : options_(std::move(options)),
+        store_(std::move(store)),
+        auto_apply_(auto_apply),
+        waiting_(options_.name) {}
+
+  const TableOptions& options() const { return options_; }
+  WaitingStep& waiting() { return waiting_; }
+
+  // For a forward pass, once it has read the store.
+  Origin NextOrigin(const Threads& threads) {
+    return {waiting_.NextPass(), threads.run(), store_->LastRemoval()};
+  }
+
+  // Applies every step that is due.
+  absl::Status Flush(const Threads& threads) {
+    return auto_apply_ ? ApplyWaiting(1, threads) : store_->Settle(threads);
+  }
+  // Then runs one of store/calls.h.
+  template <class Call>
+  absl::Status Run(Call&& call, const Threads& threads) {
+    CARLS_RETURN_IF_ERROR(Flush(threads));
+    return store_->Run(call, threads);
+  }
+
+  // A step that the store refuses is discarded.
+  absl::Status ApplyWaiting(float scale, const Threads& threads);
+  // Of the waiting gradients summed by key, whether or not the key has a row.
+  absl::StatusOr<double> WaitingNorm(const Threads& threads);
+
+  // Replicas in several processes make one step together in two moves. Each
+  // takes out the gradients that it alone has, and then each is given what all
+  // took, in one order. `id` tells the replicas apart, and is not 0.
+  std::string TakeOwn(int64_t id);
+  absl::Status QueueJoint(absl::string_view taken, const Threads& threads);
+
+  // Returns the report of the first step since the last call, which is empty
+  // unless that call asked for one.
+  absl::StatusOr<StepReport> TakeReport(bool want_next, const Threads& threads);
+
+  // As the store's, with the gradients that wait without `auto_apply`. They
+  // come back with the optimizer's state, and replace those that wait now.
+  absl::Status Save(ByteSink sink, const Threads& threads);
+  absl::Status Restore(const ByteSource& source, bool optimizer_state,
+                       const Threads& threads);
+
+  // Fails as Restore would, but changes nothing.
+  absl::Status CheckRestore(const ByteSource& source, bool optimizer_state,
+                            const Threads& threads) const;
+
+ private:
+  absl::StatusOr<std::vector<Gradient>> ReadWaiting(
+      const ByteSource& source, bool optimizer_state,
+      const Threads& threads) const;
+  const TableOptions options_;
+  const std::unique_ptr<Store> store_;
+  const bool auto_apply_;
+  WaitingStep waiting_;
+
+  // Held while a step is applied, so that nobody reads past it.
+  absl::Mutex apply_mutex_;
+  int64_t group_ ABSL_GUARDED_BY(apply_mutex_) = 0;
+  int64_t rounds_ ABSL_GUARDED_BY(apply_mutex_) = 0;
+  bool wants_report_ ABSL_GUARDED_BY(apply_mutex_) = false;
+  StepReport report_ ABSL_GUARDED_BY(apply_mutex_);
+};
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_CLIENT_TABLE_H_

@@ -1,0 +1,70 @@
+#include "kernels/client/waiting_norm.h"
+
+#include <cmath>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "kernels/base/memory.h"
+#include "kernels/base/status.h"
+#include "kernels/model/keys.h"
+#include "kernels/model/options.h"
+#include "kernels/rows/update.h"
+#include "kernels/simd/vectors.h"
+#include "kernels/store/calls.h"
+
+namespace carls {
+
+absl::StatusOr<double> NormOfSum(absl::Span<const Gradient> gradients,
+                                 size_t dim, Store& store,
+                                 const Threads& threads) {
+  // Numbers for fingerprints stand in for rows.
+  absl::flat_hash_map<uint64_t, RowId> numbers;
+  const auto number = [&](uint64_t fingerprint) {
+    return numbers.try_emplace(fingerprint, numbers.size()).first->second;
+  };
+  // The terms that need their own row get a copy of it.
+  absl::flat_hash_map<RowId, int32_t> copy_of;
+  std::vector<RowRef> copied;
+  std::vector<Term> own_terms;
+  std::vector<RowId> own_rows;
+  std::vector<size_t> radial_terms;
+
+  std::vector<PlacedTerms> terms;
+  for (const Gradient& gradient : gradients) {
+    const Keys keys = gradient.keys.keys();
+    Buffer<RowId> keyed(keys.size()), others(gradient.refs.size());
+    for (size_t i = 0; i < keyed.size(); ++i)
+      keyed[i] = number(Fingerprint(keys[i]));
+    for (size_t i = 0; i < others.size(); ++i) {
+      const RowRef ref = gradient.refs[i];
+      others[i] = ref.row == kNoRow ? kNoRow : number(ref.fingerprint);
+      if (others[i] == kNoRow || gradient.ref_terms[i].vector >= 0) continue;
+      const auto [copy, fresh] = copy_of.try_emplace(others[i], copied.size());
+      if (fresh) copied.push_back(ref);
+      if (gradient.ref_terms[i].vector == Term::kOwnDirection)
+        radial_terms.push_back(own_terms.size());
+      own_terms.push_back({copy->second, gradient.ref_terms[i].coefficient});
+      own_rows.push_back(std::exchange(others[i], kNoRow));
+    }
+    terms.push_back(
+        {gradient.vectors.data(), gradient.key_terms, std::move(keyed)});
+    terms.push_back(
+        {gradient.vectors.data(), gradient.ref_terms, std::move(others)});
+  }
+  CARLS_RETURN_IF_ERROR(CheckMemory(4.0 * copied.size() * dim, "This norm"));
+  const Buffer<float> copies(copied.size() * dim);
+  if (!copied.empty()) {
+    CARLS_RETURN_IF_ERROR(store.Run(
+        calls::Lookup{{}, Unknown::kMean, copies.span(), copied}, threads));
+    for (size_t term : radial_terms) {
+      const float* row = &copies[own_terms[term].vector * dim];
+      const double norm = std::sqrt(simd::WideDot(row, row, dim));
+      if (norm > 0) own_terms[term].coefficient /= norm;
+    }
+    terms.push_back(
+        {copies.data(), own_terms, Buffer<RowId>::CopyOf(own_rows)});
+  }
+  return Update(nullptr, dim, terms, threads).Norm();
+}
+
+}  // namespace carls

@@ -1,0 +1,170 @@
+#include "kernels/format/file_header.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "absl/strings/str_cat.h"
+#include "kernels/base/limits.h"
+#include "kernels/base/memory.h"
+#include "kernels/base/status.h"
+
+namespace carls {
+namespace {
+
+constexpr absl::string_view kMagic = "CARLS table\n";
+
+// The start of the header record. The name and the config follow.
+struct FixedHeader {
+  int64_t rows;
+  int64_t step;
+  uint64_t seed;
+  uint64_t training_draws;
+  uint64_t inference_draws;
+  uint32_t dim;
+  uint32_t key_type;
+  uint32_t rule;
+  float learning_rate;
+  uint64_t name_bytes;
+};
+static_assert(sizeof(FixedHeader) == 64);
+
+// The record after the header, from version 2 on.
+struct Extension {
+  int64_t admissions;
+  int64_t evictions;
+  uint64_t auto_apply;
+  uint64_t waiting_bytes;
+  uint64_t order_bytes;
+  uint64_t sketch_bytes;
+};
+
+absl::StatusOr<uint32_t> ReadVersion(const ByteSource& source,
+                                     uint64_t& offset) {
+  CARLS_ASSIGN_OR_RETURN(const bool is_table, StartsWithMagic(source, kMagic));
+  if (!is_table) return source.Damaged("it does not start as one does");
+  CARLS_ASSIGN_OR_RETURN(const std::string first, ReadNext(source, offset));
+  uint32_t version = 0;
+  if (first.size() == kMagic.size() + sizeof(version)) {
+    std::memcpy(&version, &first[kMagic.size()], sizeof(version));
+  }
+  if (version == 0) return source.Damaged("it has no format version");
+  CARLS_RETURN_IF_ERROR(CheckVersion(source, version, kFormatVersion));
+  return version;
+}
+
+absl::Status ReadExtension(const ByteSource& source, uint64_t& offset,
+                           FileHeader& header) {
+  CARLS_ASSIGN_OR_RETURN(const std::string bytes, ReadNext(source, offset));
+  Extension extension = {};
+  std::memcpy(&extension, bytes.data(),
+              std::min(bytes.size(), sizeof(extension)));
+  const auto is_count = [](int64_t n) { return n >= 0 && n <= kLargestCount; };
+  if (bytes.size() != sizeof(extension) || !is_count(extension.admissions) ||
+      !is_count(extension.evictions) || extension.auto_apply > 1 ||
+      (extension.order_bytes != 0 &&
+       extension.order_bytes != header.rows * sizeof(RowId))) {
+    return source.Damaged("its header is impossible");
+  }
+  header.progress.admissions = extension.admissions;
+  header.progress.evictions = extension.evictions;
+  header.order_bytes = extension.order_bytes;
+  header.sketch_bytes = extension.sketch_bytes;
+  header.client.auto_apply = extension.auto_apply;
+  CARLS_ASSIGN_OR_RETURN(header.client.waiting,
+                         ReadSection(source, offset, extension.waiting_bytes));
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status WriteHeader(const FileHeader& header, RecordWriter& writer) {
+  const Progress& progress = header.progress;
+  CARLS_RETURN_IF_ERROR(writer.Write({kMagic, BytesOf(&kFormatVersion)}));
+  const FixedHeader fixed = {header.rows,
+                             SavedCount(progress.step),
+                             progress.seed,
+                             progress.training_draws,
+                             progress.inference_draws,
+                             static_cast<uint32_t>(header.dim),
+                             static_cast<uint32_t>(header.key_type),
+                             static_cast<uint32_t>(header.rule),
+                             progress.learning_rate,
+                             header.name.size()};
+  CARLS_RETURN_IF_ERROR(
+      writer.Write({BytesOf(&fixed), header.name, header.config}));
+  const Extension extension = {SavedCount(progress.admissions),
+                               SavedCount(progress.evictions),
+                               header.client.auto_apply,
+                               header.client.waiting.size(),
+                               header.order_bytes,
+                               header.sketch_bytes};
+  CARLS_RETURN_IF_ERROR(writer.Write({BytesOf(&extension)}));
+  return writer.WriteSection(header.client.waiting);
+}
+
+absl::StatusOr<FileHeader> ReadHeader(const ByteSource& source) {
+  uint64_t offset = 0;
+  CARLS_ASSIGN_OR_RETURN(const uint32_t version, ReadVersion(source, offset));
+  CARLS_ASSIGN_OR_RETURN(const std::string bytes, ReadNext(source, offset));
+  FixedHeader fixed = {};
+  if (bytes.size() >= sizeof(fixed))
+    std::memcpy(&fixed, bytes.data(), sizeof(fixed));
+  if (fixed.dim < 1 || fixed.dim > kMaxDim || fixed.rows < 0 ||
+      fixed.rows > kMaxRows || fixed.step < 0 || fixed.step > kLargestCount ||
+      fixed.key_type > static_cast<uint32_t>(KeyType::kInt64) ||
+      fixed.rule > static_cast<uint32_t>(Optimizer::Rule::kLast) ||
+      !Check(Optimizer{{}, fixed.learning_rate}).ok() ||
+      fixed.name_bytes > bytes.size() - sizeof(fixed)) {
+    return source.Damaged("its header is impossible");
+  }
+  FileHeader header = {fixed.rows,
+                       fixed.dim,
+                       static_cast<KeyType>(fixed.key_type),
+                       static_cast<Optimizer::Rule>(fixed.rule),
+                       {fixed.seed, fixed.training_draws, fixed.inference_draws,
+                        fixed.step, fixed.learning_rate},
+                       bytes.substr(sizeof(fixed), fixed.name_bytes),
+                       bytes.substr(sizeof(fixed) + fixed.name_bytes)};
+  if (header.rows * (header.dim + header.state_floats()) * sizeof(float) >
+      source.size()) {
+    return source.Damaged(absl::StrCat("it is cut short: ", source.size(),
+                                       " bytes cannot hold ", header.rows,
+                                       " rows"));
+  }
+  if (version >= 2)
+    CARLS_RETURN_IF_ERROR(ReadExtension(source, offset, header));
+  header.end = offset;
+  return header;
+}
+
+absl::Status CheckFit(const ByteSource& source, const FileHeader& header,
+                      const TableOptions& options, bool optimizer_state) {
+  const auto mismatch = [&](absl::string_view saved, absl::string_view own,
+                            absl::string_view advice = "") {
+    return absl::InvalidArgumentError(
+        absl::StrCat(source.name(), " has ", saved, ", but table \"",
+                     options.name, "\" has ", own, ".", advice));
+  };
+  const auto keys = [](KeyType type) {
+    return type == KeyType::kString ? "string keys" : "int64 keys";
+  };
+  const auto slots = [](Optimizer::Rule rule) {
+    constexpr const char* kByRule[] = {"no slots", "the slot \"accumulator\"",
+                                       "the row-wise slot \"accumulator\"",
+                                       "the slots \"m\" and \"v\""};
+    return kByRule[static_cast<int>(rule)];
+  };
+  if (header.dim != options.dim)
+    return mismatch(absl::StrCat("dim ", header.dim),
+                    absl::StrCat("dim ", options.dim));
+  if (header.key_type != options.key_type)
+    return mismatch(keys(header.key_type), keys(options.key_type));
+  if (optimizer_state && header.rule != options.optimizer.rule) {
+    return mismatch(
+        slots(header.rule), slots(options.optimizer.rule),
+        " Restore with optimizer_state=False to take the rows alone.");
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace carls

@@ -1,0 +1,16 @@
+#ifndef CARLS_KERNELS_FORMAT_PAGED_SOURCE_H_
+#define CARLS_KERNELS_FORMAT_PAGED_SOURCE_H_
+
+#include <memory>
+
+#include "kernels/format/records.h"
+
+namespace carls {
+
+// A sequential source over one where each read is costly. It reads `inner` in
+// large pages, each once as long as its own reader steps back by less than one.
+std::unique_ptr<ByteSource> InPages(std::unique_ptr<ByteSource> inner);
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_FORMAT_PAGED_SOURCE_H_

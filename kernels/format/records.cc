@@ -1,0 +1,151 @@
+#include "kernels/format/records.h"
+
+#include "absl/crc/crc32c.h"
+#include "absl/strings/str_cat.h"
+#include "kernels/base/memory.h"
+#include "kernels/base/status.h"
+
+namespace carls {
+namespace {
+
+constexpr uint64_t kFraming = sizeof(uint64_t) + sizeof(uint32_t);
+// Far above what we write. A damaged length then costs little memory.
+constexpr uint64_t kLongestRecord = 64 << 20;
+
+// It covers the offset, so that whole records cannot change places unnoticed.
+template <class Piece>
+uint32_t Checksum(uint64_t offset, uint64_t length,
+                  absl::Span<const Piece> pieces) {
+  const uint64_t place[] = {offset, length};
+  absl::crc32c_t sum = absl::ComputeCrc32c(BytesOf(place, 2));
+  for (Piece piece : pieces)
+    sum = absl::ExtendCrc32c(sum, {piece.data(), piece.size()});
+  return static_cast<uint32_t>(sum);
+}
+
+template <class T>
+absl::Status ReadNumber(const ByteSource& source, uint64_t offset, T& number) {
+  return source.Read(offset,
+                     {reinterpret_cast<char*>(&number), sizeof(number)});
+}
+
+}  // namespace
+
+absl::Status ByteSource::Damaged(absl::string_view how) const {
+  return absl::DataLossError(
+      absl::StrCat(name(), " is not a whole saved table: ", how, "."));
+}
+
+absl::Status RecordWriter::Write(absl::Span<const absl::string_view> pieces) {
+  threads_.ThrowIfCancelled();
+  uint64_t length = 0;
+  for (absl::string_view piece : pieces) length += piece.size();
+  if (length > kLongestRecord) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("A table's name and config take ", length,
+                     " bytes, but may take ", kLongestRecord, "."));
+  }
+  absl::Status status;
+  uint32_t checksum = 0;
+  // The checksum is computed while the bytes are written.
+  const Threads one_thread;
+  (length > 65536 ? threads_ : one_thread).For(2, 1, [&](size_t task, size_t) {
+    if (task == 1) {
+      checksum = Checksum(offset_, length, pieces);
+      return;
+    }
+    status = sink_(BytesOf(&length));
+    for (size_t i = 0; i < pieces.size() && status.ok(); ++i)
+      status = sink_(pieces[i]);
+  });
+  CARLS_RETURN_IF_ERROR(status);
+  offset_ += kFraming + length;
+  return sink_(BytesOf(&checksum));
+}
+
+absl::Status RecordWriter::WriteSection(absl::string_view bytes) {
+  constexpr size_t kRecordBytes = 2 << 20;
+  for (size_t begin = 0; begin < bytes.size(); begin += kRecordBytes)
+    CARLS_RETURN_IF_ERROR(Write({bytes.substr(begin, kRecordBytes)}));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Record> Record::At(const ByteSource& source, uint64_t offset) {
+  const uint64_t left = source.size() - offset;
+  uint64_t length = 0;
+  if (left >= kFraming)
+    CARLS_RETURN_IF_ERROR(ReadNumber(source, offset, length));
+  if (length > kLongestRecord) {
+    return source.Damaged(absl::StrCat("the record at byte ", offset,
+                                       " claims ", length, " bytes"));
+  }
+  if (left < kFraming + length) {
+    return source.Damaged(
+        absl::StrCat("it is cut short, after ", source.size(), " bytes"));
+  }
+  return Record(source, offset, length);
+}
+
+uint64_t Record::end() const { return offset_ + kFraming + length_; }
+
+absl::Status Record::ReadInto(absl::Span<const absl::Span<char>> pieces) const {
+  uint64_t at = offset_ + sizeof(length_);
+  for (absl::Span<char> piece : pieces) {
+    CARLS_RETURN_IF_ERROR(source_->Read(at, piece));
+    at += piece.size();
+  }
+  uint32_t checksum;
+  CARLS_RETURN_IF_ERROR(ReadNumber(*source_, at, checksum));
+  if (checksum == Checksum(offset_, length_, pieces)) return absl::OkStatus();
+  return source_->Damaged(
+      absl::StrCat("the record at byte ", offset_, " fails its checksum"));
+}
+
+absl::StatusOr<std::string> Record::Read() const {
+  std::string bytes(length_, 0);
+  CARLS_RETURN_IF_ERROR(ReadInto({absl::MakeSpan(bytes)}));
+  return bytes;
+}
+
+absl::StatusOr<bool> StartsWithMagic(const ByteSource& source,
+                                     absl::string_view magic) {
+  std::string start(magic.size(), 0);
+  if (source.size() < sizeof(uint64_t) + start.size()) return false;
+  CARLS_RETURN_IF_ERROR(source.Read(sizeof(uint64_t), absl::MakeSpan(start)));
+  return start == magic;
+}
+
+absl::Status CheckVersion(const ByteSource& source, uint32_t version,
+                          uint32_t newest) {
+  if (version <= newest) return absl::OkStatus();
+  return absl::UnimplementedError(
+      absl::StrCat(source.name(), " has format version ", version,
+                   ", which is newer than version ", newest,
+                   " that this release reads. Upgrade carls-ops."));
+}
+
+absl::StatusOr<Record> NextRecord(const ByteSource& source, uint64_t& offset) {
+  CARLS_ASSIGN_OR_RETURN(const Record record, Record::At(source, offset));
+  offset = record.end();
+  return record;
+}
+
+absl::StatusOr<std::string> ReadNext(const ByteSource& source,
+                                     uint64_t& offset) {
+  CARLS_ASSIGN_OR_RETURN(const Record record, NextRecord(source, offset));
+  return record.Read();
+}
+
+absl::StatusOr<std::string> ReadSection(const ByteSource& source,
+                                        uint64_t& offset, uint64_t size) {
+  std::string bytes;
+  while (bytes.size() < size) {
+    CARLS_ASSIGN_OR_RETURN(const std::string piece, ReadNext(source, offset));
+    bytes += piece;
+  }
+  if (bytes.size() == size) return bytes;
+  return source.Damaged(
+      absl::StrCat("the section before byte ", offset, " has the wrong size"));
+}
+
+}  // namespace carls

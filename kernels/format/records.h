@@ -1,0 +1,92 @@
+// Checksummed records in a stream of bytes.
+#ifndef CARLS_KERNELS_FORMAT_RECORDS_H_
+#define CARLS_KERNELS_FORMAT_RECORDS_H_
+
+#include <cstdint>
+#include <cstring>
+#include <string>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
+#include "absl/types/span.h"
+#include "kernels/base/threads.h"
+
+namespace carls {
+
+static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__,
+              "Numbers are stored as they lie in memory.");
+
+// Takes the next bytes. It is called by one thread at a time.
+using ByteSink = absl::FunctionRef<absl::Status(absl::string_view)>;
+
+class ByteSource {
+ public:
+  virtual ~ByteSource() = default;
+
+  // For error messages.
+  virtual std::string name() const = 0;
+  virtual uint64_t size() const = 0;
+  // Fills `out`, which ends within size(). Safe to call from many threads.
+  virtual absl::Status Read(uint64_t offset, absl::Span<char> out) const = 0;
+  // Whether it should be read once and in order, as an object store's file.
+  virtual bool IsSequential() const { return false; }
+
+  absl::Status Damaged(absl::string_view how) const;
+};
+
+class RecordWriter {
+ public:
+  RecordWriter(ByteSink sink, const Threads& threads)
+      : sink_(sink), threads_(threads) {}
+
+  // One record of all `pieces`.
+  absl::Status Write(absl::Span<const absl::string_view> pieces);
+  // Any number of bytes, in as many records as they need, or none.
+  absl::Status WriteSection(absl::string_view bytes);
+
+ private:
+  const ByteSink sink_;
+  const Threads threads_;
+  uint64_t offset_ = 0;
+};
+
+// A record that lies within its source. Its contents are unchecked until read.
+class Record {
+ public:
+  static absl::StatusOr<Record> At(const ByteSource& source, uint64_t offset);
+
+  uint64_t length() const { return length_; }
+  // Where the next record starts.
+  uint64_t end() const;
+
+  // `pieces` have length() bytes together.
+  absl::Status ReadInto(absl::Span<const absl::Span<char>> pieces) const;
+  absl::StatusOr<std::string> Read() const;
+
+ private:
+  Record(const ByteSource& source, uint64_t offset, uint64_t length)
+      : source_(&source), offset_(offset), length_(length) {}
+
+  const ByteSource* source_;
+  uint64_t offset_;
+  uint64_t length_;
+};
+
+// Whether the first record starts so. It may yet be damaged.
+absl::StatusOr<bool> StartsWithMagic(const ByteSource& source,
+                                     absl::string_view magic);
+// Unimplemented if `version` is above `newest`.
+absl::Status CheckVersion(const ByteSource& source, uint32_t version,
+                          uint32_t newest);
+
+// These move `offset` past what they return.
+absl::StatusOr<Record> NextRecord(const ByteSource& source, uint64_t& offset);
+absl::StatusOr<std::string> ReadNext(const ByteSource& source,
+                                     uint64_t& offset);
+absl::StatusOr<std::string> ReadSection(const ByteSource& source,
+                                        uint64_t& offset, uint64_t size);
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_FORMAT_RECORDS_H_

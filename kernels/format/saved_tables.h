@@ -1,0 +1,71 @@
+// A save is one table, or an index and then a table for each shard.
+// docs/file-format.md defines the index.
+#ifndef CARLS_KERNELS_FORMAT_SAVED_TABLES_H_
+#define CARLS_KERNELS_FORMAT_SAVED_TABLES_H_
+
+#include <algorithm>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "kernels/format/file_header.h"
+#include "kernels/format/records.h"
+#include "kernels/model/shard.h"
+
+namespace carls {
+
+struct ShardIndex {
+  struct Entry {
+    uint64_t size;
+    // The file beside the index that holds the shard. Empty if it follows.
+    std::string file;
+  };
+
+  std::vector<Entry> entries;
+  // Set by ReadIndex: where it ends.
+  uint64_t end = 0;
+};
+
+absl::Status WriteIndex(const ShardIndex& index, ByteSink sink);
+// Nothing if `source` does not start as an index does.
+absl::StatusOr<std::optional<ShardIndex>> ReadIndex(const ByteSource& source);
+
+// The tables of a save that hold keys of one shard. Refers to the source.
+class SavedTables {
+ public:
+  struct Saved {
+    std::unique_ptr<ByteSource> source;
+    FileHeader header;
+  };
+
+  static absl::StatusOr<SavedTables> Open(const ByteSource& source,
+                                          Shard shard = {});
+
+  const std::vector<Saved>& all() const { return all_; }
+  // As if they were one table. Its rows and waiting gradients may include those
+  // of other shards, and its sections mean nothing.
+  const FileHeader& header() const { return header_; }
+
+  // Whether they hold the order in which their rows were used.
+  bool has_order() const {
+    return std::any_of(all_.begin(), all_.end(), [](const Saved& saved) {
+      return saved.header.order_bytes > 0;
+    });
+  }
+
+  // About how many of those rows are the shard's.
+  int64_t own_rows() const { return own_rows_; }
+
+ private:
+  absl::Status Merge(const ByteSource& source);
+
+  std::vector<Saved> all_;
+  FileHeader header_;
+  int64_t own_rows_ = 0;
+};
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_FORMAT_SAVED_TABLES_H_

@@ -1,0 +1,337 @@
+#include "kernels/format/table_reader.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <vector>
+
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_cat.h"
+#include "absl/synchronization/mutex.h"
+#include "kernels/base/limits.h"
+#include "kernels/base/memory.h"
+#include "kernels/base/status.h"
+#include "kernels/format/saved_tables.h"
+#include "kernels/rows/row_storage.h"
+#include "kernels/simd/vectors.h"
+
+namespace carls {
+namespace {
+
+// Consecutive rows. Their floats are read later, by many threads.
+struct Block {
+  size_t begin;
+  size_t end;
+  Record values;
+  Record state;
+};
+
+using TakeKeys = absl::FunctionRef<absl::Status(
+    Keys keys, absl::Span<const int64_t> counts)>;
+using TakeBlock = absl::FunctionRef<absl::Status(const Block&)>;
+
+absl::Status ParseKeys(const ByteSource& source, absl::string_view bytes,
+                       size_t count, KeyType type, TakeKeys take) {
+  const absl::Status impossible =
+      source.Damaged("a block of its keys is impossible");
+  const size_t numbers = count * (sizeof(int64_t) + sizeof(uint32_t));
+  if (bytes.size() < numbers) return impossible;
+  std::vector<int64_t> counts(count);
+  std::vector<uint32_t> lengths(count);
+  std::memcpy(counts.data(), bytes.data(), count * sizeof(int64_t));
+  std::memcpy(lengths.data(), bytes.data() + count * sizeof(int64_t),
+              count * sizeof(uint32_t));
+  bytes.remove_prefix(numbers);
+  std::vector<Key> keys;
+  if (!SplitKeys(bytes, lengths, type, keys) ||
+      std::any_of(counts.begin(), counts.end(),
+                  [](int64_t n) { return n < 0 || n > kLargestCount; })) {
+    return impossible;
+  }
+  return take(keys, counts);
+}
+
+// The sections after the rows.
+struct Body {
+  std::string order;
+  std::string sketch;
+};
+
+absl::Status ForBlocks(absl::Span<const Block> blocks, const Threads& threads,
+                       TakeBlock take) {
+  std::vector<absl::Status> results(blocks.size());
+  // Neighbours share huge pages, which two threads would wait on each other
+  // for.
+  threads.For(blocks.size(), 8, [&](size_t begin, size_t end) {
+    threads.ThrowIfCancelled();
+    for (size_t i = begin; i < end; ++i) results[i] = take(blocks[i]);
+  });
+  for (const absl::Status& result : results) CARLS_RETURN_IF_ERROR(result);
+  return absl::OkStatus();
+}
+
+// Walks to the end of the file, and hands on each block's keys and later the
+// block. Blocks come from many threads, unless the source is sequential.
+absl::StatusOr<Body> ReadBody(const ByteSource& source,
+                              const FileHeader& header, TakeKeys take,
+                              TakeBlock take_block, const Threads& threads) {
+  uint64_t offset = header.end;
+  Body body;
+  std::vector<Block> blocks;
+  for (size_t begin = 0; begin < static_cast<size_t>(header.rows);
+       begin = blocks.back().end) {
+    threads.ThrowIfCancelled();
+    CARLS_ASSIGN_OR_RETURN(const std::string keys, ReadNext(source, offset));
+    CARLS_ASSIGN_OR_RETURN(const Record values, NextRecord(source, offset));
+    CARLS_ASSIGN_OR_RETURN(const Record state, NextRecord(source, offset));
+    const size_t count = values.length() / sizeof(float) / header.dim;
+    if (count == 0 || count > header.rows - begin ||
+        values.length() != count * header.dim * sizeof(float) ||
+        state.length() != count * header.state_floats() * sizeof(float)) {
+      return source.Damaged(
+          absl::StrCat("the block at row ", begin, " has the wrong size"));
+    }
+    CARLS_RETURN_IF_ERROR(
+        ParseKeys(source, keys, count, header.key_type, take));
+    blocks.push_back({begin, begin + count, values, state});
+    if (source.IsSequential()) CARLS_RETURN_IF_ERROR(take_block(blocks.back()));
+  }
+  CARLS_ASSIGN_OR_RETURN(body.order,
+                         ReadSection(source, offset, header.order_bytes));
+  CARLS_ASSIGN_OR_RETURN(body.sketch,
+                         ReadSection(source, offset, header.sketch_bytes));
+  if (offset != source.size())
+    return source.Damaged(
+        absl::StrCat(source.size() - offset, " bytes follow its end"));
+  if (!source.IsSequential())
+    CARLS_RETURN_IF_ERROR(ForBlocks(blocks, threads, take_block));
+  return body;
+}
+
+// Returns the largest magnitude read. Of each row of `width` floats, the last
+// `squares` cannot be negative.
+absl::StatusOr<double> ReadFloats(const ByteSource& source,
+                                  const Record& record,
+                                  const std::vector<absl::Span<char>>& pieces,
+                                  size_t width, size_t squares) {
+  CARLS_RETURN_IF_ERROR(record.ReadInto(pieces));
+  double largest = 0;
+  for (absl::Span<char> piece : pieces) {
+    const auto* floats = reinterpret_cast<const float*>(piece.data());
+    const size_t count = piece.size() / sizeof(float);
+    const float magnitude = simd::MaxAbs(floats, count);
+    size_t negative = 0;
+    for (size_t end = width; squares > 0 && end <= count; end += width)
+      negative += std::count_if(floats + end - squares, floats + end,
+                                [](float x) { return x < 0; });
+    if (!std::isfinite(magnitude) || negative > 0) {
+      return source.Damaged("it holds a value that no table can");
+    }
+    largest = std::max<double>(largest, magnitude);
+  }
+  return largest;
+}
+
+// Adds what belongs to a shard of one saved table to `loaded`.
+class Loader {
+ public:
+  Loader(const SavedTables::Saved& saved, const TableOptions& options,
+         LoadedTable& loaded)
+      : source_(*saved.source),
+        header_(saved.header),
+        options_(options),
+        loaded_(loaded),
+        rows_(*loaded.rows),
+        first_(rows_.size()) {}
+
+  // Returns the new rows, least recently used first, if the table has an order.
+  absl::StatusOr<std::vector<RowId>> Load(bool optimizer_state,
+                                          const Threads& threads) {
+    const auto append = [&](Keys keys, absl::Span<const int64_t> counts) {
+      return Append(keys, counts);
+    };
+    absl::Mutex mutex;
+    const auto fill = [&](const Block& block) {
+      Magnitudes found;
+      const absl::Status status = Fill(block, optimizer_state, found);
+      absl::MutexLock lock(mutex);
+      loaded_.magnitudes.Cover(found);
+      return status;
+    };
+    CARLS_ASSIGN_OR_RETURN(const Body body,
+                           ReadBody(source_, header_, append, fill, threads));
+    if (loaded_.sketch && !loaded_.sketch->Unpack(body.sketch))
+      return source_.Damaged("its counts of keys without rows are impossible");
+    return Order(body.order);
+  }
+
+ private:
+  bool IsWhole() const { return options_.shard.count == 1; }
+  RowId RowOf(size_t saved_row) const {
+    return IsWhole() ? first_ + saved_row : places_[saved_row];
+  }
+
+  absl::Status Append(Keys keys, absl::Span<const int64_t> counts) {
+    const Key padding = options_.padding_key;
+    if (std::find(keys.begin(), keys.end(), padding) != keys.end()) {
+      return absl::InvalidArgumentError(absl::StrCat(
+          source_.name(), " has a row for the key ",
+          options_.key_type == KeyType::kInt64
+              ? absl::StrCat(Int64Value(padding))
+              : absl::StrCat("\"", absl::CHexEscape(padding), "\""),
+          ", which is the padding key of table \"", options_.name, "\"."));
+    }
+    std::vector<Key> own(keys.begin(), keys.end());
+    for (size_t i = 0; !IsWhole() && i < own.size(); ++i) {
+      if (!options_.shard.Holds(Fingerprint(own[i]))) own[i] = padding;
+    }
+    const int64_t expected =
+        rows_.size() + own.size() - std::count(own.begin(), own.end(), padding);
+    CARLS_RETURN_IF_ERROR(
+        CheckRange("The number of rows", expected, 0, kMaxRows));
+    std::vector<RowId> added(own.size(), kNoRow);
+    rows_.AppendMissing(own, padding, added.data());
+    if (rows_.size() != expected)
+      return source_.Damaged("it holds a key twice");
+    for (size_t i = 0; i < added.size(); ++i) {
+      if (added[i] != kNoRow) rows_.set_count(added[i], counts[i]);
+    }
+    if (!IsWhole()) places_.insert(places_.end(), added.begin(), added.end());
+    return absl::OkStatus();
+  }
+
+  // Reads one part of a block's rows, as ReadFloats does.
+  absl::StatusOr<double> Read(const Block& block, RowStorage::Part part,
+                              size_t squares) const {
+    const Record& record =
+        part == RowStorage::kValues ? block.values : block.state;
+    RowStorage& storage = rows_.storage();
+    const size_t width = storage.width(part);
+    if (IsWhole())
+      return ReadFloats(
+          source_, record,
+          storage.MutableBytes(part, RowOf(block.begin), RowOf(block.end)),
+          width, squares);
+    const Buffer<float> all(record.length() / sizeof(float));
+    CARLS_ASSIGN_OR_RETURN(
+        const double largest,
+        ReadFloats(source_, record,
+                   {{reinterpret_cast<char*>(all.data()), record.length()}},
+                   width, squares));
+    for (size_t i = block.begin; i < block.end && width > 0; ++i) {
+      if (RowOf(i) != kNoRow)
+        storage.Write(part, RowOf(i), {&all[(i - block.begin) * width], width});
+    }
+    return largest;
+  }
+
+  absl::Status Fill(const Block& block, bool optimizer_state,
+                    Magnitudes& found) const {
+    const Optimizer& optimizer = options_.optimizer;
+    CARLS_ASSIGN_OR_RETURN(found.values, Read(block, RowStorage::kValues, 0));
+    if (optimizer_state) {
+      CARLS_ASSIGN_OR_RETURN(
+          found.state,
+          Read(block, RowStorage::kState, optimizer.SquareFloats(rows_.dim())));
+      return absl::OkStatus();
+    }
+    for (size_t i = block.begin; i < block.end; ++i) {
+      if (RowOf(i) != kNoRow)
+        rows_.storage().FillState(RowOf(i), optimizer.initial_accumulator);
+    }
+    return block.state.Read().status();  // Unused, but damage is damage.
+  }
+
+  absl::StatusOr<std::vector<RowId>> Order(absl::string_view bytes) const {
+    std::vector<RowId> order(bytes.size() / sizeof(RowId));
+    std::copy(bytes.begin(), bytes.end(),
+              reinterpret_cast<char*>(order.data()));
+    for (RowId& row : order) {
+      if (row < 0 || row >= header_.rows)
+        return source_.Damaged("the order of its rows' use is impossible");
+      row = RowOf(row);
+    }
+    order.erase(std::remove(order.begin(), order.end(), kNoRow), order.end());
+    return order;
+  }
+
+  const ByteSource& source_;
+  const FileHeader& header_;
+  const TableOptions& options_;
+  LoadedTable& loaded_;
+  Rows& rows_;
+  const RowId first_;
+  // Unless IsWhole, each saved row's place or kNoRow.
+  std::vector<RowId> places_;
+};
+
+// Shards keep no common clock, so rows count as equally old if they are equally
+// far along their own shard's order.
+std::vector<RowId> MergeInTurns(const std::vector<std::vector<RowId>>& orders) {
+  constexpr size_t kTurns = 1 << 16;
+  std::vector<RowId> merged;
+  for (size_t turn = 0; turn < kTurns; ++turn) {
+    for (const std::vector<RowId>& order : orders)
+      merged.insert(merged.end(), order.begin() + order.size() * turn / kTurns,
+                    order.begin() + order.size() * (turn + 1) / kTurns);
+  }
+  return merged;
+}
+
+// Stands in for the order of use, where a save has none.
+std::vector<RowId> OrderByCount(const Rows& rows) {
+  std::vector<std::pair<int64_t, RowId>> counted(rows.size());
+  for (RowId row = 0; row < rows.size(); ++row)
+    counted[row] = {rows.count(row), row};
+  std::sort(counted.begin(), counted.end());
+  std::vector<RowId> order;
+  for (const auto& [count, row] : counted) order.push_back(row);
+  return order;
+}
+
+}  // namespace
+
+absl::StatusOr<FileHeader> InspectTable(const ByteSource& source, bool verify,
+                                        const Threads& threads) {
+  CARLS_ASSIGN_OR_RETURN(const SavedTables tables, SavedTables::Open(source));
+  if (!verify) return tables.header();
+  const auto skip = [](Keys, auto) { return absl::OkStatus(); };
+  const auto check = [](const Block& block) {
+    CARLS_RETURN_IF_ERROR(block.values.Read().status());
+    return block.state.Read().status();
+  };
+  for (const SavedTables::Saved& saved : tables.all())
+    CARLS_RETURN_IF_ERROR(
+        ReadBody(*saved.source, saved.header, skip, check, threads).status());
+  return tables.header();
+}
+
+absl::StatusOr<LoadedTable> ReadTable(const ByteSource& source,
+                                      const TableOptions& options,
+                                      bool optimizer_state,
+                                      const Threads& threads) {
+  CARLS_ASSIGN_OR_RETURN(const SavedTables tables,
+                         SavedTables::Open(source, options.shard));
+  const FileHeader& header = tables.header();
+  CARLS_RETURN_IF_ERROR(CheckFit(source, header, options, optimizer_state));
+  const size_t floats =
+      options.dim + options.optimizer.StateFloats(options.dim);
+  CARLS_RETURN_IF_ERROR(CheckGrowth(Rows::BytesFor(tables.own_rows(), floats),
+                                    absl::StrCat("Loading ", source.name())));
+  LoadedTable loaded = {
+      header.progress, std::make_unique<Rows>(options),
+      options.min_count > 1 ? std::make_unique<Sketch>() : nullptr,
+      InitialMagnitudes(options)};
+  std::vector<std::vector<RowId>> orders;
+  for (const SavedTables::Saved& saved : tables.all()) {
+    CARLS_ASSIGN_OR_RETURN(
+        orders.emplace_back(),
+        Loader(saved, options, loaded).Load(optimizer_state, threads));
+  }
+  if (options.max_size)
+    loaded.order =
+        tables.has_order() ? MergeInTurns(orders) : OrderByCount(*loaded.rows);
+  return loaded;
+}
+
+}  // namespace carls

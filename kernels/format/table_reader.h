@@ -1,0 +1,43 @@
+// Reads the bytes of a save. These fail with DataLoss if the bytes are damaged,
+// and with Unimplemented if they are of a newer version.
+#ifndef CARLS_KERNELS_FORMAT_TABLE_READER_H_
+#define CARLS_KERNELS_FORMAT_TABLE_READER_H_
+
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "kernels/base/threads.h"
+#include "kernels/format/file_header.h"
+#include "kernels/format/records.h"
+#include "kernels/model/assignment.h"
+#include "kernels/model/keys.h"
+#include "kernels/model/options.h"
+#include "kernels/rows/rows.h"
+#include "kernels/rows/sketch.h"
+
+namespace carls {
+
+// With `verify`, checks the rest of the save too, without keeping it.
+absl::StatusOr<FileHeader> InspectTable(const ByteSource& source, bool verify,
+                                        const Threads& threads);
+
+struct LoadedTable {
+  Progress progress;
+  std::unique_ptr<Rows> rows;
+  std::unique_ptr<Sketch> sketch;  // Null unless the options have a min_count.
+  Magnitudes magnitudes;
+  // Under max_size, the rows by their last use, oldest first.
+  std::vector<RowId> order = {};
+};
+
+// Reads the rows of a table or shard with `options`, however the save was
+// sharded. Without `optimizer_state` the state has its initial value.
+// InvalidArgument if the save does not fit the table.
+absl::StatusOr<LoadedTable> ReadTable(const ByteSource& source,
+                                      const TableOptions& options,
+                                      bool optimizer_state,
+                                      const Threads& threads);
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_FORMAT_TABLE_READER_H_

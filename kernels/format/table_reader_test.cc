@@ -1,0 +1,82 @@
+#include "kernels/format/table_reader.h"
+
+#include "gmock/gmock.h"
+#include "gtest/gtest.h"
+#include "kernels/format/paged_source.h"
+#include "kernels/format/table_writer.h"
+#include "kernels/rows/row_storage.h"
+
+namespace carls {
+
+namespace {
+
+// As an object store's file, which counts what is fetched of it.
+class CountedSource final : public ByteSource {
+ public:
+  CountedSource(const std::string& bytes, size_t& fetched)
+      : bytes_(bytes), fetched_(fetched) {}
+
+  std::string name() const override { return "the save"; }
+  uint64_t size() const override { return bytes_.size(); }
+  absl::Status Read(uint64_t offset, absl::Span<char> out) const override {
+    fetched_ += bytes_.copy(out.data(), out.size(), offset);
+    return absl::OkStatus();
+  }
+
+ private:
+  const std::string& bytes_;
+  size_t& fetched_;
+};
+
+class TableReaderTest : public testing::Test {
+ protected:
+  void Save(int64_t dim, int64_t count) {
+    options_.dim = dim;
+    options_.key_type = KeyType::kInt64;
+    Rows rows(options_);
+    for (int64_t key = 0; key < count; ++key) {
+      RowId row = kNoRow;
+      rows.AppendMissing({Int64Key(key)}, "", &row);
+      rows.storage().Write(RowStorage::kValues, row,
+                           std::vector<float>(dim, key));
+    }
+    const auto sink = [&](absl::string_view more) {
+      bytes_ += more;
+      return absl::OkStatus();
+    };
+    ASSERT_TRUE(
+        WriteTable(options_, {0, 0, 0, 0, 1}, {}, rows, {}, nullptr, sink, {})
+            .ok());
+  }
+
+  absl::StatusOr<LoadedTable> Load() {
+    return ReadTable(
+        *InPages(std::make_unique<CountedSource>(bytes_, fetched_)), options_,
+        true, {});
+  }
+
+  TableOptions options_;
+  std::string bytes_;
+  size_t fetched_ = 0;
+};
+
+TEST_F(TableReaderTest, FetchesEachByteOfAnObjectStoreOnce) {
+  Save(256, 100'000);
+  const LoadedTable loaded = Load().value();
+  EXPECT_EQ(loaded.rows->storage().Norm(99'999), 16 * 99'999);
+  EXPECT_EQ(fetched_, bytes_.size());
+}
+
+TEST_F(TableReaderTest, EveryChangedByteIsDamage) {
+  Save(2, 3);
+  ASSERT_TRUE(Load().ok());
+  for (char& byte : bytes_) {
+    byte ^= 1;
+    EXPECT_TRUE(absl::IsDataLoss(Load().status())) << &byte - bytes_.data();
+    byte ^= 1;
+  }
+}
+
+}  // namespace
+
+}  // namespace carls

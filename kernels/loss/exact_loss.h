@@ -1,0 +1,27 @@
+#ifndef CARLS_KERNELS_LOSS_EXACT_LOSS_H_
+#define CARLS_KERNELS_LOSS_EXACT_LOSS_H_
+
+#include <vector>
+
+#include "kernels/base/threads.h"
+#include "kernels/model/batch.h"
+#include "kernels/model/keys.h"
+#include "kernels/rows/rows.h"
+#include "kernels/simd/activations.h"
+
+namespace carls {
+
+// For each unmasked example, Σ exp(score) over all rows but its positives.
+// Works tile by tile, so it never holds B × N scores. `positive_rows` has an
+// entry for each of the batch's positives, stored or not.
+std::vector<simd::ExpSum> SumOverOthers(const Rows& rows, Batch batch,
+                                        absl::Span<const RowId> positive_rows,
+                                        const Threads& threads);
+
+// The softmax loss of each unmasked example, from those sums.
+void ExactLoss(Batch batch, size_t dim, absl::Span<const float> positive_values,
+               absl::Span<const simd::ExpSum> others, absl::Span<float> losses);
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_LOSS_EXACT_LOSS_H_

@@ -1,0 +1,64 @@
+// The losses of one example, from its scores. Every way of computing the scores
+// ends here, so the formulas exist once.
+#ifndef CARLS_KERNELS_LOSS_EXAMPLE_LOSS_H_
+#define CARLS_KERNELS_LOSS_EXAMPLE_LOSS_H_
+
+#include <cstdint>
+#include <limits>
+
+#include "absl/types/span.h"
+#include "kernels/loss/softmax_loss.h"
+#include "kernels/model/options.h"
+
+namespace carls {
+
+// The score that makes a negative void.
+inline constexpr float kVoidScore = -std::numeric_limits<float>::infinity();
+
+// An example's scores, each of which is replaced by the loss's derivative.
+struct Scores {
+  absl::Span<float> positives;
+  const float* positive_log_counts;
+  absl::Span<float> negatives;
+  // For each negative: ExampleLoss::Bias, and how many slots it stands for.
+  const float* biases;
+  const float* multiplicities;
+  // Under Redraws::kShared, how often the draw hit each positive.
+  const float* positive_hits = nullptr;
+};
+
+class ExampleLoss {
+ public:
+  struct Result {
+    float loss;
+    float offset_gradient;
+  };
+
+  ExampleLoss(const Objective& objective, Redraws redraws, size_t num_samples,
+              int64_t table_size);
+
+  // What to add to the score of a negative that fills `multiplicity` slots.
+  float Bias(float log_count, float multiplicity = 1) const;
+
+  // Needs at least one positive.
+  Result Differentiate(const Scores& scores) const {
+    return objective_.kind == Objective::Kind::kSigmoid ? Sigmoid(scores)
+                                                        : Softmax(scores);
+  }
+
+ private:
+  PositiveCorrection CorrectionOf(const Scores& scores, size_t positive,
+                                  bool drew) const;
+  Result Softmax(const Scores& scores) const;
+  Result Sigmoid(const Scores& scores) const;
+
+  Objective objective_;
+  Redraws redraws_;
+  size_t num_samples_;
+  int64_t table_size_;
+  float offset_;
+};
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_LOSS_EXAMPLE_LOSS_H_

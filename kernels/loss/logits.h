@@ -1,0 +1,54 @@
+// The slots of a draw, for callers who write their own loss. The gradient is
+// not known ahead, so the memo keeps the distinct rows that were read.
+#ifndef CARLS_KERNELS_LOSS_LOGITS_H_
+#define CARLS_KERNELS_LOSS_LOGITS_H_
+
+#include "kernels/base/threads.h"
+#include "kernels/loss/loss_gradient.h"
+#include "kernels/loss/losses.h"
+#include "kernels/model/draw.h"
+#include "kernels/model/gradient.h"
+#include "kernels/model/keys.h"
+#include "kernels/model/options.h"
+#include "kernels/model/packed_arrays.h"
+#include "kernels/model/positives.h"
+
+namespace carls {
+
+inline constexpr float kVoidLogit = -1e30f;
+
+// All but the mask have num_samples entries for each example.
+struct LogitsOutputs {
+  float* logits;
+  float* labels;
+  KeySink keys;
+  float* mask;
+  float* log_counts;
+  float* weights;  // Each slot's row; may be null.
+};
+
+// Lays out one example's slots: their rows in sample.values, and their log c.
+void PlaceSlots(const Sample& sample, const Positives& positives, bool shared,
+                size_t example, absl::Span<int32_t> places, float* log_counts);
+
+struct LogitsCall {
+  Examples examples;
+  DrawRequest request;
+  LogitsOutputs outputs;
+  AllocateMemo allocate;
+};
+
+// `sample` has its keys and values.
+absl::Status LogitsOfSample(const Sample& sample, const Positives& positives,
+                            const TableOptions& options, Origin origin,
+                            const LogitsCall& call, const Threads& threads);
+
+// `weights_upstream` may be empty.
+absl::Status SampledLogitsGradient(const TableOptions& options,
+                                   const Backward& pass,
+                                   absl::Span<const float> weights_upstream,
+                                   const Threads& threads);
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_LOSS_LOGITS_H_

@@ -1,0 +1,76 @@
+#include "kernels/loss/score_scan.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "kernels/base/memory.h"
+#include "kernels/loss/example_loss.h"
+#include "kernels/model/similarity.h"
+#include "kernels/rows/row_storage.h"
+
+namespace carls {
+namespace {
+
+constexpr size_t kTileRows = 2 * simd::kRowTile;
+
+size_t PartRows(const Rows& rows) {
+  constexpr size_t kMostParts = 64;
+  return std::max(16 * kTileRows, CeilDiv(rows.size(), kMostParts));
+}
+
+}  // namespace
+
+size_t PartCount(const Rows& rows) {
+  return CeilDiv(rows.size(), PartRows(rows));
+}
+
+std::vector<simd::ExpSum> ScanScores(const Rows& rows, simd::Panels inputs,
+                                     bool unit_rows,
+                                     absl::Span<const Hole> holes,
+                                     VisitScores visit,
+                                     const Threads& threads) {
+  const size_t columns = inputs.columns;
+  const size_t dim = rows.dim();
+  const size_t part_rows = PartRows(rows);
+  constexpr float kLowest = std::numeric_limits<float>::lowest();
+  std::vector<simd::ExpSum> partial(PartCount(rows) * columns);
+  threads.For(rows.size(), part_rows, [&](size_t begin, size_t end) {
+    const Buffer<float> scores(kTileRows * columns),
+        units(unit_rows ? kTileRows * dim : 0);
+    std::vector<float> shifts(columns, kLowest);
+    std::vector<double> sums(columns);
+    auto hole = std::lower_bound(holes.begin(), holes.end(), Hole(begin, 0));
+    for (size_t row = begin, count; row < end; row += count) {
+      threads.ThrowIfCancelled();
+      const RowStorage::Reader reader(rows.storage());
+      const float* tile =
+          reader.Run(row, count = std::min(kTileRows, end - row));
+      for (size_t i = 0; unit_rows && i < count; ++i)
+        ScaleRow(tile + i * dim, dim, {true}, &units[i * dim]);
+      simd::Multiply({unit_rows ? units.data() : tile, count, dim, 1}, inputs,
+                     scores.data(), columns);
+      for (; hole != holes.end() && hole->first - row < count; ++hole) {
+        scores[(hole->first - row) * columns + hole->second] = kVoidScore;
+      }
+      visit(begin / part_rows, row, count, scores.data());
+      simd::AddColumnExponentials(scores.data(), count, columns, shifts.data(),
+                                  sums.data());
+    }
+    for (size_t c = 0; c < columns; ++c) {
+      partial[begin / part_rows * columns + c] = {shifts[c], sums[c]};
+    }
+  });
+
+  std::vector<simd::ExpSum> totals(columns, {kLowest, 0});
+  for (size_t i = 0; i < partial.size(); ++i) {
+    simd::ExpSum& total = totals[i % columns];
+    const double shift = std::max(total.shift, partial[i].shift);
+    total.sum = total.sum * std::exp(total.shift - shift) +
+                partial[i].sum * std::exp(partial[i].shift - shift);
+    total.shift = shift;
+  }
+  return totals;
+}
+
+}  // namespace carls

@@ -1,0 +1,38 @@
+// Scores every row for a few inputs, a tile at a time.
+#ifndef CARLS_KERNELS_LOSS_SCORE_SCAN_H_
+#define CARLS_KERNELS_LOSS_SCORE_SCAN_H_
+
+#include <utility>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "kernels/base/threads.h"
+#include "kernels/model/keys.h"
+#include "kernels/rows/rows.h"
+#include "kernels/simd/activations.h"
+#include "kernels/simd/matrix.h"
+
+namespace carls {
+
+// A row that one input leaves out, and that input's column.
+using Hole = std::pair<RowId, size_t>;
+
+// The table is cut into parts by its size alone, so that results do not depend
+// on threads.
+size_t PartCount(const Rows& rows);
+
+// Gets the scores of `count` rows from `first` on, row-major with a column for
+// each input. A part's tiles come in order, on one thread.
+using VisitScores = absl::FunctionRef<void(size_t part, RowId first,
+                                           size_t count, const float* scores)>;
+
+// Σ exp(score) over all rows, for each column of `inputs`. `holes` are sorted,
+// and score kVoidScore. With `unit_rows`, rows are first scaled to norm 1.
+std::vector<simd::ExpSum> ScanScores(const Rows& rows, simd::Panels inputs,
+                                     bool unit_rows,
+                                     absl::Span<const Hole> holes,
+                                     VisitScores visit, const Threads& threads);
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_LOSS_SCORE_SCAN_H_

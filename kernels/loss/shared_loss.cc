@@ -1,0 +1,114 @@
+#include "kernels/loss/shared_loss.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "kernels/base/packed_matrix.h"
+#include "kernels/model/positives.h"
+#include "kernels/model/similarity.h"
+#include "kernels/simd/matrix.h"
+#include "kernels/simd/vectors.h"
+
+namespace carls {
+namespace {
+
+// Rows of a product for one task: few enough that their results stay in cache,
+// and enough to be worth a thread.
+size_t RowGrain(size_t depth, size_t columns) {
+  return RoundUp(Grain(depth * columns / 32), simd::kRowTile);
+}
+
+}  // namespace
+
+size_t SharedStride(size_t negatives) {
+  // An odd number of cache lines, so that a column spreads over the cache's
+  // sets.
+  return (CeilDiv(negatives, 16) | 1) * 16;
+}
+
+void SharedLoss(const Sample& sample, const ExampleLoss& loss, Batch batch,
+                size_t dim, const LossParts& parts, const Threads& threads) {
+  const Positives& positives = *batch.positives;
+  const size_t columns = sample.negatives.size();
+  std::copy_n(sample.negatives.begin(), columns, parts.negatives.begin());
+  std::vector<float> multiplicities(columns), biases(columns);
+  for (size_t i = 0; i < sample.width && sample.slots[i] != Sample::kVoid;
+       ++i) {
+    multiplicities[sample.slots[i]] += 1;
+    biases[sample.slots[i]] = sample.log_counts[i];
+  }
+  for (size_t i = 0; i < columns; ++i)
+    biases[i] = loss.Bias(biases[i], multiplicities[i]);
+  std::vector<float> hits;
+  for (int32_t twin : sample.positive_places)
+    hits.push_back(twin == Sample::kVoid ? 0 : multiplicities[twin]);
+
+  const ScaledRows rows(sample.values.span(), dim, {batch.unit_rows}, threads);
+  const float* negatives = rows[positives.keys.size()];
+  const auto by_column =
+      PackedMatrix::TransposeOf(negatives, columns, dim, threads);
+  const auto by_row = PackedMatrix::Of(negatives, columns, dim, threads);
+
+  threads.For(
+      positives.unmasked.size(), RowGrain(dim, columns),
+      [&](size_t begin, size_t end) {
+        const size_t count = end - begin;
+        float* coefficients =
+            &parts.negative_coefficients[begin * parts.stride];
+        // Until the second product, the inputs' gradients hold the inputs.
+        float* input_gradients = &parts.input_gradients[begin * dim];
+        for (size_t i = 0; i < count; ++i) {
+          std::copy_n(&batch.inputs[positives.unmasked[begin + i] * dim], dim,
+                      input_gradients + i * dim);
+        }
+        simd::Multiply({input_gradients, count, dim, 1}, by_column.panels(),
+                       coefficients, parts.stride);
+
+        for (size_t i = 0; i < count; ++i) {
+          const size_t example = positives.unmasked[begin + i];
+          const size_t first = positives.starts[example];
+          const Scores scores = {parts.positive_coefficients.subspan(
+                                     first, positives.count(example)),
+                                 &sample.positive_log_counts[first],
+                                 {coefficients + i * parts.stride, columns},
+                                 biases.data(),
+                                 multiplicities.data(),
+                                 &hits[first]};
+          for (size_t p = 0; p < scores.positives.size(); ++p) {
+            const float* row = rows[first + p];
+            simd::Dots(input_gradients + i * dim, &row, 1, 1, dim,
+                       &scores.positives[p]);
+            const int32_t twin = sample.positive_places[first + p];
+            if (twin != Sample::kVoid) scores.negatives[twin] = kVoidScore;
+          }
+          const ExampleLoss::Result result = loss.Differentiate(scores);
+          parts.losses[begin + i] = result.loss;
+          parts.offset_gradients[begin + i] = result.offset_gradient;
+        }
+
+        simd::Multiply({coefficients, count, parts.stride, 1}, by_row.panels(),
+                       input_gradients, dim);
+        for (size_t i = 0; i < count; ++i) {
+          const size_t example = positives.unmasked[begin + i];
+          for (int32_t p = positives.starts[example];
+               p < positives.starts[example + 1]; ++p) {
+            simd::AddScaled(rows[p], parts.positive_coefficients[p], dim,
+                            input_gradients + i * dim);
+          }
+        }
+      });
+}
+
+void SharedNegativeGradients(const float* coefficients, size_t negatives,
+                             const float* inputs, size_t examples, size_t dim,
+                             float* gradients, const Threads& threads) {
+  const auto packed = PackedMatrix::Of(inputs, examples, dim, threads);
+  threads.For(
+      negatives, RowGrain(examples, dim), [&](size_t begin, size_t end) {
+        simd::Multiply(
+            {coefficients + begin, end - begin, 1, SharedStride(negatives)},
+            packed.panels(), gradients + begin * dim, dim);
+      });
+}
+
+}  // namespace carls

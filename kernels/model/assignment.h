@@ -1,0 +1,57 @@
+#ifndef CARLS_KERNELS_MODEL_ASSIGNMENT_H_
+#define CARLS_KERNELS_MODEL_ASSIGNMENT_H_
+
+#include "absl/status/statusor.h"
+#include "kernels/model/keys.h"
+#include "kernels/model/options.h"
+
+namespace carls {
+
+// Upper bounds on the magnitude of all that a table stores. They let nearly
+// every step prove that it cannot overflow without being tried first.
+struct Magnitudes {
+  void Cover(Magnitudes other) {
+    values = std::max(values, other.values);
+    state = std::max(state, other.state);
+  }
+  double values = 0;
+  double state = 0;
+};
+
+inline Magnitudes InitialMagnitudes(const TableOptions& options) {
+  return {options.initializer.Bound(), options.optimizer.initial_accumulator};
+}
+
+// What Assign writes. Empty `counts` or `state` leave those as they are.
+struct Assignment {
+  size_t state_width() const {
+    return keys.empty() ? 0 : state.size() / keys.size();
+  }
+
+  Assignment WithoutFirst(size_t count, size_t dim) const {
+    return {keys.subspan(count), values.subspan(count * dim),
+            counts.subspan(counts.empty() ? 0 : count),
+            state.subspan(count * state_width()), first_state};
+  }
+
+  Keys keys;
+  absl::Span<const float> values;
+  absl::Span<const int64_t> counts = {};
+  // For each key, the same run of its state's floats, from `first_state` on.
+  absl::Span<const float> state = {};
+  int64_t first_state = 0;
+};
+
+// The largest magnitude in `values`, which has rows of `width`, if all are
+// finite.
+absl::StatusOr<float> FiniteMagnitude(absl::string_view name,
+                                      absl::Span<const float> values,
+                                      size_t width);
+
+// The magnitudes of what is assigned, if a table with `options` can hold it.
+absl::StatusOr<Magnitudes> CheckAssignment(const Assignment& assignment,
+                                           const TableOptions& options);
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_MODEL_ASSIGNMENT_H_

@@ -1,0 +1,42 @@
+// What a loss is computed on, and what it yields.
+#ifndef CARLS_KERNELS_MODEL_BATCH_H_
+#define CARLS_KERNELS_MODEL_BATCH_H_
+
+#include "absl/types/span.h"
+#include "kernels/model/keys.h"
+#include "kernels/model/positives.h"
+
+namespace carls {
+
+// A batch of examples: `inputs` is row-major, with a row for each.
+struct Batch {
+  const Positives* positives = nullptr;
+  absl::Span<const float> inputs;
+  // Whether the table's rows are scored as if they had norm 1.
+  bool unit_rows = false;
+  // False only for a client of an earlier release, which makes Term::kOwnRow.
+  bool own_directions = true;
+};
+
+// The losses of a batch's unmasked examples, and their derivatives by the
+// inputs, the offset and each slot's score.
+struct LossParts {
+  absl::Span<float> losses;
+  absl::Span<float> input_gradients;
+  absl::Span<float> offset_gradients;
+  absl::Span<float> positive_coefficients;
+  // Row-major, `stride` to an example.
+  absl::Span<float> negative_coefficients;
+  size_t stride = 0;
+  // A row for each column of the above if shared, else for each element.
+  absl::Span<RowRef> negatives;
+  // These two are empty but for PerExampleLoss with unit_rows: the positives'
+  // rows, and what multiple of its own direction each negative's gradient
+  // holds.
+  absl::Span<float> positive_values = {};
+  absl::Span<float> own_coefficients = {};
+};
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_MODEL_BATCH_H_

@@ -1,0 +1,41 @@
+#ifndef CARLS_KERNELS_MODEL_CHANGE_SET_H_
+#define CARLS_KERNELS_MODEL_CHANGE_SET_H_
+
+#include <vector>
+
+#include "absl/types/span.h"
+#include "kernels/model/keys.h"
+
+namespace carls {
+
+// A row that has gone. The table's last row took its number, so that numbers
+// stay dense.
+struct RemovedRow {
+  RowId row;
+  // The number that the last row had. It is `row` if that was the last itself.
+  RowId moved_from = kNoRow;
+  uint64_t fingerprint = 0;
+};
+
+// What one write did to a table's rows. Its lists may repeat a row, and may
+// hold kNoRow. A change set that removes rows does nothing else.
+struct ChangeSet {
+  // All rows are others than before, as after a restore.
+  bool replaced = false;
+  // Most rows have gone lately, and their memory is to be given back.
+  bool shrunk = false;
+  // How many rows at the end of the table are new.
+  RowId created = 0;
+  // Lists of the rows whose values or optimizer state have changed.
+  std::vector<absl::Span<const RowId>> rewritten;
+  // The rows whose count has changed.
+  absl::Span<const RowId> recounted;
+  // The rows that were counted, added or assigned, the latest last.
+  absl::Span<const RowId> used;
+  // In the order of their removal, each by its number at that moment.
+  absl::Span<const RemovedRow> removed;
+};
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_MODEL_CHANGE_SET_H_

@@ -1,0 +1,22 @@
+#include "kernels/model/draw.h"
+
+#include "absl/strings/str_cat.h"
+#include "kernels/base/limits.h"
+
+namespace carls {
+
+absl::Status CheckSlots(const Positives& positives, int64_t num_samples) {
+  if (positives.most > static_cast<size_t>(num_samples)) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("An example of positive_keys has ", positives.most,
+                     " distinct positives, but num_samples is ", num_samples,
+                     ". It counts positives and negatives together."));
+  }
+  const size_t slots = positives.examples() * num_samples;
+  if (slots <= kMaxBatch) return absl::OkStatus();
+  return absl::ResourceExhaustedError(absl::StrCat(
+      positives.examples(), " examples with num_samples ", num_samples,
+      " have ", slots, " slots, but a batch may have ", kMaxBatch, "."));
+}
+
+}  // namespace carls

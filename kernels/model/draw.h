@@ -1,0 +1,97 @@
+// What is asked of a draw of negatives, and what it gives.
+#ifndef CARLS_KERNELS_MODEL_DRAW_H_
+#define CARLS_KERNELS_MODEL_DRAW_H_
+
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "kernels/base/memory.h"
+#include "kernels/model/keys.h"
+#include "kernels/model/options.h"
+#include "kernels/model/positives.h"
+
+namespace carls {
+
+struct DrawRequest {
+  // The shape of its Draw.
+  size_t Lists(const Positives& positives) const {
+    return sampler.shared ? 1 : positives.examples();
+  }
+  size_t Width(const Positives& positives) const {
+    return num_samples - (sampler.shared ? positives.most : 0);
+  }
+
+  // One shared negative is the same with replacement as without, and with it
+  // the counts are exact.
+  bool IsUnique(const Positives& positives) const {
+    return sampler.unique && !(sampler.shared && Width(positives) == 1);
+  }
+
+  // How many negatives a list has, if the table has enough.
+  size_t Wanted(const Positives& positives, size_t list) const {
+    if (sampler.shared) return Width(positives);
+    const size_t own = positives.count(list);
+    return own == 0 && !fill_masked ? 0 : num_samples - own;
+  }
+  // Labels a list's random numbers, so that an unmasked example's do not depend
+  // on the masked ones around it.
+  uint64_t StreamOf(const Positives& positives, size_t list) const {
+    if (sampler.shared) return 0;
+    const auto& unmasked = positives.unmasked;
+    return positives.count(list) == 0
+               ? ~list
+               : std::lower_bound(unmasked.begin(), unmasked.end(), list) -
+                     unmasked.begin();
+  }
+  // The numbers of the positives that a list serves, from first to past the
+  // last.
+  std::pair<size_t, size_t> PositivesOf(const Positives& positives,
+                                        size_t list) const {
+    if (sampler.shared) return {0, positives.keys.size()};
+    return {positives.starts[list], positives.starts[list + 1]};
+  }
+
+  Sampler sampler;
+  // Positives and negatives together: at least Positives::most.
+  size_t num_samples;
+  // Whether examples without positives get negatives of their own.
+  bool fill_masked;
+  // Draws from a stream of its own, which leaves training as it would have
+  // been, and reads unknown positives as the initializer's mean.
+  bool inference = false;
+};
+
+// Checks that the positives fit in the slots.
+absl::Status CheckSlots(const Positives& positives, int64_t num_samples);
+
+// Which of Sample::keys and Sample::values a caller wants.
+struct SampleContents {
+  bool keys;
+  bool values;
+};
+
+// A draw of negatives, with copies of the rows that the batch needs.
+struct Sample {
+  static constexpr int32_t kVoid = -1;
+
+  int64_t table_size;
+  // The distinct negatives, and their keys if asked for.
+  std::vector<RowRef> negatives;
+  OwnedKeys keys;
+  // A row for each of Positives::keys, then one for each of `negatives`.
+  Buffer<float> values;
+
+  // As in Draw, but a slot is a place in `negatives`, or kVoid.
+  size_t width;
+  Buffer<int32_t> slots;
+  Buffer<float> log_counts;
+  Buffer<float> positive_log_counts;
+  // Each positive's place in `negatives`, or kVoid.
+  Buffer<int32_t> positive_places;
+};
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_MODEL_DRAW_H_

@@ -1,0 +1,192 @@
+#include "kernels/model/gradient.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "absl/strings/str_cat.h"
+#include "kernels/base/limits.h"
+#include "kernels/base/status.h"
+#include "kernels/simd/vectors.h"
+
+namespace carls {
+namespace {
+
+// Of the terms of this kind; those with a vector are of kind 0.
+template <int32_t kKind>
+double SumOfMagnitudes(absl::Span<const Term> terms) {
+  const auto magnitude = [](Term term) {
+    return std::min(term.vector, 0) == kKind ? std::abs(term.coefficient) : 0;
+  };
+  // Several sums, so that no addition waits for the last.
+  constexpr size_t kSums = 8;
+  double sums[kSums] = {};
+  size_t i = 0;
+  for (; i + kSums <= terms.size(); i += kSums) {
+    for (size_t s = 0; s < kSums; ++s) sums[s] += magnitude(terms[i + s]);
+  }
+  for (; i < terms.size(); ++i) sums[0] += magnitude(terms[i]);
+  return std::accumulate(sums, sums + kSums, 0.0);
+}
+
+absl::Status CheckTerms(absl::Span<const Term> terms, int32_t least,
+                        int64_t vectors) {
+  for (Term term : terms) {
+    if (term.vector < least || term.vector >= vectors)
+      return CheckRange("A term's vector", term.vector, least, vectors - 1);
+  }
+  return absl::OkStatus();
+}
+
+struct PackedSizes {
+  uint64_t counted;
+  uint64_t floats;
+  uint64_t keys;
+  uint64_t key_bytes;
+  uint64_t refs;
+};
+
+// Takes `count` elements off the front of `bytes`, or clears `whole`.
+template <class T>
+Buffer<T> Take(absl::string_view& bytes, uint64_t count, bool& whole) {
+  whole &= count <= bytes.size() / sizeof(T);
+  Buffer<T> array(whole ? count : 0);
+  std::copy_n(bytes.data(), array.size() * sizeof(T),
+              reinterpret_cast<char*>(array.data()));
+  bytes.remove_prefix(array.size() * sizeof(T));
+  return array;
+}
+
+}  // namespace
+
+void Gradient::Scale(float factor) {
+  simd::Scale(vectors.data(), factor, vectors.size(), vectors.data());
+  for (Term& term : ref_terms) {
+    if (term.vector < 0) term.coefficient *= factor;
+  }
+}
+
+void Gradient::Keep(absl::FunctionRef<bool(uint64_t)> wanted) {
+  std::vector<Key> kept;
+  for (size_t i = 0; i < key_terms.size(); ++i) {
+    if (!wanted(Fingerprint(keys.keys()[i]))) continue;
+    key_terms[kept.size()] = key_terms[i];
+    kept.push_back(keys.keys()[i]);
+  }
+  key_terms.resize(kept.size());
+  keys = OwnedKeys(kept);
+  for (RowRef& ref : refs) {
+    if (!wanted(ref.fingerprint)) ref = kNoRowRef;
+  }
+}
+
+void Gradient::Measure(const Threads& threads) {
+  constexpr size_t kGrain = 1 << 18;
+  std::vector<float> largest(CeilDiv(vectors.size(), kGrain));
+  threads.For(vectors.size(), kGrain, [&](size_t begin, size_t end) {
+    largest[begin / kGrain] = simd::MaxAbs(&vectors[begin], end - begin);
+  });
+  const double coefficients =
+      SumOfMagnitudes<0>(key_terms) + SumOfMagnitudes<0>(ref_terms);
+  own_bound = SumOfMagnitudes<Term::kOwnRow>(ref_terms);
+  bound = coefficients * simd::MaxAbs(largest.data(), largest.size()) +
+          SumOfMagnitudes<Term::kOwnDirection>(ref_terms);
+}
+
+absl::Status Gradient::CheckFinite(absl::string_view table_name) const {
+  if (std::isfinite(bound + own_bound)) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(
+      "The gradient of table \"", table_name, "\" is not finite: it holds ",
+      std::isnan(bound + own_bound) ? "NaN" : "infinity",
+      ". The whole step was discarded, and the table is as it was."));
+}
+
+void Gradient::SetPositives(KeyLists lists, Key padding,
+                            const Positives& positives,
+                            absl::Span<const Term> terms) {
+  std::vector<Key> listed;
+  listed.reserve(lists.keys.size());
+  key_terms.reserve(lists.keys.size());
+  size_t next = 0;
+  for (size_t i = 0; i < lists.keys.size(); ++i) {
+    if (lists.keys[i] == padding) continue;
+    const bool first = next < terms.size() &&
+                       static_cast<size_t>(positives.sources[next]) == i;
+    listed.push_back(lists.keys[i]);
+    key_terms.push_back(first ? terms[next++] : Term{0, 0});
+  }
+  keys = OwnedKeys(listed);
+}
+
+absl::Status Gradient::CheckAndMeasure(const TableOptions& options,
+                                       const Threads& threads) {
+  CARLS_RETURN_IF_ERROR(CheckTerms(key_terms, 0, vectors.size() / options.dim));
+  CARLS_RETURN_IF_ERROR(
+      CheckTerms(ref_terms, Term::kOwnDirection, vectors.size() / options.dim));
+  if (const Keys all = keys.keys();
+      std::find(all.begin(), all.end(), options.padding_key) != all.end())
+    return absl::InvalidArgumentError(
+        "A gradient's keys hold the padding key.");
+  Measure(threads);
+  return CheckFinite(options.name);
+}
+
+double SumOfBounds(absl::Span<const Gradient> gradients, double row_bound) {
+  double sum = 0;
+  for (const Gradient& gradient : gradients)
+    sum += gradient.bound + gradient.own_bound * row_bound;
+  return sum;
+}
+
+std::string PackGradients(absl::Span<const Gradient> gradients) {
+  std::string bytes;
+  const auto append = [&](const auto& array) {
+    bytes.append(BytesOf(array.data(), array.size()));
+  };
+  for (const Gradient& gradient : gradients) {
+    const auto [lengths, keys] = JoinedKeys(gradient.keys.keys());
+    std::vector<RowRef> refs(gradient.refs.begin(), gradient.refs.end());
+    for (RowRef& ref : refs) ref.numbering = 0;
+    const PackedSizes sizes = {gradient.counted, gradient.vectors.size(),
+                               lengths.size(), keys.size(), refs.size()};
+    bytes.append(BytesOf(&sizes));
+    append(gradient.vectors);
+    append(lengths);
+    append(keys);
+    append(gradient.key_terms);
+    append(refs);
+    append(gradient.ref_terms);
+  }
+  return bytes;
+}
+
+absl::StatusOr<std::vector<Gradient>> UnpackGradients(
+    absl::string_view bytes, const TableOptions& options,
+    const Threads& threads) {
+  const absl::Status impossible =
+      absl::InvalidArgumentError("Their sizes do not fit.");
+  std::vector<Gradient> gradients;
+  for (bool whole = true; !bytes.empty();) {
+    const auto sizes = Take<PackedSizes>(bytes, 1, whole);
+    if (!whole) return impossible;
+    Gradient& gradient = gradients.emplace_back();
+    gradient.origin.pass_number = -1;
+    gradient.counted = sizes[0].counted != 0;
+    gradient.vectors = Take<float>(bytes, sizes[0].floats, whole);
+    const auto lengths = Take<uint32_t>(bytes, sizes[0].keys, whole);
+    auto key_bytes = Take<char>(bytes, sizes[0].key_bytes, whole);
+    const auto key_terms = Take<Term>(bytes, sizes[0].keys, whole);
+    gradient.refs = Take<RowRef>(bytes, sizes[0].refs, whole);
+    gradient.ref_terms = Take<Term>(bytes, sizes[0].refs, whole);
+    std::vector<Key> keys;
+    if (!whole || !SplitKeys({key_bytes.data(), key_bytes.size()}, lengths,
+                             options.key_type, keys))
+      return impossible;
+    gradient.keys = OwnedKeys(std::move(key_bytes), std::move(keys));
+    gradient.key_terms.assign(key_terms.begin(), key_terms.end());
+    CARLS_RETURN_IF_ERROR(gradient.CheckAndMeasure(options, threads));
+  }
+  return gradients;
+}
+
+}  // namespace carls

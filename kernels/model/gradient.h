@@ -1,0 +1,123 @@
+#ifndef CARLS_KERNELS_MODEL_GRADIENT_H_
+#define CARLS_KERNELS_MODEL_GRADIENT_H_
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/types/span.h"
+#include "kernels/base/memory.h"
+#include "kernels/base/threads.h"
+#include "kernels/model/keys.h"
+#include "kernels/model/options.h"
+#include "kernels/model/positives.h"
+
+namespace carls {
+
+// Adds coefficient · vectors[vector] to one row's gradient.
+struct Term {
+  // In place of a vector, for a negative: its own row over its norm, as it is
+  // when the step is applied. The gradient of a cosine holds that, and so needs
+  // no copy of the row.
+  static constexpr int32_t kOwnDirection = -2;
+  // The row itself. Only saves and clients of earlier releases have this.
+  static constexpr int32_t kOwnRow = -1;
+
+  int32_t vector;
+  float coefficient;
+};
+
+// What a gradient knows of its forward pass.
+struct Origin {
+  // Counts a table's forward passes. A step sums its gradients in this order,
+  // and not in the order in which threads happen to deliver them.
+  int64_t pass_number = 0;
+  // The execution of a graph that it was part of, or 0.
+  int64_t run = 0;
+  // The store's LastRemoval after it. By default no removal came later.
+  int64_t last_removal = INT64_MAX;
+};
+
+// Who delivers a gradient. What is not known is 0.
+struct Sender {
+  // The execution of a graph, or of one eager op.
+  int64_t run = 0;
+  // The thread that asked for the backward pass.
+  int64_t thread = 0;
+};
+
+// What one operation's backward pass contributes to a step. Many terms may
+// share a vector, so B × S slots cost B vectors and B × S coefficients.
+struct Gradient {
+  Origin origin;
+  Sender sender;
+  // The number of the first forward pass after it arrived.
+  int64_t arrival = 0;
+  // Unless it is 0, the number of the round in which all replicas got this.
+  int64_t round = 0;
+  // Row-major, with the table's dim.
+  Buffer<float> vectors;
+
+  // A term for each key, none of them padding. With `counted`, each counts its
+  // key and creates the row if need be.
+  OwnedKeys keys;
+  std::vector<Term> key_terms;
+  bool counted = true;
+
+  // A term for each negative. It is dropped if it has no row, or that has gone.
+  Buffer<RowRef> refs;
+  Buffer<Term> ref_terms;
+
+  // Set by Measure: no row receives a value of larger magnitude than `bound`,
+  // plus `own_bound` times its own. They are finite only if all vectors and
+  // coefficients are.
+  double bound = 0;
+  double own_bound = 0;
+
+  void Scale(float factor);
+  // Drops the terms of the keys whose fingerprint is not `wanted`.
+  void Keep(absl::FunctionRef<bool(uint64_t)> wanted);
+  // About the memory that it holds.
+  size_t bytes() const {
+    return sizeof(float) * vectors.size() +
+           32 * (key_terms.size() + refs.size());
+  }
+  void Measure(const Threads& threads);
+  // Of a measured gradient. The error says that its step is discarded.
+  absl::Status CheckFinite(absl::string_view table_name) const;
+
+  // For a gradient from a file or a client: whether a store could apply it.
+  // Also measures it.
+  absl::Status CheckAndMeasure(const TableOptions& options,
+                               const Threads& threads);
+
+  // Fills `keys` and `key_terms` with each key of `lists` but padding. The
+  // first occurrence of positives.keys[i] in its list gets terms[i]; a repeat
+  // is counted and adds nothing.
+  void SetPositives(KeyLists lists, Key padding, const Positives& positives,
+                    absl::Span<const Term> terms);
+};
+
+// For rows that hold no value larger than `row_bound`.
+double SumOfBounds(absl::Span<const Gradient> gradients, double row_bound);
+
+// What a save holds of the Table that asked for it.
+struct ClientState {
+  bool auto_apply = true;
+  // From PackGradients.
+  std::string waiting;
+  // Each of those gradients' Origin::last_removal. A save does not hold them.
+  std::vector<int64_t> last_removals = {};
+};
+
+// The bytes that a save holds, as docs/file-format.md defines them. Unpacked
+// gradients are measured, and come before those of any forward pass.
+std::string PackGradients(absl::Span<const Gradient> gradients);
+absl::StatusOr<std::vector<Gradient>> UnpackGradients(
+    absl::string_view bytes, const TableOptions& options,
+    const Threads& threads);
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_MODEL_GRADIENT_H_

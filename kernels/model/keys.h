@@ -1,0 +1,164 @@
+// A key is a run of bytes. An int64 key is its eight bytes as they lie in
+// memory, so that one table serves both kinds.
+#ifndef CARLS_KERNELS_MODEL_KEYS_H_
+#define CARLS_KERNELS_MODEL_KEYS_H_
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <functional>
+#include <vector>
+
+#include "absl/strings/string_view.h"
+#include "absl/types/span.h"
+#include "farmhash.h"
+#include "kernels/base/limits.h"
+#include "kernels/base/memory.h"
+
+namespace carls {
+
+// Saved tables hold these numbers.
+enum class KeyType { kString = 0, kInt64 = 1 };
+
+using Key = absl::string_view;
+using Keys = absl::Span<const Key>;
+
+// Receives the key for one place of a result. May be called from several
+// threads at once, for different places.
+using KeySink = std::function<void(size_t place, Key key)>;
+
+// Refers to `value`, which must outlive it.
+inline Key Int64Key(const int64_t& value) {
+  return Key(reinterpret_cast<const char*>(&value), sizeof(value));
+}
+
+inline int64_t Int64Value(Key key) {
+  int64_t value;
+  std::memcpy(&value, key.data(), sizeof(value));
+  return value;
+}
+
+// As a == b. The library's comparison reads on past a short key, which can
+// cost a cache miss.
+inline bool SameKey(Key a, Key b) {
+  const size_t size = a.size();
+  if (size != b.size()) return false;
+  const auto same_ends = [&](size_t bytes) {
+    return std::memcmp(a.data(), b.data(), bytes) == 0 &&
+           std::memcmp(a.data() + size - bytes, b.data() + size - bytes,
+                       bytes) == 0;
+  };
+  return size > 16 || size < 4 ? a == b
+         : size >= 8           ? same_ends(8)
+                               : same_ends(4);
+}
+
+// The order in which a search returns keys of equal score.
+inline bool KeyLess(KeyType type, Key a, Key b) {
+  return type == KeyType::kInt64 ? Int64Value(a) < Int64Value(b) : a < b;
+}
+
+// The same in every process and release: initial values depend on it.
+inline uint64_t Fingerprint(Key key) {
+  return util::Fingerprint64(key.data(), key.size());
+}
+
+// A list of keys for each example of a batch.
+struct KeyLists {
+  Keys keys;
+  // Example i has keys[starts[i]] up to keys[starts[i + 1]].
+  absl::Span<const int64_t> starts;
+
+  size_t size() const { return starts.size() - 1; }
+};
+
+inline bool AreRowSplits(absl::Span<const int64_t> starts, size_t key_count) {
+  return !starts.empty() && starts.front() == 0 &&
+         static_cast<size_t>(starts.back()) == key_count &&
+         std::is_sorted(starts.begin(), starts.end());
+}
+
+// Keys as files and messages hold them.
+struct JoinedKeys {
+  explicit JoinedKeys(Keys keys) : lengths(keys.size()) {
+    size_t total = 0;
+    for (size_t i = 0; i < keys.size(); ++i)
+      total += lengths[i] = keys[i].size();
+    bytes = Buffer<char>(total);
+    char* next = bytes.data();
+    for (Key key : keys) next = std::copy(key.begin(), key.end(), next);
+  }
+
+  Buffer<uint32_t> lengths;
+  Buffer<char> bytes;
+};
+
+// Cuts untrusted `bytes` into `keys` of these lengths. False if they do not
+// fit.
+inline bool SplitKeys(absl::string_view bytes,
+                      absl::Span<const uint32_t> lengths, KeyType type,
+                      std::vector<Key>& keys) {
+  keys.reserve(lengths.size());
+  for (size_t length : lengths) {
+    const bool possible = type == KeyType::kInt64 ? length == sizeof(int64_t)
+                                                  : length <= kMaxKeyBytes;
+    if (!possible || length > bytes.size()) return false;
+    keys.emplace_back(bytes.data(), length);
+    bytes.remove_prefix(length);
+  }
+  return bytes.empty();
+}
+
+// Owns what a KeyLists refers to, but for the keys' bytes.
+struct KeyListViews {
+  KeyLists lists() const { return {keys, starts}; }
+
+  std::vector<Key> keys;
+  std::vector<int64_t> starts;
+};
+
+// Keys that own their bytes.
+class OwnedKeys {
+ public:
+  OwnedKeys() = default;
+  explicit OwnedKeys(Keys keys) {
+    size_t total = 0;
+    for (Key key : keys) total += key.size();
+    bytes_ = Buffer<char>(total);
+    keys_.reserve(keys.size());
+    char* next = bytes_.data();
+    for (Key key : keys) {
+      keys_.emplace_back(next, key.size());
+      next = std::copy(key.begin(), key.end(), next);
+    }
+  }
+  // `keys` refer to `bytes`.
+  OwnedKeys(Buffer<char> bytes, std::vector<Key> keys)
+      : bytes_(std::move(bytes)), keys_(std::move(keys)) {}
+  OwnedKeys(OwnedKeys&&) = default;
+  OwnedKeys& operator=(OwnedKeys&&) = default;
+
+  Keys keys() const { return keys_; }
+
+ private:
+  Buffer<char> bytes_;
+  std::vector<Key> keys_;
+};
+
+// Rows are numbered densely. Removing one gives its number to the last row.
+using RowId = int32_t;
+inline constexpr RowId kNoRow = -1;
+
+// Names a stored row without its key. It stays good when the row's number
+// changes, and then costs a lookup.
+struct RowRef {
+  uint64_t fingerprint;
+  RowId row;
+  // While the table has this numbering, `row` is right without a look.
+  uint32_t numbering;
+};
+inline constexpr RowRef kNoRowRef = {0, kNoRow, 0};
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_MODEL_KEYS_H_

@@ -1,0 +1,77 @@
+// What a table and its calls can be asked to do, as plain values.
+#ifndef CARLS_KERNELS_MODEL_OPTIONS_H_
+#define CARLS_KERNELS_MODEL_OPTIONS_H_
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "absl/status/status.h"
+#include "kernels/model/initializer.h"
+#include "kernels/model/keys.h"
+#include "kernels/model/shard.h"
+#include "kernels/simd/optimizers.h"
+
+namespace carls {
+
+using simd::Optimizer;
+
+struct TableOptions {
+  std::string name;
+  int64_t dim = 0;
+  KeyType key_type = KeyType::kString;
+  std::string padding_key;
+  Initializer initializer;
+  Optimizer optimizer;
+  uint64_t seed = 0;
+  int64_t min_count = 1;
+  std::optional<int64_t> max_size;  // Of this shard.
+  Shard shard;
+  // The serialized proto that all this came from, which a save keeps.
+  std::string config;
+};
+
+struct Objective {
+  enum class Kind { kSoftmax, kSigmoid };
+
+  Kind kind = Kind::kSoftmax;
+  // The rest is for the sigmoid loss alone.
+  bool correct = true;
+  std::optional<float> offset;
+  // Whether the positives share one label between them, as in CARLS.
+  bool divide_labels = false;
+};
+
+// Whether negatives are drawn with replacement, and if so for whom.
+enum class Redraws { kNone, kShared, kPerExample };
+
+struct Sampler {
+  enum class Distribution { kUniform, kLogUniform, kFrequency };
+
+  Redraws redraws() const {
+    return unique   ? Redraws::kNone
+           : shared ? Redraws::kShared
+                    : Redraws::kPerExample;
+  }
+
+  Distribution distribution = Distribution::kUniform;
+  float power = 0;
+  bool shared = false;
+  bool unique = false;
+};
+
+// Each names the first bad value. Everything else takes checked options.
+absl::Status Check(const Initializer& initializer);
+absl::Status Check(const Optimizer& optimizer);
+absl::Status Check(const TableOptions& options);
+absl::Status Check(const Sampler& sampler);
+absl::Status Check(const Objective& objective);
+absl::Status CheckFinite(absl::string_view name, float value);
+absl::Status CheckPositive(absl::string_view name, float value);
+
+// What a key without a row reads as.
+enum class Unknown { kInitialValue, kMean };
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_MODEL_OPTIONS_H_

@@ -1,0 +1,55 @@
+// A cosine or a temperature is a dot product of scaled rows. This scales them,
+// and takes a gradient back through the scaling.
+#ifndef CARLS_KERNELS_MODEL_SIMILARITY_H_
+#define CARLS_KERNELS_MODEL_SIMILARITY_H_
+
+#include <cmath>
+#include <cstddef>
+
+#include "absl/types/span.h"
+#include "kernels/base/memory.h"
+#include "kernels/base/threads.h"
+
+namespace carls {
+
+struct Similarity {
+  // The temperature divides the inputs alone.
+  Similarity OfRows() const { return {cosine, 1}; }
+  bool IsPlain() const { return !cosine && temperature == 1; }
+
+  bool cosine = false;
+  float temperature = 1;
+};
+
+// to = from / temperature, and over |from| for a cosine. They may be one array.
+void ScaleRow(const float* from, size_t dim, Similarity similarity, float* to);
+
+// Turns a gradient by the scaled `row` into that by `row` itself.
+void UnscaleGradient(const float* row, size_t dim, Similarity similarity,
+                     float* gradient);
+
+// Scaled copies of rows, or the rows themselves if there is nothing to do.
+class ScaledRows {
+ public:
+  ScaledRows(absl::Span<const float> rows, size_t dim, Similarity similarity,
+             const Threads& threads);
+
+  absl::Span<const float> span() const { return rows_; }
+  const float* operator[](size_t row) const {
+    return rows_.data() + row * dim_;
+  }
+
+ private:
+  const size_t dim_;
+  Buffer<float> copies_;
+  absl::Span<const float> rows_;
+};
+
+// As UnscaleGradient for an input, which was scaled to `scaled`. Returns this
+// input's share of the gradient by the temperature.
+float UnscaleInputGradient(const float* input, const float* scaled, size_t dim,
+                           Similarity similarity, float* gradient);
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_MODEL_SIMILARITY_H_

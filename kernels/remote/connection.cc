@@ -1,0 +1,128 @@
+#include "kernels/remote/connection.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "generated/protos.h"
+#include "kernels/base/random.h"
+#include "kernels/service/codec.h"
+#include "kernels/service/forks.h"
+
+namespace carls {
+namespace {
+
+constexpr absl::Duration kFirstPause = absl::Milliseconds(20);
+constexpr absl::Duration kLongestPause = absl::Seconds(1);
+
+}  // namespace
+
+bool IsUnanswered(const absl::Status& status) {
+  return absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status) ||
+         absl::IsCancelled(status);
+}
+
+absl::Status StreamEnded() {
+  return absl::InternalError("The call ended before it was complete.");
+}
+
+absl::Status SendAll(absl::Span<const absl::Cord> requests,
+                     MessageStream& stream) {
+  for (const absl::Cord& request : requests)
+    CARLS_RETURN_IF_ERROR(CheckMessageSize(request.size(), "This request"));
+  for (const absl::Cord& request : requests) {
+    if (!stream.Write(request, &request == &requests.back()))
+      return StreamEnded();
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::unique_ptr<Connection>> Connection::Create(
+    const std::string& address, const Credentials& credentials) {
+  CARLS_ASSIGN_OR_RETURN(const ChannelOptions options,
+                         ChannelOptionsFor(address, credentials));
+  CARLS_RETURN_IF_ERROR(ClaimGrpc());
+  CARLS_ASSIGN_OR_RETURN(const Transport* transport, LoadTransport());
+  return std::unique_ptr<Connection>(
+      new Connection(address, transport->connect(options)));
+}
+
+absl::Status Connection::Call(absl::string_view method, Send send,
+                              Receive receive, TimeLimits limits,
+                              Cancellation* cancellation) const {
+  Cancellation never;
+  if (cancellation == nullptr) cancellation = &never;
+  bool received = false;
+  const auto talk = [&](MessageStream& stream) {
+    CARLS_RETURN_IF_ERROR(send(stream));
+    for (absl::Cord bytes; stream.Read(bytes);) {
+      received = true;
+      CARLS_RETURN_IF_ERROR(receive(bytes));
+    }
+    return absl::OkStatus();
+  };
+
+  const absl::Time start = absl::Now();
+  const absl::Time deadline = start + limits.timeout;
+  absl::Time outage_start = absl::InfiniteFuture();
+  absl::Status refusal;
+  // Clients that failed together do not all come back together.
+  Random jitter(absl::ToUnixNanos(start));
+  for (absl::Duration pause = kFirstPause;;
+       pause = std::min(2 * pause, kLongestPause)) {
+    const auto [status, outage] =
+        channel_->Call(method, deadline, *cancellation, talk);
+    // The deadline may fall within one of an outage's attempts.
+    if (absl::IsDeadlineExceeded(status) && !refusal.ok() &&
+        !channel_->IsConnected())
+      return Unreachable(refusal, absl::Now() - start);
+    if (absl::IsDeadlineExceeded(status)) {
+      return absl::DeadlineExceededError(
+          absl::StrCat("The server at ", address_, " did not answer ", method,
+                       " within timeout_ms, ",
+                       absl::ToInt64Milliseconds(limits.timeout), "."));
+    }
+    if (!absl::IsUnavailable(status) || received) return WithAddress(status);
+    refusal = status;
+    const absl::Time now = absl::Now();
+    outage_start = std::min(
+        outage_start, outage == Outage::kSilence ? now - kLongestSilence : now);
+    const absl::Duration left =
+        std::min(deadline, outage_start + limits.outage) - now;
+    if (outage == Outage::kLasting) return Unreachable(status, now - start);
+    const absl::Duration wait = pause * (0.5 + jitter.Uniform());
+    if (cancellation->Await(std::min(wait, left)))
+      return WithAddress(absl::CancelledError("The call was cancelled."));
+    if (wait >= left) return Unreachable(status, absl::Now() - start);
+  }
+}
+
+absl::StatusOr<std::vector<TableInfo>> Connection::List(
+    TimeLimits limits, Cancellation* cancellation) const {
+  std::vector<TableInfo> tables;
+  CARLS_RETURN_IF_ERROR(Ask<Rpc<calls::List>>(
+      {},
+      [&](const pb::TableInfo& reply) {
+        tables.push_back(ReadInfo(reply));
+        return absl::OkStatus();
+      },
+      limits, cancellation, true));
+  return tables;
+}
+
+absl::Status Connection::WithAddress(const absl::Status& status) const {
+  if (status.ok()) return status;
+  return absl::Status(status.code(),
+                      absl::StrCat("At ", address_, ": ", status.message()));
+}
+
+absl::Status Connection::Unreachable(const absl::Status& last,
+                                     absl::Duration tried) const {
+  return absl::UnavailableError(
+      absl::StrFormat("The server at %s could not be reached in %.1f s. Is it "
+                      "running, and if it uses TLS, do the "
+                      "credentials hold its root certificate? gRPC said: %s",
+                      address_, absl::ToDoubleSeconds(tried), last.message()));
+}
+
+}  // namespace carls

@@ -1,0 +1,91 @@
+#include "kernels/remote/last_steps.h"
+
+#include <string>
+#include <thread>
+#include <utility>
+
+#include "absl/base/no_destructor.h"
+#include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
+#include "absl/log/log.h"
+#include "kernels/base/cancellation.h"
+#include "kernels/base/threads.h"
+#include "kernels/io/guarded.h"
+#include "kernels/io/interrupts.h"
+#include "kernels/remote/connection.h"
+#include "kernels/service/forks.h"
+
+namespace carls {
+namespace {
+
+struct Watched {
+  absl::Status Send(bool brief, Cancellation* cancellation = nullptr) const {
+    store->SetBrief(brief);
+    const absl::Status status =
+        Guarded([&] { return table->Flush(Threads().With(cancellation)); });
+    store->SetBrief(false);
+    return status;
+  }
+
+  void Report(const absl::Status& status) const {
+    if (!status.ok())
+      LOG(ERROR) << "Table \"" << table->options().name
+                 << "\" could not send its last step. " << status.message();
+  }
+
+  std::shared_ptr<Table> table;
+  RemoteStore* store;
+};
+
+struct WatchedTables {
+  absl::Mutex mutex;
+  absl::flat_hash_map<Table*, Watched> all ABSL_GUARDED_BY(mutex);
+};
+absl::NoDestructor<WatchedTables> watched;
+
+void Finish(const Watched& entry, const absl::Status& status) {
+  entry.Report(status);
+  absl::MutexLock lock(watched->mutex);
+  watched->all.erase(entry.table.get());
+}
+
+}  // namespace
+
+void WatchTable(std::shared_ptr<Table> table, RemoteStore* store) {
+  absl::MutexLock lock(watched->mutex);
+  watched->all[table.get()] = {table, store};
+}
+
+void RetireTable(Table* table) {
+  // The step is the parent's to send, and a connection cannot even be closed.
+  if (IsForkedFromGrpc()) return;
+  const Watched entry = [&] {
+    absl::MutexLock lock(watched->mutex);
+    return watched->all.at(table);
+  }();
+  const bool was_away = entry.store->is_away();
+  const absl::Status status = entry.Send(true);
+  if (was_away || !IsUnanswered(status)) return Finish(entry, status);
+  std::thread([entry] { Finish(entry, entry.Send(false)); }).detach();
+}
+
+void SendLastSteps(absl::FunctionRef<bool(const RemoteStore&)> wanted) {
+  if (IsForkedFromGrpc()) return;
+  const auto tables = [] {
+    absl::MutexLock lock(watched->mutex);
+    return watched->all;
+  }();
+  absl::flat_hash_set<std::string> away;
+  for (const auto& [key, entry] : tables) {
+    if (entry.store->is_away()) away.insert(entry.store->address());
+  }
+  Interruptible call;
+  for (const auto& [key, entry] : tables) {
+    if (!wanted(*entry.store)) continue;
+    const std::string& address = entry.store->address();
+    entry.Report(entry.Send(away.contains(address), &call.cancellation()));
+    if (entry.store->is_away()) away.insert(address);
+  }
+}
+
+}  // namespace carls

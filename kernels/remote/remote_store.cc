@@ -1,0 +1,131 @@
+#include "kernels/remote/remote_store.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "kernels/base/status.h"
+#include "kernels/config/config.h"
+#include "kernels/config/proto.h"
+#include "kernels/service/codec.h"
+#include "kernels/service/transport.h"
+#include "kernels/service/wire.h"
+
+namespace carls {
+
+RemoteStore::RemoteStore(TableOptions options, std::string address,
+                         int64_t timeout_ms)
+    : options_(std::move(options)),
+      address_(std::move(address)),
+      client_id_(NewId()),
+      timeout_ms_(timeout_ms) {}
+
+TimeLimits RemoteStore::limits() const {
+  TimeLimits limits;
+  if (const int64_t timeout = timeout_ms_; timeout >= 0)
+    limits.timeout = absl::Milliseconds(timeout);
+  if (!brief_) return limits;
+  return {std::min(limits.timeout, absl::Seconds(3)), absl::ZeroDuration()};
+}
+
+absl::Status RemoteStore::Note(absl::Status status) const {
+  if (!brief_) away_ = IsUnanswered(status);
+  return status;
+}
+
+absl::StatusOr<TableInfo> RemoteStore::Open(const Credentials& credentials,
+                                            const Threads& threads) {
+  absl::MutexLock lock(join_mutex_);
+  if (connection_ != nullptr)
+    return absl::FailedPreconditionError("The table is open already.");
+  return Join(true, credentials, threads);
+}
+
+absl::StatusOr<TableInfo> RemoteStore::Join(bool create,
+                                            const Credentials& credentials,
+                                            const Threads& threads) {
+  CARLS_ASSIGN_OR_RETURN(auto connection,
+                         Connection::Create(address_, credentials));
+  TableInfo info;
+  const auto take = [&](const pb::TableInfo& reply) {
+    info = ReadInfo(reply);
+    return absl::OkStatus();
+  };
+  CARLS_RETURN_IF_ERROR(
+      create ? connection->Ask<Rpc<calls::Open>>({NewHeader(), options_.config},
+                                                 take, limits(),
+                                                 threads.cancellation())
+             : connection->Ask<Rpc<calls::Describe>>(
+                   {NewHeader()}, take, limits(), threads.cancellation()));
+  // Whoever opens a table compares the whole config, but a saved graph cannot.
+  CARLS_ASSIGN_OR_RETURN(const TableOptions found,
+                         ParseTableOptions(info.config));
+  if (!create &&
+      (found.dim != options_.dim || found.key_type != options_.key_type ||
+       found.padding_key != options_.padding_key)) {
+    return connection->WithAddress(absl::FailedPreconditionError(absl::StrCat(
+        "Table \"", options_.name, "\" has dim ", found.dim,
+        ", but this graph needs dim ", options_.dim,
+        " and the key type and padding key that it was saved with.")));
+  }
+  connection_ = std::move(connection);
+  table_id_ = info.id;
+  return info;
+}
+
+template <class Call>
+absl::Status RemoteStore::Do(Call& call, const Threads& threads) {
+  using Reply = typename Rpc<Call>::Reply;
+  typename Rpc<Call>::Request request = {NewHeader()};
+  Codec codec(Codec::Mode::kWrite, options_);
+  Carry(codec, call, request);
+  codec.mode = Codec::Mode::kRead;
+  const auto take = [&](Reply& reply) {
+    Carry(codec, call, reply);
+    for (int64_t known = last_removal_;
+         known < codec.last_removal &&
+         !last_removal_.compare_exchange_weak(known, codec.last_removal);) {
+    }
+    return codec.status();
+  };
+  if (!Call::kWrites)
+    return Note(connection_->Ask<Rpc<Call>>(request, take, limits(),
+                                            threads.cancellation()));
+  return Write(
+      Rpc<Call>::kName, request.header,
+      [&](MessageStream& stream) {
+        return SendAll({Serialize(request)}, stream);
+      },
+      [&](const absl::Cord& bytes) -> absl::Status {
+        CARLS_ASSIGN_OR_RETURN(Reply reply, Parse<Reply>(bytes));
+        return take(reply);
+      },
+      threads);
+}
+
+absl::Status RemoteStore::Dispatch(calls::Any call, const Threads& threads) {
+  if (absl::MutexLock lock(join_mutex_); connection_ == nullptr)
+    CARLS_RETURN_IF_ERROR(
+        Join(false, Credentials::FromEnvironment(), threads).status());
+  return std::visit([&](auto* chosen) { return Do(*chosen, threads); }, call);
+}
+
+absl::Status RemoteStore::Write(absl::string_view method, pb::Header& header,
+                                Connection::Send send,
+                                Connection::Receive receive,
+                                const Threads& threads) {
+  absl::MutexLock lock(write_mutex_);
+  CARLS_RETURN_IF_ERROR(SendSteps(threads));
+  header.client = client_id_;
+  header.sequence = ++sequence_;
+  return Note(connection_->Call(method, send, receive, limits(),
+                                threads.cancellation()));
+}
+
+absl::Status RemoteStore::Settle(const Threads& threads) {
+  if (!has_unanswered_steps_) return absl::OkStatus();
+  absl::MutexLock lock(write_mutex_);
+  return SendSteps(threads);
+}
+
+}  // namespace carls

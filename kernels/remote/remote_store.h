@@ -1,0 +1,103 @@
+#ifndef CARLS_KERNELS_REMOTE_REMOTE_STORE_H_
+#define CARLS_KERNELS_REMOTE_REMOTE_STORE_H_
+
+#include <atomic>
+#include <deque>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/base/thread_annotations.h"
+#include "absl/synchronization/mutex.h"
+#include "generated/protos.h"
+#include "kernels/base/threads.h"
+#include "kernels/model/options.h"
+#include "kernels/model/step_report.h"
+#include "kernels/remote/connection.h"
+#include "kernels/service/access.h"
+#include "kernels/service/messages.h"
+#include "kernels/store/calls.h"
+#include "kernels/store/store.h"
+
+namespace carls {
+
+// A table on a server. Each write has a number by which the server knows a
+// repeat, so a step is sent until it is answered and is still applied once.
+class RemoteStore final : public Store {
+ public:
+  RemoteStore(TableOptions options, std::string address, int64_t timeout_ms);
+
+  const std::string& address() const { return address_; }
+  int64_t client_id() const { return client_id_; }
+  int64_t table_id() const { return table_id_; }  // 0 until the first call.
+
+  // Creates the table on the server unless it is there, and describes it.
+  // Without this, the first call joins the table that is there, with the
+  // environment's credentials. Either way the store then serves that table or
+  // none.
+  absl::StatusOr<TableInfo> Open(const Credentials& credentials,
+                                 const Threads& threads);
+
+  // A negative one is no limit.
+  void SetTimeout(int64_t milliseconds) { timeout_ms_ = milliseconds; }
+  // A brief call is tried once, and briefly.
+  void SetBrief(bool brief) { brief_ = brief; }
+  // Whether the last call that was not brief got no answer.
+  bool is_away() const { return away_; }
+
+  int64_t LastRemoval() const override { return last_removal_; }
+  absl::Status Settle(const Threads& threads) override;
+
+ private:
+  absl::Status Dispatch(calls::Any call, const Threads& threads) override;
+  // A call of one request and one reply, as service/wire.h describes it.
+  template <class Call>
+  absl::Status Do(Call& call, const Threads& threads);
+  // In remote_streams.cc.
+  absl::Status Do(calls::Export& call, const Threads& threads);
+  absl::Status Do(calls::Apply& call, const Threads& threads);
+  absl::Status Do(calls::Save& call, const Threads& threads);
+  absl::Status Do(calls::Restore& call, const Threads& threads);
+
+  TimeLimits limits() const;
+  // Learns from how a call ended.
+  absl::Status Note(absl::Status status) const;
+  absl::StatusOr<TableInfo> Join(bool create, const Credentials& credentials,
+                                 const Threads& threads)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(join_mutex_);
+  pb::Header NewHeader() const { return {options_.name, table_id_}; }
+
+  // Numbers the write that `header` is part of, and sends it after the
+  // unanswered steps.
+  absl::Status Write(absl::string_view method, pb::Header& header,
+                     Connection::Send send, Connection::Receive receive,
+                     const Threads& threads);
+  // The last step fills `report`, unless that is null.
+  absl::Status SendSteps(const Threads& threads, StepReport* report = nullptr)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(write_mutex_);
+
+  const TableOptions options_;
+  const std::string address_;
+  const int64_t client_id_;
+  std::atomic<int64_t> timeout_ms_;
+  std::atomic<bool> brief_ = false;
+  mutable std::atomic<bool> away_ = false;
+  std::atomic<int64_t> last_removal_ = 0;
+
+  // These two are set once, under the lock.
+  absl::Mutex join_mutex_;
+  std::unique_ptr<Connection> connection_;
+  std::atomic<int64_t> table_id_ = 0;
+
+  // Writes go one at a time, so the server need only remember the last.
+  absl::Mutex write_mutex_;
+  int64_t sequence_ ABSL_GUARDED_BY(write_mutex_) = 0;
+  std::deque<std::vector<absl::Cord>> unanswered_steps_
+      ABSL_GUARDED_BY(write_mutex_);
+  // Lets a read pass a long write without the lock.
+  std::atomic<bool> has_unanswered_steps_ = false;
+};
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_REMOTE_REMOTE_STORE_H_

@@ -1,0 +1,134 @@
+// RemoteStore's calls of several requests, or of several replies.
+
+#include "kernels/remote/remote_store.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/status/status.h"
+#include "absl/strings/cord.h"
+#include "absl/strings/string_view.h"
+#include "absl/types/span.h"
+#include "kernels/base/limits.h"
+#include "kernels/base/memory.h"
+#include "kernels/base/status.h"
+#include "kernels/config/proto.h"
+#include "kernels/model/gradient.h"
+#include "kernels/model/keys.h"
+#include "kernels/service/codec.h"
+#include "kernels/service/transport.h"
+
+namespace carls {
+
+absl::Status RemoteStore::SendSteps(const Threads& threads,
+                                    StepReport* report) {
+  const auto send = [&](MessageStream& stream) {
+    return SendAll(unanswered_steps_.front(), stream);
+  };
+  const auto receive = [&](const absl::Cord& bytes) -> absl::Status {
+    CARLS_ASSIGN_OR_RETURN(auto reply, Parse<pb::ApplyReply>(bytes));
+    Codec codec(Codec::Mode::kRead, options_);
+    if (report != nullptr) Carry(codec, *report, reply);
+    return codec.status();
+  };
+  absl::Status refusal;
+  for (; !unanswered_steps_.empty(); unanswered_steps_.pop_front()) {
+    const absl::Status status =
+        Note(connection_->Call(Rpc<calls::Apply>::kName, send, receive,
+                               limits(), threads.cancellation()));
+    if (IsUnanswered(status)) {
+      has_unanswered_steps_ = true;
+      return refusal.ok() ? status : refusal;
+    }
+    refusal.Update(status);
+  }
+  has_unanswered_steps_ = false;
+  return refusal;
+}
+
+absl::Status RemoteStore::Do(calls::Apply& step, const Threads& threads) {
+  absl::MutexLock lock(write_mutex_);
+  pb::ApplyRequest request = {NewHeader()};
+  request.header.client = step.group != 0 ? step.group : client_id_;
+  request.header.sequence =
+      step.group != 0 ? step.gradients.back().round : ++sequence_;
+  request.count = step.gradients.size();
+  request.scale = step.scale;
+  request.report = step.report != nullptr;
+  Codec codec(Codec::Mode::kWrite, options_);
+  std::vector<absl::Cord> requests;
+  for (Gradient& gradient : step.gradients) {
+    if (step.group != 0) request.sequence = gradient.round;
+    Carry(codec, gradient, request);
+    requests.push_back(Serialize(std::exchange(request, {})));
+  }
+  unanswered_steps_.push_back(std::move(requests));
+  return SendSteps(threads, step.report);
+}
+
+absl::Status RemoteStore::Do(calls::Export& call, const Threads& threads) {
+  float* values = nullptr;
+  int64_t total = -1, done = 0;
+  const auto take = [&](pb::Rows& reply) -> absl::Status {
+    if (total < 0) {
+      CARLS_RETURN_IF_ERROR(
+          CheckRange("total_rows", total = reply.total_rows, 0, kMaxRows));
+      CARLS_ASSIGN_OR_RETURN(values, call.allocate(total));
+    }
+    Codec codec(Codec::Mode::kRead, options_);
+    Keys keys;
+    codec.KeyArray(reply.keys, keys);
+    CARLS_RETURN_IF_ERROR(
+        CheckRange("The number of rows sent", done + keys.size(), 0, total));
+    absl::Span<float> room(values + done * codec.dim(),
+                           keys.size() * codec.dim());
+    codec.Result(reply.values, room, room.size());
+    for (Key key : keys) call.keys(done++, key);
+    return codec.status();
+  };
+  CARLS_RETURN_IF_ERROR(Note(connection_->Ask<Rpc<calls::Export>>(
+      {NewHeader()}, take, limits(), threads.cancellation())));
+  return done == total ? absl::OkStatus()
+                       : connection_->WithAddress(StreamEnded());
+}
+
+absl::Status RemoteStore::Do(calls::Save& call, const Threads& threads) {
+  pb::SaveRequest request = {NewHeader()};
+  Codec codec(Codec::Mode::kWrite, options_);
+  Carry(codec, call.client, request);
+  bool empty = true;
+  const auto take = [&](const pb::Piece& piece) {
+    empty &= piece.data.bytes.empty();
+    for (absl::string_view chunk : piece.data.bytes.Chunks())
+      CARLS_RETURN_IF_ERROR(call.sink(chunk));
+    return absl::OkStatus();
+  };
+  CARLS_RETURN_IF_ERROR(Note(connection_->Ask<Rpc<calls::Save>>(
+      request, take, limits(), threads.cancellation())));
+  return empty ? connection_->WithAddress(StreamEnded()) : absl::OkStatus();
+}
+
+absl::Status RemoteStore::Do(calls::Restore& call, const Threads& threads) {
+  const uint64_t size = call.source.size();
+  pb::RestoreRequest first = {NewHeader()};
+  first.size = size;
+  first.source = call.source.name();
+  first.optimizer_state = call.optimizer_state;
+  const auto send = [&](MessageStream& stream) {
+    bool open = stream.Write(Serialize(first), size == 0);
+    for (uint64_t offset = 0; open && offset < size;) {
+      Buffer<char> piece(std::min<uint64_t>(kPieceBytes, size - offset));
+      CARLS_RETURN_IF_ERROR(call.source.Read(offset, piece.span()));
+      offset += piece.size();
+      pb::RestoreRequest next;
+      next.data.bytes = Give(std::move(piece));
+      open = stream.Write(Serialize(next), offset == size);
+    }
+    return open ? absl::OkStatus() : StreamEnded();
+  };
+  return Write(
+      Rpc<calls::Restore>::kName, first.header, send,
+      [](const absl::Cord&) { return absl::OkStatus(); }, threads);
+}
+
+}  // namespace carls

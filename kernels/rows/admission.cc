@@ -1,0 +1,57 @@
+#include "kernels/rows/admission.h"
+
+#include "absl/container/flat_hash_map.h"
+
+namespace carls {
+
+Admission::Admission(Rows& rows, Sketch& sketch, int64_t min_count,
+                     absl::Span<const Gradient> step, const Threads& threads)
+    : rows_(rows),
+      sketch_(sketch),
+      min_count_(min_count),
+      step_(step),
+      places_(step.size()) {
+  absl::flat_hash_map<uint64_t, int32_t> numbers;
+  for (size_t g = 0; g < step.size(); ++g) {
+    if (!step[g].counted) continue;
+    const Keys keys = step[g].keys.keys();
+    places_[g] = rows.Find(keys, threads);
+    for (size_t i = 0; i < keys.size(); ++i) {
+      int32_t& place = places_[g][i];
+      if (place != kNoRow) {
+        place = kStored;
+        continue;
+      }
+      const auto [entry, is_new] =
+          numbers.try_emplace(Fingerprint(keys[i]), newcomers_.size());
+      if (is_new) newcomers_.push_back({entry->first, 0, 0});
+      ++newcomers_[place = entry->second].now;
+    }
+  }
+  // In a loop of its own, where the cache misses overlap.
+  for (Newcomer& key : newcomers_)
+    key.earlier = sketch.Estimate(key.fingerprint);
+}
+
+std::vector<Key> Admission::Admitted(size_t gradient, Key padding) const {
+  const Keys all = step_[gradient].keys.keys();
+  std::vector<Key> keys(all.begin(), all.end());
+  for (size_t i = 0; i < keys.size(); ++i) {
+    const int32_t place = places_[gradient][i];
+    if (place != kStored && !IsAdmitted(newcomers_[place])) keys[i] = padding;
+  }
+  return keys;
+}
+
+void Admission::Count() {
+  for (const Newcomer& key : newcomers_) {
+    const bool admitted = IsAdmitted(key);
+    sketch_.Add(key.fingerprint, admitted ? -key.earlier : key.now);
+    if (!admitted) continue;
+    const RowId row = rows_.FindFingerprint(key.fingerprint);
+    rows_.set_count(row, rows_.count(row) + key.earlier);
+  }
+  sketch_.ForgetIfCrowded();
+}
+
+}  // namespace carls

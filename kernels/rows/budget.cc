@@ -1,0 +1,27 @@
+#include "kernels/rows/budget.h"
+
+#include "absl/strings/str_cat.h"
+
+namespace carls {
+
+void Budget::SetLimit(int64_t bytes) {
+  absl::MutexLock lock(mutex_);
+  limit_ = bytes;
+}
+
+absl::Status Budget::Share::Resize(int64_t bytes) {
+  bytes += fixed_bytes_;
+  if (budget_ == nullptr || bytes == bytes_) return absl::OkStatus();
+  absl::MutexLock lock(budget_->mutex_);
+  const int64_t total = budget_->used_ - bytes_ + bytes;
+  if (bytes > bytes_ && total > budget_->limit_) {
+    return absl::ResourceExhaustedError(absl::StrCat(
+        "The tables would grow to ", total, " bytes, but --max-memory is ",
+        budget_->limit_, ". Nothing was changed."));
+  }
+  budget_->used_ = total;
+  bytes_ = bytes;
+  return absl::OkStatus();
+}
+
+}  // namespace carls

@@ -1,0 +1,60 @@
+#ifndef CARLS_KERNELS_ROWS_BUDGET_H_
+#define CARLS_KERNELS_ROWS_BUDGET_H_
+
+#include <cstdint>
+#include <limits>
+#include <memory>
+
+#include "absl/base/thread_annotations.h"
+#include "absl/status/status.h"
+#include "absl/synchronization/mutex.h"
+#include "kernels/model/change_set.h"
+#include "kernels/rows/observer.h"
+#include "kernels/rows/rows.h"
+
+namespace carls {
+
+// A limit on the bytes that several tables hold together.
+class Budget {
+ public:
+  // One table's part. Not synchronised.
+  class Share final : public RowObserver {
+   public:
+    // Without a budget, there is no limit. `fixed_bytes` are added to every
+    // size.
+    Share(std::shared_ptr<Budget> budget, int64_t fixed_bytes)
+        : budget_(std::move(budget)), fixed_bytes_(fixed_bytes) {}
+    Share(const Share&) = delete;
+    Share& operator=(const Share&) = delete;
+    ~Share() override { Resize(-fixed_bytes_).IgnoreError(); }
+
+    int64_t fixed_bytes() const { return fixed_bytes_; }
+
+    absl::Status Prepare(const Rows& rows) override {
+      return Resize(rows.bytes());
+    }
+    void Observe(const Rows& rows, const ChangeSet&) override {
+      Resize(rows.bytes()).IgnoreError();
+    }
+
+   private:
+    // ResourceExhausted if that is growth, and past the limit.
+    absl::Status Resize(int64_t bytes);
+
+    const std::shared_ptr<Budget> budget_;
+    const int64_t fixed_bytes_;
+    int64_t bytes_ = 0;
+  };
+
+  // It may be below what is held already.
+  void SetLimit(int64_t bytes);
+
+ private:
+  absl::Mutex mutex_;
+  int64_t limit_ ABSL_GUARDED_BY(mutex_) = std::numeric_limits<int64_t>::max();
+  int64_t used_ ABSL_GUARDED_BY(mutex_) = 0;
+};
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_ROWS_BUDGET_H_

@@ -1,0 +1,62 @@
+#include "kernels/rows/growth.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "kernels/base/status.h"
+#include "kernels/model/change_set.h"
+#include "kernels/rows/row_storage.h"
+
+namespace carls {
+
+Growth::~Growth() {
+  if (rows_.size() <= kept_) return;
+  while (rows_.size() > kept_) {
+    RemovedRow last = {rows_.size() - 1};
+    rows_.Remove({&last, 1});
+  }
+  observers_.Notify(rows_, {});
+}
+
+absl::StatusOr<Buffer<RowId>> Growth::FindOrAdd(Keys keys,
+                                                const Threads& threads) {
+  Buffer<RowId> found = rows_.Find(keys, threads);
+  const size_t before = rows_.size();
+  // A record and a place in the index, and a copy of a key that is long.
+  double key_bytes = 0;
+  for (size_t i = 0; i < keys.size(); ++i) {
+    if (found[i] == kNoRow && keys[i] != options_.padding_key)
+      key_bytes += Rows::kRowOverhead + keys[i].size();
+  }
+  CARLS_RETURN_IF_ERROR(CheckGrowth(key_bytes, "Adding these keys"));
+  rows_.AppendMissing(keys, options_.padding_key, found.data());
+  // The new rows' values and state are untouched yet, and cost nothing so far.
+  const size_t added = rows_.size() - kept_;
+  CARLS_RETURN_IF_ERROR(observers_.Prepare(rows_));
+  CARLS_RETURN_IF_ERROR(
+      CheckGrowth(4.0 * added * (rows_.dim() + rows_.state_floats()),
+                  absl::StrCat("Adding ", added, " rows")));
+  threads.For(rows_.size() - before, Grain(rows_.state_floats()),
+              [&](size_t begin, size_t end) {
+                for (size_t row = before + begin; row < before + end; ++row) {
+                  rows_.storage().FillState(
+                      row, options_.optimizer.initial_accumulator);
+                }
+              });
+  return found;
+}
+
+void Growth::InitializeValues(const Threads& threads) {
+  threads.For(rows_.size() - kept_, Grain(8 * rows_.dim()),
+              [&](size_t begin, size_t end) {
+                const Buffer<float> values(rows_.dim());
+                for (size_t row = kept_ + begin; row < kept_ + end; ++row) {
+                  options_.initializer.Fill(
+                      options_.seed, rows_.ref(row).fingerprint, values.span());
+                  rows_.storage().Write(RowStorage::kValues, row,
+                                        values.span());
+                }
+              });
+}
+
+}  // namespace carls

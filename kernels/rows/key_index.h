@@ -1,0 +1,88 @@
+#ifndef CARLS_KERNELS_ROWS_KEY_INDEX_H_
+#define CARLS_KERNELS_ROWS_KEY_INDEX_H_
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "kernels/base/memory.h"
+#include "kernels/model/keys.h"
+
+namespace carls {
+
+// Maps fingerprints to rows. It keeps 32 bits of each, so the caller tells
+// whether a candidate is the row that it means. Not synchronised.
+//
+// This is extendible hashing over linearly probed segments. A full segment
+// splits alone, so growth never stops for longer than one segment takes.
+class KeyIndex {
+ public:
+  KeyIndex();
+
+  // The first candidate for which matches(row) holds, or kNoRow.
+  template <class Matches>
+  RowId Find(uint64_t fingerprint, const Matches& matches) const {
+    const uint32_t tag = Tag(fingerprint);
+    const Segment& segment = SegmentOf(tag);
+    for (uint32_t i = tag & segment.mask;; i = (i + 1) & segment.mask) {
+      const Entry entry = segment.entries()[i];
+      if (entry.empty()) return kNoRow;
+      if (entry.tag == tag && matches(entry.row())) return entry.row();
+    }
+  }
+
+  void Prefetch(uint64_t fingerprint) const {
+    const uint32_t tag = Tag(fingerprint);
+    const Segment& segment = SegmentOf(tag);
+    __builtin_prefetch(segment.entries() + (tag & segment.mask));
+  }
+
+  // Changes nothing if it throws.
+  void Insert(uint64_t fingerprint, RowId row);
+
+  // These two need a pair that is in the index.
+  void Erase(uint64_t fingerprint, RowId row);
+  void Renumber(uint64_t fingerprint, RowId from, RowId to);
+
+ private:
+  // All zeros when empty.
+  struct Entry {
+    uint32_t tag;
+    RowId row_plus_one;
+
+    bool empty() const { return row_plus_one == 0; }
+    RowId row() const { return row_plus_one - 1; }
+  };
+
+  // Holds the tags whose top `depth` bits are `prefix`.
+  struct Segment {
+    Segment(size_t capacity, int depth, uint32_t prefix);
+
+    Entry* entries() const { return static_cast<Entry*>(pages.data()); }
+    void Put(Entry entry);
+    uint32_t PlaceOf(uint32_t tag, RowId row) const;
+
+    Pages pages;
+    uint32_t mask;
+    int depth;
+    uint32_t prefix;
+    uint32_t size = 0;
+    uint32_t limit;
+  };
+
+  uint32_t Tag(uint64_t fingerprint) const { return fingerprint * salt_ >> 32; }
+  Segment& SegmentOf(uint32_t tag) const {
+    return *directory_[uint64_t{tag} >> (32 - depth_)];
+  }
+  void MakeRoom(const Segment& full);
+
+  // Secret, so that nobody can choose keys that crowd one place.
+  uint64_t salt_;
+  int depth_ = 0;
+  // By a tag's top `depth_` bits. A shallower segment is listed several times.
+  std::vector<std::shared_ptr<Segment>> directory_;
+};
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_ROWS_KEY_INDEX_H_

@@ -1,0 +1,61 @@
+#include "kernels/rows/recency.h"
+
+#include <algorithm>
+
+#include "kernels/base/limits.h"
+
+namespace carls {
+
+absl::Span<RemovedRow> Recency::Surplus(const Rows& rows,
+                                        absl::Span<RemovedRow> room) const {
+  room = room.subspan(
+      0, std::max<int64_t>(rows.size() - max_size_.value_or(kMaxRows), 0));
+  for (size_t i = 0; i < room.size(); ++i)
+    room[i].row = i == 0 ? ends_.newer : links_[room[i - 1].row]->newer;
+  return room;
+}
+
+std::vector<RowId> Recency::Order() const {
+  std::vector<RowId> order;
+  for (RowId row = ends_.newer; row != kNoRow; row = links_[row]->newer)
+    order.push_back(row);
+  return order;
+}
+
+absl::Status Recency::Prepare(const Rows& rows) {
+  if (max_size_) links_.Reserve(rows.size());
+  return absl::OkStatus();
+}
+
+void Recency::Observe(const Rows& rows, const ChangeSet& changes) {
+  if (!max_size_) return;
+  if (changes.replaced) ends_ = {kNoRow, kNoRow};
+  for (RowId row = changes.replaced ? 0 : rows.size() - changes.created;
+       row < rows.size(); ++row)
+    Append(row);
+  for (RowId row : changes.used) {
+    if (row == kNoRow) continue;
+    Unlink(row);
+    Append(row);
+  }
+  for (const RemovedRow& removed : changes.removed) {
+    Unlink(removed.row);
+    if (removed.moved_from != removed.row)
+      Insert(removed.row, At(removed.moved_from));
+  }
+  changes.replaced || changes.shrunk ? links_.ShrinkTo(rows.size())
+                                     : links_.Trim(rows.size());
+}
+
+void Recency::Insert(RowId row, Links links) {
+  At(row) = links;
+  At(links.older).newer = At(links.newer).older = row;
+}
+
+void Recency::Unlink(RowId row) {
+  const Links links = At(row);
+  At(links.older).newer = links.newer;
+  At(links.newer).older = links.older;
+}
+
+}  // namespace carls

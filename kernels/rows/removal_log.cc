@@ -1,0 +1,45 @@
+#include "kernels/rows/removal_log.h"
+
+#include <algorithm>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/time/clock.h"
+
+namespace carls {
+
+void RemovalLog::Record(Keys keys) {
+  constexpr size_t kMostEntries = 1 << 18;
+  const int64_t stamp = std::max(std::min(last_stamp(), INT64_MAX - 1) + 1,
+                                 absl::GetCurrentTimeNanos());
+  if (keys.size() > kMostEntries) {
+    forgotten_ = stamp;
+    entries_.clear();
+    return;
+  }
+  for (; entries_.size() + keys.size() > kMostEntries; entries_.pop_front())
+    forgotten_ = entries_.front().stamp;
+  for (Key key : keys) entries_.push_back({stamp, Fingerprint(key)});
+}
+
+void RemovalLog::DropRemoved(absl::Span<Gradient> gradients,
+                             const Rows& rows) const {
+  int64_t earliest = last_stamp();
+  for (const Gradient& gradient : gradients)
+    earliest = std::min(earliest, gradient.origin.last_removal);
+  absl::flat_hash_map<uint64_t, int64_t> latest;
+  for (auto entry = entries_.rbegin();
+       entry != entries_.rend() && entry->stamp > earliest; ++entry)
+    latest.try_emplace(entry->fingerprint, entry->stamp);
+
+  for (Gradient& gradient : gradients) {
+    const int64_t seen = gradient.origin.last_removal;
+    if (seen >= last_stamp()) continue;
+    gradient.Keep([&](uint64_t fingerprint) {
+      if (const auto found = latest.find(fingerprint); found != latest.end())
+        return found->second <= seen;
+      return seen >= forgotten_ || rows.FindFingerprint(fingerprint) != kNoRow;
+    });
+  }
+}
+
+}  // namespace carls

@@ -1,0 +1,161 @@
+#include "kernels/rows/rows.h"
+
+#include <algorithm>
+#include <memory>
+
+#include "kernels/base/limits.h"
+
+namespace carls {
+
+Rows::Rows(const TableOptions& options)
+    : max_size_(options.max_size),
+      storage_(options.dim, options.optimizer.StateFloats(options.dim)) {}
+
+int64_t Rows::bytes() const {
+  const size_t order_of_use = max_size_ ? 2 : 0;
+  return BytesFor(std::min<int64_t>(size_, max_size_.value_or(kMaxRows)),
+                  dim() + state_floats() + order_of_use) +
+         spilled_bytes_;
+}
+
+Rows::~Rows() {
+  for (RowId row = 0; row < size_; ++row) {
+    if (records_[row]->spilled()) delete[] records_[row]->outside.data;
+  }
+}
+
+RowId Rows::Find(Key key, uint64_t fingerprint) const {
+  return index_.Find(fingerprint,
+                     [&](RowId row) { return SameKey(this->key(row), key); });
+}
+
+void Rows::Find(Keys keys, RowId* rows) const {
+  Find(keys, [](RowId) {}, [&](size_t i, RowId row) { rows[i] = row; });
+}
+
+Buffer<RowId> Rows::Find(Keys keys, const Threads& threads) const {
+  Buffer<RowId> rows(keys.size());
+  threads.For(keys.size(), Grain(0) / 4, [&](size_t begin, size_t end) {
+    Find(keys.subspan(begin, end - begin), &rows[begin]);
+  });
+  return rows;
+}
+
+Buffer<RowId> Rows::Find(absl::Span<const RowRef> refs,
+                         const Threads& threads) const {
+  constexpr size_t kAhead = 16;
+  const auto in_range = [&](RowRef ref) {
+    return ref.row >= 0 && ref.row < size_;
+  };
+  Buffer<RowId> found(refs.size());
+  threads.For(refs.size(), 8 * Grain(0), [&](size_t begin, size_t end) {
+    for (size_t i = begin; i < end; ++i) {
+      if (refs[i].numbering == numbering_ && in_range(refs[i])) {
+        found[i] = refs[i].row;
+        continue;
+      }
+      if (i + kAhead < end && in_range(refs[i + kAhead]))
+        PrefetchRecord(refs[i + kAhead].row);
+      found[i] = Find(refs[i]);
+    }
+  });
+  return found;
+}
+
+RowId Rows::Find(RowRef ref) const {
+  if (ref.row < 0) return kNoRow;
+  if (ref.row < size_ && records_[ref.row]->fingerprint == ref.fingerprint)
+    return ref.row;
+  return FindFingerprint(ref.fingerprint);
+}
+
+RowId Rows::FindFingerprint(uint64_t fingerprint) const {
+  return index_.Find(fingerprint, [&](RowId row) {
+    return records_[row]->fingerprint == fingerprint;
+  });
+}
+
+void Rows::AppendMissing(Keys keys, Key padding, RowId* rows) {
+  constexpr size_t kBatch = 32;
+  size_t missing[kBatch];
+  uint64_t fingerprints[kBatch];
+  for (size_t next = 0; next < keys.size();) {
+    size_t count = 0;
+    for (; next < keys.size() && count < kBatch; ++next) {
+      if (rows[next] != kNoRow || keys[next] == padding) continue;
+      missing[count] = next;
+      fingerprints[count] = Fingerprint(keys[next]);
+      index_.Prefetch(fingerprints[count++]);
+    }
+    for (size_t i = 0; i < count; ++i) {
+      // An earlier duplicate may have added it.
+      const Key key = keys[missing[i]];
+      const RowId row = Find(key, fingerprints[i]);
+      rows[missing[i]] = row != kNoRow ? row : Append(key, fingerprints[i]);
+    }
+  }
+}
+
+RowId Rows::Append(Key key, uint64_t fingerprint) {
+  if (size_ == kMaxRows) throw std::bad_alloc();
+  records_.Reserve(size_ + 1);
+  storage_.Reserve(size_ + 1);
+  std::unique_ptr<char[]> spilled;
+  if (key.size() > Record::kInlineBytes) spilled.reset(new char[key.size()]);
+  index_.Insert(fingerprint, size_);
+
+  Record& record = *records_[size_];
+  record.fingerprint = fingerprint;
+  record.count = 0;
+  record.length = std::min<size_t>(key.size(), Record::kInlineBytes + 1);
+  std::copy(key.begin(), key.end(), spilled ? spilled.get() : record.inside);
+  if (spilled) {
+    record.outside = {spilled.release(), static_cast<uint32_t>(key.size())};
+    spilled_bytes_ += key.size();
+  }
+  return size_++;
+}
+
+void Rows::Remove(absl::Span<RemovedRow> rows) {
+  if (rows.empty()) return;
+  const RowId first_moved = size_ - 1;
+  numbering_ += 2;
+  high_water_ = std::max(high_water_, size_);
+  for (auto& [row, last, fingerprint] : rows) {
+    // An earlier removal may have moved it.
+    while (row >= size_) row = rows[first_moved - row].row;
+    Record& record = *records_[row];
+    index_.Erase(fingerprint = record.fingerprint, row);
+    if (record.spilled()) {
+      delete[] record.outside.data;
+      spilled_bytes_ -= record.outside.size;
+    }
+    if (last = --size_; row == last) continue;
+    record = *records_[last];
+    index_.Renumber(record.fingerprint, last, row);
+    storage_.Move(last, row);
+  }
+  records_.Trim(size_);
+  storage_.Trim(size_);
+}
+
+bool Rows::ShrinkIfSparse() {
+  constexpr int64_t kWorthShrinking = 16 << 20;
+  if (size_ > high_water_ / 4 ||
+      BytesFor(high_water_, dim() + state_floats()) < kWorthShrinking)
+    return false;
+  records_.ShrinkTo(size_);
+  storage_.ShrinkTo(size_);
+  high_water_ = size_;
+  try {
+    KeyIndex index;
+    for (RowId row = 0; row < size_; ++row)
+      index.Insert(records_[row]->fingerprint, row);
+    index_ = std::move(index);
+  } catch (const std::bad_alloc&) {
+    // The large index is still right.
+  }
+  return true;
+}
+
+}  // namespace carls

@@ -1,0 +1,151 @@
+#ifndef CARLS_KERNELS_ROWS_ROWS_H_
+#define CARLS_KERNELS_ROWS_ROWS_H_
+
+#include <cstdint>
+#include <cstring>
+#include <optional>
+#include <random>
+
+#include "absl/types/span.h"
+#include "kernels/base/chunked_array.h"
+#include "kernels/base/memory.h"
+#include "kernels/base/threads.h"
+#include "kernels/model/change_set.h"
+#include "kernels/model/keys.h"
+#include "kernels/model/options.h"
+#include "kernels/rows/key_index.h"
+#include "kernels/rows/row_storage.h"
+#include "kernels/simd/prefetch.h"
+
+namespace carls {
+
+// What a table stores: each row's key, count, values and optimizer state.
+// Not synchronised: LocalStore holds the lock.
+class Rows {
+ public:
+  // A row's record, and its share of the index and of a frequency tree.
+  static constexpr int64_t kRowOverhead = 60;
+
+  explicit Rows(const TableOptions& options);
+  Rows(const Rows&) = delete;
+  Rows& operator=(const Rows&) = delete;
+  ~Rows();
+
+  size_t dim() const { return storage_.width(RowStorage::kValues); }
+  size_t state_floats() const { return storage_.width(RowStorage::kState); }
+  RowId size() const { return size_; }
+  // About the memory in use, less that of the rows past max_size. It depends on
+  // the rows alone, not on their history.
+  int64_t bytes() const;
+  static int64_t BytesFor(int64_t rows, size_t floats) {
+    constexpr int64_t kEmpty = 32 << 10;
+    return kEmpty + rows * (kRowOverhead + floats * sizeof(float));
+  }
+
+  Key key(RowId row) const { return records_[row]->key(); }
+  RowRef ref(RowId row) const {
+    return {records_[row]->fingerprint, row, numbering_};
+  }
+  int64_t count(RowId row) const { return records_[row]->count; }
+  void set_count(RowId row, int64_t count) { records_[row]->count = count; }
+  const RowStorage& storage() const { return storage_; }
+  RowStorage& storage() { return storage_; }
+
+  // Prefetches the key, reference and count.
+  void PrefetchRecord(RowId row) const { simd::PrefetchLine(records_[row]); }
+
+  // Calls found(i, row or kNoRow) for each key in turn. Some way ahead of that,
+  // it calls expect(row) with what will nearly always be the row.
+  template <class Expect, class Found>
+  void Find(Keys keys, const Expect& expect, const Found& found) const;
+  // Writes each key's row, or kNoRow, to `rows`.
+  void Find(Keys keys, RowId* rows) const;
+  Buffer<RowId> Find(Keys keys, const Threads& threads) const;
+  Buffer<RowId> Find(absl::Span<const RowRef> refs,
+                     const Threads& threads) const;
+
+  RowId FindFingerprint(uint64_t fingerprint) const;
+
+  // Gives a row to each key but `padding` whose entry in `rows` is kNoRow, and
+  // enters it there. New rows have count 0 and no values or state yet. If this
+  // throws, some may have been added.
+  void AppendMissing(Keys keys, Key padding, RowId* rows);
+
+  // Removes distinct rows in turn, given by their numbers before the call, and
+  // fills in the rest of each entry. Does not throw.
+  void Remove(absl::Span<RemovedRow> rows);
+  // If most rows have gone, gives back their memory and says so. Does not
+  // throw.
+  bool ShrinkIfSparse();
+
+ private:
+  // Half a cache line, with a short key inside it.
+  struct Record {
+    static constexpr uint8_t kInlineBytes = 15;
+    struct Spilled {
+      char* data;
+      uint32_t size;
+    } __attribute__((packed));
+
+    bool spilled() const { return length > kInlineBytes; }
+    Key key() const {
+      return spilled() ? Key(outside.data, outside.size) : Key(inside, length);
+    }
+
+    uint64_t fingerprint;
+    int64_t count;
+    union {
+      char inside[kInlineBytes];
+      Spilled outside;
+    };
+    uint8_t length;
+  };
+  static_assert(sizeof(Record) == 32);
+
+  RowId Find(Key key, uint64_t fingerprint) const;
+  RowId Find(RowRef ref) const;
+  RowId Append(Key key, uint64_t fingerprint);
+
+  const std::optional<int64_t> max_size_;
+  RowId size_ = 0;
+  // The most rows since the last shrink, as far as Remove has seen.
+  RowId high_water_ = 0;
+  // Changes whenever a row goes, and is unlike any other table's. It is odd, so
+  // a reference with numbering 0 is always checked.
+  uint32_t numbering_ = std::random_device()() | 1;
+  int64_t spilled_bytes_ = 0;
+  KeyIndex index_;
+  ChunkedArray<Record> records_;
+  RowStorage storage_;
+};
+
+template <class Expect, class Found>
+void Rows::Find(Keys keys, const Expect& expect, const Found& found) const {
+  // Three stages, each of which starts the memory reads that the next needs.
+  constexpr size_t kLag = 16;
+  constexpr size_t kRing = 4 * kLag;
+  uint64_t fingerprints[kRing];
+  RowId guesses[kRing];
+  for (size_t next = 0; next < keys.size() + 2 * kLag; ++next) {
+    if (next < keys.size())
+      index_.Prefetch(fingerprints[next % kRing] = Fingerprint(keys[next]));
+    if (const size_t i = next - kLag; i < keys.size()) {
+      const RowId row = guesses[i % kRing] =
+          index_.Find(fingerprints[i % kRing], [](RowId) { return true; });
+      if (row != kNoRow) {
+        PrefetchRecord(row);
+        expect(row);
+      }
+    }
+    if (const size_t i = next - 2 * kLag; i < keys.size()) {
+      const RowId row = guesses[i % kRing];
+      found(i, row == kNoRow || SameKey(key(row), keys[i])
+                   ? row
+                   : Find(keys[i], fingerprints[i % kRing]));
+    }
+  }
+}
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_ROWS_ROWS_H_

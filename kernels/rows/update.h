@@ -1,0 +1,65 @@
+// Turns the terms of a step into one visit to each row.
+#ifndef CARLS_KERNELS_ROWS_UPDATE_H_
+#define CARLS_KERNELS_ROWS_UPDATE_H_
+
+#include <algorithm>
+#include <optional>
+#include <vector>
+
+#include "absl/types/span.h"
+#include "kernels/base/memory.h"
+#include "kernels/base/threads.h"
+#include "kernels/model/assignment.h"
+#include "kernels/model/gradient.h"
+#include "kernels/model/keys.h"
+#include "kernels/model/step_report.h"
+#include "kernels/rows/row_storage.h"
+#include "kernels/simd/optimizers.h"
+
+namespace carls {
+
+// Terms of one gradient, and the row of each. Those with kNoRow are dropped.
+struct PlacedTerms {
+  const float* vectors;
+  absl::Span<const Term> terms;
+  Buffer<RowId> rows;
+};
+
+// The terms of a step, grouped by row.
+class Update {
+ public:
+  // Changes nothing yet. A row's terms are summed in the order given. Without
+  // `storage`, the terms' rows may be any numbers, and only Norm may be called.
+  Update(RowStorage* storage, size_t dim, absl::Span<const PlacedTerms> terms,
+         const Threads& threads);
+
+  // Of the whole gradient.
+  double Norm() const;
+
+  // The magnitudes after the update, or nothing if a value would not be finite.
+  // `gradient_bound` is the sum of the gradients' bounds.
+  std::optional<Magnitudes> MagnitudesAfter(const simd::Descent& descent,
+                                            Magnitudes before,
+                                            double gradient_bound) const;
+
+  void Apply(const simd::Descent& descent) const;
+
+  // Fills in the gradients and updates of a selection of rows. Changes no row.
+  void Report(const simd::Descent& descent, StepReport& report) const;
+
+ private:
+  Magnitudes TryOnCopies(const simd::Descent& descent) const;
+
+  RowStorage* const storage_;
+  const Threads& threads_;
+  const size_t dim_;
+  // The terms, sorted so that each row's lie together.
+  Buffer<const float*> vectors_;
+  Buffer<float> coefficients_;
+  // Rows are spread over buckets, which are sorted and updated independently.
+  std::vector<std::vector<simd::RowUpdate>> buckets_;
+};
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_ROWS_UPDATE_H_

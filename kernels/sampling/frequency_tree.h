@@ -1,0 +1,98 @@
+#ifndef CARLS_KERNELS_SAMPLING_FREQUENCY_TREE_H_
+#define CARLS_KERNELS_SAMPLING_FREQUENCY_TREE_H_
+
+#include <memory>
+#include <vector>
+
+#include "absl/base/thread_annotations.h"
+#include "absl/synchronization/mutex.h"
+#include "absl/types/span.h"
+#include "kernels/base/chunked_array.h"
+#include "kernels/base/random.h"
+#include "kernels/model/change_set.h"
+#include "kernels/model/keys.h"
+#include "kernels/rows/observer.h"
+#include "kernels/rows/rows.h"
+#include "kernels/rows/update.h"
+
+namespace carls {
+
+// Draws rows in proportion to (count + 1)^power, from a tree of partial sums
+// with one cache line a node. A sum is always made anew from its children, so
+// it cannot drift, and equal counts give equal draws whatever their history.
+class FrequencyTree {
+ public:
+  // All rows but a few, as the subtrees that hold none of those.
+  struct Remainder {
+    struct Subtree {
+      // The weight of all subtrees up to this one's end.
+      double end;
+      RowId node;
+      uint32_t depth;
+    };
+
+    double total() const { return subtrees.back().end; }
+
+    std::vector<Subtree> subtrees;
+  };
+
+  explicit FrequencyTree(float power) : power_(power) {}
+
+  float power() const { return power_; }
+  double total() const { return total_; }
+  double weight(RowId row) const { return *levels_[0].sums[row]; }
+
+  // Follows `rows`, of which only those in `changed` and those added or removed
+  // at the end may differ since the last call.
+  void Update(const Rows& rows, absl::Span<const RowId> changed);
+
+  // Needs at least one row.
+  void Draw(Random& random, absl::Span<RowId> out) const;
+
+  // `barred` is sorted, and leaves at least one row. The time is in proportion
+  // to its length, however much it weighs.
+  void Exclude(absl::Span<const RowId> barred, Remainder& remainder) const;
+  void Draw(const Remainder& remainder, Random& random,
+            absl::Span<RowId> out) const;
+
+ private:
+  struct Level {
+    ChunkedArray<double> sums;
+    size_t size = 0;
+  };
+
+  double WeightOf(int64_t count) const;
+  // Adds what is left of the nodes from `first` on that share a parent.
+  void ExcludeAmong(size_t depth, size_t first, absl::Span<const RowId> barred,
+                    Remainder& remainder) const;
+  // Moves `node` down to its child at `depth` that holds `point`.
+  void Descend(size_t depth, RowId& node, double& point) const;
+
+  const float power_;
+  double total_ = 0;
+  // From the rows' weights up to a level of one node.
+  std::vector<Level> levels_;
+};
+
+// A table's trees, one for each power that is in use.
+class FrequencyTrees final : public RowObserver {
+ public:
+  // For readers of `rows`, of whom there may be many at once.
+  std::shared_ptr<const FrequencyTree> Get(const Rows& rows, float power);
+
+  void Observe(const Rows& rows, const ChangeSet& changes) override;
+
+ private:
+  struct Kept {
+    std::shared_ptr<FrequencyTree> tree;
+    // The rows that it was updated for since it was last used.
+    size_t idle_work = 0;
+  };
+
+  absl::Mutex mutex_;
+  std::vector<Kept> trees_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_SAMPLING_FREQUENCY_TREE_H_

@@ -1,0 +1,56 @@
+#include "kernels/sampling/timed_draw.h"
+
+#include <cmath>
+
+#include "kernels/base/status.h"
+
+namespace carls {
+
+absl::Status WriteTimedDraw(const ShardDraw& drawn, const Rows& rows,
+                            Shard shard, Random random, AllocateMemo allocate) {
+  const auto& [request, distribution, positives, positive_rows, draw] = drawn;
+  const size_t lists = draw.corrections.size();
+  const bool unique = request.IsUnique(positives);
+  KeyListViews candidates = {{}, {0}};
+  for (size_t list = 0; list < lists; ++list) {
+    for (RowId row : draw.rows.span().subspan(list * draw.width, draw.width)) {
+      if (row != kNoRow) candidates.keys.push_back(rows.key(row));
+    }
+    candidates.starts.push_back(candidates.keys.size());
+  }
+  const size_t count = candidates.keys.size();
+  CARLS_ASSIGN_OR_RETURN(
+      const auto arrays,
+      TimedDraw::Create(allocate, {rows.size()}, candidates.lists(),
+                        {count, count, lists, positive_rows.size()}));
+  const auto [times, weights, reaches, positive_weights] = arrays;
+
+  for (size_t list = 0; list < lists; ++list) {
+    Random own = random.Fork(request.StreamOf(positives, list));
+    const Correction correction = draw.corrections[list];
+    const bool drew = correction.kind != Correction::Kind::kNone;
+    const double reach = reaches[list] =
+        unique ? (drew ? correction.rate : HUGE_VAL)
+               : (drew ? request.Wanted(positives, list) / correction.rate : 0);
+    const RowId* row = draw.rows.data() + list * draw.width;
+    double clock = 0;
+    for (int64_t i = candidates.starts[list]; i < candidates.starts[list + 1];
+         ++i) {
+      const double weight = weights[i] = distribution.Weight(*row++);
+      // A first arrival, given that it came before the next one; or the next
+      // tick of the shard's clock.
+      times[i] =
+          unique ? -std::log1p(own.Uniform() * std::expm1(-weight * reach)) /
+                       weight
+                 : clock += own.Exponential() / reach;
+    }
+  }
+  for (size_t i = 0; i < positive_rows.size(); ++i) {
+    positive_weights[i] = shard.Holds(Fingerprint(positives.keys[i]))
+                              ? distribution.Weight(positive_rows[i])
+                              : 0;
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace carls

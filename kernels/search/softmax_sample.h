@@ -1,0 +1,24 @@
+#ifndef CARLS_KERNELS_SEARCH_SOFTMAX_SAMPLE_H_
+#define CARLS_KERNELS_SEARCH_SOFTMAX_SAMPLE_H_
+
+#include "absl/status/status.h"
+#include "kernels/base/random.h"
+#include "kernels/base/threads.h"
+#include "kernels/model/keys.h"
+#include "kernels/model/search_request.h"
+#include "kernels/rows/rows.h"
+
+namespace carls {
+
+// calls::Search with a temperature, for finite queries. Each logit gets Gumbel
+// noise and the largest k are taken, which is an exact draw without
+// replacement.
+absl::Status SampleFromSoftmax(const Rows& rows, Key padding,
+                               const SearchRequest& request, Random random,
+                               const KeySink& keys,
+                               absl::Span<float> log_probabilities,
+                               const Threads& threads);
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_SEARCH_SOFTMAX_SAMPLE_H_

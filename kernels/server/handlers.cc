@@ -1,0 +1,106 @@
+#include "kernels/server/handlers.h"
+
+#include <utility>
+#include <variant>
+
+#include "absl/status/status.h"
+#include "generated/protos.h"
+#include "kernels/base/cancellation.h"
+#include "kernels/base/status.h"
+#include "kernels/io/guarded.h"
+#include "kernels/server/hosted_table.h"
+#include "kernels/server/server_call.h"
+#include "kernels/service/codec.h"
+#include "kernels/service/wire.h"
+#include "kernels/store/calls.h"
+
+namespace carls {
+
+namespace {
+
+// A call of one request and one reply, as service/wire.h describes it.
+template <class Call>
+absl::Status Handle(Rpc<Call>, const ServerCall& served, HostedTable& table,
+                    typename Rpc<Call>::Request& request) {
+  Call call = {};
+  typename Rpc<Call>::Reply reply;
+  Codec codec(Codec::Mode::kRead, table.options());
+  Carry(codec, call, request);
+  CARLS_RETURN_IF_ERROR(codec.status());
+  codec.mode = Codec::Mode::kReserve;
+  Carry(codec, call, reply);
+  CARLS_RETURN_IF_ERROR(codec.status());
+
+  const auto run = [&](int64_t) {
+    return table.store().Run(call, served.threads);
+  };
+  CARLS_RETURN_IF_ERROR(
+      Call::kWrites
+          ? table.Write(request.header.client, request.header.sequence, run)
+          : run(0));
+
+  codec.mode = Codec::Mode::kWrite;
+  codec.last_removal = table.store().LastRemoval();
+  Carry(codec, call, reply);
+  CARLS_RETURN_IF_ERROR(codec.status());
+  return served.Send(reply);
+}
+
+// Also tells what the store does not know.
+absl::Status Handle(Rpc<calls::Describe>, const ServerCall& call,
+                    HostedTable& table, pb::TableRequest&) {
+  return call.Send(table.Describe());
+}
+
+template <class Call>
+absl::Status OnTable(const ServerCall& call) {
+  CARLS_ASSIGN_OR_RETURN(auto request,
+                         call.Receive<typename Rpc<Call>::Request>());
+  CARLS_ASSIGN_OR_RETURN(
+      HostedTable * table,
+      call.catalog.Find(request.header.table, request.header.table_id));
+  return Handle(Rpc<Call>(), call, *table, request);
+}
+
+absl::Status List(const ServerCall& call) {
+  CARLS_RETURN_IF_ERROR(call.Receive<pb::Empty>().status());
+  for (HostedTable* table : call.catalog.All())
+    CARLS_RETURN_IF_ERROR(call.Send(table->Describe(), false));
+  return absl::OkStatus();
+}
+
+absl::Status Open(const ServerCall& call) {
+  CARLS_ASSIGN_OR_RETURN(const auto request, call.Receive<pb::OpenRequest>());
+  CARLS_ASSIGN_OR_RETURN(
+      HostedTable * table,
+      call.catalog.Open(request.header.table, request.config));
+  return call.Send(table->Describe());
+}
+
+using Handler = absl::Status (*)(const ServerCall&);
+
+template <class... Calls>
+std::vector<std::pair<const char*, Handler>> HandlersOf(
+    std::variant<Calls*...>) {
+  return {{Rpc<calls::List>::kName, List},
+          {Rpc<calls::Open>::kName, Open},
+          {Rpc<Calls>::kName, OnTable<Calls>}...};
+}
+
+}  // namespace
+
+std::vector<Method> ServiceMethods(Catalog& catalog, const Threads& threads) {
+  std::vector<Method> methods;
+  for (const auto& [name, handler] : HandlersOf(calls::Any())) {
+    methods.push_back(
+        {name, [handle = handler, &catalog, &threads](MessageStream& stream) {
+           Cancellation cancellation([&] { return stream.IsCancelled(); });
+           return Guarded([&] {
+             return handle({stream, catalog, threads.With(&cancellation)});
+           });
+         }});
+  }
+  return methods;
+}
+
+}  // namespace carls

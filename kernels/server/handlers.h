@@ -1,0 +1,17 @@
+#ifndef CARLS_KERNELS_SERVER_HANDLERS_H_
+#define CARLS_KERNELS_SERVER_HANDLERS_H_
+
+#include <vector>
+
+#include "kernels/base/threads.h"
+#include "kernels/server/catalog.h"
+#include "kernels/service/transport.h"
+
+namespace carls {
+
+// The handler of each method of the service. The arguments must outlive them.
+std::vector<Method> ServiceMethods(Catalog& catalog, const Threads& threads);
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_SERVER_HANDLERS_H_

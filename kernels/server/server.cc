@@ -1,0 +1,133 @@
+#include "kernels/server/server.h"
+
+#include <algorithm>
+
+#include "absl/container/flat_hash_set.h"
+#include "absl/log/log.h"
+#include "absl/strings/str_cat.h"
+#include "kernels/base/limits.h"
+#include "kernels/base/status.h"
+#include "kernels/io/guarded.h"
+#include "kernels/remote/last_steps.h"
+#include "kernels/remote/remote_store.h"
+#include "kernels/server/handlers.h"
+#include "kernels/server/hosted_table.h"
+#include "kernels/service/access.h"
+#include "kernels/service/forks.h"
+#include "tensorflow/core/platform/cpu_info.h"
+#include "tensorflow/core/platform/env.h"
+
+namespace carls {
+namespace {
+
+absl::StatusOr<ListenerOptions> ListenerOptionsFor(
+    const ServerOptions& options) {
+  CARLS_RETURN_IF_ERROR(CheckRange("port", options.port, 0, 65535));
+  if (!HostOf(JoinAddress(options.host, 1)).ok()) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("host is \"", options.host,
+                     "\", but must be a name or an IP address."));
+  }
+  ListenerOptions listener = {JoinAddress(options.host, options.port), "",
+                              options.certificate, options.private_key};
+  if (options.token) {
+    CARLS_ASSIGN_OR_RETURN(listener.token, CleanToken(*options.token));
+  }
+  if (IsLoopback(options.host) || options.insecure ||
+      (options.token && !options.certificate.empty()))
+    return listener;
+  return absl::InvalidArgumentError(
+      absl::StrCat("host is \"", options.host,
+                   "\", which other machines may reach. That needs TLS and a "
+                   "token (--tls-cert, "
+                   "--tls-key, --token-file), or --insecure."));
+}
+
+}  // namespace
+
+Server::Server(int threads)
+    : pool_(tsl::Env::Default(), tsl::ThreadOptions(), "carls_server", threads,
+            /*low_latency_hint=*/false),
+      threads_(threads, [this](std::function<void()> task) {
+        pool_.Schedule(std::move(task));
+      }) {}
+
+absl::StatusOr<std::unique_ptr<Server>> Server::Start(
+    const ServerOptions& options) {
+  CARLS_RETURN_IF_ERROR(ClaimGrpc());
+  const int cores = tensorflow::port::MaxParallelism();
+  std::unique_ptr<Server> server(new Server(
+      options.threads > 0 ? std::min(options.threads, cores) : cores));
+  CARLS_RETURN_IF_ERROR(Guarded([&] { return server->Listen(options); }));
+  return server;
+}
+
+absl::Status Server::Listen(const ServerOptions& options) {
+  CARLS_ASSIGN_OR_RETURN(const ListenerOptions listener,
+                         ListenerOptionsFor(options));
+  CARLS_ASSIGN_OR_RETURN(const Transport* transport, LoadTransport());
+  if (!options.data_dir.empty()) {
+    CARLS_ASSIGN_OR_RETURN(directory_, DataDirectory::Open(options.data_dir));
+    CARLS_ASSIGN_OR_RETURN(auto tables,
+                           directory_->Load(catalog_->budget(), threads_));
+    for (auto& table : tables) catalog_->Adopt(std::move(table));
+  }
+  // Only now: what was saved is served, even if it is past the limit.
+  if (options.max_memory > 0) catalog_->budget()->SetLimit(options.max_memory);
+
+  listener_ = transport->listen(listener, ServiceMethods(*catalog_, threads_));
+  if (listener_ == nullptr) {
+    return absl::UnavailableError(
+        absl::StrCat("Cannot listen on ", listener.address,
+                     ". Is the port taken, or the host not this machine?"));
+  }
+  port_ = listener_->port();
+  address_ = JoinAddress(options.host, port_);
+  if (directory_ == nullptr) return absl::OkStatus();
+  saver_ = std::thread([this,
+                        period = absl::Seconds(options.save_every_seconds)] {
+    while (!stopping_.WaitForNotificationWithTimeout(period)) {
+      if (const absl::Status status = SaveChanged(); !status.ok())
+        LOG(ERROR) << "The tables are still served, and will be saved later. "
+                   << status.message();
+    }
+  });
+  return absl::OkStatus();
+}
+
+absl::Status Server::SaveChanged() {
+  absl::Status status;
+  for (HostedTable* table : catalog_->All())
+    status.Update(
+        Guarded([&] { return directory_->SaveIfChanged(*table, threads_); }));
+  return status;
+}
+
+absl::Status Server::Stop() {
+  absl::MutexLock lock(stop_mutex_);
+  if (listener_ != nullptr) {
+    // By the table's id, since an address has many spellings.
+    absl::flat_hash_set<int64_t> ids;
+    for (const HostedTable* table : catalog_->All()) ids.insert(table->id());
+    SendLastSteps([&](const RemoteStore& store) {
+      return ids.contains(store.table_id());
+    });
+  }
+  if (!stopping_.HasBeenNotified()) stopping_.Notify();
+  listener_.reset();
+  if (saver_.joinable()) saver_.join();
+  const absl::Status status = directory_ ? SaveChanged() : absl::OkStatus();
+  if (status.ok()) {
+    directory_.reset();
+    catalog_.reset();
+  }
+  if (!stopped_.HasBeenNotified()) stopped_.Notify();
+  return status;
+}
+
+Server::~Server() {
+  if (const absl::Status status = Stop(); !status.ok())
+    LOG(ERROR) << status.message();
+}
+
+}  // namespace carls

@@ -1,0 +1,79 @@
+#ifndef CARLS_KERNELS_SERVER_SERVER_H_
+#define CARLS_KERNELS_SERVER_SERVER_H_
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <thread>
+
+#include "absl/status/statusor.h"
+#include "absl/synchronization/notification.h"
+#include "absl/time/time.h"
+#include "kernels/base/threads.h"
+#include "kernels/grpc/cord_stream.h"
+#include "kernels/server/catalog.h"
+#include "kernels/server/data_directory.h"
+#include "kernels/service/transport.h"
+#include "tensorflow/core/platform/threadpool.h"
+
+namespace carls {
+
+struct ServerOptions {
+  std::string host;
+  int port = 0;
+  // These three are empty for none.
+  std::string data_dir;
+  std::string certificate;
+  std::string private_key;
+  std::optional<std::string> token;
+  // Allows another host than loopback without TLS and a token.
+  bool insecure = false;
+  double save_every_seconds = 0;
+  int64_t max_memory = 0;
+  // For the tables' arithmetic. At most, and if 0, one for each core.
+  int threads = 0;
+};
+
+// Serves tables until it is stopped, and keeps them in a data directory.
+class Server {
+ public:
+  // Returns once the tables are loaded and calls are answered.
+  static absl::StatusOr<std::unique_ptr<Server>> Start(
+      const ServerOptions& options);
+  ~Server();
+
+  int port() const { return port_; }
+  const std::string& address() const { return address_; }
+
+  // Takes the steps that wait in this process, ends the calls and saves the
+  // tables. If the save fails they stay in memory, and another Stop tries
+  // again.
+  absl::Status Stop();
+  // Whether Stop was called within this time.
+  bool AwaitStop(absl::Duration time) {
+    return stopped_.WaitForNotificationWithTimeout(time);
+  }
+
+ private:
+  explicit Server(int threads);
+  absl::Status Listen(const ServerOptions& options);
+  // Tries every table, and returns the first error.
+  absl::Status SaveChanged();
+
+  tsl::thread::ThreadPool pool_;
+  const Threads threads_;
+  int port_ = 0;
+  std::string address_;
+
+  absl::Mutex stop_mutex_;
+  std::unique_ptr<Catalog> catalog_ = std::make_unique<Catalog>();
+  std::unique_ptr<DataDirectory> directory_;
+  std::unique_ptr<Listener> listener_;
+  std::thread saver_;
+  absl::Notification stopping_;
+  absl::Notification stopped_;
+};
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_SERVER_SERVER_H_

@@ -1,0 +1,54 @@
+#ifndef CARLS_KERNELS_SERVER_SERVER_CALL_H_
+#define CARLS_KERNELS_SERVER_SERVER_CALL_H_
+
+#include "absl/status/statusor.h"
+#include "absl/strings/cord.h"
+#include "generated/protos.h"
+#include "kernels/base/status.h"
+#include "kernels/base/threads.h"
+#include "kernels/config/proto.h"
+#include "kernels/server/catalog.h"
+#include "kernels/server/hosted_table.h"
+#include "kernels/service/codec.h"
+#include "kernels/service/transport.h"
+#include "kernels/store/calls.h"
+
+namespace carls {
+
+// The server's side of one call.
+struct ServerCall {
+  template <class Request>
+  absl::StatusOr<Request> Receive() const {
+    absl::Cord bytes;
+    if (!stream.Read(bytes))
+      return absl::InvalidArgumentError("The call lacks a request.");
+    return Parse<Request>(bytes);
+  }
+
+  template <class Reply>
+  absl::Status Send(const Reply& reply, bool last = true) const {
+    const absl::Cord bytes = Serialize(reply);
+    CARLS_RETURN_IF_ERROR(CheckMessageSize(bytes.size(), "The reply"));
+    return stream.Write(bytes, last)
+               ? absl::OkStatus()
+               : absl::CancelledError("The client has gone.");
+  }
+
+  MessageStream& stream;
+  Catalog& catalog;
+  const Threads& threads;
+};
+
+// The handlers of the calls that stream, from their first request on.
+absl::Status Handle(Rpc<calls::Export>, const ServerCall& call,
+                    HostedTable& table, pb::TableRequest& request);
+absl::Status Handle(Rpc<calls::Apply>, const ServerCall& call,
+                    HostedTable& table, pb::ApplyRequest& request);
+absl::Status Handle(Rpc<calls::Save>, const ServerCall& call,
+                    HostedTable& table, pb::SaveRequest& request);
+absl::Status Handle(Rpc<calls::Restore>, const ServerCall& call,
+                    HostedTable& table, pb::RestoreRequest& request);
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_SERVER_SERVER_CALL_H_

@@ -1,0 +1,161 @@
+// The handlers of the calls with several requests, or several replies.
+
+#include <algorithm>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/strings/cord.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/string_view.h"
+#include "absl/types/span.h"
+#include "generated/protos.h"
+#include "kernels/base/limits.h"
+#include "kernels/base/memory.h"
+#include "kernels/base/status.h"
+#include "kernels/format/records.h"
+#include "kernels/model/gradient.h"
+#include "kernels/model/keys.h"
+#include "kernels/model/options.h"
+#include "kernels/model/step_report.h"
+#include "kernels/server/hosted_table.h"
+#include "kernels/server/server_call.h"
+#include "kernels/service/codec.h"
+#include "kernels/service/messages.h"
+#include "kernels/store/calls.h"
+
+namespace carls {
+
+namespace {
+
+class CordSource : public ByteSource {
+ public:
+  CordSource(absl::Cord bytes, std::string name)
+      : bytes_(std::move(bytes)), name_(std::move(name)) {}
+
+  std::string name() const override { return name_; }
+  uint64_t size() const override { return bytes_.size(); }
+  absl::Status Read(uint64_t offset, absl::Span<char> out) const override {
+    CopyBytes(bytes_.Subcord(offset, out.size()), out.data());
+    return absl::OkStatus();
+  }
+
+ private:
+  const absl::Cord bytes_;
+  const std::string name_;
+};
+
+}  // namespace
+
+// Sends a copy, so that a slow client holds no writer up.
+absl::Status Handle(Rpc<calls::Export>, const ServerCall& call,
+                    HostedTable& table, pb::TableRequest&) {
+  Codec codec(Codec::Mode::kWrite, table.options());
+  const size_t row_bytes = codec.dim() * sizeof(float);
+  Buffer<float> values;
+  std::vector<std::string> keys;
+  const auto allocate = [&](int64_t rows) -> absl::StatusOr<float*> {
+    CARLS_RETURN_IF_ERROR(
+        CheckMemory(rows * (row_bytes + 64.0), "A copy of the table"));
+    keys.resize(rows);
+    return (values = Buffer<float>(rows * codec.dim())).data();
+  };
+  CARLS_RETURN_IF_ERROR(table.store().Run(
+      calls::Export{allocate,
+                    [&](size_t place, Key key) { keys[place] = key; }},
+      call.threads));
+  const absl::Cord all = Give(std::move(values));
+  size_t end = 0;
+  do {
+    const size_t begin = end;
+    for (size_t bytes = 0; end < keys.size() && bytes < kPieceBytes; ++end)
+      bytes += row_bytes + keys[end].size();
+    pb::Rows reply;
+    reply.total_rows = keys.size();
+    reply.values.bytes =
+        all.Subcord(begin * row_bytes, (end - begin) * row_bytes);
+    const std::vector<Key> views(keys.begin() + begin, keys.begin() + end);
+    Keys piece = views;
+    codec.KeyArray(reply.keys, piece);
+    CARLS_RETURN_IF_ERROR(call.Send(reply, end == keys.size()));
+  } while (end < keys.size());
+  return absl::OkStatus();
+}
+
+absl::Status Handle(Rpc<calls::Apply>, const ServerCall& call,
+                    HostedTable& table, pb::ApplyRequest& first) {
+  CARLS_RETURN_IF_ERROR(CheckRange("count", first.count, 1, kMaxCount));
+  Codec codec(Codec::Mode::kRead, table.options());
+  std::vector<Gradient> step;
+  for (int64_t i = 0; i < first.count; ++i) {
+    CARLS_ASSIGN_OR_RETURN(auto request,
+                           i == 0 ? first : call.Receive<pb::ApplyRequest>());
+    Gradient& gradient = step.emplace_back();
+    Carry(codec, gradient, request);
+    CARLS_RETURN_IF_ERROR(codec.status());
+    CARLS_RETURN_IF_ERROR(
+        gradient.CheckAndMeasure(table.options(), call.threads));
+    // Applying it takes about as much again.
+    CARLS_RETURN_IF_ERROR(CheckMemory(2.0 * gradient.bytes(), "This step"));
+    gradient.round = request.sequence.value_or(INT64_MAX);
+  }
+  const float scale = first.scale.value_or(1);
+  CARLS_RETURN_IF_ERROR(CheckFinite("scale", scale));
+  StepReport report;
+  const auto apply = [&](int64_t last) {
+    const auto is_old = [&](const Gradient& gradient) {
+      return gradient.round <= last;
+    };
+    step.erase(std::remove_if(step.begin(), step.end(), is_old), step.end());
+    return table.store().Run(calls::Apply{absl::MakeSpan(step), scale,
+                                          first.report ? &report : nullptr},
+                             call.threads);
+  };
+  CARLS_RETURN_IF_ERROR(
+      table.Write(first.header.client, first.header.sequence, apply));
+  pb::ApplyReply reply;
+  codec.mode = Codec::Mode::kWrite;
+  Carry(codec, report, reply);
+  return call.Send(reply);
+}
+
+absl::Status Handle(Rpc<calls::Save>, const ServerCall& call,
+                    HostedTable& table, pb::SaveRequest& request) {
+  ClientState client;
+  Codec codec(Codec::Mode::kRead, table.options());
+  Carry(codec, client, request);
+  CARLS_RETURN_IF_ERROR(codec.status());
+  pb::Piece piece;
+  const auto sink = [&](absl::string_view bytes) {
+    piece.data.bytes.Append(CopyOf(bytes));
+    return piece.data.bytes.size() < kPieceBytes
+               ? absl::OkStatus()
+               : call.Send(std::exchange(piece, {}), false);
+  };
+  CARLS_RETURN_IF_ERROR(
+      table.store().Run(calls::Save{std::move(client), sink}, call.threads));
+  return call.Send(piece);
+}
+
+absl::Status Handle(Rpc<calls::Restore>, const ServerCall& call,
+                    HostedTable& table, pb::RestoreRequest& first) {
+  CARLS_RETURN_IF_ERROR(CheckRange("size", first.size, 0, INT64_MAX));
+  // The bytes, and then the rows that are made of them.
+  CARLS_RETURN_IF_ERROR(
+      CheckMemory(2.0 * first.size, absl::StrCat("Restoring ", first.source)));
+  absl::Cord bytes = first.data.bytes;
+  while (bytes.size() < static_cast<uint64_t>(first.size)) {
+    CARLS_ASSIGN_OR_RETURN(const auto next, call.Receive<pb::RestoreRequest>());
+    bytes.Append(next.data.bytes);
+  }
+  const CordSource source(std::move(bytes), first.source);
+  CARLS_RETURN_IF_ERROR(
+      table.Write(first.header.client, first.header.sequence, [&](int64_t) {
+        return table.store().Run(calls::Restore{source, first.optimizer_state},
+                                 call.threads);
+      }));
+  return call.Send(pb::Empty());
+}
+
+}  // namespace carls

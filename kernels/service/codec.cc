@@ -1,0 +1,130 @@
+#include "kernels/service/codec.h"
+
+#include <algorithm>
+#include <random>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "kernels/base/limits.h"
+#include "kernels/service/transport.h"
+
+namespace carls {
+
+namespace {
+
+absl::Status WrongSize(const BytesField& field, absl::string_view expected) {
+  return absl::InvalidArgumentError(
+      absl::StrCat("The field ", field.name, " has ", field.bytes.size(),
+                   " bytes, but must have ", expected, "."));
+}
+
+}  // namespace
+
+int64_t NewId() {
+  std::random_device device;
+  return std::uniform_int_distribution<int64_t>(1)(device);
+}
+
+absl::Status CheckMessageSize(double bytes, absl::string_view what) {
+  if (bytes <= kMaxMessageBytes) return absl::OkStatus();
+  return absl::ResourceExhaustedError(
+      absl::StrFormat("%s would have %.0f bytes or more, but a message to or "
+                      "from a server may have %d. Use smaller batches.",
+                      what, bytes, kMaxMessageBytes));
+}
+
+void CopyBytes(const absl::Cord& from, void* to) {
+  char* next = static_cast<char*>(to);
+  for (absl::string_view chunk : from.Chunks())
+    next = std::copy(chunk.begin(), chunk.end(), next);
+}
+
+bool Codec::Fits(const BytesField& field, Shape shape) {
+  const size_t bytes = field.bytes.size();
+  if (shape.rows ? bytes == *shape.rows * shape.width
+                 : bytes % shape.width == 0)
+    return true;
+  return Require(WrongSize(
+      field, shape.rows ? absl::StrCat(*shape.rows * shape.width)
+                        : absl::StrCat("a multiple of ", shape.width)));
+}
+
+bool Codec::Reserve(double bytes) {
+  if (mode != Mode::kReserve) return status_.ok();
+  // Working on it takes a few times as much.
+  return Require(CheckMessageSize(reply_bytes_ += bytes, "The reply")) &&
+         Require(CheckMemory(4 * reply_bytes_, "This call"));
+}
+
+void Codec::KeyArray(pb::Keys& field, Keys& keys) {
+  if (reading()) {
+    OwnedKeys& owned = Keep<OwnedKeys>();
+    KeyArray(field, owned);
+    keys = owned.keys();
+  }
+  if (!writing()) return;
+  JoinedKeys joined(keys);
+  Array(field.data, joined.bytes);
+  if (options.key_type == KeyType::kString)
+    Array(field.lengths, joined.lengths);
+}
+
+void Codec::KeyArray(pb::Keys& field, OwnedKeys& owned,
+                     std::optional<size_t> count) {
+  if (Keys keys = owned.keys(); !reading()) return KeyArray(field, keys);
+  const bool integers = options.key_type == KeyType::kInt64;
+  Buffer<char> data;
+  Buffer<uint32_t> lengths;
+  Array(field.data, data, {integers ? sizeof(int64_t) : 1});
+  Array(field.lengths, lengths, {1, integers ? 0 : count});
+  if (integers) {
+    lengths = Buffer<uint32_t>(data.size() / sizeof(int64_t));
+    std::fill(lengths.begin(), lengths.end(), sizeof(int64_t));
+  }
+  if (!Require(CheckMemory(64.0 * lengths.size(), "This batch of keys")))
+    return;
+  std::vector<Key> keys;
+  if (SplitKeys({data.data(), data.size()}, lengths.span(), options.key_type,
+                keys) &&
+      keys.size() == count.value_or(keys.size())) {
+    owned = OwnedKeys(std::move(data), std::move(keys));
+    return;
+  }
+  Require(
+      WrongSize(field.data,
+                absl::StrCat("as many as its ", count.value_or(lengths.size()),
+                             " keys, each of at most ", kMaxKeyBytes)));
+}
+
+void Codec::Lists(pb::Keys& field, KeyLists& lists) {
+  KeyArray(field, lists.keys);
+  Array(field.starts, lists.starts);
+  if (reading() && !AreRowSplits(lists.starts, lists.keys.size()))
+    Require(absl::InvalidArgumentError(absl::StrCat(
+        "The field starts must rise from 0 to ", lists.keys.size(), ".")));
+}
+
+void Codec::ResultKeys(pb::Keys& field, KeySink& sink, size_t count) {
+  if (mode == Mode::kReserve && Reserve(8.0 * count)) {
+    result_keys_.resize(count);
+    // Past what a message holds, it only counts.
+    sink = [this](size_t place, Key key) {
+      constexpr size_t kAlwaysKept = 15;
+      if (key.size() <= kAlwaysKept ||
+          (long_key_bytes_ += key.size()) <= kMaxMessageBytes)
+        result_keys_[place] = key;
+    };
+  } else if (writing() &&
+             Require(CheckMessageSize(long_key_bytes_, "The reply")) &&
+             Require(CheckMemory(4.0 * long_key_bytes_, "This call"))) {
+    const std::vector<Key> views(result_keys_.begin(), result_keys_.end());
+    Keys keys = views;
+    KeyArray(field, keys);
+  } else if (reading()) {
+    OwnedKeys found;
+    KeyArray(field, found, count);
+    for (size_t i = 0; i < found.keys().size(); ++i) sink(i, found.keys()[i]);
+  }
+}
+
+}  // namespace carls

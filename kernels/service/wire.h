@@ -1,0 +1,140 @@
+// The request and the reply of each of store/calls.h, for the client and the
+// server alike. The four calls that stream have code of their own on each side.
+#ifndef CARLS_KERNELS_SERVICE_WIRE_H_
+#define CARLS_KERNELS_SERVICE_WIRE_H_
+
+#include "absl/types/span.h"
+#include "generated/protos.h"
+#include "kernels/model/batch.h"
+#include "kernels/model/options.h"
+#include "kernels/service/codec.h"
+#include "kernels/service/messages.h"
+#include "kernels/store/calls.h"
+
+namespace carls {
+
+template <class Call>
+void Carry(Codec&, Call&, pb::TableRequest&) {}
+template <class Call>
+void Carry(Codec&, Call&, pb::Empty&) {}
+template <class Call>
+void Carry(Codec& codec, Call& call, pb::KeysRequest& request) {
+  codec.KeyArray(request.keys, call.keys);
+}
+
+inline void Carry(Codec& codec, calls::Describe& call, pb::TableInfo& reply) {
+  codec.Value(reply.last_removal, codec.last_removal);
+  Carry(codec, call.stats, reply);
+}
+
+inline void Carry(Codec& codec, calls::Lookup& call,
+                  pb::LookupRequest& request) {
+  codec.KeyArray(request.keys, call.keys);
+  codec.Array(request.references, call.refs);
+  codec.Choice(request.initial_values, call.unknown, Unknown::kInitialValue,
+               Unknown::kMean);
+}
+
+inline void Carry(Codec& codec, calls::Lookup& call, pb::Rows& reply) {
+  codec.Value(reply.last_removal, codec.last_removal);
+  codec.Result(reply.values, call.values,
+               (call.keys.size() + call.refs.size()) * codec.dim());
+}
+
+inline void Carry(Codec& codec, calls::Counts& call, pb::CountsReply& reply) {
+  codec.Result(reply.counts, call.counts, call.keys.size());
+}
+
+inline void Carry(Codec& codec, calls::Slots& call, pb::Rows& reply) {
+  codec.Result(
+      reply.values, call.state,
+      call.keys.size() * codec.options.optimizer.StateFloats(codec.dim()));
+}
+
+inline void Carry(Codec& codec, calls::Search& call,
+                  pb::SearchRequest& request) {
+  Carry(codec, call.request, request);
+}
+
+inline void Carry(Codec& codec, calls::Search& call, pb::SearchReply& reply) {
+  const size_t places = call.request.exclude.size() * call.request.k;
+  codec.Result(reply.scores, call.scores, places);
+  codec.ResultKeys(reply.keys, call.keys, places);
+}
+
+inline void Carry(Codec& codec, calls::Assign& call,
+                  pb::AssignRequest& request) {
+  Carry(codec, call.assignment, request);
+}
+
+inline void Carry(Codec& codec, calls::SetLearningRate& call,
+                  pb::LearningRateRequest& request) {
+  codec.Value(request.learning_rate, call.rate);
+}
+
+inline void Carry(Codec& codec, calls::Weigh& call, pb::WeighRequest& request) {
+  codec.KeyArray(request.keys, call.keys);
+  Carry(codec, call.sampler, request.sampler);
+}
+
+inline void Carry(Codec& codec, calls::Weigh& call, pb::WeighReply& reply) {
+  codec.Result(reply.weights, call.weights, call.keys.size());
+  absl::Span<const double> total(&call.total, 1);
+  codec.Array(reply.total, total, {1, 1});
+  if (codec.reading()) call.total = total[0];
+}
+
+inline void Carry(Codec& codec, calls::DrawSample& call,
+                  pb::DrawRequest& request) {
+  Carry(codec, call.positives, request.positives);
+  Carry(codec, call.request, request.draw, call.positives);
+  codec.Value(request.with_keys, call.contents.keys);
+  codec.Choice(request.without_values, call.contents.values, false, true);
+}
+
+inline void Carry(Codec& codec, calls::PerExampleLoss& call,
+                  pb::LossRequest& request) {
+  Carry(codec, call.batch, request);
+  Carry(codec, call.request, request.draw, call.batch.positives);
+  Carry(codec, call.objective, request);
+  if (call.request.sampler.shared)
+    codec.Require(absl::InvalidArgumentError(
+        "The sampler is shared, but must be per example."));
+}
+
+inline void Carry(Codec& codec, calls::PerExampleLoss& call,
+                  pb::LossReply& reply) {
+  LossParts& parts = call.parts;
+  const size_t count = call.batch.positives->unmasked.size();
+  const size_t own = call.batch.positives->keys.size();
+  const size_t slots = count * (parts.stride = call.request.num_samples);
+  const bool cosine = call.batch.unit_rows;
+  // The draw has slots for the masked examples too.
+  codec.Reserve(8.0 * (call.batch.positives->examples() - count) *
+                parts.stride);
+  codec.Value(reply.last_removal, codec.last_removal);
+  codec.Result(reply.negatives, parts.negatives, slots);
+  codec.Result(reply.losses, parts.losses, count);
+  codec.Result(reply.input_gradients, parts.input_gradients,
+               count * codec.dim());
+  codec.Result(reply.offset_gradients, parts.offset_gradients, count);
+  codec.Result(reply.positive_coefficients, parts.positive_coefficients, own);
+  codec.Result(reply.negative_coefficients, parts.negative_coefficients, slots);
+  codec.Result(reply.positive_values, parts.positive_values,
+               cosine * own * codec.dim());
+  codec.Result(reply.own_coefficients, parts.own_coefficients, cosine * slots);
+}
+
+inline void Carry(Codec& codec, calls::ExactLoss& call,
+                  pb::LossRequest& request) {
+  Carry(codec, call.batch, request);
+}
+
+inline void Carry(Codec& codec, calls::ExactLoss& call, pb::LossReply& reply) {
+  codec.Result(reply.losses, call.losses,
+               call.batch.positives->unmasked.size());
+}
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_SERVICE_WIRE_H_

@@ -1,0 +1,73 @@
+#include "kernels/service/wire.h"
+
+#include <numeric>
+
+#include "gmock/gmock.h"
+#include "gtest/gtest.h"
+#include "kernels/config/proto.h"
+#include "kernels/model/keys.h"
+#include "kernels/model/search_request.h"
+
+namespace carls {
+
+namespace {
+
+class WireTest : public testing::Test {
+ protected:
+  WireTest() { options_.dim = 2; }
+
+  template <class Message>
+  static Message Send(const Message& message) {
+    return Parse<Message>(Serialize(message)).value();
+  }
+
+  TableOptions options_;
+  Codec client_{Codec::Mode::kWrite, options_};
+  Codec server_{Codec::Mode::kRead, options_};
+};
+
+TEST_F(WireTest, OneDescriptionCarriesACallThereAndItsResultsBack) {
+  const Key keys[] = {"tea", ""};
+  float values[4] = {};
+  calls::Lookup asked = {keys, Unknown::kInitialValue, values}, served = {};
+  pb::LookupRequest request;
+  Carry(client_, asked, request);
+  Carry(server_, served, request = Send(request));
+  EXPECT_THAT(served.keys, testing::ElementsAre("tea", ""));
+  EXPECT_EQ(served.unknown, Unknown::kInitialValue);
+
+  pb::Rows reply;
+  server_.mode = Codec::Mode::kReserve;
+  Carry(server_, served, reply);
+  std::iota(served.values.begin(), served.values.end(), 1);
+  server_.mode = Codec::Mode::kWrite;
+  server_.last_removal = 9;
+  Carry(server_, served, reply);
+  client_.mode = Codec::Mode::kRead;
+  Carry(client_, asked, reply = Send(reply));
+  EXPECT_THAT(values, testing::ElementsAre(1, 2, 3, 4));
+  EXPECT_EQ(client_.last_removal, 9);
+}
+
+TEST_F(WireTest, AnEmptyListOfAllowedKeysIsNotNoList) {
+  const int64_t starts[] = {0};
+  SearchRequest asked = {{}, 1, false, {{}, starts}, Keys()}, served = {};
+  pb::SearchRequest request;
+  Carry(client_, asked, request);
+  Carry(server_, served, request = Send(request));
+  EXPECT_EQ(server_.status(), absl::OkStatus());
+  EXPECT_THAT(served.allow, testing::Optional(testing::IsEmpty()));
+}
+
+TEST_F(WireTest, AFieldOfTheWrongSizeIsNamed) {
+  calls::Assign served = {};
+  pb::AssignRequest request;
+  request.values.bytes = "abc";
+  Carry(server_, served, request);
+  EXPECT_EQ(server_.status().message(),
+            "The field values has 3 bytes, but must have 0.");
+}
+
+}  // namespace
+
+}  // namespace carls

@@ -1,0 +1,165 @@
+// All that can be asked of a store. A call is a whole batch: its arguments, and
+// then room for its results. None is B × S × D unless the caller asks for those
+// rows, so a store may as well be in another process.
+//
+// Each has the name of its method in service.proto. From this list follow
+// LocalStore's dispatch, RemoteStore and the server's methods.
+#ifndef CARLS_KERNELS_STORE_CALLS_H_
+#define CARLS_KERNELS_STORE_CALLS_H_
+
+#include <functional>
+#include <variant>
+
+#include "absl/status/statusor.h"
+#include "absl/types/span.h"
+#include "kernels/format/records.h"
+#include "kernels/model/assignment.h"
+#include "kernels/model/batch.h"
+#include "kernels/model/draw.h"
+#include "kernels/model/gradient.h"
+#include "kernels/model/keys.h"
+#include "kernels/model/options.h"
+#include "kernels/model/positives.h"
+#include "kernels/model/search_request.h"
+#include "kernels/model/stats.h"
+#include "kernels/model/step_report.h"
+
+namespace carls::calls {
+
+struct Describe {
+  static constexpr bool kWrites = false;
+  Stats stats = {};
+};
+
+struct Lookup {
+  static constexpr bool kWrites = false;
+  Keys keys;
+  Unknown unknown = Unknown::kMean;
+  absl::Span<float> values;
+  // More rows, which follow those of the keys. One that has gone reads as
+  // zeros.
+  absl::Span<const RowRef> refs = {};
+};
+
+struct Counts {
+  static constexpr bool kWrites = false;
+  // The count of a key without a row.
+  static constexpr int64_t kNoRowCount = -1;
+  Keys keys;
+  absl::Span<int64_t> counts;
+};
+
+// The optimizer's state. A key without a row has what a new row would, and
+// padding has zeros.
+struct Slots {
+  static constexpr bool kWrites = false;
+  Keys keys;
+  absl::Span<float> state;
+};
+
+// All rows. It calls allocate(rows) once, for room for the values.
+struct Export {
+  static constexpr bool kWrites = false;
+  std::function<absl::StatusOr<float*>(int64_t rows)> allocate;
+  KeySink keys;
+};
+
+// Fills k places for each query, best first.
+struct Search {
+  static constexpr bool kWrites = false;
+  SearchRequest request;
+  KeySink keys;
+  absl::Span<float> scores;
+};
+
+struct Add {
+  static constexpr bool kWrites = true;
+  Keys keys;
+};
+
+struct Remove {
+  static constexpr bool kWrites = true;
+  Keys keys;
+};
+
+// Of duplicate keys the last wins.
+struct Assign {
+  static constexpr bool kWrites = true;
+  Assignment assignment;
+};
+
+// One optimizer step on the sum of the gradients.
+struct Apply {
+  static constexpr bool kWrites = true;
+  // Measured, and finite. The store may consume them.
+  absl::Span<Gradient> gradients;
+  float scale = 1;
+  StepReport* report = nullptr;  // Filled in unless it is null.
+  // Unless it is 0, these replicas all hold the gradients, and each applies
+  // them. A server takes those of each round once.
+  int64_t group = 0;
+};
+
+struct SetLearningRate {
+  static constexpr bool kWrites = true;
+  float rate = 0;
+};
+
+// Each key's weight in a draw, which without a row is what a new row's would
+// be.
+struct Weigh {
+  static constexpr bool kWrites = false;
+  Sampler sampler;
+  Keys keys;
+  absl::Span<double> weights;
+  double total = 0;  // The weight of all rows.
+};
+
+struct DrawSample {
+  static constexpr bool kWrites = false;
+  DrawRequest request = {};
+  const Positives* positives = nullptr;
+  SampleContents contents = {};
+  Sample sample = {};
+};
+
+// The loss over negatives that each example draws for itself. These are too
+// many to copy, so it is computed beside the rows. The stride is num_samples.
+struct PerExampleLoss {
+  static constexpr bool kWrites = false;
+  DrawRequest request = {};
+  Objective objective;
+  Batch batch;
+  LossParts parts;
+};
+
+// The softmax loss over all rows, of each unmasked example.
+struct ExactLoss {
+  static constexpr bool kWrites = false;
+  Batch batch;
+  absl::Span<float> losses;
+};
+
+// Writes the state between two steps. Writers wait for it, and readers do not.
+struct Save {
+  static constexpr bool kWrites = false;
+  ClientState client;
+  ByteSink sink;
+};
+
+// Replaces the rows, the seed and the draws. The optimizer's state, step and
+// learning rate are the saved ones with `optimizer_state`, else a new table's.
+struct Restore {
+  static constexpr bool kWrites = true;
+  const ByteSource& source;
+  bool optimizer_state;
+};
+
+using Any =
+    std::variant<Describe*, Lookup*, Counts*, Slots*, Export*, Search*, Add*,
+                 Remove*, Assign*, Apply*, SetLearningRate*, Weigh*,
+                 DrawSample*, PerExampleLoss*, ExactLoss*, Save*, Restore*>;
+
+}  // namespace carls::calls
+
+#endif  // CARLS_KERNELS_STORE_CALLS_H_

@@ -1,0 +1,170 @@
+// LocalStore's draws and losses.
+
+#include "kernels/store/local_store.h"
+
+#include <utility>
+#include <vector>
+
+#include "kernels/base/status.h"
+#include "kernels/loss/exact_loss.h"
+#include "kernels/loss/example_loss.h"
+#include "kernels/loss/per_example_loss.h"
+#include "kernels/model/row_map.h"
+#include "kernels/sampling/timed_draw.h"
+#include "kernels/simd/prefetch.h"
+
+namespace carls {
+namespace {
+
+Unknown UnknownFor(const DrawRequest& request) {
+  return request.inference ? Unknown::kMean : Unknown::kInitialValue;
+}
+
+}  // namespace
+
+Distribution LocalStore::DistributionOf(const Sampler& sampler) {
+  const bool by_count =
+      sampler.distribution == Sampler::Distribution::kFrequency;
+  return Distribution(sampler.distribution, rows_->size(),
+                      by_count ? trees_.Get(*rows_, sampler.power) : nullptr);
+}
+
+absl::Status LocalStore::Do(calls::Weigh& call, const Threads& threads) {
+  absl::ReaderMutexLock lock(mutex_);
+  const Distribution distribution = DistributionOf(call.sampler);
+  const Buffer<RowId> found = rows_->Find(call.keys, threads);
+  std::transform(found.begin(), found.end(), call.weights.begin(),
+                 [&](RowId row) { return distribution.Weight(row); });
+  call.total = distribution.total();
+  return absl::OkStatus();
+}
+
+Random LocalStore::NextRandom(bool inference) {
+  const Random random = inference
+                            ? RandomStream(options_.seed, Stream::kInference)
+                                  .Fork(inference_draws_++)
+                            : RandomStream(options_.seed, Stream::kTraining)
+                                  .Fork(training_draws_++);
+  // Shards have one seed, for their initial values, but must draw
+  // independently.
+  return options_.shard.count == 1 ? random : random.Fork(options_.shard.index);
+}
+
+Draw LocalStore::NextDraw(const DrawRequest& request,
+                          const Positives& positives,
+                          absl::Span<const RowId> positive_rows,
+                          const Threads& threads) {
+  return DrawNegatives(request, DistributionOf(request.sampler), positives,
+                       positive_rows, NextRandom(request.inference), threads);
+}
+
+absl::Status LocalStore::Do(calls::DrawSample& call, const Threads& threads) {
+  const Positives& positives = *call.positives;
+  absl::ReaderMutexLock lock(mutex_);
+  const Buffer<RowId> positive_rows = rows_->Find(positives.keys, threads);
+  Draw draw = NextDraw(call.request, positives, positive_rows.span(), threads);
+
+  // The rows to read, and in place of the draw's rows their numbers.
+  std::vector<RowId> needed(positive_rows.begin(), positive_rows.end());
+  RowMap places;
+  places.Reset(std::min<size_t>(draw.rows.size(), rows_->size()));
+  static_assert(kNoRow == Sample::kVoid && RowMap::kAbsent == Sample::kVoid);
+  for (RowId& row : draw.rows) {
+    if (row == kNoRow) continue;
+    if (places.Insert(row)) {
+      rows_->PrefetchRecord(row);
+      needed.push_back(row);
+    }
+    row = places.Find(row);
+  }
+  Sample& sample = call.sample;
+  sample.table_size = rows_->size();
+  sample.width = draw.width;
+  sample.slots = std::move(draw.rows);
+  sample.log_counts = std::move(draw.log_counts);
+  sample.positive_log_counts = std::move(draw.positive_log_counts);
+  sample.positive_places = Buffer<int32_t>(positive_rows.size());
+  std::transform(positive_rows.begin(), positive_rows.end(),
+                 sample.positive_places.begin(),
+                 [&](RowId row) { return places.Find(row); });
+
+  std::vector<Key> keys = positives.keys;
+  for (size_t i = positive_rows.size(); i < needed.size(); ++i) {
+    sample.negatives.push_back(rows_->ref(needed[i]));
+    keys.push_back(rows_->key(needed[i]));
+  }
+  if (call.contents.keys)
+    sample.keys = OwnedKeys(Keys(keys).subspan(positive_rows.size()));
+  if (!call.contents.values) return absl::OkStatus();
+  CARLS_RETURN_IF_ERROR(CheckMemory(4.0 * needed.size() * dim_, "This draw"));
+  sample.values = Buffer<float>(needed.size() * dim_);
+  threads.For(needed.size(), Grain(dim_), [&](size_t begin, size_t end) {
+    const size_t distance = simd::PrefetchDistance(dim_);
+    for (size_t i = begin, fetched = begin; i < end; ++i) {
+      for (; fetched < std::min(end, i + distance); ++fetched) {
+        if (needed[fetched] != kNoRow)
+          rows_->storage().Prefetch(needed[fetched]);
+      }
+      Read(keys[i], needed[i], UnknownFor(call.request),
+           &sample.values[i * dim_]);
+    }
+  });
+  return absl::OkStatus();
+}
+
+absl::Status LocalStore::Do(const calls::PerExampleLoss& call,
+                            const Threads& threads) {
+  const auto& [request, objective, batch, parts] = call;
+  const Keys keys = batch.positives->keys;
+  CARLS_RETURN_IF_ERROR(CheckMemory(4.0 * keys.size() * dim_, "This loss"));
+  const Buffer<float> values(keys.size() * dim_);
+  absl::ReaderMutexLock lock(mutex_);
+  const Buffer<RowId> found =
+      FindAndRead(keys, UnknownFor(request), values.data(), threads);
+  carls::PerExampleLoss(
+      *rows_, NextDraw(request, *batch.positives, found.span(), threads),
+      values.data(),
+      ExampleLoss(objective, request.sampler.redraws(), request.num_samples,
+                  rows_->size()),
+      batch, parts, threads);
+  return absl::OkStatus();
+}
+
+absl::Status LocalStore::Do(const calls::ExactLoss& call,
+                            const Threads& threads) {
+  const auto& [batch, losses] = call;
+  const Keys keys = batch.positives->keys;
+  CARLS_RETURN_IF_ERROR(CheckMemory(4.0 * keys.size() * dim_, "This loss"));
+  const Buffer<float> values(keys.size() * dim_);
+  absl::ReaderMutexLock lock(mutex_);
+  const Buffer<RowId> found =
+      FindAndRead(keys, Unknown::kMean, values.data(), threads);
+  carls::ExactLoss(batch, dim_, values.span(),
+                   carls::SumOverOthers(*rows_, batch, found.span(), threads),
+                   losses);
+  return absl::OkStatus();
+}
+
+std::vector<simd::ExpSum> LocalStore::SumOverOthers(Batch batch,
+                                                    const Threads& threads) {
+  absl::ReaderMutexLock lock(mutex_);
+  return carls::SumOverOthers(
+      *rows_, batch, rows_->Find(batch.positives->keys, threads).span(),
+      threads);
+}
+
+absl::Status LocalStore::DrawWithTimes(const DrawRequest& request,
+                                       const Positives& positives,
+                                       AllocateMemo allocate,
+                                       const Threads& threads) {
+  absl::ReaderMutexLock lock(mutex_);
+  const Buffer<RowId> found = rows_->Find(positives.keys, threads);
+  const Distribution distribution = DistributionOf(request.sampler);
+  const Random random = NextRandom(request.inference);
+  const Draw draw = DrawNegatives(request, distribution, positives,
+                                  found.span(), random.Fork(0), threads);
+  return WriteTimedDraw({request, distribution, positives, found.span(), draw},
+                        *rows_, options_.shard, random.Fork(1), allocate);
+}
+
+}  // namespace carls

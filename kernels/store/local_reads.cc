@@ -1,0 +1,101 @@
+// LocalStore's reads and searches.
+
+#include "kernels/store/local_store.h"
+
+#include "absl/status/status.h"
+#include "kernels/base/status.h"
+#include "kernels/search/search.h"
+#include "kernels/search/softmax_sample.h"
+
+namespace carls {
+
+absl::Status LocalStore::Do(calls::Describe& call, const Threads&) {
+  absl::ReaderMutexLock lock(mutex_);
+  call.stats = {rows_->size(),
+                step_,
+                options_.seed,
+                rows_->bytes() + share_.fixed_bytes(),
+                options_.optimizer.learning_rate,
+                admissions_,
+                evictions_};
+  return absl::OkStatus();
+}
+
+Buffer<RowId> LocalStore::FindAndRead(Keys keys, Unknown unknown, float* values,
+                                      const Threads& threads) const {
+  Buffer<RowId> found(keys.size());
+  threads.For(keys.size(), Grain(dim_), [&](size_t begin, size_t end) {
+    rows_->Find(
+        keys.subspan(begin, end - begin),
+        [&](RowId row)
+            __attribute__((always_inline)) { rows_->storage().Prefetch(row); },
+        [&](size_t i, RowId row) {
+          found[i += begin] = row;
+          Read(keys[i], row, unknown, values + i * dim_);
+        });
+  });
+  return found;
+}
+
+absl::Status LocalStore::Do(const calls::Lookup& call, const Threads& threads) {
+  absl::ReaderMutexLock lock(mutex_);
+  FindAndRead(call.keys, call.unknown, call.values.data(), threads);
+  size_t place = call.keys.size();
+  for (RowId row : rows_->Find(call.refs, threads))
+    Read(options_.padding_key, row, call.unknown, &call.values[place++ * dim_]);
+  return absl::OkStatus();
+}
+
+absl::Status LocalStore::Do(const calls::Counts& call, const Threads& threads) {
+  absl::ReaderMutexLock lock(mutex_);
+  const Buffer<RowId> found = rows_->Find(call.keys, threads);
+  std::transform(found.begin(), found.end(), call.counts.begin(),
+                 [&](RowId row) {
+                   return row == kNoRow ? call.kNoRowCount : rows_->count(row);
+                 });
+  return absl::OkStatus();
+}
+
+absl::Status LocalStore::Do(const calls::Slots& call, const Threads& threads) {
+  absl::ReaderMutexLock lock(mutex_);
+  const size_t width = rows_->state_floats();
+  const Buffer<RowId> found = rows_->Find(call.keys, threads);
+  for (size_t i = 0; i < found.size(); ++i) {
+    float* out = call.state.data() + i * width;
+    if (found[i] != kNoRow) {
+      rows_->storage().Read(RowStorage::kState, found[i], out);
+    } else {
+      const bool padding = call.keys[i] == options_.padding_key;
+      std::fill_n(out, width,
+                  padding ? 0 : options_.optimizer.initial_accumulator);
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status LocalStore::Do(const calls::Export& call, const Threads& threads) {
+  absl::ReaderMutexLock lock(mutex_);
+  CARLS_ASSIGN_OR_RETURN(float* values, call.allocate(rows_->size()));
+  threads.For(rows_->size(), Grain(dim_), [&](size_t begin, size_t end) {
+    for (size_t row = begin; row < end; ++row) {
+      call.keys(row, rows_->key(row));
+      rows_->storage().Read(RowStorage::kValues, row, values + row * dim_);
+    }
+  });
+  return absl::OkStatus();
+}
+
+absl::Status LocalStore::Do(const calls::Search& call, const Threads& threads) {
+  const auto& [request, keys, scores] = call;
+  CARLS_RETURN_IF_ERROR(
+      FiniteMagnitude("inputs", request.queries, dim_).status());
+  absl::ReaderMutexLock lock(mutex_);
+  if (!request.temperature)
+    return carls::Search(*rows_, coded_, options_, request, keys, scores,
+                         threads);
+  CARLS_RETURN_IF_ERROR(CheckPositive("temperature", *request.temperature));
+  return SampleFromSoftmax(*rows_, options_.padding_key, request,
+                           NextRandom(true), keys, scores, threads);
+}
+
+}  // namespace carls

@@ -1,0 +1,116 @@
+// LocalStore's optimizer steps.
+
+#include "kernels/store/local_store.h"
+
+#include <cmath>
+#include <iterator>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "kernels/base/status.h"
+#include "kernels/model/step_report.h"
+#include "kernels/simd/optimizers.h"
+
+namespace carls {
+
+absl::StatusOr<std::vector<PlacedTerms>> LocalStore::Place(
+    absl::Span<const Gradient> step, const Admission* admission, Growth& growth,
+    std::vector<RowId>& counted, const Threads& threads) {
+  std::vector<PlacedTerms> terms;
+  // Counted keys go first: the others share in a row that these create.
+  for (size_t g = 0; g < step.size(); ++g) {
+    if (!step[g].counted) continue;
+    CARLS_ASSIGN_OR_RETURN(
+        Buffer<RowId> found,
+        admission ? growth.FindOrAdd(
+                        admission->Admitted(g, options_.padding_key), threads)
+                  : growth.FindOrAdd(step[g].keys.keys(), threads));
+    std::remove_copy(found.begin(), found.end(), std::back_inserter(counted),
+                     kNoRow);
+    terms.push_back(
+        {step[g].vectors.data(), step[g].key_terms, std::move(found)});
+  }
+  for (const Gradient& gradient : step) {
+    if (!gradient.counted) {
+      terms.push_back({gradient.vectors.data(), gradient.key_terms,
+                       rows_->Find(gradient.keys.keys(), threads)});
+    }
+    terms.push_back({gradient.vectors.data(), gradient.ref_terms,
+                     rows_->Find(gradient.refs.span(), threads)});
+  }
+  growth.InitializeValues(threads);
+  return terms;
+}
+
+Buffer<float> LocalStore::SpreadRows() const {
+  const size_t count = StepReport::RowsOf(rows_->size(), dim_);
+  Buffer<float> values(count * dim_);
+  for (size_t i = 0; i < count; ++i)
+    rows_->storage().Read(RowStorage::kValues, i * rows_->size() / count,
+                          &values[i * dim_]);
+  return values;
+}
+
+absl::Status LocalStore::Do(const calls::Apply& step, const Threads& threads) {
+  const WriterLock lock(*this);
+  removals_.DropRemoved(step.gradients, *rows_);
+  std::optional<Admission> admission;
+  if (sketch_)
+    admission.emplace(*rows_, *sketch_, options_.min_count, step.gradients,
+                      threads);
+  Growth growth(*rows_, options_, observers_);
+  std::vector<RowId> counted;
+  CARLS_ASSIGN_OR_RETURN(
+      const auto terms, Place(step.gradients, admission ? &*admission : nullptr,
+                              growth, counted, threads));
+
+  const Update update(&rows_->storage(), dim_, terms, threads);
+  const double bound = SumOfBounds(step.gradients, magnitudes_.values);
+  const Optimizer& optimizer = options_.optimizer;
+  simd::Descent descent = {optimizer, step_ + 1, step.scale};
+  if (optimizer.clip_norm) {
+    const double norm = update.Norm() * std::abs(step.scale);
+    if (norm > *optimizer.clip_norm)
+      descent.scale *= *optimizer.clip_norm / norm;
+  }
+  const std::optional<Magnitudes> magnitudes =
+      update.MagnitudesAfter(descent, magnitudes_, bound);
+  if (!magnitudes) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("The waiting step of table \"", options_.name,
+                     "\" would overflow float32: its gradient is up to ",
+                     bound * std::abs(step.scale), " and the learning rate is ",
+                     optimizer.learning_rate,
+                     ". The step was discarded, and the table is as it was."));
+  }
+  if (step.report != nullptr) {
+    step.report->values = SpreadRows();
+    update.Report(descent, *step.report);
+  }
+  ChangeSet changes;
+  changes.recounted = changes.used = counted;
+  for (const PlacedTerms& part : terms)
+    changes.rewritten.push_back(part.rows.span());
+  update.Apply(descent);
+
+  admissions_ += changes.created = growth.Keep();
+  magnitudes_ = *magnitudes;
+  ++step_;
+  if (admission) admission->Count();
+  for (RowId row : counted) rows_->set_count(row, rows_->count(row) + 1);
+  Commit(changes);
+  return absl::OkStatus();
+}
+
+absl::Status LocalStore::Do(const calls::SetLearningRate& call,
+                            const Threads&) {
+  CARLS_RETURN_IF_ERROR(CheckPositive("learning_rate", call.rate));
+  const WriterLock lock(*this);
+  options_.optimizer.learning_rate = call.rate;
+  Commit({});
+  return absl::OkStatus();
+}
+
+}  // namespace carls

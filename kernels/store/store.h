@@ -1,0 +1,36 @@
+#ifndef CARLS_KERNELS_STORE_STORE_H_
+#define CARLS_KERNELS_STORE_STORE_H_
+
+#include "absl/status/status.h"
+#include "kernels/base/threads.h"
+#include "kernels/store/calls.h"
+
+namespace carls {
+
+// The one interface between a table's users and its rows. Whatever belongs to
+// one user, such as the waiting step, is in Table. Safe to call from many
+// threads.
+class Store {
+ public:
+  virtual ~Store() = default;
+
+  // Runs one of calls.h, atomically. A call that fails changes nothing, but a
+  // write that a server did not answer may yet take effect, once.
+  template <class Call>
+  absl::Status Run(Call&& call, const Threads& threads) {
+    return Dispatch(&call, threads);
+  }
+
+  // The stamp of the latest Remove that this user's calls have come after. A
+  // gradient with an earlier one has no effect on the keys removed since.
+  virtual int64_t LastRemoval() const = 0;
+  // Completes the steps that Apply got no answer to.
+  virtual absl::Status Settle(const Threads&) { return absl::OkStatus(); }
+
+ private:
+  virtual absl::Status Dispatch(calls::Any call, const Threads& threads) = 0;
+};
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_STORE_STORE_H_

@@ -1,0 +1,45 @@
+"""The folders of kernels/ are layers, and their seams hold."""
+
+import re
+
+import pytest
+from support import ROOT
+
+from tools.build import FOLDERS
+
+pytestmark = pytest.mark.one_store
+
+KERNELS = ROOT / "kernels"
+
+
+def files_with(pattern):
+    return {
+        str(path.relative_to(KERNELS))
+        for path in KERNELS.glob("*/*")
+        if re.search(pattern, path.read_text()) and not path.stem.endswith("_test")
+    }
+
+
+def test_the_build_and_the_docs_know_every_folder_in_one_order():
+    assert sorted(FOLDERS) == sorted(path.name for path in KERNELS.iterdir())
+    page = (ROOT / "docs/architecture.md").read_text()
+    assert re.findall(r"^\| `kernels/(\w+)/` \|", page, re.MULTILINE) == FOLDERS[::-1]
+
+
+@pytest.mark.parametrize("folder", FOLDERS)
+def test_a_folder_is_small_and_includes_only_those_before_it(folder):
+    files = list((KERNELS / folder).iterdir())
+    assert 0 < len(files) <= 30
+    for path in files:
+        included = set(re.findall(r'#include "kernels/(\w+)/', path.read_text()))
+        assert included <= set(FOLDERS[: FOLDERS.index(folder) + 1]), path.name
+
+
+def test_nothing_up_to_the_client_knows_tensorflow():
+    folders = {name.partition("/")[0] for name in files_with(r'#include "(tensorflow|tsl)/')}
+    assert min(map(FOLDERS.index, folders)) > FOLDERS.index("client")
+
+
+def test_only_a_commit_or_an_undone_write_notifies_the_observers():
+    assert files_with(r"\.Notify\(\*?rows_") == {"store/local_store.cc", "rows/growth.cc"}
+    assert files_with(r"[.>]Observe\(") == {"rows/observer.h"}

@@ -1,0 +1,18 @@
+"""Builds and runs the `_test.cc` files beside the kernels. Its arguments are GoogleTest's."""
+
+import subprocess
+import sys
+
+from tools import build
+
+# Those that need neither TensorFlow's ops nor a network.
+FOLDERS = build.FOLDERS[: build.FOLDERS.index("grpc")]
+
+if __name__ == "__main__":
+    # The objects of `make build` serve here too.
+    builder = build.Build(build.ROOT / "build/kernels", build.RELEASE_FLAGS)
+    tests = {f"{name}_test": build.sources(f"kernels/{name}", tests=True) for name in FOLDERS}
+    units = build.units_of(FOLDERS) | {name: files for name, files in tests.items() if files}
+    flags = ["-lgmock", "-lgtest_main", "-lgtest", "-ldl", builder.toolchain.rpath_flag]
+    program = builder.link("unit_tests", list(builder.compile(units).values()), flags)
+    sys.exit(subprocess.run([program, "--gtest_brief", *sys.argv[1:]]).returncode)
