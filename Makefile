@@ -73,9 +73,10 @@ build: $(VENV)/build.installed
 	@$(BIN)/python -c 'import os, sysconfig; \
 	  print(os.getcwd(), file=open(sysconfig.get_path("purelib") + "/carls_ops.pth", "w"))'
 
-# Installs one of the dependency groups in pyproject.toml.
+# Installs one of the dependency groups in pyproject.toml. Where Python may not write bytecode, each
+# of the tests' many processes would otherwise compile TensorFlow's sources again.
 $(VENV)/%.installed: pyproject.toml | $(BIN)/uv
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --group $*
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --group $*
 	@touch $@
 
 # uv links packages from its cache, so each further environment with TensorFlow takes seconds.

@@ -1,4 +1,5 @@
 import collections
+import gc
 import random
 
 import pytest
@@ -54,6 +55,11 @@ def pytest_collection_modifyitems(config, items):
         kept = [case for case in cases if case.callspec.params.get("instruction_set", best) == best]
         left_out |= set(cases) - set(kept if config.getoption("--every-case") else covering(kept))
     items[:] = [item for item in items if item not in left_out]
+
+
+def pytest_collection_finish():
+    """Each full collection of garbage would otherwise walk all of TensorFlow's modules."""
+    gc.freeze()
 
 
 def covering(cases):

@@ -1,7 +1,6 @@
 """Real servers on loopback, and ways to come between them and their clients."""
 
 import contextlib
-import json
 import runpy
 import signal
 import socket
@@ -15,6 +14,7 @@ import grpc
 import numpy as np
 import pytest
 import tensorflow as tf
+from forks import Fork
 from support import ROOT, plain_table, train
 
 import carls_ops as carls
@@ -31,51 +31,37 @@ def free_port():
     return int(free_address().split(":")[1])
 
 
-_SERVE_WHEN_TOLD = """
-import json, sys
-from carls_ops import _cli
-print(flush=True)
-sys.exit(_cli.main(json.loads(input())))
-"""
-
-
 class ServerProcess:
-    """`carls-ops serve`. It can be started again on the same port."""
+    """`carls-ops serve`. It can be started again on the same port. See `run_python` for `fresh`."""
 
-    def __init__(self, *options):
+    def __init__(self, *options, fresh=False):
         self.options = [str(option) for option in options]
         self.port = 0
-        self.errors = tempfile.TemporaryFile("a+")  # noqa: SIM115 - it outlives this call.
-        self.process = self._standby = None
-
-    def _spawn(self, *arguments):
-        pipe, command = subprocess.PIPE, [sys.executable, *arguments]
-        return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=self.errors, text=True)
-
-    def prepare_restart(self):
-        """On a busy machine, importing TensorFlow can take longer than clients wait."""
-        self._standby = self._spawn("-c", _SERVE_WHEN_TOLD)
-        assert self._standby.stdout.readline() == "\n", self.log()
+        self.process = None
+        self._fresh = fresh
+        self._errors = tempfile.NamedTemporaryFile("a")  # noqa: SIM115 - it outlives this call.
 
     def launch(self):
-        arguments = ["serve", "--port", str(self.port), *self.options]
-        if self._standby:
-            self.process, self._standby = self._standby, None
-            print(json.dumps(arguments), file=self.process.stdin, flush=True)
+        arguments = ["-m", "carls_ops", "serve", "--port", str(self.port), *self.options]
+        self._output = tempfile.NamedTemporaryFile("a")  # noqa: SIM115 - so does this.
+        files = {"stdout": self._output, "stderr": self._errors}
+        if self._fresh:
+            self.process = subprocess.Popen([sys.executable, *arguments], **files)
         else:
-            self.process = self._spawn("-m", "carls_ops", *arguments)
+            self.process = Fork(arguments, **files)
         return self
 
     def start(self):
-        line = self.launch().process.stdout.readline()
+        output = self.launch()._output.name
+        wait_until(lambda: "\n" in read(output) or self.process.poll() is not None, 300)
+        line = read(output).partition("\n")[0]
         assert line.startswith("listening on 127.0.0.1:"), self.log()
         self.address = line.split()[-1]
         self.port = int(self.address.split(":")[1])
         return self
 
     def log(self):
-        self.errors.seek(0)
-        return self.errors.read()
+        return read(self._errors.name)
 
     def end(self, how=signal.SIGKILL):
         self.process.send_signal(how)
@@ -101,8 +87,8 @@ def serve():
     """Starts server processes, and kills those that are left."""
     started = []
 
-    def start(*options):
-        started.append(ServerProcess(*options))
+    def start(*options, fresh=False):
+        started.append(ServerProcess(*options, fresh=fresh))
         return started[-1].start()
 
     yield start

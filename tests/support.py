@@ -6,10 +6,12 @@ import subprocess
 import sys
 import textwrap
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 
 import numpy as np
 import pytest
 import tensorflow as tf
+from forks import Fork
 
 import carls_ops as carls
 
@@ -107,19 +109,24 @@ def assert_close(actual, expected, tolerance=1e-5):
     np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * scale, equal_nan=False)
 
 
-def run_python(*arguments, code=None, check=True, **options):
-    """Runs a new interpreter, on `code` if that is given."""
+def run_python(*arguments, code=None, check=True, fresh=False, **options):
+    """Runs Python in another process, on `code` if that is given.
+
+    With `fresh` or any of `subprocess`'s options, that is a new interpreter, which takes seconds.
+    """
     if code is not None:
         arguments = ("-c", textwrap.dedent(code), *arguments)
-    path = os.pathsep.join([str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])
-    options.setdefault("env", {**os.environ, "PYTHONPATH": path})
-    result = subprocess.run(
-        [sys.executable, *map(str, arguments)],
-        capture_output=True,
-        text=True,
-        timeout=600,
-        **options,
-    )
+    arguments = [str(argument) for argument in arguments]
+    with NamedTemporaryFile("w+") as stdout, NamedTemporaryFile("w+") as stderr:
+        if fresh or options:
+            path = os.pathsep.join([str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])
+            options.setdefault("env", {**os.environ, "PYTHONPATH": path})
+            command = [sys.executable, *arguments]
+            status = subprocess.call(command, stdout=stdout, stderr=stderr, timeout=600, **options)
+        else:
+            status = Fork(arguments, stdout, stderr).wait(600)
+        output = (Path(file.name).read_text() for file in (stdout, stderr))
+        result = subprocess.CompletedProcess(arguments, status, *output)
     if check:
         assert result.returncode == 0, result.stdout + result.stderr
     return result

@@ -15,9 +15,8 @@ pytestmark = pytest.mark.one_store
 
 
 def run_job(*arguments, **environment):
-    result = run_python(
-        ROOT / "tests/cluster_jobs.py", *arguments, env={**os.environ, **environment}
-    )
+    options = {"env": {**os.environ, **environment}} if environment else {}
+    result = run_python(ROOT / "tests/cluster_jobs.py", *arguments, **options)
     assert result.stdout.endswith("done\n")
 
 

@@ -12,6 +12,7 @@ pytestmark = pytest.mark.one_store
 def test_importing_initialises_no_device_and_needs_no_pandas():
     # Each of these raises once TensorFlow has set its devices up.
     run_python(
+        fresh=True,
         code="""
         import sys
         sys.modules["pandas"] = sys.modules["pyarrow"] = None
@@ -23,13 +24,15 @@ def test_importing_initialises_no_device_and_needs_no_pandas():
         tf.config.set_logical_device_configuration(cpu, halves)
         assert len(carls.Table(2)) == 0
         assert carls.Table(2).contains([{"a"}, None]).to_list() == [[False], []]
-        """
+        """,
     )
 
 
 def test_another_tensorflow_is_an_import_error_that_says_what_to_do():
     result = run_python(
-        code="import tensorflow as tf; tf.__version__ = '2.99.1'; import carls_ops", check=False
+        fresh=True,
+        code="import tensorflow as tf; tf.__version__ = '2.99.1'; import carls_ops",
+        check=False,
     )
     error = result.stderr.splitlines()[-1]
     assert error.startswith("ImportError")

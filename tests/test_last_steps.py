@@ -48,7 +48,7 @@ def test_a_hangup_saves_as_sigterm_does_unless_it_is_ignored(tmp_path):
     for handler in (signal.SIG_DFL, signal.SIG_IGN):
         before = signal.signal(signal.SIGHUP, handler)
         try:
-            server = ServerProcess("--data-dir", tmp_path).start()
+            server = ServerProcess("--data-dir", tmp_path, fresh=True).start()
         finally:
             signal.signal(signal.SIGHUP, before)
         add_one(counter(server))
@@ -102,7 +102,7 @@ def test_the_last_step_outlasts_a_passing_fault(end):
                 from servers import add_one, plain_table
                 add_one(table := plain_table(1, name="t", service_address=sys.argv[1]), flush=False)
                 """
-            run_python(away.address, code=code)
+            run_python(away.address, code=code, fresh=True)
         assert (value_of(reader), away.refusals) == (1, 0)
 
 
@@ -145,4 +145,4 @@ def fork_with_a_waiting_step(directory):
 
 def test_a_forked_child_gets_an_error_and_leaves_its_parents_step_and_files_alone(tmp_path):
     code = "import sys, test_last_steps as t; t.fork_with_a_waiting_step(sys.argv[1])"
-    run_python(tmp_path, code=code)
+    run_python(tmp_path, code=code, fresh=True)

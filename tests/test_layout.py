@@ -22,7 +22,7 @@ def files_with(pattern):
 
 def test_the_build_and_the_docs_know_every_folder_in_one_order():
     assert sorted(FOLDERS) == sorted(path.name for path in KERNELS.iterdir())
-    page = (ROOT / "docs/architecture.md").read_text()
+    page = (ROOT / "docs/architecture.md").read_text().split("\n## ")[1]
     assert re.findall(r"^\| `kernels/(\w+)/` \|", page, re.MULTILINE) == FOLDERS[::-1]
 
 

@@ -94,7 +94,7 @@ def test_a_process_that_exits_sends_its_waiting_step(server):
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(table))  # It is never destroyed.
         add_one(table, flush=False)
         """
-    run_python(server.address, code=code)
+    run_python(server.address, code=code, fresh=True)
     assert value_of(counter(server)) == 1
 
 

@@ -83,8 +83,6 @@ def test_a_server_that_is_away_for_30_seconds_is_unavailable(serve):
 @pytest.mark.parametrize("restart", [False, True])
 def test_a_step_whose_reply_is_lost_is_applied_once(serve, tmp_path, restart):
     server = serve("--port", free_port(), "--data-dir", tmp_path)
-    if restart:
-        server.prepare_restart()
     proxy = Proxy(server.port)
     table, witness = counter(proxy), counter(server)
     add_one(table, flush=False)
@@ -120,7 +118,6 @@ def test_a_repeated_write_does_not_undo_a_later_one():
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT])
 def test_training_through_an_orderly_restart_loses_nothing(serve, tmp_path, how):
     server = serve("--port", free_port(), "--data-dir", tmp_path)
-    server.prepare_restart()
     table, witness = counter(server), counter(server)
     steps, done = 0, False
 
@@ -146,7 +143,6 @@ def test_training_through_an_orderly_restart_loses_nothing(serve, tmp_path, how)
 
 def test_after_a_kill_during_training_and_saving_the_last_whole_save_is_back(serve, tmp_path):
     server = serve("--port", free_port(), "--data-dir", tmp_path, "--save-every", 0.05)
-    server.prepare_restart()
     table = plain_table(256, name="t", key_dtype="int64", service_address=server.address)
     table.add(np.arange(100_000))
     touched = np.arange(0, 100_000, 1000)

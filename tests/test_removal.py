@@ -1,5 +1,7 @@
 """A gradient from before a `remove` does not undo it."""
 
+import signal
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -74,8 +76,7 @@ def test_another_clients_removal_holds(restart, serve, tmp_path):
     train(trainer, lambda: -trainer.lookup(["a", "new"]))
     remover.remove(["a"])
     if restart:
-        server.process.terminate()
-        server.process.wait()
+        server.end(signal.SIGTERM)
         server.start()
     trainer.flush()
     assert rows_of(remover) == {b"new": [1]}

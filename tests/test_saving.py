@@ -3,14 +3,14 @@
 import os
 import signal
 import struct
-import subprocess
-import sys
 import threading
 import time
+from tempfile import NamedTemporaryFile
 
 import numpy as np
 import pytest
 import tensorflow as tf
+from forks import Fork
 from support import (
     ROOT,
     SAMPLERS,
@@ -289,11 +289,12 @@ def test_a_kill_during_a_save_leaves_the_previous_one(tmp_path, written):
         except FileNotFoundError:
             return False
 
-    with subprocess.Popen([sys.executable, "-c", code, tmp_path / "t"]) as process:
+    with NamedTemporaryFile() as output:
+        process = Fork(["-c", code, str(tmp_path / "t")], output, output)
         while process.poll() is None and not is_saving_again():
             time.sleep(0.001)
-        process.kill()
-    assert process.returncode == -signal.SIGKILL
+        process.send_signal(signal.SIGKILL)
+    assert process.wait() == -signal.SIGKILL
     values = carls.Table.load(tmp_path / "t").to_tensors()[1].numpy()
     assert values.shape == (100_000, 128)
     assert values.min() == values.max() >= 1

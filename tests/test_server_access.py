@@ -268,7 +268,11 @@ GOOD = {
         ("Assign", {"values": floats(1, np.nan)}, "values holds nan"),
         ("Search", {"k": -1}, "k is -1"),
         ("Search", {"queries": floats(1, 2, 3, 4)}, "lists in exclude is 1"),
-        ("Search", {"queries": floats(*[1] * 2000), "k": 2**20}, "The reply would have"),
+        (
+            "Search",
+            {"queries": floats(*[1] * 2000), "exclude": None, "k": 2**20},
+            "The reply would have",
+        ),
         ("Search", {"temperature": 0}, "temperature is 0"),
         ("Search", {"temperature": 1, "allow": ONE}, "takes no allow"),
         ("Apply", {"scale": np.nan}, "scale is nan"),
