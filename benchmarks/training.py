@@ -103,6 +103,8 @@ def race(
     ours = harness.on_batches(
         our_step(table, negatives + 1, sampler), list(zip(keys, inputs, strict=True))
     )
+    if not unique:
+        first_draw = _as_the_softmax_counts(first_draw, shared, table.padding_key)
     _check(ours(0), table, peer, shared, tf.constant(ids[0]), tf.constant(inputs[0]), first_draw)
 
     def peer_step(ids: tf.Tensor, inputs: tf.Tensor) -> Any:
@@ -117,6 +119,16 @@ def race(
     return harness.Race(
         ours, {name: harness.on_batches(peer_step, list(zip(ids, inputs, strict=True)))}
     )
+
+
+def _as_the_softmax_counts(
+    slots: carls.SampledLogits, shared: bool, padding: bytes | int
+) -> carls.SampledLogits:
+    """Lets each positive stand for the slots that it would have filled, as docs/training.md has."""
+    log_counts = slots.log_expected_counts.numpy()
+    hits = np.sum(slots.keys == padding, 1) if shared else np.exp(log_counts[:, 0])
+    log_counts[:, 0] -= np.log1p(hits)
+    return slots._replace(log_expected_counts=tf.constant(log_counts))
 
 
 def _check(
