@@ -88,7 +88,9 @@ def divergence(case: Case, loss: Callable[..., tf.Tensor], **table_options: Any)
                 total += table.lookup(keys, training=False)[:, 0]
         return total / (case.steps // 20)
 
-    scores = run(tf.constant(labels)).numpy().astype(np.float64)
+    # Handing such small ops between threads would cost more than they do.
+    with tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR"):
+        scores = run(tf.constant(labels)).numpy().astype(np.float64)
     truth = np.bincount(labels.flat, minlength=case.keys) / labels.size
     seen = truth > 0
     learned = scores - np.logaddexp.reduce(scores)

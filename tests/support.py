@@ -68,6 +68,16 @@ def train(table, compute_loss):
     return loss
 
 
+def repeated(function, times, spec=tf.float32):
+    """Returns function(0), function(1) and so on, stacked.
+
+    It runs on one thread, since handing such small ops between threads costs more than they do.
+    """
+    loop = tf.function(lambda: tf.map_fn(function, tf.range(times), fn_output_signature=spec))
+    with tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR"):
+        return loop()
+
+
 def count(table, keys):
     """Counts the keys, with a gradient of zero."""
     train(table, lambda: 0 * table.lookup(keys))

@@ -10,6 +10,7 @@ from support import (
     every_sampler,
     gaussian,
     names,
+    repeated,
     state_of,
     table_of,
 )
@@ -39,7 +40,7 @@ def test_each_keys_corrected_count_has_mean_one(sampler):
             tf.where(keys == tf.constant(names(ROWS))[:, None], tf.exp(-log_counts), 0), 1
         )
 
-    found = tf.function(lambda: tf.map_fn(totals, tf.zeros(draws)))().numpy()
+    found = repeated(totals, draws).numpy()
     assert np.all(np.abs(found.mean(0) - 1) < 4.5 * found.std(0) / draws**0.5)
 
 

@@ -4,7 +4,17 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from servers import tables_on
-from support import SAMPLERS, assert_close, count, every_sampler, gaussian, names, table_of, train
+from support import (
+    SAMPLERS,
+    assert_close,
+    count,
+    every_sampler,
+    gaussian,
+    names,
+    repeated,
+    table_of,
+    train,
+)
 
 import carls_ops as carls
 
@@ -37,7 +47,7 @@ def draws(table, positives, inputs, slots, sampler, repeats):
         return table.sampled_logits(positives, inputs, slots, sampler=sampler)
 
     spec = tf.nest.map_structure(tf.TensorSpec.from_tensor, draw(0))
-    stacked = tf.function(lambda: tf.map_fn(draw, tf.range(repeats), fn_output_signature=spec))()
+    stacked = repeated(draw, repeats, spec)
     return carls.SampledLogits(*(part.numpy() for part in stacked))
 
 
@@ -176,7 +186,7 @@ def test_draws_around_a_few_huge_counts_keep_the_partition_rule(name):
         weights = tf.exp(slots.logits) * (1 - slots.labels)
         return tf.math.unsorted_segment_sum(weights, slots.keys, rows)
 
-    found = tf.function(lambda: tf.map_fn(corrected_counts, tf.zeros(draws)))().numpy()
+    found = repeated(corrected_counts, draws).numpy()
     found = np.delete(found, positives, 1).astype(float)
     for group in (found, found.sum(1, keepdims=True) / found.shape[1]):
         assert np.all(np.abs(group.mean(0) - 1) <= 6 * group.std(0) / draws**0.5)
@@ -237,7 +247,7 @@ def fit_biases(labels, loss_name, slots, sampler):
         train(table, lambda: loss_of(batch, ones, slots, sampler=sampler))
         return table.lookup(classes)[:, 0]
 
-    history = tf.function(lambda: tf.map_fn(step, tf.range(5000), fn_output_signature=tf.float32))()
+    history = repeated(step, 5000)
     return np.mean(history[2500:], 0)
 
 

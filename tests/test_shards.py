@@ -16,6 +16,7 @@ from support import (
     gaussian,
     names,
     plain_table,
+    repeated,
     rows_of,
     table_of,
     train,
@@ -82,7 +83,7 @@ def test_the_partition_rule_holds_on_uneven_and_empty_shards(sampler):
         drawn = slots.keys[:, 1:] == tf.constant(keys[1:])[:, None]
         return tf.reduce_sum(tf.where(drawn, tf.exp(slots.logits[:, 1:]), 0), 1)
 
-    found = tf.function(lambda: tf.map_fn(corrected_counts, tf.zeros(draws)))().numpy()
+    found = repeated(corrected_counts, draws).numpy()
     assert np.all(np.abs(found.mean(0) - 1) < 4.5 * found.std(0) / draws**0.5)
 
 

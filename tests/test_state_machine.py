@@ -85,8 +85,14 @@ class TableAgainstDictionary(RuleBasedStateMachine):
         assert (len(self.table), self.table.step) == (len(self.rows), self.steps)
 
 
-def test_a_table_behaves_as_a_dictionary():
+def test_a_table_behaves_as_a_dictionary(store, request):
+    # The other stores run the same kernels, and each of their calls costs more.
+    examples = 80 if store == "local" or request.config.getoption("--every-case") else 20
     options = settings(
-        max_examples=80, stateful_step_count=40, deadline=None, derandomize=True, database=None
+        max_examples=examples,
+        stateful_step_count=40,
+        deadline=None,
+        derandomize=True,
+        database=None,
     )
     run_state_machine_as_test(TableAgainstDictionary, settings=options)
