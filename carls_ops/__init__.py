@@ -1,4 +1,4 @@
-"""Embedding tables that grow as they are trained, with sampled losses and exact search."""
+"""Embedding tables that grow as they are trained, with sampled losses and search."""
 
 from carls_ops import (
     callbacks,
@@ -16,7 +16,14 @@ from carls_ops._clusters import join
 from carls_ops._export import export
 from carls_ops._native import build_info
 from carls_ops._remote import Credentials
-from carls_ops._results import SampledLogits, SampledNegatives, SampleResult, Snapshot, TopKResult
+from carls_ops._results import (
+    MostCommon,
+    SampledLogits,
+    SampledNegatives,
+    SampleResult,
+    Snapshot,
+    TopKResult,
+)
 from carls_ops._server import Server
 from carls_ops._table import Table
 from carls_ops.candidate_sampling.candidate_sampler_config_builder import (
@@ -46,6 +53,7 @@ __all__ = [
     "DynamicEmbeddingLookup",
     "KbsServerHelper",
     "KnowledgeBankServiceOptions",
+    "MostCommon",
     "SampleResult",
     "SampledLogits",
     "SampledNegatives",

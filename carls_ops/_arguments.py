@@ -30,6 +30,16 @@ class KeyLists(NamedTuple):
     keys: tf.Tensor
     splits: tf.Tensor
 
+    @classmethod
+    def one(cls, keys: Keys) -> "KeyLists":
+        """Returns all of `keys` as one list."""
+        flat = tf.reshape(keys.flat_values if isinstance(keys, tf.RaggedTensor) else keys, [-1])
+        return cls(flat, tf.stack([0, tf.size(flat, tf.int64)]))
+
+    @classmethod
+    def padded(cls, keys: tf.Tensor) -> "KeyLists":
+        return cls(keys, tf.constant([], tf.int64))
+
 
 class Similarity(NamedTuple):
     """How an input and a row are scored, checked."""
@@ -51,6 +61,11 @@ class Arguments:
     dim: int
     key_dtype: tf.DType
     padding_key: bytes | int
+    noun: str = "keys"
+
+    def for_tags(self) -> "Arguments":
+        """Returns the conversions that take tags for keys."""
+        return Arguments(self.table_name, self.dim, tf.string, b"", "tags")
 
     def keys(self, name: str, keys: KeysLike) -> Keys:
         """Returns keys of the table's dtype, with the padding key for each that is missing.
@@ -59,7 +74,9 @@ class Arguments:
         """
         if isinstance(keys, tf.Tensor) and keys.dtype == self.key_dtype:
             return keys
-        converter = _keys.Converter(name, self.table_name, self.key_dtype, self.padding_key)
+        converter = _keys.Converter(
+            name, self.table_name, self.key_dtype, self.padding_key, self.noun
+        )
         return converter.convert(keys)
 
     def flat_keys(self, name: str, keys: KeysLike) -> tf.Tensor:
@@ -102,19 +119,32 @@ class Arguments:
             )
         return keys, values
 
-    def key_lists(self, name: str, keys: KeysLike, inputs: tf.Tensor) -> KeyLists:
+    def key_lists(
+        self, name: str, keys: KeysLike, inputs: tf.Tensor, owner: str = "", advice: str = ""
+    ) -> KeyLists:
+        """Returns a list for each row of `inputs`. An error calls those `owner`."""
         keys = self.keys(name, keys)
         leading = inputs.shape[:-1]
-        if not any(leading.is_compatible_with(shape) for shape in (keys.shape, keys.shape[:-1])):
+        if not _fits(keys, leading):
+            owner = f"{owner} of shape {leading}" if owner else f"inputs of shape {inputs.shape}"
             raise ValueError(
-                f"{name} has shape {keys.shape}, but for inputs of shape {inputs.shape} it must "
-                f"have shape {leading}, with or without one more axis."
+                f"{name} has shape {keys.shape}, but for {owner} it must have shape {leading}, "
+                f"with or without one more axis.{advice}"
             )
         if isinstance(keys, tf.RaggedTensor):
             if keys.shape.rank == 2 and leading.rank == 1:
                 return KeyLists(keys.flat_values, tf.cast(keys.row_splits, tf.int64))
             keys = self._padded(keys, inputs)
-        return KeyLists(keys, tf.constant([], tf.int64))
+        return KeyLists.padded(keys)
+
+    def broadcast_lists(
+        self, name: str, keys: KeysLike, inputs: tf.Tensor, owner: str = "", advice: str = ""
+    ) -> KeyLists:
+        """As `key_lists`, but shape `[1, n]` is one list for all rows."""
+        keys = self.keys(name, keys)
+        if keys.shape.rank == 2 and keys.shape[0] == 1 and not _fits(keys, inputs.shape[:-1]):
+            return KeyLists.one(keys)
+        return self.key_lists(name, keys, inputs, owner, advice)
 
     def key_matrix(self, name: str, keys: KeysLike, inputs: tf.Tensor) -> tf.Tensor:
         """Returns the same keys as `key_lists`, padded to `[..., P]`."""
@@ -131,7 +161,14 @@ class Arguments:
         return keys.to_tensor(self.padding_key, shape=shape)
 
 
+def _fits(keys: Keys, leading: tf.TensorShape) -> bool:
+    return any(leading.is_compatible_with(shape) for shape in (keys.shape, keys.shape[:-1]))
+
+
 def floats(name: str, value: NumbersLike) -> tf.Tensor:
+    # The checks below would take as long as a quick search.
+    if isinstance(value, tf.Tensor) and value.dtype is tf.float32:
+        return value
     try:
         if not tf.is_tensor(value) and getattr(getattr(value, "dtype", None), "kind", "") == "O":
             value = np.array(np.asarray(value).tolist())  # A column that holds a row in each cell.
@@ -157,9 +194,21 @@ def number(name: str, value: NumbersLike, check: Callable[[str, float], None]) -
     return tensor
 
 
+def share(name: str, value: Scalar) -> Scalar:
+    """Returns a number above 0 and at most 1. A plain one stays plain, which is quicker."""
+    if isinstance(value, int | float):
+        kernels.check_share(name, _checks.number(name, value))
+        return float(value)
+    return number(name, value, kernels.check_share)
+
+
+def is_popular(fallback: str | None) -> bool:
+    return fallback is not None and bool(_checks.choice("fallback", fallback, ["popular"]))
+
+
 def count(name: str, value: Count) -> Count:
     """Returns `k` or `num_samples`: an int where the value is known, so that shapes are too."""
-    if tf.is_tensor(value) or hasattr(value, "__array__"):
+    if not isinstance(value, int) and (tf.is_tensor(value) or hasattr(value, "__array__")):
         tensor = scalar(name, tf.convert_to_tensor(value))
         if not tensor.dtype.is_integer:
             raise TypeError(f"{name} has dtype {tensor.dtype.name}, but must be an integer.")

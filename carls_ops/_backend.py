@@ -3,6 +3,7 @@
 `_single.py` answers with one op for each method, and `_sharded/` with a graph over the shards.
 """
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
 import tensorflow as tf
@@ -76,28 +77,35 @@ class Search(NamedTuple):
     inputs: tf.Tensor
     k: Count
     similarity: Similarity
-    exclude: KeyLists | None
-    allow: tf.Tensor | None = None
+    # By their names in CarlsSearch. `sample` takes only "exclude".
+    filters: Mapping[str, KeyLists]
+    recall: Scalar = 1.0
+    popular: bool = False
 
     def top_k_arguments(self, key_dtype: tf.DType) -> dict[str, Any]:
-        """For CarlsTopK."""
-        allow = tf.constant([], key_dtype) if self.allow is None else self.allow
-        own = {"k": self.k, "allow": allow, "has_allow": self.allow is not None}
-        return own | self._arguments(key_dtype)
+        """For CarlsSearch."""
+        return {
+            "inputs": self.inputs,
+            "k": self.k,
+            "recall": self.recall,
+            "filters": [tensor for lists in self.filters.values() for tensor in lists],
+            "filter_names": list(self.filters),
+            "key_type": key_dtype,
+            "similarity": self.similarity.name,
+            "popular": self.popular,
+        }
 
     def sample_arguments(self, key_dtype: tf.DType) -> dict[str, Any]:
         """For CarlsSample."""
-        own = {"n": self.k, "temperature": self.similarity.temperature}
-        return own | self._arguments(key_dtype)
-
-    def _arguments(self, key_dtype: tf.DType) -> dict[str, Any]:
-        keys, splits = self.exclude or (tf.constant([], key_dtype), [])
+        keys, splits = self.filters.get("exclude") or (tf.constant([], key_dtype), [])
         return {
             "inputs": self.inputs,
+            "n": self.k,
+            "temperature": self.similarity.temperature,
             "similarity": self.similarity.name,
             "exclude": keys,
             "exclude_splits": splits,
-            "has_exclude": self.exclude is not None,
+            "has_exclude": "exclude" in self.filters,
         }
 
 
@@ -125,6 +133,8 @@ class Stats(NamedTuple):
     admissions: tf.Tensor
     evictions: tf.Tensor
     learning_rate: tf.Tensor
+    index_bytes: tf.Tensor
+    search_recall: tf.Tensor
     shard_rows: tf.Tensor | None = None
 
 
@@ -173,6 +183,17 @@ class Backend(Protocol):
 
     def top_k(self, search: Search) -> TopKResult: ...
     def sample(self, search: Search) -> SampleResult: ...
+    def score(self, inputs: tf.Tensor, keys: KeyLists, similarity: str) -> tf.Tensor: ...
+    def most_common(self, n: Count) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns `n` keys and counts, which end in padding and -1 if the table has fewer."""
+
+    def build_index(self) -> None: ...
+    def change_tags(self, keys: tf.Tensor, tags: KeyLists, change: str) -> None:
+        """`change` is "add", "remove" or "clear"."""
+
+    def tags(self, keys: tf.Tensor) -> tf.RaggedTensor:
+        """Returns a list for each of the flattened keys."""
+
     def flush(self) -> None: ...
     def confirm(self) -> None:
         """Says that the model's optimizer took its step. See WaitingStep::Confirm."""

@@ -24,6 +24,7 @@ class Converter:
     table_name: str
     dtype: tf.DType
     padding_key: bytes | int
+    noun: str = "keys"
 
     @tf.autograph.experimental.do_not_convert
     def convert(self, keys: Any) -> tf.Tensor | tf.RaggedTensor:
@@ -58,6 +59,9 @@ class Converter:
 
     def _clean(self, keys: Any) -> Any:
         """Returns nested lists with padding for what is missing, and signed integers."""
+        if isinstance(keys, str):  # A graph cannot convert a list of both text and bytes.
+            with contextlib.suppress(UnicodeError):
+                return keys.encode()
         if isinstance(keys, str | bytes):
             return keys
         if _is_missing(keys):
@@ -125,7 +129,7 @@ class Converter:
     def _wrong_dtype(self, dtype: str) -> TypeError:
         message = (
             f'{self.argument} has dtype {dtype}, but table "{self.table_name}" has '
-            f"{self.dtype.name} keys."
+            f"{self.dtype.name} {self.noun}."
         )
         if self.dtype == tf.int64 and dtype.startswith("float"):
             message += (

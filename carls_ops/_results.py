@@ -34,6 +34,13 @@ class TopKResult(NamedTuple):
     scores: tf.Tensor
 
 
+class MostCommon(NamedTuple):
+    """The most counted keys and their counts, the most counted first."""
+
+    keys: tf.Tensor
+    counts: tf.Tensor
+
+
 class SampleResult(NamedTuple):
     """Keys in the order drawn, and the log of each one's probability in the whole softmax."""
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import tensorflow as tf
 
 from carls_ops import _backend, _strategies
-from carls_ops._arguments import Arguments, Scalar
+from carls_ops._arguments import Arguments, Count, KeyLists, Scalar
 from carls_ops._backend import Draw, Examples, Loss, Search, Training
 from carls_ops._eager import without_autograph
 from carls_ops._native import ops
@@ -38,7 +38,7 @@ class SingleBackend:
         return result
 
     def stats(self) -> _backend.Stats:
-        return _backend.Stats(*self._run(ops.carls_stats))
+        return _backend.Stats(*self._run(ops.carls_stats_v2))
 
     def lookup(
         self, keys: tf.Tensor, anchor: Scalar, initial_values: bool, count: bool
@@ -115,11 +115,26 @@ class SingleBackend:
 
     def top_k(self, search: Search) -> TopKResult:
         arguments = search.top_k_arguments(self._args.key_dtype)
-        return TopKResult(*self._run(ops.carls_top_k, **arguments))
+        return TopKResult(*self._run(ops.carls_search, **arguments))
 
     def sample(self, search: Search) -> SampleResult:
         drawn = self._run(ops.carls_sample, **search.sample_arguments(self._args.key_dtype))
         return SampleResult(drawn.keys, drawn.log_probs)
+
+    def score(self, inputs: tf.Tensor, keys: KeyLists, similarity: str) -> tf.Tensor:
+        return self._run(ops.carls_score, inputs, *keys, similarity=similarity)
+
+    def most_common(self, n: Count) -> tuple[tf.Tensor, tf.Tensor]:
+        return self._run(ops.carls_most_common, n, key_type=self._args.key_dtype)
+
+    def build_index(self) -> None:
+        self._run(ops.carls_build_index)
+
+    def change_tags(self, keys: tf.Tensor, tags: KeyLists, change: str) -> None:
+        self._run(ops.carls_change_tags, keys, *tags, change=change)
+
+    def tags(self, keys: tf.Tensor) -> tf.RaggedTensor:
+        return tf.RaggedTensor.from_row_splits(*self._run(ops.carls_tags, keys), validate=False)
 
     def flush(self) -> None:
         self._run(ops.carls_flush)

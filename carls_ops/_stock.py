@@ -10,8 +10,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import tensorflow as tf
 
-from carls_ops._arguments import Arguments, Count, KeysLike
+from carls_ops import _stock_filters
+from carls_ops._arguments import Arguments, Count, KeyLists
+from carls_ops._backend import Search
 from carls_ops._eager import outside_traces
+from carls_ops._results import TopKResult
 from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
 
 if TYPE_CHECKING:
@@ -42,7 +45,7 @@ def is_exporting() -> bool:
 def refuse_while_exporting(table_name: str) -> None:
     if is_exporting():
         raise ValueError(
-            f'An export can only look up, search and test the keys of table "{table_name}". '
+            f'An export can only look up, search, score and test the keys of table "{table_name}". '
             "Export the model that serves, without losses or changes to the table."
         )
 
@@ -60,7 +63,10 @@ def frozen(table: "Table") -> "FrozenTable | None":
 
 def _freeze(table: "Table") -> "FrozenTable":
     with tf.device(_CPU):
-        return FrozenTable(table._args, table.config, *table.to_tensors())
+        keys, values = table.to_tensors()
+        return FrozenTable(
+            table._args, table.config, keys, values, table.counts(keys), table.tags(keys)
+        )
 
 
 def _on_cpu(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -83,6 +89,8 @@ class FrozenTable(tf.Module):
         config: DynamicEmbeddingConfig,
         keys: tf.Tensor,
         values: tf.Tensor,
+        counts: tf.Tensor,
+        tags: tf.RaggedTensor,
     ) -> None:
         super().__init__()
         self._args = arguments
@@ -98,13 +106,18 @@ class FrozenTable(tf.Module):
         self._values = tf.Variable(tf.gather(values, order), trainable=False)
         norms = [tf.norm(tf.cast(part, tf.float64), axis=1) for part in _blocks(self._values)]
         self._norms = tf.Variable(tf.cast(tf.concat(norms, 0), tf.float32), trainable=False)
+        self._counts = tf.Variable(tf.gather(counts, order), trainable=False)
+        by_count = np.argsort(-self._counts.numpy(), kind="stable")
+        self._popular = tf.Variable(by_count.astype(np.int32), trainable=False)
+        self._tags = _stock_filters.FrozenTags(tf.gather(tags, order))
         self._places = tf.lookup.experimental.MutableHashTable(keys.dtype, tf.int64, self._size)
         self._places.insert(keys, tf.range(self._size, dtype=tf.int64))
 
     def release(self) -> None:
         """Frees the data, which traces that TensorFlow has cached would keep."""
         self._places.remove(self._keys)
-        for variable in (self._keys, self._values, self._norms):
+        self._tags.release()
+        for variable in self.variables:
             tf.raw_ops.DestroyResourceOp(resource=variable.handle)
 
     def size(self) -> tf.Tensor:
@@ -127,46 +140,65 @@ class FrozenTable(tf.Module):
         return tf.where((places < self._size)[..., None], stored, rows)
 
     @_on_cpu
-    def top_k(
-        self, inputs: tf.Tensor, k: Count, cosine: bool, exclude: KeysLike, allow: tf.Tensor | None
-    ) -> tuple[tf.Tensor, tf.Tensor]:
-        queries = tf.reshape(inputs, [-1, self._args.dim])
-        queries = tf.debugging.check_numerics(queries, "inputs must be finite")
-        if cosine:
-            wide = tf.cast(queries, tf.float64)
-            queries = tf.cast(
-                tf.math.divide_no_nan(wide, tf.norm(wide, axis=1, keepdims=True)), tf.float32
-            )
+    def most_common(self, n: Count) -> tuple[tf.Tensor, tf.Tensor]:
+        places = self._popular[: _checked("n", n)]
+        return tf.gather(self._keys, places), tf.gather(self._counts, places)
+
+    @_on_cpu
+    def tags(self, keys: tf.Tensor) -> tf.RaggedTensor:
+        return self._tags.of(self._find(tf.reshape(keys, [-1])))
+
+    @_on_cpu
+    def score(self, inputs: tf.Tensor, keys: KeyLists, similarity: str) -> tf.Tensor:
+        queries = self._queries(inputs, similarity)
+        flat = tf.reshape(keys.keys, [-1])
+        owners = _stock_filters.as_ragged(keys, inputs).value_rowids()
+        scores = tf.reduce_sum(tf.gather(queries, owners) * self.lookup(flat, False), 1)
+        places = self._find(flat)
+        if similarity == "cosine":
+            scores = _cosines(scores, tf.gather(tf.pad(self._norms, [[0, 1]]), places))
+        return tf.reshape(tf.where(places < self._size, scores, -math.inf), tf.shape(keys.keys))
+
+    @_on_cpu
+    def top_k(self, search: Search) -> TopKResult:
+        queries = self._queries(search.inputs, search.similarity.name)
         with self._beside_values() as values:
             scores = tf.matmul(queries, values, transpose_b=True)
-        if cosine:
-            scores = tf.clip_by_value(tf.math.divide_no_nan(scores, self._norms), -1.0, 1.0)
-        if allow is not None:
-            listed = tf.scatter_nd(
-                self._find(allow)[:, None], tf.ones_like(allow, tf.int32), [self._size + 1]
-            )
-            scores = tf.where(listed[:-1] > 0, scores, -math.inf)
-        if exclude is not None:
-            places = self._find(self._args.key_matrix("exclude", exclude, inputs))
-            places = tf.reshape(places, [tf.shape(queries)[0], tf.shape(places)[-1]])
-            known = tf.where(places < self._size)
-            pairs = tf.stack([known[:, 0], tf.gather_nd(places, known)], 1)
-            scores = tf.tensor_scatter_nd_update(
-                scores, pairs, tf.fill(tf.shape(pairs)[:1], -math.inf)
-            )
+        if search.similarity.name == "cosine":
+            scores = _cosines(scores, self._norms)
+        for name, lists in search.filters.items():
+            passes = _stock_filters.passing(name, lists, search.inputs, self._find, self._tags)
+            scores = tf.where(passes, scores, -math.inf)
+        if "own" in search.filters and not search.popular:
+            known = self.contains(tf.reshape(search.filters["own"].keys, [-1, 1]))
+            scores = tf.where(known, scores, -math.inf)
+        is_zero = tf.reduce_all(queries == 0, 1, keepdims=True)
+        if search.popular:  # Its scores tie, so their order decides.
+            scores = tf.where(is_zero, tf.gather(scores, self._popular, axis=1), scores)
 
-        k = tf.cast(k, tf.int32)
-        tf.debugging.assert_positive(k, message="k must be at least 1")
+        k = _checked("k", search.k)
         scores, places = tf.math.top_k(scores, tf.minimum(k, self._size))
+        if search.popular:
+            places = tf.where(is_zero, tf.gather(self._popular, places), places)
         missing = [[0, 0], [0, tf.maximum(k - self._size, 0)]]
         scores = tf.pad(scores, missing, constant_values=-math.inf)
         keys = tf.gather(
             self._keys, tf.where(scores > -math.inf, tf.pad(places, missing), self._size)
         )
-        shape = tf.concat([tf.shape(inputs)[:-1], [k]], 0)
-        return (
+        shape = tf.concat([tf.shape(search.inputs)[:-1], [k]], 0)
+        return TopKResult(
             tf.reshape(keys, shape, name=f"{SEARCH_RESULT}keys"),
             tf.reshape(scores, shape, name=f"{SEARCH_RESULT}scores"),
+        )
+
+    def _queries(self, inputs: tf.Tensor, similarity: str) -> tf.Tensor:
+        queries = tf.reshape(inputs, [-1, self._args.dim])
+        queries = tf.debugging.check_numerics(queries, "inputs must be finite")
+        if similarity == "dot":
+            return queries
+        wide = tf.cast(queries, tf.float64)
+        return tf.cast(
+            tf.math.divide_no_nan(wide, tf.norm(wide, axis=1, keepdims=True)), tf.float32
         )
 
     @contextlib.contextmanager
@@ -217,6 +249,16 @@ class FrozenTable(tf.Module):
             pairs = normal.mean + radius * tf.concat([tf.cos(angle), tf.sin(angle)], -1)
         rows = tf.reshape(pairs, [-1, dim + dim % 2])[:, :dim]
         return tf.reshape(rows, tf.concat([tf.shape(keys), [dim]], 0))
+
+
+def _checked(name: str, count: Count) -> tf.Tensor:
+    count = tf.cast(count, tf.int32)
+    tf.debugging.assert_positive(count, message=f"{name} must be at least 1")
+    return count
+
+
+def _cosines(products: tf.Tensor, norms: tf.Tensor) -> tf.Tensor:
+    return tf.clip_by_value(tf.math.divide_no_nan(products, norms), -1.0, 1.0)
 
 
 def _blocks(values: tf.Variable) -> Iterator[tf.Tensor]:

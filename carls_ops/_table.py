@@ -14,6 +14,7 @@ from carls_ops import (
     _arguments,
     _checks,
     _config,
+    _filters,
     _gradients,  # noqa: F401 - registers them.
     _keras_saving,
     _row_state,
@@ -21,14 +22,29 @@ from carls_ops import (
     _strategies,
     _vector_files,
 )
-from carls_ops._arguments import Count, KeysLike, NumbersLike, PathLike, Scalar, Similarity
+from carls_ops._arguments import (
+    Count,
+    KeyLists,
+    KeysLike,
+    NumbersLike,
+    PathLike,
+    Scalar,
+    Similarity,
+)
 from carls_ops._backend import Assignment, Backend, Draw, Examples, Objective, Search, Training
 from carls_ops._eager import outside_traces
 from carls_ops._freezing import Freezing
 from carls_ops._native import kernels, ops
 from carls_ops._remote import Credentials, Place
 from carls_ops._resource import Handle, LocalResource, RemoteResource
-from carls_ops._results import SampledLogits, SampledNegatives, SampleResult, Snapshot, TopKResult
+from carls_ops._results import (
+    MostCommon,
+    SampledLogits,
+    SampledNegatives,
+    SampleResult,
+    Snapshot,
+    TopKResult,
+)
 from carls_ops._sharded import ShardedResource
 from carls_ops._single import SingleBackend
 from carls_ops.candidate_sampling.candidate_sampler_config_pb2 import (
@@ -42,7 +58,16 @@ from carls_ops.dynamic_embedding_config_pb2 import (
 )
 
 _REDUCTIONS = ("mean", "sum", "none")
-_STATS = ("rows", "bytes", "step", "admissions", "evictions", "shard_rows")
+_STATS = (
+    "rows",
+    "bytes",
+    "step",
+    "admissions",
+    "evictions",
+    "index_bytes",
+    "search_recall",
+    "shard_rows",
+)
 _unnamed = itertools.count(1)
 
 
@@ -338,6 +363,41 @@ class Table(tf.Module, _keras_saving.Saveable):
         """Returns how often each key was trained as a lookup or a positive; 0 without a row."""
         return self._map_keys(lambda flat: self._backend.counts(flat)[0], keys)
 
+    def most_common(self, n: Count) -> MostCommon:
+        """Returns the `n` most counted keys and their counts, or all if the table has fewer.
+
+        Of equal counts the smaller key is first. `n` is at most 2**20.
+        """
+        keys, counts = (_stock.frozen(self) or self._backend).most_common(_arguments.count("n", n))
+        found = tf.math.count_nonzero(counts >= 0)
+        return MostCommon(keys[:found], counts[:found])
+
+    def tag(self, keys: KeysLike, tags: KeysLike) -> None:
+        """Adds tags to rows, for `top_k` to filter by. It adds the keys as `add` does.
+
+        >>> table = carls.Table(2)
+        >>> table.tag(["tea", "milk"], "drink")
+        >>> table.tag(["tea", "milk"], [["hot", "dry"], []])
+        >>> table.tags(["tea", "milk", "soap"]).to_list()
+        [[b'drink', b'dry', b'hot'], [b'drink'], []]
+
+        Args:
+            keys: Of any shape, or ragged.
+            tags: Strings of up to 64 KiB: one for all keys, one for each key, or a padded or ragged
+                list for each. Shape `[1, n]` is one list for all. `""` is padding.
+        """
+        self._backend.change_tags(*_filters.tagged(self._args, keys, tags), "add")
+
+    def untag(self, keys: KeysLike, tags: KeysLike | None = None) -> None:
+        """Takes these tags off the keys' rows, or all of their tags. See `tag`."""
+        given = _filters.tagged(self._args, keys, "" if tags is None else tags)
+        self._backend.change_tags(*given, "clear" if tags is None else "remove")
+
+    def tags(self, keys: KeysLike) -> tf.Tensor | tf.RaggedTensor:
+        """Returns each key's tags, ragged and sorted. A single key gets a plain list."""
+        source = _stock.frozen(self) or self._backend
+        return self._map_keys(lambda flat: _filters.in_shape_of(flat, source.tags(flat)), keys)
+
     def to_tensors(self) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns all keys and their rows, in the order added until a row is removed."""
         keys, values = self._backend.to_tensors()
@@ -546,28 +606,150 @@ class Table(tf.Module, _keras_saving.Saveable):
         similarity: str = "dot",
         exclude: KeysLike | None = None,
         allow: KeysLike | None = None,
+        recall: Scalar = 1.0,
+        deny: KeysLike | None = None,
+        among: KeysLike | None = None,
+        with_tags: KeysLike | None = None,
+        with_any_tag: KeysLike | None = None,
+        without_tags: KeysLike | None = None,
+        fallback: str | None = None,
     ) -> TopKResult:
-        """Returns the exact `k` best keys for each row of `inputs`, and their scores.
+        """Returns the `k` best keys for each row of `inputs`, and their scores.
 
-        Of equal scores the smaller key is first. A short result ends in the padding key and -inf.
+        Of equal scores the smaller key is first. Filters combine, and apply before the best are
+        taken. If fewer than `k` keys pass, the result ends in the padding key and -inf.
+
+        >>> table = carls.Table(2)
+        >>> table.assign(["tea", "mate", "soap"], [[3, 0], [2, 1], [1, 2]])
+        >>> table.tag(["mate", "soap"], "in stock")
+        >>> table.top_k([1, 0], 2, with_tags="in stock", recall=0.95).keys.numpy().tolist()
+        [b'mate', b'soap']
 
         Args:
             inputs: `[..., dim]`, finite.
             k: At most 2**20.
             similarity: `"dot"` or `"cosine"`.
-            exclude: Keys to leave out for each query, padded or ragged.
+            exclude: Keys to leave out for each query, padded or ragged, or `[1, n]` for all.
             allow: One list of keys, to which all queries are limited.
+            recall: The mean share of the exact result to find. Below 1, the table may use an index
+                that it builds and keeps up by itself. Scores are always those of the stored rows.
+            deny: One list of keys to leave out for all queries.
+            among: The keys to which each query is limited, shaped as `exclude` is.
+            with_tags: Tags that a row must all have: one tag or list for all queries, or a padded
+                or ragged list for each. An empty list is no condition.
+            with_any_tag: The same, of which a row must have one.
+            without_tags: The same, of which a row must have none.
+            fallback: With `"popular"`, a query of zeros, as an unknown user's is, gets the most
+                counted keys that pass, at score 0.
         """
         inputs = self._args.rows("inputs", inputs)
-        allowed = None if allow is None else self._args.keys("allow", allow)
-        if allowed is not None and allowed.shape.rank not in (1, None):
-            raise ValueError(f"allow has shape {allowed.shape}, but must be one list of keys.")
-        k = _arguments.count("k", k)
-        scoring = Similarity(_checks.choice("similarity", similarity, _arguments.SIMILARITIES))
-        if frozen := _stock.frozen(self):
-            return TopKResult(*frozen.top_k(inputs, k, similarity == "cosine", exclude, allowed))
-        excluded = None if exclude is None else self._args.key_lists("exclude", exclude, inputs)
-        return self._backend.top_k(Search(inputs, k, scoring, excluded, allowed))
+        filters = _filters.filters(
+            self._args,
+            inputs,
+            "",
+            exclude=exclude,
+            allow=allow,
+            deny=deny,
+            among=among,
+            with_tags=with_tags,
+            with_any_tag=with_any_tag,
+            without_tags=without_tags,
+        )
+        return self._search(inputs, k, similarity, filters, recall, fallback)
+
+    def neighbors(
+        self,
+        keys: KeysLike,
+        k: Count,
+        *,
+        similarity: str = "cosine",
+        exclude: KeysLike | None = None,
+        allow: KeysLike | None = None,
+        recall: Scalar = 1.0,
+        deny: KeysLike | None = None,
+        among: KeysLike | None = None,
+        with_tags: KeysLike | None = None,
+        with_any_tag: KeysLike | None = None,
+        without_tags: KeysLike | None = None,
+        fallback: str | None = None,
+    ) -> TopKResult:
+        """Returns `top_k` for each key's row, without that key itself.
+
+        A key without a row gets padding, or with a `fallback` the popular keys. For ragged keys,
+        the lists of a filter go by their flat order.
+        """
+        keys = self._args.keys("keys", keys)
+        flat = keys.flat_values if isinstance(keys, tf.RaggedTensor) else keys
+        known = self.contains(flat)
+        inputs = tf.where(known[..., None], self._lookup(flat, False, None)[0], 0.0)
+        filters = _filters.filters(
+            self._args,
+            inputs,
+            "keys",
+            exclude=exclude,
+            allow=allow,
+            deny=deny,
+            among=among,
+            with_tags=with_tags,
+            with_any_tag=with_any_tag,
+            without_tags=without_tags,
+        )
+        filters["own"] = KeyLists.padded(tf.where(known, flat, self._args.padding_key))
+        found = self._search(inputs, k, similarity, filters, recall, fallback)
+        return found if flat is keys else TopKResult(*map(keys.with_flat_values, found))
+
+    def score(
+        self, inputs: NumbersLike, keys: KeysLike, *, similarity: str = "dot"
+    ) -> tf.Tensor | tf.RaggedTensor:
+        """Returns the score that `top_k` would give each key, or -inf without a row.
+
+        It has the shape of `keys`, and no gradient.
+
+        Args:
+            inputs: `[..., dim]`, finite.
+            keys: One for each row of `inputs`, or a padded or ragged list for each.
+            similarity: `"dot"` or `"cosine"`.
+        """
+        inputs, keys = self._args.rows("inputs", inputs), self._args.keys("keys", keys)
+        lists = self._args.key_lists("keys", keys, inputs)
+        similarity = _checks.choice("similarity", similarity, _arguments.SIMILARITIES)
+        source = _stock.frozen(self) or self._backend
+        scores = tf.stop_gradient(source.score(inputs, lists, similarity))
+        if not isinstance(keys, tf.RaggedTensor):
+            return scores
+        if scores.shape.rank == 1:
+            return keys.with_flat_values(scores)
+        given = tf.ones_like(keys, tf.bool).to_tensor(False, shape=tf.shape(scores, tf.int64))
+        flat = tf.boolean_mask(scores, given)
+        return keys.with_flat_values(tf.reshape(flat, tf.shape(keys.flat_values)))
+
+    def build_index(self, *, similarity: str = "dot") -> None:
+        """Builds the index now, which the first search with a `recall` below 1 would otherwise do.
+
+        One index serves both similarities. It follows the rows from then on, and is not saved.
+        """
+        _checks.choice("similarity", similarity, _arguments.SIMILARITIES)
+        if not _stock.is_exporting():
+            self._backend.build_index()
+
+    def _search(
+        self,
+        inputs: tf.Tensor,
+        k: Count,
+        similarity: str,
+        filters: Mapping[str, KeyLists],
+        recall: Scalar,
+        fallback: str | None,
+    ) -> TopKResult:
+        search = Search(
+            inputs,
+            _arguments.count("k", k),
+            Similarity(_checks.choice("similarity", similarity, _arguments.SIMILARITIES)),
+            filters,
+            _arguments.share("recall", recall),
+            _arguments.is_popular(fallback),
+        )
+        return (_stock.frozen(self) or self._backend).top_k(search)
 
     def sample(
         self,
@@ -585,8 +767,10 @@ class Table(tf.Module, _keras_saving.Saveable):
         """
         inputs = self._args.rows("inputs", inputs)
         scoring = Similarity.of(similarity, temperature)
-        excluded = None if exclude is None else self._args.key_lists("exclude", exclude, inputs)
-        return self._backend.sample(Search(inputs, _arguments.count("n", n), scoring, excluded))
+        filters = {}
+        if exclude is not None:
+            filters["exclude"] = self._args.broadcast_lists("exclude", exclude, inputs)
+        return self._backend.sample(Search(inputs, _arguments.count("n", n), scoring, filters))
 
     # Steps
 
@@ -688,11 +872,14 @@ class Table(tf.Module, _keras_saving.Saveable):
         return self._map_keys(read, keys)
 
     def stats(self) -> dict[str, Any]:
-        """Returns the table's figures: ints, or scalar tensors while a graph is traced.
+        """Returns the table's figures: numbers, or scalar tensors while a graph is traced.
 
         They are `"rows"`, `"step"`, about the `"bytes"` in use, the `"admissions"` of rows by
-        training, and the `"evictions"` by `max_size`. A sharded table adds up those of its shards,
-        takes their largest step, and lists the rows of each in `"shard_rows"`.
+        training, and the `"evictions"` by `max_size`. `"index_bytes"` is what search keeps beside
+        those, and `"search_recall"` the estimate for the last search with a `recall` below 1.
+
+        A sharded table adds up the figures of its shards, takes their largest step and mean recall,
+        and lists the rows of each in `"shard_rows"`.
         """
         found = self._backend.stats()._asdict()
         stats = {name: found[name] for name in _STATS if found[name] is not None}

@@ -25,12 +25,14 @@ class Check(NamedTuple):
 
 CHECKS = {
     "table-address": Check("address", "table", 20),
+    "index-address": Check("address", "index", 2),
     "server-address": Check("address", "server", 4),
     "table-files": Check("address", "table-files", 16),
     "shards": Check("address", "shards", 8),
     "requests": Check("address", "requests", 16),
     "replies": Check("address", "replies", 16),
     "table-thread": Check("thread", "table", 8),
+    "index-thread": Check("thread", "index", 1),
     "server-thread": Check("thread", "server", 4),
     "vector-files": Check(None, "vector_files", 16),
 }

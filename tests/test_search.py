@@ -6,6 +6,7 @@ import tensorflow as tf
 from support import gaussian, names, table_of, train
 
 import carls_ops as carls
+from carls_ops._native import ops
 
 both_similarities = pytest.mark.parametrize("similarity", ["dot", "cosine"])
 
@@ -200,3 +201,24 @@ def test_a_search_sees_every_kind_of_change():
         for change in random.choice(changes, random.integers(1, 4)):
             change(random.integers(900, size=30))
         check(table, queries, 5)
+
+
+@pytest.mark.one_store
+def test_the_op_in_older_graphs_still_searches():
+    table = table_of([[1], [2], [3], [4]])
+    handle = table._backend._resource.resource_handle
+    options = {"similarity": "dot", "has_exclude": True, "has_allow": True}
+    found = ops.carls_top_k(handle, [[1.0]], 2, [["k2"]], [], ["k0", "k1", "k2"], **options)
+    assert found.keys.numpy().tolist() == [[b"k1", b"k0"]]
+
+
+@both_similarities
+@pytest.mark.one_store
+def test_rows_that_gain_an_offset_or_change_their_norms_stay_exact(similarity):
+    table, queries = numbered(gaussian(9000, 16)), gaussian(9, 16, seed=1)
+    sizes = np.random.default_rng(0).lognormal(0, 2, (9000, 1))
+    for turn, change in enumerate([lambda x: x + 50, lambda x: x * sizes, lambda x: x**9, abs]):
+        rows = change(gaussian(9000, 16, seed=turn))
+        for keys in np.split(np.arange(9000), [30, 4000]):
+            table.assign(keys, rows[keys])
+            check(table, queries, 10, similarity)

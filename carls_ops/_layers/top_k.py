@@ -1,11 +1,12 @@
 """The layer that searches."""
 
+import inspect
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from carls_ops import _checks
+from carls_ops import _arguments, _checks
 from carls_ops._arguments import SIMILARITIES, KeysLike, NumbersLike
 from carls_ops._layers import key_casts, unreached
 from carls_ops._layers.base import TableLayer, register
@@ -17,6 +18,8 @@ from carls_ops._table import Table
 class TopK(TableLayer):
     """Returns `(keys, scores)`, the table's best `k` for each query. See `Table.top_k`.
 
+    The filters are arguments of the call, and the other options those of the layer.
+
     >>> table = carls.Table(2)
     >>> table.assign(["east", "north"], [[1, 0], [0, 1]])
     >>> keys, scores = carls.layers.TopK(table, 1)(tf.constant([[0.1, 0.9]]))
@@ -24,37 +27,64 @@ class TopK(TableLayer):
     [[b'north']]
     """
 
-    def __init__(self, table: Table, k: int, *, similarity: str = "dot", **kwargs: Any) -> None:
+    def __init__(
+        self,
+        table: Table,
+        k: int,
+        *,
+        similarity: str = "dot",
+        recall: float = 1.0,
+        fallback: str | None = None,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(table, **kwargs)
         self.k = _checks.integer("k", k, 1, kernels.MAX_COUNT)
         self.similarity = _checks.choice("similarity", similarity, SIMILARITIES)
+        self.recall = _arguments.share("recall", _checks.number("recall", recall))
+        self.fallback = fallback if _arguments.is_popular(fallback) else None
 
     def call(
-        self, inputs: NumbersLike, exclude: KeysLike | None = None, allow: KeysLike | None = None
+        self,
+        inputs: NumbersLike,
+        exclude: KeysLike | None = None,
+        allow: KeysLike | None = None,
+        deny: KeysLike | None = None,
+        among: KeysLike | None = None,
+        with_tags: KeysLike | None = None,
+        with_any_tag: KeysLike | None = None,
+        without_tags: KeysLike | None = None,
     ) -> tuple[tf.Tensor, ...]:
         unreached.check_xla(self)
-        key_casts.check_data(self, "exclude", exclude)
-        key_casts.check_data(self, "allow", allow)
-        return tuple(
-            self.table.top_k(
-                inputs, self.k, similarity=self.similarity, exclude=exclude, allow=allow
-            )
+        key_filters = {"exclude": exclude, "allow": allow, "deny": deny, "among": among}
+        for name, keys in key_filters.items():
+            key_casts.check_data(self, name, keys)
+        found = self.table.top_k(
+            inputs,
+            self.k,
+            similarity=self.similarity,
+            recall=self.recall,
+            fallback=self.fallback,
+            exclude=exclude,
+            allow=allow,
+            deny=deny,
+            among=among,
+            with_tags=with_tags,
+            with_any_tag=with_any_tag,
+            without_tags=without_tags,
         )
+        return tuple(found)
 
     def compute_mask(self, inputs: NumbersLike, previous_mask: Any = None) -> None:
         return None
 
-    def compute_output_spec(
-        self,
-        inputs: keras.KerasTensor,
-        exclude: keras.KerasTensor | None = None,
-        allow: keras.KerasTensor | None = None,
-    ) -> Any:
+    def compute_output_spec(self, inputs: keras.KerasTensor, *args: Any, **kwargs: Any) -> Any:
         self.table._args.check_rows("inputs", tf.TensorShape(inputs.shape))
-        key_casts.check_inputs(self, "exclude", exclude)
-        key_casts.check_inputs(self, "allow", allow)
+        given = inspect.signature(self.call).bind(inputs, *args, **kwargs).arguments
+        for name in ("exclude", "allow", "deny", "among"):
+            key_casts.check_inputs(self, name, given.get(name))
         shape = (*inputs.shape[:-1], self.k)
         return keras.KerasTensor(shape, self.table.key_dtype), keras.KerasTensor(shape, "float32")
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "k": self.k, "similarity": self.similarity}
+        own = {name: getattr(self, name) for name in ("k", "similarity", "recall", "fallback")}
+        return super().get_config() | own

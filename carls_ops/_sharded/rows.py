@@ -15,11 +15,15 @@ from carls_ops._sharded.shards import Shards, shaped_as
 
 class Rows(Shards):
     def stats(self) -> Stats:
-        rows, steps, seeds, *sums, rates = zip(*self._each(ops.carls_stats), strict=True)
-        size, admissions, evictions = map(tf.add_n, sums)
-        step = tf.reduce_max(tf.stack(steps))
+        shards = Stats(*zip(*self._each(ops.carls_stats_v2), strict=True))
+        summed = ("rows", "bytes", "admissions", "evictions", "index_bytes")
         return Stats(
-            tf.add_n(rows), step, seeds[0], size, admissions, evictions, rates[0], tf.stack(rows)
+            step=tf.reduce_max(tf.stack(shards.step)),
+            seed=shards.seed[0],
+            learning_rate=shards.learning_rate[0],
+            search_recall=tf.reduce_mean(tf.stack(shards.search_recall)),
+            shard_rows=tf.stack(shards.rows),
+            **{name: tf.add_n(getattr(shards, name)) for name in summed},
         )
 
     def lookup(

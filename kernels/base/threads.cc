@@ -63,9 +63,12 @@ class Loop {
 
 }  // namespace
 
+bool Threads::IsCancelled() const {
+  return cancellation_ != nullptr && cancellation_->IsCancelled();
+}
+
 void Threads::ThrowIfCancelled() const {
-  if (cancellation_ != nullptr && cancellation_->IsCancelled())
-    throw Cancelled();
+  if (IsCancelled()) throw Cancelled();
 }
 
 void Threads::For(size_t total, size_t grain,

@@ -13,6 +13,13 @@ namespace carls {
 inline size_t CeilDiv(size_t a, size_t b) { return (a + b - 1) / b; }
 inline size_t RoundUp(size_t a, size_t b) { return CeilDiv(a, b) * b; }
 
+// One of so many parts of a span, which are about equally long.
+template <class Span>
+Span PartOf(Span all, size_t part, size_t parts) {
+  const size_t begin = all.size() * part / parts;
+  return all.subspan(begin, all.size() * (part + 1) / parts - begin);
+}
+
 class Cancellation;
 
 // Thrown by a long read that was cancelled.
@@ -41,6 +48,7 @@ class Threads {
   Threads With(Cancellation* cancellation) const {
     return Threads(count_, schedule_, cancellation, run_);
   }
+  bool IsCancelled() const;
   // For work that changes nothing, to call every few milliseconds.
   void ThrowIfCancelled() const;
 

@@ -36,7 +36,12 @@ struct Extension {
   uint64_t waiting_bytes;
   uint64_t order_bytes;
   uint64_t sketch_bytes;
+  uint64_t tag_bytes;  // From version 3 on.
 };
+
+size_t ExtensionBytes(uint32_t version) {
+  return version < 3 ? offsetof(Extension, tag_bytes) : sizeof(Extension);
+}
 
 absl::StatusOr<uint32_t> ReadVersion(const ByteSource& source,
                                      uint64_t& offset) {
@@ -52,15 +57,15 @@ absl::StatusOr<uint32_t> ReadVersion(const ByteSource& source,
   return version;
 }
 
-absl::Status ReadExtension(const ByteSource& source, uint64_t& offset,
-                           FileHeader& header) {
+absl::Status ReadExtension(const ByteSource& source, uint32_t version,
+                           uint64_t& offset, FileHeader& header) {
   CARLS_ASSIGN_OR_RETURN(const std::string bytes, ReadNext(source, offset));
   Extension extension = {};
-  std::memcpy(&extension, bytes.data(),
-              std::min(bytes.size(), sizeof(extension)));
+  bytes.copy(reinterpret_cast<char*>(&extension), sizeof(extension));
   const auto is_count = [](int64_t n) { return n >= 0 && n <= kLargestCount; };
-  if (bytes.size() != sizeof(extension) || !is_count(extension.admissions) ||
-      !is_count(extension.evictions) || extension.auto_apply > 1 ||
+  if (bytes.size() != ExtensionBytes(version) ||
+      !is_count(extension.admissions) || !is_count(extension.evictions) ||
+      extension.auto_apply > 1 ||
       (extension.order_bytes != 0 &&
        extension.order_bytes != header.rows * sizeof(RowId))) {
     return source.Damaged("its header is impossible");
@@ -69,6 +74,7 @@ absl::Status ReadExtension(const ByteSource& source, uint64_t& offset,
   header.progress.evictions = extension.evictions;
   header.order_bytes = extension.order_bytes;
   header.sketch_bytes = extension.sketch_bytes;
+  header.tag_bytes = extension.tag_bytes;
   header.client.auto_apply = extension.auto_apply;
   CARLS_ASSIGN_OR_RETURN(header.client.waiting,
                          ReadSection(source, offset, extension.waiting_bytes));
@@ -79,7 +85,8 @@ absl::Status ReadExtension(const ByteSource& source, uint64_t& offset,
 
 absl::Status WriteHeader(const FileHeader& header, RecordWriter& writer) {
   const Progress& progress = header.progress;
-  CARLS_RETURN_IF_ERROR(writer.Write({kMagic, BytesOf(&kFormatVersion)}));
+  const uint32_t version = header.tag_bytes == 0 ? 2 : kFormatVersion;
+  CARLS_RETURN_IF_ERROR(writer.Write({kMagic, BytesOf(&version)}));
   const FixedHeader fixed = {header.rows,
                              SavedCount(progress.step),
                              progress.seed,
@@ -97,8 +104,10 @@ absl::Status WriteHeader(const FileHeader& header, RecordWriter& writer) {
                                header.client.auto_apply,
                                header.client.waiting.size(),
                                header.order_bytes,
-                               header.sketch_bytes};
-  CARLS_RETURN_IF_ERROR(writer.Write({BytesOf(&extension)}));
+                               header.sketch_bytes,
+                               header.tag_bytes};
+  CARLS_RETURN_IF_ERROR(
+      writer.Write({BytesOf(&extension).substr(0, ExtensionBytes(version))}));
   return writer.WriteSection(header.client.waiting);
 }
 
@@ -132,7 +141,7 @@ absl::StatusOr<FileHeader> ReadHeader(const ByteSource& source) {
                                        " rows"));
   }
   if (version >= 2)
-    CARLS_RETURN_IF_ERROR(ReadExtension(source, offset, header));
+    CARLS_RETURN_IF_ERROR(ReadExtension(source, version, offset, header));
   header.end = offset;
   return header;
 }

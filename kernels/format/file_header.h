@@ -13,7 +13,8 @@
 
 namespace carls {
 
-inline constexpr uint32_t kFormatVersion = 2;
+// A table without tags is written as version 2, which older releases open.
+inline constexpr uint32_t kFormatVersion = 3;
 
 // What changes in a table beside its rows.
 struct Progress {
@@ -37,9 +38,10 @@ struct FileHeader {
   std::string name;
   std::string config;
   ClientState client = {};
-  // The sizes of the two sections after the rows.
+  // The sizes of the sections after the rows.
   uint64_t order_bytes = 0;
   uint64_t sketch_bytes = 0;
+  uint64_t tag_bytes = 0;
   // Set by ReadHeader: where the rows start.
   uint64_t end = 0;
 };

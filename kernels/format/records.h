@@ -80,6 +80,15 @@ absl::StatusOr<bool> StartsWithMagic(const ByteSource& source,
 absl::Status CheckVersion(const ByteSource& source, uint32_t version,
                           uint32_t newest);
 
+// Takes a number off the front of `bytes`, if it is there.
+template <class T>
+bool Take(absl::string_view& bytes, T& number) {
+  if (bytes.size() < sizeof(T)) return false;
+  std::memcpy(&number, bytes.data(), sizeof(T));
+  bytes.remove_prefix(sizeof(T));
+  return true;
+}
+
 // These move `offset` past what they return.
 absl::StatusOr<Record> NextRecord(const ByteSource& source, uint64_t& offset);
 absl::StatusOr<std::string> ReadNext(const ByteSource& source,

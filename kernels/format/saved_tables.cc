@@ -39,15 +39,6 @@ class Slice : public ByteSource {
   const std::string name_;
 };
 
-// Takes a number off the front of `bytes`, if it is there.
-template <class T>
-bool Take(absl::string_view& bytes, T& number) {
-  if (bytes.size() < sizeof(T)) return false;
-  std::memcpy(&number, bytes.data(), sizeof(T));
-  bytes.remove_prefix(sizeof(T));
-  return true;
-}
-
 }  // namespace
 
 absl::Status WriteIndex(const ShardIndex& index, ByteSink sink) {

@@ -12,6 +12,7 @@
 #include "kernels/base/memory.h"
 #include "kernels/base/status.h"
 #include "kernels/format/saved_tables.h"
+#include "kernels/format/saved_tags.h"
 #include "kernels/rows/row_storage.h"
 #include "kernels/simd/vectors.h"
 
@@ -55,6 +56,7 @@ absl::Status ParseKeys(const ByteSource& source, absl::string_view bytes,
 struct Body {
   std::string order;
   std::string sketch;
+  std::string tags;
 };
 
 absl::Status ForBlocks(absl::Span<const Block> blocks, const Threads& threads,
@@ -100,6 +102,8 @@ absl::StatusOr<Body> ReadBody(const ByteSource& source,
                          ReadSection(source, offset, header.order_bytes));
   CARLS_ASSIGN_OR_RETURN(body.sketch,
                          ReadSection(source, offset, header.sketch_bytes));
+  CARLS_ASSIGN_OR_RETURN(body.tags,
+                         ReadSection(source, offset, header.tag_bytes));
   if (offset != source.size())
     return source.Damaged(
         absl::StrCat(source.size() - offset, " bytes follow its end"));
@@ -162,6 +166,13 @@ class Loader {
                            ReadBody(source_, header_, append, fill, threads));
     if (loaded_.sketch && !loaded_.sketch->Unpack(body.sketch))
       return source_.Damaged("its counts of keys without rows are impossible");
+    CARLS_RETURN_IF_ERROR(
+        CheckGrowth(body.tags.size() / sizeof(RowId) * TagIndex::kLinkBytes,
+                    "Loading the tags"));
+    if (!UnpackTags(body.tags, header_.rows, [&](RowId saved, Key tag) {
+          if (RowOf(saved) != kNoRow) rows_.tags().Add(RowOf(saved), tag);
+        }))
+      return source_.Damaged("its tags are impossible");
     return Order(body.order);
   }
 

@@ -6,6 +6,7 @@
 #include "kernels/base/limits.h"
 #include "kernels/base/memory.h"
 #include "kernels/base/status.h"
+#include "kernels/format/saved_tags.h"
 #include "kernels/rows/row_storage.h"
 
 namespace carls {
@@ -23,10 +24,11 @@ absl::Status WriteTable(const TableOptions& options, const Progress& progress,
                         ByteSink sink, const Threads& threads) {
   RecordWriter writer(sink, threads);
   const std::string counters = sketch ? sketch->Pack() : "";
+  const std::string tags = PackTags(rows.tags());
   CARLS_RETURN_IF_ERROR(WriteHeader(
       {rows.size(), options.dim, options.key_type, options.optimizer.rule,
        progress, options.name, options.config, client,
-       order.size() * sizeof(RowId), counters.size()},
+       order.size() * sizeof(RowId), counters.size(), tags.size()},
       writer));
   const size_t row_bytes = sizeof(int64_t) + sizeof(uint32_t) +
                            sizeof(float) * (rows.dim() + rows.state_floats());
@@ -48,7 +50,8 @@ absl::Status WriteTable(const TableOptions& options, const Progress& progress,
   }
   CARLS_RETURN_IF_ERROR(
       writer.WriteSection(BytesOf(order.data(), order.size())));
-  return writer.WriteSection(counters);
+  CARLS_RETURN_IF_ERROR(writer.WriteSection(counters));
+  return writer.WriteSection(tags);
 }
 
 }  // namespace carls

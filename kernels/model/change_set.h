@@ -30,6 +30,8 @@ struct ChangeSet {
   std::vector<absl::Span<const RowId>> rewritten;
   // The rows whose count has changed.
   absl::Span<const RowId> recounted;
+  // The rows whose tags may have changed.
+  absl::Span<const RowId> retagged;
   // The rows that were counted, added or assigned, the latest last.
   absl::Span<const RowId> used;
   // In the order of their removal, each by its number at that moment.

@@ -70,6 +70,11 @@ struct KeyLists {
   absl::Span<const int64_t> starts;
 
   size_t size() const { return starts.size() - 1; }
+  // Example i's list. Where there is only one, it is every example's.
+  Keys operator[](size_t i) const {
+    if (size() == 1) return keys;
+    return keys.subspan(starts[i], starts[i + 1] - starts[i]);
+  }
 };
 
 inline bool AreRowSplits(absl::Span<const int64_t> starts, size_t key_count) {

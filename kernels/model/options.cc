@@ -34,6 +34,12 @@ absl::Status CheckPositive(absl::string_view name, float value) {
                  "above 0");
 }
 
+absl::Status CheckShare(absl::string_view name, float value) {
+  return Require(name, value,
+                 value >= std::numeric_limits<float>::min() && value <= 1,
+                 "above 0 and at most 1");
+}
+
 absl::Status Check(const Initializer& initializer) {
   for (float value : initializer.values) {
     CARLS_RETURN_IF_ERROR(Require("One of the initializer's values", value));

@@ -68,6 +68,7 @@ absl::Status Check(const Sampler& sampler);
 absl::Status Check(const Objective& objective);
 absl::Status CheckFinite(absl::string_view name, float value);
 absl::Status CheckPositive(absl::string_view name, float value);
+absl::Status CheckShare(absl::string_view name, float value);
 
 // What a key without a row reads as.
 enum class Unknown { kInitialValue, kMean };

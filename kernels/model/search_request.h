@@ -22,6 +22,26 @@ struct SearchRequest {
   // each key drawn, and each query's log Σ exp(logit).
   absl::Span<double> ranks = {};
   absl::Span<double> log_totals = {};
+
+  // The rest is not for a draw.
+  float recall = 1;
+  // Whether a query of zeros gets the most counted keys.
+  bool popular = false;
+  Keys deny = {};
+  // Each has one list for all queries, or one for each. An empty tag is
+  // padding.
+  std::optional<KeyLists> among = std::nullopt;
+  std::optional<KeyLists> with_tags = std::nullopt;
+  std::optional<KeyLists> with_any_tag = std::nullopt;
+  std::optional<KeyLists> without_tags = std::nullopt;
+  // Unless it is empty, the key that each query is the row of, which is left
+  // out. A query whose key is the padding key gets no result but the popular.
+  Keys own = {};
+
+  bool HasOptions() const {
+    return recall != 1 || popular || !deny.empty() || among || with_tags ||
+           with_any_tag || without_tags || !own.empty();
+  }
 };
 
 }  // namespace carls

@@ -1,6 +1,8 @@
 #ifndef CARLS_KERNELS_MODEL_STATS_H_
 #define CARLS_KERNELS_MODEL_STATS_H_
 
+#include <cstdint>
+
 namespace carls {
 
 struct Stats {
@@ -12,6 +14,9 @@ struct Stats {
   // The rows that training has created, and that max_size has removed.
   int64_t admissions;
   int64_t evictions;
+  // All that search keeps, and SearchIndex::recall.
+  int64_t index_bytes = 0;
+  float search_recall = 1;
 };
 
 }  // namespace carls

@@ -101,6 +101,20 @@ REGISTER_OP("CarlsStats")
     .Output("learning_rate: float")
     .SetShapeFn(ScalarOutputs);
 
+// It has more outputs than saved graphs expect of the other.
+REGISTER_OP("CarlsStatsV2")
+    .Input("table: resource")
+    .Output("rows: int64")
+    .Output("step: int64")
+    .Output("seed: int64")
+    .Output("bytes: int64")
+    .Output("admissions: int64")
+    .Output("evictions: int64")
+    .Output("learning_rate: float")
+    .Output("index_bytes: int64")
+    .Output("search_recall: float")
+    .SetShapeFn(ScalarOutputs);
+
 class StatsOp : public TableOp {
   using TableOp::TableOp;
 
@@ -113,10 +127,14 @@ class StatsOp : public TableOp {
          {stats.rows, stats.step, static_cast<int64_t>(stats.seed), stats.bytes,
           stats.admissions, stats.evictions})
       CARLS_RETURN_IF_ERROR(call.OutputScalar(output++, number));
-    return call.OutputScalar(output, stats.learning_rate);
+    CARLS_RETURN_IF_ERROR(call.OutputScalar(output++, stats.learning_rate));
+    if (output == call.output_count()) return absl::OkStatus();
+    CARLS_RETURN_IF_ERROR(call.OutputScalar(output++, stats.index_bytes));
+    return call.OutputScalar(output, stats.search_recall);
   }
 };
 CARLS_REGISTER_KERNEL("CarlsStats", StatsOp);
+CARLS_REGISTER_KERNEL("CarlsStatsV2", StatsOp);
 
 // See RemoteStore::Open. It is run eagerly, so that no graph holds a token.
 REGISTER_OP("CarlsOpen")

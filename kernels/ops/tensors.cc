@@ -59,10 +59,13 @@ absl::Status Tensors::CheckKeyType(tf::DataType type,
                  tf::DataTypeString(own), " keys.");
 }
 
-absl::StatusOr<Buffer<Key>> Tensors::ReadKeys(int index,
-                                              absl::string_view name) const {
+absl::StatusOr<Buffer<Key>> Tensors::ReadKeys(int index, absl::string_view name,
+                                              bool tags) const {
   const tf::Tensor& tensor = input(index);
-  CARLS_RETURN_IF_ERROR(CheckKeyType(tensor.dtype(), name));
+  if (!tags) CARLS_RETURN_IF_ERROR(CheckKeyType(tensor.dtype(), name));
+  if (tags && tensor.dtype() != tf::DT_STRING)
+    return Invalid(name, " has dtype ", tf::DataTypeString(tensor.dtype()),
+                   ", but tags are strings.");
   if (tensor.NumElements() > kMaxBatch) {
     return Invalid(name, " has ", tensor.NumElements(), " keys, but may have ",
                    kMaxBatch, ".");
@@ -85,14 +88,17 @@ absl::StatusOr<Buffer<Key>> Tensors::ReadKeys(int index,
   const Key* bad = std::find_if(keys.begin(), keys.end(), [](Key key) {
     return key.size() > kMaxKeyBytes;
   });
-  return Invalid(name, " holds a key of ", bad->size(), " bytes, at place ",
-                 bad - keys.data(), ", but a key may have ", kMaxKeyBytes, ".");
+  const absl::string_view one = tags ? "a tag" : "a key";
+  return Invalid(name, " holds ", one, " of ", bad->size(), " bytes, at place ",
+                 bad - keys.data(), ", but ", one, " may have ", kMaxKeyBytes,
+                 ".");
 }
 
 absl::StatusOr<KeyListViews> Tensors::ReadKeyLists(
-    int index, absl::string_view name, const tf::TensorShape& leading) const {
+    int index, absl::string_view name, const tf::TensorShape& leading,
+    bool tags) const {
   KeyListViews result;
-  CARLS_ASSIGN_OR_RETURN(const Buffer<Key> keys, ReadKeys(index, name));
+  CARLS_ASSIGN_OR_RETURN(const Buffer<Key> keys, ReadKeys(index, name, tags));
   result.keys.assign(keys.begin(), keys.end());
   const size_t examples = leading.num_elements();
   const auto splits = Values<int64_t>(input(index + 1));
@@ -118,6 +124,16 @@ absl::StatusOr<KeyListViews> Tensors::ReadKeyLists(
   const size_t width = examples == 0 ? 0 : result.keys.size() / examples;
   for (size_t i = 0; i <= examples; ++i) result.starts.push_back(i * width);
   return result;
+}
+
+absl::StatusOr<KeyListViews> Tensors::ReadBroadcastLists(
+    int index, absl::string_view name, const tf::TensorShape& leading,
+    bool tags) const {
+  const tf::TensorShape& shape = input(index).shape();
+  const int64_t splits = input(index + 1).NumElements();
+  const bool one = splits == 2 || (splits == 0 && shape.dims() == 2 &&
+                                   shape.dim_size(0) == 1 && shape != leading);
+  return ReadKeyLists(index, name, one ? tf::TensorShape({1}) : leading, tags);
 }
 
 absl::StatusOr<RowsInput> Tensors::ReadRows(int index,

@@ -65,11 +65,18 @@ class Tensors {
   int input_count() const { return context_->num_inputs(); }
   int output_count() const { return context_->num_outputs(); }
 
-  absl::StatusOr<Buffer<Key>> ReadKeys(int index, absl::string_view name) const;
+  // With `tags`, they are strings whatever the table's keys are.
+  absl::StatusOr<Buffer<Key>> ReadKeys(int index, absl::string_view name,
+                                       bool tags = false) const;
   // Keys for each example of `leading`. If the next input, the row splits, is
   // empty, they are shaped as `leading`, with or without one more axis.
-  absl::StatusOr<KeyListViews> ReadKeyLists(
-      int index, absl::string_view name, const tf::TensorShape& leading) const;
+  absl::StatusOr<KeyListViews> ReadKeyLists(int index, absl::string_view name,
+                                            const tf::TensorShape& leading,
+                                            bool tags = false) const;
+  // The same, or one list for all examples if it has shape [1, n].
+  absl::StatusOr<KeyListViews> ReadBroadcastLists(
+      int index, absl::string_view name, const tf::TensorShape& leading,
+      bool tags = false) const;
   absl::StatusOr<RowsInput> ReadRows(int index, absl::string_view name) const;
   // Five inputs in a row, as CarlsAssign has them. The first gave `keys`.
   absl::StatusOr<Assignment> ReadAssignment(int index, Keys keys) const;

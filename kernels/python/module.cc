@@ -168,6 +168,9 @@ PYBIND11_MODULE(_kernels, module) {
   module.def("check_finite", [](const std::string& name, float value) {
     Raise(CheckFinite(name, value));
   });
+  module.def("check_share", [](const std::string& name, float value) {
+    Raise(CheckShare(name, value));
+  });
   module.def("check_positive", [](const std::string& name, float value) {
     Raise(CheckPositive(name, value));
   });

@@ -15,7 +15,7 @@ int64_t Rows::bytes() const {
   const size_t order_of_use = max_size_ ? 2 : 0;
   return BytesFor(std::min<int64_t>(size_, max_size_.value_or(kMaxRows)),
                   dim() + state_floats() + order_of_use) +
-         spilled_bytes_;
+         spilled_bytes_ + tags_.bytes();
 }
 
 Rows::~Rows() {
@@ -130,7 +130,8 @@ void Rows::Remove(absl::Span<RemovedRow> rows) {
       delete[] record.outside.data;
       spilled_bytes_ -= record.outside.size;
     }
-    if (last = --size_; row == last) continue;
+    tags_.Remove(row, last = --size_);
+    if (row == last) continue;
     record = *records_[last];
     index_.Renumber(record.fingerprint, last, row);
     storage_.Move(last, row);

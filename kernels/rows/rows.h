@@ -15,12 +15,13 @@
 #include "kernels/model/options.h"
 #include "kernels/rows/key_index.h"
 #include "kernels/rows/row_storage.h"
+#include "kernels/rows/tag_index.h"
 #include "kernels/simd/prefetch.h"
 
 namespace carls {
 
-// What a table stores: each row's key, count, values and optimizer state.
-// Not synchronised: LocalStore holds the lock.
+// What a table stores: each row's key, count, values, optimizer state and
+// tags. Not synchronised: LocalStore holds the lock.
 class Rows {
  public:
   // A row's record, and its share of the index and of a frequency tree.
@@ -50,6 +51,8 @@ class Rows {
   void set_count(RowId row, int64_t count) { records_[row]->count = count; }
   const RowStorage& storage() const { return storage_; }
   RowStorage& storage() { return storage_; }
+  const TagIndex& tags() const { return tags_; }
+  TagIndex& tags() { return tags_; }
 
   // Prefetches the key, reference and count.
   void PrefetchRecord(RowId row) const { simd::PrefetchLine(records_[row]); }
@@ -117,6 +120,7 @@ class Rows {
   KeyIndex index_;
   ChunkedArray<Record> records_;
   RowStorage storage_;
+  TagIndex tags_;
 };
 
 template <class Expect, class Found>

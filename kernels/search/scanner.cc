@@ -1,152 +1,191 @@
 #include "kernels/search/scanner.h"
 
 #include <algorithm>
-#include <cmath>
-#include <limits>
+#include <cfloat>
 #include <numeric>
+#include <optional>
 
-#include "kernels/base/memory.h"
-#include "kernels/rows/row_storage.h"
-#include "kernels/simd/matrix.h"
-#include "kernels/simd/prefetch.h"
 #include "kernels/simd/vectors.h"
 
 namespace carls {
 namespace {
 
-using simd::kBlockRows;
-using simd::kStripRows;
+// The costs of scoring a row: out of order, in cache, and for reading it in
+// order.
+constexpr double kScatteredCost = 32, kCachedCost = 4, kStreamedCost = 12;
 
-// A tile of codes stays in the first-level cache while all queries pass over
-// it. A strip of long rows makes do with the second.
-constexpr size_t kTileBytes = 28 << 10;
-constexpr size_t kFloatTileRows = 2 * simd::kRowTile;
-// With fewer queries, a matrix product is no faster than scoring each row.
-constexpr size_t kLeastQueriesToMultiply = 4;
+// What float32 may lose of a score below its least normal value.
+double UnderflowSlack(size_t dim) { return dim * double{FLT_TRUE_MIN}; }
 
 }  // namespace
 
-Scanner::Scanner(const Ranking& ranking, absl::Span<const Query> queries,
+Scanner::Scanner(const Ranking& ranking, Queries queries,
                  const Threads& threads)
-    : ranking_(ranking), queries_(queries), threads_(threads) {
+    : ranking_(ranking),
+      queries_(queries),
+      threads_(threads),
+      all_(queries.size()),
+      // What well-coded rows need, too.
+      least_regret_(-kScatteredCost * (8 * ranking.k + 256) * queries.size()) {
+  regret_ = least_regret_;
+  std::iota(all_.begin(), all_.end(), 0);
   shortlists_.reserve(queries.size());
-  for (const Query& query : queries) {
-    Shortlist& shortlist = shortlists_.emplace_back(ranking, query);
-    thresholds_.push_back(shortlist.threshold());
-    candidates_.push_back(&shortlist.waiting());
-  }
+  for (const Query* query : queries) shortlists_.emplace_back(ranking, *query);
 }
 
-void Scanner::Review() {
-  for (size_t q = 0; q < shortlists_.size(); ++q) {
-    if (shortlists_[q].Review()) thresholds_[q] = shortlists_[q].threshold();
-  }
+bool Scanner::IsInReach(size_t query, const Band& band, float reach) const {
+  const size_t dim = ranking_.rows.dim();
+  const double most = queries_[query]->norm * band.unit * reach *
+                          (1 + 2 * simd::RoundingSlack(dim)) +
+                      UnderflowSlack(dim);
+  return ranking_.cosine ||
+         most >= std::min(shortlists_[query].threshold(), FLT_MAX);
 }
 
-void Scanner::ScanTable(const CodedRows& coded, size_t begin, size_t end) {
-  for (const Query& query : queries_) {
-    coded_queries_.push_back(
-        simd::EncodeQuery(query.values.data(), query.values.size()));
-  }
-  // Where bytes cannot tell the rows apart, go on in float32 for a while.
-  constexpr size_t kTrialRows = 12 * simd::kMostScreenRows;
-  constexpr size_t kFloatRows = 8 * kTrialRows;
-  std::vector<RowId> listed;
-  size_t coded_rows = 0;
-  size_t scored = 0;
-  for (size_t row = begin; row < end;) {
-    threads_.ThrowIfCancelled();
-    scored -= RowsScored();
-    ScreenCoded(coded, row, std::min(end, row + kTrialRows));
-    scored += RowsScored();
-    coded_rows += kTrialRows;
-    row += kTrialRows;
-    if (row < end && queries_.size() >= kLeastQueriesToMultiply &&
-        scored > queries_.size() * (coded_rows / 4 + 8 * ranking_.k)) {
-      listed.resize(std::min(kFloatRows, end - row));
-      std::iota(listed.begin(), listed.end(), row);
-      ScreenFloats(listed);
-      row += kFloatRows;
+void Scanner::Aim(const Visit& visit) {
+  const size_t dim = ranking_.rows.dim();
+  const Band& band = *visit.cell->band;
+  const float reach = band.reaches[visit.cell->number];
+  const double per_unit = 1 / band.unit;
+  targets_.clear();
+  aimed_.clear();
+  for (uint32_t q : visit.queries) {
+    if (!IsInReach(q, band, reach)) continue;
+    const double shift =
+        band.centred ? framed_[q].centre_product * per_unit : 0;
+    simd::Target target = {&framed_[q].coded, &shortlists_[q].waiting(),
+                           shortlists_[q].threshold(),
+                           simd::RoundingSlack(dim)};
+    if (ranking_.cosine) {
+      target.shift = shift;
+    } else {
+      target.margin = target.margin * reach * queries_[q]->norm + shift +
+                      UnderflowSlack(dim) * per_unit;
     }
+    targets_.push_back(target);
+    aimed_.push_back(q);
   }
 }
 
-void Scanner::ScanList(absl::Span<const RowId> rows) {
-  if (queries_.size() >= kLeastQueriesToMultiply) return ScreenFloats(rows);
-  for (RowId row : rows) {
-    for (Shortlist& shortlist : shortlists_) shortlist.Add(row);
+void Scanner::Screen(const Band& band, const simd::Tile& tile,
+                     const simd::Tile& next) {
+  const double in_order =
+      tile.rows * (kStreamedCost + kCachedCost * aimed_.size());
+  work_ += tile.rows * (kReadingCost + aimed_.size());
+  if (regret_ > 0) {
+    RowId rows[simd::kMostTileRows];
+    for (size_t i = 0; i < tile.rows; ++i)
+      rows[i] = simd::HeaderOf(tile.blocks[i / simd::kBlockRows])
+                    .ids[i % simd::kBlockRows];
+    Score({rows, tile.rows}, aimed_);
+    regret_ -= in_order / 8;
+  } else {
+    const bool cosine = ranking_.cosine;
+    simd::ScreenTile(
+        {ranking_.rows.dim(), cosine, targets_.data(), targets_.size(),
+         cosine ? 1 : band.unit, cosine && band.centred},
+        tile, next);
+    regret_ = std::max(regret_ - in_order, least_regret_);
+  }
+  for (size_t t = 0; t < aimed_.size(); ++t) {
+    Shortlist& shortlist = shortlists_[aimed_[t]];
+    regret_ += kScatteredCost * shortlist.Review();
+    targets_[t].threshold = shortlist.threshold();
   }
 }
 
-size_t Scanner::RowsScored() const {
-  size_t total = 0;
-  for (const Shortlist& shortlist : shortlists_)
-    total += shortlist.rows_scored();
-  return total;
-}
-
-void Scanner::ScreenCoded(const CodedRows& coded, size_t begin, size_t end) {
+void Scanner::Scan(const Cells& cells, absl::Span<const Visit> visits) {
   const size_t dim = ranking_.rows.dim();
-  const size_t strip_bytes = kStripRows / kBlockRows * simd::BlockBytes(dim);
-  const size_t tile_rows = std::clamp(kTileBytes / strip_bytes * kStripRows,
-                                      kStripRows, simd::kMostScreenRows);
-  for (size_t row = begin, count; row < end; row += count) {
-    const size_t block = row / kBlockRows;
-    count = std::min(
-        {tile_rows, end - row, coded.blocks().RunFrom(block) * kBlockRows});
-    simd::ScreenBlocks(coded.blocks()[block], row, count, dim,
-                       coded_queries_.data(), ranking_.cosine, screen());
-    Review();
+  const Frame& frame = cells.frame();
+  for (size_t q = framed_.size(); q < queries_.size(); ++q) {
+    std::vector<float> values = queries_[q]->values;
+    const double product =
+        simd::WideDot(values.data(), frame.centre.data(), frame.centre.size());
+    for (size_t d = 0; d < frame.stretch.size(); ++d)
+      values[d] *= frame.stretch[d];
+    framed_.push_back({simd::EncodeQuery(values.data(), dim), product});
   }
-}
 
-void Scanner::ScreenFloats(absl::Span<const RowId> rows) {
-  const size_t dim = ranking_.rows.dim();
-  const size_t columns = queries_.size();
-  const RowStorage& storage = ranking_.rows.storage();
-  if (!packed_queries_) {
-    std::vector<float> all;
-    for (const Query& query : queries_)
-      all.insert(all.end(), query.values.begin(), query.values.end());
-    packed_queries_ = PackedMatrix::TransposeOf(all.data(), columns, dim);
-  }
-  const Buffer<float> values(kFloatTileRows * dim),
-      products(kFloatTileRows * columns);
-  float factors[kFloatTileRows], slacks[kFloatTileRows];
-  for (size_t begin = 0; begin < rows.size(); begin += kFloatTileRows) {
-    threads_.ThrowIfCancelled();
-    const auto tile = rows.subspan(begin, kFloatTileRows);
-    for (size_t i = 0; i < tile.size(); ++i) {
-      if (const size_t ahead = begin + i + simd::PrefetchDistance(dim);
-          ahead < rows.size()) {
-        storage.Prefetch(rows[ahead]);
-      }
-      storage.Read(RowStorage::kValues, tile[i], &values[i * dim]);
-      const float* row = &values[i * dim];
-      float square;
-      simd::Dots(row, &row, 1, 1, dim, &square);
-      const float norm = std::sqrt(square);
-      if (simd::IsModerate(norm)) {
-        factors[i] = ranking_.cosine ? 1 / norm : 1;
-        slacks[i] = simd::RoundingSlack(dim) * norm * factors[i];
+  const size_t tile_rows = simd::TileRows(dim);
+  const auto tile_of = [&](const Visit* visit, size_t first) {
+    return cells.TileOf(*visit->cell, first,
+                        std::min(tile_rows, visit->end - first));
+  };
+  size_t tiles = 0;
+  for (const Visit* visit = visits.begin(); visit != visits.end(); ++visit) {
+    if (visit + 2 < visits.end())
+      simd::PrefetchLine(visit[2].cell->blocks.data());
+    Aim(*visit);
+    if (aimed_.empty()) continue;
+    simd::Tile tile = tile_of(visit, visit->begin), next;
+    for (size_t row = visit->begin; row < visit->end; tile = next) {
+      if (tiles++ % 16 == 0) threads_.ThrowIfCancelled();
+      if ((row += tile.rows) < visit->end) {
+        next = tile_of(visit, row);
       } else {
-        factors[i] = 0;
-        slacks[i] = simd::MaxAbs(row, dim) == 0
-                        ? 0
-                        : std::numeric_limits<float>::infinity();
+        next.rows = 0;
+        if (visit + 1 != visits.end())
+          next = tile_of(visit + 1, visit[1].begin);
       }
+      Screen(*visit->cell->band, tile, next);
     }
-    simd::Multiply({values.data(), tile.size(), dim, 1},
-                   packed_queries_->panels(), products.data(), columns);
-    simd::ScreenProducts(products.data(), tile.data(), tile.size(), factors,
-                         slacks, screen());
-    Review();
   }
 }
 
-std::vector<Shortlist> Scanner::Finish() && {
-  for (Shortlist& shortlist : shortlists_) shortlist.Settle();
-  return std::move(shortlists_);
+void Scanner::ScanInParts(const Cells& cells, absl::Span<const Visit> visits,
+                          size_t parts) {
+  constexpr size_t kLeastPartBytes = 256 << 10;
+  size_t rows = 0;
+  for (const Visit& visit : visits) rows += visit.end - visit.begin;
+  parts = std::min(
+      {parts, visits.size(), rows * ranking_.rows.dim() / kLeastPartBytes});
+  if (parts <= 1) return Scan(cells, visits);
+  std::vector<std::optional<Scanner>> helpers(parts);
+  for (size_t part = 1; part < parts; ++part) {
+    Scanner& helper = helpers[part].emplace(ranking_, queries_, threads_);
+    for (uint32_t q : all_) helper.shortlists_[q].StartFrom(shortlists_[q]);
+  }
+  threads_.For(parts, 1, [&](size_t part, size_t) {
+    Scanner& own = part == 0 ? *this : *helpers[part];
+    own.Scan(cells, PartOf(visits, part, parts));
+    for (Shortlist& shortlist : own.shortlists_) shortlist.Settle();
+  });
+  for (size_t part = 1; part < parts; ++part) {
+    for (uint32_t q : all_) shortlists_[q].Merge(helpers[part]->shortlists_[q]);
+    work_ += helpers[part]->work_;
+  }
+}
+
+void Scanner::Score(absl::Span<const RowId> rows,
+                    absl::Span<const uint32_t> queries) {
+  // Ties are broken by keys. One comparison with the latest key that any query
+  // has kept rules most tied rows out for all of them.
+  RowId latest = kNoRow;
+  for (uint32_t q : queries) {
+    const auto& last = shortlists_[q].last();
+    if (last && (latest == kNoRow || ranking_.KeyBefore(latest, last->row)))
+      latest = last->row;
+  }
+  for (size_t first = 0; first < rows.size(); first += RowTile::kMostRows) {
+    RowTile tile(ranking_, rows.subspan(first));
+    uint64_t late = 0;
+    for (size_t i = 0; latest != kNoRow && i < tile.rows().size(); ++i)
+      late |= uint64_t{ranking_.KeyBefore(latest, tile.rows()[i])} << i;
+    for (uint32_t q : queries) {
+      const auto& last = shortlists_[q].last();
+      const bool covered =
+          late != 0 && last && !ranking_.KeyBefore(latest, last->row);
+      shortlists_[q].Offer(tile, covered ? late : 0);
+    }
+  }
+}
+
+void Scanner::ScoreAll(absl::Span<const RowId> rows) {
+  constexpr size_t kAtOnce = 1024;
+  for (size_t first = 0; first < rows.size(); first += kAtOnce) {
+    threads_.ThrowIfCancelled();
+    Score(rows.subspan(first, kAtOnce), all_);
+  }
 }
 
 }  // namespace carls

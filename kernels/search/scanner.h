@@ -1,54 +1,74 @@
 #ifndef CARLS_KERNELS_SEARCH_SCANNER_H_
 #define CARLS_KERNELS_SEARCH_SCANNER_H_
 
-#include <optional>
+#include <cstdint>
 #include <vector>
 
 #include "absl/types/span.h"
-#include "kernels/base/packed_matrix.h"
 #include "kernels/base/threads.h"
-#include "kernels/model/keys.h"
-#include "kernels/search/coded_rows.h"
+#include "kernels/index/cells.h"
+#include "kernels/search/query.h"
 #include "kernels/search/shortlist.h"
-#include "kernels/simd/candidates.h"
 #include "kernels/simd/screen.h"
 
 namespace carls {
 
+// Some of a cell's rows, for some of a scanner's queries.
+struct Visit {
+  const Cell* cell;
+  uint32_t begin;  // It starts a block.
+  uint32_t end;
+  absl::Span<const uint32_t> queries;
+};
+
 // Screens rows for a block of queries, on one thread, and offers what passes to
-// their shortlists.
+// their shortlists. No query may meet a row twice.
 class Scanner {
  public:
-  Scanner(const Ranking& ranking, absl::Span<const Query> queries,
-          const Threads& threads);
+  Scanner(const Ranking& ranking, Queries queries, const Threads& threads);
 
-  // Rows [begin, end) of the table. `begin` starts a strip of `coded`.
-  void ScanTable(const CodedRows& coded, size_t begin, size_t end);
-  // Distinct rows.
-  void ScanList(absl::Span<const RowId> rows);
+  // Always of the same cells.
+  void Scan(const Cells& cells, absl::Span<const Visit> visits);
+  // The same, on up to so many threads if there is work for them.
+  void ScanInParts(const Cells& cells, absl::Span<const Visit> visits,
+                   size_t parts);
+  // Scores the rows for all queries.
+  void ScoreAll(absl::Span<const RowId> rows);
 
-  // One for each query, with nothing left to score.
-  std::vector<Shortlist> Finish() &&;
+  // Whether a row of this band, and of up to this norm in its units, could
+  // still make a query's list.
+  bool IsInReach(size_t query, const Band& band, float reach) const;
+  Shortlist& shortlist(size_t query) { return shortlists_[query]; }
+  // The numbers of all queries.
+  absl::Span<const uint32_t> all() const { return all_; }
+  // In pairs of a query and a row screened.
+  double work() const { return work_; }
 
  private:
-  size_t RowsScored() const;
-  void ScreenCoded(const CodedRows& coded, size_t begin, size_t end);
-  void ScreenFloats(absl::Span<const RowId> rows);
-  simd::Screen screen() {
-    return {queries_.size(), thresholds_.data(), candidates_.data()};
-  }
-  // Lets the shortlists act on what a screen has added.
-  void Review();
+  // A query as the frame has it.
+  struct Framed {
+    simd::CodedQuery coded;
+    double centre_product;
+  };
+
+  // Sets the targets to those of a visit's queries that its cell can serve.
+  void Aim(const Visit& visit);
+  void Screen(const Band& band, const simd::Tile& tile, const simd::Tile& next);
+  void Score(absl::Span<const RowId> rows, absl::Span<const uint32_t> queries);
 
   const Ranking& ranking_;
-  const absl::Span<const Query> queries_;
+  const Queries queries_;
   const Threads& threads_;
   std::vector<Shortlist> shortlists_;
-  std::vector<float> thresholds_;
-  std::vector<simd::Candidates*> candidates_;
-  // Each form of the queries is made when its screen is first used.
-  std::vector<simd::CodedQuery> coded_queries_;
-  std::optional<PackedMatrix> packed_queries_;
+  std::vector<uint32_t> all_;
+  std::vector<Framed> framed_;
+  std::vector<simd::Target> targets_;
+  std::vector<uint32_t> aimed_;  // The query of each target.
+  double work_ = 0;
+  // How much longer screening has taken than scoring every row would have, in
+  // about nanoseconds. While it is above zero, rows are scored in order.
+  double regret_;
+  const double least_regret_;
 };
 
 }  // namespace carls

@@ -1,176 +1,218 @@
 #include "kernels/search/search.h"
 
 #include <algorithm>
-#include <limits>
-#include <numeric>
+#include <cmath>
+#include <deque>
+#include <utility>
 #include <vector>
 
 #include "kernels/base/float_mode.h"
 #include "kernels/base/memory.h"
 #include "kernels/base/status.h"
-#include "kernels/model/row_map.h"
-#include "kernels/search/scanner.h"
-#include "kernels/search/shortlist.h"
-#include "kernels/simd/screen.h"
-#include "kernels/simd/vectors.h"
+#include "kernels/search/exact.h"
+#include "kernels/search/filter.h"
+#include "kernels/search/probe.h"
+#include "kernels/search/query.h"
 
 namespace carls {
 namespace {
 
-// How the pairs of a query and a row are divided between tasks.
-struct Plan {
-  size_t block_queries;
-  size_t part_rows;
+// One call of Search. It sends each query the cheapest way to its answer.
+class Dispatcher {
+ public:
+  Dispatcher(const Searched& table, const SearchRequest& request,
+             const KeySink& keys, absl::Span<float> scores,
+             const Threads& threads)
+      : table_(table),
+        request_(request),
+        keys_(keys),
+        scores_(scores),
+        threads_(threads),
+        ranking_{table.rows, table.options.key_type, request.k, request.cosine},
+        approximate_(request.recall < 1 &&
+                     SearchIndex::IsWorthDividing(table.rows)),
+        filters_(table.rows, request, threads),
+        excluded_(table.rows.Find(request.exclude.keys, threads)),
+        own_(table.rows.Find(request.own, threads)) {}
+
+  absl::Status Run() {
+    std::vector<const Query*> scanned;
+    std::deque<Job> jobs;
+    for (const auto& [filter, numbers] : filters_.groups()) {
+      std::vector<const Query*> zeros, others;
+      for (size_t q : numbers) {
+        const Query& query = MakeQuery(q, filter);
+        if (!request_.own.empty() &&
+            request_.own[q] == table_.options.padding_key &&
+            !(request_.popular && query.norm == 0)) {
+          (*this)(query, {});
+        } else if (HasOwnLists()) {
+          jobs.push_back({&query});
+        } else {
+          (query.norm == 0 ? zeros : others).push_back(&query);
+        }
+      }
+      if (!zeros.empty()) jobs.push_back(std::move(zeros));
+      if (others.empty()) continue;
+      if (IsBetterListed(ranking_, filter, others.size(), approximate_)) {
+        jobs.push_back(std::move(others));
+      } else {
+        scanned.insert(scanned.end(), others.begin(), others.end());
+      }
+    }
+    threads_.For(jobs.size(), 1, [&](size_t job, size_t) { Do(jobs[job]); });
+    CARLS_RETURN_IF_ERROR(Scan(scanned));
+    if (request_.recall < 1)
+      table_.index.set_recall(1 - missed_ / queries_.size());
+    return absl::OkStatus();
+  }
+
+  // An Answer.
+  void operator()(const Query& query, absl::Span<const Scored> best) const {
+    constexpr size_t kAhead = 8;
+    for (size_t i = 0, place = query.number * ranking_.k; i < ranking_.k;
+         ++i, ++place) {
+      if (i + kAhead < best.size())
+        table_.rows.PrefetchRecord(best[i + kAhead].row);
+      const bool found = i < best.size();
+      keys_(place,
+            found ? table_.rows.key(best[i].row) : table_.options.padding_key);
+      scores_[place] = found ? best[i].score : -INFINITY;
+    }
+  }
+
+ private:
+  // Queries that share a list of rows. All are zero, or none is.
+  using Job = std::vector<const Query*>;
+
+  bool HasOwnLists() const {
+    return request_.among && request_.among->size() != 1;
+  }
+
+  const Query& MakeQuery(size_t q, const Filter& filter) {
+    const size_t dim = table_.rows.dim();
+    const auto starts = request_.exclude.starts;
+    std::vector<RowId> excluded(excluded_.data() + starts[q],
+                                excluded_.data() + starts[q + 1]);
+    if (!request_.own.empty()) excluded.push_back(own_[q]);
+    excluded.erase(std::remove(excluded.begin(), excluded.end(), kNoRow),
+                   excluded.end());
+    return queries_.emplace_back(q, request_.queries.subspan(q * dim, dim),
+                                 request_.cosine, filter, std::move(excluded));
+  }
+
+  std::vector<RowId> ListFor(const Query& query) const {
+    if (!HasOwnLists()) return query.filter->List();
+    const RowSet among(table_.rows, (*request_.among)[query.number], threads_);
+    std::vector<RowId> list;
+    std::copy_if(among.rows().begin(), among.rows().end(),
+                 std::back_inserter(list),
+                 [&](RowId row) { return query.filter->Passes(row); });
+    return list;
+  }
+
+  void Do(const Job& job) const {
+    threads_.ThrowIfCancelled();
+    const Query& first = *job[0];
+    if (first.norm > 0)
+      return ScanList(ranking_, ListFor(first), job, *this, threads_);
+    // A query of zeros ties with every row, which no screen can help with.
+    size_t needed = 0;
+    for (const Query* query : job)
+      needed = std::max(needed, ranking_.k + query->excluded.size());
+    const std::vector<RowId> leaders =
+        request_.popular && !HasOwnLists()
+            ? table_.popularity.Top(ranking_, *first.filter, needed)
+            : Popularity::TopOf(ranking_, ListFor(first), needed,
+                                request_.popular);
+    std::vector<Scored> best;
+    for (const Query* query : job) {
+      threads_.ThrowIfCancelled();
+      best.clear();
+      for (size_t i = 0; i < leaders.size() && best.size() < ranking_.k; ++i) {
+        if (!query->Excludes(leaders[i])) best.push_back({0, leaders[i]});
+      }
+      (*this)(*query, best);
+    }
+  }
+
+  absl::Status Scan(Queries queries) {
+    if (queries.empty()) return absl::OkStatus();
+    return table_.index.Read(
+        table_.rows, approximate_, threads_, [&](const Cells& cells) {
+          if (!approximate_) {
+            ScanCells(ranking_, cells, queries, *this, threads_);
+            return;
+          }
+          // In parts, so that each gains from the audits of those before.
+          constexpr size_t kAtOnce = 2048;
+          for (size_t first = 0; first < queries.size(); first += kAtOnce) {
+            const Queries part = queries.subspan(first, kAtOnce);
+            missed_ += part.size() -
+                       ProbeCells(ranking_, cells, table_.index.evidence(),
+                                  request_.recall, part, *this, threads_);
+          }
+        });
+  }
+
+  const Searched& table_;
+  const SearchRequest& request_;
+  const KeySink& keys_;
+  const absl::Span<float> scores_;
+  const Threads& threads_;
+  const Ranking ranking_;
+  const bool approximate_;
+  const Filters filters_;
+  const Buffer<RowId> excluded_, own_;
+  std::deque<Query> queries_;
+  double missed_ = 0;
 };
-
-// Dividing the queries is best, as each then keeps one shortlist. With few of
-// them a large table is bound by memory, so each thread reads a part of it.
-Plan MakePlan(size_t queries, size_t rows, size_t dim, size_t k,
-              size_t threads) {
-  constexpr size_t kMostQueries = 128;
-  constexpr size_t kQueriesToPayForMemory = 32;
-  constexpr size_t kCachedBytes = 4 << 20;
-  constexpr size_t kMostListed = 1 << 20;
-  constexpr size_t kLeastTaskBytes = 1 << 19;
-  const size_t bytes = rows * (dim + 16);
-  threads = std::clamp<size_t>(bytes * queries / kLeastTaskBytes, 1, threads);
-  size_t blocks =
-      CeilDiv(queries, std::clamp<size_t>(kMostListed / k, 1, kMostQueries));
-  if (queries >=
-      threads * (bytes <= kCachedBytes ? 1 : kQueriesToPayForMemory)) {
-    blocks = RoundUp(blocks, threads);
-  }
-  const size_t parts = CeilDiv(threads, blocks);
-  return {CeilDiv(queries, blocks),
-          RoundUp(CeilDiv(rows + 1, parts), simd::kStripRows)};
-}
-
-std::vector<RowId> DistinctRows(const Buffer<RowId>& found) {
-  RowMap seen;
-  seen.Reset(found.size());
-  std::vector<RowId> rows;
-  for (RowId row : found) {
-    if (row != kNoRow && seen.Insert(row)) rows.push_back(row);
-  }
-  return rows;
-}
-
-// A query of zeros ties with every row, which no screen can help with. These
-// are the rows that such a query may need: those with the `count` smallest
-// keys.
-std::vector<RowId> SmallestKeys(const Ranking& ranking, std::vector<RowId> rows,
-                                size_t count) {
-  if (count >= rows.size()) return rows;
-  std::partial_sort(rows.begin(), rows.begin() + count, rows.end(),
-                    [&](RowId a, RowId b) {
-                      return KeyLess(ranking.key_type, ranking.rows.key(a),
-                                     ranking.rows.key(b));
-                    });
-  rows.resize(count);
-  return rows;
-}
-
-void WriteResult(absl::Span<const Shortlist::Scored> best, const Rows& rows,
-                 Key padding, size_t first_place, const KeySink& keys,
-                 absl::Span<float> scores) {
-  constexpr size_t kAhead = 8;
-  for (size_t i = 0; i < scores.size(); ++i) {
-    if (i + kAhead < best.size()) rows.PrefetchRecord(best[i + kAhead].row);
-    const bool found = i < best.size();
-    keys(first_place + i, found ? rows.key(best[i].row) : padding);
-    scores[i] = found ? best[i].score : -std::numeric_limits<float>::infinity();
-  }
-}
 
 }  // namespace
 
-absl::Status Search(const Rows& rows, CodedRows& coded,
-                    const TableOptions& options, const SearchRequest& request,
+absl::Status Search(const Searched& table, const SearchRequest& request,
                     const KeySink& keys, absl::Span<float> scores,
                     const Threads& threads) {
-  const size_t dim = rows.dim();
-  const size_t query_count = request.exclude.size();
-  if (query_count == 0) return absl::OkStatus();
+  if (request.queries.empty()) return absl::OkStatus();
   // A row of denormals still has a direction.
   const ScopedFloatMode keep_denormals(FE_DFL_ENV);
-  std::vector<RowId> allowed;
-  if (request.allow) {
-    allowed = DistinctRows(rows.Find(*request.allow, threads));
-  } else {
-    CARLS_RETURN_IF_ERROR(coded.Refresh(rows, threads));
-  }
-  const size_t candidates = request.allow ? allowed.size() : rows.size();
-  const Buffer<RowId> excluded = rows.Find(request.exclude.keys, threads);
-  const Ranking ranking = {rows, options.key_type, request.k, request.cosine,
-                           candidates};
-  const auto starts = request.exclude.starts;
-  const auto make_query = [&](size_t q) {
-    return Query(request.queries.subspan(q * dim, dim), request.cosine,
-                 std::vector<RowId>(excluded.data() + starts[q],
-                                    excluded.data() + starts[q + 1]));
-  };
-  const auto write = [&](size_t q, Shortlist& best) {
-    WriteResult(best.Finish(), rows, options.padding_key, q * request.k, keys,
-                scores.subspan(q * request.k, request.k));
-  };
+  return Dispatcher(table, request, keys, scores, threads).Run();
+}
 
-  std::vector<size_t> zeros, others;
-  size_t most_excluded = 0;
-  for (size_t q = 0; q < query_count; ++q) {
-    const bool screened =
-        candidates > 0 && simd::MaxAbs(&request.queries[q * dim], dim) > 0;
-    (screened ? others : zeros).push_back(q);
-    most_excluded = std::max<size_t>(most_excluded, starts[q + 1] - starts[q]);
-  }
-  if (!zeros.empty()) {
-    std::vector<RowId> all = allowed;
-    if (!request.allow) {
-      all.resize(candidates);
-      std::iota(all.begin(), all.end(), 0);
+void ScoreKeys(const Searched& table, absl::Span<const float> queries,
+               KeyLists keys, bool cosine, absl::Span<float> scores,
+               const Threads& threads) {
+  const ScopedFloatMode keep_denormals(FE_DFL_ENV);
+  const size_t dim = table.rows.dim();
+  const Ranking ranking = {table.rows, table.options.key_type, 1, cosine};
+  const Filter any(table.rows, {}, nullptr, {});
+  const Buffer<RowId> found = table.rows.Find(keys.keys, threads);
+  std::fill(scores.begin(), scores.end(), -INFINITY);
+  // By keys and not by queries, since one query may have them all.
+  threads.For(found.size(), Grain(dim), [&](size_t begin, size_t end) {
+    std::vector<RowId> rows;
+    std::vector<size_t> places;
+    for (size_t place = begin; place < end;) {
+      const size_t q =
+          std::upper_bound(keys.starts.begin(), keys.starts.end(), place) -
+          keys.starts.begin() - 1;
+      const Query query(q, queries.subspan(q * dim, dim), cosine, any, {});
+      rows.clear();
+      places.clear();
+      for (; place < std::min<size_t>(end, keys.starts[q + 1]); ++place) {
+        if (found[place] == kNoRow) continue;
+        rows.push_back(found[place]);
+        places.push_back(place);
+      }
+      for (size_t first = 0; first < rows.size(); first += RowTile::kMostRows) {
+        RowTile tile(ranking, absl::MakeSpan(rows).subspan(first));
+        double own[RowTile::kMostRows];
+        tile.Score(query, own);
+        for (size_t i = 0; i < tile.rows().size(); ++i)
+          scores[places[first + i]] = own[i] * query.unit;
+      }
     }
-    const auto smallest =
-        SmallestKeys(ranking, std::move(all), request.k + most_excluded);
-    threads.For(
-        zeros.size(), Grain(smallest.size() * dim),
-        [&](size_t first, size_t last) {
-          for (size_t q : absl::MakeSpan(zeros).subspan(first, last - first)) {
-            threads.ThrowIfCancelled();
-            const Query query = make_query(q);
-            Shortlist best(ranking, query);
-            for (RowId row : smallest) best.Add(row);
-            best.Settle();
-            write(q, best);
-          }
-        });
-  }
-  if (others.empty()) return absl::OkStatus();
-
-  const Plan plan =
-      MakePlan(others.size(), candidates, dim, request.k, threads.count());
-  threads.For(
-      others.size(), plan.block_queries, [&](size_t first, size_t last) {
-        std::vector<Query> queries;
-        for (size_t i = first; i < last; ++i)
-          queries.push_back(make_query(others[i]));
-        std::vector<std::vector<Shortlist>> parts(
-            CeilDiv(candidates, plan.part_rows));
-        threads.For(candidates, plan.part_rows, [&](size_t begin, size_t end) {
-          Scanner scanner(ranking, queries, threads);
-          if (request.allow) {
-            scanner.ScanList(
-                absl::MakeSpan(allowed).subspan(begin, end - begin));
-          } else {
-            scanner.ScanTable(coded, begin, end);
-          }
-          parts[begin / plan.part_rows] = std::move(scanner).Finish();
-        });
-        for (size_t i = 0; i < queries.size(); ++i) {
-          Shortlist& best = parts[0][i];
-          for (size_t p = 1; p < parts.size(); ++p) best.Merge(parts[p][i]);
-          write(others[first + i], best);
-        }
-      });
-  return absl::OkStatus();
+  });
 }
 
 }  // namespace carls

@@ -3,20 +3,33 @@
 
 #include "absl/status/status.h"
 #include "kernels/base/threads.h"
+#include "kernels/index/search_index.h"
 #include "kernels/model/keys.h"
 #include "kernels/model/options.h"
 #include "kernels/model/search_request.h"
 #include "kernels/rows/rows.h"
-#include "kernels/search/coded_rows.h"
+#include "kernels/search/popularity.h"
 
 namespace carls {
 
-// calls::Search, for finite queries. Exact: a screen only rules out rows that
-// cannot win, and the rest are scored from the stored floats.
-absl::Status Search(const Rows& rows, CodedRows& coded,
-                    const TableOptions& options, const SearchRequest& request,
+// A table as its searches see it. They are readers of `rows`.
+struct Searched {
+  const Rows& rows;
+  const TableOptions& options;
+  SearchIndex& index;
+  Popularity& popularity;
+};
+
+// calls::Search, for finite queries. Codes only rule rows out: every score
+// comes from the stored floats.
+absl::Status Search(const Searched& table, const SearchRequest& request,
                     const KeySink& keys, absl::Span<float> scores,
                     const Threads& threads);
+
+// calls::Score, for finite queries.
+void ScoreKeys(const Searched& table, absl::Span<const float> queries,
+               KeyLists keys, bool cosine, absl::Span<float> scores,
+               const Threads& threads);
 
 }  // namespace carls
 

@@ -2,38 +2,16 @@
 #define CARLS_KERNELS_SEARCH_SHORTLIST_H_
 
 #include <limits>
+#include <optional>
 #include <vector>
 
 #include "absl/types/span.h"
 #include "kernels/base/memory.h"
 #include "kernels/model/keys.h"
-#include "kernels/rows/rows.h"
+#include "kernels/search/query.h"
 #include "kernels/simd/candidates.h"
 
 namespace carls {
-
-// What all queries of a search have in common.
-struct Ranking {
-  const Rows& rows;
-  KeyType key_type;
-  size_t k;
-  bool cosine;
-  // How many rows a query may be offered.
-  size_t candidates;
-};
-
-struct Query {
-  // Scales a finite `input` to a norm of zero or from 0.5 to 1, so that the
-  // screens work on any size of it.
-  Query(absl::Span<const float> input, bool cosine,
-        std::vector<RowId> excluded);
-
-  std::vector<float> values;
-  // Turns a score of `values` into one of the input. For dot products it is a
-  // power of two, so the scaling rounds nothing.
-  double unit;
-  std::vector<RowId> excluded;  // Sorted.
-};
 
 // The best rows for one query among those offered. The result does not depend
 // on their order, nor on which hopeless rows were left out.
@@ -43,64 +21,65 @@ struct Query {
 // out.
 class Shortlist {
  public:
-  struct Scored {
-    double score;
-    RowId row;
-  };
-  static constexpr float kNoBound = std::numeric_limits<float>::infinity();
-
-  Shortlist(const Ranking& ranking, const Query& query);
+  Shortlist(const Ranking& ranking, const Query& query)
+      : ranking_(ranking), query_(query) {}
   Shortlist(Shortlist&&) = default;
 
   // No row that scores below this can make the list.
   float threshold() const { return threshold_; }
-  size_t rows_scored() const { return rows_scored_; }
+  // Once scores have tied: a row that no tie with a later key can displace.
+  const std::optional<Scored>& last() const { return last_; }
 
-  // Where a screen adds its rows, up to kMostScreenRows between two Reviews.
-  simd::Candidates& waiting() { return waiting_; }
-
-  // Thins the waiting rows out if they are many, and says whether it did.
-  bool Review() {
-    if (waiting_.count < backlog_) return false;
-    Thin();
-    return true;
+  // Where a screen adds its rows, up to kMostTileRows between two Reviews.
+  simd::Candidates& waiting() {
+    if (backlog_ == 0) SetBacklog(0);
+    return waiting_;
   }
 
-  // Adds a row of which nothing is known.
-  void Add(RowId row) {
-    waiting_.rows[waiting_.count] = row;
-    waiting_.bounds[waiting_.count++] = kNoBound;
-    Review();
-  }
+  // Thins the waiting rows out if they are many. These return how many rows
+  // they scored.
+  size_t Review() { return waiting_.count < backlog_ ? 0 : Raise(); }
+  // Brings the threshold up to date.
+  size_t Raise();
+
+  // Scores a tile of rows now. Those whose bit in `late` is set have a key
+  // after that of last().
+  void Offer(RowTile& tile, uint64_t late);
 
   // Decides on the rows that still wait. Call it before Merge and Finish.
   void Settle();
+  // After Settle: the best k rows so far and perhaps a few more, in no order.
+  absl::Span<const Scored> best() const { return best_; }
+  // For a list that will be merged into `other`.
+  void StartFrom(const Shortlist& other) { threshold_ = other.threshold_; }
   void Merge(const Shortlist& other);
 
   // At most k rows, best first, with the scores of the original input.
   absl::Span<const Scored> Finish();
 
  private:
+  static constexpr float kNoBound = std::numeric_limits<float>::infinity();
+
   bool Better(Scored a, Scored b) const;
-  double Score(const float* row, float product) const;
-  void Thin();
+  // Drops the waiting rows that the filter does not pass.
+  void Sift();
   // Scores the waiting rows whose bound is at least `least`, and then drops
   // those that the new threshold rules out.
-  void ScoreFrom(float least);
-  void ScoreRows(absl::Span<const RowId> rows);
+  size_t ScoreFrom(float least);
   void Cut();
   void SetBacklog(size_t backlog);
 
   const Ranking& ranking_;
   const Query& query_;
   size_t backlog_ = 0;
-  // Refers to the two buffers.
+  // Refers to the two buffers. The first `sifted_` pass the filter.
   simd::Candidates waiting_ = {};
+  size_t sifted_ = 0;
   Buffer<RowId> rows_;
   Buffer<float> bounds_;
   std::vector<Scored> best_;
   float threshold_ = -kNoBound;
-  size_t rows_scored_ = 0;
+  std::optional<Scored> last_;
 };
 
 }  // namespace carls

@@ -56,23 +56,24 @@ bool Codec::Reserve(double bytes) {
          Require(CheckMemory(4 * reply_bytes_, "This call"));
 }
 
-void Codec::KeyArray(pb::Keys& field, Keys& keys) {
+void Codec::KeyArray(pb::Keys& field, Keys& keys, Type type) {
   if (reading()) {
     OwnedKeys& owned = Keep<OwnedKeys>();
-    KeyArray(field, owned);
+    KeyArray(field, owned, std::nullopt, type);
     keys = owned.keys();
   }
   if (!writing()) return;
   JoinedKeys joined(keys);
   Array(field.data, joined.bytes);
-  if (options.key_type == KeyType::kString)
+  if (type.value_or(options.key_type) == KeyType::kString)
     Array(field.lengths, joined.lengths);
 }
 
 void Codec::KeyArray(pb::Keys& field, OwnedKeys& owned,
-                     std::optional<size_t> count) {
-  if (Keys keys = owned.keys(); !reading()) return KeyArray(field, keys);
-  const bool integers = options.key_type == KeyType::kInt64;
+                     std::optional<size_t> count, Type type) {
+  if (Keys keys = owned.keys(); !reading()) return KeyArray(field, keys, type);
+  type = type.value_or(options.key_type);
+  const bool integers = type == KeyType::kInt64;
   Buffer<char> data;
   Buffer<uint32_t> lengths;
   Array(field.data, data, {integers ? sizeof(int64_t) : 1});
@@ -84,8 +85,7 @@ void Codec::KeyArray(pb::Keys& field, OwnedKeys& owned,
   if (!Require(CheckMemory(64.0 * lengths.size(), "This batch of keys")))
     return;
   std::vector<Key> keys;
-  if (SplitKeys({data.data(), data.size()}, lengths.span(), options.key_type,
-                keys) &&
+  if (SplitKeys({data.data(), data.size()}, lengths.span(), *type, keys) &&
       keys.size() == count.value_or(keys.size())) {
     owned = OwnedKeys(std::move(data), std::move(keys));
     return;
@@ -96,12 +96,21 @@ void Codec::KeyArray(pb::Keys& field, OwnedKeys& owned,
                              " keys, each of at most ", kMaxKeyBytes)));
 }
 
-void Codec::Lists(pb::Keys& field, KeyLists& lists) {
-  KeyArray(field, lists.keys);
+void Codec::Lists(pb::Keys& field, KeyLists& lists, Type type) {
+  KeyArray(field, lists.keys, type);
   Array(field.starts, lists.starts);
   if (reading() && !AreRowSplits(lists.starts, lists.keys.size()))
     Require(absl::InvalidArgumentError(absl::StrCat(
         "The field starts must rise from 0 to ", lists.keys.size(), ".")));
+}
+
+void Codec::Lists(std::optional<pb::Keys>& field,
+                  std::optional<KeyLists>& lists, size_t count, Type type) {
+  if (!field && !lists) return;
+  Lists(field ? *field : field.emplace(), lists ? *lists : lists.emplace(),
+        type);
+  if (reading() && lists->size() != 1)
+    Require(CheckRange("The number of lists", lists->size(), count, count));
 }
 
 void Codec::ResultKeys(pb::Keys& field, KeySink& sink, size_t count) {

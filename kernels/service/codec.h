@@ -114,10 +114,15 @@ class Codec {
     CopyBytes(field.bytes, array.data());
   }
 
+  // The keys are of the table's type unless another is given, as for tags.
+  using Type = std::optional<KeyType>;
   void KeyArray(pb::Keys& field, OwnedKeys& keys,
-                std::optional<size_t> count = std::nullopt);
-  void KeyArray(pb::Keys& field, Keys& keys);
-  void Lists(pb::Keys& field, KeyLists& lists);
+                std::optional<size_t> count = std::nullopt, Type type = {});
+  void KeyArray(pb::Keys& field, Keys& keys, Type type = {});
+  void Lists(pb::Keys& field, KeyLists& lists, Type type = {});
+  // If they are there, one list for all of `count` examples or one for each.
+  void Lists(std::optional<pb::Keys>& field, std::optional<KeyLists>& lists,
+             size_t count, Type type = {});
 
   // Results of a known size. The client has room for them, and the server makes
   // it.

@@ -26,6 +26,24 @@ void CheckPlaces(Codec& codec, const BytesField& field,
   }
 }
 
+void Carry(Codec& codec, SearchRequest& search, pb::SearchOptions& options,
+           size_t queries) {
+  if (codec.writing()) options.recall = search.recall;
+  search.recall = options.recall.value_or(1);
+  codec.Value(options.popular, search.popular);
+  codec.KeyArray(options.deny, search.deny);
+  codec.Lists(options.among, search.among, queries);
+  codec.Lists(options.with_tags, search.with_tags, queries, KeyType::kString);
+  codec.Lists(options.with_any_tag, search.with_any_tag, queries,
+              KeyType::kString);
+  codec.Lists(options.without_tags, search.without_tags, queries,
+              KeyType::kString);
+  codec.KeyArray(options.own, search.own);
+  if (!search.own.empty())
+    codec.Require(CheckRange("The number of keys in own", search.own.size(),
+                             queries, queries));
+}
+
 }  // namespace
 
 void Carry(Codec& codec, Stats& stats, pb::TableInfo& info) {
@@ -36,6 +54,9 @@ void Carry(Codec& codec, Stats& stats, pb::TableInfo& info) {
   codec.Value(info.learning_rate, stats.learning_rate);
   codec.Value(info.admissions, stats.admissions);
   codec.Value(info.evictions, stats.evictions);
+  codec.Value(info.index_bytes, stats.index_bytes);
+  if (codec.writing()) info.search_recall = stats.search_recall;
+  stats.search_recall = info.search_recall.value_or(1);
 }
 
 pb::TableInfo WriteInfo(TableInfo info) {
@@ -116,12 +137,14 @@ void Carry(Codec& codec, SearchRequest& search, pb::SearchRequest& request) {
   } else {
     search.exclude.starts = codec.Keep<std::vector<int64_t>>(count + 1);
   }
-  if (!search.allow && !request.allow) return;
-  codec.KeyArray(request.allow ? *request.allow : request.allow.emplace(),
-                 search.allow ? *search.allow : search.allow.emplace());
-  if (search.temperature)
+  if (codec.writing() && search.HasOptions()) request.options.emplace();
+  if (request.options) Carry(codec, search, *request.options, count);
+  if (search.allow || request.allow)
+    codec.KeyArray(request.allow ? *request.allow : request.allow.emplace(),
+                   search.allow ? *search.allow : search.allow.emplace());
+  if (search.temperature && (request.allow || request.options))
     codec.Require(absl::InvalidArgumentError(
-        "A search with a temperature takes no allow."));
+        "A search with a temperature takes no allow, and no options."));
 }
 
 void Carry(Codec& codec, Assignment& assignment, pb::AssignRequest& request) {

@@ -60,6 +60,53 @@ inline void Carry(Codec& codec, calls::Search& call, pb::SearchReply& reply) {
   const size_t places = call.request.exclude.size() * call.request.k;
   codec.Result(reply.scores, call.scores, places);
   codec.ResultKeys(reply.keys, call.keys, places);
+  if (codec.writing()) reply.knows_options = true;
+  if (codec.reading() && !reply.knows_options && call.request.HasOptions())
+    codec.Require(absl::UnimplementedError(
+        "The server is of an older release, whose searches take only exclude "
+        "and allow. Upgrade it."));
+}
+
+inline void Carry(Codec& codec, calls::Score& call, pb::ScoreRequest& request) {
+  codec.Lists(request.keys, call.keys);
+  codec.Array(request.queries, call.queries, {codec.dim(), call.keys.size()});
+  codec.Value(request.cosine, call.cosine);
+}
+
+inline void Carry(Codec& codec, calls::Score& call, pb::ScoreReply& reply) {
+  codec.Result(reply.scores, call.scores, call.keys.keys.size());
+}
+
+inline void Carry(Codec& codec, calls::MostCommon& call,
+                  pb::MostCommonRequest& request) {
+  codec.Value(request.n, call.n);
+  codec.Require(CheckRange("n", request.n, 1, kMaxCount));
+}
+
+inline void Carry(Codec& codec, calls::MostCommon& call,
+                  pb::MostCommonReply& reply) {
+  codec.Result(reply.counts, call.counts, call.n);
+  codec.ResultKeys(reply.keys, call.keys, call.n);
+}
+
+inline void Carry(Codec& codec, calls::ListTags& call, pb::TagsReply& reply) {
+  codec.KeyArray(reply.tags, call.tags, std::nullopt, KeyType::kString);
+  codec.Array(reply.tags.starts, call.starts, {1, call.keys.size() + 1});
+  if (codec.reading() && !AreRowSplits(call.starts, call.tags.keys().size()))
+    codec.Require(
+        absl::InvalidArgumentError("The field starts does not fit the tags."));
+}
+
+inline void Carry(Codec& codec, calls::Tag& call, pb::TagRequest& request) {
+  codec.KeyArray(request.keys, call.keys);
+  std::optional<KeyLists> tags = call.tags;
+  codec.Lists(request.tags, tags, call.keys.size(), KeyType::kString);
+  call.tags = *tags;
+}
+
+inline void Carry(Codec& codec, calls::Untag& call, pb::TagRequest& request) {
+  codec.KeyArray(request.keys, call.keys);
+  codec.Lists(request.tags, call.tags, call.keys.size(), KeyType::kString);
 }
 
 inline void Carry(Codec& codec, calls::Assign& call,

@@ -90,6 +90,14 @@ float MaxAbs(const float* values, size_t count) {
   return hwy::BitCastScalar<float>(hn::ReduceMax(kInt, most));
 }
 
+float Max(const float* values, size_t count) {
+  Floats most = Splat(-INFINITY);
+  ForVectors(0, count, [&](size_t i, auto access) CARLS_INLINE_LAMBDA {
+    most = hn::Max(most, access.LoadOr(-INFINITY, values + i));
+  });
+  return hn::ReduceMax(kFloat, most);
+}
+
 // Orders the bits of floats as the floats are ordered, and is its own inverse.
 HWY_INLINE int32_t Ordered(int32_t bits) {
   return bits < 0 ? bits ^ 0x7fffffff : bits;
@@ -178,6 +186,11 @@ void AddScaled(const float* from, float factor, size_t count, float* to) {
 HWY_EXPORT(RoughCutoff);
 float RoughCutoff(const float* values, size_t count, size_t wanted) {
   return HWY_DYNAMIC_DISPATCH(RoughCutoff)(values, count, wanted);
+}
+
+HWY_EXPORT(Max);
+float Max(const float* values, size_t count) {
+  return HWY_DYNAMIC_DISPATCH(Max)(values, count);
 }
 
 HWY_EXPORT(MaxAbs);

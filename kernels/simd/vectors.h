@@ -17,6 +17,9 @@ void Dots(const float* x, const float* const* rows, size_t count, size_t known,
 void DotsAndSquares(const float* x, const float* const* rows, size_t count,
                     size_t known, size_t dim, float* out, float* squares);
 
+// The largest absolute value: finite only if every value is.
+float MaxAbs(const float* values, size_t count);
+
 // In double precision, which no finite floats overflow. It is slow.
 inline double WideDot(const float* a, const float* b, size_t dim) {
   double sum = 0;
@@ -24,9 +27,17 @@ inline double WideDot(const float* a, const float* b, size_t dim) {
   return sum;
 }
 
-// Whether float32 can square and sum a row of this norm or largest value. Other
-// rows pass every screen of a search.
+// Whether float32 can square and sum a row of this norm or largest value.
 inline bool IsModerate(float size) { return size > 1e-12f && size < 1e12f; }
+
+// |row|, for any finite floats.
+inline double Norm(const float* row, size_t dim) {
+  float square;
+  Dots(row, &row, 1, 1, dim, &square);
+  const float norm = std::sqrt(square);
+  if (IsModerate(norm)) return norm;
+  return MaxAbs(row, dim) == 0 ? 0 : std::sqrt(WideDot(row, row, dim));
+}
 
 // 1 / |row|, given its square in float32. A row of zeros counts as having norm
 // 1: its cosines are 0, and a gradient can still move it.
@@ -46,8 +57,8 @@ void Scale(const float* from, float factor, size_t count, float* to);
 // to += factor · from.
 void AddScaled(const float* from, float factor, size_t count, float* to);
 
-// The largest absolute value: finite only if every value is.
-float MaxAbs(const float* values, size_t count);
+// The largest of values that are not NaN, or -infinity.
+float Max(const float* values, size_t count);
 
 // A value that at least `wanted` of `values` reach, and but for ties at most an
 // eighth more. With fewer values, -infinity. None may be NaN.

@@ -8,7 +8,9 @@
 #define CARLS_KERNELS_STORE_CALLS_H_
 
 #include <functional>
+#include <optional>
 #include <variant>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
@@ -70,6 +72,53 @@ struct Search {
   SearchRequest request;
   KeySink keys;
   absl::Span<float> scores;
+};
+
+// Each query's score for each key of its list, as a search gives it. That of a
+// key without a row is -infinity.
+struct Score {
+  static constexpr bool kWrites = false;
+  absl::Span<const float> queries;
+  KeyLists keys;
+  bool cosine = false;
+  absl::Span<float> scores;
+};
+
+// Fills n places, the most counted key first. Those left over get the padding
+// key and Counts::kNoRowCount.
+struct MostCommon {
+  static constexpr bool kWrites = false;
+  size_t n = 0;
+  KeySink keys;
+  absl::Span<int64_t> counts;
+};
+
+// Does now what the first searches for less than full recall would.
+struct BuildIndex {
+  static constexpr bool kWrites = false;
+};
+
+// Each key's tags, sorted.
+struct ListTags {
+  static constexpr bool kWrites = false;
+  Keys keys;
+  OwnedKeys tags = {};
+  std::vector<int64_t> starts = {};
+};
+
+// Adds the keys as Add does. There is one list of tags for all, or one for
+// each. An empty tag is padding. A shard passes over the keys of other shards.
+struct Tag {
+  static constexpr bool kWrites = true;
+  Keys keys;
+  KeyLists tags;
+};
+
+// Without `tags`, it takes all away.
+struct Untag {
+  static constexpr bool kWrites = true;
+  Keys keys;
+  std::optional<KeyLists> tags;
 };
 
 struct Add {
@@ -156,7 +205,8 @@ struct Restore {
 };
 
 using Any =
-    std::variant<Describe*, Lookup*, Counts*, Slots*, Export*, Search*, Add*,
+    std::variant<Describe*, Lookup*, Counts*, Slots*, Export*, Search*, Score*,
+                 MostCommon*, BuildIndex*, ListTags*, Tag*, Untag*, Add*,
                  Remove*, Assign*, Apply*, SetLearningRate*, Weigh*,
                  DrawSample*, PerExampleLoss*, ExactLoss*, Save*, Restore*>;
 

@@ -1,11 +1,9 @@
-// LocalStore's reads and searches.
+// LocalStore's reads.
 
 #include "kernels/store/local_store.h"
 
 #include "absl/status/status.h"
 #include "kernels/base/status.h"
-#include "kernels/search/search.h"
-#include "kernels/search/softmax_sample.h"
 
 namespace carls {
 
@@ -17,7 +15,9 @@ absl::Status LocalStore::Do(calls::Describe& call, const Threads&) {
                 rows_->bytes() + share_.fixed_bytes(),
                 options_.optimizer.learning_rate,
                 admissions_,
-                evictions_};
+                evictions_,
+                index_.bytes(),
+                index_.recall()};
   return absl::OkStatus();
 }
 
@@ -83,19 +83,6 @@ absl::Status LocalStore::Do(const calls::Export& call, const Threads& threads) {
     }
   });
   return absl::OkStatus();
-}
-
-absl::Status LocalStore::Do(const calls::Search& call, const Threads& threads) {
-  const auto& [request, keys, scores] = call;
-  CARLS_RETURN_IF_ERROR(
-      FiniteMagnitude("inputs", request.queries, dim_).status());
-  absl::ReaderMutexLock lock(mutex_);
-  if (!request.temperature)
-    return carls::Search(*rows_, coded_, options_, request, keys, scores,
-                         threads);
-  CARLS_RETURN_IF_ERROR(CheckPositive("temperature", *request.temperature));
-  return SampleFromSoftmax(*rows_, options_.padding_key, request,
-                           NextRandom(true), keys, scores, threads);
 }
 
 }  // namespace carls

@@ -18,7 +18,6 @@ LocalStore::LocalStore(TableOptions options, std::shared_ptr<Budget> budget,
       sketch_(given_.min_count > 1 ? std::make_unique<Sketch>() : nullptr),
       magnitudes_(InitialMagnitudes(given_)),
       removals_(removals),
-      coded_(dim_),
       recency_(given_.max_size),
       share_(std::move(budget), sketch_ ? Sketch::kBytes : 0),
       last_removal_(removals_.last_stamp()) {}

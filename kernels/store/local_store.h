@@ -11,6 +11,7 @@
 #include "kernels/base/memory.h"
 #include "kernels/base/random.h"
 #include "kernels/base/threads.h"
+#include "kernels/index/search_index.h"
 #include "kernels/model/assignment.h"
 #include "kernels/model/batch.h"
 #include "kernels/model/change_set.h"
@@ -32,7 +33,7 @@
 #include "kernels/rows/update.h"
 #include "kernels/sampling/frequency_tree.h"
 #include "kernels/sampling/sampler.h"
-#include "kernels/search/coded_rows.h"
+#include "kernels/search/popularity.h"
 #include "kernels/simd/activations.h"
 #include "kernels/store/calls.h"
 #include "kernels/store/store.h"
@@ -73,7 +74,15 @@ class LocalStore final : public Store {
   absl::Status Do(const calls::Counts& call, const Threads& threads);
   absl::Status Do(const calls::Slots& call, const Threads& threads);
   absl::Status Do(const calls::Export& call, const Threads& threads);
+  // In local_searches.cc.
   absl::Status Do(const calls::Search& call, const Threads& threads);
+  absl::Status Do(const calls::Score& call, const Threads& threads);
+  absl::Status Do(const calls::MostCommon& call, const Threads& threads);
+  absl::Status Do(const calls::BuildIndex& call, const Threads& threads);
+  // In local_tags.cc.
+  absl::Status Do(calls::ListTags& call, const Threads& threads);
+  absl::Status Do(const calls::Tag& call, const Threads& threads);
+  absl::Status Do(const calls::Untag& call, const Threads& threads);
   // In local_writes.cc.
   absl::Status Do(const calls::Add& call, const Threads& threads);
   absl::Status Do(const calls::Remove& call, const Threads& threads);
@@ -140,11 +149,13 @@ class LocalStore final : public Store {
   RemovalLog removals_;
 
   FrequencyTrees trees_;
-  CodedRows coded_;
+  SearchIndex index_;
+  Popularity popularity_;
   Recency recency_;
   Budget::Share share_;
   // The budget is last, since it alone keeps what it has prepared.
-  const Observers observers_ = {&trees_, &coded_, &recency_, &share_};
+  const Observers observers_ = {&trees_, &index_, &popularity_, &recency_,
+                                &share_};
 
   std::atomic<int64_t> last_removal_;
   std::atomic<uint64_t> training_draws_ = 0;

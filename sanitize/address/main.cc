@@ -13,6 +13,7 @@ int main(int argc, char** argv) {
     ShareServer(round);
   };
   return RunRounds({{"table", ShareTable},
+                    {"index", ShareIndex},
                     {"server", share_over_grpc},
                     {"table-files", FuzzTableFiles},
                     {"shards", FuzzShards},

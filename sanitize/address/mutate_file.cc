@@ -56,7 +56,9 @@ void MutateConfig(std::string& header, Dice& dice) {
 
 // Changes a section that is one record, and declares its new size.
 void MutateSection(Records& records, Dice& dice) {
-  const size_t section = dice.Below(3);
+  const size_t section =
+      dice.Below((records[kExtensionRecord].size() - kSectionSizesOffset) /
+                 sizeof(uint64_t));
   const size_t offset = kSectionSizesOffset + section * sizeof(uint64_t);
   std::string& extension = records[kExtensionRecord];
   const uint64_t declared = NumberAt(extension, offset);

@@ -57,6 +57,28 @@ void ShareTable(Round& round) {
   Crowd(round, workload, std::vector(kUsers, &table), [] {});
 }
 
+void ShareIndex(Round& round) {
+  const Workload workload = ChooseWorkload(round, Size::kIndexed);
+  Table table = LocalTable(workload.options, true);
+  Pool pool(2);
+  const Threads threads = pool.threads();
+  ExpectOk(User(table, workload, round.dice.Fork(), threads).Fill());
+  std::vector<std::thread> running;
+  for (User::Action other : {&User::Assign, &User::Remove, &User::Search}) {
+    running.emplace_back([other, user = User(table, workload, round.dice.Fork(),
+                                             threads)]() mutable {
+      for (int turn = 0; turn < 3; ++turn) {
+        ExpectOk(user.SearchRoughly());
+        ExpectOk((user.*other)());
+      }
+    });
+  }
+  for (std::thread& thread : running) thread.join();
+  calls::Describe described;
+  ExpectOk(table.Run(described, threads));
+  round.tally["tables that left rows out"] += described.stats.search_recall < 1;
+}
+
 void ShareServer(Round& round) {
   const Workload workload = ChooseWorkload(round, SizeOf(round));
   ServerOptions options = LoopbackServer();

@@ -49,13 +49,26 @@ OwnedKeys Own(const std::vector<std::string>& keys) {
 }  // namespace
 
 std::vector<User::Action> User::Plan() {
-  std::vector<Action> plan = {
-      &User::TrainLookup, &User::TrainLogits,     &User::TakeStep,
-      &User::Evaluate,    &User::Search,          &User::Search,
-      &User::SampleKeys,  &User::Inspect,         &User::Export,
-      &User::Add,         &User::Assign,          &User::Remove,
-      &User::TakeStep,    &User::SetLearningRate, &User::SaveAndRestore,
-      &User::WarmStart,   &User::SampleNegatives};
+  std::vector<Action> plan = {&User::TrainLookup,
+                              &User::TrainLogits,
+                              &User::TakeStep,
+                              &User::Evaluate,
+                              &User::Search,
+                              &User::Search,
+                              &User::SampleKeys,
+                              &User::Inspect,
+                              &User::Export,
+                              &User::Add,
+                              &User::Assign,
+                              &User::Remove,
+                              &User::TakeStep,
+                              &User::SetLearningRate,
+                              &User::SaveAndRestore,
+                              &User::WarmStart,
+                              &User::SampleNegatives,
+                              &User::Score,
+                              &User::Tag,
+                              &User::Untag};
   plan.insert(plan.end(), kDraws - 1, &User::TrainLoss);
   for (size_t i = 1; i < plan.size(); ++i)
     std::swap(plan[i], plan[dice_.Below(i + 1)]);
@@ -83,6 +96,13 @@ User::Lists User::SomeLists(size_t count) {
   for (size_t i = 0; i < count; ++i)
     starts[i + 1] = starts[i] + dice_.Below(kMostPositives + 1);
   return {SomeKeys(starts.back()), starts};
+}
+
+User::Lists User::SomeTags(size_t count) {
+  Lists lists = SomeLists(dice_.OneIn(2) ? 1 : count);
+  std::vector<std::string> tags(lists.starts.back());
+  for (std::string& tag : tags) tag.assign(dice_.OneOf({0, 1, 1, 2, 40}), 't');
+  return {Own(tags), lists.starts};
 }
 
 std::vector<float> User::SomeFloats(size_t count) {
@@ -216,9 +236,9 @@ absl::Status User::Evaluate() {
       threads_);
 }
 
-absl::Status User::SearchAt(std::optional<float> temperature) {
+absl::Status User::SearchAt(std::optional<float> temperature, bool roughly) {
   const size_t count = UpTo(workload_.queries);
-  const std::vector<float> queries = SomeFloats(count * dim_);
+  std::vector<float> queries = SomeFloats(count * dim_);
   const Lists exclude = SomeLists(count);
   const OwnedKeys allow = SomeKeys();
   SearchRequest request = {};
@@ -227,7 +247,24 @@ absl::Status User::SearchAt(std::optional<float> temperature) {
   request.cosine = dice_.OneIn(2);
   request.exclude = exclude.lists();
   request.temperature = temperature;
-  if (!temperature && dice_.OneIn(4)) request.allow = allow.keys();
+  const Lists among = SomeLists(dice_.OneIn(2) ? 1 : count),
+              tags = SomeTags(count);
+  const OwnedKeys own = SomeKeys(count);
+  const auto sometimes = [&] {
+    return !temperature && !roughly && dice_.OneIn(5);
+  };
+  if (sometimes()) request.allow = allow.keys();
+  if (sometimes()) request.deny = exclude.keys.keys();
+  if (sometimes()) request.among = among.lists();
+  if (sometimes()) request.own = own.keys();
+  for (auto* field :
+       {&request.with_tags, &request.with_any_tag, &request.without_tags}) {
+    if (sometimes()) *field = tags.lists();
+  }
+  if ((request.popular = sometimes()) && count > 0)
+    std::fill_n(queries.begin(), dim_, 0);
+  if (roughly) request.k = 3;
+  if (roughly || sometimes()) request.recall = 0.7;
   std::vector<float> scores(count * request.k);
   return table_.Run(
       calls::Search{request, KeyPlaces(scores.size()), absl::MakeSpan(scores)},
@@ -235,6 +272,38 @@ absl::Status User::SearchAt(std::optional<float> temperature) {
 }
 
 absl::Status User::Search() { return SearchAt(std::nullopt); }
+
+absl::Status User::SearchRoughly() { return SearchAt(std::nullopt, true); }
+
+absl::Status User::Score() {
+  const size_t count = UpTo(workload_.queries);
+  const Lists keys = SomeLists(count);
+  std::vector<float> scores(keys.starts.back());
+  std::vector<int64_t> counts(1 + UpTo(workload_.samples));
+  CARLS_RETURN_IF_ERROR(
+      table_.Run(calls::MostCommon{counts.size(), KeyPlaces(counts.size()),
+                                   absl::MakeSpan(counts)},
+                 threads_));
+  return table_.Run(calls::Score{SomeFloats(count * dim_), keys.lists(),
+                                 dice_.OneIn(2), absl::MakeSpan(scores)},
+                    threads_);
+}
+
+absl::Status User::Tag() {
+  const OwnedKeys keys = SomeKeys();
+  CARLS_RETURN_IF_ERROR(table_.Run(
+      calls::Tag{keys.keys(), SomeTags(keys.keys().size()).lists()}, threads_));
+  return table_.Run(calls::ListTags{keys.keys()}, threads_);
+}
+
+absl::Status User::Untag() {
+  const OwnedKeys keys = SomeKeys();
+  const Lists tags = SomeTags(keys.keys().size());
+  return table_.Run(
+      calls::Untag{keys.keys(),
+                   dice_.OneIn(2) ? std::optional(tags.lists()) : std::nullopt},
+      threads_);
+}
 
 absl::Status User::SampleKeys() { return SearchAt(dice_.OneOf({0.01f, 1.0f})); }
 

@@ -49,6 +49,10 @@ class User {
   absl::Status TakeStep();
   absl::Status Evaluate();
   absl::Status Search();
+  absl::Status SearchRoughly();
+  absl::Status Score();
+  absl::Status Tag();
+  absl::Status Untag();
   absl::Status SampleKeys();
   absl::Status SampleNegatives();
   absl::Status Inspect();
@@ -74,13 +78,15 @@ class User {
   // With repeats and padding.
   OwnedKeys SomeKeys(size_t count);
   OwnedKeys SomeKeys() { return SomeKeys(UpTo(workload_.keys)); }
+  // One list for all of `count`, or one for each.
+  Lists SomeTags(size_t count);
   std::vector<float> SomeFloats(size_t count);
   size_t UpTo(size_t most);
   Similarity SomeSimilarity();
 
   // Makes up the values.
   absl::Status Write(Assignment assignment);
-  absl::Status SearchAt(std::optional<float> temperature);
+  absl::Status SearchAt(std::optional<float> temperature, bool roughly = false);
   absl::Status Queue(Gradient gradient);
 
   Table& table_;

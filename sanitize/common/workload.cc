@@ -65,6 +65,10 @@ Workload ChooseWorkload(Round& round, Size size) {
       workload = {{}, 400, 300, 40, 4, 24};
       dim = round.dice.OneOf({515, 521});
       break;
+    case Size::kIndexed:
+      workload = {{}, 24000, 600, 0, 100, 4};
+      dim = round.dice.OneOf({3, 5});
+      break;
   }
   workload.options = ValueOf(ParseTableOptions(
       FromText(kConfigType, ConfigText(round, dim, workload.vocabulary))));

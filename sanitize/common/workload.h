@@ -24,6 +24,7 @@ enum class Size {
   // These two are past the grain of the parallel loops.
   kLong,
   kWide,
+  kIndexed,  // Past the fewest rows that get an index.
 };
 
 // Switches to the round's instruction set too. Four rounds in a row have each

@@ -5,6 +5,7 @@
 
 int main(int argc, char** argv) {
   using namespace carls::sanitize;
-  return RunRounds({{"table", ShareTable}, {"server", ShareServer}}, argc,
-                   argv);
+  return RunRounds(
+      {{"table", ShareTable}, {"index", ShareIndex}, {"server", ShareServer}},
+      argc, argv);
 }

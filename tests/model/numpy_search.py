@@ -3,14 +3,19 @@
 import numpy as np
 
 from model.numpy_losses import Scores, log_softmax
-from model.numpy_table import PADDING
+from model.numpy_table import PADDING, TAGS
 
 
-def check_top_k(table, queries, similarity, exclude, allow, keys, scores):
+def check_top_k(table, queries, similarity, filters, keys, scores):
     rows = table.values.value
     expected = Scores(queries, rows, similarity).matrix
-    for i, eligible in enumerate(_eligible(table, exclude, allow)):
+    popular = filters.pop("fallback", None)
+    for i, eligible in enumerate(_eligible(table, **filters)):
         found, found_scores = _results(eligible, keys[i], scores[i])
+        if popular and not queries[i].any():
+            assert found.tolist() == most_common(table, eligible)[: len(found)].tolist()
+            assert not found_scores.any()
+            continue
         expected[i, found].check(found_scores, "top_k's scores")
         ranking = list(zip(-found_scores, found, strict=True))
         assert ranking == sorted(ranking), "top_k's results are out of order."
@@ -31,10 +36,24 @@ def check_sample(table, queries, exclude, keys, log_probs):
             log_softmax(scores[i], eligible)[found].check(found_log_probs, "sample's log_probs")
 
 
-def _eligible(table, exclude, allow=None):
+def most_common(table, eligible):
+    keys = np.flatnonzero(eligible)
+    return keys[np.argsort(-table.counts[keys], kind="stable")]
+
+
+def _eligible(table, exclude, allow=None, deny=(), among=None, **tags):
     keys = np.arange(len(table.stored))
-    allowed = table.stored if allow is None else table.stored & np.isin(keys, allow)
-    return [allowed & ~np.isin(keys, own) for own in exclude]
+    allowed = table.stored & ~np.isin(keys, deny)
+    if allow is not None:
+        allowed &= np.isin(keys, allow)
+    for name, wanted in tags.items():
+        held = table.tags[:, np.isin(TAGS, wanted)]
+        allowed &= (held.all(1) if name == "with_tags" else held.any(1)) != (name == "without_tags")
+    among = [keys] * len(exclude) if among is None else among
+    return [
+        allowed & np.isin(keys, own) & ~np.isin(keys, out)
+        for own, out in zip(among, exclude, strict=True)
+    ]
 
 
 def _results(eligible, keys, scores):

@@ -11,6 +11,7 @@ import numpy as np
 from model.rounded import Rounded, concatenate
 
 PADDING = -1
+TAGS = np.array([b"a", b"b", b"c"])
 
 
 @dataclasses.dataclass(eq=False)
@@ -54,6 +55,7 @@ class NumpyTable:
         self.stored = np.zeros(size, bool)
         self.values = Rounded(initial_values)
         self.counts = np.zeros(size, int)
+        self.tags = np.zeros((size, len(TAGS)), bool)
         self.early_counts = np.zeros(size, int)
         self.used_at = np.zeros(size, int)
         self.order = np.zeros(0, int)
@@ -124,6 +126,15 @@ class NumpyTable:
             for name, given in (slots or {}).items():
                 self.slots[name][keys[place]] = given[place]
 
+    def tag(self, keys, tags):
+        """Each key has one tag."""
+        self.add(keys)
+        self.tags[keys, np.searchsorted(TAGS, tags)] = True
+        self.tags[PADDING] = False
+
+    def untag(self, keys, tags=None):
+        self.tags[keys, slice(None) if tags is None else np.searchsorted(TAGS, tags)] = False
+
     def remove(self, keys, under_way=()):
         """`under_way` are the gradients of forward passes whose backward pass is yet to come."""
         self._forget(keys)
@@ -135,6 +146,7 @@ class NumpyTable:
         self.stored[keys] = False
         self.values[keys] = self.initial_values[keys]
         self.counts[keys] = 0
+        self.tags[keys] = False
         for name, initial in self._initial_slots().items():
             self.slots[name][keys] = initial
         if np.isin(keys, self.order).any():

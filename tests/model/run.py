@@ -13,7 +13,7 @@ from support import train
 
 from model import numpy_losses, numpy_search
 from model.clients import Client, Twin
-from model.numpy_table import PADDING, Gradient, NumpyTable, float32
+from model.numpy_table import PADDING, TAGS, Gradient, NumpyTable, float32
 from model.rounded import Rounded
 from model.scenarios import Data, Keys
 
@@ -37,7 +37,7 @@ def state_of(table):
         "values": values.numpy(),
         "counts": table.counts(keys).numpy(),
         **{name: table.slot(name, keys).numpy() for name in table.slot_names},
-        **table.stats(),
+        **{name: value for name, value in table.stats().items() if name != "index_bytes"},
     }
 
 
@@ -340,6 +340,16 @@ class Run:
         }
         self.write("assign", keys, self.data.vectors(len(keys)), counts=counts, slots=slots or None)
 
+    @action(3)
+    def tag(self):
+        keys = self.some_keys()
+        self.write("tag", keys, self.data.rng.choice(TAGS, len(keys)))
+
+    @action(1)
+    def untag(self):
+        keys = self.some_keys()
+        self.write("untag", keys, self.data.choice([None, self.data.rng.choice(TAGS, len(keys))]))
+
     @action(4)
     def remove(self):
         everything = self.data.chance(0.03)
@@ -405,6 +415,10 @@ class Run:
         Rounded(self.model.lookup(keys, training)).check(rows, "lookup")
         Rounded(self.model.stored[keys]).check(self.table.contains(tensor), "contains")
         Rounded(self.model.counts[keys]).check(self.table.counts(tensor), "counts")
+        tags = [TAGS[own].tolist() for own in self.model.tags[keys]]
+        assert self.table.tags(tensor).to_list() == tags
+        common = numpy_search.most_common(self.model, self.model.stored)[:5]
+        assert self.keys.numbers(self.table.most_common(5).keys).tolist() == common.tolist()
 
     @action(2)
     def evaluate(self):
@@ -423,19 +437,28 @@ class Run:
 
     @action(4)
     def search(self):
-        queries, exclude = self.data.vectors(3), self.data.keys(3, 4)
-        allow = self.data.keys(30) if self.data.chance(0.2) else None
-        k, similarity = self.data.choice([1, 5, 40]), self.data.choice(["dot", "cosine"])
+        data = self.data
+        queries, exclude = data.vectors(3) * data.choice([1, [[1], [0], [1]]]), data.keys(3, 4)
+        shapes = {"allow": [30], "deny": [9], "among": [3, 30]}
+        listed = {name: data.keys(*shape) for name, shape in shapes.items() if data.chance(0.2)}
+        others = {
+            name: data.rng.choice(TAGS, data.choice([1, 2]))
+            for name in ("with_tags", "with_any_tag", "without_tags")
+            if data.chance(0.2)
+        } | ({"fallback": "popular"} if data.chance(0.5) else {})
+        k, similarity = data.choice([1, 5, 40]), data.choice(["dot", "cosine"])
         found = self.table.top_k(
             queries,
             k,
             similarity=similarity,
             exclude=self.keys.ragged(exclude),
-            allow=None if allow is None else self.keys.tensor(allow),
+            **{name: self.keys.tensor(keys) for name, keys in listed.items()},
+            **others,
         )
         self.compare()
         keys, scores = self.keys.numbers(found.keys), found.scores.numpy()
-        numpy_search.check_top_k(self.model, queries, similarity, exclude, allow, keys, scores)
+        filters = {"exclude": exclude, **listed, **others}
+        numpy_search.check_top_k(self.model, queries, similarity, filters, keys, scores)
 
     @action(2)
     def sample(self):

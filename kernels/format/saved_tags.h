@@ -1,0 +1,25 @@
+// The tags of a saved table. docs/file-format.md defines their bytes.
+#ifndef CARLS_KERNELS_FORMAT_SAVED_TAGS_H_
+#define CARLS_KERNELS_FORMAT_SAVED_TAGS_H_
+
+#include <cstdint>
+#include <string>
+
+#include "absl/functional/function_ref.h"
+#include "absl/strings/string_view.h"
+#include "kernels/model/keys.h"
+#include "kernels/rows/tag_index.h"
+
+namespace carls {
+
+// Equal tags give equal bytes, whatever their history. None give none.
+std::string PackTags(const TagIndex& tags);
+
+// Calls take(row, tag) for each tag of each of a save's `rows` rows. False if
+// the bytes are impossible.
+bool UnpackTags(absl::string_view bytes, int64_t rows,
+                absl::FunctionRef<void(RowId, absl::string_view)> take);
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_FORMAT_SAVED_TAGS_H_

@@ -1,0 +1,286 @@
+#include "kernels/index/cells.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "kernels/base/memory.h"
+#include "kernels/simd/prefetch.h"
+#include "kernels/simd/vectors.h"
+
+namespace carls {
+namespace {
+
+using simd::kBlockRows;
+
+// Bands for each doubling of the norm.
+constexpr double kLevels = 2;
+// That of rows of zeros, which is below any other.
+constexpr int kZeroLevel = -1000;
+constexpr double kBandOverlap = 1.04;
+// Rows are inserted so many floats at a time, which are read twice.
+constexpr size_t kSliceFloats = 1 << 21;
+
+double NormAt(int level) {
+  return level == kZeroLevel ? 0 : std::exp2(level / kLevels);
+}
+
+// Grows by an eighth, since what search keeps has little room to spare.
+template <class T>
+void PushBack(std::vector<T>& list, T value) {
+  if (list.size() == list.capacity())
+    list.reserve(list.size() + list.size() / 8 + 4);
+  list.push_back(value);
+}
+
+}  // namespace
+
+Band::Band(int level, size_t dim, const Frame& frame)
+    : level(level),
+      unit(level == kZeroLevel ? 1 : std::exp2(std::floor(level / kLevels))),
+      least(NormAt(level) / kBandOverlap),
+      most(NormAt(level) * NormAt(1) * kBandOverlap),
+      centred(!frame.centre.empty() && 2 * most > frame.centre_norm),
+      centres(dim) {}
+
+int Band::LevelOf(double norm) {
+  return norm == 0 ? kZeroLevel : std::floor(kLevels * std::log2(norm));
+}
+
+void Band::Cover(const Cell& cell, double norm) {
+  float& own = reaches[cell.number];
+  own = std::max<float>(own, norm / unit);
+}
+
+Cells::Cells(const Rows& rows, Frame frame, bool follow)
+    : rows_(rows),
+      dim_(rows.dim()),
+      frame_(std::move(frame)),
+      follow_(follow),
+      blocks_(simd::BlockBytes(dim_)) {}
+
+size_t Cells::bytes() const {
+  size_t total = owners_.size() * (simd::BlockBytes(dim_) + sizeof(uint32_t)) +
+                 owners_.capacity() * sizeof(Cell*);
+  for (const auto& [level, band] : bands_) {
+    total += sizeof(Band) + band.size * sizeof(Place) + band.centres.bytes() +
+             band.cells.capacity() * (sizeof(Cell*) + 2 * sizeof(float)) +
+             band.cells.size() * sizeof(Cell);
+  }
+  return total;
+}
+
+simd::Tile Cells::TileOf(const Cell& cell, size_t first, size_t most) const {
+  simd::Tile tile;
+  tile.rows = std::min(most, cell.size - first);
+  for (size_t b = 0; b * kBlockRows < tile.rows; ++b)
+    tile.blocks[b] = blocks_[cell.blocks[first / kBlockRows + b]];
+  return tile;
+}
+
+std::vector<RowId> Cells::RowsOf(const Cell& cell) const {
+  std::vector<RowId> list(cell.size);
+  for (size_t i = 0; i < cell.size; ++i) list[i] = RowAt(PlaceIn(cell, i));
+  return list;
+}
+
+Cells::Place Cells::Append(Cell& cell, RowId row) {
+  if (cell.size % kBlockRows == 0) {
+    if (free_blocks_.empty()) {
+      blocks_.Reserve(owners_.size() + 1);
+      free_blocks_.push_back(owners_.size());
+      PushBack(owners_, &cell);
+    }
+    PushBack(cell.blocks, free_blocks_.back());
+    owners_[free_blocks_.back()] = &cell;
+    free_blocks_.pop_back();
+  }
+  ++cell.wear;
+  ++cell.band->size;
+  const Place place = PlaceIn(cell, cell.size++);
+  if (follow_) *places_[row] = place;
+  return place;
+}
+
+void Cells::Erase(RowId row) {
+  Cell& cell = CellOf(row);
+  const Place place = *places_[row], last = PlaceIn(cell, --cell.size);
+  ++cell.wear;
+  --cell.band->size;
+  simd::CopyRow(BlockOf(last), last % kBlockRows, dim_, BlockOf(place),
+                place % kBlockRows);
+  *places_[RowAt(place)] = place;
+  if (cell.size % kBlockRows > 0) return;
+  free_blocks_.push_back(cell.blocks.back());
+  cell.blocks.pop_back();
+}
+
+std::vector<RowId> Cells::Empty(Cell& cell) {
+  std::vector<RowId> list = RowsOf(cell);
+  // Backwards, so that they are used again in their order.
+  free_blocks_.insert(free_blocks_.end(), cell.blocks.rbegin(),
+                      cell.blocks.rend());
+  cell.blocks = std::vector<uint32_t>();
+  cell.band->size -= std::exchange(cell.size, 0);
+  cell.band->reaches[cell.number] = 0;
+  return list;
+}
+
+void Cells::Encode(const Band& band, const float* row, double norm, Place place,
+                   float* scratch) {
+  const double per_unit = 1 / band.unit;
+  if (band.centred) {
+    for (size_t d = 0; d < dim_; ++d)
+      scratch[d] = (double{row[d]} - frame_.centre[d]) * per_unit;
+  } else if (simd::IsModerate(per_unit)) {
+    simd::Scale(row, per_unit, dim_, scratch);
+  } else {
+    for (size_t d = 0; d < dim_; ++d) scratch[d] = row[d] * per_unit;
+  }
+  for (size_t d = 0; d < frame_.stretch.size(); ++d)
+    scratch[d] /= frame_.stretch[d];
+  simd::EncodeRow(scratch, dim_, norm == 0 ? 0 : band.unit / norm,
+                  place % kBlockRows, BlockOf(place));
+}
+
+void Cells::Add(Band& band, absl::Span<const RowId> list,
+                absl::Span<const uint32_t> numbers, const Threads& threads) {
+  constexpr size_t kAhead = 4;
+  if (follow_) places_.Reserve(rows_.size());
+  // Cell by cell, so that each one's blocks lie together.
+  std::vector<std::pair<uint32_t, RowId>> sorted(list.size());
+  for (size_t i = 0; i < list.size(); ++i) sorted[i] = {numbers[i], list[i]};
+  if (!std::is_sorted(numbers.begin(), numbers.end()))
+    std::sort(sorted.begin(), sorted.end());
+  std::vector<Place> places(list.size());
+  for (size_t i = 0; i < list.size(); ++i)
+    places[i] = Append(*band.cells[sorted[i].first], sorted[i].second);
+
+  std::vector<double> norms(list.size());
+  threads.For(list.size(), Grain(4 * dim_), [&](size_t begin, size_t end) {
+    const RowStorage::Reader reader(rows_.storage());
+    const Buffer<float> scratch(dim_);
+    for (size_t i = begin; i < end; ++i) {
+      if (i + kAhead < end) rows_.storage().Prefetch(sorted[i + kAhead].second);
+      const float* row = reader.Row(RowAt(places[i]) = sorted[i].second);
+      Encode(band, row, norms[i] = simd::Norm(row, dim_), places[i],
+             scratch.data());
+    }
+  });
+  for (size_t i = 0; i < list.size(); ++i)
+    band.Cover(*band.cells[sorted[i].first], norms[i]);
+}
+
+void Cells::Insert(absl::Span<const RowId> list, const Threads& threads) {
+  constexpr size_t kAhead = 4;
+  for (size_t first = 0; first < list.size(); first += kSliceFloats / dim_) {
+    const auto slice = list.subspan(first, kSliceFloats / dim_);
+    std::vector<int> levels(slice.size());
+    threads.For(slice.size(), Grain(dim_), [&](size_t begin, size_t end) {
+      const RowStorage::Reader reader(rows_.storage());
+      for (size_t i = begin; i < end; ++i) {
+        if (i + kAhead < end) rows_.storage().Prefetch(slice[i + kAhead]);
+        levels[i] = Band::LevelOf(simd::Norm(reader.Row(slice[i]), dim_));
+      }
+    });
+    std::map<int, std::vector<RowId>> by_level;
+    for (size_t i = 0; i < slice.size(); ++i)
+      by_level[levels[i]].push_back(slice[i]);
+    for (const auto& [level, own] : by_level) {
+      Band& band = bands_.try_emplace(level, level, dim_, frame_).first->second;
+      if (band.cells.empty()) AddCell(band);
+      Add(band, own, band.centres.Nearest(rows_, own, threads), threads);
+    }
+  }
+}
+
+std::vector<Cells::Rewritten> Cells::Rewrite(absl::Span<const RowId> list,
+                                             const Threads& threads) {
+  constexpr size_t kAhead = 2;
+  std::vector<Rewritten> results(list.size());
+  threads.For(list.size(), Grain(4 * dim_), [&](size_t begin, size_t end) {
+    const RowStorage::Reader reader(rows_.storage());
+    const Buffer<float> before(4 * simd::CodeGroups(dim_)), after(dim_);
+    for (size_t i = begin; i < end; ++i) {
+      if (i + 4 * kAhead < end)
+        simd::PrefetchLine(places_[list[i + 4 * kAhead]]);
+      if (i + kAhead < end) {
+        const Place coming = *places_[list[i + kAhead]];
+        rows_.storage().Prefetch(list[i + kAhead]);
+        simd::PrefetchLine(&owners_[coming / kBlockRows]);
+        for (size_t at = 0; at < simd::BlockBytes(dim_); at += simd::kCacheLine)
+          simd::PrefetchLine(BlockOf(coming) + at);
+      }
+      const Place place = *places_[list[i]];
+      const Band& band = *owners_[place / kBlockRows]->band;
+      const float* row = reader.Row(list[i]);
+      if (!band.Holds(results[i].norm = simd::Norm(row, dim_))) continue;
+      const bool divided = band.cells.size() > 1;
+      if (divided)
+        simd::DecodeRow(BlockOf(place), place % kBlockRows, dim_,
+                        before.data());
+      Encode(band, row, results[i].norm, place, after.data());
+      if (!divided) continue;
+      const float* both[] = {before.data(), after.data()};
+      float products[2], squares[2];
+      simd::DotsAndSquares(after.data(), both, 2, 0, dim_, products, squares);
+      const float cosine =
+          products[0] / std::max(std::sqrt(squares[0] * squares[1]), 1e-20f);
+      results[i].turn = std::sqrt(std::max(2 - 2 * cosine, 0.0f));
+    }
+  });
+  return results;
+}
+
+Cell& Cells::AddCell(Band& band) {
+  const uint32_t number = band.cells.size();
+  band.reaches.push_back(0);
+  band.spreads.push_back(0);
+  band.centres.Resize(number + 1);
+  return *band.cells.emplace_back(std::make_unique<Cell>(Cell{&band, number}));
+}
+
+void Cells::DropCell(Cell& cell) {
+  Band& band = *cell.band;
+  const uint32_t number = cell.number, last = band.cells.size() - 1;
+  band.centres.Copy(band.centres, last, number);
+  band.centres.Resize(last);
+  band.cells[last]->number = number;
+  const auto drop = [&](auto& list) {
+    std::swap(list[number], list.back());
+    list.pop_back();
+  };
+  drop(band.reaches);
+  drop(band.spreads);
+  drop(band.cells);
+}
+
+void Cells::Tidy() {
+  for (auto band = bands_.begin(); band != bands_.end();)
+    band = band->second.size == 0 ? bands_.erase(band) : std::next(band);
+  if (free_blocks_.size() <= owners_.size() / 256 + 16) return;
+  // The blocks at the end move into the gaps.
+  const size_t kept = owners_.size() - free_blocks_.size();
+  auto gap = free_blocks_.begin();
+  for (auto& [level, band] : bands_) {
+    for (const std::unique_ptr<Cell>& cell : band.cells) {
+      for (size_t b = 0; b < cell->blocks.size(); ++b) {
+        uint32_t& block = cell->blocks[b];
+        if (block < kept) continue;
+        while (*gap >= kept) ++gap;
+        std::copy_n(blocks_[block], blocks_.width(), blocks_[*gap]);
+        owners_[block = *gap++] = cell.get();
+        for (size_t i = b * kBlockRows;
+             i < std::min<size_t>(cell->size, (b + 1) * kBlockRows); ++i)
+          *places_[RowAt(PlaceIn(*cell, i))] = PlaceIn(*cell, i);
+      }
+    }
+  }
+  free_blocks_ = std::vector<uint32_t>();
+  owners_.resize(kept);
+  owners_.shrink_to_fit();
+  blocks_.ShrinkTo(kept);
+  places_.ShrinkTo(rows_.size());
+}
+
+}  // namespace carls

@@ -1,0 +1,75 @@
+#ifndef CARLS_KERNELS_INDEX_CENTRES_H_
+#define CARLS_KERNELS_INDEX_CENTRES_H_
+
+#include <cstdint>
+#include <vector>
+
+#include "absl/types/span.h"
+#include "kernels/base/threads.h"
+#include "kernels/rows/rows.h"
+#include "kernels/simd/codes.h"
+#include "kernels/simd/screen.h"
+
+namespace carls {
+
+// Writes the row over its norm, or zeros for a row of zeros.
+void WriteDirection(const float* row, size_t dim, float* direction);
+
+// A query of norm 0.5 to 1, or 0, coded for Centres.
+simd::CodedQuery EncodeForCentres(const float* query, size_t dim);
+
+// Numbered vectors of norm up to 1, each the mean direction of some rows. They
+// are kept as codes alone, so every product with one is an estimate.
+class Centres {
+ public:
+  explicit Centres(size_t dim) : dim_(dim) {}
+
+  size_t size() const { return size_; }
+  size_t bytes() const { return lines_.capacity() * sizeof(Line); }
+
+  // New centres are zero.
+  void Resize(size_t size);
+  // Threads may set different centres at once.
+  void Set(size_t number, const float* centre);
+  void Copy(const Centres& from, size_t from_number, size_t to_number);
+
+  // Writes query q's product with centre c to products[q · stride + c].
+  void Multiply(absl::Span<const simd::CodedQuery> queries, float* products,
+                size_t stride) const;
+  // For each row, the centre at the smallest angle.
+  std::vector<uint32_t> Nearest(const Rows& rows, absl::Span<const RowId> list,
+                                const Threads& threads) const;
+
+ private:
+  struct alignas(64) Line {
+    uint8_t bytes[64];
+  };
+
+  size_t LineOf(size_t number) const {
+    return number / simd::kBlockRows * simd::BlockBytes(dim_) / sizeof(Line);
+  }
+  uint8_t* BlockOf(size_t number) { return lines_[LineOf(number)].bytes; }
+  const uint8_t* BlockOf(size_t number) const {
+    return lines_[LineOf(number)].bytes;
+  }
+  simd::Tile TileFrom(size_t first, size_t most) const;
+  void FindNearest(absl::Span<const simd::CodedQuery> queries,
+                   uint32_t* nearest) const;
+
+  size_t dim_;
+  size_t size_ = 0;
+  std::vector<Line> lines_;
+};
+
+// Centres for about `count` groups of these rows, by k-means on the directions
+// of a sample. There are fewer if the rows do not divide so far.
+Centres FindCentres(const Rows& rows, absl::Span<const RowId> list,
+                    size_t count, const Threads& threads);
+
+// Writes the mean of the rows' directions, and returns their largest norm.
+double WriteMeanDirection(const Rows& rows, absl::Span<const RowId> list,
+                          float* mean);
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_INDEX_CENTRES_H_

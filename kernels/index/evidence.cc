@@ -1,0 +1,156 @@
+#include "kernels/index/evidence.h"
+
+#include <algorithm>
+#include <cmath>
+#include <vector>
+
+#include "kernels/index/cells.h"
+
+namespace carls {
+namespace {
+
+// No kind is trusted on fewer audits.
+constexpr float kLeastAudits = 32;
+// No kind may miss more than so many times what the target allows.
+constexpr float kMostUnfairness = 4;
+// In whole answers. Over n queries, the target may be missed by this over n.
+constexpr float kMostSavings = 0.6;
+constexpr int kQueriesBetweenPlans = 64;
+
+struct Curves {
+  // The step of the least cost, when a whole answer missed costs `price`.
+  int Cheapest(float price, float most_risk) const {
+    int best = kCautionSteps;
+    for (int step = best - 1; step >= 0 && risks[step] <= most_risk; --step) {
+      if (costs[step] + price * risks[step] < costs[best] + price * risks[best])
+        best = step;
+    }
+    return best;
+  }
+
+  Tally::Curve risks, costs;
+};
+
+}  // namespace
+
+Evidence::Kind::Kind(bool cosine, size_t k, float recall, double share,
+                     float closeness)
+    : recall(recall), nearness(std::clamp(closeness, 0.0f, 0.99f) * 10) {
+  const uint32_t depth = std::lround(std::log2(k));
+  const uint32_t rarity = std::lround(-std::log2(std::max(share, 1e-9)));
+  family = cosine | depth << 1 | rarity << 8 | StrictnessOf(recall) << 16;
+}
+
+// The least work for a given mean risk comes when all kinds pay one price for
+// it.
+void Evidence::Family::Plan(float recall) {
+  const float allowed = 1 - recall;
+  const float most_risk =
+      std::min(kMostUnfairness * allowed, (1 + allowed) / 2);
+  std::vector<std::pair<Member*, Curves>> trusted;
+  for (auto& [nearness, member] : members) {
+    member.traffic *= 0.8f;
+    if (member.tally.audits() >= kLeastAudits)
+      trusted.push_back(
+          {&member, {member.tally.Risks(), member.tally.Costs()}});
+  }
+  const auto choose = [&](float log_price) {
+    float excess = 0;
+    for (auto& [member, curves] : trusted) {
+      const int step = curves.Cheapest(std::exp2(log_price), most_risk);
+      member->together = {step, curves.risks[step]};
+      excess += (member->traffic + 1) * (curves.risks[step] - allowed);
+    }
+    return excess;
+  };
+  float low = -16, high = 16;
+  for (int round = 0; round < 9; ++round) {
+    const float middle = (low + high) / 2;
+    (choose(middle) > 0 ? low : high) = middle;
+  }
+  choose(high);
+  for (auto& [member, curves] : trusted) {
+    const int step = curves.Cheapest(0, allowed);
+    member->alone = {step, curves.risks[step]};
+  }
+  planned_recall = recall;
+  until_plan = kQueriesBetweenPlans;
+}
+
+Evidence::Verdict Evidence::Judge(const Kind& kind) {
+  absl::MutexLock lock(mutex_);
+  Family& family = families_[kind.family];
+  Member& member = family.members[kind.nearness];
+  ++member.traffic;
+  const float audits = member.tally.audits();
+  if (audits < kLeastAudits) return {Verdict::kAudit};
+  if (--family.until_plan < 0 || family.planned_recall != kind.recall)
+    family.Plan(kind.recall);
+
+  const float purse = family.savings + (1 - kind.recall);
+  const Choice choice =
+      member.together.risk <= purse ? member.together : member.alone;
+  family.savings = std::min(purse - choice.risk, kMostSavings);
+  if (choice.step < kCautionSteps) {
+    return {Verdict::kProbe, choice.step, 1 - member.tally.Missed(choice.step),
+            std::clamp(8 / audits, kAuditShare, 0.25f)};
+  }
+  // A scan is an audit but for a little bookkeeping.
+  return {audits < 8 * kLeastAudits ? Verdict::kAudit : Verdict::kScan};
+}
+
+void Evidence::Record(const Kind& kind, const Audit& audit) {
+  absl::MutexLock lock(mutex_);
+  Family& family = families_[kind.family];
+  family.members[kind.nearness].tally.Add(audit, kind.recall);
+  family.until_plan = 0;
+}
+
+void Evidence::Age(double share) {
+  // After this share of the rows has changed, an audit counts for half.
+  constexpr double kHalfLife = 0.125;
+  absl::MutexLock lock(mutex_);
+  if ((age_ += share) < kHalfLife / 16) return;
+  for (auto& [code, family] : families_) {
+    for (auto& [nearness, member] : family.members)
+      member.tally.Fade(std::exp2(-age_ / kHalfLife));
+    family.until_plan = 0;
+  }
+  age_ = 0;
+}
+
+void Evidence::Forget() {
+  absl::MutexLock lock(mutex_);
+  families_.clear();
+  age_ = credit_ = 0;
+}
+
+void Evidence::Earn(double work) {
+  absl::MutexLock lock(mutex_);
+  credit_ += work;
+}
+
+void Evidence::NoteCost(double rows) {
+  absl::MutexLock lock(mutex_);
+  audit_rows_ = std::max(rows, 1.0);
+}
+
+size_t Evidence::TakeAudits(size_t queries) {
+  // So many share the reading of the rows.
+  constexpr size_t kAtOnce = 16;
+  absl::MutexLock lock(mutex_);
+  const size_t count =
+      std::clamp<double>(credit_ / audit_rows_ - kReadingCost, 0, queries);
+  if (count < std::min(queries, kAtOnce)) return 0;
+  credit_ = 0;
+  return count;
+}
+
+size_t Evidence::bytes() const {
+  absl::ReaderMutexLock lock(mutex_);
+  size_t members = 0;
+  for (const auto& [code, family] : families_) members += family.members.size();
+  return members * sizeof(Member);
+}
+
+}  // namespace carls

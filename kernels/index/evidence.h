@@ -1,0 +1,92 @@
+#ifndef CARLS_KERNELS_INDEX_EVIDENCE_H_
+#define CARLS_KERNELS_INDEX_EVIDENCE_H_
+
+#include <cstdint>
+#include <map>
+
+#include "absl/base/thread_annotations.h"
+#include "absl/synchronization/mutex.h"
+#include "kernels/index/tally.h"
+
+namespace carls {
+
+// The least share of the work of searches that goes to audits.
+inline constexpr float kAuditShare = 1.0f / 16;
+
+// Decides from audits how much caution each query needs. Safe to call from many
+// threads.
+class Evidence {
+ public:
+  // Queries of one kind share their audits.
+  struct Kind {
+    // `share` of the rows pass the query's filter, and `closeness` is its
+    // cosine with the nearest centre.
+    Kind(bool cosine, size_t k, float recall, double share, float closeness);
+
+    float recall;
+    // The kinds of one family differ in their nearness alone. They meet the
+    // target together, so that a query far from all centres, whose last keys
+    // cost the most, may miss what a near one did not.
+    uint32_t family;
+    int nearness;
+  };
+
+  struct Verdict {
+    enum Action { kAudit, kScan, kProbe } action;
+    int step = 0;
+    float recall = 1;  // As estimated.
+    // The share of its work that should go to audits.
+    float doubt = 0;
+  };
+
+  // Counts the query as asked.
+  Verdict Judge(const Kind& kind);
+  void Record(const Kind& kind, const Audit& audit);
+  // Evidence fades as the rows change. `share` is of all rows.
+  void Age(double share);
+  void Forget();
+
+  // Audits are paid for from a share of the other searches' work, in pairs of a
+  // query and a row.
+  void Earn(double work);
+  // Notes how many rows an audit has visited.
+  void NoteCost(double rows);
+  // Returns how many of a batch's queries are due an audit.
+  size_t TakeAudits(size_t queries);
+
+  size_t bytes() const;
+
+ private:
+  struct Choice {
+    int step = kCautionSteps;
+    float risk = 0;
+  };
+  struct Member {
+    Tally tally;
+    // About how many of the family's recent queries were of this kind.
+    float traffic = 0;
+    // The cheapest step with which it meets the target by itself, and that with
+    // which the family does.
+    Choice alone, together;
+  };
+  struct Family {
+    void Plan(float recall);
+
+    std::map<int, Member> members;  // By nearness.
+    float planned_recall = 0;
+    int until_plan = 0;
+    // The misses that its queries were allowed, less those that they risked. No
+    // query may overdraw it, so a change of traffic cannot break the target.
+    float savings = 0;
+  };
+
+  mutable absl::Mutex mutex_;
+  std::map<uint32_t, Family> families_ ABSL_GUARDED_BY(mutex_);
+  double age_ ABSL_GUARDED_BY(mutex_) = 0;
+  double credit_ ABSL_GUARDED_BY(mutex_) = 0;
+  double audit_rows_ ABSL_GUARDED_BY(mutex_) = 1;
+};
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_INDEX_EVIDENCE_H_

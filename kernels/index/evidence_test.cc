@@ -1,0 +1,54 @@
+#include "kernels/index/evidence.h"
+
+#include "gtest/gtest.h"
+
+namespace carls {
+namespace {
+
+using Verdict = Evidence::Verdict;
+
+// A tenth of its answer is found only at this cost.
+Audit AuditCosting(float cost) {
+  Audit audit;
+  audit.found[10] = 0.9;
+  audit.found[40] = 0.1;
+  audit.visited[10] = 0.01;
+  audit.visited[40] = cost;
+  return audit;
+}
+
+TEST(EvidenceTest, OnlyRecentAuditsOfTheSameKindVouch) {
+  const Evidence::Kind kind(true, 100, 0.8, 1, 0.8);
+  Evidence evidence;
+  for (int i = 0; i < 100; ++i) {
+    EXPECT_EQ(evidence.Judge(kind).action == Verdict::kAudit, i < 32);
+    evidence.Record(kind, AuditCosting(0.2));
+  }
+  EXPECT_NEAR(evidence.Judge(kind).recall, 0.9, 1e-4);
+  EXPECT_EQ(evidence.Judge({true, 10, 0.8, 1, 0.8}).action, Verdict::kAudit);
+  evidence.Age(1);
+  EXPECT_EQ(evidence.Judge(kind).action, Verdict::kAudit);
+}
+
+TEST(EvidenceTest, HardQueriesMissOnlyWhatEasyOnesHaveSaved) {
+  const Evidence::Kind easy(true, 100, 0.94, 1, 0.8),
+      hard(true, 100, 0.94, 1, 0.3);
+  Evidence evidence;
+  for (int i = 0; i < 400; ++i) {
+    evidence.Record(easy, AuditCosting(0.01));
+    evidence.Record(hard, AuditCosting(0.3));
+  }
+  const auto recall_of_hard = [&](int easy_between) {
+    double sum = 0;
+    for (int i = 0; i < 100; ++i) {
+      for (int j = 0; j < easy_between; ++j) evidence.Judge(easy);
+      sum += evidence.Judge(hard).recall;
+    }
+    return sum / 100;
+  };
+  EXPECT_LT(recall_of_hard(3), 0.91);
+  EXPECT_GT(recall_of_hard(0), 0.93);
+}
+
+}  // namespace
+}  // namespace carls

@@ -1,0 +1,31 @@
+#ifndef CARLS_KERNELS_INDEX_FRAME_H_
+#define CARLS_KERNELS_INDEX_FRAME_H_
+
+#include <vector>
+
+#include "kernels/rows/rows.h"
+
+namespace carls {
+
+// Bytes cannot tell rows apart that share a large offset, or that have a few
+// huge columns. So a row x is coded as (x - centre) / stretch, and a query q as
+// q · stretch, which changes their product by q · centre. Most tables need
+// neither.
+struct Frame {
+  // From a sample of the rows.
+  static Frame Fit(const Rows& rows);
+
+  // Whether rows coded in `old` would be told apart much worse than in this.
+  bool Outdates(const Frame& old) const;
+
+  // Each is empty, or as long as a row.
+  std::vector<float> centre;
+  std::vector<float> stretch;  // Powers of two.
+  double centre_norm = 0;
+  // About how far a row is from the centre, once it is stretched.
+  double scatter = 0;
+};
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_INDEX_FRAME_H_

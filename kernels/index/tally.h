@@ -1,0 +1,60 @@
+// An approximate search visits the cells whose mean score, plus some number of
+// their deviations, reaches the k-th best so far. That number is its caution,
+// and comes in steps. If much of its answer then lies on the rim, in cells that
+// it only just visited, more lies beyond: it adds kRimSteps, and goes on.
+#ifndef CARLS_KERNELS_INDEX_TALLY_H_
+#define CARLS_KERNELS_INDEX_TALLY_H_
+
+#include <array>
+
+namespace carls {
+
+inline constexpr int kCautionSteps = 192;
+inline constexpr int kRimSteps = 5;
+
+float CautionAt(int step);
+// The first step with at least this caution, or kCautionSteps.
+int StepFor(float caution);
+
+// Targets that allow about as many misses are of one strictness.
+int StrictnessOf(float recall);
+// A search goes on while more of its answer than this lies on the rim.
+float MostOnRim(float recall);
+
+// What one exact answer shows.
+struct Audit {
+  // At each step: the share of the answer that it is the first to find, and the
+  // share of an exact search's rows that it is the first to visit.
+  std::array<float, kCautionSteps + 1> found = {};
+  std::array<float, kCautionSteps + 1> visited = {};
+};
+
+// What some audits say of a search that starts at each step. The older ones
+// count for less. The step kCautionSteps stands for the exact scan.
+class Tally {
+ public:
+  using Curve = std::array<float, kCautionSteps + 1>;
+
+  float audits() const { return audits_; }
+  void Add(const Audit& audit, float recall);
+  void Fade(float factor);
+
+  // The mean share of an answer that is missed.
+  float Missed(int step) const {
+    return step == kCautionSteps ? 0 : missed_[step] / audits_;
+  }
+  // The same with a margin for chance. It never rises with the step.
+  Curve Risks() const;
+  // The time taken, in that of visiting all rows.
+  Curve Costs() const;
+
+ private:
+  float audits_ = 0;
+  std::array<float, kCautionSteps> missed_ = {};
+  std::array<float, kCautionSteps> missed_squares_ = {};
+  std::array<float, kCautionSteps> visited_ = {};
+};
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_INDEX_TALLY_H_

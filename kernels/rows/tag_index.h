@@ -1,0 +1,89 @@
+#ifndef CARLS_KERNELS_ROWS_TAG_INDEX_H_
+#define CARLS_KERNELS_ROWS_TAG_INDEX_H_
+
+#include <cstdint>
+#include <deque>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/container/inlined_vector.h"
+#include "absl/strings/string_view.h"
+#include "absl/types/span.h"
+#include "kernels/model/keys.h"
+
+namespace carls {
+
+// A tag's number lasts while some row has that tag.
+using TagId = int32_t;
+inline constexpr TagId kNoTag = -1;
+
+// Each row's tags, and each tag's rows. A table without tags pays nothing. Only
+// Add allocates. Not synchronised.
+class TagIndex {
+ public:
+  // One tag of a row, and the row's place in that tag's list.
+  struct Link {
+    TagId tag;
+    uint32_t place;
+  };
+
+  bool empty() const { return ids_.empty(); }
+  // It depends on the tags alone, not on their history.
+  int64_t bytes() const { return bytes_; }
+  static constexpr int64_t kLinkBytes = 40, kTagBytes = 128;
+
+  TagId Find(absl::string_view name) const {
+    const auto found = ids_.find(name);
+    return found == ids_.end() ? kNoTag : found->second;
+  }
+  // All tags, by name.
+  std::vector<TagId> Sorted() const;
+  absl::string_view name(TagId tag) const { return (*tags_)[tag].name; }
+  // In no order.
+  absl::Span<const RowId> RowsOf(TagId tag) const { return (*tags_)[tag].rows; }
+  // By their tags' numbers. kNoRow has none.
+  absl::Span<const Link> LinksOf(RowId row) const {
+    if (!links_ || static_cast<size_t>(row) >= links_->size()) return {};
+    return (*links_)[row];
+  }
+  // A bit for each row up to the tag's last, if many have the tag; else empty.
+  absl::Span<const uint64_t> BitsOf(TagId tag) const {
+    return (*tags_)[tag].bits;
+  }
+  bool Has(RowId row, TagId tag) const;
+
+  // Returns the tag's number, or kNoTag if the row had it. If this throws,
+  // nothing has changed.
+  TagId Add(RowId row, absl::string_view name);
+  // The row need not have the tag.
+  void Drop(RowId row, TagId tag);
+  void Clear(RowId row);
+  // Clears a row, and gives its number to the table's last.
+  void Remove(RowId row, RowId last);
+
+ private:
+  struct Tag {
+    std::string name;
+    std::vector<RowId> rows;
+    std::vector<uint64_t> bits;
+    TagId next_unused = kNoTag;
+  };
+  using Links = absl::InlinedVector<Link, 2>;
+
+  Link* FindLink(RowId row, TagId tag);
+  TagId Create(absl::string_view name);
+  void ReleaseIfUnused(TagId tag);
+
+  // A deque grows without moving anything, but allocates even when empty.
+  std::optional<std::deque<Tag>> tags_;
+  std::optional<std::deque<Links>> links_;  // Up to the last row with a tag.
+  absl::flat_hash_map<absl::string_view, TagId> ids_;
+  TagId first_unused_ = kNoTag;
+  int64_t bytes_ = 0;
+};
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_ROWS_TAG_INDEX_H_

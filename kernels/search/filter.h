@@ -1,0 +1,96 @@
+#ifndef CARLS_KERNELS_SEARCH_FILTER_H_
+#define CARLS_KERNELS_SEARCH_FILTER_H_
+
+#include <cstdint>
+#include <deque>
+#include <vector>
+
+#include "absl/types/span.h"
+#include "kernels/base/threads.h"
+#include "kernels/model/row_map.h"
+#include "kernels/model/search_request.h"
+#include "kernels/rows/rows.h"
+
+namespace carls {
+
+inline bool HasBit(absl::Span<const uint64_t> bits, size_t i) {
+  return i / 64 < bits.size() && (bits[i / 64] >> i % 64 & 1);
+}
+
+// The rows of some keys.
+class RowSet {
+ public:
+  RowSet(const Rows& rows, Keys keys, const Threads& threads);
+
+  bool Has(RowId row) const {
+    return bits_.empty() ? few_.Contains(row) : HasBit(bits_, row);
+  }
+  // Distinct.
+  absl::Span<const RowId> rows() const { return rows_; }
+
+ private:
+  std::vector<RowId> rows_;
+  std::vector<uint64_t> bits_;
+  RowMap few_;
+};
+
+// Which rows some queries may have. Making one does not visit the table.
+class Filter {
+ public:
+  // Sorted and distinct.
+  using TagList = std::vector<TagId>;
+  struct Tags {
+    TagList all, any, none;
+    // Whether they ask for a tag that no row has.
+    bool impossible = false;
+  };
+
+  // The sets must outlive it. `denied` may be null.
+  Filter(const Rows& rows, std::vector<const RowSet*> within,
+         const RowSet* denied, Tags tags);
+
+  bool passes_all() const { return passes_all_; }
+  bool Passes(RowId row) const;
+  // An estimate of how many of the rows pass, from 0 to 1.
+  double share() const { return share_; }
+
+  // The rows that pass. Finding them tests `source_size` rows.
+  std::vector<RowId> List() const;
+  size_t source_size() const { return source_size_; }
+
+ private:
+  size_t CountOf(RowId row, const TagList& wanted) const;
+
+  const Rows& rows_;
+  const std::vector<const RowSet*> within_;
+  const RowSet* const denied_;
+  const Tags tags_;
+  bool passes_all_;
+  double share_ = 1;
+  // Lists that between them hold every row that passes. None is the table.
+  std::vector<absl::Span<const RowId>> sources_;
+  size_t source_size_;
+};
+
+// A request's queries, grouped by their filter. That leaves out the lists of
+// `exclude` and of an `among` for each query.
+class Filters {
+ public:
+  struct Group {
+    Filter filter;
+    std::vector<size_t> queries;
+  };
+
+  Filters(const Rows& rows, const SearchRequest& request,
+          const Threads& threads);
+
+  const std::deque<Group>& groups() const { return groups_; }
+
+ private:
+  std::deque<RowSet> sets_;
+  std::deque<Group> groups_;
+};
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_SEARCH_FILTER_H_

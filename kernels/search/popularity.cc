@@ -1,0 +1,75 @@
+#include "kernels/search/popularity.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace carls {
+namespace {
+
+constexpr RowId kRunRows = 256;
+
+}  // namespace
+
+void Popularity::Observe(const Rows& rows, const ChangeSet& changes) {
+  if (changes.replaced || changes.shrunk) {
+    covered_ = 0;
+    ceilings_ = std::vector<int64_t>();
+  }
+  covered_ = std::min(covered_, rows.size());
+  const auto raise = [&](RowId row) {
+    if (row == kNoRow || row >= covered_) return;
+    int64_t& ceiling = ceilings_[row / kRunRows];
+    ceiling = std::max(ceiling, rows.count(row));
+  };
+  std::for_each(changes.recounted.begin(), changes.recounted.end(), raise);
+  for (const RemovedRow& removed : changes.removed) raise(removed.row);
+}
+
+std::vector<RowId> Popularity::TopOf(const Ranking& ranking,
+                                     std::vector<RowId> list, size_t count,
+                                     bool by_count) {
+  const auto middle = list.begin() + std::min(count, list.size());
+  std::partial_sort(list.begin(), middle, list.end(), [&](RowId a, RowId b) {
+    const int64_t more =
+        by_count ? ranking.rows.count(a) - ranking.rows.count(b) : 0;
+    return more != 0 ? more > 0 : ranking.KeyBefore(a, b);
+  });
+  list.erase(middle, list.end());
+  return list;
+}
+
+std::vector<RowId> Popularity::Top(const Ranking& ranking, const Filter& filter,
+                                   size_t count) {
+  const Rows& rows = ranking.rows;
+  if (filter.source_size() <= count * kRunRows / 4)
+    return TopOf(ranking, filter.List(), count, true);
+  std::vector<std::pair<int64_t, RowId>> runs;
+  {
+    absl::MutexLock lock(mutex_);
+    ceilings_.resize(CeilDiv(rows.size(), kRunRows));
+    for (; covered_ < rows.size(); ++covered_) {
+      int64_t& ceiling = ceilings_[covered_ / kRunRows];
+      ceiling = std::max(ceiling, rows.count(covered_));
+    }
+    for (size_t run = 0; run < ceilings_.size(); ++run)
+      runs.emplace_back(ceilings_[run], run * kRunRows);
+  }
+  std::make_heap(runs.begin(), runs.end());
+  std::vector<RowId> best;
+  int64_t least = 0;
+  while (!runs.empty() && runs.front().first >= least) {
+    const RowId first = runs.front().second;
+    std::pop_heap(runs.begin(), runs.end());
+    runs.pop_back();
+    for (RowId row = first; row < std::min(first + kRunRows, rows.size());
+         ++row) {
+      if (rows.count(row) >= least && filter.Passes(row)) best.push_back(row);
+    }
+    if (best.size() < 2 * count) continue;
+    best = TopOf(ranking, std::move(best), count, true);
+    least = rows.count(best.back());
+  }
+  return TopOf(ranking, std::move(best), count, true);
+}
+
+}  // namespace carls

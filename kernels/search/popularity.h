@@ -1,0 +1,38 @@
+#ifndef CARLS_KERNELS_SEARCH_POPULARITY_H_
+#define CARLS_KERNELS_SEARCH_POPULARITY_H_
+
+#include <cstdint>
+#include <vector>
+
+#include "absl/synchronization/mutex.h"
+#include "kernels/rows/observer.h"
+#include "kernels/search/filter.h"
+#include "kernels/search/query.h"
+
+namespace carls {
+
+// Finds the most counted rows, and reads few of the others: it keeps a ceiling
+// on the counts of each run of rows. It costs nothing until its first use.
+class Popularity final : public RowObserver {
+ public:
+  void Observe(const Rows& rows, const ChangeSet& changes) override;
+
+  // The `count` most counted rows that pass, of equal counts the smaller key
+  // first. For readers of the rows, of whom there may be many at once.
+  std::vector<RowId> Top(const Ranking& ranking, const Filter& filter,
+                         size_t count);
+
+  // The same of a list, or with `by_count` false those with the smallest keys.
+  static std::vector<RowId> TopOf(const Ranking& ranking,
+                                  std::vector<RowId> list, size_t count,
+                                  bool by_count);
+
+ private:
+  absl::Mutex mutex_;  // Readers take it to extend the ceilings.
+  std::vector<int64_t> ceilings_;
+  RowId covered_ = 0;
+};
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_SEARCH_POPULARITY_H_

@@ -1,0 +1,76 @@
+#include "kernels/search/query.h"
+
+#include <cmath>
+#include <utility>
+
+#include "kernels/simd/vectors.h"
+
+namespace carls {
+
+Query::Query(size_t number, absl::Span<const float> input, bool cosine,
+             const Filter& filter, std::vector<RowId> excluded_rows)
+    : number(number),
+      values(input.size()),
+      filter(&filter),
+      excluded(std::move(excluded_rows)) {
+  std::sort(excluded.begin(), excluded.end());
+  const double given =
+      std::sqrt(simd::WideDot(input.data(), input.data(), input.size()));
+  int exponent;
+  std::frexp(given, &exponent);
+  unit = cosine ? 1 : std::ldexp(1.0, exponent);
+  const double factor = cosine && given > 0 ? 1 / given : 1 / unit;
+  for (size_t i = 0; i < input.size(); ++i) values[i] = input[i] * factor;
+  norm = given * factor;
+}
+
+RowTile::RowTile(const Ranking& ranking, absl::Span<const RowId> rows)
+    : cosine_(ranking.cosine),
+      reader_(ranking.rows.storage()),
+      rows_(rows.subspan(0, kMostRows)),
+      known_(std::min(rows.size(), 2 * kMostRows)) {
+  for (size_t i = 0; i < known_; ++i) values_[i] = reader_.Row(rows[i]);
+}
+
+// Falls back on double precision where float32 runs out of range.
+void RowTile::Score(const Query& query, double* scores) {
+  const float* const x = query.values.data();
+  const size_t count = rows_.size(), dim = query.values.size();
+  float products[kMostRows];
+  if (cosine_ && !std::exchange(measured_, true)) {
+    simd::DotsAndSquares(x, values_, count, known_, dim, products, norms_);
+    for (size_t i = 0; i < count; ++i) norms_[i] = std::sqrt(norms_[i]);
+  } else {
+    simd::Dots(x, values_, count, known_, dim, products);
+  }
+  known_ = 0;  // They are in cache now.
+
+  int unusual = 0;
+  const auto is_usual = [&](size_t i) -> bool {
+    if (cosine_) return (norms_[i] > 1e-12f) & (norms_[i] < 1e12f);
+    const float size = std::abs(products[i]);
+    return (size == 0) | ((size > 1e-30f) & (size < INFINITY));
+  };
+  for (size_t i = 0; i < count; ++i) {
+    unusual |= !is_usual(i);
+    scores[i] = cosine_ ? std::clamp(products[i] / norms_[i], -1.0f, 1.0f)
+                        : products[i];
+  }
+  for (size_t i = 0; unusual && i < count; ++i) {
+    if (is_usual(i)) continue;
+    // A norm below zero notes a row of zeros.
+    if (cosine_ && norms_[i] == 0 && simd::MaxAbs(values_[i], dim) == 0)
+      norms_[i] = -1;
+    if (cosine_ && norms_[i] < 0) {
+      scores[i] = 0;
+      continue;
+    }
+    scores[i] = simd::WideDot(x, values_[i], dim);
+    if (cosine_)
+      scores[i] = std::clamp<float>(
+          scores[i] / std::sqrt(simd::WideDot(values_[i], values_[i], dim)), -1,
+          1);
+  }
+}
+
+}  // namespace carls

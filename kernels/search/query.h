@@ -1,0 +1,84 @@
+#ifndef CARLS_KERNELS_SEARCH_QUERY_H_
+#define CARLS_KERNELS_SEARCH_QUERY_H_
+
+#include <algorithm>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/types/span.h"
+#include "kernels/model/keys.h"
+#include "kernels/rows/rows.h"
+#include "kernels/search/filter.h"
+
+namespace carls {
+
+// What all queries of a search have in common.
+struct Ranking {
+  bool KeyBefore(RowId a, RowId b) const {
+    return KeyLess(key_type, rows.key(a), rows.key(b));
+  }
+
+  const Rows& rows;
+  KeyType key_type;
+  size_t k;
+  bool cosine;
+};
+
+struct Query {
+  // Scales a finite `input` to a norm of zero or from 0.5 to 1, so that the
+  // screens work on any size of it.
+  Query(size_t number, absl::Span<const float> input, bool cosine,
+        const Filter& filter, std::vector<RowId> excluded);
+
+  bool Excludes(RowId row) const {
+    return std::binary_search(excluded.begin(), excluded.end(), row);
+  }
+
+  size_t number;  // In its request.
+  std::vector<float> values;
+  float norm;
+  // Turns a score of `values` into one of the input. For dot products it is a
+  // power of two, so the scaling rounds nothing.
+  double unit;
+  const Filter* filter;
+  std::vector<RowId> excluded;  // Sorted.
+};
+
+using Queries = absl::Span<const Query* const>;
+
+struct Scored {
+  double score;
+  RowId row;
+};
+
+// Takes a query's result: at most k rows, best first, with the scores of the
+// original input. It is called from several threads at once.
+using Answer = absl::FunctionRef<void(const Query&, absl::Span<const Scored>)>;
+
+// Some rows' values, ready for many queries to score. Every score that a table
+// returns is made here, so that no way of searching rounds differently.
+class RowTile {
+ public:
+  static constexpr size_t kMostRows = 64;
+
+  // Prefetches the rows after the first kMostRows, which it takes.
+  RowTile(const Ranking& ranking, absl::Span<const RowId> rows);
+
+  absl::Span<const RowId> rows() const { return rows_; }
+  // Writes each row's score for `query.values`.
+  void Score(const Query& query, double* scores);
+
+ private:
+  const bool cosine_;
+  const RowStorage::Reader reader_;
+  const absl::Span<const RowId> rows_;
+  // How many of `values_` are known.
+  size_t known_;
+  bool measured_ = false;
+  const float* values_[2 * kMostRows];
+  float norms_[kMostRows];
+};
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_SEARCH_QUERY_H_

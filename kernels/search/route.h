@@ -1,0 +1,62 @@
+#ifndef CARLS_KERNELS_SEARCH_ROUTE_H_
+#define CARLS_KERNELS_SEARCH_ROUTE_H_
+
+#include <cstdint>
+#include <vector>
+
+#include "absl/types/span.h"
+#include "kernels/base/memory.h"
+#include "kernels/search/outlook.h"
+#include "kernels/search/query.h"
+#include "kernels/search/shortlist.h"
+
+namespace carls {
+
+// Chooses the cells that one query visits, a round at a time. They come by
+// falling promise, until the rest promise less than the query has found. See
+// index/tally.h.
+class Route {
+ public:
+  // Room for one number and one promise of each cell. Routes on one thread may
+  // share it.
+  struct Scratch {
+    explicit Scratch(size_t cells) : numbers(cells), promises(cells) {}
+    Buffer<int32_t> numbers;
+    Buffer<float> promises;
+  };
+
+  // `products` must outlive it. Its caution starts at `step`.
+  Route(const Ranking& ranking, const Outlook& outlook, const Query& query,
+        const float* products, int step, float recall);
+
+  // The next round's cells, once `shortlist` has met those before. There are
+  // none at the end, and the shortlist is then settled.
+  absl::Span<const int32_t> Next(Shortlist& shortlist, Scratch& scratch);
+
+ private:
+  // Finds the cells that are not visited and promise at least `threshold`.
+  void Gather(float threshold, Scratch& scratch);
+  // Visits the best of those that are left.
+  absl::Span<const int32_t> Take();
+  bool IsMuchOnRim(const Shortlist& shortlist) const;
+
+  const Ranking& ranking_;
+  const Outlook& outlook_;
+  const Query& query_;
+  const float* const products_;
+  const float most_on_rim_;
+  int step_;
+  size_t round_cells_;
+  bool gathered_ = false, ended_ = false;
+  std::vector<int32_t> visited_;
+  // The cells that it may yet visit, and those taken last, which promise at
+  // least `taken_`.
+  std::vector<int32_t> numbers_;
+  std::vector<float> promises_;
+  simd::Candidates left_ = {};
+  float taken_ = 0;
+};
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_SEARCH_ROUTE_H_

@@ -1,0 +1,28 @@
+// What the writer and the reader of codes agree on, for one instruction set.
+#if defined(CARLS_KERNELS_SIMD_CODES_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef CARLS_KERNELS_SIMD_CODES_INL_H_
+#undef CARLS_KERNELS_SIMD_CODES_INL_H_
+#else
+#define CARLS_KERNELS_SIMD_CODES_INL_H_
+#endif
+
+#include "kernels/simd/lanes-inl.h"
+
+namespace carls::simd::HWY_NAMESPACE {
+
+// Without a four-byte dot product in hardware, the fastest way is to add pairs
+// of products in 16-bit lanes. Each such lane sums half the codes of a segment.
+// Its partial sums may wrap; the total fits, because those halves of the row
+// and of the query each have a norm of at most 181 after rounding.
+#undef CARLS_NARROW_SUMS
+#if HWY_ARCH_X86 && HWY_TARGET > HWY_AVX3_DL
+#define CARLS_NARROW_SUMS
+constexpr bool kNarrow = true;
+#else
+constexpr bool kNarrow = false;
+#endif
+constexpr size_t kSegmentGroups = kNarrow ? 16 : 1 << 16;
+
+}  // namespace carls::simd::HWY_NAMESPACE
+
+#endif

@@ -1,0 +1,55 @@
+// LocalStore's searches.
+
+#include "kernels/store/local_store.h"
+
+#include <vector>
+
+#include "absl/status/status.h"
+#include "kernels/base/status.h"
+#include "kernels/search/search.h"
+#include "kernels/search/softmax_sample.h"
+
+namespace carls {
+
+absl::Status LocalStore::Do(const calls::Search& call, const Threads& threads) {
+  const auto& [request, keys, scores] = call;
+  CARLS_RETURN_IF_ERROR(
+      FiniteMagnitude("inputs", request.queries, dim_).status());
+  CARLS_RETURN_IF_ERROR(CheckShare("recall", request.recall));
+  absl::ReaderMutexLock lock(mutex_);
+  if (!request.temperature)
+    return carls::Search({*rows_, options_, index_, popularity_}, request, keys,
+                         scores, threads);
+  CARLS_RETURN_IF_ERROR(CheckPositive("temperature", *request.temperature));
+  return SampleFromSoftmax(*rows_, options_.padding_key, request,
+                           NextRandom(true), keys, scores, threads);
+}
+
+absl::Status LocalStore::Do(const calls::Score& call, const Threads& threads) {
+  CARLS_RETURN_IF_ERROR(FiniteMagnitude("inputs", call.queries, dim_).status());
+  absl::ReaderMutexLock lock(mutex_);
+  ScoreKeys({*rows_, options_, index_, popularity_}, call.queries, call.keys,
+            call.cosine, call.scores, threads);
+  return absl::OkStatus();
+}
+
+absl::Status LocalStore::Do(const calls::MostCommon& call, const Threads&) {
+  absl::ReaderMutexLock lock(mutex_);
+  const std::vector<RowId> top =
+      popularity_.Top({*rows_, options_.key_type, call.n, false},
+                      Filter(*rows_, {}, nullptr, {}), call.n);
+  for (size_t i = 0; i < call.n; ++i) {
+    const bool found = i < top.size();
+    call.keys(i, found ? rows_->key(top[i]) : options_.padding_key);
+    call.counts[i] = found ? rows_->count(top[i]) : calls::Counts::kNoRowCount;
+  }
+  return absl::OkStatus();
+}
+
+absl::Status LocalStore::Do(const calls::BuildIndex&, const Threads& threads) {
+  absl::ReaderMutexLock lock(mutex_);
+  return index_.Read(*rows_, SearchIndex::IsWorthDividing(*rows_), threads,
+                     [](const Cells&) {});
+}
+
+}  // namespace carls
