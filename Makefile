@@ -12,7 +12,7 @@ export CXX CXXFLAGS
 export CCACHE_SLOPPINESS ?= locale
 export TF_CPP_MIN_LOG_LEVEL ?= 1
 
-.PHONY: demo test test-quick test-unit oldest-test sanitize bazel-test wheel-test benchmark benchmark-learned lint format build clean
+.PHONY: demo test test-quick test-unit oldest-test sanitize bazel-test wheel-test benchmark benchmark-learned benchmark-recall lint format build clean
 
 demo: build
 	$(BIN)/python examples/next_token.py
@@ -49,6 +49,10 @@ benchmark: build $(VENV)/benchmark.installed
 # Downloads a model. ScaNN does not import beside TensorFlow, so it has its own environment.
 benchmark-learned: build $(VENV)/benchmark.installed $(VENV)-scann/ready
 	$(BIN)/python -m benchmarks learned --scann-python $(VENV)-scann/bin/python
+
+# Trains two tables on the sources in Debian's package linux-source-6.1.
+benchmark-recall: build $(VENV)/benchmark.installed $(VENV)-scann/ready
+	$(BIN)/python -m benchmarks recall --scann-python $(VENV)-scann/bin/python $(ARGS)
 
 $(VENV)-scann/ready:
 	$(PYTHON) -m venv $(VENV)-scann

@@ -11,6 +11,8 @@ from typing import Any
 
 import carls_ops as carls
 from benchmarks import (
+    approximate,
+    awkward_rows,
     chart,
     cliffs,
     cluster,
@@ -20,8 +22,9 @@ from benchmarks import (
     floors,
     growth,
     harness,
-    learned,
+    live_search,
     lookup,
+    real_tables,
     remote,
     saving,
     scaling,
@@ -90,6 +93,25 @@ def run_workloads(args: argparse.Namespace) -> dict[str, Any]:
     return results
 
 
+def run_recall(args: argparse.Namespace) -> dict[str, Any]:
+    results = {}
+    for similarity in (name for name in real_tables.RECIPES if args.only in name):
+        print(f"identifiers, {similarity}")
+        subject = real_tables.identifiers(similarity, args.source, args.output)
+        results[similarity] = approximate.run(subject, args.scann_python, args.output)
+    chart.draw_recall(results, describe_machine(), args.output / "recall.svg")
+    return results
+
+
+def run_live(args: argparse.Namespace) -> dict[str, Any]:
+    results = {}
+    for similarity in real_tables.RECIPES:
+        print(f"identifiers, {similarity}")
+        subject = real_tables.identifiers(similarity, args.source, args.output)
+        results[similarity] = live_search.run(subject, args.only)
+    return results
+
+
 SUITES = {
     "workloads": run_workloads,
     "saving": lambda args: saving.run(args.output),
@@ -105,7 +127,10 @@ SUITES = {
     "uses": lambda args: harness.run_all(USES, args.only, args.seconds or 5),
     "growth": lambda args: growth.run(args.seconds or 1.5),
     "sweep": lambda args: harness.run_all(sweep.cells(), args.only, args.seconds or 0.5),
-    "learned": lambda args: learned.run(args.scann_python, args.output),
+    "awkward": lambda args: harness.run_all(awkward_rows.RACES, args.only, args.seconds or 1),
+    "learned": lambda args: approximate.run(real_tables.tokens(), args.scann_python, args.output),
+    "recall": run_recall,
+    "live": run_live,
 }
 
 
@@ -127,13 +152,19 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, help="the least time for each race")
     parser.add_argument("--instruction-set", choices=kernels.supported_instruction_sets())
     parser.add_argument("--output", type=Path, default=Path("build/benchmarks"))
-    parser.add_argument("--scann-python", type=Path, help="a Python with ScaNN, for `learned`")
+    parser.add_argument("--scann-python", type=Path, help="a Python with ScaNN")
+    parser.add_argument(
+        "--source",
+        type=Path,
+        default=Path("/usr/src/linux-source-6.1.tar.xz"),
+        help="a tar archive of C files, for `recall` and `live`",
+    )
     args = parser.parse_args()
     suites = args.suites or ["workloads", "saving", "remote", "optimizers", "cosine"]
     if unknown := set(suites) - set(SUITES):
         parser.error(f"no such suite: {', '.join(unknown)}")
-    if "learned" in suites and args.scann_python is None:
-        parser.error("`learned` needs --scann-python. `make benchmark-learned` sets one up.")
+    if {"learned", "recall"} & set(suites) and args.scann_python is None:
+        parser.error("ScaNN needs --scann-python. `make benchmark-recall` sets one up.")
     if args.instruction_set:
         kernels.use_instruction_set(args.instruction_set)
 

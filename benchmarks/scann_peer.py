@@ -1,4 +1,4 @@
-"""Serves timings of ScaNN to learned.py. It runs in an environment without TensorFlow."""
+"""Serves timings of ScaNN to approximate.py. It runs in an environment without TensorFlow."""
 
 import json
 import os
@@ -11,21 +11,27 @@ import scann
 
 def main() -> None:
     data = np.load(sys.argv[1])
-    rows, queries = data["rows"], data["queries"]
+    rows, queries, k = data["rows"], data["queries"], int(data["k"])
     start = time.perf_counter()
-    builder = scann.scann_ops_pybind.builder(rows, 10, "dot_product")
+    builder = scann.scann_ops_pybind.builder(rows, k, "dot_product")
+    builder.set_n_training_threads(cores := len(os.sched_getaffinity(0)))
     searcher = (
-        builder.tree(500, 50, training_sample_size=len(rows))
+        builder.tree(int(data["leaves"]), 50, 250_000, spherical=bool(data["spherical"]))
         .score_ah(2, anisotropic_quantization_threshold=0.2)
-        .reorder(100)
+        .reorder(10 * k)
         .build()
     )
-    searcher.set_num_threads(len(os.sched_getaffinity(0)))
+    searcher.set_num_threads(cores)
     print(time.perf_counter() - start, flush=True)
-    for leaves in sys.stdin:
+    for line in sys.stdin:
+        leaves, depth, singly = json.loads(line)
         start = time.perf_counter()
-        ids, _ = searcher.search_batched_parallel(queries, leaves_to_search=int(leaves))
-        print(json.dumps([time.perf_counter() - start, ids.tolist()]), flush=True)
+        if singly:
+            ids = [searcher.search(query, k, depth, leaves)[0] for query in queries]
+        else:
+            ids = searcher.search_batched_parallel(queries, k, depth, leaves)[0]
+        seconds = time.perf_counter() - start
+        print(json.dumps([seconds, [own.tolist() for own in ids]]), flush=True)
 
 
 if __name__ == "__main__":
