@@ -32,8 +32,9 @@ test-unit: build
 oldest-test: build
 	tools/test_oldest.sh $(VENV) --numprocesses 2 --dist worksteal $(ARGS)
 
+SANITIZE_LENGTH ?= 1
 sanitize: build
-	$(BIN)/python -m sanitize $(ARGS)
+	$(BIN)/python -m sanitize --length $(SANITIZE_LENGTH) $(ARGS)
 
 # BAZEL_TESTS=//tests:all runs every test file.
 BAZEL_TESTS ?= //tests:quick
