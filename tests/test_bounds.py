@@ -165,6 +165,8 @@ def test_stats():
         "step": 1,
         "admissions": 1000,
         "evictions": 400,
+        "index_bytes": 0,
+        "search_recall": 1,
     }
     assert 800 < (after["bytes"] - before["bytes"]) / 600 < 900
     assert tf.function(table.stats)() == after

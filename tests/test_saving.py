@@ -225,9 +225,9 @@ def test_impossible_contents_under_good_checksums_are_data_loss(saved, record, a
 
 
 def test_a_newer_format_says_so(saved):
-    saved.write_bytes(join_records([b"CARLS table\n" + struct.pack("<I", 3), b"anything"]))
+    saved.write_bytes(join_records([b"CARLS table\n" + struct.pack("<I", 4), b"anything"]))
     with pytest.raises(
-        tf.errors.UnimplementedError, match=r"small\.carls has format version 3.*newer"
+        tf.errors.UnimplementedError, match=r"small\.carls has format version 4.*newer"
     ):
         carls.Table.load(saved)
 
