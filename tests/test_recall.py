@@ -182,6 +182,19 @@ def test_awkward_rows_get_their_recall_and_stay_exact_beside_an_index(kind, simi
 
 
 @pytest.mark.one_store
+def test_rows_whose_rounding_errors_all_point_away_from_the_queries_are_found():
+    # The coarse codes round the small values, which decide the order, down to zero.
+    random, dim = np.random.default_rng(0), 128
+    rows = random.uniform(0, 0.06, (20_000, 1)) * random.uniform(0.9, 1, (20_000, dim))
+    rows[np.arange(20_000), random.integers(8, size=20_000)] = 1
+    table = table_of(np.float32(rows), np.arange(20_000), key_dtype="int64")
+    for seed in range(3):
+        queries = 1 + 0.3 * gaussian(200, dim, seed=seed)
+        assert delivered(table, queries, 10, 0.9, batch=1) >= 0.9 - TOLERANCE
+    check(table, queries[:1], 10)
+
+
+@pytest.mark.one_store
 @pytest.mark.usefixtures("instruction_set")
 def test_every_instruction_set_builds_an_index():
     table = trained_like()

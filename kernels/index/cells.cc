@@ -14,7 +14,7 @@ namespace {
 using simd::kBlockRows;
 
 // Bands for each doubling of the norm.
-constexpr double kLevels = 2;
+constexpr double kLevels = 4;
 // That of rows of zeros, which is below any other.
 constexpr int kZeroLevel = -1000;
 constexpr double kBandOverlap = 1.04;
@@ -57,7 +57,8 @@ Cells::Cells(const Rows& rows, Frame frame, bool follow)
       dim_(rows.dim()),
       frame_(std::move(frame)),
       follow_(follow),
-      blocks_(simd::BlockBytes(dim_)) {}
+      coarse_(simd::CoarseBytes(dim_)),
+      fine_(simd::FineBytes(dim_)) {}
 
 size_t Cells::bytes() const {
   size_t total = owners_.size() * (simd::BlockBytes(dim_) + sizeof(uint32_t)) +
@@ -74,8 +75,12 @@ simd::Tile Cells::TileOf(const Cell& cell, size_t first, size_t most) const {
   simd::Tile tile;
   tile.rows = std::min(most, cell.size - first);
   for (size_t b = 0; b * kBlockRows < tile.rows; ++b)
-    tile.blocks[b] = blocks_[cell.blocks[first / kBlockRows + b]];
+    tile.blocks[b] = BlockAt(cell.blocks[first / kBlockRows + b]);
   return tile;
+}
+
+simd::Tile Cells::TileEndingWith(RowId row) const {
+  return {*places_[row] % kBlockRows + 1, {BlockOf(*places_[row])}};
 }
 
 std::vector<RowId> Cells::RowsOf(const Cell& cell) const {
@@ -87,7 +92,8 @@ std::vector<RowId> Cells::RowsOf(const Cell& cell) const {
 Cells::Place Cells::Append(Cell& cell, RowId row) {
   if (cell.size % kBlockRows == 0) {
     if (free_blocks_.empty()) {
-      blocks_.Reserve(owners_.size() + 1);
+      coarse_.Reserve(owners_.size() + 1);
+      fine_.Reserve(owners_.size() + 1);
       free_blocks_.push_back(owners_.size());
       PushBack(owners_, &cell);
     }
@@ -208,8 +214,10 @@ std::vector<Cells::Rewritten> Cells::Rewrite(absl::Span<const RowId> list,
         const Place coming = *places_[list[i + kAhead]];
         rows_.storage().Prefetch(list[i + kAhead]);
         simd::PrefetchLine(&owners_[coming / kBlockRows]);
-        for (size_t at = 0; at < simd::BlockBytes(dim_); at += simd::kCacheLine)
-          simd::PrefetchLine(BlockOf(coming) + at);
+        for (const auto* part : {&coarse_, &fine_}) {
+          for (size_t at = 0; at < part->width(); at += simd::kCacheLine)
+            simd::PrefetchLine((*part)[coming / kBlockRows] + at);
+        }
       }
       const Place place = *places_[list[i]];
       const Band& band = *owners_[place / kBlockRows]->band;
@@ -268,7 +276,8 @@ void Cells::Tidy() {
         uint32_t& block = cell->blocks[b];
         if (block < kept) continue;
         while (*gap >= kept) ++gap;
-        std::copy_n(blocks_[block], blocks_.width(), blocks_[*gap]);
+        for (const auto* part : {&coarse_, &fine_})
+          std::copy_n((*part)[block], part->width(), (*part)[*gap]);
         owners_[block = *gap++] = cell.get();
         for (size_t i = b * kBlockRows;
              i < std::min<size_t>(cell->size, (b + 1) * kBlockRows); ++i)
@@ -279,7 +288,8 @@ void Cells::Tidy() {
   free_blocks_ = std::vector<uint32_t>();
   owners_.resize(kept);
   owners_.shrink_to_fit();
-  blocks_.ShrinkTo(kept);
+  coarse_.ShrinkTo(kept);
+  fine_.ShrinkTo(kept);
   places_.ShrinkTo(rows_.size());
 }
 

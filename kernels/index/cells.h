@@ -80,6 +80,8 @@ class Cells {
 
   // Up to `most` rows of a cell, from the `first` on, which starts a block.
   simd::Tile TileOf(const Cell& cell, size_t first, size_t most) const;
+  // The rows of a row's block, up to that one.
+  simd::Tile TileEndingWith(RowId row) const;
   std::vector<RowId> RowsOf(const Cell& cell) const;
   Cell& CellOf(RowId row) const {
     return *owners_[*places_[row] / simd::kBlockRows];
@@ -117,11 +119,14 @@ class Cells {
   // A block's number times kBlockRows, and a place in that.
   using Place = uint32_t;
 
-  uint8_t* BlockOf(Place place) const {
-    return blocks_[place / simd::kBlockRows];
+  simd::Block BlockAt(size_t number) const {
+    return {coarse_[number], fine_[number]};
+  }
+  simd::Block BlockOf(Place place) const {
+    return BlockAt(place / simd::kBlockRows);
   }
   RowId& RowAt(Place place) const {
-    return simd::HeaderOf(BlockOf(place)).ids[place % simd::kBlockRows];
+    return BlockOf(place).header().ids[place % simd::kBlockRows];
   }
   static Place PlaceIn(const Cell& cell, size_t i) {
     return cell.blocks[i / simd::kBlockRows] * simd::kBlockRows +
@@ -137,8 +142,8 @@ class Cells {
   const Frame frame_;
   const bool follow_;
   Bands bands_;
-  ChunkedArray<uint8_t> blocks_;
-  std::vector<Cell*> owners_;  // Of each block.
+  ChunkedArray<uint8_t> coarse_, fine_;  // The two parts of each block.
+  std::vector<Cell*> owners_;            // Of each block.
   std::vector<uint32_t> free_blocks_;
   ChunkedArray<Place> places_;  // Of each row.
 };

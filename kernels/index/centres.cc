@@ -28,9 +28,9 @@ void Centres::Resize(size_t size) {
   if (lines > lines_.capacity()) lines_.reserve(lines + lines / 8);
   lines_.resize(lines);
   for (; size_ < size; ++size_) {
-    simd::BlockHeader& header = simd::HeaderOf(BlockOf(size_));
+    simd::BlockHeader& header = BlockOf(size_).header();
     header.ids[size_ % kBlockRows] = size_;
-    header.norms[size_ % kBlockRows] = 0;
+    header.scales[size_ % kBlockRows] = 0;
   }
   size_ = size;
 }
@@ -44,7 +44,7 @@ void Centres::Set(size_t number, const float* centre) {
 void Centres::Copy(const Centres& from, size_t from_number, size_t to_number) {
   simd::CopyRow(from.BlockOf(from_number), from_number % kBlockRows, dim_,
                 BlockOf(to_number), to_number % kBlockRows);
-  simd::HeaderOf(BlockOf(to_number)).ids[to_number % kBlockRows] = to_number;
+  BlockOf(to_number).header().ids[to_number % kBlockRows] = to_number;
 }
 
 simd::Tile Centres::TileFrom(size_t first, size_t most) const {
@@ -64,7 +64,9 @@ void Centres::Multiply(absl::Span<const simd::CodedQuery> queries,
     lists[q] = {unused.data(), products + q * stride, 0};
     targets[q] = {&queries[q], &lists[q], -INFINITY};
   }
-  const simd::Screen screen = {dim_, false, targets.data(), targets.size()};
+  const Buffer<uint8_t> scratch(simd::ScratchBytes(dim_));
+  const simd::Screen screen = {dim_, false, targets.data(), targets.size(),
+                               scratch.data()};
   simd::Tile tile = TileFrom(0, size_);
   for (size_t done = 0; done < size_;) {
     const simd::Tile next = TileFrom(done += tile.rows, size_);
@@ -84,7 +86,9 @@ void Centres::FindNearest(absl::Span<const simd::CodedQuery> queries,
     lists[q] = {&numbers[q * kRoom], &cosines[q * kRoom], 0};
     targets[q] = {&queries[q], &lists[q], -INFINITY};
   }
-  const simd::Screen screen = {dim_, true, targets.data(), targets.size()};
+  const Buffer<uint8_t> scratch(simd::ScratchBytes(dim_));
+  const simd::Screen screen = {dim_, true, targets.data(), targets.size(),
+                               scratch.data()};
   // The first tile is short, since all of its centres are reported.
   simd::Tile tile = TileFrom(0, kBlockRows);
   for (size_t done = 0; done < size_;) {
@@ -116,6 +120,7 @@ std::vector<uint32_t> Centres::Nearest(const Rows& rows,
     const RowStorage::Reader reader(rows.storage());
     const Buffer<float> direction(dim_);
     std::vector<simd::CodedQuery> queries;
+    queries.reserve(end - begin);
     for (size_t i = begin; i < end; ++i) {
       if (i + kAhead < end) rows.storage().Prefetch(list[i + kAhead]);
       WriteDirection(reader.Row(list[i]), dim_, direction.data());

@@ -42,15 +42,15 @@ class Centres {
 
  private:
   struct alignas(64) Line {
-    uint8_t bytes[64];
+    mutable uint8_t bytes[64];  // A Block has no const form.
   };
 
   size_t LineOf(size_t number) const {
     return number / simd::kBlockRows * simd::BlockBytes(dim_) / sizeof(Line);
   }
-  uint8_t* BlockOf(size_t number) { return lines_[LineOf(number)].bytes; }
-  const uint8_t* BlockOf(size_t number) const {
-    return lines_[LineOf(number)].bytes;
+  simd::Block BlockOf(size_t number) const {
+    uint8_t* start = lines_[LineOf(number)].bytes;
+    return {start, start + simd::CoarseBytes(dim_)};
   }
   simd::Tile TileFrom(size_t first, size_t most) const;
   void FindNearest(absl::Span<const simd::CodedQuery> queries,

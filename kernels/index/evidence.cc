@@ -15,66 +15,97 @@ constexpr float kLeastAudits = 32;
 constexpr float kMostUnfairness = 4;
 // In whole answers. Over n queries, the target may be missed by this over n.
 constexpr float kMostSavings = 0.6;
-constexpr int kQueriesBetweenPlans = 64;
+constexpr int kQueriesBetweenPlans = 128;
+
+// What to add to an estimate of the misses, whose variance is `uncertainty`.
+float MarginFor(float uncertainty, float allowed) {
+  // Chance should hardly ever take the misses further beyond those allowed.
+  const float tolerated = std::min(0.008f, 0.6f * allowed);
+  const float error = std::sqrt(uncertainty);
+  return std::max(error / 4, 2.25f * error - tolerated);
+}
 
 struct Curves {
   // The step of the least cost, when a whole answer missed costs `price`.
-  int Cheapest(float price, float most_risk) const {
+  int Cheapest(float price, float most_missed) const {
     int best = kCautionSteps;
-    for (int step = best - 1; step >= 0 && risks[step] <= most_risk; --step) {
-      if (costs[step] + price * risks[step] < costs[best] + price * risks[best])
+    for (int step = best - 1; step >= 0 && misses[step] <= most_missed;
+         --step) {
+      if (costs[step] + price * misses[step] <
+          costs[best] + price * misses[best])
         best = step;
     }
     return best;
   }
 
-  Tally::Curve risks, costs;
+  Tally::Curve misses, costs;
 };
 
 }  // namespace
 
 Evidence::Kind::Kind(bool cosine, size_t k, float recall, double share,
-                     float closeness)
-    : recall(recall), nearness(std::clamp(closeness, 0.0f, 0.99f) * 10) {
+                     float closeness, bool skewed)
+    : recall(recall),
+      most_on_rim(MostOnRim(recall, skewed)),
+      nearness(std::clamp(closeness, 0.0f, 0.99f) * 10) {
   const uint32_t depth = std::lround(std::log2(k));
   const uint32_t rarity = std::lround(-std::log2(std::max(share, 1e-9)));
-  family = cosine | depth << 1 | rarity << 8 | StrictnessOf(recall) << 16;
+  family = cosine | depth << 1 | rarity << 8 | StrictnessOf(recall) << 16 |
+           skewed << 24;
 }
 
 // The least work for a given mean risk comes when all kinds pay one price for
 // it.
 void Evidence::Family::Plan(float recall) {
   const float allowed = 1 - recall;
-  const float most_risk =
+  const float most_missed =
       std::min(kMostUnfairness * allowed, (1 + allowed) / 2);
   std::vector<std::pair<Member*, Curves>> trusted;
+  float traffic = 0;
   for (auto& [nearness, member] : members) {
     member.traffic *= 0.8f;
-    if (member.tally.audits() >= kLeastAudits)
-      trusted.push_back(
-          {&member, {member.tally.Risks(), member.tally.Costs()}});
+    if (member.tally.audits() < kLeastAudits) continue;
+    trusted.push_back({&member, {member.tally.Misses(), member.tally.Costs()}});
+    traffic += member.traffic + 1;
   }
+  // The kinds' errors partly cancel, so they share one margin.
   const auto choose = [&](float log_price) {
-    float excess = 0;
+    float missed = 0, uncertainty = 0;
     for (auto& [member, curves] : trusted) {
-      const int step = curves.Cheapest(std::exp2(log_price), most_risk);
-      member->together = {step, curves.risks[step]};
-      excess += (member->traffic + 1) * (curves.risks[step] - allowed);
+      const int step = curves.Cheapest(std::exp2(log_price), most_missed);
+      const float weight = (member->traffic + 1) / traffic;
+      member->together = {step, curves.misses[step]};
+      missed += weight * curves.misses[step];
+      uncertainty += weight * weight * member->tally.Uncertainty(step);
     }
-    return excess;
+    const float margin = MarginFor(uncertainty, allowed);
+    for (auto& [member, curves] : trusted)
+      member->together.risk = member->together.missed + margin;
+    return missed + margin - allowed;
   };
   float low = -16, high = 16;
-  for (int round = 0; round < 9; ++round) {
+  for (int round = 0; round < 11; ++round) {
     const float middle = (low + high) / 2;
     (choose(middle) > 0 ? low : high) = middle;
   }
   choose(high);
   for (auto& [member, curves] : trusted) {
-    const int step = curves.Cheapest(0, allowed);
-    member->alone = {step, curves.risks[step]};
+    member->alone = {};
+    for (int step = kCautionSteps - 1; step >= 0; --step) {
+      const float missed = curves.misses[step];
+      const float risk =
+          missed + MarginFor(member->tally.Uncertainty(step), allowed);
+      if (risk > allowed) break;
+      if (curves.costs[step] < curves.costs[member->alone.step])
+        member->alone = {step, missed, risk};
+    }
   }
   planned_recall = recall;
   until_plan = kQueriesBetweenPlans;
+}
+
+void Evidence::Family::PlanIfDue(float recall) {
+  if (--until_plan < 0 || planned_recall != recall) Plan(recall);
 }
 
 Evidence::Verdict Evidence::Judge(const Kind& kind) {
@@ -84,15 +115,14 @@ Evidence::Verdict Evidence::Judge(const Kind& kind) {
   ++member.traffic;
   const float audits = member.tally.audits();
   if (audits < kLeastAudits) return {Verdict::kAudit};
-  if (--family.until_plan < 0 || family.planned_recall != kind.recall)
-    family.Plan(kind.recall);
+  family.PlanIfDue(kind.recall);
 
   const float purse = family.savings + (1 - kind.recall);
   const Choice choice =
       member.together.risk <= purse ? member.together : member.alone;
   family.savings = std::min(purse - choice.risk, kMostSavings);
   if (choice.step < kCautionSteps) {
-    return {Verdict::kProbe, choice.step, 1 - member.tally.Missed(choice.step),
+    return {Verdict::kProbe, choice.step, 1 - choice.missed,
             std::clamp(8 / audits, kAuditShare, 0.25f)};
   }
   // A scan is an audit but for a little bookkeeping.
@@ -102,7 +132,23 @@ Evidence::Verdict Evidence::Judge(const Kind& kind) {
 void Evidence::Record(const Kind& kind, const Audit& audit) {
   absl::MutexLock lock(mutex_);
   Family& family = families_[kind.family];
-  family.members[kind.nearness].tally.Add(audit, kind.recall);
+  family.members[kind.nearness].tally.Add(audit.Outcomes(kind.most_on_rim));
+  family.until_plan = 0;
+}
+
+int Evidence::UsualStep(const Kind& kind) {
+  absl::MutexLock lock(mutex_);
+  Family& family = families_[kind.family];
+  const Member& member = family.members[kind.nearness];
+  if (member.tally.audits() < kLeastAudits) return kCautionSteps;
+  family.PlanIfDue(kind.recall);
+  return member.together.step;
+}
+
+void Evidence::Compare(const Kind& kind, float foretold, float missed) {
+  absl::MutexLock lock(mutex_);
+  Family& family = families_[kind.family];
+  family.members[kind.nearness].tally.Compare(foretold, missed, kind.recall);
   family.until_plan = 0;
 }
 

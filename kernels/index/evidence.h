@@ -20,10 +20,13 @@ class Evidence {
   // Queries of one kind share their audits.
   struct Kind {
     // `share` of the rows pass the query's filter, and `closeness` is its
-    // cosine with the nearest centre.
-    Kind(bool cosine, size_t k, float recall, double share, float closeness);
+    // cosine with the nearest centre. It is `skewed` if a very different share
+    // passes there.
+    Kind(bool cosine, size_t k, float recall, double share, float closeness,
+         bool skewed = false);
 
     float recall;
+    float most_on_rim;
     // The kinds of one family differ in their nearness alone. They meet the
     // target together, so that a query far from all centres, whose last keys
     // cost the most, may miss what a near one did not.
@@ -42,6 +45,10 @@ class Evidence {
   // Counts the query as asked.
   Verdict Judge(const Kind& kind);
   void Record(const Kind& kind, const Audit& audit);
+  // The step that its queries are mostly given, or kCautionSteps for a scan.
+  int UsualStep(const Kind& kind);
+  // See Tally::Compare.
+  void Compare(const Kind& kind, float foretold, float missed);
   // Evidence fades as the rows change. `share` is of all rows.
   void Age(double share);
   void Forget();
@@ -59,7 +66,8 @@ class Evidence {
  private:
   struct Choice {
     int step = kCautionSteps;
-    float risk = 0;
+    // The share of an answer that it misses, and that with a margin for chance.
+    float missed = 0, risk = 0;
   };
   struct Member {
     Tally tally;
@@ -71,6 +79,7 @@ class Evidence {
   };
   struct Family {
     void Plan(float recall);
+    void PlanIfDue(float recall);
 
     std::map<int, Member> members;  // By nearness.
     float planned_recall = 0;

@@ -50,5 +50,19 @@ TEST(EvidenceTest, HardQueriesMissOnlyWhatEasyOnesHaveSaved) {
   EXPECT_GT(recall_of_hard(0), 0.93);
 }
 
+TEST(EvidenceTest, RealSearchesCorrectWhatAuditsForetell) {
+  const Evidence::Kind kind(true, 100, 0.92, 1, 0.8);
+  const auto step_after = [&](float really_missed) {
+    Evidence evidence;
+    for (int i = 0; i < 400; ++i) {
+      evidence.Record(kind, AuditCosting(0.2));
+      evidence.Compare(kind, 0.1, really_missed);
+    }
+    return evidence.Judge(kind).step;
+  };
+  EXPECT_GE(step_after(0.1), 40);
+  EXPECT_LT(step_after(0.06), 40);
+}
+
 }  // namespace
 }  // namespace carls

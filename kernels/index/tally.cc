@@ -24,56 +24,68 @@ int StepFor(float caution) {
 
 int StrictnessOf(float recall) { return std::lround(-std::log2(1 - recall)); }
 
-float MostOnRim(float recall) {
-  // Of the misses allowed. Less makes hard queries cost much more than they
-  // gain.
-  constexpr float kMultiple = 3;
-  return kMultiple * std::exp2(-1.0f * StrictnessOf(recall));
+float MostOnRim(float recall, bool skewed) {
+  // Less makes hard queries cost much more than they gain.
+  constexpr float kUsual = 0.375, kTimesAllowed = 3;
+  const float own = kTimesAllowed * std::exp2(-1.0f * StrictnessOf(recall));
+  return skewed ? own : std::max(own, kUsual);
+}
+
+Audit Audit::Outcomes(float most_on_rim) const {
+  Audit sums;
+  std::partial_sum(found.begin(), found.end(), sums.found.begin());
+  std::partial_sum(visited.begin(), visited.end(), sums.visited.begin());
+  for (int step = kCautionSteps - kRimSteps - 1; step >= 0; --step) {
+    const float inside = step < kRimSteps ? 0 : sums.found[step - kRimSteps];
+    if (sums.found[step] - inside <= most_on_rim) continue;
+    sums.found[step] = sums.found[step + kRimSteps];
+    sums.visited[step] = sums.visited[step + kRimSteps];
+  }
+  return sums;
 }
 
 void Tally::Fade(float factor) {
-  audits_ *= factor;
+  for (float* sum : {&audits_, &foretold_, &really_missed_}) *sum *= factor;
   for (auto* sums : {&missed_, &missed_squares_, &visited_}) {
     for (float& sum : *sums) sum = sum < 1e-9f ? 0 : sum * factor;
   }
 }
 
-void Tally::Add(const Audit& audit, float recall) {
+void Tally::Add(const Audit& outcomes) {
   constexpr float kMostAudits = 512;
   if (++audits_ > kMostAudits) Fade(1 - 1 / kMostAudits);
-  Curve found, visited;
-  std::partial_sum(audit.found.begin(), audit.found.end(), found.begin());
-  std::partial_sum(audit.visited.begin(), audit.visited.end(), visited.begin());
-  const float most_on_rim = MostOnRim(recall);
-  // Where a search that starts at each step ends.
-  std::array<int, kCautionSteps> ends;
-  for (int step = kCautionSteps - 1; step >= 0; --step) {
-    const float on_rim =
-        found[step] - (step < kRimSteps ? 0 : found[step - kRimSteps]);
-    const bool goes_on =
-        on_rim > most_on_rim && step + kRimSteps < kCautionSteps;
-    const int end = ends[step] = goes_on ? ends[step + kRimSteps] : step;
-    const float missed = found.back() - found[end];
+  for (int step = 0; step < kCautionSteps; ++step) {
+    const float missed = outcomes.found.back() - outcomes.found[step];
     missed_[step] += missed;
     missed_squares_[step] += missed * missed;
-    visited_[step] += visited[end];
+    visited_[step] += outcomes.visited[step];
   }
 }
 
-Tally::Curve Tally::Risks() const {
-  // The misses are taken to be so many standard errors above their mean, and
-  // one more query to have missed this share of its answer.
-  constexpr float kErrors = 0.5, kUnseenMiss = 0.25;
-  Curve risks = {};
-  for (int step = kCautionSteps - 1; step >= 0; --step) {
-    const float mean = Missed(step);
-    const float variance =
-        std::max(missed_squares_[step] / audits_ - mean * mean, 0.0f);
-    risks[step] = std::max(
-        risks[step + 1],
-        mean + kErrors * std::sqrt(variance / audits_) + kUnseenMiss / audits_);
-  }
-  return risks;
+void Tally::Compare(float foretold, float missed, float recall) {
+  foretold_ += foretold / (1 - recall);
+  really_missed_ += missed / (1 - recall);
+}
+
+Tally::Curve Tally::Misses() const {
+  // As if so many more searches had missed just what was foretold.
+  constexpr float kPrior = 16;
+  constexpr float kLeastFactor = 0.6;
+  const float factor =
+      std::max((really_missed_ + kPrior) / (foretold_ + kPrior), kLeastFactor);
+  Curve misses = {};
+  for (int step = kCautionSteps - 1; step >= 0; --step)
+    misses[step] = std::max(misses[step + 1], factor * missed_[step] / audits_);
+  return misses;
+}
+
+float Tally::Uncertainty(int step) const {
+  if (step == kCautionSteps) return 0;
+  // The next query may miss this share of its answer, though none has so far.
+  constexpr float kUnseenMiss = 0.25;
+  const float squares = missed_squares_[step] + kUnseenMiss * kUnseenMiss -
+                        missed_[step] * missed_[step] / audits_;
+  return std::max(squares, 0.0f) / (audits_ * audits_);
 }
 
 Tally::Curve Tally::Costs() const {

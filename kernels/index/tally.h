@@ -18,38 +18,48 @@ int StepFor(float caution);
 
 // Targets that allow about as many misses are of one strictness.
 int StrictnessOf(float recall);
-// A search goes on while more of its answer than this lies on the rim.
-float MostOnRim(float recall);
+// A search goes on while more of its answer than this lies on the rim. Other
+// queries' audits say less of a `skewed` one, which must look out for itself.
+float MostOnRim(float recall, bool skewed);
 
 // What one exact answer shows.
 struct Audit {
+  using Curve = std::array<float, kCautionSteps + 1>;
+
+  // The same figures for a search that starts at each step, summed up to the
+  // step at which it ends.
+  Audit Outcomes(float most_on_rim) const;
+
   // At each step: the share of the answer that it is the first to find, and the
   // share of an exact search's rows that it is the first to visit.
-  std::array<float, kCautionSteps + 1> found = {};
-  std::array<float, kCautionSteps + 1> visited = {};
+  Curve found = {};
+  Curve visited = {};
 };
 
 // What some audits say of a search that starts at each step. The older ones
 // count for less. The step kCautionSteps stands for the exact scan.
 class Tally {
  public:
-  using Curve = std::array<float, kCautionSteps + 1>;
+  using Curve = Audit::Curve;
 
   float audits() const { return audits_; }
-  void Add(const Audit& audit, float recall);
+  void Add(const Audit& outcomes);
+  // Notes what a real search missed, beside what its audit foretold. It mostly
+  // misses less: it visits some cells before it knows that it need not.
+  void Compare(float foretold, float missed, float recall);
   void Fade(float factor);
 
-  // The mean share of an answer that is missed.
-  float Missed(int step) const {
-    return step == kCautionSteps ? 0 : missed_[step] / audits_;
-  }
-  // The same with a margin for chance. It never rises with the step.
-  Curve Risks() const;
+  // The mean share of an answer that is missed. It never rises with the step.
+  Curve Misses() const;
+  // The variance of that mean.
+  float Uncertainty(int step) const;
   // The time taken, in that of visiting all rows.
   Curve Costs() const;
 
  private:
   float audits_ = 0;
+  // Sums over the comparisons, in multiples of what the target allows.
+  float foretold_ = 0, really_missed_ = 0;
   std::array<float, kCautionSteps> missed_ = {};
   std::array<float, kCautionSteps> missed_squares_ = {};
   std::array<float, kCautionSteps> visited_ = {};

@@ -82,8 +82,8 @@ Filter::Filter(const Rows& rows, std::vector<const RowSet*> within,
   if (tags_.impossible) require({{}});
   if (denied_ != nullptr) share_ *= 1 - denied_->rows().size() / size;
   for (TagId tag : tags_.none) share_ *= 1 - index.RowsOf(tag).size() / size;
-  passes_all_ = within_.empty() && denied_ == nullptr && !tags_.impossible &&
-                tags_.all.size() + tags_.any.size() + tags_.none.size() == 0;
+  conditions_ = within_.size() + (denied_ != nullptr) + tags_.impossible +
+                tags_.all.size() + tags_.any.size() + tags_.none.size();
 }
 
 inline size_t Filter::CountOf(RowId row, const TagList& wanted) const {
@@ -114,10 +114,7 @@ bool Filter::Passes(RowId row) const {
 
 std::vector<RowId> Filter::List() const {
   // The one condition of most filters is their source.
-  const size_t conditions = within_.size() + (denied_ != nullptr) +
-                            tags_.all.size() + tags_.any.size() +
-                            tags_.none.size();
-  if (conditions == 1 && sources_.size() == 1)
+  if (conditions_ == 1 && sources_.size() == 1)
     return {sources_[0].begin(), sources_[0].end()};
   std::vector<RowId> list;
   for (RowId row = 0; sources_.empty() && row < rows_.size(); ++row) {

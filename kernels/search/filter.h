@@ -49,7 +49,7 @@ class Filter {
   Filter(const Rows& rows, std::vector<const RowSet*> within,
          const RowSet* denied, Tags tags);
 
-  bool passes_all() const { return passes_all_; }
+  bool passes_all() const { return conditions_ == 0; }
   bool Passes(RowId row) const;
   // An estimate of how many of the rows pass, from 0 to 1.
   double share() const { return share_; }
@@ -65,7 +65,7 @@ class Filter {
   const std::vector<const RowSet*> within_;
   const RowSet* const denied_;
   const Tags tags_;
-  bool passes_all_;
+  size_t conditions_;
   double share_ = 1;
   // Lists that between them hold every row that passes. None is the table.
   std::vector<absl::Span<const RowId>> sources_;

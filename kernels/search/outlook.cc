@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cfloat>
 #include <cmath>
+#include <optional>
 
 #include "kernels/index/centres.h"
 #include "kernels/simd/vectors.h"
@@ -11,7 +12,13 @@ namespace carls {
 
 Outlook::Outlook(const Ranking& ranking, const Cells& cells)
     : ranking_(ranking), cells_(cells) {
+  // Under the dot product, rows of half the length of the longest few rarely
+  // win.
+  int64_t longer_rows = 0;
+  double least_leading = 0;
   for (const auto& [level, band] : cells.bands()) {
+    if (256 * longer_rows < cells.rows().size()) least_leading = band.most / 2;
+    longer_rows += band.size;
     // Rows of a rare norm are the much trained ones, which win far more often
     // than their number says. They also cost little to visit.
     const float favour = std::pow(1.0 * cells.rows().size() / band.size, 0.05);
@@ -19,6 +26,7 @@ Outlook::Outlook(const Ranking& ranking, const Cells& cells)
                       static_cast<float>(std::min<double>(band.unit, FLT_MAX)),
                       favour});
     size_ += band.cells.size();
+    if (ranking.cosine || band.most >= least_leading) leading_ = size_;
   }
 }
 
@@ -29,23 +37,56 @@ const Cell& Outlook::cell(size_t number) const {
   return *part.band->cells[number - part.first];
 }
 
-Buffer<float> Outlook::Products(Queries queries) const {
+std::vector<Products> Outlook::Multiply(Queries queries,
+                                        Buffer<float>& room) const {
   std::vector<simd::CodedQuery> coded;
   for (const Query* query : queries)
     coded.push_back(
         EncodeForCentres(query->values.data(), query->values.size()));
-  Buffer<float> products(queries.size() * size_);
-  for (const Part& part : parts_)
-    part.band->centres.Multiply(coded, products.data() + part.first, size_);
+  room = Buffer<float>(queries.size() * size_);
+  for (const Part& part : parts_) {
+    if (part.first < leading_)
+      part.band->centres.Multiply(coded, &room[part.first], size_);
+  }
+  std::vector<Products> products;
+  for (size_t q = 0; q < queries.size(); ++q)
+    products.push_back({&room[q * size_], leading_});
   return products;
 }
 
+void Outlook::Extend(const Query& query, double threshold,
+                     Products& products) const {
+  std::optional<simd::CodedQuery> coded;
+  for (const Part& part : parts_) {
+    if (part.first < products.count) continue;
+    if (part.band->most * query.norm < threshold) return;
+    if (!coded)
+      coded = EncodeForCentres(query.values.data(), query.values.size());
+    part.band->centres.Multiply({&*coded, 1}, products.values + part.first, 0);
+    products.count += part.band->cells.size();
+  }
+}
+
 Evidence::Kind Outlook::KindOf(const Query& query, float recall,
-                               const float* products) const {
+                               Products products) const {
   const double passing =
       query.filter->share() * ranking_.k / (ranking_.k + query.excluded.size());
-  return {ranking_.cosine, ranking_.k, recall, passing,
-          simd::Max(products, size_) / query.norm};
+  const auto [values, count] = products;
+  const float most = simd::Max(values, count);
+  const bool skewed =
+      !query.filter->passes_all() &&
+      IsSkewed(*query.filter,
+               cell(std::find(values, values + count, most) - values));
+  return {ranking_.cosine, ranking_.k,        recall,
+          passing,         most / query.norm, skewed};
+}
+
+bool Outlook::IsSkewed(const Filter& filter, const Cell& nearest) const {
+  const simd::Tile tile = cells_.TileOf(nearest, 0, simd::kMostTileRows);
+  double passed = 0;
+  for (size_t i = 0; i < tile.rows; ++i) passed += filter.Passes(tile.id(i));
+  const double expected = filter.share() * tile.rows;
+  return passed <= expected / 2 || passed > 2 * expected + 2;
 }
 
 const Outlook::Part& Outlook::PartWith(const Cell& cell) const {
@@ -54,11 +95,12 @@ const Outlook::Part& Outlook::PartWith(const Cell& cell) const {
       [&](const Part& part) { return part.band->level > cell.band->level; });
 }
 
-void Outlook::Promise(const Query& query, const float* products, float caution,
+void Outlook::Promise(const Query& query, Products products, float caution,
                       float* promises) const {
   const float norm = query.norm;
   for (const auto [band, first, unit, favour] : parts_) {
-    const float* __restrict means = products + first;
+    if (first == products.count) return;
+    const float* __restrict means = products.values + first;
     float* __restrict own = promises + first;
     const float* spreads = band->spreads.data();
     const float* reaches = band->reaches.data();
@@ -72,19 +114,20 @@ void Outlook::Promise(const Query& query, const float* products, float caution,
   }
 }
 
-inline float Outlook::CautionFor(const Query& query, const float* products,
+inline float Outlook::CautionFor(const Query& query, Products products,
                                  const Part& part, size_t cell,
                                  double threshold) const {
   const double reach =
       ranking_.cosine ? 1 : double{part.band->reaches[cell]} * part.unit;
   const double needed = threshold == 0 ? 0 : threshold / reach;
-  if (!ranking_.cosine && needed > query.norm) return INFINITY;
-  return (needed - products[part.first + cell]) /
+  if (part.first >= products.count || (!ranking_.cosine && needed > query.norm))
+    return INFINITY;
+  return (needed - products.values[part.first + cell]) /
          (part.band->spreads[cell] * part.favour * query.norm);
 }
 
-size_t Outlook::CountBelow(const Query& query, const float* products,
-                           float caution, absl::Span<const Scored> rows,
+size_t Outlook::CountBelow(const Query& query, Products products, float caution,
+                           absl::Span<const Scored> rows,
                            float threshold) const {
   for (const Scored& scored : rows) cells_.PrefetchPlace(scored.row);
   return std::count_if(rows.begin(), rows.end(), [&](const Scored& scored) {
@@ -94,8 +137,9 @@ size_t Outlook::CountBelow(const Query& query, const float* products,
   });
 }
 
-Audit Outlook::AuditOf(const Query& query, const float* products,
-                       absl::Span<const Scored> answer) const {
+Audit Outlook::AuditOf(const Query& query, Products products,
+                       absl::Span<const Scored> answer,
+                       absl::FunctionRef<bool(RowId)> is_noticed) const {
   Audit audit;
   // A search that is short of k rows goes on through all cells.
   if (answer.size() < ranking_.k) {
@@ -103,9 +147,11 @@ Audit Outlook::AuditOf(const Query& query, const float* products,
     return audit;
   }
   const double threshold = answer.back().score / query.unit;
-  std::vector<int> steps(size_);
+  Extend(query, threshold, products);
+  std::vector<int> steps(size_, kCautionSteps);
   double in_reach = 0;
   for (const Part& part : parts_) {
+    if (part.first == products.count) break;
     for (size_t c = 0; c < part.band->cells.size(); ++c) {
       const float caution = CautionFor(query, products, part, c, threshold);
       const int step = steps[part.first + c] = StepFor(caution);
@@ -117,7 +163,8 @@ Audit Outlook::AuditOf(const Query& query, const float* products,
   for (float& rows : audit.visited) rows /= std::max(in_reach, 1.0);
   for (const Scored& scored : answer) {
     const Cell& own = cells_.CellOf(scored.row);
-    audit.found[steps[PartWith(own).first + own.number]] +=
+    const int step = steps[PartWith(own).first + own.number];
+    audit.found[is_noticed(scored.row) ? step : kCautionSteps] +=
         1.0f / answer.size();
   }
   return audit;

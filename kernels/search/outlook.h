@@ -12,8 +12,14 @@
 
 namespace carls {
 
+// A query's products with the centres of the first cells.
+struct Products {
+  float* values;  // It has room for all cells.
+  size_t count;
+};
+
 // What the centres say of each cell's scores. It numbers the cells of all bands
-// in a row, and its `products` are a query's with their centres.
+// in a row, the longest rows first.
 class Outlook {
  public:
   Outlook(const Ranking& ranking, const Cells& cells);
@@ -21,20 +27,27 @@ class Outlook {
   size_t size() const { return size_; }
   const Cell& cell(size_t number) const;
 
-  // `size` products for each query.
-  Buffer<float> Products(Queries queries) const;
+  // Each query's products with the cells that most queries need. They point
+  // into `room`.
+  std::vector<Products> Multiply(Queries queries, Buffer<float>& room) const;
+  // Adds those with all other cells whose rows are long enough for `threshold`.
+  void Extend(const Query& query, double threshold, Products& products) const;
+
+  // From the products of Multiply.
   Evidence::Kind KindOf(const Query& query, float recall,
-                        const float* products) const;
-  // Writes the score that each cell may hold, with this caution.
-  void Promise(const Query& query, const float* products, float caution,
+                        Products products) const;
+  // Writes the score that each of those cells may hold, with this caution.
+  void Promise(const Query& query, Products products, float caution,
                float* promises) const;
   // How many of these rows lie in cells that promise less than `threshold`.
-  size_t CountBelow(const Query& query, const float* products, float caution,
+  size_t CountBelow(const Query& query, Products products, float caution,
                     absl::Span<const Scored> rows, float threshold) const;
 
-  // What the exact answer to a query shows.
-  Audit AuditOf(const Query& query, const float* products,
-                absl::Span<const Scored> answer) const;
+  // What the exact answer to a query shows. A row that the coarse codes would
+  // not notice is found by no step.
+  Audit AuditOf(const Query& query, Products products,
+                absl::Span<const Scored> answer,
+                absl::FunctionRef<bool(RowId)> is_noticed) const;
 
  private:
   struct Part {
@@ -46,15 +59,18 @@ class Outlook {
     float favour;
   };
 
+  bool IsSkewed(const Filter& filter, const Cell& nearest) const;
   const Part& PartWith(const Cell& cell) const;
   // The least caution at which a cell promises `threshold`.
-  float CautionFor(const Query& query, const float* products, const Part& part,
+  float CautionFor(const Query& query, Products products, const Part& part,
                    size_t cell, double threshold) const;
 
   const Ranking& ranking_;
   const Cells& cells_;
   std::vector<Part> parts_;
   size_t size_ = 0;
+  // The cells that most queries need.
+  size_t leading_ = 0;
 };
 
 }  // namespace carls

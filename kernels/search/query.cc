@@ -47,7 +47,7 @@ void RowTile::Score(const Query& query, double* scores) {
 
   int unusual = 0;
   const auto is_usual = [&](size_t i) -> bool {
-    if (cosine_) return (norms_[i] > 1e-12f) & (norms_[i] < 1e12f);
+    if (cosine_) return simd::IsModerate(norms_[i]);
     const float size = std::abs(products[i]);
     return (size == 0) | ((size > 1e-30f) & (size < INFINITY));
   };

@@ -18,24 +18,25 @@ constexpr size_t kFirstCells = 4, kGrowth = 5;
 }  // namespace
 
 Route::Route(const Ranking& ranking, const Outlook& outlook, const Query& query,
-             const float* products, int step, float recall)
+             Products products, int step, float most_on_rim)
     : ranking_(ranking),
       outlook_(outlook),
       query_(query),
       products_(products),
-      most_on_rim_(MostOnRim(recall)),
+      most_on_rim_(most_on_rim),
       step_(step),
       // Enough for a first threshold.
       round_cells_(std::max<size_t>(
           kFirstCells, 8 * ranking.k * outlook.size() / ranking.rows.size())) {}
 
 void Route::Gather(float threshold, Scratch& scratch) {
+  if (!visited_.empty()) outlook_.Extend(query_, threshold, products_);
   outlook_.Promise(query_, products_, CautionAt(step_),
                    scratch.promises.data());
   // No threshold lets these pass.
   for (int32_t cell : visited_) scratch.promises[cell] = NAN;
-  left_ = {scratch.numbers.data(), scratch.promises.data(), outlook_.size()};
-  std::iota(scratch.numbers.begin(), scratch.numbers.end(), 0);
+  left_ = {scratch.numbers.data(), scratch.promises.data(), products_.count};
+  std::iota(left_.rows, left_.rows + left_.count, 0);
   if (visited_.empty()) return;
   simd::KeepBetween(left_, std::min(threshold, FLT_MAX), INFINITY);
   numbers_.assign(left_.rows, left_.rows + left_.count);

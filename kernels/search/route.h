@@ -27,7 +27,7 @@ class Route {
 
   // `products` must outlive it. Its caution starts at `step`.
   Route(const Ranking& ranking, const Outlook& outlook, const Query& query,
-        const float* products, int step, float recall);
+        Products products, int step, float most_on_rim);
 
   // The next round's cells, once `shortlist` has met those before. There are
   // none at the end, and the shortlist is then settled.
@@ -43,7 +43,7 @@ class Route {
   const Ranking& ranking_;
   const Outlook& outlook_;
   const Query& query_;
-  const float* const products_;
+  Products products_;
   const float most_on_rim_;
   int step_;
   size_t round_cells_;

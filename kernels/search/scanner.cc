@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cfloat>
+#include <cmath>
 #include <numeric>
 #include <optional>
 
@@ -14,20 +15,28 @@ namespace {
 // order.
 constexpr double kScatteredCost = 32, kCachedCost = 4, kStreamedCost = 12;
 
+// For more exact queries, the coarse codes let too many rows pass.
+constexpr size_t kMostCoarseQueries = 4;
+// Rounding errors point every way, so their product with a query is normal. A
+// scanner that is not exact allows for so many of its deviations.
+constexpr float kRoundingDeviations = 2.75;
+
 // What float32 may lose of a score below its least normal value.
 double UnderflowSlack(size_t dim) { return dim * double{FLT_TRUE_MIN}; }
 
 }  // namespace
 
 Scanner::Scanner(const Ranking& ranking, Queries queries,
-                 const Threads& threads)
+                 const Threads& threads, bool exact)
     : ranking_(ranking),
       queries_(queries),
       threads_(threads),
+      exact_(exact),
+      scratch_(simd::ScratchBytes(ranking.rows.dim())),
       all_(queries.size()),
       // What well-coded rows need, too.
       least_regret_(-kScatteredCost * (8 * ranking.k + 256) * queries.size()) {
-  regret_ = least_regret_;
+  regret_ = coarse_regret_ = least_regret_;
   std::iota(all_.begin(), all_.end(), 0);
   shortlists_.reserve(queries.size());
   for (const Query* query : queries) shortlists_.emplace_back(ranking, *query);
@@ -67,6 +76,56 @@ void Scanner::Aim(const Visit& visit) {
   }
 }
 
+simd::Screen Scanner::ScreenFor(const Band& band, bool coarse) const {
+  const size_t dim = ranking_.rows.dim();
+  const bool cosine = ranking_.cosine;
+  const float likely = kRoundingDeviations / std::sqrt(1.0f * dim);
+  return {dim,
+          cosine,
+          targets_.data(),
+          targets_.size(),
+          scratch_.data(),
+          cosine ? 1 : band.unit,
+          cosine && band.centred,
+          coarse,
+          coarse && !exact_ ? std::min(likely, 1.0f) : 1};
+}
+
+void Scanner::ScreenCodes(const Band& band, const simd::Tile& tile,
+                          const simd::Tile& next) {
+  if (exact_ && aimed_.size() > kMostCoarseQueries)
+    return simd::ScreenTile(ScreenFor(band, false), tile, next);
+  // Without a threshold, all rows pass either way.
+  const auto passed = [&] {
+    double count = 0;
+    for (const simd::Target& target : targets_)
+      count += target.threshold > -INFINITY ? target.candidates->count : 0;
+    return count;
+  };
+  const double dim = ranking_.rows.dim();
+  // Many of the rows that pass are ruled out later, before they are scored.
+  const double passing_cost = (64 + dim) / 12;
+  const double saved = tile.rows * dim / 25, before = passed();
+  const bool coarse = coarse_regret_ <= 0;
+  simd::ScreenTile(ScreenFor(band, coarse), tile, next);
+  coarse_regret_ +=
+      coarse ? (passed() - before) * passing_cost - saved : -saved / 8;
+  coarse_regret_ = std::max(coarse_regret_, least_regret_);
+}
+
+bool Scanner::Notices(const Cells& cells, RowId row, float threshold) {
+  const Cell& cell = cells.CellOf(row);
+  EncodeQueries(cells.frame());
+  Aim({&cell, 0, 0, all().first(1)});
+  RowId rows[simd::kBlockRows];
+  float bounds[simd::kBlockRows];
+  simd::Candidates found = {rows, bounds, 0};
+  targets_[0].candidates = &found;
+  targets_[0].threshold = threshold;
+  simd::ScreenTile(ScreenFor(*cell.band, true), cells.TileEndingWith(row), {});
+  return found.count > 0 && rows[found.count - 1] == row;
+}
+
 void Scanner::Screen(const Band& band, const simd::Tile& tile,
                      const simd::Tile& next) {
   const double in_order =
@@ -74,17 +133,11 @@ void Scanner::Screen(const Band& band, const simd::Tile& tile,
   work_ += tile.rows * (kReadingCost + aimed_.size());
   if (regret_ > 0) {
     RowId rows[simd::kMostTileRows];
-    for (size_t i = 0; i < tile.rows; ++i)
-      rows[i] = simd::HeaderOf(tile.blocks[i / simd::kBlockRows])
-                    .ids[i % simd::kBlockRows];
+    for (size_t i = 0; i < tile.rows; ++i) rows[i] = tile.id(i);
     Score({rows, tile.rows}, aimed_);
     regret_ -= in_order / 8;
   } else {
-    const bool cosine = ranking_.cosine;
-    simd::ScreenTile(
-        {ranking_.rows.dim(), cosine, targets_.data(), targets_.size(),
-         cosine ? 1 : band.unit, cosine && band.centred},
-        tile, next);
+    ScreenCodes(band, tile, next);
     regret_ = std::max(regret_ - in_order, least_regret_);
   }
   for (size_t t = 0; t < aimed_.size(); ++t) {
@@ -94,9 +147,8 @@ void Scanner::Screen(const Band& band, const simd::Tile& tile,
   }
 }
 
-void Scanner::Scan(const Cells& cells, absl::Span<const Visit> visits) {
+void Scanner::EncodeQueries(const Frame& frame) {
   const size_t dim = ranking_.rows.dim();
-  const Frame& frame = cells.frame();
   for (size_t q = framed_.size(); q < queries_.size(); ++q) {
     std::vector<float> values = queries_[q]->values;
     const double product =
@@ -105,8 +157,11 @@ void Scanner::Scan(const Cells& cells, absl::Span<const Visit> visits) {
       values[d] *= frame.stretch[d];
     framed_.push_back({simd::EncodeQuery(values.data(), dim), product});
   }
+}
 
-  const size_t tile_rows = simd::TileRows(dim);
+void Scanner::Scan(const Cells& cells, absl::Span<const Visit> visits) {
+  EncodeQueries(cells.frame());
+  const size_t tile_rows = simd::TileRows(ranking_.rows.dim());
   const auto tile_of = [&](const Visit* visit, size_t first) {
     return cells.TileOf(*visit->cell, first,
                         std::min(tile_rows, visit->end - first));
@@ -142,7 +197,8 @@ void Scanner::ScanInParts(const Cells& cells, absl::Span<const Visit> visits,
   if (parts <= 1) return Scan(cells, visits);
   std::vector<std::optional<Scanner>> helpers(parts);
   for (size_t part = 1; part < parts; ++part) {
-    Scanner& helper = helpers[part].emplace(ranking_, queries_, threads_);
+    Scanner& helper =
+        helpers[part].emplace(ranking_, queries_, threads_, exact_);
     for (uint32_t q : all_) helper.shortlists_[q].StartFrom(shortlists_[q]);
   }
   threads_.For(parts, 1, [&](size_t part, size_t) {

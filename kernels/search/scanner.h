@@ -25,7 +25,9 @@ struct Visit {
 // their shortlists. No query may meet a row twice.
 class Scanner {
  public:
-  Scanner(const Ranking& ranking, Queries queries, const Threads& threads);
+  // One that is not `exact` may, rarely, rule out a row that it should not.
+  Scanner(const Ranking& ranking, Queries queries, const Threads& threads,
+          bool exact = true);
 
   // Always of the same cells.
   void Scan(const Cells& cells, absl::Span<const Visit> visits);
@@ -35,6 +37,8 @@ class Scanner {
   // Scores the rows for all queries.
   void ScoreAll(absl::Span<const RowId> rows);
 
+  // Whether its first query, at this threshold, is sure to notice the row.
+  bool Notices(const Cells& cells, RowId row, float threshold);
   // Whether a row of this band, and of up to this norm in its units, could
   // still make a query's list.
   bool IsInReach(size_t query, const Band& band, float reach) const;
@@ -51,14 +55,21 @@ class Scanner {
     double centre_product;
   };
 
+  void EncodeQueries(const Frame& frame);
   // Sets the targets to those of a visit's queries that its cell can serve.
   void Aim(const Visit& visit);
+  simd::Screen ScreenFor(const Band& band, bool coarse) const;
+  // Screens by the coarse codes or by the whole, whichever has been quicker.
+  void ScreenCodes(const Band& band, const simd::Tile& tile,
+                   const simd::Tile& next);
   void Screen(const Band& band, const simd::Tile& tile, const simd::Tile& next);
   void Score(absl::Span<const RowId> rows, absl::Span<const uint32_t> queries);
 
   const Ranking& ranking_;
   const Queries queries_;
   const Threads& threads_;
+  const bool exact_;
+  const Buffer<uint8_t> scratch_;
   std::vector<Shortlist> shortlists_;
   std::vector<uint32_t> all_;
   std::vector<Framed> framed_;
@@ -69,6 +80,8 @@ class Scanner {
   // about nanoseconds. While it is above zero, rows are scored in order.
   double regret_;
   const double least_regret_;
+  // The same for the coarse codes, beside the whole ones.
+  double coarse_regret_;
 };
 
 }  // namespace carls

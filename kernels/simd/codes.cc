@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <utility>
 
 #include "kernels/simd/targets.h"
 #include "kernels/simd/vectors.h"
@@ -16,10 +17,12 @@ HWY_BEFORE_NAMESPACE();
 namespace carls::simd::HWY_NAMESPACE {
 
 constexpr size_t kSegment = 4 * kSegmentGroups;
-constexpr float kHalfNorm = 178;
-constexpr float kLargestCode = 127;
-// Rows are stored unsigned, which the instructions need.
-constexpr int kRowBias = 128;
+constexpr float kRowHalfNorm = 240, kQueryHalfNorm = 132;
+constexpr float kLargestRowCode = 119, kLargestQueryCode = 127;
+// Rows are stored unsigned, which the instructions need. This puts zero in the
+// middle of a coarse step, so that sparse rows are coded well.
+constexpr int kCoarseBias = 8;
+constexpr int kRowBias = kCoarseStep * kCoarseBias + kCoarseStep / 2;
 
 // Rounds a positive float up, to one whose lower half is zero.
 HWY_INLINE float Shorten(float value) {
@@ -27,23 +30,23 @@ HWY_INLINE float Shorten(float value) {
       (hwy::BitCastScalar<uint32_t>(value) + 0xffff) & 0xffff0000);
 }
 
-HWY_INLINE uint32_t Pack(float step, float error) {
-  return hwy::BitCastScalar<uint32_t>(Shorten(error)) |
-         hwy::BitCastScalar<uint32_t>(step) >> 16;
+HWY_INLINE uint32_t Pack(float upper, float lower) {
+  return hwy::BitCastScalar<uint32_t>(Shorten(upper)) |
+         hwy::BitCastScalar<uint32_t>(Shorten(lower)) >> 16;
 }
 
 struct Rounding {
-  float scale;
-  float step;  // The scale over the norm, in 16 bits.
+  float scale;  // Of 16 bits.
   float error;
+  float coarse_error;
   float norm;
 };
 
 // Rounds x to multiples of a scale of at least `least_scale`, and hands each
-// group of four codes, plus `bias`, to put(group, bytes).
+// group of four codes, plus `bias`, to put(group, word).
 template <class Put>
 HWY_INLINE Rounding Round(const float* x, size_t dim, float least_scale,
-                          int bias, const Put& put) {
+                          float half_norm, int bias, const Put& put) {
   float squares = 0;
   float largest_half = 0;
   for (size_t begin = 0; begin < dim; begin += kSegment) {
@@ -64,61 +67,81 @@ HWY_INLINE Rounding Round(const float* x, size_t dim, float least_scale,
     squares += first + second;
   }
   const float norm = std::max(std::sqrt(squares), least_scale);
-  const float step = Shorten(
-      std::max(least_scale, kNarrow ? std::sqrt(largest_half) / kHalfNorm : 0) /
-      norm);
-  const float scale = step * norm;
+  const float scale = Shorten(
+      std::max(least_scale, kNarrow ? std::sqrt(largest_half) / half_norm : 0));
   const Floats inverse = Splat(1 / scale);
   const hn::Rebind<uint8_t, FloatTag> byte_tag;
-  Floats errors = Splat(0);
+  Floats errors = Splat(0), coarse_errors = Splat(0);
   ForVectors(0, dim, [&](size_t i, auto access) CARLS_INLINE_LAMBDA {
     const Floats value = access.Load(x + i);
+    const auto add_error = [&](Ints codes, Floats& sum) CARLS_INLINE_LAMBDA {
+      const Floats error =
+          hn::NegMulAdd(hn::ConvertTo(kFloat, codes), Splat(scale), value);
+      sum = hn::MulAdd(error, error, sum);
+    };
     const Ints codes = hn::NearestInt(hn::Mul(value, inverse));
-    const Floats error =
-        hn::NegMulAdd(hn::ConvertTo(kFloat, codes), Splat(scale), value);
-    errors = hn::MulAdd(error, error, errors);
+    add_error(codes, errors);
+    add_error(hn::And(hn::Add(codes, hn::Set(kInt, kCoarseStep / 2)),
+                      hn::Set(kInt, -kCoarseStep)),
+              coarse_errors);
     const Ints biased = hn::Add(codes, hn::Set(kInt, bias));
-    uint8_t bytes[kLanes];
+    uint32_t words[kLanes / 4];
     hn::StoreU(
         hn::TruncateTo(byte_tag,
                        hn::BitCast(hn::RebindToUnsigned<IntTag>(), biased)),
-        byte_tag, bytes);
-    for (size_t at = 0; at < kLanes && i + at < dim; at += 4) {
-      put((i + at) / 4, bytes + at);
-    }
+        byte_tag, reinterpret_cast<uint8_t*>(words));
+    for (size_t w = 0; w < kLanes / 4 && i + 4 * w < dim; ++w)
+      put(i / 4 + w, words[w]);
   });
-  return {scale, step, std::sqrt(hn::ReduceSum(kFloat, errors)), norm};
+  return {scale, std::sqrt(hn::ReduceSum(kFloat, errors)),
+          std::sqrt(hn::ReduceSum(kFloat, coarse_errors)), norm};
+}
+
+// A row's word in the lines of this group.
+HWY_INLINE uint32_t& WordOf(uint8_t* lines, size_t group, size_t place) {
+  return reinterpret_cast<uint32_t*>(lines + group / 2 * kLineBytes)[place];
 }
 
 void EncodeRow(const float* row, size_t dim, float cosine_factor, size_t place,
-               uint8_t* block) {
-  BlockHeader& header = HeaderOf(block);
+               Block block) {
+  BlockHeader& header = block.header();
   header.cosine_factors[place] = cosine_factor;
   const float largest = simd::MaxAbs(row, dim);
   if (!IsModerate(largest)) {
-    // All of it is error. A step of zero cancels whatever codes are there.
-    header.roundings[place] = Pack(0, 1);
-    header.norms[place] = largest == 0 ? 0 : 1e-9f;
+    // All of it is error. A scale of zero cancels whatever codes are there.
+    const float norm = largest == 0 ? 0 : 1e-9f;
+    header.scales[place] = Pack(norm, 0);
+    header.norms[place] = Pack(norm, norm);
     return;
   }
-  uint8_t* codes = block + sizeof(BlockHeader) + 4 * place;
-  const Rounding rounding =
-      Round(row, dim, largest / kLargestCode, kRowBias,
-            [&](size_t group, const uint8_t* bytes) CARLS_INLINE_LAMBDA {
-              std::memcpy(codes + group * 4 * kBlockRows, bytes, 4);
-            });
-  header.roundings[place] =
-      Pack(rounding.step, rounding.error / rounding.norm + 1e-9f);
-  header.norms[place] = rounding.norm;
+  const auto put = [&](size_t group, uint32_t word) CARLS_INLINE_LAMBDA {
+    uint32_t& coarse = WordOf(block.coarse + sizeof(BlockHeader), group, place);
+    const uint32_t first = std::exchange(coarse, word);
+    if (group % 2 == 0) return;
+    coarse = (first & ~kLowHalves) | (word >> 4 & kLowHalves);
+    // What turns the coarse word into each whole one, in the fewest steps.
+    WordOf(block.fine, group, place) = (first ^ coarse) | (word ^ coarse << 4)
+                                                              << 4;
+  };
+  const auto [scale, error, coarse_error, norm] =
+      Round(row, dim, largest / kLargestRowCode, kRowHalfNorm, kRowBias, put);
+  header.scales[place] = Pack(coarse_error + 1e-9f * norm, scale);
+  header.norms[place] = Pack(norm, error + 1e-9f * norm);
 }
 
-void DecodeRow(const uint8_t* block, size_t place, size_t dim, float* row) {
+void DecodeRow(Block block, size_t place, size_t dim, float* row) {
   const hn::FixedTag<int32_t, 4> ints;
   const hn::Rebind<float, decltype(ints)> floats;
   const hn::Rebind<uint8_t, decltype(ints)> bytes;
-  const uint8_t* codes = block + sizeof(BlockHeader) + 4 * place;
-  for (size_t g = 0; g < CodeGroups(dim); ++g, codes += 4 * kBlockRows) {
-    const auto group = hn::PromoteTo(ints, hn::LoadU(bytes, codes));
+  const size_t groups = CodeGroups(dim);
+  for (size_t g = 0; g < groups; ++g) {
+    uint32_t word = WordOf(block.coarse + sizeof(BlockHeader), g, place);
+    const int shift = g % 2 * 4;
+    if ((g | 1) < groups)
+      word =
+          word << shift ^ (WordOf(block.fine, g, place) >> shift & kLowHalves);
+    const auto group = hn::PromoteTo(
+        ints, hn::LoadU(bytes, reinterpret_cast<const uint8_t*>(&word)));
     hn::StoreU(hn::ConvertTo(floats, hn::Sub(group, hn::Set(ints, kRowBias))),
                floats, row + 4 * g);
   }
@@ -134,11 +157,12 @@ CodedQuery EncodeQuery(const float* query, size_t dim) {
   }
   CodedQuery coded;
   const size_t groups = CodeGroups(dim);
-  coded.codes.resize(groups);
-  const Rounding rounding = Round(
-      query, dim, largest / kLargestCode, 0,
-      [&](size_t group, const uint8_t* bytes)
-          CARLS_INLINE_LAMBDA { std::memcpy(&coded.codes[group], bytes, 4); });
+  // The coarse codes come in pairs of groups.
+  coded.codes.resize(groups + groups % 2);
+  const Rounding rounding =
+      Round(query, dim, largest / kLargestQueryCode, kQueryHalfNorm, 0,
+            [&](size_t group, uint32_t word)
+                CARLS_INLINE_LAMBDA { coded.codes[group] = word; });
   coded.scale = rounding.scale;
   coded.norm = (rounding.norm + rounding.error) / coded.scale;
   coded.error =
@@ -146,15 +170,16 @@ CodedQuery EncodeQuery(const float* query, size_t dim) {
 
   // Each sum starts at the value that cancels the rows' bias.
   const auto* codes = reinterpret_cast<const int8_t*>(coded.codes.data());
-
   for (size_t begin = 0; begin < 4 * groups; begin += kSegment) {
-    int32_t halves[2] = {0, 0};
-    for (size_t i = begin; i < std::min(4 * groups, begin + kSegment); ++i) {
-      halves[i / 2 % 2] -= kRowBias * codes[i];
+    uint32_t halves[2] = {0, 0};
+    for (size_t i = begin; i < std::min(4 * groups, begin + kSegment); ++i)
+      halves[i / 2 % 2] -= codes[i];
+    for (const bool coarse : {false, true}) {
+      const uint32_t bias = coarse ? kCoarseBias : kRowBias;
+      const uint32_t first = bias * halves[0], second = bias * halves[1];
+      coded.offsets[coarse].push_back(kNarrow ? (first & 0xffff) | second << 16
+                                              : first + second);
     }
-    coded.offsets.push_back(kNarrow ? (halves[0] & 0xffff) |
-                                          static_cast<uint32_t>(halves[1]) << 16
-                                    : halves[0] + halves[1]);
   }
   return coded;
 }
@@ -167,21 +192,25 @@ namespace carls::simd {
 
 HWY_EXPORT(EncodeRow);
 void EncodeRow(const float* row, size_t dim, float cosine_factor, size_t place,
-               uint8_t* block) {
+               Block block) {
   HWY_DYNAMIC_DISPATCH(EncodeRow)(row, dim, cosine_factor, place, block);
 }
 
 HWY_EXPORT(DecodeRow);
-void DecodeRow(const uint8_t* block, size_t place, size_t dim, float* row) {
+void DecodeRow(Block block, size_t place, size_t dim, float* row) {
   HWY_DYNAMIC_DISPATCH(DecodeRow)(block, place, dim, row);
 }
 
 // The header, too, has four bytes for each place in each of its lines.
-void CopyRow(const uint8_t* from_block, size_t from_place, size_t dim,
-             uint8_t* to_block, size_t to_place) {
-  for (size_t line = 0; line < BlockBytes(dim); line += 4 * kBlockRows)
-    std::memmove(to_block + line + 4 * to_place,
-                 from_block + line + 4 * from_place, 4);
+void CopyRow(Block from, size_t from_place, size_t dim, Block to,
+             size_t to_place) {
+  const auto copy = [&](const uint8_t* source, uint8_t* target, size_t bytes) {
+    for (size_t line = 0; line < bytes; line += kLineBytes)
+      std::memmove(target + line + 4 * to_place, source + line + 4 * from_place,
+                   4);
+  };
+  copy(from.coarse, to.coarse, CoarseBytes(dim));
+  copy(from.fine, to.fine, FineBytes(dim));
 }
 
 HWY_EXPORT(EncodeQuery);

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cfloat>
 #include <cmath>
+#include <cstddef>
+#include <cstring>
 
 #include "kernels/simd/prefetch.h"
 #include "kernels/simd/targets.h"
@@ -72,44 +74,86 @@ class Sums {
 };
 #endif
 
-// Asks for a tile's cache lines, a few at a time.
+// Asks for the cache lines that a screen will read of a tile, a few at a time.
 class Fetcher {
  public:
-  Fetcher(const Tile& tile, size_t block_bytes, size_t steps)
-      : next_(tile.blocks),
-        end_(tile.blocks + (tile.rows + kBlockRows - 1) / kBlockRows),
-        block_bytes_(block_bytes),
-        step_bytes_(((end_ - next_) * block_bytes / kCacheLine + steps - 1) /
-                    steps * kCacheLine) {}
+  Fetcher(const Screen& screen, const Tile& tile, size_t steps) {
+    const size_t skipped = screen.cosine ? 0 : offsetof(BlockHeader, ids);
+    const size_t coarse = CoarseBytes(screen.dim) - skipped;
+    const size_t fine = screen.coarse ? 0 : FineBytes(screen.dim);
+    const size_t blocks = (tile.rows + kBlockRows - 1) / kBlockRows;
+    for (size_t b = blocks; b-- > 0;) {
+      if (fine > 0) runs_[count_++] = {tile.blocks[b].fine, fine};
+      runs_[count_++] = {tile.blocks[b].coarse + skipped, coarse};
+    }
+    step_bytes_ = (blocks * (coarse + fine) / kCacheLine + steps - 1) / steps *
+                  kCacheLine;
+  }
 
   HWY_INLINE void Step() {
-    for (size_t left = step_bytes_; left > 0 && next_ != end_;) {
-      const size_t stop = std::min(block_bytes_, offset_ + left);
-      const uint8_t* const block = *next_;
-      for (size_t at = offset_; at < stop; at += kCacheLine)
-        PrefetchLine(block + at);
-      left -= stop - offset_;
-      offset_ = stop == block_bytes_ ? 0 : stop;
-      next_ += stop == block_bytes_;
+    for (size_t left = step_bytes_; left > 0 && count_ > 0;) {
+      Run& run = runs_[count_ - 1];
+      const size_t bytes = std::min(left, run.bytes);
+      for (size_t at = 0; at < bytes; at += kCacheLine)
+        PrefetchLine(run.start + at);
+      run = {run.start + bytes, run.bytes - bytes};
+      count_ -= run.bytes == 0;
+      left -= bytes;
     }
   }
 
  private:
-  const uint8_t* const* next_;
-  const uint8_t* const* const end_;
-  const size_t block_bytes_;
-  const size_t step_bytes_;
-  size_t offset_ = 0;
+  struct Run {
+    const uint8_t* start;
+    size_t bytes;
+  };
+
+  Run runs_[2 * kMostTileBlocks];  // The last is the next.
+  size_t count_ = 0;
+  size_t step_bytes_;
 };
 
 // What all passes over a tile share.
 struct Work {
   const Screen& screen;
-  // Its last block is repeated, up to a multiple of kPassRows.
-  const Tile& tile;
+  size_t rows;
   size_t groups;
   Fetcher fetcher;
+  // Of each block. The last is repeated, up to a multiple of kPassRows.
+  const BlockHeader* headers[kMostTileBlocks] = {};
+  const uint8_t* codes[kMostTileBlocks] = {};
 };
+
+HWY_INLINE Ints LoadWords(const void* from) {
+  return hn::LoadU(kInt, static_cast<const int32_t*>(from));
+}
+
+// The upper or lower four bits of each byte, in the lower.
+template <bool kUpper>
+HWY_INLINE Ints HalvesOf(Ints words) {
+  return hn::And(kUpper ? hn::ShiftRight<4>(words) : words,
+                 hn::Set(kInt, kLowHalves));
+}
+
+// Writes a block's whole codes, a line for each group.
+HWY_INLINE void Assemble(Block block, size_t groups, uint8_t* HWY_RESTRICT to) {
+  const uint8_t* coarse = block.coarse + sizeof(BlockHeader);
+  for (size_t g = 0; g + 1 < groups; g += 2) {
+    CARLS_UNROLL for (size_t v = 0; v < kBlockVectors; ++v) {
+      const size_t at = g / 2 * kLineBytes + v * sizeof(Ints);
+      const Ints upper = LoadWords(coarse + at);
+      const Ints lower = LoadWords(block.fine + at);
+      int32_t* first =
+          reinterpret_cast<int32_t*>(to + g * kLineBytes) + v * kLanes;
+      hn::StoreU(hn::Xor(upper, HalvesOf<false>(lower)), kInt, first);
+      hn::StoreU(hn::Xor(hn::ShiftLeft<4>(upper), HalvesOf<true>(lower)), kInt,
+                 first + kBlockRows);
+    }
+  }
+  if (groups % 2 == 1)
+    std::memcpy(to + (groups - 1) * kLineBytes,
+                coarse + groups / 2 * kLineBytes, kLineBytes);
+}
 
 // What one pass over a tile finds for each of its queries.
 struct alignas(kCacheLine) Findings {
@@ -146,48 +190,61 @@ HWY_INLINE void StoreBits(hn::Mask<FloatTag> mask, size_t row, size_t v,
 
 // Multiplies one segment of the tile's rows with kQueries queries. The last
 // segment turns the products into bounds, while they are still in registers.
-template <size_t kQueries, bool kLast>
+template <size_t kQueries, bool kCoarse, bool kLast>
 HWY_NOINLINE void MultiplySegment(Work& work, size_t segment,
                                   const Target* HWY_RESTRICT targets,
                                   Findings* HWY_RESTRICT found) {
   const size_t first = segment * kSegmentGroups;
   const size_t groups = std::min(kSegmentGroups, work.groups - first);
-  const size_t tile_rows = work.tile.rows;
+  const size_t tile_rows = work.rows;
   const bool cosine = work.screen.cosine, shifted = work.screen.shifted;
   const int32_t* codes[kQueries];
   int32_t offsets[kQueries];
   for (size_t q = 0; q < kQueries; ++q) {
     codes[q] = &targets[q].query->codes[first];
-    offsets[q] = targets[q].query->offsets[segment];
+    offsets[q] = targets[q].query->offsets[kCoarse][segment];
   }
   for (size_t row = 0; row < tile_rows; row += kPassRows) {
     work.fetcher.Step();
     // Vector v's part of each line of its block.
     const uint8_t* starts[kPassVectors];
     CARLS_UNROLL for (size_t v = 0; v < kPassVectors; ++v) {
-      starts[v] = work.tile.blocks[row / kBlockRows + v / kBlockVectors] +
-                  v % kBlockVectors * 4 * kLanes;
+      starts[v] = work.codes[row / kBlockRows + v / kBlockVectors] +
+                  (kCoarse ? first / 2 : first) * kLineBytes +
+                  v % kBlockVectors * sizeof(Ints);
     }
     Sums sums[kQueries][kPassVectors];
     ForSums<kQueries>([&](size_t q, size_t v) CARLS_INLINE_LAMBDA {
       sums[q][v].Start(offsets[q]);
     });
-    const auto add_group = [&](size_t g) CARLS_INLINE_LAMBDA {
+    const auto add_group = [&](size_t g, const auto& load) CARLS_INLINE_LAMBDA {
       hn::Vec<RowTag> rows[kPassVectors];
-      CARLS_UNROLL for (size_t v = 0; v < kPassVectors; ++v) {
-        rows[v] = hn::LoadU(RowTag(), starts[v] + sizeof(BlockHeader) +
-                                          4 * kBlockRows * (first + g));
-      }
+      CARLS_UNROLL for (size_t v = 0; v < kPassVectors; ++v) rows[v] =
+          hn::BitCast(RowTag(), load(v));
       ForSums<kQueries>([&](size_t q, size_t v) CARLS_INLINE_LAMBDA {
         sums[q][v].Add(rows[v],
                        hn::BitCast(QueryTag(), hn::Set(kInt, codes[q][g])));
       });
     };
+    const auto add_line = [&](size_t line) CARLS_INLINE_LAMBDA {
+      const auto load = [&](size_t v) CARLS_INLINE_LAMBDA {
+        return LoadWords(starts[v] + line * kLineBytes);
+      };
+      if (!kCoarse) return add_group(line, load);
+      add_group(2 * line, [&](size_t v) CARLS_INLINE_LAMBDA {
+        return HalvesOf<true>(load(v));
+      });
+      add_group(2 * line + 1, [&](size_t v) CARLS_INLINE_LAMBDA {
+        return HalvesOf<false>(load(v));
+      });
+    };
     // Unrolled whole or not at all: in between, GCC copies the sums about.
     if (kNarrow && groups == kSegmentGroups) {
-      CARLS_UNROLL for (size_t g = 0; g < kSegmentGroups; ++g) add_group(g);
+      CARLS_UNROLL for (size_t i = 0; i < kSegmentGroups >> kCoarse; ++i)
+          add_line(i);
     } else {
-      _Pragma("GCC unroll 1") for (size_t g = 0; g < groups; ++g) add_group(g);
+      const size_t lines = (groups + kCoarse) >> kCoarse;
+      _Pragma("GCC unroll 1") for (size_t i = 0; i < lines; ++i) add_line(i);
     }
     const auto total = [&](size_t q, size_t v) CARLS_INLINE_LAMBDA {
       if (!kNarrow || segment == 0) return sums[q][v].Total();
@@ -201,21 +258,28 @@ HWY_NOINLINE void MultiplySegment(Work& work, size_t segment,
       continue;
     }
     CARLS_UNROLL for (size_t v = 0; v < kPassVectors; ++v) {
-      const BlockHeader& header = HeaderOf(starts[v]);
-      const Ints roundings =
-          hn::LoadU(kInt, reinterpret_cast<const int32_t*>(header.roundings));
-      const Floats steps = hn::BitCast(kFloat, hn::ShiftLeft<16>(roundings));
-      // The step's bits only add to it.
-      const Floats errors = hn::BitCast(kFloat, roundings);
-      const Floats factors = Whole{}.Load(header.cosine_factors);
-      Floats norms = Whole{}.Load(header.norms);
-      if (cosine) norms = hn::Mul(norms, factors);
+      const BlockHeader& header =
+          *work.headers[row / kBlockRows + v / kBlockVectors];
+      const size_t lane = v % kBlockVectors * kLanes;
+      const Ints first_word = LoadWords(header.scales + lane);
+      const Ints second_word = LoadWords(header.norms + lane);
+      Floats scales = hn::BitCast(kFloat, hn::ShiftLeft<16>(first_word));
+      if (kCoarse) scales = hn::Mul(scales, Splat(kCoarseStep));
+      Floats errors = hn::BitCast(
+          kFloat, kCoarse ? first_word : hn::ShiftLeft<16>(second_word));
+      Floats norms = hn::BitCast(kFloat, second_word), factors = Splat(0);
+      if (cosine) {
+        factors = Whole{}.Load(header.cosine_factors + lane);
+        scales = hn::Mul(scales, factors);
+        errors = hn::Mul(errors, factors);
+        norms = hn::Mul(norms, factors);
+      }
       CARLS_UNROLL for (size_t q = 0; q < kQueries; ++q) {
         const Floats slack =
-            hn::MulAdd(errors, Splat(found->norms[q]), Splat(found->errors[q]));
-        Floats bounds = hn::Mul(
-            hn::MulAdd(hn::ConvertTo(kFloat, total(q, v)), steps, slack),
-            norms);
+            hn::MulAdd(errors, Splat(found->norms[q]),
+                       hn::Mul(norms, Splat(found->errors[q])));
+        Floats bounds =
+            hn::MulAdd(hn::ConvertTo(kFloat, total(q, v)), scales, slack);
         if (HWY_UNLIKELY(shifted))
           bounds = hn::MulAdd(factors, Splat(found->shifts[q]), bounds);
         Whole{}.Store(bounds, found->bounds[q] + row + v * kLanes);
@@ -232,7 +296,7 @@ HWY_INLINE void Report(const Work& work, const Target& target,
   const float scale = target.query->scale, margin = target.margin;
   const double unit = work.screen.unit;
   const auto ids = [&](size_t at) CARLS_INLINE_LAMBDA {
-    return HeaderOf(work.tile.blocks[at / kBlockRows]).ids + at % kBlockRows;
+    return work.headers[at / kBlockRows]->ids + at % kBlockRows;
   };
   Candidates list = *target.candidates;
   // As before there is a threshold.
@@ -253,7 +317,7 @@ HWY_INLINE void Report(const Work& work, const Target& target,
   target.candidates->count = list.count;
 }
 
-template <size_t kQueries>
+template <size_t kQueries, bool kCoarse>
 HWY_INLINE void ScreenPass(Work& work, const Target* targets) {
   Findings found;
   const double per_unit = 1 / work.screen.unit;
@@ -265,13 +329,13 @@ HWY_INLINE void ScreenPass(Work& work, const Target* targets) {
         (std::min(target.threshold, FLT_MAX) * per_unit - target.margin) *
         per_scale;
     found.shifts[q] = target.shift * per_scale;
-    found.norms[q] = target.query->norm;
-    found.errors[q] = target.query->error;
+    found.norms[q] = work.screen.sureness * target.query->norm;
+    found.errors[q] = work.screen.sureness * target.query->error;
   }
   size_t segment = 0;
   for (; kNarrow && (segment + 1) * kSegmentGroups < work.groups; ++segment)
-    MultiplySegment<kQueries, false>(work, segment, targets, &found);
-  MultiplySegment<kQueries, true>(work, segment, targets, &found);
+    MultiplySegment<kQueries, kCoarse, false>(work, segment, targets, &found);
+  MultiplySegment<kQueries, kCoarse, true>(work, segment, targets, &found);
 
   // Hits are rare and fall at random, so they are listed without a branch.
   struct Hits {
@@ -280,9 +344,9 @@ HWY_INLINE void ScreenPass(Work& work, const Target* targets) {
     uint32_t row;
   } hits[kQueries * kMostTileRows / 64];
   size_t count = 0;
-  for (uint32_t row = 0; row < work.tile.rows; row += 64) {
+  for (uint32_t row = 0; row < work.rows; row += 64) {
     const uint64_t present =
-        ~uint64_t{0} >> (64 - std::min<size_t>(64, work.tile.rows - row));
+        ~uint64_t{0} >> (64 - std::min<size_t>(64, work.rows - row));
     CARLS_UNROLL for (uint32_t q = 0; q < kQueries; ++q) {
       const uint64_t bits = present & ~found.ruled_out[q][row / 64];
       hits[count] = {bits, q, row};
@@ -295,27 +359,50 @@ HWY_INLINE void ScreenPass(Work& work, const Target* targets) {
   }
 }
 
-void ScreenTile(const Screen& screen, const Tile& given, const Tile& next) {
-  Tile tile = given;
+template <bool kCoarse>
+HWY_INLINE void ScreenCodes(const Screen& screen, const Tile& tile,
+                            const Tile& next) {
+  // Splitting the coarse codes takes registers.
+  constexpr size_t kQueries =
+      kCoarse ? std::min<size_t>(kPassQueries, 4) : kPassQueries;
   const size_t blocks = (tile.rows + kBlockRows - 1) / kBlockRows;
-  for (size_t b = blocks; b * kBlockRows % kPassRows != 0; ++b)
-    tile.blocks[b] = tile.blocks[b - 1];
   // All steps of all passes share the fetching of the next tile.
   const size_t groups = CodeGroups(screen.dim);
-  const size_t steps = (screen.target_count + kPassQueries - 1) / kPassQueries *
+  const size_t steps = (screen.target_count + kQueries - 1) / kQueries *
                        ((groups + kSegmentGroups - 1) / kSegmentGroups) *
                        ((tile.rows + kPassRows - 1) / kPassRows);
   if (steps == 0) return;
-  Work work = {screen, tile, groups, {next, BlockBytes(screen.dim), steps}};
+  Work work = {screen,
+               tile.rows,
+               groups,
+               {screen, next, kCoarse ? steps : steps + blocks}};
+  for (size_t b = 0; b < blocks; ++b) {
+    work.headers[b] = &tile.blocks[b].header();
+    work.codes[b] = tile.blocks[b].coarse + sizeof(BlockHeader);
+    if (kCoarse) continue;
+    work.fetcher.Step();
+    uint8_t* whole = screen.scratch + b * groups * kLineBytes;
+    Assemble(tile.blocks[b], groups, whole);
+    work.codes[b] = whole;
+  }
+  for (size_t b = blocks; b * kBlockRows % kPassRows != 0; ++b) {
+    work.headers[b] = work.headers[b - 1];
+    work.codes[b] = work.codes[b - 1];
+  }
 
   size_t q = 0;
   const auto pass = [&](auto size) CARLS_INLINE_LAMBDA {
     for (; q + size <= screen.target_count; q += size)
-      ScreenPass<size>(work, screen.targets + q);
+      ScreenPass<size, kCoarse>(work, screen.targets + q);
   };
-  pass(Constant<kPassQueries>());
+  pass(Constant<kQueries>());
   pass(Constant<2>());
   pass(Constant<1>());
+}
+
+void ScreenTile(const Screen& screen, const Tile& tile, const Tile& next) {
+  screen.coarse ? ScreenCodes<true>(screen, tile, next)
+                : ScreenCodes<false>(screen, tile, next);
 }
 
 }  // namespace carls::simd::HWY_NAMESPACE

@@ -1,5 +1,6 @@
-// Rules rows out of a search without scoring them exactly. Every bound here is
-// rigorous: a row that is not reported scores below the query's threshold.
+// Rules rows out of a search without scoring them exactly. Unless a screen is
+// told to be less sure, a row that it does not report scores below the query's
+// threshold.
 //
 // Rows and queries are rounded to bytes, x = x' + e and q = q' + f. By
 // Cauchy-Schwarz, q · x <= q' · x' + |q'| |e| + |f| |x|.
@@ -27,10 +28,19 @@ inline size_t TileRows(size_t dim) {
                             kMostTileBlocks / 4);
 }
 
+// The room that a screen needs to put a tile's codes together.
+inline size_t ScratchBytes(size_t dim) {
+  return TileRows(dim) * 4 * CodeGroups(dim);
+}
+
 // Blocks that may lie anywhere. All but the last are full.
 struct Tile {
+  int32_t id(size_t row) const {
+    return blocks[row / kBlockRows].header().ids[row % kBlockRows];
+  }
+
   size_t rows = 0;
-  const uint8_t* blocks[kMostTileBlocks];
+  Block blocks[kMostTileBlocks];
 };
 
 // A query that a tile is screened for. The bound on a row's score is
@@ -49,10 +59,15 @@ struct Screen {
   bool cosine;
   const Target* targets;
   size_t target_count;
+  uint8_t* scratch;
   // A power of two. It is 1 for cosines.
   double unit = 1;
   // Whether any target has a shift.
   bool shifted = false;
+  // Whether to read the coarse codes alone, which lets more rows pass.
+  bool coarse = false;
+  // The share of the largest possible rounding error that the bounds allow for.
+  float sureness = 1;
 };
 
 // Appends the ids and bounds of the rows that reach each target's threshold to
