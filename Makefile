@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-CPP = $(shell find kernels sanitize -name '*.cc' -o -name '*.h')
+CPP = $(shell find kernels sanitize tests -name '*.cc' -o -name '*.h')
 # With ccache, `build`, `wheel-test` and `bazel-test` compile each file once between them.
 ifeq ($(origin CXX),default)
 CXX := $(if $(shell command -v ccache),ccache c++,c++)

@@ -12,8 +12,10 @@ from carls_ops import (
     optimizers,
     samplers,
 )
+from carls_ops._archive import Archive
 from carls_ops._clusters import join
 from carls_ops._export import export
+from carls_ops._models import save_model, tables
 from carls_ops._native import build_info
 from carls_ops._remote import Credentials
 from carls_ops._results import (
@@ -48,6 +50,7 @@ from carls_ops.io_ops import restore_knowledge_bank, save_knowledge_bank
 from carls_ops.kbs_server_helper_pybind import KbsServerHelper, KnowledgeBankServiceOptions
 
 __all__ = [
+    "Archive",
     "Credentials",
     "DynamicEmbeddingConfig",
     "DynamicEmbeddingLookup",
@@ -88,5 +91,7 @@ __all__ = [
     "sampled_softmax_loss",
     "samplers",
     "save_knowledge_bank",
+    "save_model",
+    "tables",
     "top_k",
 ]

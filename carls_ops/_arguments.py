@@ -202,12 +202,36 @@ def share(name: str, value: Scalar) -> Scalar:
     return number(name, value, kernels.check_share)
 
 
+def factor(name: str, value: Scalar) -> tf.Tensor:
+    """Returns a float64 scalar, so that 0.7 times 10 is 7."""
+    if tf.is_tensor(value):
+        given = tf.convert_to_tensor(value)
+        return scalar(name, given if given.dtype == tf.float64 else _widened(floats(name, given)))
+    if not 0 <= (known := _checks.number(name, value)) < np.inf:
+        raise ValueError(f"{name} is {value}, but must be finite and at least 0.")
+    return tf.constant(known, tf.float64)
+
+
+def _widened(single: tf.Tensor) -> tf.Tensor:
+    """Takes a float32 for the short decimal that it was written as."""
+    return tf.strings.to_number(
+        tf.strings.as_string(single, precision=7, shortest=True), tf.float64
+    )
+
+
 def is_popular(fallback: str | None) -> bool:
     return fallback is not None and bool(_checks.choice("fallback", fallback, ["popular"]))
 
 
 def count(name: str, value: Count) -> Count:
-    """Returns `k` or `num_samples`: an int where the value is known, so that shapes are too."""
+    """Returns `k` or `num_samples`."""
+    return integer(name, value, 1, kernels.MAX_COUNT)
+
+
+def integer(
+    name: str, value: Count, low: int = _checks.INT64_MIN, high: int = _checks.INT64_MAX
+) -> Count:
+    """Returns an int where the value is known, so that shapes are too. Else the op checks it."""
     if not isinstance(value, int) and (tf.is_tensor(value) or hasattr(value, "__array__")):
         tensor = scalar(name, tf.convert_to_tensor(value))
         if not tensor.dtype.is_integer:
@@ -216,7 +240,7 @@ def count(name: str, value: Count) -> Count:
         if value is None:
             return tf.cast(tensor, tf.int64)
         value = int(value)
-    return _checks.integer(name, value, 1, kernels.MAX_COUNT)
+    return _checks.integer(name, value, low, high)
 
 
 def checked_count(name: str, value: Count) -> Count:

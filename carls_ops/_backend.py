@@ -135,6 +135,9 @@ class Stats(NamedTuple):
     learning_rate: tf.Tensor
     index_bytes: tf.Tensor
     search_recall: tf.Tensor
+    clock: tf.Tensor
+    turned_away: tf.Tensor
+    disk_error: tf.Tensor
     shard_rows: tf.Tensor | None = None
 
 
@@ -148,6 +151,10 @@ class StepReport(NamedTuple):
 
 class Backend(Protocol):
     """Where a method has no docstring, `Table`'s of that name describes it."""
+
+    @property
+    def handles(self) -> list[tf.Tensor]:
+        """The resource of each shard, or of the whole."""
 
     def stats(self) -> Stats: ...
     def lookup(
@@ -165,6 +172,12 @@ class Backend(Protocol):
     def add(self, keys: tf.Tensor) -> None: ...
     def assign(self, assignment: Assignment) -> None: ...
     def remove(self, keys: tf.Tensor) -> None: ...
+    def last_seen(self, keys: tf.Tensor) -> tf.Tensor: ...
+    def set_clock(self, value: Count) -> None: ...
+    def prune(self, before: Count, min_count: Count) -> tf.Tensor:
+        """Removes the rows that fall short of either. Returns how many."""
+
+    def scale_counts(self, factor: tf.Tensor) -> None: ...
     def sampled_loss(
         self, examples: Examples, draw: Draw, objective: Objective, training: Training
     ) -> Loss: ...

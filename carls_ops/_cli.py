@@ -42,11 +42,22 @@ def _parser() -> argparse.ArgumentParser:
     serve.add_argument("--port", type=int, help="by default any free one")
     serve.add_argument("--data-dir", metavar="DIR", help="where tables are loaded from and saved")
     serve.add_argument("--save-every", type=float, metavar="SECONDS", help="by default 60")
+    serve.add_argument(
+        "--sync-every",
+        type=float,
+        metavar="SECONDS",
+        help="what a crash of the machine may lose; by default 1",
+    )
     serve.add_argument("--tls-cert", metavar="FILE", help="the server's certificate, in PEM")
     serve.add_argument("--tls-key", metavar="FILE", help="its key, in PEM")
     serve.add_argument("--token-file", metavar="FILE", help="a line that clients must present")
     serve.add_argument("--insecure", action="store_true", help="any host without TLS and a token")
     serve.add_argument("--max-memory", metavar="SIZE", help="such as 8GB; past it no row is added")
+    serve.add_argument(
+        "--train-when-full",
+        action="store_true",
+        help="at --max-memory, train the rows that exist and leave new keys out",
+    )
 
     inspect = commands.add_parser(
         "inspect",
@@ -84,9 +95,12 @@ def _inspect(place: str) -> int:
     if re.fullmatch(r"[^/]+:\d+", place) and not os.path.exists(place):
         tables = kernels.list_tables(place, _INSPECT_SECONDS)
         print(f"{place}: {len(tables)} {'table' if len(tables) == 1 else 'tables'}")
-        for table in tables:
+        for *table, _ in tables:
             print(_describe(*table))
-        return 0
+        errors = {error.decode(errors="replace") for *_, error in tables if error}
+        for problem in errors:
+            _complain(problem)
+        return 1 if errors else 0
     files = _files_under(place) if tf.io.gfile.isdir(place) else [place]
     failures: list[object] = [] if files else [f"{place} holds no file named *.carls."]
     for file in files:

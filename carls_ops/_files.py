@@ -3,9 +3,10 @@
 import contextlib
 import io
 import os
+import re
 import zipfile
 from collections.abc import Iterable, Iterator
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 import tensorflow as tf
@@ -21,6 +22,14 @@ _LACKING_SUFFIXES = (
     *(".sz", ".z", ".zlib", ".zstd", ".tar", ".tbz2", ".tgz", ".txz"),
     *(f".tar{suffix}" for suffix in _STREAM_SUFFIXES),
 )
+
+
+def local_path(path: str) -> Path | None:
+    """Returns the path for the system's own calls, or `None` in another file system."""
+    url = re.match(r"([A-Za-z][\w+.-]*)://", path)
+    if url is None:
+        return Path(path)
+    return Path(path[url.end() :]) if url[1] == "file" else None
 
 
 def write(path: str, parts: Iterable[bytes]) -> None:

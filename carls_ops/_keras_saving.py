@@ -11,7 +11,7 @@ import tensorflow as tf
 from keras.src.backend.common import global_state
 from keras.src.saving.keras_saveable import KerasSaveable
 
-from carls_ops import _config, _keras_calls
+from carls_ops import _config, _keras_calls, _saved_parts
 from carls_ops._backend import Stats
 from carls_ops._native import ops
 from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
@@ -44,9 +44,9 @@ def refuse_legacy_format(table_name: str) -> None:
         )
 
 
-def write(parts: tf.Tensor, store: Any) -> None:
-    for number in range(len(parts)):
-        store[str(number)] = np.frombuffer(parts[number].numpy(), np.uint8)
+def write(table: "Table", store: Any) -> None:
+    for number, part in enumerate(_saved_parts.of(table)):
+        store[str(number)] = np.frombuffer(part, np.uint8)
 
 
 def place_of(table: "Table") -> dict[str, bool]:
@@ -103,9 +103,10 @@ def read(table: "Table", store: Any) -> None:
             f'The file has no rows for table "{table.name}" at its place in the model. Keras '
             "matches by attribute names and by the order of layers: have these changed?"
         )
-    parts = [tf.constant([store[str(number)].tobytes()]) for number in range(len(store.keys()))]
+    count = len(store.keys())
     try:
-        _restore(table, tf.concat(parts, 0))
+        with _saved_parts.source(table, count, lambda number: store[str(number)]) as source:
+            _restore(table, source)
     except tf.errors.OpError as error:
         message = error.message.replace(_RESTORE_ADVICE, _LOAD_WEIGHTS_ADVICE)
         failures[id(table)] = ValueError(message)

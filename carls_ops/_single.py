@@ -37,6 +37,10 @@ class SingleBackend:
         _strategies.meet()
         return result
 
+    @property
+    def handles(self) -> list[tf.Tensor]:
+        return [self._resource.resource_handle]
+
     def stats(self) -> _backend.Stats:
         return _backend.Stats(*self._run(ops.carls_stats_v2))
 
@@ -65,6 +69,18 @@ class SingleBackend:
 
     def remove(self, keys: tf.Tensor) -> None:
         self._run(ops.carls_remove, keys)
+
+    def last_seen(self, keys: tf.Tensor) -> tf.Tensor:
+        return self._run(ops.carls_last_seen, keys)
+
+    def set_clock(self, value: Count) -> None:
+        self._run(ops.carls_set_clock, value)
+
+    def prune(self, before: Count, min_count: Count) -> tf.Tensor:
+        return self._run(ops.carls_prune, before, min_count)
+
+    def scale_counts(self, factor: tf.Tensor) -> None:
+        self._run(ops.carls_scale_counts, factor)
 
     def sampled_loss(
         self, examples: Examples, draw: Draw, objective: _backend.Objective, training: Training

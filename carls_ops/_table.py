@@ -427,6 +427,49 @@ class Table(tf.Module, _keras_saving.Saveable):
             return keys.with_flat_values(function(keys.flat_values))
         return function(keys)
 
+    # Time
+
+    @property
+    def clock(self) -> tf.Tensor:
+        """The table's time, as a scalar tensor. It is the step until `set_clock` is called."""
+        return self._backend.stats().clock
+
+    def set_clock(self, value: Count) -> None:
+        """Sets the time by which rows are dated: Unix seconds, a day's number, or the like.
+
+        It is below 2**32, and cannot fall. Only the first may be below the step, and then no row
+        counts as seen later than that.
+
+        >>> table = carls.Table(2)
+        >>> for day, keys in enumerate([["tea", "soap"], ["tea"], ["milk"]]):
+        ...     table.set_clock(day)
+        ...     table.add(keys)
+        >>> table.last_seen(["tea", "soap", "rice"]).numpy().tolist()
+        [1, 0, -1]
+        >>> int(table.expire(before=1))
+        1
+        """
+        self._backend.set_clock(_arguments.integer("value", value, 0, kernels.MAX_CLOCK))
+
+    def last_seen(self, keys: KeysLike) -> tf.Tensor | tf.RaggedTensor:
+        """Returns the clock when each key was last counted, added or assigned; -1 without a row."""
+        return self._map_keys(self._backend.last_seen, keys)
+
+    def expire(self, before: Count) -> tf.Tensor:
+        """Removes the rows that were last seen before this time. Returns how many."""
+        return self._backend.prune(_arguments.integer("before", before), 0)
+
+    def prune(self, min_count: Count) -> tf.Tensor:
+        """Removes the rows that were counted less often than this. Returns how many."""
+        return self._backend.prune(0, _arguments.integer("min_count", min_count, 0))
+
+    def scale_counts(self, factor: Scalar) -> None:
+        """Multiplies all counts and rounds them down, so that recent ones weigh more.
+
+        That includes the counts of keys that have yet to reach `min_count`.
+        """
+        self._backend.scale_counts(_arguments.factor("factor", factor))
+
     # Losses
 
     def sampled_softmax_loss(
@@ -879,13 +922,20 @@ class Table(tf.Module, _keras_saving.Saveable):
         those, and `"search_recall"` the estimate for the last search with a `recall` below 1.
 
         A sharded table adds up the figures of its shards, takes their largest step and mean recall,
-        and lists the rows of each in `"shard_rows"`.
+        and lists the rows of each in `"shard_rows"`. While a server cannot keep its tables on disk,
+        an eager call adds the reason as `"disk_error"`. Once a full server has left keys out of
+        steps, it adds their number as `"turned_away"`.
         """
         found = self._backend.stats()._asdict()
         stats = {name: found[name] for name in _STATS if found[name] is not None}
         if not tf.executing_eagerly():
             return stats
-        return {name: value.numpy().tolist() for name, value in stats.items()}
+        stats = {name: value.numpy().tolist() for name, value in stats.items()}
+        if turned_away := int(found["turned_away"]):
+            stats["turned_away"] = turned_away
+        if error := found["disk_error"].numpy():
+            stats["disk_error"] = error.decode(errors="replace")
+        return stats
 
     def _require_manual(self, method: str) -> None:
         if self._auto_apply:
@@ -898,7 +948,7 @@ class Table(tf.Module, _keras_saving.Saveable):
     def save(self, path: PathLike) -> None:
         """Writes the table's whole state to one file, in any of TensorFlow's file systems.
 
-        It streams, so it needs little memory. A file at `path` is replaced whole or not at all.
+        It streams, and training goes on. A file at `path` is replaced whole or not at all.
         """
         self._backend.save(_arguments.path("path", path))
 
@@ -958,7 +1008,7 @@ class Table(tf.Module, _keras_saving.Saveable):
 
     def save_own_variables(self, store: Any) -> None:
         """Keras calls this to save the table."""
-        _keras_saving.write(self.snapshot().parts, store)
+        _keras_saving.write(self, store)
 
     def load_own_variables(self, store: Any) -> None:
         """Keras calls this to restore the table."""

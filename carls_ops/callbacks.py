@@ -1,6 +1,7 @@
 """Keras callbacks that know of tables."""
 
 import os
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -9,10 +10,11 @@ import numpy as np
 import tensorflow as tf
 
 from carls_ops import _checks
+from carls_ops._models import save_model
 from carls_ops._results import Snapshot
 from carls_ops._table import Table, tables_in
 
-__all__ = ["EarlyStopping", "LearningRateSchedule", "TableSummary"]
+__all__ = ["EarlyStopping", "LearningRateSchedule", "ModelCheckpoint", "TableSummary"]
 
 
 class EarlyStopping(keras.callbacks.EarlyStopping):
@@ -41,6 +43,25 @@ class EarlyStopping(keras.callbacks.EarlyStopping):
         for table, snapshot in self._best_tables:
             table.restore(snapshot)
         self._best_tables.clear()
+
+
+class ModelCheckpoint(keras.callbacks.ModelCheckpoint):
+    """Keras's `ModelCheckpoint`, through `carls.save_model`: a failed save spares the last file.
+
+    >>> checkpoint = carls.callbacks.ModelCheckpoint("best.keras", save_best_only=True)
+    """
+
+    def _save_model(self, *arguments: Any, **keywords: Any) -> None:
+        model = self.model
+
+        def save(path: str, **_: bool) -> None:
+            save_model(model, path)
+
+        self.set_model(types.SimpleNamespace(save=save, save_weights=save))
+        try:
+            super()._save_model(*arguments, **keywords)
+        finally:
+            self.set_model(model)
 
 
 class LearningRateSchedule(keras.callbacks.Callback):

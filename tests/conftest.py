@@ -15,6 +15,12 @@ INSTRUCTION_SETS = kernels.supported_instruction_sets()
 def pytest_addoption(parser):
     parser.addoption("--ps-tasks", action="store_true", help="put the shards on real ps processes")
     parser.addoption("--every-case", action="store_true", help="repeat all cases on every store")
+    parser.addoption("--kills", type=int, default=8, help="of servers; half as many of writers")
+
+
+@pytest.fixture
+def kills(request):
+    return request.config.getoption("--kills")
 
 
 def pytest_generate_tests(metafunc):

@@ -5,7 +5,7 @@ import runpy
 
 import pytest
 import tensorflow as tf
-from support import ROOT, every_sampler
+from support import ROOT, SAMPLERS, every_sampler
 
 import carls_ops as carls
 
@@ -31,13 +31,12 @@ def test_every_store_learns_the_probabilities_of_several_positives(shared):
 
 @every_sampler
 @pytest.mark.one_store
-@pytest.mark.parametrize(
-    "case",
-    [Case(2, 2, 1, 3.0), Case(8, 6, 4, 2.0, 8000), *convergence["CASES"][-2:]],
-    ids=lambda case: "-".join(map(str, case[:3])),
-)
-def test_small_and_larger_tables_learn_their_probabilities(sampler, case):
-    check(case, sampler)
+def test_small_and_larger_tables_learn_their_probabilities(sampler, request):
+    larger = convergence["CASES"][-2:]
+    if not request.config.getoption("--every-case"):
+        larger = [larger[list(SAMPLERS.values()).index(sampler) % 3 % 2]]
+    for case in (Case(2, 2, 1, 3.0), Case(8, 6, 4, 2.0, 8000), *larger):
+        check(case, sampler)
 
 
 @pytest.mark.one_store

@@ -43,6 +43,17 @@ def test_a_searcher_sees_the_recall_rise_as_two_trainers_work():
     assert "step  1200" in output.splitlines()[-1]
 
 
+def test_the_daily_loop_resumes_forgets_and_rolls_a_bad_day_back(tmp_path, capsys):
+    run = runpy.run_path(str(ROOT / "examples/daily_loop.py"))["run"]
+    run(tmp_path, days=3)
+    run(tmp_path, days=3)
+    output = capsys.readouterr().out
+    assert re.findall(r"(?:from|back to) version (\d+)", output) == ["3", "3"]
+    days = re.findall(r"version (\d+): (\d+) items, recall@5 (\S+)", output)
+    assert [version for version, _, recall in days if float(recall) < 0.5] == ["4"]
+    assert days[-1][:2] == ("7", "600")
+
+
 def test_next_token_beats_its_baseline():
     output = run_python(ROOT / "examples/next_token.py", "--files", 120).stdout
     baseline = figure(output, "recall@10 of the most frequent tokens")

@@ -106,11 +106,11 @@ def test_a_sequential_model_whose_only_weights_are_a_table_trains(ragged):
         [keras.Input([None], dtype="int64", ragged=ragged), DynamicEmbedding(table, combiner="sum")]
     )
     model.compile(loss="mse")
-    keys = tf.ragged.constant([[2**60, 5], [5]], tf.int64)
+    keys = tf.ragged.constant([[2**60, 5], [5]] * 30, tf.int64)
     keys = keys if ragged else keys.to_tensor().numpy()
-    model.fit(keys, np.float32([[3], [1]]), epochs=60, verbose=0)
+    model.fit(keys, np.float32([[3], [1]] * 30), batch_size=2, epochs=2, shuffle=False, verbose=0)
     np.testing.assert_allclose(table.lookup([2**60, 5]), [[2], [1]], atol=0.01)
-    np.testing.assert_allclose(model.predict(keys, verbose=0), [[3], [1]], atol=0.01)
+    np.testing.assert_allclose(model.predict(keys[:2], verbose=0), [[3], [1]], atol=0.01)
 
 
 def test_a_call_without_training_trains_and_reads_as_inference():

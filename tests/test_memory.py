@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import ROOT, count, gaussian, names, plain_table, rows_of, run_python, unsharded
+from support import ROOT, count, gaussian, names, plain_table, rows_of, run_python, train, unsharded
 
 import carls_ops as carls
 
@@ -110,3 +110,28 @@ def test_small_allocations_stop_at_a_containers_limit(version, line, tmp_path):
     code = f"import test_memory; test_memory.grow_in_a_mock_container('{version}')"
     command = ["unshare", "-rm", "sh", "-c", mocks, tmp_path / "cgroup", sys.executable, "-c", code]
     subprocess.run(command, cwd=ROOT / "tests", check=True, timeout=600)
+
+
+@pytest.mark.one_store
+@pytest.mark.parametrize("min_count", [1, 2])
+def test_a_full_server_may_train_the_rows_that_it_has(min_count):
+    options = {"key_dtype": "int64", "min_count": min_count, "optimizer": carls.optimizers.sgd()}
+    full = carls.Table(64, initializer=carls.initializers.zeros(), name="t", **options)
+    full.add(np.arange(100))
+    with carls.Server(max_memory=full.stats()["bytes"], train_when_full=True) as server:
+        table = carls.Table.from_proto(full.config, name="t", service_address=server.address)
+        table.add(np.arange(100))
+        assert "turned_away" not in table.stats()
+        for step in range(40):
+            train(table, lambda step=step: -table.lookup([7, 100 + step, 100 + step]))
+        assert (len(table), table.step, table.counts(7)) == (100, 40, 40)
+        assert table.lookup(7).numpy().tolist() == [40] * 64
+        assert table.stats()["turned_away"] == 80
+        with pytest.raises(tf.errors.ResourceExhaustedError, match="--max-memory"):
+            table.add([100])
+
+        table.remove(np.arange(10, 100))
+        train(table, lambda: table.lookup([100]))
+        assert table.counts(100) == (3 if min_count > 1 else 1)
+    with pytest.raises(ValueError, match="there is no max_memory"):
+        carls.Server(train_when_full=True)

@@ -71,7 +71,12 @@ def test_the_recall_is_delivered_and_estimated(similarity, k):
 def test_queries_of_a_new_kind_get_their_recall_at_once(similarity, batch):
     table = trained_like()
     settle(table, similarity=similarity)
-    for queries in (gaussian(600, DIM), clustered(600, 2, topics=1), np.abs(clustered(600, 3))):
+    for queries in (
+        gaussian(600, DIM),
+        clustered(600, 2, topics=1),
+        np.abs(clustered(600, 3)),
+        -clustered(600, 4),
+    ):
         assert delivered(table, queries, 20, 0.9, batch, similarity=similarity) >= 0.9 - TOLERANCE
 
 

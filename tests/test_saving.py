@@ -207,9 +207,11 @@ def test_every_cut_and_every_changed_byte_is_data_loss(saved, optimizer_state):
         (2, 24, struct.pack("<Q", 2**63)),  # the sections' sizes
         (2, 32, struct.pack("<Q", 4)),
         (2, 40, struct.pack("<Q", 68)),
+        (2, 56, struct.pack("<q", 2**32)),  # the clock
+        (2, 80, struct.pack("<q", -2)),  # the rows after changes
         (3, 0, struct.pack("<q", -1)),  # a count
-        (3, 16, struct.pack("<I", 2**32 - 1)),  # a key's length
-        (3, 24, b"k1k1"),
+        (3, 24, struct.pack("<I", 2**32 - 1)),  # a key's length
+        (3, 32, b"k1k1"),
         (4, 0, struct.pack("<f", np.nan)),
         (5, 0, struct.pack("<f", -1)),
     ],
@@ -225,9 +227,9 @@ def test_impossible_contents_under_good_checksums_are_data_loss(saved, record, a
 
 
 def test_a_newer_format_says_so(saved):
-    saved.write_bytes(join_records([b"CARLS table\n" + struct.pack("<I", 4), b"anything"]))
+    saved.write_bytes(join_records([b"CARLS table\n" + struct.pack("<I", 5), b"anything"]))
     with pytest.raises(
-        tf.errors.UnimplementedError, match=r"small\.carls has format version 4.*newer"
+        tf.errors.UnimplementedError, match=r"small\.carls has format version 5.*newer"
     ):
         carls.Table.load(saved)
 

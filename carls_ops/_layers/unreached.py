@@ -44,7 +44,7 @@ def check_state_tree(layer: Any) -> None:
             call["self"],
             "state_tree",
             "A state tree, which is what OrbaxCheckpoint saves, does not hold the rows of table "
-            f'"{layer.table.name}", or of any other. Use keras.callbacks.ModelCheckpoint, '
+            f'"{layer.table.name}", or of any other. Use carls.callbacks.ModelCheckpoint, '
             "model.save or tf.train.Checkpoint.",
         )
 

@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from carls_ops import _threads
-from carls_ops._arguments import Scalar
+from carls_ops._arguments import Count, Scalar
 from carls_ops._backend import Assignment, Stats, StepReport
 from carls_ops._native import ops
 from carls_ops._sharded.gradients import check_finite
@@ -16,12 +16,14 @@ from carls_ops._sharded.shards import Shards, shaped_as
 class Rows(Shards):
     def stats(self) -> Stats:
         shards = Stats(*zip(*self._each(ops.carls_stats_v2), strict=True))
-        summed = ("rows", "bytes", "admissions", "evictions", "index_bytes")
+        summed = ("rows", "bytes", "admissions", "evictions", "index_bytes", "turned_away")
         return Stats(
             step=tf.reduce_max(tf.stack(shards.step)),
             seed=shards.seed[0],
             learning_rate=shards.learning_rate[0],
             search_recall=tf.reduce_mean(tf.stack(shards.search_recall)),
+            clock=tf.reduce_max(tf.stack(shards.clock)),
+            disk_error=shards.disk_error[0],
             shard_rows=tf.stack(shards.rows),
             **{name: tf.add_n(getattr(shards, name)) for name in summed},
         )
@@ -122,6 +124,20 @@ class Rows(Shards):
             floats = tf.reduce_max([tf.size(part, tf.int64) for part in (*divided[0], *divided[2])])
             with self._unless_too_large("A shard's part", 4 * floats, "Assign in batches."):
                 self._map(ops.carls_assign, parts, *divided, first_slot=first_state)
+
+    def last_seen(self, keys: tf.Tensor) -> tf.Tensor:
+        parts, places = self._route(keys)
+        times = self._map(ops.carls_last_seen, parts)
+        return _unroute(keys, [own + 1 for own in times], places) - 1
+
+    def set_clock(self, value: Count) -> None:
+        self._each(ops.carls_set_clock, value)
+
+    def prune(self, before: Count, min_count: Count) -> tf.Tensor:
+        return tf.add_n(self._each(ops.carls_prune, before, min_count))
+
+    def scale_counts(self, factor: tf.Tensor) -> None:
+        self._each(ops.carls_scale_counts, factor)
 
     def flush(self) -> None:
         self._each(ops.carls_flush)

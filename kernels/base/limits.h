@@ -21,6 +21,7 @@ inline constexpr int64_t kMaxShards = 4096;
 inline constexpr int64_t kMaxBatch = 1 << 30;
 // No count is assigned or loaded above this, which leaves room to count on.
 inline constexpr int64_t kLargestCount = int64_t{1} << 62;
+inline constexpr int64_t kMaxClock = (int64_t{1} << 32) - 1;
 // What a counter of the sketch holds.
 inline constexpr int64_t kMaxMinCount = 65535;
 // Keeps every sampling weight, and their sum, well inside a double.
@@ -29,6 +30,12 @@ inline constexpr float kMaxPower = 4;
 // A count that began near kLargestCount may have passed it.
 inline int64_t SavedCount(int64_t count) {
   return std::min(count, kLargestCount);
+}
+
+// Rounds down, so that counts do fade, but not for the factor's own rounding.
+inline int64_t ScaledCount(int64_t count, double factor) {
+  if (factor == 1) return count;
+  return std::min<double>(count * factor * (1 + 0x1p-51), kLargestCount);
 }
 
 inline absl::Status CheckRange(absl::string_view name, int64_t value,

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <mutex>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
@@ -107,17 +108,26 @@ absl::StatusOr<StepReport> Table::TakeReport(bool want_next,
   return std::exchange(report_, {});
 }
 
-absl::Status Table::Save(ByteSink sink, const Threads& threads) {
+absl::Status Table::Save(calls::Save call, const Threads& threads) {
   CARLS_RETURN_IF_ERROR(Flush(threads));
-  if (auto_apply_) return store_->Run(calls::Save{{}, sink}, threads);
-  absl::MutexLock lock(apply_mutex_);
+  if (auto_apply_) return store_->Run(call, threads);
+  // No step may come between these gradients and the save's instant, which has
+  // passed once there are bytes.
+  std::unique_lock lock(apply_mutex_);
+  const auto sink = [&, given = call.sink](absl::string_view bytes) {
+    if (lock) lock.unlock();
+    return given(bytes);
+  };
   ClientState client = {false, {}};
   waiting_.Read([&](absl::Span<const Gradient> gradients) {
+    if (!call.succession.optimizer_state) return;
     client.waiting = PackGradients(gradients);
     for (const Gradient& gradient : gradients)
       client.last_removals.push_back(gradient.origin.last_removal);
   });
-  return store_->Run(calls::Save{std::move(client), sink}, threads);
+  return store_->Run(
+      calls::Save{std::move(client), sink, call.succession, call.at_instant},
+      threads);
 }
 
 absl::StatusOr<std::vector<Gradient>> Table::ReadWaiting(
@@ -143,18 +153,25 @@ absl::StatusOr<std::vector<Gradient>> Table::ReadWaiting(
 absl::Status Table::CheckRestore(const ByteSource& source, bool optimizer_state,
                                  const Threads& threads) const {
   CARLS_RETURN_IF_ERROR(ReadWaiting(source, optimizer_state, threads).status());
-  return ReadTable(source, options_, optimizer_state, threads).status();
+  CARLS_ASSIGN_OR_RETURN(const LoadedTable loaded,
+                         ReadTable(source, options_, optimizer_state, threads));
+  return loaded.base ? NotAtBase(source) : absl::OkStatus();
 }
 
-absl::Status Table::Restore(const ByteSource& source, bool optimizer_state,
+absl::Status Table::Restore(const calls::Restore& call,
                             const Threads& threads) {
+  const auto& [source, optimizer_state, links] = call;
   CARLS_RETURN_IF_ERROR(Flush(threads));
-  CARLS_ASSIGN_OR_RETURN(std::vector<Gradient> saved,
-                         ReadWaiting(source, optimizer_state, threads));
+  const auto last = links.empty()
+                        ? nullptr
+                        : SliceOf(source, source.size() - links.back().size,
+                                  links.back().size, links.back().name);
+  CARLS_ASSIGN_OR_RETURN(
+      std::vector<Gradient> saved,
+      ReadWaiting(last ? *last : source, optimizer_state, threads));
   // With auto_apply, readers take this lock, and there is nothing to replace.
   absl::MutexLockMaybe lock(auto_apply_ ? nullptr : &apply_mutex_);
-  CARLS_RETURN_IF_ERROR(
-      store_->Run(calls::Restore{source, optimizer_state}, threads));
+  CARLS_RETURN_IF_ERROR(store_->Run(calls::Restore(call), threads));
   // Any read brings a remote store's LastRemoval up to date.
   if (!saved.empty()) store_->Run(calls::Describe(), threads).IgnoreError();
   for (Gradient& gradient : saved)

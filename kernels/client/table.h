@@ -67,9 +67,15 @@ class Table {
 
   // As the store's, with the gradients that wait without `auto_apply`. They
   // come back with the optimizer's state, and replace those that wait now.
-  absl::Status Save(ByteSink sink, const Threads& threads);
+  absl::Status Save(calls::Save call, const Threads& threads);
+  absl::Status Save(ByteSink sink, const Threads& threads) {
+    return Save(calls::Save{{}, sink}, threads);
+  }
+  absl::Status Restore(const calls::Restore& call, const Threads& threads);
   absl::Status Restore(const ByteSource& source, bool optimizer_state,
-                       const Threads& threads);
+                       const Threads& threads) {
+    return Restore({source, optimizer_state}, threads);
+  }
 
   // Fails as Restore would, but changes nothing.
   absl::Status CheckRestore(const ByteSource& source, bool optimizer_state,

@@ -8,9 +8,9 @@
 #include "kernels/base/status.h"
 #include "kernels/model/keys.h"
 #include "kernels/model/options.h"
-#include "kernels/rows/update.h"
 #include "kernels/simd/vectors.h"
 #include "kernels/store/calls.h"
+#include "kernels/writes/update.h"
 
 namespace carls {
 

@@ -37,10 +37,17 @@ struct Extension {
   uint64_t order_bytes;
   uint64_t sketch_bytes;
   uint64_t tag_bytes;  // From version 3 on.
+  // From version 4 on. The first and the last may be -1, for none.
+  int64_t clock = -1;
+  int64_t mark = 0;
+  int64_t base_mark = 0;
+  int64_t rows_after = -1;
 };
 
 size_t ExtensionBytes(uint32_t version) {
-  return version < 3 ? offsetof(Extension, tag_bytes) : sizeof(Extension);
+  return version < 3   ? offsetof(Extension, tag_bytes)
+         : version < 4 ? offsetof(Extension, clock)
+                       : sizeof(Extension);
 }
 
 absl::StatusOr<uint32_t> ReadVersion(const ByteSource& source,
@@ -62,16 +69,25 @@ absl::Status ReadExtension(const ByteSource& source, uint32_t version,
   CARLS_ASSIGN_OR_RETURN(const std::string bytes, ReadNext(source, offset));
   Extension extension = {};
   bytes.copy(reinterpret_cast<char*>(&extension), sizeof(extension));
+  const uint64_t whole_order = header.rows * sizeof(RowId);
   const auto is_count = [](int64_t n) { return n >= 0 && n <= kLargestCount; };
   if (bytes.size() != ExtensionBytes(version) ||
       !is_count(extension.admissions) || !is_count(extension.evictions) ||
-      extension.auto_apply > 1 ||
-      (extension.order_bytes != 0 &&
-       extension.order_bytes != header.rows * sizeof(RowId))) {
+      extension.auto_apply > 1 || extension.clock < -1 ||
+      extension.clock > kMaxClock || extension.rows_after < -1 ||
+      extension.rows_after > kMaxRows ||
+      extension.order_bytes % sizeof(RowId) != 0 ||
+      extension.order_bytes > whole_order ||
+      (extension.rows_after < 0 && extension.order_bytes != 0 &&
+       extension.order_bytes != whole_order)) {
     return source.Damaged("its header is impossible");
   }
   header.progress.admissions = extension.admissions;
   header.progress.evictions = extension.evictions;
+  if (extension.clock >= 0) header.progress.clock = extension.clock;
+  header.mark = extension.mark;
+  if (extension.rows_after >= 0)
+    header.base = {extension.base_mark, extension.rows_after};
   header.order_bytes = extension.order_bytes;
   header.sketch_bytes = extension.sketch_bytes;
   header.tag_bytes = extension.tag_bytes;
@@ -85,8 +101,7 @@ absl::Status ReadExtension(const ByteSource& source, uint32_t version,
 
 absl::Status WriteHeader(const FileHeader& header, RecordWriter& writer) {
   const Progress& progress = header.progress;
-  const uint32_t version = header.tag_bytes == 0 ? 2 : kFormatVersion;
-  CARLS_RETURN_IF_ERROR(writer.Write({kMagic, BytesOf(&version)}));
+  CARLS_RETURN_IF_ERROR(writer.Write({kMagic, BytesOf(&kFormatVersion)}));
   const FixedHeader fixed = {header.rows,
                              SavedCount(progress.step),
                              progress.seed,
@@ -105,9 +120,12 @@ absl::Status WriteHeader(const FileHeader& header, RecordWriter& writer) {
                                header.client.waiting.size(),
                                header.order_bytes,
                                header.sketch_bytes,
-                               header.tag_bytes};
-  CARLS_RETURN_IF_ERROR(
-      writer.Write({BytesOf(&extension).substr(0, ExtensionBytes(version))}));
+                               header.tag_bytes,
+                               progress.clock.value_or(-1),
+                               header.mark,
+                               header.base ? header.base->mark : 0,
+                               header.base ? header.base->rows_after : -1};
+  CARLS_RETURN_IF_ERROR(writer.Write({BytesOf(&extension)}));
   return writer.WriteSection(header.client.waiting);
 }
 
@@ -142,6 +160,7 @@ absl::StatusOr<FileHeader> ReadHeader(const ByteSource& source) {
   }
   if (version >= 2)
     CARLS_RETURN_IF_ERROR(ReadExtension(source, version, offset, header));
+  header.version = version;
   header.end = offset;
   return header;
 }

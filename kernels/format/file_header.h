@@ -2,10 +2,13 @@
 #ifndef CARLS_KERNELS_FORMAT_FILE_HEADER_H_
 #define CARLS_KERNELS_FORMAT_FILE_HEADER_H_
 
+#include <algorithm>
 #include <cstdint>
+#include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "kernels/base/limits.h"
 #include "kernels/format/records.h"
 #include "kernels/model/gradient.h"
 #include "kernels/model/keys.h"
@@ -13,8 +16,7 @@
 
 namespace carls {
 
-// A table without tags is written as version 2, which older releases open.
-inline constexpr uint32_t kFormatVersion = 3;
+inline constexpr uint32_t kFormatVersion = 4;
 
 // What changes in a table beside its rows.
 struct Progress {
@@ -25,6 +27,10 @@ struct Progress {
   float learning_rate;
   int64_t admissions = 0;
   int64_t evictions = 0;
+  // Until it is set, the clock is the step.
+  std::optional<int64_t> clock = std::nullopt;
+
+  uint32_t Now() const { return clock.value_or(std::min(step, kMaxClock)); }
 };
 
 struct FileHeader {
@@ -42,7 +48,16 @@ struct FileHeader {
   uint64_t order_bytes = 0;
   uint64_t sketch_bytes = 0;
   uint64_t tag_bytes = 0;
-  // Set by ReadHeader: where the rows start.
+  // Names this state of the table, unless it is 0.
+  int64_t mark = 0;
+  // Set if the file holds only the rows that differ from an earlier state.
+  struct Base {
+    int64_t mark;
+    int64_t rows_after;  // The size of the table, with these changes.
+  };
+  std::optional<Base> base = std::nullopt;
+  // Set by ReadHeader: the version, and where the rows start.
+  uint32_t version = kFormatVersion;
   uint64_t end = 0;
 };
 

@@ -4,10 +4,12 @@
 
 #include <cstdint>
 #include <cstring>
+#include <memory>
 #include <string>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "absl/strings/cord.h"
 #include "absl/strings/string_view.h"
 #include "absl/types/span.h"
 #include "kernels/base/threads.h"
@@ -35,10 +37,16 @@ class ByteSource {
   absl::Status Damaged(absl::string_view how) const;
 };
 
+// A part of `whole`, which must outlive it.
+std::unique_ptr<ByteSource> SliceOf(const ByteSource& whole, uint64_t begin,
+                                    uint64_t size, std::string name);
+std::unique_ptr<ByteSource> OpenCord(absl::Cord bytes, std::string name);
+
 class RecordWriter {
  public:
-  RecordWriter(ByteSink sink, const Threads& threads)
-      : sink_(sink), threads_(threads) {}
+  // `offset` bytes come before the first record.
+  RecordWriter(ByteSink sink, const Threads& threads, uint64_t offset = 0)
+      : sink_(sink), threads_(threads), offset_(offset) {}
 
   // One record of all `pieces`.
   absl::Status Write(absl::Span<const absl::string_view> pieces);
@@ -48,7 +56,7 @@ class RecordWriter {
  private:
   const ByteSink sink_;
   const Threads threads_;
-  uint64_t offset_ = 0;
+  uint64_t offset_;
 };
 
 // A record that lies within its source. Its contents are unchecked until read.

@@ -19,26 +19,6 @@ struct Start {
   uint32_t count;
 };
 
-class Slice : public ByteSource {
- public:
-  Slice(const ByteSource& whole, uint64_t begin, uint64_t size,
-        std::string name)
-      : whole_(whole), begin_(begin), size_(size), name_(std::move(name)) {}
-
-  std::string name() const override { return name_; }
-  uint64_t size() const override { return size_; }
-  absl::Status Read(uint64_t offset, absl::Span<char> out) const override {
-    return whole_.Read(begin_ + offset, out);
-  }
-  bool IsSequential() const override { return whole_.IsSequential(); }
-
- private:
-  const ByteSource& whole_;
-  const uint64_t begin_;
-  const uint64_t size_;
-  const std::string name_;
-};
-
 }  // namespace
 
 absl::Status WriteIndex(const ShardIndex& index, ByteSink sink) {
@@ -88,10 +68,10 @@ absl::StatusOr<SavedTables> SavedTables::Open(const ByteSource& source,
     if (size > source.size() - begin)
       return source.Damaged(absl::StrCat("it is cut short, in shard ", i));
     if (count == shard.count && i != shard.index) continue;
-    auto slice = std::make_unique<Slice>(
-        source, begin, size,
-        found ? absl::StrCat("Shard ", i, " of ", source.name())
-              : source.name());
+    auto slice =
+        SliceOf(source, begin, size,
+                found ? absl::StrCat("Shard ", i, " of ", source.name())
+                      : source.name());
     CARLS_ASSIGN_OR_RETURN(FileHeader header, ReadHeader(*slice));
     tables.all_.push_back({std::move(slice), std::move(header)});
   }
@@ -116,11 +96,12 @@ absl::Status SavedTables::Merge(const ByteSource& source) {
   for (const Saved& saved : absl::MakeConstSpan(all_).subspan(1)) {
     const FileHeader& next = saved.header;
     if (next.dim != header_.dim || next.key_type != header_.key_type ||
-        next.rule != header_.rule)
+        next.rule != header_.rule || next.base)
       return source.Damaged("its shards are of different tables");
     header_.rows += next.rows;
     header_.client.waiting += next.client.waiting;
     progress.step = std::max(progress.step, next.progress.step);
+    progress.clock = std::max(progress.clock, next.progress.clock);
     progress.training_draws =
         std::max(progress.training_draws, next.progress.training_draws);
     progress.inference_draws =

@@ -18,14 +18,16 @@ struct TagSizes {
 
 }  // namespace
 
-std::string PackTags(const TagIndex& tags) {
+std::string TagPacker::Pack() const {
+  std::vector<absl::string_view> names;
+  for (const auto& [name, rows] : rows_) names.push_back(name);
+  std::sort(names.begin(), names.end());
   std::string bytes;
-  for (TagId tag : tags.Sorted()) {
-    std::vector<RowId> rows(tags.RowsOf(tag).begin(), tags.RowsOf(tag).end());
-    std::sort(rows.begin(), rows.end());
-    const TagSizes sizes = {static_cast<uint32_t>(tags.name(tag).size()),
+  for (absl::string_view name : names) {
+    const std::vector<RowId>& rows = rows_.find(name)->second;
+    const TagSizes sizes = {static_cast<uint32_t>(name.size()),
                             static_cast<uint32_t>(rows.size())};
-    absl::StrAppend(&bytes, BytesOf(&sizes), tags.name(tag),
+    absl::StrAppend(&bytes, BytesOf(&sizes), name,
                     BytesOf(rows.data(), rows.size()));
   }
   return bytes;

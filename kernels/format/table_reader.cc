@@ -27,29 +27,43 @@ struct Block {
   Record state;
 };
 
-using TakeKeys = absl::FunctionRef<absl::Status(
-    Keys keys, absl::Span<const int64_t> counts)>;
+using TakeKeys =
+    absl::FunctionRef<absl::Status(Keys keys, absl::Span<const int64_t> counts,
+                                   absl::Span<const uint32_t> times)>;
 using TakeBlock = absl::FunctionRef<absl::Status(const Block&)>;
 
-absl::Status ParseKeys(const ByteSource& source, absl::string_view bytes,
-                       size_t count, KeyType type, TakeKeys take) {
+template <class T>
+bool TakeArray(absl::string_view& bytes, std::vector<T>& array) {
+  const size_t size = array.size() * sizeof(T);
+  if (bytes.size() < size) return false;
+  bytes.copy(reinterpret_cast<char*>(array.data()), size);
+  bytes.remove_prefix(size);
+  return true;
+}
+
+std::vector<RowId> RowsIn(absl::string_view bytes) {
+  std::vector<RowId> rows(bytes.size() / sizeof(RowId));
+  TakeArray(bytes, rows);
+  return rows;
+}
+
+absl::Status ParseKeys(const ByteSource& source, const FileHeader& header,
+                       absl::string_view bytes, size_t count, TakeKeys take) {
   const absl::Status impossible =
       source.Damaged("a block of its keys is impossible");
-  const size_t numbers = count * (sizeof(int64_t) + sizeof(uint32_t));
-  if (bytes.size() < numbers) return impossible;
   std::vector<int64_t> counts(count);
-  std::vector<uint32_t> lengths(count);
-  std::memcpy(counts.data(), bytes.data(), count * sizeof(int64_t));
-  std::memcpy(lengths.data(), bytes.data() + count * sizeof(int64_t),
-              count * sizeof(uint32_t));
-  bytes.remove_prefix(numbers);
+  std::vector<uint32_t> times(count, header.progress.Now()), lengths(count);
+  if (!TakeArray(bytes, counts) ||
+      (header.version >= 4 && !TakeArray(bytes, times)) ||
+      !TakeArray(bytes, lengths))
+    return impossible;
   std::vector<Key> keys;
-  if (!SplitKeys(bytes, lengths, type, keys) ||
+  if (!SplitKeys(bytes, lengths, header.key_type, keys) ||
       std::any_of(counts.begin(), counts.end(),
                   [](int64_t n) { return n < 0 || n > kLargestCount; })) {
     return impossible;
   }
-  return take(keys, counts);
+  return take(keys, counts, times);
 }
 
 // The sections after the rows.
@@ -57,6 +71,7 @@ struct Body {
   std::string order;
   std::string sketch;
   std::string tags;
+  std::string places;
 };
 
 absl::Status ForBlocks(absl::Span<const Block> blocks, const Threads& threads,
@@ -93,8 +108,7 @@ absl::StatusOr<Body> ReadBody(const ByteSource& source,
       return source.Damaged(
           absl::StrCat("the block at row ", begin, " has the wrong size"));
     }
-    CARLS_RETURN_IF_ERROR(
-        ParseKeys(source, keys, count, header.key_type, take));
+    CARLS_RETURN_IF_ERROR(ParseKeys(source, header, keys, count, take));
     blocks.push_back({begin, begin + count, values, state});
     if (source.IsSequential()) CARLS_RETURN_IF_ERROR(take_block(blocks.back()));
   }
@@ -104,6 +118,9 @@ absl::StatusOr<Body> ReadBody(const ByteSource& source,
                          ReadSection(source, offset, header.sketch_bytes));
   CARLS_ASSIGN_OR_RETURN(body.tags,
                          ReadSection(source, offset, header.tag_bytes));
+  CARLS_ASSIGN_OR_RETURN(
+      body.places, ReadSection(source, offset,
+                               header.base ? header.rows * sizeof(RowId) : 0));
   if (offset != source.size())
     return source.Damaged(
         absl::StrCat(source.size() - offset, " bytes follow its end"));
@@ -151,8 +168,10 @@ class Loader {
   // Returns the new rows, least recently used first, if the table has an order.
   absl::StatusOr<std::vector<RowId>> Load(bool optimizer_state,
                                           const Threads& threads) {
-    const auto append = [&](Keys keys, absl::Span<const int64_t> counts) {
-      return Append(keys, counts);
+    // A clock that is the step starts anew with the optimizer.
+    const bool keeps_times = optimizer_state || header_.progress.clock;
+    const auto append = [&](Keys keys, auto counts, auto times) {
+      return Append(keys, counts, keeps_times ? times : times.first(0));
     };
     absl::Mutex mutex;
     const auto fill = [&](const Block& block) {
@@ -164,7 +183,8 @@ class Loader {
     };
     CARLS_ASSIGN_OR_RETURN(const Body body,
                            ReadBody(source_, header_, append, fill, threads));
-    if (loaded_.sketch && !loaded_.sketch->Unpack(body.sketch))
+    if (loaded_.sketch &&
+        !loaded_.sketch->Unpack(body.sketch, loaded_.sketch_lines))
       return source_.Damaged("its counts of keys without rows are impossible");
     CARLS_RETURN_IF_ERROR(
         CheckGrowth(body.tags.size() / sizeof(RowId) * TagIndex::kLinkBytes,
@@ -173,6 +193,7 @@ class Loader {
           if (RowOf(saved) != kNoRow) rows_.tags().Add(RowOf(saved), tag);
         }))
       return source_.Damaged("its tags are impossible");
+    loaded_.places = RowsIn(body.places);
     return Order(body.order);
   }
 
@@ -182,7 +203,8 @@ class Loader {
     return IsWhole() ? first_ + saved_row : places_[saved_row];
   }
 
-  absl::Status Append(Keys keys, absl::Span<const int64_t> counts) {
+  absl::Status Append(Keys keys, absl::Span<const int64_t> counts,
+                      absl::Span<const uint32_t> times) {
     const Key padding = options_.padding_key;
     if (std::find(keys.begin(), keys.end(), padding) != keys.end()) {
       return absl::InvalidArgumentError(absl::StrCat(
@@ -205,7 +227,9 @@ class Loader {
     if (rows_.size() != expected)
       return source_.Damaged("it holds a key twice");
     for (size_t i = 0; i < added.size(); ++i) {
-      if (added[i] != kNoRow) rows_.set_count(added[i], counts[i]);
+      if (added[i] == kNoRow) continue;
+      rows_.set_count(added[i], counts[i]);
+      rows_.set_last_seen(added[i], times.empty() ? 0 : times[i]);
     }
     if (!IsWhole()) places_.insert(places_.end(), added.begin(), added.end());
     return absl::OkStatus();
@@ -254,9 +278,7 @@ class Loader {
   }
 
   absl::StatusOr<std::vector<RowId>> Order(absl::string_view bytes) const {
-    std::vector<RowId> order(bytes.size() / sizeof(RowId));
-    std::copy(bytes.begin(), bytes.end(),
-              reinterpret_cast<char*>(order.data()));
+    std::vector<RowId> order = RowsIn(bytes);
     for (RowId& row : order) {
       if (row < 0 || row >= header_.rows)
         return source_.Damaged("the order of its rows' use is impossible");
@@ -302,11 +324,18 @@ std::vector<RowId> OrderByCount(const Rows& rows) {
 
 }  // namespace
 
+absl::Status NotAtBase(const ByteSource& source) {
+  return absl::FailedPreconditionError(
+      absl::StrCat(source.name(),
+                   " holds only the changes to an earlier version of a table. "
+                   "Restore it through its carls.Archive."));
+}
+
 absl::StatusOr<FileHeader> InspectTable(const ByteSource& source, bool verify,
                                         const Threads& threads) {
   CARLS_ASSIGN_OR_RETURN(const SavedTables tables, SavedTables::Open(source));
   if (!verify) return tables.header();
-  const auto skip = [](Keys, auto) { return absl::OkStatus(); };
+  const auto skip = [](Keys, auto, auto) { return absl::OkStatus(); };
   const auto check = [](const Block& block) {
     CARLS_RETURN_IF_ERROR(block.values.Read().status());
     return block.state.Read().status();
@@ -330,7 +359,7 @@ absl::StatusOr<LoadedTable> ReadTable(const ByteSource& source,
   CARLS_RETURN_IF_ERROR(CheckGrowth(Rows::BytesFor(tables.own_rows(), floats),
                                     absl::StrCat("Loading ", source.name())));
   LoadedTable loaded = {
-      header.progress, std::make_unique<Rows>(options),
+      header.progress, std::make_shared<Rows>(options),
       options.min_count > 1 ? std::make_unique<Sketch>() : nullptr,
       InitialMagnitudes(options)};
   std::vector<std::vector<RowId>> orders;
@@ -339,9 +368,13 @@ absl::StatusOr<LoadedTable> ReadTable(const ByteSource& source,
         orders.emplace_back(),
         Loader(saved, options, loaded).Load(optimizer_state, threads));
   }
-  if (options.max_size)
+  loaded.mark = header.mark;
+  if ((loaded.base = header.base)) {
+    loaded.order = std::move(orders[0]);
+  } else if (options.max_size) {
     loaded.order =
         tables.has_order() ? MergeInTurns(orders) : OrderByCount(*loaded.rows);
+  }
   return loaded;
 }
 

@@ -23,12 +23,21 @@ absl::StatusOr<FileHeader> InspectTable(const ByteSource& source, bool verify,
 
 struct LoadedTable {
   Progress progress;
-  std::unique_ptr<Rows> rows;
+  std::shared_ptr<Rows> rows;
   std::unique_ptr<Sketch> sketch;  // Null unless the options have a min_count.
   Magnitudes magnitudes;
   // Under max_size, the rows by their last use, oldest first.
   std::vector<RowId> order = {};
+  std::vector<RowId> sketch_lines = {};  // Those that the save holds.
+  int64_t mark = 0;
+  // With a base, `rows` are those that differ from it, and belong at `places`.
+  // `order` is then the end of the table's.
+  std::optional<FileHeader::Base> base = std::nullopt;
+  std::vector<RowId> places = {};
 };
+
+// The error for a save of changes, to a table that is not at their base.
+absl::Status NotAtBase(const ByteSource& source);
 
 // Reads the rows of a table or shard with `options`, however the save was
 // sharded. Without `optimizer_state` the state has its initial value.

@@ -33,7 +33,8 @@ class TableReaderTest : public testing::Test {
   void Save(int64_t dim, int64_t count) {
     options_.dim = dim;
     options_.key_type = KeyType::kInt64;
-    Rows rows(options_);
+    const auto shared = std::make_shared<Rows>(options_);
+    Rows& rows = *shared;
     for (int64_t key = 0; key < count; ++key) {
       RowId row = kNoRow;
       rows.AppendMissing({Int64Key(key)}, "", &row);
@@ -44,9 +45,12 @@ class TableReaderTest : public testing::Test {
       bytes_ += more;
       return absl::OkStatus();
     };
-    ASSERT_TRUE(
-        WriteTable(options_, {0, 0, 0, 0, 1}, {}, rows, {}, nullptr, sink, {})
-            .ok());
+    absl::Mutex mutex;
+    Instant now(shared, mutex);
+    const FileHeader header = {
+        count, dim, KeyType::kInt64, Optimizer::Rule::kSgd, {0, 0, 0, 0, 1},
+        "",    ""};
+    ASSERT_TRUE(WriteTable({header}, now, sink, {}).ok());
   }
 
   absl::StatusOr<LoadedTable> Load() {

@@ -1,7 +1,6 @@
 #include "kernels/format/table_writer.h"
 
-#include <string>
-#include <vector>
+#include <algorithm>
 
 #include "kernels/base/limits.h"
 #include "kernels/base/memory.h"
@@ -10,48 +9,119 @@
 #include "kernels/rows/row_storage.h"
 
 namespace carls {
-
 namespace {
 
 // About a block's size: it is checked while it is still in cache.
 constexpr size_t kBlockBytes = 2 << 20;
 
+// The table's number for the i-th row of a save.
+RowId PlaceOf(const SaveContents& contents, size_t i) {
+  return contents.header.base ? contents.places[i] : i;
+}
+
+std::string PackTags(const SaveContents& contents, const Instant& rows) {
+  constexpr int64_t kAtOnce = 16384;
+  const int64_t count = contents.has_tags ? contents.header.rows : 0;
+  TagPacker packer;
+  for (int64_t first = 0; first < count; first += kAtOnce) {
+    const Instant::Reader reader(rows);
+    for (RowId i = first; i < std::min(count, first + kAtOnce); ++i) {
+      if (const Instant::Old* old = rows.OldOf(PlaceOf(contents, i))) {
+        for (const std::string& tag : old->tags) packer.Add(i, tag);
+        continue;
+      }
+      for (const auto& link : rows.live_tags().LinksOf(PlaceOf(contents, i)))
+        packer.Add(i, rows.live_tags().name(link.tag));
+    }
+  }
+  return packer.Pack();
+}
+
+// A copy of some rows, so that no writer waits for the sink.
+class BlockCopy {
+ public:
+  BlockCopy(const Instant& rows, size_t total)
+      : widths_{rows.dim(), rows.state_floats()},
+        row_bytes_(sizeof(int64_t) + 2 * sizeof(uint32_t) +
+                   sizeof(float) * (widths_[0] + widths_[1])) {
+    const size_t most = std::min(total, CeilDiv(kBlockBytes, row_bytes_));
+    for (int part : {0, 1}) floats_[part] = Buffer<float>(most * widths_[part]);
+  }
+
+  size_t size() const { return counts_.size(); }
+
+  // Takes the save's rows from the `first` on, until it is full.
+  void Fill(const SaveContents& contents, Instant& rows, size_t first) {
+    constexpr size_t kAhead = 8;
+    const size_t total = contents.header.rows;
+    counts_.clear();
+    times_.clear();
+    std::vector<Key> keys;
+    const Instant::Reader reader(rows);
+    for (size_t i = first, bytes = 0; i < total && bytes < kBlockBytes; ++i) {
+      if (contents.header.base && i + kAhead < total) {
+        rows.PrefetchRecord(contents.places[i + kAhead]);
+        reader.Prefetch(contents.places[i + kAhead]);
+      }
+      const RowId row = PlaceOf(contents, i);
+      for (const auto part : {RowStorage::kValues, RowStorage::kState}) {
+        if (widths_[part] > 0)
+          reader.Read(part, row, &floats_[part][size() * widths_[part]]);
+      }
+      counts_.push_back(SavedCount(rows.count(row)));
+      times_.push_back(rows.last_seen(row));
+      bytes += row_bytes_ + keys.emplace_back(rows.key(row)).size();
+    }
+    keys_.emplace(keys);
+    rows.ForgetBefore(PlaceOf(contents, first + size() - 1));
+  }
+
+  absl::Status Write(RecordWriter& writer) const {
+    const auto& [lengths, joined] = *keys_;
+    CARLS_RETURN_IF_ERROR(writer.Write(
+        {BytesOf(counts_.data(), size()), BytesOf(times_.data(), size()),
+         BytesOf(lengths.data(), size()),
+         BytesOf(joined.data(), joined.size())}));
+    for (int part : {0, 1})
+      CARLS_RETURN_IF_ERROR(writer.Write(
+          {BytesOf(floats_[part].data(), size() * widths_[part])}));
+    return absl::OkStatus();
+  }
+
+ private:
+  const size_t widths_[2];
+  const size_t row_bytes_;
+  std::vector<int64_t> counts_;
+  std::vector<uint32_t> times_;
+  std::optional<JoinedKeys> keys_;
+  Buffer<float> floats_[2];
+};
+
 }  // namespace
 
-absl::Status WriteTable(const TableOptions& options, const Progress& progress,
-                        const ClientState& client, const Rows& rows,
-                        absl::Span<const RowId> order, const Sketch* sketch,
-                        ByteSink sink, const Threads& threads) {
+absl::Status WriteTable(SaveContents contents, Instant& rows, ByteSink sink,
+                        const Threads& threads) {
+  auto& [header, places, order, sketch, has_tags] = contents;
+  // A save numbers its own rows.
+  for (size_t i = 0; header.base && i < order.size(); ++i)
+    order[i] = std::lower_bound(places.begin(), places.end(), order[i]) -
+               places.begin();
+  const std::string tags = PackTags(contents, rows);
+  header.order_bytes = order.size() * sizeof(RowId);
+  header.sketch_bytes = sketch.size();
+  header.tag_bytes = tags.size();
   RecordWriter writer(sink, threads);
-  const std::string counters = sketch ? sketch->Pack() : "";
-  const std::string tags = PackTags(rows.tags());
-  CARLS_RETURN_IF_ERROR(WriteHeader(
-      {rows.size(), options.dim, options.key_type, options.optimizer.rule,
-       progress, options.name, options.config, client,
-       order.size() * sizeof(RowId), counters.size(), tags.size()},
-      writer));
-  const size_t row_bytes = sizeof(int64_t) + sizeof(uint32_t) +
-                           sizeof(float) * (rows.dim() + rows.state_floats());
-  for (RowId begin = 0, end = 0; begin < rows.size(); begin = end) {
-    std::vector<int64_t> counts;
-    std::vector<Key> keys;
-    for (size_t bytes = 0; end < rows.size() && bytes < kBlockBytes; ++end) {
-      counts.push_back(SavedCount(rows.count(end)));
-      bytes += row_bytes + keys.emplace_back(rows.key(end)).size();
-    }
-    const auto [lengths, joined] = JoinedKeys(keys);
-    CARLS_RETURN_IF_ERROR(
-        writer.Write({BytesOf(counts.data(), counts.size()),
-                      BytesOf(lengths.data(), lengths.size()),
-                      BytesOf(joined.data(), joined.size())}));
-    for (const auto part : {RowStorage::kValues, RowStorage::kState})
-      CARLS_RETURN_IF_ERROR(
-          writer.Write(rows.storage().Bytes(part, begin, end)));
+  CARLS_RETURN_IF_ERROR(WriteHeader(header, writer));
+  BlockCopy block(rows, header.rows);
+  for (int64_t done = 0; done < header.rows; done += block.size()) {
+    block.Fill(contents, rows, done);
+    CARLS_RETURN_IF_ERROR(block.Write(writer));
   }
-  CARLS_RETURN_IF_ERROR(
-      writer.WriteSection(BytesOf(order.data(), order.size())));
-  CARLS_RETURN_IF_ERROR(writer.WriteSection(counters));
-  return writer.WriteSection(tags);
+  for (absl::string_view section : std::initializer_list<absl::string_view>{
+           BytesOf(order.data(), order.size()), sketch, tags,
+           BytesOf(places.data(), places.size())})
+    CARLS_RETURN_IF_ERROR(writer.WriteSection(section));
+  return absl::OkStatus();
 }
 
 }  // namespace carls

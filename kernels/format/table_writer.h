@@ -2,23 +2,31 @@
 #ifndef CARLS_KERNELS_FORMAT_TABLE_WRITER_H_
 #define CARLS_KERNELS_FORMAT_TABLE_WRITER_H_
 
+#include <string>
+#include <vector>
+
 #include "kernels/base/threads.h"
 #include "kernels/format/file_header.h"
 #include "kernels/format/records.h"
-#include "kernels/model/gradient.h"
 #include "kernels/model/keys.h"
-#include "kernels/model/options.h"
-#include "kernels/rows/rows.h"
-#include "kernels/rows/sketch.h"
+#include "kernels/rows/instant.h"
 
 namespace carls {
 
-// `order` is that of the rows' use, oldest first, or empty. `sketch` may be
-// null.
-absl::Status WriteTable(const TableOptions& options, const Progress& progress,
-                        const ClientState& client, const Rows& rows,
-                        absl::Span<const RowId> order, const Sketch* sketch,
-                        ByteSink sink, const Threads& threads);
+// All that a save holds beside the rows.
+struct SaveContents {
+  // Without the sizes of its sections.
+  FileHeader header;
+  // With a base: the rows that differ from it, rising.
+  std::vector<RowId> places = {};
+  // That of the rows' use, oldest first, or empty. With a base, only its end.
+  std::vector<RowId> order = {};
+  std::string sketch = {};
+  bool has_tags = false;
+};
+
+absl::Status WriteTable(SaveContents contents, Instant& rows, ByteSink sink,
+                        const Threads& threads);
 
 }  // namespace carls
 

@@ -72,6 +72,9 @@ class GrpcListener final : public Listener, private grpc::Service {
   }
 
   int port() const override { return server_ ? port_ : 0; }
+  void SetHealthy(bool healthy) override {
+    server_->GetHealthCheckService()->SetServingStatus(healthy);
+  }
 
  private:
   // What generated services do. gRPC keeps a pointer to the path.

@@ -52,8 +52,8 @@ void Band::Cover(const Cell& cell, double norm) {
   own = std::max<float>(own, norm / unit);
 }
 
-Cells::Cells(const Rows& rows, Frame frame, bool follow)
-    : rows_(rows),
+Cells::Cells(const Instant& rows, Frame frame, bool follow)
+    : rows_(&rows),
       dim_(rows.dim()),
       frame_(std::move(frame)),
       follow_(follow),
@@ -152,7 +152,7 @@ void Cells::Encode(const Band& band, const float* row, double norm, Place place,
 void Cells::Add(Band& band, absl::Span<const RowId> list,
                 absl::Span<const uint32_t> numbers, const Threads& threads) {
   constexpr size_t kAhead = 4;
-  if (follow_) places_.Reserve(rows_.size());
+  if (follow_) places_.Reserve(rows_->size());
   // Cell by cell, so that each one's blocks lie together.
   std::vector<std::pair<uint32_t, RowId>> sorted(list.size());
   for (size_t i = 0; i < list.size(); ++i) sorted[i] = {numbers[i], list[i]};
@@ -164,10 +164,10 @@ void Cells::Add(Band& band, absl::Span<const RowId> list,
 
   std::vector<double> norms(list.size());
   threads.For(list.size(), Grain(4 * dim_), [&](size_t begin, size_t end) {
-    const RowStorage::Reader reader(rows_.storage());
+    const Instant::Reader reader(*rows_);
     const Buffer<float> scratch(dim_);
     for (size_t i = begin; i < end; ++i) {
-      if (i + kAhead < end) rows_.storage().Prefetch(sorted[i + kAhead].second);
+      if (i + kAhead < end) reader.Prefetch(sorted[i + kAhead].second);
       const float* row = reader.Row(RowAt(places[i]) = sorted[i].second);
       Encode(band, row, norms[i] = simd::Norm(row, dim_), places[i],
              scratch.data());
@@ -183,9 +183,9 @@ void Cells::Insert(absl::Span<const RowId> list, const Threads& threads) {
     const auto slice = list.subspan(first, kSliceFloats / dim_);
     std::vector<int> levels(slice.size());
     threads.For(slice.size(), Grain(dim_), [&](size_t begin, size_t end) {
-      const RowStorage::Reader reader(rows_.storage());
+      const Instant::Reader reader(*rows_);
       for (size_t i = begin; i < end; ++i) {
-        if (i + kAhead < end) rows_.storage().Prefetch(slice[i + kAhead]);
+        if (i + kAhead < end) reader.Prefetch(slice[i + kAhead]);
         levels[i] = Band::LevelOf(simd::Norm(reader.Row(slice[i]), dim_));
       }
     });
@@ -195,7 +195,7 @@ void Cells::Insert(absl::Span<const RowId> list, const Threads& threads) {
     for (const auto& [level, own] : by_level) {
       Band& band = bands_.try_emplace(level, level, dim_, frame_).first->second;
       if (band.cells.empty()) AddCell(band);
-      Add(band, own, band.centres.Nearest(rows_, own, threads), threads);
+      Add(band, own, band.centres.Nearest(*rows_, own, threads), threads);
     }
   }
 }
@@ -205,14 +205,14 @@ std::vector<Cells::Rewritten> Cells::Rewrite(absl::Span<const RowId> list,
   constexpr size_t kAhead = 2;
   std::vector<Rewritten> results(list.size());
   threads.For(list.size(), Grain(4 * dim_), [&](size_t begin, size_t end) {
-    const RowStorage::Reader reader(rows_.storage());
+    const Instant::Reader reader(*rows_);
     const Buffer<float> before(4 * simd::CodeGroups(dim_)), after(dim_);
     for (size_t i = begin; i < end; ++i) {
       if (i + 4 * kAhead < end)
         simd::PrefetchLine(places_[list[i + 4 * kAhead]]);
       if (i + kAhead < end) {
         const Place coming = *places_[list[i + kAhead]];
-        rows_.storage().Prefetch(list[i + kAhead]);
+        reader.Prefetch(list[i + kAhead]);
         simd::PrefetchLine(&owners_[coming / kBlockRows]);
         for (const auto* part : {&coarse_, &fine_}) {
           for (size_t at = 0; at < part->width(); at += simd::kCacheLine)
@@ -290,7 +290,7 @@ void Cells::Tidy() {
   owners_.shrink_to_fit();
   coarse_.ShrinkTo(kept);
   fine_.ShrinkTo(kept);
-  places_.ShrinkTo(rows_.size());
+  places_.ShrinkTo(rows_->size());
 }
 
 }  // namespace carls

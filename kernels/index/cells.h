@@ -12,7 +12,7 @@
 #include "kernels/base/threads.h"
 #include "kernels/index/centres.h"
 #include "kernels/index/frame.h"
-#include "kernels/rows/rows.h"
+#include "kernels/rows/instant.h"
 #include "kernels/simd/screen.h"
 
 namespace carls {
@@ -70,9 +70,11 @@ class Cells {
   using Bands = std::map<int, Band, std::greater<>>;
 
   // Only cells that `follow` their rows can find, rewrite or erase one.
-  Cells(const Rows& rows, Frame frame, bool follow);
+  Cells(const Instant& rows, Frame frame, bool follow);
 
-  const Rows& rows() const { return rows_; }
+  // What it reads from now on. Only changes of the cells need it to be alive.
+  void set_rows(const Instant& rows) { rows_ = &rows; }
+  const Instant& rows() const { return *rows_; }
   const Frame& frame() const { return frame_; }
   const Bands& bands() const { return bands_; }
   Bands& bands() { return bands_; }
@@ -137,7 +139,7 @@ class Cells {
   void Encode(const Band& band, const float* row, double norm, Place place,
               float* scratch);
 
-  const Rows& rows_;
+  const Instant* rows_;
   const size_t dim_;
   const Frame frame_;
   const bool follow_;

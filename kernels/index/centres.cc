@@ -110,19 +110,19 @@ void Centres::FindNearest(absl::Span<const simd::CodedQuery> queries,
   }
 }
 
-std::vector<uint32_t> Centres::Nearest(const Rows& rows,
+std::vector<uint32_t> Centres::Nearest(const Instant& rows,
                                        absl::Span<const RowId> list,
                                        const Threads& threads) const {
   constexpr size_t kAtOnce = 48, kAhead = 4;
   std::vector<uint32_t> nearest(list.size());
   if (size_ < 2) return nearest;
   threads.For(list.size(), kAtOnce, [&](size_t begin, size_t end) {
-    const RowStorage::Reader reader(rows.storage());
+    const Instant::Reader reader(rows);
     const Buffer<float> direction(dim_);
     std::vector<simd::CodedQuery> queries;
     queries.reserve(end - begin);
     for (size_t i = begin; i < end; ++i) {
-      if (i + kAhead < end) rows.storage().Prefetch(list[i + kAhead]);
+      if (i + kAhead < end) reader.Prefetch(list[i + kAhead]);
       WriteDirection(reader.Row(list[i]), dim_, direction.data());
       queries.push_back(EncodeForCentres(direction.data(), dim_));
     }
@@ -131,15 +131,15 @@ std::vector<uint32_t> Centres::Nearest(const Rows& rows,
   return nearest;
 }
 
-double WriteMeanDirection(const Rows& rows, absl::Span<const RowId> list,
+double WriteMeanDirection(const Instant& rows, absl::Span<const RowId> list,
                           float* mean) {
   constexpr size_t kAhead = 8;
   const size_t dim = rows.dim();
-  const RowStorage::Reader reader(rows.storage());
+  const Instant::Reader reader(rows);
   double largest = 0;
   std::vector<double> sum(dim);
   for (size_t i = 0; i < list.size(); ++i) {
-    if (i + kAhead < list.size()) rows.storage().Prefetch(list[i + kAhead]);
+    if (i + kAhead < list.size()) reader.Prefetch(list[i + kAhead]);
     const float* row = reader.Row(list[i]);
     const double norm = simd::Norm(row, dim);
     const double weight = norm == 0 ? 0 : 1 / (norm * list.size());
@@ -150,7 +150,7 @@ double WriteMeanDirection(const Rows& rows, absl::Span<const RowId> list,
   return largest;
 }
 
-Centres FindCentres(const Rows& rows, absl::Span<const RowId> list,
+Centres FindCentres(const Instant& rows, absl::Span<const RowId> list,
                     size_t count, const Threads& threads) {
   constexpr size_t kSampleEach = 40, kRounds = 5;
   // One from each stretch of the list, so that none comes twice.

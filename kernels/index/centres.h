@@ -6,7 +6,7 @@
 
 #include "absl/types/span.h"
 #include "kernels/base/threads.h"
-#include "kernels/rows/rows.h"
+#include "kernels/rows/instant.h"
 #include "kernels/simd/codes.h"
 #include "kernels/simd/screen.h"
 
@@ -37,7 +37,8 @@ class Centres {
   void Multiply(absl::Span<const simd::CodedQuery> queries, float* products,
                 size_t stride) const;
   // For each row, the centre at the smallest angle.
-  std::vector<uint32_t> Nearest(const Rows& rows, absl::Span<const RowId> list,
+  std::vector<uint32_t> Nearest(const Instant& rows,
+                                absl::Span<const RowId> list,
                                 const Threads& threads) const;
 
  private:
@@ -63,11 +64,11 @@ class Centres {
 
 // Centres for about `count` groups of these rows, by k-means on the directions
 // of a sample. There are fewer if the rows do not divide so far.
-Centres FindCentres(const Rows& rows, absl::Span<const RowId> list,
+Centres FindCentres(const Instant& rows, absl::Span<const RowId> list,
                     size_t count, const Threads& threads);
 
 // Writes the mean of the rows' directions, and returns their largest norm.
-double WriteMeanDirection(const Rows& rows, absl::Span<const RowId> list,
+double WriteMeanDirection(const Instant& rows, absl::Span<const RowId> list,
                           float* mean);
 
 }  // namespace carls

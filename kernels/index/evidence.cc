@@ -1,6 +1,8 @@
 #include "kernels/index/evidence.h"
 
 #include <algorithm>
+#include <cfloat>
+#include <climits>
 #include <cmath>
 #include <vector>
 
@@ -16,6 +18,12 @@ constexpr float kMostUnfairness = 4;
 // In whole answers. Over n queries, the target may be missed by this over n.
 constexpr float kMostSavings = 0.6;
 constexpr int kQueriesBetweenPlans = 128;
+
+int NearnessOf(bool cosine, float score) {
+  if (!(score > 0)) return score == -INFINITY ? INT_MIN : INT_MIN + 1;
+  return std::floor(cosine ? 6 * score
+                           : 2 * std::log2(std::min(score, FLT_MAX)));
+}
 
 // What to add to an estimate of the misses, whose variance is `uncertainty`.
 float MarginFor(float uncertainty, float allowed) {
@@ -44,10 +52,11 @@ struct Curves {
 }  // namespace
 
 Evidence::Kind::Kind(bool cosine, size_t k, float recall, double share,
-                     float closeness, bool skewed)
+                     float first_score, float closeness, bool skewed)
     : recall(recall),
       most_on_rim(MostOnRim(recall, skewed)),
-      nearness(std::clamp(closeness, 0.0f, 0.99f) * 10) {
+      nearness(NearnessOf(cosine, first_score),
+               std::clamp(closeness, 0.0f, 0.99f) * 10) {
   const uint32_t depth = std::lround(std::log2(k));
   const uint32_t rarity = std::lround(-std::log2(std::max(share, 1e-9)));
   family = cosine | depth << 1 | rarity << 8 | StrictnessOf(recall) << 16 |

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <map>
+#include <utility>
 
 #include "absl/base/thread_annotations.h"
 #include "absl/synchronization/mutex.h"
@@ -17,21 +18,24 @@ inline constexpr float kAuditShare = 1.0f / 16;
 // threads.
 class Evidence {
  public:
+  using Nearness = std::pair<int, int>;
+
   // Queries of one kind share their audits.
   struct Kind {
-    // `share` of the rows pass the query's filter, and `closeness` is its
-    // cosine with the nearest centre. It is `skewed` if a very different share
-    // passes there.
-    Kind(bool cosine, size_t k, float recall, double share, float closeness,
-         bool skewed = false);
+    // `share` of the rows pass the query's filter. It is `skewed` if a very
+    // different share passes in its nearest cell. `first_score` is the k-th
+    // best of its first round, and `closeness` its best product with a centre,
+    // both over its norm.
+    Kind(bool cosine, size_t k, float recall, double share, float first_score,
+         float closeness = 0, bool skewed = false);
 
     float recall;
     float most_on_rim;
     // The kinds of one family differ in their nearness alone. They meet the
-    // target together, so that a query far from all centres, whose last keys
+    // target together, so that a query with no row near it, whose last keys
     // cost the most, may miss what a near one did not.
     uint32_t family;
-    int nearness;
+    Nearness nearness;
   };
 
   struct Verdict {
@@ -81,7 +85,7 @@ class Evidence {
     void Plan(float recall);
     void PlanIfDue(float recall);
 
-    std::map<int, Member> members;  // By nearness.
+    std::map<Nearness, Member> members;
     float planned_recall = 0;
     int until_plan = 0;
     // The misses that its queries were allowed, less those that they risked. No

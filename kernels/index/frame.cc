@@ -30,10 +30,10 @@ double ValueOr(const std::vector<float>& values, size_t i, double otherwise) {
 }  // namespace
 
 // By medians, so that a few wild rows decide nothing.
-Frame Frame::Fit(const Rows& rows) {
+Frame Frame::Fit(const Instant& rows) {
   if (rows.size() < kLeastFramedRows) return {};
   const size_t dim = rows.dim();
-  const RowStorage::Reader reader(rows.storage());
+  const Instant::Reader reader(rows);
   std::vector<const float*> sample(kFrameSample);
   Random random(0);
   for (const float*& row : sample)

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "kernels/rows/rows.h"
+#include "kernels/rows/instant.h"
 
 namespace carls {
 
@@ -13,7 +13,7 @@ namespace carls {
 // neither.
 struct Frame {
   // From a sample of the rows.
-  static Frame Fit(const Rows& rows);
+  static Frame Fit(const Instant& rows);
 
   // Whether rows coded in `old` would be told apart much worse than in this.
   bool Outdates(const Frame& old) const;

@@ -1,6 +1,7 @@
 #include "kernels/index/search_index.h"
 
 #include <algorithm>
+#include <mutex>
 #include <numeric>
 #include <utility>
 #include <vector>
@@ -16,13 +17,21 @@ namespace carls {
 void SearchIndex::Reset() {
   cells_.reset();
   divided_ = unfinished_ = false;
-  placed_ = kept_ = until_refit_ = bytes_ = 0;
-  stale_ = {};
+  placed_ = until_refit_ = bytes_ = 0;
   evidence_.Forget();
 }
 
 void SearchIndex::Observe(const Rows& rows, const ChangeSet& changes) {
-  if (changes.replaced || changes.shrunk) Reset();
+  ++version_;
+  if (changes.replaced || changes.shrunk) {
+    replaced_ = true;
+    kept_ = 0;
+    stale_ = {};
+    // The memory goes now, unless a search is using it.
+    const std::unique_lock turn(turn_, std::try_to_lock);
+    const std::unique_lock alone(cells_mutex_, std::try_to_lock);
+    if (turn && alone) Reset();
+  }
   kept_ = std::min(kept_, rows.size());
   if (kept_ == 0) return;
   const auto mark = [this](RowId row) {
@@ -34,68 +43,85 @@ void SearchIndex::Observe(const Rows& rows, const ChangeSet& changes) {
   for (const RemovedRow& removed : changes.removed) mark(removed.row);
 }
 
-bool SearchIndex::IsCurrent(const Rows& rows, bool divide) const {
-  return cells_ && !unfinished_ && (divided_ || !divide) && stale_.empty() &&
-         kept_ == placed_ && kept_ == rows.size();
+SearchIndex::News SearchIndex::TakeNews(RowId size) {
+  stale_.Reserve(size);
+  News news = {std::min(kept_, placed_), stale_.List(std::min(kept_, placed_)),
+               std::exchange(replaced_, false)};
+  stale_.Clear();
+  kept_ = size;
+  return news;
 }
 
-absl::Status SearchIndex::Read(const Rows& rows, bool divide,
-                               const Threads& threads,
+bool SearchIndex::IsCurrent(const News& news, RowId size, bool divide) const {
+  return cells_ && !unfinished_ && (divided_ || !divide) && !news.replaced &&
+         news.changed.empty() && news.kept == placed_ && placed_ == size;
+}
+
+absl::Status SearchIndex::Read(absl::Mutex& mutex,
+                               absl::FunctionRef<const Instant&()> now,
+                               bool divide, const Threads& threads,
                                absl::FunctionRef<void(const Cells&)> use) {
-  while (true) {
-    if (absl::ReaderMutexLock lock(mutex_); IsCurrent(rows, divide)) {
-      use(*cells_);
-      return absl::OkStatus();
-    }
-    threads.ThrowIfCancelled();
-    absl::MutexLock lock(mutex_);
-    if (!IsCurrent(rows, divide))
-      CARLS_RETURN_IF_ERROR(Refresh(rows, divide, threads));
+  absl::ReleasableMutexLock turn(turn_);
+  std::optional<SharedLock> table(std::in_place, mutex);
+  const Instant& rows = now();
+  News news = TakeNews(rows.size());
+  table.reset();
+  divide &= IsWorthDividing(rows.size());
+  if (!IsCurrent(news, rows.size(), divide)) {
+    absl::MutexLock alone(cells_mutex_);
+    CARLS_RETURN_IF_ERROR(Refresh(rows, std::move(news), divide, threads));
+    if (unfinished_ || placed_ < rows.size()) throw Cancelled();
   }
+  absl::ReaderMutexLock shared(cells_mutex_);
+  turn.Release();
+  use(*cells_);
+  return absl::OkStatus();
 }
 
-absl::Status SearchIndex::Refresh(const Rows& rows, bool divide,
+absl::Status SearchIndex::Refresh(const Instant& rows, News news, bool divide,
                                   const Threads& threads) {
+  // Work that fails leaves nothing half done.
+  absl::Cleanup start_over = [this] { Reset(); };
+  if (news.replaced) Reset();
+  auto& [kept, changed, replaced] = news;
   // Beside their codes: their places, and the lists that dividing them takes.
   constexpr double kRowBytes = 4, kDividingBytes = 32;
-  const size_t added = rows.size() - kept_;
+  const size_t added = rows.size() - kept;
   CARLS_RETURN_IF_ERROR(CheckGrowth(
       added * (simd::BlockBytes(rows.dim()) / simd::kBlockRows + kRowBytes) +
           (divide && !divided_) * kDividingBytes * rows.size(),
       "Searching this table"));
   // A row of denormals still has a direction.
   const ScopedFloatMode keep_denormals(FE_DFL_ENV);
-  // Work that runs out of memory leaves nothing half done.
-  absl::Cleanup start_over = [this] { Reset(); };
 
-  std::vector<RowId> changed = stale_.Take(kept_);
   if ((until_refit_ -= changed.size() + added) <= 0) {
     Frame frame = Frame::Fit(rows);
     if (!cells_ || frame.Outdates(cells_->frame())) {
       Reset();
+      kept = 0;
       changed.clear();
       cells_.emplace(rows, std::move(frame), true);
     }
     until_refit_ = rows.size() / 2 + 1;
   }
-  double change = (placed_ - kept_) + (rows.size() - kept_);
-  while (placed_ > kept_) cells_->Erase(--placed_);
+  cells_->set_rows(rows);
+  double change = (placed_ - kept) + (rows.size() - kept);
+  while (placed_ > kept) cells_->Erase(--placed_);
   change += FollowChanges(*cells_, changed, random_, threads);
   // A call that is cancelled keeps what it has done. Else clients with a short
   // deadline would start over for ever.
   constexpr RowId kRowsAtOnce = 1 << 18;
   do {
-    changed.resize(std::min(kRowsAtOnce, rows.size() - kept_));
-    std::iota(changed.begin(), changed.end(), kept_);
+    changed.resize(std::min(kRowsAtOnce, rows.size() - placed_));
+    std::iota(changed.begin(), changed.end(), placed_);
     cells_->Insert(changed, threads);
-    placed_ = kept_ += changed.size();
-  } while (kept_ < rows.size() && !threads.IsCancelled());
+    placed_ += changed.size();
+  } while (placed_ < rows.size() && !threads.IsCancelled());
   if (divided_ |= divide) unfinished_ = !TendCells(*cells_, threads);
   cells_->Tidy();
 
-  stale_.Resize(kept_);
   evidence_.Age(change / (rows.size() + 1));
-  bytes_ = cells_->bytes() + stale_.bytes();
+  bytes_ = cells_->bytes() + rows.size() / 8;  // With `stale_`.
   std::move(start_over).Cancel();
   return absl::OkStatus();
 }

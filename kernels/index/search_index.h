@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <optional>
+#include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
@@ -11,26 +12,30 @@
 #include "kernels/base/threads.h"
 #include "kernels/index/cells.h"
 #include "kernels/index/evidence.h"
-#include "kernels/index/stale_rows.h"
+#include "kernels/rows/instant.h"
 #include "kernels/rows/observer.h"
+#include "kernels/rows/row_bits.h"
 
 namespace carls {
 
 // The cells that a search screens. They cost nothing until the first search. A
-// write only marks its rows, and the next search brings those up to date.
+// write only marks its rows, and never waits for a search. The next search
+// brings those rows up to date, once the searches before it have ended.
 class SearchIndex final : public RowObserver {
  public:
   // Whether a table has enough rows to gain from dividing its bands.
-  static bool IsWorthDividing(const Rows& rows) {
-    return rows.size() >= 1 << 14;
-  }
+  static bool IsWorthDividing(RowId rows) { return rows >= 1 << 14; }
 
   void Observe(const Rows& rows, const ChangeSet& changes) override;
+  // Changes with every write. Needs the table's lock.
+  uint64_t version() const { return version_; }
 
-  // Calls `use` with the cells of `rows` as they are now. From the first call
-  // that asks to `divide` them on, the bands are divided into cells of like
-  // direction. For readers of `rows`, of whom there may be many at once.
-  absl::Status Read(const Rows& rows, bool divide, const Threads& threads,
+  // Calls `now` with the table's `mutex` shared, for its rows as they are. Then
+  // calls `use` with the cells of those rows, without the lock. From the first
+  // call that asks to `divide` them on, the bands of a large table are divided
+  // into cells of like direction. Safe to call from many threads.
+  absl::Status Read(absl::Mutex& mutex, absl::FunctionRef<const Instant&()> now,
+                    bool divide, const Threads& threads,
                     absl::FunctionRef<void(const Cells&)> use);
 
   Evidence& evidence() { return evidence_; }
@@ -40,20 +45,37 @@ class SearchIndex final : public RowObserver {
   void set_recall(float recall) { recall_ = recall; }
 
  private:
-  bool IsCurrent(const Rows& rows, bool divide) const;
-  absl::Status Refresh(const Rows& rows, bool divide, const Threads& threads);
+  // What writers have done since the last Read.
+  struct News {
+    // The rows from this one on have been removed or added.
+    RowId kept;
+    std::vector<RowId> changed;
+    bool replaced;
+  };
+
+  News TakeNews(RowId size);
+  bool IsCurrent(const News& news, RowId size, bool divide) const;
+  absl::Status Refresh(const Instant& rows, News news, bool divide,
+                       const Threads& threads);
   void Reset();
 
-  // Guards all below against other readers. A writer of the rows is alone.
-  absl::Mutex mutex_;
+  // One reader at a time takes the news and acts on it.
+  absl::Mutex turn_;
+
+  // A writer has these to itself, and so has the reader whose turn it is while
+  // it shares the table's lock.
+  uint64_t version_ = 0;
+  RowId kept_ = 0;
+  RowBits stale_;
+  bool replaced_ = false;
+
+  // What follows is written under this and `turn_`, and read under either.
+  absl::Mutex cells_mutex_ ABSL_ACQUIRED_AFTER(turn_);
   std::optional<Cells> cells_;
   bool divided_ = false;
   // Whether a refresh was cancelled before it had split all cells.
   bool unfinished_ = false;
-  // The rows that have a place. Those from `kept_` on have been removed since.
-  RowId placed_ = 0;
-  RowId kept_ = 0;
-  StaleRows stale_;
+  RowId placed_ = 0;  // The rows that have a place.
   // How many more rows may change before the frame is looked at again.
   int64_t until_refit_ = 0;
   Random random_{0};

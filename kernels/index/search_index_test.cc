@@ -32,7 +32,9 @@ void ExpectEachRowOnceAndWithinReach(const Rows& rows, const Cells& cells) {
 TEST(SearchIndexTest, CellsFollowGrowthChangeAndRemoval) {
   TableOptions options;
   options.dim = 4;
-  Rows rows(options);
+  const auto shared = std::make_shared<Rows>(options);
+  Rows& rows = *shared;
+  absl::Mutex mutex;
   SearchIndex index;
   Random random(1);
   const auto write = [&](RowId row, float size) {
@@ -59,14 +61,17 @@ TEST(SearchIndexTest, CellsFollowGrowthChangeAndRemoval) {
     rows.Remove(absl::MakeSpan(removed));
     removal.removed = removed;
     index.Observe(rows, removal);
+    const Instant now(shared, mutex);
     ASSERT_TRUE(index
-                    .Read(rows, turn > 3, {},
-                          [&](const Cells& cells) {
-                            ExpectEachRowOnceAndWithinReach(rows, cells);
-                            cells_now = 0;
-                            for (const auto& [level, band] : cells.bands())
-                              cells_now += band.cells.size();
-                          })
+                    .Read(
+                        mutex, [&]() -> const Instant& { return now; },
+                        turn > 3, {},
+                        [&](const Cells& cells) {
+                          ExpectEachRowOnceAndWithinReach(rows, cells);
+                          cells_now = 0;
+                          for (const auto& [level, band] : cells.bands())
+                            cells_now += band.cells.size();
+                        })
                     .ok());
     most_cells = std::max(most_cells, cells_now);
   }

@@ -21,7 +21,7 @@ constexpr size_t kMostChildren = 4096;
 
 // With the root, a query's centres and its cells' rows grow alike. The least
 // keeps what cells waste below 4 bytes a row.
-size_t UsualCellRows(const Rows& rows) {
+size_t UsualCellRows(const Instant& rows) {
   return std::max<size_t>(4 * (rows.dim() + 32), std::sqrt(rows.size()) / 2);
 }
 

@@ -40,18 +40,6 @@ std::string LocalPath(absl::string_view uri) {
   return scheme.empty() || scheme == "file" ? std::string(path) : "";
 }
 
-// TensorFlow's own Sync leaves a local file in the system's cache.
-absl::Status SyncLocal(absl::string_view uri) {
-  const std::string path = LocalPath(uri);
-  if (path.empty()) return absl::OkStatus();
-  const int file = open(path.c_str(), O_RDONLY | O_CLOEXEC);
-  if (file < 0) return absl::ErrnoToStatus(errno, path);
-  const absl::Cleanup closer = [file] { close(file); };
-  // EINVAL: this file system has nothing to sync.
-  return fsync(file) == 0 || errno == EINVAL ? absl::OkStatus()
-                                             : absl::ErrnoToStatus(errno, path);
-}
-
 absl::Status WriteAndRename(const std::string& path,
                             absl::FunctionRef<absl::Status(ByteSink)> write) {
   tf::Env* env = tf::Env::Default();
@@ -157,6 +145,18 @@ class PartsSource : public ByteSource {
 };
 
 }  // namespace
+
+// TensorFlow's own Sync leaves a local file in the system's cache.
+absl::Status SyncLocal(absl::string_view uri) {
+  const std::string path = LocalPath(uri);
+  if (path.empty()) return absl::OkStatus();
+  const int file = open(path.c_str(), O_RDONLY | O_CLOEXEC);
+  if (file < 0) return absl::ErrnoToStatus(errno, path);
+  const absl::Cleanup closer = [file] { close(file); };
+  // EINVAL: this file system has nothing to sync.
+  return fsync(file) == 0 || errno == EINVAL ? absl::OkStatus()
+                                             : absl::ErrnoToStatus(errno, path);
+}
 
 std::string Beside(absl::string_view path, absl::string_view name) {
   return absl::StrCat(path.substr(0, path.rfind('/') + 1), name);

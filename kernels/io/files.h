@@ -28,6 +28,9 @@ absl::StatusOr<std::string> FileToReplace(const std::string& path);
 absl::Status WriteAtomically(const std::string& path,
                              absl::FunctionRef<absl::Status(ByteSink)> write);
 
+// Returns once the disk has a local file, or a local directory's list of names.
+absl::Status SyncLocal(absl::string_view uri);
+
 // Whether a file of this name is one that WriteAtomically has yet to rename.
 bool IsTemporaryFile(absl::string_view name);
 

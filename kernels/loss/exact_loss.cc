@@ -17,7 +17,7 @@ constexpr size_t kExamplesAtOnce = 256;
 
 }  // namespace
 
-std::vector<simd::ExpSum> SumOverOthers(const Rows& rows, Batch batch,
+std::vector<simd::ExpSum> SumOverOthers(const Instant& rows, Batch batch,
                                         absl::Span<const RowId> positive_rows,
                                         const Threads& threads) {
   const Positives& positives = *batch.positives;

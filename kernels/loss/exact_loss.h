@@ -6,7 +6,7 @@
 #include "kernels/base/threads.h"
 #include "kernels/model/batch.h"
 #include "kernels/model/keys.h"
-#include "kernels/rows/rows.h"
+#include "kernels/rows/instant.h"
 #include "kernels/simd/activations.h"
 
 namespace carls {
@@ -14,7 +14,7 @@ namespace carls {
 // For each unmasked example, Σ exp(score) over all rows but its positives.
 // Works tile by tile, so it never holds B × N scores. `positive_rows` has an
 // entry for each of the batch's positives, stored or not.
-std::vector<simd::ExpSum> SumOverOthers(const Rows& rows, Batch batch,
+std::vector<simd::ExpSum> SumOverOthers(const Instant& rows, Batch batch,
                                         absl::Span<const RowId> positive_rows,
                                         const Threads& threads);
 

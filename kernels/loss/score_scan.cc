@@ -7,25 +7,24 @@
 #include "kernels/base/memory.h"
 #include "kernels/loss/example_loss.h"
 #include "kernels/model/similarity.h"
-#include "kernels/rows/row_storage.h"
 
 namespace carls {
 namespace {
 
 constexpr size_t kTileRows = 2 * simd::kRowTile;
 
-size_t PartRows(const Rows& rows) {
+size_t PartRows(const Instant& rows) {
   constexpr size_t kMostParts = 64;
   return std::max(16 * kTileRows, CeilDiv(rows.size(), kMostParts));
 }
 
 }  // namespace
 
-size_t PartCount(const Rows& rows) {
+size_t PartCount(const Instant& rows) {
   return CeilDiv(rows.size(), PartRows(rows));
 }
 
-std::vector<simd::ExpSum> ScanScores(const Rows& rows, simd::Panels inputs,
+std::vector<simd::ExpSum> ScanScores(const Instant& rows, simd::Panels inputs,
                                      bool unit_rows,
                                      absl::Span<const Hole> holes,
                                      VisitScores visit,
@@ -43,7 +42,7 @@ std::vector<simd::ExpSum> ScanScores(const Rows& rows, simd::Panels inputs,
     auto hole = std::lower_bound(holes.begin(), holes.end(), Hole(begin, 0));
     for (size_t row = begin, count; row < end; row += count) {
       threads.ThrowIfCancelled();
-      const RowStorage::Reader reader(rows.storage());
+      Instant::Reader reader(rows);
       const float* tile =
           reader.Run(row, count = std::min(kTileRows, end - row));
       for (size_t i = 0; unit_rows && i < count; ++i)

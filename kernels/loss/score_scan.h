@@ -8,7 +8,7 @@
 #include "absl/functional/function_ref.h"
 #include "kernels/base/threads.h"
 #include "kernels/model/keys.h"
-#include "kernels/rows/rows.h"
+#include "kernels/rows/instant.h"
 #include "kernels/simd/activations.h"
 #include "kernels/simd/matrix.h"
 
@@ -19,7 +19,7 @@ using Hole = std::pair<RowId, size_t>;
 
 // The table is cut into parts by its size alone, so that results do not depend
 // on threads.
-size_t PartCount(const Rows& rows);
+size_t PartCount(const Instant& rows);
 
 // Gets the scores of `count` rows from `first` on, row-major with a column for
 // each input. A part's tiles come in order, on one thread.
@@ -28,7 +28,7 @@ using VisitScores = absl::FunctionRef<void(size_t part, RowId first,
 
 // Σ exp(score) over all rows, for each column of `inputs`. `holes` are sorted,
 // and score kVoidScore. With `unit_rows`, rows are first scaled to norm 1.
-std::vector<simd::ExpSum> ScanScores(const Rows& rows, simd::Panels inputs,
+std::vector<simd::ExpSum> ScanScores(const Instant& rows, simd::Panels inputs,
                                      bool unit_rows,
                                      absl::Span<const Hole> holes,
                                      VisitScores visit, const Threads& threads);

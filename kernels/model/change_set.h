@@ -17,6 +17,12 @@ struct RemovedRow {
   uint64_t fingerprint = 0;
 };
 
+// A row that an overwrite has given another number, or kNoRow.
+struct MovedRow {
+  RowId from;
+  RowId to;
+};
+
 // What one write did to a table's rows. Its lists may repeat a row, and may
 // hold kNoRow. A change set that removes rows does nothing else.
 struct ChangeSet {
@@ -30,12 +36,24 @@ struct ChangeSet {
   std::vector<absl::Span<const RowId>> rewritten;
   // The rows whose count has changed.
   absl::Span<const RowId> recounted;
+  // Any row's count or time may have changed.
+  bool all_recounted = false;
   // The rows whose tags may have changed.
   absl::Span<const RowId> retagged;
   // The rows that were counted, added or assigned, the latest last.
   absl::Span<const RowId> used;
   // In the order of their removal, each by its number at that moment.
   absl::Span<const RemovedRow> removed;
+  // The lines of the sketch that have changed, unless any may have.
+  absl::Span<const RowId> sketched;
+  bool all_sketched = false;
+
+  // An overwrite lists its rows as rewritten and recounted, and may change the
+  // table's size. These say what it does to the order of use: the rows that
+  // have left it, then those that keep their place under a lower number, by
+  // that number; and the rows that enter it, the latest last.
+  absl::Span<const MovedRow> moved;
+  absl::Span<const RowId> entered;
 };
 
 }  // namespace carls

@@ -2,6 +2,7 @@
 #define CARLS_KERNELS_MODEL_STATS_H_
 
 #include <cstdint>
+#include <string>
 
 namespace carls {
 
@@ -17,6 +18,11 @@ struct Stats {
   // All that search keeps, and SearchIndex::recall.
   int64_t index_bytes = 0;
   float search_recall = 1;
+  int64_t clock = 0;
+  // The uses of keys that a full server has given no row.
+  int64_t turned_away = 0;
+  // Why the table's server cannot keep it on disk, or empty.
+  std::string disk_error = {};
 };
 
 }  // namespace carls

@@ -113,6 +113,9 @@ REGISTER_OP("CarlsStatsV2")
     .Output("learning_rate: float")
     .Output("index_bytes: int64")
     .Output("search_recall: float")
+    .Output("clock: int64")
+    .Output("turned_away: int64")
+    .Output("disk_error: string")
     .SetShapeFn(ScalarOutputs);
 
 class StatsOp : public TableOp {
@@ -130,7 +133,10 @@ class StatsOp : public TableOp {
     CARLS_RETURN_IF_ERROR(call.OutputScalar(output++, stats.learning_rate));
     if (output == call.output_count()) return absl::OkStatus();
     CARLS_RETURN_IF_ERROR(call.OutputScalar(output++, stats.index_bytes));
-    return call.OutputScalar(output, stats.search_recall);
+    CARLS_RETURN_IF_ERROR(call.OutputScalar(output++, stats.search_recall));
+    CARLS_RETURN_IF_ERROR(call.OutputScalar(output++, stats.clock));
+    CARLS_RETURN_IF_ERROR(call.OutputScalar(output++, stats.turned_away));
+    return call.OutputScalar<tf::tstring>(output, stats.disk_error);
   }
 };
 CARLS_REGISTER_KERNEL("CarlsStats", StatsOp);

@@ -234,19 +234,6 @@ class CommitShardsOp : public TableOp {
 };
 CARLS_REGISTER_KERNEL("CarlsCommitShards", CommitShardsOp);
 
-// An op with no table, which reports a failure as TableOp does.
-class FileOp : public tf::OpKernel {
- public:
-  explicit FileOp(tf::OpKernelConstruction* context) : OpKernel(context) {}
-
-  void Compute(tf::OpKernelContext* context) final {
-    context->SetStatus(Guarded([&] { return Run(context); }));
-  }
-
- private:
-  virtual absl::Status Run(tf::OpKernelContext* context) const = 0;
-};
-
 // What goes before the snapshots of shards, which have these sizes.
 REGISTER_OP("CarlsShardIndex")
     .Input("sizes: int64")

@@ -5,6 +5,7 @@
 #include "absl/status/statusor.h"
 #include "kernels/base/cancellation.h"
 #include "kernels/client/table.h"
+#include "kernels/io/guarded.h"
 #include "kernels/model/gradient.h"
 #include "kernels/model/options.h"
 #include "kernels/ops/table_resource.h"
@@ -80,6 +81,19 @@ class LongTableOp : public TableOp {
 
  private:
   bool IsLong(const TableOptions&) const override { return true; }
+};
+
+// An op that is not on one table, which reports a failure as TableOp does.
+class FileOp : public tf::OpKernel {
+ public:
+  explicit FileOp(tf::OpKernelConstruction* context) : OpKernel(context) {}
+
+  void Compute(tf::OpKernelContext* context) final {
+    context->SetStatus(Guarded([&] { return Run(context); }));
+  }
+
+ private:
+  virtual absl::Status Run(tf::OpKernelContext* context) const = 0;
 };
 
 }  // namespace carls

@@ -70,7 +70,8 @@ py::list ListTables(const std::string& address, double seconds) {
     const Stats& stats = info.stats;
     tables.append(py::make_tuple(py::bytes(info.name), py::bytes(info.config),
                                  stats.rows, stats.bytes, stats.step,
-                                 static_cast<int64_t>(stats.seed)));
+                                 static_cast<int64_t>(stats.seed),
+                                 py::bytes(stats.disk_error)));
   }
   return tables;
 }
@@ -122,11 +123,13 @@ void BindServer(py::module_& module) {
       .def(py::init([](std::string host, int port, std::string data_dir,
                        std::string certificate, std::string private_key,
                        std::optional<std::string> token, bool insecure,
-                       double save_every, int64_t max_memory, int threads) {
+                       double save_every, int64_t max_memory, int threads,
+                       double sync_every, bool train_when_full) {
              return ValueOf(WithoutGil([&] {
                       return Server::Start({host, port, data_dir, certificate,
                                             private_key, token, insecure,
-                                            save_every, max_memory, threads});
+                                            save_every, max_memory, threads,
+                                            sync_every, train_when_full});
                     }))
                  .release();
            }),
@@ -134,7 +137,8 @@ void BindServer(py::module_& module) {
            py::arg("certificate") = "", py::arg("private_key") = "",
            py::arg("token") = py::none(), py::arg("insecure") = false,
            py::arg("save_every") = 0, py::arg("max_memory") = 0,
-           py::arg("threads") = 0)
+           py::arg("threads") = 0, py::arg("sync_every") = 1,
+           py::arg("train_when_full") = false)
       .def_property_readonly("port", &Server::port)
       .def_property_readonly("address", &Server::address)
       .def("stop",
@@ -157,6 +161,7 @@ PYBIND11_MODULE(_kernels, module) {
   module.attr("COMPILER") = __VERSION__;
   module.attr("MAX_DIM") = kMaxDim;
   module.attr("MAX_KEY_BYTES") = kMaxKeyBytes;
+  module.attr("MAX_CLOCK") = kMaxClock;
   module.attr("MAX_COUNT") = kMaxCount;
   module.attr("LARGEST_ROW_COUNT") = kLargestCount;
   module.attr("VOID_LOGIT") = kVoidLogit;

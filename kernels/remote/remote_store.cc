@@ -116,10 +116,11 @@ absl::Status RemoteStore::Write(absl::string_view method, pb::Header& header,
                                 const Threads& threads) {
   absl::MutexLock lock(write_mutex_);
   CARLS_RETURN_IF_ERROR(SendSteps(threads));
-  header.client = client_id_;
   header.sequence = ++sequence_;
-  return Note(connection_->Call(method, send, receive, limits(),
-                                threads.cancellation()));
+  CARLS_RETURN_IF_ERROR(Note(connection_->Call(method, send, receive, limits(),
+                                               threads.cancellation())));
+  acknowledged_ = header.sequence;
+  return absl::OkStatus();
 }
 
 absl::Status RemoteStore::Settle(const Threads& threads) {

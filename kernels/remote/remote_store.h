@@ -65,7 +65,9 @@ class RemoteStore final : public Store {
   absl::StatusOr<TableInfo> Join(bool create, const Credentials& credentials,
                                  const Threads& threads)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(join_mutex_);
-  pb::Header NewHeader() const { return {options_.name, table_id_}; }
+  pb::Header NewHeader() const {
+    return {options_.name, table_id_, client_id_, 0, acknowledged_};
+  }
 
   // Numbers the write that `header` is part of, and sends it after the
   // unanswered steps.
@@ -92,8 +94,13 @@ class RemoteStore final : public Store {
   // Writes go one at a time, so the server need only remember the last.
   absl::Mutex write_mutex_;
   int64_t sequence_ ABSL_GUARDED_BY(write_mutex_) = 0;
-  std::deque<std::vector<absl::Cord>> unanswered_steps_
-      ABSL_GUARDED_BY(write_mutex_);
+  std::atomic<int64_t> acknowledged_ = 0;
+  struct Step {
+    std::vector<absl::Cord> requests;
+    // Or 0, for one that a group of replicas sends.
+    int64_t sequence;
+  };
+  std::deque<Step> unanswered_steps_ ABSL_GUARDED_BY(write_mutex_);
   // Lets a read pass a long write without the lock.
   std::atomic<bool> has_unanswered_steps_ = false;
 };

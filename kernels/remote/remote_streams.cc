@@ -17,13 +17,14 @@
 #include "kernels/model/keys.h"
 #include "kernels/service/codec.h"
 #include "kernels/service/transport.h"
+#include "kernels/service/wire.h"
 
 namespace carls {
 
 absl::Status RemoteStore::SendSteps(const Threads& threads,
                                     StepReport* report) {
   const auto send = [&](MessageStream& stream) {
-    return SendAll(unanswered_steps_.front(), stream);
+    return SendAll(unanswered_steps_.front().requests, stream);
   };
   const auto receive = [&](const absl::Cord& bytes) -> absl::Status {
     CARLS_ASSIGN_OR_RETURN(auto reply, Parse<pb::ApplyReply>(bytes));
@@ -41,6 +42,9 @@ absl::Status RemoteStore::SendSteps(const Threads& threads,
       return refusal.ok() ? status : refusal;
     }
     refusal.Update(status);
+    if (status.ok())
+      acknowledged_ =
+          std::max<int64_t>(acknowledged_, unanswered_steps_.front().sequence);
   }
   has_unanswered_steps_ = false;
   return refusal;
@@ -49,7 +53,10 @@ absl::Status RemoteStore::SendSteps(const Threads& threads,
 absl::Status RemoteStore::Do(calls::Apply& step, const Threads& threads) {
   absl::MutexLock lock(write_mutex_);
   pb::ApplyRequest request = {NewHeader()};
-  request.header.client = step.group != 0 ? step.group : client_id_;
+  if (step.group != 0) {
+    request.header.client = step.group;
+    request.header.acknowledged = 0;
+  }
   request.header.sequence =
       step.group != 0 ? step.gradients.back().round : ++sequence_;
   request.count = step.gradients.size();
@@ -62,7 +69,8 @@ absl::Status RemoteStore::Do(calls::Apply& step, const Threads& threads) {
     Carry(codec, gradient, request);
     requests.push_back(Serialize(std::exchange(request, {})));
   }
-  unanswered_steps_.push_back(std::move(requests));
+  unanswered_steps_.push_back(
+      {std::move(requests), step.group != 0 ? 0 : sequence_});
   return SendSteps(threads, step.report);
 }
 
@@ -95,7 +103,8 @@ absl::Status RemoteStore::Do(calls::Export& call, const Threads& threads) {
 absl::Status RemoteStore::Do(calls::Save& call, const Threads& threads) {
   pb::SaveRequest request = {NewHeader()};
   Codec codec(Codec::Mode::kWrite, options_);
-  Carry(codec, call.client, request);
+  Carry(codec, call, request);
+  call.at_instant();
   bool empty = true;
   const auto take = [&](const pb::Piece& piece) {
     empty &= piece.data.bytes.empty();
@@ -113,7 +122,8 @@ absl::Status RemoteStore::Do(calls::Restore& call, const Threads& threads) {
   pb::RestoreRequest first = {NewHeader()};
   first.size = size;
   first.source = call.source.name();
-  first.optimizer_state = call.optimizer_state;
+  Codec codec(Codec::Mode::kWrite, options_);
+  Carry(codec, call, first);
   const auto send = [&](MessageStream& stream) {
     bool open = stream.Write(Serialize(first), size == 0);
     for (uint64_t offset = 0; open && offset < size;) {

@@ -4,7 +4,8 @@
 
 namespace carls {
 
-void Budget::SetLimit(int64_t bytes) {
+void Budget::SetLimit(int64_t bytes, bool train_when_full) {
+  trains_when_full_ = train_when_full;
   absl::MutexLock lock(mutex_);
   limit_ = bytes;
 }

@@ -1,6 +1,7 @@
 #ifndef CARLS_KERNELS_ROWS_BUDGET_H_
 #define CARLS_KERNELS_ROWS_BUDGET_H_
 
+#include <atomic>
 #include <cstdint>
 #include <limits>
 #include <memory>
@@ -37,19 +38,24 @@ class Budget {
       Resize(rows.bytes()).IgnoreError();
     }
 
-   private:
     // ResourceExhausted if that is growth, and past the limit.
     absl::Status Resize(int64_t bytes);
+    bool trains_when_full() const {
+      return budget_ != nullptr && budget_->trains_when_full_;
+    }
 
+   private:
     const std::shared_ptr<Budget> budget_;
     const int64_t fixed_bytes_;
     int64_t bytes_ = 0;
   };
 
-  // It may be below what is held already.
-  void SetLimit(int64_t bytes);
+  // It may be below what is held already. With `train_when_full`, a step whose
+  // new keys do not fit goes on without them.
+  void SetLimit(int64_t bytes, bool train_when_full = false);
 
  private:
+  std::atomic<bool> trains_when_full_ = false;
   absl::Mutex mutex_;
   int64_t limit_ ABSL_GUARDED_BY(mutex_) = std::numeric_limits<int64_t>::max();
   int64_t used_ ABSL_GUARDED_BY(mutex_) = 0;

@@ -9,7 +9,8 @@
 
 namespace carls {
 
-Growth::~Growth() {
+void Growth::Close() {
+  closed_ = true;
   if (rows_.size() <= kept_) return;
   while (rows_.size() > kept_) {
     RemovedRow last = {rows_.size() - 1};
@@ -25,9 +26,11 @@ absl::StatusOr<Buffer<RowId>> Growth::FindOrAdd(Keys keys,
   // A record and a place in the index, and a copy of a key that is long.
   double key_bytes = 0;
   for (size_t i = 0; i < keys.size(); ++i) {
-    if (found[i] == kNoRow && keys[i] != options_.padding_key)
-      key_bytes += Rows::kRowOverhead + keys[i].size();
+    if (found[i] != kNoRow || keys[i] == options_.padding_key) continue;
+    key_bytes += Rows::kRowOverhead + keys[i].size();
+    turned_away_ += closed_;
   }
+  if (closed_) return found;
   CARLS_RETURN_IF_ERROR(CheckGrowth(key_bytes, "Adding these keys"));
   rows_.AppendMissing(keys, options_.padding_key, found.data());
   // The new rows' values and state are untouched yet, and cost nothing so far.

@@ -24,10 +24,15 @@ class Growth {
         kept_(rows.size()) {}
   Growth(const Growth&) = delete;
   Growth& operator=(const Growth&) = delete;
-  ~Growth();
+  ~Growth() { Close(); }
 
   // Each key's row, or kNoRow for padding. New rows have state but no values.
   absl::StatusOr<Buffer<RowId>> FindOrAdd(Keys keys, const Threads& threads);
+
+  // Drops the new rows. From now on, a key without a row gets none.
+  void Close();
+  // How many keys that has left without one.
+  int64_t turned_away() const { return turned_away_; }
 
   // Gives all new rows their initial values.
   void InitializeValues(const Threads& threads);
@@ -40,6 +45,8 @@ class Growth {
   const TableOptions& options_;
   const Observers& observers_;
   RowId kept_;
+  bool closed_ = false;
+  int64_t turned_away_ = 0;
 };
 
 }  // namespace carls

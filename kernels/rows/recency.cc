@@ -15,15 +15,30 @@ absl::Span<RemovedRow> Recency::Surplus(const Rows& rows,
   return room;
 }
 
-std::vector<RowId> Recency::Order() const {
-  std::vector<RowId> order;
-  for (RowId row = ends_.newer; row != kNoRow; row = links_[row]->newer)
-    order.push_back(row);
-  return order;
+std::function<std::vector<RowId>()> Recency::Order(RowId size) const {
+  std::vector<RowId> newer(max_size_ ? size : 0);
+  for (size_t row = 0; row < newer.size(); ++row)
+    newer[row] = links_[row]->newer;
+  return [newer = std::move(newer), oldest = ends_.newer] {
+    std::vector<RowId> order;
+    order.reserve(newer.size());
+    for (RowId row = oldest; row != kNoRow; row = newer[row])
+      order.push_back(row);
+    return order;
+  };
+}
+
+std::vector<RowId> Recency::LatestAmong(const RowBits& rows) const {
+  std::vector<RowId> latest;
+  for (RowId row = ends_.older; row != kNoRow && rows.Has(row);
+       row = links_[row]->older)
+    latest.push_back(row);
+  std::reverse(latest.begin(), latest.end());
+  return latest;
 }
 
 absl::Status Recency::Prepare(const Rows& rows) {
-  if (max_size_) links_.Reserve(rows.size());
+  Reserve(rows.size());
   return absl::OkStatus();
 }
 
@@ -43,6 +58,9 @@ void Recency::Observe(const Rows& rows, const ChangeSet& changes) {
     if (removed.moved_from != removed.row)
       Insert(removed.row, At(removed.moved_from));
   }
+  for (const auto [from, to] : changes.moved)
+    to == kNoRow ? Unlink(from) : Insert(to, At(from));
+  for (RowId row : changes.entered) Append(row);
   changes.replaced || changes.shrunk ? links_.ShrinkTo(rows.size())
                                      : links_.Trim(rows.size());
 }

@@ -1,6 +1,7 @@
 #ifndef CARLS_KERNELS_ROWS_RECENCY_H_
 #define CARLS_KERNELS_ROWS_RECENCY_H_
 
+#include <functional>
 #include <optional>
 #include <vector>
 
@@ -10,6 +11,7 @@
 #include "kernels/model/change_set.h"
 #include "kernels/model/keys.h"
 #include "kernels/rows/observer.h"
+#include "kernels/rows/row_bits.h"
 #include "kernels/rows/rows.h"
 #include "kernels/rows/surplus.h"
 
@@ -24,8 +26,15 @@ class Recency final : public RowObserver {
   // Names the oldest rows that are past max_size, as many as fit in `room`.
   absl::Span<RemovedRow> Surplus(const Rows& rows,
                                  absl::Span<RemovedRow> room) const;
-  // Oldest first.
-  std::vector<RowId> Order() const;
+  // Returns a function that lists the rows as they are now, oldest first. That
+  // is slow, and needs no lock.
+  std::function<std::vector<RowId>()> Order(RowId size) const;
+  // The end of that list, as far as all its rows are among these.
+  std::vector<RowId> LatestAmong(const RowBits& rows) const;
+
+  void Reserve(RowId size) {
+    if (max_size_) links_.Reserve(size);
+  }
 
   absl::Status Prepare(const Rows& rows) override;
   void Observe(const Rows& rows, const ChangeSet& changes) override;

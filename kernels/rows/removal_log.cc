@@ -7,6 +7,20 @@
 
 namespace carls {
 
+RemovalLog::State RemovalLog::Since(int64_t stamp) const {
+  const auto first = std::partition_point(
+      entries_.begin(), entries_.end(),
+      [&](const Entry& entry) { return entry.stamp <= stamp; });
+  return {forgotten_, {first, entries_.end()}};
+}
+
+void RemovalLog::Extend(const State& later) {
+  forgotten_ = later.forgotten;
+  while (!entries_.empty() && entries_.front().stamp <= forgotten_)
+    entries_.pop_front();
+  entries_.insert(entries_.end(), later.entries.begin(), later.entries.end());
+}
+
 void RemovalLog::Record(Keys keys) {
   constexpr size_t kMostEntries = 1 << 18;
   const int64_t stamp = std::max(std::min(last_stamp(), INT64_MAX - 1) + 1,

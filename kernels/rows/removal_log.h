@@ -33,9 +33,10 @@ class RemovalLog {
       : forgotten_(state.forgotten),
         entries_(state.entries.begin(), state.entries.end()) {}
 
-  State state() const {
-    return {forgotten_, {entries_.begin(), entries_.end()}};
-  }
+  // With the entries after this stamp alone.
+  State Since(int64_t stamp) const;
+  // Takes what another log has had since it was as this one is.
+  void Extend(const State& later);
   int64_t last_stamp() const {
     return entries_.empty() ? forgotten_ : entries_.back().stamp;
   }

@@ -11,26 +11,15 @@ double RowStorage::Norm(RowId row) const {
   return std::sqrt(simd::WideDot(values, values, width(kValues)));
 }
 
-template <class Piece>
-std::vector<Piece> RowStorage::Pieces(Part part, size_t begin,
-                                      size_t end) const {
-  std::vector<Piece> pieces;
+std::vector<absl::Span<char>> RowStorage::MutableBytes(Part part, RowId begin,
+                                                       RowId end) {
+  std::vector<absl::Span<char>> pieces;
   for (size_t count; begin < end && width(part) > 0; begin += count) {
-    count = std::min(end - begin, parts_[part].RunFrom(begin));
+    count = std::min<size_t>(end - begin, parts_[part].RunFrom(begin));
     pieces.emplace_back(reinterpret_cast<char*>(parts_[part][begin]),
                         count * width(part) * sizeof(float));
   }
   return pieces;
-}
-
-std::vector<absl::string_view> RowStorage::Bytes(Part part, RowId begin,
-                                                 RowId end) const {
-  return Pieces<absl::string_view>(part, begin, end);
-}
-
-std::vector<absl::Span<char>> RowStorage::MutableBytes(Part part, RowId begin,
-                                                       RowId end) {
-  return Pieces<absl::Span<char>>(part, begin, end);
 }
 
 void RowStorage::Preview(const simd::Descent& descent, simd::RowUpdate update,
@@ -46,8 +35,8 @@ void RowStorage::Reserve(size_t rows) {
   for (auto& part : parts_) part.Reserve(rows);
 }
 
-void RowStorage::Move(RowId from, RowId to) {
-  for (auto& part : parts_) std::copy_n(part[from], part.width(), part[to]);
+void RowStorage::Copy(const RowStorage& source, RowId from, RowId to) {
+  for (Part part : {kValues, kState}) source.Read(part, from, parts_[part][to]);
 }
 
 void RowStorage::Trim(size_t rows) {

@@ -62,8 +62,9 @@ class RowStorage {
   }
   double Norm(RowId row) const;
 
+  // How many rows lie in one piece from this one on.
+  size_t RunFrom(RowId row) const { return parts_[kValues].RunFrom(row); }
   // Rows [begin, end) as a save holds them, in as few pieces as they lie in.
-  std::vector<absl::string_view> Bytes(Part part, RowId begin, RowId end) const;
   std::vector<absl::Span<char>> MutableBytes(Part part, RowId begin, RowId end);
 
   // An update of this row with no terms yet. Only the methods below follow its
@@ -84,15 +85,13 @@ class RowStorage {
 
   // New rows hold anything.
   void Reserve(size_t rows);
-  void Move(RowId from, RowId to);
+  // `source` has the same widths, and may be this.
+  void Copy(const RowStorage& source, RowId from, RowId to);
   // As ChunkedArray's.
   void Trim(size_t rows);
   void ShrinkTo(size_t rows);
 
  private:
-  template <class Piece>
-  std::vector<Piece> Pieces(Part part, size_t begin, size_t end) const;
-
   ChunkedArray<float> parts_[2];
 };
 

@@ -98,8 +98,7 @@ void Rows::AppendMissing(Keys keys, Key padding, RowId* rows) {
 
 RowId Rows::Append(Key key, uint64_t fingerprint) {
   if (size_ == kMaxRows) throw std::bad_alloc();
-  records_.Reserve(size_ + 1);
-  storage_.Reserve(size_ + 1);
+  Reserve(size_ + 1);
   std::unique_ptr<char[]> spilled;
   if (key.size() > Record::kInlineBytes) spilled.reset(new char[key.size()]);
   index_.Insert(fingerprint, size_);
@@ -124,20 +123,97 @@ void Rows::Remove(absl::Span<RemovedRow> rows) {
   for (auto& [row, last, fingerprint] : rows) {
     // An earlier removal may have moved it.
     while (row >= size_) row = rows[first_moved - row].row;
+    WillChange({row, size_ - 1});
     Record& record = *records_[row];
-    index_.Erase(fingerprint = record.fingerprint, row);
-    if (record.spilled()) {
-      delete[] record.outside.data;
-      spilled_bytes_ -= record.outside.size;
-    }
+    fingerprint = record.fingerprint;
+    EraseKey(row);
     tags_.Remove(row, last = --size_);
     if (row == last) continue;
     record = *records_[last];
     index_.Renumber(record.fingerprint, last, row);
-    storage_.Move(last, row);
+    set_last_seen(row, last_seen(last));
+    storage_.Copy(storage_, last, row);
   }
+  Trim();
+}
+
+void Rows::Overwrite(Rows& source, absl::Span<const RowId> places, RowId size) {
+  Reserve(size);
+  // The rows of `source` whose place has another key now.
+  std::vector<RowId> arriving;
+  for (RowId i = 0; i < source.size_; ++i) {
+    if (places[i] >= size_ || key(places[i]) != source.key(i))
+      arriving.push_back(i);
+  }
+  size_t indexed = 0;
+  try {
+    for (; indexed < arriving.size(); ++indexed)
+      index_.Insert(source.ref(arriving[indexed]).fingerprint,
+                    places[arriving[indexed]]);
+  } catch (const std::bad_alloc&) {
+    for (RowId i : absl::MakeSpan(arriving).first(indexed))
+      index_.Erase(source.ref(i).fingerprint, places[i]);
+    throw;
+  }
+
+  WillChange(places.first(
+      std::lower_bound(places.begin(), places.end(), size_) - places.begin()));
+  numbering_ += 2;
+  high_water_ = std::max(high_water_, size_);
+  for (RowId last = size_ - 1; last >= size; --last) {
+    WillChange({last});
+    EraseKey(last);
+    tags_.Remove(last, last);
+  }
+  for (RowId i : arriving) {
+    if (places[i] < size_) EraseKey(places[i]);
+    const Record& record = *records_[places[i]] = *source.records_[i];
+    spilled_bytes_ += record.spilled() ? record.outside.size : 0;
+    source.records_[i]->length = 0;
+  }
+  for (RowId i = 0; i < source.size_; ++i) {
+    set_count(places[i], source.count(i));
+    set_last_seen(places[i], source.last_seen(i));
+    storage_.Copy(source.storage_, i, places[i]);
+    tags_.Clear(places[i]);
+  }
+  size_ = size;
+  Trim();
+}
+
+void Rows::EraseKey(RowId row) {
+  const Record& record = *records_[row];
+  index_.Erase(record.fingerprint, row);
+  if (!record.spilled()) return;
+  delete[] record.outside.data;
+  spilled_bytes_ -= record.outside.size;
+}
+
+void Rows::Reserve(size_t rows) {
+  records_.Reserve(rows);
+  last_seen_.Reserve(rows);
+  storage_.Reserve(rows);
+}
+
+void Rows::Trim() {
   records_.Trim(size_);
+  last_seen_.Trim(size_);
   storage_.Trim(size_);
+}
+
+void Rows::AddWitness(Witness* witness) const {
+  absl::MutexLock lock(witnesses_mutex_);
+  witnesses_.push_back(witness);
+}
+
+void Rows::DropWitness(Witness* witness) const {
+  absl::MutexLock lock(witnesses_mutex_);
+  witnesses_.erase(std::find(witnesses_.begin(), witnesses_.end(), witness));
+}
+
+void Rows::WillChange(absl::Span<const RowId> rows) const {
+  absl::MutexLock lock(witnesses_mutex_);
+  for (Witness* witness : witnesses_) witness->SetAside(rows);
 }
 
 bool Rows::ShrinkIfSparse() {
@@ -146,6 +222,7 @@ bool Rows::ShrinkIfSparse() {
       BytesFor(high_water_, dim() + state_floats()) < kWorthShrinking)
     return false;
   records_.ShrinkTo(size_);
+  last_seen_.ShrinkTo(size_);
   storage_.ShrinkTo(size_);
   high_water_ = size_;
   try {

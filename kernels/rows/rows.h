@@ -5,7 +5,9 @@
 #include <cstring>
 #include <optional>
 #include <random>
+#include <vector>
 
+#include "absl/synchronization/mutex.h"
 #include "absl/types/span.h"
 #include "kernels/base/chunked_array.h"
 #include "kernels/base/memory.h"
@@ -20,12 +22,22 @@
 
 namespace carls {
 
-// What a table stores: each row's key, count, values, optimizer state and
-// tags. Not synchronised: LocalStore holds the lock.
+// What a table stores: each row's key, count, time, values, optimizer state
+// and tags. Not synchronised: LocalStore holds the lock.
 class Rows {
  public:
   // A row's record, and its share of the index and of a frequency tree.
   static constexpr int64_t kRowOverhead = 60;
+
+  // Is shown each row before it changes or goes.
+  class Witness {
+   public:
+    // The list may repeat a row, and may hold kNoRow. Does not throw.
+    virtual void SetAside(absl::Span<const RowId> rows) = 0;
+
+   protected:
+    ~Witness() = default;
+  };
 
   explicit Rows(const TableOptions& options);
   Rows(const Rows&) = delete;
@@ -38,6 +50,7 @@ class Rows {
   // About the memory in use, less that of the rows past max_size. It depends on
   // the rows alone, not on their history.
   int64_t bytes() const;
+  void set_max_size(std::optional<int64_t> size) { max_size_ = size; }
   static int64_t BytesFor(int64_t rows, size_t floats) {
     constexpr int64_t kEmpty = 32 << 10;
     return kEmpty + rows * (kRowOverhead + floats * sizeof(float));
@@ -49,10 +62,19 @@ class Rows {
   }
   int64_t count(RowId row) const { return records_[row]->count; }
   void set_count(RowId row, int64_t count) { records_[row]->count = count; }
+  uint32_t last_seen(RowId row) const { return *last_seen_[row]; }
+  void set_last_seen(RowId row, uint32_t clock) { *last_seen_[row] = clock; }
   const RowStorage& storage() const { return storage_; }
   RowStorage& storage() { return storage_; }
   const TagIndex& tags() const { return tags_; }
   TagIndex& tags() { return tags_; }
+
+  // These two are safe to call from many threads, without the store's lock.
+  void AddWitness(Witness* witness) const;
+  void DropWitness(Witness* witness) const;
+  // A writer calls this before it changes anything of these rows. Remove and
+  // Overwrite do so themselves.
+  void WillChange(absl::Span<const RowId> rows) const;
 
   // Prefetches the key, reference and count.
   void PrefetchRecord(RowId row) const { simd::PrefetchLine(records_[row]); }
@@ -77,6 +99,11 @@ class Rows {
   // Removes distinct rows in turn, given by their numbers before the call, and
   // fills in the rest of each entry. Does not throw.
   void Remove(absl::Span<RemovedRow> rows);
+  // Makes this `size` rows long, and puts row i of `source` at places[i]. Those
+  // rise, cover all new rows, and leave no key twice. It takes the keys of
+  // `source` away, and leaves the rows without tags. If it throws, nothing has
+  // changed.
+  void Overwrite(Rows& source, absl::Span<const RowId> places, RowId size);
   // If most rows have gone, gives back their memory and says so. Does not
   // throw.
   bool ShrinkIfSparse();
@@ -108,8 +135,11 @@ class Rows {
   RowId Find(Key key, uint64_t fingerprint) const;
   RowId Find(RowRef ref) const;
   RowId Append(Key key, uint64_t fingerprint);
+  void Reserve(size_t rows);
+  void Trim();
+  void EraseKey(RowId row);
 
-  const std::optional<int64_t> max_size_;
+  std::optional<int64_t> max_size_;
   RowId size_ = 0;
   // The most rows since the last shrink, as far as Remove has seen.
   RowId high_water_ = 0;
@@ -119,8 +149,11 @@ class Rows {
   int64_t spilled_bytes_ = 0;
   KeyIndex index_;
   ChunkedArray<Record> records_;
+  ChunkedArray<uint32_t> last_seen_;
   RowStorage storage_;
   TagIndex tags_;
+  mutable absl::Mutex witnesses_mutex_;
+  mutable std::vector<Witness*> witnesses_ ABSL_GUARDED_BY(witnesses_mutex_);
 };
 
 template <class Expect, class Found>

@@ -17,7 +17,7 @@ size_t CountInUse(const Line& line) {
 
 // One in each quarter of the line.
 uint16_t& Sketch::Counter(uint64_t fingerprint, size_t which) const {
-  return lines()[fingerprint % kLines]
+  return lines()[LineOf(fingerprint)]
                 [8 * which + (fingerprint >> (32 + 3 * which) & 7)];
 }
 
@@ -37,31 +37,53 @@ void Sketch::Add(uint64_t fingerprint, int64_t amount) {
   }
 }
 
-void Sketch::ForgetIfCrowded() {
-  if (counters_in_use_ <= kBytes / sizeof(uint16_t) / 4) return;
+bool Sketch::ForgetIfCrowded() {
+  const bool crowded = counters_in_use_ > kBytes / sizeof(uint16_t) / 4;
+  if (crowded) Scale(0.5);
+  return crowded;
+}
+
+void Sketch::Scale(double factor) {
   counters_in_use_ = 0;
   for (Line* line = lines(); line != lines() + kLines; ++line) {
-    for (uint16_t& counter : *line) counter /= 2;
+    if (*line == Line{}) continue;
+    for (uint16_t& counter : *line)
+      counter = std::min(ScaledCount(counter, factor), kMaxMinCount);
     counters_in_use_ += CountInUse(*line);
   }
 }
 
 std::string Sketch::Pack() const {
-  std::string bytes;
-  for (uint32_t number = 0; number < kLines; ++number) {
-    if (lines()[number] != Line{})
-      bytes.append(BytesOf(&number)).append(BytesOf(&lines()[number]));
+  std::vector<RowId> numbers;
+  for (size_t number = 0; number < kLines; ++number) {
+    if (lines()[number] != Line{}) numbers.push_back(number);
   }
+  return Pack(numbers);
+}
+
+std::string Sketch::Pack(absl::Span<const RowId> numbers) const {
+  std::string bytes;
+  bytes.reserve(numbers.size() * (sizeof(RowId) + sizeof(Line)));
+  for (const RowId& number : numbers)
+    bytes.append(BytesOf(&number)).append(BytesOf(&lines()[number]));
   return bytes;
 }
 
-bool Sketch::Unpack(absl::string_view bytes) {
+void Sketch::Copy(const Sketch& source, absl::Span<const RowId> numbers) {
+  for (RowId number : numbers) {
+    counters_in_use_ -= CountInUse(lines()[number]);
+    counters_in_use_ += CountInUse(lines()[number] = source.lines()[number]);
+  }
+}
+
+bool Sketch::Unpack(absl::string_view bytes, std::vector<RowId>& numbers) {
   uint32_t number;
   constexpr size_t kEntry = sizeof(number) + sizeof(Line);
   for (size_t least = 0; bytes.size() >= kEntry;
        bytes.remove_prefix(kEntry), least = number + 1) {
     std::memcpy(&number, bytes.data(), sizeof(number));
     if (number < least || number >= kLines) return false;
+    numbers.push_back(number);
     Line saved;
     Line& line = lines()[number];
     std::memcpy(&saved, bytes.data() + sizeof(number), sizeof(Line));

@@ -21,14 +21,6 @@ void FlipBit(std::vector<uint64_t>& bits, RowId row) {
 
 }  // namespace
 
-std::vector<TagId> TagIndex::Sorted() const {
-  std::vector<TagId> all;
-  for (const auto& [name, tag] : ids_) all.push_back(tag);
-  std::sort(all.begin(), all.end(),
-            [&](TagId a, TagId b) { return name(a) < name(b); });
-  return all;
-}
-
 bool TagIndex::Has(RowId row, TagId tag) const {
   const absl::Span<const Link> links = LinksOf(row);
   const Link* link = LowerLink(links, tag);

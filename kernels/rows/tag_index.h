@@ -38,11 +38,11 @@ class TagIndex {
     const auto found = ids_.find(name);
     return found == ids_.end() ? kNoTag : found->second;
   }
-  // All tags, by name.
-  std::vector<TagId> Sorted() const;
   absl::string_view name(TagId tag) const { return (*tags_)[tag].name; }
-  // In no order.
-  absl::Span<const RowId> RowsOf(TagId tag) const { return (*tags_)[tag].rows; }
+  // In no order. This and BitsOf also take a number that has lapsed.
+  absl::Span<const RowId> RowsOf(TagId tag) const {
+    return IsKnown(tag) ? (*tags_)[tag].rows : absl::Span<const RowId>();
+  }
   // By their tags' numbers. kNoRow has none.
   absl::Span<const Link> LinksOf(RowId row) const {
     if (!links_ || static_cast<size_t>(row) >= links_->size()) return {};
@@ -50,7 +50,7 @@ class TagIndex {
   }
   // A bit for each row up to the tag's last, if many have the tag; else empty.
   absl::Span<const uint64_t> BitsOf(TagId tag) const {
-    return (*tags_)[tag].bits;
+    return IsKnown(tag) ? (*tags_)[tag].bits : absl::Span<const uint64_t>();
   }
   bool Has(RowId row, TagId tag) const;
 
@@ -72,6 +72,9 @@ class TagIndex {
   };
   using Links = absl::InlinedVector<Link, 2>;
 
+  bool IsKnown(TagId tag) const {
+    return tags_ && static_cast<size_t>(tag) < tags_->size();
+  }
   Link* FindLink(RowId row, TagId tag);
   TagId Create(absl::string_view name);
   void ReleaseIfUnused(TagId tag);

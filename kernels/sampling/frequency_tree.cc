@@ -169,7 +169,8 @@ std::shared_ptr<const FrequencyTree> FrequencyTrees::Get(const Rows& rows,
 
 void FrequencyTrees::Observe(const Rows& rows, const ChangeSet& changes) {
   absl::MutexLock lock(mutex_);
-  if (changes.replaced || changes.shrunk) trees_.clear();
+  if (changes.replaced || changes.shrunk || changes.all_recounted)
+    trees_.clear();
   // A tree goes once keeping it unused has cost more than building it anew.
   constexpr size_t kLeastWork = 1 << 16;
   trees_.erase(std::remove_if(trees_.begin(), trees_.end(),

@@ -13,7 +13,7 @@
 #include "kernels/model/keys.h"
 #include "kernels/rows/observer.h"
 #include "kernels/rows/rows.h"
-#include "kernels/rows/update.h"
+#include "kernels/writes/update.h"
 
 namespace carls {
 

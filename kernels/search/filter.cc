@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <numeric>
 #include <optional>
 #include <tuple>
 #include <utility>
@@ -42,13 +43,12 @@ Filter::Tags TagsOf(const TagIndex& index, const SearchRequest& request,
 
 }  // namespace
 
-RowSet::RowSet(const Rows& rows, Keys keys, const Threads& threads) {
-  const Buffer<RowId> found = rows.Find(keys, threads);
+RowSet::RowSet(RowId table_size, absl::Span<const RowId> found) {
   // Clearing the bits then costs less than finding the keys did.
-  const bool dense = 1024 * keys.size() > static_cast<size_t>(rows.size());
-  if (dense) bits_.resize(rows.size() / 64 + 1);
-  few_.Reset(dense ? 0 : keys.size());
-  rows_.reserve(keys.size());
+  const bool dense = 1024 * found.size() > static_cast<size_t>(table_size);
+  if (dense) bits_.resize(table_size / 64 + 1);
+  few_.Reset(dense ? 0 : found.size());
+  rows_.reserve(found.size());
   for (RowId row : found) {
     if (row == kNoRow || (dense ? Has(row) : !few_.Insert(row))) continue;
     if (dense) bits_[row / 64] |= uint64_t{1} << row % 64;
@@ -56,30 +56,32 @@ RowSet::RowSet(const Rows& rows, Keys keys, const Threads& threads) {
   }
 }
 
-Filter::Filter(const Rows& rows, std::vector<const RowSet*> within,
+Filter::Filter(const Instant& rows, std::vector<const RowSet*> within,
                const RowSet* denied, Tags tags)
     : rows_(rows),
       within_(std::move(within)),
       denied_(denied),
       tags_(std::move(tags)),
       source_size_(rows.size()) {
-  const TagIndex& index = rows.tags();
+  const TagIndex& index = rows.live_tags();
   const double size = std::max(rows.size(), 1);
   // As if the conditions were independent.
-  const auto require = [&](std::vector<absl::Span<const RowId>> lists) {
-    size_t total = 0;
-    for (const auto list : lists) total += list.size();
+  const auto require = [&](const RowSet* set, const TagList& any) {
+    size_t total = set ? set->rows().size() : 0;
+    for (TagId tag : any) total += index.RowsOf(tag).size();
     share_ *= std::min(total / size, 1.0);
     if (total >= source_size_) return;
     source_size_ = total;
-    sources_ = std::move(lists);
+    source_set_ = set;
+    source_tags_ = any;
   };
-  for (const RowSet* set : within_) require({set->rows()});
-  for (TagId tag : tags_.all) require({index.RowsOf(tag)});
-  std::vector<absl::Span<const RowId>> any;
-  for (TagId tag : tags_.any) any.push_back(index.RowsOf(tag));
-  if (!any.empty()) require(std::move(any));
-  if (tags_.impossible) require({{}});
+  for (const RowSet* set : within_) require(set, {});
+  for (TagId tag : tags_.all) require(nullptr, {tag});
+  if (!tags_.any.empty()) require(nullptr, tags_.any);
+  if (tags_.impossible) require(nullptr, {});
+  for (const TagList* list : {&tags_.all, &tags_.any, &tags_.none}) {
+    for (TagId tag : *list) names_[tag] = index.name(tag);
+  }
   if (denied_ != nullptr) share_ *= 1 - denied_->rows().size() / size;
   for (TagId tag : tags_.none) share_ *= 1 - index.RowsOf(tag).size() / size;
   conditions_ = within_.size() + (denied_ != nullptr) + tags_.impossible +
@@ -88,8 +90,14 @@ Filter::Filter(const Rows& rows, std::vector<const RowSet*> within,
 
 inline size_t Filter::CountOf(RowId row, const TagList& wanted) const {
   constexpr size_t kFew = 4;
-  const TagIndex& index = rows_.tags();
+  const TagIndex& index = rows_.live_tags();
   size_t count = 0;
+  if (wanted.empty()) return 0;
+  if (const Instant::Old* old = rows_.OldOf(row)) {
+    for (TagId tag : wanted)
+      count += std::count(old->tags.begin(), old->tags.end(), names_.at(tag));
+    return count;
+  }
   if (wanted.size() > kFew) {
     for (const TagIndex::Link& link : index.LinksOf(row))
       count += std::binary_search(wanted.begin(), wanted.end(), link.tag);
@@ -112,29 +120,49 @@ bool Filter::Passes(RowId row) const {
          CountOf(row, tags_.none) == 0;
 }
 
-std::vector<RowId> Filter::List() const {
+std::pair<std::vector<RowId>, bool> Filter::Source() const {
   // The one condition of most filters is their source.
-  if (conditions_ == 1 && sources_.size() == 1)
-    return {sources_[0].begin(), sources_[0].end()};
-  std::vector<RowId> list;
-  for (RowId row = 0; sources_.empty() && row < rows_.size(); ++row) {
-    if (Passes(row)) list.push_back(row);
+  if (source_set_ != nullptr)
+    return {{source_set_->rows().begin(), source_set_->rows().end()},
+            conditions_ == 1};
+  if (source_tags_.empty()) {
+    std::vector<RowId> all(source_size_);
+    std::iota(all.begin(), all.end(), 0);
+    return {std::move(all), conditions_ == 0};
   }
+  const Instant::Reader reader(rows_);
+  std::vector<RowId> list = rows_.OldRows();
+  const bool all_pass = list.empty() && conditions_ == 1;
   RowMap seen;
-  seen.Reset(sources_.size() > 1 ? source_size_ : 0);
-  for (const auto source : sources_) {
-    for (RowId row : source) {
-      if (Passes(row) && (sources_.size() == 1 || seen.Insert(row)))
+  seen.Reset(source_tags_.size() > 1 ? source_size_ : 0);
+  for (TagId tag : source_tags_) {
+    for (RowId row : rows_.live_tags().RowsOf(tag)) {
+      if (row < rows_.size() && !rows_.OldOf(row) &&
+          (source_tags_.size() == 1 || seen.Insert(row)))
         list.push_back(row);
     }
   }
-  return list;
+  return {std::move(list), all_pass};
 }
 
-Filters::Filters(const Rows& rows, const SearchRequest& request,
-                 const Threads& threads) {
+std::vector<RowId> Filter::List() const {
+  constexpr size_t kAtOnce = 1 << 16;
+  auto [list, all_pass] = Source();
+  if (all_pass) return std::move(list);
+  size_t kept = 0;
+  for (size_t first = 0; first < list.size(); first += kAtOnce) {
+    const Instant::Reader reader(rows_);
+    for (RowId row : absl::MakeSpan(list).subspan(first, kAtOnce))
+      kept += Passes(list[kept] = row);
+  }
+  list.resize(kept);
+  return std::move(list);
+}
+
+Filters::Filters(const Rows& rows, const Instant& now,
+                 const SearchRequest& request, const Threads& threads) {
   const auto set_of = [&](Keys keys) {
-    return &sets_.emplace_back(rows, keys, threads);
+    return &sets_.emplace_back(rows.size(), rows.Find(keys, threads).span());
   };
   std::vector<const RowSet*> within;
   if (request.allow) within.push_back(set_of(*request.allow));
@@ -158,7 +186,7 @@ Filters::Filters(const Rows& rows, const SearchRequest& request,
       Group*& found = known[{tags.all, tags.any, tags.none, tags.impossible}];
       if (found == nullptr)
         found = &groups_.emplace_back(
-            Group{Filter(rows, within, denied, std::move(tags)), {}});
+            Group{Filter(now, within, denied, std::move(tags)), {}});
       group = found;
     }
     group->queries.push_back(q);

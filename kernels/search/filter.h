@@ -9,7 +9,7 @@
 #include "kernels/base/threads.h"
 #include "kernels/model/row_map.h"
 #include "kernels/model/search_request.h"
-#include "kernels/rows/rows.h"
+#include "kernels/rows/instant.h"
 
 namespace carls {
 
@@ -17,10 +17,11 @@ inline bool HasBit(absl::Span<const uint64_t> bits, size_t i) {
   return i / 64 < bits.size() && (bits[i / 64] >> i % 64 & 1);
 }
 
-// The rows of some keys.
+// Some of a table's rows.
 class RowSet {
  public:
-  RowSet(const Rows& rows, Keys keys, const Threads& threads);
+  // `found` may repeat a row, and may hold kNoRow.
+  RowSet(RowId table_size, absl::Span<const RowId> found);
 
   bool Has(RowId row) const {
     return bits_.empty() ? few_.Contains(row) : HasBit(bits_, row);
@@ -45,11 +46,13 @@ class Filter {
     bool impossible = false;
   };
 
-  // The sets must outlive it. `denied` may be null.
-  Filter(const Rows& rows, std::vector<const RowSet*> within,
+  // The sets must outlive it. `denied` may be null. The caller has shared the
+  // table's lock since the instant.
+  Filter(const Instant& rows, std::vector<const RowSet*> within,
          const RowSet* denied, Tags tags);
 
   bool passes_all() const { return conditions_ == 0; }
+  // Needs a reader of the rows.
   bool Passes(RowId row) const;
   // An estimate of how many of the rows pass, from 0 to 1.
   double share() const { return share_; }
@@ -60,15 +63,21 @@ class Filter {
 
  private:
   size_t CountOf(RowId row, const TagList& wanted) const;
+  // Distinct rows, among which are all that pass, and whether all of them do.
+  std::pair<std::vector<RowId>, bool> Source() const;
 
-  const Rows& rows_;
+  const Instant& rows_;
   const std::vector<const RowSet*> within_;
   const RowSet* const denied_;
   const Tags tags_;
   size_t conditions_;
   double share_ = 1;
-  // Lists that between them hold every row that passes. None is the table.
-  std::vector<absl::Span<const RowId>> sources_;
+  // The tags' numbers may lapse, and old rows know only names.
+  absl::flat_hash_map<TagId, std::string> names_;
+  // Every row that passes is in this set, or has one of these tags. With
+  // neither, it may be any.
+  const RowSet* source_set_ = nullptr;
+  TagList source_tags_;
   size_t source_size_;
 };
 
@@ -81,7 +90,8 @@ class Filters {
     std::vector<size_t> queries;
   };
 
-  Filters(const Rows& rows, const SearchRequest& request,
+  // `now` is the instant of `rows` as they are.
+  Filters(const Rows& rows, const Instant& now, const SearchRequest& request,
           const Threads& threads);
 
   const std::deque<Group>& groups() const { return groups_; }

@@ -17,11 +17,11 @@ Outlook::Outlook(const Ranking& ranking, const Cells& cells)
   int64_t longer_rows = 0;
   double least_leading = 0;
   for (const auto& [level, band] : cells.bands()) {
-    if (256 * longer_rows < cells.rows().size()) least_leading = band.most / 2;
+    if (256 * longer_rows < ranking.rows.size()) least_leading = band.most / 2;
     longer_rows += band.size;
     // Rows of a rare norm are the much trained ones, which win far more often
     // than their number says. They also cost little to visit.
-    const float favour = std::pow(1.0 * cells.rows().size() / band.size, 0.05);
+    const float favour = std::pow(1.0 * ranking.rows.size() / band.size, 0.05);
     parts_.push_back({&band, size_,
                       static_cast<float>(std::min<double>(band.unit, FLT_MAX)),
                       favour});
@@ -68,7 +68,7 @@ void Outlook::Extend(const Query& query, double threshold,
 }
 
 Evidence::Kind Outlook::KindOf(const Query& query, float recall,
-                               Products products) const {
+                               Products products, float threshold) const {
   const double passing =
       query.filter->share() * ranking_.k / (ranking_.k + query.excluded.size());
   const auto [values, count] = products;
@@ -77,12 +77,13 @@ Evidence::Kind Outlook::KindOf(const Query& query, float recall,
       !query.filter->passes_all() &&
       IsSkewed(*query.filter,
                cell(std::find(values, values + count, most) - values));
-  return {ranking_.cosine, ranking_.k,        recall,
-          passing,         most / query.norm, skewed};
+  return {ranking_.cosine,        ranking_.k,        recall, passing,
+          threshold / query.norm, most / query.norm, skewed};
 }
 
 bool Outlook::IsSkewed(const Filter& filter, const Cell& nearest) const {
   const simd::Tile tile = cells_.TileOf(nearest, 0, simd::kMostTileRows);
+  const Instant::Reader reader(ranking_.rows);
   double passed = 0;
   for (size_t i = 0; i < tile.rows; ++i) passed += filter.Passes(tile.id(i));
   const double expected = filter.share() * tile.rows;

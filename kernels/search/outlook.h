@@ -33,9 +33,9 @@ class Outlook {
   // Adds those with all other cells whose rows are long enough for `threshold`.
   void Extend(const Query& query, double threshold, Products& products) const;
 
-  // From the products of Multiply.
-  Evidence::Kind KindOf(const Query& query, float recall,
-                        Products products) const;
+  // From the products of Multiply, and the threshold after a first round.
+  Evidence::Kind KindOf(const Query& query, float recall, Products products,
+                        float threshold) const;
   // Writes the score that each of those cells may hold, with this caution.
   void Promise(const Query& query, Products products, float caution,
                float* promises) const;

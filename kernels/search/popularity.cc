@@ -11,7 +11,7 @@ constexpr RowId kRunRows = 256;
 }  // namespace
 
 void Popularity::Observe(const Rows& rows, const ChangeSet& changes) {
-  if (changes.replaced || changes.shrunk) {
+  if (changes.replaced || changes.shrunk || changes.all_recounted) {
     covered_ = 0;
     ceilings_ = std::vector<int64_t>();
   }
@@ -28,19 +28,28 @@ void Popularity::Observe(const Rows& rows, const ChangeSet& changes) {
 std::vector<RowId> Popularity::TopOf(const Ranking& ranking,
                                      std::vector<RowId> list, size_t count,
                                      bool by_count) {
-  const auto middle = list.begin() + std::min(count, list.size());
-  std::partial_sort(list.begin(), middle, list.end(), [&](RowId a, RowId b) {
+  constexpr size_t kAtOnce = 1 << 16;
+  const auto before = [&](RowId a, RowId b) {
     const int64_t more =
         by_count ? ranking.rows.count(a) - ranking.rows.count(b) : 0;
     return more != 0 ? more > 0 : ranking.KeyBefore(a, b);
-  });
-  list.erase(middle, list.end());
-  return list;
+  };
+  // The best so far, and then the next rows.
+  std::vector<RowId> best;
+  for (size_t first = 0; first < list.size(); first += kAtOnce + count) {
+    const auto next = absl::MakeSpan(list).subspan(first, kAtOnce + count);
+    best.insert(best.end(), next.begin(), next.end());
+    const auto middle = best.begin() + std::min(count, best.size());
+    const Instant::Reader reader(ranking.rows);
+    std::partial_sort(best.begin(), middle, best.end(), before);
+    best.erase(middle, best.end());
+  }
+  return best;
 }
 
 std::vector<RowId> Popularity::Top(const Ranking& ranking, const Filter& filter,
                                    size_t count) {
-  const Rows& rows = ranking.rows;
+  const Instant& rows = ranking.rows;
   if (filter.source_size() <= count * kRunRows / 4)
     return TopOf(ranking, filter.List(), count, true);
   std::vector<std::pair<int64_t, RowId>> runs;

@@ -18,7 +18,7 @@ class Popularity final : public RowObserver {
   void Observe(const Rows& rows, const ChangeSet& changes) override;
 
   // The `count` most counted rows that pass, of equal counts the smaller key
-  // first. For readers of the rows, of whom there may be many at once.
+  // first. The caller has shared the table's lock since `ranking`'s instant.
   std::vector<RowId> Top(const Ranking& ranking, const Filter& filter,
                          size_t count);
 

@@ -7,18 +7,19 @@
 #include "absl/functional/function_ref.h"
 #include "absl/types/span.h"
 #include "kernels/model/keys.h"
-#include "kernels/rows/rows.h"
+#include "kernels/rows/instant.h"
 #include "kernels/search/filter.h"
 
 namespace carls {
 
 // What all queries of a search have in common.
 struct Ranking {
+  // Needs a reader of the rows.
   bool KeyBefore(RowId a, RowId b) const {
     return KeyLess(key_type, rows.key(a), rows.key(b));
   }
 
-  const Rows& rows;
+  const Instant& rows;
   KeyType key_type;
   size_t k;
   bool cosine;
@@ -70,7 +71,7 @@ class RowTile {
 
  private:
   const bool cosine_;
-  const RowStorage::Reader reader_;
+  const Instant::Reader reader_;
   const absl::Span<const RowId> rows_;
   // How many of `values_` are known.
   size_t known_;

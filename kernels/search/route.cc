@@ -14,20 +14,27 @@ namespace {
 
 // Short rounds keep the threshold up to date, but share less of their reading.
 constexpr size_t kFirstCells = 4, kGrowth = 5;
+// About what most searches end up with.
+constexpr float kFirstCaution = 3.5;
 
 }  // namespace
 
 Route::Route(const Ranking& ranking, const Outlook& outlook, const Query& query,
-             Products products, int step, float most_on_rim)
+             Products products)
     : ranking_(ranking),
       outlook_(outlook),
       query_(query),
       products_(products),
-      most_on_rim_(most_on_rim),
-      step_(step),
+      step_(StepFor(kFirstCaution)),
       // Enough for a first threshold.
       round_cells_(std::max<size_t>(
           kFirstCells, 8 * ranking.k * outlook.size() / ranking.rows.size())) {}
+
+void Route::Proceed(int step, float most_on_rim) {
+  step_ = step;
+  most_on_rim_ = most_on_rim;
+  ended_ = false;
+}
 
 void Route::Gather(float threshold, Scratch& scratch) {
   if (!visited_.empty()) outlook_.Extend(query_, threshold, products_);
@@ -63,6 +70,11 @@ bool Route::IsMuchOnRim(const Shortlist& shortlist) const {
 
 absl::Span<const int32_t> Route::Next(Shortlist& shortlist, Scratch& scratch) {
   if (ended_) return {};
+  if (visited_.empty()) {
+    ended_ = true;
+    Gather(-INFINITY, scratch);
+    return Take();
+  }
   shortlist.Raise();
   if (gathered_) {
     simd::KeepBetween(left_, std::min(shortlist.threshold(), FLT_MAX), taken_);

@@ -25,12 +25,15 @@ class Route {
     Buffer<float> promises;
   };
 
-  // `products` must outlive it. Its caution starts at `step`.
+  // What `products` points to must outlive it.
   Route(const Ranking& ranking, const Outlook& outlook, const Query& query,
-        Products products, int step, float most_on_rim);
+        Products products);
+
+  // It ends after its first round, unless this gives it a step to go on at.
+  void Proceed(int step, float most_on_rim);
 
   // The next round's cells, once `shortlist` has met those before. There are
-  // none at the end, and the shortlist is then settled.
+  // none at the end, and if it has proceeded, the shortlist is then settled.
   absl::Span<const int32_t> Next(Shortlist& shortlist, Scratch& scratch);
 
  private:
@@ -44,7 +47,7 @@ class Route {
   const Outlook& outlook_;
   const Query& query_;
   Products products_;
-  const float most_on_rim_;
+  float most_on_rim_ = 1;
   int step_;
   size_t round_cells_;
   bool gathered_ = false, ended_ = false;

@@ -104,7 +104,7 @@ void Scanner::ScreenCodes(const Band& band, const simd::Tile& tile,
   };
   const double dim = ranking_.rows.dim();
   // Many of the rows that pass are ruled out later, before they are scored.
-  const double passing_cost = (64 + dim) / 12;
+  const double passing_cost = (64 + dim) / 4;
   const double saved = tile.rows * dim / 25, before = passed();
   const bool coarse = coarse_regret_ <= 0;
   simd::ScreenTile(ScreenFor(band, coarse), tile, next);
@@ -113,10 +113,12 @@ void Scanner::ScreenCodes(const Band& band, const simd::Tile& tile,
   coarse_regret_ = std::max(coarse_regret_, least_regret_);
 }
 
-bool Scanner::Notices(const Cells& cells, RowId row, float threshold) {
+bool Scanner::Notices(const Cells& cells, size_t query, RowId row,
+                      float threshold) {
   const Cell& cell = cells.CellOf(row);
   EncodeQueries(cells.frame());
-  Aim({&cell, 0, 0, all().first(1)});
+  Aim({&cell, 0, 0, all().subspan(query, 1)});
+  if (aimed_.empty()) return false;
   RowId rows[simd::kBlockRows];
   float bounds[simd::kBlockRows];
   simd::Candidates found = {rows, bounds, 0};
@@ -138,7 +140,9 @@ void Scanner::Screen(const Band& band, const simd::Tile& tile,
     regret_ -= in_order / 8;
   } else {
     ScreenCodes(band, tile, next);
-    regret_ = std::max(regret_ - in_order, least_regret_);
+    // A shortlist scores its rows in bursts, which good tiles must save up for.
+    constexpr double kBursts = 16;
+    regret_ = std::max(regret_ - in_order, kBursts * least_regret_);
   }
   for (size_t t = 0; t < aimed_.size(); ++t) {
     Shortlist& shortlist = shortlists_[aimed_[t]];
@@ -216,6 +220,7 @@ void Scanner::Score(absl::Span<const RowId> rows,
                     absl::Span<const uint32_t> queries) {
   // Ties are broken by keys. One comparison with the latest key that any query
   // has kept rules most tied rows out for all of them.
+  const Instant::Reader reader(ranking_.rows);
   RowId latest = kNoRow;
   for (uint32_t q : queries) {
     const auto& last = shortlists_[q].last();

@@ -37,8 +37,8 @@ class Scanner {
   // Scores the rows for all queries.
   void ScoreAll(absl::Span<const RowId> rows);
 
-  // Whether its first query, at this threshold, is sure to notice the row.
-  bool Notices(const Cells& cells, RowId row, float threshold);
+  // Whether a query, at this threshold, is sure to notice the row.
+  bool Notices(const Cells& cells, size_t query, RowId row, float threshold);
   // Whether a row of this band, and of up to this norm in its units, could
   // still make a query's list.
   bool IsInReach(size_t query, const Band& band, float reach) const;

@@ -3,23 +3,26 @@
 #include <algorithm>
 #include <cmath>
 #include <deque>
+#include <optional>
 #include <utility>
 #include <vector>
 
 #include "kernels/base/float_mode.h"
 #include "kernels/base/memory.h"
 #include "kernels/base/status.h"
+#include "kernels/search/approximate.h"
 #include "kernels/search/exact.h"
 #include "kernels/search/filter.h"
-#include "kernels/search/probe.h"
 #include "kernels/search/query.h"
 
 namespace carls {
 namespace {
 
-// One call of Search. It sends each query the cheapest way to its answer.
+// One call of Search, at one instant. It sends each query the cheapest way to
+// its answer.
 class Dispatcher {
  public:
+  // Needs the table's lock, and does all that the instant alone cannot.
   Dispatcher(const Searched& table, const SearchRequest& request,
              const KeySink& keys, absl::Span<float> scores,
              const Threads& threads)
@@ -28,55 +31,57 @@ class Dispatcher {
         keys_(keys),
         scores_(scores),
         threads_(threads),
-        ranking_{table.rows, table.options.key_type, request.k, request.cosine},
+        version_(table.index.version()),
+        rows_(table.rows, table.mutex),
+        ranking_{rows_, table.options.key_type, request.k, request.cosine},
         approximate_(request.recall < 1 &&
-                     SearchIndex::IsWorthDividing(table.rows)),
-        filters_(table.rows, request, threads),
-        excluded_(table.rows.Find(request.exclude.keys, threads)),
-        own_(table.rows.Find(request.own, threads)) {}
+                     SearchIndex::IsWorthDividing(rows_.size())),
+        filters_(*table.rows, rows_, request, threads),
+        excluded_(table.rows->Find(request.exclude.keys, threads)),
+        own_(table.rows->Find(request.own, threads)),
+        among_(table.rows->Find(HasOwnLists() ? request.among->keys : Keys(),
+                                threads)) {
+    for (const auto& [filter, numbers] : filters_.groups())
+      Sort(filter, numbers);
+  }
 
-  absl::Status Run() {
-    std::vector<const Query*> scanned;
-    std::deque<Job> jobs;
-    for (const auto& [filter, numbers] : filters_.groups()) {
-      std::vector<const Query*> zeros, others;
-      for (size_t q : numbers) {
-        const Query& query = MakeQuery(q, filter);
-        if (!request_.own.empty() &&
-            request_.own[q] == table_.options.padding_key &&
-            !(request_.popular && query.norm == 0)) {
-          (*this)(query, {});
-        } else if (HasOwnLists()) {
-          jobs.push_back({&query});
-        } else {
-          (query.norm == 0 ? zeros : others).push_back(&query);
-        }
-      }
-      if (!zeros.empty()) jobs.push_back(std::move(zeros));
-      if (others.empty()) continue;
-      if (IsBetterListed(ranking_, filter, others.size(), approximate_)) {
-        jobs.push_back(std::move(others));
-      } else {
-        scanned.insert(scanned.end(), others.begin(), others.end());
-      }
+  const Instant& rows() const { return rows_; }
+  // Needs the table's lock.
+  bool IsCurrent() const { return version_ == table_.index.version(); }
+  bool NeedsCells() const { return !scanned_.empty(); }
+
+  // The cells are those of its instant.
+  void Scan(const Cells& cells) {
+    if (!approximate_) {
+      ScanCells(ranking_, cells, scanned_, *this, threads_);
+      return;
     }
-    threads_.For(jobs.size(), 1, [&](size_t job, size_t) { Do(jobs[job]); });
-    CARLS_RETURN_IF_ERROR(Scan(scanned));
+    // In parts, so that each gains from the audits of those before.
+    constexpr size_t kAtOnce = 2048;
+    for (size_t first = 0; first < scanned_.size(); first += kAtOnce) {
+      const Queries part = Queries(scanned_).subspan(first, kAtOnce);
+      missed_ +=
+          part.size() - ProbeCells(ranking_, cells, table_.index.evidence(),
+                                   request_.recall, part, *this, threads_);
+    }
+  }
+
+  // Answers the queries that need no cells.
+  void Finish() {
+    threads_.For(jobs_.size(), 1, [&](size_t job, size_t) { Do(jobs_[job]); });
     if (request_.recall < 1)
       table_.index.set_recall(1 - missed_ / queries_.size());
-    return absl::OkStatus();
   }
 
   // An Answer.
   void operator()(const Query& query, absl::Span<const Scored> best) const {
     constexpr size_t kAhead = 8;
+    const Instant::Reader reader(rows_);
     for (size_t i = 0, place = query.number * ranking_.k; i < ranking_.k;
          ++i, ++place) {
-      if (i + kAhead < best.size())
-        table_.rows.PrefetchRecord(best[i + kAhead].row);
+      if (i + kAhead < best.size()) rows_.PrefetchRecord(best[i + kAhead].row);
       const bool found = i < best.size();
-      keys_(place,
-            found ? table_.rows.key(best[i].row) : table_.options.padding_key);
+      keys_(place, found ? rows_.key(best[i].row) : table_.options.padding_key);
       scores_[place] = found ? best[i].score : -INFINITY;
     }
   }
@@ -89,8 +94,33 @@ class Dispatcher {
     return request_.among && request_.among->size() != 1;
   }
 
+  void Sort(const Filter& filter, absl::Span<const size_t> numbers) {
+    Job zeros, others;
+    for (size_t q : numbers) {
+      const Query& query = MakeQuery(q, filter);
+      if (!request_.own.empty() &&
+          request_.own[q] == table_.options.padding_key &&
+          !(request_.popular && query.norm == 0)) {
+        (*this)(query, {});
+      } else if (HasOwnLists()) {
+        jobs_.push_back({&query});
+      } else {
+        (query.norm == 0 ? zeros : others).push_back(&query);
+      }
+    }
+    // Popularity knows only the table as it is now.
+    if (!zeros.empty())
+      request_.popular ? Do(zeros) : jobs_.push_back(std::move(zeros));
+    if (others.empty()) return;
+    if (IsBetterListed(ranking_, filter, others.size(), approximate_)) {
+      jobs_.push_back(std::move(others));
+    } else {
+      scanned_.insert(scanned_.end(), others.begin(), others.end());
+    }
+  }
+
   const Query& MakeQuery(size_t q, const Filter& filter) {
-    const size_t dim = table_.rows.dim();
+    const size_t dim = rows_.dim();
     const auto starts = request_.exclude.starts;
     std::vector<RowId> excluded(excluded_.data() + starts[q],
                                 excluded_.data() + starts[q + 1]);
@@ -103,7 +133,10 @@ class Dispatcher {
 
   std::vector<RowId> ListFor(const Query& query) const {
     if (!HasOwnLists()) return query.filter->List();
-    const RowSet among(table_.rows, (*request_.among)[query.number], threads_);
+    const auto starts = request_.among->starts.subspan(query.number);
+    const RowSet among(rows_.size(),
+                       among_.span().subspan(starts[0], starts[1] - starts[0]));
+    const Instant::Reader reader(rows_);
     std::vector<RowId> list;
     std::copy_if(among.rows().begin(), among.rows().end(),
                  std::back_inserter(list),
@@ -136,35 +169,20 @@ class Dispatcher {
     }
   }
 
-  absl::Status Scan(Queries queries) {
-    if (queries.empty()) return absl::OkStatus();
-    return table_.index.Read(
-        table_.rows, approximate_, threads_, [&](const Cells& cells) {
-          if (!approximate_) {
-            ScanCells(ranking_, cells, queries, *this, threads_);
-            return;
-          }
-          // In parts, so that each gains from the audits of those before.
-          constexpr size_t kAtOnce = 2048;
-          for (size_t first = 0; first < queries.size(); first += kAtOnce) {
-            const Queries part = queries.subspan(first, kAtOnce);
-            missed_ += part.size() -
-                       ProbeCells(ranking_, cells, table_.index.evidence(),
-                                  request_.recall, part, *this, threads_);
-          }
-        });
-  }
-
   const Searched& table_;
   const SearchRequest& request_;
   const KeySink& keys_;
   const absl::Span<float> scores_;
   const Threads& threads_;
+  const uint64_t version_;
+  const Instant rows_;
   const Ranking ranking_;
   const bool approximate_;
   const Filters filters_;
-  const Buffer<RowId> excluded_, own_;
+  const Buffer<RowId> excluded_, own_, among_;
   std::deque<Query> queries_;
+  std::vector<const Query*> scanned_;
+  std::vector<Job> jobs_;
   double missed_ = 0;
 };
 
@@ -176,17 +194,34 @@ absl::Status Search(const Searched& table, const SearchRequest& request,
   if (request.queries.empty()) return absl::OkStatus();
   // A row of denormals still has a direction.
   const ScopedFloatMode keep_denormals(FE_DFL_ENV);
-  return Dispatcher(table, request, keys, scores, threads).Run();
+  std::optional<Dispatcher> search;
+  const auto now = [&]() -> const Instant& {
+    const SharedLock lock(table.mutex);
+    if (!search || !search->IsCurrent())
+      search.emplace(table, request, keys, scores, threads);
+    return search->rows();
+  };
+  now();
+  // A write may come before its turn at the index does. It then starts anew.
+  if (search->NeedsCells())
+    CARLS_RETURN_IF_ERROR(
+        table.index.Read(table.mutex, now, request.recall < 1, threads,
+                         [&](const Cells& cells) { search->Scan(cells); }));
+  search->Finish();
+  return absl::OkStatus();
 }
 
 void ScoreKeys(const Searched& table, absl::Span<const float> queries,
                KeyLists keys, bool cosine, absl::Span<float> scores,
                const Threads& threads) {
   const ScopedFloatMode keep_denormals(FE_DFL_ENV);
-  const size_t dim = table.rows.dim();
-  const Ranking ranking = {table.rows, table.options.key_type, 1, cosine};
-  const Filter any(table.rows, {}, nullptr, {});
-  const Buffer<RowId> found = table.rows.Find(keys.keys, threads);
+  std::optional<SharedLock> lock(std::in_place, table.mutex);
+  const Instant now(table.rows, table.mutex);
+  const Filter any(now, {}, nullptr, {});
+  const Buffer<RowId> found = table.rows->Find(keys.keys, threads);
+  lock.reset();
+  const size_t dim = now.dim();
+  const Ranking ranking = {now, table.options.key_type, 1, cosine};
   std::fill(scores.begin(), scores.end(), -INFINITY);
   // By keys and not by queries, since one query may have them all.
   threads.For(found.size(), Grain(dim), [&](size_t begin, size_t end) {

@@ -12,9 +12,11 @@
 
 namespace carls {
 
-// A table as its searches see it. They are readers of `rows`.
+// A table as its searches see it.
 struct Searched {
-  const Rows& rows;
+  // Guards `rows`. A search takes it for itself, a moment at a time.
+  absl::Mutex& mutex;
+  const std::shared_ptr<Rows>& rows;
   const TableOptions& options;
   SearchIndex& index;
   Popularity& popularity;

@@ -68,6 +68,7 @@ bool Shortlist::Better(Scored a, Scored b) const {
 
 void Shortlist::Sift() {
   if (query_.filter->passes_all()) return;
+  const Instant::Reader reader(ranking_.rows);
   size_t kept = sifted_;
   for (size_t i = sifted_; i < waiting_.count; ++i) {
     const RowId row = waiting_.rows[kept] = waiting_.rows[i];
@@ -147,6 +148,7 @@ void Shortlist::Cut() {
   best_.resize(count);
   if (count <= k + k / 4) return;
   // Ties, which only the keys can break.
+  const Instant::Reader reader(ranking_.rows);
   std::nth_element(best_.begin(), best_.begin() + (k - 1), best_.end(),
                    [this](Scored a, Scored b) { return Better(a, b); });
   last_ = best_[k - 1];
@@ -161,6 +163,7 @@ void Shortlist::Merge(const Shortlist& other) {
 
 absl::Span<const Scored> Shortlist::Finish() {
   if (best_.size() > ranking_.k + ranking_.k / 4) Cut();
+  const Instant::Reader reader(ranking_.rows);
   const auto better = [this](Scored a, Scored b) { return Better(a, b); };
   SortByScore(best_, better);
   best_.resize(std::min(best_.size(), ranking_.k));

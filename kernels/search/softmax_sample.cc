@@ -84,8 +84,9 @@ std::vector<Hole> HolesOf(const RowId* excluded,
 
 }  // namespace
 
-absl::Status SampleFromSoftmax(const Rows& rows, Key padding,
-                               const SearchRequest& request, Random random,
+absl::Status SampleFromSoftmax(const Instant& rows, Key padding,
+                               const SearchRequest& request,
+                               absl::Span<const RowId> excluded, Random random,
                                const KeySink& keys,
                                absl::Span<float> log_probabilities,
                                const Threads& threads) {
@@ -94,7 +95,6 @@ absl::Status SampleFromSoftmax(const Rows& rows, Key padding,
   const size_t parts = PartCount(rows);
   const size_t at_once = std::clamp<size_t>(
       kMostDrawn / (std::min<size_t>(rows.size(), parts * k) + 1), 1, 128);
-  const Buffer<RowId> excluded = rows.Find(request.exclude.keys, threads);
   std::atomic<bool> overflowed = false;
   threads.For(request.exclude.size(), at_once, [&](size_t begin, size_t end) {
     const size_t columns = end - begin;
@@ -129,6 +129,7 @@ absl::Status SampleFromSoftmax(const Rows& rows, Key padding,
       const bool for_merging = !request.ranks.empty();
       if (for_merging)
         request.log_totals[begin + c] = totals[c].shift + log_sum;
+      const Instant::Reader reader(rows);
       for (size_t i = 0, place = (begin + c) * k; i < k; ++i, ++place) {
         if (for_merging)
           request.ranks[place] = i < found ? all[i].noisy : -HUGE_VAL;

@@ -28,8 +28,8 @@ absl::StatusOr<HostedTable*> Catalog::Open(const std::string& name,
   absl::MutexLock lock(mutex_);
   if (const auto found = tables_.find(name); found != tables_.end())
     return found->second.get();
-  auto table =
-      std::make_unique<HostedTable>(options, Ledger{NewId(), {}}, budget_);
+  auto table = std::make_unique<HostedTable>(options, Ledger{NewId(), {}},
+                                             budget_, log_);
   // An empty write claims the memory of an empty table, and has it saved.
   CARLS_RETURN_IF_ERROR(table->Write(
       0, 0, [&](int64_t) { return table->store().Run(calls::Add(), {}); }));

@@ -20,6 +20,8 @@ class Catalog {
  public:
   const std::shared_ptr<Budget>& budget() const { return budget_; }
 
+  // Before the first Open, if the tables are to outlast the server.
+  void set_log(WriteLog* log) { log_ = log; }
   // Adds a table whose name is new.
   void Adopt(std::unique_ptr<HostedTable> table);
   // The table of this name, which is created with `config` if there is none.
@@ -31,6 +33,7 @@ class Catalog {
 
  private:
   const std::shared_ptr<Budget> budget_ = std::make_shared<Budget>();
+  WriteLog* log_ = nullptr;
   mutable absl::Mutex mutex_;
   std::map<std::string, std::unique_ptr<HostedTable>> tables_
       ABSL_GUARDED_BY(mutex_);

@@ -6,13 +6,12 @@
 #include <cerrno>
 #include <filesystem>
 
+#include "absl/log/log.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "generated/protos.h"
 #include "kernels/base/status.h"
-#include "kernels/config/proto.h"
 #include "kernels/config/saved_options.h"
 #include "kernels/format/file_header.h"
 #include "kernels/format/records.h"
@@ -31,44 +30,6 @@ namespace fs = std::filesystem;
 
 constexpr char kTableEnding[] = ".carls";
 constexpr char kLedgerEnding[] = ".ledger";
-
-absl::Status Carry(Codec::Mode mode, Ledger& ledger, pb::Ledger& message) {
-  const TableOptions unused;
-  Codec codec(mode, unused);
-  codec.Value(message.table_id, ledger.table_id);
-  codec.Array(message.writes, ledger.writes);
-  codec.Array(message.removals, ledger.removals.entries);
-  codec.Value(message.forgotten_removals, ledger.removals.forgotten);
-  return codec.status();
-}
-
-absl::Status WriteLedger(const std::string& path, Ledger ledger) {
-  pb::Ledger message;
-  CARLS_RETURN_IF_ERROR(Carry(Codec::Mode::kWrite, ledger, message));
-  const std::string bytes(Serialize(message));
-  return WriteAtomically(path, [&](ByteSink sink) {
-    return RecordWriter(sink, {}).Write({bytes});
-  });
-}
-
-absl::StatusOr<Ledger> ReadLedger(const std::string& path) {
-  CARLS_ASSIGN_OR_RETURN(const auto file, OpenFile(path));
-  const auto read = [&]() -> absl::StatusOr<Ledger> {
-    CARLS_ASSIGN_OR_RETURN(const Record record, Record::At(*file, 0));
-    CARLS_ASSIGN_OR_RETURN(const std::string bytes, record.Read());
-    CARLS_ASSIGN_OR_RETURN(auto message, Parse<pb::Ledger>(absl::Cord(bytes)));
-    Ledger ledger;
-    CARLS_RETURN_IF_ERROR(Carry(Codec::Mode::kRead, ledger, message));
-    if (record.end() != file->size()) return absl::DataLossError("");
-    return ledger;
-  };
-  absl::StatusOr<Ledger> ledger = read();
-  if (ledger.ok()) return ledger;
-  return absl::DataLossError(
-      absl::StrCat(path,
-                   " is damaged. It holds no rows: without it the server "
-                   "starts, and clients must open the table anew."));
-}
 
 }  // namespace
 
@@ -110,9 +71,8 @@ std::string DataDirectory::StemOf(absl::string_view name) const {
   return fs::path(path_) / stem;
 }
 
-absl::StatusOr<std::vector<std::unique_ptr<HostedTable>>> DataDirectory::Load(
-    const std::shared_ptr<Budget>& budget, const Threads& threads) const {
-  std::vector<std::unique_ptr<HostedTable>> tables;
+absl::Status DataDirectory::Load(Catalog& catalog, WriteLog& log,
+                                 const Threads& threads) const {
   std::error_code error, ignored;
   for (fs::directory_iterator entry(path_, error), end; !error && entry != end;
        entry.increment(error)) {
@@ -120,17 +80,74 @@ absl::StatusOr<std::vector<std::unique_ptr<HostedTable>>> DataDirectory::Load(
     // What a save that was killed left behind.
     if (IsTemporaryFile(file.filename().string())) fs::remove(file, ignored);
     if (file.extension() != kTableEnding) continue;
-    CARLS_ASSIGN_OR_RETURN(tables.emplace_back(),
-                           LoadTable(file, budget, threads));
+    CARLS_ASSIGN_OR_RETURN(auto table,
+                           LoadTable(file, catalog.budget(), log, threads));
+    catalog.Adopt(std::move(table));
   }
   if (error)
     return absl::ErrnoToStatus(error.value(),
                                absl::StrCat("Cannot list ", path_));
-  return tables;
+  CARLS_ASSIGN_OR_RETURN(int64_t next, Replay(catalog, log, threads));
+  int64_t least = 1;
+  for (HostedTable* table : catalog.All()) {
+    table->EndReplay();
+    least = std::max(least, table->position() + 1);
+  }
+  log.StartAt(std::max(next, least));
+  catalog.set_log(&log);
+  if (next == 0 || next >= least) return absl::OkStatus();
+  // Checkpoints are ahead of a log that had failed, and would leave a gap in
+  // it.
+  for (HostedTable* table : catalog.All())
+    CARLS_RETURN_IF_ERROR(SaveIfChanged(*table, log, threads));
+  return log.DropBefore(least);
+}
+
+absl::StatusOr<int64_t> DataDirectory::Replay(Catalog& catalog, WriteLog& log,
+                                              const Threads& threads) const {
+  const auto take = [&](const LogEntry& entry,
+                        const ByteSource& rows) -> absl::Status {
+    if (!catalog.Find(entry.table, 0).ok()) {
+      CARLS_ASSIGN_OR_RETURN(const FileHeader header, ReadHeader(rows));
+      if (header.base || header.name != entry.table)
+        return absl::DataLossError(absl::StrCat(
+            rows.name(), " changes table \"", entry.table, "\", but ",
+            StemOf(entry.table), kTableEnding, " is missing."));
+      CARLS_ASSIGN_OR_RETURN(const TableOptions options,
+                             SavedOptions(rows, header));
+      catalog.Adopt(std::make_unique<HostedTable>(
+          options, Ledger{entry.ledger.table_id, {}}, catalog.budget(), &log));
+    }
+    return (*catalog.Find(entry.table, 0))->Replay(entry, rows, threads);
+  };
+  CARLS_ASSIGN_OR_RETURN(const auto paths, ListLog(path_));
+  int64_t next = paths.empty() ? 0 : paths.begin()->first;
+  for (const auto& [first, path] : paths) {
+    if (first != next)
+      return absl::DataLossError(absl::StrCat("The log lacks the entries from ",
+                                              next, " on, before ", path, "."));
+    CARLS_ASSIGN_OR_RETURN(const auto file, OpenFile(path));
+    CARLS_ASSIGN_OR_RETURN(const uint64_t whole,
+                           ReadEntries(*file, next, take));
+    if (whole < file->size()) {
+      if (first != paths.rbegin()->first)
+        return absl::DataLossError(absl::StrCat(
+            path, " is damaged in the entry at byte ", whole, "."));
+      LOG(WARNING) << path
+                   << " ends in a write that was cut short, and is dropped.";
+      if (truncate(path.c_str(), whole) != 0)
+        return absl::ErrnoToStatus(errno,
+                                   absl::StrCat("Cannot shorten ", path));
+    }
+    // A process that was killed may not have synced what is now served.
+    CARLS_RETURN_IF_ERROR(SyncLocal(path));
+  }
+  CARLS_RETURN_IF_ERROR(SyncLocal(path_));
+  return next;
 }
 
 absl::StatusOr<std::unique_ptr<HostedTable>> DataDirectory::LoadTable(
-    const std::string& file, std::shared_ptr<Budget> budget,
+    const std::string& file, std::shared_ptr<Budget> budget, WriteLog& log,
     const Threads& threads) const {
   CARLS_ASSIGN_OR_RETURN(const auto source, OpenSave(file));
   CARLS_ASSIGN_OR_RETURN(const FileHeader header,
@@ -158,23 +175,26 @@ absl::StatusOr<std::unique_ptr<HostedTable>> DataDirectory::LoadTable(
   }
   CARLS_RETURN_IF_ERROR(ledger.status());
   auto table =
-      std::make_unique<HostedTable>(options, *ledger, std::move(budget));
-  CARLS_RETURN_IF_ERROR(
-      table->store().Run(calls::Restore{*source, true}, threads));
+      std::make_unique<HostedTable>(options, *ledger, std::move(budget), &log);
+  CARLS_RETURN_IF_ERROR(table->Load(*source, header.mark, threads));
   return table;
 }
 
-absl::Status DataDirectory::SaveIfChanged(HostedTable& table,
+absl::Status DataDirectory::SaveIfChanged(HostedTable& table, WriteLog& log,
                                           const Threads& threads) const {
   const std::string stem = StemOf(table.options().name);
-  return table.SaveIfChanged([&](const Ledger& ledger) {
-    // In this order, a crash between the two cannot make a repeated write count
-    // twice.
-    CARLS_RETURN_IF_ERROR(WriteLedger(stem + kLedgerEnding, ledger));
+  const auto save = [&](HostedTable::SaveRows save_rows, const Ledger& ledger) {
     return WriteAtomically(stem + kTableEnding, [&](ByteSink sink) {
-      return table.store().Run(calls::Save{{}, sink}, threads);
+      CARLS_RETURN_IF_ERROR(save_rows(sink));
+      // No table may get ahead of the others' log. If that has failed, it is
+      // these files that mend it.
+      log.Sync().IgnoreError();
+      // In this order, a crash between the two cannot make a repeated write
+      // count twice.
+      return WriteLedger(stem + kLedgerEnding, ledger);
     });
-  });
+  };
+  return table.SaveIfChanged(save, threads);
 }
 
 }  // namespace carls

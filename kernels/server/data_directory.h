@@ -8,12 +8,15 @@
 #include "absl/status/statusor.h"
 #include "kernels/base/threads.h"
 #include "kernels/rows/budget.h"
+#include "kernels/server/catalog.h"
 #include "kernels/server/hosted_table.h"
+#include "kernels/server/write_log.h"
 
 namespace carls {
 
 // Where a server keeps its tables: for each, what Table.save would write, and a
-// ledger. One DataDirectory at a time, in any process, has a directory.
+// ledger; and for all, a log of the writes since. One DataDirectory at a time,
+// in any process, has a directory.
 class DataDirectory {
  public:
   // Creates the directory if need be.
@@ -23,11 +26,15 @@ class DataDirectory {
   DataDirectory& operator=(const DataDirectory&) = delete;
   ~DataDirectory();
 
-  // All tables or none. An error names the file.
-  absl::StatusOr<std::vector<std::unique_ptr<HostedTable>>> Load(
-      const std::shared_ptr<Budget>& budget, const Threads& threads) const;
+  const std::string& path() const { return path_; }
 
-  absl::Status SaveIfChanged(HostedTable& table, const Threads& threads) const;
+  // Fills an empty catalog, whose tables will write to `log`. An error names
+  // the file.
+  absl::Status Load(Catalog& catalog, WriteLog& log,
+                    const Threads& threads) const;
+
+  absl::Status SaveIfChanged(HostedTable& table, WriteLog& log,
+                             const Threads& threads) const;
 
  private:
   DataDirectory(std::string path, int lock)
@@ -36,8 +43,11 @@ class DataDirectory {
   // The path of a table's files, less their endings.
   std::string StemOf(absl::string_view name) const;
   absl::StatusOr<std::unique_ptr<HostedTable>> LoadTable(
-      const std::string& file, std::shared_ptr<Budget> budget,
+      const std::string& file, std::shared_ptr<Budget> budget, WriteLog& log,
       const Threads& threads) const;
+  // Returns the number of the entry that would come next, or 0 without a log.
+  absl::StatusOr<int64_t> Replay(Catalog& catalog, WriteLog& log,
+                                 const Threads& threads) const;
 
   const std::string path_;
   const int lock_;

@@ -34,10 +34,12 @@ absl::Status Handle(Rpc<Call>, const ServerCall& served, HostedTable& table,
   const auto run = [&](int64_t) {
     return table.store().Run(call, served.threads);
   };
-  CARLS_RETURN_IF_ERROR(
-      Call::kWrites
-          ? table.Write(request.header.client, request.header.sequence, run)
-          : run(0));
+  int64_t* answer = nullptr;
+  if constexpr (std::is_same_v<Call, calls::Prune>) answer = &call.removed;
+  CARLS_RETURN_IF_ERROR(Call::kWrites
+                            ? table.Write(request.header.client,
+                                          request.header.sequence, run, answer)
+                            : run(0));
 
   codec.mode = Codec::Mode::kWrite;
   codec.last_removal = table.store().LastRemoval();
@@ -59,6 +61,7 @@ absl::Status OnTable(const ServerCall& call) {
   CARLS_ASSIGN_OR_RETURN(
       HostedTable * table,
       call.catalog.Find(request.header.table, request.header.table_id));
+  CARLS_RETURN_IF_ERROR(table->CheckAcknowledged(request.header));
   return Handle(Rpc<Call>(), call, *table, request);
 }
 

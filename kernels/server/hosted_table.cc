@@ -1,76 +1,154 @@
 #include "kernels/server/hosted_table.h"
 
-#include <algorithm>
-#include <vector>
+#include <mutex>
+#include <utility>
 
-#include "absl/time/clock.h"
+#include "absl/strings/str_cat.h"
 #include "kernels/base/status.h"
+#include "kernels/format/file_header.h"
+#include "kernels/io/guarded.h"
 #include "kernels/service/messages.h"
 #include "kernels/store/calls.h"
 
 namespace carls {
 
 HostedTable::HostedTable(const TableOptions& options, const Ledger& ledger,
-                         std::shared_ptr<Budget> budget)
+                         std::shared_ptr<Budget> budget, WriteLog* log)
     : options_(options),
       id_(ledger.table_id),
-      store_(options, std::move(budget), ledger.removals) {
-  for (const auto [client, sequence] : ledger.writes)
-    receipts_[client] = {sequence, absl::Now()};
+      log_(log),
+      store_(options, std::move(budget), ledger.removals),
+      position_(ledger.position) {
+  receipts_.Add(ledger.writes);
 }
 
 pb::TableInfo HostedTable::Describe() {
   calls::Describe call;
   store_.Run(call, {}).IgnoreError();  // A local store cannot fail at this.
+  if (log_ != nullptr) call.stats.disk_error = log_->trouble().message();
   pb::TableInfo info =
       WriteInfo({options_.name, id_, options_.config, call.stats});
   info.last_removal = store_.LastRemoval();
   return info;
 }
 
+absl::Status HostedTable::CheckAcknowledged(const pb::Header& header) {
+  if (header.client == 0 || header.acknowledged <= 0 ||
+      !receipts_.TakeLoss(header.client, header.acknowledged))
+    return absl::OkStatus();
+  return absl::DataLossError(absl::StrCat(
+      "The server has lost this client's last writes to table \"",
+      options_.name,
+      "\", as it may if its machine crashes within --sync-every seconds of "
+      "them. "
+      "This call was not run. Later ones see the table as it was before."));
+}
+
 absl::Status HostedTable::Write(
     int64_t client, int64_t sequence,
-    absl::FunctionRef<absl::Status(int64_t last)> write) {
+    absl::FunctionRef<absl::Status(int64_t last)> write, int64_t* answer,
+    const calls::Apply* step) {
   absl::MutexLock lock(write_mutex_);
-  ForgetOldClients();
-  // Made first, so that nothing can fail between the write and its receipt.
-  Receipt& receipt =
-      receipts_.try_emplace(client, Receipt{INT64_MIN, {}}).first->second;
-  receipt.time = absl::Now();
-  if (client != 0 && sequence <= receipt.sequence) return absl::OkStatus();
-  CARLS_RETURN_IF_ERROR(write(client == 0 ? INT64_MIN : receipt.sequence));
-  receipt.sequence = sequence;
-  changed_ = true;
+  if (log_ != nullptr) CARLS_RETURN_IF_ERROR(log_->failure());
+  const Receipts::Receipt last = receipts_.Open(client);
+  if (client != 0 && sequence <= last.sequence) {
+    if (answer != nullptr) *answer = last.answer;
+    return absl::OkStatus();
+  }
+  const int64_t last_removal = store_.LastRemoval();
+  const int64_t turned_away = store_.turned_away();
+  CARLS_RETURN_IF_ERROR(write(client == 0 ? INT64_MIN : last.sequence));
+  receipts_.Set(client, {sequence, answer ? *answer : 0});
+  ++writes_;
+  if (log_ == nullptr) return absl::OkStatus();
+  // A replay has no limit, and would give those keys rows.
+  if (store_.turned_away() != turned_away) step = nullptr;
+  // From here on, the table and the log differ unless the entry is written.
+  const absl::Status logged =
+      Guarded([&] { return Log(client, sequence, last_removal, step); });
+  if (logged.ok()) return logged;
+  log_->Fail(logged);
+  return absl::Status(
+      logged.code(),
+      absl::StrCat(logged.message(),
+                   " This write has changed the "
+                   "table, and lasts only if the server can save it later."));
+}
+
+absl::Status HostedTable::Log(int64_t client, int64_t sequence,
+                              int64_t last_removal, const calls::Apply* step) {
+  const LogEntry entry = {
+      options_.name,
+      {id_, {{client, sequence}}, store_.RemovalsSince(last_removal)},
+      step ? std::optional(step->scale) : std::nullopt};
+  CARLS_ASSIGN_OR_RETURN(
+      mark_, log_->Append(entry, [&](int64_t number, ByteSink sink) {
+        const calls::Save save = {{}, sink, {number, mark_}};
+        return step ? store_.SaveStep(step->gradients, save)
+                    : store_.SaveUnlogged(save, {});
+      }));
+  position_ = mark_;
+  store_.NoteLogged();
   return absl::OkStatus();
 }
 
-void HostedTable::ForgetOldClients() {
-  constexpr size_t kRemembered = 1 << 16;
-  if (receipts_.size() < 2 * kRemembered) return;
-  std::vector<absl::Time> times;
-  for (const auto& [client, receipt] : receipts_) times.push_back(receipt.time);
-  const auto cut = times.end() - kRemembered;
-  std::nth_element(times.begin(), cut, times.end());
-  absl::erase_if(receipts_,
-                 [&](const auto& entry) { return entry.second.time < *cut; });
+absl::Status HostedTable::Load(const ByteSource& checkpoint, int64_t mark,
+                               const Threads& threads) {
+  absl::MutexLock lock(write_mutex_);
+  mark_ = mark;
+  // The ledger is written first, so a later mark is not of this log.
+  loaded_ = mark <= position_ ? mark : 0;
+  return store_.Run(calls::Restore{checkpoint, true}, threads);
+}
+
+absl::Status HostedTable::Replay(const LogEntry& logged, const ByteSource& rows,
+                                 const Threads& threads) {
+  const Ledger& entry = logged.ledger;
+  absl::MutexLock lock(write_mutex_);
+  if (entry.position > position_) {
+    receipts_.Add(entry.writes);
+    store_.ReplayRemovals(entry.removals);
+    position_ = entry.position;
+  }
+  if (entry.position <= loaded_) return absl::OkStatus();
+  CARLS_ASSIGN_OR_RETURN(const FileHeader header, ReadHeader(rows));
+  if (entry.table_id != id_ || (header.base && header.base->mark != mark_)) {
+    return absl::DataLossError(
+        absl::StrCat(rows.name(), " does not follow from the files of table \"",
+                     options_.name,
+                     "\". Replace a table's files only after a server has "
+                     "stopped cleanly."));
+  }
+  mark_ = entry.position;
+  ++writes_;
+  return logged.step_scale
+             ? store_.ReplayStep(rows, header, *logged.step_scale, threads)
+             : store_.Replay(rows, threads);
+}
+
+int64_t HostedTable::position() {
+  absl::MutexLock lock(write_mutex_);
+  return position_;
 }
 
 absl::Status HostedTable::SaveIfChanged(
-    absl::FunctionRef<absl::Status(const Ledger&)> save) {
+    absl::FunctionRef<absl::Status(SaveRows, const Ledger&)> save,
+    const Threads& threads) {
+  if (absl::MutexLock lock(write_mutex_); saved_writes_ == writes_)
+    return absl::OkStatus();
+  Ledger ledger;
+  int64_t writes = 0;
+  const auto save_rows = [&](ByteSink sink) {
+    std::unique_lock lock(write_mutex_);
+    ledger = {id_, receipts_.List(), store_.RemovalsSince(INT64_MIN),
+              position_};
+    writes = writes_;
+    return store_.Checkpoint({{}, sink, {mark_}, [&] { lock.unlock(); }},
+                             threads);
+  };
+  CARLS_RETURN_IF_ERROR(save(save_rows, ledger));
   absl::MutexLock lock(write_mutex_);
-  if (!changed_) return absl::OkStatus();
-  // Oldest first, which is the order in which they are forgotten after a
-  // restart.
-  std::vector<std::pair<int64_t, Receipt>> receipts(receipts_.begin(),
-                                                    receipts_.end());
-  std::sort(receipts.begin(), receipts.end(), [](const auto& a, const auto& b) {
-    return a.second.time < b.second.time;
-  });
-  Ledger ledger = {id_, {}, store_.Removals()};
-  for (const auto& [client, receipt] : receipts)
-    ledger.writes.push_back({client, receipt.sequence});
-  CARLS_RETURN_IF_ERROR(save(ledger));
-  changed_ = false;
+  saved_writes_ = writes;
   return absl::OkStatus();
 }
 

@@ -5,36 +5,25 @@
 #include <memory>
 
 #include "absl/base/thread_annotations.h"
-#include "absl/container/flat_hash_map.h"
 #include "absl/functional/function_ref.h"
 #include "absl/synchronization/mutex.h"
-#include "absl/time/time.h"
 #include "generated/protos.h"
 #include "kernels/model/options.h"
 #include "kernels/rows/budget.h"
-#include "kernels/rows/removal_log.h"
+#include "kernels/server/ledger.h"
+#include "kernels/server/receipts.h"
+#include "kernels/server/write_log.h"
 #include "kernels/store/local_store.h"
-#include "kernels/store/store.h"
 
 namespace carls {
 
-// What a server must remember of a table beside its state.
-struct Ledger {
-  struct LastWrite {
-    int64_t client;
-    int64_t sequence;
-  };
-
-  int64_t table_id;
-  std::vector<LastWrite> writes;
-  RemovalLog::State removals = {};
-};
-
-// A table on a server: a store, and the last write of each client.
+// A table on a server: a store, its place in the log, and the last write of
+// each client.
 class HostedTable {
  public:
+  // Without a `log`, the table ends with the server.
   HostedTable(const TableOptions& options, const Ledger& ledger,
-              std::shared_ptr<Budget> budget);
+              std::shared_ptr<Budget> budget, WriteLog* log = nullptr);
 
   const TableOptions& options() const { return options_; }
   int64_t id() const { return id_; }
@@ -43,32 +32,55 @@ class HostedTable {
   // For reads. Every change goes through Write.
   Store& store() { return store_; }
 
-  // Calls `write`, unless a write of this client with this number or a later
-  // one has succeeded. Client 0 has no such memory. `write` gets the number
-  // of the last that did.
+  // DataLoss, once, if a crash has lost a write that this client was told of.
+  absl::Status CheckAcknowledged(const pb::Header& header);
+  // Calls `write` and logs it, unless a write of this client with this number
+  // or a later one has succeeded. Client 0 has no such memory. `write` gets the
+  // number of the last that did. It may set `answer`, and so does a repeat.
+  // If it is a step, it leaves the gradients that it applied in `step`.
   absl::Status Write(int64_t client, int64_t sequence,
-                     absl::FunctionRef<absl::Status(int64_t last)> write);
+                     absl::FunctionRef<absl::Status(int64_t last)> write,
+                     int64_t* answer = nullptr,
+                     const calls::Apply* step = nullptr);
 
-  // Calls `save` with writers held off, if the table has changed since the last
-  // call that succeeded.
+  // Before the table is served: takes its checkpoint, then the log's entries
+  // for it, and is then told that there are no more.
+  absl::Status Load(const ByteSource& checkpoint, int64_t mark,
+                    const Threads& threads);
+  absl::Status Replay(const LogEntry& logged, const ByteSource& rows,
+                      const Threads& threads);
+  void EndReplay() { store_.NoteLogged(); }
+  int64_t position();
+
+  // Writes a checkpoint's rows. Writers wait only until it has begun.
+  using SaveRows = absl::FunctionRef<absl::Status(ByteSink)>;
+  // Calls `save`, if the table has changed since the last call that succeeded.
+  // `save` may use the ledger once it has saved the rows.
   absl::Status SaveIfChanged(
-      absl::FunctionRef<absl::Status(const Ledger&)> save);
+      absl::FunctionRef<absl::Status(SaveRows, const Ledger&)> save,
+      const Threads& threads);
 
  private:
-  struct Receipt {
-    int64_t sequence;
-    absl::Time time;
-  };
-
-  void ForgetOldClients() ABSL_EXCLUSIVE_LOCKS_REQUIRED(write_mutex_);
+  absl::Status Log(int64_t client, int64_t sequence, int64_t last_removal,
+                   const calls::Apply* step)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(write_mutex_);
 
   const TableOptions options_;
   const int64_t id_;
+  WriteLog* const log_;
   LocalStore store_;
+  Receipts receipts_;
 
   absl::Mutex write_mutex_;
-  bool changed_ ABSL_GUARDED_BY(write_mutex_) = false;
-  absl::flat_hash_map<int64_t, Receipt> receipts_ ABSL_GUARDED_BY(write_mutex_);
+  // The last entry of the log for this table, and the mark of its rows. That is
+  // the same number, unless somebody has put their own file in its place.
+  int64_t position_ ABSL_GUARDED_BY(write_mutex_);
+  int64_t mark_ ABSL_GUARDED_BY(write_mutex_) = 0;
+  // The entries up to this one are in the checkpoint that was loaded.
+  int64_t loaded_ ABSL_GUARDED_BY(write_mutex_) = 0;
+  // How many writes there have been, and how many of them a checkpoint holds.
+  int64_t writes_ ABSL_GUARDED_BY(write_mutex_) = 0;
+  int64_t saved_writes_ ABSL_GUARDED_BY(write_mutex_) = 0;
 };
 
 }  // namespace carls

@@ -67,13 +67,15 @@ absl::Status Server::Listen(const ServerOptions& options) {
                          ListenerOptionsFor(options));
   CARLS_ASSIGN_OR_RETURN(const Transport* transport, LoadTransport());
   if (!options.data_dir.empty()) {
-    CARLS_ASSIGN_OR_RETURN(directory_, DataDirectory::Open(options.data_dir));
-    CARLS_ASSIGN_OR_RETURN(auto tables,
-                           directory_->Load(catalog_->budget(), threads_));
-    for (auto& table : tables) catalog_->Adopt(std::move(table));
+    CARLS_ASSIGN_OR_RETURN(
+        keeper_, Keeper::Start(options.data_dir,
+                               {absl::Seconds(options.sync_every_seconds),
+                                absl::Seconds(options.save_every_seconds)},
+                               *catalog_, threads_));
   }
   // Only now: what was saved is served, even if it is past the limit.
-  if (options.max_memory > 0) catalog_->budget()->SetLimit(options.max_memory);
+  if (options.max_memory > 0)
+    catalog_->budget()->SetLimit(options.max_memory, options.train_when_full);
 
   listener_ = transport->listen(listener, ServiceMethods(*catalog_, threads_));
   if (listener_ == nullptr) {
@@ -83,24 +85,10 @@ absl::Status Server::Listen(const ServerOptions& options) {
   }
   port_ = listener_->port();
   address_ = JoinAddress(options.host, port_);
-  if (directory_ == nullptr) return absl::OkStatus();
-  saver_ = std::thread([this,
-                        period = absl::Seconds(options.save_every_seconds)] {
-    while (!stopping_.WaitForNotificationWithTimeout(period)) {
-      if (const absl::Status status = SaveChanged(); !status.ok())
-        LOG(ERROR) << "The tables are still served, and will be saved later. "
-                   << status.message();
-    }
-  });
+  if (keeper_)
+    keeper_->ReportHealthTo(
+        [this](bool healthy) { listener_->SetHealthy(healthy); });
   return absl::OkStatus();
-}
-
-absl::Status Server::SaveChanged() {
-  absl::Status status;
-  for (HostedTable* table : catalog_->All())
-    status.Update(
-        Guarded([&] { return directory_->SaveIfChanged(*table, threads_); }));
-  return status;
 }
 
 absl::Status Server::Stop() {
@@ -113,12 +101,11 @@ absl::Status Server::Stop() {
       return ids.contains(store.table_id());
     });
   }
-  if (!stopping_.HasBeenNotified()) stopping_.Notify();
+  if (keeper_) keeper_->ReportHealthTo(nullptr);
   listener_.reset();
-  if (saver_.joinable()) saver_.join();
-  const absl::Status status = directory_ ? SaveChanged() : absl::OkStatus();
+  const absl::Status status = keeper_ ? keeper_->Finish() : absl::OkStatus();
   if (status.ok()) {
-    directory_.reset();
+    keeper_.reset();
     catalog_.reset();
   }
   if (!stopped_.HasBeenNotified()) stopped_.Notify();

@@ -4,7 +4,6 @@
 #include <memory>
 #include <optional>
 #include <string>
-#include <thread>
 
 #include "absl/status/statusor.h"
 #include "absl/synchronization/notification.h"
@@ -12,7 +11,7 @@
 #include "kernels/base/threads.h"
 #include "kernels/grpc/cord_stream.h"
 #include "kernels/server/catalog.h"
-#include "kernels/server/data_directory.h"
+#include "kernels/server/keeper.h"
 #include "kernels/service/transport.h"
 #include "tensorflow/core/platform/threadpool.h"
 
@@ -32,6 +31,8 @@ struct ServerOptions {
   int64_t max_memory = 0;
   // For the tables' arithmetic. At most, and if 0, one for each core.
   int threads = 0;
+  double sync_every_seconds = 1;
+  bool train_when_full = false;
 };
 
 // Serves tables until it is stopped, and keeps them in a data directory.
@@ -57,8 +58,6 @@ class Server {
  private:
   explicit Server(int threads);
   absl::Status Listen(const ServerOptions& options);
-  // Tries every table, and returns the first error.
-  absl::Status SaveChanged();
 
   tsl::thread::ThreadPool pool_;
   const Threads threads_;
@@ -67,10 +66,8 @@ class Server {
 
   absl::Mutex stop_mutex_;
   std::unique_ptr<Catalog> catalog_ = std::make_unique<Catalog>();
-  std::unique_ptr<DataDirectory> directory_;
+  std::unique_ptr<Keeper> keeper_;  // Null without a data directory.
   std::unique_ptr<Listener> listener_;
-  std::thread saver_;
-  absl::Notification stopping_;
   absl::Notification stopped_;
 };
 

@@ -23,30 +23,10 @@
 #include "kernels/server/server_call.h"
 #include "kernels/service/codec.h"
 #include "kernels/service/messages.h"
+#include "kernels/service/wire.h"
 #include "kernels/store/calls.h"
 
 namespace carls {
-
-namespace {
-
-class CordSource : public ByteSource {
- public:
-  CordSource(absl::Cord bytes, std::string name)
-      : bytes_(std::move(bytes)), name_(std::move(name)) {}
-
-  std::string name() const override { return name_; }
-  uint64_t size() const override { return bytes_.size(); }
-  absl::Status Read(uint64_t offset, absl::Span<char> out) const override {
-    CopyBytes(bytes_.Subcord(offset, out.size()), out.data());
-    return absl::OkStatus();
-  }
-
- private:
-  const absl::Cord bytes_;
-  const std::string name_;
-};
-
-}  // namespace
 
 // Sends a copy, so that a slow client holds no writer up.
 absl::Status Handle(Rpc<calls::Export>, const ServerCall& call,
@@ -103,17 +83,17 @@ absl::Status Handle(Rpc<calls::Apply>, const ServerCall& call,
   const float scale = first.scale.value_or(1);
   CARLS_RETURN_IF_ERROR(CheckFinite("scale", scale));
   StepReport report;
-  const auto apply = [&](int64_t last) {
+  calls::Apply apply = {{}, scale, first.report ? &report : nullptr};
+  const auto write = [&](int64_t last) {
     const auto is_old = [&](const Gradient& gradient) {
       return gradient.round <= last;
     };
     step.erase(std::remove_if(step.begin(), step.end(), is_old), step.end());
-    return table.store().Run(calls::Apply{absl::MakeSpan(step), scale,
-                                          first.report ? &report : nullptr},
-                             call.threads);
+    apply.gradients = absl::MakeSpan(step);
+    return table.store().Run(apply, call.threads);
   };
-  CARLS_RETURN_IF_ERROR(
-      table.Write(first.header.client, first.header.sequence, apply));
+  CARLS_RETURN_IF_ERROR(table.Write(first.header.client, first.header.sequence,
+                                    write, nullptr, &apply));
   pb::ApplyReply reply;
   codec.mode = Codec::Mode::kWrite;
   Carry(codec, report, reply);
@@ -122,10 +102,6 @@ absl::Status Handle(Rpc<calls::Apply>, const ServerCall& call,
 
 absl::Status Handle(Rpc<calls::Save>, const ServerCall& call,
                     HostedTable& table, pb::SaveRequest& request) {
-  ClientState client;
-  Codec codec(Codec::Mode::kRead, table.options());
-  Carry(codec, client, request);
-  CARLS_RETURN_IF_ERROR(codec.status());
   pb::Piece piece;
   const auto sink = [&](absl::string_view bytes) {
     piece.data.bytes.Append(CopyOf(bytes));
@@ -133,8 +109,11 @@ absl::Status Handle(Rpc<calls::Save>, const ServerCall& call,
                ? absl::OkStatus()
                : call.Send(std::exchange(piece, {}), false);
   };
-  CARLS_RETURN_IF_ERROR(
-      table.store().Run(calls::Save{std::move(client), sink}, call.threads));
+  calls::Save save = {{}, sink};
+  Codec codec(Codec::Mode::kRead, table.options());
+  Carry(codec, save, request);
+  CARLS_RETURN_IF_ERROR(codec.status());
+  CARLS_RETURN_IF_ERROR(table.store().Run(save, call.threads));
   return call.Send(piece);
 }
 
@@ -149,12 +128,14 @@ absl::Status Handle(Rpc<calls::Restore>, const ServerCall& call,
     CARLS_ASSIGN_OR_RETURN(const auto next, call.Receive<pb::RestoreRequest>());
     bytes.Append(next.data.bytes);
   }
-  const CordSource source(std::move(bytes), first.source);
-  CARLS_RETURN_IF_ERROR(
-      table.Write(first.header.client, first.header.sequence, [&](int64_t) {
-        return table.store().Run(calls::Restore{source, first.optimizer_state},
-                                 call.threads);
-      }));
+  const auto source = OpenCord(std::move(bytes), first.source);
+  calls::Restore restore = {*source, true};
+  Codec codec(Codec::Mode::kRead, table.options());
+  Carry(codec, restore, first);
+  CARLS_RETURN_IF_ERROR(codec.status());
+  CARLS_RETURN_IF_ERROR(table.Write(
+      first.header.client, first.header.sequence,
+      [&](int64_t) { return table.store().Run(restore, call.threads); }));
   return call.Send(pb::Empty());
 }
 

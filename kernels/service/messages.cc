@@ -57,6 +57,10 @@ void Carry(Codec& codec, Stats& stats, pb::TableInfo& info) {
   codec.Value(info.index_bytes, stats.index_bytes);
   if (codec.writing()) info.search_recall = stats.search_recall;
   stats.search_recall = info.search_recall.value_or(1);
+  if (codec.writing()) info.clock = stats.clock;
+  stats.clock = info.clock.value_or(stats.step);
+  codec.Value(info.turned_away, stats.turned_away);
+  codec.Value(info.disk_error, stats.disk_error);
 }
 
 pb::TableInfo WriteInfo(TableInfo info) {

@@ -83,6 +83,8 @@ class Listener {
  public:
   virtual ~Listener() = default;
   virtual int port() const = 0;
+  // What its health check says. Safe to call from many threads.
+  virtual void SetHealthy(bool) {}
 };
 
 struct Transport {

@@ -119,6 +119,57 @@ inline void Carry(Codec& codec, calls::SetLearningRate& call,
   codec.Value(request.learning_rate, call.rate);
 }
 
+inline void Carry(Codec& codec, calls::LastSeen& call, pb::CountsReply& reply) {
+  codec.Result(reply.counts, call.times, call.keys.size());
+}
+
+inline void Carry(Codec& codec, calls::SetClock& call,
+                  pb::ClockRequest& request) {
+  codec.Value(request.clock, call.clock);
+}
+
+inline void Carry(Codec& codec, calls::Prune& call, pb::PruneRequest& request) {
+  codec.Value(request.seen_before, call.seen_before);
+  codec.Value(request.min_count, call.min_count);
+}
+
+inline void Carry(Codec& codec, calls::Prune& call, pb::PruneReply& reply) {
+  codec.Value(reply.removed, call.removed);
+}
+
+inline void Carry(Codec& codec, calls::ScaleCounts& call,
+                  pb::ScaleRequest& request) {
+  absl::Span<const double> factor(&call.factor, 1);
+  codec.Array(request.factor, factor, {1, 1});
+  if (codec.reading()) call.factor = factor[0];
+}
+
+inline void Carry(Codec& codec, calls::Save& call, pb::SaveRequest& request) {
+  Carry(codec, call.client, request);
+  codec.Value(request.mark, call.succession.mark);
+  codec.Value(request.since, call.succession.since);
+  codec.Value(request.spent, call.succession.spent);
+  codec.Choice(request.without_optimizer_state, call.succession.optimizer_state,
+               false, true);
+}
+
+// All but the bytes and their name.
+inline void Carry(Codec& codec, calls::Restore& call,
+                  pb::RestoreRequest& request) {
+  codec.Value(request.optimizer_state, call.optimizer_state);
+  std::vector<Key> own_names;
+  std::vector<uint64_t> sizes;
+  for (const auto& [name, size] : call.links) {
+    own_names.push_back(name);
+    sizes.push_back(size);
+  }
+  Keys names = own_names;
+  codec.KeyArray(request.file_names, names, KeyType::kString);
+  codec.Array(request.file_sizes, sizes, {1, names.size()});
+  for (size_t i = 0; codec.reading() && i < names.size(); ++i)
+    call.links.push_back({std::string(names[i]), sizes[i]});
+}
+
 inline void Carry(Codec& codec, calls::Weigh& call, pb::WeighRequest& request) {
   codec.KeyArray(request.keys, call.keys);
   Carry(codec, call.sampler, request.sampler);

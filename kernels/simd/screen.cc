@@ -59,10 +59,11 @@ class Sums {
   HWY_INLINE void Start(int32_t offset) { sums_ = hn::Set(kInt, offset); }
   HWY_INLINE void Add(hn::Vec<RowTag> rows, hn::Vec<QueryTag> query) {
 #if HWY_ARCH_X86
-    // Around the intrinsic, GCC copies each sum twice a round.
-    asm("vpdpbusd %2, %1, %0"
-        : "+v"(sums_.raw)
-        : "v"(rows.raw), "v"(query.raw));
+    // Around the intrinsic, GCC copies each sum twice a round. With a member
+    // for an operand, it keeps all sums in memory.
+    auto sums = sums_.raw;
+    asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(rows.raw), "v"(query.raw));
+    sums_.raw = sums;
 #else
     sums_ = hn::SumOfMulQuadAccumulate(kInt, rows, query, sums_);
 #endif

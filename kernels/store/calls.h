@@ -9,6 +9,7 @@
 
 #include <functional>
 #include <optional>
+#include <string>
 #include <variant>
 #include <vector>
 
@@ -140,7 +141,8 @@ struct Assign {
 // One optimizer step on the sum of the gradients.
 struct Apply {
   static constexpr bool kWrites = true;
-  // Measured, and finite. The store may consume them.
+  // Measured, and finite. A local store leaves what it has applied of them, and
+  // a remote one may consume them.
   absl::Span<Gradient> gradients;
   float scale = 1;
   StepReport* report = nullptr;  // Filled in unless it is null.
@@ -152,6 +154,34 @@ struct Apply {
 struct SetLearningRate {
   static constexpr bool kWrites = true;
   float rate = 0;
+};
+
+// Each key's clock when it was last used, or -1 without a row.
+struct LastSeen {
+  static constexpr bool kWrites = false;
+  Keys keys;
+  absl::Span<int64_t> times;
+};
+
+// Only its first call may turn the clock back, and with it the rows' times.
+struct SetClock {
+  static constexpr bool kWrites = true;
+  int64_t clock = 0;
+};
+
+// Removes the rows that were last seen before, or counted less often than,
+// these.
+struct Prune {
+  static constexpr bool kWrites = true;
+  int64_t seen_before = 0;
+  int64_t min_count = 0;
+  int64_t removed = 0;
+};
+
+// As ScaledCount does, also for the keys that have no row yet.
+struct ScaleCounts {
+  static constexpr bool kWrites = true;
+  double factor = 1;
 };
 
 // Each key's weight in a draw, which without a row is what a new row's would
@@ -189,26 +219,51 @@ struct ExactLoss {
   absl::Span<float> losses;
 };
 
-// Writes the state between two steps. Writers wait for it, and readers do not.
+// How one of a series of saves follows the one before. A mark is any number but
+// 0, and names the table's state at a save.
+struct Succession {
+  int64_t mark = 0;
+  // If the table descends from this state, only the changes are written, unless
+  // they and `spent` bytes would outweigh the whole.
+  int64_t since = 0;
+  int64_t spent = 0;
+  bool optimizer_state = true;
+};
+
+// Writes the state between two steps. Nobody waits for it.
 struct Save {
   static constexpr bool kWrites = false;
   ClientState client;
   ByteSink sink;
+  Succession succession = {};
+  // Called once. A local table holds its writers off meanwhile, at the instant
+  // that it saves. A remote one is about to ask its server.
+  std::function<void()> at_instant = [] {};
 };
 
 // Replaces the rows, the seed and the draws. The optimizer's state, step and
 // learning rate are the saved ones with `optimizer_state`, else a new table's.
 struct Restore {
   static constexpr bool kWrites = true;
+  struct Link {
+    std::string name;
+    uint64_t size;
+  };
+
   const ByteSource& source;
   bool optimizer_state;
+  // If there are any, `source` is these saves of a series, one after the other:
+  // a whole table and its changes, or one save of changes to the table as it
+  // is. That is a FailedPrecondition if the table is otherwise.
+  std::vector<Link> links = {};
 };
 
 using Any =
     std::variant<Describe*, Lookup*, Counts*, Slots*, Export*, Search*, Score*,
                  MostCommon*, BuildIndex*, ListTags*, Tag*, Untag*, Add*,
-                 Remove*, Assign*, Apply*, SetLearningRate*, Weigh*,
-                 DrawSample*, PerExampleLoss*, ExactLoss*, Save*, Restore*>;
+                 Remove*, Assign*, Apply*, SetLearningRate*, LastSeen*,
+                 SetClock*, Prune*, ScaleCounts*, Weigh*, DrawSample*,
+                 PerExampleLoss*, ExactLoss*, Save*, Restore*>;
 
 }  // namespace carls::calls
 

@@ -136,21 +136,24 @@ absl::Status LocalStore::Do(const calls::ExactLoss& call,
   const Keys keys = batch.positives->keys;
   CARLS_RETURN_IF_ERROR(CheckMemory(4.0 * keys.size() * dim_, "This loss"));
   const Buffer<float> values(keys.size() * dim_);
-  absl::ReaderMutexLock lock(mutex_);
+  std::optional<SharedLock> lock(std::in_place, mutex_);
+  const Instant now(rows_, mutex_);
   const Buffer<RowId> found =
       FindAndRead(keys, Unknown::kMean, values.data(), threads);
+  lock.reset();
   carls::ExactLoss(batch, dim_, values.span(),
-                   carls::SumOverOthers(*rows_, batch, found.span(), threads),
+                   carls::SumOverOthers(now, batch, found.span(), threads),
                    losses);
   return absl::OkStatus();
 }
 
 std::vector<simd::ExpSum> LocalStore::SumOverOthers(Batch batch,
                                                     const Threads& threads) {
-  absl::ReaderMutexLock lock(mutex_);
-  return carls::SumOverOthers(
-      *rows_, batch, rows_->Find(batch.positives->keys, threads).span(),
-      threads);
+  std::optional<SharedLock> lock(std::in_place, mutex_);
+  const Instant now(rows_, mutex_);
+  const Buffer<RowId> found = rows_->Find(batch.positives->keys, threads);
+  lock.reset();
+  return carls::SumOverOthers(now, batch, found.span(), threads);
 }
 
 absl::Status LocalStore::DrawWithTimes(const DrawRequest& request,

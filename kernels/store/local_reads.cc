@@ -17,7 +17,9 @@ absl::Status LocalStore::Do(calls::Describe& call, const Threads&) {
                 admissions_,
                 evictions_,
                 index_.bytes(),
-                index_.recall()};
+                index_.recall(),
+                ProgressNow().Now(),
+                turned_away_};
   return absl::OkStatus();
 }
 
@@ -74,12 +76,15 @@ absl::Status LocalStore::Do(const calls::Slots& call, const Threads& threads) {
 }
 
 absl::Status LocalStore::Do(const calls::Export& call, const Threads& threads) {
-  absl::ReaderMutexLock lock(mutex_);
-  CARLS_ASSIGN_OR_RETURN(float* values, call.allocate(rows_->size()));
-  threads.For(rows_->size(), Grain(dim_), [&](size_t begin, size_t end) {
+  std::optional<SharedLock> lock(std::in_place, mutex_);
+  const Instant now(rows_, mutex_);
+  lock.reset();
+  CARLS_ASSIGN_OR_RETURN(float* values, call.allocate(now.size()));
+  threads.For(now.size(), Grain(dim_), [&](size_t begin, size_t end) {
+    const Instant::Reader reader(now);
     for (size_t row = begin; row < end; ++row) {
-      call.keys(row, rows_->key(row));
-      rows_->storage().Read(RowStorage::kValues, row, values + row * dim_);
+      call.keys(row, now.key(row));
+      reader.Read(RowStorage::kValues, row, values + row * dim_);
     }
   });
   return absl::OkStatus();

@@ -1,7 +1,9 @@
-// LocalStore's saves and restores.
+// LocalStore's saves.
 
 #include "kernels/store/local_store.h"
 
+#include <optional>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -9,7 +11,6 @@
 #include "kernels/base/limits.h"
 #include "kernels/base/status.h"
 #include "kernels/format/file_header.h"
-#include "kernels/format/table_reader.h"
 #include "kernels/format/table_writer.h"
 
 namespace carls {
@@ -30,46 +31,93 @@ absl::StatusOr<ClientState> LocalStore::WithoutRemoved(
   return ClientState{client.auto_apply, PackGradients(gradients)};
 }
 
-absl::Status LocalStore::Do(const calls::Save& call, const Threads& threads) {
-  absl::MutexLock writer(writers_mutex_);
-  const Progress progress = {options_.seed,
-                             training_draws_,
-                             inference_draws_,
-                             step_,
-                             options_.optimizer.learning_rate,
-                             admissions_,
-                             evictions_};
-  CARLS_ASSIGN_OR_RETURN(const ClientState saved,
-                         WithoutRemoved(call.client, threads));
-  return WriteTable(given_, progress, saved, *rows_, recency_.Order(),
-                    sketch_.get(), call.sink, threads);
+bool LocalStore::ChooseChanges(int64_t mark,
+                               const calls::Succession& succession,
+                               SaveContents& contents) {
+  const Lineage::Changes* changes = lineage_.Since(mark);
+  if (changes == nullptr) return false;
+  std::vector<RowId> places = changes->rows.List(rows_->size());
+  const std::vector<RowId> lines = changes->sketch_lines.List(Sketch::kLines);
+  // About the bytes of each, which errs towards a whole save.
+  const double row_bytes = 16 + 4.0 * (dim_ + contents.header.state_floats());
+  double bytes = 256 + given_.config.size() + 68.0 * lines.size();
+  for (RowId row : places) bytes += row_bytes + 8 + rows_->key(row).size();
+  if (succession.spent + bytes >= row_bytes * rows_->size()) return false;
+  contents.header.rows = places.size();
+  contents.header.base = {succession.since, rows_->size()};
+  contents.places = std::move(places);
+  contents.order = recency_.LatestAmong(changes->rows);
+  if (sketch_) contents.sketch = sketch_->Pack(lines);
+  return true;
 }
 
-absl::Status LocalStore::Do(const calls::Restore& call,
-                            const Threads& threads) {
-  CARLS_ASSIGN_OR_RETURN(
-      LoadedTable loaded,
-      ReadTable(call.source, given_, call.optimizer_state, threads));
-  const Progress& progress = loaded.progress;
-  const WriterLock lock(*this);
-  CARLS_RETURN_IF_ERROR(observers_.Prepare(*loaded.rows));
-  rows_.swap(loaded.rows);  // The old rows are freed once the locks are.
-  sketch_.swap(loaded.sketch);
-  magnitudes_ = loaded.magnitudes;
-  admissions_ = progress.admissions;
-  evictions_ = progress.evictions;
-  options_.seed = progress.seed;
-  training_draws_ = progress.training_draws;
-  inference_draws_ = progress.inference_draws;
-  step_ = call.optimizer_state ? progress.step : 0;
-  options_.optimizer.learning_rate = call.optimizer_state
-                                         ? progress.learning_rate
-                                         : given_.optimizer.learning_rate;
-  ChangeSet changes;
-  changes.replaced = true;
-  changes.used = loaded.order;
-  Commit(changes);
-  return absl::OkStatus();
+absl::Status LocalStore::SaveFor(Keeper keeper, const calls::Save& call,
+                                 const Threads& threads) {
+  const calls::Succession& succession = call.succession;
+  std::optional<SharedLock> lock(std::in_place, mutex_);
+  Instant now(rows_, mutex_, succession.optimizer_state);
+  SaveContents contents = {{now.size(), given_.dim, given_.key_type,
+                            succession.optimizer_state ? given_.optimizer.rule
+                                                       : Optimizer::Rule::kSgd,
+                            ProgressNow(), given_.name, given_.config}};
+  CARLS_ASSIGN_OR_RETURN(contents.header.client,
+                         WithoutRemoved(call.client, threads));
+  contents.header.mark = succession.mark;
+  contents.has_tags = !rows_->tags().empty();
+  bool whole = true;
+  {
+    absl::MutexLock lineage(lineage_mutex_);
+    if (keeper == Keeper::kLog || succession.since != 0)
+      whole = !ChooseChanges(
+          keeper == Keeper::kLog ? Lineage::kLogged : succession.since,
+          succession, contents);
+    if (keeper == Keeper::kCaller && succession.mark != 0)
+      lineage_.Mark(succession.mark, succession.since, now.size());
+  }
+  const auto order = whole ? recency_.Order(now.size()) : nullptr;
+  if (whole && sketch_) contents.sketch = sketch_->Pack();
+  call.at_instant();
+  lock.reset();
+  if (whole) contents.order = order();
+  return WriteTable(std::move(contents), now, call.sink, threads);
+}
+
+absl::Status LocalStore::Do(const calls::Save& call, const Threads& threads) {
+  return SaveFor(Keeper::kCaller, call, threads);
+}
+
+absl::Status LocalStore::SaveUnlogged(const calls::Save& call,
+                                      const Threads& threads) {
+  return SaveFor(Keeper::kLog, call, threads);
+}
+
+absl::Status LocalStore::SaveStep(absl::Span<const Gradient> gradients,
+                                  const calls::Save& call) {
+  std::optional<SharedLock> lock(std::in_place, mutex_);
+  FileHeader header = {0,
+                       given_.dim,
+                       given_.key_type,
+                       given_.optimizer.rule,
+                       ProgressNow(),
+                       given_.name,
+                       given_.config};
+  header.mark = call.succession.mark;
+  header.base = {call.succession.since, rows_->size()};
+  lock.reset();
+  header.client.waiting = PackGradients(gradients);
+  RecordWriter writer(call.sink, {});
+  return WriteHeader(header, writer);
+}
+
+absl::Status LocalStore::Checkpoint(const calls::Save& call,
+                                    const Threads& threads) {
+  return SaveFor(Keeper::kCheckpoint, call, threads);
+}
+
+void LocalStore::NoteLogged() {
+  absl::ReaderMutexLock lock(mutex_);
+  absl::MutexLock lineage(lineage_mutex_);
+  lineage_.Mark(Lineage::kLogged, Lineage::kLogged, rows_->size());
 }
 
 }  // namespace carls

@@ -16,28 +16,32 @@ absl::Status LocalStore::Do(const calls::Search& call, const Threads& threads) {
   CARLS_RETURN_IF_ERROR(
       FiniteMagnitude("inputs", request.queries, dim_).status());
   CARLS_RETURN_IF_ERROR(CheckShare("recall", request.recall));
-  absl::ReaderMutexLock lock(mutex_);
   if (!request.temperature)
-    return carls::Search({*rows_, options_, index_, popularity_}, request, keys,
-                         scores, threads);
+    return carls::Search({mutex_, rows_, given_, index_, popularity_}, request,
+                         keys, scores, threads);
   CARLS_RETURN_IF_ERROR(CheckPositive("temperature", *request.temperature));
-  return SampleFromSoftmax(*rows_, options_.padding_key, request,
-                           NextRandom(true), keys, scores, threads);
+  std::optional<SharedLock> lock(std::in_place, mutex_);
+  const Instant now(rows_, mutex_);
+  const Buffer<RowId> excluded = rows_->Find(request.exclude.keys, threads);
+  const Random random = NextRandom(true);
+  lock.reset();
+  return SampleFromSoftmax(now, given_.padding_key, request, excluded.span(),
+                           random, keys, scores, threads);
 }
 
 absl::Status LocalStore::Do(const calls::Score& call, const Threads& threads) {
   CARLS_RETURN_IF_ERROR(FiniteMagnitude("inputs", call.queries, dim_).status());
-  absl::ReaderMutexLock lock(mutex_);
-  ScoreKeys({*rows_, options_, index_, popularity_}, call.queries, call.keys,
-            call.cosine, call.scores, threads);
+  ScoreKeys({mutex_, rows_, given_, index_, popularity_}, call.queries,
+            call.keys, call.cosine, call.scores, threads);
   return absl::OkStatus();
 }
 
 absl::Status LocalStore::Do(const calls::MostCommon& call, const Threads&) {
-  absl::ReaderMutexLock lock(mutex_);
+  const SharedLock lock(mutex_);
+  const Instant now(rows_, mutex_);
   const std::vector<RowId> top =
-      popularity_.Top({*rows_, options_.key_type, call.n, false},
-                      Filter(*rows_, {}, nullptr, {}), call.n);
+      popularity_.Top({now, options_.key_type, call.n, false},
+                      Filter(now, {}, nullptr, {}), call.n);
   for (size_t i = 0; i < call.n; ++i) {
     const bool found = i < top.size();
     call.keys(i, found ? rows_->key(top[i]) : options_.padding_key);
@@ -47,9 +51,10 @@ absl::Status LocalStore::Do(const calls::MostCommon& call, const Threads&) {
 }
 
 absl::Status LocalStore::Do(const calls::BuildIndex&, const Threads& threads) {
-  absl::ReaderMutexLock lock(mutex_);
-  return index_.Read(*rows_, SearchIndex::IsWorthDividing(*rows_), threads,
-                     [](const Cells&) {});
+  std::optional<Instant> now;
+  return index_.Read(
+      mutex_, [&]() -> const Instant& { return now.emplace(rows_, mutex_); },
+      true, threads, [](const Cells&) {});
 }
 
 }  // namespace carls

@@ -54,7 +54,7 @@ Buffer<float> LocalStore::SpreadRows() const {
 }
 
 absl::Status LocalStore::Do(const calls::Apply& step, const Threads& threads) {
-  const WriterLock lock(*this);
+  absl::MutexLock lock(mutex_);
   removals_.DropRemoved(step.gradients, *rows_);
   std::optional<Admission> admission;
   if (sketch_)
@@ -62,9 +62,17 @@ absl::Status LocalStore::Do(const calls::Apply& step, const Threads& threads) {
                       threads);
   Growth growth(*rows_, options_, observers_);
   std::vector<RowId> counted;
-  CARLS_ASSIGN_OR_RETURN(
-      const auto terms, Place(step.gradients, admission ? &*admission : nullptr,
-                              growth, counted, threads));
+  const auto place = [&] {
+    counted.clear();
+    return Place(step.gradients, admission ? &*admission : nullptr, growth,
+                 counted, threads);
+  };
+  auto placed = place();
+  if (absl::IsResourceExhausted(placed.status()) && share_.trains_when_full()) {
+    growth.Close();
+    placed = place();
+  }
+  CARLS_ASSIGN_OR_RETURN(const auto terms, std::move(placed));
 
   const Update update(&rows_->storage(), dim_, terms, threads);
   const double bound = SumOfBounds(step.gradients, magnitudes_.values);
@@ -93,12 +101,14 @@ absl::Status LocalStore::Do(const calls::Apply& step, const Threads& threads) {
   changes.recounted = changes.used = counted;
   for (const PlacedTerms& part : terms)
     changes.rewritten.push_back(part.rows.span());
+  for (const PlacedTerms& part : terms) rows_->WillChange(part.rows.span());
   update.Apply(descent);
 
   admissions_ += changes.created = growth.Keep();
+  turned_away_ += growth.turned_away();
   magnitudes_ = *magnitudes;
   ++step_;
-  if (admission) admission->Count();
+  if (admission) admission->Count(changes);
   for (RowId row : counted) rows_->set_count(row, rows_->count(row) + 1);
   Commit(changes);
   return absl::OkStatus();
@@ -107,7 +117,7 @@ absl::Status LocalStore::Do(const calls::Apply& step, const Threads& threads) {
 absl::Status LocalStore::Do(const calls::SetLearningRate& call,
                             const Threads&) {
   CARLS_RETURN_IF_ERROR(CheckPositive("learning_rate", call.rate));
-  const WriterLock lock(*this);
+  absl::MutexLock lock(mutex_);
   options_.optimizer.learning_rate = call.rate;
   Commit({});
   return absl::OkStatus();

@@ -14,11 +14,12 @@ LocalStore::LocalStore(TableOptions options, std::shared_ptr<Budget> budget,
     : given_(options),
       dim_(options.dim),
       options_(std::move(options)),
-      rows_(std::make_unique<Rows>(given_)),
+      rows_(std::make_shared<Rows>(given_)),
       sketch_(given_.min_count > 1 ? std::make_unique<Sketch>() : nullptr),
       magnitudes_(InitialMagnitudes(given_)),
       removals_(removals),
       recency_(given_.max_size),
+      lineage_(sketch_ != nullptr),
       share_(std::move(budget), sketch_ ? Sketch::kBytes : 0),
       last_removal_(removals_.last_stamp()) {}
 
@@ -27,6 +28,13 @@ absl::Status LocalStore::Dispatch(calls::Any call, const Threads& threads) {
 }
 
 void LocalStore::Commit(const ChangeSet& changes) {
+  if (!changes.replaced) {
+    rows_->WillChange(changes.used);
+    const uint32_t now = ProgressNow().Now();
+    for (RowId row : changes.used) {
+      if (row != kNoRow) rows_->set_last_seen(row, now);
+    }
+  }
   observers_.Notify(*rows_, changes);
   // In batches, so that nothing is allocated.
   for (RemovedRow room[1024];
@@ -40,9 +48,26 @@ void LocalStore::Commit(const ChangeSet& changes) {
   }
 }
 
-RemovalLog::State LocalStore::Removals() const {
+Progress LocalStore::ProgressNow() const {
+  return {options_.seed,
+          training_draws_,
+          inference_draws_,
+          step_,
+          options_.optimizer.learning_rate,
+          admissions_,
+          evictions_,
+          clock_};
+}
+
+RemovalLog::State LocalStore::RemovalsSince(int64_t stamp) const {
   absl::ReaderMutexLock lock(mutex_);
-  return removals_.state();
+  return removals_.Since(stamp);
+}
+
+void LocalStore::ReplayRemovals(const RemovalLog::State& later) {
+  absl::MutexLock lock(mutex_);
+  removals_.Extend(later);
+  last_removal_ = removals_.last_stamp();
 }
 
 }  // namespace carls

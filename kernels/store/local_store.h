@@ -5,12 +5,15 @@
 #include <atomic>
 #include <cstdint>
 #include <memory>
+#include <optional>
 
 #include "absl/base/thread_annotations.h"
 #include "absl/synchronization/mutex.h"
 #include "kernels/base/memory.h"
 #include "kernels/base/random.h"
 #include "kernels/base/threads.h"
+#include "kernels/format/table_reader.h"
+#include "kernels/format/table_writer.h"
 #include "kernels/index/search_index.h"
 #include "kernels/model/assignment.h"
 #include "kernels/model/batch.h"
@@ -21,27 +24,29 @@
 #include "kernels/model/options.h"
 #include "kernels/model/packed_arrays.h"
 #include "kernels/model/positives.h"
-#include "kernels/rows/admission.h"
 #include "kernels/rows/budget.h"
 #include "kernels/rows/growth.h"
+#include "kernels/rows/lineage.h"
 #include "kernels/rows/observer.h"
 #include "kernels/rows/recency.h"
 #include "kernels/rows/removal_log.h"
 #include "kernels/rows/row_storage.h"
 #include "kernels/rows/rows.h"
 #include "kernels/rows/sketch.h"
-#include "kernels/rows/update.h"
 #include "kernels/sampling/frequency_tree.h"
 #include "kernels/sampling/sampler.h"
 #include "kernels/search/popularity.h"
 #include "kernels/simd/activations.h"
 #include "kernels/store/calls.h"
 #include "kernels/store/store.h"
+#include "kernels/writes/admission.h"
+#include "kernels/writes/update.h"
 
 namespace carls {
 
 // A store in this process's memory. Readers share one lock; a writer has it
-// alone and uses all threads inside it.
+// alone and uses all threads inside it. A long reader takes an Instant, and
+// then holds the lock only for moments.
 class LocalStore final : public Store {
  public:
   explicit LocalStore(TableOptions options,
@@ -49,7 +54,25 @@ class LocalStore final : public Store {
                       const RemovalLog::State& removals = {});
 
   int64_t LastRemoval() const override { return last_removal_; }
-  RemovalLog::State Removals() const;
+  RemovalLog::State RemovalsSince(int64_t stamp) const;
+
+  int64_t turned_away() const { return turned_away_; }
+
+  // These are for a server, which lets no write run beside the first three.
+  // Saves the step just taken as its gradients, which are smaller than its
+  // rows.
+  absl::Status SaveStep(absl::Span<const Gradient> gradients,
+                        const calls::Save& call);
+  // Saves what has changed since NoteLogged, or else all.
+  absl::Status SaveUnlogged(const calls::Save& call, const Threads& threads);
+  void NoteLogged();
+  // Saves all. The store does not keep the mark.
+  absl::Status Checkpoint(const calls::Save& call, const Threads& threads);
+  // Restores what one of those wrote. The caller has checked the marks.
+  absl::Status Replay(const ByteSource& source, const Threads& threads);
+  absl::Status ReplayStep(const ByteSource& source, const FileHeader& header,
+                          float scale, const Threads& threads);
+  void ReplayRemovals(const RemovalLog::State& later);
 
   // These two are a shard's parts of a draw and of ExactLoss.
   absl::Status DrawWithTimes(const DrawRequest& request,
@@ -58,14 +81,7 @@ class LocalStore final : public Store {
   std::vector<simd::ExpSum> SumOverOthers(Batch batch, const Threads& threads);
 
  private:
-  // Holds both locks.
-  struct ABSL_SCOPED_LOCKABLE WriterLock {
-    explicit WriterLock(LocalStore& store)
-        ABSL_EXCLUSIVE_LOCK_FUNCTION(store.writers_mutex_, store.mutex_)
-        : first(store.writers_mutex_), second(store.mutex_) {}
-    ~WriterLock() ABSL_UNLOCK_FUNCTION() {}
-    absl::MutexLock first, second;
-  };
+  enum class Keeper { kCaller, kLog, kCheckpoint };
 
   absl::Status Dispatch(calls::Any call, const Threads& threads) override;
   // In local_reads.cc.
@@ -95,13 +111,43 @@ class LocalStore final : public Store {
   absl::Status Do(calls::DrawSample& call, const Threads& threads);
   absl::Status Do(const calls::PerExampleLoss& call, const Threads& threads);
   absl::Status Do(const calls::ExactLoss& call, const Threads& threads);
+  // In local_times.cc.
+  absl::Status Do(const calls::LastSeen& call, const Threads& threads);
+  absl::Status Do(const calls::SetClock& call, const Threads& threads);
+  absl::Status Do(calls::Prune& call, const Threads& threads);
+  absl::Status Do(const calls::ScaleCounts& call, const Threads& threads);
   // In local_saves.cc.
   absl::Status Do(const calls::Save& call, const Threads& threads);
+  // In local_restores.cc.
   absl::Status Do(const calls::Restore& call, const Threads& threads);
 
-  // Ends every write, once its changes are made: tells the observers, and
-  // removes the rows past max_size. Does not throw.
+  // Ends every write, once its changes are made: dates the rows that it used,
+  // tells the observers, and removes the rows past max_size. Does not throw.
   void Commit(const ChangeSet& changes) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  // The rows are distinct, and fall.
+  void RemoveRows(Keys keys, absl::Span<RemovedRow> rows)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  Progress ProgressNow() const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
+  void TakeProgress(const Progress& saved, bool optimizer_state)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status SaveFor(Keeper keeper, const calls::Save& call,
+                       const Threads& threads);
+  // The rows that differ from this mark, unless a whole save is better.
+  bool ChooseChanges(int64_t mark, const calls::Succession& succession,
+                     SaveContents& contents) ABSL_SHARED_LOCKS_REQUIRED(mutex_);
+  // These two take what was loaded, and leave in it what is to be freed. With a
+  // mark, the table can later be saved as changes to that state.
+  absl::Status Replace(LoadedTable& loaded, bool optimizer_state)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status Patch(const ByteSource& source, LoadedTable& loaded,
+                     bool optimizer_state, const Threads& threads)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // The same, if the table is at the base of the changes.
+  absl::Status Advance(const ByteSource& source, LoadedTable& loaded,
+                       bool optimizer_state, const Threads& threads);
+  void MarkLoaded(const LoadedTable& loaded, RowId size)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   // Writes what `key`, whose row is `row`, reads as.
   void Read(Key key, RowId row, Unknown unknown, float* values) const
@@ -126,23 +172,19 @@ class LocalStore final : public Store {
   // What a save holds of `client`: nothing for the keys that were removed.
   absl::StatusOr<ClientState> WithoutRemoved(const ClientState& client,
                                              const Threads& threads) const
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(writers_mutex_);
+      ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   Buffer<float> SpreadRows() const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
 
   const TableOptions given_;
   const size_t dim_;
 
-  // A writer takes this first, and a save takes it alone. So a writer that
-  // waits for a save is not yet in line for `mutex_`, where readers would queue
-  // behind it.
-  absl::Mutex writers_mutex_ ABSL_ACQUIRED_BEFORE(mutex_);
-  // What follows is written under both locks, and read under either.
-  mutable absl::Mutex mutex_;
+  mutable absl::Mutex mutex_;  // Guards all that follows.
   // As given, but with the current seed and learning rate.
   TableOptions options_;
-  std::unique_ptr<Rows> rows_;
+  std::shared_ptr<Rows> rows_;
   std::unique_ptr<Sketch> sketch_;  // Null without min_count.
   int64_t step_ = 0;
+  std::optional<int64_t> clock_;
   int64_t admissions_ = 0;
   int64_t evictions_ = 0;
   Magnitudes magnitudes_;
@@ -152,12 +194,16 @@ class LocalStore final : public Store {
   SearchIndex index_;
   Popularity popularity_;
   Recency recency_;
+  // Readers take this lock too, to use `lineage_`.
+  absl::Mutex lineage_mutex_ ABSL_ACQUIRED_AFTER(mutex_);
+  Lineage lineage_;
   Budget::Share share_;
   // The budget is last, since it alone keeps what it has prepared.
-  const Observers observers_ = {&trees_, &index_, &popularity_, &recency_,
-                                &share_};
+  const Observers observers_ = {&trees_,   &index_,   &popularity_,
+                                &recency_, &lineage_, &share_};
 
   std::atomic<int64_t> last_removal_;
+  std::atomic<int64_t> turned_away_ = 0;  // It is not saved.
   std::atomic<uint64_t> training_draws_ = 0;
   std::atomic<uint64_t> inference_draws_ = 0;
 };

@@ -42,7 +42,7 @@ absl::Status LocalStore::Do(const calls::Tag& call, const Threads& threads) {
       CheckGrowth(TagIndex::kLinkBytes * links +
                       TagIndex::kTagBytes * call.tags.keys.size(),
                   "Adding these tags"));
-  const WriterLock lock(*this);
+  absl::MutexLock lock(mutex_);
   std::vector<Key> own(call.keys.begin(), call.keys.end());
   for (size_t i = 0; options_.shard.count > 1 && i < own.size(); ++i) {
     if (!options_.shard.Holds(Fingerprint(own[i])))
@@ -60,6 +60,7 @@ absl::Status LocalStore::Do(const calls::Tag& call, const Threads& threads) {
       surplus.keys == 0 ? used.span()
                         : (all = rows_->Find(own, threads)).span();
 
+  rows_->WillChange(found);
   TagIndex& index = rows_->tags();
   std::vector<std::pair<RowId, TagId>> added;
   added.reserve(links);
@@ -84,9 +85,10 @@ absl::Status LocalStore::Do(const calls::Tag& call, const Threads& threads) {
 }
 
 absl::Status LocalStore::Do(const calls::Untag& call, const Threads& threads) {
-  const WriterLock lock(*this);
+  absl::MutexLock lock(mutex_);
   TagIndex& index = rows_->tags();
   const Buffer<RowId> found = rows_->Find(call.keys, threads);
+  rows_->WillChange(found.span());
   for (size_t i = 0; i < found.size(); ++i) {
     if (!call.tags) index.Clear(found[i]);
     for (Key name : call.tags ? (*call.tags)[i] : Keys())

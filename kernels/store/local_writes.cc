@@ -40,7 +40,7 @@ void WriteAssignment(const Assignment& assignment,
 }  // namespace
 
 absl::Status LocalStore::Do(const calls::Add& call, const Threads& threads) {
-  const WriterLock lock(*this);
+  absl::MutexLock lock(mutex_);
   const Surplus surplus = FindSurplus(call.keys, *rows_, options_);
   Growth growth(*rows_, options_, observers_);
   CARLS_ASSIGN_OR_RETURN(
@@ -58,7 +58,7 @@ absl::Status LocalStore::Do(const calls::Add& call, const Threads& threads) {
 absl::Status LocalStore::Do(const calls::Assign& call, const Threads& threads) {
   CARLS_ASSIGN_OR_RETURN(const Magnitudes magnitudes,
                          CheckAssignment(call.assignment, given_));
-  const WriterLock lock(*this);
+  absl::MutexLock lock(mutex_);
   const Surplus surplus = FindSurplus(call.assignment.keys, *rows_, options_);
   const Assignment assignment =
       call.assignment.WithoutFirst(surplus.keys, dim_);
@@ -68,6 +68,7 @@ absl::Status LocalStore::Do(const calls::Assign& call, const Threads& threads) {
   ChangeSet changes;
   changes.rewritten = {changes.used = found.span()};
   if (!assignment.counts.empty()) changes.recounted = found.span();
+  rows_->WillChange(found.span());
   WriteAssignment(assignment, found.span(), *rows_, threads);
   evictions_ += surplus.evictions;
   magnitudes_.Cover(magnitudes);
@@ -77,7 +78,7 @@ absl::Status LocalStore::Do(const calls::Assign& call, const Threads& threads) {
 }
 
 absl::Status LocalStore::Do(const calls::Remove& call, const Threads& threads) {
-  const WriterLock lock(*this);
+  absl::MutexLock lock(mutex_);
   const Buffer<RowId> found = rows_->Find(call.keys, threads);
   // From the back, so that no row moves only to be removed.
   std::sort(found.begin(), found.end(), std::greater<>());
@@ -86,13 +87,17 @@ absl::Status LocalStore::Do(const calls::Remove& call, const Threads& threads) {
     if (row != kNoRow && (removed.empty() || removed.back().row != row))
       removed.push_back({row});
   }
-  removals_.Record(call.keys);
-  last_removal_ = removals_.last_stamp();
-  rows_->Remove(absl::MakeSpan(removed));
-  ChangeSet changes;
-  changes.removed = removed;
-  Commit(changes);
+  RemoveRows(call.keys, absl::MakeSpan(removed));
   return absl::OkStatus();
+}
+
+void LocalStore::RemoveRows(Keys keys, absl::Span<RemovedRow> rows) {
+  removals_.Record(keys);
+  last_removal_ = removals_.last_stamp();
+  rows_->Remove(rows);
+  ChangeSet changes;
+  changes.removed = rows;
+  Commit(changes);
 }
 
 }  // namespace carls

@@ -16,6 +16,10 @@ class Store {
 
   // Runs one of calls.h, atomically. A call that fails changes nothing, but a
   // write that a server did not answer may yet take effect, once.
+  //
+  // A read sees the table as it was at one instant between its start and its
+  // end, whatever is written meanwhile. Those that may take long do not hold
+  // writers up: searches, exact losses, exports and saves.
   template <class Call>
   absl::Status Run(Call&& call, const Threads& threads) {
     return Dispatch(&call, threads);

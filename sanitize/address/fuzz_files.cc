@@ -63,25 +63,67 @@ void ExpectChecksumsToNotice(const std::string& valid, Dice& dice) {
          "changed bytes, and no others, are damage", status);
 }
 
+void FuzzChanges(const Workload& workload, Round& round) {
+  const Threads one_thread;
+  Table table = LocalTable(workload.options, true);
+  User user(table, workload, round.dice.Fork(), one_thread);
+  ExpectOk(user.Fill());
+  const std::string whole = ValueOf(user.SaveVersion(1, 0));
+  ExpectOk(table.Run(calls::Add{{"12345678"}}, {}));
+  ExpectOk((user.*round.dice.OneOf({&User::Remove, &User::Tag}))());
+  const std::string valid = ValueOf(user.SaveVersion(2, 1));
+  if (!ValueOf(ReadHeader(StringSource(valid))).base) return;
+  const auto restore = [&](const std::string& file) {
+    return table.Run(
+        calls::Restore{StringSource(file), true, {{"a version", file.size()}}},
+        {});
+  };
+  for (int i = 0; i < 25; ++i, ++round.tally["files of changes"]) {
+    ExpectOk(restore(whole));
+    ExpectOkOrRefusal(restore(MutateRecords(valid, round.dice)));
+    UseBriefly(table, workload, 2, round.dice);
+    if (workload.options.min_count == 1) ExpectSaveLoads(table);
+  }
+}
+
 void FuzzDataDirectory(const std::string& valid, const Workload& workload,
                        Round& round) {
   const auto directory = ValueOf(DataDirectory::Open(round.scratch));
-  HostedTable hosted(workload.options, {7, {{1, 2}, {3, 4}}}, nullptr);
-  ExpectOk(hosted.Write(5, 6, [&](int64_t) {
-    return hosted.store().Run(calls::Restore{StringSource(valid), true}, {});
-  }));
-  ExpectOk(directory->SaveIfChanged(hosted, {}));
-  for (const char* ending : {".carls", ".ledger"}) {
-    const auto path = round.scratch / (workload.options.name + ending);
+  const auto new_log = [&] { return WriteLog(round.scratch, false, [] {}); };
+  {
+    WriteLog log = new_log();
+    HostedTable hosted(workload.options, {7, {{1, 2}, {3, 4}}}, nullptr, &log);
+    ExpectOk(hosted.Write(5, 6, [&](int64_t) {
+      return hosted.store().Run(calls::Restore{StringSource(valid), true}, {});
+    }));
+    ExpectOk(directory->SaveIfChanged(hosted, log, {}));
+    ExpectOk(hosted.Write(5, 7, [&](int64_t) {
+      return hosted.store().Run(calls::Add{{"12345678"}}, {});
+    }));
+    auto gradients = ValueOf(
+        UnpackGradients(ValueOf(ReadHeader(StringSource(valid))).client.waiting,
+                        workload.options, {}));
+    calls::Apply step = {absl::MakeSpan(gradients)};
+    ExpectOk(hosted.Write(
+        5, 8, [&](int64_t) { return hosted.store().Run(step, {}); }, nullptr,
+        &step));
+  }
+  const std::string stem = round.scratch / workload.options.name;
+  for (const std::string& path :
+       {stem + ".carls", stem + ".ledger", LogPath(round.scratch, 1)}) {
     std::stringstream whole;
     whole << std::ifstream(path).rdbuf();
-    Expect(!whole.str().empty(), "the data directory has both files");
-    for (int i = 0; i < 20; ++i, ++round.tally["data directories"]) {
+    Expect(!whole.str().empty(), "the data directory has all its files");
+    for (int i = 0; i < 15; ++i, ++round.tally["data directories"]) {
       std::ofstream(path) << MutateRecords(whole.str(), round.dice);
-      ExpectOkOrRefusal(directory->Load(nullptr, {}).status());
+      WriteLog log = new_log();
+      Catalog catalog;
+      ExpectOkOrRefusal(directory->Load(catalog, log, {}));
     }
     std::ofstream(path) << whole.str();
   }
+  for (const auto& file : std::filesystem::directory_iterator(round.scratch))
+    std::filesystem::remove(file);
 }
 
 }  // namespace
@@ -103,6 +145,7 @@ void FuzzTableFiles(Round& round) {
   }
   Expect(loaded > 0, "some changed files get past the parser");
   round.tally["files loaded"] += loaded;
+  FuzzChanges(workload, round);
   FuzzDataDirectory(valid, workload, round);
 }
 

@@ -22,11 +22,17 @@ constexpr size_t kNameLengthOffset = 56;
 constexpr size_t kNameOffset = 64;
 constexpr size_t kSectionSizesOffset = 24;
 
+// Of several files in a row, all but the first become one record.
 Records Split(const std::string& file) {
   const StringSource source(file);
   Records records;
-  for (uint64_t offset = 0; offset < source.size();)
-    records.push_back(ValueOf(ReadNext(source, offset)));
+  for (uint64_t offset = 0; offset < source.size();) {
+    const uint64_t start = offset;
+    const absl::StatusOr<std::string> record = ReadNext(source, offset);
+    Expect(record.ok() || start > 0, "a valid file starts with a record");
+    records.push_back(record.value_or(file.substr(start)));
+    if (!record.ok()) break;
+  }
   return records;
 }
 
@@ -86,8 +92,9 @@ std::string MutateRecordBytes(const std::string& file, Dice& dice) {
 
 std::string MutateRecords(const std::string& file, Dice& dice) {
   Records records = Split(file);
-  // A ledger has one record. A table's layout holds for the first change.
-  const size_t kind = records.size() > kExtensionRecord ? dice.Below(16) : 16;
+  // A table's layout holds for the first change.
+  const bool is_table = records[kMagicRecord].rfind("CARLS table", 0) == 0;
+  const size_t kind = is_table ? dice.Below(16) : 16;
   if (kind == 0) ToVersion1(records);
   if (kind == 1 || kind == 2) MutateConfig(records[kHeaderRecord], dice);
   if (kind == 3 || kind == 4) MutateSection(records, dice);

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "kernels/base/threads.h"
+#include "kernels/client/joint_save.h"
 #include "kernels/client/table.h"
 #include "kernels/io/guarded.h"
 #include "kernels/model/options.h"
@@ -54,7 +55,13 @@ void Crowd(Round& round, const Workload& workload,
 void ShareTable(Round& round) {
   const Workload workload = ChooseWorkload(round, SizeOf(round));
   Table table = LocalTable(workload.options, !round.dice.OneIn(3));
-  Crowd(round, workload, std::vector(kUsers, &table), [] {});
+  Table other = LocalTable(workload.options, true);
+  Crowd(round, workload, std::vector(kUsers, &table), [&] {
+    const auto discard = [](absl::string_view) { return absl::OkStatus(); };
+    ExpectOk(SaveJointly(
+        {&table, &other},
+        [&](size_t, SaveOne save) { return save({1}, discard); }, {}));
+  });
 }
 
 void ShareIndex(Round& round) {

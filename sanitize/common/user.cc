@@ -7,6 +7,7 @@
 #include "kernels/base/status.h"
 #include "kernels/client/forward.h"
 #include "kernels/client/lookup.h"
+#include "kernels/format/file_header.h"
 #include "kernels/loss/logits.h"
 #include "kernels/loss/loss_gradient.h"
 #include "kernels/loss/losses.h"
@@ -49,26 +50,15 @@ OwnedKeys Own(const std::vector<std::string>& keys) {
 }  // namespace
 
 std::vector<User::Action> User::Plan() {
-  std::vector<Action> plan = {&User::TrainLookup,
-                              &User::TrainLogits,
-                              &User::TakeStep,
-                              &User::Evaluate,
-                              &User::Search,
-                              &User::Search,
-                              &User::SampleKeys,
-                              &User::Inspect,
-                              &User::Export,
-                              &User::Add,
-                              &User::Assign,
-                              &User::Remove,
-                              &User::TakeStep,
-                              &User::SetLearningRate,
-                              &User::SaveAndRestore,
-                              &User::WarmStart,
-                              &User::SampleNegatives,
-                              &User::Score,
-                              &User::Tag,
-                              &User::Untag};
+  std::vector<Action> plan = {
+      &User::TrainLookup, &User::TrainLogits,     &User::TakeStep,
+      &User::Evaluate,    &User::Search,          &User::Search,
+      &User::SampleKeys,  &User::Inspect,         &User::Export,
+      &User::Add,         &User::Assign,          &User::Remove,
+      &User::TakeStep,    &User::SetLearningRate, &User::SaveAndRestore,
+      &User::WarmStart,   &User::SampleNegatives, &User::Score,
+      &User::Tag,         &User::Untag,           &User::Forget,
+      &User::Archive};
   plan.insert(plan.end(), kDraws - 1, &User::TrainLoss);
   for (size_t i = 1; i < plan.size(); ++i)
     std::swap(plan[i], plan[dice_.Below(i + 1)]);
@@ -395,6 +385,49 @@ absl::Status User::SaveAndRestore() {
   CARLS_ASSIGN_OR_RETURN(std::string bytes, SaveToString(table_, threads_));
   return table_.Restore(StringSource(std::move(bytes)), !dice_.OneIn(4),
                         threads_);
+}
+
+absl::Status User::Forget() {
+  const OwnedKeys keys = SomeKeys();
+  std::vector<int64_t> times(keys.keys().size());
+  CARLS_RETURN_IF_ERROR(table_.Run(
+      calls::LastSeen{keys.keys(), absl::MakeSpan(times)}, threads_));
+  // Users share a clock, which none may turn back.
+  if (dice_.OneIn(2))
+    CARLS_RETURN_IF_ERROR(table_.Run(calls::SetClock{kMaxClock}, threads_));
+  CARLS_RETURN_IF_ERROR(table_.Run(calls::ScaleCounts{0.9}, threads_));
+  return table_.Run(calls::Prune{dice_.OneIn(4), dice_.OneIn(8)}, threads_);
+}
+
+absl::StatusOr<std::string> User::SaveVersion(int64_t mark, int64_t since) {
+  std::string bytes;
+  const auto append = [&](absl::string_view more) {
+    bytes.append(more);
+    return absl::OkStatus();
+  };
+  CARLS_RETURN_IF_ERROR(
+      table_.Run(calls::Save{{}, append, {mark, since}}, threads_));
+  return bytes;
+}
+
+absl::Status User::Archive() {
+  std::string all;
+  std::vector<calls::Restore::Link> links;
+  int64_t mark = 0;
+  for (Action write : {&User::Remove, &User::Tag, &User::Assign}) {
+    CARLS_RETURN_IF_ERROR((this->*write)());
+    const int64_t since = std::exchange(mark, 1 + (dice_.Bits() >> 2));
+    CARLS_ASSIGN_OR_RETURN(const std::string save, SaveVersion(mark, since));
+    CARLS_ASSIGN_OR_RETURN(const FileHeader header,
+                           ReadHeader(StringSource(save)));
+    if (!header.base) {
+      all.clear();
+      links.clear();
+    }
+    all += save;
+    links.push_back({"a version", save.size()});
+  }
+  return table_.Run(calls::Restore{StringSource(all), true, links}, threads_);
 }
 
 }  // namespace carls::sanitize

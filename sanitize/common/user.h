@@ -63,6 +63,11 @@ class User {
   absl::Status Remove();
   absl::Status SetLearningRate();
   absl::Status SaveAndRestore();
+  absl::Status Forget();
+  // Saves a table and two lots of changes, and restores them.
+  absl::Status Archive();
+  // Returns the save of a state, as changes to the state `since` if it can.
+  absl::StatusOr<std::string> SaveVersion(int64_t mark, int64_t since);
 
   struct Lists {
     KeyLists lists() const { return {keys.keys(), starts}; }

@@ -61,6 +61,20 @@ CARLS_WRAP("_ZN" CARLS_ABSL "5Mutex6unlockEv", void, Unlock,
   RealUnlock(mutex);
 }
 
+CARLS_WRAP("_ZN" CARLS_ABSL "5Mutex8try_lockEv", bool, TryLock,
+           absl::Mutex* mutex) {
+  const bool locked = RealTryLock(mutex);
+  if (locked) NoteLocked(mutex, __tsan_mutex_try_lock);
+  return locked;
+}
+
+// The lock's only member points to its mutex.
+CARLS_WRAP("_ZN" CARLS_ABSL "19ReleasableMutexLock7ReleaseEv", void, Release,
+           absl::Mutex** lock) {
+  NoteUnlocking(*lock, 0);
+  RealRelease(lock);
+}
+
 CARLS_WRAP("_ZN" CARLS_ABSL "5Mutex11lock_sharedEv", void, LockShared,
            absl::Mutex* mutex) {
   RealLockShared(mutex);
@@ -104,6 +118,18 @@ CARLS_WRAP("_ZNK" CARLS_ABSL
   const bool notified = RealWaitFor(notification, time);
   if (notified) __tsan_acquire(notification);
   return notified;
+}
+
+CARLS_WRAP("_ZN" CARLS_ABSL "15BlockingCounter14DecrementCountEv", bool,
+           Decrement, void* counter) {
+  __tsan_release(counter);
+  return RealDecrement(counter);
+}
+
+CARLS_WRAP("_ZN" CARLS_ABSL "15BlockingCounter4WaitEv", void, WaitForZero,
+           void* counter) {
+  RealWaitForZero(counter);
+  __tsan_acquire(counter);
 }
 
 CARLS_WRAP("_ZN3tsl6thread10ThreadPool8ScheduleESt8functionIFvvEE", void,

@@ -58,6 +58,7 @@ class NumpyTable:
         self.tags = np.zeros((size, len(TAGS)), bool)
         self.early_counts = np.zeros(size, int)
         self.used_at = np.zeros(size, int)
+        self.clock, self.seen = None, np.zeros(size, int)
         self.order = np.zeros(0, int)
         self.admissions = self.evictions = 0
         self._start_optimizer()
@@ -91,6 +92,9 @@ class NumpyTable:
             rows[~self.stored[keys] & (keys != PADDING)] = self.scenario.initial_mean
         return rows
 
+    def now(self):
+        return self.step if self.clock is None else self.clock
+
     def stats(self):
         stats = {name: getattr(self, name) for name in ("step", "admissions", "evictions")}
         if self.scenario.shards > 1:
@@ -116,6 +120,7 @@ class NumpyTable:
         keys = keys[keys != PADDING]
         self.stored[keys] = True
         self.used_at[keys] = self.used_at.max() + 1
+        self.seen[keys] = self.now()
 
     def assign(self, keys, values, counts=None, slots=None):
         self.add(keys)
@@ -141,6 +146,16 @@ class NumpyTable:
         for gradients in (under_way, *self.waiting):
             for gradient in gradients:
                 gradient.stale |= np.isin(gradient.keys, keys)
+
+    def set_clock(self, value):
+        if value < self.now():
+            self.seen = np.minimum(self.seen, value)
+        self.clock = value
+
+    def scale_counts(self, factor):
+        self.counts, self.early_counts = (
+            (counts * factor).astype(int) for counts in (self.counts, self.early_counts)
+        )
 
     def _forget(self, keys):
         self.stored[keys] = False
@@ -273,6 +288,7 @@ class NumpyTable:
         table.waiting = [table.waiting[0] if c == client else [] for c in range(scenario.clients)]
         if not optimizer_state:
             table._start_optimizer()
+            table.seen *= table.clock is not None  # A clock that is the step starts anew.
         if self.scenario.max_size is None:
             by_count = self.order[np.argsort(self.counts[self.order], kind="stable")]
             table.used_at[by_count] = np.arange(len(by_count))

@@ -11,6 +11,7 @@ import pytest
 import tensorflow as tf
 from support import train
 
+import carls_ops as carls
 from model import numpy_losses, numpy_search
 from model.clients import Client, Twin
 from model.numpy_table import PADDING, TAGS, Gradient, NumpyTable, float32
@@ -36,6 +37,7 @@ def state_of(table):
         "keys": keys,
         "values": values.numpy(),
         "counts": table.counts(keys).numpy(),
+        "last_seen": table.last_seen(keys).numpy(),
         **{name: table.slot(name, keys).numpy() for name in table.slot_names},
         **{name: value for name, value in table.stats().items() if name != "index_bytes"},
     }
@@ -57,6 +59,7 @@ class Run:
         self.unbroken = []
         self.client = self.passes = 0
         self.log = []
+        self.archive = carls.Archive(f"{directory}/archive")
         self.last_save = None  # What to restore from, and the model as it was then.
         self.before_step = None  # The model before a clipped step that is yet to be compared.
         self.under_way = []  # The model's gradients, between a forward and a backward pass.
@@ -135,6 +138,7 @@ class Run:
             array[order].check(state[name], name)
             array[order] = state[name]
         Rounded(model.counts[order]).check(state["counts"], "counts")
+        Rounded(model.seen[order]).check(state["last_seen"], "last_seen")
         for name, value in model.stats().items():
             assert state[name] == value, f"stats()[{name!r}] is {state[name]}, not {value}."
         if self.before_step:
@@ -355,7 +359,48 @@ class Run:
         everything = self.data.chance(0.03)
         self.write("remove", np.arange(self.scenario.key_count) if everything else self.some_keys())
 
+    # Time
+
+    def tell_all(self, method, argument):
+        self.compare()
+        answers = [getattr(client.table, method)(argument) for client in self.clients]
+        return answers[0]
+
+    @action(0.5)
+    def set_clock(self):
+        value = (self.model.clock or 0) + self.data.choice([0, 1, 30])
+        self.tell_all("set_clock", value)
+        self.model.set_clock(value)
+        self.compare()
+        assert self.table.clock == value
+
+    @action(0.5)
+    def scale_counts(self):
+        self.tell_all("scale_counts", factor := self.data.choice([0, 0.5, 1.25]))
+        self.model.scale_counts(factor)
+        self.compare()
+
+    @action(1)
+    def expire_or_prune(self):
+        self.compare()
+        model = self.model
+        method, values = self.data.choice([("expire", model.seen), ("prune", model.counts)])
+        least = int(np.quantile(values[model.stored], 0.2)) + 1 if model.stored.any() else 1
+        doomed = np.flatnonzero(model.stored & (values < least))
+        assert self.tell_all(method, least) == len(doomed)
+        model.remove(doomed)
+        self.compare()
+
     # Saving
+
+    @action(1)
+    def save_a_version(self):
+        self.archive.save(self.table)
+        self.compare()
+        self.archive.restore(restored := self.new_clients(Client, len(self.log))[0].table)
+        expected = state_of(self.table)
+        for name, value in state_of(restored).items():
+            assert np.array_equal(value, expected[name]), f"A version has other {name}."
 
     @action(0.5)
     def save(self):

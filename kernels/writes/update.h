@@ -1,6 +1,6 @@
 // Turns the terms of a step into one visit to each row.
-#ifndef CARLS_KERNELS_ROWS_UPDATE_H_
-#define CARLS_KERNELS_ROWS_UPDATE_H_
+#ifndef CARLS_KERNELS_WRITES_UPDATE_H_
+#define CARLS_KERNELS_WRITES_UPDATE_H_
 
 #include <algorithm>
 #include <optional>
@@ -62,4 +62,4 @@ class Update {
 
 }  // namespace carls
 
-#endif  // CARLS_KERNELS_ROWS_UPDATE_H_
+#endif  // CARLS_KERNELS_WRITES_UPDATE_H_

@@ -1,5 +1,5 @@
-#ifndef CARLS_KERNELS_SEARCH_PROBE_H_
-#define CARLS_KERNELS_SEARCH_PROBE_H_
+#ifndef CARLS_KERNELS_SEARCH_APPROXIMATE_H_
+#define CARLS_KERNELS_SEARCH_APPROXIMATE_H_
 
 #include "kernels/base/threads.h"
 #include "kernels/index/cells.h"
@@ -18,4 +18,4 @@ double ProbeCells(const Ranking& ranking, const Cells& cells,
 
 }  // namespace carls
 
-#endif  // CARLS_KERNELS_SEARCH_PROBE_H_
+#endif  // CARLS_KERNELS_SEARCH_APPROXIMATE_H_

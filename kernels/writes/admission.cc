@@ -1,4 +1,4 @@
-#include "kernels/rows/admission.h"
+#include "kernels/writes/admission.h"
 
 #include "absl/container/flat_hash_map.h"
 
@@ -29,8 +29,10 @@ Admission::Admission(Rows& rows, Sketch& sketch, int64_t min_count,
     }
   }
   // In a loop of its own, where the cache misses overlap.
-  for (Newcomer& key : newcomers_)
+  for (Newcomer& key : newcomers_) {
     key.earlier = sketch.Estimate(key.fingerprint);
+    lines_.push_back(Sketch::LineOf(key.fingerprint));
+  }
 }
 
 std::vector<Key> Admission::Admitted(size_t gradient, Key padding) const {
@@ -43,15 +45,16 @@ std::vector<Key> Admission::Admitted(size_t gradient, Key padding) const {
   return keys;
 }
 
-void Admission::Count() {
+void Admission::Count(ChangeSet& changes) {
   for (const Newcomer& key : newcomers_) {
-    const bool admitted = IsAdmitted(key);
-    sketch_.Add(key.fingerprint, admitted ? -key.earlier : key.now);
-    if (!admitted) continue;
-    const RowId row = rows_.FindFingerprint(key.fingerprint);
-    rows_.set_count(row, rows_.count(row) + key.earlier);
+    // A full table gives no row even to a key that is admitted.
+    const RowId row =
+        IsAdmitted(key) ? rows_.FindFingerprint(key.fingerprint) : kNoRow;
+    sketch_.Add(key.fingerprint, row != kNoRow ? -key.earlier : key.now);
+    if (row != kNoRow) rows_.set_count(row, rows_.count(row) + key.earlier);
   }
-  sketch_.ForgetIfCrowded();
+  changes.sketched = lines_;
+  changes.all_sketched = sketch_.ForgetIfCrowded();
 }
 
 }  // namespace carls

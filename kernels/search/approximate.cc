@@ -1,4 +1,4 @@
-#include "kernels/search/probe.h"
+#include "kernels/search/approximate.h"
 
 #include <algorithm>
 #include <vector>
@@ -7,7 +7,7 @@
 #include "kernels/base/memory.h"
 #include "kernels/search/audit.h"
 #include "kernels/search/exact.h"
-#include "kernels/search/follow.h"
+#include "kernels/search/probes.h"
 
 namespace carls {
 namespace {
@@ -51,34 +51,29 @@ class Prober {
   // Answers the queries that the evidence vouches for, and sets the rest aside.
   // It has `parts` threads.
   void Probe(Queries queries, size_t parts) {
-    Buffer<float> room;
-    const std::vector<Products> products = outlook_.Multiply(queries, room);
-    std::vector<const Query*> probed;
-    std::vector<Route> routes;
+    Probes probes(ranking_, cells_, outlook_, queries, recall_, parts,
+                  threads_);
+    std::vector<size_t> probed;
     double doubts = 0, missed = 0;
     for (size_t q = 0; q < queries.size(); ++q) {
-      const Query& query = *queries[q];
-      const Evidence::Kind kind = outlook_.KindOf(query, recall_, products[q]);
-      const Evidence::Verdict verdict = evidence_.Judge(kind);
+      const Evidence::Verdict verdict = evidence_.Judge(probes.kind(q));
       if (verdict.action != verdict.kProbe) {
         absl::MutexLock lock(mutex_);
         (verdict.action == verdict.kAudit ? audited_ : scanned_)
-            .push_back(&query);
+            .push_back(queries[q]);
         continue;
       }
-      probed.push_back(&query);
-      routes.emplace_back(ranking_, outlook_, query, products[q], verdict.step,
-                          kind.most_on_rim);
+      probed.push_back(q);
+      probes.SetStep(q, verdict.step);
       doubts += verdict.doubt;
       missed += 1 - verdict.recall;
     }
     if (probed.empty()) return;
 
-    Scanner scanner(ranking_, probed, threads_, false);
-    Follow(cells_, outlook_, routes, scanner, parts);
-    for (uint32_t q : scanner.all())
-      answer_(*probed[q], scanner.shortlist(q).Finish());
-    evidence_.Earn(scanner.work() * doubts / probed.size());
+    probes.Finish();
+    for (size_t q : probed)
+      answer_(*queries[q], probes.scanner().shortlist(q).Finish());
+    evidence_.Earn(probes.scanner().work() * doubts / probed.size());
     absl::MutexLock lock(mutex_);
     missed_ += missed;
   }

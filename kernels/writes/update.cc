@@ -1,4 +1,4 @@
-#include "kernels/rows/update.h"
+#include "kernels/writes/update.h"
 
 #include <cmath>
 #include <numeric>

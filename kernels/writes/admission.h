@@ -1,5 +1,5 @@
-#ifndef CARLS_KERNELS_ROWS_ADMISSION_H_
-#define CARLS_KERNELS_ROWS_ADMISSION_H_
+#ifndef CARLS_KERNELS_WRITES_ADMISSION_H_
+#define CARLS_KERNELS_WRITES_ADMISSION_H_
 
 #include <cstdint>
 #include <vector>
@@ -24,8 +24,9 @@ class Admission {
   std::vector<Key> Admitted(size_t gradient, Key padding) const;
 
   // Once the admitted keys have rows: moves their earlier counts there, and
-  // counts the others. Does not throw.
-  void Count();
+  // counts the others. Enters what that does to the sketch in `changes`. Does
+  // not throw.
+  void Count(ChangeSet& changes);
 
  private:
   struct Newcomer {
@@ -44,10 +45,11 @@ class Admission {
   const int64_t min_count_;
   const absl::Span<const Gradient> step_;
   std::vector<Newcomer> newcomers_;
+  std::vector<RowId> lines_;  // Theirs, in the sketch.
   // For each key of each counted gradient, its newcomer or kStored.
   std::vector<Buffer<int32_t>> places_;
 };
 
 }  // namespace carls
 
-#endif  // CARLS_KERNELS_ROWS_ADMISSION_H_
+#endif  // CARLS_KERNELS_WRITES_ADMISSION_H_

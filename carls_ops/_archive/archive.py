@@ -1,0 +1,167 @@
+"""The archive, as its users see it."""
+
+import contextlib
+import logging
+import os
+import uuid
+from collections.abc import Mapping
+
+import tensorflow as tf
+
+from carls_ops import _checks
+from carls_ops._archive.directory import Directory, Version, refusal
+from carls_ops._archive.following import following
+from carls_ops._archive.reading import Reader, Tables
+from carls_ops._archive.writing import write_tables
+from carls_ops._table import Table
+
+_log = logging.getLogger("carls_ops")
+
+
+class Archive:
+    """Numbered versions of some tables in a directory. Each holds only what has changed.
+
+    Its methods run eagerly, and take a `Table` or a dict of them by name, as `carls.tables` gives.
+
+    >>> import tempfile
+    >>> archive, table = carls.Archive(tempfile.mkdtemp()), carls.Table(2)
+    >>> table.add(["tea"])
+    >>> archive.save(table)
+    1
+    >>> table.add(["a bad day"])
+    >>> archive.save(table)
+    2
+    >>> archive.restore(table, version=1), len(table)
+    (1, 1)
+
+    Args:
+        directory: In any of TensorFlow's file systems. The first save creates it.
+        keep: How many of the latest versions a save leaves, or `None` for all.
+        optimizer_state: With `False`, saves leave the optimizer's state out, as for serving, and
+            tables with any optimizer can restore and follow.
+    """
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        *,
+        keep: int | None = 10,
+        optimizer_state: bool = True,
+    ) -> None:
+        if not isinstance(directory, str | os.PathLike):
+            raise _checks.wrong_type("directory", directory, "a path")
+        if not (path := os.fsdecode(directory)):
+            raise ValueError("directory is '', but must be a path.")
+        self._directory = Directory(path)
+        self._keep = None if keep is None else _checks.integer("keep", keep, 1)
+        self._optimizer_state = _checks.flag("optimizer_state", optimizer_state)
+        self._writer = uuid.uuid4().hex
+        # The latest version when it last saved or restored.
+        self._known: int | None = None
+
+    def __repr__(self) -> str:
+        return f"<carls.Archive {self._directory.path!r}>"
+
+    def save(self, tables: Tables) -> int:
+        """Writes a new version of all these tables, or none, and returns its number.
+
+        Training goes on meanwhile. It is a `FailedPreconditionError` if another writer is saving,
+        or has saved since this archive last saved or restored.
+        """
+        tables = _checked(tables)
+        named = {tables.name: tables} if isinstance(tables, Table) else tables
+        with self._directory.writing():
+            latest = max(self._directory.numbers(), default=0)
+            last = self._readable(latest)
+            if last and last.writer != self._writer and self._known not in (None, latest):
+                raise refusal(
+                    f"Another writer has saved version {latest} of {self._directory.path}. An "
+                    "archive has one writer at a time. To take over, restore first."
+                )
+            if last and isinstance(tables, Table) and len(last.tables) == 1:
+                named = {next(iter(last.tables)): tables}
+            number, state = latest + 1, self._optimizer_state
+            try:
+                saved = write_tables(self._directory, named, number, last, state)
+                self._directory.commit(Version(number, self._writer, state, saved))
+                self._known = number
+            finally:
+                self._tidy(number)
+        return number
+
+    def versions(self) -> list[int]:
+        """Returns the versions whose files are all there, oldest first."""
+        _require_eager()
+        whole = []
+        for number in self._directory.numbers():
+            with contextlib.suppress(tf.errors.DataLossError):
+                self._directory.check_present(self._directory.read(number).files())
+                whole.append(number)
+        return whole
+
+    def restore(self, tables: Tables, version: int | None = None) -> int:
+        """Makes these tables what they were at a version, by default the latest, and returns it.
+
+        A missing or damaged file is a `DataLossError`, and no table is changed. A version that the
+        archive does not have is a `NotFoundError`.
+        """
+        tables, numbers = _checked(tables), self._directory.numbers()
+        latest = max(numbers, default=0)
+        number = latest if version is None else _checks.integer("version", version)
+        if number not in numbers:
+            wanted = "" if version is None else f" {version}. It has {numbers}"
+            message = f"The archive {self._directory.path} has no version{wanted}."
+            raise tf.errors.NotFoundError(None, None, message)
+        Reader(self._directory, tables, self._optimizer_state).read(number)
+        self._known = latest
+        return number
+
+    def follow(self, tables: Tables, every: float = 1.0) -> contextlib.AbstractContextManager[None]:
+        """Returns a block in which a thread keeps these tables at the latest version.
+
+        They are at that version, if there is one, when the block starts. A reader sees one version
+        of a table or the next, and never waits for the directory. If a version cannot be read,
+        the logger `carls_ops` says why, and the tables stay as they are.
+
+        Args:
+            tables: Any changes of your own to them are lost with the next version.
+            every: The seconds between looks at the directory.
+        """
+        if not _checks.number("every", every) > 0:
+            raise ValueError(f"every is {every}, but must be above 0.")
+        reader = Reader(self._directory, _checked(tables), self._optimizer_state)
+        return following(self._directory, reader, every)
+
+    def _readable(self, number: int) -> Version | None:
+        with contextlib.suppress(tf.errors.DataLossError):
+            return self._directory.read(number)
+        return None
+
+    def _tidy(self, number: int) -> None:
+        """If that version's save has failed, no other is dropped."""
+        try:
+            self._directory.tidy(self._keep if self._known == number else None)
+        except tf.errors.OpError as error:
+            _log.warning("Could not drop old files of %s: %s", self._directory.path, error.message)
+
+
+def _require_eager() -> None:
+    if not tf.executing_eagerly():
+        raise RuntimeError("An Archive's methods run eagerly, and not in a tf.function.")
+
+
+def _checked(tables: Tables) -> Tables:
+    _require_eager()
+    if isinstance(tables, Table):
+        return tables
+    if not isinstance(tables, Mapping):
+        raise _checks.wrong_type("tables", tables, "a Table, or a dict of them by name")
+    if not tables:
+        raise ValueError("tables is {}, but must hold a table.")
+    names: dict[int, str] = {}
+    for name, table in tables.items():
+        _checks.table_name("A name in tables", name)
+        _checks.instance(f"tables[{name!r}]", table, Table)
+        if (first := names.setdefault(id(table), name)) != name:
+            raise ValueError(f"tables has the same table as {first!r} and as {name!r}.")
+    return dict(tables)

@@ -1,0 +1,58 @@
+"""Keeps tables at an archive's latest version."""
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Iterator
+
+import tensorflow as tf
+
+from carls_ops._archive.directory import Directory
+from carls_ops._archive.reading import Reader
+
+_log = logging.getLogger("carls_ops")
+
+
+class _Follower:
+    def __init__(self, directory: Directory, reader: Reader) -> None:
+        self._directory = directory
+        self._reader = reader
+        self._number = 0
+        self._latest = 0
+        self._complaint = ""
+        self._retry_at = 0.0
+
+    def catch_up(self, survivable: type[Exception]) -> None:
+        start = time.monotonic()
+        try:
+            before, self._latest = self._latest, max(self._directory.numbers(), default=0)
+            is_due = self._latest != before or start >= self._retry_at
+            if self._latest not in (0, self._number) and is_due:
+                self._reader.read(self._latest)
+                self._number, self._complaint = self._latest, ""
+        except survivable as error:
+            # A large version that is damaged must not keep a core busy.
+            self._retry_at = start + 10 * (time.monotonic() - start)
+            if str(error) != self._complaint:
+                self._complaint = str(error)
+                _log.error("Could not follow the archive %s: %s", self._directory.path, error)
+
+
+@contextlib.contextmanager
+def following(directory: Directory, reader: Reader, every: float) -> Iterator[None]:
+    follower, stopping = _Follower(directory, reader), threading.Event()
+    # The caller can still be told of tables that do not fit.
+    follower.catch_up(tf.errors.DataLossError)
+
+    def poll() -> None:
+        while not stopping.wait(min(every, threading.TIMEOUT_MAX)):
+            follower.catch_up(Exception)
+
+    thread = threading.Thread(target=poll, name="carls follower", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stopping.set()
+        thread.join()

@@ -1,0 +1,122 @@
+"""Brings tables to a version."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import TypeAlias
+
+import tensorflow as tf
+
+from carls_ops import _config
+from carls_ops._archive.directory import Directory, File, Saved, Version, data_loss
+from carls_ops._native import ops
+from carls_ops._remote import Place
+from carls_ops._resource import LocalResource
+from carls_ops._sharded.saving import joined
+from carls_ops._table import Table
+from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
+
+Tables: TypeAlias = Table | Mapping[str, Table]
+
+
+class Reader:
+    """Remembers the last version that it read, and then reads only the changes to that."""
+
+    def __init__(self, directory: Directory, tables: Tables, optimizer_state: bool) -> None:
+        self._directory = directory
+        self._tables = tables
+        self._optimizer_state = optimizer_state
+        self._last: Version | None = None
+
+    def read(self, number: int) -> None:
+        version = self._directory.read(number)
+        with_state = self._optimizer_state and version.optimizer_state
+        tables = self._by_saved_name(version)
+        for name, table in tables.items():
+            self._check_fit(name, version.tables[name], table, with_state)
+        missing = {name: self._missing(name, version, table) for name, table in tables.items()}
+        steps = [step for shards in missing.values() for shard in shards for step in shard]
+        self._directory.check_present(files := [file for step in steps for file in step])
+        with _naming_lost_files():
+            # A single step changes nothing if it fails. Of several, none may start before all can.
+            for file in files:
+                path = self._directory.path_of(file.name)
+                ops.carls_check_file(path, file.mark, verify=len(steps) > 1)
+            for name, table in tables.items():
+                self._read_table(version.tables[name], missing[name], table, with_state)
+        self._last = version
+
+    def _by_saved_name(self, version: Version) -> Mapping[str, Table]:
+        tables = self._tables
+        if isinstance(tables, Table):
+            is_alone = len(version.tables) == 1
+            tables = {next(iter(version.tables)) if is_alone else tables.name: tables}
+        for name in tables.keys() - version.tables.keys():
+            raise ValueError(
+                f"Version {version.number} of {self._directory.path} has no table {name!r}. It has "
+                f"{', '.join(map(repr, version.tables))}."
+            )
+        return tables
+
+    def _check_fit(self, name: str, saved: Saved, table: Table, with_state: bool) -> None:
+        """Refuses early what the table would, so that no other is changed first."""
+
+        def describe(config: DynamicEmbeddingConfig) -> str:
+            rule = config.gradient_descent_config.WhichOneof("optimizer")
+            keys = f"dim {config.embedding_dimension} and {_config.key_dtype(config).name} keys"
+            return f"the optimizer {rule}, {keys}" if with_state else keys
+
+        if (theirs := describe(_config_of(saved))) != (ours := describe(table._config)):
+            raise tf.errors.InvalidArgumentError(
+                None,
+                None,
+                f'{name!r} of {self._directory.path} has {theirs}, but table "{table.name}" has '
+                f"{ours}. To take the rows alone, open the archive with optimizer_state=False.",
+            )
+
+    def _missing(self, name: str, version: Version, table: Table) -> list[list[list[File]]]:
+        """Returns for each shard the steps to take. Each is all files, or one of changes."""
+        shards = version.tables[name].shards
+        before = self._last.tables.get(name) if self._last else None
+        if not before or not len(before.shards) == len(shards) == len(table._backend.handles):
+            return [[files] for files in shards]
+        return [
+            [[file] for file in files[len(old) :]] if files[: len(old)] == old else [files]
+            for old, files in zip(before.shards, shards, strict=True)
+        ]
+
+    def _read_table(
+        self, saved: Saved, missing: list[list[list[File]]], table: Table, with_state: bool
+    ) -> None:
+        handles = table._backend.handles
+        if len(handles) != len(saved.shards):
+            parts = [self._snapshot_of(saved, files, with_state) for files in saved.shards]
+            table._backend.restore(joined(parts), with_state)
+            return
+        for handle, files, steps in zip(handles, saved.shards, missing, strict=True):
+            try:
+                for step in steps:
+                    self._restore(handle, step, with_state)
+            except tf.errors.FailedPreconditionError:  # It has been changed meanwhile.
+                self._restore(handle, files, with_state)
+
+    def _restore(self, handle: tf.Tensor, files: list[File], with_state: bool) -> None:
+        paths = [self._directory.path_of(file.name) for file in files]
+        ops.carls_restore_version(handle, paths, optimizer_state=with_state)
+
+    def _snapshot_of(self, saved: Saved, files: list[File], with_state: bool) -> tf.Tensor:
+        """Changes go by row numbers, which only a table with just that shard's rows has."""
+        shard = LocalResource(_config_of(saved), "shard", Place("", -1, None), auto_apply=False)
+        self._restore(shard.resource_handle, files, with_state)
+        return ops.carls_snapshot(shard.resource_handle)
+
+
+def _config_of(saved: Saved) -> DynamicEmbeddingConfig:
+    return _config.from_text(DynamicEmbeddingConfig, saved.config)
+
+
+@contextlib.contextmanager
+def _naming_lost_files() -> Iterator[None]:
+    try:
+        yield
+    except tf.errors.NotFoundError as error:  # The writer has just dropped that version.
+        raise data_loss(error.message) from None

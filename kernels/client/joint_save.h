@@ -1,0 +1,23 @@
+#ifndef CARLS_KERNELS_CLIENT_JOINT_SAVE_H_
+#define CARLS_KERNELS_CLIENT_JOINT_SAVE_H_
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
+#include "absl/types/span.h"
+#include "kernels/base/threads.h"
+#include "kernels/client/table.h"
+
+namespace carls {
+
+// Saves distinct tables, each on a thread of its own. The local ones are saved
+// as they were at one instant, and the remote ones as their servers get the
+// request just after. run(i, save) must call save(succession, sink) for table
+// i, and does not throw.
+using SaveOne = absl::FunctionRef<absl::Status(calls::Succession, ByteSink)>;
+absl::Status SaveJointly(absl::Span<Table* const> tables,
+                         absl::FunctionRef<absl::Status(size_t, SaveOne)> run,
+                         const Threads& threads);
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_CLIENT_JOINT_SAVE_H_

@@ -1,0 +1,166 @@
+// Ops that write and read the files of an archive's versions.
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/container/flat_hash_set.h"
+#include "kernels/base/status.h"
+#include "kernels/client/joint_save.h"
+#include "kernels/format/file_header.h"
+#include "kernels/format/table_reader.h"
+#include "kernels/io/files.h"
+#include "kernels/io/guarded.h"
+#include "kernels/io/interrupts.h"
+#include "kernels/ops/table_op.h"
+#include "kernels/ops/tensors.h"
+#include "kernels/service/forks.h"
+#include "tensorflow/core/framework/common_shape_fns.h"
+#include "tensorflow/core/framework/resource_mgr.h"
+
+namespace carls {
+namespace {
+
+// The other inputs and the outputs have an entry for each table. See
+// calls::Succession and SaveJointly.
+REGISTER_OP("CarlsSaveVersion")
+    .Input("tables: count * resource")
+    .Input("paths: string")
+    .Input("marks: int64")
+    .Input("since: int64")
+    .Input("spent: int64")
+    .Output("sizes: int64")
+    .Output("whole: bool")
+    .Attr("count: int >= 1")
+    .Attr("optimizer_state: bool")
+    .SetShapeFn(VectorOutputs);
+
+class SaveVersionOp : public FileOp {
+ public:
+  explicit SaveVersionOp(tf::OpKernelConstruction* context) : FileOp(context) {
+    OP_REQUIRES_OK(context, context->GetAttr("count", &count_));
+    OP_REQUIRES_OK(context,
+                   context->GetAttr("optimizer_state", &optimizer_state_));
+  }
+
+ private:
+  absl::Status Run(tf::OpKernelContext* context) const override {
+    for (int i = 0; i < context->num_inputs(); ++i) {
+      const int64_t size = i < count_ ? 1 : count_;
+      CARLS_RETURN_IF_ERROR(CheckRange(
+          "The size of an input", context->input(i).NumElements(), size, size));
+    }
+    std::vector<tf::core::RefCountPtr<TableResource>> resources(count_);
+    std::vector<Table*> tables;
+    for (int i = 0; i < count_; ++i) {
+      CARLS_RETURN_IF_ERROR(tf::LookupResource(
+          context, context->input(i).flat<tf::ResourceHandle>()(0),
+          &resources[i]));
+      if (resources[i]->remote() != nullptr) CARLS_RETURN_IF_ERROR(ClaimGrpc());
+      tables.push_back(&resources[i]->table());
+    }
+    if (absl::flat_hash_set<Table*>(tables.begin(), tables.end()).size() <
+        tables.size())
+      return Invalid("The tables of a version must be distinct.");
+    const auto paths = Values<tf::tstring>(context->input(count_));
+    const auto number = [&](int input, size_t i) {
+      return Values<int64_t>(context->input(count_ + input))[i];
+    };
+    tf::Tensor *sizes, *whole;
+    CARLS_RETURN_IF_ERROR(context->allocate_output(0, {count_}, &sizes));
+    CARLS_RETURN_IF_ERROR(context->allocate_output(1, {count_}, &whole));
+    const auto write = [&](size_t i, SaveOne save) -> absl::Status {
+      CARLS_RETURN_IF_ERROR(WriteAtomically(paths[i], [&](ByteSink sink) {
+        return save(
+            {number(1, i), number(2, i), number(3, i), optimizer_state_}, sink);
+      }));
+      CARLS_ASSIGN_OR_RETURN(const auto file, OpenFile(paths[i]));
+      CARLS_ASSIGN_OR_RETURN(const FileHeader header, ReadHeader(*file));
+      sizes->flat<int64_t>()(i) = file->size();
+      whole->flat<bool>()(i) = !header.base;
+      return absl::OkStatus();
+    };
+    Interruptible call(IsInGraph(context));
+    return SaveJointly(
+        tables,
+        [&](size_t i, SaveOne save) {
+          return Guarded([&] { return write(i, save); });
+        },
+        IntraOpThreads(context, &call.cancellation()));
+  }
+
+  int count_;
+  bool optimizer_state_;
+};
+CARLS_REGISTER_KERNEL("CarlsSaveVersion", SaveVersionOp);
+
+// Fails unless the file has this mark, and with `verify` all its checksums
+// hold.
+REGISTER_OP("CarlsCheckFile")
+    .Input("path: string")
+    .Input("mark: int64")
+    .Attr("verify: bool")
+    .SetIsStateful()
+    .SetShapeFn(tf::shape_inference::NoOutputs);
+
+class CheckFileOp : public FileOp {
+ public:
+  explicit CheckFileOp(tf::OpKernelConstruction* context) : FileOp(context) {
+    OP_REQUIRES_OK(context, context->GetAttr("verify", &verify_));
+  }
+
+ private:
+  absl::Status Run(tf::OpKernelContext* context) const override {
+    const auto path = Values<tf::tstring>(context->input(0));
+    const auto mark = Values<int64_t>(context->input(1));
+    if (path.size() != 1 || mark.size() != 1)
+      return Invalid("path and mark must be scalars.");
+    CARLS_ASSIGN_OR_RETURN(const auto file, OpenFile(path[0]));
+    Interruptible call(IsInGraph(context));
+    CARLS_ASSIGN_OR_RETURN(
+        const FileHeader header,
+        InspectTable(*file, verify_,
+                     IntraOpThreads(context, &call.cancellation())));
+    return header.mark == mark[0] ? absl::OkStatus()
+                                  : file->Damaged("it is of another version");
+  }
+
+  bool verify_;
+};
+CARLS_REGISTER_KERNEL("CarlsCheckFile", CheckFileOp);
+
+// The files are the links of calls::Restore.
+REGISTER_OP("CarlsRestoreVersion")
+    .Input("table: resource")
+    .Input("paths: string")
+    .Attr("optimizer_state: bool")
+    .SetShapeFn(tf::shape_inference::NoOutputs);
+
+class RestoreVersionOp : public TableOp {
+ public:
+  explicit RestoreVersionOp(tf::OpKernelConstruction* context)
+      : TableOp(context) {
+    OP_REQUIRES_OK(context,
+                   context->GetAttr("optimizer_state", &optimizer_state_));
+  }
+
+ private:
+  absl::Status Run(const Call& call) const override {
+    std::vector<std::unique_ptr<ByteSource>> files;
+    std::vector<calls::Restore::Link> links;
+    for (const tf::tstring& path : Values<tf::tstring>(call.input(1))) {
+      CARLS_ASSIGN_OR_RETURN(files.emplace_back(), OpenFile(path));
+      links.push_back({path, files.back()->size()});
+    }
+    if (links.empty()) return Invalid("paths is empty, but must name a file.");
+    const auto source = Concatenate(std::move(files), links.back().name);
+    return call.table().Restore({*source, optimizer_state_, links},
+                                call.threads());
+  }
+
+  bool optimizer_state_;
+};
+CARLS_REGISTER_KERNEL("CarlsRestoreVersion", RestoreVersionOp);
+
+}  // namespace
+}  // namespace carls

@@ -1,0 +1,72 @@
+#include "kernels/rows/lineage.h"
+
+#include <algorithm>
+#include <new>
+#include <utility>
+
+#include "kernels/rows/sketch.h"
+
+namespace carls {
+namespace {
+
+void Note(const Rows& rows, const ChangeSet& changes, Lineage::Changes& since) {
+  since.rows.Reserve(rows.size());
+  const auto add = [&](RowId row) {
+    if (row != kNoRow && row < rows.size()) since.rows.Add(row);
+  };
+  // They cover the rows that are new or recounted.
+  for (absl::Span<const RowId> list : changes.rewritten)
+    std::for_each(list.begin(), list.end(), add);
+  for (absl::Span<const RowId> list : {changes.used, changes.retagged})
+    std::for_each(list.begin(), list.end(), add);
+  for (const RemovedRow& removed : changes.removed) add(removed.row);
+  for (RowId row = 0; changes.all_recounted && row < rows.size(); ++row)
+    add(row);
+  for (RowId line : changes.sketched) since.sketch_lines.Add(line);
+  for (size_t line = 0; changes.all_sketched && line < Sketch::kLines; ++line)
+    since.sketch_lines.Add(line);
+}
+
+}  // namespace
+
+const Lineage::Changes* Lineage::Since(int64_t mark) const {
+  for (const Changes& changes : marks_) {
+    if (changes.mark == mark) return &changes;
+  }
+  return nullptr;
+}
+
+void Lineage::Mark(int64_t mark, int64_t parent, RowId size) {
+  constexpr size_t kMostMarks = 16;
+  const Changes* known = parent == kLogged ? nullptr : Since(parent);
+  const int64_t grandparent = known ? known->parent : kLogged;
+  marks_.remove_if([&](const Changes& other) {
+    return known && other.mark != kLogged && other.mark != parent &&
+           (other.mark == grandparent || other.parent == parent);
+  });
+  // The log's is set at every write, and keeps its memory.
+  auto own =
+      std::find_if(marks_.begin(), marks_.end(),
+                   [&](const Changes& other) { return other.mark == mark; });
+  if (own == marks_.end()) {
+    Changes fresh = {mark, parent, size};
+    fresh.rows.Reserve(size);
+    fresh.sketch_lines.Reserve(has_sketch_ ? Sketch::kLines : 0);
+    own = marks_.insert(own, std::move(fresh));
+  }
+  own->size = size;
+  own->rows.Clear();
+  own->sketch_lines.Clear();
+  marks_.splice(marks_.end(), marks_, own);
+  if (marks_.size() > kMostMarks)
+    marks_.erase(std::next(marks_.begin(), marks_.front().mark == kLogged));
+}
+
+void Lineage::Observe(const Rows& rows, const ChangeSet& changes) try {
+  if (changes.replaced) marks_.clear();
+  for (Changes& since : marks_) Note(rows, changes, since);
+} catch (const std::bad_alloc&) {
+  marks_.clear();  // The next saves are whole.
+}
+
+}  // namespace carls

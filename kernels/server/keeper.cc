@@ -1,0 +1,114 @@
+#include "kernels/server/keeper.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/log/log.h"
+#include "absl/time/clock.h"
+#include "kernels/base/status.h"
+#include "kernels/io/guarded.h"
+
+namespace carls {
+
+Keeper::Keeper(std::unique_ptr<DataDirectory> directory, Periods periods,
+               Catalog& catalog, const Threads& threads)
+    : directory_(std::move(directory)),
+      periods_(periods),
+      catalog_(catalog),
+      threads_(threads),
+      log_(directory_->path(), periods.sync == absl::ZeroDuration(),
+           [this] { ReportHealth(); }) {}
+
+absl::StatusOr<std::unique_ptr<Keeper>> Keeper::Start(const std::string& path,
+                                                      Periods periods,
+                                                      Catalog& catalog,
+                                                      const Threads& threads) {
+  CARLS_ASSIGN_OR_RETURN(auto directory, DataDirectory::Open(path));
+  std::unique_ptr<Keeper> keeper(
+      new Keeper(std::move(directory), periods, catalog, threads));
+  CARLS_RETURN_IF_ERROR(
+      keeper->directory_->Load(catalog, keeper->log_, threads));
+  keeper->compactor_ = std::thread(&Keeper::CompactUntilStopped, keeper.get());
+  if (periods.sync > absl::ZeroDuration())
+    keeper->syncer_ = std::thread(&Keeper::SyncUntilStopped, keeper.get());
+  return keeper;
+}
+
+Keeper::~Keeper() { StopThreads(); }
+
+void Keeper::StopThreads() {
+  if (!stopping_.HasBeenNotified()) stopping_.Notify();
+  for (std::thread* thread : {&syncer_, &compactor_}) {
+    if (thread->joinable()) thread->join();
+  }
+}
+
+void Keeper::ReportHealthTo(std::function<void(bool)> report) {
+  absl::MutexLock lock(report_mutex_);
+  if ((report_ = std::move(report))) report_(log_.trouble().ok());
+}
+
+void Keeper::ReportHealth() {
+  absl::MutexLock lock(report_mutex_);
+  if (report_) report_(log_.trouble().ok());
+}
+
+// Twice in a period, since a sync itself takes time.
+void Keeper::SyncUntilStopped() {
+  while (!stopping_.WaitForNotificationWithTimeout(periods_.sync / 2))
+    log_.Sync().IgnoreError();  // The log remembers it.
+}
+
+// Bounds the disk that the log takes, and the time to start after a crash.
+bool Keeper::IsLogLarge() const {
+  constexpr int64_t kLeastBytes = 256 << 20;
+  int64_t bytes = kLeastBytes;
+  if (log_.size() <= kLeastBytes) return false;
+  for (HostedTable* table : catalog_.All())
+    bytes += 2 * table->Describe().bytes;
+  return log_.size() > static_cast<uint64_t>(bytes);
+}
+
+void Keeper::CompactUntilStopped() {
+  const absl::Duration look_every =
+      std::min(periods_.save, absl::Milliseconds(100));
+  absl::Time due = absl::Now() + periods_.save, retry = absl::InfinitePast();
+  while (!stopping_.WaitForNotificationWithTimeout(look_every)) {
+    const absl::Time start = absl::Now();
+    if (start < due &&
+        (start < retry || (log_.trouble().ok() && !IsLogLarge())))
+      continue;
+    const absl::Status status = Compact();
+    due = absl::Now() + periods_.save;
+    if (status.ok()) continue;
+    LOG(ERROR) << "The tables are still served, and will be saved later. "
+               << status.message();
+    retry = absl::Now() + absl::Seconds(1) + 4 * (absl::Now() - start);
+  }
+}
+
+absl::Status Keeper::Compact() {
+  const absl::Status status = Guarded([&] {
+    // No write has begun since such a failure, so the tables' files will hold
+    // all.
+    const bool has_failed = !log_.failure().ok();
+    const int64_t next = log_.Roll();
+    absl::Status saved;
+    for (HostedTable* table : catalog_.All())
+      saved.Update(Guarded(
+          [&] { return directory_->SaveIfChanged(*table, log_, threads_); }));
+    CARLS_RETURN_IF_ERROR(saved);
+    CARLS_RETURN_IF_ERROR(log_.DropBefore(has_failed ? INT64_MAX : next));
+    if (has_failed) log_.Recover();
+    return absl::OkStatus();
+  });
+  log_.NoteCompaction(status);
+  return status;
+}
+
+absl::Status Keeper::Finish() {
+  StopThreads();
+  return Compact();
+}
+
+}  // namespace carls

@@ -1,0 +1,79 @@
+#ifndef CARLS_KERNELS_SERVER_WRITE_LOG_H_
+#define CARLS_KERNELS_SERVER_WRITE_LOG_H_
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "absl/base/thread_annotations.h"
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "kernels/format/records.h"
+#include "kernels/server/log_files.h"
+
+namespace carls {
+
+// Appends the writes of all of a server's tables to one series of files, so
+// that whatever a crash leaves of it is one instant. After a failure it takes
+// nothing more until Recover, since the disk may have dropped earlier bytes
+// too. Safe to call from many threads.
+class WriteLog {
+ public:
+  // `on_news` is called whenever `trouble` may have changed.
+  WriteLog(std::string directory, bool sync_each, std::function<void()> on_news)
+      : directory_(std::move(directory)),
+        sync_each_(sync_each),
+        on_news_(std::move(on_news)) {}
+
+  // Before the first entry, which gets this number.
+  void StartAt(int64_t next);
+
+  // Numbers the entry, and returns once the system has it, or with `sync_each`
+  // the disk. save(number, sink) writes its rows.
+  absl::StatusOr<int64_t> Append(
+      LogEntry entry, absl::FunctionRef<absl::Status(int64_t, ByteSink)> save);
+  // Returns once the disk has all entries so far.
+  absl::Status Sync();
+
+  // Ends the current file, and returns the next entry's number.
+  int64_t Roll();
+  // Removes the files before the one that starts with this entry.
+  absl::Status DropBefore(int64_t number);
+  // Once all tables are saved and all files dropped: takes entries again.
+  void Recover();
+  // Of the current file.
+  uint64_t size() const { return size_; }
+
+  // Why it takes no entries, or OK.
+  absl::Status failure() const;
+  void Fail(const absl::Status& cause);
+  // The same, or else why the log cannot be compacted.
+  absl::Status trouble() const;
+  void NoteCompaction(const absl::Status& result);
+
+ private:
+  class File;
+
+  absl::Status Sync(const std::shared_ptr<File>& file);
+
+  const std::string directory_;
+  const bool sync_each_;
+  const std::function<void()> on_news_;
+
+  absl::Mutex append_mutex_;
+  int64_t next_ ABSL_GUARDED_BY(append_mutex_) = 1;
+  std::atomic<uint64_t> size_ = 0;
+
+  mutable absl::Mutex mutex_ ABSL_ACQUIRED_AFTER(append_mutex_);
+  // Written under both locks. Null until there is an entry for it.
+  std::shared_ptr<File> file_;
+  absl::Status failure_ ABSL_GUARDED_BY(mutex_);
+  absl::Status compaction_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_SERVER_WRITE_LOG_H_

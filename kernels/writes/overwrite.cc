@@ -1,0 +1,59 @@
+#include "kernels/writes/overwrite.h"
+
+#include <algorithm>
+#include <functional>
+
+#include "absl/container/flat_hash_set.h"
+
+namespace carls {
+
+std::optional<Rearrangement> PlanOverwrite(const Rows& rows, const Rows& source,
+                                           absl::Span<const RowId> places,
+                                           RowId size,
+                                           absl::Span<const RowId> latest,
+                                           const Threads& threads) {
+  const auto first_new =
+      std::lower_bound(places.begin(), places.end(), rows.size());
+  if (std::adjacent_find(places.begin(), places.end(),
+                         std::greater_equal<>()) != places.end() ||
+      (!places.empty() && (places.front() < 0 || places.back() >= size)) ||
+      places.end() - first_new != std::max(size - rows.size(), 0))
+    return std::nullopt;
+  std::vector<bool> is_latest(places.size());
+  for (RowId i : latest) {
+    if (is_latest[i]) return std::nullopt;
+    is_latest[i] = true;
+  }
+  std::vector<Key> keys(places.size());
+  for (size_t i = 0; i < keys.size(); ++i) keys[i] = source.key(i);
+  const Buffer<RowId> found = rows.Find(keys, threads);
+
+  Rearrangement plan;
+  std::vector<MovedRow> lowered;
+  absl::flat_hash_set<RowId> vacated;
+  std::vector<bool> stays(places.size());
+  for (size_t i = 0; i < places.size(); ++i) {
+    if (found[i] != kNoRow && found[i] != places[i] && found[i] < size &&
+        !std::binary_search(places.begin(), places.end(), found[i]))
+      return std::nullopt;
+    if (is_latest[i] || (stays[i] = found[i] == places[i])) continue;
+    if (found[i] < places[i]) {
+      plan.entered.push_back(places[i]);
+    } else {
+      lowered.push_back({found[i], places[i]});
+      vacated.insert(found[i]);
+    }
+  }
+  const auto leave = [&](RowId row) {
+    if (!vacated.contains(row)) plan.moved.push_back({row, kNoRow});
+  };
+  for (size_t i = 0; places.begin() + i != first_new; ++i) {
+    if (!stays[i]) leave(places[i]);
+  }
+  for (RowId row = size; row < rows.size(); ++row) leave(row);
+  plan.moved.insert(plan.moved.end(), lowered.begin(), lowered.end());
+  for (RowId i : latest) plan.entered.push_back(places[i]);
+  return plan;
+}
+
+}  // namespace carls

@@ -1,0 +1,30 @@
+#ifndef CARLS_KERNELS_WRITES_OVERWRITE_H_
+#define CARLS_KERNELS_WRITES_OVERWRITE_H_
+
+#include <optional>
+#include <vector>
+
+#include "absl/types/span.h"
+#include "kernels/base/threads.h"
+#include "kernels/model/change_set.h"
+#include "kernels/rows/rows.h"
+
+namespace carls {
+
+// What Rows::Overwrite will do to the order of use. See ChangeSet.
+struct Rearrangement {
+  std::vector<MovedRow> moved;
+  std::vector<RowId> entered;
+};
+
+// Nothing unless the arguments are fit for Rows::Overwrite. `latest` are the
+// rows of `source` that end the order of use.
+std::optional<Rearrangement> PlanOverwrite(const Rows& rows, const Rows& source,
+                                           absl::Span<const RowId> places,
+                                           RowId size,
+                                           absl::Span<const RowId> latest,
+                                           const Threads& threads);
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_WRITES_OVERWRITE_H_
