@@ -23,6 +23,7 @@ from benchmarks import (
     growth,
     harness,
     live_search,
+    live_table,
     lookup,
     real_tables,
     remote,
@@ -131,6 +132,7 @@ SUITES = {
     "learned": lambda args: approximate.run(real_tables.tokens(), args.scann_python, args.output),
     "recall": run_recall,
     "live": run_live,
+    "day": lambda args: live_table.run(args.output, args.only, args.seconds or 10),
 }
 
 

@@ -27,8 +27,8 @@ server.join()
 def run(only: str, seconds: float) -> dict[str, Any]:
     stock_address = free_address()
     with (
-        _process("-m", "carls_ops", "serve") as ours,
-        _process("-c", _STOCK_SERVER, stock_address),
+        process("-m", "carls_ops", "serve") as ours,
+        process("-c", _STOCK_SERVER, stock_address),
         # A session reaches that server without making this process a member of its cluster.
         contextlib.closing(tf.compat.v1.Session(f"grpc://{stock_address}", tf.Graph())) as session,
     ):
@@ -49,7 +49,7 @@ def run(only: str, seconds: float) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _process(*arguments: str) -> Iterator[str]:
+def process(*arguments: str) -> Iterator[str]:
     with subprocess.Popen([sys.executable, *arguments], stdout=subprocess.PIPE, text=True) as child:
         try:
             yield child.stdout.readline().split()[-1]
