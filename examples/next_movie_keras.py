@@ -75,7 +75,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         output = args.output or Path(scratch)
         output.mkdir(parents=True, exist_ok=True)
-        trainer.save(output / "trainer.keras")
+        carls.save_model(trainer, output / "trainer.keras")
         reloaded = keras.models.load_model(output / "trainer.keras")
         for label, model in ((f"recall@{K}", trainer), (f"recall@{K} after reloading", reloaded)):
             scores = model.evaluate(batches(task.test, task.seen), verbose=0, return_dict=True)
