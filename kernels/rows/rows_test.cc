@@ -69,14 +69,14 @@ TEST_F(RowsTest, TheOrderOfUseFollowsTheChangeSets) {
   write.created = 6;
   write.used = used;
   recency.Observe(rows_, write);
-  EXPECT_EQ(KeysOf(recency.Order()), "152043");
+  EXPECT_EQ(KeysOf(recency.Order(rows_.size())()), "152043");
 
   RemovedRow room[8];
   const auto oldest = recency.Surplus(rows_, room);
   rows_.Remove(oldest);
   eviction.removed = oldest;
   recency.Observe(rows_, eviction);
-  EXPECT_EQ(KeysOf(recency.Order()), "2043");
+  EXPECT_EQ(KeysOf(recency.Order(rows_.size())()), "2043");
 }
 
 TEST_F(RowsTest, GrowthThatAnObserverRefusesLeavesNoRow) {
