@@ -152,7 +152,7 @@ def test_the_recall_holds_after_growth_eviction_and_a_restore(similarity):
 
 @pytest.mark.parametrize("first_key", [0, ROWS], ids=["changed", "added"])
 def test_a_row_is_found_a_moment_after_it_is_written(first_key):
-    table, keys, rows = trained_like(), first_key + np.arange(500), clustered(500, 7)
+    table, keys, rows = trained_like(), first_key + np.arange(3000), clustered(3000, 7)
     settle(table, similarity="cosine")
     table.assign(keys, rows)
 
@@ -160,7 +160,7 @@ def test_a_row_is_found_a_moment_after_it_is_written(first_key):
         found = table.top_k(table.lookup(own), 20, similarity="cosine", recall=0.9).keys.numpy()
         return np.mean(found[:, 0] == own)
 
-    assert share_found(keys) >= max(0.9, share_found(np.arange(1000, 3000)) - 0.03)
+    assert share_found(keys) >= max(0.9, share_found(np.arange(5000, 15_000)) - 0.02)
 
 
 @pytest.mark.one_store
