@@ -15,6 +15,7 @@ from carls_ops import (
 from carls_ops._archive import Archive
 from carls_ops._clusters import join
 from carls_ops._export import export
+from carls_ops._feature import Feature
 from carls_ops._models import save_model, tables
 from carls_ops._native import build_info
 from carls_ops._remote import Credentials
@@ -54,6 +55,7 @@ __all__ = [
     "Credentials",
     "DynamicEmbeddingConfig",
     "DynamicEmbeddingLookup",
+    "Feature",
     "KbsServerHelper",
     "KnowledgeBankServiceOptions",
     "MostCommon",

@@ -67,6 +67,11 @@ class Arguments:
         """Returns the conversions that take tags for keys."""
         return Arguments(self.table_name, self.dim, tf.string, b"", "tags")
 
+    def for_other_type(self) -> "Arguments":
+        """Returns the conversions for keys of the type that the table does not have."""
+        dtype, padding_key = (tf.int64, -1) if self.key_dtype == tf.string else (tf.string, b"")
+        return Arguments(self.table_name, self.dim, dtype, padding_key)
+
     def keys(self, name: str, keys: KeysLike) -> Keys:
         """Returns keys of the table's dtype, with the padding key for each that is missing.
 

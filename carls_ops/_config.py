@@ -22,6 +22,7 @@ from carls_ops.dynamic_embedding_config_pb2 import (
     InProtoKnowledgeBankConfig,
 )
 
+_DTYPES = ("float32", "float16", "bfloat16")  # By their numbers in the proto.
 _M = TypeVar("_M", bound=Message)
 
 
@@ -59,6 +60,23 @@ def from_options(
     return config
 
 
+def set_sizes(
+    config: DynamicEmbeddingConfig,
+    dtype: str | tf.DType,
+    min_count: int,
+    max_size: int | None,
+    sketch_bytes: int | None,
+) -> None:
+    """Enters those of `Table`'s arguments that decide its memory."""
+    name = _checks.choice("dtype", dtype.name if isinstance(dtype, tf.DType) else dtype, _DTYPES)
+    config.value_type = getattr(DynamicEmbeddingConfig, name.upper())
+    config.min_count = _checks.integer("min_count", min_count)
+    if max_size is not None:
+        config.max_size = _checks.integer("max_size", max_size)
+    if sketch_bytes is not None:
+        config.sketch_bytes = _checks.integer("sketch_bytes", sketch_bytes)
+
+
 def with_defaults(
     given: DynamicEmbeddingConfig, default_seed: int | None = None
 ) -> DynamicEmbeddingConfig:
@@ -76,6 +94,12 @@ def with_defaults(
         # keras.utils.set_random_seed seeds this generator.
         config.seed = random.getrandbits(63) if default_seed is None else default_seed
     kernels.check_table(config.SerializeToString())
+    if config.HasField("sketch_bytes") and config.min_count == 1:
+        raise ValueError(
+            f"sketch_bytes is {config.sketch_bytes}, but only min_count needs a sketch."
+        )
+    if config.sketch_bytes == kernels.DEFAULT_SKETCH_BYTES:  # As in the configs of older saves.
+        config.ClearField("sketch_bytes")
     # Each raises if the sampler is bad.
     default_sampler(config)
     similarity(config)
@@ -129,7 +153,12 @@ def slots(config: DynamicEmbeddingConfig) -> dict[str, range]:
         "adagrad": {"accumulator": range(dim)},
         "rowwise_adagrad": {"accumulator": range(1)},
         "adam": {"m": range(dim), "v": range(dim, 2 * dim)},
+        "ftrl": {"accumulator": range(dim, 2 * dim), "linear": range(dim)},
     }.get(config.gradient_descent_config.WhichOneof("optimizer") or "", {})
+
+
+def dtype(config: DynamicEmbeddingConfig) -> str:
+    return _DTYPES[config.value_type]
 
 
 def key_dtype(config: DynamicEmbeddingConfig) -> tf.DType:
@@ -216,9 +245,12 @@ def from_text(kind: type[_M], text: str) -> _M:
 
 
 def _value(config: Any, field: str) -> object:
-    return None if field == "max_size" and not config.HasField(field) else getattr(config, field)
+    if field == "value_type":
+        return DynamicEmbeddingConfig.ValueType.Name(config.value_type)
+    is_unset = field in ("max_size", "sketch_bytes") and not config.HasField(field)
+    return None if is_unset else getattr(config, field)
 
 
 def _show(value: object) -> str:
     text = " ".join(str(value).split())
-    return text if isinstance(value, int | bytes | None) else f"{{{text}}}"
+    return text if isinstance(value, int | bytes | str | None) else f"{{{text}}}"

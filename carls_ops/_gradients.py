@@ -3,7 +3,11 @@
 import tensorflow as tf
 from tensorflow.python.framework.ops import gradient_registry
 
-from carls_ops import _strategies, _threads
+from carls_ops import (
+    _feature_ops,  # noqa: F401 - registers that of its op.
+    _strategies,
+    _threads,
+)
 from carls_ops._native import ops
 from carls_ops._resource import gradient_handles
 from carls_ops._sharded import gradients  # noqa: F401 - registers those of its ops.
@@ -76,13 +80,24 @@ def _logits_gradient(op: tf.Operation, *upstream: tf.Tensor | None) -> Gradients
     return [None, zero, None, None, to_inputs, None, to_temperature]
 
 
+@tf.RegisterGradient("CarlsLookupFeaturesGradient")
+def _second_pooled_gradient(op: tf.Operation, *upstream: tf.Tensor | None) -> Gradients:
+    if all(part is None for part in upstream[1:]) or not any(op.get_attr("wanted")):
+        return [None] * len(op.inputs)
+    return _refusal(op, "The weights of a pooled lookup have no second derivative.")
+
+
 @tf.RegisterGradient("CarlsSampledLossGradient")
 @tf.RegisterGradient("CarlsSampledLogitsGradient")
 @tf.RegisterGradient("CarlsFetchedLossGradient")
 @tf.RegisterGradient("CarlsPairScoresGradient")
 def _second_gradient(op: tf.Operation, *_: tf.Tensor | None) -> Gradients:
+    return _refusal(op, "A table's sampled losses have no second derivative.")
+
+
+def _refusal(op: tf.Operation, message: str) -> Gradients:
     # Fails when it runs and not when it is traced: a persistent tape traces it just in case.
-    refusal = tf.debugging.Assert(False, ["A table's sampled losses have no second derivative."])
+    refusal = tf.debugging.Assert(False, [message])
     with tf.control_dependencies([refusal]):
         return [tf.zeros_like(part) if part.dtype == tf.float32 else None for part in op.inputs]
 

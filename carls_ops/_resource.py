@@ -56,15 +56,17 @@ class Handle(tf.saved_model.experimental.TrackableResource):
 
     @property
     def id(self) -> str:
-        return self._identity.id
+        """For an op's attribute. Eagerly, TensorFlow would keep a kernel for each for ever."""
+        return "" if tf.executing_eagerly() else self._identity.id
 
     def _create_resource(self) -> tf.Tensor:
         # A SavedModel calls this too. Once loaded, its ops have our ids but another table, so an
         # id that may have been saved is no longer the current one.
         self._identity.renew()
         # Eagerly, the rows are freed with the last tensor that holds the handle.
-        shared_name = "" if tf.executing_eagerly() else self._shared_name
-        return ops.carls_table(**self._attributes, shared_name=shared_name)
+        if tf.executing_eagerly():
+            return ops.carls_new_table(**self._attributes)
+        return ops.carls_table(**self._attributes, shared_name=self._shared_name)
 
     def _destroy_resource(self) -> None:
         if tf.inside_function():
@@ -120,24 +122,32 @@ class State(tf.__internal__.tracking.Trackable):
         return self.tensors
 
 
+def _table_ids(op: tf.Operation) -> list[str]:
+    many = op.type == "CarlsLookupFeatures"
+    ids = op.get_attr("table_ids") if many else [op.get_attr("table_id")]
+    return [tf.compat.as_str(table_id) for table_id in ids]
+
+
 def accumulates(op: tf.Operation) -> bool:
-    """Whether the table of `op` is known to have `auto_apply=False`."""
-    identity = _Identity.by_id.get(op.get_attr("table_id").decode())
-    return identity is not None and not identity.auto_apply
+    """Whether a table of `op` is known to have `auto_apply=False`."""
+    identities = map(_Identity.by_id.get, _table_ids(op))
+    return any(identity is not None and not identity.auto_apply for identity in identities)
 
 
-def gradient_handles(op: tf.Operation) -> tuple[tf.Tensor, tf.Tensor]:
+def gradient_handles(op: tf.Operation, table: int = 0) -> tuple[tf.Tensor, tf.Tensor]:
     """Returns the `table` and `order` inputs for the gradient of `op`.
 
     When `op` is in an inner function or loop, its own input is a stand-in for the handle. Later
     reads would not wait for an op that takes only that, and a persistent tape cannot pass it on.
     """
-    table_id = op.get_attr("table_id").decode()
-    identity = _Identity.by_id.get(table_id)
-    if identity is None or tf.executing_eagerly():
-        return op.inputs[0], op.inputs[0]
+    given = op.inputs[table]
+    if tf.executing_eagerly():
+        return given, given
+    table_id = _table_ids(op)[table]
+    if (identity := _Identity.by_id.get(table_id)) is None:
+        return given, given
     own = _capture(tf.compat.v1.get_default_graph(), identity.handle)
-    return own if table_id == identity.id else op.inputs[0], own
+    return own if table_id == identity.id else given, own
 
 
 def _capture(graph: tf.Graph, handle: tf.Tensor) -> tf.Tensor:

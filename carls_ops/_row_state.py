@@ -40,7 +40,7 @@ def slots(
     if not given or keys.shape.num_elements() == 0:
         return tf.constant([], tf.float32), 0
     # No optimizer has more than two slots, so any choice of them is one run.
-    names = [name for name in layout if name in given]
+    names = sorted(given, key=lambda name: layout[name].start)
     parts = [_slot(name, given[name], keys, len(layout[name])) for name in names]
     return tf.concat(parts, -1), layout[names[0]].start
 
@@ -49,7 +49,7 @@ def _slot(name: str, value: Any, keys: tf.Tensor, width: int) -> tf.Tensor:
     label = f"slots[{name!r}]"
     tensor = _arguments.floats(label, _flat(value))
     if (known := tf.get_static_value(tensor)) is not None:
-        signed = name == "m"
+        signed = name in ("m", "linear")
         if np.any(bad := ~np.isfinite(known) | ((known < 0) & (not signed))):
             rule = "finite" if signed else "finite and not negative"
             raise ValueError(f"{label} holds {np.extract(bad, known)[0]}, but must be {rule}.")

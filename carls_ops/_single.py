@@ -155,9 +155,6 @@ class SingleBackend:
     def flush(self) -> None:
         self._run(ops.carls_flush)
 
-    def confirm(self) -> None:
-        self._run(ops.carls_confirm)
-
     def apply_gradients(self, scale: tf.Tensor) -> None:
         self._run(ops.carls_apply_gradients, scale)
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import tensorflow as tf
 
-from carls_ops import _stock_filters
+from carls_ops import _config, _stock_filters
 from carls_ops._arguments import Arguments, Count, KeyLists
 from carls_ops._backend import Search
 from carls_ops._eager import outside_traces
@@ -95,6 +95,7 @@ class FrozenTable(tf.Module):
         super().__init__()
         self._args = arguments
         self._seed = config.seed
+        self._dtype = _config.dtype(config)
         self._initializer = config.knowledge_bank_config.initializer
         self._size = len(keys)
         # tf.math.top_k puts the lower index first, which so is the smaller key.
@@ -130,6 +131,7 @@ class FrozenTable(tf.Module):
     @_on_cpu
     def lookup(self, keys: tf.Tensor, initial_values: bool) -> tf.Tensor:
         unknown = self._initial_values(keys) if initial_values else self._mean()
+        unknown = tf.cast(tf.cast(unknown, self._dtype), tf.float32)
         rows = tf.where(tf.equal(keys, self._args.padding_key)[..., None], 0.0, unknown)
         if self._size == 0:
             return rows
@@ -229,9 +231,7 @@ class FrozenTable(tf.Module):
         if not kind.startswith("random"):
             return self._mean()
         dim = self._args.dim
-        # With a last axis of one, TensorFlow hashes each key's own bytes.
-        fingerprints = tf.bitcast(tf.fingerprint(tf.reshape(keys, [-1, 1])), tf.uint64)
-        states = _fork(_fork(_bits(self._seed), _bits(0)), fingerprints)
+        states = fork(fork(_bits(self._seed), _bits(0)), fingerprints(keys))
         steps = tf.constant(np.arange(1, (dim + 3) // 2, dtype=np.uint64)) * _bits(_INCREMENT)
         halves = tf.bitcast(_mix(states[:, None] + steps), tf.uint32)
         uniform = (tf.cast(tf.bitwise.right_shift(halves, 9), tf.float32) + 0.5) * 2.0**-23
@@ -279,5 +279,11 @@ def _mix(x: tf.Tensor) -> tf.Tensor:
     return x
 
 
-def _fork(state: tf.Tensor, label: tf.Tensor) -> tf.Tensor:
+def fingerprints(keys: tf.Tensor) -> tf.Tensor:
+    """Returns one for each of the flattened keys."""
+    # With a last axis of one, TensorFlow hashes each key's own bytes.
+    return tf.bitcast(tf.fingerprint(tf.reshape(keys, [-1, 1])), tf.uint64)
+
+
+def fork(state: tf.Tensor, label: tf.Tensor) -> tf.Tensor:
     return _mix(tf.bitwise.bitwise_xor(_mix(state + _bits(_INCREMENT)), label))

@@ -17,6 +17,7 @@ from carls_ops import (
     _filters,
     _gradients,  # noqa: F401 - registers them.
     _keras_saving,
+    _pooling,
     _row_state,
     _stock,
     _strategies,
@@ -33,6 +34,7 @@ from carls_ops._arguments import (
 )
 from carls_ops._backend import Assignment, Backend, Draw, Examples, Objective, Search, Training
 from carls_ops._eager import outside_traces
+from carls_ops._feature_ops import Reading
 from carls_ops._freezing import Freezing
 from carls_ops._native import kernels, ops
 from carls_ops._remote import Credentials, Place
@@ -73,7 +75,7 @@ _unnamed = itertools.count(1)
 
 @keras.saving.register_keras_serializable(package="carls_ops")
 class Table(tf.Module, _keras_saving.Saveable):
-    """Maps keys to trainable float32 rows, and grows as it is trained.
+    """Maps keys to trainable rows, and grows as it is trained.
 
     Every `tape.gradient` trains the table with its own optimizer: all gradients of a backward pass
     are summed by key, and the table's next call applies them as one step.
@@ -91,11 +93,15 @@ class Table(tf.Module, _keras_saving.Saveable):
         name: Appears in error messages. Tables on one server share their rows if they have one
             name; tables in this process never do.
         key_dtype: `"string"` (any bytes, up to 64 KiB) or `"int64"`.
+        dtype: How values are stored: `"float32"`, `"float16"` or `"bfloat16"`. All that goes in or
+            out is float32. A step rounds at random, so that small updates add up.
         padding_key: The key that reads as zeros and is never stored. By default `""` or -1.
         initializer: From `carls.initializers`. By default `uniform()`.
         optimizer: From `carls.optimizers`. By default `adagrad()`.
         seed: Decides initial values and negatives. By default it is drawn from Python's `random`.
         min_count: How often training must count a key before it gets a row, at most 65,535.
+        sketch_bytes: The most memory for those counts, a power of two. The default, 32 MiB, counts
+            about a million keys at a time. Fewer keys take less.
         max_size: The most rows to keep. Those counted, added or assigned longest ago go first.
         auto_apply: With `False`, gradients add up until `apply_gradients`.
         service_address: `HOST:PORT` of the server that holds the table, which then needs a `name`.
@@ -110,11 +116,13 @@ class Table(tf.Module, _keras_saving.Saveable):
         *,
         name: str | None = None,
         key_dtype: str | tf.DType = "string",
+        dtype: str | tf.DType = "float32",
         padding_key: str | bytes | int | None = None,
         initializer: EmbeddingInitializer | None = None,
         optimizer: GradientDescentConfig | None = None,
         seed: int | None = None,
         min_count: int = 1,
+        sketch_bytes: int | None = None,
         max_size: int | None = None,
         auto_apply: bool = True,
         service_address: str = "",
@@ -122,9 +130,7 @@ class Table(tf.Module, _keras_saving.Saveable):
         credentials: Credentials | None = None,
     ) -> None:
         config = _config.from_options(dim, key_dtype, padding_key, initializer, optimizer, seed)
-        config.min_count = _checks.integer("min_count", min_count)
-        if max_size is not None:
-            config.max_size = _checks.integer("max_size", max_size)
+        _config.set_sizes(config, dtype, min_count, max_size, sketch_bytes)
         self._create(config, name, Place(service_address, timeout_ms, credentials), auto_apply)
 
     @classmethod
@@ -261,6 +267,11 @@ class Table(tf.Module, _keras_saving.Saveable):
         return self._args.key_dtype.name
 
     @property
+    def dtype(self) -> str:
+        """How values are stored."""
+        return _config.dtype(self._config)
+
+    @property
     def padding_key(self) -> bytes | int:
         """The key that reads as zeros and is never stored."""
         return self._args.padding_key
@@ -276,12 +287,17 @@ class Table(tf.Module, _keras_saving.Saveable):
         return config
 
     def __repr__(self) -> str:
-        return f"<carls_backend.Table {self.name!r}, dim={self.dim}, key_dtype={self.key_dtype!r}>"
+        return f"<carls_ops.Table {self.name!r}, dim={self.dim}, key_dtype={self.key_dtype!r}>"
 
     @property
     def _backend(self) -> Backend:
         _stock.refuse_while_exporting(self.name)
         return self._own_backend
+
+    @property
+    def _whole_resource(self) -> LocalResource | RemoteResource:
+        assert not isinstance(self._resource, ShardedResource)
+        return self._resource
 
     # Rows
 
@@ -299,8 +315,22 @@ class Table(tf.Module, _keras_saving.Saveable):
     def __bool__(self) -> bool:
         return True
 
-    def lookup(self, keys: KeysLike, training: bool | None = True, *, count: bool = True) -> Any:
+    def lookup(
+        self,
+        keys: KeysLike,
+        training: bool | None = True,
+        *,
+        count: bool = True,
+        combiner: str | None = None,
+        weights: Any = None,
+    ) -> Any:
         """Returns a row for each key, `[..., dim]`, ragged if `keys` is. It adds no row.
+
+        >>> table = carls.Table(2)
+        >>> table.assign(["tea", "jam"], [[1, 0], [0, 1]])
+        >>> keys, weights = [["tea", "jam"], []], [[3, 1], []]
+        >>> table.lookup(keys, combiner="mean", weights=weights).numpy().tolist()
+        [[0.75, 0.25], [0.0, 0.0]]
 
         Args:
             keys: A tensor of any rank, a ragged or sparse tensor, an array, a list, a set or a
@@ -310,17 +340,18 @@ class Table(tf.Module, _keras_saving.Saveable):
                 gradient arrives. With `False` it reads as the initializer's mean, and there is no
                 gradient. `None` reads as `False` does and trains as `True` does.
             count: With `False`, the keys train as negatives do: none is counted or gets a row.
+            combiner: Pools the last axis of the keys, which then need a batch axis before it:
+                `"sum"` of the weighted rows, `"mean"`, that over the sum of the weights, or
+                `"sqrtn"`, that over the root of the sum of their squares. Unknown keys count and
+                padding does not. An empty list gives zeros.
+            weights: For a combiner, a number for each key, arranged as the keys are. By default
+                each is 1. They get their gradient, whether or not the rows train.
         """
         trains = training is None or _checks.flag("training", training)
         anchor = self._anchor_value if trains else None
         count = _checks.flag("count", count)
-
-        def rows_of(name: str, value: KeysLike) -> Any:
-            if isinstance(value, Mapping):
-                return {key: rows_of(f"{name}[{key!r}]", part) for key, part in value.items()}
-            return self._lookup(self._args.keys(name, value), bool(training), anchor, count)[0]
-
-        return rows_of("keys", keys)
+        reading = Reading(0.0 if anchor is None else anchor, bool(training), count)
+        return _pooling.look_up_nested(self, keys, combiner, weights, reading)[0]
 
     def add(self, keys: KeysLike) -> None:
         """Gives each key that has no row one with its initial value."""
@@ -961,7 +992,8 @@ class Table(tf.Module, _keras_saving.Saveable):
     ) -> None:
         """Replaces the rows, counts, seed and random state by saved ones, or else changes nothing.
 
-        The table keeps its own options. `dim` and the key type must be the saved table's.
+        The table keeps its own options. `dim` and the key type must be the saved table's. Values of
+        another `dtype` are rounded to the nearest.
 
         Args:
             path_or_snapshot: A path that `save` wrote, or a result of `snapshot`.

@@ -11,7 +11,7 @@ from carls_ops import _checks
 from carls_ops._native import kernels
 from carls_ops.dynamic_embedding_config_pb2 import GradientDescentConfig
 
-__all__ = ["adagrad", "adam", "rowwise_adagrad", "sgd"]
+__all__ = ["adagrad", "adam", "ftrl", "rowwise_adagrad", "sgd"]
 
 
 def sgd(
@@ -80,6 +80,37 @@ def adam(
         beta_1=beta_1,
         beta_2=beta_2,
         epsilon=epsilon,
+    )
+
+
+def ftrl(
+    learning_rate: float = 0.001,
+    learning_rate_power: float = -0.5,
+    initial_accumulator_value: float = 0.1,
+    l1_regularization_strength: float = 0.0,
+    l2_regularization_strength: float = 0.0,
+    l2_shrinkage_regularization_strength: float = 0.0,
+    beta: float = 0.0,
+    *,
+    weight_decay: float = 0.0,
+    clip_norm: float | None = None,
+) -> GradientDescentConfig:
+    """Keras's FTRL on the rows that a step touches, with Keras's defaults. It suits wide models.
+
+    A row's values follow from its slots, so its first step forgets most of its initial value, and
+    `l1_regularization_strength` makes those of little use exactly zero.
+    """
+    return _checked(
+        "ftrl",
+        learning_rate,
+        weight_decay,
+        clip_norm,
+        learning_rate_power=learning_rate_power,
+        initial_accumulator_value=initial_accumulator_value,
+        l1_regularization_strength=l1_regularization_strength,
+        l2_regularization_strength=l2_regularization_strength,
+        l2_shrinkage_regularization_strength=l2_shrinkage_regularization_strength,
+        beta=beta,
     )
 
 

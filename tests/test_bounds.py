@@ -67,7 +67,8 @@ def test_a_step_that_is_discarded_counts_and_evicts_nothing():
 def test_the_sketch_forgets_rare_keys_and_admits_few_by_mistake():
     table = plain_table(1, key_dtype="int64", min_count=2)
     count(table, [-2])
-    size = table.stats()["bytes"]
+    empty = table.stats()
+    size = empty["bytes"] + 2**25 * len(empty.get("shard_rows", [0]))
     for step, keys in enumerate(np.split(np.arange(4_000_000), 40)):
         count(table, keys)
         if step == 1:

@@ -28,7 +28,7 @@ import carls_ops as carls
 pytestmark = pytest.mark.one_store
 
 # Few sharded ones, which are slow. 43 has clip_norm with cosines of per-example negatives.
-SEEDS = [29, 43, 73, 161, 166, 87, 181, 123, 172]
+SEEDS = [43, 183, 345, 268, 241, 243, 290, 261, 20]
 PASSES = 200
 
 

@@ -231,7 +231,7 @@ def test_max_memory_refuses_growth_and_lets_the_rest_go_on():
             lambda: table.add([b"k" * 60_000 + key for key in names(3)]),
             lambda: (train(table, lambda: table.lookup(names(2000))), table.flush()),
             lambda: table.restore(big.snapshot()),
-            lambda: [counter(server, name.decode()) for name in names(4)],
+            lambda: [counter(server, name.decode()) for name in names(20)],
         ):
             with pytest.raises(tf.errors.ResourceExhaustedError, match="--max-memory is 1000000"):
                 grow()

@@ -227,9 +227,9 @@ def test_impossible_contents_under_good_checksums_are_data_loss(saved, record, a
 
 
 def test_a_newer_format_says_so(saved):
-    saved.write_bytes(join_records([b"CARLS table\n" + struct.pack("<I", 5), b"anything"]))
+    saved.write_bytes(join_records([b"CARLS table\n" + struct.pack("<I", 6), b"anything"]))
     with pytest.raises(
-        tf.errors.UnimplementedError, match=r"small\.carls has format version 5.*newer"
+        tf.errors.UnimplementedError, match=r"small\.carls has format version 6.*newer"
     ):
         carls.Table.load(saved)
 

@@ -1,22 +1,43 @@
-"""What every layer over a table does."""
+"""What every layer over tables does."""
 
+import collections
+from collections.abc import Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from carls_ops import _checks, _keras_calls
+from carls_ops import _checks, _keras_calls, _strategies
 from carls_ops._arguments import KeysLike
+from carls_ops._feature_ops import Reading
 from carls_ops._layers import key_casts, unreached
+from carls_ops._native import ops
 from carls_ops._table import Table
 
 register = keras.saving.register_keras_serializable(package="carls_ops")
 
 
-class TableLayer(keras.layers.Layer):
-    """Holds a table, which other layers may hold too."""
+def serialize_table(table: Table) -> dict[str, Any]:
+    config = keras.saving.serialize_keras_object(table)
+    # Keras loads what has one id as one object. It would set the id too late for a table that is
+    # tied across nested models.
+    config["shared_object_id"] = id(table)
+    return config
 
-    def __init__(self, table: Table, **kwargs: Any) -> None:
+
+def deserialize_table(saved: dict[str, Any]) -> Table:
+    # clone_model copies each layer by itself, and would untie a table that several hold.
+    tables = _keras_calls.memo()
+    identity = Table, saved.get("shared_object_id", object())
+    if identity not in tables:
+        tables[identity] = keras.saving.deserialize_keras_object(saved)
+    return tables[identity]
+
+
+class BaseLayer(keras.layers.Layer):
+    """Holds tables, which other layers may hold too."""
+
+    def __init__(self, **kwargs: Any) -> None:
         if keras.backend.backend() != "tensorflow":
             raise RuntimeError(
                 f"Keras's backend is {keras.backend.backend()!r}, but these layers need "
@@ -25,12 +46,14 @@ class TableLayer(keras.layers.Layer):
         # Under mixed precision too, scores and losses are computed in float32.
         kwargs.setdefault("autocast", False)
         super().__init__(**kwargs)
-        self.table = _checks.instance("table", table, Table)
         self.supports_jit = False
         self.supports_masking = True
         # Keras's conversion would refuse arrays of strings. The table has its own.
         self._convert_input_args = False
         self._allow_non_tensor_positional_args = True
+
+    def _all_tables(self) -> Sequence[Table]:
+        raise NotImplementedError
 
     def build(self, input_shape: Any = None) -> None:
         """The layer's weights do not depend on its inputs."""
@@ -38,60 +61,68 @@ class TableLayer(keras.layers.Layer):
     @property
     def weights(self) -> list[keras.Variable]:
         """Keras's weights, which do not hold the rows."""
-        unreached.check_weights_copy(self)
+        unreached.check_weights_copy(self, self._all_tables())
         return super().weights
 
     @property
     def variables(self) -> list[keras.Variable]:
         """Keras's variables, which do not hold the rows."""
-        unreached.check_state_tree(self)
+        unreached.check_state_tree(self._all_tables()[0])
         return super().variables
+
+
+class TableLayer(BaseLayer):
+    """Holds one table."""
+
+    def __init__(self, table: Table, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.table = _checks.instance("table", table, Table)
+
+    def _all_tables(self) -> Sequence[Table]:
+        return [self.table]
 
     def _keys(self, name: str, keys: KeysLike) -> Any:
         """Returns an argument of `call` as the table's keys."""
-        key_casts.check_data(self, name, keys)
+        key_casts.check_data(self, self.table, name, keys)
         return self.table._args.keys(name, keys)
 
     def get_config(self) -> dict[str, Any]:
-        table = keras.saving.serialize_keras_object(self.table)
-        # Keras loads what has one id as one object. It would set the id too late for a table that
-        # is tied across nested models.
-        table["shared_object_id"] = id(self.table)
-        return {**super().get_config(), "table": table}
+        return {**super().get_config(), "table": serialize_table(self.table)}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "TableLayer":
-        # clone_model copies each layer by itself, and would untie a table that several hold.
-        tables, saved = _keras_calls.memo(), config["table"]
-        identity = Table, saved.get("shared_object_id", object())
-        if identity not in tables:
-            tables[identity] = keras.saving.deserialize_keras_object(saved)
-        return cls(**{**config, "table": tables[identity]})
+        return cls(**{**config, "table": deserialize_table(config["table"])})
 
 
 class _Confirmation(keras.constraints.Constraint):
-    """Tells the table that the optimizer took its step: only then does Keras apply a constraint."""
+    """Tells tables that the optimizer took its step: only then does Keras apply a constraint."""
 
-    def __init__(self, table: Table) -> None:
-        self._table = table
+    def __init__(self, tables: Sequence[Table]) -> None:
+        self._tables = tuple(tables)
 
     def __call__(self, anchor: keras.Variable) -> tf.Tensor:
-        unreached.check_optimizer(self._table, _Confirmation)
+        unreached.check_optimizer(self._tables, _Confirmation)
         if not tf.executing_eagerly():
-            with tf.init_scope():  # So that the table waits for this from the first step on.
-                self._table._backend.confirm()
-        self._table._backend.confirm()
-        if self._table._address and self._table.auto_apply:
-            # No call may follow the last step of `fit`, and other clients must see it.
-            self._table._backend.flush()
+            with tf.init_scope():  # So that the tables wait for this from the first step on.
+                self._confirm(send=False)
+        self._confirm(send=True)
         return tf.zeros_like(anchor)
 
+    def _confirm(self, send: bool) -> None:
+        by_device = collections.defaultdict(list)
+        for table in self._tables:
+            for handle in table._backend.handles:
+                by_device[handle.device].append(handle)
+        _strategies.meet()
+        for handles in by_device.values():
+            ops.carls_confirm_all(handles, send=send)
+        _strategies.meet()
 
-class TrainingLayer(TableLayer):
-    """A layer through which its table is trained."""
 
-    def __init__(self, table: Table, **kwargs: Any) -> None:
-        super().__init__(table, **kwargs)
+class Trains(BaseLayer):
+    """A layer through which its tables are trained."""
+
+    def _add_anchor(self) -> None:
         # Keras freezes a layer by freezing its weights, so a tied table's own would not do.
         with tf.device("/CPU:0"):  # Where the table's ops are.
             self._own_anchor = self.add_weight(
@@ -100,7 +131,7 @@ class TrainingLayer(TableLayer):
                 dtype="float32",
                 autocast=False,
                 name="anchor",
-                constraint=_Confirmation(table),
+                constraint=_Confirmation(self._all_tables()),
             )
 
     def _add_probe(self, probe: tf.Tensor | float, loss: tf.Tensor | None = None) -> None:
@@ -111,13 +142,24 @@ class TrainingLayer(TableLayer):
         self.add_loss(probe if loss is None else loss + probe)
 
     def _anchor(self, training: bool | None) -> tf.Tensor | None:
-        """Returns the zero that makes a tape record the table's op, if this call trains."""
+        """Returns the zero that makes a tape record the tables' op, if this call trains."""
         if not self.trainable or (training is not None and not training):
             return None
-        if not self.table.trainable:
+        anchors = [table._anchor_value for table in self._all_tables() if table.trainable]
+        if not anchors:
             self.add_loss(0.0 * self._own_anchor.value)  # Else Keras warns that it has no gradient.
             return None
-        return self._own_anchor.value + self.table._anchor_value
+        return tf.add_n([self._own_anchor.value, *anchors])
+
+    def _reading(self, training: bool | None) -> Reading:
+        anchor = self._anchor(training)
+        return Reading(0.0 if anchor is None else anchor, bool(training))
+
+
+class TrainingLayer(TableLayer, Trains):
+    def __init__(self, table: Table, **kwargs: Any) -> None:
+        super().__init__(table, **kwargs)
+        self._add_anchor()
 
 
 class LookupLayer(TrainingLayer):

@@ -7,25 +7,28 @@ import keras
 import tensorflow as tf
 
 from carls_ops._keras_calls import warn_once
+from carls_ops._table import Table
 
 _WHOLE_KEYS = {"string": ("string",), "int64": ("int64", "uint64")}
 # What Keras may do to an input after it has converted it.
 _RESHAPING_OPS = ("ExpandDims", "Identity", "Squeeze")
 
 
-def check_inputs(layer: Any, name: str, keys: Any) -> None:
+def check_inputs(layer: Any, table: Table, name: str, keys: Any, any_type: bool = False) -> None:
     """Looks at each `keras.Input` that symbolic keys come from: Keras casts data to its dtype."""
-    table = layer.table
     for part in filter(keras.backend.is_keras_tensor, keras.tree.flatten(keys)):
+        wanted, verb = table.key_dtype, "has"
+        if any_type:
+            wanted, verb = "string" if part.dtype == "string" else "int64", "takes"
         for source in _inputs_behind(part):
-            if source.dtype not in _WHOLE_KEYS[table.key_dtype]:
+            if source.dtype not in _WHOLE_KEYS[wanted]:
                 warn_once(
                     source,
                     "dtype",
                     f"{name} of layer {layer.name!r} comes from a keras.Input of dtype "
-                    f'{source.dtype}, but table "{table.name}" has {table.key_dtype} keys. Keras '
+                    f'{source.dtype}, but table "{table.name}" {verb} {wanted} keys. Keras '
                     f"casts the data to {source.dtype}, which changes any key that does not fit. "
-                    f'Use keras.Input(..., dtype="{table.key_dtype}").',
+                    f'Use keras.Input(..., dtype="{wanted}").',
                 )
 
 
@@ -46,7 +49,7 @@ def _inputs_behind(keys: keras.KerasTensor) -> Iterator[keras.layers.InputLayer]
         waiting += [parent for parent in parents if is_cast or parent.dtype == tensor.dtype]
 
 
-def check_data(layer: Any, name: str, keys: Any) -> None:
+def check_data(layer: Any, table: Table, name: str, keys: Any) -> None:
     """Looks at what a traced step did to its batch to make these keys."""
     keys = keys.flat_values if isinstance(keys, tf.RaggedTensor) else keys
     if not tf.is_symbolic_tensor(keys) or keys.dtype != tf.int64:
@@ -61,15 +64,15 @@ def check_data(layer: Any, name: str, keys: Any) -> None:
                 "floats",
                 f"{name} of layer {layer.name!r} was cast from {dtype.name}, in which large ids "
                 "fall together. fit makes float32 of any floats, such as a column with a missing "
-                f'value. Pass integers: column.fillna({layer.table.padding_key}).astype("int64").',
+                f'value. Pass integers: column.fillna({table.padding_key!r}).astype("int64").',
             )
     elif op.type == "SparseToDense":
         filler = tf.get_static_value(op.inputs[3])
-        if filler is not None and filler == 0 != layer.table.padding_key:
+        if filler is not None and filler == 0 != table.padding_key:
             warn_once(
                 layer,
                 "sparse",
                 f"{name} of layer {layer.name!r} was sparse and has been filled up with the key 0, "
-                f"but the padding key is {layer.table.padding_key}. Use "
+                f"but the padding key is {table.padding_key!r}. Use "
                 "keras.Input(..., sparse=True).",
             )

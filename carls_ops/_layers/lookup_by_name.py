@@ -59,7 +59,7 @@ class DynamicEmbeddingLookup(LookupLayer):
         return tf.cast(rows, self.compute_dtype)
 
     def compute_output_spec(self, keys: keras.KerasTensor, training: bool | None = None) -> Any:
-        key_casts.check_inputs(self, "keys", keys)
+        key_casts.check_inputs(self, self.table, "keys", keys)
         shape = (*keys.shape, self.table.dim)
         return keras.KerasTensor(shape, self.compute_dtype, ragged=keys.ragged)
 

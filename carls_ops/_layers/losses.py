@@ -123,8 +123,8 @@ class _LossLayer(TrainingLayer):
         **kwargs: Any,
     ) -> keras.KerasTensor:
         self._has_weights = sample_weight is not None
-        key_casts.check_inputs(self, "positive_keys", positive_keys)
-        key_casts.check_inputs(self, "exclude", exclude)
+        key_casts.check_inputs(self, self.table, "positive_keys", positive_keys)
+        key_casts.check_inputs(self, self.table, "exclude", exclude)
         self.table._args.check_rows("inputs", tf.TensorShape(inputs.shape))
         return keras.KerasTensor(
             inputs.shape[:-1], "float32", ragged=getattr(inputs, "ragged", False)

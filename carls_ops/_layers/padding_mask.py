@@ -7,12 +7,28 @@ import tensorflow as tf
 
 from carls_ops._arguments import Arguments, KeysLike
 from carls_ops._layers.base import register
-from carls_ops._table import Table
 
 
 def padding_mask(keys: tf.Tensor, padding_key: bytes | int, pooled: bool) -> tf.Tensor:
     present = tf.not_equal(keys, padding_key)
     return tf.reduce_any(present, -1) if pooled else present
+
+
+def mask_of(table: Arguments, name: str, keys: KeysLike, pooled: bool) -> Any:
+    """Returns the mask that goes with the rows of these keys, or `None`."""
+    is_symbolic = keras.backend.is_keras_tensor(keys)
+    given: Any = keys
+    if not is_symbolic and not (
+        pooled and isinstance(keys, tf.SparseTensor) and keys.shape.rank < 3
+    ):
+        given = table.keys(name, keys)
+    if pooled and len(given.shape) < 3:
+        return None  # An example with no keys is still an example.
+    if isinstance(given, tf.RaggedTensor) or (is_symbolic and given.ragged):
+        return None
+    if is_symbolic:
+        return PaddingMask.of(table.padding_key, pooled)(given)
+    return padding_mask(given, table.padding_key, pooled)
 
 
 @register
@@ -27,8 +43,7 @@ class PaddingMask(keras.Operation):
         self.padding, self.pooled = padding, pooled
 
     @classmethod
-    def of(cls, table: Table, pooled: bool) -> "PaddingMask":
-        key = table.padding_key
+    def of(cls, key: bytes | int, pooled: bool) -> "PaddingMask":
         return cls(key.hex() if isinstance(key, bytes) else key, pooled)  # A config is JSON.
 
     def call(self, keys: KeysLike) -> tf.Tensor | None:

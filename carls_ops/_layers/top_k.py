@@ -57,7 +57,7 @@ class TopK(TableLayer):
         unreached.check_xla(self)
         key_filters = {"exclude": exclude, "allow": allow, "deny": deny, "among": among}
         for name, keys in key_filters.items():
-            key_casts.check_data(self, name, keys)
+            key_casts.check_data(self, self.table, name, keys)
         found = self.table.top_k(
             inputs,
             self.k,
@@ -81,7 +81,7 @@ class TopK(TableLayer):
         self.table._args.check_rows("inputs", tf.TensorShape(inputs.shape))
         given = inspect.signature(self.call).bind(inputs, *args, **kwargs).arguments
         for name in ("exclude", "allow", "deny", "among"):
-            key_casts.check_inputs(self, name, given.get(name))
+            key_casts.check_inputs(self, self.table, name, given.get(name))
         shape = (*inputs.shape[:-1], self.k)
         return keras.KerasTensor(shape, self.table.key_dtype), keras.KerasTensor(shape, "float32")
 

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -14,12 +15,12 @@ _CLIPPING = ("clipnorm", "global_clipnorm", "clipvalue")
 _RATE_CALLBACKS = (keras.callbacks.LearningRateScheduler, keras.callbacks.ReduceLROnPlateau)
 
 
-def check_weights_copy(layer: Any) -> None:
+def check_weights_copy(layer: Any, tables: Sequence[Table]) -> None:
     """Call it when Keras lists the layer's weights."""
-    missed = f'the rows of table "{layer.table.name}", or of any other'
+    missed = f'the rows of table "{tables[0].name}", or of any other'
     for call in running("on_epoch_end", "on_train_end"):
         if isinstance(callback := call["self"], keras.callbacks.EarlyStopping):
-            trains = layer.trainable and layer.table.trainable
+            trains = layer.trainable and any(table.trainable for table in tables)
             if trains and not getattr(callback, "_restores_tables", False):
                 warn_once(
                     callback,
@@ -37,14 +38,14 @@ def check_weights_copy(layer: Any) -> None:
         )
 
 
-def check_state_tree(layer: Any) -> None:
+def check_state_tree(table: Table) -> None:
     """Call it when Keras lists the layer's variables."""
     for call in running("get_state_tree", "set_state_tree"):
         warn_once(
             call["self"],
             "state_tree",
             "A state tree, which is what OrbaxCheckpoint saves, does not hold the rows of table "
-            f'"{layer.table.name}", or of any other. Use carls.callbacks.ModelCheckpoint, '
+            f'"{table.name}", or of any other. Use carls.callbacks.ModelCheckpoint, '
             "model.save or tf.train.Checkpoint.",
         )
 
@@ -60,21 +61,21 @@ def check_xla(layer: Any) -> None:
             )
 
 
-def check_optimizer(table: Table, constraint_type: type) -> None:
+def check_optimizer(tables: Sequence[Table], constraint_type: type) -> None:
     """Call it from the constraint of a layer's weight, which the optimizer's `apply` calls."""
     for call in running("apply")[:1]:
-        optimizer = call["self"]
-        if not table.trainable or not first_time(optimizer, id(table)):
-            return
-        weights = call["trainable_variables"]
-        only_tables = all(isinstance(weight.constraint, constraint_type) for weight in weights)
-        for option, remedy in _missed_options(optimizer, table, only_tables).items():
-            warn_once(
-                optimizer,
-                option,
-                f'Keras\'s {option} does not reach table "{table.name}", which has its own '
-                f"optimizer, or any other table. {remedy}",
-            )
+        optimizer, weights = call["self"], call["trainable_variables"]
+        for table in tables:
+            if not table.trainable or not first_time(optimizer, id(table)):
+                continue
+            only_tables = all(isinstance(weight.constraint, constraint_type) for weight in weights)
+            for option, remedy in _missed_options(optimizer, table, only_tables).items():
+                warn_once(
+                    optimizer,
+                    option,
+                    f'Keras\'s {option} does not reach table "{table.name}", which has its own '
+                    f"optimizer, or any other table. {remedy}",
+                )
 
 
 def _missed_options(optimizer: Any, table: Table, only_tables: bool) -> dict[str, str]:

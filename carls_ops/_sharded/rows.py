@@ -1,13 +1,15 @@
 """Reads, writes and steps, on shards."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from carls_ops import _threads
+from carls_ops import _feature_ops, _threads
 from carls_ops._arguments import Count, Scalar
 from carls_ops._backend import Assignment, Stats, StepReport
+from carls_ops._bags import Bags, Column, Flat
+from carls_ops._feature_ops import Found, Reading, Source
 from carls_ops._native import ops
 from carls_ops._sharded.gradients import check_finite
 from carls_ops._sharded.shards import Shards, shaped_as
@@ -42,31 +44,50 @@ class Rows(Shards):
         lookups: list[Any] = []
         unknown = "initial_value" if initial_values else "mean"
         attributes = {"dim": self._dim, "unknown": unknown, "count": count}
-        if tf.is_tensor(anchor):
-            anchor = self._fan_out(anchor, lookups)
+
+        def discard(handle: tf.Tensor, lookup: Any) -> None:
+            inputs = handle, handle, lookup.memo, lookup.values, -1.0
+            ops.carls_lookup_gradient(*inputs, sharded=True, thread=_threads.of_eager_pass())
+
+        anchor = self._fan_out(anchor, lookups, discard)
         for shard, part in zip(self.shards, parts, strict=True):
             inputs = shard.resource_handle, anchor, part
             lookups.append(ops.carls_lookup(*inputs, table_id=shard.id, sharded=True, **attributes))
         return lookups
 
-    def _fan_out(self, anchor: tf.Tensor, lookups: list[Any]) -> tf.Tensor:
+    def pool(self, flat: Flat, weights: tf.Tensor, reading: Reading) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns the weighted sum of each bag, and the probe. Each shard sums its own rows."""
+        lookups: list[Found] = []
+        anchor = self._fan_out(reading.anchor, lookups, lambda handle, found: found.discard(handle))
+        for shard, keys, places in zip(self.shards, *self._route(flat.keys), strict=True):
+            splits = tf.searchsorted(tf.cast(places, tf.int64), flat.splits, out_type=tf.int64)
+            column = Column(keys, splits, self._padding)
+            bags = Bags("keys", [column], "sum", weights=tf.gather(weights, places))
+            sources = [Source(shard, tf.is_tensor(anchor))]
+            own = reading.from_anchor(anchor)
+            lookups.append(_feature_ops.look_up(sources, [bags], [0], own, sharded=True))
+        shape = len(lookups), tf.size(flat.splits) - 1
+        places = tf.reshape(tf.range(shape[0] * shape[1]), shape)
+        parts = [found.values[0] for found in lookups]
+        sums, probe = self._stitch(
+            places, parts, tf.unstack(places, len(parts)), lookups, self._dim
+        )
+        return tf.reduce_sum(sums, 0), probe
+
+    def _fan_out(
+        self, anchor: Scalar, lookups: list[Any], discard: Callable[[tf.Tensor, Any], None]
+    ) -> Scalar:
         """`lookups` need only be there by the backward pass."""
+        if not tf.is_tensor(anchor):
+            return anchor
         if not tf.executing_eagerly():
             return self._here(ops.carls_fan_out, anchor)
 
         def gradient(upstream: tf.Tensor) -> tf.Tensor:
             # An eager tape may have queued other lookups' gradients since the shards discarded.
             if tf.executing_eagerly() and tf.math.is_inf(upstream):
-                for handle, (values, memo, _) in zip(self.handles, lookups, strict=True):
-                    ops.carls_lookup_gradient(
-                        handle,
-                        handle,
-                        memo,
-                        values,
-                        -1.0,
-                        sharded=True,
-                        thread=_threads.of_eager_pass(),
-                    )
+                for handle, lookup in zip(self.handles, lookups, strict=True):
+                    discard(handle, lookup)
             return check_finite(upstream, self._options["table_name"])
 
         return tf.custom_gradient(lambda zero: (tf.identity(zero), gradient))(tf.identity(anchor))
@@ -141,9 +162,6 @@ class Rows(Shards):
 
     def flush(self) -> None:
         self._each(ops.carls_flush)
-
-    def confirm(self) -> None:
-        self._each(ops.carls_confirm)
 
     def apply_gradients(self, scale: tf.Tensor) -> None:
         self._each(ops.carls_apply_gradients, scale)

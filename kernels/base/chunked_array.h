@@ -9,54 +9,74 @@
 
 namespace carls {
 
-// Items of `width` elements each, in chunks that never move, so that growth
-// copies nothing. Memory that was never written reads as zeros.
+// Items of `width` elements each, in chunks. Only a small array moves as it
+// grows, so growth copies next to nothing. Memory that was never written reads
+// as zeros.
 template <class T>
 class ChunkedArray {
  public:
   explicit ChunkedArray(size_t width = 1) : width_(width) {
     const size_t item_bytes = std::max<size_t>(width * sizeof(T), 1);
     while (item_bytes << shift_ < 4 * kHugePage) ++shift_;
+    last_in_chunk_ = chunk_items() - 1;
   }
 
   size_t width() const { return width_; }
   T* operator[](size_t item) const {
     return static_cast<T*>(chunks_[item >> shift_].data()) +
-           (item & (chunk_items() - 1)) * width_;
+           (item & last_in_chunk_) * width_;
   }
 
   // How many items lie in one piece from `item` on.
   size_t RunFrom(size_t item) const {
-    return chunk_items() - (item & (chunk_items() - 1));
+    return chunk_items() - (item & last_in_chunk_);
   }
 
   void Reserve(size_t items) {
-    while (chunks_.size() << shift_ < items) {
-      const size_t bytes = chunk_items() * width_ * sizeof(T);
-      // Small pages at the start keep a small table small.
-      const size_t huge_from = chunks_.empty() ? kHugePage : 0;
-      chunks_.push_back(bytes == 0 ? Pages() : Pages(bytes, huge_from));
-    }
+    if (items > capacity_) Grow(items);
   }
 
   // Frees the chunks that `items` items do not need, but for one spare.
-  void Trim(size_t items) {
-    chunks_.resize(std::min(chunks_.size(), (items >> shift_) + 2));
-  }
+  void Trim(size_t items) { Keep((items >> shift_) + 2); }
 
   // Gives back all that `items` items do not need.
   void ShrinkTo(size_t items) {
-    chunks_.resize(std::min(chunks_.size(), (items >> shift_) + 1));
+    Keep((items >> shift_) + 1);
     if (items >> shift_ < chunks_.size())
-      chunks_.back().ReleaseFrom((items & (chunk_items() - 1)) * width_ *
-                                 sizeof(T));
+      chunks_.back().ReleaseFrom((items & last_in_chunk_) * width_ * sizeof(T));
   }
 
  private:
   size_t chunk_items() const { return size_t{1} << shift_; }
 
+  void Grow(size_t items) {
+    const size_t item_bytes = width_ * sizeof(T);
+    if (capacity_ < chunk_items()) {
+      size_t room = std::max(items, 2 * capacity_);
+      if (room * item_bytes >= Pages::kLeastMapped || item_bytes == 0)
+        room = chunk_items();
+      // Small pages at the start keep a small table small.
+      Pages first(room * item_bytes, kHugePage);
+      chunks_.resize(1);
+      std::copy_n(static_cast<char*>(chunks_[0].data()), chunks_[0].size(),
+                  static_cast<char*>(first.data()));
+      chunks_[0] = std::move(first);
+      capacity_ = room;
+    }
+    for (; capacity_ < items; capacity_ += chunk_items())
+      chunks_.emplace_back(chunk_items() * item_bytes, 0);
+  }
+
+  void Keep(size_t chunks) {
+    if (chunks >= chunks_.size()) return;
+    chunks_.resize(chunks);
+    capacity_ = chunks << shift_;
+  }
+
   size_t width_;
+  size_t capacity_ = 0;
   int shift_ = 0;
+  size_t last_in_chunk_;
   std::vector<Pages> chunks_;
 };
 

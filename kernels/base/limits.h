@@ -24,6 +24,14 @@ inline constexpr int64_t kLargestCount = int64_t{1} << 62;
 inline constexpr int64_t kMaxClock = (int64_t{1} << 32) - 1;
 // What a counter of the sketch holds.
 inline constexpr int64_t kMaxMinCount = 65535;
+// The sketch's size is a power of two.
+inline constexpr int64_t kLeastSketchBytes = 1 << 10;
+inline constexpr int64_t kDefaultSketchBytes = 32 << 20;
+inline constexpr int64_t kMostSketchBytes = int64_t{4} << 30;
+inline bool IsSketchSize(int64_t bytes) {
+  return bytes >= kLeastSketchBytes && bytes <= kMostSketchBytes &&
+         (bytes & (bytes - 1)) == 0;
+}
 // Keeps every sampling weight, and their sum, well inside a double.
 inline constexpr float kMaxPower = 4;
 

@@ -5,6 +5,7 @@
 #include <unistd.h>
 #include <atomic>
 #include <cstdint>
+#include <cstring>
 
 #include "absl/strings/str_format.h"
 #include "kernels/base/available_memory.h"
@@ -53,6 +54,11 @@ void ReleaseFreedMemory() {
 }
 
 Pages::Pages(size_t bytes, size_t huge_from) {
+  if (bytes < kLeastMapped) {
+    data_ = {std::memset(::operator new(bytes, kLineAligned), 0, bytes),
+             Free{bytes}};
+    return;
+  }
   bytes = RoundUp(bytes, getpagesize());
   const bool huge = huge_from + kHugePage <= bytes;
   const size_t margin = huge ? kHugePage : 0;
@@ -69,16 +75,19 @@ Pages::Pages(size_t bytes, size_t huge_from) {
     madvise(start + huge_from, bytes - huge_from, MADV_HUGEPAGE);
 #endif
   }
-  data_ = {start, Unmap{bytes}};
+  data_ = {start, Free{bytes}};
 }
 
 void Pages::ReleaseFrom(size_t offset) {
   offset = RoundUp(offset, getpagesize());
-  if (const size_t bytes = data_ ? data_.get_deleter().bytes : 0;
-      offset < bytes)
-    madvise(static_cast<char*>(data()) + offset, bytes - offset, MADV_DONTNEED);
+  if (size() >= kLeastMapped && offset < size())
+    madvise(static_cast<char*>(data()) + offset, size() - offset,
+            MADV_DONTNEED);
 }
 
-void Pages::Unmap::operator()(void* data) const { munmap(data, bytes); }
+void Pages::Free::operator()(void* data) const {
+  if (bytes < kLeastMapped) return ::operator delete(data, kLineAligned);
+  munmap(data, bytes);
+}
 
 }  // namespace carls

@@ -16,6 +16,7 @@
 namespace carls {
 
 inline constexpr size_t kHugePage = 2 << 20;
+inline constexpr std::align_val_t kLineAligned{64};
 
 // ResourceExhausted if `bytes` more would not fit. Linux grants memory that it
 // does not have and kills the process that then uses it, so ask first.
@@ -26,24 +27,29 @@ absl::Status CheckGrowth(double bytes, absl::string_view purpose);
 // Hands what the allocator holds unused back to the system.
 void ReleaseFreedMemory();
 
-// Zeroed memory from the system, which costs nothing until it is touched.
+// Zeroed memory that starts on a cache line. A large piece comes from the
+// system, and costs nothing until it is touched.
 class Pages {
  public:
+  // Smaller ones come from the heap: a process may have only so many maps.
+  static constexpr size_t kLeastMapped = 1 << 20;
+
   Pages() = default;
   // Huge pages make random access faster, but round the cost up to their size.
   // They are asked for from `huge_from` on, a multiple of that size.
   Pages(size_t bytes, size_t huge_from);
 
   void* data() const { return data_.get(); }
-  // Gives back the whole pages from `offset` on. They read as zeros again.
+  size_t size() const { return data_ ? data_.get_deleter().bytes : 0; }
+  // Of a large piece, gives back the whole pages from `offset` on.
   void ReleaseFrom(size_t offset);
 
  private:
-  struct Unmap {
+  struct Free {
     void operator()(void* data) const;
     size_t bytes;
   };
-  std::unique_ptr<void, Unmap> data_;
+  std::unique_ptr<void, Free> data_;
 };
 
 // An array that starts on a cache line and is not initialised.
@@ -54,7 +60,7 @@ class Buffer {
 
   Buffer() = default;
   explicit Buffer(size_t size)
-      : data_(static_cast<T*>(::operator new(size * sizeof(T), kAlignment))),
+      : data_(static_cast<T*>(::operator new(size * sizeof(T), kLineAligned))),
         size_(size) {}
 
   static Buffer CopyOf(absl::Span<const T> values) {
@@ -71,9 +77,8 @@ class Buffer {
   absl::Span<T> span() const { return {data(), size_}; }
 
  private:
-  static constexpr std::align_val_t kAlignment{64};
   struct Free {
-    void operator()(T* data) const { ::operator delete(data, kAlignment); }
+    void operator()(T* data) const { ::operator delete(data, kLineAligned); }
   };
   std::unique_ptr<T, Free> data_;
   size_t size_ = 0;

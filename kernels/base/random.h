@@ -14,8 +14,10 @@ class Random {
   explicit Random(uint64_t seed) : state_(seed) {}
 
   // An independent stream for each label. Leaves this one where it is.
-  Random Fork(uint64_t label) const {
-    return Random(Mix(Mix(state_ + kIncrement) ^ label));
+  Random Fork(uint64_t label) const { return Random(Forked(state_, label)); }
+  // Its seed. No two labels give the same.
+  static uint64_t Forked(uint64_t seed, uint64_t label) {
+    return Mix(Mix(seed + kIncrement) ^ label);
   }
 
   uint64_t Bits() { return Mix(state_ += kIncrement); }
@@ -43,7 +45,8 @@ class Random {
 enum class Stream : uint64_t {
   kInitialValues = 0,
   kTraining = 1,
-  kInference = 2
+  kInference = 2,
+  kRounding = 3
 };
 
 inline Random RandomStream(uint64_t seed, Stream stream) {

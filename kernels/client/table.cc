@@ -27,11 +27,13 @@ struct TakenHeader {
 
 }  // namespace
 
-absl::Status Table::ApplyWaiting(float scale, const Threads& threads) {
+absl::Status Table::ApplyWaiting(float scale, const Threads& threads,
+                                 bool may_wait) {
   CARLS_RETURN_IF_ERROR(CheckFinite("scale", scale));
   absl::MutexLock lock(apply_mutex_);
   std::vector<Gradient> gradients = waiting_.Replace();
-  if (gradients.empty()) return store_->Settle(threads);
+  if (gradients.empty())
+    return may_wait ? absl::OkStatus() : store_->Settle(threads);
   const size_t joint = std::stable_partition(gradients.begin(), gradients.end(),
                                              [](const Gradient& gradient) {
                                                return gradient.round != 0;
@@ -42,7 +44,7 @@ absl::Status Table::ApplyWaiting(float scale, const Threads& threads) {
     return store_->Run(
         calls::Apply{step, scale,
                      std::exchange(wants_report_, false) ? &report_ : nullptr,
-                     group},
+                     group, may_wait},
         threads);
   };
   absl::Status status = apply(absl::MakeSpan(gradients).first(joint), group_);

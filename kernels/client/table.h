@@ -32,6 +32,7 @@ class Table {
         waiting_(options_.name) {}
 
   const TableOptions& options() const { return options_; }
+  bool auto_apply() const { return auto_apply_; }
   WaitingStep& waiting() { return waiting_; }
 
   // For a forward pass, once it has read the store.
@@ -50,8 +51,19 @@ class Table {
     return store_->Run(call, threads);
   }
 
+  // Runs a read that leaves the step waiting, as a backward pass must.
+  template <class Call>
+  absl::Status Peek(Call&& call, const Threads& threads) {
+    return store_->Run(call, threads);
+  }
+  // As Flush, but a remote store may keep the step for its next call.
+  absl::Status HandOver(const Threads& threads) {
+    return auto_apply_ ? ApplyWaiting(1, threads, true) : absl::OkStatus();
+  }
+
   // A step that the store refuses is discarded.
-  absl::Status ApplyWaiting(float scale, const Threads& threads);
+  absl::Status ApplyWaiting(float scale, const Threads& threads,
+                            bool may_wait = false);
   // Of the waiting gradients summed by key, whether or not the key has a row.
   absl::StatusOr<double> WaitingNorm(const Threads& threads);
 

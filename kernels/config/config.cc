@@ -59,6 +59,14 @@ absl::StatusOr<Optimizer> ReadOptimizer(
     optimizer.beta_1 = proto.adam->beta_1.value_or(0);
     optimizer.beta_2 = proto.adam->beta_2.value_or(0);
     optimizer.epsilon = proto.adam->epsilon.value_or(0);
+  } else if (const auto& ftrl = proto.ftrl) {
+    optimizer.rule = Optimizer::Rule::kFtrl;
+    optimizer.initial_accumulator = ftrl->initial_accumulator_value.value_or(0);
+    optimizer.ftrl = {ftrl->learning_rate_power.value_or(0),
+                      ftrl->l1_regularization_strength.value_or(0),
+                      ftrl->l2_regularization_strength.value_or(0),
+                      ftrl->l2_shrinkage_regularization_strength.value_or(0),
+                      ftrl->beta.value_or(0)};
   } else if (!proto.sgd) {
     return UnknownChoice("optimizer", "unset");
   }
@@ -72,6 +80,10 @@ absl::StatusOr<TableOptions> ReadTableOptions(
   options.seed = proto.seed.value_or(0);
   options.min_count = proto.min_count.value_or(1);
   options.max_size = proto.max_size;
+  options.sketch_bytes = proto.sketch_bytes.value_or(kDefaultSketchBytes);
+  if (proto.value_type < proto.FLOAT32 || proto.value_type > proto.BFLOAT16)
+    return UnknownChoice("value_type", absl::StrCat(proto.value_type));
+  options.value_type = static_cast<ValueType>(proto.value_type);
   if (proto.key_type == proto.INT64) {
     options.key_type = KeyType::kInt64;
     options.padding_key = Int64Key(proto.int64_padding_key.value_or(0));

@@ -28,12 +28,13 @@ Schema& TheSchema() {
 
 }  // namespace
 
-Reflected::Reflected(absl::string_view type) {
+const protobuf::Message& Reflected::PrototypeOf(absl::string_view type) {
   Schema& schema = TheSchema();
-  message_.reset(
-      schema.factory.GetPrototype(schema.pool.FindMessageTypeByName(type))
-          ->New());
+  return *schema.factory.GetPrototype(schema.pool.FindMessageTypeByName(type));
 }
+
+Reflected::Reflected(const protobuf::Message& prototype)
+    : message_(prototype.New()) {}
 
 absl::Status Reflected::Parse(const absl::Cord& bytes) {
   if (message_->ParseFromString(bytes)) return absl::OkStatus();
@@ -58,10 +59,20 @@ Reflected Reflected::Child(int number) {
                                                           Field(number))));
 }
 
-void Reflected::ClearIfEmpty(int number) {
-  if (Field(number)->containing_oneof() == nullptr &&
-      Child(number).message_->ByteSizeLong() == 0)
-    message_->GetReflection()->ClearField(message_.get(), Field(number));
+int Reflected::Count(int number) const {
+  return message_->GetReflection()->FieldSize(*message_, Field(number));
+}
+
+Reflected Reflected::ChildAt(int number, int index) {
+  return Reflected(std::shared_ptr<protobuf::Message>(
+      message_, message_->GetReflection()->MutableRepeatedMessage(
+                    message_.get(), Field(number), index)));
+}
+
+Reflected Reflected::NewChild(int number) {
+  return Reflected(std::shared_ptr<protobuf::Message>(
+      message_,
+      message_->GetReflection()->AddMessage(message_.get(), Field(number))));
 }
 
 void Reflected::Get(int number, int64_t& value) {
@@ -82,7 +93,7 @@ void Reflected::Set(int number, int64_t value) {
 
 void Reflected::Get(int number, std::vector<float>& values) {
   const protobuf::Reflection& access = *message_->GetReflection();
-  values.resize(access.FieldSize(*message_, Field(number)));
+  values.resize(Count(number));
   for (size_t i = 0; i < values.size(); ++i)
     values[i] = access.GetRepeatedFloat(*message_, Field(number), i);
 }

@@ -4,6 +4,7 @@
 #ifndef CARLS_KERNELS_CONFIG_PROTO_H_
 #define CARLS_KERNELS_CONFIG_PROTO_H_
 
+#include <cmath>
 #include <memory>
 #include <optional>
 #include <string>
@@ -38,7 +39,11 @@ struct Rpc;
 // A protobuf message, whose fields are copied to and from a generated struct.
 class Reflected {
  public:
-  explicit Reflected(absl::string_view type);
+  template <class Message>
+  static Reflected New() {
+    static const auto& prototype = PrototypeOf(Message::kType);
+    return Reflected(prototype);
+  }
 
   absl::Status Parse(const absl::Cord& bytes);
   absl::Cord Serialize() const;
@@ -50,18 +55,49 @@ class Reflected {
   }
   template <class Message>
   void CopyFrom(const Message& message) {
-    message.ForFields(message,
-                      [this](int number, auto& field) { Set(number, field); });
+    message.ForFields(message, [this](int number, auto& field) {
+      if (!IsUnset(field)) Set(number, field);
+    });
   }
 
  private:
   explicit Reflected(std::shared_ptr<google::protobuf::Message> message)
       : message_(std::move(message)) {}
 
+  explicit Reflected(const google::protobuf::Message& prototype);
+  static const google::protobuf::Message& PrototypeOf(absl::string_view type);
+
+  // Whether a field is left out of the bytes.
+  static bool IsUnset(bool value) { return !value; }
+  static bool IsUnset(int64_t value) { return value == 0; }
+  static bool IsUnset(float value) {
+    return value == 0 && !std::signbit(value);
+  }
+  static bool IsUnset(const std::string& value) { return value.empty(); }
+  static bool IsUnset(const BytesField& value) { return value.bytes.empty(); }
+  template <class T>
+  static bool IsUnset(const std::optional<T>& value) {
+    return !value;
+  }
+  template <class T>
+  static bool IsUnset(const std::vector<T>& values) {
+    return values.empty();
+  }
+  template <class Message>
+  static bool IsUnset(const Message& message) {
+    bool unset = true;
+    message.ForFields(
+        message, [&](int, auto& field) { unset = unset && IsUnset(field); });
+    return unset;
+  }
+
   const google::protobuf::FieldDescriptor* Field(int number) const;
   bool Has(int number) const;
   Reflected Child(int number);
-  void ClearIfEmpty(int number);
+  // Of a repeated field.
+  int Count(int number) const;
+  Reflected ChildAt(int number, int index);
+  Reflected NewChild(int number);
 
   void Get(int number, bool& value);
   void Get(int number, int64_t& value);
@@ -72,6 +108,11 @@ class Reflected {
   template <class T>
   void Get(int number, std::optional<T>& value) {
     if (Has(number)) Get(number, value.emplace());
+  }
+  template <class Message>
+  void Get(int number, std::vector<Message>& children) {
+    for (int i = 0; i < Count(number); ++i)
+      ChildAt(number, i).CopyTo(children.emplace_back());
   }
   template <class Message>
   void Get(int number, Message& child) {
@@ -85,12 +126,15 @@ class Reflected {
   void Set(int number, const BytesField& value);
   template <class T>
   void Set(int number, const std::optional<T>& value) {
-    if (value) Set(number, *value);
+    Set(number, *value);
+  }
+  template <class Message>
+  void Set(int number, const std::vector<Message>& children) {
+    for (const Message& child : children) NewChild(number).CopyFrom(child);
   }
   template <class Message>
   void Set(int number, const Message& child) {
     Child(number).CopyFrom(child);
-    ClearIfEmpty(number);
   }
 
   std::shared_ptr<google::protobuf::Message> message_;
@@ -98,7 +142,7 @@ class Reflected {
 
 template <class Message>
 absl::StatusOr<Message> Parse(const absl::Cord& bytes) {
-  Reflected reflected(Message::kType);
+  auto reflected = Reflected::New<Message>();
   CARLS_RETURN_IF_ERROR(reflected.Parse(bytes));
   Message message;
   reflected.CopyTo(message);
@@ -107,7 +151,7 @@ absl::StatusOr<Message> Parse(const absl::Cord& bytes) {
 
 template <class Message>
 absl::Cord Serialize(const Message& message) {
-  Reflected reflected(Message::kType);
+  auto reflected = Reflected::New<Message>();
   reflected.CopyFrom(message);
   return reflected.Serialize();
 }

@@ -24,7 +24,8 @@ absl::StatusOr<TableOptions> SavedOptions(const ByteSource& source,
   if (!options.ok())
     return source.Damaged(absl::StrCat("its config is impossible (",
                                        options.status().message(), ")"));
-  if (!CheckFit(source, header, *options, true).ok())
+  if (!CheckFit(source, header, *options, true).ok() ||
+      header.value_type != options->value_type)
     return source.Damaged("its config does not describe its rows");
   options->name = header.name;
   return options;

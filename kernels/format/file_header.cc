@@ -42,11 +42,15 @@ struct Extension {
   int64_t mark = 0;
   int64_t base_mark = 0;
   int64_t rows_after = -1;
+  // From version 5 on.
+  uint64_t value_type = 0;
+  int64_t sketch_size = kDefaultSketchBytes;
 };
 
 size_t ExtensionBytes(uint32_t version) {
   return version < 3   ? offsetof(Extension, tag_bytes)
          : version < 4 ? offsetof(Extension, clock)
+         : version < 5 ? offsetof(Extension, value_type)
                        : sizeof(Extension);
 }
 
@@ -76,6 +80,8 @@ absl::Status ReadExtension(const ByteSource& source, uint32_t version,
       extension.auto_apply > 1 || extension.clock < -1 ||
       extension.clock > kMaxClock || extension.rows_after < -1 ||
       extension.rows_after > kMaxRows ||
+      extension.value_type > static_cast<uint64_t>(ValueType::kLast) ||
+      !IsSketchSize(extension.sketch_size) ||
       extension.order_bytes % sizeof(RowId) != 0 ||
       extension.order_bytes > whole_order ||
       (extension.rows_after < 0 && extension.order_bytes != 0 &&
@@ -86,6 +92,8 @@ absl::Status ReadExtension(const ByteSource& source, uint32_t version,
   header.progress.evictions = extension.evictions;
   if (extension.clock >= 0) header.progress.clock = extension.clock;
   header.mark = extension.mark;
+  header.value_type = static_cast<ValueType>(extension.value_type);
+  header.sketch_size = extension.sketch_size;
   if (extension.rows_after >= 0)
     header.base = {extension.base_mark, extension.rows_after};
   header.order_bytes = extension.order_bytes;
@@ -124,7 +132,9 @@ absl::Status WriteHeader(const FileHeader& header, RecordWriter& writer) {
                                progress.clock.value_or(-1),
                                header.mark,
                                header.base ? header.base->mark : 0,
-                               header.base ? header.base->rows_after : -1};
+                               header.base ? header.base->rows_after : -1,
+                               static_cast<uint64_t>(header.value_type),
+                               header.sketch_size};
   CARLS_RETURN_IF_ERROR(writer.Write({BytesOf(&extension)}));
   return writer.WriteSection(header.client.waiting);
 }
@@ -152,14 +162,13 @@ absl::StatusOr<FileHeader> ReadHeader(const ByteSource& source) {
                         fixed.step, fixed.learning_rate},
                        bytes.substr(sizeof(fixed), fixed.name_bytes),
                        bytes.substr(sizeof(fixed) + fixed.name_bytes)};
-  if (header.rows * (header.dim + header.state_floats()) * sizeof(float) >
-      source.size()) {
+  if (version >= 2)
+    CARLS_RETURN_IF_ERROR(ReadExtension(source, version, offset, header));
+  if (header.rows * header.RowBytes() > source.size()) {
     return source.Damaged(absl::StrCat("it is cut short: ", source.size(),
                                        " bytes cannot hold ", header.rows,
                                        " rows"));
   }
-  if (version >= 2)
-    CARLS_RETURN_IF_ERROR(ReadExtension(source, version, offset, header));
   header.version = version;
   header.end = offset;
   return header;
@@ -177,9 +186,10 @@ absl::Status CheckFit(const ByteSource& source, const FileHeader& header,
     return type == KeyType::kString ? "string keys" : "int64 keys";
   };
   const auto slots = [](Optimizer::Rule rule) {
-    constexpr const char* kByRule[] = {"no slots", "the slot \"accumulator\"",
-                                       "the row-wise slot \"accumulator\"",
-                                       "the slots \"m\" and \"v\""};
+    constexpr const char* kByRule[] = {
+        "no slots", "the slot \"accumulator\"",
+        "the row-wise slot \"accumulator\"", "the slots \"m\" and \"v\"",
+        "the slots \"accumulator\" and \"linear\""};
     return kByRule[static_cast<int>(rule)];
   };
   if (header.dim != options.dim)

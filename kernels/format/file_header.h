@@ -16,7 +16,7 @@
 
 namespace carls {
 
-inline constexpr uint32_t kFormatVersion = 4;
+inline constexpr uint32_t kFormatVersion = 5;
 
 // What changes in a table beside its rows.
 struct Progress {
@@ -35,6 +35,9 @@ struct Progress {
 
 struct FileHeader {
   size_t state_floats() const { return Optimizer{rule}.StateFloats(dim); }
+  size_t RowBytes() const {
+    return dim * SizeOf(value_type) + state_floats() * sizeof(float);
+  }
 
   int64_t rows;
   int64_t dim;
@@ -56,6 +59,9 @@ struct FileHeader {
     int64_t rows_after;  // The size of the table, with these changes.
   };
   std::optional<Base> base = std::nullopt;
+  ValueType value_type = ValueType::kFloat32;
+  // The table's sketch_bytes.
+  int64_t sketch_size = kDefaultSketchBytes;
   // Set by ReadHeader: the version, and where the rows start.
   uint32_t version = kFormatVersion;
   uint64_t end = 0;

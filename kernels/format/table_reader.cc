@@ -101,9 +101,10 @@ absl::StatusOr<Body> ReadBody(const ByteSource& source,
     CARLS_ASSIGN_OR_RETURN(const std::string keys, ReadNext(source, offset));
     CARLS_ASSIGN_OR_RETURN(const Record values, NextRecord(source, offset));
     CARLS_ASSIGN_OR_RETURN(const Record state, NextRecord(source, offset));
-    const size_t count = values.length() / sizeof(float) / header.dim;
+    const size_t row_bytes = header.dim * SizeOf(header.value_type);
+    const size_t count = values.length() / row_bytes;
     if (count == 0 || count > header.rows - begin ||
-        values.length() != count * header.dim * sizeof(float) ||
+        values.length() != count * row_bytes ||
         state.length() != count * header.state_floats() * sizeof(float)) {
       return source.Damaged(
           absl::StrCat("the block at row ", begin, " has the wrong size"));
@@ -129,18 +130,18 @@ absl::StatusOr<Body> ReadBody(const ByteSource& source,
   return body;
 }
 
-// Returns the largest magnitude read. Of each row of `width` floats, the last
+// Returns the largest magnitude read. Of each row of `width` numbers, the last
 // `squares` cannot be negative.
-absl::StatusOr<double> ReadFloats(const ByteSource& source,
-                                  const Record& record,
-                                  const std::vector<absl::Span<char>>& pieces,
-                                  size_t width, size_t squares) {
+absl::StatusOr<double> ReadNumbers(const ByteSource& source,
+                                   const Record& record, ValueType type,
+                                   const std::vector<absl::Span<char>>& pieces,
+                                   size_t width, size_t squares) {
   CARLS_RETURN_IF_ERROR(record.ReadInto(pieces));
   double largest = 0;
   for (absl::Span<char> piece : pieces) {
+    const size_t count = piece.size() / SizeOf(type);
     const auto* floats = reinterpret_cast<const float*>(piece.data());
-    const size_t count = piece.size() / sizeof(float);
-    const float magnitude = simd::MaxAbs(floats, count);
+    const float magnitude = simd::MaxAbs(type, piece.data(), count);
     size_t negative = 0;
     for (size_t end = width; squares > 0 && end <= count; end += width)
       negative += std::count_if(floats + end - squares, floats + end,
@@ -183,8 +184,9 @@ class Loader {
     };
     CARLS_ASSIGN_OR_RETURN(const Body body,
                            ReadBody(source_, header_, append, fill, threads));
-    if (loaded_.sketch &&
-        !loaded_.sketch->Unpack(body.sketch, loaded_.sketch_lines))
+    if (loaded_.sketch && !loaded_.sketch->Unpack(
+                              body.sketch, Sketch::LinesOf(header_.sketch_size),
+                              loaded_.sketch_lines))
       return source_.Damaged("its counts of keys without rows are impossible");
     CARLS_RETURN_IF_ERROR(
         CheckGrowth(body.tags.size() / sizeof(RowId) * TagIndex::kLinkBytes,
@@ -235,27 +237,32 @@ class Loader {
     return absl::OkStatus();
   }
 
-  // Reads one part of a block's rows, as ReadFloats does.
+  // Reads one part of a block's rows, as ReadNumbers does.
   absl::StatusOr<double> Read(const Block& block, RowStorage::Part part,
                               size_t squares) const {
-    const Record& record =
-        part == RowStorage::kValues ? block.values : block.state;
+    const bool values = part == RowStorage::kValues;
+    const Record& record = values ? block.values : block.state;
+    const ValueType saved = values ? header_.value_type : ValueType::kFloat32;
     RowStorage& storage = rows_.storage();
     const size_t width = storage.width(part);
-    if (IsWhole())
-      return ReadFloats(
-          source_, record,
+    if (IsWhole() && saved == storage.type(part))
+      return ReadNumbers(
+          source_, record, saved,
           storage.MutableBytes(part, RowOf(block.begin), RowOf(block.end)),
           width, squares);
-    const Buffer<float> all(record.length() / sizeof(float));
+    const Buffer<char> all(record.length());
     CARLS_ASSIGN_OR_RETURN(
         const double largest,
-        ReadFloats(source_, record,
-                   {{reinterpret_cast<char*>(all.data()), record.length()}},
-                   width, squares));
+        ReadNumbers(source_, record, saved, {all.span()}, width, squares));
+    CARLS_RETURN_IF_ERROR(
+        CheckHeld(absl::StrCat(source_.name(), " has the value"), largest,
+                  storage.type(part)));
+    const Buffer<float> row(width);
     for (size_t i = block.begin; i < block.end && width > 0; ++i) {
-      if (RowOf(i) != kNoRow)
-        storage.Write(part, RowOf(i), {&all[(i - block.begin) * width], width});
+      if (RowOf(i) == kNoRow) continue;
+      simd::Widen(saved, &all[(i - block.begin) * width * SizeOf(saved)], width,
+                  row.data());
+      storage.Write(part, RowOf(i), row.span());
     }
     return largest;
   }
@@ -268,11 +275,14 @@ class Loader {
       CARLS_ASSIGN_OR_RETURN(
           found.state,
           Read(block, RowStorage::kState, optimizer.SquareFloats(rows_.dim())));
+      for (size_t i = block.begin; i < block.end; ++i) {
+        if (RowOf(i) != kNoRow)
+          found.Cover({0, 0, rows_.storage().Ratio(RowOf(i), optimizer)});
+      }
       return absl::OkStatus();
     }
     for (size_t i = block.begin; i < block.end; ++i) {
-      if (RowOf(i) != kNoRow)
-        rows_.storage().FillState(RowOf(i), optimizer.initial_accumulator);
+      if (RowOf(i) != kNoRow) rows_.storage().ResetState(RowOf(i), optimizer);
     }
     return block.state.Read().status();  // Unused, but damage is damage.
   }
@@ -354,20 +364,18 @@ absl::StatusOr<LoadedTable> ReadTable(const ByteSource& source,
                          SavedTables::Open(source, options.shard));
   const FileHeader& header = tables.header();
   CARLS_RETURN_IF_ERROR(CheckFit(source, header, options, optimizer_state));
-  const size_t floats =
-      options.dim + options.optimizer.StateFloats(options.dim);
-  CARLS_RETURN_IF_ERROR(CheckGrowth(Rows::BytesFor(tables.own_rows(), floats),
-                                    absl::StrCat("Loading ", source.name())));
-  LoadedTable loaded = {
-      header.progress, std::make_shared<Rows>(options),
-      options.min_count > 1 ? std::make_unique<Sketch>() : nullptr,
-      InitialMagnitudes(options)};
+  CARLS_RETURN_IF_ERROR(
+      CheckGrowth(Rows::BytesFor(tables.own_rows(), options.RowBytes()),
+                  absl::StrCat("Loading ", source.name())));
+  LoadedTable loaded = {header.progress, std::make_shared<Rows>(options),
+                        Sketch::For(options), InitialMagnitudes(options)};
   std::vector<std::vector<RowId>> orders;
   for (const SavedTables::Saved& saved : tables.all()) {
     CARLS_ASSIGN_OR_RETURN(
         orders.emplace_back(),
         Loader(saved, options, loaded).Load(optimizer_state, threads));
   }
+  loaded.sketch_is_folded = header.sketch_size > options.sketch_bytes;
   loaded.mark = header.mark;
   if ((loaded.base = header.base)) {
     loaded.order = std::move(orders[0]);

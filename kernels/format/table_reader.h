@@ -29,6 +29,8 @@ struct LoadedTable {
   // Under max_size, the rows by their last use, oldest first.
   std::vector<RowId> order = {};
   std::vector<RowId> sketch_lines = {};  // Those that the save holds.
+  // Whether the save's sketch was larger, so that each line here is several.
+  bool sketch_is_folded = false;
   int64_t mark = 0;
   // With a base, `rows` are those that differ from it, and belong at `places`.
   // `order` is then the end of the table's.

@@ -41,11 +41,12 @@ std::string PackTags(const SaveContents& contents, const Instant& rows) {
 class BlockCopy {
  public:
   BlockCopy(const Instant& rows, size_t total)
-      : widths_{rows.dim(), rows.state_floats()},
-        row_bytes_(sizeof(int64_t) + 2 * sizeof(uint32_t) +
-                   sizeof(float) * (widths_[0] + widths_[1])) {
+      : widths_{rows.bytes(RowStorage::kValues),
+                rows.bytes(RowStorage::kState)},
+        row_bytes_(sizeof(int64_t) + 2 * sizeof(uint32_t) + widths_[0] +
+                   widths_[1]) {
     const size_t most = std::min(total, CeilDiv(kBlockBytes, row_bytes_));
-    for (int part : {0, 1}) floats_[part] = Buffer<float>(most * widths_[part]);
+    for (int part : {0, 1}) parts_[part] = Buffer<char>(most * widths_[part]);
   }
 
   size_t size() const { return counts_.size(); }
@@ -65,8 +66,8 @@ class BlockCopy {
       }
       const RowId row = PlaceOf(contents, i);
       for (const auto part : {RowStorage::kValues, RowStorage::kState}) {
-        if (widths_[part] > 0)
-          reader.Read(part, row, &floats_[part][size() * widths_[part]]);
+        std::copy_n(reader.Stored(row, part), widths_[part],
+                    parts_[part].data() + size() * widths_[part]);
       }
       counts_.push_back(SavedCount(rows.count(row)));
       times_.push_back(rows.last_seen(row));
@@ -83,18 +84,18 @@ class BlockCopy {
          BytesOf(lengths.data(), size()),
          BytesOf(joined.data(), joined.size())}));
     for (int part : {0, 1})
-      CARLS_RETURN_IF_ERROR(writer.Write(
-          {BytesOf(floats_[part].data(), size() * widths_[part])}));
+      CARLS_RETURN_IF_ERROR(
+          writer.Write({BytesOf(parts_[part].data(), size() * widths_[part])}));
     return absl::OkStatus();
   }
 
  private:
-  const size_t widths_[2];
+  const size_t widths_[2];  // In bytes.
   const size_t row_bytes_;
   std::vector<int64_t> counts_;
   std::vector<uint32_t> times_;
   std::optional<JoinedKeys> keys_;
-  Buffer<float> floats_[2];
+  Buffer<char> parts_[2];
 };
 
 }  // namespace

@@ -34,15 +34,15 @@ Frame Frame::Fit(const Instant& rows) {
   if (rows.size() < kLeastFramedRows) return {};
   const size_t dim = rows.dim();
   const Instant::Reader reader(rows);
-  std::vector<const float*> sample(kFrameSample);
+  const Buffer<float> sample(kFrameSample * dim);
   Random random(0);
-  for (const float*& row : sample)
-    row = reader.Row(random.Bits() % rows.size());
+  for (size_t i = 0; i < kFrameSample; ++i)
+    reader.Read(random.Bits() % rows.size(), &sample[i * dim]);
 
   Frame frame = {std::vector<float>(dim), std::vector<float>(dim, 1)};
   std::vector<double> column(kFrameSample), deviations(dim);
   for (size_t d = 0; d < dim; ++d) {
-    for (size_t i = 0; i < kFrameSample; ++i) column[i] = sample[i][d];
+    for (size_t i = 0; i < kFrameSample; ++i) column[i] = sample[i * dim + d];
     frame.centre[d] = Median(column);
     for (double& value : column) value = std::abs(value - frame.centre[d]);
     deviations[d] = Median(column);

@@ -17,8 +17,9 @@ void ExpectEachRowOnceAndWithinReach(const Rows& rows, const Cells& cells) {
       EXPECT_EQ(band.cells[cell->number].get(), cell.get());
       for (RowId row : cells.RowsOf(*cell)) {
         ++seen.at(row);
-        const double norm =
-            simd::Norm(RowStorage::Reader(rows.storage()).Row(row), rows.dim());
+        const double norm = simd::Norm(
+            reinterpret_cast<const float*>(rows.storage().Stored(row)),
+            rows.dim());
         ASSERT_EQ(&cells.CellOf(row), cell.get());
         ASSERT_TRUE(band.Holds(norm));
         ASSERT_LE(static_cast<float>(norm / band.unit),

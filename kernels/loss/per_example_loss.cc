@@ -1,6 +1,7 @@
 #include "kernels/loss/per_example_loss.h"
 
 #include <algorithm>
+#include <cmath>
 #include <vector>
 
 #include "kernels/model/keys.h"
@@ -14,15 +15,18 @@ namespace {
 // The norms of one example's rows, in a cosine.
 class RowNorms {
  public:
-  explicit RowNorms(size_t width) : inverses_(width), scores_(width) {}
+  RowNorms(size_t width, size_t dim)
+      : inverses_(width), scores_(width), row_(dim) {}
 
-  // As simd::Dots, over the rows' norms.
-  void Score(const float* input, const float* const* rows, size_t count,
-             size_t known, size_t dim, float* scores) {
-    simd::DotsAndSquares(input, rows, count, known, dim, scores,
-                         inverses_.data());
+  // As simd::StoredDots, over the rows' norms.
+  void Score(const float* input, const simd::StoredRows& rows, size_t count,
+             size_t known, float* scores) {
+    simd::StoredDots(input, rows, count, known, scores, inverses_.data());
     for (size_t i = 0; i < count; ++i) {
-      inverses_[i] = simd::InverseNorm(rows[i], dim, inverses_[i]);
+      // Only then is the row read.
+      if (!simd::IsModerate(std::sqrt(inverses_[i])))
+        simd::Widen(rows.type, rows.rows[i], rows.dim, row_.data());
+      inverses_[i] = simd::InverseNorm(row_.data(), rows.dim, inverses_[i]);
       scores_[i] = scores[i] *= inverses_[i];
     }
   }
@@ -40,7 +44,7 @@ class RowNorms {
   }
 
  private:
-  std::vector<float> inverses_, scores_;
+  std::vector<float> inverses_, scores_, row_;
 };
 
 }  // namespace
@@ -59,27 +63,36 @@ void PerExampleLoss(const Rows& rows, const Draw& draw,
       [&](size_t begin, size_t end) {
         // The rows of all these examples' slots, so that prefetching runs on
         // from one example into the next.
-        std::vector<const float*> slots;
+        std::vector<const void*> slots;
         std::vector<size_t> ends;
-        const RowStorage::Reader reader(rows.storage());
+        // The positives are stored as the negatives are, which changes none.
+        const RowStorage& storage = rows.storage();
+        const size_t row_bytes = storage.bytes(RowStorage::kValues);
+        const size_t first_positive =
+            positives.starts[positives.unmasked[begin]];
+        const size_t positive_count =
+            positives.starts[positives.unmasked[end - 1] + 1] - first_positive;
+        const Buffer<char> stored(positive_count * row_bytes);
+        simd::Narrow(storage.type(), positive_values + first_positive * dim,
+                     positive_count * dim, stored.data());
         slots.reserve((end - begin) * width);
         for (size_t i = begin; i < end; ++i) {
           const size_t example = positives.unmasked[i];
           for (int32_t p = positives.starts[example];
                p < positives.starts[example + 1]; ++p) {
-            slots.push_back(positive_values + p * dim);
+            slots.push_back(&stored[(p - first_positive) * row_bytes]);
           }
           for (RowId row : draw.rows.span().subspan(example * width, width)) {
             if (row == kNoRow) break;
             rows.PrefetchRecord(row);
-            slots.push_back(reader.Row(row));
+            slots.push_back(storage.Stored(row));
           }
           ends.push_back(slots.size());
         }
 
         std::vector<float> scores(width), biases(width);
         const std::vector<float> ones(width, 1);
-        RowNorms norms(batch.unit_rows ? width : 0);
+        RowNorms norms(batch.unit_rows ? width : 0, dim);
         size_t start = 0;
         for (size_t i = begin; i < end; start = ends[i++ - begin]) {
           const size_t example = positives.unmasked[i];
@@ -89,11 +102,11 @@ void PerExampleLoss(const Rows& rows, const Draw& draw,
           const size_t negatives = filled - own;
           const float* input = &batch.inputs[example * dim];
           const size_t known = slots.size() - start;
+          const simd::StoredRows own_rows = storage.View(&slots[start]);
           if (batch.unit_rows) {
-            norms.Score(input, &slots[start], filled, known, dim,
-                        scores.data());
+            norms.Score(input, own_rows, filled, known, scores.data());
           } else {
-            simd::Dots(input, &slots[start], filled, known, dim, scores.data());
+            simd::StoredDots(input, own_rows, filled, known, scores.data());
           }
           RowRef* refs = &parts.negatives[i * width];
           for (size_t n = 0; n < negatives; ++n) {
@@ -115,8 +128,9 @@ void PerExampleLoss(const Rows& rows, const Draw& draw,
             norms.Differentiate(
                 {scores.data(), filled}, own, batch.own_directions,
                 parts.own_coefficients.subspan(i * width, width));
-          simd::WeightedSum(&slots[start], scores.data(), filled, dim,
-                            &parts.input_gradients[i * dim]);
+          float* to_input = &parts.input_gradients[i * dim];
+          std::fill_n(to_input, dim, 0.0f);
+          simd::AddWeightedSum(own_rows, scores.data(), filled, to_input);
           float* coefficients = &parts.negative_coefficients[i * width];
           std::fill(std::copy_n(scores.data() + own, negatives, coefficients),
                     coefficients + width, 0.0f);

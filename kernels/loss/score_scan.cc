@@ -42,9 +42,14 @@ std::vector<simd::ExpSum> ScanScores(const Instant& rows, simd::Panels inputs,
     auto hole = std::lower_bound(holes.begin(), holes.end(), Hole(begin, 0));
     for (size_t row = begin, count; row < end; row += count) {
       threads.ThrowIfCancelled();
-      Instant::Reader reader(rows);
+      const Instant::Reader reader(rows);
       const float* tile =
           reader.Run(row, count = std::min(kTileRows, end - row));
+      // A tile of 16-bit rows is read at once, with no arithmetic to hide that.
+      for (size_t i = row + count; rows.bytes(RowStorage::kValues) < 4 * dim &&
+                                   i < std::min(end, row + 2 * count);
+           ++i)
+        reader.Prefetch(i);
       for (size_t i = 0; unit_rows && i < count; ++i)
         ScaleRow(tile + i * dim, dim, {true}, &units[i * dim]);
       simd::Multiply({unit_rows ? units.data() : tile, count, dim, 1}, inputs,

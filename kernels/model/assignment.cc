@@ -46,6 +46,8 @@ absl::StatusOr<Magnitudes> CheckAssignment(const Assignment& assignment,
   CARLS_ASSIGN_OR_RETURN(
       magnitudes.values,
       FiniteMagnitude("values", assignment.values, options.dim));
+  CARLS_RETURN_IF_ERROR(
+      CheckHeld("values reaches", magnitudes.values, options.value_type));
   CARLS_ASSIGN_OR_RETURN(magnitudes.state,
                          FiniteMagnitude("slots", assignment.state, width));
   return magnitudes;

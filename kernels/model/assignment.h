@@ -13,9 +13,13 @@ struct Magnitudes {
   void Cover(Magnitudes other) {
     values = std::max(values, other.values);
     state = std::max(state, other.state);
+    ratio = std::max(ratio, other.ratio);
   }
   double values = 0;
   double state = 0;
+  // Of Adam's m over its divisor, and only for float16 rows, which have too
+  // little range for a bound from `state`.
+  double ratio = 0;
 };
 
 inline Magnitudes InitialMagnitudes(const TableOptions& options) {

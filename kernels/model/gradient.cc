@@ -75,6 +75,7 @@ void Gradient::Keep(absl::FunctionRef<bool(uint64_t)> wanted) {
   }
   key_terms.resize(kept.size());
   keys = OwnedKeys(kept);
+  known = {};
   for (RowRef& ref : refs) {
     if (!wanted(ref.fingerprint)) ref = kNoRowRef;
   }

@@ -64,6 +64,8 @@ struct Gradient {
   OwnedKeys keys;
   std::vector<Term> key_terms;
   bool counted = true;
+  // What the forward pass found, if anything. It neither travels nor is saved.
+  KnownRows known;
 
   // A term for each negative. It is dropped if it has no row, or that has gone.
   Buffer<RowRef> refs;

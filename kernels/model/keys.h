@@ -11,7 +11,7 @@
 
 #include "absl/strings/string_view.h"
 #include "absl/types/span.h"
-#include "farmhash.h"
+#include "kernels/base/fingerprint.h"
 #include "kernels/base/limits.h"
 #include "kernels/base/memory.h"
 
@@ -53,14 +53,18 @@ inline bool SameKey(Key a, Key b) {
                                : same_ends(4);
 }
 
+// As std::copy, which for a short key would spend most of its time on the call.
+inline char* CopyKey(Key key, char* to) {
+  const size_t size = key.size();
+  if (size < 8 || size > 16) return std::copy(key.begin(), key.end(), to);
+  std::memcpy(to, key.data(), 8);
+  std::memcpy(to + size - 8, key.data() + size - 8, 8);
+  return to + size;
+}
+
 // The order in which a search returns keys of equal score.
 inline bool KeyLess(KeyType type, Key a, Key b) {
   return type == KeyType::kInt64 ? Int64Value(a) < Int64Value(b) : a < b;
-}
-
-// The same in every process and release: initial values depend on it.
-inline uint64_t Fingerprint(Key key) {
-  return util::Fingerprint64(key.data(), key.size());
 }
 
 // A list of keys for each example of a batch.
@@ -91,7 +95,7 @@ struct JoinedKeys {
       total += lengths[i] = keys[i].size();
     bytes = Buffer<char>(total);
     char* next = bytes.data();
-    for (Key key : keys) next = std::copy(key.begin(), key.end(), next);
+    for (Key key : keys) next = CopyKey(key, next);
   }
 
   Buffer<uint32_t> lengths;
@@ -134,12 +138,23 @@ class OwnedKeys {
     char* next = bytes_.data();
     for (Key key : keys) {
       keys_.emplace_back(next, key.size());
-      next = std::copy(key.begin(), key.end(), next);
+      next = CopyKey(key, next);
     }
   }
   // `keys` refer to `bytes`.
   OwnedKeys(Buffer<char> bytes, std::vector<Key> keys)
       : bytes_(std::move(bytes)), keys_(std::move(keys)) {}
+  // For keys that lie one after the other, as SplitKeys gives them.
+  static OwnedKeys FromAdjacent(std::vector<Key> keys) {
+    if (keys.empty()) return {};
+    const char* const first = keys.front().data();
+    auto bytes = Buffer<char>::CopyOf(
+        {first,
+         static_cast<size_t>(keys.back().data() + keys.back().size() - first)});
+    for (Key& key : keys)
+      key = Key(bytes.data() + (key.data() - first), key.size());
+    return OwnedKeys(std::move(bytes), std::move(keys));
+  }
   OwnedKeys(OwnedKeys&&) = default;
   OwnedKeys& operator=(OwnedKeys&&) = default;
 
@@ -163,6 +178,12 @@ struct RowRef {
   uint32_t numbering;
 };
 inline constexpr RowRef kNoRowRef = {0, kNoRow, 0};
+
+// The rows that some keys had, or kNoRow, under a numbering as in RowRef.
+struct KnownRows {
+  Buffer<RowId> rows;
+  uint32_t numbering = 0;
+};
 
 }  // namespace carls
 

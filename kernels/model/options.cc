@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "kernels/base/limits.h"
 #include "kernels/base/status.h"
+#include "kernels/simd/vectors.h"
 
 namespace carls {
 namespace {
@@ -26,6 +27,13 @@ absl::Status RequireNotNegative(absl::string_view name, float value) {
 
 absl::Status CheckFinite(absl::string_view name, float value) {
   return Require(name, value);
+}
+
+absl::Status CheckHeld(absl::string_view what, double value, ValueType type) {
+  if (Holds(type, std::abs(value))) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat(what, " ", value, ", which would overflow ", NameOf(type),
+                   ". It holds up to ", LargestOf(type), "."));
 }
 
 absl::Status CheckPositive(absl::string_view name, float value) {
@@ -67,8 +75,19 @@ absl::Status Check(const Optimizer& optimizer) {
       RequireNotNegative("weight_decay", optimizer.weight_decay));
   CARLS_RETURN_IF_ERROR(
       CheckPositive("clip_norm", optimizer.clip_norm.value_or(1)));
-  CARLS_RETURN_IF_ERROR(
-      RequireNotNegative("initial_accumulator", optimizer.initial_accumulator));
+  CARLS_RETURN_IF_ERROR(RequireNotNegative(
+      optimizer.rule == Optimizer::Rule::kFtrl ? "initial_accumulator_value"
+                                               : "initial_accumulator",
+      optimizer.initial_accumulator));
+  const Optimizer::Ftrl& ftrl = optimizer.ftrl;
+  CARLS_RETURN_IF_ERROR(Require("learning_rate_power", ftrl.learning_rate_power,
+                                ftrl.learning_rate_power <= 0, "at most 0"));
+  for (const auto& [name, value] :
+       {std::pair("l1_regularization_strength", ftrl.l1),
+        std::pair("l2_regularization_strength", ftrl.l2),
+        std::pair("l2_shrinkage_regularization_strength", ftrl.l2_shrinkage),
+        std::pair("beta", ftrl.beta)})
+    CARLS_RETURN_IF_ERROR(RequireNotNegative(name, value));
   return RequireNotNegative("epsilon", optimizer.epsilon);
 }
 
@@ -81,6 +100,12 @@ absl::Status Check(const TableOptions& options) {
       CheckRange("min_count", options.min_count, 1, kMaxMinCount));
   CARLS_RETURN_IF_ERROR(
       CheckRange("max_size", options.max_size.value_or(1), 1, kMaxRows));
+  if (!IsSketchSize(options.sketch_bytes)) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("sketch_bytes is ", options.sketch_bytes,
+                     ", but must be a power of two between ", kLeastSketchBytes,
+                     " and ", kMostSketchBytes, "."));
+  }
   const int64_t constants = options.initializer.values.size();
   if (constants != 0 && constants != options.dim) {
     return absl::InvalidArgumentError(
@@ -88,7 +113,21 @@ absl::Status Check(const TableOptions& options) {
                      " values, but dim is ", options.dim, "."));
   }
   CARLS_RETURN_IF_ERROR(Check(options.initializer));
+  CARLS_RETURN_IF_ERROR(CheckHeld("The initializer reaches",
+                                  options.initializer.Bound(),
+                                  options.value_type));
   return Check(options.optimizer);
+}
+
+void ReadUnknown(const TableOptions& options, Key key, Unknown unknown,
+                 float* values) {
+  const absl::Span<float> row(values, options.dim);
+  if (key == options.padding_key)
+    return std::fill(row.begin(), row.end(), 0.0f);
+  unknown == Unknown::kInitialValue
+      ? options.initializer.Fill(options.seed, Fingerprint(key), row)
+      : options.initializer.FillWithMean(row);
+  simd::Round(options.value_type, values, options.dim);
 }
 
 absl::Status Check(const Objective& objective) {

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "absl/status/status.h"
+#include "kernels/base/limits.h"
 #include "kernels/model/initializer.h"
 #include "kernels/model/keys.h"
 #include "kernels/model/shard.h"
@@ -15,8 +16,15 @@
 namespace carls {
 
 using simd::Optimizer;
+using simd::ValueType;
 
 struct TableOptions {
+  // What a row's values and optimizer state take.
+  size_t RowBytes() const {
+    return dim * SizeOf(value_type) +
+           optimizer.StateFloats(dim) * sizeof(float);
+  }
+
   std::string name;
   int64_t dim = 0;
   KeyType key_type = KeyType::kString;
@@ -29,6 +37,9 @@ struct TableOptions {
   Shard shard;
   // The serialized proto that all this came from, which a save keeps.
   std::string config;
+  ValueType value_type = ValueType::kFloat32;
+  // The most that the counts of keys without rows take.
+  int64_t sketch_bytes = kDefaultSketchBytes;
 };
 
 struct Objective {
@@ -66,12 +77,17 @@ absl::Status Check(const Optimizer& optimizer);
 absl::Status Check(const TableOptions& options);
 absl::Status Check(const Sampler& sampler);
 absl::Status Check(const Objective& objective);
+// Whether the type can hold `value`, which is finite.
+absl::Status CheckHeld(absl::string_view what, double value, ValueType type);
 absl::Status CheckFinite(absl::string_view name, float value);
 absl::Status CheckPositive(absl::string_view name, float value);
 absl::Status CheckShare(absl::string_view name, float value);
 
 // What a key without a row reads as.
 enum class Unknown { kInitialValue, kMean };
+// Writes that, rounded as a row would be. Padding reads as zeros.
+void ReadUnknown(const TableOptions& options, Key key, Unknown unknown,
+                 float* values);
 
 }  // namespace carls
 

@@ -27,7 +27,7 @@ void PackKeys(KeyLists lists, char* out) {
   char* bytes = reinterpret_cast<char*>(lengths + lists.keys.size());
   for (Key key : lists.keys) {
     *lengths++ = key.size();
-    bytes = std::copy(key.begin(), key.end(), bytes);
+    bytes = CopyKey(key, bytes);
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include "kernels/base/limits.h"
 #include "kernels/base/status.h"
+#include "kernels/config/config.h"
 #include "kernels/io/guarded.h"
 #include "kernels/model/options.h"
 #include "kernels/model/shard.h"
@@ -31,24 +32,35 @@ REGISTER_OP("CarlsTable")
     .Attr("shards: int = 1")
     .SetShapeFn(tf::shape_inference::ScalarShape);
 
-absl::StatusOr<TableOptions> ShardOptions(tf::OpKernelConstruction* context) {
-  CARLS_ASSIGN_OR_RETURN(TableOptions options, OptionsAttrs(context));
+// Makes them those of the shard that the attributes name.
+absl::StatusOr<TableOptions> ShardOptions(TableOptions options,
+                                          tf::AttrSlice attributes) {
   Shard& shard = options.shard;
-  CARLS_RETURN_IF_ERROR(context->GetAttr("shard", &shard.index));
-  CARLS_RETURN_IF_ERROR(context->GetAttr("shards", &shard.count));
+  CARLS_RETURN_IF_ERROR(tf::GetNodeAttr(attributes, "shard", &shard.index));
+  CARLS_RETURN_IF_ERROR(tf::GetNodeAttr(attributes, "shards", &shard.count));
   CARLS_RETURN_IF_ERROR(CheckRange("shards", shard.count, 1, kMaxShards));
   CARLS_RETURN_IF_ERROR(CheckRange("shard", shard.index, 0, shard.count - 1));
   if (options.max_size) options.max_size = shard.ShareOf(*options.max_size);
   return options;
 }
 
-// Without a `shared_name` the handle owns the table, which the resource manager
-// also lists for copies of the handle that were serialized on the way. With
-// one, the manager owns it: a session runs this op anew for every call.
+// The resource manager also lists the table, for copies of the handle that were
+// serialized on the way.
+absl::Status MakeOwner(tf::OpKernelContext* context, TableResource* resource,
+                       tf::ResourceHandle& handle) {
+  handle = tf::ResourceHandle::MakeRefCountingHandle(resource,
+                                                     context->device()->name());
+  return context->resource_manager()->CreateUnowned(handle.container(),
+                                                    handle.name(), resource);
+}
+
+// Without a `shared_name` the handle owns the table. With one, the resource
+// manager does: a session runs this op anew for every call.
 class CreateOp : public tf::OpKernel {
  public:
   explicit CreateOp(tf::OpKernelConstruction* context) : OpKernel(context) {
-    OP_REQUIRES_VALUE(options_, context, ShardOptions(context));
+    OP_REQUIRES_VALUE(options_, context, OptionsAttrs(context));
+    OP_REQUIRES_VALUE(options_, context, ShardOptions(options_, def()));
     OP_REQUIRES_OK(context, context->GetAttr("shared_name", &shared_name_));
     OP_REQUIRES_OK(context, context->GetAttr("service_address", &address_));
     OP_REQUIRES_OK(context, context->GetAttr("timeout_ms", &timeout_ms_));
@@ -71,12 +83,10 @@ class CreateOp : public tf::OpKernel {
               return absl::OkStatus();
             });
       }
-      auto* resource =
-          new TableResource(options_, auto_apply_, address_, timeout_ms_);
-      handle = tf::ResourceHandle::MakeRefCountingHandle(
-          resource, context->device()->name());
-      return context->resource_manager()->CreateUnowned(
-          handle.container(), handle.name(), resource);
+      return MakeOwner(
+          context,
+          new TableResource(options_, auto_apply_, address_, timeout_ms_),
+          handle);
     }));
   }
 
@@ -88,6 +98,50 @@ class CreateOp : public tf::OpKernel {
   bool auto_apply_;
 };
 CARLS_REGISTER_KERNEL("CarlsTable", CreateOp);
+
+// CarlsTable for eager calls. TensorFlow keeps a kernel for each set of
+// attributes that it has run, so what differs between tables is an input.
+REGISTER_OP("CarlsNewTable")
+    .Input("config: string")
+    .Input("table_name: string")
+    .Input("service_address: string")
+    .Input("timeout_ms: int64")
+    .Output("table: resource")
+    .Attr("auto_apply: bool")
+    .Attr("shard: int = 0")
+    .Attr("shards: int = 1")
+    .SetShapeFn(tf::shape_inference::ScalarShape);
+
+class NewTableOp : public FileOp {
+ public:
+  explicit NewTableOp(tf::OpKernelConstruction* context) : FileOp(context) {
+    OP_REQUIRES_OK(context, context->GetAttr("auto_apply", &auto_apply_));
+  }
+
+ private:
+  absl::Status Run(tf::OpKernelContext* context) const override {
+    TableOptions options;
+    const Tensors call(context, options);
+    CARLS_ASSIGN_OR_RETURN(const auto config,
+                           call.ReadScalar<tf::tstring>(0, "config"));
+    CARLS_ASSIGN_OR_RETURN(options, ParseTableOptions(config));
+    CARLS_ASSIGN_OR_RETURN(options, ShardOptions(options, def()));
+    CARLS_ASSIGN_OR_RETURN(options.name,
+                           call.ReadScalar<tf::tstring>(1, "table_name"));
+    CARLS_ASSIGN_OR_RETURN(const std::string address,
+                           call.ReadScalar<tf::tstring>(2, "service_address"));
+    CARLS_ASSIGN_OR_RETURN(const int64_t timeout_ms,
+                           call.ReadScalar<int64_t>(3, "timeout_ms"));
+    tf::Tensor* output;
+    CARLS_RETURN_IF_ERROR(context->allocate_output(0, {}, &output));
+    return MakeOwner(
+        context, new TableResource(options, auto_apply_, address, timeout_ms),
+        output->scalar<tf::ResourceHandle>()());
+  }
+
+  bool auto_apply_;
+};
+CARLS_REGISTER_KERNEL("CarlsNewTable", NewTableOp);
 
 // Like every op that reads the table, it first applies the waiting step.
 REGISTER_OP("CarlsStats")

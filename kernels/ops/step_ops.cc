@@ -1,12 +1,14 @@
 // Ops that apply and watch the waiting step.
 
 #include <string>
+#include <vector>
 
 #include "kernels/base/memory.h"
 #include "kernels/base/status.h"
 #include "kernels/model/step_report.h"
 #include "kernels/ops/table_op.h"
 #include "kernels/ops/tensors.h"
+#include "kernels/remote/bundle.h"
 #include "kernels/remote/remote_store.h"
 #include "kernels/store/calls.h"
 #include "tensorflow/core/framework/common_shape_fns.h"
@@ -39,6 +41,36 @@ class ConfirmOp : public TableOp {
   }
 };
 CARLS_REGISTER_KERNEL("CarlsConfirm", ConfirmOp);
+
+// CarlsConfirm on many tables. It then sends the steps that are due to their
+// servers: no call may follow, and other clients must see them.
+REGISTER_OP("CarlsConfirmAll")
+    .Input("tables: table_count * resource")
+    .Attr("table_count: int >= 1")
+    .Attr("send: bool")
+    .SetShapeFn(tf::shape_inference::NoOutputs);
+
+class ConfirmAllOp : public TableOp {
+ public:
+  explicit ConfirmAllOp(tf::OpKernelConstruction* context) : TableOp(context) {
+    OP_REQUIRES_OK(context, context->GetAttr("send", &send_));
+  }
+
+ private:
+  absl::Status Run(const Call& call) const override {
+    std::vector<Bundle::Task> due;
+    for (size_t i = 0; i < call.table_count(); ++i) {
+      TableResource& resource = call.On(i).resource();
+      resource.table().waiting().Confirm();
+      if (send_ && resource.remote() && resource.table().auto_apply())
+        due.push_back({&resource.table(), resource.remote(), nullptr});
+    }
+    return Bundle::RunAll(due, call.threads());
+  }
+
+  bool send_;
+};
+CARLS_REGISTER_KERNEL("CarlsConfirmAll", ConfirmAllOp);
 
 REGISTER_OP("CarlsApplyGradients")
     .Input("table: resource")

@@ -1,7 +1,9 @@
 #include "kernels/ops/table_op.h"
 
 #include <limits>
+#include <memory>
 
+#include "absl/algorithm/container.h"
 #include "kernels/base/status.h"
 #include "kernels/io/guarded.h"
 #include "kernels/io/interrupts.h"
@@ -13,17 +15,25 @@
 namespace carls {
 namespace {
 
-absl::StatusOr<tf::core::RefCountPtr<TableResource>> FindTable(
-    tf::OpKernelContext* context) {
-  const tf::Tensor& handle = context->input(0);
-  if (handle.NumElements() != 1) {
-    return Invalid("table has shape ", handle.shape().DebugString(),
-                   ", but must be one handle.");
+absl::StatusOr<TableResources> FindTables(tf::OpKernelContext* context,
+                                          int count) {
+  TableResources resources(count);
+  for (int i = 0; i < count; ++i) {
+    const tf::Tensor& handle = context->input(i);
+    if (handle.NumElements() != 1) {
+      return Invalid("table has shape ", handle.shape().DebugString(),
+                     ", but must be one handle.");
+    }
+    CARLS_RETURN_IF_ERROR(tf::LookupResource(
+        context, handle.flat<tf::ResourceHandle>()(0), &resources[i]));
   }
-  tf::core::RefCountPtr<TableResource> resource;
-  CARLS_RETURN_IF_ERROR(tf::LookupResource(
-      context, handle.flat<tf::ResourceHandle>()(0), &resource));
-  return resource;
+  return resources;
+}
+
+bool AnyIsRemote(const TableResources& resources) {
+  return absl::c_any_of(resources, [](const auto& resource) {
+    return resource->remote() != nullptr;
+  });
 }
 
 }  // namespace
@@ -61,15 +71,16 @@ absl::Status Call::Queue(Gradient gradient, int scale,
 }
 
 absl::Status TableOp::RunOn(tf::OpKernelContext* context,
-                            TableResource& resource) const {
-  if (resource.remote() == nullptr && !IsLong(resource.table().options()))
-    return Guarded([&] { return Run(Call(context, resource, nullptr)); });
-  if (resource.remote() != nullptr) CARLS_RETURN_IF_ERROR(ClaimGrpc());
+                            const TableResources& resources) const {
+  const bool remote = AnyIsRemote(resources);
+  if (!remote && !IsLong(resources[0]->table().options()))
+    return Guarded([&] { return Run(Call(context, resources, nullptr)); });
+  if (remote) CARLS_RETURN_IF_ERROR(ClaimGrpc());
   Interruptible interruptible(IsInGraph(context));
   Cancellation& cancellation = interruptible.cancellation();
-  const auto run = [&] { return Run(Call(context, resource, &cancellation)); };
+  const auto run = [&] { return Run(Call(context, resources, &cancellation)); };
   tf::CancellationManager* manager = context->cancellation_manager();
-  if (resource.remote() == nullptr || manager == nullptr) return Guarded(run);
+  if (!remote || manager == nullptr) return Guarded(run);
   const tf::CancellationToken token = manager->get_cancellation_token();
   if (!manager->RegisterCallback(token, [&] { cancellation.Cancel(); }))
     cancellation.Cancel();
@@ -80,20 +91,20 @@ absl::Status TableOp::RunOn(tf::OpKernelContext* context,
 
 void TableOp::Compute(tf::OpKernelContext* context) {
   // Not OP_REQUIRES, which aborts in a kernel that can be asynchronous.
-  const auto found = FindTable(context);
-  context->SetStatus(found.ok() ? RunOn(context, **found) : found.status());
+  const auto found = FindTables(context, table_count_);
+  context->SetStatus(found.ok() ? RunOn(context, *found) : found.status());
 }
 
 void TableOp::ComputeAsync(tf::OpKernelContext* context, DoneCallback done) {
-  auto found = FindTable(context);
+  auto found = FindTables(context, table_count_);
   OP_REQUIRES_OK_ASYNC(context, found.status(), done);
-  TableResource* resource = found->release();
-  const auto run = [this, context, resource, done = std::move(done)] {
-    context->SetStatus(RunOn(context, *resource));
-    resource->Unref();
+  const auto resources = std::make_shared<TableResources>(*std::move(found));
+  const auto run = [this, context, resources, done = std::move(done)] {
+    context->SetStatus(RunOn(context, *resources));
+    resources->clear();
     done();
   };
-  if (resource->remote() == nullptr || IsForkedFromGrpc()) return run();
+  if (!AnyIsRemote(*resources) || IsForkedFromGrpc()) return run();
   static auto* const waiters =
       new tsl::UnboundedWorkQueue(tf::Env::Default(), "carls_client");
   waiters->Schedule(run);

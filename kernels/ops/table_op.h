@@ -2,6 +2,7 @@
 #ifndef CARLS_KERNELS_OPS_TABLE_OP_H_
 #define CARLS_KERNELS_OPS_TABLE_OP_H_
 
+#include "absl/container/inlined_vector.h"
 #include "absl/status/statusor.h"
 #include "kernels/base/cancellation.h"
 #include "kernels/client/table.h"
@@ -20,13 +21,24 @@ namespace carls {
 #define CARLS_THREAD_INPUT \
   Input("thread: threads * int64").Attr("threads: int >= 0 = 0")
 
-// One execution of an op on a table.
+using TableResources =
+    absl::InlinedVector<tf::core::RefCountPtr<TableResource>, 1>;
+
+// One execution of an op, on one of its tables: the first, unless On says
+// otherwise.
 class Call : public Tensors {
  public:
-  Call(tf::OpKernelContext* context, TableResource& resource,
-       Cancellation* cancellation)
-      : Tensors(context, resource.table().options(), cancellation),
-        resource_(resource) {}
+  Call(tf::OpKernelContext* context, const TableResources& all,
+       Cancellation* cancellation, size_t table = 0)
+      : Tensors(context, all[table]->table().options(), cancellation),
+        all_(all),
+        resource_(*all[table]) {}
+
+  size_t table_count() const { return all_.size(); }
+  Call On(size_t table) const {
+    return {context(), all_, threads().cancellation(), table};
+  }
+  TableResource& resource() const { return resource_; }
 
   Table& table() const { return resource_.table(); }
   absl::Status Flush() const { return table().Flush(threads()); }
@@ -48,15 +60,17 @@ class Call : public Tensors {
   absl::Status Queue(Gradient gradient, int scale, int anchor_gradient) const;
 
  private:
+  const TableResources& all_;
   TableResource& resource_;
 };
 
-// An op whose first input is a table. In a graph, a call to a server waits on a
-// thread of ours and holds none of TensorFlow's.
+// An op whose first input is a table, or `table_count` of them. In a graph, a
+// call to a server waits on a thread of ours and holds none of TensorFlow's.
 class TableOp : public tf::AsyncOpKernel {
  public:
-  explicit TableOp(tf::OpKernelConstruction* context)
-      : AsyncOpKernel(context) {}
+  explicit TableOp(tf::OpKernelConstruction* context) : AsyncOpKernel(context) {
+    tf::TryGetNodeAttr(def(), "table_count", &table_count_);
+  }
 
   // After an asynchronous op the executor changes threads, which a process with
   // only local tables need not pay for.
@@ -66,12 +80,17 @@ class TableOp : public tf::AsyncOpKernel {
   void Compute(tf::OpKernelContext* context) final;
   void ComputeAsync(tf::OpKernelContext* context, DoneCallback done) final;
 
+ protected:
+  int table_count() const { return table_count_; }
+
  private:
   absl::Status RunOn(tf::OpKernelContext* context,
-                     TableResource& resource) const;
+                     const TableResources& resources) const;
   // Whether Ctrl-C may end it on a local table, as it may any call to a server.
   virtual bool IsLong(const TableOptions&) const { return false; }
   virtual absl::Status Run(const Call& call) const = 0;
+
+  int table_count_ = 1;
 };
 
 // One that may take long, and changes nothing if it is cancelled.

@@ -70,13 +70,19 @@ absl::StatusOr<Buffer<Key>> Tensors::ReadKeys(int index, absl::string_view name,
     return Invalid(name, " has ", tensor.NumElements(), " keys, but may have ",
                    kMaxBatch, ".");
   }
-  Buffer<Key> keys(tensor.NumElements());
-  if (tensor.dtype() == tf::DT_INT64) {
-    const auto integers = Values<int64_t>(tensor);
-    std::transform(integers.begin(), integers.end(), keys.begin(), Int64Key);
-    return keys;
-  }
-  const auto strings = Values<tf::tstring>(tensor);
+  if (tensor.dtype() == tf::DT_STRING)
+    return ReadStrings(index, name, tags ? "a tag" : "a key");
+  const auto integers = Values<int64_t>(tensor);
+  Buffer<Key> keys(integers.size());
+  std::transform(integers.begin(), integers.end(), keys.begin(), Int64Key);
+  return keys;
+}
+
+absl::StatusOr<Buffer<Key>> Tensors::ReadStrings(int index,
+                                                 absl::string_view name,
+                                                 absl::string_view one) const {
+  const auto strings = Values<tf::tstring>(input(index));
+  Buffer<Key> keys(strings.size());
   std::atomic<bool> too_long = false;
   threads_.For(keys.size(), 8 * Grain(0), [&](size_t begin, size_t end) {
     for (size_t i = begin; i < end; ++i) {
@@ -88,7 +94,6 @@ absl::StatusOr<Buffer<Key>> Tensors::ReadKeys(int index, absl::string_view name,
   const Key* bad = std::find_if(keys.begin(), keys.end(), [](Key key) {
     return key.size() > kMaxKeyBytes;
   });
-  const absl::string_view one = tags ? "a tag" : "a key";
   return Invalid(name, " holds ", one, " of ", bad->size(), " bytes, at place ",
                  bad - keys.data(), ", but ", one, " may have ", kMaxKeyBytes,
                  ".");

@@ -68,6 +68,9 @@ class Tensors {
   // With `tags`, they are strings whatever the table's keys are.
   absl::StatusOr<Buffer<Key>> ReadKeys(int index, absl::string_view name,
                                        bool tags = false) const;
+  // The input is of strings. An error calls each `one`.
+  absl::StatusOr<Buffer<Key>> ReadStrings(
+      int index, absl::string_view name, absl::string_view one = "a key") const;
   // Keys for each example of `leading`. If the next input, the row splits, is
   // empty, they are shaped as `leading`, with or without one more axis.
   absl::StatusOr<KeyListViews> ReadKeyLists(int index, absl::string_view name,
@@ -147,8 +150,12 @@ class Tensors {
                                                   : sizeof(int64_t);
   }
 
- private:
   absl::Status CheckKeyType(tf::DataType type, absl::string_view name) const;
+
+ protected:
+  tf::OpKernelContext* context() const { return context_; }
+
+ private:
   absl::StatusOr<tf::Tensor*> Allocate(
       int index, tf::TensorShape shape,
       absl::Span<const int64_t> trailing) const;

@@ -161,6 +161,7 @@ PYBIND11_MODULE(_kernels, module) {
   module.attr("COMPILER") = __VERSION__;
   module.attr("MAX_DIM") = kMaxDim;
   module.attr("MAX_KEY_BYTES") = kMaxKeyBytes;
+  module.attr("DEFAULT_SKETCH_BYTES") = kDefaultSketchBytes;
   module.attr("MAX_CLOCK") = kMaxClock;
   module.attr("MAX_COUNT") = kMaxCount;
   module.attr("LARGEST_ROW_COUNT") = kLargestCount;

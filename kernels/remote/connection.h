@@ -16,9 +16,6 @@
 
 namespace carls {
 
-// Whether a call that failed so may have reached the server all the same.
-bool IsUnanswered(const absl::Status& status);
-
 // Serves as Connection::Send.
 absl::Status SendAll(absl::Span<const absl::Cord> requests,
                      MessageStream& stream);

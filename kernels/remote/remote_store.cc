@@ -10,6 +10,7 @@
 #include "kernels/service/codec.h"
 #include "kernels/service/transport.h"
 #include "kernels/service/wire.h"
+#include "kernels/simd/vectors.h"
 
 namespace carls {
 
@@ -68,6 +69,12 @@ absl::StatusOr<TableInfo> RemoteStore::Join(bool create,
         ", but this graph needs dim ", options_.dim,
         " and the key type and padding key that it was saved with.")));
   }
+  if (!info.knows_sizes && (found.value_type != ValueType::kFloat32 ||
+                            found.sketch_bytes != kDefaultSketchBytes)) {
+    return connection->WithAddress(absl::UnimplementedError(
+        "The server is of an older release, whose tables take no dtype or "
+        "sketch_bytes. Upgrade it."));
+  }
   connection_ = std::move(connection);
   table_id_ = info.id;
   return info;
@@ -76,18 +83,8 @@ absl::StatusOr<TableInfo> RemoteStore::Join(bool create,
 template <class Call>
 absl::Status RemoteStore::Do(Call& call, const Threads& threads) {
   using Reply = typename Rpc<Call>::Reply;
-  typename Rpc<Call>::Request request = {NewHeader()};
-  Codec codec(Codec::Mode::kWrite, options_);
-  Carry(codec, call, request);
-  codec.mode = Codec::Mode::kRead;
-  const auto take = [&](Reply& reply) {
-    Carry(codec, call, reply);
-    for (int64_t known = last_removal_;
-         known < codec.last_removal &&
-         !last_removal_.compare_exchange_weak(known, codec.last_removal);) {
-    }
-    return codec.status();
-  };
+  auto request = RequestOf(call);
+  const auto take = [&](Reply& reply) { return TakeReply(call, reply); };
   if (!Call::kWrites)
     return Note(connection_->Ask<Rpc<Call>>(request, take, limits(),
                                             threads.cancellation()));
@@ -103,10 +100,33 @@ absl::Status RemoteStore::Do(Call& call, const Threads& threads) {
       threads);
 }
 
+absl::Status RemoteStore::Do(calls::Pool& call, const Threads& threads) {
+  const absl::Status status = Do<calls::Pool>(call, threads);
+  if (!absl::IsUnimplemented(status)) return status;
+  const auto& [keys, starts] = call.bags;
+  const size_t dim = options_.dim;
+  CARLS_RETURN_IF_ERROR(CheckMemory(4.0 * keys.size() * dim, "This lookup"));
+  const Buffer<float> rows(keys.size() * dim);
+  calls::Lookup lookup = {keys, call.unknown, rows.span()};
+  CARLS_RETURN_IF_ERROR(Do(lookup, threads));
+  std::fill(call.sums.begin(), call.sums.end(), 0.0f);
+  for (size_t bag = 0; bag < call.bags.size(); ++bag) {
+    for (int64_t i = starts[bag]; i < starts[bag + 1]; ++i)
+      simd::AddScaled(&rows[i * dim],
+                      call.weights.empty() ? 1 : call.weights[i], dim,
+                      &call.sums[bag * dim]);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status RemoteStore::JoinIfNew(const Threads& threads) {
+  absl::MutexLock lock(join_mutex_);
+  if (connection_ != nullptr) return absl::OkStatus();
+  return Join(false, Credentials::FromEnvironment(), threads).status();
+}
+
 absl::Status RemoteStore::Dispatch(calls::Any call, const Threads& threads) {
-  if (absl::MutexLock lock(join_mutex_); connection_ == nullptr)
-    CARLS_RETURN_IF_ERROR(
-        Join(false, Credentials::FromEnvironment(), threads).status());
+  CARLS_RETURN_IF_ERROR(JoinIfNew(threads));
   return std::visit([&](auto* chosen) { return Do(*chosen, threads); }, call);
 }
 

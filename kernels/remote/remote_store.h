@@ -16,6 +16,7 @@
 #include "kernels/remote/connection.h"
 #include "kernels/service/access.h"
 #include "kernels/service/messages.h"
+#include "kernels/service/wire.h"
 #include "kernels/store/calls.h"
 #include "kernels/store/store.h"
 
@@ -49,10 +50,18 @@ class RemoteStore final : public Store {
   absl::Status Settle(const Threads& threads) override;
 
  private:
+  friend class Bundle;
+
   absl::Status Dispatch(calls::Any call, const Threads& threads) override;
   // A call of one request and one reply, as service/wire.h describes it.
   template <class Call>
   absl::Status Do(Call& call, const Threads& threads);
+  template <class Call>
+  typename Rpc<Call>::Request RequestOf(Call& call) const;
+  template <class Call>
+  absl::Status TakeReply(Call& call, typename Rpc<Call>::Reply& reply);
+  // A server of an older release cannot pool, and sends the rows.
+  absl::Status Do(calls::Pool& call, const Threads& threads);
   // In remote_streams.cc.
   absl::Status Do(calls::Export& call, const Threads& threads);
   absl::Status Do(calls::Apply& call, const Threads& threads);
@@ -65,6 +74,7 @@ class RemoteStore final : public Store {
   absl::StatusOr<TableInfo> Join(bool create, const Credentials& credentials,
                                  const Threads& threads)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(join_mutex_);
+  absl::Status JoinIfNew(const Threads& threads);
   pb::Header NewHeader() const {
     return {options_.name, table_id_, client_id_, 0, acknowledged_};
   }
@@ -76,6 +86,9 @@ class RemoteStore final : public Store {
                      const Threads& threads);
   // The last step fills `report`, unless that is null.
   absl::Status SendSteps(const Threads& threads, StepReport* report = nullptr)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(write_mutex_);
+  // Ends the first unanswered step.
+  void EndStep(const absl::Status& answer)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(write_mutex_);
 
   const TableOptions options_;
@@ -101,9 +114,30 @@ class RemoteStore final : public Store {
     int64_t sequence;
   };
   std::deque<Step> unanswered_steps_ ABSL_GUARDED_BY(write_mutex_);
+  int64_t ended_steps_ ABSL_GUARDED_BY(write_mutex_) = 0;
   // Lets a read pass a long write without the lock.
   std::atomic<bool> has_unanswered_steps_ = false;
 };
+
+template <class Call>
+typename Rpc<Call>::Request RemoteStore::RequestOf(Call& call) const {
+  typename Rpc<Call>::Request request = {NewHeader()};
+  Codec codec(Codec::Mode::kWrite, options_);
+  Carry(codec, call, request);
+  return request;
+}
+
+template <class Call>
+absl::Status RemoteStore::TakeReply(Call& call,
+                                    typename Rpc<Call>::Reply& reply) {
+  Codec codec(Codec::Mode::kRead, options_);
+  Carry(codec, call, reply);
+  for (int64_t known = last_removal_;
+       known < codec.last_removal &&
+       !last_removal_.compare_exchange_weak(known, codec.last_removal);) {
+  }
+  return codec.status();
+}
 
 }  // namespace carls
 

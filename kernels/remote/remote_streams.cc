@@ -33,7 +33,7 @@ absl::Status RemoteStore::SendSteps(const Threads& threads,
     return codec.status();
   };
   absl::Status refusal;
-  for (; !unanswered_steps_.empty(); unanswered_steps_.pop_front()) {
+  while (!unanswered_steps_.empty()) {
     const absl::Status status =
         Note(connection_->Call(Rpc<calls::Apply>::kName, send, receive,
                                limits(), threads.cancellation()));
@@ -42,12 +42,18 @@ absl::Status RemoteStore::SendSteps(const Threads& threads,
       return refusal.ok() ? status : refusal;
     }
     refusal.Update(status);
-    if (status.ok())
-      acknowledged_ =
-          std::max<int64_t>(acknowledged_, unanswered_steps_.front().sequence);
+    EndStep(status);
   }
-  has_unanswered_steps_ = false;
   return refusal;
+}
+
+void RemoteStore::EndStep(const absl::Status& answer) {
+  if (answer.ok())
+    acknowledged_ =
+        std::max<int64_t>(acknowledged_, unanswered_steps_.front().sequence);
+  unanswered_steps_.pop_front();
+  ++ended_steps_;
+  if (unanswered_steps_.empty()) has_unanswered_steps_ = false;
 }
 
 absl::Status RemoteStore::Do(calls::Apply& step, const Threads& threads) {
@@ -71,7 +77,10 @@ absl::Status RemoteStore::Do(calls::Apply& step, const Threads& threads) {
   }
   unanswered_steps_.push_back(
       {std::move(requests), step.group != 0 ? 0 : sequence_});
-  return SendSteps(threads, step.report);
+  if (!step.may_wait || step.report != nullptr)
+    return SendSteps(threads, step.report);
+  has_unanswered_steps_ = true;
+  return absl::OkStatus();
 }
 
 absl::Status RemoteStore::Do(calls::Export& call, const Threads& threads) {

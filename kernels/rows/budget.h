@@ -21,15 +21,15 @@ class Budget {
   // One table's part. Not synchronised.
   class Share final : public RowObserver {
    public:
-    // Without a budget, there is no limit. `fixed_bytes` are added to every
-    // size.
-    Share(std::shared_ptr<Budget> budget, int64_t fixed_bytes)
-        : budget_(std::move(budget)), fixed_bytes_(fixed_bytes) {}
+    // Without a budget, there is no limit.
+    explicit Share(std::shared_ptr<Budget> budget)
+        : budget_(std::move(budget)) {}
     Share(const Share&) = delete;
     Share& operator=(const Share&) = delete;
-    ~Share() override { Resize(-fixed_bytes_).IgnoreError(); }
+    ~Share() override { Resize(-other_bytes_).IgnoreError(); }
 
-    int64_t fixed_bytes() const { return fixed_bytes_; }
+    // What the table holds beside its rows. It is added to every later size.
+    void set_other_bytes(int64_t bytes) { other_bytes_ = bytes; }
 
     absl::Status Prepare(const Rows& rows) override {
       return Resize(rows.bytes());
@@ -46,7 +46,7 @@ class Budget {
 
    private:
     const std::shared_ptr<Budget> budget_;
-    const int64_t fixed_bytes_;
+    int64_t other_bytes_ = 0;
     int64_t bytes_ = 0;
   };
 

@@ -20,8 +20,9 @@ void Growth::Close() {
 }
 
 absl::StatusOr<Buffer<RowId>> Growth::FindOrAdd(Keys keys,
-                                                const Threads& threads) {
-  Buffer<RowId> found = rows_.Find(keys, threads);
+                                                const Threads& threads,
+                                                const KnownRows& known) {
+  Buffer<RowId> found = rows_.Find(keys, known, threads);
   const size_t before = rows_.size();
   // A record and a place in the index, and a copy of a key that is long.
   double key_bytes = 0;
@@ -32,18 +33,17 @@ absl::StatusOr<Buffer<RowId>> Growth::FindOrAdd(Keys keys,
   }
   if (closed_) return found;
   CARLS_RETURN_IF_ERROR(CheckGrowth(key_bytes, "Adding these keys"));
-  rows_.AppendMissing(keys, options_.padding_key, found.data());
+  if (key_bytes > 0)
+    rows_.AppendMissing(keys, options_.padding_key, found.data());
   // The new rows' values and state are untouched yet, and cost nothing so far.
   const size_t added = rows_.size() - kept_;
   CARLS_RETURN_IF_ERROR(observers_.Prepare(rows_));
-  CARLS_RETURN_IF_ERROR(
-      CheckGrowth(4.0 * added * (rows_.dim() + rows_.state_floats()),
-                  absl::StrCat("Adding ", added, " rows")));
+  CARLS_RETURN_IF_ERROR(CheckGrowth(1.0 * added * options_.RowBytes(),
+                                    absl::StrCat("Adding ", added, " rows")));
   threads.For(rows_.size() - before, Grain(rows_.state_floats()),
               [&](size_t begin, size_t end) {
                 for (size_t row = before + begin; row < before + end; ++row) {
-                  rows_.storage().FillState(
-                      row, options_.optimizer.initial_accumulator);
+                  rows_.storage().ResetState(row, options_.optimizer);
                 }
               });
   return found;

@@ -27,7 +27,8 @@ class Growth {
   ~Growth() { Close(); }
 
   // Each key's row, or kNoRow for padding. New rows have state but no values.
-  absl::StatusOr<Buffer<RowId>> FindOrAdd(Keys keys, const Threads& threads);
+  absl::StatusOr<Buffer<RowId>> FindOrAdd(Keys keys, const Threads& threads,
+                                          const KnownRows& known = {});
 
   // Drops the new rows. From now on, a key without a row gets none.
   void Close();

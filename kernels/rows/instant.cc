@@ -13,23 +13,20 @@ Instant::Reader::Reader(const Instant& instant)
   if (instant.lost_) throw std::bad_alloc();
 }
 
-const float* Instant::Reader::Run(RowId first, size_t& count) {
-  count = std::min(count, instant_.rows_->storage().RunFrom(first));
+const float* Instant::Reader::Run(RowId first, size_t& count) const {
+  count = std::min(count, live_.RunFrom(first));
   size_t same = instant_.pages_.empty() ? count : 0;
   while (same < count && !instant_.OldOf(first + same)) ++same;
-  if (same == count) return live_.Run(first, count);
-  run_ = Buffer<float>(count * instant_.dim());
-  for (size_t i = 0; i < count; ++i)
-    Read(RowStorage::kValues, first + i, &run_[i * instant_.dim()]);
-  return run_.data();
+  if (same == count) return AsFloats(live_.Stored(first), count);
+  float* run = Room(count);
+  for (size_t i = 0; i < count; ++i) Read(first + i, run + i * instant_.dim());
+  return run;
 }
 
-void Instant::Reader::Read(RowStorage::Part part, RowId row, float* to) const {
-  const RowStorage& storage = instant_.rows_->storage();
-  const Old* old = instant_.OldOf(row);
-  if (old == nullptr) return storage.Read(part, row, to);
-  const size_t first = part == RowStorage::kValues ? 0 : instant_.dim();
-  std::copy_n(old->floats.get() + first, storage.width(part), to);
+float* Instant::Reader::Room(size_t rows) const {
+  if (floats_.size() < rows * instant_.dim())
+    floats_ = Buffer<float>(rows * instant_.dim());
+  return floats_.data();
 }
 
 Instant::Instant(std::shared_ptr<const Rows> rows, absl::Mutex& mutex,
@@ -37,7 +34,7 @@ Instant::Instant(std::shared_ptr<const Rows> rows, absl::Mutex& mutex,
     : rows_(std::move(rows)),
       mutex_(mutex),
       size_(rows_->size()),
-      state_floats_(with_state ? rows_->state_floats() : 0) {
+      with_state_(with_state) {
   rows_->AddWitness(this);
 }
 
@@ -65,10 +62,11 @@ std::unique_ptr<Instant::Old> Instant::Copy(RowId row) const {
   old->last_seen = rows_->last_seen(row);
   for (const TagIndex::Link& link : rows_->tags().LinksOf(row))
     old->tags.emplace_back(rows_->tags().name(link.tag));
-  old->floats.reset(new float[dim() + state_floats_]);
-  rows_->storage().Read(RowStorage::kValues, row, old->floats.get());
-  if (state_floats_ > 0)
-    rows_->storage().Read(RowStorage::kState, row, &old->floats[dim()]);
+  old->parts =
+      Buffer<char>(bytes(RowStorage::kValues) + bytes(RowStorage::kState));
+  char* next = old->parts.data();
+  for (const auto part : {RowStorage::kValues, RowStorage::kState})
+    next = std::copy_n(rows_->storage().Stored(row, part), bytes(part), next);
   return old;
 }
 
@@ -88,8 +86,7 @@ void Instant::SetAside(absl::Span<const RowId> rows) try {
     std::unique_ptr<Old>& old = pages_[rows[i] / kPageRows][rows[i]];
     if (old != nullptr) continue;
     old = Copy(rows[i]);
-    unchecked_bytes_ +=
-        sizeof(Old) + old->key.size() + sizeof(float) * (dim() + state_floats_);
+    unchecked_bytes_ += sizeof(Old) + old->key.size() + old->parts.size();
     if (unchecked_bytes_ < kBytesBetweenChecks) continue;
     unchecked_bytes_ = 0;
     if (!CheckMemory(8 * kBytesBetweenChecks, "").ok()) throw std::bad_alloc();

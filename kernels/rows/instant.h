@@ -25,7 +25,7 @@ class Instant final : private Rows::Witness {
     int64_t count;
     uint32_t last_seen;
     std::vector<std::string> tags;
-    std::unique_ptr<float[]> floats;  // The values, then any state.
+    Buffer<char> parts;  // The values, then any state, as they were stored.
   };
 
   // Keeps writers out, so make one for each short piece of work, and start no
@@ -35,22 +35,43 @@ class Instant final : private Rows::Witness {
    public:
     explicit Reader(const Instant& instant);
 
-    const float* Row(RowId row) const {
+    // As RowStorage's.
+    const char* Stored(RowId row,
+                       RowStorage::Part part = RowStorage::kValues) const {
       const Old* old = instant_.OldOf(row);
-      return old ? old->floats.get() : live_.Row(row);
+      if (old == nullptr) return live_.Stored(row, part);
+      return old->parts.data() + (part == RowStorage::kValues
+                                      ? 0
+                                      : live_.bytes(RowStorage::kValues));
     }
-    // As RowStorage::Reader's, but good until the next call.
-    const float* Run(RowId first, size_t& count);
+    simd::StoredRows View(const void* const* rows) const {
+      return live_.View(rows);
+    }
+    // These two give values as floats, which are good until the next call.
+    const float* Row(RowId row) const { return AsFloats(Stored(row), 1); }
+    // Consecutive rows from `first` on: at least one, and at most `count`,
+    // which becomes their number.
+    const float* Run(RowId first, size_t& count) const;
     void Prefetch(RowId row) const {
-      if (!instant_.OldOf(row)) instant_.rows_->storage().Prefetch(row);
+      if (!instant_.OldOf(row)) live_.Prefetch(row);
     }
-    void Read(RowStorage::Part part, RowId row, float* to) const;
+    void Read(RowId row, float* to) const {
+      simd::Widen(live_.type(), Stored(row), instant_.dim(), to);
+    }
 
    private:
+    const float* AsFloats(const char* stored, size_t rows) const {
+      if (live_.type() == ValueType::kFloat32)
+        return reinterpret_cast<const float*>(stored);
+      simd::Widen(live_.type(), stored, rows * instant_.dim(), Room(rows));
+      return floats_.data();
+    }
+    float* Room(size_t rows) const;
+
     const SharedLock lock_;
     const Instant& instant_;
-    const RowStorage::Reader live_;
-    Buffer<float> run_;
+    const RowStorage& live_;
+    mutable Buffer<float> floats_;
   };
 
   // Writers of `rows` hold `mutex`, and the caller shares it.
@@ -59,7 +80,12 @@ class Instant final : private Rows::Witness {
   ~Instant();
 
   size_t dim() const { return rows_->dim(); }
-  size_t state_floats() const { return state_floats_; }
+  // Of a part of a row, as it is stored.
+  size_t bytes(RowStorage::Part part) const {
+    return part == RowStorage::kValues || with_state_
+               ? rows_->storage().bytes(part)
+               : 0;
+  }
   RowId size() const { return size_; }
 
   // All that follows needs a Reader on this thread.
@@ -105,7 +131,7 @@ class Instant final : private Rows::Witness {
   const std::shared_ptr<const Rows> rows_;
   absl::Mutex& mutex_;
   const RowId size_;
-  const size_t state_floats_;
+  const bool with_state_;
   RowId forgotten_ = 0;
   std::vector<Page> pages_;
   size_t unchecked_bytes_ = 0;

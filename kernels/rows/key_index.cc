@@ -8,7 +8,7 @@
 namespace carls {
 namespace {
 
-constexpr size_t kFirstCapacity = 512;
+constexpr size_t kFirstCapacity = 32;
 // One huge page of entries. The tag's other bits choose the segment.
 constexpr int kPlaceBits = 18;
 constexpr size_t kFullCapacity = size_t{1} << kPlaceBits;

@@ -1,7 +1,9 @@
 #ifndef CARLS_KERNELS_ROWS_KEY_INDEX_H_
 #define CARLS_KERNELS_ROWS_KEY_INDEX_H_
 
+#include <algorithm>
 #include <cstdint>
+#include <cstring>
 #include <memory>
 #include <vector>
 
@@ -16,6 +18,15 @@ namespace carls {
 // This is extendible hashing over linearly probed segments. A full segment
 // splits alone, so growth never stops for longer than one segment takes.
 class KeyIndex {
+  // All zeros when empty.
+  struct Entry {
+    uint32_t tag;
+    RowId row_plus_one;
+
+    bool empty() const { return row_plus_one == 0; }
+    RowId row() const { return row_plus_one - 1; }
+  };
+
  public:
   KeyIndex();
 
@@ -31,10 +42,47 @@ class KeyIndex {
     }
   }
 
+  // Where a fingerprint's entry nearly always is, if it has one. It is good
+  // until the index changes.
+  class Window {
+   public:
+    void Prefetch() const {
+      __builtin_prefetch(first_);
+      __builtin_prefetch(first_ + kEntries - 1);
+      asm volatile("");  // As in simd::PrefetchLine.
+    }
+    // The candidate if the window has just one, and else any number. It takes
+    // no branch, since how far a probe goes cannot be predicted.
+    RowId Guess() const {
+      using Halves = uint32_t __attribute__((vector_size(16)));
+      using Pair = uint64_t __attribute__((vector_size(16)));
+      Pair rows = {};
+      for (size_t i = 0; i < kEntries; i += 2) {
+        Pair pair;
+        std::memcpy(&pair, first_ + i, sizeof(pair));
+        rows |= pair & Pair(Halves(pair) == tag_) << 32;
+      }
+      return ((rows[0] | rows[1]) >> 32) - 1;
+    }
+
+   private:
+    friend KeyIndex;
+    static constexpr uint32_t kEntries = 4;
+
+    const Entry* first_;
+    uint32_t tag_;
+  };
+
+  Window WindowOf(uint64_t fingerprint) const {
+    Window window;
+    const Segment& segment = SegmentOf(window.tag_ = Tag(fingerprint));
+    window.first_ =
+        segment.entries() + std::min(window.tag_ & segment.mask,
+                                     segment.mask + 1 - Window::kEntries);
+    return window;
+  }
   void Prefetch(uint64_t fingerprint) const {
-    const uint32_t tag = Tag(fingerprint);
-    const Segment& segment = SegmentOf(tag);
-    __builtin_prefetch(segment.entries() + (tag & segment.mask));
+    WindowOf(fingerprint).Prefetch();
   }
 
   // Changes nothing if it throws.
@@ -45,15 +93,6 @@ class KeyIndex {
   void Renumber(uint64_t fingerprint, RowId from, RowId to);
 
  private:
-  // All zeros when empty.
-  struct Entry {
-    uint32_t tag;
-    RowId row_plus_one;
-
-    bool empty() const { return row_plus_one == 0; }
-    RowId row() const { return row_plus_one - 1; }
-  };
-
   // Holds the tags whose top `depth` bits are `prefix`.
   struct Segment {
     Segment(size_t capacity, int depth, uint32_t prefix);

@@ -4,12 +4,11 @@
 #include <new>
 #include <utility>
 
-#include "kernels/rows/sketch.h"
-
 namespace carls {
 namespace {
 
-void Note(const Rows& rows, const ChangeSet& changes, Lineage::Changes& since) {
+void Note(const Rows& rows, const ChangeSet& changes, size_t sketch_lines,
+          Lineage::Changes& since) {
   since.rows.Reserve(rows.size());
   const auto add = [&](RowId row) {
     if (row != kNoRow && row < rows.size()) since.rows.Add(row);
@@ -23,7 +22,7 @@ void Note(const Rows& rows, const ChangeSet& changes, Lineage::Changes& since) {
   for (RowId row = 0; changes.all_recounted && row < rows.size(); ++row)
     add(row);
   for (RowId line : changes.sketched) since.sketch_lines.Add(line);
-  for (size_t line = 0; changes.all_sketched && line < Sketch::kLines; ++line)
+  for (size_t line = 0; changes.all_sketched && line < sketch_lines; ++line)
     since.sketch_lines.Add(line);
 }
 
@@ -51,7 +50,7 @@ void Lineage::Mark(int64_t mark, int64_t parent, RowId size) {
   if (own == marks_.end()) {
     Changes fresh = {mark, parent, size};
     fresh.rows.Reserve(size);
-    fresh.sketch_lines.Reserve(has_sketch_ ? Sketch::kLines : 0);
+    fresh.sketch_lines.Reserve(sketch_lines_);
     own = marks_.insert(own, std::move(fresh));
   }
   own->size = size;
@@ -64,7 +63,7 @@ void Lineage::Mark(int64_t mark, int64_t parent, RowId size) {
 
 void Lineage::Observe(const Rows& rows, const ChangeSet& changes) try {
   if (changes.replaced) marks_.clear();
-  for (Changes& since : marks_) Note(rows, changes, since);
+  for (Changes& since : marks_) Note(rows, changes, sketch_lines_, since);
 } catch (const std::bad_alloc&) {
   marks_.clear();  // The next saves are whole.
 }

@@ -25,7 +25,7 @@ class Lineage final : public RowObserver {
     RowBits rows = {}, sketch_lines = {};
   };
 
-  explicit Lineage(bool has_sketch) : has_sketch_(has_sketch) {}
+  explicit Lineage(size_t sketch_lines) : sketch_lines_(sketch_lines) {}
 
   // Null if the table does not descend from that state, as far as it knows.
   const Changes* Since(int64_t mark) const;
@@ -36,7 +36,7 @@ class Lineage final : public RowObserver {
   void Observe(const Rows& rows, const ChangeSet& changes) override;
 
  private:
-  const bool has_sketch_;
+  const size_t sketch_lines_;
   std::list<Changes> marks_;  // The oldest first.
 };
 

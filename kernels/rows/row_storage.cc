@@ -2,13 +2,24 @@
 
 #include <cmath>
 
-#include "kernels/simd/vectors.h"
-
 namespace carls {
 
 double RowStorage::Norm(RowId row) const {
-  const float* values = parts_[kValues][row];
-  return std::sqrt(simd::WideDot(values, values, width(kValues)));
+  std::vector<float> values(width(kValues));
+  Read(kValues, row, values.data());
+  return std::sqrt(simd::WideDot(values.data(), values.data(), values.size()));
+}
+
+float RowStorage::Ratio(RowId row, const Optimizer& optimizer) const {
+  if (optimizer.rule != Optimizer::Rule::kAdam || type() != ValueType::kFloat16)
+    return 0;
+  const auto* m = reinterpret_cast<const float*>(Stored(row, kState));
+  const float* v = m + width(kValues);
+  float most = 0;
+  for (size_t i = 0; i < width(kValues); ++i)
+    most =
+        std::max(most, std::abs(m[i]) / (std::sqrt(v[i]) + optimizer.epsilon));
+  return most;
 }
 
 std::vector<absl::Span<char>> RowStorage::MutableBytes(Part part, RowId begin,
@@ -16,19 +27,26 @@ std::vector<absl::Span<char>> RowStorage::MutableBytes(Part part, RowId begin,
   std::vector<absl::Span<char>> pieces;
   for (size_t count; begin < end && width(part) > 0; begin += count) {
     count = std::min<size_t>(end - begin, parts_[part].RunFrom(begin));
-    pieces.emplace_back(reinterpret_cast<char*>(parts_[part][begin]),
-                        count * width(part) * sizeof(float));
+    pieces.emplace_back(parts_[part][begin], count * bytes(part));
   }
   return pieces;
 }
 
-void RowStorage::Preview(const simd::Descent& descent, simd::RowUpdate update,
-                         float* values, float* state) const {
-  ReadValues(update, values);
-  std::copy_n(update.state, width(kState), state);
-  update.values = values;
-  update.state = state;
-  simd::UpdateRows(descent, &update, 1, width(kValues));
+float RowStorage::Preview(const simd::Descent& descent,
+                          absl::Span<const simd::RowUpdate> updates,
+                          RowStorage& copies) const {
+  copies.Reserve(updates.size());
+  std::vector<simd::RowUpdate> copied(updates.begin(), updates.end());
+  for (const simd::RowUpdate& update : updates) {
+    simd::PrefetchRow(update.values, bytes(kValues));
+    simd::PrefetchRow(update.state, bytes(kState));
+  }
+  for (size_t i = 0; i < copied.size(); ++i) {
+    copies.Copy(*this, copied[i].number, i);
+    copied[i].values = copies.parts_[kValues][i];
+    copied[i].state = copies.StateOf(i);
+  }
+  return copies.Descend(descent, copied);
 }
 
 void RowStorage::Reserve(size_t rows) {
@@ -36,7 +54,8 @@ void RowStorage::Reserve(size_t rows) {
 }
 
 void RowStorage::Copy(const RowStorage& source, RowId from, RowId to) {
-  for (Part part : {kValues, kState}) source.Read(part, from, parts_[part][to]);
+  for (Part part : {kValues, kState})
+    std::copy_n(source.Stored(from, part), bytes(part), parts_[part][to]);
 }
 
 void RowStorage::Trim(size_t rows) {

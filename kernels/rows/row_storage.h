@@ -4,95 +4,107 @@
 #include <algorithm>
 #include <vector>
 
-#include "absl/strings/string_view.h"
 #include "absl/types/span.h"
 #include "kernels/base/chunked_array.h"
 #include "kernels/model/keys.h"
+#include "kernels/model/options.h"
 #include "kernels/simd/optimizers.h"
 #include "kernels/simd/prefetch.h"
+#include "kernels/simd/vectors.h"
 
 namespace carls {
 
 // The values and the optimizer state of numbered rows. It alone knows their
-// stored type and their layout: all that goes in or out is float32. Not
+// layout. What is not asked for as it is stored goes in and out as float32. Not
 // synchronised.
 class RowStorage {
  public:
   // They lie apart, so that a scan reads values alone.
   enum Part { kValues, kState };
 
-  // Lends rows' values to one thread, without a copy if they are stored as
-  // float32. They are good while it lives, so make one for each tile of work.
-  class Reader {
-   public:
-    explicit Reader(const RowStorage& storage)
-        : values_(storage.parts_[kValues]) {}
+  RowStorage(size_t dim, ValueType type, size_t state_floats)
+      : types_{type, ValueType::kFloat32},
+        widths_{dim, state_floats},
+        parts_{ChunkedArray<char>(dim * SizeOf(type)),
+               ChunkedArray<char>(state_floats * sizeof(float))} {}
 
-    const float* Row(RowId row) const { return values_[row]; }
-    // Consecutive rows from `first` on: at least one, and at most `count`,
-    // which becomes their number.
-    const float* Run(RowId first, size_t& count) const {
-      count = std::min(count, values_.RunFrom(first));
-      return values_[first];
-    }
+  ValueType type(Part part = kValues) const { return types_[part]; }
+  // The numbers that a row has of this part, and their bytes.
+  size_t width(Part part) const { return widths_[part]; }
+  size_t bytes(Part part) const { return parts_[part].width(); }
+  size_t row_bytes() const { return bytes(kValues) + bytes(kState); }
 
-   private:
-    const ChunkedArray<float>& values_;
-  };
-
-  RowStorage(size_t dim, size_t state_floats)
-      : parts_{ChunkedArray<float>(dim), ChunkedArray<float>(state_floats)} {}
-
-  // The floats that a row has of this part.
-  size_t width(Part part) const { return parts_[part].width(); }
+  // A row as it is stored, for simd/ and for saves. It is good until the table
+  // grows.
+  const char* Stored(RowId row, Part part = kValues) const {
+    return parts_[part][row];
+  }
+  // For pointers that Stored gave.
+  simd::StoredRows View(const void* const* rows) const {
+    return {type(), width(kValues), rows};
+  }
 
   void Prefetch(RowId row) const {
-    simd::PrefetchRow(parts_[kValues][row], width(kValues));
+    simd::PrefetchRow(Stored(row), bytes(kValues));
   }
   void Read(Part part, RowId row, float* to) const {
-    std::copy_n(parts_[part][row], width(part), to);
+    simd::Widen(type(part), Stored(row, part), width(part), to);
   }
-  // Replaces the part's floats from the `first` on.
+  // Replaces the part's numbers from the `first` on, by the nearest that its
+  // type has.
   void Write(Part part, RowId row, absl::Span<const float> from,
              size_t first = 0) {
-    std::copy(from.begin(), from.end(), parts_[part][row] + first);
+    simd::Narrow(type(part), from.data(), from.size(),
+                 parts_[part][row] + first * SizeOf(type(part)));
   }
-  void FillState(RowId row, float value) {
-    std::fill_n(parts_[kState][row], width(kState), value);
+  void ResetState(RowId row, const Optimizer& optimizer) {
+    optimizer.FillInitialState(width(kValues), StateOf(row));
   }
   double Norm(RowId row) const;
+  // The row's part in Magnitudes::ratio.
+  float Ratio(RowId row, const Optimizer& optimizer) const;
 
   // How many rows lie in one piece from this one on.
   size_t RunFrom(RowId row) const { return parts_[kValues].RunFrom(row); }
-  // Rows [begin, end) as a save holds them, in as few pieces as they lie in.
+  // Rows [begin, end) as they are stored, in as few pieces as they lie in.
   std::vector<absl::Span<char>> MutableBytes(Part part, RowId begin, RowId end);
 
   // An update of this row with no terms yet. Only the methods below follow its
   // pointers.
   simd::RowUpdate UpdateOf(RowId row) {
-    return {parts_[kValues][row], parts_[kState][row]};
+    return {parts_[kValues][row],      StateOf(row), nullptr, nullptr, 0,
+            static_cast<uint32_t>(row)};
   }
-  void Descend(const simd::Descent& descent,
-               absl::Span<const simd::RowUpdate> updates) {
-    simd::UpdateRows(descent, updates.data(), updates.size(), width(kValues));
+  // As simd::UpdateRows.
+  float Descend(const simd::Descent& descent,
+                absl::Span<const simd::RowUpdate> updates) {
+    return simd::UpdateRows(descent, type(), updates.data(), updates.size(),
+                            width(kValues));
   }
-  void ReadValues(const simd::RowUpdate& update, float* to) const {
-    std::copy_n(update.values, width(kValues), to);
-  }
-  // Writes what Descend would make of one row, and leaves the row as it is.
-  void Preview(const simd::Descent& descent, simd::RowUpdate update,
-               float* values, float* state) const;
+  // Does to rows of `copies`, from the first on, what Descend would do to
+  // these, and leaves these as they are.
+  float Preview(const simd::Descent& descent,
+                absl::Span<const simd::RowUpdate> updates,
+                RowStorage& copies) const;
+  // An empty storage for such rows as this has.
+  RowStorage Like() const { return {width(kValues), type(), width(kState)}; }
 
   // New rows hold anything.
   void Reserve(size_t rows);
-  // `source` has the same widths, and may be this.
+  // `source` is like this, and may be this.
   void Copy(const RowStorage& source, RowId from, RowId to);
   // As ChunkedArray's.
   void Trim(size_t rows);
   void ShrinkTo(size_t rows);
 
  private:
-  ChunkedArray<float> parts_[2];
+  float* StateOf(RowId row) {
+    return reinterpret_cast<float*>(parts_[kState][row]);
+  }
+
+  const ValueType types_[2];
+  const size_t widths_[2];
+  ChunkedArray<char> parts_[2];
 };
 
 }  // namespace carls

@@ -6,15 +6,31 @@
 #include "kernels/base/limits.h"
 
 namespace carls {
+namespace {
+
+template <class T, class Visit>
+void ForItems(ChunkedArray<T>& array, absl::Span<const RowId> rows,
+              const Visit& visit) {
+  constexpr size_t kAhead = 32;
+  for (size_t i = 0; i < rows.size(); ++i) {
+    if (i + kAhead < rows.size() && rows[i + kAhead] != kNoRow)
+      simd::PrefetchLine(array[rows[i + kAhead]]);
+    if (rows[i] != kNoRow) visit(*array[rows[i]]);
+  }
+}
+
+}  // namespace
 
 Rows::Rows(const TableOptions& options)
-    : max_size_(options.max_size),
-      storage_(options.dim, options.optimizer.StateFloats(options.dim)) {}
+    : key_type_(options.key_type),
+      max_size_(options.max_size),
+      storage_(options.dim, options.value_type,
+               options.optimizer.StateFloats(options.dim)) {}
 
 int64_t Rows::bytes() const {
-  const size_t order_of_use = max_size_ ? 2 : 0;
+  const size_t order_of_use = max_size_ ? 2 * sizeof(RowId) : 0;
   return BytesFor(std::min<int64_t>(size_, max_size_.value_or(kMaxRows)),
-                  dim() + state_floats() + order_of_use) +
+                  storage_.row_bytes() + order_of_use) +
          spilled_bytes_ + tags_.bytes();
 }
 
@@ -39,6 +55,32 @@ Buffer<RowId> Rows::Find(Keys keys, const Threads& threads) const {
     Find(keys.subspan(begin, end - begin), &rows[begin]);
   });
   return rows;
+}
+
+Buffer<RowId> Rows::Find(Keys keys, const KnownRows& known,
+                         const Threads& threads) const {
+  const auto is_open = [size = static_cast<uint32_t>(size_)](uint32_t row) {
+    return row >= size;
+  };
+  // Keys that had no row may have one now, and many are quicker found together.
+  if (known.numbering != numbering_ || known.rows.size() != keys.size() ||
+      8 * static_cast<size_t>(
+              std::count_if(known.rows.begin(), known.rows.end(), is_open)) >
+          keys.size())
+    return Find(keys, threads);
+  Buffer<RowId> rows(keys.size());
+  for (size_t i = 0; i < keys.size(); ++i)
+    rows[i] = is_open(known.rows[i]) ? Find(keys[i], Fingerprint(keys[i]))
+                                     : known.rows[i];
+  return rows;
+}
+
+void Rows::CountOnce(absl::Span<const RowId> rows) {
+  ForItems(records_, rows, [](Record& record) { ++record.count; });
+}
+
+void Rows::Date(absl::Span<const RowId> rows, uint32_t clock) {
+  ForItems(last_seen_, rows, [clock](uint32_t& time) { time = clock; });
 }
 
 Buffer<RowId> Rows::Find(absl::Span<const RowRef> refs,
@@ -219,7 +261,7 @@ void Rows::WillChange(absl::Span<const RowId> rows) const {
 bool Rows::ShrinkIfSparse() {
   constexpr int64_t kWorthShrinking = 16 << 20;
   if (size_ > high_water_ / 4 ||
-      BytesFor(high_water_, dim() + state_floats()) < kWorthShrinking)
+      BytesFor(high_water_, storage_.row_bytes()) < kWorthShrinking)
     return false;
   records_.ShrinkTo(size_);
   last_seen_.ShrinkTo(size_);

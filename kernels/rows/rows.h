@@ -51,9 +51,9 @@ class Rows {
   // the rows alone, not on their history.
   int64_t bytes() const;
   void set_max_size(std::optional<int64_t> size) { max_size_ = size; }
-  static int64_t BytesFor(int64_t rows, size_t floats) {
-    constexpr int64_t kEmpty = 32 << 10;
-    return kEmpty + rows * (kRowOverhead + floats * sizeof(float));
+  static int64_t BytesFor(int64_t rows, size_t row_bytes) {
+    constexpr int64_t kEmpty = 8 << 10;
+    return kEmpty + rows * (kRowOverhead + row_bytes);
   }
 
   Key key(RowId row) const { return records_[row]->key(); }
@@ -64,6 +64,9 @@ class Rows {
   void set_count(RowId row, int64_t count) { records_[row]->count = count; }
   uint32_t last_seen(RowId row) const { return *last_seen_[row]; }
   void set_last_seen(RowId row, uint32_t clock) { *last_seen_[row] = clock; }
+  // These two take a list that may repeat a row, and may hold kNoRow.
+  void CountOnce(absl::Span<const RowId> rows);
+  void Date(absl::Span<const RowId> rows, uint32_t clock);
   const RowStorage& storage() const { return storage_; }
   RowStorage& storage() { return storage_; }
   const TagIndex& tags() const { return tags_; }
@@ -86,6 +89,10 @@ class Rows {
   // Writes each key's row, or kNoRow, to `rows`.
   void Find(Keys keys, RowId* rows) const;
   Buffer<RowId> Find(Keys keys, const Threads& threads) const;
+  // The same, but quicker if what is `known` of the keys still holds.
+  Buffer<RowId> Find(Keys keys, const KnownRows& known,
+                     const Threads& threads) const;
+  uint32_t numbering() const { return numbering_; }
   Buffer<RowId> Find(absl::Span<const RowRef> refs,
                      const Threads& threads) const;
 
@@ -132,6 +139,8 @@ class Rows {
   };
   static_assert(sizeof(Record) == 32);
 
+  template <bool kIntegers, class Expect, class Found>
+  void FindAll(Keys keys, const Expect& expect, const Found& found) const;
   RowId Find(Key key, uint64_t fingerprint) const;
   RowId Find(RowRef ref) const;
   RowId Append(Key key, uint64_t fingerprint);
@@ -139,6 +148,7 @@ class Rows {
   void Trim();
   void EraseKey(RowId row);
 
+  const KeyType key_type_;
   std::optional<int64_t> max_size_;
   RowId size_ = 0;
   // The most rows since the last shrink, as far as Remove has seen.
@@ -158,27 +168,57 @@ class Rows {
 
 template <class Expect, class Found>
 void Rows::Find(Keys keys, const Expect& expect, const Found& found) const {
+  key_type_ == KeyType::kInt64 ? FindAll<true>(keys, expect, found)
+                               : FindAll<false>(keys, expect, found);
+}
+
+template <bool kIntegers, class Expect, class Found>
+void Rows::FindAll(Keys keys, const Expect& expect, const Found& found) const {
+  // A length that the compiler knows saves many instructions.
+  const auto key_at = [keys](size_t i) {
+    return kIntegers ? Key(keys[i].data(), sizeof(int64_t)) : keys[i];
+  };
+  const auto key_of = [](const Record* record) {
+    return kIntegers ? Key(record->inside, sizeof(int64_t)) : record->key();
+  };
   // Three stages, each of which starts the memory reads that the next needs.
   constexpr size_t kLag = 16;
-  constexpr size_t kRing = 4 * kLag;
-  uint64_t fingerprints[kRing];
-  RowId guesses[kRing];
+  struct Ahead {
+    uint64_t fingerprint;
+    KeyIndex::Window window;
+  };
+  struct Guess {
+    RowId row;
+    const Record* record;
+  };
+  Ahead ahead[kLag] = {};
+  Guess guesses[kLag] = {};
   for (size_t next = 0; next < keys.size() + 2 * kLag; ++next) {
-    if (next < keys.size())
-      index_.Prefetch(fingerprints[next % kRing] = Fingerprint(keys[next]));
-    if (const size_t i = next - kLag; i < keys.size()) {
-      const RowId row = guesses[i % kRing] =
-          index_.Find(fingerprints[i % kRing], [](RowId) { return true; });
-      if (row != kNoRow) {
-        PrefetchRecord(row);
+    Ahead& coming = ahead[next % kLag];
+    Guess& guess = guesses[next % kLag];
+    if (const size_t i = next - 2 * kLag; i < keys.size()) {
+      found(i, guess.row == kNoRow || SameKey(key_of(guess.record), key_at(i))
+                   ? guess.row
+                   : Find(keys[i], Fingerprint(keys[i])));
+    }
+    if (next - kLag < keys.size()) {
+      RowId row = coming.window.Guess();
+      if (static_cast<uint32_t>(row) >= static_cast<uint32_t>(size_))
+        row = index_.Find(coming.fingerprint, [](RowId) { return true; });
+      if ((guess.row = row) != kNoRow) {
+        simd::PrefetchLine(guess.record = records_[row]);
         expect(row);
       }
     }
-    if (const size_t i = next - 2 * kLag; i < keys.size()) {
-      const RowId row = guesses[i % kRing];
-      found(i, row == kNoRow || SameKey(key(row), keys[i])
-                   ? row
-                   : Find(keys[i], fingerprints[i % kRing]));
+    // The misses on rows crowd out the hardware's own prefetching.
+    if (next + 2 * kLag < keys.size()) {
+      __builtin_prefetch(&keys[next + 2 * kLag]);
+      __builtin_prefetch(keys[next + kLag].data());
+    }
+    if (next < keys.size()) {
+      coming.window =
+          index_.WindowOf(coming.fingerprint = Fingerprint(key_at(next)));
+      coming.window.Prefetch();
     }
   }
 }

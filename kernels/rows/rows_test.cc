@@ -82,7 +82,7 @@ TEST_F(RowsTest, TheOrderOfUseFollowsTheChangeSets) {
 TEST_F(RowsTest, GrowthThatAnObserverRefusesLeavesNoRow) {
   const auto budget = std::make_shared<Budget>();
   budget->SetLimit(rows_.bytes());
-  Budget::Share share(budget, 0);
+  Budget::Share share(budget);
   const Observers observers = {&share};
   const TableOptions options = Options();
   EXPECT_TRUE(absl::IsResourceExhausted(

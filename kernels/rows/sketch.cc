@@ -1,6 +1,5 @@
 #include "kernels/rows/sketch.h"
 
-#include <algorithm>
 #include <cstring>
 
 #include "kernels/base/limits.h"
@@ -8,56 +7,115 @@
 namespace carls {
 namespace {
 
+constexpr size_t kCountersPerKey = 4;
+
+// One in each quarter of the line.
+size_t CounterOf(uint64_t fingerprint, size_t which) {
+  return 8 * which + (fingerprint >> (32 + 3 * which) & 7);
+}
+
 template <class Line>
 size_t CountInUse(const Line& line) {
   return line.size() - std::count(line.begin(), line.end(), 0);
 }
 
+template <class Line>
+Line Merged(Line line, const Line& other) {
+  for (size_t i = 0; i < line.size(); ++i)
+    line[i] = std::max(line[i], other[i]);
+  return line;
+}
+
 }  // namespace
 
-// One in each quarter of the line.
-uint16_t& Sketch::Counter(uint64_t fingerprint, size_t which) const {
-  return lines()[LineOf(fingerprint)]
-                [8 * which + (fingerprint >> (32 + 3 * which) & 7)];
+std::unique_ptr<Sketch> Sketch::For(const TableOptions& options) {
+  const size_t lines = LinesOf(options);
+  return lines == 0 ? nullptr : std::make_unique<Sketch>(lines);
+}
+
+const Sketch::Line& Sketch::At(RowId number) const {
+  static constexpr Line kUnused = {};
+  if (dense_.data()) return static_cast<const Line*>(dense_.data())[number];
+  const auto found = sparse_.find(number);
+  return found == sparse_.end() ? kUnused : found->second;
+}
+
+void Sketch::Set(RowId number, const Line& line) {
+  Line& own = dense_.data() ? static_cast<Line*>(dense_.data())[number]
+                            : sparse_.at(number);
+  const size_t before = CountInUse(own), after = CountInUse(own = line);
+  counters_in_use_ += after - before;
+  lines_in_use_ += (after > 0) - (before > 0);
+}
+
+void Sketch::Open(absl::Span<const RowId> numbers) {
+  for (size_t i = 0; i < numbers.size() && !dense_.data(); ++i) {
+    sparse_.try_emplace(numbers[i]);
+    // Before the map next doubles, to as much as all lines take.
+    if (2 * kSparseCost * sparse_.size() < line_count_) continue;
+    if (!CheckGrowth(line_count_ * sizeof(Line), "").ok())
+      throw std::bad_alloc();
+    dense_ = Pages(line_count_ * sizeof(Line), 0);
+    for (const auto& [number, line] : sparse_)
+      static_cast<Line*>(dense_.data())[number] = line;
+    sparse_ = absl::flat_hash_map<RowId, Line>();
+  }
+}
+
+void Sketch::Close(absl::Span<const RowId> numbers) {
+  for (size_t i = 0; i < numbers.size() && !sparse_.empty(); ++i) {
+    if (At(numbers[i]) == Line{}) sparse_.erase(numbers[i]);
+  }
 }
 
 int64_t Sketch::Estimate(uint64_t fingerprint) const {
+  const Line& line = At(LineOf(fingerprint));
   int64_t least = kMaxMinCount;
   for (size_t i = 0; i < kCountersPerKey; ++i)
-    least = std::min<int64_t>(least, Counter(fingerprint, i));
+    least = std::min<int64_t>(least, line[CounterOf(fingerprint, i)]);
   return least;
 }
 
 void Sketch::Add(uint64_t fingerprint, int64_t amount) {
+  Line line = At(LineOf(fingerprint));
   for (size_t i = 0; i < kCountersPerKey; ++i) {
-    uint16_t& counter = Counter(fingerprint, i);
-    counters_in_use_ -= counter != 0;
+    uint16_t& counter = line[CounterOf(fingerprint, i)];
     counter = std::clamp<int64_t>(counter + amount, 0, kMaxMinCount);
-    counters_in_use_ += counter != 0;
   }
+  Set(LineOf(fingerprint), line);
 }
 
 bool Sketch::ForgetIfCrowded() {
-  const bool crowded = counters_in_use_ > kBytes / sizeof(uint16_t) / 4;
+  const bool crowded = counters_in_use_ > line_count_ * Line().size() / 4;
   if (crowded) Scale(0.5);
   return crowded;
 }
 
 void Sketch::Scale(double factor) {
-  counters_in_use_ = 0;
-  for (Line* line = lines(); line != lines() + kLines; ++line) {
-    if (*line == Line{}) continue;
-    for (uint16_t& counter : *line)
+  const auto scale = [&](RowId number) {
+    Line line = At(number);
+    if (line == Line{}) return;
+    for (uint16_t& counter : line)
       counter = std::min(ScaledCount(counter, factor), kMaxMinCount);
-    counters_in_use_ += CountInUse(*line);
-  }
+    Set(number, line);
+  };
+  for (size_t number = 0; dense_.data() && number < line_count_; ++number)
+    scale(number);
+  absl::erase_if(sparse_, [&](const auto& entry) {
+    scale(entry.first);
+    return entry.second == Line{};
+  });
 }
 
 std::string Sketch::Pack() const {
   std::vector<RowId> numbers;
-  for (size_t number = 0; number < kLines; ++number) {
-    if (lines()[number] != Line{}) numbers.push_back(number);
-  }
+  const auto list = [&](RowId number) {
+    if (At(number) != Line{}) numbers.push_back(number);
+  };
+  for (const auto& [number, line] : sparse_) list(number);
+  std::sort(numbers.begin(), numbers.end());
+  for (size_t number = 0; dense_.data() && number < line_count_; ++number)
+    list(number);
   return Pack(numbers);
 }
 
@@ -65,32 +123,33 @@ std::string Sketch::Pack(absl::Span<const RowId> numbers) const {
   std::string bytes;
   bytes.reserve(numbers.size() * (sizeof(RowId) + sizeof(Line)));
   for (const RowId& number : numbers)
-    bytes.append(BytesOf(&number)).append(BytesOf(&lines()[number]));
+    bytes.append(BytesOf(&number)).append(BytesOf(&At(number)));
   return bytes;
 }
 
-void Sketch::Copy(const Sketch& source, absl::Span<const RowId> numbers) {
-  for (RowId number : numbers) {
-    counters_in_use_ -= CountInUse(lines()[number]);
-    counters_in_use_ += CountInUse(lines()[number] = source.lines()[number]);
-  }
+void Sketch::Copy(const Sketch& source, absl::Span<const RowId> numbers,
+                  bool merge) {
+  for (RowId number : numbers)
+    Set(number,
+        merge ? Merged(At(number), source.At(number)) : source.At(number));
+  Close(numbers);
 }
 
-bool Sketch::Unpack(absl::string_view bytes, std::vector<RowId>& numbers) {
+bool Sketch::Unpack(absl::string_view bytes, size_t line_count,
+                    std::vector<RowId>& numbers) {
   uint32_t number;
-  constexpr size_t kEntry = sizeof(number) + sizeof(Line);
+  Line saved;
+  constexpr size_t kEntry = sizeof(number) + sizeof(saved);
   for (size_t least = 0; bytes.size() >= kEntry;
-       bytes.remove_prefix(kEntry), least = number + 1) {
+       bytes.remove_prefix(kEntry), least = number + size_t{1}) {
     std::memcpy(&number, bytes.data(), sizeof(number));
-    if (number < least || number >= kLines) return false;
-    numbers.push_back(number);
-    Line saved;
-    Line& line = lines()[number];
-    std::memcpy(&saved, bytes.data() + sizeof(number), sizeof(Line));
-    counters_in_use_ -= CountInUse(line);
-    for (size_t i = 0; i < line.size(); ++i)
-      line[i] = std::max(line[i], saved[i]);
-    counters_in_use_ += CountInUse(line);
+    std::memcpy(&saved, bytes.data() + sizeof(number), sizeof(saved));
+    if (number < least || number >= line_count) return false;
+    // All lines that the saved one's keys may have here.
+    for (size_t own = LineOf(number); own < line_count_; own += line_count) {
+      Open({&numbers.emplace_back(own), 1});
+      Set(own, Merged(At(own), saved));
+    }
   }
   return bytes.empty();
 }

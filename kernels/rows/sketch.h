@@ -1,26 +1,52 @@
 #ifndef CARLS_KERNELS_ROWS_SKETCH_H_
 #define CARLS_KERNELS_ROWS_SKETCH_H_
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <vector>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/strings/string_view.h"
 #include "kernels/base/memory.h"
 #include "kernels/model/keys.h"
+#include "kernels/model/options.h"
 
 namespace carls {
 
-// Counts keys that have no row yet, in a fixed amount of memory: a count-min
+// Counts keys that have no row yet, in a limited amount of memory: a count-min
 // sketch that has a key's counters in one cache line. Saved tables depend on
-// where they are. Not synchronised.
+// where they are. While few lines are in use, it keeps only those. Not
+// synchronised.
 class Sketch {
- public:
-  static constexpr size_t kBytes = 32 << 20;
-  static constexpr size_t kLines = kBytes / 64;
+  using Line = std::array<uint16_t, 32>;
 
-  static RowId LineOf(uint64_t fingerprint) { return fingerprint % kLines; }
+ public:
+  // Null without a min_count.
+  static std::unique_ptr<Sketch> For(const TableOptions& options);
+  static size_t LinesOf(int64_t bytes) { return bytes / sizeof(Line); }
+  static size_t LinesOf(const TableOptions& options) {
+    return options.min_count > 1 ? LinesOf(options.sketch_bytes) : 0;
+  }
+
+  explicit Sketch(size_t lines) : line_count_(lines) {}
+
+  size_t line_count() const { return line_count_; }
+  RowId LineOf(uint64_t fingerprint) const {
+    return fingerprint & (line_count_ - 1);
+  }
+  // About the memory in use, with so many lines more.
+  int64_t bytes(size_t more_lines = 0) const {
+    return std::min(line_count_, kSparseCost * (lines_in_use_ + more_lines)) *
+           sizeof(Line);
+  }
+
+  // Makes room for these lines, so that Add and Copy cannot fail on them.
+  void Open(absl::Span<const RowId> numbers);
+  // Gives up the room of those that are all zero.
+  void Close(absl::Span<const RowId> numbers);
 
   // Never below the count since the sketch last forgot, and seldom above it.
   int64_t Estimate(uint64_t fingerprint) const;
@@ -36,23 +62,29 @@ class Sketch {
   std::string Pack() const;
   // These lines, whatever they hold.
   std::string Pack(absl::Span<const RowId> numbers) const;
-  // Takes these lines from `source`.
-  void Copy(const Sketch& source, absl::Span<const RowId> numbers);
-  // Each counter becomes at least that of `bytes`, so that several sketches can
-  // be merged. False if Pack cannot have made `bytes`. It appends the lines'
-  // numbers to `numbers`.
-  bool Unpack(absl::string_view bytes, std::vector<RowId>& numbers);
+  // Takes these lines from `source`, which is as large. With `merge`, no
+  // counter falls.
+  void Copy(const Sketch& source, absl::Span<const RowId> numbers, bool merge);
+  // Each key's count becomes at least that in `bytes`, so that several sketches
+  // can be merged. They come from a sketch of `line_count` lines. False if Pack
+  // cannot have made them. It appends the numbers of its own lines to
+  // `numbers`.
+  bool Unpack(absl::string_view bytes, size_t line_count,
+              std::vector<RowId>& numbers);
 
  private:
-  using Line = std::array<uint16_t, 32>;
-  static_assert(kLines * sizeof(Line) == kBytes);
-  static constexpr size_t kCountersPerKey = 4;
+  // A line in the map takes about this many times its size.
+  static constexpr size_t kSparseCost = 2;
 
-  Line* lines() const { return static_cast<Line*>(pages_.data()); }
-  uint16_t& Counter(uint64_t fingerprint, size_t which) const;
+  const Line& At(RowId number) const;
+  // The line is open.
+  void Set(RowId number, const Line& line);
 
-  // Small pages, so that few keys take little memory.
-  Pages pages_{kBytes, kBytes};
+  const size_t line_count_;
+  // The lines are in one of these two.
+  absl::flat_hash_map<RowId, Line> sparse_;
+  Pages dense_;
+  size_t lines_in_use_ = 0;
   size_t counters_in_use_ = 0;
 };
 

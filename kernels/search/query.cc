@@ -29,7 +29,7 @@ RowTile::RowTile(const Ranking& ranking, absl::Span<const RowId> rows)
       reader_(ranking.rows),
       rows_(rows.subspan(0, kMostRows)),
       known_(std::min(rows.size(), 2 * kMostRows)) {
-  for (size_t i = 0; i < known_; ++i) values_[i] = reader_.Row(rows[i]);
+  for (size_t i = 0; i < known_; ++i) values_[i] = reader_.Stored(rows[i]);
 }
 
 // Falls back on double precision where float32 runs out of range.
@@ -38,10 +38,10 @@ void RowTile::Score(const Query& query, double* scores) {
   const size_t count = rows_.size(), dim = query.values.size();
   float products[kMostRows];
   if (cosine_ && !std::exchange(measured_, true)) {
-    simd::DotsAndSquares(x, values_, count, known_, dim, products, norms_);
+    simd::StoredDots(x, reader_.View(values_), count, known_, products, norms_);
     for (size_t i = 0; i < count; ++i) norms_[i] = std::sqrt(norms_[i]);
   } else {
-    simd::Dots(x, values_, count, known_, dim, products);
+    simd::StoredDots(x, reader_.View(values_), count, known_, products);
   }
   known_ = 0;  // They are in cache now.
 
@@ -59,17 +59,18 @@ void RowTile::Score(const Query& query, double* scores) {
   for (size_t i = 0; unusual && i < count; ++i) {
     if (is_usual(i)) continue;
     // A norm below zero notes a row of zeros.
-    if (cosine_ && norms_[i] == 0 && simd::MaxAbs(values_[i], dim) == 0)
+    if (cosine_ && norms_[i] == 0 &&
+        simd::MaxAbs(reader_.Row(rows_[i]), dim) == 0)
       norms_[i] = -1;
     if (cosine_ && norms_[i] < 0) {
       scores[i] = 0;
       continue;
     }
-    scores[i] = simd::WideDot(x, values_[i], dim);
+    const float* row = reader_.Row(rows_[i]);
+    scores[i] = simd::WideDot(x, row, dim);
     if (cosine_)
       scores[i] = std::clamp<float>(
-          scores[i] / std::sqrt(simd::WideDot(values_[i], values_[i], dim)), -1,
-          1);
+          scores[i] / std::sqrt(simd::WideDot(row, row, dim)), -1, 1);
   }
 }
 

@@ -76,7 +76,7 @@ class RowTile {
   // How many of `values_` are known.
   size_t known_;
   bool measured_ = false;
-  const float* values_[2 * kMostRows];
+  const void* values_[2 * kMostRows];
   float norms_[kMostRows];
 };
 

@@ -2,8 +2,10 @@
 
 #include <utility>
 #include <variant>
+#include <vector>
 
 #include "absl/status/status.h"
+#include "absl/strings/str_cat.h"
 #include "generated/protos.h"
 #include "kernels/base/cancellation.h"
 #include "kernels/base/status.h"
@@ -80,6 +82,18 @@ absl::Status Open(const ServerCall& call) {
   return call.Send(table->Describe());
 }
 
+absl::Status RunPart(absl::string_view method, const ServerCall& call) {
+  if (method == Rpc<calls::Apply>::kName) return OnTable<calls::Apply>(call);
+  if (method == Rpc<calls::Pool>::kName) return OnTable<calls::Pool>(call);
+  return absl::InvalidArgumentError(
+      absl::StrCat("A part's method is \"", method.substr(0, 64),
+                   "\", but must be Apply or Pool."));
+}
+
+absl::Status Together(const ServerCall& call) {
+  return HandleTogether(call, RunPart);
+}
+
 using Handler = absl::Status (*)(const ServerCall&);
 
 template <class... Calls>
@@ -87,6 +101,7 @@ std::vector<std::pair<const char*, Handler>> HandlersOf(
     std::variant<Calls*...>) {
   return {{Rpc<calls::List>::kName, List},
           {Rpc<calls::Open>::kName, Open},
+          {Rpc<calls::Together>::kName, Together},
           {Rpc<Calls>::kName, OnTable<Calls>}...};
 }
 

@@ -49,6 +49,10 @@ absl::Status Handle(Rpc<calls::Save>, const ServerCall& call,
 absl::Status Handle(Rpc<calls::Restore>, const ServerCall& call,
                     HostedTable& table, pb::RestoreRequest& request);
 
+using PartHandler = absl::Status (*)(absl::string_view method,
+                                     const ServerCall& call);
+absl::Status HandleTogether(const ServerCall& call, PartHandler handle);
+
 }  // namespace carls
 
 #endif  // CARLS_KERNELS_SERVER_SERVER_CALL_H_

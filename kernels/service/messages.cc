@@ -68,11 +68,13 @@ pb::TableInfo WriteInfo(TableInfo info) {
   const TableOptions unused;
   Codec codec(Codec::Mode::kWrite, unused);
   Carry(codec, info.stats, message);
+  message.knows_sizes = info.knows_sizes;
   return message;
 }
 
 TableInfo ReadInfo(pb::TableInfo message) {
-  TableInfo info = {message.name, message.id, message.config, {}};
+  TableInfo info = {
+      message.name, message.id, message.config, {}, message.knows_sizes};
   const TableOptions unused;
   Codec codec(Codec::Mode::kRead, unused);
   Carry(codec, info.stats, message);

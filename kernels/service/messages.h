@@ -26,6 +26,7 @@ struct TableInfo {
   int64_t id;
   std::string config;
   Stats stats;
+  bool knows_sizes = true;
 };
 pb::TableInfo WriteInfo(TableInfo info);
 TableInfo ReadInfo(pb::TableInfo message);

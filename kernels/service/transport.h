@@ -22,6 +22,12 @@ inline constexpr int64_t kMaxMessageBytes = 1 << 30;
 // A call on a connection that has been silent for this long fails.
 inline constexpr absl::Duration kLongestSilence = absl::Seconds(25);
 
+// Whether a call that failed so may have reached the server all the same.
+inline bool IsUnanswered(const absl::Status& status) {
+  return absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status) ||
+         absl::IsCancelled(status);
+}
+
 // One side of one call. Both return false once nothing more can pass.
 class MessageStream {
  public:

@@ -41,6 +41,31 @@ inline void Carry(Codec& codec, calls::Lookup& call, pb::Rows& reply) {
                (call.keys.size() + call.refs.size()) * codec.dim());
 }
 
+inline void Carry(Codec& codec, calls::Pool& call, pb::PoolRequest& request) {
+  codec.Lists(request.bags, call.bags);
+  codec.Array(request.weights, call.weights,
+              {1, request.weights.bytes.empty() ? 0 : call.bags.keys.size()});
+  codec.Choice(request.initial_values, call.unknown, Unknown::kInitialValue,
+               Unknown::kMean);
+}
+
+inline void Carry(Codec& codec, calls::Pool& call, pb::Rows& reply) {
+  codec.Value(reply.last_removal, codec.last_removal);
+  codec.Result(reply.values, call.sums, call.bags.size() * codec.dim());
+}
+
+inline void Carry(Codec& codec, calls::BagDots& call,
+                  pb::PoolRequest& request) {
+  codec.Lists(request.bags, call.bags);
+  codec.Array(request.vectors, call.vectors, {codec.dim(), call.bags.size()});
+  codec.Choice(request.initial_values, call.unknown, Unknown::kInitialValue,
+               Unknown::kMean);
+}
+
+inline void Carry(Codec& codec, calls::BagDots& call, pb::Rows& reply) {
+  codec.Result(reply.values, call.products, call.bags.keys.size());
+}
+
 inline void Carry(Codec& codec, calls::Counts& call, pb::CountsReply& reply) {
   codec.Result(reply.counts, call.counts, call.keys.size());
 }

@@ -6,6 +6,7 @@
 #define CARLS_KERNELS_SIMD_LANES_INL_H_
 #endif
 
+#include <cstdint>
 #include <type_traits>
 
 #include "hwy/highway.h"
@@ -24,6 +25,8 @@ using Floats = hn::Vec<FloatTag>;
 using Ints = hn::Vec<IntTag>;
 inline constexpr FloatTag kFloat;
 inline constexpr IntTag kInt;
+inline constexpr hn::Rebind<uint16_t, FloatTag> kShort;
+using Shorts = hn::Vec<decltype(kShort)>;
 inline constexpr size_t kLanes = hn::MaxLanes(kFloat);
 
 template <size_t kValue>
@@ -42,9 +45,15 @@ struct Whole {
   HWY_INLINE void Store(Floats value, float* to) const {
     hn::StoreU(value, kFloat, to);
   }
+  HWY_INLINE Shorts Load(const uint16_t* from) const {
+    return hn::LoadU(kShort, from);
+  }
+  HWY_INLINE void Store(Shorts value, uint16_t* to) const {
+    hn::StoreU(value, kShort, to);
+  }
 };
 
-// Access to the last `count` floats of an array. Other lanes load as zero.
+// Access to the last `count` values of an array. Other lanes load as zero.
 struct Tail {
   HWY_INLINE Floats Load(const float* from) const {
     return hn::LoadN(kFloat, from, count);
@@ -55,6 +64,12 @@ struct Tail {
   HWY_INLINE void Store(Floats value, float* to) const {
     hn::StoreN(value, kFloat, to, count);
   }
+  HWY_INLINE Shorts Load(const uint16_t* from) const {
+    return hn::LoadN(kShort, from, count);
+  }
+  HWY_INLINE void Store(Shorts value, uint16_t* to) const {
+    hn::StoreN(value, kShort, to, count);
+  }
   size_t count;
 };
 
@@ -64,35 +79,6 @@ HWY_INLINE void ForVectors(size_t begin, size_t end, const Body& body) {
   size_t i = begin;
   for (; i + kLanes <= end; i += kLanes) body(i, Whole{});
   if (i < end) body(i, Tail{end - i});
-}
-
-// Calls use(offset, access, sum) for each vector of the weighted sum of `rows`.
-template <class Use>
-HWY_INLINE void ForWeightedSum(const float* const* rows, const float* weights,
-                               size_t count, size_t dim, const Use& use) {
-  constexpr size_t kWide = 4;
-  size_t i = 0;
-  for (; i + kWide * kLanes <= dim; i += kWide * kLanes) {
-    Floats sums[kWide];
-    CARLS_UNROLL for (size_t v = 0; v < kWide; ++v) sums[v] = Splat(0);
-    for (size_t r = 0; r < count; ++r) {
-      const Floats weight = Splat(weights[r]);
-      CARLS_UNROLL for (size_t v = 0; v < kWide; ++v) {
-        sums[v] =
-            hn::MulAdd(weight, Whole{}.Load(rows[r] + i + v * kLanes), sums[v]);
-      }
-    }
-    CARLS_UNROLL for (size_t v = 0; v < kWide; ++v) {
-      use(i + v * kLanes, Whole{}, sums[v]);
-    }
-  }
-  ForVectors(i, dim, [&](size_t at, auto access) CARLS_INLINE_LAMBDA {
-    Floats sum = Splat(0);
-    for (size_t r = 0; r < count; ++r) {
-      sum = hn::MulAdd(Splat(weights[r]), access.Load(rows[r] + at), sum);
-    }
-    use(at, access, sum);
-  });
 }
 
 }  // namespace carls::simd::HWY_NAMESPACE

@@ -12,149 +12,282 @@
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/simd/optimizers.cc"
 #include "hwy/foreach_target.h"
-#include "kernels/simd/lanes-inl.h"
+#include "kernels/simd/stored-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace carls::simd::HWY_NAMESPACE {
 
-HWY_INLINE float InverseNormOf(const float* row, size_t dim) {
-  Floats squares = Splat(0);
-  ForVectors(0, dim, [&](size_t i, auto access) CARLS_INLINE_LAMBDA {
-    const Floats values = access.Load(row + i);
-    squares = hn::MulAdd(values, values, squares);
-  });
-  return std::min<double>(InverseNorm(row, dim, hn::ReduceSum(kFloat, squares)),
-                          FLT_MAX);
-}
+// Sums rows' gradients, one at a time.
+template <class Stored>
+class GradientSum {
+ public:
+  GradientSum(size_t dim, float scale)
+      : dim_(dim), scale_(scale), memory_(2 * (dim + kLanes)) {}
 
-// Calls use(offset, access, gradient) for each vector of a row's gradient.
-template <class Use>
-HWY_INLINE void ForGradient(const RowUpdate& row, size_t dim, float scale,
-                            const Use& use) {
-  const float inverse = row.radial == 0 ? 0 : InverseNormOf(row.values, dim);
-  ForWeightedSum(row.vectors, row.coefficients, row.term_count, dim,
-                 [&](size_t i, auto access, Floats sum) CARLS_INLINE_LAMBDA {
-                   if (row.radial != 0) {
-                     const Floats unit =
-                         hn::Mul(access.Load(row.values + i), Splat(inverse));
-                     sum = hn::MulAdd(unit, Splat(row.radial), sum);
-                   }
-                   use(i, access, hn::Mul(sum, Splat(scale)));
-                 });
-}
+  // The result is padded with zeros to whole vectors, and good until the next
+  // call.
+  HWY_INLINE const float* Of(const RowUpdate& row) {
+    float* const out = memory_.data();
+    const size_t dim = dim_;
+    const Floats scale = Splat(scale_);
+    const float inverse = row.radial == 0 ? 0 : InverseNormOf(row.values);
+    Floats squares = Splat(0);
+    ForWeightedSum<Float32>(
+        row.vectors, row.coefficients, row.term_count, dim, nullptr,
+        [&](size_t i, auto access, Floats sum) CARLS_INLINE_LAMBDA {
+          if (row.radial != 0) {
+            const Floats unit =
+                hn::Mul(Stored::Load(access, row.values, i), Splat(inverse));
+            sum = hn::MulAdd(unit, Splat(row.radial), sum);
+          }
+          sum = hn::Mul(sum, scale);
+          squares = hn::MulAdd(sum, sum, squares);
+          Whole().Store(sum, out + i);
+        });
+    squares_ = squares;
+    return out;
+  }
 
-HWY_INLINE float SquaredGradient(const RowUpdate& row, size_t dim,
-                                 float scale) {
-  Floats squares = Splat(0);
-  ForGradient(row, dim, scale,
-              [&](size_t, auto, Floats gradient) CARLS_INLINE_LAMBDA {
-                squares = hn::MulAdd(gradient, gradient, squares);
-              });
-  return hn::ReduceSum(kFloat, squares);
-}
+  // Of the last.
+  HWY_INLINE float SquaredNorm() const {
+    return hn::ReduceSum(kFloat, squares_);
+  }
 
-// value / (√squares + epsilon), but 0 where a zero gradient with no epsilon and
-// no history would give 0 / 0.
-HWY_INLINE Floats OverRoot(Floats value, Floats squares, float epsilon) {
-  const Floats divisor = hn::Add(hn::Sqrt(squares), Splat(epsilon));
+ private:
+  HWY_NOINLINE float InverseNormOf(const void* row) {
+    float* const values = &memory_[dim_ + kLanes];
+    Floats squares = Splat(0);
+    ForVectors(0, dim_, [&](size_t i, auto access) CARLS_INLINE_LAMBDA {
+      const Floats loaded = Stored::Load(access, row, i);
+      Whole().Store(loaded, values + i);
+      squares = hn::MulAdd(loaded, loaded, squares);
+    });
+    return std::min<double>(
+        InverseNorm(values, dim_, hn::ReduceSum(kFloat, squares)), FLT_MAX);
+  }
+
+  const size_t dim_;
+  const float scale_;
+  std::vector<float> memory_;
+  Floats squares_;
+};
+
+// Random bits for the columns of one row in one step. They do not depend on the
+// length of a vector.
+class Noise {
+ public:
+  HWY_INLINE Noise(uint64_t of_step, uint32_t row) {
+    uint64_t mixed = (of_step + row) * 0xbf58476d1ce4e5b9;
+    mixed = (mixed ^ mixed >> 32) * 0x94d049bb133111eb;
+    first_ = mixed >> 32;
+  }
+
+  HWY_INLINE Uints At(size_t column) const {
+    constexpr uint32_t kStride = 0x9e3779b9;
+    const Uints spread =
+        hn::Add(hn::Mul(hn::Iota(kUint, 0), SplatBits(kStride)),
+                SplatBits(first_ + column * kStride));
+    return hn::Mul(hn::Xor(spread, hn::ShiftRight<15>(spread)),
+                   SplatBits(0x846ca68b));
+  }
+
+ private:
+  uint32_t first_;
+};
+
+// value / divisor, but 0 where a zero gradient with no epsilon and no history
+// would give 0 / 0.
+HWY_INLINE Floats Over(Floats value, Floats divisor) {
   return hn::IfThenZeroElse(hn::Eq(divisor, Splat(0)), hn::Div(value, divisor));
 }
 
-// For each row, `start(row)` returns a function of (offset, access, gradient)
-// that updates one vector of the state and returns what the rate multiplies.
-// The rule has kStateRows state as long as a row.
-template <size_t kStateRows, class Start>
-HWY_INLINE void Descend(const Descent& descent, const RowUpdate* rows,
-                        size_t count, size_t dim, const Start& start) {
+// A rule's Start begins a row. Its Next updates one vector of the state, and
+// returns the new values. It has kStateRows of state as long as a row.
+struct Sgd {
+  static constexpr size_t kStateRows = 0;
+
+  template <class Sum>
+  HWY_INLINE void Start(float*, const Sum&) {}
+  template <class Access>
+  HWY_INLINE Floats Next(Access, float*, Floats gradient, Floats values) const {
+    return Along(gradient, values);
+  }
+  HWY_INLINE Floats Along(Floats direction, Floats values) const {
+    return hn::NegMulAdd(Splat(rate), direction, values);
+  }
+  HWY_INLINE Floats OverRoot(Floats value, Floats squares) const {
+    return Over(value, hn::Add(hn::Sqrt(squares), Splat(epsilon)));
+  }
+
+  size_t dim;
+  float rate;
+  float epsilon;
+};
+
+struct Adagrad : Sgd {
+  static constexpr size_t kStateRows = 1;
+
+  template <class Access>
+  HWY_INLINE Floats Next(Access access, float* state, Floats gradient,
+                         Floats values) const {
+    const Floats squares = hn::MulAdd(gradient, gradient, access.Load(state));
+    access.Store(squares, state);
+    return Along(OverRoot(gradient, squares), values);
+  }
+};
+
+struct RowwiseAdagrad : Sgd {
+  template <class Sum>
+  HWY_INLINE void Start(float* state, const Sum& gradient) {
+    *state += gradient.SquaredNorm() / dim;
+    const float divisor = std::sqrt(*state) + epsilon;
+    factor = divisor == 0 ? 0 : 1 / divisor;
+  }
+  template <class Access>
+  HWY_INLINE Floats Next(Access, float*, Floats gradient, Floats values) const {
+    return Along(hn::Mul(gradient, Splat(factor)), values);
+  }
+
+  float factor = 0;
+};
+
+struct Adam : Sgd {
+  static constexpr size_t kStateRows = 2;
+
+  template <class Access>
+  HWY_INLINE Floats Next(Access access, float* state, Floats gradient,
+                         Floats values) const {
+    Floats m = access.Load(state);
+    Floats v = access.Load(state + dim);
+    m = hn::MulAdd(hn::Sub(gradient, m), Splat(1 - beta_1), m);
+    v = hn::MulAdd(hn::MulSub(gradient, gradient, v), Splat(1 - beta_2), v);
+    access.Store(m, state);
+    access.Store(v, state + dim);
+    return Along(OverRoot(m, v), values);
+  }
+
+  float beta_1, beta_2;
+};
+
+HWY_NOINLINE void RaiseLanes(float* lanes, float power) {
+  for (size_t i = 0; i < kLanes; ++i) lanes[i] = std::pow(lanes[i], power);
+}
+
+struct Ftrl : Sgd {
+  static constexpr size_t kStateRows = 2;
+
+  template <class Access>
+  HWY_INLINE Floats Next(Access access, float* state, Floats gradient,
+                         Floats values) const {
+    const Floats before = access.Load(state + dim);
+    const Floats squares = hn::MulAdd(gradient, gradient, before);
+    const Floats raised = Raised(squares);
+    const Floats growth = hn::Div(hn::Sub(raised, Raised(before)), Splat(rate));
+    const Floats shrunk =
+        hn::MulAdd(Splat(2 * options.l2_shrinkage), values, gradient);
+    const Floats linear =
+        hn::Add(access.Load(state), hn::NegMulAdd(growth, values, shrunk));
+    access.Store(linear, state);
+    access.Store(squares, state + dim);
+    const Floats quadratic =
+        hn::Add(hn::Div(raised, Splat(rate)),
+                Splat(2 * options.l2 + options.beta / rate));
+    const Floats clipped =
+        hn::Clamp(linear, Splat(-options.l1), Splat(options.l1));
+    return Over(hn::Sub(clipped, linear), quadratic);
+  }
+
+  HWY_INLINE Floats Raised(Floats squares) const {
+    if (options.learning_rate_power == -0.5f) return hn::Sqrt(squares);
+    float lanes[kLanes];
+    Whole().Store(squares, lanes);
+    RaiseLanes(lanes, -options.learning_rate_power);
+    return Whole().Load(lanes);
+  }
+
+  Optimizer::Ftrl options;
+};
+
+template <class Stored, class Rule>
+HWY_NOINLINE float Descend(const Descent& descent, const RowUpdate* rows,
+                           size_t count, Rule rule) {
+  using Element = typename Stored::Element;
   const Optimizer& optimizer = descent.optimizer;
+  const size_t dim = rule.dim;
   const size_t state_floats = optimizer.StateFloats(dim);
   const size_t distance = PrefetchDistance(dim + state_floats);
-  const Floats rate = Splat(optimizer.RateAt(descent.step));
   const Floats decay = Splat(optimizer.learning_rate * optimizer.weight_decay);
-  const float scale = descent.scale;
   for (size_t r = 0; r < std::min(count, distance); ++r) {
-    PrefetchRow(rows[r].values, dim);
-    PrefetchRow(rows[r].state, state_floats);
+    PrefetchRow(rows[r].values, dim * sizeof(Element));
+    PrefetchRow(rows[r].state, state_floats * sizeof(float));
   }
+  GradientSum<Stored> sum(dim, descent.scale);
+  // Compared as integers, NaN is above infinity and cannot get lost.
+  Ints largest = hn::Zero(kInt);
   for (size_t r = 0; r < count; ++r) {
     const RowUpdate row = rows[r];
-    const RowUpdate ahead = rows[std::min(r + distance, count - 1)];
-    PrefetchLine(ahead.values + dim - 1);
-    if (state_floats > 0) PrefetchLine(ahead.state + state_floats - 1);
-    __builtin_prefetch(ahead.vectors[0]);
-    const auto direction = start(row);
-    ForGradient(
-        row, dim, scale,
-        [&](size_t i, auto access, Floats gradient) CARLS_INLINE_LAMBDA {
-          // Line by line between the arithmetic, which a burst would hold up.
-          if (i * sizeof(float) % kCacheLine == 0) {
-            PrefetchLine(ahead.values + i);
-            for (size_t s = 0; s != kStateRows; ++s)
-              PrefetchLine(ahead.state + s * dim + i);
-          }
-          const Floats before = access.Load(row.values + i);
-          access.Store(hn::NegMulAdd(rate, direction(i, access, gradient),
-                                     hn::NegMulAdd(decay, before, before)),
-                       row.values + i);
-        });
+    const RowUpdate& ahead = rows[std::min(r + distance, count - 1)];
+    const auto* coming_values = static_cast<const Element*>(ahead.values);
+    const float* coming_state = ahead.state;
+    PrefetchLine(coming_values + dim - 1);
+    if (state_floats > 0) PrefetchLine(coming_state + state_floats - 1);
+    if (ahead.term_count > 0) __builtin_prefetch(ahead.vectors[0]);
+    const float* gradient = sum.Of(row);
+    rule.Start(row.state, sum);
+    const Noise noise(descent.noise, row.number);
+    ForVectors(0, dim, [&](size_t i, auto access) CARLS_INLINE_LAMBDA {
+      // Line by line between the arithmetic, which a burst would hold up.
+      if (i * sizeof(Element) % kCacheLine == 0)
+        PrefetchLine(coming_values + i);
+      for (size_t s = 0;
+           s != Rule::kStateRows && i * sizeof(float) % kCacheLine == 0; ++s)
+        PrefetchLine(coming_state + s * dim + i);
+      const Floats before = Stored::Load(access, row.values, i);
+      const Floats after = rule.Next(
+          access, Rule::kStateRows == 0 ? nullptr : row.state + i,
+          Whole().Load(gradient + i), hn::NegMulAdd(decay, before, before));
+      largest = hn::Max(largest, hn::BitCast(kInt, hn::Abs(after)));
+      Stored::StoreWithNoise(access, after, noise.At(i), row.values, i);
+    });
   }
+  return hwy::BitCastScalar<float>(hn::ReduceMax(kInt, largest));
 }
 
-void UpdateRows(const Descent& descent, const RowUpdate* rows, size_t count,
-                size_t dim) {
+float UpdateRows(const Descent& descent, ValueType type, const RowUpdate* rows,
+                 size_t count, size_t dim) {
   const Optimizer& optimizer = descent.optimizer;
-  const float epsilon = optimizer.epsilon;
-  const auto sgd = [](RowUpdate) CARLS_INLINE_LAMBDA {
-    return [](size_t, auto, Floats gradient)
-               CARLS_INLINE_LAMBDA { return gradient; };
+  const Sgd common = {dim, optimizer.RateAt(descent.step), optimizer.epsilon};
+  const auto descend = [&](auto rule) CARLS_INLINE_LAMBDA {
+    return WithStored(type, [&](auto stored) CARLS_INLINE_LAMBDA {
+      return Descend<decltype(stored)>(descent, rows, count, rule);
+    });
   };
-  const auto adagrad = [=](RowUpdate row) CARLS_INLINE_LAMBDA {
-    return [=](size_t i, auto access, Floats gradient) CARLS_INLINE_LAMBDA {
-      const Floats squares =
-          hn::MulAdd(gradient, gradient, access.Load(row.state + i));
-      access.Store(squares, row.state + i);
-      return OverRoot(gradient, squares, epsilon);
-    };
-  };
-  const auto rowwise_adagrad = [=, scale = descent.scale](
-                                   RowUpdate row) CARLS_INLINE_LAMBDA {
-    *row.state += SquaredGradient(row, dim, scale) / dim;
-    const float divisor = std::sqrt(*row.state) + epsilon;
-    const float factor = divisor == 0 ? 0 : 1 / divisor;
-    return [=](size_t, auto, Floats gradient)
-               CARLS_INLINE_LAMBDA { return hn::Mul(gradient, Splat(factor)); };
-  };
-  const auto adam =
-      [=, new_m = 1 - optimizer.beta_1,
-       new_v = 1 - optimizer.beta_2](RowUpdate row) CARLS_INLINE_LAMBDA {
-        return [=](size_t i, auto access, Floats gradient) CARLS_INLINE_LAMBDA {
-          Floats m = access.Load(row.state + i);
-          Floats v = access.Load(row.state + dim + i);
-          m = hn::MulAdd(hn::Sub(gradient, m), Splat(new_m), m);
-          v = hn::MulAdd(hn::MulSub(gradient, gradient, v), Splat(new_v), v);
-          access.Store(m, row.state + i);
-          access.Store(v, row.state + dim + i);
-          return OverRoot(m, v, epsilon);
-        };
-      };
   switch (optimizer.rule) {
     case Optimizer::Rule::kSgd:
-      return Descend<0>(descent, rows, count, dim, sgd);
+      break;
     case Optimizer::Rule::kAdagrad:
-      return Descend<1>(descent, rows, count, dim, adagrad);
+      return descend(Adagrad{common});
     case Optimizer::Rule::kRowwiseAdagrad:
-      return Descend<0>(descent, rows, count, dim, rowwise_adagrad);
+      return descend(RowwiseAdagrad{common});
     case Optimizer::Rule::kAdam:
-      return Descend<2>(descent, rows, count, dim, adam);
+      return descend(Adam{common, optimizer.beta_1, optimizer.beta_2});
+    case Optimizer::Rule::kFtrl:
+      return descend(Ftrl{common, optimizer.ftrl});
   }
+  return descend(common);
 }
 
-double SumSquaredGradients(const RowUpdate* rows, size_t count, size_t dim,
-                           float scale) {
-  double sum = 0;
-  for (size_t r = 0; r < count; ++r)
-    sum += SquaredGradient(rows[r], dim, scale);
-  return sum;
+double SumSquaredGradients(ValueType type, const RowUpdate* rows, size_t count,
+                           size_t dim, float scale) {
+  return WithStored(type, [&](auto stored) CARLS_INLINE_LAMBDA {
+    GradientSum<decltype(stored)> gradient(dim, scale);
+    double sum = 0;
+    for (size_t r = 0; r < count; ++r) {
+      gradient.Of(rows[r]);
+      sum += gradient.SquaredNorm();
+    }
+    return sum;
+  });
 }
 
 }  // namespace carls::simd::HWY_NAMESPACE
@@ -170,15 +303,16 @@ float Optimizer::RateAt(int64_t step) const {
 }
 
 HWY_EXPORT(UpdateRows);
-void UpdateRows(const Descent& descent, const RowUpdate* rows, size_t count,
-                size_t dim) {
-  HWY_DYNAMIC_DISPATCH(UpdateRows)(descent, rows, count, dim);
+float UpdateRows(const Descent& descent, ValueType type, const RowUpdate* rows,
+                 size_t count, size_t dim) {
+  return HWY_DYNAMIC_DISPATCH(UpdateRows)(descent, type, rows, count, dim);
 }
 
 HWY_EXPORT(SumSquaredGradients);
-double SumSquaredGradients(const RowUpdate* rows, size_t count, size_t dim,
-                           float scale) {
-  return HWY_DYNAMIC_DISPATCH(SumSquaredGradients)(rows, count, dim, scale);
+double SumSquaredGradients(ValueType type, const RowUpdate* rows, size_t count,
+                           size_t dim, float scale) {
+  return HWY_DYNAMIC_DISPATCH(SumSquaredGradients)(type, rows, count, dim,
+                                                   scale);
 }
 
 }  // namespace carls::simd

@@ -2,9 +2,12 @@
 #ifndef CARLS_KERNELS_SIMD_OPTIMIZERS_H_
 #define CARLS_KERNELS_SIMD_OPTIMIZERS_H_
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+
+#include "kernels/simd/value_type.h"
 
 namespace carls::simd {
 
@@ -15,12 +18,13 @@ struct Optimizer {
     kAdagrad = 1,
     kRowwiseAdagrad = 2,
     kAdam = 3,
-    kLast = kAdam
+    kFtrl = 4,
+    kLast = kFtrl
   };
 
   Rule rule = Rule::kSgd;
   float learning_rate = 0;
-  // What all state starts at.
+  // What the sums of squares start at. All other state starts at 0.
   float initial_accumulator = 0;
   float epsilon = 0;
   float beta_1 = 0;
@@ -28,17 +32,28 @@ struct Optimizer {
   float weight_decay = 0;
   // Not for UpdateRows, which sees only a part of a step.
   std::optional<float> clip_norm = std::nullopt;
+  // Keras's arguments of these names.
+  struct Ftrl {
+    float learning_rate_power, l1, l2, l2_shrinkage, beta;
+  };
+  Ftrl ftrl = {};
 
   // The floats of state that go with a row of `dim` values. Adam's are m, then
-  // v.
+  // v, and FTRL's the linear terms, then the accumulators.
   size_t StateFloats(size_t dim) const {
-    const size_t by_rule[] = {0, dim, 1, 2 * dim};
+    const size_t by_rule[] = {0, dim, 1, 2 * dim, 2 * dim};
     return by_rule[static_cast<int>(rule)];
   }
 
   // How many of those, at the end, are sums of squares.
   size_t SquareFloats(size_t dim) const {
-    return rule == Rule::kAdam ? dim : StateFloats(dim);
+    return std::min(dim, StateFloats(dim));
+  }
+
+  void FillInitialState(size_t dim, float* state) const {
+    float* squares =
+        std::fill_n(state, StateFloats(dim) - SquareFloats(dim), 0.0f);
+    std::fill_n(squares, SquareFloats(dim), initial_accumulator);
   }
 
   // The learning rate of the step with this number, from 1, with Adam's
@@ -49,11 +64,13 @@ struct Optimizer {
 // A row whose gradient is Σ coefficients[t] · vectors[t] for t < term_count,
 // plus `radial` times its own values over their norm.
 struct RowUpdate {
-  float* values = nullptr;
+  void* values = nullptr;
   float* state = nullptr;
   const float* const* vectors = nullptr;
   const float* coefficients = nullptr;
-  size_t term_count = 0;
+  uint32_t term_count = 0;
+  // Gives the row random numbers of its own.
+  uint32_t number = 0;
   float radial = 0;
 };
 
@@ -62,16 +79,20 @@ struct Descent {
   const Optimizer& optimizer;
   int64_t step;
   float scale;
+  // Decides how 16-bit values are rounded.
+  uint64_t noise = 0;
 };
 
 // Sums each row's gradient and updates the row and its state, in one visit.
-void UpdateRows(const Descent& descent, const RowUpdate* rows, size_t count,
-                size_t dim);
+// Returns the largest magnitude of the new values before they were rounded, or
+// NaN if one is that.
+float UpdateRows(const Descent& descent, ValueType type, const RowUpdate* rows,
+                 size_t count, size_t dim);
 
 // The sum of the squares of the rows' gradients times `scale`. Reads the values
 // of only those with a radial part.
-double SumSquaredGradients(const RowUpdate* rows, size_t count, size_t dim,
-                           float scale);
+double SumSquaredGradients(ValueType type, const RowUpdate* rows, size_t count,
+                           size_t dim, float scale);
 
 }  // namespace carls::simd
 

@@ -10,19 +10,22 @@ namespace carls::simd {
 inline constexpr size_t kCacheLine = 64;
 
 // Into the second-level cache, which can await more lines than the first.
-__attribute__((always_inline)) inline void PrefetchLine(uintptr_t address) {
+inline void PrefetchLine(uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+  // Else GCC takes a function that only prefetches for one without effect, and
+  // drops the calls to it.
+  asm volatile("");
 }
-__attribute__((always_inline)) inline void PrefetchLine(const void* address) {
+inline void PrefetchLine(const void* address) {
   PrefetchLine(reinterpret_cast<uintptr_t>(address));
 }
 
 // Asks for a row's cache lines. Of a long row only the start: the hardware
 // follows on from there.
-__attribute__((always_inline)) inline void PrefetchRow(const float* row,
-                                                       size_t dim) {
+inline void PrefetchRow(const void* row, size_t bytes) {
   const uintptr_t start = reinterpret_cast<uintptr_t>(row);
-  const uintptr_t end = start + std::min(dim * sizeof(float), 16 * kCacheLine);
+  const uintptr_t end = start + std::min(bytes, 16 * kCacheLine);
+#pragma GCC unroll 1
   for (uintptr_t line = start & ~(kCacheLine - 1); line < end;
        line += kCacheLine) {
     PrefetchLine(line);

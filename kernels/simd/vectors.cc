@@ -10,20 +10,20 @@
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/simd/vectors.cc"
 #include "hwy/foreach_target.h"
-#include "kernels/simd/lanes-inl.h"
+#include "kernels/simd/stored-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace carls::simd::HWY_NAMESPACE {
 
-template <size_t kRows, bool kSquares>
-HWY_INLINE void DotsOf(const float* x, const float* const* rows, size_t first,
+template <class Stored, size_t kRows, bool kSquares, class Row>
+HWY_INLINE void DotsOf(const float* x, const Row* rows, size_t first,
                        size_t dim, float* out, float* squares) {
   Floats sums[kRows], norms[kRows];
   CARLS_UNROLL for (size_t r = 0; r < kRows; ++r) sums[r] = norms[r] = Splat(0);
   ForVectors(0, dim, [&](size_t i, auto access) CARLS_INLINE_LAMBDA {
     const Floats factor = access.Load(x + i);
     CARLS_UNROLL for (size_t r = 0; r < kRows; ++r) {
-      const Floats row = access.Load(rows[first + r] + i);
+      const Floats row = Stored::Load(access, rows[first + r], i);
       sums[r] = hn::MulAdd(factor, row, sums[r]);
       if (kSquares) norms[r] = hn::MulAdd(row, row, norms[r]);
     }
@@ -34,8 +34,8 @@ HWY_INLINE void DotsOf(const float* x, const float* const* rows, size_t first,
   }
 }
 
-template <bool kSquares>
-HWY_INLINE void AllDots(const float* x, const float* const* rows, size_t count,
+template <class Stored, bool kSquares, class Row>
+HWY_INLINE void AllDots(const float* x, const Row* rows, size_t count,
                         size_t known, size_t dim, float* out, float* squares) {
   constexpr size_t kRows = 4;
   const size_t distance = kRows + PrefetchDistance(dim);
@@ -43,34 +43,79 @@ HWY_INLINE void AllDots(const float* x, const float* const* rows, size_t count,
   size_t r = 0;
   for (; r + kRows <= count; r += kRows) {
     for (; fetched < std::min(known, r + kRows + distance); ++fetched) {
-      PrefetchRow(rows[fetched], dim);
+      PrefetchRow(rows[fetched], dim * sizeof(typename Stored::Element));
     }
-    DotsOf<kRows, kSquares>(x, rows, r, dim, out, squares);
+    DotsOf<Stored, kRows, kSquares>(x, rows, r, dim, out, squares);
   }
-  for (; r < count; ++r) DotsOf<1, kSquares>(x, rows, r, dim, out, squares);
+  for (; r < count; ++r)
+    DotsOf<Stored, 1, kSquares>(x, rows, r, dim, out, squares);
 }
 
 void Dots(const float* x, const float* const* rows, size_t count, size_t known,
           size_t dim, float* out) {
-  AllDots<false>(x, rows, count, known, dim, out, nullptr);
+  AllDots<Float32, false>(x, rows, count, known, dim, out, nullptr);
 }
 
 void DotsAndSquares(const float* x, const float* const* rows, size_t count,
                     size_t known, size_t dim, float* out, float* squares) {
-  AllDots<true>(x, rows, count, known, dim, out, squares);
+  AllDots<Float32, true>(x, rows, count, known, dim, out, squares);
+}
+
+void StoredDots(const float* x, const StoredRows& rows, size_t count,
+                size_t known, float* out, float* squares) {
+  WithStored(rows.type, [&](auto stored) CARLS_INLINE_LAMBDA {
+    using Stored = decltype(stored);
+    squares ? AllDots<Stored, true>(x, rows.rows, count, known, rows.dim, out,
+                                    squares)
+            : AllDots<Stored, false>(x, rows.rows, count, known, rows.dim, out,
+                                     squares);
+  });
 }
 
 void WeightedSum(const float* const* rows, const float* weights, size_t count,
                  size_t dim, float* out) {
-  ForWeightedSum(rows, weights, count, dim,
-                 [&](size_t i, auto access, Floats sum)
-                     CARLS_INLINE_LAMBDA { access.Store(sum, out + i); });
+  ForWeightedSum<Float32>(
+      rows, weights, count, dim, nullptr,
+      [&](size_t i, auto access, Floats sum)
+          CARLS_INLINE_LAMBDA { access.Store(sum, out + i); });
+}
+
+void AddWeightedSum(const StoredRows& rows, const float* weights, size_t count,
+                    float* out) {
+  WithStored(rows.type, [&](auto stored) CARLS_INLINE_LAMBDA {
+    ForWeightedSum<decltype(stored)>(
+        rows.rows, weights, count, rows.dim, out,
+        [&](size_t i, auto access, Floats sum)
+            CARLS_INLINE_LAMBDA { access.Store(sum, out + i); });
+  });
+}
+
+void Widen(ValueType type, const void* from, size_t count, float* to) {
+  WithStored(type, [&](auto stored) CARLS_INLINE_LAMBDA {
+    ForVectors(0, count, [&](size_t i, auto access) CARLS_INLINE_LAMBDA {
+      access.Store(stored.Load(access, from, i), to + i);
+    });
+  });
+}
+
+void Narrow(ValueType type, const float* from, size_t count, void* to) {
+  WithStored(type, [&](auto stored) CARLS_INLINE_LAMBDA {
+    ForVectors(0, count, [&](size_t i, auto access) CARLS_INLINE_LAMBDA {
+      stored.Store(access, access.Load(from + i), to, i);
+    });
+  });
 }
 
 void Scale(const float* from, float factor, size_t count, float* to) {
   ForVectors(0, count, [&](size_t i, auto access) CARLS_INLINE_LAMBDA {
     access.Store(hn::Mul(access.Load(from + i), Splat(factor)), to + i);
   });
+}
+
+void ScaleRows(const float* from, size_t from_stride, const float* factors,
+               size_t count, size_t dim, float* to, size_t to_stride) {
+  for (size_t r = 0; r < count; ++r)
+    Scale(from + r * from_stride, factors[r], dim, to + r * to_stride);
 }
 
 void AddScaled(const float* from, float factor, size_t count, float* to) {
@@ -81,11 +126,14 @@ void AddScaled(const float* from, float factor, size_t count, float* to) {
   });
 }
 
-float MaxAbs(const float* values, size_t count) {
+float MaxAbs(ValueType type, const void* values, size_t count) {
   // Compared as integers, NaN is above infinity and cannot get lost.
   Ints most = hn::Zero(kInt);
-  ForVectors(0, count, [&](size_t i, auto access) CARLS_INLINE_LAMBDA {
-    most = hn::Max(most, hn::BitCast(kInt, hn::Abs(access.Load(values + i))));
+  WithStored(type, [&](auto stored) CARLS_INLINE_LAMBDA {
+    ForVectors(0, count, [&](size_t i, auto access) CARLS_INLINE_LAMBDA {
+      most = hn::Max(
+          most, hn::BitCast(kInt, hn::Abs(stored.Load(access, values, i))));
+    });
   });
   return hwy::BitCastScalar<float>(hn::ReduceMax(kInt, most));
 }
@@ -173,9 +221,38 @@ void WeightedSum(const float* const* rows, const float* weights, size_t count,
   HWY_DYNAMIC_DISPATCH(WeightedSum)(rows, weights, count, dim, out);
 }
 
+HWY_EXPORT(StoredDots);
+void StoredDots(const float* x, const StoredRows& rows, size_t count,
+                size_t known, float* out, float* squares) {
+  HWY_DYNAMIC_DISPATCH(StoredDots)(x, rows, count, known, out, squares);
+}
+
+HWY_EXPORT(AddWeightedSum);
+void AddWeightedSum(const StoredRows& rows, const float* weights, size_t count,
+                    float* out) {
+  HWY_DYNAMIC_DISPATCH(AddWeightedSum)(rows, weights, count, out);
+}
+
+HWY_EXPORT(Widen);
+void Widen(ValueType type, const void* from, size_t count, float* to) {
+  HWY_DYNAMIC_DISPATCH(Widen)(type, from, count, to);
+}
+
+HWY_EXPORT(Narrow);
+void Narrow(ValueType type, const float* from, size_t count, void* to) {
+  HWY_DYNAMIC_DISPATCH(Narrow)(type, from, count, to);
+}
+
 HWY_EXPORT(Scale);
 void Scale(const float* from, float factor, size_t count, float* to) {
   HWY_DYNAMIC_DISPATCH(Scale)(from, factor, count, to);
+}
+
+HWY_EXPORT(ScaleRows);
+void ScaleRows(const float* from, size_t from_stride, const float* factors,
+               size_t count, size_t dim, float* to, size_t to_stride) {
+  HWY_DYNAMIC_DISPATCH(ScaleRows)(from, from_stride, factors, count, dim, to,
+                                  to_stride);
 }
 
 HWY_EXPORT(AddScaled);
@@ -194,8 +271,8 @@ float Max(const float* values, size_t count) {
 }
 
 HWY_EXPORT(MaxAbs);
-float MaxAbs(const float* values, size_t count) {
-  return HWY_DYNAMIC_DISPATCH(MaxAbs)(values, count);
+float MaxAbs(ValueType type, const void* values, size_t count) {
+  return HWY_DYNAMIC_DISPATCH(MaxAbs)(type, values, count);
 }
 
 }  // namespace carls::simd

@@ -3,8 +3,11 @@
 #ifndef CARLS_KERNELS_SIMD_VECTORS_H_
 #define CARLS_KERNELS_SIMD_VECTORS_H_
 
+#include <algorithm>
 #include <cmath>
 #include <cstddef>
+
+#include "kernels/simd/value_type.h"
 
 namespace carls::simd {
 
@@ -17,8 +20,31 @@ void Dots(const float* x, const float* const* rows, size_t count, size_t known,
 void DotsAndSquares(const float* x, const float* const* rows, size_t count,
                     size_t known, size_t dim, float* out, float* squares);
 
+// The same two, with the results that the rows would give as floats. `squares`
+// may be null.
+void StoredDots(const float* x, const StoredRows& rows, size_t count,
+                size_t known, float* out, float* squares = nullptr);
+
+// Exact.
+void Widen(ValueType type, const void* from, size_t count, float* to);
+// Rounds to the nearest, and to the even one of two.
+void Narrow(ValueType type, const float* from, size_t count, void* to);
+
+// Makes the values what they would read as once they were stored.
+inline void Round(ValueType type, float* values, size_t count) {
+  constexpr size_t kAtOnce = 128;
+  float stored[kAtOnce];
+  for (size_t i = 0; type != ValueType::kFloat32 && i < count; i += kAtOnce) {
+    Narrow(type, values + i, std::min(kAtOnce, count - i), stored);
+    Widen(type, stored, std::min(kAtOnce, count - i), values + i);
+  }
+}
+
 // The largest absolute value: finite only if every value is.
-float MaxAbs(const float* values, size_t count);
+float MaxAbs(ValueType type, const void* values, size_t count);
+inline float MaxAbs(const float* values, size_t count) {
+  return MaxAbs(ValueType::kFloat32, values, count);
+}
 
 // In double precision, which no finite floats overflow. It is slow.
 inline double WideDot(const float* a, const float* b, size_t dim) {
@@ -51,8 +77,17 @@ inline double InverseNorm(const float* row, size_t dim, float square) {
 void WeightedSum(const float* const* rows, const float* weights, size_t count,
                  size_t dim, float* out);
 
+// out += Σ weights[r] · rows[r], one row after the other.
+void AddWeightedSum(const StoredRows& rows, const float* weights, size_t count,
+                    float* out);
+
 // to = factor · from. The two may be the same array.
 void Scale(const float* from, float factor, size_t count, float* to);
+
+// The same for `count` rows, which lie so many floats apart, each with a
+// factor.
+void ScaleRows(const float* from, size_t from_stride, const float* factors,
+               size_t count, size_t dim, float* to, size_t to_stride);
 
 // to += factor · from.
 void AddScaled(const float* from, float factor, size_t count, float* to);

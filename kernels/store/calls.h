@@ -44,6 +44,27 @@ struct Lookup {
   absl::Span<const RowRef> refs = {};
 };
 
+// The weighted sum of the rows of each list. Without `weights` each is 1.
+struct Pool {
+  static constexpr bool kWrites = false;
+  KeyLists bags;
+  absl::Span<const float> weights;
+  Unknown unknown = Unknown::kMean;
+  absl::Span<float> sums;
+  // A local store fills this in.
+  KnownRows known = {};
+};
+
+// The product of each key's row with the vector of its list, which is the
+// gradient of its weight in a Pool.
+struct BagDots {
+  static constexpr bool kWrites = false;
+  KeyLists bags;
+  absl::Span<const float> vectors;
+  Unknown unknown = Unknown::kMean;
+  absl::Span<float> products;
+};
+
 struct Counts {
   static constexpr bool kWrites = false;
   // The count of a key without a row.
@@ -149,6 +170,8 @@ struct Apply {
   // Unless it is 0, these replicas all hold the gradients, and each applies
   // them. A server takes those of each round once.
   int64_t group = 0;
+  // Whether a remote store may leave it to its next call or Settle.
+  bool may_wait = false;
 };
 
 struct SetLearningRate {
@@ -259,11 +282,11 @@ struct Restore {
 };
 
 using Any =
-    std::variant<Describe*, Lookup*, Counts*, Slots*, Export*, Search*, Score*,
-                 MostCommon*, BuildIndex*, ListTags*, Tag*, Untag*, Add*,
-                 Remove*, Assign*, Apply*, SetLearningRate*, LastSeen*,
-                 SetClock*, Prune*, ScaleCounts*, Weigh*, DrawSample*,
-                 PerExampleLoss*, ExactLoss*, Save*, Restore*>;
+    std::variant<Describe*, Lookup*, Pool*, BagDots*, Counts*, Slots*, Export*,
+                 Search*, Score*, MostCommon*, BuildIndex*, ListTags*, Tag*,
+                 Untag*, Add*, Remove*, Assign*, Apply*, SetLearningRate*,
+                 LastSeen*, SetClock*, Prune*, ScaleCounts*, Weigh*,
+                 DrawSample*, PerExampleLoss*, ExactLoss*, Save*, Restore*>;
 
 }  // namespace carls::calls
 

@@ -12,7 +12,7 @@ absl::Status LocalStore::Do(calls::Describe& call, const Threads&) {
   call.stats = {rows_->size(),
                 step_,
                 options_.seed,
-                rows_->bytes() + share_.fixed_bytes(),
+                rows_->bytes() + SketchBytes(),
                 options_.optimizer.learning_rate,
                 admissions_,
                 evictions_,
@@ -29,8 +29,7 @@ Buffer<RowId> LocalStore::FindAndRead(Keys keys, Unknown unknown, float* values,
   threads.For(keys.size(), Grain(dim_), [&](size_t begin, size_t end) {
     rows_->Find(
         keys.subspan(begin, end - begin),
-        [&](RowId row)
-            __attribute__((always_inline)) { rows_->storage().Prefetch(row); },
+        [&](RowId row) { rows_->storage().Prefetch(row); },
         [&](size_t i, RowId row) {
           found[i += begin] = row;
           Read(keys[i], row, unknown, values + i * dim_);
@@ -66,10 +65,10 @@ absl::Status LocalStore::Do(const calls::Slots& call, const Threads& threads) {
     float* out = call.state.data() + i * width;
     if (found[i] != kNoRow) {
       rows_->storage().Read(RowStorage::kState, found[i], out);
+    } else if (call.keys[i] == options_.padding_key) {
+      std::fill_n(out, width, 0.0f);
     } else {
-      const bool padding = call.keys[i] == options_.padding_key;
-      std::fill_n(out, width,
-                  padding ? 0 : options_.optimizer.initial_accumulator);
+      options_.optimizer.FillInitialState(dim_, out);
     }
   }
   return absl::OkStatus();
@@ -84,7 +83,7 @@ absl::Status LocalStore::Do(const calls::Export& call, const Threads& threads) {
     const Instant::Reader reader(now);
     for (size_t row = begin; row < end; ++row) {
       call.keys(row, now.key(row));
-      reader.Read(RowStorage::kValues, row, values + row * dim_);
+      reader.Read(row, values + row * dim_);
     }
   });
   return absl::OkStatus();

@@ -35,7 +35,10 @@ void LocalStore::MarkLoaded(const LoadedTable& loaded, RowId size) {
 }
 
 absl::Status LocalStore::Replace(LoadedTable& loaded, bool optimizer_state) {
-  CARLS_RETURN_IF_ERROR(observers_.Prepare(*loaded.rows));
+  share_.set_other_bytes(loaded.sketch ? loaded.sketch->bytes() : 0);
+  const absl::Status prepared = observers_.Prepare(*loaded.rows);
+  share_.set_other_bytes(SketchBytes());
+  CARLS_RETURN_IF_ERROR(prepared);
   rows_.swap(loaded.rows);
   sketch_.swap(loaded.sketch);
   magnitudes_ = loaded.magnitudes;
@@ -56,22 +59,23 @@ absl::Status LocalStore::Patch(const ByteSource& source, LoadedTable& loaded,
   const auto plan = PlanOverwrite(*rows_, changed, loaded.places, size,
                                   loaded.order, threads);
   if (!plan) return source.Damaged("its changes do not fit the version before");
-  const size_t floats = dim_ + rows_->state_floats();
-  CARLS_RETURN_IF_ERROR(share_.Resize(rows_->bytes() +
-                                      Rows::BytesFor(size, floats) -
-                                      Rows::BytesFor(rows_->size(), floats)));
+  CARLS_RETURN_IF_ERROR(
+      share_.Resize(rows_->bytes() + Rows::BytesFor(size, given_.RowBytes()) -
+                    Rows::BytesFor(rows_->size(), given_.RowBytes())));
   ChangeSet changes;
   {
     // Observers learn of whatever was done, even if memory runs out.
     const absl::Cleanup commit = [&] { Commit(changes); };
     changes.rewritten.reserve(1);
     recency_.Reserve(size);
+    if (sketch_) sketch_->Open(loaded.sketch_lines);
     rows_->Overwrite(changed, loaded.places, size);
     changes.rewritten.push_back(changes.recounted = loaded.places);
     changes.moved = plan->moved;
     changes.entered = plan->entered;
     if (sketch_)
-      sketch_->Copy(*loaded.sketch, changes.sketched = loaded.sketch_lines);
+      sketch_->Copy(*loaded.sketch, changes.sketched = loaded.sketch_lines,
+                    loaded.sketch_is_folded);
     magnitudes_.Cover(loaded.magnitudes);
     TakeProgress(loaded.progress, optimizer_state);
     for (RowId row = 0; !changed.tags().empty() && row < changed.size();

@@ -31,15 +31,32 @@ absl::StatusOr<ClientState> LocalStore::WithoutRemoved(
   return ClientState{client.auto_apply, PackGradients(gradients)};
 }
 
+FileHeader LocalStore::HeaderFor(RowId rows,
+                                 const calls::Succession& succession) const {
+  FileHeader header = {rows,
+                       given_.dim,
+                       given_.key_type,
+                       succession.optimizer_state ? given_.optimizer.rule
+                                                  : Optimizer::Rule::kSgd,
+                       ProgressNow(),
+                       given_.name,
+                       given_.config};
+  header.mark = succession.mark;
+  header.value_type = given_.value_type;
+  header.sketch_size = given_.sketch_bytes;
+  return header;
+}
+
 bool LocalStore::ChooseChanges(int64_t mark,
                                const calls::Succession& succession,
                                SaveContents& contents) {
   const Lineage::Changes* changes = lineage_.Since(mark);
   if (changes == nullptr) return false;
   std::vector<RowId> places = changes->rows.List(rows_->size());
-  const std::vector<RowId> lines = changes->sketch_lines.List(Sketch::kLines);
+  const std::vector<RowId> lines =
+      changes->sketch_lines.List(Sketch::LinesOf(given_));
   // About the bytes of each, which errs towards a whole save.
-  const double row_bytes = 16 + 4.0 * (dim_ + contents.header.state_floats());
+  const double row_bytes = 16 + contents.header.RowBytes();
   double bytes = 256 + given_.config.size() + 68.0 * lines.size();
   for (RowId row : places) bytes += row_bytes + 8 + rows_->key(row).size();
   if (succession.spent + bytes >= row_bytes * rows_->size()) return false;
@@ -56,13 +73,9 @@ absl::Status LocalStore::SaveFor(Keeper keeper, const calls::Save& call,
   const calls::Succession& succession = call.succession;
   std::optional<SharedLock> lock(std::in_place, mutex_);
   Instant now(rows_, mutex_, succession.optimizer_state);
-  SaveContents contents = {{now.size(), given_.dim, given_.key_type,
-                            succession.optimizer_state ? given_.optimizer.rule
-                                                       : Optimizer::Rule::kSgd,
-                            ProgressNow(), given_.name, given_.config}};
+  SaveContents contents = {HeaderFor(now.size(), succession)};
   CARLS_ASSIGN_OR_RETURN(contents.header.client,
                          WithoutRemoved(call.client, threads));
-  contents.header.mark = succession.mark;
   contents.has_tags = !rows_->tags().empty();
   bool whole = true;
   {
@@ -94,14 +107,7 @@ absl::Status LocalStore::SaveUnlogged(const calls::Save& call,
 absl::Status LocalStore::SaveStep(absl::Span<const Gradient> gradients,
                                   const calls::Save& call) {
   std::optional<SharedLock> lock(std::in_place, mutex_);
-  FileHeader header = {0,
-                       given_.dim,
-                       given_.key_type,
-                       given_.optimizer.rule,
-                       ProgressNow(),
-                       given_.name,
-                       given_.config};
-  header.mark = call.succession.mark;
+  FileHeader header = HeaderFor(0, call.succession);
   header.base = {call.succession.since, rows_->size()};
   lock.reset();
   header.client.waiting = PackGradients(gradients);

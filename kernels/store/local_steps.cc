@@ -3,11 +3,11 @@
 #include "kernels/store/local_store.h"
 
 #include <cmath>
-#include <iterator>
 #include <optional>
 #include <utility>
 #include <vector>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "kernels/base/status.h"
 #include "kernels/model/step_report.h"
@@ -24,18 +24,19 @@ absl::StatusOr<std::vector<PlacedTerms>> LocalStore::Place(
     if (!step[g].counted) continue;
     CARLS_ASSIGN_OR_RETURN(
         Buffer<RowId> found,
-        admission ? growth.FindOrAdd(
-                        admission->Admitted(g, options_.padding_key), threads)
-                  : growth.FindOrAdd(step[g].keys.keys(), threads));
-    std::remove_copy(found.begin(), found.end(), std::back_inserter(counted),
-                     kNoRow);
+        admission
+            ? growth.FindOrAdd(admission->Admitted(g, options_.padding_key),
+                               threads)
+            : growth.FindOrAdd(step[g].keys.keys(), threads, step[g].known));
+    counted.insert(counted.end(), found.begin(), found.end());
     terms.push_back(
         {step[g].vectors.data(), step[g].key_terms, std::move(found)});
   }
   for (const Gradient& gradient : step) {
     if (!gradient.counted) {
-      terms.push_back({gradient.vectors.data(), gradient.key_terms,
-                       rows_->Find(gradient.keys.keys(), threads)});
+      terms.push_back(
+          {gradient.vectors.data(), gradient.key_terms,
+           rows_->Find(gradient.keys.keys(), gradient.known, threads)});
     }
     terms.push_back({gradient.vectors.data(), gradient.ref_terms,
                      rows_->Find(gradient.refs.span(), threads)});
@@ -57,9 +58,16 @@ absl::Status LocalStore::Do(const calls::Apply& step, const Threads& threads) {
   absl::MutexLock lock(mutex_);
   removals_.DropRemoved(step.gradients, *rows_);
   std::optional<Admission> admission;
-  if (sketch_)
+  if (sketch_) {
     admission.emplace(*rows_, *sketch_, options_.min_count, step.gradients,
                       threads);
+    share_.set_other_bytes(admission->SketchBytes());
+  }
+  // A step that fails gives back what it claimed for the sketch.
+  const absl::Cleanup settle = [&] {
+    share_.set_other_bytes(SketchBytes());
+    share_.Resize(rows_->bytes()).IgnoreError();
+  };
   Growth growth(*rows_, options_, observers_);
   std::vector<RowId> counted;
   const auto place = [&] {
@@ -77,20 +85,22 @@ absl::Status LocalStore::Do(const calls::Apply& step, const Threads& threads) {
   const Update update(&rows_->storage(), dim_, terms, threads);
   const double bound = SumOfBounds(step.gradients, magnitudes_.values);
   const Optimizer& optimizer = options_.optimizer;
-  simd::Descent descent = {optimizer, step_ + 1, step.scale};
+  simd::Descent descent = {
+      optimizer, step_ + 1, step.scale,
+      RandomStream(options_.seed, Stream::kRounding).Fork(step_).Bits()};
   if (optimizer.clip_norm) {
     const double norm = update.Norm() * std::abs(step.scale);
     if (norm > *optimizer.clip_norm)
       descent.scale *= *optimizer.clip_norm / norm;
   }
-  const std::optional<Magnitudes> magnitudes =
-      update.MagnitudesAfter(descent, magnitudes_, bound);
-  if (!magnitudes) {
+  const std::optional<Magnitudes> state =
+      update.StateAfter(descent, magnitudes_, bound);
+  if (!state) {
     return absl::InvalidArgumentError(
         absl::StrCat("The waiting step of table \"", options_.name,
-                     "\" would overflow float32: its gradient is up to ",
-                     bound * std::abs(step.scale), " and the learning rate is ",
-                     optimizer.learning_rate,
+                     "\" would overflow ", NameOf(options_.value_type),
+                     ": its gradient is up to ", bound * std::abs(step.scale),
+                     " and the learning rate is ", optimizer.learning_rate,
                      ". The step was discarded, and the table is as it was."));
   }
   if (step.report != nullptr) {
@@ -102,14 +112,13 @@ absl::Status LocalStore::Do(const calls::Apply& step, const Threads& threads) {
   for (const PlacedTerms& part : terms)
     changes.rewritten.push_back(part.rows.span());
   for (const PlacedTerms& part : terms) rows_->WillChange(part.rows.span());
-  update.Apply(descent);
+  magnitudes_.Cover({update.Apply(descent), state->state, state->ratio});
 
   admissions_ += changes.created = growth.Keep();
   turned_away_ += growth.turned_away();
-  magnitudes_ = *magnitudes;
   ++step_;
   if (admission) admission->Count(changes);
-  for (RowId row : counted) rows_->set_count(row, rows_->count(row) + 1);
+  rows_->CountOnce(counted);
   Commit(changes);
   return absl::OkStatus();
 }

@@ -15,12 +15,12 @@ LocalStore::LocalStore(TableOptions options, std::shared_ptr<Budget> budget,
       dim_(options.dim),
       options_(std::move(options)),
       rows_(std::make_shared<Rows>(given_)),
-      sketch_(given_.min_count > 1 ? std::make_unique<Sketch>() : nullptr),
+      sketch_(Sketch::For(given_)),
       magnitudes_(InitialMagnitudes(given_)),
       removals_(removals),
       recency_(given_.max_size),
-      lineage_(sketch_ != nullptr),
-      share_(std::move(budget), sketch_ ? Sketch::kBytes : 0),
+      lineage_(Sketch::LinesOf(given_)),
+      share_(std::move(budget)),
       last_removal_(removals_.last_stamp()) {}
 
 absl::Status LocalStore::Dispatch(calls::Any call, const Threads& threads) {
@@ -30,11 +30,9 @@ absl::Status LocalStore::Dispatch(calls::Any call, const Threads& threads) {
 void LocalStore::Commit(const ChangeSet& changes) {
   if (!changes.replaced) {
     rows_->WillChange(changes.used);
-    const uint32_t now = ProgressNow().Now();
-    for (RowId row : changes.used) {
-      if (row != kNoRow) rows_->set_last_seen(row, now);
-    }
+    rows_->Date(changes.used, ProgressNow().Now());
   }
+  share_.set_other_bytes(SketchBytes());
   observers_.Notify(*rows_, changes);
   // In batches, so that nothing is allocated.
   for (RemovedRow room[1024];

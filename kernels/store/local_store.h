@@ -90,6 +90,9 @@ class LocalStore final : public Store {
   absl::Status Do(const calls::Counts& call, const Threads& threads);
   absl::Status Do(const calls::Slots& call, const Threads& threads);
   absl::Status Do(const calls::Export& call, const Threads& threads);
+  // In local_pools.cc.
+  absl::Status Do(calls::Pool& call, const Threads& threads);
+  absl::Status Do(const calls::BagDots& call, const Threads& threads);
   // In local_searches.cc.
   absl::Status Do(const calls::Search& call, const Threads& threads);
   absl::Status Do(const calls::Score& call, const Threads& threads);
@@ -128,6 +131,12 @@ class LocalStore final : public Store {
   // The rows are distinct, and fall.
   void RemoveRows(Keys keys, absl::Span<RemovedRow> rows)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  int64_t SketchBytes() const ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+    return sketch_ ? sketch_->bytes() : 0;
+  }
+  // That of a save of `rows` rows, less what only some saves have.
+  FileHeader HeaderFor(RowId rows, const calls::Succession& succession) const
+      ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   Progress ProgressNow() const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   void TakeProgress(const Progress& saved, bool optimizer_state)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -210,16 +219,9 @@ class LocalStore final : public Store {
 
 inline void LocalStore::Read(Key key, RowId row, Unknown unknown,
                              float* values) const {
-  const absl::Span<float> out(values, dim_);
-  if (row != kNoRow) {
-    rows_->storage().Read(RowStorage::kValues, row, values);
-  } else if (key == options_.padding_key) {
-    std::fill(out.begin(), out.end(), 0.0f);
-  } else if (unknown == Unknown::kInitialValue) {
-    options_.initializer.Fill(options_.seed, Fingerprint(key), out);
-  } else {
-    options_.initializer.FillWithMean(out);
-  }
+  if (row != kNoRow)
+    return rows_->storage().Read(RowStorage::kValues, row, values);
+  ReadUnknown(options_, key, unknown, values);
 }
 
 }  // namespace carls

@@ -72,6 +72,12 @@ absl::Status LocalStore::Do(const calls::Assign& call, const Threads& threads) {
   WriteAssignment(assignment, found.span(), *rows_, threads);
   evictions_ += surplus.evictions;
   magnitudes_.Cover(magnitudes);
+  for (RowId row :
+       found.span().first(assignment.state.empty() ? 0 : found.size())) {
+    if (row != kNoRow)
+      magnitudes_.Cover(
+          {0, 0, rows_->storage().Ratio(row, options_.optimizer)});
+  }
   changes.created = growth.Keep();
   Commit(changes);
   return absl::OkStatus();

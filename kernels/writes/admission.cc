@@ -31,8 +31,9 @@ Admission::Admission(Rows& rows, Sketch& sketch, int64_t min_count,
   // In a loop of its own, where the cache misses overlap.
   for (Newcomer& key : newcomers_) {
     key.earlier = sketch.Estimate(key.fingerprint);
-    lines_.push_back(Sketch::LineOf(key.fingerprint));
+    lines_.push_back(sketch.LineOf(key.fingerprint));
   }
+  sketch.Open(lines_);
 }
 
 std::vector<Key> Admission::Admitted(size_t gradient, Key padding) const {

@@ -19,6 +19,10 @@ class Admission {
  public:
   Admission(Rows& rows, Sketch& sketch, int64_t min_count,
             absl::Span<const Gradient> step, const Threads& threads);
+  ~Admission() { sketch_.Close(lines_); }
+
+  // The most that the sketch takes after Count.
+  int64_t SketchBytes() const { return sketch_.bytes(lines_.size()); }
 
   // The keys of step[gradient], with `padding` for those that must wait.
   std::vector<Key> Admitted(size_t gradient, Key padding) const;

@@ -12,6 +12,9 @@
 namespace carls {
 namespace {
 
+// Far enough below the largest float32 that no rounding leads past it.
+constexpr double kSafe = 1e37;
+
 struct Entry {
   const float* vector;  // Null for Term::kOwnRow.
   float coefficient;
@@ -81,14 +84,29 @@ Buffer<Entry> SortByBucket(absl::Span<const PlacedTerms> terms, size_t dim,
   return entries;
 }
 
+// Magnitudes::ratio after a step. v falls by beta_2 at most, and gains its
+// share of the gradient's square. The margin is for rounding.
+double RatioAfter(const Optimizer& adam, double before) {
+  constexpr double kMargin = 1.01;
+  // Without an epsilon, squares that are too small for float32 would matter.
+  if (adam.epsilon < 1e-12 || adam.beta_2 < 1e-3) return INFINITY;
+  return std::max(before,
+                  kMargin * (before * adam.beta_1 / std::sqrt(adam.beta_2) +
+                             (1 - adam.beta_1) / std::sqrt(1 - adam.beta_2)));
+}
+
 // No value exceeds these after a step whose gradient is at most `gradient`.
 Magnitudes BoundAfter(const simd::Descent& descent, Magnitudes before,
-                      double gradient, size_t dim) {
+                      double gradient, size_t dim, ValueType type) {
   const Optimizer& optimizer = descent.optimizer;
+  // FTRL divides by its accumulators, which have no lower bound.
+  if (optimizer.rule == Optimizer::Rule::kFtrl) return {INFINITY, INFINITY};
   const double state = before.state + gradient + gradient * gradient * dim;
-  double direction = gradient;
+  double direction = gradient, ratio = 0;
   if (optimizer.rule == Optimizer::Rule::kAdam) {
-    direction = state / optimizer.epsilon;
+    ratio = type == ValueType::kFloat16 ? RatioAfter(optimizer, before.ratio)
+                                        : INFINITY;
+    direction = std::min(state / optimizer.epsilon, ratio);
   } else if (optimizer.rule != Optimizer::Rule::kSgd) {
     // Adagrad's is at most √dim, unless the squares are too small for float32.
     constexpr double kUnsquarable = 1e-16;
@@ -98,9 +116,14 @@ Magnitudes BoundAfter(const simd::Descent& descent, Magnitudes before,
   const double kept =
       std::max(1.0, optimizer.learning_rate * optimizer.weight_decay - 1.0);
   // The direction is a float too, before the rate multiplies it.
-  return {before.values * kept +
-              std::max(optimizer.RateAt(descent.step), 1.0f) * direction,
-          state};
+  if (direction >= kSafe) return {INFINITY, state, ratio};
+  return {before.values * kept + optimizer.RateAt(descent.step) * direction,
+          state, ratio};
+}
+
+// NaN, if one is that.
+float Largest(const std::vector<float>& magnitudes) {
+  return simd::MaxAbs(magnitudes.data(), magnitudes.size());
 }
 
 }  // namespace
@@ -168,8 +191,9 @@ double Update::Norm() const {
   const auto norm_at = [this](float scale) {
     std::vector<double> sums(buckets_.size());
     threads_.For(buckets_.size(), 1, [&](size_t b, size_t) {
-      sums[b] = simd::SumSquaredGradients(buckets_[b].data(),
-                                          buckets_[b].size(), dim_, scale);
+      sums[b] = simd::SumSquaredGradients(
+          storage_ ? storage_->type() : ValueType::kFloat32, buckets_[b].data(),
+          buckets_[b].size(), dim_, scale);
     });
     return std::sqrt(std::accumulate(sums.begin(), sums.end(), 0.0)) / scale;
   };
@@ -180,42 +204,50 @@ double Update::Norm() const {
                           : norm;
 }
 
-std::optional<Magnitudes> Update::MagnitudesAfter(const simd::Descent& descent,
-                                                  Magnitudes before,
-                                                  double gradient_bound) const {
-  constexpr double kSafe = 1e37;
-  const Magnitudes bound = BoundAfter(
-      descent, before, gradient_bound * std::abs(descent.scale), dim_);
-  if (gradient_bound < kSafe && bound.values < kSafe && bound.state < kSafe)
-    return bound;
+std::optional<Magnitudes> Update::StateAfter(const simd::Descent& descent,
+                                             Magnitudes before,
+                                             double gradient_bound) const {
+  const double largest = LargestOf(storage_->type());
+  const Magnitudes bound =
+      BoundAfter(descent, before, gradient_bound * std::abs(descent.scale),
+                 dim_, storage_->type());
+  if (gradient_bound < kSafe && bound.values < std::min(kSafe, largest / 2) &&
+      bound.state < kSafe)
+    return Magnitudes{0, bound.state, bound.ratio};
   const Magnitudes found = TryOnCopies(descent);
-  if (!std::isfinite(found.values + found.state)) return std::nullopt;
-  before.Cover(found);
-  return before;
+  if (!(found.values <= largest) || !std::isfinite(found.state))
+    return std::nullopt;
+  return Magnitudes{0, found.state, bound.ratio};
 }
 
-// Sums stand in for maxima, as they keep a NaN.
 Magnitudes Update::TryOnCopies(const simd::Descent& descent) const {
-  std::vector<Magnitudes> sums(buckets_.size());
-  threads_.For(buckets_.size(), 1, [&](size_t bucket, size_t) {
-    const Buffer<float> values(dim_),
-        state(descent.optimizer.StateFloats(dim_));
-    for (const simd::RowUpdate& update : buckets_[bucket]) {
-      storage_->Preview(descent, update, values.data(), state.data());
-      sums[bucket].values += simd::MaxAbs(values.data(), dim_);
-      sums[bucket].state += simd::MaxAbs(state.data(), state.size());
+  constexpr size_t kAtOnce = 16;
+  std::vector<float> values(buckets_.size()), states(buckets_.size());
+  threads_.For(buckets_.size(), 1, [&](size_t b, size_t) {
+    RowStorage copies = storage_->Like();
+    const absl::Span<const simd::RowUpdate> bucket = buckets_[b];
+    std::vector<float> own_values, own_states;
+    for (size_t first = 0; first < bucket.size(); first += kAtOnce) {
+      const auto some = bucket.subspan(first, kAtOnce);
+      own_values.push_back(storage_->Preview(descent, some, copies));
+      for (absl::Span<char> piece :
+           copies.MutableBytes(RowStorage::kState, 0, some.size()))
+        own_states.push_back(
+            simd::MaxAbs(reinterpret_cast<float*>(piece.data()),
+                         piece.size() / sizeof(float)));
     }
+    values[b] = Largest(own_values);
+    states[b] = Largest(own_states);
   });
-  return std::accumulate(
-      sums.begin(), sums.end(), Magnitudes(), [](Magnitudes a, Magnitudes b) {
-        return Magnitudes{a.values + b.values, a.state + b.state};
-      });
+  return {Largest(values), Largest(states)};
 }
 
-void Update::Apply(const simd::Descent& descent) const {
+float Update::Apply(const simd::Descent& descent) const {
+  std::vector<float> largest(buckets_.size());
   threads_.For(buckets_.size(), 1, [&](size_t bucket, size_t) {
-    storage_->Descend(descent, buckets_[bucket]);
+    largest[bucket] = storage_->Descend(descent, buckets_[bucket]);
   });
+  return Largest(largest);
 }
 
 void Update::Report(const simd::Descent& descent, StepReport& report) const {
@@ -226,18 +258,19 @@ void Update::Report(const simd::Descent& descent, StepReport& report) const {
   const size_t count = StepReport::RowsOf(all.size(), dim_);
   report.gradients = Buffer<float>(count * dim_);
   report.updates = Buffer<float>(count * dim_);
-  const Buffer<float> state(descent.optimizer.StateFloats(dim_)), before(dim_),
-      unit(dim_);
+  const Buffer<float> before(dim_), unit(dim_);
+  RowStorage copy = storage_->Like();
   for (size_t i = 0; i < count; ++i) {
     const simd::RowUpdate& update = *all[i * all.size() / count];
     float* gradient = &report.gradients[i * dim_];
     simd::WeightedSum(update.vectors, update.coefficients, update.term_count,
                       dim_, gradient);
-    storage_->ReadValues(update, before.data());
+    storage_->Read(RowStorage::kValues, update.number, before.data());
     ScaleRow(before.data(), dim_, {true}, unit.data());
     simd::AddScaled(unit.data(), update.radial, dim_, gradient);
     simd::Scale(gradient, descent.scale, dim_, gradient);
-    storage_->Preview(descent, update, &report.updates[i * dim_], state.data());
+    storage_->Preview(descent, {&update, 1}, copy);
+    copy.Read(RowStorage::kValues, 0, &report.updates[i * dim_]);
     simd::AddScaled(before.data(), -1, dim_, &report.updates[i * dim_]);
   }
 }

@@ -36,13 +36,15 @@ class Update {
   // Of the whole gradient.
   double Norm() const;
 
-  // The magnitudes after the update, or nothing if a value would not be finite.
-  // `gradient_bound` is the sum of the gradients' bounds.
-  std::optional<Magnitudes> MagnitudesAfter(const simd::Descent& descent,
-                                            Magnitudes before,
-                                            double gradient_bound) const;
+  // Bounds on the optimizer's state of the updated rows, or nothing if that or
+  // a value would overflow. `gradient_bound` is the sum of the gradients'
+  // bounds.
+  std::optional<Magnitudes> StateAfter(const simd::Descent& descent,
+                                       Magnitudes before,
+                                       double gradient_bound) const;
 
-  void Apply(const simd::Descent& descent) const;
+  // Returns the largest magnitude of the new values, but for their rounding.
+  float Apply(const simd::Descent& descent) const;
 
   // Fills in the gradients and updates of a selection of rows. Changes no row.
   void Report(const simd::Descent& descent, StepReport& report) const;

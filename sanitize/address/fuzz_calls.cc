@@ -19,6 +19,7 @@
 #include "sanitize/address/mutate_message.h"
 #include "sanitize/common/memory_transport.h"
 #include "sanitize/common/schema.h"
+#include "sanitize/common/together.h"
 
 namespace carls::sanitize {
 namespace {
@@ -49,6 +50,7 @@ Recording RecordCalls(const Workload& workload, const Server& server,
   for (int pass = 0; pass < 2; ++pass) {
     for (User::Action action : user.Plan()) ExpectOk((user.*action)());
   }
+  ExpectOk(TrainTogether(workload, server.address(), dice));
   return recording;
 }
 
@@ -93,8 +95,6 @@ void UseEachTable(const Server& server, const Workload& workload, Dice& dice) {
     TableOptions options = ValueOf(ParseTableOptions(info.config));
     options.name = info.name;
     const bool fuzzed = info.name == workload.options.name;
-    // A save with a sketch is slow.
-    if (!fuzzed && options.min_count > 1 && !dice.OneIn(8)) continue;
     Table table = RemoteTable(options, true, server.address());
     ExpectSaveLoads(table);
     UseBriefly(table, workload, fuzzed ? SIZE_MAX : 6, dice);
@@ -113,8 +113,6 @@ void FuzzRequests(Round& round) {
   for (int pass = 0; pass < 40; ++pass) {
     for (int i = 0; i < Service().method_count(); ++i) {
       const protobuf::MethodDescriptor& method = *Service().method(i);
-      if (method.name() == "Save" && workload.options.min_count > 1 && pass > 3)
-        continue;
       Messages requests =
           ValidRequests(method, recording, workload.options.name, dice);
       if (method.name() == "Restore" && dice.OneIn(2)) {
@@ -160,6 +158,7 @@ void FuzzReplies(Round& round) {
       if (!absl::IsInternal(status)) ExpectOkOrRefusal(status);
       round.tally["actions refused"] += !status.ok();
     }
+    TrainTogether(workload, server->address(), dice).IgnoreError();
   }
 }
 

@@ -16,6 +16,14 @@ void MutateSomeField(protobuf::Message& message, Dice& dice);
 void MutateField(protobuf::Message& message, const Field* field, Dice& dice) {
   const protobuf::Reflection& access = *message.GetReflection();
   if (dice.OneIn(10)) return access.ClearField(&message, field);
+  if (field->is_repeated() && field->cpp_type() == Field::CPPTYPE_MESSAGE) {
+    const int size = access.FieldSize(message, field),
+              place = dice.Below(size + 1);
+    return MutateSomeField(
+        place == size ? *access.AddMessage(&message, field)
+                      : *access.MutableRepeatedMessage(&message, field, place),
+        dice);
+  }
   if (field->is_repeated()) {
     Expect(field->cpp_type() == Field::CPPTYPE_FLOAT,
            "MutateField knows the type of each repeated field");

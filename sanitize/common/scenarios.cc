@@ -13,6 +13,7 @@
 #include "sanitize/common/pool.h"
 #include "sanitize/common/saved.h"
 #include "sanitize/common/tables.h"
+#include "sanitize/common/together.h"
 #include "sanitize/common/user.h"
 
 namespace carls::sanitize {
@@ -22,8 +23,8 @@ namespace {
 constexpr size_t kUsers = User::kSamplers / User::kDraws;
 
 Size SizeOf(const Round& round) {
-  // Five is prime to the number of optimizers.
-  const uint64_t turn = round.number % 5;
+  // Four is prime to the number of optimizers.
+  const uint64_t turn = round.number % 4;
   return turn == 1 ? Size::kLong : turn == 3 ? Size::kWide : Size::kSmall;
 }
 
@@ -111,6 +112,7 @@ void ShareServer(Round& round) {
     Expect(
         ValueOf(ValueOf(Connection::Create(address, {}))->List({})).size() == 2,
         "the server lists both tables");
+    ExpectOk(TrainTogether(workload, address, round.dice));
     absl::SleepFor(absl::Milliseconds(round.dice.Below(200)));
     restart();
   });

@@ -7,6 +7,7 @@
 #include "kernels/base/status.h"
 #include "kernels/client/forward.h"
 #include "kernels/client/lookup.h"
+#include "kernels/client/pooling.h"
 #include "kernels/format/file_header.h"
 #include "kernels/loss/logits.h"
 #include "kernels/loss/loss_gradient.h"
@@ -51,14 +52,14 @@ OwnedKeys Own(const std::vector<std::string>& keys) {
 
 std::vector<User::Action> User::Plan() {
   std::vector<Action> plan = {
-      &User::TrainLookup, &User::TrainLogits,     &User::TakeStep,
-      &User::Evaluate,    &User::Search,          &User::Search,
-      &User::SampleKeys,  &User::Inspect,         &User::Export,
-      &User::Add,         &User::Assign,          &User::Remove,
-      &User::TakeStep,    &User::SetLearningRate, &User::SaveAndRestore,
-      &User::WarmStart,   &User::SampleNegatives, &User::Score,
-      &User::Tag,         &User::Untag,           &User::Forget,
-      &User::Archive};
+      &User::TrainLookup,    &User::TrainFeatures, &User::TrainLogits,
+      &User::TakeStep,       &User::Evaluate,      &User::Search,
+      &User::Search,         &User::SampleKeys,    &User::Inspect,
+      &User::Export,         &User::Add,           &User::Assign,
+      &User::Remove,         &User::TakeStep,      &User::SetLearningRate,
+      &User::SaveAndRestore, &User::WarmStart,     &User::SampleNegatives,
+      &User::Score,          &User::Tag,           &User::Untag,
+      &User::Forget,         &User::Archive};
   plan.insert(plan.end(), kDraws - 1, &User::TrainLoss);
   for (size_t i = 1; i < plan.size(); ++i)
     std::swap(plan[i], plan[dice_.Below(i + 1)]);
@@ -144,6 +145,48 @@ absl::Status User::TrainLookup() {
   CARLS_ASSIGN_OR_RETURN(Gradient gradient,
                          LookupGradient(table_.options(), memo.view(),
                                         SomeFloats(values.size()), threads_));
+  return Queue(std::move(gradient));
+}
+
+absl::Status User::TrainFeatures() {
+  const size_t count = UpTo(workload_.examples);
+  const TableOptions& options = table_.options();
+  const Lists lists[] = {SomeLists(count), SomeLists(count)};
+  std::vector<int64_t> integers[2];
+  const auto column = [&](size_t which) -> Column {
+    const auto [keys, starts] = lists[which].lists();
+    if (options.key_type == KeyType::kString)
+      return {options.key_type, {}, keys, starts};
+    integers[which].resize(keys.size());
+    std::transform(keys.begin(), keys.end(), integers[which].begin(),
+                   Int64Value);
+    return {options.key_type, integers[which], {}, starts};
+  };
+  const Combiner combiner = dice_.OneOf({Combiner::kSum, Combiner::kSqrtn});
+  const std::vector<float> weights = SomeFloats(lists[0].keys.keys().size());
+  const Feature features[] = {
+      {count, {column(0)}, "", combiner, weights},
+      {count, {column(0), column(1)}, "p", Combiner::kMean, std::nullopt}};
+  const size_t used = dice_.OneIn(3) ? 2 : 1;
+  CARLS_ASSIGN_OR_RETURN(const Bags bags, Bags::Of({features, used}, options));
+  std::vector<float> values(used * count * dim_);
+  calls::Pool pool = {bags.lists(), bags.weights(), Unknown::kInitialValue,
+                      absl::MakeSpan(values)};
+  CARLS_RETURN_IF_ERROR(table_.Run(pool, threads_));
+  FinishBags(bags, values.data(), dim_, {{values.data(), used * count, dim_}},
+             threads_);
+  const MemoBytes memo;
+  CARLS_RETURN_IF_ERROR(WritePoolMemo(
+      {table_.NextOrigin(threads_), pool.unknown, !dice_.OneIn(4)}, bags,
+      pool.known, memo));
+  const std::vector<float> upstream = SomeFloats(count * dim_);
+  std::vector<float> to_weights(weights.size());
+  const FeatureGradient parts[] = {
+      {{upstream.data(), count, dim_}, combiner, absl::MakeSpan(to_weights)},
+      {{upstream.data(), count, dim_}, Combiner::kMean, std::nullopt}};
+  CARLS_ASSIGN_OR_RETURN(
+      Gradient gradient,
+      PoolGradient(table_, memo.view(), {parts, used}, threads_));
   return Queue(std::move(gradient));
 }
 

@@ -44,6 +44,7 @@ class User {
   absl::Status Fill();
 
   absl::Status TrainLookup();
+  absl::Status TrainFeatures();
   absl::Status TrainLoss();
   absl::Status TrainLogits();
   absl::Status TakeStep();

@@ -14,7 +14,11 @@ namespace {
 constexpr const char* kOptimizers[] = {
     "sgd {}", "adagrad { init_accumulator_value: 0.1 epsilon: 1e-7 }",
     "rowwise_adagrad { init_accumulator_value: 0 epsilon: 1e-7 }",
-    "adam { beta_1: 0.9 beta_2: 0.999 epsilon: 1e-7 }"};
+    "adam { beta_1: 0.9 beta_2: 0.999 epsilon: 1e-7 }",
+    "ftrl { learning_rate_power: -0.6 initial_accumulator_value: 0.1 "
+    "l1_regularization_strength: 0.01 }"};
+constexpr const char* kValueTypes[] = {"", " value_type: FLOAT16",
+                                       " value_type: BFLOAT16"};
 constexpr const char* kInitializers[] = {
     "zero_initializer {}", "random_uniform_initializer { low: -1 high: 1 }",
     "random_normal_initializer { stddev: 0.1 }"};
@@ -27,8 +31,12 @@ std::string ConfigText(Round& round, int dim, size_t vocabulary) {
                         : " key_type: STRING string_padding_key: ''";
   if (round.number % 3 != 0)
     absl::StrAppend(&text, " max_size: ", vocabulary * 3 / 4);
-  // Seldom, since each save then reads all of the sketch.
-  if (round.number % 7 == 2) text += " min_count: 2";
+  // Each type comes with and without max_size.
+  text +=
+      kValueTypes[(round.number + round.number / 3) % std::size(kValueTypes)];
+  if (round.number % 7 % 3 == 2)
+    absl::StrAppend(&text, " min_count: 2 sketch_bytes: ",
+                    dice.OneOf({1 << 10, 1 << 16, 1 << 25}));
   absl::StrAppend(&text, " knowledge_bank_config { initializer { ",
                   dice.Among(kInitializers),
                   " } } gradient_descent_config { learning_rate: 0.01 ",

@@ -6,7 +6,7 @@ import functools
 import numpy as np
 import tensorflow as tf
 
-from model.numpy_losses import Draw
+from model.numpy_losses import Draw, pool_weights
 from model.numpy_table import PADDING
 from model.scenarios import Batch
 
@@ -58,10 +58,14 @@ class Client:
             for lookup, keys, pull in zip(
                 self.scenario.lookups, batch.keys, batch.pulls, strict=True
             ):
-                rows = self.table.lookup(keys, lookup.training, count=lookup.count)
+                pooling = {}
+                if self.scenario.pools(lookup):
+                    weights = pool_weights(pull) if self.scenario.weighted else None
+                    pooling = {"combiner": self.scenario.combiner, "weights": weights}
+                rows = self.table.lookup(keys, lookup.training, count=lookup.count, **pooling)
                 outputs["rows"].append(rows)
                 if lookup.tied:
-                    query += tf.reduce_sum(rows, 1)
+                    query += rows if pooling else tf.reduce_sum(rows, 1)
                 else:
                     targets.append(rows)
                     upstream.append(pull)

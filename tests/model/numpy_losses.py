@@ -97,10 +97,27 @@ def check_draw(table, positives, draw):
             logarithm(np.log(expected)).check(log_counts[filled], "log_expected_counts")
 
 
+def pool_weights(pull):
+    return 0.5 + abs(pull[..., 0])
+
+
+def pool_shares(scenario, keys, pull):
+    """Returns what each key's row is multiplied by."""
+    weights = Rounded((pool_weights(pull) if scenario.weighted else 1) * (keys != PADDING))
+    if scenario.combiner == "sum":
+        return weights[..., None]
+    empty = (keys == PADDING).all(-1, keepdims=True)
+    if scenario.combiner == "mean":
+        return (weights / (weights.sum(-1, keepdims=True) + empty))[..., None]
+    return (weights / ((weights * weights).sum(-1, keepdims=True) + empty).sqrt())[..., None]
+
+
 def lookup_gradients(table, batch, loss):
     """Yields the gradient of each of the scenario's lookups that trains."""
     for lookup, keys, pull in zip(table.scenario.lookups, batch.keys, batch.pulls, strict=True):
         upstream = loss.to_inputs[np.indices(keys.shape)[0]] if lookup.tied else Rounded(pull)
+        if table.scenario.pools(lookup):
+            upstream *= pool_shares(table.scenario, keys, pull)
         if lookup.training is not False:
             yield Gradient.of_lookup(keys, upstream, lookup.count)
 

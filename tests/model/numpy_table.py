@@ -78,6 +78,7 @@ class NumpyTable:
             "adagrad": {"accumulator": np.full(dim, first)},
             "rowwise_adagrad": {"accumulator": np.full(1, first)},
             "adam": {"m": np.zeros(dim), "v": np.zeros(dim)},
+            "ftrl": {"accumulator": np.full(dim, first), "linear": np.zeros(dim)},
         }[self.scenario.optimizer]
 
     def shards(self):
@@ -124,6 +125,7 @@ class NumpyTable:
 
     def assign(self, keys, values, counts=None, slots=None):
         self.add(keys)
+        values = self.scenario.rounded(values)
         for place in np.flatnonzero(keys != PADDING):
             self.values[keys[place]] = values[place]
             if counts is not None:
@@ -234,7 +236,31 @@ class NumpyTable:
         return gradient * gradient.norm().through(lambda norm: bound / np.maximum(norm, bound))
 
     def _update(self, keys, g):
-        options, rate = self.scenario, self.learning_rate
+        if self.scenario.optimizer == "ftrl":
+            values = self._follow_the_leader(keys, g)
+        else:
+            values = self._decayed(keys) - self.learning_rate * self._direction(keys, g)
+        self.values[keys] = self._once_stored(values)
+
+    def _once_stored(self, values):
+        spacing = self.scenario.spacing(abs(values.value) + values.error)
+        return Rounded(values.value, values.error + spacing)
+
+    def _follow_the_leader(self, keys, g):
+        power, l1, l2, shrinkage, beta = map(float32, self.scenario.ftrl)
+        rate, rows = self.learning_rate, self._decayed(keys)
+
+        def raised():
+            return self.slots["accumulator"][keys].through(lambda x: np.maximum(x, 0) ** -power)
+
+        before = raised()
+        self.slots["accumulator"][keys] += g * g
+        self.slots["linear"][keys] += g + 2 * shrinkage * rows - (raised() - before) / rate * rows
+        excess = self.slots["linear"][keys].through(lambda x: np.clip(x, -l1, l1) - x)
+        return excess / (raised() / rate + (2 * l2 + beta / rate))
+
+    def _direction(self, keys, g):
+        options = self.scenario
         epsilon = float32(options.epsilon)
         if options.optimizer == "sgd":
             direction = g
@@ -251,7 +277,7 @@ class NumpyTable:
                 squares = squares.sum(-1, keepdims=True) / options.dim
             self.slots["accumulator"][keys] += squares
             direction = g / (self.slots["accumulator"][keys].sqrt() + epsilon)
-        self.values[keys] = self._decayed(keys) - rate * direction
+        return direction
 
     def _decayed(self, keys):
         rows = self.values[keys]
@@ -265,7 +291,8 @@ class NumpyTable:
         options = self.scenario
         if options.optimizer == "sgd":
             moved = keys[(after.values.value[keys] != self.values.value[keys]).any(-1)]
-            return ((self._decayed(moved) - after.values[moved]) / self.learning_rate).norm()
+            unrounded = self._once_stored(after.values[moved])
+            return ((self._decayed(moved) - unrounded) / self.learning_rate).norm()
         name = "m" if options.optimizer == "adam" else "accumulator"
         moved = keys[(after.slots[name].value[keys] != self.slots[name].value[keys]).any(-1)]
         old, new = self.slots[name][moved], after.slots[name][moved] * 1  # It was rounded once.

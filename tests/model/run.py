@@ -137,6 +137,7 @@ class Run:
         for name, array in {"values": model.values, **model.slots}.items():
             array[order].check(state[name], name)
             array[order] = state[name]
+        assert np.array_equal(state["values"], self.scenario.rounded(state["values"]))
         Rounded(model.counts[order]).check(state["counts"], "counts")
         Rounded(model.seen[order]).check(state["last_seen"], "last_seen")
         for name, value in model.stats().items():
@@ -218,10 +219,13 @@ class Run:
 
     def check_forward(self, batch, outputs, draw):
         """Returns the model's loss."""
-        for lookup, keys, rows in zip(
-            self.scenario.lookups, batch.keys, outputs["rows"], strict=True
+        for lookup, keys, pull, rows in zip(
+            self.scenario.lookups, batch.keys, batch.pulls, outputs["rows"], strict=True
         ):
-            Rounded(self.model.lookup(keys, lookup.training)).check(rows, "lookup")
+            expected = Rounded(self.model.lookup(keys, lookup.training))
+            if self.scenario.pools(lookup):
+                expected = (expected * numpy_losses.pool_shares(self.scenario, keys, pull)).sum(1)
+            expected.check(rows, "lookup")
         numpy_losses.check_draw(self.model, batch.positives, draw)
         query = outputs["query"].numpy()
         loss = numpy_losses.sampled_loss(self.model, batch.positives, query, draw, batch.weights)
@@ -231,7 +235,9 @@ class Run:
     def tame_rows(self):
         """Random targets can drive rows towards float32's limits, where no comparison is tight."""
         sizes = abs(self.model.values.value).max(-1)
-        wild = np.flatnonzero(self.model.stored & (sizes > 0) & ((sizes < 1e-6) | (sizes > 8)))
+        # The gradient of a small row's cosine would overflow float16.
+        least = 1e-2 if self.scenario.dtype == "float16" else 1e-6
+        wild = np.flatnonzero(self.model.stored & (sizes > 0) & ((sizes < least) | (sizes > 8)))
         if wild.size:
             self.write("assign", wild, self.data.vectors(len(wild)))
 
@@ -342,6 +348,8 @@ class Run:
             for name, slot in self.model.slots.items()
             if self.data.chance(0.3)
         }
+        if self.scenario.dtype == "float16" and len(slots) < len(self.model.slots):
+            slots = {}  # An m over a v of zero is a true overflow.
         self.write("assign", keys, self.data.vectors(len(keys)), counts=counts, slots=slots or None)
 
     @action(3)

@@ -34,6 +34,7 @@ class Scenario:
     store: str = one_of("local", "local", "local", "remote", "remote", "sharded")
     dim: int = one_of(1, 3, 8, 17, 33, 64, 67)
     key_dtype: str = one_of("string", "int64")
+    dtype: str = one_of("float32", "float32", "float16", "bfloat16")
     own_padding_key: bool = one_of(False, True)
     initializer: str = one_of("uniform", "uniform", "normal", "constant", "zeros")
     min_count: int = one_of(1, 1, 1, 2, 5)
@@ -41,11 +42,13 @@ class Scenario:
     auto_apply: bool = one_of(True, False)
 
     # Its optimizer.
-    optimizer: str = one_of("sgd", "adagrad", "rowwise_adagrad", "adam")
+    optimizer: str = one_of("sgd", "adagrad", "rowwise_adagrad", "adam", "ftrl")
     learning_rate: float = one_of(0.01, 0.1, 1.0)
     initial_accumulator: float = one_of(1e-12, 0.1)
     epsilon: float = one_of(1e-9, 1e-3)
     betas: tuple = one_of((0.9, 0.999), (0.5, 0.9))
+    # The power, l1, l2, l2_shrinkage and beta.
+    ftrl: tuple = one_of((-0.5, 0.0, 0.0, 0.0, 0.0), (-0.75, 0.01, 0.1, 0.05, 0.5))
     weight_decay: float = one_of(0.0, 0.1)
     clip_norm: float | None = one_of(None, None, 0.05, 1.0)
 
@@ -68,6 +71,9 @@ class Scenario:
         (Lookup(tied=False), Lookup(tied=True, training=None)),
         (Lookup(tied=True, count=False), Lookup(tied=True, training=False)),
     )
+    # How a tied lookup is pooled. Without one, TensorFlow sums its rows.
+    combiner: str | None = one_of(None, "sum", "mean", "sqrtn")
+    weighted: bool = one_of(False, True)
     traced: bool = one_of(False, True)
 
     # The data.
@@ -114,6 +120,20 @@ class Scenario:
     def initial_mean(self):
         return 0.125 if self.initializer in ("normal", "constant") else 0.0
 
+    def rounded(self, values):
+        """Returns what float32 values read as, once they are assigned."""
+        return tf.cast(tf.cast(tf.constant(values, tf.float32), self.dtype), tf.float32).numpy()
+
+    def spacing(self, values):
+        """Returns how much more than float32's a step's rounding may lose."""
+        relative, least = {"float16": (2**-10, 2**-24), "bfloat16": (2**-7, 0)}.get(
+            self.dtype, (0, 0)
+        )
+        return relative * abs(values) + least
+
+    def pools(self, lookup):
+        return lookup.tied and self.combiner is not None
+
     def table(self, **options):
         initializer = {
             "uniform": (),
@@ -126,10 +146,12 @@ class Scenario:
             "adagrad": (self.initial_accumulator, self.epsilon),
             "rowwise_adagrad": (self.initial_accumulator, self.epsilon),
             "adam": (*self.betas, self.epsilon),
+            "ftrl": (self.ftrl[0], self.initial_accumulator, *self.ftrl[1:]),
         }[self.optimizer]
         return carls.Table(
             self.dim,
             key_dtype=self.key_dtype,
+            dtype=self.dtype,
             padding_key=Keys.padding_of(self),
             initializer=getattr(carls.initializers, self.initializer)(*initializer),
             optimizer=getattr(carls.optimizers, self.optimizer)(
@@ -187,7 +209,7 @@ class Batch(NamedTuple):
     inputs: np.ndarray  # [B, D]
     weights: np.ndarray  # The gradient that arrives for the loss's result.
     keys: tuple  # [B, L] for each lookup.
-    pulls: tuple  # [B, L, D] for each lookup: its gradient, unless it is tied.
+    pulls: tuple  # [B, L, D] for each lookup: its gradient, or if it is pooled its weights.
 
 
 class Data:

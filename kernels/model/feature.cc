@@ -1,0 +1,182 @@
+#include "kernels/model/feature.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "absl/strings/str_cat.h"
+#include "kernels/base/limits.h"
+#include "kernels/base/status.h"
+#include "kernels/model/key_maker.h"
+
+namespace carls {
+namespace {
+
+// An input of the other type has that type's default.
+Key PaddingOf(const Column& column, const TableOptions& options) {
+  static constexpr int64_t kInteger = -1;
+  return column.type == options.key_type  ? options.padding_key
+         : column.type == KeyType::kInt64 ? Int64Key(kInteger)
+                                          : Key();
+}
+
+// At least as many as there will be.
+double KeysOf(const Feature& feature, const TableOptions& options,
+              bool keep_padding) {
+  if (feature.columns.size() == 1) return feature.columns[0].size();
+  double total = 0;
+  for (size_t bag = 0; bag < feature.bag_count; ++bag) {
+    double product = 1;
+    for (const Column& column : feature.columns) {
+      size_t count = 0;
+      for (size_t i = column.StartOf(bag); i < column.StartOf(bag + 1); ++i)
+        count += keep_padding || column[i] != PaddingOf(column, options);
+      product = std::min(product * count, 1e30);
+    }
+    total += product;
+  }
+  return total;
+}
+
+// Moves on to the next combination, the last list fastest, if there is one.
+bool NextCombination(const std::vector<std::vector<size_t>>& lists,
+                     std::vector<size_t>& places) {
+  for (size_t c = lists.size(); c-- > 0; places[c] = 0) {
+    if (++places[c] < lists[c].size()) return true;
+  }
+  return false;
+}
+
+}  // namespace
+
+absl::StatusOr<Bags> Bags::Of(absl::Span<const Feature> features,
+                              const TableOptions& options, bool keep_padding) {
+  Bags bags;
+  double keys = 0;
+  size_t count = 0;
+  for (const Feature& feature : features) {
+    keys += KeysOf(feature, options, keep_padding);
+    count += feature.bag_count;
+    bags.weighted_ |= feature.weights.has_value();
+  }
+  if (std::max<double>(keys, count) > kMaxBatch) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "The features of table \"", options.name, "\" have ", keys, " keys in ",
+        count, " lists, but may have ", kMaxBatch, " of each."));
+  }
+  CARLS_RETURN_IF_ERROR(CheckMemory(40 * keys + 12.0 * count, "This lookup"));
+  bags.keys_ = Buffer<Key>(keys);
+  bags.starts_.reserve(count + 1);
+  bags.factors_.reserve(count);
+  for (const Feature& feature : features) {
+    if (feature.MakesKeys()) {
+      CARLS_RETURN_IF_ERROR(bags.AppendMade(feature, options, keep_padding));
+    } else {
+      bags.AppendGiven(feature, options.padding_key, keep_padding);
+    }
+    bags.AppendFactors(feature);
+  }
+  return bags;
+}
+
+void Bags::AppendGiven(const Feature& feature, Key padding, bool keep_padding) {
+  const Column column = feature.columns[0];
+  Key* const keys = keys_.data();
+  const auto append = [&](const auto is_padding, const auto key_at) {
+    size_t count = starts_.back();
+    for (size_t bag = 0, i = 0; bag < feature.bag_count; ++bag) {
+      const size_t begin = i, end = column.StartOf(bag + 1);
+      for (; i < end; ++i) {
+        const bool kept = keep_padding | !is_padding(i);
+        keys[count] = key_at(i);
+        count += kept;
+      }
+      for (size_t source = begin; weighted_ && source < end; ++source) {
+        if (keep_padding || !is_padding(source)) AppendWeight(feature, source);
+      }
+      starts_.push_back(count);
+    }
+  };
+  if (column.type == KeyType::kInt64) {
+    append([given = column.integers.data(), value = Int64Value(padding)](
+               size_t i) { return given[i] == value; },
+           [given = column.integers.data()](size_t i) {
+             return Int64Key(given[i]);
+           });
+  } else {
+    append([&](size_t i) { return column.strings[i] == padding; },
+           [&](size_t i) { return column.strings[i]; });
+  }
+}
+
+absl::Status Bags::AppendMade(const Feature& feature,
+                              const TableOptions& options, bool keep_padding) {
+  const std::vector<Column>& columns = feature.columns;
+  KeyMaker maker(options.key_type, feature.prefix, columns.size() > 1);
+  // Of each column, which keys the bag takes, and which of those is next.
+  std::vector<std::vector<size_t>> lists(columns.size());
+  std::vector<size_t> places(columns.size());
+  size_t count = starts_.back();
+  for (size_t bag = 0; bag < feature.bag_count;
+       ++bag, starts_.push_back(count)) {
+    bool more = true;
+    for (size_t c = 0; c < columns.size(); ++c) {
+      lists[c].clear();
+      for (size_t i = columns[c].StartOf(bag); i < columns[c].StartOf(bag + 1);
+           ++i) {
+        if (keep_padding || columns[c][i] != PaddingOf(columns[c], options))
+          lists[c].push_back(i);
+      }
+      more &= !lists[c].empty();
+    }
+    for (; more; more = NextCombination(lists, places)) {
+      bool padding = false;
+      maker.Start();
+      for (size_t c = 0; c < columns.size(); ++c) {
+        const Key part = columns[c][lists[c][places[c]]];
+        padding |= keep_padding && part == PaddingOf(columns[c], options);
+        maker.Add(columns[c].type, part);
+      }
+      const Key key = padding ? options.padding_key : maker.key();
+      if (!keep_padding && SameKey(key, options.padding_key)) continue;
+      CARLS_ASSIGN_OR_RETURN(keys_[count++], Keep(key));
+      const size_t c = feature.weighted_column;
+      if (weighted_) AppendWeight(feature, lists[c][places[c]]);
+    }
+  }
+  return absl::OkStatus();
+}
+
+void Bags::AppendWeight(const Feature& feature, size_t source) {
+  weights_.push_back(feature.weights ? (*feature.weights)[source] : 1);
+  sources_.push_back(source);
+}
+
+void Bags::AppendFactors(const Feature& feature) {
+  const bool root = feature.combiner == Combiner::kSqrtn;
+  if (!root && feature.combiner != Combiner::kMean)
+    return factors_.resize(starts_.size() - 1, 1);
+  for (size_t bag = factors_.size(); bag + 1 < starts_.size(); ++bag) {
+    double total = feature.weights ? 0 : starts_[bag + 1] - starts_[bag];
+    for (int64_t i = starts_[bag]; feature.weights && i < starts_[bag + 1]; ++i)
+      total += double{weights_[i]} * (root ? weights_[i] : 1);
+    factors_.push_back(total == 0 ? 0 : 1 / (root ? std::sqrt(total) : total));
+  }
+}
+
+absl::StatusOr<Key> Bags::Keep(Key made) {
+  if (made.size() > kMaxKeyBytes)
+    return CheckRange("The length of a key with its prefix or cross",
+                      made.size(), 0, kMaxKeyBytes);
+  if (made.size() > room_.size()) {
+    const size_t bytes = std::max(
+        made.size(), size_t{4096} << std::min<size_t>(blocks_.size(), 8));
+    CARLS_RETURN_IF_ERROR(CheckMemory(bytes, "Making these keys"));
+    room_ = blocks_.emplace_back(bytes).span();
+  }
+  const Key kept(room_.data(), made.size());
+  CopyKey(made, room_.data());
+  room_.remove_prefix(made.size());
+  return kept;
+}
+
+}  // namespace carls

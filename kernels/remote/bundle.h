@@ -1,0 +1,55 @@
+#ifndef CARLS_KERNELS_REMOTE_BUNDLE_H_
+#define CARLS_KERNELS_REMOTE_BUNDLE_H_
+
+#include <functional>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/strings/cord.h"
+#include "absl/types/span.h"
+#include "generated/protos.h"
+#include "kernels/base/threads.h"
+#include "kernels/client/table.h"
+#include "kernels/remote/remote_store.h"
+#include "kernels/store/calls.h"
+
+namespace carls {
+
+// Calls on several tables of one server, which share a round trip.
+class Bundle {
+ public:
+  // A table's Flush, and then `pool` unless that is null.
+  struct Task {
+    Table* table;
+    RemoteStore* store;
+    calls::Pool* pool;
+  };
+
+  // Sends one bundle to each server. A table that fails does not stop the
+  // others' steps.
+  static absl::Status RunAll(absl::Span<const Task> tasks,
+                             const Threads& threads);
+
+ private:
+  // Takes the answer to one call.
+  using Take =
+      std::function<absl::Status(const absl::Status&, const absl::Cord& reply)>;
+
+  static absl::Status RunOnOneServer(absl::Span<const Task> tasks,
+                                     const Threads& threads);
+  void Add(absl::string_view method, absl::Span<const absl::Cord> requests,
+           Take take);
+  void AddSteps(RemoteStore& store);
+  void AddPool(RemoteStore& store, calls::Pool& pool);
+  absl::Status TakeAll(const pb::Part* replies) const;
+
+  // An object is one table's share.
+  std::vector<pb::Part> requests_;
+  std::vector<Take> takes_;
+  // Of the request and the reply.
+  double bytes_ = 0;
+};
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_REMOTE_BUNDLE_H_
