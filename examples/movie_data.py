@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -45,13 +46,25 @@ def read_fields(path: Path, layout: str) -> Iterator[tuple[str, list[str]]]:
         yield f"{path}, line {number}", fields
 
 
+def read_ratings(path: Path) -> Iterator[tuple[int, str, str, int]]:
+    """Yields the time, the user, the movie and the rating of each line."""
+    for where, (user, movie, rating, time) in read_fields(path, "user::movie::rating::time"):
+        yield _whole(where, "time", time), user, movie, _whole(where, "rating", rating, 10)
+
+
+def _whole(where: str, name: str, text: str, most: float = math.inf) -> int:
+    if not text.isdecimal():
+        raise ValueError(f"{where}: the {name} is {text!r}, but must be a whole number")
+    if int(text) > most:
+        raise ValueError(f"{where}: the {name} is {text}, but may be {most} at most")
+    return int(text)
+
+
 def read_sequences(ratings: Path) -> list[list[str]]:
     """Returns each user's movies, ordered by time and then id."""
     events = collections.defaultdict(list)
     for where, (user, movie, _, time) in read_fields(ratings, "user::movie::rating::time"):
-        if not time.isdecimal():
-            raise ValueError(f"{where}: the time is {time!r}, but must be a whole number")
-        events[user].append((int(time), movie))
+        events[user].append((_whole(where, "time", time), movie))
     return [[movie for _, movie in sorted(own)] for own in events.values()]
 
 

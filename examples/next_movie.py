@@ -20,15 +20,14 @@ K = 20
 class NextMovie:
     """Two tables and no other weights."""
 
-    def __init__(self, loss: str, optimizer: str) -> None:
+    def __init__(self, loss: str, optimizer: str, dtype: str = "float32") -> None:
         rule = getattr(carls.optimizers, optimizer)()
-        self.watched = carls.Table(DIM, name="watched", optimizer=rule)
-        self.movies = carls.Table(DIM, name="movies", optimizer=rule)
+        self.watched = carls.Table(DIM, name="watched", dtype=dtype, optimizer=rule)
+        self.movies = carls.Table(DIM, name="movies", dtype=dtype, optimizer=rule)
         self.loss: Callable[..., tf.Tensor] = getattr(self.movies, f"sampled_{loss}_loss")
 
     def query(self, history: tf.Tensor, training: bool) -> tf.Tensor:
-        lengths = tf.math.count_nonzero(history != "", 1, keepdims=True, dtype=tf.float32)
-        return tf.reduce_sum(self.watched.lookup(history, training), 1) / tf.maximum(lengths, 1)
+        return self.watched.lookup(history, training, combiner="mean")
 
     @tf.function(reduce_retracing=True)
     def train_step(self, history: tf.Tensor, label: tf.Tensor) -> tf.Tensor:
@@ -51,6 +50,7 @@ def main() -> None:
     parser.add_argument("ratings_file", type=Path, help="lines of user::movie::rating::time")
     parser.add_argument("--loss", choices=["softmax", "sigmoid"], default="softmax")
     parser.add_argument("--optimizer", choices=carls.optimizers.__all__, default="adagrad")
+    parser.add_argument("--dtype", choices=["float32", "float16", "bfloat16"], default="float32")
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument(
@@ -64,7 +64,7 @@ def main() -> None:
         parser.error(str(error))
 
     print(f"{len(task.train.label):,} events to train on, {len(task.test.label):,} held out")
-    model = NextMovie(args.loss, args.optimizer)
+    model = NextMovie(args.loss, args.optimizer, args.dtype)
     for epoch in range(1, args.epochs + 1):
         print(
             f"epoch {epoch}: loss {model.train_epoch(task.train):.4f}, {len(model.movies):,} movies"

@@ -70,6 +70,14 @@ def test_next_movie_reaches_its_target(loss, target):
 
 
 @needs_ratings
+def test_the_ranking_model_does_as_well_as_on_stock_layers():
+    output = run_python(ROOT / "examples/ranking.py", RATINGS, "--rows", "bfloat16", "stock").stdout
+    stock = figure(output, "AUC on stock rows")
+    assert stock > 0.76
+    assert figure(output, "AUC on bfloat16 rows") == pytest.approx(stock, abs=0.004)
+
+
+@needs_ratings
 def test_next_movie_keras_trains_reloads_and_serves():
     output = run_python(ROOT / "examples/next_movie_keras.py", RATINGS).stdout
     assert figure(output, "recall@20 after reloading") == figure(output, "recall@20") >= 0.275
