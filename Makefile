@@ -12,7 +12,7 @@ export CXX CXXFLAGS
 export CCACHE_SLOPPINESS ?= locale
 export TF_CPP_MIN_LOG_LEVEL ?= 1
 
-.PHONY: demo test test-quick test-unit oldest-test sanitize bazel-test wheel-test benchmark benchmark-learned benchmark-recall lint format build clean
+.PHONY: demo test test-quick test-unit oldest-test sanitize bazel-test wheel-test benchmark benchmark-learned benchmark-recall benchmark-ranking lint format build clean
 
 demo: build
 	$(BIN)/python examples/next_token.py
@@ -54,6 +54,15 @@ benchmark-learned: build $(VENV)/benchmark.installed $(VENV)-scann/ready
 # Trains two tables on the sources in Debian's package linux-source-6.1.
 benchmark-recall: build $(VENV)/benchmark.installed $(VENV)-scann/ready
 	$(BIN)/python -m benchmarks recall --scann-python $(VENV)-scann/bin/python $(ARGS)
+
+# FBGEMM needs PyTorch, and has its own environment too.
+benchmark-ranking: build $(VENV)/benchmark.installed $(VENV)-fbgemm/ready
+	$(BIN)/python -m benchmarks ranking features half --fbgemm-python $(VENV)-fbgemm/bin/python $(ARGS)
+
+$(VENV)-fbgemm/ready:
+	$(PYTHON) -m venv $(VENV)-fbgemm
+	$(VENV)-fbgemm/bin/python -m pip install --quiet torch==2.13.0 fbgemm-gpu-cpu==1.8.0 numpy
+	@touch $@
 
 $(VENV)-scann/ready:
 	$(PYTHON) -m venv $(VENV)-scann

@@ -18,13 +18,16 @@ from benchmarks import (
     cluster,
     convergence,
     evaluation,
+    features,
     fit,
     floors,
     growth,
+    half,
     harness,
     live_search,
     live_table,
     lookup,
+    ranking,
     real_tables,
     remote,
     saving,
@@ -121,6 +124,14 @@ SUITES = {
     "cosine": lambda args: harness.run_all(COSINE, args.only, args.seconds or 5),
     "cliffs": lambda args: harness.run_all(cliffs.RACES, args.only, args.seconds or 3),
     "convergence": lambda args: convergence.run(args.only),
+    "ranking": lambda args: harness.run_all(
+        ranking.workloads(args.fbgemm_python), args.only, args.seconds or 8
+    ),
+    "features": lambda args: features.run(args.only, args.seconds or 6),
+    "half": lambda args: harness.run_all(half.RACES, args.only, args.seconds or 3),
+    "ranking-sweep": lambda args: harness.run_all(
+        ranking.sweep(args.fbgemm_python), args.only, args.seconds or 2
+    ),
     "cluster": lambda args: cluster.run(),
     "scaling": lambda args: scaling.run(args.only),
     "soak": lambda args: soak.run(args.seconds or 3600),
@@ -155,6 +166,7 @@ def main() -> None:
     parser.add_argument("--instruction-set", choices=kernels.supported_instruction_sets())
     parser.add_argument("--output", type=Path, default=Path("build/benchmarks"))
     parser.add_argument("--scann-python", type=Path, help="a Python with ScaNN")
+    parser.add_argument("--fbgemm-python", type=Path, help="a Python with FBGEMM")
     parser.add_argument(
         "--source",
         type=Path,
@@ -167,6 +179,8 @@ def main() -> None:
         parser.error(f"no such suite: {', '.join(unknown)}")
     if {"learned", "recall"} & set(suites) and args.scann_python is None:
         parser.error("ScaNN needs --scann-python. `make benchmark-recall` sets one up.")
+    if {"ranking", "ranking-sweep"} & set(suites) and args.fbgemm_python is None:
+        parser.error("FBGEMM needs --fbgemm-python. `make benchmark-ranking` sets one up.")
     if args.instruction_set:
         kernels.use_instruction_set(args.instruction_set)
 

@@ -42,6 +42,16 @@ class Result:
         return self.peers[self.best_peer] / self.ours
 
 
+class Seconds(float):
+    """What a contender returns if it times itself, as one in another process must."""
+
+
+def seconds_of(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
 def on_batches(function: Callable[..., Any], batches: Sequence[Any]) -> Callable[[int], Any]:
     """Wraps `function` in `tf.function`, to be called with the tensors of one of `batches`."""
     compiled = tf.function(function)
@@ -71,8 +81,8 @@ def _take_turn(call: Callable[[int], object], times: list[float]) -> None:
     turn_end = time.perf_counter() + 0.15
     for _ in range(4 * BATCHES):
         start = time.perf_counter()
-        call(len(times))
-        times.append(time.perf_counter() - start)
+        result = call(len(times))
+        times.append(result if isinstance(result, Seconds) else time.perf_counter() - start)
         if time.perf_counter() > turn_end:
             return
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import statistics
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -16,12 +15,6 @@ from benchmarks.real_tables import Subject
 
 RECALL = 0.95
 DRIFT_STEPS = 10_000
-
-
-def _seconds(call: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
 
 
 def _settled_seconds(subject: Subject, recall: float = RECALL, **filters: Any) -> float:
@@ -66,8 +59,8 @@ def _in_turns(subject: Subject, recall: float) -> float:
     after_step = resting = 0.0
     for turn in range(248):
         subject.step()
-        after_step += _seconds(lambda turn=turn: search(turn))
-        resting += _seconds(lambda turn=turn: search(turn + 31))
+        after_step += harness.seconds_of(lambda turn=turn: search(turn))
+        resting += harness.seconds_of(lambda turn=turn: search(turn + 31))
     return after_step / resting
 
 
@@ -79,7 +72,7 @@ def _steps(subject: Subject, rounds: int = 4) -> float:
             subject.table.build_index()
         else:
             subject.table.restore(subject.table.snapshot())
-        times[indexed] += [_seconds(subject.step) for _ in range(60)][10:]
+        times[indexed] += [harness.seconds_of(subject.step) for _ in range(60)][10:]
     return statistics.median(times[True]) / statistics.median(times[False])
 
 

@@ -49,12 +49,6 @@ def _step_of(table: carls.Table, shared: bool = True) -> Step:
     return step
 
 
-def _seconds(call: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
-
-
 @contextlib.contextmanager
 def _repeating(call: Step, pause: float = 0) -> Iterator[list[float]]:
     """Makes calls in another thread during the block, and gathers their times."""
@@ -62,7 +56,7 @@ def _repeating(call: Step, pause: float = 0) -> Iterator[list[float]]:
 
     def repeat() -> None:
         while not stop.wait(pause):
-            times.append(_seconds(lambda: call(len(times))))
+            times.append(harness.seconds_of(lambda: call(len(times))))
 
     with ThreadPoolExecutor(1) as pool:
         running = pool.submit(repeat)
@@ -106,14 +100,14 @@ def _searches(table: carls.Table) -> Figures:
 
 def _archive(table: carls.Table, directory: Path) -> Figures:
     archive, served = carls.Archive(directory), carls.Table(DIM)
-    whole = _seconds(lambda: archive.save(table))
+    whole = harness.seconds_of(lambda: archive.save(table))
     random, saves, delays = np.random.default_rng(0), [], []
     with carls.Archive(directory).follow(served, every=0.1):
         served.top_k(np.ones(DIM), 100)
         for _ in range(5):
             keys = harness.keys_of(random.choice(ROWS, ROWS // 100, replace=False))
             table.assign(keys, rows := harness.gaussian(random, len(keys), DIM, deviation=0.05))
-            saves.append(_seconds(lambda: archive.save(table)))
+            saves.append(harness.seconds_of(lambda: archive.save(table)))
             start = time.perf_counter()
             while not np.array_equal(served.lookup(keys[-1]), rows[-1]):
                 time.sleep(0.002)
