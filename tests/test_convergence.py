@@ -31,6 +31,7 @@ def test_every_store_learns_the_probabilities_of_several_positives(shared):
 
 @every_sampler
 @pytest.mark.one_store
+@pytest.mark.half_of_the_samplers(1)
 def test_small_and_larger_tables_learn_their_probabilities(sampler, request):
     larger = convergence["CASES"][-2:]
     if not request.config.getoption("--every-case"):

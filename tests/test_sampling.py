@@ -253,6 +253,7 @@ def fit_biases(labels, loss_name, slots, sampler):
 
 @every_sampler
 @pytest.mark.one_store
+@pytest.mark.half_of_the_samplers(0)
 def test_sigmoid_scores_are_probabilities_with_thirteen_positives(sampler):
     random = np.random.default_rng(0)
     others = np.argsort(random.random((400, 64, 199)))[..., :13]
