@@ -12,7 +12,7 @@ export CXX CXXFLAGS
 export CCACHE_SLOPPINESS ?= locale
 export TF_CPP_MIN_LOG_LEVEL ?= 1
 
-.PHONY: demo test test-quick test-unit oldest-test sanitize bazel-test wheel-test benchmark benchmark-learned benchmark-recall benchmark-ranking lint format build clean
+.PHONY: demo test test-quick test-unit oldest-test sanitize bazel-test wheel-test benchmark benchmark-learned benchmark-recall benchmark-ranking benchmark-quality lint format build clean
 
 demo: build
 	$(BIN)/python examples/next_token.py
@@ -58,6 +58,11 @@ benchmark-recall: build $(VENV)/benchmark.installed $(VENV)-scann/ready
 # FBGEMM needs PyTorch, and has its own environment too.
 benchmark-ranking: build $(VENV)/benchmark.installed $(VENV)-fbgemm/ready
 	$(BIN)/python -m benchmarks ranking features half --fbgemm-python $(VENV)-fbgemm/bin/python $(ARGS)
+
+# Needs the data that docs/quality.md lists, in the folder DATA.
+DATA ?= ../shared/data
+benchmark-quality: build $(VENV)/benchmark.installed $(VENV)/test.installed
+	$(BIN)/python -m benchmarks exact quality --data $(DATA) $(ARGS)
 
 $(VENV)-fbgemm/ready:
 	$(PYTHON) -m venv $(VENV)-fbgemm

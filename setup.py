@@ -12,8 +12,15 @@ sys.path.insert(0, str(Path(__file__).parent))
 from tools.build import build_package
 from tools.toolchain import installed_tensorflow
 
-# `make oldest-test` reads this line. TensorFlow admits NumPy 1.26, but crashes on it.
-FLOORS = ["keras>=3.12", "numpy>=2.0", "protobuf>=6.31.1", "webencodings>=0.5.1", "xopen>=2.1"]
+# `make oldest-test` reads this list. TensorFlow admits NumPy 1.26, but crashes on it.
+FLOORS = [
+    "keras>=3.12",
+    "numpy>=2.0",
+    "protobuf>=6.31.1",
+    "tqdm>=4.66",
+    "webencodings>=0.5.1",
+    "xopen>=2.1",
+]
 
 
 def requirements() -> list[str]:

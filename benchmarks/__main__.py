@@ -18,6 +18,7 @@ from benchmarks import (
     cluster,
     convergence,
     evaluation,
+    exact,
     features,
     fit,
     floors,
@@ -27,6 +28,8 @@ from benchmarks import (
     live_search,
     live_table,
     lookup,
+    mining,
+    quality,
     ranking,
     real_tables,
     remote,
@@ -132,6 +135,9 @@ SUITES = {
     "ranking-sweep": lambda args: harness.run_all(
         ranking.sweep(args.fbgemm_python), args.only, args.seconds or 2
     ),
+    "quality": lambda args: quality.run(args.data, args.output, args.only),
+    "exact": lambda args: exact.run(args.only, args.seconds or 5),
+    "hardest": lambda args: mining.run(args.source, args.output, args.only),
     "cluster": lambda args: cluster.run(),
     "scaling": lambda args: scaling.run(args.only),
     "soak": lambda args: soak.run(args.seconds or 3600),
@@ -171,8 +177,9 @@ def main() -> None:
         "--source",
         type=Path,
         default=Path("/usr/src/linux-source-6.1.tar.xz"),
-        help="a tar archive of C files, for `recall` and `live`",
+        help="a tar archive of C files, for `recall`, `live` and `hardest`",
     )
+    parser.add_argument("--data", type=Path, help="holds gowalla/, beauty/ and movietweetings/")
     args = parser.parse_args()
     suites = args.suites or ["workloads", "saving", "remote", "optimizers", "cosine"]
     if unknown := set(suites) - set(SUITES):
@@ -181,6 +188,8 @@ def main() -> None:
         parser.error("ScaNN needs --scann-python. `make benchmark-recall` sets one up.")
     if {"ranking", "ranking-sweep"} & set(suites) and args.fbgemm_python is None:
         parser.error("FBGEMM needs --fbgemm-python. `make benchmark-ranking` sets one up.")
+    if "quality" in suites and args.data is None:
+        parser.error("The quality suite needs --data. See docs/quality.md.")
     if args.instruction_set:
         kernels.use_instruction_set(args.instruction_set)
 

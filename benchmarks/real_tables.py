@@ -19,7 +19,7 @@ BATCH = 4096
 MODEL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 # The examples that each table of identifiers is trained on, and its temperature.
 RECIPES = {"dot": (40_000_000, 1.0), "cosine": (20_000_000, 0.05)}
-_AROUND = np.array([-2, -1, 1, 2])
+AROUND = np.array([-2, -1, 1, 2])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +44,7 @@ def tokens() -> Subject:
 
 def identifiers(similarity: str, source: Path, cache: Path) -> Subject:
     """Predicts each identifier of the C files in a tar archive from the four around it."""
-    text = _read_identifiers(source, cache / "identifiers.npy")
+    text = read_identifiers(source, cache / "identifiers.npy")
     examples, temperature = RECIPES[similarity]
     paths = [cache / f"{similarity}-{role}.carls" for role in ("contexts", "targets")]
     is_trained = all(path.exists() for path in paths)
@@ -73,7 +73,7 @@ def identifiers(similarity: str, source: Path, cache: Path) -> Subject:
 
     def step() -> None:
         places = 10 * random.integers(1, len(text) // 10 - 1, BATCH) + random.integers(1, 10, BATCH)
-        train(text[places[:, None] + _AROUND], text[places])
+        train(text[places[:, None] + AROUND], text[places])
         targets.flush()
 
     if not is_trained:
@@ -82,7 +82,7 @@ def identifiers(similarity: str, source: Path, cache: Path) -> Subject:
         contexts.save(paths[0])
         targets.save(paths[1])
     places = 10 * np.random.default_rng(0).integers(1, len(text) // 10 - 1, QUERIES)
-    queries = query(text[places[:, None] + _AROUND], False).numpy()
+    queries = query(text[places[:, None] + AROUND], False).numpy()
     return Subject(targets, queries, 100, similarity, step)
 
 
@@ -90,7 +90,7 @@ def _keys(numbers: tf.Tensor) -> tf.Tensor:
     return tf.strings.join(["item:", tf.strings.as_string(numbers)])
 
 
-def _read_identifiers(source: Path, cached: Path) -> np.ndarray:
+def read_identifiers(source: Path, cached: Path) -> np.ndarray:
     """Returns them in order, each as its number."""
     if not cached.exists():
         numbers: dict[bytes, int] = {}

@@ -14,8 +14,11 @@ from carls_ops import (
 )
 from carls_ops._archive import Archive
 from carls_ops._clusters import join
+from carls_ops._counter import Counter
+from carls_ops._evaluation import evaluate
 from carls_ops._export import export
 from carls_ops._feature import Feature
+from carls_ops._in_batch import in_batch_softmax_loss
 from carls_ops._models import save_model, tables
 from carls_ops._native import build_info
 from carls_ops._remote import Credentials
@@ -52,6 +55,7 @@ from carls_ops.kbs_server_helper_pybind import KbsServerHelper, KnowledgeBankSer
 
 __all__ = [
     "Archive",
+    "Counter",
     "Credentials",
     "DynamicEmbeddingConfig",
     "DynamicEmbeddingLookup",
@@ -78,9 +82,11 @@ __all__ = [
     "dynamic_embedding_lookup",
     "dynamic_embedding_ops",
     "dynamic_embedding_update",
+    "evaluate",
     "export",
     "get_all_collection",
     "get_table",
+    "in_batch_softmax_loss",
     "initializers",
     "io_ops",
     "join",

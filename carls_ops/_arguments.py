@@ -13,6 +13,7 @@ from carls_ops import _checks, _keys
 from carls_ops._native import kernels
 
 SIMILARITIES = ("dot", "cosine")
+REDUCTIONS = ("mean", "sum", "none")
 
 # What the arguments become.
 Keys: TypeAlias = tf.Tensor | tf.RaggedTensor
@@ -158,6 +159,23 @@ class Arguments:
             flat = self._padded(keys, inputs)
         return flat if flat.shape.rank == inputs.shape.rank else flat[..., None]
 
+    def listed(
+        self, lists: KeyLists, inputs: tf.Tensor, name: str = "positive_keys"
+    ) -> tf.RaggedTensor:
+        """Returns a result of `key_lists` as a list for each of the flattened rows of `inputs`."""
+        leading = tf.shape(inputs, tf.int64)[:-1]
+        count, flat = tf.reduce_prod(leading), tf.reshape(lists.keys, [-1])
+        if lists.splits.shape == [0]:
+            shape = tf.shape(lists.keys, tf.int64)[: tf.size(leading)]
+            width = tf.size(flat, tf.int64) // tf.maximum(count, 1)
+            splits = tf.range(count + 1) * width
+        else:
+            shape, splits = tf.size(lists.splits, tf.int64)[None] - 1, lists.splits
+        message = [f"{name} has lists in the shape", shape, "but the inputs have", leading]
+        check = tf.raw_ops.Assert(condition=tf.reduce_all(shape == leading), data=message)
+        with tf.control_dependencies([check]):
+            return tf.RaggedTensor.from_row_splits(tf.identity(flat), splits, validate=False)
+
     def _padded(self, keys: tf.RaggedTensor, inputs: tf.Tensor) -> tf.Tensor:
         """Pads every axis, up to the size that `inputs` has there if that is larger."""
         shape = keys.bounding_shape(out_type=tf.int64)
@@ -194,7 +212,8 @@ def scalar(name: str, tensor: tf.Tensor) -> tf.Tensor:
 def number(name: str, value: NumbersLike, check: Callable[[str, float], None]) -> tf.Tensor:
     """Returns a float32 scalar. If its value is known, `check` gets it now; else the op checks."""
     tensor = scalar(name, floats(name, value))
-    if (known := tf.get_static_value(tensor)) is not None:
+    known = tf.get_static_value(tensor)
+    if known is not None:
         check(name, float(known))
     return tensor
 

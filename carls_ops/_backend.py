@@ -40,20 +40,22 @@ class Draw(NamedTuple):
 
 
 class Objective(NamedTuple):
-    """Which sampled loss. The last three fields are for the sigmoid alone."""
+    """Which sampled loss. `offset` and the two flags are for the sigmoid alone."""
 
     name: str
     reduction: str
     offset: Scalar | None = None
     correct: bool = True
     divide_labels: bool = False
+    # So many entries at the end of each list of positives are the example's hardest negatives.
+    hardest: int = 0
 
     @property
     def offset_input(self) -> Scalar:
         return 0.0 if self.offset is None else self.offset
 
     @property
-    def attributes(self) -> dict[str, str | bool]:
+    def attributes(self) -> dict[str, str | int]:
         """Those that the ops of a sampled loss have in common."""
         return {
             "objective": self.name,
@@ -61,6 +63,7 @@ class Objective(NamedTuple):
             "has_offset": self.offset is not None,
             "correct": self.correct,
             "divide_labels": self.divide_labels,
+            "hardest": self.hardest,
         }
 
 
@@ -187,6 +190,9 @@ class Backend(Protocol):
         """Also returns each slot's row, `with_weights`."""
 
     def softmax_loss(self, examples: Examples, reduction: str) -> Loss: ...
+    def trained_softmax_loss(self, examples: Examples, reduction: str, training: Training) -> Loss:
+        """The same loss with a gradient. Unknown positives read as their initial values."""
+
     def add_positives(self, examples: Examples, draw: Draw) -> None:
         """Adds the positives of a loss, but only if its arguments are good."""
 

@@ -39,11 +39,12 @@ def _lookup_gradient(
 
 
 @tf.RegisterGradient("CarlsSampledLoss")
+@tf.RegisterGradient("CarlsTrainedSoftmaxLoss")
 def _loss_gradient(
     op: tf.Operation, upstream: tf.Tensor | None, *others: tf.Tensor | None
 ) -> Gradients:
     if upstream is None:
-        return [None] * 8
+        return [None] * len(op.inputs)
     handles = gradient_handles(op)
     to_inputs, zero, to_temperature, to_offset = ops.carls_sampled_loss_gradient(
         *handles,
@@ -56,7 +57,8 @@ def _loss_gradient(
     )
     if op.get_attr("train"):
         _strategies.share_gradients(handles[0])
-    return [None, zero, None, None, to_inputs, None, to_offset, to_temperature]
+    of_draw = [None, to_offset] if op.type == "CarlsSampledLoss" else []
+    return [None, zero, None, None, to_inputs, *of_draw, to_temperature]
 
 
 @tf.RegisterGradient("CarlsSampledLogits")
@@ -91,6 +93,7 @@ def _second_pooled_gradient(op: tf.Operation, *upstream: tf.Tensor | None) -> Gr
 @tf.RegisterGradient("CarlsSampledLogitsGradient")
 @tf.RegisterGradient("CarlsFetchedLossGradient")
 @tf.RegisterGradient("CarlsPairScoresGradient")
+@tf.RegisterGradient("CarlsRowLogSumsGradient")
 def _second_gradient(op: tf.Operation, *_: tf.Tensor | None) -> Gradients:
     return _refusal(op, "A table's sampled losses have no second derivative.")
 

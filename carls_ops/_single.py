@@ -118,6 +118,16 @@ class SingleBackend:
         result = self._run(ops.carls_softmax_loss, reduction=reduction, **examples.op_arguments)
         return Loss(*result)
 
+    def trained_softmax_loss(self, examples: Examples, reduction: str, training: Training) -> Loss:
+        result = self._run(
+            ops.carls_trained_softmax_loss,
+            reduction=reduction,
+            table_id=self._resource.id,
+            **examples.op_arguments,
+            **training._asdict(),
+        )
+        return Loss(result.loss, result.positive_counts, result.probe)
+
     def add_positives(self, examples: Examples, draw: Draw) -> None:
         self._run(ops.carls_add_positives, *examples.positives, examples.inputs, draw.num_samples)
 

@@ -36,6 +36,7 @@ from carls_ops._backend import Assignment, Backend, Draw, Examples, Objective, S
 from carls_ops._eager import outside_traces
 from carls_ops._feature_ops import Reading
 from carls_ops._freezing import Freezing
+from carls_ops._hardest import Hardest
 from carls_ops._native import kernels, ops
 from carls_ops._remote import Credentials, Place
 from carls_ops._resource import Handle, LocalResource, RemoteResource
@@ -59,7 +60,6 @@ from carls_ops.dynamic_embedding_config_pb2 import (
     GradientDescentConfig,
 )
 
-_REDUCTIONS = ("mean", "sum", "none")
 _STATS = (
     "rows",
     "bytes",
@@ -513,6 +513,8 @@ class Table(tf.Module, _keras_saving.Saveable):
         reduction: str = "mean",
         similarity: str = "dot",
         temperature: Scalar = 1.0,
+        hardest: int = 0,
+        hardest_recall: float = 1.0,
     ) -> tf.Tensor:
         """Returns the cross entropy of the positives against negatives drawn from the rows.
 
@@ -525,10 +527,17 @@ class Table(tf.Module, _keras_saving.Saveable):
             reduction: `"mean"` over the examples with positives, `"sum"`, or `"none"`.
             similarity: A key's score is the `"dot"` product or `"cosine"` of the input and its row.
             temperature: Divides the scores. It may be a variable, which then gets a gradient.
+            hardest: This many of the slots go to each example's best-scoring keys, which a search
+                finds. They count once each, and the drawn negatives estimate the rest.
+            hardest_recall: That search's `recall`. Below 1 it is faster on a large table and the
+                estimate stays unbiased, but training no longer repeats bit for bit.
         """
         examples = self._examples(positive_keys, inputs, Similarity.of(similarity, temperature))
-        objective = Objective("softmax", _checks.choice("reduction", reduction, _REDUCTIONS))
+        reduction = _checks.choice("reduction", reduction, _arguments.REDUCTIONS)
         draw = self._draw(num_samples, sampler)
+        mined = Hardest(hardest, hardest_recall).checked(draw.num_samples)
+        examples = mined.appended(examples, self._backend, self._args)
+        objective = Objective("softmax", reduction, hardest=mined.keys)
         return self._backend.sampled_loss(examples, draw, objective, self._training).loss
 
     def sampled_sigmoid_loss(
@@ -557,7 +566,7 @@ class Table(tf.Module, _keras_saving.Saveable):
         examples = self._examples(positive_keys, inputs, Similarity.of(similarity, temperature))
         if offset is not None:
             offset = _arguments.scalar("offset", _arguments.floats("offset", offset))
-        reduction = _checks.choice("reduction", reduction, _REDUCTIONS)
+        reduction = _checks.choice("reduction", reduction, _arguments.REDUCTIONS)
         objective = Objective("sigmoid", reduction, offset, _checks.flag("correct", correct))
         draw = self._draw(num_samples, sampler)
         return self._backend.sampled_loss(examples, draw, objective, self._training).loss
@@ -588,10 +597,20 @@ class Table(tf.Module, _keras_saving.Saveable):
         reduction: str = "mean",
         similarity: str = "dot",
         temperature: Scalar = 1.0,
+        training: bool = False,
     ) -> tf.Tensor:
-        """Returns the exact softmax loss over all rows, for evaluation. It has no gradient."""
+        """Returns the exact softmax loss over all rows. It never holds a batch's worth of scores.
+
+        The other arguments are those of `sampled_softmax_loss`.
+
+        Args:
+            training: With `True`, the gradient reaches the inputs and every row, and the positives
+                are counted and get rows. With `False` there is no gradient.
+        """
         examples = self._examples(positive_keys, inputs, Similarity.of(similarity, temperature))
-        reduction = _checks.choice("reduction", reduction, _REDUCTIONS)
+        reduction = _checks.choice("reduction", reduction, _arguments.REDUCTIONS)
+        if _checks.flag("training", training):
+            return self._backend.trained_softmax_loss(examples, reduction, self._training).loss
         return self._backend.softmax_loss(examples, reduction).loss
 
     def _examples(

@@ -1,4 +1,4 @@
-"""Recommends a user's next movie from the mean of the ten before it. No movie is known ahead."""
+"""Recommends a user's next movie from the ten before it. No movie is known ahead."""
 
 import argparse
 from collections.abc import Callable
@@ -15,6 +15,11 @@ DIM = 64
 BATCH = 256
 NUM_SAMPLES = 256
 K = 20
+EPOCHS = 3
+# Each movie of a history weighs this much beside the next.
+FADING = 0.8
+# A row that every query has. It learns what is popular, for users with little history.
+EVERYONE = "everyone"
 
 
 class NextMovie:
@@ -27,7 +32,10 @@ class NextMovie:
         self.loss: Callable[..., tf.Tensor] = getattr(self.movies, f"sampled_{loss}_loss")
 
     def query(self, history: tf.Tensor, training: bool) -> tf.Tensor:
-        return self.watched.lookup(history, training, combiner="mean")
+        lengths = tf.math.count_nonzero(history != "", 1, keepdims=True, dtype=tf.float32)
+        weights = FADING ** (lengths - tf.range(float(movie_data.HISTORY)))
+        own = self.watched.lookup(history, training, combiner="mean", weights=weights)
+        return own + self.watched.lookup([EVERYONE], training)
 
     @tf.function(reduce_retracing=True)
     def train_step(self, history: tf.Tensor, label: tf.Tensor) -> tf.Tensor:
@@ -51,7 +59,7 @@ def main() -> None:
     parser.add_argument("--loss", choices=["softmax", "sigmoid"], default="softmax")
     parser.add_argument("--optimizer", choices=carls.optimizers.__all__, default="adagrad")
     parser.add_argument("--dtype", choices=["float32", "float16", "bfloat16"], default="float32")
-    parser.add_argument("--epochs", type=int, default=3)
+    parser.add_argument("--epochs", type=int, default=EPOCHS)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument(
         "--validation", action="store_true", help="leave the test events out, to choose settings"

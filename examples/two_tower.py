@@ -21,9 +21,6 @@ NEGATIVES = 256
 K = 20
 # How often the tower must do without the id, as it must for a new movie.
 ID_DROPOUT = 0.2
-# A batch's labels follow the counts. Sampled negatives give rare movies their turn.
-AS_LABELS = carls.samplers.frequency(power=1)
-AS_NEGATIVES = carls.samplers.uniform()
 
 
 class ItemTower:
@@ -38,8 +35,8 @@ class ItemTower:
             tf.lookup.KeyValueTensorInitializer(list(movies), tags), ""
         )
 
-    def __call__(self, movies: tf.Tensor, training: bool, count: bool = True) -> tf.Tensor:
-        own = self.ids.lookup(movies, training, count=count)
+    def __call__(self, movies: tf.Tensor, own: tf.Tensor, training: bool = True) -> tf.Tensor:
+        """`own` is each movie's row of `ids`."""
         if training:
             own *= tf.cast(tf.random.uniform([tf.size(movies), 1]) >= ID_DROPOUT, tf.float32)
         tags = self.tags.lookup(tf.strings.split(self.tags_of[movies], "|"), training)
@@ -53,28 +50,11 @@ class TwoTowers:
 
     @tf.function(reduce_retracing=True)
     def train_step(self, history: tf.Tensor, label: tf.Tensor) -> tf.Tensor:
-        ids, size = self.items.ids, tf.size(label)
-        negatives = ids.sample_negatives(NEGATIVES, sampler=AS_NEGATIVES).keys
-        candidates = tf.concat([label, negatives], 0)
-        # A movie can come from either source, so its expected counts add up.
-        log_counts = tf.experimental.numpy.logaddexp(
-            ids.log_expected_counts(candidates, size, sampler=AS_LABELS),
-            ids.log_expected_counts(candidates, NEGATIVES, sampler=AS_NEGATIVES),
-        )
-        # Padding, and other copies of an example's label, are no negatives.
-        own = tf.eye(size, size + NEGATIVES, dtype=tf.bool)
-        copies = candidates == label[:, None]
-        void = ~own & (copies | (candidates == ""))
-        # The label's own slot stands for those copies, or popular movies would learn too much.
-        log_copies = tf.math.log(tf.math.count_nonzero(copies, 1, keepdims=True, dtype=tf.float32))
-        corrections = log_counts - tf.where(own, log_copies, 0.0)
+        ids = self.items.ids
         with tf.GradientTape() as tape:
-            vectors = [self.items(label, True), self.items(negatives, True, count=False)]
             query = self.watched(history, training=True)
-            scores = tf.matmul(query, tf.concat(vectors, 0), transpose_b=True)
-            logits = tf.where(void, -1e30, scores - corrections)
-            loss = tf.reduce_mean(
-                tf.nn.sparse_softmax_cross_entropy_with_logits(tf.range(size), logits)
+            loss = carls.in_batch_softmax_loss(
+                ids, label, query, tower=self.items, num_sampled=NEGATIVES
             )
         tape.gradient(loss, ids.trainable_variables)  # Trains all three tables.
         return loss
@@ -82,7 +62,7 @@ class TwoTowers:
     def index(self, movies: tf.Tensor) -> carls.Table:
         """Returns a table to search. A new movie needs one more `assign`, and no training."""
         table = carls.Table(DIM, name="index")
-        table.assign(movies, self.items(movies, False))
+        table.assign(movies, self.items(movies, self.items.ids.lookup(movies, False), False))
         return table
 
 

@@ -10,6 +10,7 @@ import time
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import tensorflow as tf
 import webencodings
@@ -17,18 +18,20 @@ import webencodings
 import carls_ops as carls
 
 WINDOW = 5
-# For each word. gensim draws five for each of its neighbours, of which there are about six.
-NEGATIVES = 30
+NEGATIVES = 64
 # Words that are more frequent than this are thinned out.
 COMMON = 1e-3
-BATCH_BYTES = 1 << 15
+LEARNING_RATE = 0.3
+# A word comes in bursts, so each batch is picked from all over a long block of text.
+BLOCK_BYTES = 1 << 19
+BATCH = 1024
 
 
 def read_texts(path: Path) -> Iterator[str]:
-    """Yields a file's text, a few whole lines at a time."""
+    """Yields a file's text, a block of whole lines at a time."""
     with path.open("rb") as file:
-        blocks = iter(functools.partial(file.read, BATCH_BYTES), b"")
-        # The last block is held back, or a last line with no end would be a batch of its own.
+        blocks = iter(functools.partial(file.read, BLOCK_BYTES), b"")
+        # The last block is held back, or a last line with no end would be a block of its own.
         held = [""]
         for text in webencodings.iter_decode(blocks, "utf-8", "strict")[0]:
             if "\n" in held[-1]:
@@ -40,7 +43,7 @@ def read_texts(path: Path) -> Iterator[str]:
 
 
 def read_batches(paths: list[Path]) -> Iterator[list[str]]:
-    """Yields a few lines at a time."""
+    """Yields the lines of each block."""
     for path in paths:
         try:
             for text in filter(None, read_texts(path)):
@@ -51,73 +54,90 @@ def read_batches(paths: list[Path]) -> Iterator[list[str]]:
 
 class SkipGram:
     def __init__(self, dim: int, min_count: int) -> None:
-        # Only its keys and counts matter. They decide which words the other two get to see.
-        self.vocabulary = carls.Table(1, name="vocabulary", min_count=min_count)
-        self.total = tf.Variable(0.0, dtype=tf.float64)
-        rule = carls.optimizers.rowwise_adagrad()
-        self.words = carls.Table(dim, name="words", optimizer=rule)
-        self.contexts = carls.Table(dim, name="contexts", optimizer=rule)
-
-    def count(self, words: tf.Tensor) -> None:
-        with tf.GradientTape() as tape:
-            rows = self.vocabulary.lookup(words)
-        tape.gradient(rows, self.vocabulary.trainable_variables)
-        self.total.assign_add(tf.cast(tf.size(words), tf.float64))
+        self.vocabulary = carls.Counter(min_count=min_count)
+        # From so large an accumulator, a rare word's steps follow the size of its gradient.
+        rule = carls.optimizers.rowwise_adagrad(LEARNING_RATE, initial_accumulator=0.3)
+        small, zeros = carls.initializers.uniform(-0.01, 0.01), carls.initializers.zeros()
+        self.words = carls.Table(dim, name="words", optimizer=rule, initializer=small)
+        self.contexts = carls.Table(dim, name="contexts", optimizer=rule, initializer=zeros)
 
     def keep(self, words: tf.Tensor) -> tf.Tensor:
         """Drops words below `min_count`, and thins out common ones as word2vec does."""
         counts = tf.cast(self.vocabulary.counts(words), tf.float32)
-        rarity = COMMON * tf.cast(self.total, tf.float32) / counts
+        rarity = COMMON * tf.cast(self.vocabulary.total(), tf.float32) / counts
         return (counts > 0) & (tf.random.uniform(tf.shape(words)) < tf.sqrt(rarity) + rarity)
 
     @tf.function(input_signature=[tf.TensorSpec([None], tf.string), tf.TensorSpec([], tf.bool)])
-    def train_step(self, lines: tf.Tensor, first_pass: tf.Tensor) -> tf.Tensor:
+    def train_block(self, lines: tf.Tensor, first_pass: tf.Tensor) -> tf.Tensor:
         """Returns the number of words read."""
         sentences = tf.strings.split(lines)
         if first_pass:
-            self.count(sentences.values)
+            self.vocabulary.update(sentences.values)
         kept = tf.where(self.keep(sentences.values))[:, 0]
         words = tf.gather(sentences.values, kept)
-        neighbours = neighbours_of(words, tf.gather(sentences.value_rowids(), kept))
-        with tf.GradientTape() as tape:
-            loss = self.contexts.sampled_sigmoid_loss(
-                neighbours, self.words.lookup(words), 2 * WINDOW + NEGATIVES, correct=False
-            )
-        tape.gradient(loss, self.words.trainable_variables)
+        lines_of_words = tf.gather(sentences.value_rowids(), kept)
+        batches = tf.size(words) // BATCH + 1
+        for start in tf.range(batches):
+            places = tf.range(start, tf.size(words), batches)
+            neighbours = neighbours_of(places, words, lines_of_words)
+            with tf.GradientTape() as tape:
+                rows = self.words.lookup(tf.gather(words, places))
+                loss = self.contexts.sampled_softmax_loss(
+                    neighbours, rows, 2 * WINDOW + NEGATIVES, reduction="sum"
+                )
+            tape.gradient(loss, self.words.trainable_variables)
         return tf.size(sentences.values)
 
+    def fit(self, paths: list[Path], epochs: int) -> int:
+        """Trains at a rate that falls to zero. Returns the number of words read."""
+        words, size = 0, sum(path.stat().st_size for path in paths)
+        for epoch in range(epochs):
+            done = 0
+            for lines in read_batches(paths):
+                left = 1 - (epoch + done / max(size, done + 1)) / epochs
+                for table in (self.words, self.contexts):
+                    table.set_learning_rate(LEARNING_RATE * left)
+                words += int(self.train_block(tf.constant(lines), epoch == 0))
+                done += len("\n".join(lines).encode())
+            size = done
+        return words
 
-def neighbours_of(words: tf.Tensor, sentences: tf.Tensor) -> tf.RaggedTensor:
-    """Returns the words around each one in its sentence, out to a random distance."""
+
+def neighbours_of(places: tf.Tensor, words: tf.Tensor, lines: tf.Tensor) -> tf.RaggedTensor:
+    """Returns the words around each place in its line, out to a random distance."""
     offsets = tf.constant([offset for offset in range(-WINDOW, WINDOW + 1) if offset])
-    reach = tf.random.uniform([tf.size(words), 1], 1, WINDOW + 1, tf.int32)
-    places = tf.range(tf.size(words))[:, None] + offsets
-    around = tf.gather(tf.pad(sentences, [[WINDOW, WINDOW]], constant_values=-1), places + WINDOW)
-    near = (tf.abs(offsets) <= reach) & (around == sentences[:, None])
-    return tf.gather(words, tf.ragged.boolean_mask(places, near))
+    reach = tf.random.uniform([tf.size(places), 1], 1, WINDOW + 1, tf.int32)
+    wanted = places[:, None] + offsets
+    around = tf.clip_by_value(wanted, 0, tf.size(words) - 1)
+    same_line = tf.gather(lines, around) == tf.gather(lines, places)[:, None]
+    near = (tf.abs(offsets) <= reach) & (around == wanted) & same_line
+    return tf.gather(words, tf.ragged.boolean_mask(around, near))
 
 
-def time_gensim(args: argparse.Namespace) -> tuple[float, float]:
-    """Returns the seconds that gensim takes to find the vocabulary, and then to train."""
+def train_gensim(
+    paths: list[Path], dim: int, min_count: int, epochs: int, seed: int = 1
+) -> tuple[Any, float, float]:
+    """Returns gensim's vectors, its seconds to find the vocabulary, and those to train."""
     from gensim.models import Word2Vec
 
     class Sentences:
         def __iter__(self) -> Iterator[list[str]]:
-            return (line.split() for lines in read_batches(args.files) for line in lines)
+            return (line.split() for lines in read_batches(paths) for line in lines)
 
     model = Word2Vec(
-        vector_size=args.dim,
+        vector_size=dim,
         sg=1,
         window=WINDOW,
         sample=COMMON,
-        min_count=args.min_count,
+        min_count=min_count,
+        seed=seed,
         workers=len(os.sched_getaffinity(0)),
     )
     start = time.perf_counter()
     model.build_vocab(Sentences())
     counted = time.perf_counter()
-    model.train(Sentences(), total_examples=model.corpus_count, epochs=args.epochs)
-    return counted - start, time.perf_counter() - counted
+    model.train(Sentences(), total_examples=model.corpus_count, epochs=epochs)
+    return model.wv, counted - start, time.perf_counter() - counted
 
 
 def main() -> None:
@@ -132,11 +152,7 @@ def main() -> None:
     try:
         model = SkipGram(args.dim, args.min_count)
         start = time.perf_counter()
-        read = sum(
-            int(model.train_step(lines, epoch == 0))
-            for epoch in range(args.epochs)
-            for lines in read_batches(args.files)
-        )
+        read = model.fit(args.files, args.epochs)
         seconds = time.perf_counter() - start
         if len(model.words) == 0:
             raise ValueError(f"none of the {read:,} words read came {args.min_count} times")
@@ -147,7 +163,7 @@ def main() -> None:
     print(f"{len(model.words):,} vectors are in {args.output}")
     print(f"words a second: {read / seconds:.0f}")
     if args.gensim:
-        counting, training = time_gensim(args)
+        _, counting, training = train_gensim(args.files, args.dim, args.min_count, args.epochs)
         print(f"gensim's words a second: {read / (counting + training):.0f}")
         print(f"gensim's without its vocabulary pass: {read / training:.0f}")
 

@@ -1,11 +1,10 @@
 """Trained to convergence, the softmax gives the true probabilities."""
 
-import re
 import runpy
 
 import pytest
 import tensorflow as tf
-from support import ROOT, SAMPLERS, every_sampler
+from support import ROOT, SAMPLERS, both_modes, every_sampler
 
 import carls_ops as carls
 
@@ -47,22 +46,22 @@ def test_a_positive_that_is_seldom_drawn_is_not_pushed_down_by_the_others():
 
 @pytest.mark.one_store
 @pytest.mark.parametrize("negatives", [0, 32], ids=["in-batch", "mixed"])
-def test_the_recipe_for_item_towers_learns_the_probabilities(negatives):
-    page = (ROOT / "docs/training.md").read_text()
-    recipe = {"tf": tf}
-    exec(re.search(r"^def tower_loss.*?\n\n\n", page, re.DOTALL | re.MULTILINE)[0], recipe)
-
+def test_in_batch_negatives_learn_the_probabilities(negatives):
     def loss(table, labels):
-        labels, by_count = labels[:, 0], carls.samplers.frequency(power=1)
-        candidates, rows = labels, table.lookup(labels)
-        if negatives:
-            drawn = table.sample_negatives(negatives).keys
-            candidates = tf.concat([labels, drawn], 0)
-            rows = tf.concat([rows, table.lookup(drawn, count=False)], 0)
-        counts = tf.exp(table.log_expected_counts(candidates, len(labels), sampler=by_count))
-        if negatives:
-            counts += tf.exp(table.log_expected_counts(candidates, negatives))
-        scores = tf.ones([len(labels), 1]) @ tf.transpose(rows)
-        return recipe["tower_loss"](scores, candidates, tf.math.log(counts), table.padding_key)
+        inputs = tf.ones([len(labels), 1])
+        return carls.in_batch_softmax_loss(table, labels[:, 0], inputs, num_sampled=negatives)
 
     assert divergence(Case(5, 0, 1, 1.7, steps=1000), loss) <= MOST_DIVERGENCE
+
+
+@both_modes
+@pytest.mark.one_store
+@pytest.mark.parametrize("case", [Case(8, 6, 1, 1.7, 800), Case(50, 24, 3, 1.0, 800)], ids=str)
+def test_the_hardest_negatives_learn_the_probabilities(case, sampler):
+    def loss(table, labels):
+        inputs = tf.ones([case.batch, 1])
+        return table.sampled_softmax_loss(
+            labels, inputs, case.num_samples, sampler=sampler, hardest=3
+        )
+
+    assert divergence(case, loss) <= MOST_DIVERGENCE

@@ -235,6 +235,7 @@ def test_raw_ops_check_what_the_wrappers_would():
     attributes = {"objective": "softmax", "reduction": "mean", "train": True, "table_id": ""}
     draw = handle, 0.0, TWO, [], X, 3, 0.0, 1.0, table._sampler, "dot"
     memo = ops.carls_sampled_loss(*draw, **attributes).memo
+    exact_memo = ops.carls_trained_softmax_loss(*draw[:5], 1.0, "sum", "dot", True, "").memo
 
     def backward(memo=memo, inputs=X, op=ops.carls_sampled_loss_gradient, upstream=(1.0, 1.0)):
         op(handle, handle, memo, inputs, *upstream, thread=[], train=True)
@@ -249,6 +250,9 @@ def test_raw_ops_check_what_the_wrappers_would():
             handle, TWO, [0, 5, 2], X, 1, reduction="sum", similarity="dot"
         ),
         lambda: ops.carls_lookup_gradient(handle, handle, memo, X, 1.0, []),
+        lambda: ops.carls_sampled_loss(*draw, **attributes, hardest=-1),
+        lambda: backward(memo=exact_memo, inputs=X[:1]),
+        lambda: backward(memo=exact_memo[:-128]),
         lambda: backward(memo=memo[:0]),
         lambda: backward(memo=memo[:200]),
         lambda: backward(memo=np.full(4096, 255, np.uint8)),

@@ -9,8 +9,8 @@ shift
 environment=$(mktemp -d)
 trap 'rm -rf "$environment"' EXIT
 
-floors=$(sed -n 's/^FLOORS = \[\(.*\)\]$/\1/p' setup.py | tr -d '",')
-read -ra oldest <<<"${floors:?setup.py has no line FLOORS = [...]}"
+floors=$(sed -n '/^FLOORS = \[/,/^\]/s/.*"\(.*\)".*/\1/p' setup.py | xargs)
+read -ra oldest <<<"${floors:?setup.py has no list FLOORS}"
 oldest=("${oldest[@]/>=/==}")
 # The one that the kernels were compiled for.
 tensorflow=$("$bin/uv" pip freeze --quiet --python "$bin/python" | grep -E '^tensorflow(-cpu)?==')

@@ -6,9 +6,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from carls_ops import _arguments, _checks, _config
+from carls_ops import _arguments, _checks, _config, _ranks
 from carls_ops._arguments import KeysLike, NumbersLike
 from carls_ops._backend import Draw, Examples, Loss, Objective, Training
+from carls_ops._hardest import Hardest
 from carls_ops._layers import key_casts, recall, unreached
 from carls_ops._layers.base import TrainingLayer, register
 from carls_ops._native import kernels
@@ -20,10 +21,12 @@ class _LossLayer(TrainingLayer):
     def __init__(
         self,
         table: Table,
-        num_samples: int,
+        num_samples: int | None,
         *,
         sampler: CandidateSamplerConfig | None = None,
         recall_at: Sequence[int] = (),
+        ndcg_at: Sequence[int] = (),
+        mrr_at: Sequence[int] = (),
         similarity: str = "dot",
         temperature: float = 1.0,
         loss_weight: float = 1.0,
@@ -32,26 +35,39 @@ class _LossLayer(TrainingLayer):
         super().__init__(table, **kwargs)
         self.loss_weight = _checks.number("loss_weight", loss_weight)
         kernels.check_finite("loss_weight", self.loss_weight)
-        self.num_samples = _checks.integer("num_samples", num_samples, 1, kernels.MAX_COUNT)
+        self.num_samples = None if num_samples is None else _checked_samples(num_samples)
         self.similarity = _checks.choice("similarity", similarity, _arguments.SIMILARITIES)
         self.temperature = _checks.number("temperature", temperature)
         kernels.check_positive("temperature", self.temperature)
         self._sampler = table._sampler_of(sampler)
         self._given_sampler = sampler and _config.to_text(sampler)
-        if not isinstance(recall_at, Sequence):
-            raise _checks.wrong_type("recall_at", recall_at, "a list of integers")
-        cutoffs = [_checks.integer("One of recall_at", k, 1, kernels.MAX_COUNT) for k in recall_at]
-        self._recalls = [recall.Recall(k) for k in dict.fromkeys(cutoffs)]
+        # Keras's weight files know the metrics by this attribute's name, and by their order.
+        self._recalls = [
+            recall.Ranking(measure, k)
+            for measure, given in zip(_ranks.MEASURES, (recall_at, ndcg_at, mrr_at), strict=True)
+            for k in _ranks.cutoffs(f"{measure}_at", given)
+        ]
         # Whether the last call had a `sample_weight`, once there was one.
         self._has_weights: bool | None = None
 
     @property
     def recall_at(self) -> tuple[int, ...]:
-        return tuple(metric.k for metric in self._recalls)
+        return self._cutoffs("recall")
+
+    @property
+    def ndcg_at(self) -> tuple[int, ...]:
+        return self._cutoffs("ndcg")
+
+    @property
+    def mrr_at(self) -> tuple[int, ...]:
+        return self._cutoffs("mrr")
+
+    def _cutoffs(self, measure: str) -> tuple[int, ...]:
+        return tuple(metric.k for metric in self._recalls if metric.measure == measure)
 
     @property
     def metrics(self) -> list[keras.metrics.Metric]:
-        """The recall metrics."""
+        """The ranking metrics."""
         recall.name_apart(self)
         if self._has_weights is not None:
             unreached.check_dropped_weights(self, self._has_weights)
@@ -90,8 +106,11 @@ class _LossLayer(TrainingLayer):
 
         inference = training is not None and not training
         scoring = _arguments.Similarity(self.similarity, self.temperature)
+        anchor = self._anchor(training)
         losses, positive_counts, probe = self._losses_of(
-            self.table._examples(positives, inputs, scoring), self._anchor(training), inference
+            self.table._examples(positives, inputs, scoring),
+            Training(0.0, False) if anchor is None else Training(anchor, True),
+            inference,
         )
         positive_counts = tf.stop_gradient(positive_counts)
         for metric in self._recalls:
@@ -108,9 +127,8 @@ class _LossLayer(TrainingLayer):
         self._add_probe(probe, mean if self.loss_weight == 1 else self.loss_weight * mean)
         return losses
 
-    def _losses_of(self, examples: Examples, anchor: tf.Tensor | None, inference: bool) -> Loss:
+    def _losses_of(self, examples: Examples, training: Training, inference: bool) -> Loss:
         draw = Draw(self.num_samples, self._sampler, inference)
-        training = Training(0.0, False) if anchor is None else Training(anchor, True)
         return self.table._backend.sampled_loss(examples, draw, self._objective, training)
 
     def compute_output_spec(
@@ -136,6 +154,8 @@ class _LossLayer(TrainingLayer):
             "num_samples": self.num_samples,
             "sampler": self._given_sampler,
             "recall_at": list(self.recall_at),
+            "ndcg_at": list(self.ndcg_at),
+            "mrr_at": list(self.mrr_at),
             "similarity": self.similarity,
             "temperature": self.temperature,
             "loss_weight": self.loss_weight,
@@ -168,24 +188,75 @@ class SampledSoftmax(_LossLayer):
 
     Args:
         table: The rows that are scored.
-        num_samples: Positives and negatives together.
+        num_samples: Positives and negatives together. With `None` it trains on the exact loss.
         sampler: From `carls.samplers`. By default the table's.
         recall_at: For each `K`, a metric `recall_at_K`. It is updated with `training=False`, and
             leaves the keys of `exclude` out of the ranking. If two layers of a model have the same
             `K`, each puts its name in front: `movies_recall_at_K`.
-        similarity: `"dot"` or `"cosine"`, for the loss and the recall. Search with the same one.
+        ndcg_at: The same for `ndcg_at_K`.
+        mrr_at: The same for `mrr_at_K`, the mean reciprocal rank of the first hit.
+        similarity: `"dot"` or `"cosine"`, for the loss and the metrics. Search with the same one.
         temperature: A number that divides the scores.
         loss_weight: Multiplies what the layer adds to the model's loss, but not its result.
+        hardest: As in `Table.sampled_softmax_loss`.
+        hardest_recall: The same.
     """
+
+    def __init__(
+        self,
+        table: Table,
+        num_samples: int | None,
+        *,
+        sampler: CandidateSamplerConfig | None = None,
+        recall_at: Sequence[int] = (),
+        ndcg_at: Sequence[int] = (),
+        mrr_at: Sequence[int] = (),
+        similarity: str = "dot",
+        temperature: float = 1.0,
+        loss_weight: float = 1.0,
+        hardest: int = 0,
+        hardest_recall: float = 1.0,
+        **kwargs: Any,
+    ) -> None:
+        if num_samples is None and sampler is not None:
+            raise ValueError("A sampler is given, but with num_samples=None nothing is drawn.")
+        super().__init__(
+            table,
+            num_samples,
+            sampler=sampler,
+            recall_at=recall_at,
+            ndcg_at=ndcg_at,
+            mrr_at=mrr_at,
+            similarity=similarity,
+            temperature=temperature,
+            loss_weight=loss_weight,
+            **kwargs,
+        )
+        self.hardest, self.hardest_recall = Hardest(hardest, hardest_recall).checked(
+            self.num_samples
+        )
 
     @property
     def _objective(self) -> Objective:
-        return Objective("softmax", "none")
+        return Objective("softmax", "none", hardest=self.hardest)
 
-    def _losses_of(self, examples: Examples, anchor: tf.Tensor | None, inference: bool) -> Loss:
+    def _losses_of(self, examples: Examples, training: Training, inference: bool) -> Loss:
+        backend = self.table._backend
         if inference:
-            return self.table._backend.softmax_loss(examples, "none")
-        return super()._losses_of(examples, anchor, inference)
+            return backend.softmax_loss(examples, "none")
+        if self.num_samples is None:
+            return backend.trained_softmax_loss(examples, "none", training)
+        mined = Hardest(self.hardest, self.hardest_recall)
+        return super()._losses_of(
+            mined.appended(examples, backend, self.table._args), training, inference
+        )
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            **super().get_config(),
+            "hardest": self.hardest,
+            "hardest_recall": self.hardest_recall,
+        }
 
 
 @register
@@ -211,6 +282,8 @@ class SampledSigmoid(_LossLayer):
         *,
         sampler: CandidateSamplerConfig | None = None,
         recall_at: Sequence[int] = (),
+        ndcg_at: Sequence[int] = (),
+        mrr_at: Sequence[int] = (),
         offset: float | None = None,
         correct: bool = True,
         similarity: str = "dot",
@@ -220,9 +293,11 @@ class SampledSigmoid(_LossLayer):
     ) -> None:
         super().__init__(
             table,
-            num_samples,
+            _checked_samples(num_samples),
             sampler=sampler,
             recall_at=recall_at,
+            ndcg_at=ndcg_at,
+            mrr_at=mrr_at,
             similarity=similarity,
             temperature=temperature,
             loss_weight=loss_weight,
@@ -237,6 +312,10 @@ class SampledSigmoid(_LossLayer):
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "offset": self.offset, "correct": self.correct}
+
+
+def _checked_samples(num_samples: int) -> int:
+    return _checks.integer("num_samples", num_samples, 1, kernels.MAX_COUNT)
 
 
 def _weights(sample_weight: Any, inputs: tf.Tensor) -> tf.Tensor:

@@ -1,4 +1,4 @@
-"""The recall metrics of the loss layers."""
+"""The ranking metrics of the loss layers."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,22 +6,26 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from carls_ops import _keras_calls
-from carls_ops._arguments import KeysLike
+from carls_ops import _keras_calls, _ranks
+from carls_ops._arguments import KeyLists, KeysLike
 from carls_ops._table import Table
 
 
-class Recall(keras.metrics.Mean):
-    """The weighted mean share of an example's positives among its best `k` keys.
+class Ranking(keras.metrics.Mean):
+    """The weighted mean of one of `_ranks.MEASURES` over an example's best `k` keys.
 
     It is computed at inference alone, and elsewhere reports nothing in place of a zero.
     """
 
-    def __init__(self, k: int) -> None:
-        super().__init__(name=f"recall_at_{k}", dtype="float32")
-        self.k = k
+    def __init__(self, measure: str, k: int) -> None:
+        self.measure, self.k = measure, k
+        super().__init__(name=self.plain_name, dtype="float32")
         # Whether the step that is being traced updates it.
         self.traced = False
+
+    @property
+    def plain_name(self) -> str:
+        return f"{self.measure}_at_{self.k}"
 
     def result(self) -> Any:
         measured = bool(self.count.value != 0) if tf.executing_eagerly() else self.traced
@@ -35,21 +39,23 @@ def name_apart(layer: Any) -> None:
         return
     layers = owners[-1]["self"]._flatten_layers()
     for metric in layer._recalls:
-        rivals = [other for other in layers if _measures(other, metric.k)]
+        rivals = [other for other in layers if _has(other, metric.plain_name)]
         # Layers of different inner models may have one name.
         namesakes = [other for other in rivals if other.name == layer.name]
         prefix = f"{layer.name}_" if len(rivals) > 1 else ""
         if len(namesakes) > 1:
             prefix += f"{namesakes.index(layer) + 1}_"
-        metric.name = f"{prefix}recall_at_{metric.k}"
+        metric.name = prefix + metric.plain_name
 
 
-def _measures(layer: keras.layers.Layer, k: int) -> bool:
-    return any(isinstance(metric, Recall) and metric.k == k for metric in layer._metrics)
+def _has(layer: keras.layers.Layer, name: str) -> bool:
+    return any(
+        isinstance(metric, Ranking) and metric.plain_name == name for metric in layer._metrics
+    )
 
 
 def search(
-    metrics: Sequence[Recall],
+    metrics: Sequence[Ranking],
     table: Table,
     inputs: tf.Tensor,
     positive_counts: tf.Tensor,
@@ -64,7 +70,7 @@ def search(
 
 
 def update(
-    metrics: Sequence[Recall],
+    metrics: Sequence[Ranking],
     best: tf.Tensor,
     table: Table,
     positives: tf.Tensor,
@@ -72,11 +78,8 @@ def update(
     weights: tf.Tensor,
 ) -> None:
     """`positives` is `[..., P]`."""
-    unmasked = positive_counts > 0
-    found = tf.reduce_any(best[..., None] == positives[..., None, :], -1)
-    hits = tf.cast(found & tf.not_equal(best, table.padding_key), tf.float32)
+    lists = table._args.listed(KeyLists.padded(positives), best)
+    hits = _ranks.hits(tf.reshape(best, [-1, tf.shape(best)[-1]]), lists, table.padding_key)
+    weights = tf.reshape(tf.where(positive_counts > 0, weights, 0.0), [-1])
     for metric in metrics:
-        shares = tf.reduce_sum(hits[..., : metric.k], -1) / tf.maximum(positive_counts, 1.0)
-        metric.update_state(
-            tf.reshape(shares, [-1]), tf.reshape(tf.where(unmasked, weights, 0.0), [-1])
-        )
+        metric.update_state(hits.measure(metric.measure, metric.k), weights)

@@ -68,6 +68,13 @@ def _pair_scores_gradient(op: tf.Operation, upstream: tf.Tensor) -> Gradients:
     return _padded(op, *found)
 
 
+@tf.RegisterGradient("CarlsRowLogSums")
+def _log_sums_gradient(op: tf.Operation, upstream: tf.Tensor) -> Gradients:
+    with tf.device("/CPU:0"):
+        found = ops.carls_row_log_sums_gradient(*op.inputs, upstream, **_options(op, "similarity"))
+    return _padded(op, *found)
+
+
 @tf.RegisterGradient("CarlsScoreLoss")
 def _score_loss_gradient(op: tf.Operation, upstream: tf.Tensor | None, *_: Any) -> Gradients:
     if upstream is None:

@@ -42,12 +42,12 @@ class Losses(Rows):
         self, examples: Examples, draw: Draw, objective: Objective, training: Training
     ) -> Loss:
         offset, anchor = objective.offset_input, training.anchor if training.train else None
-        batch = self._batch(examples, draw.num_samples, offset)
+        batch = self._batch(examples, draw.num_samples, offset, objective.hardest)
         batch = batch._replace(anchor=anchor, initial_values=not draw.inference)
         listed = batch.listed
         drawn = self._draw(listed.keys, listed.starts, draw)
         chosen = drawn.chosen
-        own_rows, own_probe = self._rows(batch, listed.keys, count=True)
+        own_rows, own_probe = self._listed_rows(batch, objective.hardest)
         sampler = NegativeSamplerConfig.FromString(draw.sampler)
         if sampler.shared:
             rows, probe = self._rows(batch, self._only(chosen.negatives, chosen.trained))
@@ -72,7 +72,6 @@ class Losses(Rows):
         return _shaped_loss(result, examples.inputs, objective.reduction, own_probe + probe)
 
     def softmax_loss(self, examples: Examples, reduction: str) -> Loss:
-        """Each shard's other rows stand in the loss as one negative."""
         batch = self._batch(examples, None)
         listed, (similarity, temperature) = batch.listed, batch.similarity
         inputs = listed.keys, listed.starts, batch.inputs, temperature
@@ -80,8 +79,45 @@ class Losses(Rows):
         scores = self._scores(
             batch, self._rows(batch, listed.keys)[0], listed.examples, listed.sources
         )
-        both = tf.stop_gradient(scores), tf.stack(others, 1)
-        result = self._here(
+        result = self._loss_of_sums(batch, tf.stop_gradient(scores), tf.stack(others), reduction)
+        return _shaped_loss(result, examples.inputs, reduction)
+
+    def trained_softmax_loss(self, examples: Examples, reduction: str, training: Training) -> Loss:
+        """Each shard looks all its own keys up, so that no other row leaves it."""
+        anchor = training.anchor if training.train else None
+        batch = self._batch(examples, None)._replace(anchor=anchor, initial_values=True)
+        listed, (similarity, temperature) = batch.listed, batch.similarity
+        own_rows, own_probe = self._rows(batch, listed.keys, count=True)
+        parts = []
+        for found in self._each(ops.carls_to_tensors, key_type=self._key_dtype, dim=self._dim):
+            with tf.device(found.keys.device):
+                # A batch without positives touches no row.
+                parts.append(found.keys[: tf.size(found.keys) * tf.sign(tf.size(listed.sources))])
+        lookups = self._read(parts, 0.0 if anchor is None else anchor, True, False)
+        sums = []
+        for handle, device, keys, lookup in zip(
+            self.handles, self.devices, parts, lookups, strict=True
+        ):
+            with tf.device(device):
+                rows = tf.stop_gradient(lookup.values) if anchor is None else lookup.values
+                inputs = batch.inputs, rows, temperature, keys, listed.keys, listed.starts, handle
+                found = ops.carls_row_log_sums(*inputs, similarity=similarity, **self._options)
+            sums.append(found[:, None])
+        if anchor is None:
+            lookups = [lookup._replace(probe=0.0) for lookup in lookups]
+        shape = len(sums), tf.size(listed.counts)
+        places = tf.reshape(tf.range(shape[0] * shape[1]), shape)
+        others, probe = self._stitch(places, sums, tf.unstack(places, len(sums)), lookups, 1)
+        scores = self._scores(batch, own_rows, listed.examples, listed.sources)
+        result = self._loss_of_sums(batch, scores, others[..., 0], reduction)
+        return _shaped_loss(result, examples.inputs, reduction, own_probe + probe)
+
+    def _loss_of_sums(
+        self, batch: _Batch, scores: tf.Tensor, log_sums: tf.Tensor, reduction: str
+    ) -> Any:
+        """Each shard's other rows stand in the loss as one negative."""
+        listed, both = batch.listed, (scores, tf.transpose(log_sums))
+        return self._here(
             ops.carls_score_loss,
             *(*both, 0.0, *map(tf.zeros_like, both), listed.keys, listed.starts, listed.examples),
             num_samples=1,
@@ -89,7 +125,6 @@ class Losses(Rows):
             objective="softmax",
             reduction=reduction,
         )
-        return _shaped_loss(result, examples.inputs, reduction)
 
     def sampled_logits(
         self, examples: Examples, draw: Draw, training: Training, with_weights: bool
@@ -149,11 +184,15 @@ class Losses(Rows):
     def add_positives(self, examples: Examples, draw: Draw) -> None:
         self.add(self._batch(examples, draw.num_samples).listed.keys)
 
-    def _batch(self, examples: Examples, num_samples: Count | None, offset: Scalar = 0.0) -> _Batch:
+    def _batch(
+        self, examples: Examples, num_samples: Count | None, offset: Scalar = 0.0, hardest: int = 0
+    ) -> _Batch:
         positives, inputs, similarity = examples
         sampled = num_samples is not None
         scalars = num_samples if sampled else 1, similarity.temperature, offset
-        listed = self._here(ops.carls_list_positives, *positives, inputs, *scalars, sampled=sampled)
+        listed = self._here(
+            ops.carls_list_positives, *positives, inputs, *scalars, sampled=sampled, hardest=hardest
+        )
         # The number of rows comes from the op, so that its errors come first.
         return _Batch(listed, tf.reshape(inputs, [tf.size(listed.counts), self._dim]), similarity)
 
@@ -172,6 +211,17 @@ class Losses(Rows):
         anchor = 0.0 if batch.anchor is None else batch.anchor
         rows, probe = self.lookup(keys, anchor, batch.initial_values, count)
         return (tf.stop_gradient(rows), 0.0) if batch.anchor is None else (rows, probe)
+
+    def _listed_rows(self, batch: _Batch, hardest: int) -> tuple[tf.Tensor, Scalar]:
+        """Reads the positives, and the hardest negatives without counting them."""
+        keys, starts = batch.listed.keys, batch.listed.starts
+        if hardest == 0:
+            return self._rows(batch, keys, count=True)
+        ends = tf.repeat(starts[1:], starts[1:] - starts[:-1])
+        hard = tf.range(starts[-1]) >= ends - hardest
+        own, own_probe = self._rows(batch, self._only(keys, ~hard), count=True)
+        others, probe = self._rows(batch, self._only(keys, hard))
+        return own + others, own_probe + probe
 
     def _scores(
         self, batch: _Batch, rows: tf.Tensor, examples: tf.Tensor, places: tf.Tensor

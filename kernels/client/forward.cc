@@ -17,7 +17,7 @@ absl::Status SampledLoss(Table& table, const LossCall& call,
   const size_t dim = table.options().dim;
   const DrawRequest& request = call.request;
   const Positives positives(call.examples.positives,
-                            table.options().padding_key);
+                            table.options().padding_key, call.examples.hardest);
   CARLS_RETURN_IF_ERROR(CheckSlots(positives, request.num_samples));
   // A per-example slot is a draw, a coefficient, a reference and later a term.
   const double slot_bytes = request.sampler.shared            ? 4
@@ -70,6 +70,16 @@ absl::Status FullSoftmaxLoss(Table& table, Examples examples,
       threads));
   Reduce(losses, positives, reduction, outputs);
   return absl::OkStatus();
+}
+
+absl::Status TrainedSoftmaxLoss(Table& table, const ExactCall& call,
+                                const Threads& threads) {
+  const Positives positives(call.examples.positives,
+                            table.options().padding_key);
+  calls::CopyRows copy = {positives.keys};
+  CARLS_RETURN_IF_ERROR(table.Run(copy, threads));
+  return LossOfAllRows(copy.all, positives, table.options().dim,
+                       table.NextOrigin(threads), call, threads);
 }
 
 }  // namespace carls

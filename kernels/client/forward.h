@@ -5,6 +5,7 @@
 #include "absl/status/status.h"
 #include "kernels/base/threads.h"
 #include "kernels/client/table.h"
+#include "kernels/loss/exact_loss.h"
 #include "kernels/loss/logits.h"
 #include "kernels/loss/losses.h"
 
@@ -17,6 +18,10 @@ absl::Status SampledLogits(Table& table, const LogitsCall& call,
 absl::Status FullSoftmaxLoss(Table& table, Examples examples,
                              Reduction reduction, LossOutputs outputs,
                              const Threads& threads);
+
+// The same loss, with a memo for its gradient.
+absl::Status TrainedSoftmaxLoss(Table& table, const ExactCall& call,
+                                const Threads& threads);
 
 }  // namespace carls
 

@@ -2,10 +2,13 @@
 
 #include <algorithm>
 
+#include "absl/container/fixed_array.h"
 #include "kernels/base/memory.h"
 #include "kernels/base/packed_matrix.h"
+#include "kernels/base/status.h"
 #include "kernels/loss/score_scan.h"
 #include "kernels/loss/softmax_loss.h"
+#include "kernels/loss/sweep.h"
 #include "kernels/model/positives.h"
 #include "kernels/model/similarity.h"
 #include "kernels/simd/vectors.h"
@@ -14,6 +17,17 @@ namespace carls {
 namespace {
 
 constexpr size_t kExamplesAtOnce = 256;
+
+// `own` has the example's positives, and `slopes` gets the derivative by each.
+SoftmaxResult ExactLossOfOne(const float* input, const float* own, size_t dim,
+                             simd::ExpSum others, absl::Span<float> slopes) {
+  for (float& score : slopes) {
+    simd::Dots(input, &own, 1, 1, dim, &score);
+    own += dim;
+  }
+  const absl::FixedArray<PositiveCorrection, 8> uncorrected(slopes.size());
+  return SoftmaxLoss(slopes, uncorrected, others);
+}
 
 }  // namespace
 
@@ -51,18 +65,79 @@ void ExactLoss(Batch batch, size_t dim, absl::Span<const float> positive_values,
   const Positives& positives = *batch.positives;
   const ScaledRows own(positive_values, dim, {batch.unit_rows}, {});
   std::vector<float> scores;
-  std::vector<PositiveCorrection> uncorrected;
   for (size_t i = 0; i < losses.size(); ++i) {
     const size_t example = positives.unmasked[i];
     scores.resize(positives.count(example));
-    for (size_t p = 0; p < scores.size(); ++p) {
-      const float* row = own[positives.starts[example] + p];
-      simd::Dots(&batch.inputs[example * dim], &row, 1, 1, dim, &scores[p]);
-    }
-    uncorrected.resize(scores.size());
-    losses[i] =
-        SoftmaxLoss(absl::MakeSpan(scores), uncorrected, others[i]).loss;
+    losses[i] = ExactLossOfOne(&batch.inputs[example * dim],
+                               own[positives.starts[example]], dim, others[i],
+                               absl::MakeSpan(scores))
+                    .loss;
   }
+}
+
+absl::Status LossOfAllRows(const AllRows& all, const Positives& positives,
+                           size_t dim, Origin origin, const ExactCall& call,
+                           const Threads& threads) {
+  const Similarity similarity = call.examples.similarity;
+  const size_t count = positives.unmasked.size(), own = positives.keys.size();
+  const size_t trained = call.trains_rows && count > 0 ? all.refs.size() : 0;
+  // Under a reduction all examples weigh the same, so the rows' gradient can be
+  // summed now, while the scores are at hand.
+  const bool summed = call.reduction != Reduction::kNone || trained == 0;
+  CARLS_RETURN_IF_ERROR(CheckMemory(
+      SweepBytes(all.refs.size(), dim) +
+          4.0 * (trained * dim + similarity.cosine * all.values.size()),
+      "This loss"));
+  CARLS_ASSIGN_OR_RETURN(
+      const auto arrays,
+      LossMemo::Create(
+          call.allocate,
+          {origin, 0, call.reduction,
+           summed ? Negatives::kAllSummed : Negatives::kAllKept,
+           similarity.cosine, similarity.temperature},
+          call.examples.positives,
+          {count * dim, count, own, summed ? trained * dim : count, trained,
+           (similarity.cosine * own + !summed * trained) * dim, 0,
+           summed ? 0 : own}));
+  const auto [to_inputs, to_offset, own_slopes, slopes, refs, values, unused,
+              places] = arrays;
+  const auto stored = all.values.span().subspan(own * dim);
+  std::fill(to_offset.begin(), to_offset.end(), 0.0f);
+  std::copy_n(all.refs.begin(), trained, refs.begin());
+  std::copy_n(all.places.begin(), places.size(), places.begin());
+  std::copy_n(stored.begin() - similarity.cosine * own * dim, values.size(),
+              values.begin());
+
+  const ScaledRows inputs(call.examples.inputs, dim, similarity, threads);
+  const ScaledRows rows(all.values.span(), dim, similarity.OfRows(), threads);
+  std::vector<float> losses(count), factors(count);
+  Run(
+      {positives, all.places.span(), inputs.span(),
+       rows.span().subspan(own * dim), dim, to_inputs,
+       summed ? slopes : absl::Span<float>()},
+      [&, own_slopes = own_slopes](size_t i, simd::ExpSum others) {
+        const size_t example = positives.unmasked[i];
+        const size_t first = positives.starts[example];
+        const SoftmaxResult result =
+            ExactLossOfOne(inputs[example], rows[first], dim, others,
+                           own_slopes.subspan(first, positives.count(example)));
+        losses[i] = result.loss;
+        return factors[i] = result.negative_factor;
+      },
+      threads);
+  for (size_t i = 0; i < count; ++i) {
+    const size_t example = positives.unmasked[i];
+    for (int32_t p = positives.starts[example];
+         p < positives.starts[example + 1]; ++p)
+      simd::AddScaled(rows[p], own_slopes[p], dim, &to_inputs[i * dim]);
+  }
+  if (summed) {
+    UnscaleGradients(stored, dim, similarity.OfRows(), slopes, threads);
+  } else {
+    std::copy(factors.begin(), factors.end(), slopes.begin());
+  }
+  Reduce(losses, positives, call.reduction, call.outputs);
+  return absl::OkStatus();
 }
 
 }  // namespace carls

@@ -4,7 +4,9 @@
 #include <vector>
 
 #include "kernels/base/threads.h"
+#include "kernels/loss/losses.h"
 #include "kernels/model/batch.h"
+#include "kernels/model/draw.h"
 #include "kernels/model/keys.h"
 #include "kernels/rows/instant.h"
 #include "kernels/simd/activations.h"
@@ -21,6 +23,20 @@ std::vector<simd::ExpSum> SumOverOthers(const Instant& rows, Batch batch,
 // The softmax loss of each unmasked example, from those sums.
 void ExactLoss(Batch batch, size_t dim, absl::Span<const float> positive_values,
                absl::Span<const simd::ExpSum> others, absl::Span<float> losses);
+
+// An exact loss that is to be differentiated.
+struct ExactCall {
+  Examples examples;
+  Reduction reduction;
+  bool trains_rows;
+  LossOutputs outputs;
+  AllocateMemo allocate;
+};
+
+// Leaves a LossMemo. `all` was read for the keys of these `positives`.
+absl::Status LossOfAllRows(const AllRows& all, const Positives& positives,
+                           size_t dim, Origin origin, const ExactCall& call,
+                           const Threads& threads);
 
 }  // namespace carls
 

@@ -32,7 +32,7 @@ PositiveCorrection ExampleLoss::CorrectionOf(const Scores& scores,
                                              size_t positive, bool drew) const {
   const double log_count = scores.positive_log_counts[positive];
   PositiveCorrection correction = {-log_count};
-  if (scores.positives.size() > 1)
+  if (scores.positives.size() - scores.hardest > 1)
     correction.variance = std::max(0.0, std::expm1(-log_count));
   if (redraws_ == Redraws::kShared) {
     if (const float hits = scores.positive_hits[positive]; hits > 0)
@@ -47,15 +47,45 @@ PositiveCorrection ExampleLoss::CorrectionOf(const Scores& scores,
   return correction;
 }
 
+// Whether, as a negative, it would have been taken for certain.
+bool ExampleLoss::IsAmongHardest(const Scores& scores, size_t positive,
+                                 bool drew) const {
+  if (scores.hardest == 0) return false;
+  const bool took_all =
+      !drew && static_cast<size_t>(table_size_) <= scores.positives.size();
+  // They come best first.
+  return took_all || scores.positives[positive] >= scores.positives.back();
+}
+
 ExampleLoss::Result ExampleLoss::Softmax(const Scores& scores) const {
   float* negatives = scores.negatives.data();
   const size_t count = scores.negatives.size();
-  const simd::ExpSum sum = simd::Exponentiate(negatives, scores.biases, count);
-  absl::FixedArray<PositiveCorrection, 8> corrections(scores.positives.size());
-  for (size_t i = 0; i < corrections.size(); ++i)
-    corrections[i] = CorrectionOf(scores, i, sum.sum != 0);
-  const SoftmaxResult result = SoftmaxLoss(scores.positives, corrections, sum);
-  simd::Scale(negatives, result.negative_factor, count, negatives);
+  const simd::ExpSum drawn =
+      simd::Exponentiate(negatives, scores.biases, count);
+  const auto own =
+      scores.positives.first(scores.positives.size() - scores.hardest);
+  absl::FixedArray<PositiveCorrection, 8> corrections(own.size());
+  for (size_t i = 0; i < own.size(); ++i) {
+    if (!IsAmongHardest(scores, i, drawn.sum != 0))
+      corrections[i] = CorrectionOf(scores, i, drawn.sum != 0);
+  }
+  if (scores.hardest == 0) {
+    const SoftmaxResult result = SoftmaxLoss(own, corrections, drawn);
+    simd::Scale(negatives, result.negative_factor, count, negatives);
+    return {result.loss, 0};
+  }
+
+  const absl::FixedArray<float> unbiased(scores.hardest, 0.0f);
+  const simd::ExpSum hard =
+      simd::Exponentiate(own.end(), unbiased.data(), scores.hardest);
+  simd::ExpSum all = drawn;
+  all.Add(hard);
+  const SoftmaxResult result = SoftmaxLoss(own, corrections, all);
+  const auto factor = [&](simd::ExpSum part) {
+    return result.negative_factor * std::exp(double{part.shift} - all.shift);
+  };
+  simd::Scale(negatives, factor(drawn), count, negatives);
+  simd::Scale(own.end(), factor(hard), scores.hardest, own.end());
   return {result.loss, 0};
 }
 

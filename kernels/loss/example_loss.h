@@ -25,6 +25,8 @@ struct Scores {
   const float* multiplicities;
   // Under Redraws::kShared, how often the draw hit each positive.
   const float* positive_hits = nullptr;
+  // The last so many of `positives` are the hardest negatives.
+  size_t hardest = 0;
 };
 
 class ExampleLoss {
@@ -49,6 +51,7 @@ class ExampleLoss {
  private:
   PositiveCorrection CorrectionOf(const Scores& scores, size_t positive,
                                   bool drew) const;
+  bool IsAmongHardest(const Scores& scores, size_t positive, bool drew) const;
   Result Softmax(const Scores& scores) const;
   Result Sigmoid(const Scores& scores) const;
 

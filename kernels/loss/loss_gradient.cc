@@ -9,6 +9,7 @@
 #include "kernels/base/status.h"
 #include "kernels/loss/losses.h"
 #include "kernels/loss/shared_loss.h"
+#include "kernels/loss/sweep.h"
 #include "kernels/model/keys.h"
 #include "kernels/model/packed_arrays.h"
 #include "kernels/model/positives.h"
@@ -25,31 +26,23 @@ class LossGradient {
       : header_(memo.header),
         lists_(memo.keys.lists()),
         padding_(options.padding_key),
-        positives_(lists_, padding_),
+        positives_(lists_, padding_, header_.hardest),
         dim_(options.dim),
         count_(positives_.unmasked.size()),
         similarity_{header_.cosine != 0, header_.temperature},
         pass_(pass),
         threads_(threads) {
     std::tie(input_slopes_, offset_slopes_, positive_slopes_, negative_slopes_,
-             negatives_, rows_, own_slopes_) = memo.arrays;
+             negatives_, rows_, own_slopes_, places_) = memo.arrays;
   }
 
   // Whether the memo is that of a forward pass with these shapes.
   bool Fits() const {
-    const size_t own = positives_.keys.size();
-    const size_t rows = own + (header_.shared ? negatives_.size() : 0);
     return pass_.inputs.size() == positives_.examples() * dim_ &&
            input_slopes_.size() == count_ * dim_ &&
-           offset_slopes_.size() == count_ && positive_slopes_.size() == own &&
-           header_.stride <= kMaxBatch &&
-           negative_slopes_.size() == count_ * header_.stride &&
-           (header_.shared ? header_.stride == SharedStride(negatives_.size())
-                           : negatives_.size() == negative_slopes_.size()) &&
-           rows_.size() == (similarity_.cosine ? rows * dim_ : 0) &&
-           own_slopes_.size() == (similarity_.cosine && !header_.shared
-                                      ? negatives_.size()
-                                      : 0) &&
+           offset_slopes_.size() == count_ &&
+           positive_slopes_.size() == positives_.keys.size() &&
+           header_.stride <= kMaxBatch && NegativesFit() &&
            pass_.upstream.size() == (header_.reduction == Reduction::kNone
                                          ? positives_.examples()
                                          : 1);
@@ -69,16 +62,43 @@ class LossGradient {
 
     // The weighted inputs, the shared negatives' gradients, and for a cosine
     // the positives'.
-    const size_t shared = header_.shared && count_ > 0 ? negatives_.size() : 0;
+    const bool per_example = header_.negatives == Negatives::kPerExample;
+    const size_t shared = per_example || count_ == 0 ? 0 : negatives_.size();
     const size_t own = similarity_.cosine ? positives_.keys.size() : 0;
-    pass_.rows->origin = header_.origin;
-    pass_.rows->vectors = Buffer<float>((count_ + shared + own) * dim_);
+    Gradient& rows = *pass_.rows;
+    rows.origin = header_.origin;
+    rows.vectors = Buffer<float>((count_ + shared + own) * dim_);
+    const size_t hard = positives_.hard_total();
+    rows.refs = Buffer<RowRef>(
+        hard + (per_example ? negatives_.size() + own_slopes_.size() : shared));
+    rows.ref_terms = Buffer<Term>(rows.refs.size());
     ToInputs(vector(0));
-    ToPositives(count_ + shared);
-    header_.shared ? ToSharedNegatives(shared) : ToOwnNegatives();
+    ToPositives(count_ + shared, rows.refs.size() - hard);
+    per_example ? ToOwnNegatives() : ToSharedNegatives(shared);
   }
 
  private:
+  bool NegativesFit() const {
+    const size_t own = similarity_.cosine * positives_.keys.size();
+    const size_t count = negatives_.size(), slopes = negative_slopes_.size();
+    const auto holds = [&](size_t rows) { return rows_.size() == rows * dim_; };
+    switch (header_.negatives) {
+      case Negatives::kPerExample:
+        return slopes == count_ * header_.stride && slopes == count &&
+               holds(own) && own_slopes_.size() == similarity_.cosine * count;
+      case Negatives::kShared:
+        return slopes == count_ * header_.stride &&
+               header_.stride == SharedStride(count) &&
+               holds(own + similarity_.cosine * count);
+      case Negatives::kAllSummed:
+        return slopes == count * dim_ && holds(own);
+      case Negatives::kAllKept:
+        return slopes == count_ && holds(own + count) &&
+               places_.size() == positives_.keys.size();
+    }
+    return false;
+  }
+
   float* vector(size_t number) const {
     return pass_.rows->vectors.data() + number * dim_;
   }
@@ -110,7 +130,8 @@ class LossGradient {
         std::accumulate(to_temperature.begin(), to_temperature.end(), 0.0);
   }
 
-  void ToPositives(int32_t first_vector) const {
+  // The hardest negatives' terms go among the references, from `next_ref` on.
+  void ToPositives(int32_t first_vector, size_t next_ref) const {
     std::vector<Term> terms;
     terms.reserve(positive_slopes_.size());
     for (int32_t i = 0; i < static_cast<int32_t>(count_); ++i) {
@@ -130,29 +151,52 @@ class LossGradient {
                    }
                  });
     pass_.rows->SetPositives(lists_, padding_, positives_, terms);
+    for (size_t example = 0; example < positives_.hard_counts.size();
+         ++example) {
+      const size_t end = positives_.starts[example + 1];
+      for (size_t p = end - positives_.hard_count(example); p < end; ++p) {
+        pass_.rows->refs[next_ref] = {Fingerprint(positives_.keys[p]), 0, 0};
+        pass_.rows->ref_terms[next_ref++] = terms[p];
+      }
+    }
   }
 
   void ToSharedNegatives(size_t columns) const {
-    Gradient& rows = *pass_.rows;
-    SharedNegativeGradients(negative_slopes_.data(), columns, vector(0), count_,
-                            dim_, vector(count_), threads_);
-    threads_.For(similarity_.cosine ? columns : 0, Grain(2 * dim_),
-                 [&](size_t begin, size_t end) {
-                   for (size_t i = begin; i < end; ++i)
-                     UnscaleGradient(
-                         &rows_[(positives_.keys.size() + i) * dim_], dim_,
-                         similarity_.OfRows(), vector(count_ + i));
-                 });
-    rows.refs = Buffer<RowRef>::CopyOf(negatives_.first(columns));
-    rows.ref_terms = Buffer<Term>(columns);
+    if (columns == 0) return;
+    std::copy_n(negatives_.begin(), columns, pass_.rows->refs.begin());
     for (size_t i = 0; i < columns; ++i)
-      rows.ref_terms[i] = {static_cast<int32_t>(count_ + i), 1};
+      pass_.rows->ref_terms[i] = {static_cast<int32_t>(count_ + i), 1};
+    const absl::Span<float> gradients(vector(count_), columns * dim_);
+    if (header_.negatives == Negatives::kAllSummed)
+      return simd::Scale(negative_slopes_.data(), weights_[0], gradients.size(),
+                         gradients.data());
+
+    const auto values =
+        rows_.subspan(similarity_.cosine * positives_.keys.size() * dim_);
+    if (header_.negatives == Negatives::kShared) {
+      SharedNegativeGradients(negative_slopes_.data(), columns, vector(0),
+                              count_, dim_, gradients.data(), threads_);
+    } else {
+      const ScaledRows inputs(pass_.inputs, dim_, similarity_, threads_);
+      const ScaledRows rows(values, dim_, similarity_.OfRows(), threads_);
+      carls::Run(
+          {positives_,
+           places_,
+           inputs.span(),
+           rows.span(),
+           dim_,
+           {},
+           gradients},
+          [&](size_t i, simd::ExpSum) {
+            return weights_[i] * negative_slopes_[i];
+          },
+          threads_);
+    }
+    UnscaleGradients(values, dim_, similarity_.OfRows(), gradients, threads_);
   }
 
   void ToOwnNegatives() const {
     Gradient& rows = *pass_.rows;
-    rows.refs = Buffer<RowRef>(negatives_.size() + own_slopes_.size());
-    rows.ref_terms = Buffer<Term>(rows.refs.size());
     const size_t stride = header_.stride;
     threads_.For(count_, Grain(8 * stride), [&](size_t begin, size_t end) {
       size_t term = begin * stride * (similarity_.cosine ? 2 : 1);
@@ -183,6 +227,7 @@ class LossGradient {
   absl::Span<const float> input_slopes_, offset_slopes_, positive_slopes_,
       negative_slopes_, rows_, own_slopes_;
   absl::Span<const RowRef> negatives_;
+  absl::Span<const RowId> places_;
   // The gradient by each unmasked example's loss.
   std::vector<float> weights_;
 };

@@ -1,4 +1,4 @@
-// The backward pass of the sampled losses.
+// The backward pass of the losses.
 #ifndef CARLS_KERNELS_LOSS_LOSS_GRADIENT_H_
 #define CARLS_KERNELS_LOSS_LOSS_GRADIENT_H_
 

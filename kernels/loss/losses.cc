@@ -22,17 +22,22 @@ absl::StatusOr<LossParts> LayOutLoss(const LossCall& call,
   const size_t own = positives.keys.size();
   CARLS_ASSIGN_OR_RETURN(
       const auto arrays,
-      LossMemo::Create(
-          call.allocate,
-          {{}, stride, call.reduction, shared, cosine, temperature},
-          call.examples.positives,
-          {count * dim, count, own, count * stride,
-           shared ? columns : count * stride,
-           cosine ? (own + (shared ? columns : 0)) * dim : 0,
-           cosine && !shared ? count * stride : 0},
-          header));
+      LossMemo::Create(call.allocate,
+                       {{},
+                        stride,
+                        call.reduction,
+                        shared ? Negatives::kShared : Negatives::kPerExample,
+                        cosine,
+                        temperature,
+                        positives.hardest},
+                       call.examples.positives,
+                       {count * dim, count, own, count * stride,
+                        shared ? columns : count * stride,
+                        cosine ? (own + (shared ? columns : 0)) * dim : 0,
+                        cosine && !shared ? count * stride : 0, 0},
+                       header));
   const auto [inputs, offsets, positive_slopes, negative_slopes, negatives,
-              rows, own_slopes] = arrays;
+              rows, own_slopes, places] = arrays;
   return LossParts{losses, inputs,    offsets, positive_slopes, negative_slopes,
                    stride, negatives, rows,    own_slopes};
 }
@@ -46,7 +51,7 @@ double Divisor(Reduction reduction, const Positives& positives) {
 void Reduce(absl::Span<const float> losses, const Positives& positives,
             Reduction reduction, LossOutputs outputs) {
   for (size_t i = 0; i < positives.examples(); ++i)
-    outputs.positive_counts[i] = positives.count(i);
+    outputs.positive_counts[i] = positives.count(i) - positives.hard_count(i);
   if (reduction != Reduction::kNone) {
     outputs.loss[0] = std::accumulate(losses.begin(), losses.end(), 0.0) /
                       Divisor(reduction, positives);

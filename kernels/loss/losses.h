@@ -23,6 +23,7 @@ struct Examples {
   KeyLists positives;
   absl::Span<const float> inputs;
   Similarity similarity;
+  size_t hardest = 0;  // See Positives.
 };
 
 struct LossOutputs {
@@ -63,19 +64,33 @@ class ScaledBatch {
   const Batch batch_;
 };
 
+// What a loss took for negatives, and so what its memo holds of them.
+enum class Negatives : int32_t {
+  kPerExample,
+  kShared,
+  // All rows. Their slopes are their gradients, if each example weighs 1.
+  kAllSummed,
+  // All rows, with their values. Each example's slope is the factor of its
+  // softmax, so that the backward pass can score them again.
+  kAllKept,
+};
+
 struct LossHeader {
   Origin origin;
   size_t stride;
   Reduction reduction;
-  int32_t shared;
+  Negatives negatives;
   int32_t cosine;
   float temperature;
+  size_t hardest = 0;
 };
 
 // The arrays are those of LossParts after the losses, in their order. For a
-// cosine with shared negatives, their rows follow those of the positives.
-using LossMemo =
-    PackedArrays<LossHeader, float, float, float, float, RowRef, float, float>;
+// cosine with shared negatives, and under kAllKept, their rows follow those of
+// the positives. The last array is for kAllKept alone: each positive's place
+// among them.
+using LossMemo = PackedArrays<LossHeader, float, float, float, float, RowRef,
+                              float, float, RowId>;
 
 // Room in the memo for a loss's derivatives, with `columns` negatives an
 // example.

@@ -120,7 +120,9 @@ void PerExampleLoss(const Rows& rows, const Draw& draw,
                                   &draw.positive_log_counts[first],
                                   {scores.data() + own, negatives},
                                   biases.data(),
-                                  ones.data()});
+                                  ones.data(),
+                                  nullptr,
+                                  positives.hard_count(example)});
           parts.losses[i] = result.loss;
           parts.offset_gradients[i] = result.offset_gradient;
           std::copy_n(scores.data(), own, &parts.positive_coefficients[first]);

@@ -58,22 +58,17 @@ std::vector<simd::ExpSum> ScanScores(const Instant& rows, simd::Panels inputs,
         scores[(hole->first - row) * columns + hole->second] = kVoidScore;
       }
       visit(begin / part_rows, row, count, scores.data());
-      simd::AddColumnExponentials(scores.data(), count, columns, shifts.data(),
-                                  sums.data());
+      simd::ExponentiateColumns(scores.data(), count, columns, shifts.data(),
+                                sums.data());
     }
     for (size_t c = 0; c < columns; ++c) {
       partial[begin / part_rows * columns + c] = {shifts[c], sums[c]};
     }
   });
 
-  std::vector<simd::ExpSum> totals(columns, {kLowest, 0});
-  for (size_t i = 0; i < partial.size(); ++i) {
-    simd::ExpSum& total = totals[i % columns];
-    const double shift = std::max(total.shift, partial[i].shift);
-    total.sum = total.sum * std::exp(total.shift - shift) +
-                partial[i].sum * std::exp(partial[i].shift - shift);
-    total.shift = shift;
-  }
+  std::vector<simd::ExpSum> totals(columns);
+  for (size_t i = 0; i < partial.size(); ++i)
+    totals[i % columns].Add(partial[i]);
   return totals;
 }
 

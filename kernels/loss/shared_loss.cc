@@ -73,7 +73,8 @@ void SharedLoss(const Sample& sample, const ExampleLoss& loss, Batch batch,
                                  {coefficients + i * parts.stride, columns},
                                  biases.data(),
                                  multiplicities.data(),
-                                 &hits[first]};
+                                 &hits[first],
+                                 positives.hard_count(example)};
           for (size_t p = 0; p < scores.positives.size(); ++p) {
             const float* row = rows[first + p];
             simd::Dots(input_gradients + i * dim, &row, 1, 1, dim,

@@ -92,6 +92,16 @@ struct Sample {
   Buffer<int32_t> positive_places;
 };
 
+// Copies of all rows, for a loss that takes every one as a negative.
+struct AllRows {
+  std::vector<RowRef> refs;
+  // A row for each of the keys that were asked for, then one for each of
+  // `refs`.
+  Buffer<float> values;
+  // Each of those keys' place in `refs`, or kNoRow.
+  Buffer<RowId> places;
+};
+
 }  // namespace carls
 
 #endif  // CARLS_KERNELS_MODEL_DRAW_H_

@@ -108,13 +108,16 @@ void Gradient::SetPositives(KeyLists lists, Key padding,
   std::vector<Key> listed;
   listed.reserve(lists.keys.size());
   key_terms.reserve(lists.keys.size());
-  size_t next = 0;
-  for (size_t i = 0; i < lists.keys.size(); ++i) {
-    if (lists.keys[i] == padding) continue;
-    const bool first = next < terms.size() &&
-                       static_cast<size_t>(positives.sources[next]) == i;
-    listed.push_back(lists.keys[i]);
-    key_terms.push_back(first ? terms[next++] : Term{0, 0});
+  for (size_t example : positives.unmasked) {
+    int32_t next = positives.starts[example];
+    const int64_t end = lists.starts[example + 1] - positives.hardest;
+    for (int64_t i = lists.starts[example]; i < end; ++i) {
+      if (lists.keys[i] == padding) continue;
+      const bool first =
+          next < positives.starts[example + 1] && positives.sources[next] == i;
+      listed.push_back(lists.keys[i]);
+      key_terms.push_back(first ? terms[next++] : Term{0, 0});
+    }
   }
   keys = OwnedKeys(listed);
 }

@@ -94,9 +94,9 @@ struct Gradient {
   absl::Status CheckAndMeasure(const TableOptions& options,
                                const Threads& threads);
 
-  // Fills `keys` and `key_terms` with each key of `lists` but padding. The
-  // first occurrence of positives.keys[i] in its list gets terms[i]; a repeat
-  // is counted and adds nothing.
+  // Fills `keys` and `key_terms` with each key of `lists` but padding and the
+  // hardest negatives. The first occurrence of positives.keys[i] in its list
+  // gets terms[i]; a repeat is counted and adds nothing.
   void SetPositives(KeyLists lists, Key padding, const Positives& positives,
                     absl::Span<const Term> terms);
 };

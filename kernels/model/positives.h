@@ -2,6 +2,7 @@
 #define CARLS_KERNELS_MODEL_POSITIVES_H_
 
 #include <cstdint>
+#include <numeric>
 #include <vector>
 
 #include "kernels/model/keys.h"
@@ -10,12 +11,25 @@ namespace carls {
 
 // The distinct positives of each example, without padding, numbered through the
 // batch. Refers to the bytes of the lists that it was made from.
+//
+// A list may end in the example's hardest negatives. They are numbered with the
+// positives, since a draw treats both alike: they take slots, are read by their
+// keys, and are not drawn again.
 struct Positives {
-  Positives(KeyLists lists, Key padding);
+  // The last `hardest` entries of each list are such negatives, or padding.
+  Positives(KeyLists lists, Key padding, size_t hardest = 0);
 
   size_t examples() const { return starts.size() - 1; }
   size_t count(size_t example) const {
     return starts[example + 1] - starts[example];
+  }
+
+  // How many of those are hardest negatives.
+  size_t hard_count(size_t example) const {
+    return hard_counts.empty() ? 0 : hard_counts[example];
+  }
+  size_t hard_total() const {
+    return std::accumulate(hard_counts.begin(), hard_counts.end(), size_t{0});
   }
 
   std::vector<Key> keys;
@@ -27,6 +41,9 @@ struct Positives {
   std::vector<int32_t> unmasked;
   // The largest count.
   size_t most = 0;
+  size_t hardest;
+  // Empty without `hardest`.
+  std::vector<int32_t> hard_counts;
 };
 
 }  // namespace carls

@@ -47,6 +47,17 @@ void UnscaleGradient(const float* row, size_t dim, Similarity similarity,
   Multiply(gradient, inverse / similarity.temperature, dim, gradient);
 }
 
+void UnscaleGradients(absl::Span<const float> rows, size_t dim,
+                      Similarity similarity, absl::Span<float> gradients,
+                      const Threads& threads) {
+  if (similarity.IsPlain()) return;
+  threads.For(
+      gradients.size() / dim, Grain(2 * dim), [&](size_t begin, size_t end) {
+        for (size_t i = begin; i < end; ++i)
+          UnscaleGradient(&rows[i * dim], dim, similarity, &gradients[i * dim]);
+      });
+}
+
 ScaledRows::ScaledRows(absl::Span<const float> rows, size_t dim,
                        Similarity similarity, const Threads& threads)
     : dim_(dim), rows_(rows) {

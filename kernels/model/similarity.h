@@ -28,6 +28,11 @@ void ScaleRow(const float* from, size_t dim, Similarity similarity, float* to);
 void UnscaleGradient(const float* row, size_t dim, Similarity similarity,
                      float* gradient);
 
+// The same for each row of `gradients`.
+void UnscaleGradients(absl::Span<const float> rows, size_t dim,
+                      Similarity similarity, absl::Span<float> gradients,
+                      const Threads& threads);
+
 // Scaled copies of rows, or the rows themselves if there is nothing to do.
 class ScaledRows {
  public:

@@ -33,11 +33,12 @@ inline absl::StatusOr<DrawRequest> DrawAttrs(
 // Three inputs in a row: those lists, and num_samples.
 struct DrawInput {
   static absl::StatusOr<DrawInput> Read(const Tensors& call, int index,
-                                        DrawRequest request) {
+                                        DrawRequest request,
+                                        size_t hardest = 0) {
     CARLS_ASSIGN_OR_RETURN(KeyListViews lists, ReadLists(call, index));
     CARLS_ASSIGN_OR_RETURN(request.num_samples,
                            call.ReadCount(index + 2, "num_samples"));
-    Positives positives(lists.lists(), call.options().padding_key);
+    Positives positives(lists.lists(), call.options().padding_key, hardest);
     CARLS_RETURN_IF_ERROR(CheckSlots(positives, request.num_samples));
     return DrawInput{std::move(lists), std::move(positives), request};
   }

@@ -4,6 +4,7 @@
 
 #include <string>
 
+#include "kernels/base/limits.h"
 #include "kernels/base/status.h"
 #include "kernels/loss/losses.h"
 #include "kernels/model/keys.h"
@@ -24,8 +25,8 @@ struct ExamplesInput {
     return result;
   }
 
-  Examples examples(Similarity similarity) const {
-    return {positives.lists(), inputs.values, similarity};
+  Examples examples(Similarity similarity, size_t hardest = 0) const {
+    return {positives.lists(), inputs.values, similarity, hardest};
   }
   const tf::TensorShape& shape() const { return inputs.leading; }
 
@@ -63,6 +64,23 @@ inline absl::Status SetLossShapes(InferenceContext* c, int inputs) {
   return absl::OkStatus();
 }
 
+// The first outputs are shaped as these inputs, and later ones are scalars.
+template <int... kInputs>
+absl::Status ShapedAsInputs(InferenceContext* c) {
+  int output = 0;
+  for (int input : {kInputs...}) c->set_output(output++, c->input(input));
+  while (output < c->num_outputs()) c->set_output(output++, c->Scalar());
+  return absl::OkStatus();
+}
+
+// How many entries at the end of each list of positives are not. See Positives.
+inline absl::StatusOr<size_t> HardestAttr(tf::OpKernelConstruction* context) {
+  int64_t hardest;
+  CARLS_RETURN_IF_ERROR(context->GetAttr("hardest", &hardest));
+  CARLS_RETURN_IF_ERROR(CheckRange("hardest", hardest, 0, kMaxCount));
+  return hardest;
+}
+
 // The attributes that choose an objective and its reduction.
 struct LossAttrs {
   static absl::StatusOr<LossAttrs> Read(tf::OpKernelConstruction* context) {
@@ -76,6 +94,10 @@ struct LossAttrs {
         context->GetAttr("correct", &attrs.objective.correct));
     CARLS_RETURN_IF_ERROR(
         context->GetAttr("divide_labels", &attrs.objective.divide_labels));
+    CARLS_ASSIGN_OR_RETURN(attrs.hardest, HardestAttr(context));
+    if (attrs.hardest > 0 && kind == "sigmoid")
+      return Invalid("hardest is ", attrs.hardest,
+                     ", but the sigmoid loss takes none.");
     return attrs;
   }
 
@@ -91,6 +113,7 @@ struct LossAttrs {
   Objective objective;
   bool has_offset;
   Reduction reduction;
+  size_t hardest;
 };
 
 // Their part of an op's definition.
@@ -99,7 +122,8 @@ struct LossAttrs {
       .Attr("reduction: {'mean', 'sum', 'none'}") \
       .Attr("has_offset: bool = false")           \
       .Attr("correct: bool = true")               \
-      .Attr("divide_labels: bool = false")
+      .Attr("divide_labels: bool = false")        \
+      .Attr("hardest: int = 0")
 
 }  // namespace carls
 

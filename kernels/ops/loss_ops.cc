@@ -76,7 +76,7 @@ class SampledLossOp : public TableOp {
 
     CARLS_RETURN_IF_ERROR(call.OutputScalar(3, 0.0f));
     return SampledLoss(call.table(),
-                       {input.examples(similarity),
+                       {input.examples(similarity, loss_.hardest),
                         {sampler_, num_samples, false, inference_},
                         objective,
                         loss_.reduction,
@@ -286,43 +286,6 @@ class AddPositivesOp : public TableOp {
   }
 };
 CARLS_REGISTER_KERNEL("CarlsAddPositives", AddPositivesOp);
-
-REGISTER_OP("CarlsSoftmaxLoss")
-    .Input("table: resource")
-    .Input("positive_keys: key_type")
-    .Input("positive_splits: int64")
-    .Input("inputs: float")
-    .Input("temperature: float")
-    .Output("loss: float")
-    .Output("positive_counts: float")
-    .Attr("key_type: {string, int64}")
-    .Attr("reduction: {'mean', 'sum', 'none'}")
-    .Attr("similarity: {'dot', 'cosine'}")
-    .SetShapeFn([](InferenceContext* c) { return SetLossShapes(c, 3); });
-
-class SoftmaxLossOp : public LongTableOp {
- public:
-  explicit SoftmaxLossOp(tf::OpKernelConstruction* context)
-      : LongTableOp(context) {
-    OP_REQUIRES_VALUE(cosine_, context, CosineAttr(context));
-    OP_REQUIRES_VALUE(reduction_, context, ReductionAttr(context));
-  }
-
- private:
-  absl::Status Run(const Call& call) const override {
-    CARLS_ASSIGN_OR_RETURN(const auto input, ExamplesInput::Read(call, 1));
-    CARLS_ASSIGN_OR_RETURN(const LossOutputs outputs,
-                           AllocateLoss(call, input.shape(), reduction_));
-    CARLS_ASSIGN_OR_RETURN(const Similarity similarity,
-                           call.ReadSimilarity(4, cosine_));
-    return FullSoftmaxLoss(call.table(), input.examples(similarity), reduction_,
-                           outputs, call.threads());
-  }
-
-  bool cosine_;
-  Reduction reduction_;
-};
-CARLS_REGISTER_KERNEL("CarlsSoftmaxLoss", SoftmaxLossOp);
 
 }  // namespace
 }  // namespace carls

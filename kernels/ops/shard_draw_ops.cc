@@ -38,6 +38,7 @@ REGISTER_OP("CarlsListPositives")
     .Output("counts: int32")
     .CARLS_OPTIONS_ATTRS.Attr("key_type: {string, int64}")
     .Attr("sampled: bool")
+    .Attr("hardest: int = 0")
     .SetShapeFn(VectorOutputs);
 
 class ListPositivesOp : public OptionsOp {
@@ -45,13 +46,14 @@ class ListPositivesOp : public OptionsOp {
   explicit ListPositivesOp(tf::OpKernelConstruction* context)
       : OptionsOp(context) {
     OP_REQUIRES_OK(context, context->GetAttr("sampled", &sampled_));
+    OP_REQUIRES_VALUE(hardest_, context, HardestAttr(context));
   }
 
  private:
   absl::Status Run(const Tensors& call) const override {
     CARLS_ASSIGN_OR_RETURN(const auto input, ExamplesInput::Read(call, 0));
     const Positives positives(input.positives.lists(),
-                              call.options().padding_key);
+                              call.options().padding_key, hardest_);
     CARLS_ASSIGN_OR_RETURN(const int64_t slots,
                            call.ReadCount(3, "num_samples"));
     CARLS_RETURN_IF_ERROR(call.ReadSimilarity(4, false).status());
@@ -71,6 +73,7 @@ class ListPositivesOp : public OptionsOp {
   }
 
   bool sampled_;
+  size_t hardest_;
 };
 CARLS_REGISTER_KERNEL("CarlsListPositives", ListPositivesOp);
 
@@ -190,46 +193,6 @@ class ChooseOp : public OptionsOp {
   bool lay_out_;
 };
 CARLS_REGISTER_KERNEL("CarlsChoose", ChooseOp);
-
-// For each example, log Σ exp(score) over a shard's rows but its positives.
-REGISTER_OP("CarlsLogSums")
-    .Input("table: resource")
-    .Input("keys: key_type")
-    .Input("starts: int64")
-    .Input("inputs: float")
-    .Input("temperature: float")
-    .Output("log_sums: float")
-    .Attr("key_type: {string, int64}")
-    .Attr("similarity: {'dot', 'cosine'}")
-    .SetShapeFn(VectorOutputs);
-
-class LogSumsOp : public LongTableOp {
- public:
-  explicit LogSumsOp(tf::OpKernelConstruction* context) : LongTableOp(context) {
-    OP_REQUIRES_VALUE(cosine_, context, CosineAttr(context));
-  }
-
- private:
-  absl::Status Run(const Call& call) const override {
-    CARLS_ASSIGN_OR_RETURN(const auto input, ExamplesInput::Read(call, 1));
-    CARLS_ASSIGN_OR_RETURN(const Similarity similarity,
-                           call.ReadSimilarity(4, cosine_));
-    const Positives positives(input.positives.lists(),
-                              call.options().padding_key);
-    const ScaledRows inputs(input.inputs.values, call.options().dim, similarity,
-                            call.threads());
-    CARLS_ASSIGN_OR_RETURN(LocalStore * store, call.local());
-    const auto sums = store->SumOverOthers({&positives, inputs.span(), cosine_},
-                                           call.threads());
-    std::vector<float> logs(positives.examples());
-    for (size_t i = 0; i < sums.size(); ++i)
-      logs[positives.unmasked[i]] = sums[i].shift + std::log(sums[i].sum);
-    return call.OutputCopy<float>(0, logs);
-  }
-
-  bool cosine_;
-};
-CARLS_REGISTER_KERNEL("CarlsLogSums", LogSumsOp);
 
 }  // namespace
 }  // namespace carls

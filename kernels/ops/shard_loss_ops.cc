@@ -22,15 +22,6 @@
 namespace carls {
 namespace {
 
-// The first outputs are shaped as these inputs, and later ones are scalars.
-template <int... kInputs>
-absl::Status ShapedAsInputs(InferenceContext* c) {
-  int output = 0;
-  for (int input : {kInputs...}) c->set_output(output++, c->input(input));
-  while (output < c->num_outputs()) c->set_output(output++, c->Scalar());
-  return absl::OkStatus();
-}
-
 // As CarlsSampledLoss for shared negatives. `listed_rows` are those of `keys`,
 // and `negative_rows` those of what CarlsChoose makes of the same offers.
 REGISTER_OP("CarlsFetchedLoss")
@@ -62,7 +53,8 @@ class FetchedLossOp : public OptionsOp {
  private:
   absl::Status Run(const Tensors& call) const override {
     const size_t dim = call.options().dim;
-    CARLS_ASSIGN_OR_RETURN(const auto draw, DrawInput::Read(call, 0, request_));
+    CARLS_ASSIGN_OR_RETURN(const auto draw,
+                           DrawInput::Read(call, 0, request_, loss_.hardest));
     const size_t examples = draw.positives.examples();
     CARLS_ASSIGN_OR_RETURN(const RowsInput inputs, call.ReadRows(3, "inputs"));
     CARLS_RETURN_IF_ERROR(call.CheckSize(3, "inputs", examples * dim));
@@ -75,16 +67,16 @@ class FetchedLossOp : public OptionsOp {
     CARLS_ASSIGN_OR_RETURN(Sample sample, draw.ChooseFrom(call, 8));
     CARLS_ASSIGN_OR_RETURN(const LossOutputs outputs,
                            AllocateLoss(call, inputs.leading, loss_.reduction));
-    return LossOfFetchedRows(std::move(sample), draw.positives, dim,
-                             Values<float>(call.input(4)),
-                             Values<float>(call.input(5)),
-                             {{draw.lists.lists(), inputs.values, similarity},
-                              draw.request,
-                              objective,
-                              loss_.reduction,
-                              outputs,
-                              call.MemoOutput(2)},
-                             call.threads());
+    return LossOfFetchedRows(
+        std::move(sample), draw.positives, dim, Values<float>(call.input(4)),
+        Values<float>(call.input(5)),
+        {{draw.lists.lists(), inputs.values, similarity, loss_.hardest},
+         draw.request,
+         objective,
+         loss_.reduction,
+         outputs,
+         call.MemoOutput(2)},
+        call.threads());
   }
 
   DrawRequest request_;
@@ -246,7 +238,8 @@ class ScoreLossOp : public OptionsOp {
  private:
   absl::Status Run(const Tensors& call) const override {
     CARLS_ASSIGN_OR_RETURN(const KeyListViews lists, ReadLists(call, 5));
-    const Positives positives(lists.lists(), call.options().padding_key);
+    const Positives positives(lists.lists(), call.options().padding_key,
+                              loss_.hardest);
     const int64_t examples = positives.examples();
     const tf::TensorShape& shape = call.input(1).shape();
     if (shape.dims() != 2 || shape.dim_size(0) != examples)

@@ -126,6 +126,15 @@ void Carry(Codec& codec, Batch& batch, pb::LossRequest& request) {
               {codec.dim(), batch.positives->examples()});
   codec.Value(request.unit_rows, batch.unit_rows);
   codec.Value(request.own_directions, batch.own_directions);
+  if (codec.writing())
+    request.hard_counts.bytes = CopyOf(batch.positives->hard_counts);
+  if (!codec.reading() || request.hard_counts.bytes.empty()) return;
+  Positives& marked = codec.Keep<Positives>(*batch.positives);
+  codec.Array(request.hard_counts, marked.hard_counts, {1, marked.examples()});
+  for (size_t i = 0; i < marked.hard_counts.size(); ++i)
+    codec.Require(CheckRange("One of hard_counts", marked.hard_counts[i], 0,
+                             std::max<size_t>(marked.count(i), 1) - 1));
+  batch.positives = &marked;
 }
 
 void Carry(Codec& codec, SearchRequest& search, pb::SearchRequest& request) {
@@ -182,6 +191,16 @@ void Carry(Codec& codec, calls::DrawSample& call, pb::Sample& reply) {
   codec.Array(reply.positive_log_counts, sample.positive_log_counts, {1, own});
   CheckPlaces(codec, reply.slots, sample.slots, drawn);
   CheckPlaces(codec, reply.positive_places, sample.positive_places, drawn);
+}
+
+void Carry(Codec& codec, calls::CopyRows& call, pb::Sample& reply) {
+  AllRows& all = call.all;
+  codec.Value(reply.last_removal, codec.last_removal);
+  codec.Array(reply.negatives, all.refs);
+  codec.Array(reply.values, all.values,
+              {codec.dim(), call.keys.size() + all.refs.size()});
+  codec.Array(reply.positive_places, all.places, {1, call.keys.size()});
+  CheckPlaces(codec, reply.positive_places, all.places, all.refs.size());
 }
 
 void Carry(Codec& codec, Gradient& gradient, pb::ApplyRequest& request) {

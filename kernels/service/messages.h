@@ -41,6 +41,7 @@ void Carry(Codec& codec, Batch& batch, pb::LossRequest& request);
 void Carry(Codec& codec, SearchRequest& search, pb::SearchRequest& request);
 void Carry(Codec& codec, Assignment& assignment, pb::AssignRequest& request);
 void Carry(Codec& codec, calls::DrawSample& call, pb::Sample& reply);
+void Carry(Codec& codec, calls::CopyRows& call, pb::Sample& reply);
 // What is read has yet to pass Gradient::CheckAndMeasure.
 void Carry(Codec& codec, Gradient& gradient, pb::ApplyRequest& request);
 void Carry(Codec& codec, StepReport& report, pb::ApplyReply& reply);

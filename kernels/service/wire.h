@@ -246,6 +246,12 @@ inline void Carry(Codec& codec, calls::PerExampleLoss& call,
   codec.Result(reply.positive_values, parts.positive_values,
                cosine * own * codec.dim());
   codec.Result(reply.own_coefficients, parts.own_coefficients, cosine * slots);
+  if (codec.writing()) reply.knows_hardest = true;
+  if (codec.reading() && !reply.knows_hardest &&
+      call.batch.positives->hardest > 0)
+    codec.Require(absl::UnimplementedError(
+        "The server is of an older release, which takes hardest only with a "
+        "shared sampler. Upgrade it."));
 }
 
 inline void Carry(Codec& codec, calls::ExactLoss& call,

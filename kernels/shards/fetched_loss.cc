@@ -37,7 +37,8 @@ absl::Status FetchedRowsGradient(const TableOptions& options, Backward pass,
   CARLS_ASSIGN_OR_RETURN(const auto memo,
                          LossMemo::Open(pass.memo, options.key_type));
   const Keys listed = memo.keys.keys;
-  if (!memo.header.shared || to_listed_rows.size() != listed.size() * dim ||
+  if (memo.header.negatives != Negatives::kShared ||
+      to_listed_rows.size() != listed.size() * dim ||
       to_negative_rows.size() != std::get<4>(memo.arrays).size() * dim)
     return ForeignMemoError();
   Gradient gradient;
@@ -51,11 +52,23 @@ absl::Status FetchedRowsGradient(const TableOptions& options, Backward pass,
   };
   std::fill(to_listed_rows.begin(), to_listed_rows.end(), 0.0f);
   std::fill(to_negative_rows.begin(), to_negative_rows.end(), 0.0f);
-  for (size_t i = 0, term = 0; i < listed.size(); ++i) {
-    if (listed[i] != options.padding_key)
-      write(gradient.key_terms[term++], &to_listed_rows[i * dim]);
+  const KeyLists lists = memo.keys.lists();
+  const Positives positives(lists, options.padding_key, memo.header.hardest);
+  const size_t hard = positives.hard_total();
+  const size_t drawn = gradient.ref_terms.size() - hard;
+  const Term* own_term = gradient.key_terms.data();
+  const Term* hard_term = gradient.ref_terms.data() + drawn;
+  for (size_t example : positives.unmasked) {
+    const int64_t first_hard = lists.starts[example + 1] - positives.hardest;
+    for (int64_t i = lists.starts[example]; i < first_hard; ++i) {
+      if (listed[i] != options.padding_key)
+        write(*own_term++, &to_listed_rows[i * dim]);
+    }
+    const size_t end = positives.starts[example + 1];
+    for (size_t p = end - positives.hard_count(example); p < end; ++p)
+      write(*hard_term++, &to_listed_rows[positives.sources[p] * dim]);
   }
-  for (size_t i = 0; i < gradient.ref_terms.size(); ++i)
+  for (size_t i = 0; i < drawn; ++i)
     write(gradient.ref_terms[i], &to_negative_rows[i * dim]);
   return absl::OkStatus();
 }

@@ -28,7 +28,7 @@ void LossOfScores(const BatchScores& scores, const Positives& positives,
       biases[i] = loss.Bias(scores.negative_log_counts[example * width + i]);
     const ExampleLoss::Result result = loss.Differentiate(
         {own, &scores.positive_log_counts[positives.starts[example]], negatives,
-         biases.data(), ones.data()});
+         biases.data(), ones.data(), nullptr, positives.hard_count(example)});
     losses.push_back(result.loss);
     scores.offset_gradients[example] = result.offset_gradient * share;
     for (auto slopes : {own, negatives})

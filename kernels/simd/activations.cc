@@ -101,8 +101,8 @@ SigmoidSums Sigmoids(float* scores, const float* biases, const float* weights,
   return sums;
 }
 
-void AddColumnExponentials(const float* logits, size_t rows, size_t columns,
-                           float* shifts, double* sums) {
+void ExponentiateColumns(float* logits, size_t rows, size_t columns,
+                         float* shifts, double* sums) {
   ForVectors(0, columns, [&](size_t i, auto access) CARLS_INLINE_LAMBDA {
     const Floats old_shift = access.Load(shifts + i);
     Floats shift = old_shift;
@@ -111,8 +111,10 @@ void AddColumnExponentials(const float* logits, size_t rows, size_t columns,
     }
     Floats sum = Splat(0);
     for (size_t r = 0; r < rows; ++r) {
-      sum = hn::Add(sum,
-                    Exp(hn::Sub(access.Load(logits + r * columns + i), shift)));
+      float* at = logits + r * columns + i;
+      const Floats value = Exp(hn::Sub(access.Load(at), shift));
+      access.Store(value, at);
+      sum = hn::Add(sum, value);
     }
     access.Store(shift, shifts + i);
     float kept[kLanes], added[kLanes];
@@ -120,6 +122,20 @@ void AddColumnExponentials(const float* logits, size_t rows, size_t columns,
     Whole{}.Store(sum, added);
     for (size_t lane = 0; lane < std::min(kLanes, columns - i); ++lane) {
       sums[i + lane] = sums[i + lane] * kept[lane] + added[lane];
+    }
+  });
+}
+
+void RescaleColumns(float* values, size_t rows, size_t columns,
+                    const float* shifts, const float* final_shifts,
+                    const float* factors) {
+  ForVectors(0, columns, [&](size_t i, auto access) CARLS_INLINE_LAMBDA {
+    const Floats factor = hn::Mul(
+        access.Load(factors + i),
+        Exp(hn::Sub(access.Load(shifts + i), access.Load(final_shifts + i))));
+    for (size_t r = 0; r < rows; ++r) {
+      float* at = values + r * columns + i;
+      access.Store(hn::Mul(access.Load(at), factor), at);
     }
   });
 }
@@ -141,11 +157,19 @@ SigmoidSums Sigmoids(float* scores, const float* biases, const float* weights,
   return HWY_DYNAMIC_DISPATCH(Sigmoids)(scores, biases, weights, count);
 }
 
-HWY_EXPORT(AddColumnExponentials);
-void AddColumnExponentials(const float* logits, size_t rows, size_t columns,
-                           float* shifts, double* sums) {
-  HWY_DYNAMIC_DISPATCH(AddColumnExponentials)(logits, rows, columns, shifts,
-                                              sums);
+HWY_EXPORT(ExponentiateColumns);
+void ExponentiateColumns(float* logits, size_t rows, size_t columns,
+                         float* shifts, double* sums) {
+  HWY_DYNAMIC_DISPATCH(ExponentiateColumns)(logits, rows, columns, shifts,
+                                            sums);
+}
+
+HWY_EXPORT(RescaleColumns);
+void RescaleColumns(float* values, size_t rows, size_t columns,
+                    const float* shifts, const float* final_shifts,
+                    const float* factors) {
+  HWY_DYNAMIC_DISPATCH(RescaleColumns)(values, rows, columns, shifts,
+                                       final_shifts, factors);
 }
 
 }  // namespace carls::simd

@@ -139,7 +139,8 @@ HWY_INLINE void MultiplyColumns(const Strip& strip, size_t columns) {
   MultiplyStrip<kVectors, kTransposed>(strip, Tail{columns - kBeforeLast});
 }
 
-void Multiply(Strided left, Panels right, float* out, size_t out_step) {
+void Multiply(Strided left, Panels right, float* out, size_t out_step,
+              bool add) {
   size_t k = 0;
   do {  // Once even without depth, to write the zeros.
     Strip strip;
@@ -147,7 +148,7 @@ void Multiply(Strided left, Panels right, float* out, size_t out_step) {
     strip.left.data += k * left.depth_step;
     strip.depth = std::min(kDepthBlock, right.depth - k);
     strip.out_step = out_step;
-    strip.continues = k > 0;
+    strip.continues = add || k > 0;
     for (size_t column = 0; column < right.columns; column += kWidth) {
       strip.panel = right.data + column * right.depth + k * kWidth;
       strip.out = out + column;
@@ -183,7 +184,10 @@ void PackColumns(const float* from, size_t begin, size_t end, Panels to) {
 
 HWY_EXPORT(Multiply);
 void Multiply(Strided left, Panels right, float* out, size_t out_step) {
-  HWY_DYNAMIC_DISPATCH(Multiply)(left, right, out, out_step);
+  HWY_DYNAMIC_DISPATCH(Multiply)(left, right, out, out_step, false);
+}
+void AddProduct(Strided left, Panels right, float* out, size_t out_step) {
+  HWY_DYNAMIC_DISPATCH(Multiply)(left, right, out, out_step, true);
 }
 
 }  // namespace carls::simd

@@ -43,6 +43,8 @@ void PackColumns(const float* from, size_t begin, size_t end, Panels to);
 // out = left · right, with `out_step` floats from one row of `out` to the next.
 // An element's rounding does not depend on how a caller divides the rows.
 void Multiply(Strided left, Panels right, float* out, size_t out_step);
+// The same, added to `out`.
+void AddProduct(Strided left, Panels right, float* out, size_t out_step);
 
 }  // namespace carls::simd
 

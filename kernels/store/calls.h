@@ -242,6 +242,14 @@ struct ExactLoss {
   absl::Span<float> losses;
 };
 
+// For an exact loss that trains. A key without a row reads as its initial
+// value.
+struct CopyRows {
+  static constexpr bool kWrites = false;
+  Keys keys;
+  AllRows all = {};
+};
+
 // How one of a series of saves follows the one before. A mark is any number but
 // 0, and names the table's state at a save.
 struct Succession {
@@ -281,12 +289,12 @@ struct Restore {
   std::vector<Link> links = {};
 };
 
-using Any =
-    std::variant<Describe*, Lookup*, Pool*, BagDots*, Counts*, Slots*, Export*,
-                 Search*, Score*, MostCommon*, BuildIndex*, ListTags*, Tag*,
-                 Untag*, Add*, Remove*, Assign*, Apply*, SetLearningRate*,
-                 LastSeen*, SetClock*, Prune*, ScaleCounts*, Weigh*,
-                 DrawSample*, PerExampleLoss*, ExactLoss*, Save*, Restore*>;
+using Any = std::variant<Describe*, Lookup*, Pool*, BagDots*, Counts*, Slots*,
+                         Export*, Search*, Score*, MostCommon*, BuildIndex*,
+                         ListTags*, Tag*, Untag*, Add*, Remove*, Assign*,
+                         Apply*, SetLearningRate*, LastSeen*, SetClock*, Prune*,
+                         ScaleCounts*, Weigh*, DrawSample*, PerExampleLoss*,
+                         ExactLoss*, CopyRows*, Save*, Restore*>;
 
 }  // namespace carls::calls
 

@@ -147,6 +147,26 @@ absl::Status LocalStore::Do(const calls::ExactLoss& call,
   return absl::OkStatus();
 }
 
+absl::Status LocalStore::Do(calls::CopyRows& call, const Threads& threads) {
+  absl::ReaderMutexLock lock(mutex_);
+  const size_t own = call.keys.size(), count = rows_->size();
+  CARLS_RETURN_IF_ERROR(
+      CheckMemory((4.0 * dim_ + 16) * (own + count), "This loss"));
+  AllRows& all = call.all;
+  all.refs.resize(count);
+  all.values = Buffer<float>((own + count) * dim_);
+  all.places = FindAndRead(call.keys, Unknown::kInitialValue, all.values.data(),
+                           threads);
+  threads.For(count, Grain(dim_), [&](size_t begin, size_t end) {
+    for (size_t row = begin; row < end; ++row) {
+      all.refs[row] = rows_->ref(row);
+      rows_->storage().Read(RowStorage::kValues, row,
+                            &all.values[(own + row) * dim_]);
+    }
+  });
+  return absl::OkStatus();
+}
+
 std::vector<simd::ExpSum> LocalStore::SumOverOthers(Batch batch,
                                                     const Threads& threads) {
   std::optional<SharedLock> lock(std::in_place, mutex_);

@@ -114,6 +114,7 @@ class LocalStore final : public Store {
   absl::Status Do(calls::DrawSample& call, const Threads& threads);
   absl::Status Do(const calls::PerExampleLoss& call, const Threads& threads);
   absl::Status Do(const calls::ExactLoss& call, const Threads& threads);
+  absl::Status Do(calls::CopyRows& call, const Threads& threads);
   // In local_times.cc.
   absl::Status Do(const calls::LastSeen& call, const Threads& threads);
   absl::Status Do(const calls::SetClock& call, const Threads& threads);

@@ -82,10 +82,10 @@ OwnedKeys User::SomeKeys(size_t count) {
   return Own(keys);
 }
 
-User::Lists User::SomeLists(size_t count) {
+User::Lists User::SomeLists(size_t count, size_t least) {
   std::vector<int64_t> starts(count + 1);
   for (size_t i = 0; i < count; ++i)
-    starts[i + 1] = starts[i] + dice_.Below(kMostPositives + 1);
+    starts[i + 1] = starts[i] + least + dice_.Below(kMostPositives + 1);
   return {SomeKeys(starts.back()), starts};
 }
 
@@ -192,10 +192,13 @@ absl::Status User::TrainFeatures() {
 
 absl::Status User::TrainLoss() {
   const size_t count = UpTo(workload_.examples);
-  const Lists positives = SomeLists(count);
+  const bool exact = dice_.OneIn(8);
+  const size_t hardest = !exact && dice_.OneIn(4) ? 2 : 0;
+  const Lists positives = SomeLists(count, hardest);
   const std::vector<float> inputs = SomeFloats(count * dim_);
   Objective objective;
-  if (dice_.OneIn(2)) objective.kind = Objective::Kind::kSigmoid;
+  if (hardest == 0 && dice_.OneIn(2))
+    objective.kind = Objective::Kind::kSigmoid;
   if (dice_.OneIn(2)) objective.offset = dice_.Signed();
   objective.correct = dice_.OneIn(2);
   objective.divide_labels = dice_.OneIn(2);
@@ -204,15 +207,17 @@ absl::Status User::TrainLoss() {
   std::vector<float> loss(reduction == Reduction::kNone ? count : 1);
   std::vector<float> counts(count), input_gradients(inputs.size());
   const MemoBytes memo;
+  const Examples examples = {positives.lists(), inputs, SomeSimilarity(),
+                             hardest};
+  const LossOutputs outputs = {absl::MakeSpan(loss), absl::MakeSpan(counts)};
+  DrawRequest draw = SomeDraw(next_sampler_++, false);
+  draw.num_samples += hardest;
   CARLS_RETURN_IF_ERROR(
-      SampledLoss(table_,
-                  {{positives.lists(), inputs, SomeSimilarity()},
-                   SomeDraw(next_sampler_++, false),
-                   objective,
-                   reduction,
-                   {absl::MakeSpan(loss), absl::MakeSpan(counts)},
-                   memo},
-                  threads_));
+      exact ? TrainedSoftmaxLoss(
+                  table_, {examples, reduction, true, outputs, memo}, threads_)
+            : SampledLoss(table_,
+                          {examples, draw, objective, reduction, outputs, memo},
+                          threads_));
   Gradient gradient;
   float offset_gradient, temperature_gradient;
   CARLS_RETURN_IF_ERROR(SampledLossGradient(

@@ -76,7 +76,7 @@ class User {
     OwnedKeys keys;
     std::vector<int64_t> starts;
   };
-  Lists SomeLists(size_t count);
+  Lists SomeLists(size_t count, size_t least = 0);
   DrawRequest SomeDraw(size_t sampler, bool fill_masked);
 
  private:

@@ -34,6 +34,17 @@ class Client:
             self._graph = tf.function(self._both_passes, signature, autograph=False)
         return self._graph(tensors)
 
+    def exact_pass(self, batch, reduction, weights):
+        """Returns the exact loss and the inputs' gradient."""
+        scoring = {"similarity": self.scenario.similarity, "temperature": self.scenario.temperature}
+        positives, inputs = self.keys.tensor(batch.positives), tf.Variable(batch.inputs)
+        with tf.GradientTape() as tape:
+            loss = self.table.softmax_loss(
+                positives, inputs, reduction=reduction, training=True, **scoring
+            )
+            total = loss * weights
+        return loss, tape.gradient(total, inputs)
+
     def _both_passes(self, batch):
         outputs, backward = self._forward(batch)
         return outputs, backward()

@@ -166,6 +166,24 @@ def exact_softmax_losses(table, positives, inputs):
     return terms.sum_by(examples, len(inputs)) / np.maximum(labels.sum(-1), 1)
 
 
+def exact_softmax_loss(table, positives, inputs, weights):
+    """Returns each example's loss as it trains, with the gradients of their weighted sum."""
+    options, keys = table.scenario, np.arange(len(table.stored) - 1)
+    counts = (positives[:, :, None] == keys).sum(1)
+    labels, rows = counts > 0, table.lookup(keys)
+    scores = Scores(inputs, rows, options.similarity, options.temperature)
+    mask = labels.any(-1, keepdims=True)
+    live = labels | table.stored[keys] | ~mask
+    log_probs = log_softmax(scores.matrix, live) * live
+    shares = labels / np.maximum(labels.sum(-1, keepdims=True), 1)
+    slopes = (log_probs.through(np.exp) * live - shares) * (mask * weights[:, None])
+    to_inputs, to_temperature, to_rows, _ = scores.gradients(slopes)
+    terms = (live & mask).sum(0)
+    parts = keys, counts.sum(0), to_rows, terms, rows, 0 * terms
+    gradient = Gradient(*(part[terms > 0] for part in parts))
+    return Loss(-(log_probs * shares).sum(-1), to_inputs, to_temperature, gradient)
+
+
 def log_softmax(logits, live):
     """Normalises over the `live` entries of the last axis. The others' results mean nothing."""
     largest = np.where(live, logits.value, -np.inf).max(-1, keepdims=True)

@@ -180,6 +180,27 @@ class Run:
 
         self.run_pass(between=write)
 
+    @action(4)
+    def train_on_the_exact_loss(self):
+        """Twins take the same call, so they keep the same rows and draws."""
+        self.tame_rows()
+        self.compare()
+        batch, options = self.data.batch(), self.scenario
+        reduction = self.data.choice(["sum", "none"])
+        weights = self.data.floats(len(batch.inputs) if reduction == "none" else 1)
+        expected = numpy_losses.exact_softmax_loss(
+            self.model, batch.positives, batch.inputs, weights
+        )
+        for client in reversed(self.clients):
+            loss, to_inputs = client.exact_pass(batch, reduction, weights)
+        (expected.result if reduction == "none" else expected.result.sum()).check(
+            loss, "exact loss"
+        )
+        expected.to_inputs.check(to_inputs, "the inputs' gradient")
+        self.model.waiting[self.client].append(expected.to_rows)
+        if not options.auto_apply:
+            self.apply_gradients()
+
     @action(3)
     def run_frozen(self):
         with contextlib.ExitStack() as blocks:

@@ -1,0 +1,127 @@
+"""Measures how well a table ranks held-out keys."""
+
+import logging
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+import tqdm
+
+from carls_ops import _arguments, _checks, _ranks
+from carls_ops._arguments import KeysLike, NumbersLike
+from carls_ops._table import Table
+
+_log = logging.getLogger("carls_ops")
+_MOST_QUERIES = 1024
+_MOST_RESULTS = 1 << 20
+_QUIET_SECONDS = 3
+
+
+@tf.autograph.experimental.do_not_convert
+def evaluate(
+    table: Table,
+    queries: NumbersLike,
+    positive_keys: KeysLike,
+    *,
+    k: int | Sequence[int] = (10, 20),
+    exclude: KeysLike | None = None,
+    similarity: str = "dot",
+) -> dict[str, Any]:
+    """Ranks all of a table's keys for each query. Returns recall, NDCG and MRR at each `k`.
+
+    Each is a mean over the queries that have positives. It is also given for the table's most
+    counted keys, as `popular_recall_at_10` and so on, and a model that does worse is logged as a
+    warning. The figures are floats, or scalar tensors in a `tf.function`.
+
+    >>> table = carls.Table(2)
+    >>> table.assign(["tea", "jam", "soap"], [[1, 0], [1, 1], [0, 1]], counts=[1, 5, 9])
+    >>> figures = carls.evaluate(table, [[1, 0], [0, 1]], ["jam", "jam"], k=1, exclude=[["tea"], []])
+    >>> figures["recall_at_1"], figures["popular_recall_at_1"]
+    (1.0, 0.0)
+
+    Args:
+        table: The rows to rank.
+        queries: `[..., dim]`.
+        positive_keys: The keys to find: one for each query, or a padded or ragged list. One that
+            has no row is a miss.
+        k: One cutoff or several.
+        exclude: Keys to leave out of each ranking, such as a user's training items, as in `top_k`.
+        similarity: `"dot"` or `"cosine"`, as the model was trained.
+    """
+    args = _checks.instance("table", table, Table)._args
+    cutoffs = _ranks.cutoffs("k", [k] if isinstance(k, numbers.Number) else k)
+    if not cutoffs:
+        raise ValueError(f"k is {k!r}, but must hold a cutoff.")
+    similarity = _checks.choice("similarity", similarity, _arguments.SIMILARITIES)
+    given = args.rows("queries", queries)
+    lists = args.key_lists("positive_keys", positive_keys, given, "queries")
+    positives = args.listed(lists, given)
+    denied, excluded = _exclusions(table, exclude, given)
+    rows = tf.reshape(given, [-1, table.dim])
+    real = tf.not_equal(positives.values, table.padding_key)
+    unmasked = tf.unique(tf.boolean_mask(positives.value_rowids(), real)).y
+    count, most = tf.size(unmasked), max(cutoffs)
+    size = max(1, min(_MOST_QUERIES, _MOST_RESULTS // most))
+    measures = [(name, cutoff) for cutoff in cutoffs for name in _ranks.MEASURES]
+    eager = tf.executing_eagerly()
+
+    def add_batch(start: tf.Tensor, sums: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        places = unmasked[start : start + size]
+        inputs, own = tf.gather(rows, places), tf.gather(positives, places)
+        left_out = None if excluded is None else tf.gather(excluded, places)
+        figures = []
+        for asked, fallback in ((inputs, None), (tf.zeros_like(inputs), "popular")):
+            best = table.top_k(
+                asked, most, similarity=similarity, exclude=left_out, deny=denied, fallback=fallback
+            )
+            hits = _ranks.hits(best.keys, own, table.padding_key)
+            figures += [tf.reduce_sum(hits.measure(*measure)) for measure in measures]
+        progress.update(len(places) if eager else 0)
+        return start + size, sums + tf.cast(tf.stack(figures), tf.float64)
+
+    with tqdm.tqdm(
+        desc=f"Evaluating {table.name}",
+        total=int(count) if eager else None,
+        unit=" queries",
+        delay=_QUIET_SECONDS,
+        mininterval=1,
+        disable=not eager,
+    ) as progress:
+        start = tf.constant(0), tf.zeros([2 * len(measures)], tf.float64)
+        _, sums = tf.while_loop(lambda start, _: start < count, add_batch, start)
+    means = sums / tf.cast(tf.maximum(count, 1), tf.float64)
+    names = [f"{by}{name}_at_{cutoff}" for by in ("", "popular_") for name, cutoff in measures]
+    if not eager:
+        return dict(zip(names, tf.unstack(means, len(names)), strict=True))
+    figures = dict(zip(names, means.numpy().tolist(), strict=True))
+    _warn(table.name, int(count), figures, f"recall_at_{most}")
+    return figures
+
+
+def _exclusions(
+    table: Table, exclude: KeysLike | None, queries: tf.Tensor
+) -> tuple[tf.Tensor | None, tf.RaggedTensor | None]:
+    """Returns the keys that all queries leave out, or else a list for each."""
+    if exclude is None:
+        return None, None
+    args = table._args
+    keys = args.keys("exclude", exclude)
+    if keys.shape.rank == 2 and keys.shape[0] == 1:
+        return tf.reshape(args.flat_keys("exclude", keys), [-1]), None
+    return None, args.listed(
+        args.key_lists("exclude", keys, queries, "queries"), queries, "exclude"
+    )
+
+
+def _warn(name: str, count: int, figures: dict[str, float], recall: str) -> None:
+    own, popular = figures[recall], figures[f"popular_{recall}"]
+    if count == 0:
+        _log.warning('No query for table "%s" has a positive, so every figure is 0.', name)
+    elif own < popular:
+        _log.warning(
+            'Table "%s" has a %s of %.4f, but its most counted keys alone reach %.4f. The model '
+            "has too few steps, or too many, or was trained with another similarity. A user's id "
+            "overfits sooner than the mean of the user's items.",
+            *(name, recall, own, popular),
+        )

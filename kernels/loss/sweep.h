@@ -1,0 +1,40 @@
+// The softmax over all rows of a matrix, and its gradients.
+#ifndef CARLS_KERNELS_LOSS_SWEEP_H_
+#define CARLS_KERNELS_LOSS_SWEEP_H_
+
+#include "absl/functional/function_ref.h"
+#include "absl/types/span.h"
+#include "kernels/base/threads.h"
+#include "kernels/model/keys.h"
+#include "kernels/model/positives.h"
+#include "kernels/simd/activations.h"
+
+namespace carls {
+
+// Scores are dot products of `inputs`, a row for each example, with `rows`.
+struct Sweep {
+  const Positives& positives;
+  // Each positive's place among `rows`, or kNoRow. Its example leaves it out.
+  absl::Span<const RowId> places;
+  absl::Span<const float> inputs;
+  absl::Span<const float> rows;
+  size_t dim;
+  // Filled unless they are empty. The first has the unmasked examples alone.
+  absl::Span<float> to_inputs;
+  absl::Span<float> to_rows;
+};
+
+// Gets Σ exp(score) over the rows that the i-th unmasked example does not leave
+// out. Returns what turns exp(score - shift) into the derivative by that score.
+using SoftmaxFactor = absl::FunctionRef<float(size_t i, simd::ExpSum sum)>;
+
+// About the memory that a sweep takes for itself.
+double SweepBytes(size_t rows, size_t dim);
+
+// Holds the scores of a few dozen examples at a time. That takes about as much
+// memory as the rows do, and saves computing them twice.
+void Run(const Sweep& sweep, SoftmaxFactor factor, const Threads& threads);
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_LOSS_SWEEP_H_
