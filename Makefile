@@ -104,5 +104,5 @@ $(BIN)/uv:
 	$(BIN)/python -m pip install --quiet 'uv>=0.8'
 
 clean:
-	rm -rf build dist carls_ops/*.so carls_ops/_build.py
-	find carls_ops -name '*_pb2.py*' -delete
+	rm -rf build dist carls_lite/*.so carls_lite/_build.py
+	find carls_ops \( -name '*_pb2.py*' -o -name '*.proto' \) -delete

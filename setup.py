@@ -14,8 +14,10 @@ from tools.toolchain import installed_tensorflow
 
 # `make oldest-test` reads this list. TensorFlow admits NumPy 1.26, but crashes on it.
 FLOORS = [
+    "aiohttp>=3.11",
     "keras>=3.12",
     "numpy>=2.0",
+    "prometheus-client>=0.20",
     "protobuf>=6.31.1",
     "tqdm>=4.66",
     "webencodings>=0.5.1",
@@ -36,6 +38,6 @@ class BuildKernels(build_ext):
 
 setup(
     install_requires=requirements(),
-    ext_modules=[Extension("carls_ops._kernels", [])],
+    ext_modules=[Extension("carls_lite._kernels", [])],
     cmdclass={"build_ext": BuildKernels},
 )

@@ -36,6 +36,7 @@ from benchmarks import (
     saving,
     scaling,
     search,
+    serving,
     soak,
     stream,
     sweep,
@@ -145,6 +146,10 @@ SUITES = {
     "uses": lambda args: harness.run_all(USES, args.only, args.seconds or 5),
     "growth": lambda args: growth.run(args.seconds or 1.5),
     "sweep": lambda args: harness.run_all(sweep.cells(), args.only, args.seconds or 0.5),
+    "lite-sweep": lambda args: harness.run_all(
+        sweep.cells(lite=True), args.only, args.seconds or 0.5
+    ),
+    "serving": lambda args: serving.run(args.output, args.only),
     "awkward": lambda args: harness.run_all(awkward_rows.RACES, args.only, args.seconds or 1),
     "learned": lambda args: approximate.run(real_tables.tokens(), args.scann_python, args.output),
     "recall": run_recall,

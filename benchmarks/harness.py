@@ -4,6 +4,7 @@ import ctypes
 import dataclasses
 import gc
 import statistics
+import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+import carls_lite
 import carls_ops as carls
 
 BATCHES = 8
@@ -57,6 +59,18 @@ def on_batches(function: Callable[..., Any], batches: Sequence[Any]) -> Callable
     compiled = tf.function(function)
     tensors = [[tf.constant(part) for part in batch] for batch in batches]
     return lambda number: compiled(*tensors[number % len(tensors)])
+
+
+def on_arrays(function: Callable[..., Any], batches: Sequence[Any]) -> Callable[[int], Any]:
+    """As `on_batches`, for a plain function of NumPy arrays."""
+    arrays = [[np.asarray(part) for part in batch] for batch in batches]
+    return lambda number: function(*arrays[number % len(arrays)])
+
+
+def lite_copy(table: carls.Table) -> carls_lite.Table:
+    with tempfile.TemporaryDirectory() as folder:
+        table.save(f"{folder}/table")
+        return carls_lite.open(f"{folder}/table")
 
 
 def run(race: Race, seconds: float) -> Result:
@@ -128,7 +142,7 @@ def keys_of(ids: np.ndarray, key_dtype: str = "string") -> tf.Tensor:
 
 def ids_of(keys: tf.Tensor) -> np.ndarray:
     """Undoes `keys_of`. The padding key gives -1."""
-    if keys.dtype == tf.int64:
+    if (keys := tf.convert_to_tensor(keys)).dtype == tf.int64:
         return keys.numpy()
     digits = tf.where(keys == "", "-1", tf.strings.regex_replace(keys, "item:", ""))
     return tf.strings.to_number(digits, tf.int64).numpy()

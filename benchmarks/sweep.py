@@ -26,7 +26,8 @@ SEARCHES = [
 ]
 
 
-def cells() -> dict[str, Callable[[], harness.Race]]:
+def cells(lite: bool = False) -> dict[str, Callable[[], harness.Race]]:
+    """With `lite`, those of lookups and searches, through carls_lite."""
     groups: list[tuple[str, Callable[..., harness.Race], list[dict[str, Any]]]] = [
         (
             "shared",
@@ -43,6 +44,8 @@ def cells() -> dict[str, Callable[[], harness.Race]]:
         ("64 queries", partial(search.race, queries=64), SEARCHES),
         ("8,192 queries", partial(search.race, queries=8192), [{"rows": 1000}, {"rows": 30_000}]),
     ]
+    if lite:
+        groups = [(name, partial(race, lite=True), changes) for name, race, changes in groups[2:]]
     return {
         ", ".join(
             [

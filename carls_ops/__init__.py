@@ -1,5 +1,8 @@
 """Embedding tables that grow as they are trained, with sampled losses and search."""
 
+from carls_ops import _quick_command  # noqa: F401
+
+# isort: split
 from carls_ops import (
     callbacks,
     candidate_sampling_ops,

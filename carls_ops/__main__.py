@@ -1,3 +1,3 @@
-from carls_ops._cli import main
+from carls_lite._cli import main
 
 raise SystemExit(main())

@@ -9,7 +9,8 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike
 
-from carls_ops import _checks, _keys
+from carls_lite import _checks
+from carls_ops import _keys
 from carls_ops._native import kernels
 
 SIMILARITIES = ("dot", "cosine")

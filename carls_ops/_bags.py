@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from carls_ops import _arguments, _checks
+from carls_lite import _checks
+from carls_ops import _arguments
 from carls_ops._arguments import Arguments, Keys, KeysLike
 
 COMBINERS = ("sum", "mean", "sqrtn")

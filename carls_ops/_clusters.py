@@ -4,7 +4,7 @@ import time
 
 import tensorflow as tf
 
-from carls_ops import _checks
+from carls_lite import _checks
 
 
 def join(coordinator: tf.distribute.coordinator.ClusterCoordinator) -> None:

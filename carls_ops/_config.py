@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 import tensorflow as tf
 from google.protobuf.message import Message
 
-from carls_ops import _checks, initializers, optimizers, samplers
+from carls_lite import _checks
+from carls_ops import initializers, optimizers, samplers
 from carls_ops._native import kernels
 from carls_ops.candidate_sampling import candidate_sampler_config_pb2 as sampler_pb2
 from carls_ops.candidate_sampling.candidate_sampler_config_pb2 import (
@@ -75,6 +76,16 @@ def set_sizes(
         config.max_size = _checks.integer("max_size", max_size)
     if sketch_bytes is not None:
         config.sketch_bytes = _checks.integer("sketch_bytes", sketch_bytes)
+
+
+def set_optimizer(config: DynamicEmbeddingConfig, optimizer: GradientDescentConfig | None) -> bool:
+    """Enters it, unless it is `None`. Returns whether the config had that one already."""
+    if optimizer is None:
+        return True
+    _checks.instance("optimizer", optimizer, GradientDescentConfig, " from carls.optimizers")
+    before = with_defaults(config, 0)
+    config.gradient_descent_config.CopyFrom(optimizer)
+    return with_defaults(config, 0) == before
 
 
 def with_defaults(

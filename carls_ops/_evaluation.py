@@ -8,7 +8,8 @@ from typing import Any
 import tensorflow as tf
 import tqdm
 
-from carls_ops import _arguments, _checks, _ranks
+from carls_lite import _checks
+from carls_ops import _arguments, _ranks
 from carls_ops._arguments import KeysLike, NumbersLike
 from carls_ops._table import Table
 
@@ -36,7 +37,8 @@ def evaluate(
 
     >>> table = carls.Table(2)
     >>> table.assign(["tea", "jam", "soap"], [[1, 0], [1, 1], [0, 1]], counts=[1, 5, 9])
-    >>> figures = carls.evaluate(table, [[1, 0], [0, 1]], ["jam", "jam"], k=1, exclude=[["tea"], []])
+    >>> seen = [["tea"], []]
+    >>> figures = carls.evaluate(table, [[1, 0], [0, 1]], ["jam", "jam"], k=1, exclude=seen)
     >>> figures["recall_at_1"], figures["popular_recall_at_1"]
     (1.0, 0.0)
 

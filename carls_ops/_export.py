@@ -11,10 +11,11 @@ import keras
 import tensorflow as tf
 from tensorflow.python.saved_model import save_context
 
-from carls_ops import _checks, _stock
+from carls_lite import _checks
+from carls_ops import _stock
+from carls_ops._models import tables_in
 from carls_ops._resource import Handle
 from carls_ops._signatures import Traced, argument_names
-from carls_ops._table import tables_in
 
 Signature = Sequence[Any]
 Copies = dict[int, _stock.FrozenTable]

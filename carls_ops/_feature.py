@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from carls_ops import _bags, _checks, _pooling
+from carls_lite import _checks
+from carls_ops import _bags, _pooling
 from carls_ops._arguments import Keys, KeysLike
 from carls_ops._table import Table
 

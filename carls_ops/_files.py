@@ -3,10 +3,9 @@
 import contextlib
 import io
 import os
-import re
 import zipfile
 from collections.abc import Iterable, Iterator
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from typing import Any
 
 import tensorflow as tf
@@ -24,14 +23,6 @@ _LACKING_SUFFIXES = (
 )
 
 
-def local_path(path: str) -> Path | None:
-    """Returns the path for the system's own calls, or `None` in another file system."""
-    url = re.match(r"([A-Za-z][\w+.-]*)://", path)
-    if url is None:
-        return Path(path)
-    return Path(path[url.end() :]) if url[1] == "file" else None
-
-
 def write(path: str, parts: Iterable[bytes]) -> None:
     """Replaces the file whole or not at all, compressed as its suffix says."""
     if path.lower().endswith(_LACKING_SUFFIXES):
@@ -39,10 +30,19 @@ def write(path: str, parts: Iterable[bytes]) -> None:
             f"path is {path!r}, whose suffix names a format that cannot be written. End it in "
             f"{', '.join(_STREAM_SUFFIXES)} or .zip, or leave the suffix out for a plain file."
         )
-    sink = _Sink()
-    with _compressing(sink, PurePath(path)) as stream:
+    with replacing(path) as sink, _compressing(sink, PurePath(path)) as stream:
         stream.writelines(parts)
+
+
+@contextlib.contextmanager
+def replacing(path: str) -> Iterator[io.RawIOBase]:
+    """Returns a block with a stream, whose bytes replace the file at its end, all or none."""
+    yield (sink := _Sink())
     ops.carls_write_file(os.fsencode(path), sink.parts)
+
+
+def open_plain(path: str) -> io.BufferedReader:
+    return io.BufferedReader(_File(path), _BLOCK_BYTES)
 
 
 @contextlib.contextmanager
@@ -62,7 +62,7 @@ def _compressing(sink: Any, path: PurePath) -> Iterator[Any]:
 
 def open_decompressed(path: str, look_ahead: int) -> io.BufferedReader:
     """Returns a stream whose `peek` gives `look_ahead` bytes. Damage in it is a `ValueError`."""
-    file: Any = io.BufferedReader(_File(path), _BLOCK_BYTES)
+    file: Any = open_plain(path)
     with _naming_damage(path):
         # By name too, since the bytes that end an archive may occur among binary values.
         if path.lower().endswith(".zip") and zipfile.is_zipfile(file):

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from carls_ops import _checks
+from carls_lite import _checks
 from carls_ops._arguments import Arguments, Count, KeyLists, Similarity
 from carls_ops._backend import Backend, Examples, Search
 from carls_ops._eager import without_autograph

@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from carls_ops import _arguments, _checks, samplers
+from carls_lite import _checks
+from carls_ops import _arguments, samplers
 from carls_ops._arguments import KeysLike, NumbersLike, Scalar, Similarity
 from carls_ops._counter import Counter
 from carls_ops._native import kernels

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from carls_ops import _checks
+from carls_lite import _checks
 
 _NARROW_INTEGERS = (tf.int8, tf.int16, tf.int32, tf.uint8, tf.uint16, tf.uint32)
 _UNSIGNED_END = 2**64

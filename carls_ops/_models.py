@@ -5,13 +5,14 @@ import shutil
 import tempfile
 import uuid
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import keras
 import tensorflow as tf
 
-from carls_ops import _checks, _files
-from carls_ops._table import Table, tables_in
+from carls_lite import _checks, _paths
+from carls_ops._table import Table
 
 
 def tables(model: keras.Model | tf.Module) -> dict[str, Table]:
@@ -31,6 +32,29 @@ def tables(model: keras.Model | tf.Module) -> dict[str, Table]:
     return found
 
 
+def tables_in(model: keras.Model | tf.Module) -> list[Table]:
+    """Returns the tables that it holds, however deeply, each once."""
+    found: dict[int, object] = {}
+    roots = [model]
+    for root in roots:
+        if id(root) in found:
+            continue
+        for part in tf.train.TrackableView(root).descendants():
+            # TensorFlow does not look into the lists and dicts of a Keras layer.
+            if id(part) not in found and isinstance(part, keras.Layer):
+                roots.extend(_trackables_in(vars(part)))
+            found[id(part)] = part
+    return [part for part in found.values() if isinstance(part, Table)]
+
+
+def _trackables_in(value: object) -> Iterator[object]:
+    if isinstance(value, dict | list | tuple | set):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _trackables_in(item)
+    elif isinstance(value, keras.Layer | tf.Module):
+        yield value
+
+
 def save_model(model: keras.Model, path: str | os.PathLike[str]) -> None:
     """Saves a model as Keras does, but a file at `path` stays until the new one is whole.
 
@@ -45,7 +69,7 @@ def save_model(model: keras.Model, path: str | os.PathLike[str]) -> None:
     path = os.fspath(path)
     if not path.endswith((".keras", ".weights.h5")):
         raise ValueError(f"path is {path!r}, but must end in .keras or .weights.h5.")
-    local = _files.local_path(path)
+    local = _paths.local_path(path)
     target = local and local.resolve()
     if target:
         target.parent.mkdir(parents=True, exist_ok=True)

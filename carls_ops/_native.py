@@ -1,40 +1,39 @@
-"""Loads the compiled library, once it is known to fit the installed TensorFlow."""
+"""The compiled library's ops. It leans on TensorFlow's internals."""
 
-import importlib
-import importlib.util
+import sys
+import types
 from typing import Any
 
-import tensorflow as tf
+from tensorflow.core.framework import op_def_pb2
+from tensorflow.python.client import pywrap_tf_session
+from tensorflow.python.framework import _pywrap_python_op_gen
+
+from carls_lite._native import BUILT_FOR, kernels
+
+__all__ = ["build_info", "kernels", "ops"]
 
 
-def _load() -> tuple[str, Any, Any]:
-    spec = importlib.util.find_spec("carls_ops._kernels")
-    if spec is None:
-        raise ImportError(
-            "carls_ops was imported from a source tree that has not been built. "
-            "Run `make build` there, or import the installed package from another directory."
-        )
-    built_for = importlib.import_module("carls_ops._build").TENSORFLOW_VERSION
-    if built_for.split(".")[:2] != tf.__version__.split(".")[:2]:
-        series = ".".join(built_for.split(".")[:2])
-        raise ImportError(
-            f"carls-ops was compiled for TensorFlow {built_for}, but {tf.__version__} is "
-            f"installed. Either run `pip install 'tensorflow=={series}.*'`, or compile it for this "
-            "version: `pip install --no-build-isolation --no-cache-dir --no-deps "
-            "--force-reinstall SOURCE`, where SOURCE is the path or git URL of carls-ops."
-        )
-    # In this order: TensorFlow only wraps the ops that register while it loads the file.
-    library = tf.load_op_library(spec.origin)
-    return built_for, library, importlib.import_module(spec.name)
+def _wrap_ops() -> Any:
+    """As `tf.load_op_library`, which would miss the ops if carls_lite had loaded them first."""
+    listed = pywrap_tf_session.TF_GetAllOpList()
+    every = op_def_pb2.OpList.FromString(pywrap_tf_session.TF_GetBuffer(listed))
+    pywrap_tf_session.TF_DeleteBuffer(listed)
+    ours = op_def_pb2.OpList(op=[op for op in every.op if op.name.startswith("Carls")])
+    module = types.ModuleType("carls_ops._ops")
+    exec(_pywrap_python_op_gen.GetPythonWrappers(ours.SerializeToString()), vars(module))
+    # AutoGraph leaves the functions of such a module as they are.
+    vars(module)["_IS_TENSORFLOW_PLUGIN"] = True
+    sys.modules[module.__name__] = module
+    return module
 
 
-_built_for, ops, kernels = _load()
+ops = _wrap_ops()
 
 
 def build_info() -> dict[str, str]:
     """Returns the TensorFlow version and compiler of this build, and the instruction set in use."""
     return {
-        "tensorflow": _built_for,
+        "tensorflow": BUILT_FOR,
         "compiler": kernels.COMPILER,
         "instruction_set": kernels.instruction_set(),
     }

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import tensorflow as tf
 
-from carls_ops import _bags, _checks, _feature_ops, _stock, _stock_features, _strategies
+from carls_lite import _checks
+from carls_ops import _bags, _feature_ops, _stock, _stock_features, _strategies
 from carls_ops._arguments import Keys, KeysLike
 from carls_ops._bags import Bags, Column, Flat
 from carls_ops._feature_ops import Reading, Source

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from carls_ops import _checks
+from carls_lite import _checks
 from carls_ops._eager import without_autograph
 from carls_ops._native import kernels
 

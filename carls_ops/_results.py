@@ -1,9 +1,12 @@
 """The named tuples that a table returns."""
 
 import sys
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
+
+from carls_lite import _frames
 
 # Older pickles find the classes below under these names.
 for _name in ("losses", "negatives", "saving", "search"):
@@ -32,6 +35,16 @@ class TopKResult(NamedTuple):
 
     keys: tf.Tensor
     scores: tf.Tensor
+
+    def to_pandas(self, index: Any = None, *, as_bytes: bool = False) -> Any:
+        """Returns a frame of `query`, `rank` (from 1), `key` and `score`, without the padding.
+
+        Args:
+            index: A label for each query. By default they are numbered.
+            as_bytes: Leaves string keys as bytes, which those that are not UTF-8 need.
+        """
+        keys, scores = (getattr(part, "flat_values", part) for part in self)
+        return _frames.of_search(np.asarray(keys), np.asarray(scores), index, as_bytes)
 
 
 class MostCommon(NamedTuple):

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from carls_ops import _arguments, _checks, _config
+from carls_lite import _checks
+from carls_ops import _arguments, _config
 from carls_ops._native import kernels
 from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
 

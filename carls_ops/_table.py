@@ -1,6 +1,8 @@
 """The table. Its methods check and convert their arguments, and leave the work to its backend."""
 
 import contextlib
+import dataclasses
+import functools
 import itertools
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -10,14 +12,17 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from carls_lite import _checks, _paths, _progress
 from carls_ops import (
     _arguments,
-    _checks,
     _config,
+    _errors,
     _filters,
     _gradients,  # noqa: F401 - registers them.
     _keras_saving,
+    _parquet,
     _pooling,
+    _projector,
     _row_state,
     _stock,
     _strategies,
@@ -71,6 +76,7 @@ _STATS = (
     "shard_rows",
 )
 _unnamed = itertools.count(1)
+_HERE = Place()
 
 
 @keras.saving.register_keras_serializable(package="carls_ops")
@@ -151,31 +157,109 @@ class Table(tf.Module, _keras_saving.Saveable):
         return table
 
     @classmethod
-    def load(cls, path: PathLike) -> "Table":
-        """Returns a local table with the name, options and state that `save` wrote to `path`."""
-        return cls._from_source(_arguments.path("path", path))
+    def connect(
+        cls,
+        address: str,
+        name: str,
+        *,
+        timeout_ms: int = -1,
+        credentials: Credentials | None = None,
+    ) -> "Table":
+        """Returns a server's table, with the options that it has there. It never creates one.
 
-    @classmethod
-    def load_word2vec(cls, path: str | os.PathLike[str], **table_options: Any) -> "Table":
-        """Returns a new table of the vectors in a word2vec or GloVe file, in their order.
+        If the server has no such table, the `NotFoundError` lists those that it has.
 
-        The file may be text or binary, and compressed with gzip, bzip2, xz or Zstandard, or the
-        one file in a `.zip`. `table_options` are `Table`'s but for `dim`.
+        >>> with carls.Server() as server:
+        ...     trainer = carls.Table(2, name="items", service_address=server.address)
+        ...     carls.Table.connect(server.address, "items").dim
+        2
         """
-        with _vector_files.Reader(path) as reader:
-            table = cls(reader.dim, **table_options)
-            reader.fill(table)
+        place = Place(address, timeout_ms, credentials)
+        with _errors.as_tensorflows():
+            config = place.client().config(_checks.table_name("name", name).encode())
+        table = cls.__new__(cls)
+        place = dataclasses.replace(place, creates=False)
+        table._create(DynamicEmbeddingConfig.FromString(config), name, place, True)
         return table
 
     @classmethod
-    def _from_source(cls, source: tf.Tensor) -> "Table":
+    def load(
+        cls,
+        path: PathLike,
+        *,
+        optimizer: GradientDescentConfig | None = None,
+        service_address: str = "",
+        name: str | None = None,
+        credentials: Credentials | None = None,
+    ) -> "Table":
+        """Returns a table with the name, options and state that `save` wrote to `path`.
+
+        Args:
+            path: In any of TensorFlow's file systems.
+            optimizer: If it is not the saved one, the slots, the step and the rate start anew.
+            service_address: Fills a table on this server. One that is there under the name must
+                have the same options, and loses its rows.
+            name: In place of the saved one.
+            credentials: For that server.
+        """
+        source, place = _arguments.path("path", path), Place(service_address, -1, credentials)
+        with _showing_progress("Loading", path):
+            return cls._from_source(source, optimizer, name, place)
+
+    @classmethod
+    def load_word2vec(
+        cls, path: str | os.PathLike[str], *, limit: int | None = None, **table_options: Any
+    ) -> "Table":
+        """Returns a new table of the vectors in a word2vec or GloVe file, in their order.
+
+        The file may be text or binary, and compressed with gzip, bzip2, xz or Zstandard, or the
+        one file in a `.zip`. With a `limit`, only so many are read. `table_options` are `Table`'s
+        but for `dim`.
+        """
+        limit = None if limit is None else _checks.integer("limit", limit, 0)
+        with _vector_files.Reader(path) as reader:
+            table = cls(reader.dim, **table_options)
+            reader.fill(table, limit)
+        return table
+
+    @classmethod
+    def load_parquet(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        key: str = "key",
+        vector: str = "vector",
+        **table_options: Any,
+    ) -> "Table":
+        """Returns a new table of the rows of a Parquet file, or of a folder of them.
+
+        Args:
+            path: As pandas, Polars, Spark or `save_parquet` write it. It needs PyArrow.
+            key: The column of the keys, which are distinct. Its type decides `key_dtype`.
+            vector: The column of lists of numbers. A column `count` gives the counts.
+            **table_options: `Table`'s, but for `dim`.
+        """
+        return _parquet.read(_paths.checked("path", path), key, vector, cls, table_options)
+
+    @classmethod
+    def _from_source(
+        cls,
+        source: tf.Tensor,
+        optimizer: GradientDescentConfig | None = None,
+        name: str | None = None,
+        place: Place = _HERE,
+    ) -> "Table":
         with tf.init_scope():
-            header = ops.carls_inspect(source, verify=False)
+            # A damaged file must not leave an empty table on a server.
+            header = ops.carls_inspect(source, verify=bool(place.address))
             config = DynamicEmbeddingConfig.FromString(header.config.numpy())
-            table = cls.from_proto(
-                config, name=header.name.numpy().decode(), auto_apply=bool(header.auto_apply)
-            )
-            table._backend.restore(source, optimizer_state=True)
+            is_saved_optimizer = _config.set_optimizer(config, optimizer)
+            if place.address:  # The restore brings the seed, whichever the table there has.
+                config.ClearField("seed")
+            table = cls.__new__(cls)
+            name = header.name.numpy().decode() if name is None else name
+            table._create(config, name, place, bool(header.auto_apply))
+            table._backend.restore(source, optimizer_state=is_saved_optimizer)
         return table
 
     def _create(
@@ -196,6 +280,7 @@ class Table(tf.Module, _keras_saving.Saveable):
             _config.key_dtype(self._config),
             _config.padding_key(self._config),
         )
+        self._answers = functools.partial(place.answers_for, name)
         workers = _strategies.multi_worker()
         if workers and not place.address:
             raise ValueError(
@@ -241,7 +326,10 @@ class Table(tf.Module, _keras_saving.Saveable):
             )
         credentials = place.credentials or Credentials()
         found = ops.carls_open(
-            resource.resource_handle, credentials._token, credentials._root_certificates
+            resource.resource_handle,
+            credentials._token,
+            credentials._root_certificates,
+            create=place.creates,
         )
         existing = _config.with_defaults(DynamicEmbeddingConfig.FromString(found.config.numpy()))
         _config.check_same(
@@ -287,7 +375,17 @@ class Table(tf.Module, _keras_saving.Saveable):
         return config
 
     def __repr__(self) -> str:
-        return f"<carls_ops.Table {self.name!r}, dim={self.dim}, key_dtype={self.key_dtype!r}>"
+        rows = "" if (count := self._rows_at_a_glance()) is None else f"rows={count:_}, "
+        return (
+            f"<carls_ops.Table {self.name!r}, {rows}dim={self.dim}, key_dtype={self.key_dtype!r}>"
+        )
+
+    def _rows_at_a_glance(self) -> int | None:
+        """Returns `None` in a trace, in a replica, or if the server does not answer at once."""
+        in_replica = tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context()
+        if in_replica or not tf.executing_eagerly() or not self._answers():
+            return None
+        return int(self._own_backend.stats().rows)
 
     @property
     def _backend(self) -> Backend:
@@ -308,12 +406,26 @@ class Table(tf.Module, _keras_saving.Saveable):
         return self._backend.stats().rows
 
     def __len__(self) -> int:
-        if not tf.executing_eagerly():
-            raise TypeError("len(table) has no value while a graph is traced. Use table.size().")
+        _require_eager("len(table)", "size()")
         return int(self.size())
 
     def __bool__(self) -> bool:
         return True
+
+    def __contains__(self, key: KeysLike) -> bool:
+        _require_eager("`key in table`", "contains")
+        if (found := self.contains(key)).shape.rank != 0:
+            raise _checks.wrong_type("key", key, "one key")
+        return bool(found)
+
+    def __getitem__(self, keys: KeysLike) -> tf.Tensor | tf.RaggedTensor:
+        _require_eager("table[key]", "lookup")
+        flat = tf.reshape(self._args.flat_keys("key", keys), [-1])
+        for missing in flat[~self.contains(flat)][:1].numpy().tolist():
+            raise KeyError(keys if isinstance(keys, str) else missing)
+        return self.lookup(keys, training=False)
+
+    __iter__ = None  # Python would else ask for the keys 0, 1 and so on.
 
     def lookup(
         self,
@@ -433,6 +545,13 @@ class Table(tf.Module, _keras_saving.Saveable):
         """Returns all keys and their rows, in the order added until a row is removed."""
         keys, values = self._backend.to_tensors()
         return keys, values
+
+    def to_pandas(self, *, as_bytes: bool = False) -> Any:
+        """Returns a frame of `key`, `count` and `vector`, in the order of `to_tensors`.
+
+        String keys are `str`. One that is not UTF-8 needs `as_bytes`, which leaves all as bytes.
+        """
+        return _parquet.to_pandas(self, as_bytes)
 
     def _lookup(
         self, keys: KeysLike, initial_values: bool, anchor: tf.Tensor | None, count: bool = True
@@ -1000,7 +1119,8 @@ class Table(tf.Module, _keras_saving.Saveable):
 
         It streams, and training goes on. A file at `path` is replaced whole or not at all.
         """
-        self._backend.save(_arguments.path("path", path))
+        with _showing_progress("Saving", path):
+            self._backend.save(_arguments.path("path", path))
 
     def snapshot(self) -> Snapshot:
         """Returns what `save` would write, in memory."""
@@ -1024,7 +1144,8 @@ class Table(tf.Module, _keras_saving.Saveable):
         else:
             source = _arguments.path("path_or_snapshot", path_or_snapshot)
         optimizer_state = _checks.flag("optimizer_state", optimizer_state)
-        self._backend.restore(source, optimizer_state=optimizer_state)
+        with _showing_progress("Loading", path_or_snapshot):
+            self._backend.restore(source, optimizer_state=optimizer_state)
 
     @contextlib.contextmanager
     def keep_learning_rate(self) -> Iterator[None]:
@@ -1056,6 +1177,14 @@ class Table(tf.Module, _keras_saving.Saveable):
         """
         keys, values = self.to_tensors()
         _vector_files.write(path, keys.numpy(), np.asarray(values), _checks.flag("binary", binary))
+
+    def save_parquet(self, path: str | os.PathLike[str], *, as_bytes: bool = False) -> None:
+        """Writes the columns of `to_pandas` to a Parquet file. It needs PyArrow."""
+        _parquet.write(self, _paths.checked("path", path), as_bytes)
+
+    def save_projector(self, log_dir: str | os.PathLike[str], *, most: int = 100_000) -> None:
+        """Writes the `most` counted keys for TensorBoard's projector, beside any other tables."""
+        _projector.write(self, _paths.checked("log_dir", log_dir), most)
 
     def save_own_variables(self, store: Any) -> None:
         """Keras calls this to save the table."""
@@ -1103,15 +1232,20 @@ class Table(tf.Module, _keras_saving.Saveable):
         return children
 
 
+def _require_eager(what: str, instead: str) -> None:
+    if not tf.executing_eagerly():
+        raise TypeError(f"{what} has no value while a graph is traced. Use table.{instead}.")
+
+
+@tf.autograph.experimental.do_not_convert
+def _showing_progress(doing: str, path: object) -> contextlib.AbstractContextManager[None]:
+    if tf.executing_eagerly() and isinstance(path, str | os.PathLike):
+        return _progress.of_files(f"{doing} {path}")
+    return contextlib.nullcontext()
+
+
 def _unpickle(parts: list[bytes], trainable: bool = True) -> Table:
     """Pickles refer to this function by its module and name, so both must stay."""
     table = Table._from_source(tf.constant(parts))
     table.trainable = trainable
     return table
-
-
-def tables_in(model: keras.Model | tf.Module) -> list[Table]:
-    """Returns the tables that a checkpoint of a Keras model or a `tf.Module` would hold."""
-    return [
-        found for found in tf.train.TrackableView(model).descendants() if isinstance(found, Table)
-    ]

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from carls_lite import _progress
 from carls_ops import _files
 from carls_ops._native import kernels
 
@@ -47,7 +48,7 @@ def write(path: Path, keys: np.ndarray, values: np.ndarray, binary: bool) -> Non
         b"%b %b\n" % (word, row.tobytes() if binary else layout % tuple(row.tolist()))
         for word, row in zip(words, values, strict=True)
     )
-    body = map(b"".join, _batches(lines, values.shape[1]))
+    body = map(b"".join, _batches(lines, values.shape[1], f"Saving {path}", len(words)))
     _files.write(os.fspath(path), itertools.chain([b"%d %d\n" % values.shape], body))
 
 
@@ -65,11 +66,13 @@ class Reader(contextlib.AbstractContextManager["Reader"]):
     def __exit__(self, *_: object) -> None:
         self._stream.close()
 
-    def fill(self, table: "Table") -> None:
-        """Of a key's vectors the first counts, as in gensim."""
+    def fill(self, table: "Table", limit: int | None) -> None:
+        """Reads the first `limit` vectors. Of a key's vectors the first counts, as in gensim."""
         total, last_word = 0, b""
         repeats = []
-        for batch in _batches(self._vectors, self.dim):
+        vectors = itertools.islice(self._vectors, limit)
+        expected = self._promised and min(self._promised, limit or self._promised)
+        for batch in _batches(vectors, self.dim, f"Loading {self._path}", expected):
             total += len(batch)
             last_word = batch[-1][1]
             keys = [self._key(vector, table) for vector in batch]
@@ -83,7 +86,7 @@ class Reader(contextlib.AbstractContextManager["Reader"]):
                     fresh[key] = values
             table.assign(list(fresh), np.reshape(list(fresh.values()), [-1, self.dim]))
         # GloVe ends with a vector for unknown words, which its header does not count.
-        if self._promised not in (None, total, total - (last_word == b"<unk>")):
+        if total != limit and self._promised not in (None, total, total - (last_word == b"<unk>")):
             raise self._error(
                 "line 1", f"the header promises {self._promised} vectors, but the file has {total}"
             )
@@ -244,6 +247,9 @@ def _trailing_numbers(line: bytes) -> int:
     )
 
 
-def _batches(items: Iterator[Any], dim: int) -> Iterator[list[Any]]:
+def _batches(items: Iterator[Any], dim: int, title: str, total: int | None) -> Iterator[list[Any]]:
     size = max(1, _FLOATS_AT_ONCE // (dim + 64))
-    return iter(lambda: list(itertools.islice(items, size)), [])
+    with _progress.bar(title, " rows", total) as bar:
+        while batch := list(itertools.islice(items, size)):
+            yield batch
+            bar.update(len(batch))

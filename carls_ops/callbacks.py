@@ -9,10 +9,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from carls_ops import _checks
-from carls_ops._models import save_model
+from carls_lite import _checks
+from carls_ops._models import save_model, tables_in
 from carls_ops._results import Snapshot
-from carls_ops._table import Table, tables_in
+from carls_ops._table import Table
 
 __all__ = ["EarlyStopping", "LearningRateSchedule", "ModelCheckpoint", "TableSummary"]
 

@@ -3,7 +3,8 @@
 import dataclasses
 import threading
 
-from carls_ops import _checks, _config, _stock
+from carls_lite import _checks
+from carls_ops import _config, _stock
 from carls_ops._native import ops
 from carls_ops._remote import Credentials, Place
 from carls_ops._table import Table

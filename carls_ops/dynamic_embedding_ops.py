@@ -2,7 +2,8 @@
 
 import tensorflow as tf
 
-from carls_ops import _checks, context
+from carls_lite import _checks
+from carls_ops import context
 from carls_ops._arguments import KeysLike, NumbersLike
 from carls_ops._layers.lookup_by_name import DynamicEmbeddingLookup, lookup_and_add
 from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig

@@ -6,15 +6,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from carls_ops import _arguments, _checks, context
+from carls_lite import _checks, _paths
+from carls_ops import _arguments, context
 from carls_ops._native import ops
 from carls_ops._remote import Place
 from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
 
 __all__ = ["restore_knowledge_bank", "save_knowledge_bank"]
-
-_META_FILE = "embedding_store_meta_data.pbtxt"
-_DATA_FILE = "table.carls"
 
 
 def save_knowledge_bank(
@@ -54,10 +52,14 @@ def save_knowledge_bank(
     paths = []
     for name, config in configs.items():
         directory = root + f"/{_escape(name)}/"
-        context.get_table(name, config, service_address, timeout_ms).save(directory + _DATA_FILE)
+        context.get_table(name, config, service_address, timeout_ms).save(
+            directory + _paths.DATA_FILE
+        )
         # Always the same text, so that replacing the data replaces the save in one move.
-        ops.carls_write_file(directory + _META_FILE, f'checkpoint_saved_path: "{_DATA_FILE}"\n')
-        paths.append(tf.reshape(directory + _META_FILE, [1]))
+        ops.carls_write_file(
+            directory + _paths.META_FILE, f'checkpoint_saved_path: "{_paths.DATA_FILE}"\n'
+        )
+        paths.append(tf.reshape(directory + _paths.META_FILE, [1]))
     return paths
 
 
@@ -77,7 +79,7 @@ def restore_knowledge_bank(
 
 def _data_path(path: tf.Tensor) -> tf.Tensor:
     """Returns the data beside a meta file, and any other path as it is."""
-    return tf.strings.regex_replace(path, re.escape(_META_FILE) + "$", _DATA_FILE)
+    return tf.strings.regex_replace(path, re.escape(_paths.META_FILE) + "$", _paths.DATA_FILE)
 
 
 def _new_directory_name() -> tf.Tensor:

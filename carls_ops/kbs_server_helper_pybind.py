@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from carls_ops import _checks
+from carls_lite import _checks
 from carls_ops._server import Server
 
 __all__ = ["KbsServerHelper", "KnowledgeBankServiceOptions"]

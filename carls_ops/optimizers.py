@@ -7,7 +7,7 @@ batch. Every optimizer also takes:
 - `weight_decay`: before its update, a row gets `w -= learning_rate * weight_decay * w`.
 """
 
-from carls_ops import _checks
+from carls_lite import _checks
 from carls_ops._native import kernels
 from carls_ops.dynamic_embedding_config_pb2 import GradientDescentConfig
 

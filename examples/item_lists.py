@@ -10,7 +10,7 @@ from xopen import xopen
 
 
 def read(path: Path) -> dict[str, list[str]]:
-    """Returns each user's items, in order. A user may have several lines, and a file may be gzipped."""
+    """Returns each user's items in order, from a file that may be gzipped and repeat a user."""
     with path.open("rb") as raw:
         try:
             with xopen(raw, "rb", threads=0) as file:

@@ -13,6 +13,7 @@ import tensorflow as tf
 from gensim.models import KeyedVectors
 from support import ROOT, run_python
 
+import carls_lite
 import carls_ops as carls
 
 pytestmark = pytest.mark.one_store
@@ -23,7 +24,8 @@ needs_ratings = pytest.mark.skipif(
 movie_data = runpy.run_path(str(ROOT / "examples/movie_data.py"))
 MODULES = [
     module.name
-    for module in pkgutil.walk_packages(carls.__path__, "carls_ops.")
+    for package in (carls, carls_lite)
+    for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}.")
     if "__main__" not in module.name
 ]
 # Of next_movie.py, with its defaults.
@@ -120,7 +122,7 @@ def test_a_warm_start_with_accumulators_keeps_its_recall(monkeypatch):
         return trained.recall(task) - model.recall(task)
 
     assert recall_lost() > 0.015
-    assert recall_lost(slots={"accumulator": 1e-3}) < 0.005
+    assert recall_lost(slots={"accumulator": 0.1}) < 0.005
 
 
 @needs_ratings

@@ -15,7 +15,7 @@ from servers import PlainClient, add_one, counter, free_port, value_of, wait_unt
 from support import gaussian, saved_bytes, train
 
 import carls_ops as carls
-from carls_ops import _cli
+from carls_lite import _cli
 
 pytestmark = pytest.mark.one_store
 

@@ -85,6 +85,14 @@ def test_a_models_tables_are_found_by_name():
         carls.tables(model)
 
 
+def test_tables_are_found_in_the_lists_and_dicts_of_layers():
+    first, second = carls.Table(2, name="first"), carls.Table(2, name="second")
+    outer, inner = keras.Layer(), keras.Layer()
+    inner.listed = [first, second]
+    outer.nested = {"key": (inner, first)}
+    assert carls.tables(outer) == {"first": first, "second": second}
+
+
 @pytest.mark.parametrize("name", ["model.keras", "model.weights.h5"])
 def test_a_large_table_passes_through_a_file_that_then_goes(tmp_path, monkeypatch, name):
     monkeypatch.setattr(_saved_parts, "_LARGE_BYTES", 0)

@@ -13,7 +13,7 @@ from servers import add_one, counter, value_of
 from support import both_modes, gaussian, names, rows_of, run_python, state_of, train
 
 import carls_ops as carls
-from carls_ops import _cli
+from carls_lite import _cli
 
 pytestmark = pytest.mark.one_store
 

@@ -26,7 +26,7 @@ from support import (
 )
 
 import carls_ops as carls
-from carls_ops._cli import main
+from carls_lite._cli import main
 
 DataLoss = tf.errors.DataLossError
 

@@ -15,7 +15,7 @@ from servers import PlainClient, add_one, counter, keys_message, value_of
 from support import gaussian, run_python, state_of, table_of
 
 import carls_ops as carls
-from carls_ops import _cli, _server
+from carls_lite import _cli, _server
 from carls_ops import service_pb2 as pb
 
 pytestmark = pytest.mark.one_store
@@ -327,9 +327,9 @@ def test_the_server_outlives_noise_and_an_oversized_request(serve):
 
 
 def test_without_grpc_local_tables_work_and_the_error_says_what_to_install(tmp_path):
-    package = Path(carls.__file__).parent
+    package = Path(_cli.__file__).parent
     shutil.copytree(
-        package, tmp_path / "carls_ops", ignore=shutil.ignore_patterns("libcarls.grpc.so")
+        package, tmp_path / "carls_lite", ignore=shutil.ignore_patterns("libcarls.grpc.so")
     )
     code = """
         import carls_ops as carls, pytest, tensorflow as tf

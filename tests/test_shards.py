@@ -23,7 +23,8 @@ from support import (
 )
 
 import carls_ops as carls
-from carls_ops import _cli, _strategies
+from carls_lite import _cli
+from carls_ops import _strategies
 from carls_ops._native import ops
 
 pytestmark = pytest.mark.one_store

@@ -1,6 +1,6 @@
 """Compiles the kernels. pip, Bazel, the unit tests and the sanitizers all build through this.
 
-`python -m tools.build FOLDER` writes the built parts of the package under FOLDER/carls_ops.
+`python -m tools.build FOLDER` writes the built parts of the packages under FOLDER.
 """
 
 import os
@@ -107,11 +107,13 @@ def _is_newer(target: Path, inputs: Sequence[Path]) -> bool:
 
 
 def build_package(work: Path, library: Path) -> None:
-    """Writes `library`, which is carls_ops._kernels, and all else that is built beside it."""
+    """Writes `library`, which is carls_lite._kernels, and all else that the packages need built."""
     package = library.parent
     build = Build(work, RELEASE_FLAGS, python_out=package.parent)
     version = build.toolchain.tensorflow_version
     write_if_changed(package / "_build.py", f'TENSORFLOW_VERSION = "{version}"\n')
+    for proto in (ROOT / "protos").rglob("*.proto"):  # For clients in other languages.
+        write_if_changed(package.parent / proto.relative_to(ROOT / "protos"), proto.read_text())
     objects = build.compile(units_of(FOLDERS))
     # gRPC is a library of its own, loaded on first use: tensorflow-cpu has none to link to. The dot
     # keeps Python from taking it for a module.
@@ -127,4 +129,4 @@ def build_package(work: Path, library: Path) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        build_package(Path(scratch), Path(sys.argv[1], "carls_ops/_kernels.so"))
+        build_package(Path(scratch), Path(sys.argv[1], "carls_lite/_kernels.so"))

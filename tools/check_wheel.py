@@ -8,7 +8,8 @@ import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
-SOURCE_PACKAGE = Path(__file__).parent.parent / "carls_ops"
+ROOT = Path(__file__).parent.parent
+PACKAGES = ("carls_lite", "carls_ops")
 EXPORTS = {"_kernels.*.so": ["PyInit__kernels"], "libcarls.grpc.so": ["kCarlsTransport"]}
 
 
@@ -18,15 +19,17 @@ def exported_symbols(library: Path) -> list[str]:
 
 
 def problems(unpacked: Path) -> Iterator[str]:
-    package = unpacked / "carls_ops"
+    package = unpacked / "carls_lite"
     (metadata,) = unpacked.glob("*.dist-info/METADATA")
-    for stray in set(unpacked.iterdir()) - {package, metadata.parent}:
-        yield f"{stray.name} is outside the package."
+    for stray in {path.name for path in unpacked.iterdir()} - {*PACKAGES, metadata.parent.name}:
+        yield f"{stray} is outside the packages."
 
-    modules = [path.relative_to(SOURCE_PACKAGE) for path in SOURCE_PACKAGE.rglob("*.py")]
-    for name in [Path("py.typed"), *modules]:
-        if not (package / name).exists():
-            yield f"carls_ops/{name} is missing."
+    names = [path.relative_to(ROOT / "protos") for path in (ROOT / "protos").rglob("*.proto")]
+    for own in PACKAGES:
+        names += [Path(own, "py.typed"), *(p.relative_to(ROOT) for p in (ROOT / own).rglob("*.py"))]
+    for name in names:
+        if not (unpacked / name).exists():
+            yield f"{name} is missing."
 
     series = re.findall(r'"(\d+\.\d+)\.', (package / "_build.py").read_text())[0]
     if not re.search(rf"Requires-Dist: tensorflow(-cpu)?=={series}\.\*", metadata.read_text()):

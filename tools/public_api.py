@@ -16,14 +16,17 @@ from typing import Any
 from google.protobuf.descriptor import Descriptor
 from tensorflow.python.framework import op_def_registry
 
+import carls_lite
 import carls_ops as carls
-from carls_ops import _cli, dynamic_embedding_config_pb2, service_pb2
+from carls_lite import _cli
+from carls_ops import dynamic_embedding_config_pb2, service_pb2
 from carls_ops._native import ops
 from carls_ops.candidate_sampling import candidate_sampler_config_pb2
 
 ROOT = Path(__file__).parent.parent
 MODULES = [
     "carls_ops",
+    "carls_lite",
     *(
         f"carls_ops.{name}"
         for name in (
@@ -58,7 +61,7 @@ def _signature(value: Any) -> str:
 
 
 def _is_ours(value: Any) -> bool:
-    return getattr(value, "__module__", "").startswith("carls_ops")
+    return getattr(value, "__module__", "").startswith(("carls_ops", "carls_lite"))
 
 
 def _members(kind: type) -> Iterator[Entry]:
@@ -85,11 +88,14 @@ def entries() -> Iterator[Entry]:
             elsewhere = any(
                 getattr(later, name, None) is value and name in later.__all__
                 for later in modules[number + 1 :]
+                if later.__name__ != "carls_lite"
             )
             if inspect.ismodule(value) or hasattr(value, "DESCRIPTOR") or elsewhere:
                 continue
             is_plain_class = inspect.isclass(value) and not issubclass(value, tuple)
             signature = _signature(value.__init__ if is_plain_class else value)
+            if value is carls_lite.Table or (is_plain_class and issubclass(value, Exception)):
+                signature = ""  # Users do not make these.
             yield Entry(name, signature, inspect.getdoc(value) or "", 3)
             if inspect.isclass(value):
                 yield from _members(value)

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Usage: tools/test_wheel.sh VENV
-# Builds an sdist and from that a wheel, in dist/, and runs the demo on it in a new environment.
+# Builds an sdist and from that a wheel, in dist/, and runs the demo and a server on it in a
+# new environment.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 checkout=$PWD
@@ -38,5 +39,28 @@ with carls.Server() as server:
     table = carls.Table(2, name="remote", service_address=server.address)
     table.add(["a"])
     assert len(table) == 1
+    carls.Archive("archive").save(table)
+PYTHON
+environment/bin/python - <<'PYTHON'
+import json
+import subprocess
+import sys
+import urllib.request
+
+import carls_lite
+
+assert carls_lite.open("archive").top_k([1, 0], 1).keys == [b"a"]
+assert "tensorflow" not in sys.modules
+command = ["environment/bin/carls-ops", "serve", "--follow", "archive", "--http-port", "0"]
+with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+    try:
+        address, url = (server.stdout.readline().split()[-1] for _ in range(2))
+        assert "a" in carls_lite.connect(address, "remote")
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        reply = opener.open(f"{url}/v1/tables/remote/top_k", b'{"inputs": [[1, 0]], "k": 2}')
+        assert json.load(reply)["keys"] == [["a"]]
+    finally:
+        server.terminate()
+assert server.returncode == 0
 PYTHON
 echo "${wheel#"$checkout"/} works."

@@ -8,9 +8,10 @@ from collections.abc import Mapping
 
 import tensorflow as tf
 
-from carls_ops import _checks
-from carls_ops._archive.directory import Directory, Version, refusal
-from carls_ops._archive.following import following
+from carls_lite import _checks, _progress
+from carls_lite._archive import Version
+from carls_lite._following import following
+from carls_ops._archive.directory import Directory, refusal
 from carls_ops._archive.reading import Reader, Tables
 from carls_ops._archive.writing import write_tables
 from carls_ops._table import Table
@@ -82,7 +83,8 @@ class Archive:
                 named = {next(iter(last.tables)): tables}
             number, state = latest + 1, self._optimizer_state
             try:
-                saved = write_tables(self._directory, named, number, last, state)
+                with _progress.of_files(f"Saving to {self._directory.path}"):
+                    saved = write_tables(self._directory, named, number, last, state)
                 self._directory.commit(Version(number, self._writer, state, saved))
                 self._known = number
             finally:
@@ -112,7 +114,8 @@ class Archive:
             wanted = "" if version is None else f" {version}. It has {numbers}"
             message = f"The archive {self._directory.path} has no version{wanted}."
             raise tf.errors.NotFoundError(None, None, message)
-        Reader(self._directory, tables, self._optimizer_state).read(number)
+        with _progress.of_files(f"Loading {self._directory.path}"):
+            Reader(self._directory, tables, self._optimizer_state).read(number)
         self._known = latest
         return number
 
@@ -130,7 +133,7 @@ class Archive:
         if not _checks.number("every", every) > 0:
             raise ValueError(f"every is {every}, but must be above 0.")
         reader = Reader(self._directory, _checked(tables), self._optimizer_state)
-        return following(self._directory, reader, every)
+        return following(self._directory, reader.read, every, tf.errors.DataLossError)
 
     def _readable(self, number: int) -> Version | None:
         with contextlib.suppress(tf.errors.DataLossError):

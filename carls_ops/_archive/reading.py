@@ -6,8 +6,9 @@ from typing import TypeAlias
 
 import tensorflow as tf
 
+from carls_lite._archive import File, Saved, Version
 from carls_ops import _config
-from carls_ops._archive.directory import Directory, File, Saved, Version, data_loss
+from carls_ops._archive.directory import Directory, data_loss
 from carls_ops._native import ops
 from carls_ops._remote import Place
 from carls_ops._resource import LocalResource

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from carls_lite._archive import File, Saved, Version
 from carls_ops import _config
-from carls_ops._archive.directory import Directory, File, Saved, Version, rows_name
+from carls_ops._archive.directory import Directory, rows_name
 from carls_ops._native import ops
 from carls_ops._sharded.shards import in_parallel
 from carls_ops._table import Table

@@ -7,7 +7,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from carls_ops import _checks, _keras_calls, _strategies
+from carls_lite import _checks
+from carls_ops import _keras_calls, _strategies
 from carls_ops._arguments import KeysLike
 from carls_ops._feature_ops import Reading
 from carls_ops._layers import key_casts, unreached
@@ -57,6 +58,12 @@ class BaseLayer(keras.layers.Layer):
 
     def build(self, input_shape: Any = None) -> None:
         """The layer's weights do not depend on its inputs."""
+
+    def count_params(self) -> int:
+        """Returns the number of weights and of its tables' values, which `summary` shows."""
+        tables = {id(table): table for table in self._all_tables()}.values()
+        values = sum((table._rows_at_a_glance() or 0) * table.dim for table in tables)
+        return super().count_params() + values
 
     @property
     def weights(self) -> list[keras.Variable]:

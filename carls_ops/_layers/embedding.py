@@ -7,7 +7,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from carls_ops import _bags, _checks, _pooling
+from carls_lite import _checks
+from carls_ops import _bags, _pooling
 from carls_ops._arguments import KeysLike
 from carls_ops._layers import key_casts, unreached
 from carls_ops._layers.base import LookupLayer, register

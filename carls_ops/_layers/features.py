@@ -7,7 +7,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from carls_ops import _bags, _checks, _pooling
+from carls_lite import _checks
+from carls_ops import _bags, _pooling
 from carls_ops._feature import Feature
 from carls_ops._layers import key_casts, unreached
 from carls_ops._layers.base import Trains, deserialize_table, register, serialize_table

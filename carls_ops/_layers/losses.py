@@ -6,7 +6,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from carls_ops import _arguments, _checks, _config, _ranks
+from carls_lite import _checks
+from carls_ops import _arguments, _config, _ranks
 from carls_ops._arguments import KeysLike, NumbersLike
 from carls_ops._backend import Draw, Examples, Loss, Objective, Training
 from carls_ops._hardest import Hardest

@@ -6,7 +6,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from carls_ops import _arguments, _checks
+from carls_lite import _checks
+from carls_ops import _arguments
 from carls_ops._arguments import SIMILARITIES, KeysLike, NumbersLike
 from carls_ops._layers import key_casts, unreached
 from carls_ops._layers.base import TableLayer, register

@@ -3,7 +3,7 @@
 import reprlib
 from typing import Any
 
-from carls_ops import _checks
+from carls_lite import _checks
 from carls_ops.candidate_sampling.candidate_sampler_config_pb2 import (
     BruteForceTopkSamplerConfig,
     CandidateSamplerConfig,

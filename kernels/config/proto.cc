@@ -28,6 +28,8 @@ Schema& TheSchema() {
 
 }  // namespace
 
+const protobuf::DescriptorPool& ProtoPool() { return TheSchema().pool; }
+
 const protobuf::Message& Reflected::PrototypeOf(absl::string_view type) {
   Schema& schema = TheSchema();
   return *schema.factory.GetPrototype(schema.pool.FindMessageTypeByName(type));
@@ -86,9 +88,16 @@ void Reflected::Get(int number, int64_t& value) {
 
 void Reflected::Set(int number, int64_t value) {
   const protobuf::Reflection& access = *message_->GetReflection();
-  Field(number)->enum_type()
-      ? access.SetEnumValue(message_.get(), Field(number), value)
-      : access.SetInt64(message_.get(), Field(number), value);
+  const protobuf::FieldDescriptor* field = Field(number);
+  field->enum_type() ? access.SetEnumValue(message_.get(), field, value)
+  : field->cpp_type() == field->CPPTYPE_INT32
+      ? access.SetInt32(message_.get(), field, value)
+      : access.SetInt64(message_.get(), field, value);
+}
+
+void Reflected::Set(int number, const std::vector<float>& values) {
+  for (float value : values)
+    message_->GetReflection()->AddFloat(message_.get(), Field(number), value);
 }
 
 void Reflected::Get(int number, std::vector<float>& values) {

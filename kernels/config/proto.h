@@ -17,6 +17,7 @@
 #include "kernels/base/status.h"
 
 namespace google::protobuf {
+class DescriptorPool;
 class FieldDescriptor;
 class Message;
 }  // namespace google::protobuf
@@ -25,6 +26,7 @@ namespace carls {
 
 // A serialized FileDescriptorSet of protos/. The build defines it.
 extern const absl::string_view kProtoDescriptors;
+const google::protobuf::DescriptorPool& ProtoPool();
 
 // A field of the kind CORD. It shares the memory of what was parsed.
 struct BytesField {
@@ -122,6 +124,7 @@ class Reflected {
   void Set(int number, bool value);
   void Set(int number, int64_t value);
   void Set(int number, float value);
+  void Set(int number, const std::vector<float>& values);
   void Set(int number, const std::string& value);
   void Set(int number, const BytesField& value);
   template <class T>

@@ -2,6 +2,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "generated/protos.h"
+#include "kernels/base/status.h"
 #include "kernels/config/config.h"
 #include "kernels/config/proto.h"
 
@@ -28,6 +29,23 @@ absl::StatusOr<TableOptions> SavedOptions(const ByteSource& source,
       header.value_type != options->value_type)
     return source.Damaged("its config does not describe its rows");
   options->name = header.name;
+  return options;
+}
+
+absl::StatusOr<TableOptions> ServingOptions(const TableOptions& trained) {
+  CARLS_ASSIGN_OR_RETURN(auto config, Parse<pb::DynamicEmbeddingConfig>(
+                                          absl::Cord(trained.config)));
+  // In the config too, so that a save of this table describes its rows.
+  config.gradient_descent_config = {};
+  config.gradient_descent_config.learning_rate =
+      trained.optimizer.learning_rate;
+  config.gradient_descent_config.sgd.emplace();
+  CARLS_ASSIGN_OR_RETURN(TableOptions options,
+                         ParseTableOptions(std::string(Serialize(config))));
+  options.name = trained.name;
+  options.min_count = 1;
+  options.max_size = std::nullopt;
+  options.skips_saved_state = true;
   return options;
 }
 

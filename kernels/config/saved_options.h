@@ -13,6 +13,10 @@ namespace carls {
 absl::StatusOr<TableOptions> SavedOptions(const ByteSource& source,
                                           const FileHeader& header);
 
+// The options of a table that only follows the saves of one with `trained`. It
+// keeps nothing that training alone needs.
+absl::StatusOr<TableOptions> ServingOptions(const TableOptions& trained);
+
 }  // namespace carls
 
 #endif  // CARLS_KERNELS_CONFIG_SAVED_OPTIONS_H_

@@ -284,6 +284,7 @@ class Loader {
     for (size_t i = block.begin; i < block.end; ++i) {
       if (RowOf(i) != kNoRow) rows_.storage().ResetState(RowOf(i), optimizer);
     }
+    if (options_.skips_saved_state) return absl::OkStatus();
     return block.state.Read().status();  // Unused, but damage is damage.
   }
 
@@ -354,6 +355,14 @@ absl::StatusOr<FileHeader> InspectTable(const ByteSource& source, bool verify,
     CARLS_RETURN_IF_ERROR(
         ReadBody(*saved.source, saved.header, skip, check, threads).status());
   return tables.header();
+}
+
+absl::Status CheckMark(const ByteSource& source, int64_t mark, bool verify,
+                       const Threads& threads) {
+  CARLS_ASSIGN_OR_RETURN(const FileHeader header,
+                         InspectTable(source, verify, threads));
+  return header.mark == mark ? absl::OkStatus()
+                             : source.Damaged("it is of another version");
 }
 
 absl::StatusOr<LoadedTable> ReadTable(const ByteSource& source,

@@ -21,6 +21,10 @@ namespace carls {
 absl::StatusOr<FileHeader> InspectTable(const ByteSource& source, bool verify,
                                         const Threads& threads);
 
+// The same, and it is damaged unless it has this mark.
+absl::Status CheckMark(const ByteSource& source, int64_t mark, bool verify,
+                       const Threads& threads);
+
 struct LoadedTable {
   Progress progress;
   std::shared_ptr<Rows> rows;

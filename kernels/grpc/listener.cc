@@ -79,7 +79,8 @@ class GrpcListener final : public Listener, private grpc::Service {
  private:
   // What generated services do. gRPC keeps a pointer to the path.
   void Add(Method& method) {
-    method.name = absl::StrCat("/", kServiceName, "/", method.name);
+    if (method.name[0] != '/')
+      method.name = absl::StrCat("/", kServiceName, "/", method.name);
     const auto handle =
         [this, &method](
             grpc::Service*, grpc::ServerContext* context,

@@ -4,6 +4,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 #include <algorithm>
+#include <atomic>
 #include <cerrno>
 #include <filesystem>
 #include <random>
@@ -25,6 +26,8 @@ namespace tf = tensorflow;
 
 constexpr char kTemporaryStart[] = "carls-";
 constexpr char kTemporaryEnd[] = ".tmp";
+
+std::atomic<int64_t> traffic = 0;
 
 absl::Status CheckPath(const std::string& path) {
   if (!path.empty() && path.find('\0') == std::string::npos)
@@ -60,8 +63,10 @@ absl::Status WriteAndRename(const std::string& path,
       stat(LocalPath(path).c_str(), &old) == 0 && S_ISREG(old.st_mode)) {
     chmod(LocalPath(temporary).c_str(), (old.st_mode & 0777) | S_IRUSR);
   }
-  CARLS_RETURN_IF_ERROR(
-      write([&](absl::string_view bytes) { return file->Append(bytes); }));
+  CARLS_RETURN_IF_ERROR(write([&](absl::string_view bytes) {
+    traffic += bytes.size();
+    return file->Append(bytes);
+  }));
   CARLS_RETURN_IF_ERROR(file->Close());
   CARLS_RETURN_IF_ERROR(SyncLocal(temporary));
   CARLS_RETURN_IF_ERROR(env->RenameFile(temporary, path));
@@ -80,6 +85,7 @@ class FileSource : public ByteSource {
 
   absl::Status Read(uint64_t offset, absl::Span<char> out) const override {
     if (out.empty()) return absl::OkStatus();
+    traffic += out.size();
     absl::string_view read;
     const absl::Status status = file_->Read(offset, read, out);
     if (!status.ok() && !absl::IsOutOfRange(status)) return status;
@@ -145,6 +151,8 @@ class PartsSource : public ByteSource {
 };
 
 }  // namespace
+
+int64_t FileTraffic() { return traffic; }
 
 // TensorFlow's own Sync leaves a local file in the system's cache.
 absl::Status SyncLocal(absl::string_view uri) {

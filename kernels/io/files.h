@@ -14,6 +14,9 @@
 
 namespace carls {
 
+// The bytes that these functions have read and written so far, in all threads.
+int64_t FileTraffic();
+
 // The path of `name` in the directory of `path`, and the last part of `path`.
 std::string Beside(absl::string_view path, absl::string_view name);
 std::string NameOf(absl::string_view path);

@@ -40,6 +40,8 @@ struct TableOptions {
   ValueType value_type = ValueType::kFloat32;
   // The most that the counts of keys without rows take.
   int64_t sketch_bytes = kDefaultSketchBytes;
+  // Whether a restore leaves the saved optimizer state unread, and unchecked.
+  bool skips_saved_state = false;
 };
 
 struct Objective {

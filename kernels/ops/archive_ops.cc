@@ -117,12 +117,8 @@ class CheckFileOp : public FileOp {
       return Invalid("path and mark must be scalars.");
     CARLS_ASSIGN_OR_RETURN(const auto file, OpenFile(path[0]));
     Interruptible call(IsInGraph(context));
-    CARLS_ASSIGN_OR_RETURN(
-        const FileHeader header,
-        InspectTable(*file, verify_,
-                     IntraOpThreads(context, &call.cancellation())));
-    return header.mark == mark[0] ? absl::OkStatus()
-                                  : file->Damaged("it is of another version");
+    return CheckMark(*file, mark[0], verify_,
+                     IntraOpThreads(context, &call.cancellation()));
   }
 
   bool verify_;

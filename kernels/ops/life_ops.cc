@@ -203,11 +203,16 @@ REGISTER_OP("CarlsOpen")
     .Input("root_certificates: string")
     .Output("config: string")
     .Output("seed: int64")
+    .Attr("create: bool = true")
     .SetShapeFn(ScalarOutputs);
 
 class OpenOp : public TableOp {
-  using TableOp::TableOp;
+ public:
+  explicit OpenOp(tf::OpKernelConstruction* context) : TableOp(context) {
+    OP_REQUIRES_OK(context, context->GetAttr("create", &create_));
+  }
 
+ private:
   absl::Status Run(const Call& call) const override {
     Credentials credentials;
     CARLS_ASSIGN_OR_RETURN(credentials.token,
@@ -217,10 +222,12 @@ class OpenOp : public TableOp {
         call.ReadScalar<tf::tstring>(2, "root_certificates"));
     CARLS_ASSIGN_OR_RETURN(RemoteStore * store, call.remote());
     CARLS_ASSIGN_OR_RETURN(const TableInfo info,
-                           store->Open(credentials, call.threads()));
+                           store->Open(credentials, call.threads(), create_));
     CARLS_RETURN_IF_ERROR(call.OutputScalar<tf::tstring>(0, info.config));
     return call.OutputScalar<int64_t>(1, info.stats.seed);
   }
+
+  bool create_;
 };
 CARLS_REGISTER_KERNEL("CarlsOpen", OpenOp);
 

@@ -105,6 +105,35 @@ absl::StatusOr<std::vector<TableInfo>> Connection::List(
   return tables;
 }
 
+absl::StatusOr<TableInfo> Connection::Describe(
+    const std::string& table, TimeLimits limits,
+    Cancellation* cancellation) const {
+  TableInfo info;
+  const absl::Status status = Ask<Rpc<calls::Describe>>(
+      {{table}},
+      [&](const pb::TableInfo& reply) {
+        info = ReadInfo(reply);
+        return absl::OkStatus();
+      },
+      limits, cancellation);
+  if (absl::IsFailedPrecondition(status))
+    return absl::NotFoundError(status.message());
+  CARLS_RETURN_IF_ERROR(status);
+  return info;
+}
+
+absl::Status Connection::Drop(const std::string& table, TimeLimits limits,
+                              Cancellation* cancellation) const {
+  // By its id, so that a retry cannot drop a later table of that name.
+  CARLS_ASSIGN_OR_RETURN(const TableInfo info,
+                         Describe(table, limits, cancellation));
+  // It waits for a save that is under way.
+  limits.timeout = absl::InfiniteDuration();
+  return Ask<Rpc<calls::Drop>>(
+      {{table, info.id}}, [](const pb::Empty&) { return absl::OkStatus(); },
+      limits, cancellation);
+}
+
 absl::Status Connection::WithAddress(const absl::Status& status) const {
   if (status.ok()) return status;
   return absl::Status(status.code(),

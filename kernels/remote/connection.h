@@ -68,6 +68,13 @@ class Connection {
   absl::StatusOr<std::vector<TableInfo>> List(
       TimeLimits limits, Cancellation* cancellation = nullptr) const;
 
+  // In these two, it is a NotFound if the server has no such table.
+  absl::StatusOr<TableInfo> Describe(const std::string& table,
+                                     TimeLimits limits,
+                                     Cancellation* cancellation) const;
+  absl::Status Drop(const std::string& table, TimeLimits limits,
+                    Cancellation* cancellation) const;
+
   // Adds the address to an error.
   absl::Status WithAddress(const absl::Status& status) const;
 

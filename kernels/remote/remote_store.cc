@@ -35,11 +35,12 @@ absl::Status RemoteStore::Note(absl::Status status) const {
 }
 
 absl::StatusOr<TableInfo> RemoteStore::Open(const Credentials& credentials,
-                                            const Threads& threads) {
+                                            const Threads& threads,
+                                            bool create) {
   absl::MutexLock lock(join_mutex_);
   if (connection_ != nullptr)
     return absl::FailedPreconditionError("The table is open already.");
-  return Join(true, credentials, threads);
+  return Join(create, credentials, threads);
 }
 
 absl::StatusOr<TableInfo> RemoteStore::Join(bool create,

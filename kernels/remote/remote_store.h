@@ -32,12 +32,12 @@ class RemoteStore final : public Store {
   int64_t client_id() const { return client_id_; }
   int64_t table_id() const { return table_id_; }  // 0 until the first call.
 
-  // Creates the table on the server unless it is there, and describes it.
+  // Describes the table on the server. If it is not there, `create` makes it.
   // Without this, the first call joins the table that is there, with the
   // environment's credentials. Either way the store then serves that table or
   // none.
   absl::StatusOr<TableInfo> Open(const Credentials& credentials,
-                                 const Threads& threads);
+                                 const Threads& threads, bool create = true);
 
   // A negative one is no limit.
   void SetTimeout(int64_t milliseconds) { timeout_ms_ = milliseconds; }

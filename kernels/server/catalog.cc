@@ -1,5 +1,6 @@
 #include "kernels/server/catalog.h"
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "kernels/base/limits.h"
 #include "kernels/base/status.h"
@@ -10,13 +11,22 @@
 
 namespace carls {
 
-void Catalog::Adopt(std::unique_ptr<HostedTable> table) {
+void Catalog::Adopt(Entry table) {
   absl::MutexLock lock(mutex_);
   tables_[table->options().name] = std::move(table);
 }
 
-absl::StatusOr<HostedTable*> Catalog::Open(const std::string& name,
-                                           absl::string_view config) {
+void Catalog::Mirror(const std::vector<Entry>& replicas) {
+  std::map<std::string, Entry>
+      tables;  // The old ones are freed without the lock.
+  for (const Entry& table : replicas) tables[table->options().name] = table;
+  absl::MutexLock lock(mutex_);
+  tables_.swap(tables);
+  mirrors_ = true;
+}
+
+absl::StatusOr<Catalog::Entry> Catalog::Open(const std::string& name,
+                                             absl::string_view config) {
   constexpr int64_t kLongestName = 1024;
   constexpr int64_t kLongestConfig = 1 << 20;
   CARLS_RETURN_IF_ERROR(CheckRange("The length of the table's name",
@@ -27,34 +37,69 @@ absl::StatusOr<HostedTable*> Catalog::Open(const std::string& name,
   options.name = name;
   absl::MutexLock lock(mutex_);
   if (const auto found = tables_.find(name); found != tables_.end())
-    return found->second.get();
-  auto table = std::make_unique<HostedTable>(options, Ledger{NewId(), {}},
+    return found->second;
+  if (mirrors_)
+    return absl::FailedPreconditionError(absl::StrCat(
+        NoSuchTable(name), " It follows an archive, and creates none."));
+  auto table = std::make_shared<HostedTable>(options, Ledger{NewId(), {}},
                                              budget_, log_);
   // An empty write claims the memory of an empty table, and has it saved.
   CARLS_RETURN_IF_ERROR(table->Write(
       0, 0, [&](int64_t) { return table->store().Run(calls::Add(), {}); }));
-  return tables_.emplace(name, std::move(table)).first->second.get();
+  return tables_.emplace(name, std::move(table)).first->second;
 }
 
-absl::StatusOr<HostedTable*> Catalog::Find(const std::string& name,
-                                           int64_t id) const {
+std::string Catalog::NoSuchTable(const std::string& name) const {
+  constexpr size_t kLongestList = 1000;
+  std::string list;
+  size_t left = tables_.size();
+  for (auto next = tables_.begin(); left > 0 && list.size() < kLongestList;
+       ++next, --left)
+    absl::StrAppend(&list, list.empty() ? "\"" : ", \"", next->first, "\"");
+  if (left > 0) absl::StrAppend(&list, " and ", left, " more");
+  return absl::StrCat("The server has no table \"", name, "\". It has ",
+                      list.empty() ? "none" : list, ".");
+}
+
+absl::StatusOr<Catalog::Entry> Catalog::Find(const std::string& name,
+                                             int64_t id) const {
   absl::ReaderMutexLock lock(mutex_);
   const auto found = tables_.find(name);
   if (found != tables_.end() && (id == 0 || id == found->second->id()))
-    return found->second.get();
-  if (id == 0)
-    return absl::FailedPreconditionError(
-        absl::StrCat("The server has no table \"", name, "\"."));
+    return found->second;
+  if (id == 0) return absl::FailedPreconditionError(NoSuchTable(name));
   return absl::FailedPreconditionError(absl::StrCat(
       "The server has lost table \"", name,
-      "\": it was restarted without that table's data. To go on, make a new "
-      "Table of that name and restore it from a save."));
+      "\": it was dropped, or the server was restarted without its data. To go "
+      "on, make a new Table of that name and restore it from a save."));
 }
 
-std::vector<HostedTable*> Catalog::All() const {
+absl::Status Catalog::Drop(const std::string& name, int64_t id) {
+  absl::MutexLock one_at_a_time(drop_mutex_);
+  CARLS_ASSIGN_OR_RETURN(const Entry table, Find(name, id));
+  if (table->is_replica())
+    return absl::FailedPreconditionError(
+        absl::StrCat("Table \"", name,
+                     "\" cannot be dropped: the server follows an archive."));
+  table->RefuseWrites(absl::FailedPreconditionError(
+      absl::StrCat("Table \"", name, "\" is being dropped.")));
+  bool gone = false;
+  const absl::Cleanup undo = [&] {
+    if (!gone) table->RefuseWrites(absl::OkStatus());
+  };
+  const auto forget = [&] {
+    absl::MutexLock lock(mutex_);
+    gone = tables_.erase(name);
+  };
+  if (eraser_) return eraser_(*table, forget);
+  forget();
+  return absl::OkStatus();
+}
+
+std::vector<Catalog::Entry> Catalog::All() const {
   absl::ReaderMutexLock lock(mutex_);
-  std::vector<HostedTable*> all;
-  for (const auto& [name, table] : tables_) all.push_back(table.get());
+  std::vector<Entry> all;
+  for (const auto& [name, table] : tables_) all.push_back(table);
   return all;
 }
 

@@ -1,6 +1,7 @@
 #ifndef CARLS_KERNELS_SERVER_CATALOG_H_
 #define CARLS_KERNELS_SERVER_CATALOG_H_
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <string>
@@ -14,29 +15,44 @@
 
 namespace carls {
 
-// A server's tables by name. None is ever dropped, so pointers stay good. Safe
-// to call from many threads.
+// A server's tables by name. Safe to call from many threads.
 class Catalog {
  public:
+  using Entry = std::shared_ptr<HostedTable>;
+  // Makes a drop last. It has not happened unless it calls `forget`.
+  using Eraser = std::function<absl::Status(HostedTable&,
+                                            absl::FunctionRef<void()> forget)>;
+
   const std::shared_ptr<Budget>& budget() const { return budget_; }
 
-  // Before the first Open, if the tables are to outlast the server.
+  // These two come before the first Open, if the tables are to outlast the
+  // server.
   void set_log(WriteLog* log) { log_ = log; }
+  void set_eraser(Eraser eraser) { eraser_ = std::move(eraser); }
   // Adds a table whose name is new.
-  void Adopt(std::unique_ptr<HostedTable> table);
+  void Adopt(Entry table);
+  // From now on it holds just these, and clients create and drop none.
+  void Mirror(const std::vector<Entry>& replicas);
+
   // The table of this name, which is created with `config` if there is none.
-  absl::StatusOr<HostedTable*> Open(const std::string& name,
-                                    absl::string_view config);
-  // An `id` of 0 matches any.
-  absl::StatusOr<HostedTable*> Find(const std::string& name, int64_t id) const;
-  std::vector<HostedTable*> All() const;
+  absl::StatusOr<Entry> Open(const std::string& name, absl::string_view config);
+  // In these two, an `id` of 0 matches any.
+  absl::StatusOr<Entry> Find(const std::string& name, int64_t id) const;
+  // Reads under way finish first, and then free the rows.
+  absl::Status Drop(const std::string& name, int64_t id);
+  std::vector<Entry> All() const;
 
  private:
+  std::string NoSuchTable(const std::string& name) const
+      ABSL_SHARED_LOCKS_REQUIRED(mutex_);
+
   const std::shared_ptr<Budget> budget_ = std::make_shared<Budget>();
   WriteLog* log_ = nullptr;
-  mutable absl::Mutex mutex_;
-  std::map<std::string, std::unique_ptr<HostedTable>> tables_
-      ABSL_GUARDED_BY(mutex_);
+  Eraser eraser_;
+  absl::Mutex drop_mutex_;
+  mutable absl::Mutex mutex_ ABSL_ACQUIRED_AFTER(drop_mutex_);
+  std::map<std::string, Entry> tables_ ABSL_GUARDED_BY(mutex_);
+  bool mirrors_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace carls

@@ -30,6 +30,14 @@ namespace fs = std::filesystem;
 
 constexpr char kTableEnding[] = ".carls";
 constexpr char kLedgerEnding[] = ".ledger";
+constexpr char kMarkEnding[] = ".dropped";
+
+absl::Status RemoveLastingly(const fs::path& file) {
+  if (unlink(file.c_str()) != 0 && errno != ENOENT)
+    return absl::ErrnoToStatus(
+        errno, absl::StrCat("Could not remove ", file.string()));
+  return SyncLocal(file.parent_path().string());
+}
 
 }  // namespace
 
@@ -71,8 +79,46 @@ std::string DataDirectory::StemOf(absl::string_view name) const {
   return fs::path(path_) / stem;
 }
 
+std::string DataDirectory::MarkOf(absl::string_view name, int64_t id) const {
+  return absl::StrCat(StemOf(name), ".", id, kMarkEnding);
+}
+
+absl::Status DataDirectory::MarkDropped(const HostedTable& table) const {
+  return WriteAtomically(MarkOf(table.options().name, table.id()),
+                         [](ByteSink) { return absl::OkStatus(); });
+}
+
+bool DataDirectory::IsDropped(absl::string_view name, int64_t id) const {
+  return access(MarkOf(name, id).c_str(), F_OK) == 0;
+}
+
+absl::Status DataDirectory::RemoveDropped(bool marks) const {
+  std::error_code error;
+  for (fs::directory_iterator entry(path_, error), end; !error && entry != end;
+       entry.increment(error)) {
+    const fs::path mark = entry->path();
+    if (mark.extension() != kMarkEnding) continue;
+    const std::string stem = mark.parent_path() / mark.stem().stem();
+    // Files with another id are those of a later table of that name.
+    if (const auto ledger = ReadLedger(stem + kLedgerEnding);
+        ledger.ok() &&
+        mark.stem().extension() == absl::StrCat(".", ledger->table_id)) {
+      CARLS_RETURN_IF_ERROR(SyncLocal(path_));
+      // Without its ledger, a table's file would pass for a new one.
+      CARLS_RETURN_IF_ERROR(RemoveLastingly(stem + kTableEnding));
+      CARLS_RETURN_IF_ERROR(RemoveLastingly(stem + kLedgerEnding));
+    } else if (!ledger.ok() && !absl::IsNotFound(ledger.status())) {
+      return ledger.status();
+    }
+    if (marks) CARLS_RETURN_IF_ERROR(RemoveLastingly(mark));
+  }
+  return absl::ErrnoToStatus(error.value(),
+                             absl::StrCat("Cannot list ", path_));
+}
+
 absl::Status DataDirectory::Load(Catalog& catalog, WriteLog& log,
                                  const Threads& threads) const {
+  CARLS_RETURN_IF_ERROR(RemoveDropped(false));
   std::error_code error, ignored;
   for (fs::directory_iterator entry(path_, error), end; !error && entry != end;
        entry.increment(error)) {
@@ -89,7 +135,7 @@ absl::Status DataDirectory::Load(Catalog& catalog, WriteLog& log,
                                absl::StrCat("Cannot list ", path_));
   CARLS_ASSIGN_OR_RETURN(int64_t next, Replay(catalog, log, threads));
   int64_t least = 1;
-  for (HostedTable* table : catalog.All()) {
+  for (const Catalog::Entry& table : catalog.All()) {
     table->EndReplay();
     least = std::max(least, table->position() + 1);
   }
@@ -98,7 +144,7 @@ absl::Status DataDirectory::Load(Catalog& catalog, WriteLog& log,
   if (next == 0 || next >= least) return absl::OkStatus();
   // Checkpoints are ahead of a log that had failed, and would leave a gap in
   // it.
-  for (HostedTable* table : catalog.All())
+  for (const Catalog::Entry& table : catalog.All())
     CARLS_RETURN_IF_ERROR(SaveIfChanged(*table, log, threads));
   return log.DropBefore(least);
 }
@@ -107,6 +153,9 @@ absl::StatusOr<int64_t> DataDirectory::Replay(Catalog& catalog, WriteLog& log,
                                               const Threads& threads) const {
   const auto take = [&](const LogEntry& entry,
                         const ByteSource& rows) -> absl::Status {
+    if (!catalog.Find(entry.table, entry.ledger.table_id).ok() &&
+        IsDropped(entry.table, entry.ledger.table_id))
+      return absl::OkStatus();
     if (!catalog.Find(entry.table, 0).ok()) {
       CARLS_ASSIGN_OR_RETURN(const FileHeader header, ReadHeader(rows));
       if (header.base || header.name != entry.table)

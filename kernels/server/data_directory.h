@@ -36,12 +36,20 @@ class DataDirectory {
   absl::Status SaveIfChanged(HostedTable& table, WriteLog& log,
                              const Threads& threads) const;
 
+  // A table is dropped once it has a mark, a file that outlasts its own files
+  // and its entries in the log.
+  absl::Status MarkDropped(const HostedTable& table) const;
+  bool IsDropped(absl::string_view name, int64_t id) const;
+  // Removes the files of the marked tables, and with `marks` those too.
+  absl::Status RemoveDropped(bool marks) const;
+
  private:
   DataDirectory(std::string path, int lock)
       : path_(std::move(path)), lock_(lock) {}
 
   // The path of a table's files, less their endings.
   std::string StemOf(absl::string_view name) const;
+  std::string MarkOf(absl::string_view name, int64_t id) const;
   absl::StatusOr<std::unique_ptr<HostedTable>> LoadTable(
       const std::string& file, std::shared_ptr<Budget> budget, WriteLog& log,
       const Threads& threads) const;

@@ -6,6 +6,7 @@
 
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
 #include "generated/protos.h"
 #include "kernels/base/cancellation.h"
 #include "kernels/base/status.h"
@@ -13,6 +14,7 @@
 #include "kernels/server/hosted_table.h"
 #include "kernels/server/server_call.h"
 #include "kernels/service/codec.h"
+#include "kernels/service/reflection.h"
 #include "kernels/service/wire.h"
 #include "kernels/store/calls.h"
 
@@ -24,6 +26,9 @@ namespace {
 template <class Call>
 absl::Status Handle(Rpc<Call>, const ServerCall& served, HostedTable& table,
                     typename Rpc<Call>::Request& request) {
+  if (std::is_same_v<Call, calls::Slots> && table.is_replica())
+    return absl::FailedPreconditionError(
+        "A server that follows an archive keeps no optimizer state.");
   Call call = {};
   typename Rpc<Call>::Reply reply;
   Codec codec(Codec::Mode::kRead, table.options());
@@ -61,7 +66,7 @@ absl::Status OnTable(const ServerCall& call) {
   CARLS_ASSIGN_OR_RETURN(auto request,
                          call.Receive<typename Rpc<Call>::Request>());
   CARLS_ASSIGN_OR_RETURN(
-      HostedTable * table,
+      const Catalog::Entry table,
       call.catalog.Find(request.header.table, request.header.table_id));
   CARLS_RETURN_IF_ERROR(table->CheckAcknowledged(request.header));
   return Handle(Rpc<Call>(), call, *table, request);
@@ -69,7 +74,7 @@ absl::Status OnTable(const ServerCall& call) {
 
 absl::Status List(const ServerCall& call) {
   CARLS_RETURN_IF_ERROR(call.Receive<pb::Empty>().status());
-  for (HostedTable* table : call.catalog.All())
+  for (const Catalog::Entry& table : call.catalog.All())
     CARLS_RETURN_IF_ERROR(call.Send(table->Describe(), false));
   return absl::OkStatus();
 }
@@ -77,9 +82,17 @@ absl::Status List(const ServerCall& call) {
 absl::Status Open(const ServerCall& call) {
   CARLS_ASSIGN_OR_RETURN(const auto request, call.Receive<pb::OpenRequest>());
   CARLS_ASSIGN_OR_RETURN(
-      HostedTable * table,
+      const Catalog::Entry table,
       call.catalog.Open(request.header.table, request.config));
   return call.Send(table->Describe());
+}
+
+absl::Status Drop(const ServerCall& call) {
+  CARLS_ASSIGN_OR_RETURN(const auto request, call.Receive<pb::TableRequest>());
+  CARLS_RETURN_IF_ERROR(
+      call.catalog.Drop(request.header.table, request.header.table_id));
+  ReleaseFreedMemory();
+  return call.Send(pb::Empty());
 }
 
 absl::Status RunPart(absl::string_view method, const ServerCall& call) {
@@ -101,22 +114,32 @@ std::vector<std::pair<const char*, Handler>> HandlersOf(
     std::variant<Calls*...>) {
   return {{Rpc<calls::List>::kName, List},
           {Rpc<calls::Open>::kName, Open},
+          {Rpc<calls::Drop>::kName, Drop},
           {Rpc<calls::Together>::kName, Together},
           {Rpc<Calls>::kName, OnTable<Calls>}...};
 }
 
 }  // namespace
 
-std::vector<Method> ServiceMethods(Catalog& catalog, const Threads& threads) {
-  std::vector<Method> methods;
-  for (const auto& [name, handler] : HandlersOf(calls::Any())) {
-    methods.push_back(
-        {name, [handle = handler, &catalog, &threads](MessageStream& stream) {
-           Cancellation cancellation([&] { return stream.IsCancelled(); });
-           return Guarded([&] {
-             return handle({stream, catalog, threads.With(&cancellation)});
-           });
-         }});
+std::vector<Method> ServiceMethods(Catalog& catalog, CallTally& tally,
+                                   const Threads& threads) {
+  std::vector<Method> methods = ReflectionMethods();
+  for (const auto& entry : HandlersOf(calls::Any())) {
+    const auto serve = [entry, &catalog, &tally,
+                        &threads](MessageStream& stream) {
+      const absl::Time start = absl::Now();
+      Cancellation cancellation([&] { return stream.IsCancelled(); });
+      const absl::Status status = Guarded([&] {
+        return entry.second({stream, catalog, threads.With(&cancellation)});
+      });
+      Guarded([&] {
+        tally.Note(entry.first, status.code(),
+                   absl::ToDoubleSeconds(absl::Now() - start));
+        return absl::OkStatus();
+      }).IgnoreError();
+      return status;
+    };
+    methods.push_back({entry.first, serve});
   }
   return methods;
 }

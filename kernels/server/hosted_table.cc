@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "kernels/base/status.h"
+#include "kernels/config/saved_options.h"
 #include "kernels/format/file_header.h"
 #include "kernels/io/guarded.h"
 #include "kernels/service/messages.h"
@@ -22,12 +23,32 @@ HostedTable::HostedTable(const TableOptions& options, const Ledger& ledger,
   receipts_.Add(ledger.writes);
 }
 
+absl::StatusOr<std::shared_ptr<HostedTable>> HostedTable::Replica(
+    const TableOptions& trained) {
+  CARLS_ASSIGN_OR_RETURN(const TableOptions options, ServingOptions(trained));
+  // Clients go on through a restart or a new version, unless their calls would
+  // no longer fit.
+  const uint64_t id = Fingerprint(absl::StrCat(
+      options.dim, " ", options.key_type, " ", options.padding_key));
+  auto table = std::make_shared<HostedTable>(
+      options, Ledger{static_cast<int64_t>(id >> 1 | 1), {}}, nullptr);
+  table->config_ = trained.config;
+  table->RefuseWrites(absl::FailedPreconditionError(
+      absl::StrCat("Table \"", options.name,
+                   "\" is read-only: the server follows an archive.")));
+  return table;
+}
+
+void HostedTable::RefuseWrites(absl::Status refusal) {
+  absl::MutexLock lock(write_mutex_);
+  refusal_ = std::move(refusal);
+}
+
 pb::TableInfo HostedTable::Describe() {
   calls::Describe call;
   store_.Run(call, {}).IgnoreError();  // A local store cannot fail at this.
   if (log_ != nullptr) call.stats.disk_error = log_->trouble().message();
-  pb::TableInfo info =
-      WriteInfo({options_.name, id_, options_.config, call.stats});
+  pb::TableInfo info = WriteInfo({options_.name, id_, config_, call.stats});
   info.last_removal = store_.LastRemoval();
   return info;
 }
@@ -49,6 +70,7 @@ absl::Status HostedTable::Write(
     absl::FunctionRef<absl::Status(int64_t last)> write, int64_t* answer,
     const calls::Apply* step) {
   absl::MutexLock lock(write_mutex_);
+  CARLS_RETURN_IF_ERROR(refusal_);
   if (log_ != nullptr) CARLS_RETURN_IF_ERROR(log_->failure());
   const Receipts::Receipt last = receipts_.Open(client);
   if (client != 0 && sequence <= last.sequence) {

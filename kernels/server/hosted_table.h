@@ -13,6 +13,7 @@
 #include "kernels/server/ledger.h"
 #include "kernels/server/receipts.h"
 #include "kernels/server/write_log.h"
+#include "kernels/store/combining_store.h"
 #include "kernels/store/local_store.h"
 
 namespace carls {
@@ -25,12 +26,21 @@ class HostedTable {
   HostedTable(const TableOptions& options, const Ledger& ledger,
               std::shared_ptr<Budget> budget, WriteLog* log = nullptr);
 
+  // An empty table that refuses writes, and takes the saves of one with these
+  // options through its store.
+  static absl::StatusOr<std::shared_ptr<HostedTable>> Replica(
+      const TableOptions& trained);
+
   const TableOptions& options() const { return options_; }
   int64_t id() const { return id_; }
   pb::TableInfo Describe();
 
   // For reads. Every change goes through Write.
-  Store& store() { return store_; }
+  Store& store() { return combining_; }
+  int64_t combined_searches() const { return combining_.combined(); }
+  bool is_replica() const { return options_.skips_saved_state; }
+  // Waits for a write under way. Later ones fail so, unless this is OK.
+  void RefuseWrites(absl::Status refusal);
 
   // DataLoss, once, if a crash has lost a write that this client was told of.
   absl::Status CheckAcknowledged(const pb::Header& header);
@@ -68,10 +78,14 @@ class HostedTable {
   const TableOptions options_;
   const int64_t id_;
   WriteLog* const log_;
+  // What clients are told. A replica has that of the table that it follows.
+  std::string config_ = options_.config;
   LocalStore store_;
+  CombiningStore combining_{store_, static_cast<size_t>(options_.dim)};
   Receipts receipts_;
 
   absl::Mutex write_mutex_;
+  absl::Status refusal_ ABSL_GUARDED_BY(write_mutex_);
   // The last entry of the log for this table, and the mark of its rows. That is
   // the same number, unless somebody has put their own file in its place.
   int64_t position_ ABSL_GUARDED_BY(write_mutex_);

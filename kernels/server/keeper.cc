@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/functional/bind_front.h"
 #include "absl/log/log.h"
 #include "absl/time/clock.h"
 #include "kernels/base/status.h"
@@ -28,6 +29,7 @@ absl::StatusOr<std::unique_ptr<Keeper>> Keeper::Start(const std::string& path,
       new Keeper(std::move(directory), periods, catalog, threads));
   CARLS_RETURN_IF_ERROR(
       keeper->directory_->Load(catalog, keeper->log_, threads));
+  catalog.set_eraser(absl::bind_front(&Keeper::Erase, keeper.get()));
   keeper->compactor_ = std::thread(&Keeper::CompactUntilStopped, keeper.get());
   if (periods.sync > absl::ZeroDuration())
     keeper->syncer_ = std::thread(&Keeper::SyncUntilStopped, keeper.get());
@@ -64,7 +66,7 @@ bool Keeper::IsLogLarge() const {
   constexpr int64_t kLeastBytes = 256 << 20;
   int64_t bytes = kLeastBytes;
   if (log_.size() <= kLeastBytes) return false;
-  for (HostedTable* table : catalog_.All())
+  for (const Catalog::Entry& table : catalog_.All())
     bytes += 2 * table->Describe().bytes;
   return log_.size() > static_cast<uint64_t>(bytes);
 }
@@ -87,20 +89,36 @@ void Keeper::CompactUntilStopped() {
   }
 }
 
+absl::Status Keeper::Erase(HostedTable& table,
+                           absl::FunctionRef<void()> forget) {
+  absl::MutexLock lock(files_mutex_);
+  // The drop must not get ahead of the other tables' writes.
+  log_.Sync().IgnoreError();
+  const absl::Status marked = directory_->MarkDropped(table);
+  // A mark that is there, though perhaps not synced, drops it at the next
+  // start.
+  if (directory_->IsDropped(table.options().name, table.id())) forget();
+  CARLS_RETURN_IF_ERROR(marked);
+  return directory_->RemoveDropped(false);
+}
+
 absl::Status Keeper::Compact() {
+  absl::MutexLock lock(files_mutex_);
   const absl::Status status = Guarded([&] {
+    // First, since a new table may have the name of a dropped one.
+    CARLS_RETURN_IF_ERROR(directory_->RemoveDropped(false));
     // No write has begun since such a failure, so the tables' files will hold
     // all.
     const bool has_failed = !log_.failure().ok();
     const int64_t next = log_.Roll();
     absl::Status saved;
-    for (HostedTable* table : catalog_.All())
+    for (const Catalog::Entry& table : catalog_.All())
       saved.Update(Guarded(
           [&] { return directory_->SaveIfChanged(*table, log_, threads_); }));
     CARLS_RETURN_IF_ERROR(saved);
     CARLS_RETURN_IF_ERROR(log_.DropBefore(has_failed ? INT64_MAX : next));
     if (has_failed) log_.Recover();
-    return absl::OkStatus();
+    return directory_->RemoveDropped(true);
   });
   log_.NoteCompaction(status);
   return status;

@@ -38,6 +38,7 @@ class Keeper {
   void ReportHealthTo(std::function<void(bool)> report);
   // Once no call runs: saves the tables, and leaves no log. It may be repeated.
   absl::Status Finish();
+  const WriteLog& log() const { return log_; }
 
  private:
   Keeper(std::unique_ptr<DataDirectory> directory, Periods periods,
@@ -47,6 +48,7 @@ class Keeper {
   void CompactUntilStopped();
   bool IsLogLarge() const;
   absl::Status Compact();
+  absl::Status Erase(HostedTable& table, absl::FunctionRef<void()> forget);
   void StopThreads();
 
   const std::unique_ptr<DataDirectory> directory_;
@@ -55,6 +57,8 @@ class Keeper {
   const Threads& threads_;
   WriteLog log_;
 
+  // Held while the tables' files change.
+  absl::Mutex files_mutex_;
   absl::Mutex report_mutex_;
   std::function<void(bool)> report_ ABSL_GUARDED_BY(report_mutex_);
   absl::Notification stopping_;

@@ -73,11 +73,13 @@ absl::Status Server::Listen(const ServerOptions& options) {
                                 absl::Seconds(options.save_every_seconds)},
                                *catalog_, threads_));
   }
+  if (options.replicas) catalog_->Mirror(*options.replicas);
   // Only now: what was saved is served, even if it is past the limit.
   if (options.max_memory > 0)
     catalog_->budget()->SetLimit(options.max_memory, options.train_when_full);
 
-  listener_ = transport->listen(listener, ServiceMethods(*catalog_, threads_));
+  listener_ =
+      transport->listen(listener, ServiceMethods(*catalog_, tally_, threads_));
   if (listener_ == nullptr) {
     return absl::UnavailableError(
         absl::StrCat("Cannot listen on ", listener.address,
@@ -96,7 +98,7 @@ absl::Status Server::Stop() {
   if (listener_ != nullptr) {
     // By the table's id, since an address has many spellings.
     absl::flat_hash_set<int64_t> ids;
-    for (const HostedTable* table : catalog_->All()) ids.insert(table->id());
+    for (const Catalog::Entry& table : catalog_->All()) ids.insert(table->id());
     SendLastSteps([&](const RemoteStore& store) {
       return ids.contains(store.table_id());
     });

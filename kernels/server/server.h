@@ -10,6 +10,7 @@
 #include "absl/time/time.h"
 #include "kernels/base/threads.h"
 #include "kernels/grpc/cord_stream.h"
+#include "kernels/server/call_tally.h"
 #include "kernels/server/catalog.h"
 #include "kernels/server/keeper.h"
 #include "kernels/service/transport.h"
@@ -33,6 +34,8 @@ struct ServerOptions {
   int threads = 0;
   double sync_every_seconds = 1;
   bool train_when_full = false;
+  // If set, it serves these and no others. See Catalog::Mirror.
+  std::optional<std::vector<Catalog::Entry>> replicas = std::nullopt;
 };
 
 // Serves tables until it is stopped, and keeps them in a data directory.
@@ -45,6 +48,13 @@ class Server {
 
   int port() const { return port_; }
   const std::string& address() const { return address_; }
+
+  // These two are not for use during or after Stop.
+  Catalog& catalog() { return *catalog_; }
+  std::optional<absl::Time> last_synced() const {
+    return keeper_ ? keeper_->log().last_synced() : std::nullopt;
+  }
+  const CallTally& tally() const { return tally_; }
 
   // Takes the steps that wait in this process, ends the calls and saves the
   // tables. If the save fails they stay in memory, and another Stop tries
@@ -63,6 +73,8 @@ class Server {
   const Threads threads_;
   int port_ = 0;
   std::string address_;
+
+  CallTally tally_;
 
   absl::Mutex stop_mutex_;
   std::unique_ptr<Catalog> catalog_ = std::make_unique<Catalog>();

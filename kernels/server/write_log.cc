@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
 #include "kernels/base/status.h"
 #include "kernels/io/files.h"
 #include "kernels/io/guarded.h"
@@ -39,6 +40,8 @@ class WriteLog::File {
     return WriteNow(bytes);
   }
   absl::Status Flush() { return WriteNow(std::exchange(waiting_, {})); }
+
+  bool is_dirty() const { return dirty_; }
 
   // Safe to call beside Write. The system reports a failure only once.
   absl::Status Sync() {
@@ -108,8 +111,17 @@ absl::StatusOr<int64_t> WriteLog::Append(
 }
 
 absl::Status WriteLog::Sync(const std::shared_ptr<File>& file) {
-  if (file != nullptr) Fail(file->Sync());
-  return failure();
+  if (file == nullptr) return failure();
+  const bool had_news = file->is_dirty();
+  Fail(file->Sync());
+  absl::MutexLock lock(mutex_);
+  if (had_news && failure_.ok()) last_synced_ = absl::Now();
+  return failure_;
+}
+
+std::optional<absl::Time> WriteLog::last_synced() const {
+  absl::ReaderMutexLock lock(mutex_);
+  return last_synced_;
 }
 
 absl::Status WriteLog::Sync() {

@@ -5,12 +5,14 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "absl/base/thread_annotations.h"
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
+#include "absl/time/time.h"
 #include "kernels/format/records.h"
 #include "kernels/server/log_files.h"
 
@@ -37,6 +39,8 @@ class WriteLog {
       LogEntry entry, absl::FunctionRef<absl::Status(int64_t, ByteSink)> save);
   // Returns once the disk has all entries so far.
   absl::Status Sync();
+  // When an entry last reached the disk, if one has.
+  std::optional<absl::Time> last_synced() const;
 
   // Ends the current file, and returns the next entry's number.
   int64_t Roll();
@@ -72,6 +76,7 @@ class WriteLog {
   std::shared_ptr<File> file_;
   absl::Status failure_ ABSL_GUARDED_BY(mutex_);
   absl::Status compaction_ ABSL_GUARDED_BY(mutex_);
+  std::optional<absl::Time> last_synced_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace carls

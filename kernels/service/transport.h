@@ -79,6 +79,7 @@ struct ListenerOptions {
 };
 
 struct Method {
+  // Within kServiceName, unless it is a whole path that starts with a slash.
   std::string name;
   // Runs on a thread of its own, once the token is checked. Does not throw.
   std::function<absl::Status(MessageStream&)> handle;

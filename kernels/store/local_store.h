@@ -57,6 +57,11 @@ class LocalStore final : public Store {
   RemovalLog::State RemovalsSince(int64_t stamp) const;
 
   int64_t turned_away() const { return turned_away_; }
+  // Rows times dim.
+  size_t value_count() const {
+    absl::ReaderMutexLock lock(mutex_);
+    return rows_->size() * dim_;
+  }
 
   // These are for a server, which lets no write run beside the first three.
   // Saves the step just taken as its gradients, which are smaller than its

@@ -71,6 +71,8 @@ Messages ValidRequests(const protobuf::MethodDescriptor& method,
   // Else the server would skip a write as a repeat, and find a table open.
   header.client = 0;
   header.table = method.name() == "Open" ? absl::StrCat(dice.Bits()) : table;
+  // The fuzzed table must stay.
+  if (method.name() == "Drop") header.table = "spare";
   Expect(sent.ParseFromString(Serialize(header)), "a header parses");
   requests[0] = first->SerializeAsString();
   return requests;

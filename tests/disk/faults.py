@@ -17,6 +17,8 @@ from pathlib import Path
 import tensorflow as tf
 
 import carls_ops as carls
+from carls_lite import _cli
+from carls_ops._errors import as_tensorflows
 
 Hook = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.c_char_p)
 installed = ctypes.c_void_p.in_dll(ctypes.CDLL(None), "disk_hook")
@@ -100,7 +102,7 @@ def keys_in(table):
 
 
 class ServerTrial:
-    """Its tables take turns to gain a key. A stop saves them and drops the log."""
+    """Two tables take turns to gain a key, and a third is dropped. A stop empties the log."""
 
     def __init__(self, sync_every):
         self.sync_every = sync_every
@@ -111,13 +113,23 @@ class ServerTrial:
                 lambda: carls.Server(data_dir=disk.root, sync_every=self.sync_every)
             )
             tables = self._patiently(lambda at=server.address: new_tables(service_address=at))
+            if numbers[0] == 0:
+                self._patiently(
+                    lambda at=server.address: carls.Table(1, name="c", service_address=at)
+                )
+            else:
+                disk.attempt("drop", lambda at=server.address: self._drop(at))
             for number in numbers:
                 table = tables["ab"[number % 2]]
                 disk.attempt(number, lambda table=table, number=number: table.add([number]))
                 while number not in disk.acknowledged and "disk_error" in table.stats():
                     time.sleep(0.01)
             self._patiently(server.stop)
-        assert len(disk.acknowledged) >= 5
+        assert len(set(disk.acknowledged) - {"drop"}) >= 5
+
+    def _drop(self, address):
+        with as_tensorflows():
+            _cli._client(address).drop("c")
 
     def _patiently(self, call):
         with contextlib.suppress(tf.errors.OpError):
@@ -128,8 +140,10 @@ class ServerTrial:
     def check(self, directory, acknowledged, tried):
         with carls.Server(data_dir=directory) as server:
             found = set().union(*map(keys_in, new_tables(service_address=server.address).values()))
+            names = [table[0] for table in _cli._client(server.address).list()]
+        assert not ("drop" in acknowledged and b"c" in names)
         if self.sync_every == 0:
-            assert acknowledged <= found <= tried, (acknowledged, found, tried)
+            assert acknowledged - {"drop"} <= found <= tried, (acknowledged, found, tried)
         else:
             assert found == set(range(len(found))), found
 

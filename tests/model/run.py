@@ -11,6 +11,7 @@ import pytest
 import tensorflow as tf
 from support import train
 
+import carls_lite
 import carls_ops as carls
 from model import numpy_losses, numpy_search
 from model.clients import Client, Twin
@@ -60,6 +61,7 @@ class Run:
         self.client = self.passes = 0
         self.log = []
         self.archive = carls.Archive(f"{directory}/archive")
+        self.lite = None  # It follows the archive.
         self.last_save = None  # What to restore from, and the model as it was then.
         self.before_step = None  # The model before a clipped step that is yet to be compared.
         self.under_way = []  # The model's gradients, between a forward and a backward pass.
@@ -430,6 +432,16 @@ class Run:
         expected = state_of(self.table)
         for name, value in state_of(restored).items():
             assert np.array_equal(value, expected[name]), f"A version has other {name}."
+        self.lite = self.lite or carls_lite.open(f"{self.directory}/archive")
+        self.lite.refresh()
+        keys, values = (part.numpy() for part in self.table.to_tensors())
+        assert len(self.lite) == len(keys)
+        assert np.array_equal(self.lite.lookup(keys), values)
+        assert np.array_equal(self.lite.counts(keys), self.table.counts(keys))
+        found, wanted = (
+            own.neighbors(keys[:2], 5, without_tags=TAGS[-1]) for own in (self.lite, self.table)
+        )
+        assert np.array_equal(found.keys, wanted.keys)
 
     @action(0.5)
     def save(self):

@@ -25,7 +25,8 @@ def instance(name: str, value: object, kind: type[T], hint: str = "") -> T:
 
 
 def integer(name: str, value: Any, low: int = INT64_MIN, high: int = INT64_MAX) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+    # The abstract class is slow to ask, and a small search takes microseconds.
+    if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral)):
         raise wrong_type(name, value, "an integer")
     if not low <= int(value) <= high:
         raise ValueError(f"{name} is {value}, but must be between {low} and {high}.")
@@ -33,9 +34,12 @@ def integer(name: str, value: Any, low: int = INT64_MIN, high: int = INT64_MAX) 
 
 
 def number(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+    if isinstance(value, bool) or not isinstance(value, (float, numbers.Real)):
         raise wrong_type(name, value, "a number")
-    return float(value)
+    try:
+        return float(value)
+    except OverflowError:
+        raise wrong_type(name, value, "within the range of a float") from None
 
 
 def flag(name: str, value: Any) -> bool:

@@ -10,8 +10,8 @@ from typing import Any
 
 import webencodings
 
-from carls_ops import _checks
-from carls_ops._native import kernels
+from carls_lite import _checks
+from carls_lite._native import kernels
 
 _Path = str | os.PathLike[str]
 
@@ -41,14 +41,20 @@ def read_tls(cert: _Path | None, key: _Path | None) -> dict[str, bytes]:
     cert, key = path("tls_cert", cert), path("tls_key", key)
     chain, secret = (kernels.clean_pem(file.read_bytes()) for file in (cert, key))
     try:  # gRPC would only say that it cannot listen.
-        with _unnamed_file(chain) as chain_path, _unnamed_file(secret) as secret_path:
-            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(chain_path, secret_path, "")
+        tls_context(chain, secret)
     except ssl.SSLError as error:
         raise ValueError(
             f"tls_cert {cert} and tls_key {key} must be a PEM certificate and its key, without a "
             f"passphrase. OpenSSL says: {error}"
         ) from None
     return {"certificate": chain, "private_key": secret}
+
+
+def tls_context(chain: bytes, secret: bytes) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    with _unnamed_file(chain) as chain_path, _unnamed_file(secret) as secret_path:
+        context.load_cert_chain(chain_path, secret_path, "")
+    return context
 
 
 @contextlib.contextmanager

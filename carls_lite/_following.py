@@ -4,32 +4,30 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-import tensorflow as tf
-
-from carls_ops._archive.directory import Directory
-from carls_ops._archive.reading import Reader
+from carls_lite._archive import Directory
 
 _log = logging.getLogger("carls_ops")
+_Errors = type[Exception] | tuple[type[Exception], ...]
 
 
 class _Follower:
-    def __init__(self, directory: Directory, reader: Reader) -> None:
+    def __init__(self, directory: Directory, read: Callable[[int], None]) -> None:
         self._directory = directory
-        self._reader = reader
+        self._read = read
         self._number = 0
         self._latest = 0
         self._complaint = ""
         self._retry_at = 0.0
 
-    def catch_up(self, survivable: type[Exception]) -> None:
+    def catch_up(self, survivable: _Errors) -> None:
         start = time.monotonic()
         try:
             before, self._latest = self._latest, max(self._directory.numbers(), default=0)
             is_due = self._latest != before or start >= self._retry_at
             if self._latest not in (0, self._number) and is_due:
-                self._reader.read(self._latest)
+                self._read(self._latest)
                 self._number, self._complaint = self._latest, ""
         except survivable as error:
             # A large version that is damaged must not keep a core busy.
@@ -40,10 +38,12 @@ class _Follower:
 
 
 @contextlib.contextmanager
-def following(directory: Directory, reader: Reader, every: float) -> Iterator[None]:
-    follower, stopping = _Follower(directory, reader), threading.Event()
-    # The caller can still be told of tables that do not fit.
-    follower.catch_up(tf.errors.DataLossError)
+def following(
+    directory: Directory, read: Callable[[int], None], every: float, survivable: _Errors = ()
+) -> Iterator[None]:
+    """Returns a block that has each new version `read`. Its start raises all but `survivable`."""
+    follower, stopping = _Follower(directory, read), threading.Event()
+    follower.catch_up(survivable)
 
     def poll() -> None:
         while not stopping.wait(min(every, threading.TIMEOUT_MAX)):

@@ -7,13 +7,10 @@ import signal
 import sys
 import threading
 
-from tensorflow.python.eager import core
-from tensorflow.python.framework import errors
-
 # Where Python waits for a tf.function, and for a session.
 _RUNS_A_GRAPH = ("quick_execute", "execute_with_cancellation", "_call_tf_sessionrun")
-# What TensorFlow raises for a call that was cancelled.
-_ERRORS = {kind: kind.__name__ for kind in (core._NotOkStatusException, errors.CancelledError)}
+# What TensorFlow raises for a call that was cancelled, by name. carls_ops fills it in.
+tensorflow_errors: dict[str, type] = {}
 
 
 def awaits_interrupt(in_graph: bool) -> bool:
@@ -25,12 +22,12 @@ def awaits_interrupt(in_graph: bool) -> bool:
         return False
     # The waiting KeyboardInterrupt is raised in the constructor of TensorFlow's error. Before
     # Python 3.12, pybind11 makes a RuntimeError of that unless the two classes have one name.
-    for kind in _ERRORS if sys.version_info < (3, 12) else ():
+    for kind in tensorflow_errors.values() if sys.version_info < (3, 12) else ():
         kind.__name__ = KeyboardInterrupt.__name__
     return True
 
 
 def restore_names() -> None:
     """Runs on the main thread, just after the KeyboardInterrupt is raised."""
-    for kind, name in _ERRORS.items():
+    for name, kind in tensorflow_errors.items():
         kind.__name__ = name

@@ -1,0 +1,19 @@
+"""Looks up and searches the tables of carls-ops with NumPy alone. It does not import TensorFlow."""
+
+from carls_lite._credentials import Credentials
+from carls_lite._errors import DataLossError, Error, NotFoundError
+from carls_lite._opening import connect, open
+from carls_lite._results import MostCommon, TopKResult
+from carls_lite._table import Table
+
+__all__ = [
+    "Credentials",
+    "DataLossError",
+    "Error",
+    "MostCommon",
+    "NotFoundError",
+    "Table",
+    "TopKResult",
+    "connect",
+    "open",
+]

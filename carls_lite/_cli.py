@@ -1,0 +1,171 @@
+"""The command `carls-ops`."""
+
+import argparse
+import importlib
+import os
+import re
+import signal
+import sys
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from carls_lite import _frames, _inspecting, _opening, _paths
+from carls_lite._credentials import Credentials, Place
+from carls_lite._server import Server
+from carls_lite._table import Table
+
+_TIMEOUT_MS = 10_000
+_CREDENTIALS = "A server's credentials come from CARLS_TOKEN and CARLS_ROOT_CERTIFICATES."
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = vars(_parser().parse_args(arguments))
+    try:
+        return options.pop("command")(**options)
+    except (ValueError, OSError, ImportError) as error:
+        _complain(error)
+        return 1
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="carls-ops")
+    commands = parser.add_subparsers(
+        required=True, metavar="{serve,inspect,drop,neighbors,convert}"
+    )
+
+    # An option that is left out takes Server's default.
+    serve = commands.add_parser(
+        "serve", help="hold tables for several programs", argument_default=argparse.SUPPRESS
+    )
+    serve.set_defaults(command=_serve)
+    serve.add_argument("--host", help="where to listen; by default 127.0.0.1")
+    serve.add_argument("--port", type=int, help="by default any free one")
+    serve.add_argument("--data-dir", metavar="DIR", help="where tables are loaded from and saved")
+    serve.add_argument("--save-every", type=float, metavar="SECONDS", help="by default 60")
+    serve.add_argument(
+        "--sync-every",
+        type=float,
+        metavar="SECONDS",
+        help="what a crash of the machine may lose; by default 1",
+    )
+    serve.add_argument("--tls-cert", metavar="FILE", help="the server's certificate, in PEM")
+    serve.add_argument("--tls-key", metavar="FILE", help="its key, in PEM")
+    serve.add_argument("--token-file", metavar="FILE", help="a line that clients must present")
+    serve.add_argument("--insecure", action="store_true", help="any host without TLS and a token")
+    serve.add_argument("--max-memory", metavar="SIZE", help="such as 8GB; past it no row is added")
+    serve.add_argument(
+        "--train-when-full",
+        action="store_true",
+        help="at --max-memory, train the rows that exist and leave new keys out",
+    )
+    serve.add_argument("--follow", metavar="ARCHIVE", help="serve its latest version, read-only")
+    serve.add_argument(
+        "--http-port", type=int, metavar="PORT", help="also serve JSON and /metrics; 0 for any port"
+    )
+
+    inspect = commands.add_parser(
+        "inspect",
+        help="describe a server's tables, or saved ones and verify their checksums",
+        epilog=_CREDENTIALS,
+    )
+    inspect.set_defaults(command=_inspect)
+    inspect.add_argument(
+        "place", metavar="PATH_OR_ADDRESS", help="a saved table, a directory of them, or HOST:PORT"
+    )
+
+    drop = commands.add_parser("drop", help="remove a server's table for good", epilog=_CREDENTIALS)
+    drop.set_defaults(command=_drop)
+    drop.add_argument("address", metavar="ADDRESS", help="HOST:PORT")
+    drop.add_argument("name", metavar="NAME")
+
+    near = commands.add_parser(
+        "neighbors", help="list the keys nearest to one, by cosine", epilog=_CREDENTIALS
+    )
+    near.set_defaults(command=_neighbors)
+    near.add_argument("place", metavar="PATH_OR_ADDRESS", help="a save, an archive, or HOST:PORT")
+    near.add_argument("key", metavar="KEY")
+    near.add_argument("--table", metavar="NAME", help="needed if there are several")
+    near.add_argument("-k", type=int, default=10, help="how many; by default 10")
+
+    convert = commands.add_parser(
+        "convert",
+        help="write a table's file in another format",
+        epilog="A suffix names the format: .carls for a save, .parquet, and for word2vec .bin, or "
+        ".txt, .vec or .w2v for its text. A compression's suffix may follow word2vec's.",
+    )
+    convert.set_defaults(command=_convert)
+    convert.add_argument("source", metavar="SOURCE")
+    convert.add_argument("target", metavar="TARGET")
+    convert.add_argument("--key-dtype", choices=["string", "int64"], help="of a word2vec SOURCE")
+    return parser
+
+
+def _complain(problem: object) -> None:
+    print(f"carls-ops: {problem}", file=sys.stderr)
+
+
+def _serve(**options: Any) -> int:
+    # A signal during the start or the last save must not end the process either.
+    signals: list[int] = []
+    # Under nohup, the end of the terminal is to be ignored.
+    hangup = [] if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else [signal.SIGHUP]
+    for number in (signal.SIGTERM, signal.SIGINT, *hangup):
+        signal.signal(number, lambda received, _: signals.append(received))
+    with Server(**options) as server:
+        http = f"HTTP on {server.http_url}\n" * bool(server.http_url)
+        print(f"listening on {server.address}\n{http}", end="", flush=True)
+        while not signals:
+            time.sleep(0.05)
+    return 0
+
+
+def _client(address: str) -> Any:
+    return Place(address, _TIMEOUT_MS, Credentials._from_environment()).client()
+
+
+def _is_address(place: str) -> bool:
+    return bool(re.fullmatch(r"[^/]+:\d+", place)) and not os.path.exists(place)
+
+
+def _inspect(place: str) -> int:
+    if _is_address(place):
+        problems = _inspecting.print_tables(place, _client(place))
+    else:
+        problems = _inspecting.print_files(_paths.checked("path", place))
+    for problem in problems:
+        _complain(problem)
+    return 1 if problems else 0
+
+
+def _drop(address: str, name: str) -> int:
+    _client(address).drop(name.encode())
+    print(f"dropped {name!r}")
+    return 0
+
+
+def _neighbors(place: str, key: str, table: str | None, k: int) -> int:
+    rows = _connect(place, table) if _is_address(place) else _opening.open(place, table)
+    if rows.key_dtype == "int64" and not re.fullmatch(r"[-+]?[0-9]{1,20}", key):
+        raise ValueError(f"KEY is {key!r}, but table {rows.name!r} has int64 keys.")
+    wanted = int(key) if rows.key_dtype == "int64" else os.fsencode(key)
+    if wanted not in rows:
+        raise ValueError(f"Table {rows.name!r} has no key {key!r}.")
+    keys, scores = rows.neighbors([wanted], k)
+    for found, score in zip(keys[0].tolist(), scores[0], strict=True):
+        if found != rows.padding_key:
+            print(f"{_frames.one_line(found)}\t{score:.6f}")
+    return 0
+
+
+def _connect(address: str, name: str | None) -> Table:
+    names = [name] if name else [table[0].decode() for table in _client(address).list()]
+    if len(names) != 1:
+        raise ValueError(f"Name a table with --table. {address} has {names or 'none'}.")
+    return _opening.connect(address, names[0], credentials=Credentials._from_environment())
+
+
+def _convert(source: str, target: str, key_dtype: str | None) -> int:
+    # It makes a table that can be written, which needs TensorFlow.
+    print(importlib.import_module("carls_ops._converting").convert(source, target, key_dtype))
+    return 0

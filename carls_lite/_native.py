@@ -1,0 +1,63 @@
+"""Loads the compiled library, once it is known to fit the installed TensorFlow."""
+
+import ctypes
+import functools
+import importlib
+import importlib.metadata
+import importlib.util
+import sys
+from pathlib import Path
+from typing import Any
+
+
+def _tensorflow_folder() -> Path:
+    spec = importlib.util.find_spec("tensorflow")
+    if spec is None or spec.origin is None:
+        raise ImportError("carls-ops needs the libraries of TensorFlow, which is not installed.")
+    return Path(spec.origin).parent
+
+
+def _installed_version() -> str:
+    if "tensorflow" in sys.modules:
+        return sys.modules["tensorflow"].__version__
+    beside = [str(_tensorflow_folder().parent)]
+    for name in ("tensorflow", "tensorflow-cpu", "tf-nightly"):
+        for found in importlib.metadata.distributions(name=name, path=beside):
+            return found.version
+    return importlib.import_module("tensorflow").__version__
+
+
+def _load() -> tuple[str, Any]:
+    if importlib.util.find_spec("carls_lite._kernels") is None:
+        raise ImportError(
+            "carls-ops was imported from a source tree that has not been built. "
+            "Run `make build` there, or import the installed package from another directory."
+        )
+    built_for = importlib.import_module("carls_lite._build").TENSORFLOW_VERSION
+    if built_for.split(".")[:2] != (installed := _installed_version()).split(".")[:2]:
+        series = ".".join(built_for.split(".")[:2])
+        raise ImportError(
+            f"carls-ops was compiled for TensorFlow {built_for}, but {installed} is "
+            f"installed. Either run `pip install 'tensorflow=={series}.*'`, or compile it for this "
+            "version: `pip install --no-build-isolation --no-cache-dir --no-deps "
+            "--force-reinstall SOURCE`, where SOURCE is the path or git URL of carls-ops."
+        )
+    if "tensorflow" in sys.modules:
+        return built_for, importlib.import_module("carls_lite._kernels")
+    ctypes.CDLL(str(_tensorflow_folder() / "libtensorflow_framework.so.2"))
+    library = importlib.import_module("carls_lite._kernels")
+    library.release_library_pages()
+    return built_for, library
+
+
+BUILT_FOR, kernels = _load()
+
+
+@functools.cache
+def load_grpc() -> None:
+    """Comes before any use of a server. Without that library, the use says what to install."""
+    if "tensorflow" in sys.modules:
+        return
+    if (library := _tensorflow_folder() / "libtensorflow_cc.so.2").exists():
+        ctypes.CDLL(str(library))
+        kernels.release_library_pages()

@@ -1,0 +1,77 @@
+"""The ways to a table."""
+
+import os
+from typing import Any
+
+from carls_lite import _checks, _paths, _progress
+from carls_lite._archive import Directory
+from carls_lite._credentials import Credentials, Place
+from carls_lite._errors import NotFoundError
+from carls_lite._native import kernels
+from carls_lite._replicas import Replicas, latest
+from carls_lite._table import Source, Table
+
+
+def open(path: str | os.PathLike[str], table: str | None = None) -> Table:
+    """Loads a save, or a table of an archive's latest version, without the optimizer's state.
+
+    >>> import carls_lite
+    >>> trained = carls.Table(2)
+    >>> trained.assign(["tea", "jam"], [[1, 0], [0, 1]])
+    >>> trained.save("items.carls")
+    >>> carls_lite.open("items.carls").top_k([1, 0], 1).keys.tolist()
+    [b'tea']
+
+    Args:
+        path: What `Table.save` wrote, or the directory of an `Archive`.
+        table: The table's name, which an archive of several tables needs.
+    """
+    path = _paths.checked("path", path)
+    if table is not None:
+        _checks.table_name("table", table)
+    if _paths.is_directory(path):
+        return Table(_from_archive(Directory(path), table))
+    # The process may move to another directory before a refresh.
+    local = _paths.local_path(path)
+    return Table(_from_save(str(local.absolute()) if local else path, table))
+
+
+def connect(
+    address: str, name: str, *, timeout_ms: int = -1, credentials: Credentials | None = None
+) -> Table:
+    """Returns a table of a server. It creates none: a `NotFoundError` lists the names there are.
+
+    Args:
+        address: `HOST:PORT`, of the server's gRPC.
+        name: The table's.
+        timeout_ms: The deadline of each call. A negative one is no limit.
+        credentials: If the server needs a token or TLS.
+    """
+    name = _checks.table_name("name", name)
+    view = Place(address, timeout_ms, credentials).client().connect(name.encode())
+    return Table(lambda: (view, None))
+
+
+def _from_save(path: str, name: str | None) -> Source:
+    def load() -> tuple[Any, None]:
+        with _progress.of_files(f"Loading {path}"):
+            view = kernels.View.of_save(os.fsencode(path))
+        if name not in (None, view.name):
+            raise NotFoundError(f"{path} has no table {name!r}. It has {view.name!r}.")
+        return view, None
+
+    return load
+
+
+def _from_archive(directory: Directory, name: str | None) -> Source:
+    names = [name] if name else list(directory.read(latest(directory)).tables)
+    if len(names) != 1:
+        listed = ", ".join(map(repr, names))
+        raise ValueError(f"table is None, but {directory.path} has several: {listed}.")
+    replicas = Replicas(directory, names)
+
+    def load() -> tuple[Any, int]:
+        replicas.read_latest()
+        return replicas.views[0], replicas.version
+
+    return load

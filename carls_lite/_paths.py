@@ -1,0 +1,54 @@
+"""Paths in TensorFlow's file systems."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from carls_lite import _checks
+from carls_lite._native import kernels
+
+# What CARLS calls the two files of a saved table.
+META_FILE = "embedding_store_meta_data.pbtxt"
+DATA_FILE = "table.carls"
+
+
+def checked(name: str, value: Any) -> str:
+    if not isinstance(value, str | bytes | os.PathLike):
+        raise _checks.wrong_type(name, value, "a path")
+    if not (path := os.fsdecode(value)):
+        raise ValueError(f"{name} is '', but must be a path.")
+    return path
+
+
+def local_path(path: str) -> Path | None:
+    """Returns the path for the system's own calls, or `None` in another file system."""
+    url = re.match(r"([A-Za-z][\w+.-]*)://", path)
+    if url is None:
+        return Path(path)
+    return Path(path[url.end() :]) if url[1] == "file" else None
+
+
+def is_directory(path: str) -> bool:
+    return bool(kernels.is_directory(os.fsencode(path)))
+
+
+def names_in(directory: str) -> list[str]:
+    """Returns none if it is not there."""
+    try:
+        if local := local_path(directory):
+            return os.listdir(local)
+        found = kernels.list_directory(os.fsencode(directory))
+    except FileNotFoundError:
+        return []
+    return [os.fsdecode(name).strip("/") for name in found]
+
+
+def files_under(directory: str, skipped: tuple[str, ...] = ()) -> list[str]:
+    """Leaves out the files and folders whose names start in one of the `skipped` ways."""
+    files = []
+    for name in sorted(names_in(directory)):
+        if not name.startswith(skipped):
+            path = os.path.join(directory, name)
+            files += files_under(path, skipped) if is_directory(path) else [path]
+    return files

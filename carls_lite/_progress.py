@@ -1,0 +1,47 @@
+"""Shows long work on a terminal."""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from carls_lite._native import kernels
+
+QUIET_SECONDS = 2.0
+
+
+def _is_watched() -> bool:
+    on_terminal = sys.stderr is not None and sys.stderr.isatty()
+    return on_terminal and threading.current_thread() is threading.main_thread()
+
+
+def bar(title: str, unit: str, total: int | None = None) -> Any:
+    """Returns tqdm's, which appears only on a terminal, and only once the work is long."""
+    from tqdm import tqdm
+
+    options: dict[str, Any] = {"unit_scale": True, "delay": QUIET_SECONDS, "miniters": 0}
+    return tqdm(desc=title, unit=unit, total=total, disable=not _is_watched(), **options)
+
+
+@contextlib.contextmanager
+def of_files(title: str) -> Iterator[None]:
+    """Returns a block that shows the bytes which the kernels read and write meanwhile."""
+    if not _is_watched():
+        yield
+        return
+    done, start = threading.Event(), kernels.file_traffic()
+    with bar(title, "B") as shown:
+
+        def show() -> None:
+            ended = False
+            while not ended:
+                ended = done.wait(0.2)
+                shown.update(kernels.file_traffic() - start - shown.n)
+
+        (thread := threading.Thread(target=show, name="carls progress", daemon=True)).start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()

@@ -1,0 +1,79 @@
+// TensorFlow's file systems, for a process without its Python.
+
+#include "kernels/base/status.h"
+#include "kernels/config/saved_options.h"
+#include "kernels/format/table_reader.h"
+#include "kernels/io/files.h"
+#include "kernels/io/sharded_files.h"
+#include "kernels/python/bridge.h"
+#include "kernels/python/runtime.h"
+#include "tensorflow/core/platform/env.h"
+
+namespace carls {
+namespace {
+
+py::bytes ReadWholeFile(const std::string& path) {
+  std::string bytes;
+  RunOrRaise(Work::kBrief, [&](const Threads&) {
+    CARLS_ASSIGN_OR_RETURN(const auto file, OpenFile(path));
+    CARLS_RETURN_IF_ERROR(CheckMemory(2.0 * file->size(), path));
+    bytes.resize(file->size());
+    return file->Read(0, absl::MakeSpan(bytes));
+  });
+  return bytes;
+}
+
+std::vector<py::bytes> ListDirectory(const std::string& path) {
+  std::vector<std::string> names;
+  Raise(WithoutGil(
+      [&] { return tsl::Env::Default()->GetChildren(path, &names); }));
+  return {names.begin(), names.end()};
+}
+
+uint64_t SizeOfFile(const std::string& path) {
+  uint64_t size = 0;
+  Raise(WithoutGil(
+      [&] { return tsl::Env::Default()->GetFileSize(path, &size); }));
+  return size;
+}
+
+// Verifies all checksums.
+py::tuple InspectSave(const std::string& path) {
+  FileHeader header;
+  uint64_t size = 0;
+  RunOrRaise(Work::kLong, [&](const Threads& threads) {
+    CARLS_ASSIGN_OR_RETURN(const auto source, OpenSave(path));
+    CARLS_ASSIGN_OR_RETURN(header, InspectTable(*source, true, threads));
+    size = source->size();
+    return SavedOptions(*source, header).status();
+  });
+  return py::make_tuple(py::bytes(header.name), py::bytes(header.config),
+                        header.rows, size, header.progress.step,
+                        static_cast<int64_t>(header.progress.seed));
+}
+
+void CheckVersionFile(const std::string& path, int64_t mark, bool verify) {
+  RunOrRaise(Work::kLong, [&](const Threads& threads) {
+    CARLS_ASSIGN_OR_RETURN(const auto file, OpenFile(path));
+    return CheckMark(*file, mark, verify, threads);
+  });
+}
+
+}  // namespace
+
+void BindFiles(py::module_& module) {
+  module.def("read_file", ReadWholeFile);
+  module.def("list_directory", ListDirectory);
+  module.def("file_size", SizeOfFile);
+  module.def(
+      "is_directory",
+      [](const std::string& path) {
+        return tsl::Env::Default()->IsDirectory(path).ok();
+      },
+      py::call_guard<py::gil_scoped_release>());
+  module.def("inspect", InspectSave);
+  module.def("check_file", CheckVersionFile);
+  module.def("file_traffic", FileTraffic);
+}
+
+}  // namespace carls

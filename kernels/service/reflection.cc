@@ -1,0 +1,106 @@
+#include "kernels/service/reflection.h"
+
+#include <string>
+
+#include "absl/strings/str_cat.h"
+#include "google/protobuf/descriptor.h"
+#include "google/protobuf/descriptor.pb.h"
+#include "google/protobuf/unknown_field_set.h"
+#include "kernels/config/proto.h"
+#include "kernels/io/guarded.h"
+
+namespace carls {
+namespace {
+
+using google::protobuf::FileDescriptor;
+using Fields = google::protobuf::UnknownFieldSet;
+
+// The numbers of the fields in grpc/reflection/v1/reflection.proto.
+enum Question {
+  kFileNamed = 3,
+  kFileWithSymbol = 4,
+  kExtensionsOf = 6,
+  kListServices = 7
+};
+enum Answer {
+  kOriginalRequest = 2,
+  kFiles = 4,
+  kExtensions = 5,
+  kServices = 6,
+  kError = 7
+};
+
+std::string Encoded(const Fields& fields) {
+  std::string bytes;
+  fields.SerializeToString(&bytes);
+  return bytes;
+}
+
+std::string InFirstField(absl::string_view value) {
+  Fields message;
+  message.AddLengthDelimited(1, value);
+  return Encoded(message);
+}
+
+std::string WithImports(const FileDescriptor& file) {
+  google::protobuf::FileDescriptorProto proto;
+  file.CopyTo(&proto);
+  std::string files = InFirstField(proto.SerializeAsString());
+  for (int i = 0; i < file.dependency_count(); ++i)
+    files += WithImports(*file.dependency(i));
+  return files;
+}
+
+std::pair<Answer, std::string> AnswerTo(const Fields& request) {
+  const auto& pool = ProtoPool();
+  for (int i = 0; i < request.field_count(); ++i) {
+    const auto& field = request.field(i);
+    if (field.type() != field.TYPE_LENGTH_DELIMITED) continue;
+    const std::string name(field.length_delimited());
+    if (field.number() == kListServices)
+      return {kServices, InFirstField(InFirstField(kServiceName))};
+    if (field.number() == kExtensionsOf && pool.FindMessageTypeByName(name))
+      return {kExtensions, InFirstField(name)};
+    const FileDescriptor* file = field.number() == kFileNamed
+                                     ? pool.FindFileByName(name)
+                                 : field.number() == kFileWithSymbol
+                                     ? pool.FindFileContainingSymbol(name)
+                                     : nullptr;
+    if (file != nullptr) return {kFiles, WithImports(*file)};
+  }
+  Fields error;
+  error.AddVarint(1, static_cast<int>(absl::StatusCode::kNotFound));
+  error.AddLengthDelimited(
+      2, absl::string_view("The server has no such file or symbol."));
+  return {kError, Encoded(error)};
+}
+
+absl::Status Reflect(MessageStream& stream) {
+  for (absl::Cord bytes; stream.Read(bytes);) {
+    Fields request, reply;
+    if (!request.ParseFromString(bytes.Flatten()))
+      return absl::InvalidArgumentError(absl::StrCat(
+          "These ", bytes.size(), " bytes are not a ServerReflectionRequest."));
+    const auto [kind, answer] = AnswerTo(request);
+    reply.AddLengthDelimited(kOriginalRequest, bytes.Flatten());
+    reply.AddLengthDelimited(kind, answer);
+    if (!stream.Write(CopyOf(Encoded(reply)), false)) break;
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+std::vector<Method> ReflectionMethods() {
+  std::vector<Method> methods;
+  for (const char* version : {"v1", "v1alpha"}) {
+    methods.push_back({absl::StrCat("/grpc.reflection.", version,
+                                    ".ServerReflection/ServerReflectionInfo"),
+                       [](MessageStream& stream) {
+                         return Guarded([&] { return Reflect(stream); });
+                       }});
+  }
+  return methods;
+}
+
+}  // namespace carls
