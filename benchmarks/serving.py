@@ -57,8 +57,8 @@ def start(folder: Path) -> Iterator[tuple[str, dict[str, float]]]:
 
 
 def load(folder: Path) -> Iterator[tuple[str, dict[str, float]]]:
-    for key_dtype in ("string", "int64"):
-        values = harness.gaussian(np.random.default_rng(0), 10_000_000, 32)
+    for dim, key_dtype in ((64, "string"), (64, "int64"), (32, "string")):
+        values = harness.gaussian(np.random.default_rng(0), 10_000_000, dim)
         np.save(folder / "values.npy", values)
         harness.table_of(values, key_dtype).save(folder / "large")
         del values
@@ -68,7 +68,7 @@ def load(folder: Path) -> Iterator[tuple[str, dict[str, float]]]:
         }
         runs = [[harness.seconds_of(call) for call in loads.values()] for _ in range(REPEATS)]
         ours, numpy = np.median(runs, 0)
-        yield f"{key_dtype} keys", {"seconds": ours, "np.load": numpy, "times": ours / numpy}
+        yield f"dim {dim}, {key_dtype}", {"seconds": ours, "np.load": numpy, "times": ours / numpy}
 
 
 async def _clients(port: int, bodies: list[bytes], count: int, seconds: float) -> list[float]:

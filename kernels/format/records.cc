@@ -1,9 +1,9 @@
 #include "kernels/format/records.h"
 
-#include "absl/crc/crc32c.h"
 #include "absl/strings/str_cat.h"
 #include "kernels/base/memory.h"
 #include "kernels/base/status.h"
+#include "kernels/format/crc.h"
 
 namespace carls {
 namespace {
@@ -18,8 +18,7 @@ uint32_t Checksum(uint64_t offset, uint64_t length,
                   absl::Span<const Piece> pieces) {
   const uint64_t place[] = {offset, length};
   absl::crc32c_t sum = absl::ComputeCrc32c(BytesOf(place, 2));
-  for (Piece piece : pieces)
-    sum = absl::ExtendCrc32c(sum, {piece.data(), piece.size()});
+  for (Piece piece : pieces) sum = ExtendCrc(sum, {piece.data(), piece.size()});
   return static_cast<uint32_t>(sum);
 }
 

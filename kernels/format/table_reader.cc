@@ -19,10 +19,11 @@
 namespace carls {
 namespace {
 
-// Consecutive rows. Their floats are read later, by many threads.
+// Consecutive rows.
 struct Block {
   size_t begin;
   size_t end;
+  Record keys;
   Record values;
   Record state;
 };
@@ -74,31 +75,50 @@ struct Body {
   std::string places;
 };
 
+// One thread passes all blocks to `in_order`, while the others start to `take`.
 absl::Status ForBlocks(absl::Span<const Block> blocks, const Threads& threads,
-                       TakeBlock take) {
-  std::vector<absl::Status> results(blocks.size());
+                       TakeBlock in_order, TakeBlock take) {
   // Neighbours share huge pages, which two threads would wait on each other
   // for.
-  threads.For(blocks.size(), 8, [&](size_t begin, size_t end) {
-    threads.ThrowIfCancelled();
-    for (size_t i = begin; i < end; ++i) results[i] = take(blocks[i]);
-  });
+  constexpr size_t kRun = 8;
+  const auto pass = [&](absl::Span<const Block> run, TakeBlock to) {
+    for (const Block& block : run) {
+      threads.ThrowIfCancelled();
+      CARLS_RETURN_IF_ERROR(to(block));
+    }
+    return absl::OkStatus();
+  };
+  std::vector<absl::Status> results(1 + CeilDiv(blocks.size(), kRun));
+  const Threads one_thread;
+  (blocks.size() > 1 ? threads : one_thread)
+      .For(results.size(), 1, [&](size_t task, size_t) {
+        results[task] =
+            task == 0 ? pass(blocks, in_order)
+                      : pass(blocks.subspan((task - 1) * kRun, kRun), take);
+      });
   for (const absl::Status& result : results) CARLS_RETURN_IF_ERROR(result);
   return absl::OkStatus();
 }
 
-// Walks to the end of the file, and hands on each block's keys and later the
-// block. Blocks come from many threads, unless the source is sequential.
+// Walks to the end of the file, and hands on the keys in order, and the blocks.
+// Those come from many threads, unless the source is sequential, and only with
+// `keys_first` do they wait for their keys.
 absl::StatusOr<Body> ReadBody(const ByteSource& source,
-                              const FileHeader& header, TakeKeys take,
-                              TakeBlock take_block, const Threads& threads) {
+                              const FileHeader& header, bool keys_first,
+                              TakeKeys take, TakeBlock take_block,
+                              const Threads& threads) {
+  keys_first |= source.IsSequential();
   uint64_t offset = header.end;
   Body body;
   std::vector<Block> blocks;
   for (size_t begin = 0; begin < static_cast<size_t>(header.rows);
        begin = blocks.back().end) {
     threads.ThrowIfCancelled();
-    CARLS_ASSIGN_OR_RETURN(const std::string keys, ReadNext(source, offset));
+    CARLS_ASSIGN_OR_RETURN(const Record keys, NextRecord(source, offset));
+    std::string key_bytes;
+    if (keys_first) {
+      CARLS_ASSIGN_OR_RETURN(key_bytes, keys.Read());
+    }
     CARLS_ASSIGN_OR_RETURN(const Record values, NextRecord(source, offset));
     CARLS_ASSIGN_OR_RETURN(const Record state, NextRecord(source, offset));
     const size_t row_bytes = header.dim * SizeOf(header.value_type);
@@ -109,8 +129,9 @@ absl::StatusOr<Body> ReadBody(const ByteSource& source,
       return source.Damaged(
           absl::StrCat("the block at row ", begin, " has the wrong size"));
     }
-    CARLS_RETURN_IF_ERROR(ParseKeys(source, header, keys, count, take));
-    blocks.push_back({begin, begin + count, values, state});
+    if (keys_first)
+      CARLS_RETURN_IF_ERROR(ParseKeys(source, header, key_bytes, count, take));
+    blocks.push_back({begin, begin + count, keys, values, state});
     if (source.IsSequential()) CARLS_RETURN_IF_ERROR(take_block(blocks.back()));
   }
   CARLS_ASSIGN_OR_RETURN(body.order,
@@ -125,8 +146,13 @@ absl::StatusOr<Body> ReadBody(const ByteSource& source,
   if (offset != source.size())
     return source.Damaged(
         absl::StrCat(source.size() - offset, " bytes follow its end"));
+  const auto take_keys = [&](const Block& block) -> absl::Status {
+    if (keys_first) return absl::OkStatus();
+    CARLS_ASSIGN_OR_RETURN(const std::string bytes, block.keys.Read());
+    return ParseKeys(source, header, bytes, block.end - block.begin, take);
+  };
   if (!source.IsSequential())
-    CARLS_RETURN_IF_ERROR(ForBlocks(blocks, threads, take_block));
+    CARLS_RETURN_IF_ERROR(ForBlocks(blocks, threads, take_keys, take_block));
   return body;
 }
 
@@ -182,8 +208,15 @@ class Loader {
       loaded_.magnitudes.Cover(found);
       return status;
     };
-    CARLS_ASSIGN_OR_RETURN(const Body body,
-                           ReadBody(source_, header_, append, fill, threads));
+    if (IsWhole()) {
+      CARLS_RETURN_IF_ERROR(
+          CheckRange("The number of rows", first_ + header_.rows, 0, kMaxRows));
+      rows_.MakeRoomFor(first_ + header_.rows);
+    }
+    // A shard learns from the keys where its rows go.
+    CARLS_ASSIGN_OR_RETURN(
+        const Body body,
+        ReadBody(source_, header_, !IsWhole(), append, fill, threads));
     if (loaded_.sketch && !loaded_.sketch->Unpack(
                               body.sketch, Sketch::LinesOf(header_.sketch_size),
                               loaded_.sketch_lines))
@@ -216,16 +249,20 @@ class Loader {
               : absl::StrCat("\"", absl::CHexEscape(padding), "\""),
           ", which is the padding key of table \"", options_.name, "\"."));
     }
-    std::vector<Key> own(keys.begin(), keys.end());
-    for (size_t i = 0; !IsWhole() && i < own.size(); ++i) {
-      if (!options_.shard.Holds(Fingerprint(own[i]))) own[i] = padding;
+    int64_t expected = rows_.size() + keys.size();
+    std::vector<Key> own;
+    if (!IsWhole()) {
+      for (Key key : keys) {
+        const bool holds = options_.shard.Holds(Fingerprint(key));
+        own.push_back(holds ? key : padding);
+        expected -= !holds;
+      }
+      keys = own;
     }
-    const int64_t expected =
-        rows_.size() + own.size() - std::count(own.begin(), own.end(), padding);
     CARLS_RETURN_IF_ERROR(
         CheckRange("The number of rows", expected, 0, kMaxRows));
-    std::vector<RowId> added(own.size(), kNoRow);
-    rows_.AppendMissing(own, padding, added.data());
+    std::vector<RowId> added(keys.size(), kNoRow);
+    rows_.AppendMissing(keys, padding, added.data());
     if (rows_.size() != expected)
       return source_.Damaged("it holds a key twice");
     for (size_t i = 0; i < added.size(); ++i) {
@@ -281,7 +318,8 @@ class Loader {
       }
       return absl::OkStatus();
     }
-    for (size_t i = block.begin; i < block.end; ++i) {
+    const bool has_state = rows_.storage().width(RowStorage::kState) > 0;
+    for (size_t i = block.begin; has_state && i < block.end; ++i) {
       if (RowOf(i) != kNoRow) rows_.storage().ResetState(RowOf(i), optimizer);
     }
     if (options_.skips_saved_state) return absl::OkStatus();
@@ -353,7 +391,8 @@ absl::StatusOr<FileHeader> InspectTable(const ByteSource& source, bool verify,
   };
   for (const SavedTables::Saved& saved : tables.all())
     CARLS_RETURN_IF_ERROR(
-        ReadBody(*saved.source, saved.header, skip, check, threads).status());
+        ReadBody(*saved.source, saved.header, false, skip, check, threads)
+            .status());
   return tables.header();
 }
 

@@ -46,6 +46,14 @@ void KeyIndex::Insert(uint64_t fingerprint, RowId row) {
   SegmentOf(tag).Put({tag, row + 1});
 }
 
+void KeyIndex::Reserve(size_t rows) {
+  constexpr uint64_t kTags = uint64_t{1} << 32;
+  for (uint64_t tag = 0; tag < kTags; tag += kTags >> SegmentOf(tag).depth) {
+    while (rows >> SegmentOf(tag).depth > SegmentOf(tag).limit)
+      MakeRoom(SegmentOf(tag));
+  }
+}
+
 void KeyIndex::MakeRoom(const Segment& full) {
   const size_t capacity = full.mask + size_t{1};
   const int split = capacity == kFullCapacity;
@@ -58,7 +66,7 @@ void KeyIndex::MakeRoom(const Segment& full) {
     heirs.push_back(std::make_shared<Segment>(
         split ? capacity : 2 * capacity, depth, full.prefix << split | half));
   }
-  for (size_t i = 0; i < capacity; ++i) {
+  for (size_t i = 0; i < capacity && full.size > 0; ++i) {
     const Entry entry = full.entries()[i];
     if (entry.empty()) continue;
     heirs[uint64_t{entry.tag} >> (32 - depth) & split]->Put(entry);

@@ -88,6 +88,10 @@ class KeyIndex {
   // Changes nothing if it throws.
   void Insert(uint64_t fingerprint, RowId row);
 
+  // Makes the room that `rows` entries would end with, and so saves moving
+  // them.
+  void Reserve(size_t rows);
+
   // These two need a pair that is in the index.
   void Erase(uint64_t fingerprint, RowId row);
   void Renumber(uint64_t fingerprint, RowId from, RowId to);

@@ -138,6 +138,11 @@ void Rows::AppendMissing(Keys keys, Key padding, RowId* rows) {
   }
 }
 
+void Rows::MakeRoomFor(size_t rows) {
+  Reserve(rows);
+  index_.Reserve(rows);
+}
+
 RowId Rows::Append(Key key, uint64_t fingerprint) {
   if (size_ == kMaxRows) throw std::bad_alloc();
   Reserve(size_ + 1);

@@ -102,6 +102,9 @@ class Rows {
   // enters it there. New rows have count 0 and no values or state yet. If this
   // throws, some may have been added.
   void AppendMissing(Keys keys, Key padding, RowId* rows);
+  // Makes room for this many in all. Until there are more, appending leaves the
+  // storage alone, so other threads may fill it meanwhile.
+  void MakeRoomFor(size_t rows);
 
   // Removes distinct rows in turn, given by their numbers before the call, and
   // fills in the rest of each entry. Does not throw.
