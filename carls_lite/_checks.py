@@ -25,8 +25,9 @@ def instance(name: str, value: object, kind: type[T], hint: str = "") -> T:
 
 
 def integer(name: str, value: Any, low: int = INT64_MIN, high: int = INT64_MAX) -> int:
-    # The abstract class is slow to ask, and a small search takes microseconds.
-    if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral)):
+    if type(value) is int and low <= value <= high:  # A small search takes only microseconds.
+        return value
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise wrong_type(name, value, "an integer")
     if not low <= int(value) <= high:
         raise ValueError(f"{name} is {value}, but must be between {low} and {high}.")
@@ -34,7 +35,9 @@ def integer(name: str, value: Any, low: int = INT64_MIN, high: int = INT64_MAX) 
 
 
 def number(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, (float, numbers.Real)):
+    if type(value) is float:
+        return value
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise wrong_type(name, value, "a number")
     try:
         return float(value)

@@ -206,11 +206,12 @@ class Table:
         return _arguments.keys("keys", keys, self._integers)
 
     def _filters(self, given: tuple[Any, ...], leading: Shape) -> dict[str, Lists]:
-        return {
-            name: _arguments.filter_lists(name, value, leading, self._integers)
-            for name, value in zip(_FILTERS, given, strict=True)
-            if value is not None
-        }
+        filters = {}
+        for place, value in enumerate(given):
+            if value is not None:
+                name = _FILTERS[place]
+                filters[name] = _arguments.filter_lists(name, value, leading, self._integers)
+        return filters
 
     def _search(
         self,

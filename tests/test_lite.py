@@ -39,6 +39,11 @@ def rows_in(lite):
     return dict(zip(keys.tolist(), lite.lookup(keys).tolist(), strict=True))
 
 
+def test_a_large_batch_gets_each_of_its_keys(tmp_path):
+    table, queries = table_of(gaussian(20_000, 4), names(20_000)), gaussian(600, 4)
+    assert plain(opened(table, tmp_path).top_k(queries, 100)) == plain(table.top_k(queries, 100))
+
+
 @pytest.mark.parametrize(
     ("door", "key_dtype", "dtype"),
     [

@@ -124,8 +124,21 @@ KeySink KeyResult::sink() {
 
 py::array KeyResult::Finish() {
   const auto objects = static_cast<PyObject**>(array_.mutable_data());
-  for (size_t i = 0; i < strings_.size(); ++i)
-    Py_XSETREF(objects[i], py::bytes(strings_[i]).release().ptr());
+  // The queries of a batch find many of the same keys, which share an object.
+  constexpr size_t kRemembered = 1 << 14;
+  std::vector<py::handle> made(strings_.size() > kRemembered ? kRemembered : 0);
+  for (size_t i = 0; i < strings_.size(); ++i) {
+    py::handle unshared;
+    py::handle& known =
+        made.empty() ? unshared : made[Fingerprint(strings_[i]) % kRemembered];
+    if (known && Key(PyBytes_AS_STRING(known.ptr()),
+                     PyBytes_GET_SIZE(known.ptr())) == strings_[i]) {
+      known.inc_ref();
+    } else {
+      known = py::bytes(strings_[i]).release();
+    }
+    Py_XSETREF(objects[i], known.ptr());
+  }
   return array_;
 }
 

@@ -17,6 +17,8 @@ constexpr double kScatteredCost = 32, kCachedCost = 4, kStreamedCost = 12;
 
 // For more exact queries, the coarse codes let too many rows pass.
 constexpr size_t kMostCoarseQueries = 4;
+// As they do if a query wants more than one row of so many.
+constexpr size_t kLeastCoarseRowsPerResult = 64;
 // Rounding errors point every way, so their product with a query is normal. A
 // scanner that is not exact allows for so many of its deviations.
 constexpr float kRoundingDeviations = 2.75;
@@ -93,7 +95,9 @@ simd::Screen Scanner::ScreenFor(const Band& band, bool coarse) const {
 
 void Scanner::ScreenCodes(const Band& band, const simd::Tile& tile,
                           const simd::Tile& next) {
-  if (exact_ && aimed_.size() > kMostCoarseQueries)
+  const size_t rows = ranking_.rows.size();
+  if (exact_ && (aimed_.size() > kMostCoarseQueries ||
+                 rows < kLeastCoarseRowsPerResult * ranking_.k))
     return simd::ScreenTile(ScreenFor(band, false), tile, next);
   // Without a threshold, all rows pass either way.
   const auto passed = [&] {
