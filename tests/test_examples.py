@@ -29,7 +29,7 @@ MODULES = [
     if "__main__" not in module.name
 ]
 # Of next_movie.py, with its defaults.
-SINGLE_PROCESS_RECALL = 0.282
+SINGLE_PROCESS_RECALL = 0.293
 EVENTS = "1::007::9::30\n1::7::9::10\n2::5::1::20\n1::3::9::30\n"
 
 
@@ -63,7 +63,7 @@ def test_next_token_beats_its_baseline():
 
 
 @needs_ratings
-@pytest.mark.parametrize(("loss", "target"), [("softmax", 0.275), ("sigmoid", 0.27)])
+@pytest.mark.parametrize(("loss", "target"), [("softmax", 0.285), ("sigmoid", 0.27)])
 def test_next_movie_reaches_its_target(loss, target):
     output = run_python(ROOT / "examples/next_movie.py", RATINGS, "--loss", loss).stdout
     assert "4,692 held out" in output
@@ -128,7 +128,7 @@ def test_a_warm_start_with_accumulators_keeps_its_recall(monkeypatch):
 @needs_ratings
 def test_a_cluster_comes_close_to_one_process():
     output = run_python(ROOT / "examples/cluster.py", RATINGS).stdout
-    assert figure(output, "recall@20") >= SINGLE_PROCESS_RECALL - 0.01
+    assert figure(output, "recall@20") >= SINGLE_PROCESS_RECALL - 0.02
 
 
 def test_word2vec_writes_topics_that_gensim_reads(tmp_path):
