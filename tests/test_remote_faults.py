@@ -141,7 +141,7 @@ def test_training_through_an_orderly_restart_loses_nothing(serve, tmp_path, how)
     assert value_of(witness) == steps
 
 
-def test_after_a_kill_during_training_and_saving_the_last_whole_save_is_back(serve, tmp_path):
+def test_after_a_kill_during_training_and_saving_every_step_is_back(serve, tmp_path):
     server = serve("--port", free_port(), "--data-dir", tmp_path, "--save-every", 0.05)
     table = plain_table(256, name="t", key_dtype="int64", service_address=server.address)
     table.add(np.arange(100_000))
@@ -163,9 +163,11 @@ def test_after_a_kill_during_training_and_saving_the_last_whole_save_is_back(ser
             and int(carls.Table.load(tmp_path / "t.carls").step) == 1
         )
     )
+    steps = 1
     with ThreadPoolExecutor(1) as pool:
         for _ in range(20):
             training = pool.submit(lambda: [step() for _ in range(3)])
+            steps += 3
             wait_until(lambda: any(tmp_path.glob("*.tmp")) or training.done())  # noqa: B023
             time.sleep(0.02)
             with server.paused():
@@ -174,13 +176,12 @@ def test_after_a_kill_during_training_and_saving_the_last_whole_save_is_back(ser
                     break
             training.result()
         assert caught
-        saved = int(carls.Table.load(tmp_path / "t.carls").step)
+        assert 1 <= int(carls.Table.load(tmp_path / "t.carls").step) < steps
         server.options[-1] = "1000"
         server.start()
         assert not list(tmp_path.glob("*.tmp"))
         training.result()
-    steps = int(table.step)
-    assert saved <= steps <= saved + 3
+    assert int(table.step) == steps
     assert len(table) == 100_000
     np.testing.assert_array_equal(table.lookup(touched), np.full((100, 256), steps))
 

@@ -17,8 +17,10 @@ tensorflow=$("$bin/uv" pip freeze --quiet --python "$bin/python" | grep -E '^ten
 echo "Testing on ${oldest[*]}"
 "$bin/uv" venv --quiet --python "$bin/python" "$environment"
 "$bin/uv" pip install --quiet --python "$environment" --group test "$tensorflow" "${oldest[@]}"
+# TensorFlow imports it where it is installed, and it needs a newer protobuf than it declares.
+"$bin/uv" pip uninstall --quiet --python "$environment" tensorboard
 
 # Local tables are enough, since the stores differ only below Python.
 left_out="remote or sharded or gigabytes or gensim or cannot_be_imported"
 PYTHONPATH=$PWD "$environment/bin/python" -m pytest --quiet -k "not ($left_out)" "$@" \
-  tests/test_{layers,features,export,named_tables,keys,vector_files}.py
+  tests/test_{layers,features,export,named_tables,keys,vector_files,http}.py
