@@ -17,7 +17,9 @@ export TF_CPP_MIN_LOG_LEVEL ?= 1
 demo: build
 	$(BIN)/python examples/next_token.py
 
-# One process more than there are cores, since many tests wait for a server.
+# One process more than there are cores, since many tests wait for a server. NumPy's idle threads
+# would spin on those cores.
+test: export OPENBLAS_NUM_THREADS ?= 1
 test: build $(VENV)/test.installed
 	$(BIN)/python -m pytest --numprocesses $$(($$(nproc) + 1)) --maxprocesses 4 --dist worksteal $(ARGS)
 

@@ -77,6 +77,7 @@ def is_of_the_other_half(item):
 def pytest_collection_finish():
     """Each full collection of garbage would otherwise walk all of TensorFlow's modules."""
     gc.freeze()
+    gc.set_threshold(20_000)  # Tracing makes objects by the million.
 
 
 def covering(cases):
