@@ -66,7 +66,7 @@ def _is_ours(value: Any) -> bool:
 
 def _members(kind: type) -> Iterator[Entry]:
     seen = set()
-    for base in filter(_is_ours, reversed(kind.__mro__)):
+    for base in filter(_is_ours, [kind, *reversed(kind.__mro__)]):
         for name in vars(base):
             member = getattr(kind, name, None)
             if name in seen or name.startswith("_") or HOOKS.fullmatch(name):

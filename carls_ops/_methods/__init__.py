@@ -1,0 +1,1 @@
+"""The methods of `Table`, one group to a module."""
