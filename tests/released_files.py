@@ -1,6 +1,7 @@
 """A small file of every kind that a release writes, and what each must hold when it is opened.
 
-Run as a program on a release, this fills a new folder of `tests/fixtures/releases/`.
+Run as a program on a release, this fills a new folder of `tests/fixtures/releases/`. The kinds that
+the first release lacked are in the three modules of `LATER`.
 """
 
 import json
@@ -10,6 +11,9 @@ from pathlib import Path
 
 import doors
 import numpy as np
+import released_graphs
+import released_models
+import released_tables
 import tensorflow as tf
 from servers import tables_on
 from support import train
@@ -19,6 +23,7 @@ import carls_ops as carls
 KEYS = ["tea", "jam", "oil", "a key that is too long to lie inline"]
 OPTIONS = {"optimizer": carls.optimizers.adam(0.5), "min_count": 2, "max_size": 30, "seed": 7}
 KERAS_FILES = ["model.keras", "model.weights.h5", "sharded.weights.json", "checkpoints", "pickle"]
+LATER = {"tables": released_tables, "models": released_models, "graphs": released_graphs}
 
 
 def new_table(**options):
@@ -84,6 +89,9 @@ def write(folder):
         "read": [part.numpy().tolist() for part in trainer.read(KEYS)],
         "keras": doors.state(model),
     }
+    for name, module in LATER.items():
+        (folder / name).mkdir()
+        expected[name] = module.write(folder / name)
     (folder / "expected.json").write_text(json.dumps(expected) + "\n")
 
 
