@@ -45,12 +45,14 @@ struct Extension {
   // From version 5 on.
   uint64_t value_type = 0;
   int64_t sketch_size = kDefaultSketchBytes;
+  uint64_t cosine = 0;  // From version 6 on.
 };
 
 size_t ExtensionBytes(uint32_t version) {
   return version < 3   ? offsetof(Extension, tag_bytes)
          : version < 4 ? offsetof(Extension, clock)
          : version < 5 ? offsetof(Extension, value_type)
+         : version < 6 ? offsetof(Extension, cosine)
                        : sizeof(Extension);
 }
 
@@ -77,9 +79,9 @@ absl::Status ReadExtension(const ByteSource& source, uint32_t version,
   const auto is_count = [](int64_t n) { return n >= 0 && n <= kLargestCount; };
   if (bytes.size() != ExtensionBytes(version) ||
       !is_count(extension.admissions) || !is_count(extension.evictions) ||
-      extension.auto_apply > 1 || extension.clock < -1 ||
-      extension.clock > kMaxClock || extension.rows_after < -1 ||
-      extension.rows_after > kMaxRows ||
+      extension.auto_apply > 1 || extension.cosine > 1 ||
+      extension.clock < -1 || extension.clock > kMaxClock ||
+      extension.rows_after < -1 || extension.rows_after > kMaxRows ||
       extension.value_type > static_cast<uint64_t>(ValueType::kLast) ||
       !IsSketchSize(extension.sketch_size) ||
       extension.order_bytes % sizeof(RowId) != 0 ||
@@ -91,6 +93,7 @@ absl::Status ReadExtension(const ByteSource& source, uint32_t version,
   header.progress.admissions = extension.admissions;
   header.progress.evictions = extension.evictions;
   if (extension.clock >= 0) header.progress.clock = extension.clock;
+  header.progress.cosine = extension.cosine;
   header.mark = extension.mark;
   header.value_type = static_cast<ValueType>(extension.value_type);
   header.sketch_size = extension.sketch_size;
@@ -134,7 +137,8 @@ absl::Status WriteHeader(const FileHeader& header, RecordWriter& writer) {
                                header.base ? header.base->mark : 0,
                                header.base ? header.base->rows_after : -1,
                                static_cast<uint64_t>(header.value_type),
-                               header.sketch_size};
+                               header.sketch_size,
+                               progress.cosine};
   CARLS_RETURN_IF_ERROR(writer.Write({BytesOf(&extension)}));
   return writer.WriteSection(header.client.waiting);
 }

@@ -16,7 +16,7 @@
 
 namespace carls {
 
-inline constexpr uint32_t kFormatVersion = 5;
+inline constexpr uint32_t kFormatVersion = 6;
 
 // What changes in a table beside its rows.
 struct Progress {
@@ -29,6 +29,8 @@ struct Progress {
   int64_t evictions = 0;
   // Until it is set, the clock is the step.
   std::optional<int64_t> clock = std::nullopt;
+  // Whether the last loss that trained it scored by the cosine.
+  bool cosine = false;
 
   uint32_t Now() const { return clock.value_or(std::min(step, kMaxClock)); }
 };

@@ -131,13 +131,13 @@ absl::StatusOr<Record> Record::At(const ByteSource& source, uint64_t offset) {
     return source.Damaged(
         absl::StrCat("it is cut short, after ", source.size(), " bytes"));
   }
-  return Record(source, offset, length);
+  return Record(source, offset, length, 0);
 }
 
 uint64_t Record::end() const { return offset_ + kFraming + length_; }
 
 absl::Status Record::ReadInto(absl::Span<const absl::Span<char>> pieces) const {
-  uint64_t at = offset_ + sizeof(length_);
+  uint64_t at = offset_ + sizeof(length_) + sizeof(link_);
   for (absl::Span<char> piece : pieces) {
     CARLS_RETURN_IF_ERROR(source_->Read(at, piece));
     at += piece.size();

@@ -48,6 +48,9 @@ class RecordWriter {
   RecordWriter(ByteSink sink, const Threads& threads, uint64_t offset = 0)
       : sink_(sink), threads_(threads), offset_(offset) {}
 
+  // Each later record names the checksum of the one before it, so that it
+  // follows no other bytes than those that it was written after.
+  void Chain() { chained_ = true; }
   // One record of all `pieces`.
   absl::Status Write(absl::Span<const absl::string_view> pieces);
   // Any number of bytes, in as many records as they need, or none.
@@ -57,6 +60,8 @@ class RecordWriter {
   const ByteSink sink_;
   const Threads threads_;
   uint64_t offset_;
+  bool chained_ = false;
+  uint32_t checksum_ = 0;
 };
 
 // A record that lies within its source. Its contents are unchecked until read.
@@ -73,12 +78,14 @@ class Record {
   absl::StatusOr<std::string> Read() const;
 
  private:
-  Record(const ByteSource& source, uint64_t offset, uint64_t length)
-      : source_(&source), offset_(offset), length_(length) {}
+  Record(const ByteSource& source, uint64_t offset, uint32_t length,
+         uint32_t link)
+      : source_(&source), offset_(offset), length_(length), link_(link) {}
 
   const ByteSource* source_;
   uint64_t offset_;
-  uint64_t length_;
+  uint32_t length_;
+  uint32_t link_;  // The checksum of the record before, or 0.
 };
 
 // Whether the first record starts so. It may yet be damaged.

@@ -181,6 +181,7 @@ absl::Status SampledLogitsGradient(const TableOptions& options,
 
   // A vector for each row read. Each task sums its own rows, in slot order.
   rows->origin = memo.header.origin;
+  rows->cosine = similarity.cosine;
   rows->vectors = Buffer<float>(values.size());
   std::vector<char> touched(row_count);
   const size_t grain =

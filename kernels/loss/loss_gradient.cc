@@ -67,6 +67,7 @@ class LossGradient {
     const size_t own = similarity_.cosine ? positives_.keys.size() : 0;
     Gradient& rows = *pass_.rows;
     rows.origin = header_.origin;
+    rows.cosine = similarity_.cosine;
     rows.vectors = Buffer<float>((count_ + shared + own) * dim_);
     const size_t hard = positives_.hard_total();
     rows.refs = Buffer<RowRef>(

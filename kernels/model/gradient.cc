@@ -39,7 +39,8 @@ absl::Status CheckTerms(absl::Span<const Term> terms, int32_t least,
 }
 
 struct PackedSizes {
-  uint64_t counted;
+  uint32_t counted;
+  uint32_t similarity;  // 0 for none, 1 for the dot product, 2 for the cosine.
   uint64_t floats;
   uint64_t keys;
   uint64_t key_bytes;
@@ -151,8 +152,12 @@ std::string PackGradients(absl::Span<const Gradient> gradients) {
     const auto [lengths, keys] = JoinedKeys(gradient.keys.keys());
     std::vector<RowRef> refs(gradient.refs.begin(), gradient.refs.end());
     for (RowRef& ref : refs) ref.numbering = 0;
-    const PackedSizes sizes = {gradient.counted, gradient.vectors.size(),
-                               lengths.size(), keys.size(), refs.size()};
+    const PackedSizes sizes = {gradient.counted,
+                               gradient.cosine ? 1u + *gradient.cosine : 0,
+                               gradient.vectors.size(),
+                               lengths.size(),
+                               keys.size(),
+                               refs.size()};
     bytes.append(BytesOf(&sizes));
     append(gradient.vectors);
     append(lengths);
@@ -176,6 +181,7 @@ absl::StatusOr<std::vector<Gradient>> UnpackGradients(
     Gradient& gradient = gradients.emplace_back();
     gradient.origin.pass_number = -1;
     gradient.counted = sizes[0].counted != 0;
+    if (sizes[0].similarity != 0) gradient.cosine = sizes[0].similarity == 2;
     gradient.vectors = Take<float>(bytes, sizes[0].floats, whole);
     const auto lengths = Take<uint32_t>(bytes, sizes[0].keys, whole);
     auto key_bytes = Take<char>(bytes, sizes[0].key_bytes, whole);

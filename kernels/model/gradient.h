@@ -2,6 +2,7 @@
 #define CARLS_KERNELS_MODEL_GRADIENT_H_
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -56,6 +57,9 @@ struct Gradient {
   int64_t arrival = 0;
   // Unless it is 0, the number of the round in which all replicas got this.
   int64_t round = 0;
+  // Whether its loss scored by the cosine or by the dot product, if it scored
+  // at all. Once applied, that is the table's similarity.
+  std::optional<bool> cosine;
   // Row-major, with the table's dim.
   Buffer<float> vectors;
 

@@ -124,6 +124,7 @@ void ReadUnknown(const TableOptions& options, Key key, Unknown unknown,
   const absl::Span<float> row(values, options.dim);
   if (key == options.padding_key)
     return std::fill(row.begin(), row.end(), 0.0f);
+  if (unknown == Unknown::kNaN) return std::fill(row.begin(), row.end(), NAN);
   unknown == Unknown::kInitialValue
       ? options.initializer.Fill(options.seed, Fingerprint(key), row)
       : options.initializer.FillWithMean(row);

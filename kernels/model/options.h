@@ -85,8 +85,9 @@ absl::Status CheckFinite(absl::string_view name, float value);
 absl::Status CheckPositive(absl::string_view name, float value);
 absl::Status CheckShare(absl::string_view name, float value);
 
-// What a key without a row reads as.
-enum class Unknown { kInitialValue, kMean };
+// What a key without a row reads as. No row holds a NaN, so that tells which
+// keys had rows at the instant of the read.
+enum class Unknown { kInitialValue, kMean, kNaN };
 // Writes that, rounded as a row would be. Padding reads as zeros.
 void ReadUnknown(const TableOptions& options, Key key, Unknown unknown,
                  float* values);

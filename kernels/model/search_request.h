@@ -11,7 +11,8 @@ namespace carls {
 struct SearchRequest {
   absl::Span<const float> queries;
   size_t k = 0;
-  bool cosine = false;
+  // Without it, the table's own similarity.
+  std::optional<bool> cosine = false;
   // A list for each query.
   KeyLists exclude;
   std::optional<Keys> allow;
@@ -29,7 +30,7 @@ struct SearchRequest {
   bool popular = false;
   Keys deny = {};
   // Each has one list for all queries, or one for each. An empty tag is
-  // padding.
+  // padding. Any of no tags passes no row.
   std::optional<KeyLists> among = std::nullopt;
   std::optional<KeyLists> with_tags = std::nullopt;
   std::optional<KeyLists> with_any_tag = std::nullopt;
@@ -37,6 +38,9 @@ struct SearchRequest {
   // Unless it is empty, the key that each query is the row of, which is left
   // out. A query whose key is the padding key gets no result but the popular.
   Keys own = {};
+  // Whether to read those rows at the search's instant, and ignore the values
+  // of `queries`.
+  bool reads_own = false;
 
   bool HasOptions() const {
     return recall != 1 || popular || !deny.empty() || among || with_tags ||

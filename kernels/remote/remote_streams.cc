@@ -67,6 +67,8 @@ absl::Status RemoteStore::Do(calls::Apply& step, const Threads& threads) {
       step.group != 0 ? step.gradients.back().round : ++sequence_;
   request.count = step.gradients.size();
   request.scale = step.scale;
+  request.rate_factor = step.rate_factor;
+  request.decay = step.decay;
   request.report = step.report != nullptr;
   Codec codec(Codec::Mode::kWrite, options_);
   std::vector<absl::Cord> requests;

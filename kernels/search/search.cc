@@ -33,7 +33,8 @@ class Dispatcher {
         threads_(threads),
         version_(table.index.version()),
         rows_(table.rows, table.mutex),
-        ranking_{rows_, table.options.key_type, request.k, request.cosine},
+        ranking_{rows_, table.options.key_type, request.k,
+                 request.cosine.value_or(table.cosine)},
         approximate_(request.recall < 1 &&
                      SearchIndex::IsWorthDividing(rows_.size())),
         filters_(*table.rows, rows_, request, threads),
@@ -128,7 +129,7 @@ class Dispatcher {
     excluded.erase(std::remove(excluded.begin(), excluded.end(), kNoRow),
                    excluded.end());
     return queries_.emplace_back(q, request_.queries.subspan(q * dim, dim),
-                                 request_.cosine, filter, std::move(excluded));
+                                 ranking_.cosine, filter, std::move(excluded));
   }
 
   std::vector<RowId> ListFor(const Query& query) const {
@@ -212,13 +213,14 @@ absl::Status Search(const Searched& table, const SearchRequest& request,
 }
 
 void ScoreKeys(const Searched& table, absl::Span<const float> queries,
-               KeyLists keys, bool cosine, absl::Span<float> scores,
-               const Threads& threads) {
+               KeyLists keys, std::optional<bool> asked,
+               absl::Span<float> scores, const Threads& threads) {
   const ScopedFloatMode keep_denormals(FE_DFL_ENV);
   std::optional<SharedLock> lock(std::in_place, table.mutex);
   const Instant now(table.rows, table.mutex);
   const Filter any(now, {}, nullptr, {});
   const Buffer<RowId> found = table.rows->Find(keys.keys, threads);
+  const bool cosine = asked.value_or(table.cosine);
   lock.reset();
   const size_t dim = now.dim();
   const Ranking ranking = {now, table.options.key_type, 1, cosine};

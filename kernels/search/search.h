@@ -14,9 +14,10 @@ namespace carls {
 
 // A table as its searches see it.
 struct Searched {
-  // Guards `rows`. A search takes it for itself, a moment at a time.
+  // Guards the next two. A search takes it for itself, a moment at a time.
   absl::Mutex& mutex;
   const std::shared_ptr<Rows>& rows;
+  const bool& cosine;
   const TableOptions& options;
   SearchIndex& index;
   Popularity& popularity;
@@ -30,8 +31,8 @@ absl::Status Search(const Searched& table, const SearchRequest& request,
 
 // calls::Score, for finite queries.
 void ScoreKeys(const Searched& table, absl::Span<const float> queries,
-               KeyLists keys, bool cosine, absl::Span<float> scores,
-               const Threads& threads);
+               KeyLists keys, std::optional<bool> cosine,
+               absl::Span<float> scores, const Threads& threads);
 
 }  // namespace carls
 

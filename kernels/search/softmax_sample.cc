@@ -66,7 +66,7 @@ PackedMatrix PackQueries(const SearchRequest& request, size_t begin, size_t end,
                          size_t dim) {
   const ScaledRows scaled(
       request.queries.subspan(begin * dim, (end - begin) * dim), dim,
-      {request.cosine, *request.temperature}, {});
+      {*request.cosine, *request.temperature}, {});
   return PackedMatrix::TransposeOf(scaled[0], end - begin, dim);
 }
 
@@ -104,7 +104,7 @@ absl::Status SampleFromSoftmax(const Instant& rows, Key padding,
           random.Fork(begin + i % columns).Fork(i / columns));
     const auto totals = ScanScores(
         rows, PackQueries(request, begin, end, rows.dim()).panels(),
-        request.cosine,
+        *request.cosine,
         HolesOf(excluded.data(),
                 request.exclude.starts.subspan(begin, columns + 1)),
         [&](size_t part, RowId first, size_t count, const float* logits) {

@@ -43,6 +43,7 @@ absl::Status Handle(Rpc<Call>, const ServerCall& served, HostedTable& table,
   };
   int64_t* answer = nullptr;
   if constexpr (std::is_same_v<Call, calls::Prune>) answer = &call.removed;
+  if constexpr (std::is_same_v<Call, calls::Tag>) answer = &call.skipped;
   CARLS_RETURN_IF_ERROR(Call::kWrites
                             ? table.Write(request.header.client,
                                           request.header.sequence, run, answer)

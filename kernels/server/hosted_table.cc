@@ -102,7 +102,9 @@ absl::Status HostedTable::Log(int64_t client, int64_t sequence,
   const LogEntry entry = {
       options_.name,
       {id_, {{client, sequence}}, store_.RemovalsSince(last_removal)},
-      step ? std::optional(step->scale) : std::nullopt};
+      step ? std::optional(step->scale) : std::nullopt,
+      step ? step->rate_factor : 1,
+      step ? step->decay : 0};
   CARLS_ASSIGN_OR_RETURN(
       mark_, log_->Append(entry, [&](int64_t number, ByteSink sink) {
         const calls::Save save = {{}, sink, {number, mark_}};
@@ -143,9 +145,11 @@ absl::Status HostedTable::Replay(const LogEntry& logged, const ByteSource& rows,
   }
   mark_ = entry.position;
   ++writes_;
-  return logged.step_scale
-             ? store_.ReplayStep(rows, header, *logged.step_scale, threads)
-             : store_.Replay(rows, threads);
+  if (!logged.step_scale) return store_.Replay(rows, threads);
+  calls::Apply step = {{}, *logged.step_scale};
+  step.rate_factor = logged.rate_factor;
+  step.decay = logged.decay;
+  return store_.ReplayStep(rows, header, step, threads);
 }
 
 int64_t HostedTable::position() {

@@ -39,8 +39,10 @@ absl::StatusOr<WholeEntry> ReadEntry(const ByteSource& file, uint64_t offset) {
   const auto ledger =
       message.ok() ? LedgerOf(message->ledger) : message.status();
   if (!ledger.ok()) return absl::DataLossError("");
-  WholeEntry whole = {
-      {message->table, *ledger, message->step_scale}, {}, offset};
+  WholeEntry whole = {{message->table, *ledger, message->step_scale,
+                       message->rate_factor.value_or(1), message->decay},
+                      {},
+                      offset};
   while (true) {
     CARLS_ASSIGN_OR_RETURN(std::string piece, ReadNext(file, whole.end));
     if (piece.empty()) return whole;
@@ -94,7 +96,8 @@ absl::Status WriteEntry(const LogEntry& entry,
   constexpr size_t kWorthRecord = 64 << 10;
   RecordWriter writer(sink, {}, offset);
   const std::string head(Serialize(
-      pb::LogEntry{entry.table, MessageOf(entry.ledger), entry.step_scale}));
+      pb::LogEntry{entry.table, MessageOf(entry.ledger), entry.step_scale,
+                   entry.rate_factor, entry.decay}));
   CARLS_RETURN_IF_ERROR(writer.Write({kMagic, BytesOf(&kVersion), head}));
   std::string waiting;
   CARLS_RETURN_IF_ERROR(save([&](absl::string_view bytes) {

@@ -20,6 +20,9 @@ struct LogEntry {
   Ledger ledger;
   // Set if it holds a step's gradients in place of rows.
   std::optional<float> step_scale = {};
+  // As in calls::Apply.
+  float rate_factor = 1;
+  float decay = 0;
 };
 
 // A file's name has the number of its first entry.

@@ -30,7 +30,7 @@ namespace carls {
 
 // Sends a copy, so that a slow client holds no writer up.
 absl::Status Handle(Rpc<calls::Export>, const ServerCall& call,
-                    HostedTable& table, pb::TableRequest&) {
+                    HostedTable& table, pb::ExportRequest&) {
   Codec codec(Codec::Mode::kWrite, table.options());
   const size_t row_bytes = codec.dim() * sizeof(float);
   Buffer<float> values;
@@ -84,6 +84,8 @@ absl::Status Handle(Rpc<calls::Apply>, const ServerCall& call,
   CARLS_RETURN_IF_ERROR(CheckFinite("scale", scale));
   StepReport report;
   calls::Apply apply = {{}, scale, first.report ? &report : nullptr};
+  apply.rate_factor = first.rate_factor.value_or(1);
+  apply.decay = first.decay;
   const auto write = [&](int64_t last) {
     const auto is_old = [&](const Gradient& gradient) {
       return gradient.round <= last;

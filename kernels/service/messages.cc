@@ -39,7 +39,8 @@ void Carry(Codec& codec, SearchRequest& search, pb::SearchOptions& options,
   codec.Lists(options.without_tags, search.without_tags, queries,
               KeyType::kString);
   codec.KeyArray(options.own, search.own);
-  if (!search.own.empty())
+  codec.Value(options.reads_own, search.reads_own);
+  if (!search.own.empty() || search.reads_own)
     codec.Require(CheckRange("The number of keys in own", search.own.size(),
                              queries, queries));
 }
@@ -140,7 +141,7 @@ void Carry(Codec& codec, Batch& batch, pb::LossRequest& request) {
 void Carry(Codec& codec, SearchRequest& search, pb::SearchRequest& request) {
   codec.Value(request.k, search.k);
   codec.Require(CheckRange("k", request.k, 1, kMaxCount));
-  codec.Value(request.cosine, search.cosine);
+  CarrySimilarity(codec, search.cosine, request);
   codec.Value(request.temperature, search.temperature);
   codec.Array(request.queries, search.queries, {codec.dim()});
   const size_t count = search.queries.size() / codec.dim();
@@ -205,6 +206,7 @@ void Carry(Codec& codec, calls::CopyRows& call, pb::Sample& reply) {
 
 void Carry(Codec& codec, Gradient& gradient, pb::ApplyRequest& request) {
   codec.Value(request.counted, gradient.counted);
+  codec.Value(request.cosine, gradient.cosine);
   if (codec.writing()) request.last_removal = gradient.origin.last_removal;
   gradient.origin.last_removal = request.last_removal.value_or(INT64_MAX);
   codec.Array(request.vectors, gradient.vectors, {codec.dim()});

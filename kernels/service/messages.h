@@ -3,6 +3,7 @@
 #ifndef CARLS_KERNELS_SERVICE_MESSAGES_H_
 #define CARLS_KERNELS_SERVICE_MESSAGES_H_
 
+#include <optional>
 #include <string>
 
 #include "generated/protos.h"
@@ -30,6 +31,19 @@ struct TableInfo {
 };
 pb::TableInfo WriteInfo(TableInfo info);
 TableInfo ReadInfo(pb::TableInfo message);
+
+// Of a search or a score.
+template <class Request>
+void CarrySimilarity(Codec& codec, std::optional<bool>& cosine,
+                     Request& request) {
+  if (codec.writing()) {
+    request.own_similarity = !cosine;
+    request.cosine = cosine.value_or(false);
+  } else if (codec.reading()) {
+    cosine =
+        request.own_similarity ? std::nullopt : std::optional(request.cosine);
+  }
+}
 
 void Carry(Codec& codec, Stats& stats, pb::TableInfo& info);
 void Carry(Codec& codec, Sampler& sampler, pb::NegativeSamplerConfig& field);

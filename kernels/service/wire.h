@@ -33,6 +33,8 @@ inline void Carry(Codec& codec, calls::Lookup& call,
   codec.Array(request.references, call.refs);
   codec.Choice(request.initial_values, call.unknown, Unknown::kInitialValue,
                Unknown::kMean);
+  codec.Choice(request.nan_if_unknown, call.unknown, Unknown::kNaN,
+               call.unknown);
 }
 
 inline void Carry(Codec& codec, calls::Lookup& call, pb::Rows& reply) {
@@ -66,6 +68,14 @@ inline void Carry(Codec& codec, calls::BagDots& call, pb::Rows& reply) {
   codec.Result(reply.values, call.products, call.bags.keys.size());
 }
 
+inline void Carry(Codec& codec, calls::Export& call,
+                  pb::ExportRequest& request) {
+  codec.Value(request.most, call.most);
+  codec.Require(CheckRange("most", request.most, 0, kMaxCount));
+  codec.Value(request.with_counts, call.with_counts);
+  codec.Value(request.with_tags, call.with_tags);
+}
+
 inline void Carry(Codec& codec, calls::Counts& call, pb::CountsReply& reply) {
   codec.Result(reply.counts, call.counts, call.keys.size());
 }
@@ -95,7 +105,7 @@ inline void Carry(Codec& codec, calls::Search& call, pb::SearchReply& reply) {
 inline void Carry(Codec& codec, calls::Score& call, pb::ScoreRequest& request) {
   codec.Lists(request.keys, call.keys);
   codec.Array(request.queries, call.queries, {codec.dim(), call.keys.size()});
-  codec.Value(request.cosine, call.cosine);
+  CarrySimilarity(codec, call.cosine, request);
 }
 
 inline void Carry(Codec& codec, calls::Score& call, pb::ScoreReply& reply) {
@@ -127,6 +137,10 @@ inline void Carry(Codec& codec, calls::Tag& call, pb::TagRequest& request) {
   std::optional<KeyLists> tags = call.tags;
   codec.Lists(request.tags, tags, call.keys.size(), KeyType::kString);
   call.tags = *tags;
+}
+
+inline void Carry(Codec& codec, calls::Tag& call, pb::TagReply& reply) {
+  codec.Value(reply.skipped, call.skipped);
 }
 
 inline void Carry(Codec& codec, calls::Untag& call, pb::TagRequest& request) {

@@ -216,7 +216,7 @@ HWY_NOINLINE float Descend(const Descent& descent, const RowUpdate* rows,
   const size_t dim = rule.dim;
   const size_t state_floats = optimizer.StateFloats(dim);
   const size_t distance = PrefetchDistance(dim + state_floats);
-  const Floats decay = Splat(optimizer.learning_rate * optimizer.weight_decay);
+  const Floats decay = Splat(descent.Decay());
   for (size_t r = 0; r < std::min(count, distance); ++r) {
     PrefetchRow(rows[r].values, dim * sizeof(Element));
     PrefetchRow(rows[r].state, state_floats * sizeof(float));

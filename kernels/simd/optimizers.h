@@ -81,6 +81,15 @@ struct Descent {
   float scale;
   // Decides how 16-bit values are rounded.
   uint64_t noise = 0;
+  // Stands in for a weight_decay of 0.
+  float decay = 0;
+
+  // The share of its values that a row loses first.
+  float Decay() const {
+    return optimizer.weight_decay > 0
+               ? optimizer.learning_rate * optimizer.weight_decay
+               : decay;
+  }
 };
 
 // Sums each row's gradient and updates the row and its state, in one visit.

@@ -86,6 +86,15 @@ struct Export {
   static constexpr bool kWrites = false;
   std::function<absl::StatusOr<float*>(int64_t rows)> allocate;
   KeySink keys;
+  // Unless it is 0, only so many rows, as MostCommon orders them.
+  int64_t most = 0;
+  // Whether to fill in `counts` and `cosine`, and whether the tags.
+  bool with_counts = false;
+  bool with_tags = false;
+  std::vector<int64_t> counts = {};
+  bool cosine = false;
+  OwnedKeys tags = {};
+  std::vector<int64_t> tag_starts = {};
 };
 
 // Fills k places for each query, best first.
@@ -102,7 +111,8 @@ struct Score {
   static constexpr bool kWrites = false;
   absl::Span<const float> queries;
   KeyLists keys;
-  bool cosine = false;
+  // Without it, the table's own similarity.
+  std::optional<bool> cosine = false;
   absl::Span<float> scores;
 };
 
@@ -128,12 +138,14 @@ struct ListTags {
   std::vector<int64_t> starts = {};
 };
 
-// Adds the keys as Add does. There is one list of tags for all, or one for
-// each. An empty tag is padding. A shard passes over the keys of other shards.
+// Makes no row and renews none. There is one list of tags for all keys, or one
+// for each. An empty tag is padding.
 struct Tag {
   static constexpr bool kWrites = true;
   Keys keys;
   KeyLists tags;
+  // The keys without a row, but for padding and the keys of other shards.
+  int64_t skipped = 0;
 };
 
 // Without `tags`, it takes all away.
@@ -172,6 +184,11 @@ struct Apply {
   int64_t group = 0;
   // Whether a remote store may leave it to its next call or Settle.
   bool may_wait = false;
+  // This step alone runs at the learning rate times this, which is above 0.
+  float rate_factor = 1;
+  // Unless the optimizer has a weight_decay, each row of the step first loses
+  // this share of its values.
+  float decay = 0;
 };
 
 struct SetLearningRate {
@@ -186,14 +203,14 @@ struct LastSeen {
   absl::Span<int64_t> times;
 };
 
-// Only its first call may turn the clock back, and with it the rows' times.
+// Its first call dates all rows with its value. Later ones cannot go back.
 struct SetClock {
   static constexpr bool kWrites = true;
   int64_t clock = 0;
 };
 
 // Removes the rows that were last seen before, or counted less often than,
-// these.
+// these. A time beyond the clock's next tick is refused.
 struct Prune {
   static constexpr bool kWrites = true;
   int64_t seen_before = 0;

@@ -74,7 +74,7 @@ absl::Status LocalStore::Do(const calls::Slots& call, const Threads& threads) {
   return absl::OkStatus();
 }
 
-absl::Status LocalStore::Do(const calls::Export& call, const Threads& threads) {
+absl::Status LocalStore::Do(calls::Export& call, const Threads& threads) {
   std::optional<SharedLock> lock(std::in_place, mutex_);
   const Instant now(rows_, mutex_);
   lock.reset();

@@ -23,6 +23,7 @@ void LocalStore::TakeProgress(const Progress& saved, bool optimizer_state) {
   training_draws_ = saved.training_draws;
   inference_draws_ = saved.inference_draws;
   clock_ = saved.clock;
+  cosine_ = saved.cosine;
   step_ = optimizer_state ? saved.step : 0;
   options_.optimizer.learning_rate =
       optimizer_state ? saved.learning_rate : given_.optimizer.learning_rate;
@@ -110,16 +111,16 @@ absl::Status LocalStore::Replay(const ByteSource& source,
 }
 
 absl::Status LocalStore::ReplayStep(const ByteSource& source,
-                                    const FileHeader& header, float scale,
+                                    const FileHeader& header, calls::Apply step,
                                     const Threads& threads) {
   auto gradients = UnpackGradients(header.client.waiting, given_, threads);
-  if (!gradients.ok() || !header.base || !std::isfinite(scale))
+  if (!gradients.ok() || !header.base || !std::isfinite(step.scale))
     return source.Damaged("its step is impossible");
   // They hold no key that had been removed.
   for (Gradient& gradient : *gradients)
     gradient.origin.last_removal = INT64_MAX;
-  CARLS_RETURN_IF_ERROR(
-      Do(calls::Apply{absl::MakeSpan(*gradients), scale}, threads));
+  step.gradients = absl::MakeSpan(*gradients);
+  CARLS_RETURN_IF_ERROR(Do(step, threads));
   absl::MutexLock lock(mutex_);
   if (rows_->size() != header.base->rows_after)
     return source.Damaged("its step does not fit the table");

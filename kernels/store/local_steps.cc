@@ -2,6 +2,7 @@
 
 #include "kernels/store/local_store.h"
 
+#include <cfloat>
 #include <cmath>
 #include <optional>
 #include <utility>
@@ -55,6 +56,11 @@ Buffer<float> LocalStore::SpreadRows() const {
 }
 
 absl::Status LocalStore::Do(const calls::Apply& step, const Threads& threads) {
+  CARLS_RETURN_IF_ERROR(CheckPositive("rate_factor", step.rate_factor));
+  if (!(step.decay >= 0 && std::isfinite(step.decay))) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "decay is ", step.decay, ", but must be finite and at least 0."));
+  }
   absl::MutexLock lock(mutex_);
   removals_.DropRemoved(step.gradients, *rows_);
   std::optional<Admission> admission;
@@ -84,10 +90,15 @@ absl::Status LocalStore::Do(const calls::Apply& step, const Threads& threads) {
 
   const Update update(&rows_->storage(), dim_, terms, threads);
   const double bound = SumOfBounds(step.gradients, magnitudes_.values);
-  const Optimizer& optimizer = options_.optimizer;
+  Optimizer optimizer = options_.optimizer;
+  // FTRL divides by the rate, so a schedule's last factors must not make it 0.
+  if (step.rate_factor != 1)
+    optimizer.learning_rate =
+        std::max(optimizer.learning_rate * step.rate_factor, FLT_MIN);
   simd::Descent descent = {
       optimizer, step_ + 1, step.scale,
-      RandomStream(options_.seed, Stream::kRounding).Fork(step_).Bits()};
+      RandomStream(options_.seed, Stream::kRounding).Fork(step_).Bits(),
+      step.decay};
   if (optimizer.clip_norm) {
     const double norm = update.Norm() * std::abs(step.scale);
     if (norm > *optimizer.clip_norm)
@@ -117,6 +128,8 @@ absl::Status LocalStore::Do(const calls::Apply& step, const Threads& threads) {
   admissions_ += changes.created = growth.Keep();
   turned_away_ += growth.turned_away();
   ++step_;
+  for (const Gradient& gradient : step.gradients)
+    cosine_ = gradient.cosine.value_or(cosine_);
   if (admission) admission->Count(changes);
   rows_->CountOnce(counted);
   Commit(changes);

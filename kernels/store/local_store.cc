@@ -54,7 +54,8 @@ Progress LocalStore::ProgressNow() const {
           options_.optimizer.learning_rate,
           admissions_,
           evictions_,
-          clock_};
+          clock_,
+          cosine_};
 }
 
 RemovalLog::State LocalStore::RemovalsSince(int64_t stamp) const {

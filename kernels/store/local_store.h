@@ -75,8 +75,9 @@ class LocalStore final : public Store {
   absl::Status Checkpoint(const calls::Save& call, const Threads& threads);
   // Restores what one of those wrote. The caller has checked the marks.
   absl::Status Replay(const ByteSource& source, const Threads& threads);
+  // `step` lacks its gradients.
   absl::Status ReplayStep(const ByteSource& source, const FileHeader& header,
-                          float scale, const Threads& threads);
+                          calls::Apply step, const Threads& threads);
   void ReplayRemovals(const RemovalLog::State& later);
 
   // These two are a shard's parts of a draw and of ExactLoss.
@@ -94,7 +95,7 @@ class LocalStore final : public Store {
   absl::Status Do(const calls::Lookup& call, const Threads& threads);
   absl::Status Do(const calls::Counts& call, const Threads& threads);
   absl::Status Do(const calls::Slots& call, const Threads& threads);
-  absl::Status Do(const calls::Export& call, const Threads& threads);
+  absl::Status Do(calls::Export& call, const Threads& threads);
   // In local_pools.cc.
   absl::Status Do(calls::Pool& call, const Threads& threads);
   absl::Status Do(const calls::BagDots& call, const Threads& threads);
@@ -105,7 +106,7 @@ class LocalStore final : public Store {
   absl::Status Do(const calls::BuildIndex& call, const Threads& threads);
   // In local_tags.cc.
   absl::Status Do(calls::ListTags& call, const Threads& threads);
-  absl::Status Do(const calls::Tag& call, const Threads& threads);
+  absl::Status Do(calls::Tag& call, const Threads& threads);
   absl::Status Do(const calls::Untag& call, const Threads& threads);
   // In local_writes.cc.
   absl::Status Do(const calls::Add& call, const Threads& threads);
@@ -200,6 +201,7 @@ class LocalStore final : public Store {
   std::unique_ptr<Sketch> sketch_;  // Null without min_count.
   int64_t step_ = 0;
   std::optional<int64_t> clock_;
+  bool cosine_ = false;
   int64_t admissions_ = 0;
   int64_t evictions_ = 0;
   Magnitudes magnitudes_;

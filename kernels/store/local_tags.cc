@@ -35,7 +35,7 @@ absl::Status LocalStore::Do(calls::ListTags& call, const Threads& threads) {
   return absl::OkStatus();
 }
 
-absl::Status LocalStore::Do(const calls::Tag& call, const Threads& threads) {
+absl::Status LocalStore::Do(calls::Tag& call, const Threads& threads) {
   const double links = 1.0 * call.tags.keys.size() *
                        (call.tags.size() == 1 ? call.keys.size() : 1);
   CARLS_RETURN_IF_ERROR(

@@ -113,8 +113,7 @@ Magnitudes BoundAfter(const simd::Descent& descent, Magnitudes before,
     direction = 2 * std::sqrt(dim) +
                 (optimizer.epsilon > 0 ? kUnsquarable / optimizer.epsilon : 0);
   }
-  const double kept =
-      std::max(1.0, optimizer.learning_rate * optimizer.weight_decay - 1.0);
+  const double kept = std::max(1.0, descent.Decay() - 1.0);
   // The direction is a float too, before the rate multiplies it.
   if (direction >= kSafe) return {INFINITY, state, ratio};
   return {before.values * kept + optimizer.RateAt(descent.step) * direction,
