@@ -1,11 +1,11 @@
 """The real tables of the model test, and the training pass that it runs on them."""
 
 import dataclasses
-import functools
 
 import numpy as np
 import tensorflow as tf
 
+import carls_ops as carls
 from model.numpy_losses import Draw, pool_weights
 from model.numpy_table import PADDING
 from model.scenarios import Batch
@@ -14,8 +14,9 @@ from model.scenarios import Batch
 class Client:
     """A `Table` object with the scenario's model around it."""
 
-    def __init__(self, scenario, table, keys):
+    def __init__(self, scenario, table, keys, **loss_options):
         self.scenario, self.table, self.keys = scenario, table, keys
+        self._loss_options = loss_options
         self._graph = None
 
     def forward(self, batch):
@@ -43,7 +44,17 @@ class Client:
                 positives, inputs, reduction=reduction, training=True, **scoring
             )
             total = loss * weights
-        return loss, tape.gradient(total, inputs)
+        return loss, tape.gradient(total, [inputs, *self.table.trainable_variables])[0]
+
+    def feature_pass(self, inputs, reads, concatenate, upstream):
+        """Returns the rows of all features, side by side."""
+        features = {name: carls.Feature(self.table, **read.options) for name, read in reads.items()}
+        layer = carls.layers.FeatureEmbedding(features, concatenate=concatenate)
+        with tf.GradientTape() as tape:
+            rows = layer(inputs, training=True)
+            rows = rows if concatenate else tf.concat([rows[name] for name in reads], 1)
+        tape.gradient(rows, layer.trainable_variables, tf.constant(upstream))
+        return rows
 
     def _both_passes(self, batch):
         outputs, backward = self._forward(batch)
@@ -83,7 +94,8 @@ class Client:
             outputs |= {"query": query, **self._loss(batch.positives, query, temperature)}
         targets.append(outputs["result"])
         upstream.append(batch.weights)
-        return outputs, functools.partial(tape.gradient, targets, sources, upstream)
+        sources += self.table.trainable_variables
+        return outputs, lambda: tape.gradient(targets, sources, upstream)[:2]
 
     def _loss(self, positives, query, temperature):
         options = self.scenario
@@ -92,6 +104,7 @@ class Client:
             "sampler": options.sampler_config(),
             "similarity": options.similarity,
             "temperature": temperature,
+            **self._loss_options,
         }
         if options.objective == "logits":
             slots = self.table.sampled_logits(*arguments, **keywords)

@@ -15,6 +15,8 @@ class Draw(NamedTuple):
     labels: np.ndarray
     log_counts: np.ndarray
     shared_keys: np.ndarray
+    # The slots of the hardest negatives, and of the positives that would have been among them.
+    certain: np.ndarray = np.False_
 
     @property
     def filled(self):
@@ -102,12 +104,16 @@ def pool_weights(pull):
 
 
 def pool_shares(scenario, keys, pull):
+    return shares(keys, scenario.combiner, pool_weights(pull) if scenario.weighted else 1)
+
+
+def shares(keys, combiner, weights):
     """Returns what each key's row is multiplied by."""
-    weights = Rounded((pool_weights(pull) if scenario.weighted else 1) * (keys != PADDING))
-    if scenario.combiner == "sum":
+    weights = Rounded(weights * (keys != PADDING))
+    if combiner == "sum":
         return weights[..., None]
     empty = (keys == PADDING).all(-1, keepdims=True)
-    if scenario.combiner == "mean":
+    if combiner == "mean":
         return (weights / (weights.sum(-1, keepdims=True) + empty))[..., None]
     return (weights / ((weights * weights).sum(-1, keepdims=True) + empty).sqrt())[..., None]
 
@@ -155,6 +161,24 @@ def sampled_loss(table, positives, inputs, draw, weights):
     return Loss(result, to_inputs, to_temperature, gradient)
 
 
+def margins_to_the_hardest(table, positives, inputs, hardest):
+    """Returns how far each positive scores above the last of its example's `hardest` keys."""
+    options, examples = table.scenario, np.arange(len(inputs))[:, None]
+    last = hardest[examples, np.maximum((hardest != PADDING).sum(-1, keepdims=True) - 1, 0)]
+    scores = Scores(inputs, table.values.value, options.similarity, options.temperature).matrix
+    return scores[examples, positives] - scores[examples, last]
+
+
+def with_hardest(table, inputs, hardest, draw):
+    """Makes negatives of the `hardest` keys, which `draw` has as positives."""
+    hard = draw.labels & (draw.keys[..., None] == hardest[:, None]).any(-1)
+    labels, taken = draw.labels & ~hard, draw.labels.sum(-1, keepdims=True)
+    took_all = (draw.filled == draw.labels).all(-1, keepdims=True) & (table.stored.sum() <= taken)
+    above = margins_to_the_hardest(table, draw.keys, inputs, hardest).value >= 0
+    certain = hard | labels & (above | took_all) & hard.any(-1, keepdims=True)
+    return draw._replace(labels=labels, log_counts=draw.log_counts * ~certain, certain=certain)
+
+
 def exact_softmax_losses(table, positives, inputs):
     options, keys = table.scenario, np.arange(len(table.stored) - 1)
     labels = (positives[:, :, None] == keys).any(1)
@@ -175,13 +199,13 @@ def exact_softmax_loss(table, positives, inputs, weights):
     mask = labels.any(-1, keepdims=True)
     live = labels | table.stored[keys] | ~mask
     log_probs = log_softmax(scores.matrix, live) * live
-    shares = labels / np.maximum(labels.sum(-1, keepdims=True), 1)
-    slopes = (log_probs.through(np.exp) * live - shares) * (mask * weights[:, None])
+    targets = labels / np.maximum(labels.sum(-1, keepdims=True), 1)
+    slopes = (log_probs.through(np.exp) * live - targets) * (mask * weights[:, None])
     to_inputs, to_temperature, to_rows, _ = scores.gradients(slopes)
     terms = (live & mask).sum(0)
     parts = keys, counts.sum(0), to_rows, terms, rows, 0 * terms
     gradient = Gradient(*(part[terms > 0] for part in parts))
-    return Loss(-(log_probs * shares).sum(-1), to_inputs, to_temperature, gradient)
+    return Loss(-(log_probs * targets).sum(-1), to_inputs, to_temperature, gradient)
 
 
 def log_softmax(logits, live):
@@ -198,9 +222,10 @@ def _own_log_counts(table, draw):
         return draw.log_counts
     if options.shared:
         return np.log(expected / (1 + (draw.keys[..., None] == draw.shared_keys).sum(-1)))
-    others = table.stored.sum() - draw.labels.sum(-1, keepdims=True)
+    undrawn = draw.labels | draw.certain
+    others = table.stored.sum() - undrawn.sum(-1, keepdims=True)
     slot = np.where(others > 3, 1, 1 - 1 / np.maximum(others, 1))
-    drew = (draw.filled & ~draw.labels).any(-1, keepdims=True)
+    drew = (draw.filled & ~undrawn).any(-1, keepdims=True)
     return np.where(drew, -np.log1p(slot / expected), 0)
 
 
@@ -225,7 +250,8 @@ def _sampled_softmax(table, scores, draw):
     others = draw.labels[examples] & ~own
     live = draw.filled[examples] & ~others
     log_counts = draw.log_counts[examples]
-    corrections = np.where(own, _own_log_counts(table, draw)[examples], log_counts * ~others)
+    own_log_counts = _own_log_counts(table, draw) * ~draw.certain
+    corrections = np.where(own, own_log_counts[examples], log_counts * ~others)
     logits = scores[examples] - logarithm(corrections)
     log_probs = log_softmax(logits, live)
     log_sums = (logits - log_probs)[own][:, None]

@@ -27,6 +27,19 @@ def check_top_k(table, queries, similarity, filters, keys, scores):
             assert not tied[: found[-1]].any(), "Of equal rows, top_k took the larger key."
 
 
+def recall_of(table, queries, similarity, filters, keys, scores):
+    """Checks all that an approximate search promises of each query, and returns its mean recall."""
+    expected, recalls = Scores(queries, table.values.value, similarity).matrix, []
+    for i, eligible in enumerate(_eligible(table, **filters)):
+        found, found_scores = _results(eligible, keys[i], scores[i])
+        expected[i, found].check(found_scores, "top_k's scores")
+        assert (np.diff(found_scores) <= 0).all(), "top_k's results are out of order."
+        if found.size:
+            lowest = (expected.value[i] - expected.error[i])[eligible]
+            recalls.append(np.mean(found_scores >= np.partition(lowest, -len(found))[-len(found)]))
+    return np.mean(recalls) if recalls else 1.0
+
+
 def check_sample(table, queries, exclude, keys, log_probs):
     options = table.scenario
     scores = Scores(queries, table.values.value, options.similarity, options.temperature).matrix

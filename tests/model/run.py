@@ -13,13 +13,15 @@ from support import train
 
 import carls_lite
 import carls_ops as carls
-from model import numpy_losses, numpy_search
+from model import numpy_features, numpy_losses, numpy_search
 from model.clients import Client, Twin
 from model.numpy_table import PADDING, TAGS, Gradient, NumpyTable, float32
 from model.rounded import Rounded
 from model.scenarios import Data, Keys
 
 ACTIONS = {}
+RECALL = 0.8
+OF_SEARCH = ("index_bytes", "search_recall")
 
 
 def action(weight):
@@ -40,7 +42,7 @@ def state_of(table):
         "counts": table.counts(keys).numpy(),
         "last_seen": table.last_seen(keys).numpy(),
         **{name: table.slot(name, keys).numpy() for name in table.slot_names},
-        **{name: value for name, value in table.stats().items() if name != "index_bytes"},
+        **{name: value for name, value in table.stats().items() if name not in OF_SEARCH},
     }
 
 
@@ -51,8 +53,9 @@ class Run:
     that `tested` was resumed from: it is trained alike, but spared the searches.
     """
 
-    def __init__(self, scenario, address, directory):
-        self.scenario, self.address, self.directory = scenario, address, directory
+    def __init__(self, scenario, server, directory):
+        self.scenario, self.server, self.directory = scenario, server, directory
+        self.address = server.address if server else ""
         self.data, self.keys = Data(scenario), Keys(scenario)
         self.names = (f"table_{number}" for number in itertools.count())
         self.tested = self.new_clients(Client, scenario.seed)
@@ -60,6 +63,7 @@ class Run:
         self.unbroken = []
         self.client = self.passes = 0
         self.log = []
+        self.recalls = []  # What share of the best keys each approximate search found.
         self.archive = carls.Archive(f"{directory}/archive")
         self.lite = None  # It follows the archive.
         self.last_save = None  # What to restore from, and the model as it was then.
@@ -68,7 +72,7 @@ class Run:
         self.keys_in_play = np.array([PADDING])
 
         every_key = np.append(np.arange(scenario.key_count), PADDING)
-        initial_values = self.table.lookup(self.keys.tensor(every_key)).numpy()
+        initial_values = self.table.lookup(self.keys.tensor(every_key), training=True).numpy()
         self.model = NumpyTable(scenario, initial_values, self.shards_of(every_key))
         if scenario.prefilled:
             self.write("add", every_key)
@@ -109,8 +113,12 @@ class Run:
             if self.data.chance(0.2):
                 self.client = self.data.choice(range(self.scenario.clients))
             self.take(self.data.rng.choice(list(ACTIONS), p=shares))
+            if self.scenario.is_large and self.data.chance(0.5):
+                self.take(Run.search_approximately)
         self.apply_gradients()
         self.settle()
+        if self.scenario.is_large:
+            assert np.mean(self.recalls) > RECALL - 0.02, "Searches find less than their recall."
 
     def take(self, method):
         self.log.append(f"{method.__name__} by client {self.client}")
@@ -204,6 +212,61 @@ class Run:
             self.apply_gradients()
 
     @action(3)
+    def train_on_the_hardest(self):
+        """A copy of the table shows the draw, which leaves those keys out as it does positives."""
+        self.tame_rows()
+        self.compare()
+        count = self.data.choice([1, 3])
+        slots = self.scenario.num_samples + count
+        options = dataclasses.replace(
+            self.scenario, objective="softmax", reduction="none", lookups=(), positives="padded"
+        )
+        batch, model = self.data.batch(options), copy.copy(self.model)
+        model.scenario = options = dataclasses.replace(options, num_samples=slots)
+
+        hardest = self.search_for(batch.inputs, count, options.similarity, batch.positives)
+        # Rounding would decide whether such a positive counts as one of them.
+        margins = numpy_losses.margins_to_the_hardest(model, batch.positives, batch.inputs, hardest)
+        close = (abs(margins.value) <= margins.error) & (batch.positives != PADDING)
+        batch.positives[close.any(-1) & (hardest[:, 0] != PADDING)] = PADDING
+        hardest[(batch.positives == PADDING).all(-1)] = PADDING
+
+        shown = Twin(options, self.new_clients(Client, 0)[0].table, self.keys)
+        shown.table.restore(self.table.snapshot())
+        both = np.concatenate([batch.positives, hardest], 1)
+        draw = shown.draw(shown.forward(batch._replace(positives=both))[0])
+        numpy_losses.check_draw(model, both, draw)
+        draw = numpy_losses.with_hardest(model, batch.inputs, hardest, draw)
+        loss = numpy_losses.sampled_loss(model, batch.positives, batch.inputs, draw, batch.weights)
+        for client in reversed(self.clients):
+            miner = Client(options, client.table, self.keys, hardest=count)
+            outputs, gradients = miner.eager_pass(batch)
+        loss.result.check(outputs["result"], "the loss with the hardest")
+        loss.to_inputs.check(gradients[0], "the inputs' gradient")
+        self.model.waiting[self.client].append(loss.to_rows)
+        self.passes += 1
+
+    @action(4)
+    def train_on_features(self):
+        if not self.keys.made.size:
+            return
+        self.compare()
+        data, size = self.data, self.data.choice([1, 6])
+        weights = 0.5 + abs(data.floats(size, data.choice([1, 4])))
+        inputs, reads = numpy_features.drawn(data, self.keys, weights)
+        pulls, concatenate = data.vectors(size, len(reads)).astype(np.float32), data.chance(0.5)
+        for client in reversed(self.clients):
+            rows = client.feature_pass(inputs, reads, concatenate, pulls.reshape(size, -1))
+        rows = np.reshape(rows, pulls.shape)
+        for place, (name, (options, keys)) in enumerate(reads.items()):
+            combiner, weighted = options.get("combiner", "sum"), options.get("weights")
+            shares = numpy_losses.shares(keys, combiner, weights if weighted else 1)
+            (shares * self.model.lookup(keys)).sum(1).check(rows[:, place], f"feature {name}")
+            gradient = Gradient.of_lookup(keys, shares * pulls[:, place, None], count=True)
+            self.model.waiting[self.client].append(gradient)
+        self.passes += 1
+
+    @action(3)
     def run_frozen(self):
         with contextlib.ExitStack() as blocks:
             for client in self.clients:
@@ -257,6 +320,7 @@ class Run:
 
     def tame_rows(self):
         """Random targets can drive rows towards float32's limits, where no comparison is tight."""
+        self.expect_step()
         sizes = abs(self.model.values.value).max(-1)
         # The gradient of a small row's cosine would overflow float16.
         least = 1e-2 if self.scenario.dtype == "float16" else 1e-6
@@ -477,6 +541,16 @@ class Run:
         self.twin = self.new_clients(Twin, seed=len(self.log))
         self.restore()
 
+    @action(1.5)
+    def restart_the_server(self):
+        """The clients carry on, with the gradients that they have accumulated."""
+        if self.server:
+            if self.scenario.auto_apply:
+                self.settle()  # A server in this process would apply the waiting steps as it stops.
+            self.write("add", self.some_keys())  # The log has the draws up to the last write.
+            self.server.restart(killed=self.data.chance(0.6))
+            self.compare()
+
     def restore(self):
         source, saved = self.last_save
         optimizer_state = self.data.chance(0.6)
@@ -545,6 +619,38 @@ class Run:
         keys, scores = self.keys.numbers(found.keys), found.scores.numpy()
         filters = {"exclude": exclude, **listed, **others}
         numpy_search.check_top_k(self.model, queries, similarity, filters, keys, scores)
+
+    def search_for(self, queries, k, similarity, exclude):
+        """Returns the keys, which must be the best."""
+        exclusions = self.keys.tensor(exclude)
+        found = self.table.top_k(queries, k, similarity=similarity, exclude=exclusions)
+        keys, filters = self.keys.numbers(found.keys), {"exclude": exclude}
+        numpy_search.check_top_k(
+            self.model, queries, similarity, filters, keys, found.scores.numpy()
+        )
+        return keys
+
+    @action(1)
+    def search_approximately(self):
+        """Searches are of few kinds, since the first of each kind are answered exactly."""
+        data, similarity = self.data, self.scenario.similarity
+        queries, exclude = data.floats(48, self.scenario.dim), data.keys(48, 4)
+        tags = {"without_tags": TAGS[:1]} if data.chance(0.3) else {}
+        found = self.table.top_k(
+            queries,
+            10,
+            similarity=similarity,
+            exclude=self.keys.tensor(exclude),
+            recall=RECALL,
+            **tags,
+        )
+        self.compare()
+        keys, filters = self.keys.numbers(found.keys), {"exclude": exclude, **tags}
+        share = numpy_search.recall_of(
+            self.model, queries, similarity, filters, keys, found.scores.numpy()
+        )
+        assert share == 1 or self.scenario.is_large, "A table without an index missed a key."
+        self.recalls.append(share)
 
     @action(2)
     def sample(self):

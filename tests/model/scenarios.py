@@ -10,6 +10,7 @@ import tensorflow as tf
 from servers import SHARD_DEVICES
 
 import carls_ops as carls
+from model.numpy_features import RECIPES, made_key
 from model.numpy_table import PADDING
 
 
@@ -97,6 +98,16 @@ class Scenario:
             },
         )
 
+    def enlarged(self):
+        """Returns one with enough rows for a search index, and few enough columns for it to pay."""
+        rows = {"key_count": 30_000, "prefilled": True, "room": None, "dim": 8}
+        store = "local" if self.store == "sharded" else self.store
+        return dataclasses.replace(self, **rows, store=store, initializer="uniform")
+
+    @property
+    def is_large(self):
+        return self.key_count >= 16_384
+
     @property
     def clients(self):
         return 2 if self.store == "remote" else 1
@@ -175,15 +186,19 @@ class Keys:
     """Translates between a table's keys and the model's numbers, which sort as the keys do."""
 
     def __init__(self, scenario):
-        numbers = range(scenario.key_count - 2)
+        recipes = RECIPES if scenario.key_count >= len(RECIPES) + 2 else []
+        made = [made_key(scenario.key_dtype, *recipe) for recipe in recipes]
+        numbers = range(scenario.key_count - 2 - len(made))
         if scenario.key_dtype == "string":
             keys = [b"\0", b"\xff\0", *(b"%d." % n * (1 + n % 7) for n in numbers)]
         else:
             keys = [-(2**63), 2**63 - 1, *((n + 2) * (-1009) ** (n % 4) for n in numbers)]
-        keys = [*sorted(keys), self.padding_of(scenario)]
+        keys = [*sorted(keys + made), self.padding_of(scenario)]
         self._keys = np.array(keys, object if scenario.key_dtype == "string" else np.int64)
         self._numbers = {key: number for number, key in enumerate(keys)} | {keys[-1]: PADDING}
         self._dtype = scenario.key_dtype
+        # Those that features make, where there is room for them.
+        self.made = np.array([self._numbers[key] for key in made], int)
 
     @staticmethod
     def padding_of(scenario):
@@ -239,8 +254,8 @@ class Data:
         dim = self.scenario.dim
         return self.floats(*shape, dim) / dim**0.5 * (self.rng.random((*shape, 1)) > 0.03)
 
-    def batch(self):
-        options = self.scenario
+    def batch(self, options=None):
+        options = options or self.scenario
         size = self.rng.integers(1, options.largest_batch + 1)
         widest = 1 if options.positives == "single" else min(options.num_samples, 5)
         padding = self.choice([0, 0.2, 0.2, 0.7])
