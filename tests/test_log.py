@@ -145,6 +145,26 @@ def test_damage_before_the_end_is_refused_by_name(two_tables):
         assert log.read_bytes() == damaged
 
 
+@pytest.mark.parametrize("sync_every", [0, 1000])
+def test_a_page_of_zeros_is_a_torn_end_unless_it_had_been_synced(tmp_path, sync_every):
+    with carls.Server(data_dir=tmp_path / "live", sync_every=sync_every) as server:
+        table, sizes = counter(server), []
+        while not sizes or sizes[-1] < 16_000:
+            add_one(table)
+            sizes.append(log_of(tmp_path / "live").stat().st_size)
+        whole = log_of(tmp_path / "live").read_bytes()
+        # The disk may also have a page as it was before its last entries.
+        for begin in (4096, min(size for size in sizes if size > 4096)):
+            copy = crashed(tmp_path / "live", tmp_path / str(begin))
+            log_of(copy).write_bytes(whole[:begin] + bytes(8192 - begin) + whole[8192:])
+            if sync_every == 0:
+                with pytest.raises(tf.errors.DataLossError, match="is damaged in the entry"):
+                    carls.Server(data_dir=copy)
+                continue
+            with carls.Server(data_dir=copy) as again:
+                assert value_of(counter(again)) == sum(size <= begin for size in sizes)
+
+
 def test_a_log_does_not_go_onto_another_file_of_its_table(tmp_path):
     live = tmp_path / "live"
     for _ in range(2):

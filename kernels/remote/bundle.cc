@@ -92,8 +92,6 @@ absl::Status Bundle::RunOnOneServer(absl::Span<const Task> tasks,
   };
   const absl::Status status = connection.Ask<Rpc<calls::Together>>(
       request, take, limits, threads.cancellation());
-  if (absl::IsUnimplemented(status))
-    return RunInTurn(tasks, threads);  // An older release.
   for (const Task& task : tasks) task.store->Note(status).IgnoreError();
   return status.ok() ? connection.WithAddress(refusal) : status;
 }

@@ -92,6 +92,24 @@ absl::Status Connection::Call(absl::string_view method, Send send,
   }
 }
 
+absl::Status Connection::CheckRelease(TimeLimits limits,
+                                      Cancellation* cancellation) const {
+  int64_t protocol = 0;  // That of a server without this method.
+  const absl::Status status = Ask<Rpc<calls::Greet>>(
+      {},
+      [&](const pb::Greeting& reply) {
+        protocol = reply.protocol;
+        return absl::OkStatus();
+      },
+      limits, cancellation);
+  if (!absl::IsUnimplemented(status)) CARLS_RETURN_IF_ERROR(status);
+  if (protocol >= kProtocol) return absl::OkStatus();
+  return absl::UnimplementedError(absl::StrCat(
+      "The server at ", address_, " is of an older release: it has protocol ",
+      protocol, ", and this client needs ", kProtocol,
+      ". Upgrade the server before its clients."));
+}
+
 absl::StatusOr<std::vector<TableInfo>> Connection::List(
     TimeLimits limits, Cancellation* cancellation) const {
   std::vector<TableInfo> tables;

@@ -65,6 +65,10 @@ class Connection {
     return complete ? absl::OkStatus() : WithAddress(StreamEnded());
   }
 
+  // Unimplemented if the server would pass over fields that this client sends.
+  absl::Status CheckRelease(TimeLimits limits,
+                            Cancellation* cancellation) const;
+
   absl::StatusOr<std::vector<TableInfo>> List(
       TimeLimits limits, Cancellation* cancellation = nullptr) const;
 

@@ -10,7 +10,6 @@
 #include "kernels/service/codec.h"
 #include "kernels/service/transport.h"
 #include "kernels/service/wire.h"
-#include "kernels/simd/vectors.h"
 
 namespace carls {
 
@@ -48,6 +47,8 @@ absl::StatusOr<TableInfo> RemoteStore::Join(bool create,
                                             const Threads& threads) {
   CARLS_ASSIGN_OR_RETURN(auto connection,
                          Connection::Create(address_, credentials));
+  CARLS_RETURN_IF_ERROR(
+      connection->CheckRelease(limits(), threads.cancellation()));
   TableInfo info;
   const auto take = [&](const pb::TableInfo& reply) {
     info = ReadInfo(reply);
@@ -69,12 +70,6 @@ absl::StatusOr<TableInfo> RemoteStore::Join(bool create,
         "Table \"", options_.name, "\" has dim ", found.dim,
         ", but this graph needs dim ", options_.dim,
         " and the key type and padding key that it was saved with.")));
-  }
-  if (!info.knows_sizes && (found.value_type != ValueType::kFloat32 ||
-                            found.sketch_bytes != kDefaultSketchBytes)) {
-    return connection->WithAddress(absl::UnimplementedError(
-        "The server is of an older release, whose tables take no dtype or "
-        "sketch_bytes. Upgrade it."));
   }
   connection_ = std::move(connection);
   table_id_ = info.id;
@@ -99,25 +94,6 @@ absl::Status RemoteStore::Do(Call& call, const Threads& threads) {
         return take(reply);
       },
       threads);
-}
-
-absl::Status RemoteStore::Do(calls::Pool& call, const Threads& threads) {
-  const absl::Status status = Do<calls::Pool>(call, threads);
-  if (!absl::IsUnimplemented(status)) return status;
-  const auto& [keys, starts] = call.bags;
-  const size_t dim = options_.dim;
-  CARLS_RETURN_IF_ERROR(CheckMemory(4.0 * keys.size() * dim, "This lookup"));
-  const Buffer<float> rows(keys.size() * dim);
-  calls::Lookup lookup = {keys, call.unknown, rows.span()};
-  CARLS_RETURN_IF_ERROR(Do(lookup, threads));
-  std::fill(call.sums.begin(), call.sums.end(), 0.0f);
-  for (size_t bag = 0; bag < call.bags.size(); ++bag) {
-    for (int64_t i = starts[bag]; i < starts[bag + 1]; ++i)
-      simd::AddScaled(&rows[i * dim],
-                      call.weights.empty() ? 1 : call.weights[i], dim,
-                      &call.sums[bag * dim]);
-  }
-  return absl::OkStatus();
 }
 
 absl::Status RemoteStore::JoinIfNew(const Threads& threads) {

@@ -61,7 +61,6 @@ class RemoteStore final : public Store {
   template <class Call>
   absl::Status TakeReply(Call& call, typename Rpc<Call>::Reply& reply);
   // A server of an older release cannot pool, and sends the rows.
-  absl::Status Do(calls::Pool& call, const Threads& threads);
   // In remote_streams.cc.
   absl::Status Do(calls::Export& call, const Threads& threads);
   absl::Status Do(calls::Apply& call, const Threads& threads);

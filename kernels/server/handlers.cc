@@ -73,6 +73,11 @@ absl::Status OnTable(const ServerCall& call) {
   return Handle(Rpc<Call>(), call, *table, request);
 }
 
+absl::Status Greet(const ServerCall& call) {
+  CARLS_RETURN_IF_ERROR(call.Receive<pb::Empty>().status());
+  return call.Send(pb::Greeting{kProtocol});
+}
+
 absl::Status List(const ServerCall& call) {
   CARLS_RETURN_IF_ERROR(call.Receive<pb::Empty>().status());
   for (const Catalog::Entry& table : call.catalog.All())
@@ -113,7 +118,8 @@ using Handler = absl::Status (*)(const ServerCall&);
 template <class... Calls>
 std::vector<std::pair<const char*, Handler>> HandlersOf(
     std::variant<Calls*...>) {
-  return {{Rpc<calls::List>::kName, List},
+  return {{Rpc<calls::Greet>::kName, Greet},
+          {Rpc<calls::List>::kName, List},
           {Rpc<calls::Open>::kName, Open},
           {Rpc<calls::Drop>::kName, Drop},
           {Rpc<calls::Together>::kName, Together},

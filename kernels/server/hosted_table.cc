@@ -12,6 +12,21 @@
 #include "kernels/store/calls.h"
 
 namespace carls {
+namespace {
+
+absl::StatusOr<int64_t> FingerprintOf(const ByteSource& file) {
+  constexpr uint64_t kAtOnce = 1 << 20;
+  uint64_t fingerprint = 0;
+  std::string bytes;
+  for (uint64_t offset = 0; offset < file.size(); offset += kAtOnce) {
+    bytes.resize(std::min(kAtOnce, file.size() - offset));
+    CARLS_RETURN_IF_ERROR(file.Read(offset, absl::MakeSpan(bytes)));
+    fingerprint = Fingerprint(bytes.append(BytesOf(&fingerprint)));
+  }
+  return fingerprint;
+}
+
+}  // namespace
 
 HostedTable::HostedTable(const TableOptions& options, const Ledger& ledger,
                          std::shared_ptr<Budget> budget, WriteLog* log)
@@ -104,14 +119,15 @@ absl::Status HostedTable::Log(int64_t client, int64_t sequence,
       {id_, {{client, sequence}}, store_.RemovalsSince(last_removal)},
       step ? std::optional(step->scale) : std::nullopt,
       step ? step->rate_factor : 1,
-      step ? step->decay : 0};
+      step ? step->decay : 0,
+      follows_};
   CARLS_ASSIGN_OR_RETURN(
       mark_, log_->Append(entry, [&](int64_t number, ByteSink sink) {
         const calls::Save save = {{}, sink, {number, mark_}};
         return step ? store_.SaveStep(step->gradients, save)
                     : store_.SaveUnlogged(save, {});
       }));
-  position_ = mark_;
+  follows_ = position_ = mark_;
   store_.NoteLogged();
   return absl::OkStatus();
 }
@@ -119,7 +135,10 @@ absl::Status HostedTable::Log(int64_t client, int64_t sequence,
 absl::Status HostedTable::Load(const ByteSource& checkpoint, int64_t mark,
                                const Threads& threads) {
   absl::MutexLock lock(write_mutex_);
-  mark_ = mark;
+  follows_ = mark_ = mark;
+  if (mark == 0) {
+    CARLS_ASSIGN_OR_RETURN(follows_, FingerprintOf(checkpoint));
+  }
   // The ledger is written first, so a later mark is not of this log.
   loaded_ = mark <= position_ ? mark : 0;
   return store_.Run(calls::Restore{checkpoint, true}, threads);
@@ -136,14 +155,16 @@ absl::Status HostedTable::Replay(const LogEntry& logged, const ByteSource& rows,
   }
   if (entry.position <= loaded_) return absl::OkStatus();
   CARLS_ASSIGN_OR_RETURN(const FileHeader header, ReadHeader(rows));
-  if (entry.table_id != id_ || (header.base && header.base->mark != mark_)) {
+  if (entry.table_id != id_ || (logged.follows && logged.follows != follows_) ||
+      (header.base && header.base->mark != mark_)) {
     return absl::DataLossError(
         absl::StrCat(rows.name(), " does not follow from the files of table \"",
                      options_.name,
-                     "\". Replace a table's files only after a server has "
-                     "stopped cleanly."));
+                     "\". They were replaced after a crash, as by a server of "
+                     "an older release. To start from them and lose the writes "
+                     "in the log, remove the *.log files."));
   }
-  mark_ = entry.position;
+  follows_ = mark_ = entry.position;
   ++writes_;
   if (!logged.step_scale) return store_.Replay(rows, threads);
   calls::Apply step = {{}, *logged.step_scale};
@@ -169,6 +190,7 @@ absl::Status HostedTable::SaveIfChanged(
     ledger = {id_, receipts_.List(), store_.RemovalsSince(INT64_MIN),
               position_};
     writes = writes_;
+    if (mark_ == 0) follows_.reset();  // The log failed at its first write.
     return store_.Checkpoint({{}, sink, {mark_}, [&] { lock.unlock(); }},
                              threads);
   };

@@ -90,6 +90,9 @@ class HostedTable {
   // the same number, unless somebody has put their own file in its place.
   int64_t position_ ABSL_GUARDED_BY(write_mutex_);
   int64_t mark_ ABSL_GUARDED_BY(write_mutex_) = 0;
+  // What the next entry follows: the mark, or the fingerprint of a checkpoint
+  // without one. Unknown once such a checkpoint has been written anew.
+  std::optional<int64_t> follows_ ABSL_GUARDED_BY(write_mutex_) = 0;
   // The entries up to this one are in the checkpoint that was loaded.
   int64_t loaded_ ABSL_GUARDED_BY(write_mutex_) = 0;
   // How many writes there have been, and how many of them a checkpoint holds.

@@ -40,7 +40,8 @@ absl::StatusOr<WholeEntry> ReadEntry(const ByteSource& file, uint64_t offset) {
       message.ok() ? LedgerOf(message->ledger) : message.status();
   if (!ledger.ok()) return absl::DataLossError("");
   WholeEntry whole = {{message->table, *ledger, message->step_scale,
-                       message->rate_factor.value_or(1), message->decay},
+                       message->rate_factor.value_or(1), message->decay,
+                       message->follows, message->synced},
                       {},
                       offset};
   while (true) {
@@ -50,21 +51,41 @@ absl::StatusOr<WholeEntry> ReadEntry(const ByteSource& file, uint64_t offset) {
   }
 }
 
-// A checksum covers its record's offset, so no key can pass for an entry.
-absl::StatusOr<bool> HasEntryAfter(const ByteSource& file, uint64_t offset) {
+// Whether a sector of the disk between these offsets reads as one that was not
+// written. The first may have been, up to `begin`.
+absl::StatusOr<bool> HasHole(const ByteSource& file, uint64_t begin,
+                             uint64_t end) {
+  constexpr uint64_t kSector = 512;
+  for (uint64_t next; (next = (begin / kSector + 1) * kSector) <= end;
+       begin = next) {
+    std::string bytes(next - begin, 0);
+    CARLS_RETURN_IF_ERROR(file.Read(begin, absl::MakeSpan(bytes)));
+    if (bytes.find_first_not_of('\0') == bytes.npos) return true;
+  }
+  return false;
+}
+
+// Whether a crash explains the bad entry at `bad`. Pages that were never synced
+// reach the disk in any order, so whole entries may follow a hole. A checksum
+// covers its record's offset, so no key can pass for an entry.
+absl::StatusOr<bool> IsTorn(const ByteSource& file, uint64_t bad) {
   constexpr uint64_t kAtOnce = 1 << 20;
-  for (++offset; offset + sizeof(uint64_t) < file.size(); offset += kAtOnce) {
+  std::optional<uint64_t> next_whole;
+  for (uint64_t offset = bad + 1; offset + sizeof(uint64_t) < file.size();
+       offset += kAtOnce) {
     const uint64_t start = offset + sizeof(uint64_t);
     std::string bytes(std::min(kAtOnce + kMagic.size(), file.size() - start),
                       0);
     CARLS_RETURN_IF_ERROR(file.Read(start, absl::MakeSpan(bytes)));
     for (size_t at = 0; (at = bytes.find(kMagic, at)) != bytes.npos; ++at) {
-      const absl::Status status = ReadEntry(file, offset + at).status();
-      if (status.ok()) return true;
-      if (!absl::IsDataLoss(status)) return status;
+      const auto later = ReadEntry(file, offset + at);
+      if (absl::IsDataLoss(later.status())) continue;
+      CARLS_RETURN_IF_ERROR(later.status());
+      if (later->entry.synced > static_cast<int64_t>(bad)) return false;
+      if (!next_whole) next_whole = offset + at;
     }
   }
-  return false;
+  return next_whole ? HasHole(file, bad, *next_whole) : true;
 }
 
 }  // namespace
@@ -95,9 +116,9 @@ absl::Status WriteEntry(const LogEntry& entry,
                         uint64_t offset, ByteSink sink) {
   constexpr size_t kWorthRecord = 64 << 10;
   RecordWriter writer(sink, {}, offset);
-  const std::string head(Serialize(
-      pb::LogEntry{entry.table, MessageOf(entry.ledger), entry.step_scale,
-                   entry.rate_factor, entry.decay}));
+  const std::string head(Serialize(pb::LogEntry{
+      entry.table, MessageOf(entry.ledger), entry.step_scale, entry.rate_factor,
+      entry.decay, entry.synced, entry.follows}));
   CARLS_RETURN_IF_ERROR(writer.Write({kMagic, BytesOf(&kVersion), head}));
   std::string waiting;
   CARLS_RETURN_IF_ERROR(save([&](absl::string_view bytes) {
@@ -117,8 +138,8 @@ absl::StatusOr<uint64_t> ReadEntries(
   while (offset < file.size()) {
     absl::StatusOr<WholeEntry> whole = ReadEntry(file, offset);
     if (absl::IsDataLoss(whole.status())) {
-      CARLS_ASSIGN_OR_RETURN(const bool is_inside, HasEntryAfter(file, offset));
-      if (!is_inside) break;
+      CARLS_ASSIGN_OR_RETURN(const bool is_torn, IsTorn(file, offset));
+      if (is_torn) break;
     } else {
       CARLS_RETURN_IF_ERROR(whole.status());
     }

@@ -23,6 +23,9 @@ struct LogEntry {
   // As in calls::Apply.
   float rate_factor = 1;
   float decay = 0;
+  // See LogEntry in service.proto.
+  std::optional<int64_t> follows = {};
+  int64_t synced = 0;
 };
 
 // A file's name has the number of its first entry.
@@ -37,8 +40,8 @@ absl::Status WriteEntry(const LogEntry& entry,
                         uint64_t offset, ByteSink sink);
 
 // Hands on a file's entries, which are numbered from `next`, and advances that.
-// Returns how many bytes they take. An end that no whole entry follows is left
-// out as torn. Any other damage is a DataLoss.
+// Returns how many bytes they take. An end that a crash has torn is left out.
+// Any other damage is a DataLoss.
 absl::StatusOr<uint64_t> ReadEntries(
     const ByteSource& file, int64_t& next,
     absl::FunctionRef<absl::Status(const LogEntry&, const ByteSource&)> take);

@@ -42,13 +42,17 @@ class WriteLog::File {
   absl::Status Flush() { return WriteNow(std::exchange(waiting_, {})); }
 
   bool is_dirty() const { return dirty_; }
+  // How many bytes the disk is known to have.
+  int64_t synced() const { return synced_; }
 
   // Safe to call beside Write. The system reports a failure only once.
   absl::Status Sync() {
     absl::MutexLock lock(sync_mutex_);
     if (!sync_result_.ok() || !dirty_.exchange(false)) return sync_result_;
+    const int64_t written = written_;
     if (fdatasync(descriptor_) != 0)
       return sync_result_ = DiskError("sync", path_);
+    synced_ = written;
     if (!std::exchange(is_listed_, true))
       sync_result_ = SyncLocal(Beside(path_, "."));
     return sync_result_;
@@ -60,6 +64,7 @@ class WriteLog::File {
       const ssize_t count = write(descriptor_, bytes.data(), bytes.size());
       if (count < 0 && errno != EINTR) return DiskError("write", path_);
       bytes.remove_prefix(std::max<ssize_t>(count, 0));
+      written_ += std::max<ssize_t>(count, 0);
       dirty_ = true;
     }
     return absl::OkStatus();
@@ -69,6 +74,7 @@ class WriteLog::File {
   const int descriptor_;
   std::string waiting_;
   std::atomic<bool> dirty_ = false;
+  std::atomic<int64_t> written_ = 0, synced_ = 0;
   absl::Mutex sync_mutex_;
   bool is_listed_ = false;
   absl::Status sync_result_;
@@ -94,6 +100,7 @@ absl::StatusOr<int64_t> WriteLog::Append(
       absl::MutexLock own(mutex_);
       file_ = std::make_shared<File>(path, descriptor);
     }
+    entry.synced = file_->synced();
     CARLS_RETURN_IF_ERROR(WriteEntry(
         entry, [&](ByteSink sink) { return save(number, sink); }, size_,
         [&](absl::string_view bytes) {

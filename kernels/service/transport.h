@@ -17,6 +17,9 @@
 
 namespace carls {
 
+// Raise it when a client may send a field that an older server would pass over.
+inline constexpr int64_t kProtocol = 1;
+
 inline constexpr absl::string_view kServiceName = "carls.service.Tables";
 inline constexpr int64_t kMaxMessageBytes = 1 << 30;
 // A call on a connection that has been silent for this long fails.
