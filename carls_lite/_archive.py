@@ -12,7 +12,7 @@ from carls_lite._errors import DataLossError, NotFoundError, with_code
 from carls_lite._native import kernels
 
 FORMAT = 1
-_MANIFEST = re.compile(r"version-([1-9][0-9]{0,17})\.json")
+MANIFEST = re.compile(r"version-([1-9][0-9]{0,17})\.json")
 ROWS = re.compile(r"([1-9][0-9]{0,17})-[0-9]+-[0-9]+-[0-9a-f]+\.carls")
 
 
@@ -35,6 +35,7 @@ class Version:
     writer: str
     optimizer_state: bool
     tables: dict[str, Saved]
+    origins: dict[str, list[int]]  # See carls_ops/_archive/descent.py.
 
     def files(self) -> list[File]:
         return [file for saved in self.tables.values() for shard in saved.shards for file in shard]
@@ -56,13 +57,29 @@ class Directory:
     def numbers(self) -> list[int]:
         """Returns those of all versions, rising, whether or not they are whole."""
         return sorted(
-            int(found[1]) for found in map(_MANIFEST.fullmatch, _paths.names_in(self.path)) if found
+            int(found[1]) for found in map(MANIFEST.fullmatch, _paths.names_in(self.path)) if found
         )
 
-    def read(self, number: int) -> Version:
-        path = self._manifest(number)
+    def latest(self) -> tuple[int, bytes]:
+        """Returns its number, or 0, and what tells it from that number in any other archive."""
+        while number := max(self.numbers(), default=0):
+            try:
+                return number, self._text_of(number)
+            except DataLossError:
+                if max(self.numbers(), default=0) == number:  # Else the writer has just dropped it.
+                    raise
+        return 0, b""
+
+    def _text_of(self, number: int) -> bytes:
         try:
-            found = json.loads(kernels.read_file(path))
+            return kernels.read_file(self._manifest(number))
+        except NotFoundError:
+            raise DataLossError(f"{os.fsdecode(self._manifest(number))} is missing.") from None
+
+    def read(self, number: int) -> Version:
+        path, text = self._manifest(number), self._text_of(number)
+        try:
+            found = json.loads(text)
             if not isinstance(found["format"], int):
                 raise ValueError(f"its format is {found['format']!r}, not a whole number")
             if found["format"] > FORMAT:
@@ -77,11 +94,12 @@ class Directory:
                 name: Saved(config, [[File(*file) for file in shard] for shard in shards])
                 for name, (config, shards) in found["tables"].items()
             }
-            version = Version(number, found["writer"], found["optimizer_state"], tables)
+            # Where a version names no origin, the mark of the table's first file stands for one.
+            origins = {name: [saved.shards[0][0].mark] for name, saved in tables.items()}
+            origins |= found.get("origins", {})
+            version = Version(number, found["writer"], found["optimizer_state"], tables, origins)
             if not all(ROWS.fullmatch(file.name) for file in version.files()):
                 raise ValueError("it names a file that is not an archive's")
-        except NotFoundError:
-            raise DataLossError(f"{os.fsdecode(path)} is missing.") from None
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             raise DataLossError(f"{os.fsdecode(path)} is damaged: {error}.") from None
         return version
@@ -95,6 +113,15 @@ class Directory:
                 raise DataLossError(f"{os.fsdecode(path)} is missing.") from None
             if found != size:
                 raise DataLossError(f"{os.fsdecode(path)} has {found} bytes, not {size}.")
+
+    def check(self, files: list[File], verify: bool) -> None:
+        """Raises unless they are those files. With `verify` it reads them to their ends."""
+        self.check_present(files)
+        for name, _, mark in files:
+            try:
+                kernels.check_file(self.path_of(name), mark, verify)
+            except NotFoundError as error:  # The writer has just dropped it.
+                raise DataLossError(str(error)) from None
 
 
 def checksum(contents: dict[str, Any]) -> int:

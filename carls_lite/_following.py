@@ -16,19 +16,20 @@ class _Follower:
     def __init__(self, directory: Directory, read: Callable[[int], None]) -> None:
         self._directory = directory
         self._read = read
-        self._number = 0
-        self._latest = 0
+        self._held = self._latest = (0, b"")
         self._complaint = ""
         self._retry_at = 0.0
 
     def catch_up(self, survivable: _Errors) -> None:
         start = time.monotonic()
         try:
-            before, self._latest = self._latest, max(self._directory.numbers(), default=0)
-            is_due = self._latest != before or start >= self._retry_at
-            if self._latest not in (0, self._number) and is_due:
-                self._read(self._latest)
-                self._number, self._complaint = self._latest, ""
+            before, self._latest = self._latest, self._directory.latest()
+            number, is_due = self._latest[0], self._latest != before or start >= self._retry_at
+            if not number and before[0]:
+                _log.error("The archive %s has lost all its versions.", self._directory.path)
+            if number and self._latest != self._held and is_due:
+                self._read(number)
+                self._held, self._complaint = self._latest, ""
         except survivable as error:
             # A large version that is damaged must not keep a core busy.
             self._retry_at = start + 10 * (time.monotonic() - start)

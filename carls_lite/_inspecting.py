@@ -1,10 +1,12 @@
 """Describes tables for `carls-ops inspect`. Both functions return the problems that they find."""
 
+import functools
 import os
 import re
 from typing import Any
 
 from carls_lite import _paths
+from carls_lite._archive import MANIFEST, ROWS, Directory, File
 from carls_lite._native import kernels
 
 
@@ -17,16 +19,50 @@ def print_tables(address: str, client: Any) -> list[object]:
 
 
 def print_files(place: str) -> list[object]:
-    files = [place]
+    files, archives = [place], []
     if _paths.is_directory(place):
-        files = [file for file in _paths.files_under(place) if file.endswith(".carls")]
-    problems: list[object] = [] if files else [f"{place} holds no file named *.carls."]
+        found = [os.path.split(file) for file in _paths.files_under(place)]
+        archives = sorted({folder for folder, name in found if MANIFEST.fullmatch(name)})
+        files = [
+            os.path.join(folder, name)
+            for folder, name in found
+            if name.endswith(".carls") and not (folder in archives and ROWS.fullmatch(name))
+        ]
+    problems: list[object] = [] if files or archives else [f"{place} holds no file named *.carls."]
     for file in files:
         data = re.sub(re.escape(_paths.META_FILE) + "$", _paths.DATA_FILE, file)
         try:
             print(f"{file}: checksums verified\n{_describe(*kernels.inspect(os.fsencode(data)))}")
         except (OSError, ValueError) as error:
             problems.append(error)
+    for folder in archives:
+        problems += _print_versions(Directory(folder))
+    return problems
+
+
+def _print_versions(directory: Directory) -> list[object]:
+    problems: list[object] = []
+
+    @functools.cache  # Versions share most of their files.
+    def problem_of(file: File) -> Exception | None:
+        try:
+            directory.check([file], verify=True)
+        except (OSError, ValueError) as error:
+            return error
+        return None
+
+    for number in directory.numbers():
+        try:
+            version = directory.read(number)
+            found = list(filter(None, map(problem_of, version.files())))
+        except (OSError, ValueError) as error:
+            found = [error]
+        if not found:
+            names, size = ", ".join(map(repr, version.tables)), sum(f.size for f in version.files())
+            print(f"{directory.path}: version {number}: checksums verified: {names}, {size} bytes")
+        elif number in directory.numbers():  # Else its writer has dropped it meanwhile.
+            print(f"{directory.path}: version {number}: cannot be restored: {found[0]}")
+            problems += [problem for problem in found if problem not in problems]
     return problems
 
 

@@ -1,19 +1,59 @@
 """Read-only copies of an archive's tables, which take only the changes of each version."""
 
 import base64
+import contextlib
 import os
 import threading
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 from carls_lite import _progress
-from carls_lite._archive import Directory, File, Saved
-from carls_lite._errors import DataLossError, Error, NotFoundError
+from carls_lite._archive import Directory, File, Saved, Version
+from carls_lite._errors import DataLossError, NotFoundError
 from carls_lite._native import kernels
+
+_Result = TypeVar("_Result")
 
 
 class _Replica(NamedTuple):
     view: Any
-    saved: Saved
+    saved: Saved | None  # None if its changes were cut short.
+
+
+class _Switches:
+    """Lets several reads see one version, though a switch does not wait for them as a rule."""
+
+    def __init__(self) -> None:
+        self._condition = threading.Condition()
+        self._count = 0
+        self._holding = 0
+
+    @contextlib.contextmanager
+    def switch(self) -> Iterator[None]:
+        with self._condition:
+            self._condition.wait_for(lambda: not self._holding)
+            self._count += 1
+            yield
+
+    def between(self, read: Callable[[], _Result]) -> _Result:
+        """Calls `read`. If a switch came meanwhile, it calls it again and holds the next off."""
+        with self._condition:
+            count = self._count
+        try:
+            result = read()
+            if self._count == count:
+                return result
+        except (ValueError, TypeError, NotFoundError):
+            if self._count == count:
+                raise
+        with self._condition:
+            self._holding += 1
+        try:
+            return read()
+        finally:
+            with self._condition:
+                self._holding -= 1
+                self._condition.notify_all()
 
 
 class Replicas:
@@ -21,11 +61,16 @@ class Replicas:
 
     def __init__(self, directory: Directory, names: list[str] | None = None) -> None:
         self.directory = directory
-        self.version = 0
+        self.switches = _Switches()
+        self._version: Version | None = None
         self._names = names
         self._held: dict[str, _Replica] = {}
         # By process: a fork may have copied the lock while another thread held it.
         self._locks: dict[int, threading.Lock] = {}
+
+    @property
+    def version(self) -> int:
+        return self._version.number if self._version else 0
 
     @property
     def views(self) -> list[Any]:
@@ -33,43 +78,45 @@ class Replicas:
 
     def read_latest(self) -> None:
         with self._locks.setdefault(os.getpid(), threading.Lock()):
-            while (number := latest(self.directory)) != self.version:
+            while True:
+                number = latest(self.directory)
                 try:
                     return self.read(number)
                 except DataLossError:
                     if latest(self.directory) == number:  # Else the writer has just dropped it.
                         raise
 
-    def read(self, number: int) -> None:
-        """If a file is damaged, no table changes."""
-        tables = self.directory.read(number).tables
-        for name in set(self._names or ()) - tables.keys():
+    def read(self, number: int, server: Any = None) -> None:
+        """Reads all files, and only then changes the tables, also those of `server`."""
+        if (version := self.directory.read(number)) == self._version:
+            return
+        for name in set(self._names or ()) - version.tables.keys():
             raise NotFoundError(
                 f"Version {number} of {self.directory.path} has no table {name!r}. It has "
-                f"{', '.join(map(repr, tables))}."
+                f"{', '.join(map(repr, version.tables))}."
             )
-        wanted = {name: tables[name] for name in self._names or tables}
+        held, changes = {}, []
         try:
             with _progress.of_files(f"Loading {self.directory.path}"):
-                self._held = self._brought_to(wanted)
+                for name in self._names or version.tables:
+                    files = self._changes(name, saved := version.tables[name])
+                    view = self._whole(name, saved) if files is None else self._held[name].view
+                    changes += [self._change(view, file) for file in files or ()]
+                    held[name] = _Replica(view, saved)
         except NotFoundError as error:
             raise DataLossError(str(error)) from None
-        self.version = number
-
-    def _brought_to(self, wanted: dict[str, Saved]) -> dict[str, _Replica]:
-        changes = {name: self._changes(name, saved) for name, saved in wanted.items()}
-        views = {name: self._whole(name, wanted[name]) for name in wanted if changes[name] is None}
-        steps = [file for files in changes.values() for file in files or ()]
-        # A single step changes nothing if it fails. Of several, none may start before all can.
-        self._check(steps, verify=len(steps) > 1)
-        for name, files in changes.items():
-            if files is not None:
-                views[name] = self._advanced(name, wanted[name], files)
-        return {name: _Replica(views[name], saved) for name, saved in wanted.items()}
+        self._held = {name: _Replica(view, None) for name, (view, _) in self._held.items()}
+        if server is None:
+            kernels.apply_changes(changes)
+        else:
+            with self.switches.switch():
+                server.mirror([replica.view for replica in held.values()], changes)
+        self._held, self._version = held, version
 
     def _changes(self, name: str, saved: Saved) -> list[File] | None:
         """Returns the files that lead on from what is held, if any do."""
-        if name not in self._held or (before := self._held[name].saved).config != saved.config:
+        before = self._held[name].saved if name in self._held else None
+        if before is None or before.config != saved.config:
             return None
         if before == saved:
             return []
@@ -78,26 +125,14 @@ class Replicas:
             return new[len(old) :] if new[: len(old)] == old else None
         return None
 
-    def _advanced(self, name: str, saved: Saved, files: list[File]) -> Any:
-        view = self._held[name].view
-        try:
-            for file in files:
-                view.advance(self.directory.path_of(file.name))
-        except Error as error:
-            if error.code != "FAILED_PRECONDITION":
-                raise
-            return self._whole(name, saved)  # An earlier read was cut short between its steps.
-        return view
+    def _change(self, view: Any, file: File) -> Any:
+        self.directory.check_present([file])
+        return kernels.Change(view, self.directory.path_of(file.name), file.mark)
 
     def _whole(self, name: str, saved: Saved) -> Any:
-        self._check([file for files in saved.shards for file in files], verify=False)
+        self.directory.check([file for files in saved.shards for file in files], verify=False)
         paths = [[self.directory.path_of(file.name) for file in files] for files in saved.shards]
         return kernels.View.of_version(name, base64.b64decode(saved.config), paths)
-
-    def _check(self, files: list[File], verify: bool) -> None:
-        self.directory.check_present(files)
-        for file in files:
-            kernels.check_file(self.directory.path_of(file.name), file.mark, verify)
 
 
 def latest(directory: Directory) -> int:

@@ -141,10 +141,7 @@ def _stop(server: Any, parts: contextlib.ExitStack, lock: Any, process: int) -> 
 
 
 def _follow(server: Any, replicas: Replicas) -> contextlib.AbstractContextManager[None]:
-    def read(number: int) -> None:
-        replicas.read(number)
-        server.mirror(replicas.views)
-
+    read = functools.partial(replicas.read, server=server)
     return following(replicas.directory, read, _FOLLOW_EVERY_SECONDS)
 
 

@@ -99,7 +99,7 @@ def test_after_a_rollback_or_with_another_table_the_next_version_is_new_and_whol
     table.add(["later"])
     states[archive.save(table)] = saved_bytes(table)
     stranger = fill(new())
-    states[archive.save(stranger)] = saved_bytes(stranger)
+    states[archive.save(stranger, replace=True)] = saved_bytes(stranger)
     for version in range(1, 6):
         archive.restore(table, version)
         assert saved_bytes(table) == states[version]
@@ -285,6 +285,7 @@ def test_bad_calls_are_named(tmp_path):
     ]:
         with pytest.raises(error, match=message):
             call()
+    table.add(["new"])
     archive.save(table)
     with pytest.raises(tf.errors.FailedPreconditionError, match="only the changes"):
         table.restore(next(tmp_path.glob("2-*")))

@@ -11,12 +11,18 @@ import tensorflow as tf
 from carls_lite import _checks, _progress
 from carls_lite._archive import Version
 from carls_lite._following import following
-from carls_ops._archive.directory import Directory, refusal
+from carls_ops._archive import descent
+from carls_ops._archive.directory import Directory, data_loss, refusal
 from carls_ops._archive.reading import Reader, Tables
 from carls_ops._archive.writing import write_tables
 from carls_ops._table import Table
 
 _log = logging.getLogger("carls_ops")
+_VERIFY_EVERY = 10
+_REMEDIES = (
+    "Nothing was saved. To go on from the archive, call archive.restore(tables) before training. "
+    "To start anew with these tables, call archive.save(tables, replace=True)."
+)
 
 
 class Archive:
@@ -63,29 +69,42 @@ class Archive:
     def __repr__(self) -> str:
         return f"<carls.Archive {self._directory.path!r}>"
 
-    def save(self, tables: Tables) -> int:
-        """Writes a new version of all these tables, or none, and returns its number.
+    def save(self, tables: Tables, *, replace: bool = False) -> int:
+        """Writes a new version with all these tables, or none, and returns its number.
 
-        Training goes on meanwhile. It is a `FailedPreconditionError` if another writer is saving,
-        or has saved since this archive last saved or restored.
+        The archive's other tables are carried over. Training goes on meanwhile. It is a
+        `FailedPreconditionError` if a table would replace one that it does not descend from, as
+        when a trainer has not restored; or if another writer is saving, or has saved since this
+        archive last saved or restored.
+
+        Args:
+            tables: Each descends from the tables that it was saved as or restored from.
+            replace: The new version holds just these tables, wherever they come from.
         """
-        tables = _checked(tables)
-        named = {tables.name: tables} if isinstance(tables, Table) else tables
+        tables, replace = _checked(tables), _checks.flag("replace", replace)
         with self._directory.writing():
             latest = max(self._directory.numbers(), default=0)
-            last = self._readable(latest)
-            if last and last.writer != self._writer and self._known not in (None, latest):
+            last = next(self._directory.readable(), None)
+            is_own = last is None or last.writer == self._writer
+            if not is_own and self._known not in (None, latest):
                 raise refusal(
                     f"Another writer has saved version {latest} of {self._directory.path}. An "
                     "archive has one writer at a time. To take over, restore first."
                 )
-            if last and isinstance(tables, Table) and len(last.tables) == 1:
-                named = {next(iter(last.tables)): tables}
+            named = self._by_name(tables, last, replace)
             number, state = latest + 1, self._optimizer_state
+            # So no version goes before a later one has been read back.
+            verify = number % min(self._keep or _VERIFY_EVERY, _VERIFY_EVERY) == 0
+            saved, origins = {}, {}
+            if last and not replace:
+                self._check_descent(named, last)
+                self._check_carried(last.tables.keys() - named.keys(), last, verify)
+                saved, origins = dict(last.tables), dict(last.origins)
+            origins |= {name: descent.origins_of(table) for name, table in named.items()}
             try:
                 with _progress.of_files(f"Saving to {self._directory.path}"):
-                    saved = write_tables(self._directory, named, number, last, state)
-                self._directory.commit(Version(number, self._writer, state, saved))
+                    saved |= write_tables(self._directory, named, number, last, state, verify)
+                self._directory.commit(Version(number, self._writer, state, saved, origins))
                 self._known = number
             finally:
                 self._tidy(number)
@@ -122,12 +141,12 @@ class Archive:
     def follow(self, tables: Tables, every: float = 1.0) -> contextlib.AbstractContextManager[None]:
         """Returns a block in which a thread keeps these tables at the latest version.
 
-        They are at that version, if there is one, when the block starts. A reader sees one version
-        of a table or the next, and never waits for the directory. If a version cannot be read,
-        the logger `carls_ops` says why, and the tables stay as they are.
+        They are at that version, if there is one, when the block starts. Each call sees one
+        version of a table or the next, and never waits for the directory. If a version cannot be
+        read, the logger `carls_ops` says why, and the tables stay as they are.
 
         Args:
-            tables: Any changes of your own to them are lost with the next version.
+            tables: Your own changes to one are lost when a version next changes it.
             every: The seconds between looks at the directory.
         """
         if not _checks.number("every", every) > 0:
@@ -135,10 +154,50 @@ class Archive:
         reader = Reader(self._directory, _checked(tables), self._optimizer_state)
         return following(self._directory, reader.read, every, tf.errors.DataLossError)
 
-    def _readable(self, number: int) -> Version | None:
-        with contextlib.suppress(tf.errors.DataLossError):
-            return self._directory.read(number)
-        return None
+    def _by_name(self, tables: Tables, last: Version | None, replace: bool) -> Mapping[str, Table]:
+        """A lone table keeps the name under which it was saved or restored."""
+        if not isinstance(tables, Table):
+            return tables
+        if last is None:
+            return {tables.name: tables}
+        names = sorted(last.tables, key=lambda name: name != tables.name)
+        for name in names:
+            if not descent.strangers({name: tables}, [last]):
+                return {name: tables}
+        for name in names:  # It may come from an earlier version.
+            if not descent.strangers({name: tables}, self._directory.readable()):
+                return {name: tables}
+        if replace or tables.name in last.tables:
+            return {tables.name: tables}
+        raise refusal(
+            f"Table {tables.name!r} descends from no table of the archive {self._directory.path}, "
+            f"which has {', '.join(map(repr, last.tables))}. {_REMEDIES} To add it beside those, "
+            f"call save({{{tables.name!r}: table}})."
+        )
+
+    def _check_descent(self, tables: Mapping[str, Table], last: Version) -> None:
+        replacing = {name: table for name, table in tables.items() if name in last.tables}
+        if names := descent.strangers(replacing, self._directory.readable()):
+            raise refusal(
+                f"The archive {self._directory.path} already has {', '.join(map(repr, names))}. "
+                "This save would put tables in their place that were not restored from it, as when "
+                f"a program is run again. {_REMEDIES}"
+            )
+
+    def _check_carried(self, names: set[str], last: Version, verify: bool) -> None:
+        for name in sorted(names):
+            remedy = f"Save {name!r} with the others, or pass replace=True to drop it."
+            if last.optimizer_state != self._optimizer_state:
+                raise refusal(
+                    f"{name!r} of {self._directory.path} was saved with optimizer_state="
+                    f"{last.optimizer_state}, so it cannot be carried over. {remedy}"
+                )
+            files = [file for shard in last.tables[name].shards for file in shard]
+            try:
+                self._directory.check_present(files)
+                self._directory.check(files if verify else [], verify)
+            except tf.errors.DataLossError as error:
+                raise data_loss(f"{error.message} {remedy}") from None
 
     def _tidy(self, number: int) -> None:
         """If that version's save has failed, no other is dropped."""

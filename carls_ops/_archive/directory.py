@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import fcntl
 import json
 import os
 import re
@@ -15,11 +14,11 @@ import tensorflow as tf
 from carls_lite import _archive, _paths
 from carls_lite._archive import FORMAT, ROWS, Version, checksum
 from carls_ops._errors import as_tensorflows
-from carls_ops._native import ops
+from carls_ops._native import kernels, ops
 
 _TEMPORARY = re.compile(r"carls-[0-9a-f]+\.tmp")
-# Other file systems have no locks of their own.
-_locks: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
+# Other file systems have no locks of their own. By process, since a fork copies a lock as it is.
+_locks: defaultdict[tuple[int, str], threading.Lock] = defaultdict(threading.Lock)
 
 
 def data_loss(message: str) -> tf.errors.DataLossError:
@@ -38,22 +37,32 @@ class Directory(_archive.Directory):
     numbers = as_tensorflows()(_archive.Directory.numbers)
     read = as_tensorflows()(_archive.Directory.read)
     check_present = as_tensorflows()(_archive.Directory.check_present)
+    check = as_tensorflows()(_archive.Directory.check)
+    latest = as_tensorflows()(_archive.Directory.latest)
+
+    def readable(self) -> Iterator[Version]:
+        """Yields the versions whose lists of files are not damaged, the latest first."""
+        for number in reversed(self.numbers()):
+            try:
+                yield self.read(number)
+            except tf.errors.DataLossError:
+                continue
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
         """Returns a block in which nobody else saves, as far as the file system can tell."""
         busy = refusal(f"Another writer is saving to the archive {self.path}.")
-        tf.io.gfile.makedirs(os.fsencode(self.path))
         with contextlib.ExitStack() as held:
-            if not _locks[self.path].acquire(blocking=False):
-                raise busy
-            held.callback(_locks[self.path].release)
             if self._local:
-                file = held.enter_context((self._local / "LOCK").open("a"))
-                try:
-                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    raise busy from None
+                with as_tensorflows():
+                    lock = kernels.DirectoryLock(os.fsencode(self.path))
+                if not held.enter_context(contextlib.closing(lock)):
+                    raise busy
+            else:
+                if not (lock := _locks[os.getpid(), self.path]).acquire(blocking=False):
+                    raise busy
+                held.callback(lock.release)
+                tf.io.gfile.makedirs(os.fsencode(self.path))
             yield
 
     def commit(self, version: Version) -> None:

@@ -7,8 +7,11 @@ from typing import TypeAlias
 import tensorflow as tf
 
 from carls_lite._archive import File, Saved, Version
+from carls_lite._replicas import latest
 from carls_ops import _config
+from carls_ops._archive import descent
 from carls_ops._archive.directory import Directory, data_loss
+from carls_ops._errors import as_tensorflows
 from carls_ops._native import ops
 from carls_ops._remote import Place
 from carls_ops._resource import LocalResource
@@ -42,8 +45,12 @@ class Reader:
             for file in files:
                 path = self._directory.path_of(file.name)
                 ops.carls_check_file(path, file.mark, verify=len(steps) > 1)
-            for name, table in tables.items():
+            for name, table in tables.items() if len(steps) > 1 else ():
+                self._check_rows(version.tables[name], missing[name], table)
+            # A server may yet refuse its table, so those come first.
+            for name, table in sorted(tables.items(), key=lambda pair: not pair[1]._address):
                 self._read_table(version.tables[name], missing[name], table, with_state)
+                descent.adopt(table, version, name)
         self._last = version
 
     def _by_saved_name(self, version: Version) -> Mapping[str, Table]:
@@ -60,19 +67,34 @@ class Reader:
 
     def _check_fit(self, name: str, saved: Saved, table: Table, with_state: bool) -> None:
         """Refuses early what the table would, so that no other is changed first."""
-
-        def describe(config: DynamicEmbeddingConfig) -> str:
-            rule = config.gradient_descent_config.WhichOneof("optimizer")
-            keys = f"dim {config.embedding_dimension} and {_config.key_dtype(config).name} keys"
-            return f"the optimizer {rule}, {keys}" if with_state else keys
-
-        if (theirs := describe(_config_of(saved))) != (ours := describe(table._config)):
+        configs = _config_of(saved), table._config
+        theirs, ours = (
+            f"dim {config.embedding_dimension} and {_config.key_dtype(config).name} keys"
+            for config in configs
+        )
+        advice = ""
+        if theirs == ours and with_state:
+            theirs, ours = (
+                f"the optimizer {config.gradient_descent_config.WhichOneof('optimizer')}"
+                for config in configs
+            )
+            advice = " To take the rows alone, open the archive with optimizer_state=False."
+        if theirs != ours:
             raise tf.errors.InvalidArgumentError(
                 None,
                 None,
                 f'{name!r} of {self._directory.path} has {theirs}, but table "{table.name}" has '
-                f"{ours}. To take the rows alone, open the archive with optimizer_state=False.",
+                f"{ours}.{advice}",
             )
+
+    def _check_rows(self, saved: Saved, missing: list[list[list[File]]], table: Table) -> None:
+        """A table of another type may not hold every value, nor one of other padding every key."""
+        theirs, ours = _config_of(saved), table._config
+        is_wide_enough = ours.value_type in (theirs.value_type, ours.FLOAT32)
+        if not is_wide_enough or _config.padding_key(theirs) != _config.padding_key(ours):
+            files = [file for shard in missing for step in shard for file in step]
+            paths = tf.constant([self._directory.path_of(file.name) for file in files], tf.string)
+            ops.carls_check_rows(table._backend.handles[0], paths)
 
     def _missing(self, name: str, version: Version, table: Table) -> list[list[list[File]]]:
         """Returns for each shard the steps to take. Each is all files, or one of changes."""
@@ -109,6 +131,20 @@ class Reader:
         shard = LocalResource(_config_of(saved), "shard", Place("", -1, None), auto_apply=False)
         self._restore(shard.resource_handle, files, with_state)
         return ops.carls_snapshot(shard.resource_handle)
+
+
+def load(directory: Directory, name: str | None) -> Table:
+    """Returns a new table, as the latest version has it."""
+    with as_tensorflows():
+        version = directory.read(latest(directory))
+    if name not in version.tables and (name or len(version.tables) > 1):
+        listed = ", ".join(map(repr, version.tables))
+        raise ValueError(f"Name a table with --table. {directory.path} has {listed}.")
+    name = name or next(iter(version.tables))
+    table = Table.__new__(Table)
+    table._create(_config_of(version.tables[name]), name, Place("", -1, None), auto_apply=False)
+    Reader(directory, table, optimizer_state=True).read(version.number)
+    return table
 
 
 def _config_of(saved: Saved) -> DynamicEmbeddingConfig:

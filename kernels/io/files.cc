@@ -49,8 +49,7 @@ absl::Status WriteAndRename(const std::string& path,
   std::string directory(tf::io::Dirname(path));
   if (directory.empty()) directory = ".";
   // In ram://NAME, the file's name stands where a bucket's would.
-  if (directory != path)
-    CARLS_RETURN_IF_ERROR(env->RecursivelyCreateDir(directory));
+  if (directory != path) CARLS_RETURN_IF_ERROR(CreateDirectories(directory));
   std::random_device random;
   const std::string temporary =
       Beside(path, absl::StrCat(kTemporaryStart, absl::Hex(random()),
@@ -164,6 +163,21 @@ absl::Status SyncLocal(absl::string_view uri) {
   // EINVAL: this file system has nothing to sync.
   return fsync(file) == 0 || errno == EINVAL ? absl::OkStatus()
                                              : absl::ErrnoToStatus(errno, path);
+}
+
+absl::Status CreateDirectories(const std::string& uri) {
+  std::vector<std::string> parents;
+  std::error_code error;
+  for (auto path = std::filesystem::absolute(LocalPath(uri), error);
+       path.has_relative_path() && !std::filesystem::exists(path, error);)
+    parents.push_back(path = path.parent_path());
+  CARLS_RETURN_IF_ERROR(tf::Env::Default()->RecursivelyCreateDir(uri));
+  for (const std::string& parent : parents) {
+    // A directory may take new names from a user who cannot open it.
+    const absl::Status synced = SyncLocal(parent);
+    if (!absl::IsPermissionDenied(synced)) CARLS_RETURN_IF_ERROR(synced);
+  }
+  return absl::OkStatus();
 }
 
 std::string Beside(absl::string_view path, absl::string_view name) {

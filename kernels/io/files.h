@@ -34,6 +34,9 @@ absl::Status WriteAtomically(const std::string& path,
 // Returns once the disk has a local file, or a local directory's list of names.
 absl::Status SyncLocal(absl::string_view uri);
 
+// Creates a directory and any above it, so that they outlast a crash.
+absl::Status CreateDirectories(const std::string& uri);
+
 // Whether a file of this name is one that WriteAtomically has yet to rename.
 bool IsTemporaryFile(absl::string_view name);
 

@@ -28,7 +28,7 @@ struct Calls {
   absl::flat_hash_set<Interruptible*> live ABSL_GUARDED_BY(mutex);
   bool watched ABSL_GUARDED_BY(mutex) = false;
 };
-absl::NoDestructor<Calls> calls;
+absl::NoDestructor<Calls> long_calls;
 
 void OnSigint(int number) {
   const int error = errno;
@@ -66,23 +66,23 @@ Interruptible::Interruptible(bool in_graph)
     : in_graph_(in_graph),
       listed_(interrupt_policy != nullptr && (in_graph || IsMainThread())) {
   if (!listed_) return;
-  absl::MutexLock lock(calls->mutex);
-  if (!std::exchange(calls->watched, true)) std::thread(Watch).detach();
+  absl::MutexLock lock(long_calls->mutex);
+  if (!std::exchange(long_calls->watched, true)) std::thread(Watch).detach();
   HookSigint();
   signals_before_ = signal_count;
-  calls->live.insert(this);
+  long_calls->live.insert(this);
 }
 
 Interruptible::~Interruptible() {
   if (!listed_) return;
-  absl::MutexLock lock(calls->mutex);
-  calls->live.erase(this);
+  absl::MutexLock lock(long_calls->mutex);
+  long_calls->live.erase(this);
 }
 
 bool Interruptible::ForWaiting(uint64_t signal, bool in_graph, bool cancel) {
-  absl::MutexLock lock(calls->mutex);
+  absl::MutexLock lock(long_calls->mutex);
   bool found = false;
-  for (Interruptible* call : calls->live) {
+  for (Interruptible* call : long_calls->live) {
     if (call->in_graph_ != in_graph || call->signals_before_ >= signal)
       continue;
     found = true;

@@ -9,6 +9,7 @@
 #include "kernels/client/joint_save.h"
 #include "kernels/format/file_header.h"
 #include "kernels/format/table_reader.h"
+#include "kernels/io/chain.h"
 #include "kernels/io/files.h"
 #include "kernels/io/guarded.h"
 #include "kernels/io/interrupts.h"
@@ -142,21 +143,59 @@ class RestoreVersionOp : public TableOp {
 
  private:
   absl::Status Run(const Call& call) const override {
-    std::vector<std::unique_ptr<ByteSource>> files;
-    std::vector<calls::Restore::Link> links;
-    for (const tf::tstring& path : Values<tf::tstring>(call.input(1))) {
-      CARLS_ASSIGN_OR_RETURN(files.emplace_back(), OpenFile(path));
-      links.push_back({path, files.back()->size()});
-    }
-    if (links.empty()) return Invalid("paths is empty, but must name a file.");
-    const auto source = Concatenate(std::move(files), links.back().name);
-    return call.table().Restore({*source, optimizer_state_, links},
+    const auto paths = Values<tf::tstring>(call.input(1));
+    CARLS_ASSIGN_OR_RETURN(const Chain chain,
+                           OpenChain({paths.begin(), paths.end()}));
+    return call.table().Restore({*chain.source, optimizer_state_, chain.links},
                                 call.threads());
   }
 
   bool optimizer_state_;
 };
 CARLS_REGISTER_KERNEL("CarlsRestoreVersion", RestoreVersionOp);
+
+// Fails if the table would refuse a key or a value of one of these files.
+REGISTER_OP("CarlsCheckRows")
+    .Input("table: resource")
+    .Input("paths: string")
+    .SetShapeFn(tf::shape_inference::NoOutputs);
+
+class CheckRowsOp : public LongTableOp {
+ public:
+  using LongTableOp::LongTableOp;
+
+ private:
+  absl::Status Run(const Call& call) const override {
+    TableOptions options = call.table().options();
+    options.shard = {};
+    for (const tf::tstring& path : Values<tf::tstring>(call.input(1))) {
+      CARLS_ASSIGN_OR_RETURN(const auto file, OpenFile(path));
+      CARLS_RETURN_IF_ERROR(
+          ReadTable(*file, options, false, call.threads()).status());
+    }
+    return absl::OkStatus();
+  }
+};
+CARLS_REGISTER_KERNEL("CarlsCheckRows", CheckRowsOp);
+
+// What names the table on its server, for all clients and through restarts. It
+// is 0 for a table in this process.
+REGISTER_OP("CarlsServerTableId")
+    .Input("table: resource")
+    .Output("id: int64")
+    .SetShapeFn(tf::shape_inference::ScalarShape);
+
+class ServerTableIdOp : public TableOp {
+ public:
+  using TableOp::TableOp;
+
+ private:
+  absl::Status Run(const Call& call) const override {
+    const RemoteStore* remote = call.resource().remote();
+    return call.OutputScalar<int64_t>(0, remote ? remote->table_id() : 0);
+  }
+};
+CARLS_REGISTER_KERNEL("CarlsServerTableId", ServerTableIdOp);
 
 }  // namespace
 }  // namespace carls

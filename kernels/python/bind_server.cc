@@ -1,6 +1,9 @@
 #include "absl/time/clock.h"
+#include "kernels/base/status.h"
 #include "kernels/python/bridge.h"
+#include "kernels/python/runtime.h"
 #include "kernels/python/view.h"
+#include "kernels/server/replicas.h"
 #include "kernels/server/server.h"
 #include "kernels/service/forks.h"
 
@@ -25,6 +28,19 @@ std::vector<Catalog::Entry> TablesOf(const std::vector<const View*>& views) {
   return tables;
 }
 
+ReplicaChange ChangeFor(const View& view, const std::string& path,
+                        int64_t mark) {
+  if (!view.hosted() || !view.hosted()->is_replica())
+    throw py::value_error("The table is no replica.");
+  ReplicaChange change;
+  RunOrRaise(Work::kLong, [&](const Threads& threads) {
+    CARLS_ASSIGN_OR_RETURN(change,
+                           ReadChange(view.hosted(), path, mark, threads));
+    return absl::OkStatus();
+  });
+  return change;
+}
+
 // For each method: its calls by their code, those by their time, and the
 // seconds.
 py::dict TallyOf(const Server& server) {
@@ -44,6 +60,12 @@ py::dict TallyOf(const Server& server) {
 // All that uses the server's catalog must have ended before `stop`.
 void BindServer(py::module_& module) {
   module.attr("BUCKET_SECONDS") = CallTally::kBucketSeconds;
+  py::class_<ReplicaChange>(module, "Change").def(py::init(&ChangeFor));
+  module.def("apply_changes", [](const std::vector<ReplicaChange>& changes) {
+    RunOrRaise(Work::kBrief, [&](const Threads& threads) {
+      return ApplyChanges(changes, threads);
+    });
+  });
   py::class_<Server, std::unique_ptr<Server, DeleteUnlessForked>>(
       module, "Server", py::release_gil_before_calling_cpp_dtor())
       .def(py::init([](std::string host, int port, std::string data_dir,
@@ -71,9 +93,12 @@ void BindServer(py::module_& module) {
       .def_property_readonly("port", &Server::port)
       .def_property_readonly("address", &Server::address)
       .def("mirror",
-           [](Server& server, const std::vector<const View*>& views) {
+           [](Server& server, const std::vector<const View*>& views,
+              const std::vector<ReplicaChange>& changes) {
              const auto replicas = TablesOf(views);
-             WithoutGil([&] { server.catalog().Mirror(replicas); });
+             RunOrRaise(Work::kBrief, [&](const Threads& threads) {
+               return server.catalog().Mirror(replicas, changes, threads);
+             });
            })
       .def("table",
            [](Server& server, const std::string& name) {

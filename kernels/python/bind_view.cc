@@ -120,14 +120,6 @@ void BindView(py::module_& module) {
                       return ReplicaOfVersion(name, config, shards, threads);
                     });
                   })
-      .def("advance",
-           [](View& view, const std::string& path) {
-             if (!view.hosted() || !view.hosted()->is_replica())
-               throw py::value_error("The table is no replica.");
-             RunOrRaise(Work::kLong, [&](const Threads& threads) {
-               return AdvanceReplica(*view.hosted(), path, threads);
-             });
-           })
       .def_property_readonly(
           "name", [](const View& view) { return view.options().name; })
       .def_property_readonly(

@@ -16,13 +16,17 @@ void Catalog::Adopt(Entry table) {
   tables_[table->options().name] = std::move(table);
 }
 
-void Catalog::Mirror(const std::vector<Entry>& replicas) {
+absl::Status Catalog::Mirror(const std::vector<Entry>& replicas,
+                             const std::vector<ReplicaChange>& changes,
+                             const Threads& threads) {
   std::map<std::string, Entry>
       tables;  // The old ones are freed without the lock.
   for (const Entry& table : replicas) tables[table->options().name] = table;
   absl::MutexLock lock(mutex_);
+  CARLS_RETURN_IF_ERROR(ApplyChanges(changes, threads));
   tables_.swap(tables);
   mirrors_ = true;
+  return absl::OkStatus();
 }
 
 absl::StatusOr<Catalog::Entry> Catalog::Open(const std::string& name,

@@ -12,6 +12,7 @@
 #include "absl/synchronization/mutex.h"
 #include "kernels/rows/budget.h"
 #include "kernels/server/hosted_table.h"
+#include "kernels/server/replicas.h"
 
 namespace carls {
 
@@ -32,7 +33,10 @@ class Catalog {
   // Adds a table whose name is new.
   void Adopt(Entry table);
   // From now on it holds just these, and clients create and drop none.
-  void Mirror(const std::vector<Entry>& replicas);
+  // New calls wait while they take `changes`, so all tables change together.
+  absl::Status Mirror(const std::vector<Entry>& replicas,
+                      const std::vector<ReplicaChange>& changes,
+                      const Threads& threads);
 
   // The table of this name, which is created with `config` if there is none.
   absl::StatusOr<Entry> Open(const std::string& name, absl::string_view config);

@@ -1,7 +1,5 @@
 #include "kernels/server/data_directory.h"
 
-#include <fcntl.h>
-#include <sys/file.h>
 #include <unistd.h>
 #include <cerrno>
 #include <filesystem>
@@ -46,24 +44,19 @@ absl::StatusOr<std::unique_ptr<DataDirectory>> DataDirectory::Open(
   std::error_code error;
   // The process may move to another directory later.
   const std::string path = fs::absolute(given, error);
-  if (!error) fs::create_directories(path, error);
-  const int lock = error ? -1
-                         : open((path + "/LOCK").c_str(),
-                                O_RDWR | O_CREAT | O_CLOEXEC, 0666);
-  if (lock < 0) {
-    return absl::ErrnoToStatus(
-        error ? error.value() : errno,
-        absl::StrCat("Cannot use ", given, " as a data directory"));
-  }
-  std::unique_ptr<DataDirectory> directory(new DataDirectory(path, lock));
-  if (flock(lock, LOCK_EX | LOCK_NB) == 0) return directory;
-  if (errno != EWOULDBLOCK)
-    return absl::ErrnoToStatus(errno, absl::StrCat("Cannot lock ", path));
-  return absl::FailedPreconditionError(
-      absl::StrCat("Another server is using the data directory ", path, "."));
+  auto lock = error ? absl::ErrnoToStatus(error.value(), "It has no full path")
+                    : DirectoryLock::Take(path);
+  if (!lock.ok())
+    return absl::Status(
+        lock.status().code(),
+        absl::StrCat("Cannot use ", given,
+                     " as a data directory: ", lock.status().message()));
+  if (*lock == nullptr)
+    return absl::FailedPreconditionError(
+        absl::StrCat("Another server is using the data directory ", path, "."));
+  return std::unique_ptr<DataDirectory>(
+      new DataDirectory(path, *std::move(lock)));
 }
-
-DataDirectory::~DataDirectory() { close(lock_); }
 
 std::string DataDirectory::StemOf(absl::string_view name) const {
   constexpr size_t kLongest = 200;

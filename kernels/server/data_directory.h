@@ -7,6 +7,7 @@
 
 #include "absl/status/statusor.h"
 #include "kernels/base/threads.h"
+#include "kernels/io/directory_lock.h"
 #include "kernels/rows/budget.h"
 #include "kernels/server/catalog.h"
 #include "kernels/server/hosted_table.h"
@@ -22,9 +23,6 @@ class DataDirectory {
   // Creates the directory if need be.
   static absl::StatusOr<std::unique_ptr<DataDirectory>> Open(
       const std::string& path);
-  DataDirectory(const DataDirectory&) = delete;
-  DataDirectory& operator=(const DataDirectory&) = delete;
-  ~DataDirectory();
 
   const std::string& path() const { return path_; }
 
@@ -44,8 +42,8 @@ class DataDirectory {
   absl::Status RemoveDropped(bool marks) const;
 
  private:
-  DataDirectory(std::string path, int lock)
-      : path_(std::move(path)), lock_(lock) {}
+  DataDirectory(std::string path, std::unique_ptr<DirectoryLock> lock)
+      : path_(std::move(path)), lock_(std::move(lock)) {}
 
   // The path of a table's files, less their endings.
   std::string StemOf(absl::string_view name) const;
@@ -58,7 +56,7 @@ class DataDirectory {
                                  const Threads& threads) const;
 
   const std::string path_;
-  const int lock_;
+  const std::unique_ptr<DirectoryLock> lock_;
 };
 
 }  // namespace carls

@@ -5,8 +5,10 @@
 #include "kernels/config/saved_options.h"
 #include "kernels/format/saved_tables.h"
 #include "kernels/format/table_reader.h"
+#include "kernels/io/chain.h"
 #include "kernels/io/files.h"
 #include "kernels/io/sharded_files.h"
+#include "kernels/service/codec.h"
 #include "kernels/store/calls.h"
 
 namespace carls {
@@ -14,16 +16,8 @@ namespace {
 
 absl::Status RestoreFiles(Store& store, const ShardFiles& paths,
                           const Threads& threads) {
-  if (paths.empty())
-    return absl::DataLossError("A shard of this version has no file.");
-  std::vector<std::unique_ptr<ByteSource>> files;
-  std::vector<calls::Restore::Link> links;
-  for (const std::string& path : paths) {
-    CARLS_ASSIGN_OR_RETURN(files.emplace_back(), OpenFile(path));
-    links.push_back({path, files.back()->size()});
-  }
-  const auto source = Concatenate(std::move(files), paths.back());
-  return store.Run(calls::Restore{*source, false, links}, threads);
+  CARLS_ASSIGN_OR_RETURN(const Chain chain, OpenChain(paths));
+  return store.Run(calls::Restore{*chain.source, false, chain.links}, threads);
 }
 
 // Changes go by row numbers, which only a table with just that shard's rows
@@ -86,9 +80,27 @@ absl::StatusOr<std::shared_ptr<HostedTable>> ReplicaOfVersion(
   return table;
 }
 
-absl::Status AdvanceReplica(HostedTable& replica, const std::string& path,
-                            const Threads& threads) {
-  return RestoreFiles(replica.store(), {path}, threads);
+absl::StatusOr<ReplicaChange> ReadChange(std::shared_ptr<HostedTable> replica,
+                                         const std::string& path, int64_t mark,
+                                         const Threads& threads) {
+  CARLS_ASSIGN_OR_RETURN(const auto file, OpenFile(path));
+  // The bytes, and then the rows that are made of them.
+  CARLS_RETURN_IF_ERROR(CheckMemory(2.0 * file->size(), "Loading " + path));
+  Buffer<char> bytes(file->size());
+  CARLS_RETURN_IF_ERROR(file->Read(0, bytes.span()));
+  ReplicaChange change = {std::move(replica),
+                          OpenCord(Give(std::move(bytes)), path)};
+  CARLS_RETURN_IF_ERROR(CheckMark(*change.bytes, mark, true, threads));
+  return change;
+}
+
+absl::Status ApplyChanges(const std::vector<ReplicaChange>& changes,
+                          const Threads& threads) {
+  for (const auto& [replica, bytes] : changes)
+    CARLS_RETURN_IF_ERROR(replica->store().Run(
+        calls::Restore{*bytes, false, {{bytes->name(), bytes->size()}}},
+        threads));
+  return absl::OkStatus();
 }
 
 }  // namespace carls

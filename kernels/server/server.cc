@@ -73,7 +73,8 @@ absl::Status Server::Listen(const ServerOptions& options) {
                                 absl::Seconds(options.save_every_seconds)},
                                *catalog_, threads_));
   }
-  if (options.replicas) catalog_->Mirror(*options.replicas);
+  if (options.replicas)
+    CARLS_RETURN_IF_ERROR(catalog_->Mirror(*options.replicas, {}, threads_));
   // Only now: what was saved is served, even if it is past the limit.
   if (options.max_memory > 0)
     catalog_->budget()->SetLimit(options.max_memory, options.train_when_full);

@@ -184,7 +184,26 @@ def run(trial, failing):
     return disk
 
 
+def check_new_directories():
+    """A new directory outlasts a crash only once the one above it is synced."""
+    table, synced = new_tables()["a"], set()
+    hooks.append(
+        Hook(lambda call, path: synced.add((call, Path(os.fsdecode(path)).resolve())) or 0)
+    )
+    for create in (
+        lambda path: carls.Server(data_dir=path).stop(),
+        lambda path: carls.Archive(path).save(table),
+        lambda path: table.save(path / "table.carls"),
+    ):
+        with tempfile.TemporaryDirectory() as scratch:
+            installed.value = ctypes.cast(hooks[-1], ctypes.c_void_p).value
+            create((root := Path(scratch).resolve()) / "new/newer")
+            installed.value = None
+            assert {(b"sync", root), (b"sync", root / "new")} <= synced, synced
+
+
 def main(stride):
+    check_new_directories()
     run(ServerTrial(sync_every=1000), None)
     for trial in (ServerTrial(sync_every=0), ArchiveTrial()):
         calls = (disk := run(trial, None)).calls
