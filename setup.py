@@ -14,7 +14,7 @@ from tools.toolchain import installed_tensorflow
 
 # `make oldest-test` reads this list. TensorFlow admits NumPy 1.26, but crashes on it.
 FLOORS = [
-    "aiohttp>=3.11",
+    "aiohttp>=3.13.3",
     "keras>=3.12",
     "numpy>=2.0",
     "prometheus-client>=0.20",

@@ -50,7 +50,8 @@ def send(server, data):
 
 
 def head(length):
-    return f"POST {ITEMS}/top_k HTTP/1.1\r\nHost: x\r\nContent-Length: {length}\r\n\r\n".encode()
+    lines = f"POST {ITEMS}/top_k HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length}"
+    return f"{lines}\r\n\r\n".encode()
 
 
 def metrics(server):
@@ -100,8 +101,61 @@ def test_the_calls(server):
     ]:
         assert ask(server, f"{ITEMS}/{path}", body) == (200, {"keys": body.get("keys"), **expected})
     assert ask(server, "/v1/tables/users/top_k", {"inputs": [[0, 1]], "k": 1})[1]["keys"] == [
-        [2**62]
+        [str(2**62)]
     ]
+
+
+def test_int64_keys_that_a_double_would_round_travel_as_strings(server):
+    keys = [2**53 - 1, 2**53 + 1, -(2**53) - 1, -2]
+    sent, place = [keys[0], str(keys[1]), str(keys[2]), -2], {"service_address": server.address}
+    table_of([[4], [3], [2], [1]], keys, name="ids", key_dtype="int64", **place)
+    search = {"inputs": [1], "k": 4}
+    for path, body, expected in [
+        ("top_k", search, sent),
+        ("top_k", {**search, "deny": sent[1:2]}, [sent[0], *sent[2:]]),
+        ("top_k", {**search, "allow": list(map(str, keys[:2]))}, sent[:2]),
+        ("top_k", {**search, "exclude": sent[:3]}, sent[3:]),
+        ("top_k", {**search, "among": sent[2:]}, sent[2:]),
+        ("top_k", {"inputs": {"table": "ids", "keys": [[sent[1]]]}, "k": 1}, [[sent[:1]]]),
+        ("neighbors", {"keys": sent[1], "k": 2, "similarity": "dot"}, [sent[0], sent[2]]),
+        ("score", {"inputs": [1], "keys": keys}, sent),
+    ]:
+        assert ask(server, f"/v1/tables/ids/{path}", body)[1].get("keys") == expected, body
+    unsigned = {"keys": [[str(2**64 - 2), sent[1]], []]}
+    found = ask(server, "/v1/tables/ids/lookup", unsigned)[1]
+    assert found == {**unsigned, "vectors": [[[1], [3]], []]}
+    for key in ("1.5", "1_0", " 1", "", "tea", str(2**64)):
+        assert ask(server, "/v1/tables/ids/lookup", {"keys": [key]})[0] == 400
+
+
+def test_nan_among_keys_is_a_missing_key(server):
+    for table, key, row in [(ITEMS, "tea", [4, 0]), ("/v1/tables/users", 7, [1, 0])]:
+        found = ask(server, f"{table}/lookup", {"keys": [key, np.nan]})
+        assert found == (200, {"keys": [key, None], "vectors": [row, [0, 0]]})
+
+
+def test_head_is_get_without_the_body(server):
+    for path in ("/metrics", "/v1/tables"):
+        request = f"HEAD {path} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n"
+        with send(server, request.encode()) as connection, connection.makefile("rb") as reply:
+            lines, _, body = reply.read().partition(b"\r\n\r\n")
+        assert (lines.split()[1], body) == (b"200", b"")
+
+
+def test_loopback_without_a_token_answers_no_other_site(server, tmp_path):
+    for host in ("localhost:8080", "LOCALHOST", "127.0.0.1", "[::1]:80"):
+        assert ask(server, "/v1/tables", Host=host, Origin=f"http://{host}")[0] == 200
+    foreign = [{"Origin": "null"}]
+    for host in ("site.example", "localhost.site.example:80", "127.0.0.1.site.example", "[", ""):
+        foreign += [{"Host": host}, {"Origin": f"https://{host}"}]
+    for headers in foreign:
+        for path, body in [("/metrics", None), ("/v2", None), (f"{ITEMS}/top_k", SEARCH)]:
+            assert ask(server, path, body, **headers)[0] == 403, headers
+    (tmp_path / "token").write_text("sesame")
+    with carls.Server(http_port=0, token_file=tmp_path / "token") as guarded:
+        assert (
+            ask(guarded, "/metrics", Host="site.example", Authorization="bearer sesame")[0] == 200
+        )
 
 
 def test_a_bad_request_gets_a_clear_refusal(server):
@@ -203,6 +257,7 @@ def test_tls_and_the_token_cover_http(tmp_path):
         assert server.http_url.startswith("https://127.0.0.1:")
         for path in ("/metrics", "/v1/tables"):
             tokens = {"": 401, "Bearer sesam": 401, "Bearer s\xe9same": 401, "Bearer sesame": 200}
+            tokens |= {"BEARER  sesame": 200, "Basic sesame": 401, "bearer SESAME": 401}
             for token, status in tokens.items():
                 assert ask(server, path, context=context, Authorization=token)[0] == status
         with pytest.raises((OSError, http.client.HTTPException)):
@@ -221,8 +276,8 @@ def test_a_taken_port_is_named_and_frees_the_data_directory(server, tmp_path):
 def test_a_follower_mirrors_its_archive_and_takes_no_writes(tmp_path, caplog):
     archive, table = carls.Archive(tmp_path / "archive"), table_of([[1, 0]], ["tea"], name="t")
 
-    def publish(tables):
-        version = archive.save(tables)
+    def publish(tables, **options):
+        version = archive.save(tables, **options)
         wait_until(lambda: metrics(server)["carls_followed_version",] == version)
 
     with carls.Server(follow=tmp_path / "archive", http_port=0) as server:
@@ -233,7 +288,7 @@ def test_a_follower_mirrors_its_archive_and_takes_no_writes(tmp_path, caplog):
             carls_lite.connect(server.address, "t"),
         )
         table.assign(["jam"], [[2, 0]])
-        publish({"t": table})
+        publish({"t": table}, replace=True)
         assert ask(server, "/v1/tables/t/top_k", SEARCH)[1]["keys"] == [["jam"]]
         assert [own["name"] for own in ask(server, "/v1/tables")[1]["tables"]] == ["t"]
         table.scale_counts(0.5)  # The next version is a whole one.

@@ -107,6 +107,13 @@ def test_a_token_file_reads_alike_however_it_was_saved(tmp_path, encoding):
             counter(server)
 
 
+def test_the_scheme_of_a_token_may_be_in_any_case(tmp_path):
+    (tmp_path / "token").write_text(TOKEN)
+    with carls.Server(token_file=tmp_path / "token") as server:
+        metadata = [("authorization", f"bearer {TOKEN}")]
+        assert PlainClient(server.address)("List", b"", metadata=metadata) == []
+
+
 @pytest.mark.parametrize(
     ("encoding", "line_end"),
     [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r"), ("utf-8", "\xa0\n\n  ")],
@@ -172,7 +179,7 @@ def test_the_command_passes_its_options_on(capsys):
     ]:
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(_cli.signal, "signal", lambda *_: None)
-            assert _cli.main(["serve", *arguments]) == 1
+            assert _cli.main(["serve", "--in-memory", *arguments]) == 1
         assert text in capsys.readouterr().err
 
 

@@ -10,27 +10,34 @@ from typing import Any
 import numpy as np
 
 from carls_lite import _arguments, _checks
-from carls_lite._http import limits
+from carls_lite._http import json_keys, limits
+from carls_lite._replicas import Replicas
 from carls_lite._table import Table
 
 METHODS = ("lookup", "top_k", "neighbors", "score")
 _BYTES_A_NUMBER = 16
 
 
-def describe(server: Any) -> list[dict[str, Any]]:
+def describe(server: Any, replicas: Replicas | None) -> list[dict[str, Any]]:
     def entry(table: Table) -> dict[str, Any]:
         facts = {name: getattr(table, name) for name in ("name", "dim", "key_dtype", "dtype")}
         return facts | table.stats()
 
-    return [entry(_table_of(view)) for view in server.tables()]
+    return _at_one_version(replicas, lambda: [entry(_table_of(view)) for view in server.tables()])
+
+
+def _at_one_version(replicas: Replicas | None, read: Callable[[], Any]) -> Any:
+    return replicas.switches.between(read) if replicas else read()
 
 
 class Call:
     """One request. `take` is told of the bytes that its reply will need."""
 
-    def __init__(self, server: Any, take: Callable[[int], None]) -> None:
+    def __init__(self, server: Any, replicas: Replicas | None, take: Callable[[int], None]) -> None:
         self._server = server
+        self._replicas = replicas
         self._take = take
+        self._needed = self._taken = 0
         self._views: list[Any] = []
         self._cancelled = False
 
@@ -40,21 +47,28 @@ class Call:
             view.cancel()
 
     def answer(self, name: str, method: str, body: bytes) -> bytes:
-        table = self._table(name)
         try:
             fields = json.loads(body)
         except (ValueError, RecursionError) as error:
             raise ValueError(f"The body is not JSON: {error}.") from None
         _check_fields("The body", fields, method)
-        if isinstance(fields.get("inputs"), dict):
-            fields["inputs"] = self._looked_up(fields["inputs"])
-        if method == "lookup":
-            reply = {"keys": fields["keys"], "vectors": _numbers(self._lookup(table, fields))}
-        elif method == "score":
-            reply = {"keys": fields["keys"], "scores": _numbers(table.score(**fields))}
-        else:
-            reply = self._search(table, method, fields)
+        reads_once = method != "neighbors" and not isinstance(fields.get("inputs"), dict)
+        read = functools.partial(self._reply, name, method, fields)
+        reply = read() if reads_once else _at_one_version(self._replicas, read)
         return json.dumps(reply, allow_nan=False).encode()
+
+    def _reply(self, name: str, method: str, given: dict[str, Any]) -> dict[str, Any]:
+        self._needed = 0
+        fields = json_keys.read(given, table := self._table(name))
+        if isinstance(fields.get("inputs"), dict):
+            fields["inputs"] = self._looked_up(dict(fields["inputs"]))
+        if method == "lookup":
+            found = {"vectors": _numbers(self._lookup(table, fields))}
+        elif method == "score":
+            found = {"scores": _numbers(table.score(**fields))}
+        else:
+            return self._search(table, method, fields)
+        return {"keys": json_keys.written(given["keys"])} | found
 
     def _table(self, name: str) -> Table:
         self._views.append(view := self._server.table(name.encode(errors="backslashreplace")))
@@ -65,7 +79,7 @@ class Call:
     def _looked_up(self, fields: dict[str, Any]) -> np.ndarray:
         name = _checks.table_name("inputs.table", fields.pop("table", None))
         _check_fields("inputs", fields, "lookup")
-        return self._lookup(self._table(name), fields)
+        return self._lookup(table := self._table(name), json_keys.read(fields, table))
 
     def _lookup(self, table: Table, fields: dict[str, Any]) -> np.ndarray:
         keys = _arguments.keys("keys", fields["keys"])
@@ -90,7 +104,10 @@ class Call:
             raise limits.Refusal(
                 413, f"This needs {numbers} keys or values, but may have {limits.REPLY_NUMBERS}."
             )
-        self._take(numbers * _BYTES_A_NUMBER)
+        self._needed += numbers * _BYTES_A_NUMBER
+        if self._needed > self._taken:  # A second try has the bytes of the first.
+            self._take(self._needed - self._taken)
+            self._taken = self._needed
 
 
 def _table_of(view: Any) -> Table:
@@ -131,4 +148,6 @@ def _without_padding(keys: np.ndarray, scores: np.ndarray, padding: bytes | int)
     found = [key for key in keys.tolist() if key != padding]
     if isinstance(padding, bytes):
         found = [key.decode(errors="surrogateescape") for key in found]
+    else:
+        found = json_keys.written(found)
     return found, _numbers(scores[: len(found)])

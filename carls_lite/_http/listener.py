@@ -15,7 +15,7 @@ from aiohttp import web
 from carls_lite import _server_files
 from carls_lite._errors import with_code
 from carls_lite._http import limits
-from carls_lite._http.metrics import Metrics
+from carls_lite._http.door import Door
 from carls_lite._http.routes import Routes
 from carls_lite._replicas import Replicas
 
@@ -85,13 +85,15 @@ def serving(
         _listening(host, port) as listener,
         ThreadPoolExecutor(limits.WORKERS, "carls http") as workers,
     ):
-        routes = Routes(server, Metrics(server, replicas), workers, options.get("token"))
+        door = Door(host, listener.getsockname()[0], options.get("token"))
+        routes = Routes(server, replicas, workers, door)
 
         async def serve() -> None:
             http = _Server(routes)
             loop = asyncio.get_running_loop()
             accepting = await loop.create_server(http, sock=listener, backlog=256, **tls)
             await asyncio.wrap_future(stopping)
+            listener.shutdown(socket.SHUT_RDWR)  # Else a forked child would keep the port.
             accepting.close()
             http.pre_shutdown()
             await http.shutdown(_GRACE_SECONDS)

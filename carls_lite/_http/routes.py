@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import hmac
 import json
 import logging
 import time
@@ -16,8 +15,10 @@ from aiohttp.http import HttpProcessingError
 
 from carls_lite._errors import Error
 from carls_lite._http import calls, limits
+from carls_lite._http.door import Door
 from carls_lite._http.limits import Refusal
 from carls_lite._http.metrics import Metrics
+from carls_lite._replicas import Replicas
 
 _log = logging.getLogger("carls_ops")
 _ROUTES = f"GET /v1/tables, POST /v1/tables/NAME/{{{','.join(calls.METHODS)}}} and GET /metrics"
@@ -30,12 +31,13 @@ _Take = Callable[[int], None]
 
 class Routes:
     def __init__(
-        self, server: Any, metrics: Metrics, workers: Executor, token: bytes | None
+        self, server: Any, replicas: Replicas | None, workers: Executor, door: Door
     ) -> None:
         self._server = server
-        self._metrics = metrics
+        self._replicas = replicas
+        self._metrics = Metrics(server, replicas)
         self._workers = workers
-        self._authorization = token and b"Bearer " + token.strip()
+        self._door = door
         self._budget = limits.Budget()
         self._calls = 0
 
@@ -54,14 +56,13 @@ class Routes:
     async def _answer(
         self, request: web.BaseRequest, route: str, table: str, take: _Take
     ) -> web.Response:
-        given = request.headers.get("Authorization", "").encode(errors="surrogateescape")
-        if self._authorization and not hmac.compare_digest(given, self._authorization):
-            raise Refusal(401, "The token is missing or wrong.")
+        self._door.check(request.headers)
         if route == "other":
             raise Refusal(404, f"There is no {request.path[:200]}. The routes are {_ROUTES}.")
-        if request.method != (verb := "POST" if route in calls.METHODS else "GET"):
-            response = _refusal_of(Refusal(405, f"This takes {verb}, not {request.method}."))
-            response.headers["Allow"] = verb
+        verbs = ("POST",) if route in calls.METHODS else ("GET", "HEAD")
+        if request.method not in verbs:
+            response = _refusal_of(Refusal(405, f"This takes {verbs[0]}, not {request.method}."))
+            response.headers["Allow"] = ", ".join(verbs)
             return response
         # The metrics skip the queue, since they matter most under overload.
         if route == "metrics":
@@ -70,8 +71,9 @@ class Routes:
         if query := request.query_string:
             raise Refusal(400, f"The URL has the query {query[:200]!r}, but takes none.")
         if route == "tables":
-            return web.json_response({"tables": await self._run(calls.describe, self._server)})
-        body, call = await _read_body(request, take), calls.Call(self._server, take)
+            tables = await self._run(calls.describe, self._server, self._replicas)
+            return web.json_response({"tables": tables})
+        body, call = await _read_body(request, take), calls.Call(self._server, self._replicas, take)
         try:
             return web.Response(
                 body=await self._run(call.answer, table, route, body), headers=_JSON

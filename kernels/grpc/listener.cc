@@ -1,5 +1,6 @@
 #include <chrono>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "grpcpp/health_check_service_interface.h"
 #include "grpcpp/impl/service_type.h"
@@ -28,6 +29,9 @@ bool HasToken(const grpc::ServerContext& context, const std::string& expected) {
   const auto found = metadata.find(kTokenHeader);
   if (found == metadata.end()) return false;
   std::string given(found->second.data(), found->second.size());
+  // The scheme may be in any case.
+  if (absl::StartsWithIgnoreCase(given, TokenValue("")))
+    given.replace(0, TokenValue("").size(), TokenValue(""));
   const bool same_size = given.size() == expected.size();
   given.resize(expected.size());
   return (CRYPTO_memcmp(given.data(), expected.data(), given.size()) == 0) &
