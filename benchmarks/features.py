@@ -65,5 +65,5 @@ def races(address: str) -> dict[str, Callable[[], harness.Race]]:
 
 
 def run(only: str, seconds: float) -> dict[str, Any]:
-    with remote.process("-m", "carls_ops", "serve") as address:
+    with remote.process("-m", "carls_ops", "serve", "--in-memory") as address:
         return harness.run_all(races(address), only, seconds)

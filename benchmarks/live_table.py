@@ -124,7 +124,7 @@ def _archive(table: carls.Table, directory: Path) -> Figures:
 
 def _log(directory: Path, seconds: float) -> Figures:
     with (
-        remote.process("-m", "carls_ops", "serve") as plain,
+        remote.process("-m", "carls_ops", "serve", "--in-memory") as plain,
         remote.process("-m", "carls_ops", "serve", "--data-dir", str(directory)) as logging,
     ):
         tables = [_filled(name="t", service_address=address) for address in (plain, logging)]

@@ -27,7 +27,7 @@ server.join()
 def run(only: str, seconds: float) -> dict[str, Any]:
     stock_address = free_address()
     with (
-        process("-m", "carls_ops", "serve") as ours,
+        process("-m", "carls_ops", "serve", "--in-memory") as ours,
         process("-c", _STOCK_SERVER, stock_address),
         # A session reaches that server without making this process a member of its cluster.
         contextlib.closing(tf.compat.v1.Session(f"grpc://{stock_address}", tf.Graph())) as session,

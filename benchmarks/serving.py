@@ -52,8 +52,8 @@ def start(folder: Path) -> Iterator[tuple[str, dict[str, float]]]:
     for name, load in _FIRST_ANSWER.items():
         ask = "print(table.top_k([1.0] * 64, 1).scores, flush=True); time.sleep(60)"
         yield name, _start_of("-c", f"import sys, time; {load}; {ask}", str(folder / "small"))
-    yield "an empty server", _start_of(*_SERVE)
-    yield "with HTTP", _start_of(*_SERVE, "--http-port", "0")
+    yield "an empty server", _start_of(*_SERVE, "--in-memory")
+    yield "with HTTP", _start_of(*_SERVE, "--in-memory", "--http-port", "0")
 
 
 def load(folder: Path) -> Iterator[tuple[str, dict[str, float]]]:
@@ -80,7 +80,8 @@ async def _clients(port: int, bodies: list[bytes], count: int, seconds: float) -
         reader, writer = await asyncio.open_connection("127.0.0.1", port)
         while (sent := time.perf_counter()) < deadline:
             body = bodies[len(times) % len(bodies)]
-            head = f"POST /v1/tables/t/top_k HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}"
+            head = "POST /v1/tables/t/top_k HTTP/1.1\r\nHost: localhost\r\n"
+            head += f"Content-Length: {len(body)}"
             writer.write(f"{head}\r\n\r\n".encode() + body)
             reply = await reader.readuntil(b"]]}")
             assert reply.startswith(b"HTTP/1.1 200")

@@ -14,6 +14,7 @@ from carls_lite import _frames, _inspecting, _opening, _paths
 from carls_lite._credentials import Credentials, Place
 from carls_lite._server import Server
 from carls_lite._table import Table
+from carls_lite._version import VERSION
 
 _TIMEOUT_MS = 10_000
 _CREDENTIALS = "A server's credentials come from CARLS_TOKEN and CARLS_ROOT_CERTIFICATES."
@@ -28,8 +29,27 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 1
 
 
+class _Once(argparse.Action):
+    """Stores an option's value, and refuses a second, which would silently take its place."""
+
+    _given = False
+
+    def __call__(self, parser: Any, namespace: Any, value: Any, option: Any = None) -> None:
+        if self._given:
+            first = getattr(namespace, self.dest)
+            raise argparse.ArgumentError(self, f"got {first!r} and {value!r}, but takes one value")
+        self._given = True
+        setattr(namespace, self.dest, value)
+
+
+class _Parser(argparse.ArgumentParser):
+    def add_argument(self, *names: str, **options: Any) -> argparse.Action:
+        return super().add_argument(*names, **{"action": _Once, **options})
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="carls-ops")
+    parser = _Parser(prog="carls-ops")
+    parser.add_argument("--version", action="version", version=f"carls-ops {VERSION}")
     commands = parser.add_subparsers(
         required=True, metavar="{serve,inspect,drop,neighbors,convert}"
     )
@@ -42,6 +62,9 @@ def _parser() -> argparse.ArgumentParser:
     serve.add_argument("--host", help="where to listen; by default 127.0.0.1")
     serve.add_argument("--port", type=int, help="by default any free one")
     serve.add_argument("--data-dir", metavar="DIR", help="where tables are loaded from and saved")
+    serve.add_argument(
+        "--in-memory", action="store_true", help="keep nothing: the tables end with the server"
+    )
     serve.add_argument("--save-every", type=float, metavar="SECONDS", help="by default 60")
     serve.add_argument(
         "--sync-every",
@@ -66,12 +89,12 @@ def _parser() -> argparse.ArgumentParser:
 
     inspect = commands.add_parser(
         "inspect",
-        help="describe a server's tables, or saved ones and verify their checksums",
+        help="describe a server's tables, or verify saved ones or an archive's versions",
         epilog=_CREDENTIALS,
     )
     inspect.set_defaults(command=_inspect)
     inspect.add_argument(
-        "place", metavar="PATH_OR_ADDRESS", help="a saved table, a directory of them, or HOST:PORT"
+        "place", metavar="PATH_OR_ADDRESS", help="a save, a folder, an archive, or HOST:PORT"
     )
 
     drop = commands.add_parser("drop", help="remove a server's table for good", epilog=_CREDENTIALS)
@@ -95,9 +118,10 @@ def _parser() -> argparse.ArgumentParser:
         ".txt, .vec or .w2v for its text. A compression's suffix may follow word2vec's.",
     )
     convert.set_defaults(command=_convert)
-    convert.add_argument("source", metavar="SOURCE")
+    convert.add_argument("source", metavar="SOURCE", help="a file, or an archive")
     convert.add_argument("target", metavar="TARGET")
     convert.add_argument("--key-dtype", choices=["string", "int64"], help="of a word2vec SOURCE")
+    convert.add_argument("--table", metavar="NAME", help="needed if an archive has several")
     return parser
 
 
@@ -105,7 +129,12 @@ def _complain(problem: object) -> None:
     print(f"carls-ops: {problem}", file=sys.stderr)
 
 
-def _serve(**options: Any) -> int:
+def _serve(in_memory: bool = False, **options: Any) -> int:
+    if in_memory == ("data_dir" in options or "follow" in options):
+        raise ValueError(
+            "serve needs exactly one of --data-dir DIR, which keeps the tables on disk; --follow "
+            "ARCHIVE, which serves an archive's; and --in-memory, which loses them when it stops."
+        )
     # A signal during the start or the last save must not end the process either.
     signals: list[int] = []
     # Under nohup, the end of the terminal is to be ignored.
@@ -165,7 +194,8 @@ def _connect(address: str, name: str | None) -> Table:
     return _opening.connect(address, names[0], credentials=Credentials._from_environment())
 
 
-def _convert(source: str, target: str, key_dtype: str | None) -> int:
+def _convert(source: str, target: str, key_dtype: str | None, table: str | None) -> int:
     # It makes a table that can be written, which needs TensorFlow.
-    print(importlib.import_module("carls_ops._converting").convert(source, target, key_dtype))
+    converting = importlib.import_module("carls_ops._converting")
+    print(converting.convert(source, target, key_dtype, table))
     return 0

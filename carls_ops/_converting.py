@@ -5,22 +5,29 @@ import re
 import tensorflow as tf
 
 from carls_lite import _paths
+from carls_ops._archive import reading
+from carls_ops._archive.directory import Directory
 from carls_ops._table import Table
 
 _WORD2VEC = re.compile(r"\.(bin|txt|vec|w2v)(\.(gz|bz2|xz|zst|zip))?$")
 
 
-def convert(source: str, target: str, key_dtype: str | None) -> str:
+def convert(source: str, target: str, key_dtype: str | None, name: str | None) -> str:
     """Returns a line about what it wrote."""
-    source_kind = _kind_of(source) or _kind_by_contents(source)
+    is_archive = _paths.is_directory(source) and Directory(source).numbers()
+    source_kind = "archive" if is_archive else _kind_of(source) or _kind_by_contents(source)
+    if name is not None and not is_archive:
+        raise ValueError(f"--table is {name!r}, but {source} is no archive.")
     if (target_kind := _kind_of(target)) is None:
         raise ValueError(
             f"TARGET is {target!r}, but must end in .carls, .parquet, .bin, .txt, .vec or .w2v."
         )
-    if key_dtype and source_kind in ("carls", "parquet"):
+    if key_dtype and source_kind in ("archive", "carls", "parquet"):
         raise ValueError(f"--key-dtype is {key_dtype}, but {source} knows the type of its keys.")
     try:
-        if source_kind == "carls":
+        if is_archive:
+            table = reading.load(Directory(source), name)
+        elif source_kind == "carls":
             table = Table.load(source)
         elif source_kind == "parquet":
             table = Table.load_parquet(source)

@@ -1,0 +1,56 @@
+"""The command `carls-ops` takes no option in silence, and none that it must guess."""
+
+import pytest
+from support import ROOT, rows_of, table_of
+
+import carls_ops as carls
+from carls_lite import _cli
+
+pytestmark = pytest.mark.one_store
+
+
+@pytest.mark.parametrize(
+    "options", [[], ["--in-memory", "--data-dir", "d"], ["--in-memory", "--follow", "a"]]
+)
+def test_serve_must_be_told_what_becomes_of_its_tables(capsys, options):
+    assert _cli.main(["serve", *options]) == 1
+    assert "exactly one of --data-dir DIR" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "serve --follow a --follow b",
+        "serve --data-dir a --data-dir=b",
+        "neighbors place key --table a --table b",
+        "convert source target --table a --table b",
+    ],
+)
+def test_a_repeated_option_is_refused(capsys, line):
+    with pytest.raises(SystemExit, match="2"):
+        _cli.main(line.split())
+    assert "got 'a' and 'b', but takes one value" in capsys.readouterr().err
+
+
+def test_it_tells_its_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        _cli.main(["--version"])
+    name, version = capsys.readouterr().out.split()
+    assert f'name = "{name}"\nversion = "{version}"' in (ROOT / "pyproject.toml").read_text()
+
+
+@pytest.mark.parametrize("optimizer_state", [True, False])
+def test_convert_reads_an_archives_latest_version(tmp_path, capsys, optimizer_state):
+    archive = carls.Archive(tmp_path / "archive", optimizer_state=optimizer_state)
+    archive.save({"items": (items := table_of([[1, 2]] * 500))})
+    items.remove(["k0"])
+    archive.save(items)
+    arguments = ["convert", str(tmp_path / "archive"), str(tmp_path / "out.parquet")]
+    assert _cli.main(arguments) == 0
+    assert rows_of(carls.Table.load_parquet(tmp_path / "out.parquet")) == rows_of(items)
+    archive.save({"users": table_of([[3, 4]])})
+    for more in ([], ["--table", "user"]):
+        assert _cli.main([*arguments, *more]) == 1
+        assert "has 'items', 'users'" in capsys.readouterr().err
+    assert _cli.main([*arguments, "--table", "users"]) == 0
+    assert rows_of(carls.Table.load_parquet(tmp_path / "out.parquet")) == {b"k0": [3, 4]}
