@@ -30,13 +30,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 class _Once(argparse.Action):
-    """Stores an option's value, and refuses a second, which would silently take its place."""
+    """Stores an option's value, and refuses another, which would silently take its place."""
 
     _given = False
 
     def __call__(self, parser: Any, namespace: Any, value: Any, option: Any = None) -> None:
-        if self._given:
-            first = getattr(namespace, self.dest)
+        first = getattr(namespace, self.dest, None)
+        is_any_port = self.dest.endswith("port") and first == 0  # A later one fulfils that too.
+        if self._given and first != value and not is_any_port:
             raise argparse.ArgumentError(self, f"got {first!r} and {value!r}, but takes one value")
         self._given = True
         setattr(namespace, self.dest, value)

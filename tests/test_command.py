@@ -32,6 +32,12 @@ def test_a_repeated_option_is_refused(capsys, line):
     assert "got 'a' and 'b', but takes one value" in capsys.readouterr().err
 
 
+def test_a_repeat_that_contradicts_nothing_is_taken():
+    line = "serve --port 0 --port 7000 --port 7000 --follow a --follow a"
+    options = _cli._parser().parse_args(line.split())
+    assert (options.port, options.follow) == (7000, "a")
+
+
 def test_it_tells_its_version(capsys):
     with pytest.raises(SystemExit, match="0"):
         _cli.main(["--version"])

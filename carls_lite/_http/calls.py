@@ -11,6 +11,7 @@ import numpy as np
 
 from carls_lite import _arguments, _checks
 from carls_lite._http import json_keys, limits
+from carls_lite._native import kernels
 from carls_lite._replicas import Replicas
 from carls_lite._table import Table
 
@@ -94,7 +95,7 @@ class Call:
         else:
             queries = len(_arguments.keys("keys", fields["keys"]).flat)
             self._reserve(queries * table.dim)
-        self._reserve(queries * _checks.integer("k", fields["k"], 1))
+        self._reserve(queries * _checks.integer("k", fields["k"], 1, kernels.MAX_COUNT))
         found = getattr(table, method)(**fields)
         keys, scores = _without_padding(found.keys, found.scores, table.padding_key)
         return {"keys": keys, "scores": scores}
