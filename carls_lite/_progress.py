@@ -1,6 +1,7 @@
 """Shows long work on a terminal."""
 
 import contextlib
+import functools
 import sys
 import threading
 from collections.abc import Iterator
@@ -12,16 +13,26 @@ QUIET_SECONDS = 2.0
 
 
 def _is_watched() -> bool:
-    on_terminal = sys.stderr is not None and sys.stderr.isatty()
-    return on_terminal and threading.current_thread() is threading.main_thread()
+    try:
+        return sys.stderr.isatty() and threading.current_thread() is threading.main_thread()
+    except (AttributeError, ValueError):  # It is a logger's stand-in, None, or closed.
+        return False
+
+
+@functools.cache
+def _bar_class() -> Any:
+    from tqdm import std
+
+    # tqdm's own lock would fix multiprocessing's start method, and its monitor would outlive a bar.
+    bar_class: Any = type("Bar", (std.tqdm,), {"monitor_interval": 0})
+    bar_class.set_lock(threading.RLock())
+    return bar_class
 
 
 def bar(title: str, unit: str, total: int | None = None) -> Any:
     """Returns tqdm's, which appears only on a terminal, and only once the work is long."""
-    from tqdm import tqdm
-
     options: dict[str, Any] = {"unit_scale": True, "delay": QUIET_SECONDS, "miniters": 0}
-    return tqdm(desc=title, unit=unit, total=total, disable=not _is_watched(), **options)
+    return _bar_class()(desc=title, unit=unit, total=total, disable=not _is_watched(), **options)
 
 
 @contextlib.contextmanager
