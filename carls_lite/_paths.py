@@ -23,10 +23,15 @@ def checked(name: str, value: Any) -> str:
 
 def local_path(path: str) -> Path | None:
     """Returns the path for the system's own calls, or `None` in another file system."""
-    url = re.match(r"([A-Za-z][\w+.-]*)://", path)
+    url = re.fullmatch(r"([A-Za-z][\w+.-]*)://[^/]*(.*)", path, re.DOTALL)
     if url is None:
         return Path(path)
-    return Path(path[url.end() :]) if url[1] == "file" else None
+    if url[1] != "file":
+        return None
+    # As in TensorFlow, what follows the two slashes is a host, and is passed over.
+    if not url[2]:
+        raise ValueError(f"{path!r} names a host but no path. Write file:///PATH, or a plain path.")
+    return Path(url[2])
 
 
 def is_directory(path: str) -> bool:
@@ -44,11 +49,9 @@ def names_in(directory: str) -> list[str]:
     return [os.fsdecode(name).strip("/") for name in found]
 
 
-def files_under(directory: str, skipped: tuple[str, ...] = ()) -> list[str]:
-    """Leaves out the files and folders whose names start in one of the `skipped` ways."""
+def files_under(directory: str) -> list[str]:
     files = []
     for name in sorted(names_in(directory)):
-        if not name.startswith(skipped):
-            path = os.path.join(directory, name)
-            files += files_under(path, skipped) if is_directory(path) else [path]
+        path = os.path.join(directory, name)
+        files += files_under(path) if is_directory(path) else [path]
     return files
