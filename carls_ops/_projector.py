@@ -1,5 +1,6 @@
 """Writes the files of TensorBoard's projector."""
 
+import functools
 import os
 import re
 import zlib
@@ -21,22 +22,27 @@ def write(table: "Table", log_dir: str, most: int) -> None:
     if len(keys) == 0:
         raise ValueError(f'Table "{table.name}" has no row to show.')
     layout = b"\t".join([b"%.9g"] * table.dim) + b"\n"
-    vectors = (layout % tuple(row.tolist()) for row in table.lookup(keys, False).numpy())
-    labels = (
+    vectors = [layout % tuple(row.tolist()) for row in table.lookup(keys, False).numpy()]
+    labels = [
         f"{_frames.one_line(key)}\t{count}\n".encode()
         for key, count in zip(keys.numpy().tolist(), counts.numpy().tolist(), strict=True)
-    )
+    ]
+    # A running TensorBoard keeps points by their name, but reads their labels anew. So other
+    # contents get another name and other files.
+    mark = f"{functools.reduce(lambda crc, line: zlib.crc32(line, crc), labels + vectors, 0):08x}"
     name = table.name.encode()
     stem = f"{re.sub(r'[^A-Za-z0-9_-]', '_', table.name)[:100]}-{zlib.crc32(name):08x}"
-    _files.write(os.path.join(log_dir, f"{stem}.vectors.tsv"), vectors)
-    _files.write(os.path.join(log_dir, f"{stem}.keys.tsv"), [b"key\tcount\n", *labels])
+    _files.write(os.path.join(log_dir, f"{stem}.{mark}.vectors.tsv"), vectors)
+    _files.write(os.path.join(log_dir, f"{stem}.{mark}.keys.tsv"), [b"key\tcount\n", *labels])
+    entry = (
+        f'embeddings {{\n  tensor_name: "{text_encoding.CEscape(name, False)} ({mark})"\n'
+        f'  tensor_path: "{stem}.{mark}.vectors.tsv"\n'
+        f'  metadata_path: "{stem}.{mark}.keys.tsv"\n}}\n'
+    ).encode()
 
     # The config may list other tables, and other programs' tensors.
     path = os.path.join(log_dir, "projector_config.pbtxt")
     config = tf.io.read_file(os.fsencode(path)).numpy() if tf.io.gfile.exists(path) else b""
-    if f'"{stem}.vectors.tsv"'.encode() not in config:
-        entry = (
-            f'\nembeddings {{\n  tensor_name: "{text_encoding.CEscape(name, False)}"\n'
-            f'  tensor_path: "{stem}.vectors.tsv"\n  metadata_path: "{stem}.keys.tsv"\n}}\n'
-        )
-        _files.write(path, [config, entry.encode()])
+    earlier = rb'embeddings \{\n(  .*\n)*?  tensor_path: "%b\..*\n(  .*\n)*\}\n' % stem.encode()
+    config, replaced = re.subn(earlier, lambda _: entry, config)
+    _files.write(path, [config] if replaced else [config, b"\n", entry])

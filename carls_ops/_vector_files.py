@@ -32,6 +32,15 @@ _UP_TO_LAST_BLANK = re.compile(rb"(\s*[ \t])?")
 # The longest key, and the most values at a generous width.
 _LONGEST_LINE = kernels.MAX_KEY_BYTES + 64 * kernels.MAX_DIM
 _FLOATS_AT_ONCE = 2**20
+# What files begin with that are often taken for ours.
+_OTHER_KINDS = {
+    rb"\xba\x16O/": "a model of fastText. Load the .vec file that fastText writes beside it",
+    rb"\x80[\x02-\x05]": "a pickle. If gensim wrote it, call save_word2vec_format there",
+    rb"\x93NUMPY": "an array of NumPy, which has no keys. Load it there, and call Table.assign",
+    rb"PAR1\x15": "Parquet. Call Table.load_parquet",
+    rb".\0{7}CARLS ": "a saved table. Call Table.load",
+}
+_NAMES_OF_KEYS = (b"", b'""', b"word", b"key", b"token", b"id", b"index")
 
 
 def write(path: Path, keys: np.ndarray, values: np.ndarray, binary: bool) -> None:
@@ -109,7 +118,9 @@ class Reader(contextlib.AbstractContextManager["Reader"]):
                     cause = f"the key {int(word)} has the bits of the table's padding key, {key}"
                     raise self._error(where, cause)
         if key == table.padding_key:
-            raise self._error(where, f"the key {key!r} is the table's padding key")
+            raise self._error(
+                where, f"the key {key!r} is the table's padding key. Pass another as padding_key"
+            )
         if len(word) > kernels.MAX_KEY_BYTES:
             raise self._error(
                 where, f"the key has {len(word)} bytes, but may have {kernels.MAX_KEY_BYTES}"
@@ -119,6 +130,9 @@ class Reader(contextlib.AbstractContextManager["Reader"]):
         return key
 
     def _start(self) -> Iterator[Vector]:
+        for magic, kind in _OTHER_KINDS.items():
+            if re.match(magic, self._stream.peek(_LONGEST_LINE)):
+                raise ValueError(f"{self._path} is {kind}.")
         start = next(_files.as_utf8([self._stream.peek(_LONGEST_LINE)], self._path), b"")
         first, _, rest = start.partition(b"\n")
         if (header := _HEADER.fullmatch(first)) and _is_binary(rest, int(header[2])):
@@ -131,6 +145,11 @@ class Reader(contextlib.AbstractContextManager["Reader"]):
         if not early:
             raise self._error("line 1", "the file is empty")
         where, line = early[0]
+        if dim := _numbered_columns(line, [line for _, line in early[1:]]):
+            self._take_dim(dim, where)
+            separator = b"\t" if b"\t" in early[1][1] else b" "
+            rows = itertools.starmap(self._parse_line, itertools.chain(early[1:], lines))
+            return (self._unquoted(vector, separator) for vector in rows)
         if header := _HEADER.fullmatch(line):
             self._take_header(header, where)
             del early[0]
@@ -188,6 +207,16 @@ class Reader(contextlib.AbstractContextManager["Reader"]):
             where, f"{bad[:80]!r} is not a number, but stands among the last {self.dim} fields"
         )
 
+    def _unquoted(self, vector: Vector, separator: bytes) -> Vector:
+        """A frame quotes a key that holds its separator or a quote."""
+        where, key, values = vector
+        if re.fullmatch(rb'"([^"]|"")*"', key):
+            return where, key[1:-1].replace(b'""', b'"'), values
+        if (columns := key.count(separator) + 1) > 1:
+            cause = f"it has {columns} columns before its values. Write the frame with index=False"
+            raise self._error(where, cause)
+        return vector
+
     def _binary_vectors(self) -> Iterator[Vector]:
         size = 4 * self.dim
         data, start = b"", 0
@@ -216,6 +245,24 @@ def _split(line: bytes, most_values: int = -1) -> tuple[bytes, list[bytes]]:
     start, *fields = (b"k" + line).rsplit(None, most_values)
     gap = _UP_TO_LAST_BLANK.match(line, len(start) - 1)
     return line[: gap.end() if gap else None].rstrip(_BLANKS), fields
+
+
+def _numbered_columns(first: bytes, rows: list[bytes]) -> int:
+    """Returns the `dim` if the first line is a frame's header, such as `word 0 1 2`, and else 0."""
+    names = first.split()
+    last = re.fullmatch(rb"([A-Za-z_]*)(\d{1,5})", names[-1]) if rows else None
+    if not last:
+        return 0
+    prefix, end = last[1], int(last[2]) + 1
+    start = 1 if prefix and prefix + b"0" not in names else 0
+    columns = [b"%b%d" % (prefix, number) for number in range(start, end)]
+    if names[-len(columns) :] != columns or _trailing_numbers(rows[0]) < len(columns):
+        return 0
+    # Bare numbers may also be a vector, unless they are unlike the other vectors.
+    values = [value for row in rows for value in _split(row, len(columns))[1]]
+    unlike = len(columns) > 2 and 2 * sum(b"." in value for value in values) > len(values)
+    named = b" ".join(names[: -len(columns)]).lower() in _NAMES_OF_KEYS
+    return len(columns) if prefix or unlike or named else 0
 
 
 def _glove_width(lines: list[bytes], dim: int) -> int:

@@ -3,6 +3,7 @@
 import io
 import itertools
 import sys
+import types
 
 import keras
 import numpy as np
@@ -13,8 +14,10 @@ import pyarrow.parquet as pq
 import pytest
 import tensorflow as tf
 from google.protobuf import text_format
-from support import count, rows_of, table_of
+from support import count, rows_of, run_python, table_of
+from tensorboard.plugins.base_plugin import TBContext
 from tensorboard.plugins.projector import ProjectorConfig, projector_plugin
+from werkzeug.test import Client
 
 import carls_lite
 import carls_ops as carls
@@ -137,7 +140,7 @@ def test_the_projector_reads_the_most_counted_keys_of_each_table(tmp_path):
     for own in (table, other, table):
         own.save_projector(tmp_path, most=2)
     config = text_format.Parse((tmp_path / "projector_config.pbtxt").read_text(), ProjectorConfig())
-    assert [entry.tensor_name for entry in config.embeddings] == ["drinks", '"é/']
+    assert [entry.tensor_name[:-11] for entry in config.embeddings] == ["drinks", '"é/']
     vectors = projector_plugin._read_tensor_tsv_file(
         str(tmp_path / config.embeddings[0].tensor_path)
     )
@@ -146,6 +149,37 @@ def test_the_projector_reads_the_most_counted_keys_of_each_table(tmp_path):
         "key\tcount\n007\t2\ncafé\t1\n",
         "key\tcount\na\\tb\\n\t0\n\\xff\t0\n",
     ]
+
+
+@one_store
+@pytest.mark.parametrize("reads_config_again", [False, True])
+def test_a_running_tensorboard_labels_points_rightly_after_a_second_save(
+    tmp_path, reads_config_again
+):
+    runs = []
+    provider = types.SimpleNamespace(list_runs=lambda *_, **__: runs)
+    plugin = projector_plugin.ProjectorPlugin(
+        TBContext(logdir=str(tmp_path), data_provider=provider)
+    )
+
+    def get(route, **query):
+        app = plugin.get_plugin_apps()[route]
+        return Client(app).get(query_string={"run": ".", **query})
+
+    def shown():
+        (name,) = (entry["tensorName"] for entry in get("/info").json["embeddings"])
+        keys = [line.split("\t")[0] for line in get("/metadata", name=name).text.splitlines()[1:]]
+        points = np.frombuffer(get("/tensor", name=name).data, np.float32).reshape(-1, 2)
+        return list(zip(keys, points.tolist(), strict=True))
+
+    table, (tea, agent, cafe) = drinks(), zip(KEYS, VECTORS, strict=True)
+    table.save_projector(tmp_path)
+    assert shown() == [agent, cafe, tea]
+    count(table, ["tea"] * 3)
+    table.save_projector(tmp_path)
+    if reads_config_again:
+        runs.append(types.SimpleNamespace(run_name="train"))
+    assert shown() == ([tea, agent, cafe] if reads_config_again else [agent, cafe, tea])
 
 
 @one_store
@@ -196,3 +230,36 @@ def test_long_work_shows_progress_only_on_a_terminal(tmp_path, monkeypatch, on_t
     table.save_parquet(tmp_path / "b")
     for title in (f"Saving {tmp_path}/a", f"Loading {tmp_path}/a", f"Saving {tmp_path}/b: 100%"):
         assert (title in stream.getvalue()) == on_terminal
+
+
+@one_store
+@pytest.mark.parametrize("kind", ["writes only", "closed", "none"])
+def test_any_standard_error_will_do(tmp_path, monkeypatch, kind):
+    (closed := io.StringIO()).close()
+    streams = {"writes only": types.SimpleNamespace(write=len), "closed": closed, "none": None}
+    monkeypatch.setattr(sys, "stderr", streams[kind])
+    monkeypatch.setattr(_progress, "QUIET_SECONDS", 0)
+    table = drinks()
+    table.save(f"{tmp_path}/a")
+    table.save_parquet(f"{tmp_path}/b")
+    table.save_word2vec(f"{tmp_path}/c")
+    carls.Archive(f"{tmp_path}/d").save(table)
+    assert len(carls_lite.open(f"{tmp_path}/a")) == len(carls_lite.open(f"{tmp_path}/d")) == 3
+    loads = carls.Table.load, carls.Table.load_parquet, carls.Table.load_word2vec
+    for load, name in zip(loads, "abc", strict=True):
+        assert rows_of(load(f"{tmp_path}/{name}")) == ROWS
+
+
+@one_store
+def test_progress_leaves_the_start_method_open_and_no_thread_behind(tmp_path):
+    code = """
+        import multiprocessing, sys, threading, carls_ops as carls
+        multiprocessing.set_start_method(None, force=True)  # This process is a child itself.
+        for on_terminal in (False, True):
+            sys.stderr.isatty = lambda: on_terminal
+            carls.Table.load_word2vec(sys.argv[1]).save(sys.argv[1] + ".carls")
+        multiprocessing.set_start_method("spawn")
+        assert threading.active_count() == 1, threading.enumerate()
+        """
+    drinks().save_word2vec(tmp_path / "a")
+    run_python(tmp_path / "a", code=code)

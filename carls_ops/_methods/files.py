@@ -28,6 +28,7 @@ class Files(Rows):
         """Returns a frame of `key`, `count` and `vector`, in the order of `to_tensors`.
 
         String keys are `str`. One that is not UTF-8 needs `as_bytes`, which leaves all as bytes.
+        Integer keys are int64: `frame["key"].astype("uint64")` gives unsigned ids back.
         """
         return _parquet.to_pandas(self, as_bytes)
 
@@ -69,17 +70,22 @@ class Files(Rows):
 
         A `path` that ends in `.gz`, `.bz2`, `.xz`, `.zst` or `.zip` is compressed so. The suffix of
         another compression is a `ValueError`. So is a key that is empty or holds a space, a tab or
-        a line end, as the format cannot hold it.
+        a line end, as the format cannot hold it. An unsigned id of 2**63 or more is written as the
+        negative int64 with its bits.
         """
         keys, values = self.to_tensors()
         _vector_files.write(path, keys.numpy(), np.asarray(values), _checks.flag("binary", binary))
 
     def save_parquet(self, path: str | os.PathLike[str], *, as_bytes: bool = False) -> None:
-        """Writes the columns of `to_pandas` to a Parquet file. It needs PyArrow."""
+        """Writes the columns of `to_pandas`, in its types, to a Parquet file. It needs PyArrow."""
         _parquet.write(self, _paths.checked("path", path), as_bytes)
 
     def save_projector(self, log_dir: str | os.PathLike[str], *, most: int = 100_000) -> None:
-        """Writes the `most` counted keys for TensorBoard's projector, beside any other tables."""
+        """Writes the `most` counted keys for TensorBoard's projector, beside any other tables.
+
+        Integer keys are shown as int64. The files of an earlier save stay, since a TensorBoard that
+        is running still reads them.
+        """
         _projector.write(self, _paths.checked("log_dir", log_dir), most)
 
 
