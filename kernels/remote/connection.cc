@@ -80,8 +80,10 @@ absl::Status Connection::Call(absl::string_view method, Send send,
     if (!absl::IsUnavailable(status) || received) return WithAddress(status);
     refusal = status;
     const absl::Time now = absl::Now();
-    outage_start = std::min(
-        outage_start, outage == Outage::kSilence ? now - kLongestSilence : now);
+    // A ping that was already under way finds a silence out sooner.
+    const absl::Time silent_since = std::max(start, now - kLongestSilence);
+    outage_start =
+        std::min(outage_start, outage == Outage::kSilence ? silent_since : now);
     const absl::Duration left =
         std::min(deadline, outage_start + limits.outage) - now;
     if (outage == Outage::kLasting) return Unreachable(status, now - start);
