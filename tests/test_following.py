@@ -48,7 +48,7 @@ def test_followers_notice_another_archive_with_the_same_number(tmp_path, how):
 
 
 @pytest.fixture
-def publish(tmp_path):
+def publish(tmp_path, store):
     """In version n, users hold (n, 1) and items (1, -n). So only one version's rows score 0."""
     archive = carls.Archive(tmp_path)
     tables = {name: carls.Table(2, key_dtype="int64") for name in ("users", "items")}
@@ -78,6 +78,28 @@ def test_a_request_that_spans_a_switch_is_answered_from_one_version(tmp_path, pu
         monkeypatch.setattr(calls.Call, "_looked_up", and_then_switch)
         assert ask(server, "/v1/tables/items/score", REQUEST)[1]["scores"] == [0]
         assert len(tries) == 2
+
+
+@pytest.mark.parametrize("store", ["local", "sharded"], indirect=True)
+def test_the_tables_of_a_process_change_together(tmp_path, publish):
+    tables = {name: carls.Table(2, key_dtype="int64") for name in ("users", "items")}
+    done, seen = threading.Event(), [0]
+
+    def read():
+        while not done.is_set():
+            users, items = (table.lookup(0, False).numpy() for table in tables.values())
+            seen.extend([users[0], -items[1]])
+
+    with carls.Archive(tmp_path).follow(tables, 0.002), ThreadPoolExecutor(1) as pool:
+        reader = pool.submit(read)
+        try:
+            for number in range(2, 16):
+                publish(number)
+                wait_until(lambda number=number: seen[-1] == number)
+        finally:
+            done.set()
+        reader.result()
+    assert seen == sorted(seen)
 
 
 def test_a_servers_tables_change_together(tmp_path, publish):

@@ -141,8 +141,8 @@ class Archive:
     def follow(self, tables: Tables, every: float = 1.0) -> contextlib.AbstractContextManager[None]:
         """Returns a block in which a thread keeps these tables at the latest version.
 
-        They are at that version, if there is one, when the block starts. Each call sees one
-        version of a table or the next, and never waits for the directory. If a version cannot be
+        They are at that version, if there is one, when the block starts. The tables of one
+        process change together, and no reader waits for the directory. If a version cannot be
         read, the logger `carls_ops` says why, and the tables stay as they are.
 
         Args:

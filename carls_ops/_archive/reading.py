@@ -1,8 +1,9 @@
 """Brings tables to a version."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
-from typing import TypeAlias
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple, TypeAlias
 
 import tensorflow as tf
 
@@ -22,6 +23,14 @@ from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
 Tables: TypeAlias = Table | Mapping[str, Table]
 
 
+class _Step(NamedTuple):
+    """What a shard has yet to read: all its files, or the latest changes."""
+
+    handle: tf.Tensor
+    missing: list[File]
+    files: list[File]
+
+
 class Reader:
     """Remembers the last version that it read, and then reads only the changes to that."""
 
@@ -38,19 +47,34 @@ class Reader:
         for name, table in tables.items():
             self._check_fit(name, version.tables[name], table, with_state)
         missing = {name: self._missing(name, version, table) for name, table in tables.items()}
-        steps = [step for shards in missing.values() for shard in shards for step in shard]
-        self._directory.check_present(files := [file for step in steps for file in step])
+        # Each of these changes nothing if it fails. A server may yet refuse, so those come first.
+        remote: list[_Step] = []
+        resharded: list[str] = []
+        by_device: defaultdict[str, list[_Step]] = defaultdict(list)
+        for name, table in tables.items():
+            handles, saved = table._backend.handles, version.tables[name]
+            if len(handles) == len(saved.shards):
+                for step in map(_Step, handles, missing[name], saved.shards):
+                    if step.missing:
+                        (remote if table._address else by_device[step.handle.device]).append(step)
+            elif any(missing[name]):
+                resharded.append(name)
+        # Of several, none may start before all can.
+        verify = len(remote) + len(resharded) + len(by_device) > 1
         with _naming_lost_files():
-            # A single step changes nothing if it fails. Of several, none may start before all can.
-            for file in files:
-                path = self._directory.path_of(file.name)
-                ops.carls_check_file(path, file.mark, verify=len(steps) > 1)
-            for name, table in tables.items() if len(steps) > 1 else ():
-                self._check_rows(version.tables[name], missing[name], table)
-            # A server may yet refuse its table, so those come first.
-            for name, table in sorted(tables.items(), key=lambda pair: not pair[1]._address):
-                self._read_table(version.tables[name], missing[name], table, with_state)
-                descent.adopt(table, version, name)
+            for name, table in tables.items():
+                files = [file for shard in missing[name] for file in shard]
+                self._check_files(version.tables[name], files, table, verify)
+            for step in remote:
+                self._take([step], with_state, _restore_on_server)
+            for name in resharded:
+                saved = version.tables[name]
+                parts = [self._snapshot_of(saved, files, with_state) for files in saved.shards]
+                tables[name]._backend.restore(joined(parts), with_state)
+            for steps in by_device.values():
+                self._take(steps, with_state, ops.carls_restore_jointly)
+        for name, table in tables.items():
+            descent.adopt(table, version, name)
         self._last = version
 
     def _by_saved_name(self, version: Version) -> Mapping[str, Table]:
@@ -87,50 +111,50 @@ class Reader:
                 f"{ours}.{advice}",
             )
 
-    def _check_rows(self, saved: Saved, missing: list[list[list[File]]], table: Table) -> None:
-        """A table of another type may not hold every value, nor one of other padding every key."""
+    def _check_files(self, saved: Saved, files: list[File], table: Table, verify: bool) -> None:
+        self._directory.check_present(files)
+        for file in files:
+            ops.carls_check_file(self._directory.path_of(file.name), file.mark, verify=verify)
+        if not (verify and files):
+            return
+        # A table of another type may not hold every value, nor one of other padding every key.
         theirs, ours = _config_of(saved), table._config
         is_wide_enough = ours.value_type in (theirs.value_type, ours.FLOAT32)
         if not is_wide_enough or _config.padding_key(theirs) != _config.padding_key(ours):
-            files = [file for shard in missing for step in shard for file in step]
-            paths = tf.constant([self._directory.path_of(file.name) for file in files], tf.string)
-            ops.carls_check_rows(table._backend.handles[0], paths)
+            ops.carls_check_rows(table._backend.handles[0], self._paths(files))
 
-    def _missing(self, name: str, version: Version, table: Table) -> list[list[list[File]]]:
-        """Returns for each shard the steps to take. Each is all files, or one of changes."""
+    def _missing(self, name: str, version: Version, table: Table) -> list[list[File]]:
+        """Returns the files that each shard has yet to read."""
         shards = version.tables[name].shards
         before = self._last.tables.get(name) if self._last else None
+        if before and before.shards == shards:
+            return [[] for _ in shards]
         if not before or not len(before.shards) == len(shards) == len(table._backend.handles):
-            return [[files] for files in shards]
+            return shards
         return [
-            [[file] for file in files[len(old) :]] if files[: len(old)] == old else [files]
+            files[len(old) :] if files[: len(old)] == old else files
             for old, files in zip(before.shards, shards, strict=True)
         ]
 
-    def _read_table(
-        self, saved: Saved, missing: list[list[list[File]]], table: Table, with_state: bool
-    ) -> None:
-        handles = table._backend.handles
-        if len(handles) != len(saved.shards):
-            parts = [self._snapshot_of(saved, files, with_state) for files in saved.shards]
-            table._backend.restore(joined(parts), with_state)
-            return
-        for handle, files, steps in zip(handles, saved.shards, missing, strict=True):
-            try:
-                for step in steps:
-                    self._restore(handle, step, with_state)
-            except tf.errors.FailedPreconditionError:  # It has been changed meanwhile.
-                self._restore(handle, files, with_state)
+    def _paths(self, files: list[File]) -> tf.Tensor:
+        return tf.constant([self._directory.path_of(file.name) for file in files])
 
-    def _restore(self, handle: tf.Tensor, files: list[File], with_state: bool) -> None:
-        paths = [self._directory.path_of(file.name) for file in files]
-        ops.carls_restore_version(handle, paths, optimizer_state=with_state)
+    def _take(self, steps: list[_Step], with_state: bool, restore: Callable[..., None]) -> None:
+        handles = [step.handle for step in steps]
+        try:
+            restore(handles, [self._paths(step.missing) for step in steps], with_state)
+        except tf.errors.FailedPreconditionError:  # One has been changed meanwhile.
+            restore(handles, [self._paths(step.files) for step in steps], with_state)
 
     def _snapshot_of(self, saved: Saved, files: list[File], with_state: bool) -> tf.Tensor:
         """Changes go by row numbers, which only a table with just that shard's rows has."""
         shard = LocalResource(_config_of(saved), "shard", Place("", -1, None), auto_apply=False)
-        self._restore(shard.resource_handle, files, with_state)
+        ops.carls_restore_version(shard.resource_handle, self._paths(files), with_state)
         return ops.carls_snapshot(shard.resource_handle)
+
+
+def _restore_on_server(handles: list[tf.Tensor], paths: list[tf.Tensor], with_state: bool) -> None:
+    ops.carls_restore_version(*handles, *paths, with_state)
 
 
 def load(directory: Directory, name: str | None) -> Table:

@@ -1,5 +1,9 @@
 #include "kernels/client/joint_save.h"
 
+#include <pthread.h>
+#include <atomic>
+#include <mutex>
+#include <new>
 #include <system_error>
 #include <thread>
 #include <utility>
@@ -13,8 +17,69 @@
 namespace carls {
 namespace {
 
-// Two joint saves could each hold a table that the other waits for.
+// Two joint calls could each hold a table that the other waits for.
 ABSL_CONST_INIT absl::Mutex one_at_a_time(absl::kConstInit);
+// A forked child has no thread that would let go of it.
+[[maybe_unused]] const int renewed_in_children =
+    pthread_atfork(nullptr, nullptr,
+                   [] { new (&one_at_a_time) absl::Mutex(absl::kConstInit); });
+
+// A table's thread calls `ready` before it locks its table, and `locked` after.
+// Each waits for all other threads. The second tells whether none has failed.
+using Part = absl::FunctionRef<absl::Status(
+    size_t, absl::FunctionRef<void()> ready, absl::FunctionRef<bool()> locked)>;
+
+// `turn` is of one_at_a_time. It is taken here unless the caller has.
+absl::Status AtOneInstant(int count, std::unique_lock<absl::Mutex> turn,
+                          Part part) {
+  absl::BlockingCounter unready(count), unlocked(count);
+  absl::Notification lock_now, all_locked;
+  std::atomic<bool> has_failed = false;
+  std::vector<absl::Status> results(count);
+  const auto run = [&](size_t i) {
+    bool is_ready = false, is_locked = false;
+    const auto ready = [&] {
+      is_ready = true;
+      unready.DecrementCount();
+      lock_now.WaitForNotification();
+    };
+    const auto locked = [&] {
+      is_locked = true;
+      unlocked.DecrementCount();
+      all_locked.WaitForNotification();
+      return !has_failed;
+    };
+    results[i] = part(i, ready, locked);
+    if (!is_locked) has_failed = true;
+    if (!is_ready) unready.DecrementCount();
+    if (!is_locked) unlocked.DecrementCount();
+  };
+  std::vector<std::thread> runners;
+  runners.reserve(count);
+  for (int i = 0; i < count; ++i) {
+    try {
+      runners.emplace_back(run, i);
+    } catch (const std::system_error& error) {
+      results[i] = absl::ResourceExhaustedError(error.what());
+      has_failed = true;
+      unready.DecrementCount();
+      unlocked.DecrementCount();
+    }
+  }
+  unready.Wait();
+  if (!turn) turn.lock();
+  lock_now.Notify();
+  unlocked.Wait();
+  all_locked.Notify();
+  turn.unlock();
+  for (std::thread& runner : runners) runner.join();
+  absl::Status failure;
+  for (const absl::Status& result : results) {
+    if (failure.ok() || (absl::IsAborted(failure) && !result.ok()))
+      failure = result;
+  }
+  return failure;
+}
 
 }  // namespace
 
@@ -24,48 +89,32 @@ absl::Status SaveJointly(absl::Span<Table* const> tables,
   // No table's writers should wait while another takes its step, or opens a
   // file.
   for (Table* table : tables) CARLS_RETURN_IF_ERROR(table->Flush(threads));
-  const int count = tables.size();
-  absl::BlockingCounter unready(count), unlocked(count);
-  absl::Notification lock_now, all_locked;
-  std::vector<absl::Status> results(count);
-  const auto save = [&](size_t i) {
-    bool is_ready = false, is_locked = false;
-    results[i] = run(i, [&](calls::Succession succession, ByteSink sink) {
-      is_ready = true;
-      unready.DecrementCount();
-      lock_now.WaitForNotification();
-      const auto at_instant = [&] {
-        is_locked = true;
-        unlocked.DecrementCount();
-        all_locked.WaitForNotification();
-      };
-      return tables[i]->Save(calls::Save{{}, sink, succession, at_instant},
-                             threads);
+  const auto save = [&](size_t i, auto ready, auto locked) {
+    return run(i, [&](calls::Succession succession, ByteSink sink) {
+      ready();
+      return tables[i]->Save(
+          calls::Save{{}, sink, succession, [&] { locked(); }}, threads);
     });
-    if (!is_ready) unready.DecrementCount();
-    if (!is_locked) unlocked.DecrementCount();
   };
-  std::vector<std::thread> savers;
-  savers.reserve(count);
-  for (int i = 0; i < count; ++i) {
-    try {
-      savers.emplace_back(save, i);
-    } catch (const std::system_error& error) {
-      results[i] = absl::ResourceExhaustedError(error.what());
-      unready.DecrementCount();
-      unlocked.DecrementCount();
-    }
-  }
-  unready.Wait();
-  {
-    absl::MutexLock lock(one_at_a_time);
-    lock_now.Notify();
-    unlocked.Wait();
-    all_locked.Notify();
-  }
-  for (std::thread& saver : savers) saver.join();
-  for (const absl::Status& result : results) CARLS_RETURN_IF_ERROR(result);
-  return absl::OkStatus();
+  return AtOneInstant(tables.size(), {one_at_a_time, std::defer_lock}, save);
+}
+
+absl::Status RestoreJointly(
+    absl::Span<Table* const> tables,
+    absl::FunctionRef<absl::Status(size_t, RestoreOne)> run,
+    const Threads& threads) {
+  const auto restore = [&](size_t i, auto ready, auto locked) {
+    return run(i, [&](calls::Restore call) {
+      call.when_read = ready;
+      call.at_instant = [&] {
+        return locked() ? absl::OkStatus()
+                        : absl::AbortedError("Another table has failed.");
+      };
+      return tables[i]->Restore(call, threads);
+    });
+  };
+  // From the start, since a table without auto_apply is held while it reads.
+  return AtOneInstant(tables.size(), std::unique_lock(one_at_a_time), restore);
 }
 
 }  // namespace carls

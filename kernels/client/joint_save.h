@@ -18,6 +18,14 @@ absl::Status SaveJointly(absl::Span<Table* const> tables,
                          absl::FunctionRef<absl::Status(size_t, SaveOne)> run,
                          const Threads& threads);
 
+// Restores distinct local tables from their links, all at one instant or none.
+// run(i, restore) must call restore(call) for table i, and does not throw.
+using RestoreOne = absl::FunctionRef<absl::Status(calls::Restore)>;
+absl::Status RestoreJointly(
+    absl::Span<Table* const> tables,
+    absl::FunctionRef<absl::Status(size_t, RestoreOne)> run,
+    const Threads& threads);
+
 }  // namespace carls
 
 #endif  // CARLS_KERNELS_CLIENT_JOINT_SAVE_H_

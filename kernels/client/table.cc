@@ -162,7 +162,7 @@ absl::Status Table::CheckRestore(const ByteSource& source, bool optimizer_state,
 
 absl::Status Table::Restore(const calls::Restore& call,
                             const Threads& threads) {
-  const auto& [source, optimizer_state, links] = call;
+  const auto& [source, optimizer_state, links, when_read, at_instant] = call;
   CARLS_RETURN_IF_ERROR(Flush(threads));
   const auto last = links.empty()
                         ? nullptr

@@ -22,6 +22,25 @@
 namespace carls {
 namespace {
 
+// Those of the first inputs, one for each of `resources`, which keep them.
+absl::StatusOr<std::vector<Table*>> FindTables(tf::OpKernelContext* context,
+                                               TableResources& resources) {
+  std::vector<Table*> tables;
+  for (auto& resource : resources) {
+    const auto handle =
+        context->input(tables.size()).flat<tf::ResourceHandle>();
+    CARLS_RETURN_IF_ERROR(
+        CheckRange("The size of an input", handle.size(), 1, 1));
+    CARLS_RETURN_IF_ERROR(tf::LookupResource(context, handle(0), &resource));
+    if (resource->remote() != nullptr) CARLS_RETURN_IF_ERROR(ClaimGrpc());
+    tables.push_back(&resource->table());
+  }
+  if (absl::flat_hash_set<Table*>(tables.begin(), tables.end()).size() <
+      tables.size())
+    return Invalid("The tables of a version must be distinct.");
+  return tables;
+}
+
 // The other inputs and the outputs have an entry for each table. See
 // calls::Succession and SaveJointly.
 REGISTER_OP("CarlsSaveVersion")
@@ -46,23 +65,12 @@ class SaveVersionOp : public FileOp {
 
  private:
   absl::Status Run(tf::OpKernelContext* context) const override {
-    for (int i = 0; i < context->num_inputs(); ++i) {
-      const int64_t size = i < count_ ? 1 : count_;
-      CARLS_RETURN_IF_ERROR(CheckRange(
-          "The size of an input", context->input(i).NumElements(), size, size));
-    }
-    std::vector<tf::core::RefCountPtr<TableResource>> resources(count_);
-    std::vector<Table*> tables;
-    for (int i = 0; i < count_; ++i) {
-      CARLS_RETURN_IF_ERROR(tf::LookupResource(
-          context, context->input(i).flat<tf::ResourceHandle>()(0),
-          &resources[i]));
-      if (resources[i]->remote() != nullptr) CARLS_RETURN_IF_ERROR(ClaimGrpc());
-      tables.push_back(&resources[i]->table());
-    }
-    if (absl::flat_hash_set<Table*>(tables.begin(), tables.end()).size() <
-        tables.size())
-      return Invalid("The tables of a version must be distinct.");
+    for (int i = count_; i < context->num_inputs(); ++i)
+      CARLS_RETURN_IF_ERROR(CheckRange("The size of an input",
+                                       context->input(i).NumElements(), count_,
+                                       count_));
+    TableResources resources(count_);
+    CARLS_ASSIGN_OR_RETURN(const auto tables, FindTables(context, resources));
     const auto paths = Values<tf::tstring>(context->input(count_));
     const auto number = [&](int input, size_t i) {
       return Values<int64_t>(context->input(count_ + input))[i];
@@ -153,6 +161,46 @@ class RestoreVersionOp : public TableOp {
   bool optimizer_state_;
 };
 CARLS_REGISTER_KERNEL("CarlsRestoreVersion", RestoreVersionOp);
+
+// The same for local tables of one process, which all change at one instant or
+// not at all. Each has a vector of paths.
+REGISTER_OP("CarlsRestoreJointly")
+    .Input("tables: count * resource")
+    .Input("paths: count * string")
+    .Attr("count: int >= 1")
+    .Attr("optimizer_state: bool")
+    .SetShapeFn(tf::shape_inference::NoOutputs);
+
+class RestoreJointlyOp : public FileOp {
+ public:
+  explicit RestoreJointlyOp(tf::OpKernelConstruction* context)
+      : FileOp(context) {
+    OP_REQUIRES_OK(context,
+                   context->GetAttr("optimizer_state", &optimizer_state_));
+  }
+
+ private:
+  absl::Status Run(tf::OpKernelContext* context) const override {
+    TableResources resources(context->num_inputs() / 2);
+    CARLS_ASSIGN_OR_RETURN(const auto tables, FindTables(context, resources));
+    const auto read = [&](size_t i, RestoreOne restore) -> absl::Status {
+      if (resources[i]->remote()) return Invalid("The tables must be local.");
+      const auto paths = Values<tf::tstring>(context->input(tables.size() + i));
+      CARLS_ASSIGN_OR_RETURN(const Chain chain,
+                             OpenChain({paths.begin(), paths.end()}));
+      return restore({*chain.source, optimizer_state_, chain.links});
+    };
+    return RestoreJointly(
+        tables,
+        [&](size_t i, RestoreOne restore) {
+          return Guarded([&] { return read(i, restore); });
+        },
+        IntraOpThreads(context, nullptr));
+  }
+
+  bool optimizer_state_;
+};
+CARLS_REGISTER_KERNEL("CarlsRestoreJointly", RestoreJointlyOp);
 
 // Fails if the table would refuse a key or a value of one of these files.
 REGISTER_OP("CarlsCheckRows")

@@ -301,9 +301,13 @@ struct Restore {
   const ByteSource& source;
   bool optimizer_state;
   // If there are any, `source` is these saves of a series, one after the other:
-  // a whole table and its changes, or one save of changes to the table as it
+  // a whole table and its changes, or just changes to the table as it
   // is. That is a FailedPrecondition if the table is otherwise.
   std::vector<Link> links = {};
+  // With links, a local table calls these once it has read them, and then once
+  // it holds its readers off. If the second fails, it stays as it is.
+  std::function<void()> when_read = [] {};
+  std::function<absl::Status()> at_instant = [] { return absl::OkStatus(); };
 };
 
 using Any = std::variant<Describe*, Lookup*, Pool*, BagDots*, Counts*, Slots*,

@@ -89,15 +89,21 @@ absl::Status LocalStore::Patch(const ByteSource& source, LoadedTable& loaded,
   return absl::OkStatus();
 }
 
-absl::Status LocalStore::Advance(const ByteSource& source, LoadedTable& loaded,
-                                 bool optimizer_state, const Threads& threads) {
+absl::Status LocalStore::Advance(const calls::Restore& call,
+                                 std::vector<LoadedTable>& changes,
+                                 const Threads& threads) {
+  call.when_read();
   absl::MutexLock lock(mutex_);
-  const int64_t base = loaded.base->mark;
+  const int64_t base = changes[0].base->mark;
   const Lineage::Changes* since = base == 0 ? nullptr : lineage_.Since(base);
   if (since == nullptr || !since->rows.empty() ||
       !since->sketch_lines.empty() || since->size != rows_->size())
-    return NotAtBase(source);
-  return Patch(source, loaded, optimizer_state, threads);
+    return NotAtBase(call.source);
+  CARLS_RETURN_IF_ERROR(call.at_instant());
+  for (LoadedTable& loaded : changes)
+    CARLS_RETURN_IF_ERROR(
+        Patch(call.source, loaded, call.optimizer_state, threads));
+  return absl::OkStatus();
 }
 
 absl::Status LocalStore::Replay(const ByteSource& source,
@@ -130,7 +136,7 @@ absl::Status LocalStore::ReplayStep(const ByteSource& source,
 
 absl::Status LocalStore::Do(const calls::Restore& call,
                             const Threads& threads) {
-  const auto& [source, optimizer_state, links] = call;
+  const auto& [source, optimizer_state, links, when_read, at_instant] = call;
   if (links.empty()) {
     CARLS_ASSIGN_OR_RETURN(LoadedTable loaded,
                            ReadTable(source, given_, optimizer_state, threads));
@@ -145,6 +151,7 @@ absl::Status LocalStore::Do(const calls::Restore& call,
   options.shard = {};
   if (options.max_size) options.max_size = kMaxRows;
   LocalStore joined(options);
+  std::vector<LoadedTable> changes;
   uint64_t offset = 0;
   int64_t mark = 0;
   for (const auto& [name, size] : links) {
@@ -154,24 +161,29 @@ absl::Status LocalStore::Do(const calls::Restore& call,
         SliceOf(source, std::exchange(offset, offset + size), size, name);
     CARLS_ASSIGN_OR_RETURN(LoadedTable loaded,
                            ReadTable(*link, options, optimizer_state, threads));
-    if (loaded.base && links.size() == 1)
-      return Advance(*link, loaded, optimizer_state, threads);
-    if (first ? loaded.base.has_value()
-              : !loaded.base || loaded.base->mark != mark)
+    if (!first && (!loaded.base || loaded.base->mark != mark))
       return link->Damaged("it does not follow the version before");
-    mark = std::exchange(loaded.mark, 0);
+    mark = loaded.mark;
+    if (first ? loaded.base.has_value() : !changes.empty()) {
+      changes.push_back(std::move(loaded));
+      continue;
+    }
+    loaded.mark = 0;
     absl::MutexLock lock(joined.mutex_);
     CARLS_RETURN_IF_ERROR(
         first ? joined.Replace(loaded, optimizer_state)
               : joined.Patch(*link, loaded, optimizer_state, threads));
   }
+  if (!changes.empty()) return Advance(call, changes, threads);
   LoadedTable all = {joined.ProgressNow(), nullptr, std::move(joined.sketch_),
                      joined.magnitudes_,
                      joined.recency_.Order(joined.rows_->size())()};
   all.rows = std::move(joined.rows_);
   all.rows->set_max_size(given_.max_size);
   all.mark = mark;
+  when_read();
   absl::MutexLock lock(mutex_);
+  CARLS_RETURN_IF_ERROR(at_instant());
   return Replace(all, optimizer_state);
 }
 

@@ -159,9 +159,10 @@ class LocalStore final : public Store {
   absl::Status Patch(const ByteSource& source, LoadedTable& loaded,
                      bool optimizer_state, const Threads& threads)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  // The same, if the table is at the base of the changes.
-  absl::Status Advance(const ByteSource& source, LoadedTable& loaded,
-                       bool optimizer_state, const Threads& threads);
+  // Patches with each in turn, if the table is at the base of the first.
+  absl::Status Advance(const calls::Restore& call,
+                       std::vector<LoadedTable>& changes,
+                       const Threads& threads);
   void MarkLoaded(const LoadedTable& loaded, RowId size)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
