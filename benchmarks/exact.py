@@ -36,8 +36,7 @@ def contenders(
             loss = tf.reduce_mean(
                 table.softmax_loss(keys, queries, reduction=reduction, training=True)
             )
-        to_inputs = tape.gradient(loss, queries)
-        table.flush()
+        to_inputs, _ = tape.gradient(loss, [queries, table.trainable_variables])
         return loss, to_inputs
 
     def peer_step(labels: tf.Tensor, queries: tf.Tensor) -> Any:

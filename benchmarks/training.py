@@ -65,8 +65,7 @@ def our_step(table: carls.Table, slots: int, sampler: Any, **scoring: Any) -> Ca
         with tf.GradientTape() as tape:
             tape.watch(inputs)
             loss = table.sampled_softmax_loss(keys, inputs, slots, sampler=sampler, **scoring)
-        to_inputs = tape.gradient(loss, inputs)
-        table.flush()
+        to_inputs, _ = tape.gradient(loss, [inputs, table.trainable_variables])
         return loss, to_inputs
 
     return step

@@ -3,7 +3,7 @@
 `_single.py` answers with one op for each method, and `_sharded/` with a graph over the shards.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import tensorflow as tf
@@ -68,10 +68,49 @@ class Objective(NamedTuple):
 
 
 class Training(NamedTuple):
-    """A tape records a loss that depends on `anchor`. Its gradient trains the rows if `train`."""
+    """A tape records what depends on `anchor`. With a ticket, the gradient may train rows."""
 
     anchor: Scalar
-    train: bool
+    # An entry for each of `tables`, which are ids. See `_tickets.py`.
+    ticket: tf.Tensor | None = None
+    tables: tuple[int, ...] = ()
+
+    @property
+    def tickets(self) -> list[tf.Tensor]:
+        """An op's input `ticket`."""
+        return [] if self.ticket is None else [self.ticket]
+
+    @property
+    def op_arguments(self) -> dict[str, Any]:
+        return {"anchor": self.anchor, "train": self.ticket is not None, "ticket": self.tickets}
+
+    def of_only(self, tables: Sequence[object]) -> "Training":
+        """Returns that of a lookup in some of the tables."""
+        wanted = tuple(id(table) for table in tables if id(table) in self.tables)
+        if not wanted:
+            return Training(0.0)
+        if wanted == self.tables:
+            return self
+        places = [self.tables.index(table) for table in wanted]
+        return Training(self.anchor, tf.gather(self.ticket, places), wanted)
+
+
+class Reading(NamedTuple):
+    """How a lookup reads unknown keys, and what its gradient does."""
+
+    training: Training
+    # With `None`, only in the calls that a tape records. That needs a ticket.
+    initial_values: bool | None
+    counted: bool = True
+
+    @property
+    def op_arguments(self) -> dict[str, Any]:
+        unknown = {True: "initial_value", False: "mean", None: "by_ticket"}[self.initial_values]
+        anchor, ticket = self.training.anchor, self.training.tickets
+        return {"anchor": anchor, "ticket": ticket, "unknown": unknown, "count": self.counted}
+
+    def of_only(self, tables: Sequence[object]) -> "Reading":
+        return self._replace(training=self.training.of_only(tables))
 
 
 class Search(NamedTuple):
@@ -125,7 +164,6 @@ class Assignment(NamedTuple):
 class Loss(NamedTuple):
     loss: tf.Tensor
     positive_counts: tf.Tensor
-    probe: Scalar = 0.0
 
 
 class Stats(NamedTuple):
@@ -160,11 +198,7 @@ class Backend(Protocol):
         """The resource of each shard, or of the whole."""
 
     def stats(self) -> Stats: ...
-    def lookup(
-        self, keys: tf.Tensor, anchor: Scalar, initial_values: bool, count: bool
-    ) -> tuple[tf.Tensor, tf.Tensor]:
-        """Returns the rows and the probe."""
-
+    def lookup(self, keys: tf.Tensor, reading: Reading) -> tf.Tensor: ...
     def counts(self, keys: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns each key's count, and whether it has a row."""
 
@@ -216,6 +250,9 @@ class Backend(Protocol):
     def flush(self) -> None: ...
     def apply_gradients(self, scale: tf.Tensor) -> None: ...
     def gradient_norm(self) -> tf.Tensor: ...
+    def rate_factor(self) -> tf.Tensor:
+        """Returns the share of its rate at which a model's optimizer last stepped it."""
+
     def set_learning_rate(self, rate: tf.Tensor) -> None: ...
     def take_report(self, want_next: bool) -> StepReport:
         """Returns the report that the last call asked for, or an empty one."""

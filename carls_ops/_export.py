@@ -9,11 +9,10 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from tensorflow.python.saved_model import save_context
 
 from carls_lite import _checks
-from carls_ops import _stock
-from carls_ops._models import tables_in
+from carls_ops import _internals, _stock
+from carls_ops._models import parts_of, tables_in
 from carls_ops._resource import Handle
 from carls_ops._signatures import Traced, argument_names
 
@@ -138,7 +137,7 @@ def _keras_signatures(model: keras.Model) -> Iterator[Signature]:
         yield keras.tree.map_structure(_spec_of, inputs)
         return
     shapes: list[Sequence[int | None]] = []
-    built = list((getattr(model, "_build_shapes_dict", None) or {}).values())
+    built = _internals.built_shapes(model)
     places = [
         keras.tree.map_shape_structure(lambda shape: _append(shapes, shape), part) for part in built
     ]
@@ -234,7 +233,7 @@ def _fresh_traces() -> Any:
     """
     options = tf.saved_model.SaveOptions()
     options.experimental_variable_policy = _OwnPolicy()
-    return save_context.save_context(options)
+    return _internals.save_context(options)
 
 
 def _check_stock(concrete: Any) -> None:
@@ -252,6 +251,6 @@ def _other_resources(model: Any) -> list[Any]:
     kinds = (tf.saved_model.experimental.TrackableResource, tf.saved_model.Asset)
     return [
         found
-        for found in tf.train.TrackableView(model).descendants()
+        for found in parts_of(model)
         if isinstance(found, kinds) and not isinstance(found, Handle)
     ]

@@ -4,27 +4,40 @@ import contextlib
 import threading
 from collections.abc import Iterator
 
-from carls_ops import _strategies
+import tensorflow as tf
+
+from carls_ops import _internals, _strategies
 
 
 class Freezing:
+    """What is set while a function is traced holds in it for good. All else holds call by call."""
+
     def __init__(self) -> None:
         self.trainable = True
-        # A thread for each open block.
-        self._blocks: list[int] = []
+        self._set_in: int | None = None
+        # The thread and the graph of each open block.
+        self._blocks: list[tuple[int, int]] = []
+
+    def set_trainable(self, trainable: bool) -> None:
+        self.trainable, self._set_in = trainable, id(_internals.current_graph())
 
     @contextlib.contextmanager
     def block(self) -> Iterator[None]:
-        thread = threading.get_ident()
-        self._blocks.append(thread)
+        opened = threading.get_ident(), id(_internals.current_graph())
+        self._blocks.append(opened)
         try:
             yield
         finally:
-            self._blocks.remove(thread)
+            self._blocks.remove(opened)
 
-    def trains_here(self) -> bool:
-        """A block binds its own thread, and the replicas of a `strategy.run` inside it."""
-        blocked = threading.get_ident() in self._blocks or (
-            self._blocks and _strategies.is_replica()
-        )
-        return self.trainable and not blocked
+    def holds(self, graph: tf.Graph | None = None) -> bool:
+        """Whether the table is frozen now or, given a function's graph, in all of its calls."""
+        if self.trainable and not self._blocks:
+            return False
+        # A block binds its own thread, and those that a strategy runs for it.
+        anywhere = _strategies.is_replica() or _internals.is_dispatching()
+        here = threading.get_ident()
+        places = [place for thread, place in list(self._blocks) if anywhere or thread == here]
+        if not self.trainable:
+            places.append(self._set_in or 0)
+        return id(graph) in places if graph and graph.building_function else bool(places)

@@ -1,85 +1,70 @@
-"""The ops' gradients. Each queues the rows' gradient on the table and gives its scalar a zero."""
+"""The ops' gradients. Each stages the rows' gradient on the table and gives its anchor a zero."""
 
 import tensorflow as tf
-from tensorflow.python.framework.ops import gradient_registry
 
 from carls_ops import (
     _feature_ops,  # noqa: F401 - registers that of its op.
-    _strategies,
-    _threads,
+    _internals,
+    _passes,
 )
 from carls_ops._native import ops
 from carls_ops._resource import gradient_handles
-from carls_ops._sharded import gradients  # noqa: F401 - registers those of its ops.
-
-Gradients = list[tf.Tensor | None]
-
-
-def _loss_scale(to_probe: tf.Tensor | None) -> tf.Tensor | float:
-    return 1.0 if to_probe is None else to_probe
+from carls_ops._sharded.gradients import Gradients, padded
 
 
 @tf.RegisterGradient("CarlsLookup")
 def _lookup_gradient(
-    op: tf.Operation, upstream: tf.Tensor | None, *others: tf.Tensor | None
+    op: tf.Operation, upstream: tf.Tensor | None, *_: tf.Tensor | None
 ) -> Gradients:
     if upstream is None:
-        return [None] * 3
-    handles = gradient_handles(op)
-    zero = ops.carls_lookup_gradient(
-        *handles,
-        op.outputs[1],
-        upstream,
-        _loss_scale(others[-1]),
-        sharded=op.get_attr("sharded"),
-        thread=_threads.of_pass(op),
-    )
-    _strategies.share_gradients(handles[0])
-    return [None, zero, None]
+        return padded(op)
+    if not (ticket := _passes.ticket_for_gradient(op)):
+        return padded(op, None, tf.zeros([]))
+    inputs = *gradient_handles(op), op.outputs[1], upstream
+    return padded(op, None, ops.carls_lookup_gradient(*inputs, 1.0, [], ticket))
 
 
 @tf.RegisterGradient("CarlsSampledLoss")
 @tf.RegisterGradient("CarlsTrainedSoftmaxLoss")
-def _loss_gradient(
-    op: tf.Operation, upstream: tf.Tensor | None, *others: tf.Tensor | None
-) -> Gradients:
+def _loss_gradient(op: tf.Operation, upstream: tf.Tensor | None, *_: tf.Tensor | None) -> Gradients:
     if upstream is None:
-        return [None] * len(op.inputs)
-    handles = gradient_handles(op)
+        return padded(op)
+    ticket = _passes.ticket_for_gradient(op) if op.get_attr("train") else []
+    inputs = *gradient_handles(op), op.outputs[2], op.inputs[4], upstream
     to_inputs, zero, to_temperature, to_offset = ops.carls_sampled_loss_gradient(
-        *handles,
-        op.outputs[2],
-        op.inputs[4],
-        upstream,
-        _loss_scale(others[-1]),
-        train=op.get_attr("train"),
-        thread=_threads.of_pass(op),
+        *inputs, 1.0, [], ticket, train=bool(ticket)
     )
-    if op.get_attr("train"):
-        _strategies.share_gradients(handles[0])
     of_draw = [None, to_offset] if op.type == "CarlsSampledLoss" else []
-    return [None, zero, None, None, to_inputs, *of_draw, to_temperature]
+    return padded(op, None, zero, None, None, to_inputs, *of_draw, to_temperature)
 
 
 @tf.RegisterGradient("CarlsSampledLogits")
 def _logits_gradient(op: tf.Operation, *upstream: tf.Tensor | None) -> Gradients:
     to_logits, to_weights = upstream[0], upstream[5]
     if to_logits is None and to_weights is None:
-        return [None] * 7
-    handles = gradient_handles(op)
+        return padded(op)
+    ticket = _passes.ticket_for_gradient(op) if op.get_attr("train") else []
     to_inputs, zero, to_temperature = ops.carls_sampled_logits_gradient(
-        *handles,
+        *gradient_handles(op),
         op.outputs[6],
         op.inputs[4],
         tf.zeros_like(op.outputs[0]) if to_logits is None else to_logits,
-        _loss_scale(None),
+        1.0,
         [] if to_weights is None else to_weights,
-        train=op.get_attr("train"),
-        thread=_threads.of_pass(op),
+        [],
+        ticket,
+        train=bool(ticket),
     )
-    if op.get_attr("train"):
-        _strategies.share_gradients(handles[0])
-    return [None, zero, None, None, to_inputs, None, to_temperature]
+    return padded(op, None, zero, None, None, to_inputs, None, to_temperature)
+
+
+@tf.RegisterGradient("CarlsUndifferentiated")
+def _missing_gradient(op: tf.Operation, upstream: tf.Tensor) -> Gradients:
+    message = op.get_attr("message").decode()
+    if tf.executing_eagerly():
+        raise ValueError(message)
+    # A function sends zeros back for a result that the loss does not use.
+    return [None, *_refusal(op, message, tf.reduce_all(tf.equal(upstream, 0)))[1:]]
 
 
 @tf.RegisterGradient("CarlsLookupFeaturesGradient")
@@ -98,14 +83,14 @@ def _second_gradient(op: tf.Operation, *_: tf.Tensor | None) -> Gradients:
     return _refusal(op, "A table's sampled losses have no second derivative.")
 
 
-def _refusal(op: tf.Operation, message: str) -> Gradients:
+def _refusal(op: tf.Operation, message: str, unless: tf.Tensor | bool = False) -> Gradients:
     # Fails when it runs and not when it is traced: a persistent tape traces it just in case.
-    refusal = tf.debugging.Assert(False, [message])
+    refusal = tf.debugging.Assert(unless, [message])
     with tf.control_dependencies([refusal]):
         return [tf.zeros_like(part) if part.dtype == tf.float32 else None for part in op.inputs]
 
 
 # No other op has a gradient.
-for _name in set(dir(ops)) - set(gradient_registry.list()):
+for _name in set(dir(ops)) - set(_internals.ops_with_gradients()):
     if _name.startswith("Carls"):
         tf.no_gradient(_name)

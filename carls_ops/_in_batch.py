@@ -7,9 +7,11 @@ import tensorflow as tf
 from carls_lite import _checks
 from carls_ops import _arguments, samplers
 from carls_ops._arguments import KeysLike, NumbersLike, Scalar, Similarity
+from carls_ops._backend import Reading
 from carls_ops._counter import Counter
 from carls_ops._native import kernels
 from carls_ops._table import Table
+from carls_ops._training import BARE
 from carls_ops.candidate_sampling.candidate_sampler_config_pb2 import CandidateSamplerConfig
 
 
@@ -79,7 +81,9 @@ def in_batch_softmax_loss(
         assert tower is not None
         vectors = tower(keys)
     else:
-        rows = tf.concat([table.lookup(own), table.lookup(drawn, count=False)], 0)
+        reading = Reading(BARE.of([table], scoring.name, inputs), initial_values=True)
+        uncounted = reading._replace(counted=False)
+        rows = tf.concat([table._read(own, reading), table._read(drawn, uncounted)], 0)
         first = tf.math.unsorted_segment_min(tf.range(tf.size(places)), places, tf.size(keys))
         rows = _take(rows, first)
         vectors = rows if tower is None else tower(keys, rows)

@@ -1,18 +1,18 @@
-"""Puts a table's state in Keras's weight files. It leans on Keras's internals."""
+"""Puts a table's state in Keras's weight files."""
 
 import contextlib
+import contextvars
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import keras
 import numpy as np
 import tensorflow as tf
-from keras.src.backend.common import global_state
-from keras.src.saving.keras_saveable import KerasSaveable
 
-from carls_ops import _config, _keras_calls, _saved_parts
+from carls_ops import _config, _internals, _saved_parts
 from carls_ops._backend import Stats
+from carls_ops._eager import setting
 from carls_ops._native import ops
 from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
 
@@ -27,9 +27,37 @@ _attached: "weakref.WeakSet[Saveable]" = weakref.WeakSet()
 _keeping_rate: list["Saveable"] = []
 # For each open file, the errors so far, by the id of the table.
 _failures: "weakref.WeakKeyDictionary[Any, dict[int, Exception]]" = weakref.WeakKeyDictionary()
+# The argument of the running `load_weights`, and the cache of the running `clone_model`.
+_skips_mismatch: contextvars.ContextVar[bool | None] = contextvars.ContextVar("skips", default=None)
+_cloned: contextvars.ContextVar[Any] = contextvars.ContextVar("cloned", default=None)
 
 
-class Saveable(KerasSaveable):
+@_internals.around("load weights")
+def _load_weights(
+    proceed: Callable[..., Any], model: Any, path: Any, skip_mismatch: bool = False, **keywords: Any
+) -> Any:
+    with setting(_skips_mismatch, bool(skip_mismatch)):
+        return proceed(model, path, skip_mismatch, **keywords)
+
+
+@_internals.around("clone function")
+def _clone_function(proceed: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    clone, seen = proceed(*arguments, **keywords), _cloned.get() or {"clones": True}
+
+    def clone_layer(layer: keras.Layer) -> keras.Layer:
+        with setting(_cloned, seen):
+            return clone(layer)
+
+    return clone_layer
+
+
+def memo() -> dict[Any, Any]:
+    """Returns a dict that lasts as long as the running `load_model` or `clone_model`."""
+    loaded = _internals.loaded_objects()
+    return _cloned.get() or ({} if loaded is None else loaded)
+
+
+class Saveable(_internals.KerasSaveable):
     """Keras saves such an object wherever in a model it is an attribute, and only once."""
 
     def _obj_type(self) -> str:
@@ -37,10 +65,19 @@ class Saveable(KerasSaveable):
 
 
 def refuse_legacy_format(table_name: str) -> None:
-    if global_state.get_global_attribute("use_legacy_config", False):
+    if _internals.is_saving_legacy_format():
         raise ValueError(
             f'The legacy .h5 format cannot hold the rows of table "{table_name}". Save to a path '
             "that ends in .keras or .weights.h5."
+        )
+
+
+def check_checkpoint(callback: keras.callbacks.ModelCheckpoint) -> None:
+    if not callback.save_weights_only and str(callback.filepath).endswith((".h5", ".hdf5")):
+        raise ValueError(
+            f"ModelCheckpoint has the filepath {callback.filepath!r}, but the legacy .h5 format "
+            "cannot hold a table's rows. End it in .keras, or in .weights.h5 with "
+            "save_weights_only=True."
         )
 
 
@@ -67,9 +104,9 @@ def attached_table(name: str, saved: DynamicEmbeddingConfig, was_remote: bool) -
         if found != wanted:
             raise ValueError(f'custom_objects["{name}"] has {found}, but the model needs {wanted}.')
         return given
-    if was_remote and "remote" not in (memo := _keras_calls.memo()):
-        memo["remote"] = True
-        _keras_calls.warn(
+    if was_remote and "remote" not in (seen := memo()):
+        seen["remote"] = True
+        _internals.warn(
             f'Table "{name}" was on a server, but this copy of the model has local tables, which '
             "no other client sees. To use a server's rows, give each such table by its name: "
             f'load_model(path, custom_objects={{"{name}": carls.Table(..., name="{name}", '
@@ -94,7 +131,7 @@ def rate_is_kept(table: Saveable) -> Iterator[None]:
 
 
 def read(table: "Table", store: Any) -> None:
-    if table in _attached and _keras_calls.running("load_model", "_unpickle_model"):
+    if table in _attached and _skips_mismatch.get() is None:
         return
     # After a failure Keras tries the table's other paths, and reports only the last error.
     failures = _failures.setdefault(store, {})
@@ -118,16 +155,15 @@ def _restore(table: "Table", source: tf.Tensor) -> None:
     try:
         table._backend.restore(source, optimizer_state=True)
     except tf.errors.InvalidArgumentError as error:
-        skips = any(call["skip_mismatch"] for call in _keras_calls.running("load_weights"))
-        if not (skips and _RESTORE_ADVICE in error.message):
+        if not (_skips_mismatch.get() and _RESTORE_ADVICE in error.message):
             raise
         table._backend.restore(source, optimizer_state=False)
-        _keras_calls.warn(
+        _internals.warn(
             f'Table "{table.name}" has another optimizer than the saved one. Its rows were '
             "loaded, and its optimizer starts anew."
         )
     else:
-        if table not in _keeping_rate and _keras_calls.running("load_weights"):
+        if table not in _keeping_rate and _skips_mismatch.get() is not None:
             _announce_rate(table, source, before)
 
 
@@ -141,7 +177,7 @@ def _announce_rate(table: "Table", source: tf.Tensor, before: Stats) -> None:
     # Once a table has stepped, its current rate may be a schedule's.
     configured = table._config.gradient_descent_config.learning_rate
     if saved.learning_rate != (configured if before.step > 0 else float(before.learning_rate)):
-        _keras_calls.warn(
+        _internals.warn(
             f'load_weights changed the learning rate of table "{table.name}" from '
             f"{float(before.learning_rate):g} to the saved {float(rate):g}. To keep the new one, "
             "load inside `with table.keep_learning_rate():`."

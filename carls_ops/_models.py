@@ -34,8 +34,13 @@ def tables(model: keras.Model | tf.Module) -> dict[str, Table]:
 
 def tables_in(model: keras.Model | tf.Module) -> list[Table]:
     """Returns the tables that it holds, however deeply, each once."""
+    return [part for part in parts_of(model) if isinstance(part, Table)]
+
+
+def parts_of(model: keras.Model | tf.Module) -> list[object]:
+    """Returns all that it holds and TensorFlow can track."""
     found: dict[int, object] = {}
-    roots = [model]
+    roots: list[object] = [model]
     for root in roots:
         if id(root) in found:
             continue
@@ -44,14 +49,14 @@ def tables_in(model: keras.Model | tf.Module) -> list[Table]:
             if id(part) not in found and isinstance(part, keras.Layer):
                 roots.extend(_trackables_in(vars(part)))
             found[id(part)] = part
-    return [part for part in found.values() if isinstance(part, Table)]
+    return list(found.values())
 
 
 def _trackables_in(value: object) -> Iterator[object]:
     if isinstance(value, dict | list | tuple | set):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _trackables_in(item)
-    elif isinstance(value, keras.Layer | tf.Module):
+    elif isinstance(value, tf.__internal__.tracking.Trackable):
         yield value
 
 

@@ -8,8 +8,9 @@ import tensorflow as tf
 from carls_lite import _checks
 from carls_ops import _bags, _feature_ops, _stock, _stock_features, _strategies
 from carls_ops._arguments import Keys, KeysLike
+from carls_ops._backend import Reading
 from carls_ops._bags import Bags, Column, Flat
-from carls_ops._feature_ops import Reading, Source
+from carls_ops._feature_ops import Source
 from carls_ops._sharded import ShardedResource
 
 if TYPE_CHECKING:
@@ -22,38 +23,35 @@ class Request(NamedTuple):
 
 
 @tf.autograph.experimental.do_not_convert
-def look_up(
-    requests: Sequence[Request], reading: Reading, concatenate: bool = False
-) -> tuple[Any, list[tf.Tensor]]:
-    """Returns each request's rows, or one matrix of all; and the probes of the ops that train."""
+def look_up(requests: Sequence[Request], reading: Reading, concatenate: bool = False) -> Any:
+    """Returns each request's rows, or one matrix of all."""
     requests = [_with_combinations(request, concatenate) for request in requests]
     fused = [number for number, (table, _) in enumerate(requests) if _is_whole(table)]
     if concatenate and len(fused) == len(requests):
-        (joined,), probes = _in_one_op(requests, reading, True)
+        (joined,) = _in_one_op(requests, reading, True)
         batch = requests[0].bags.static_shape[:1].with_rank(1)
         joined.set_shape(batch.concatenate([sum(table.dim for table, _ in requests)]))
-        return joined, probes
-    found, probes = _in_one_op([requests[n] for n in fused], reading, False) if fused else ([], [])
+        return joined
+    found = _in_one_op([requests[n] for n in fused], reading, False) if fused else []
     by_number = dict(zip(fused, found, strict=True))
     results = []
     for number, (table, bags) in enumerate(requests):
-        rows = by_number[number] if number in by_number else _alone(table, bags, reading, probes)
+        rows = by_number[number] if number in by_number else _alone(table, bags, reading)
         rows.set_shape(bags.static_shape.concatenate([table.dim]))
         if concatenate:
             results.append(tf.reshape(rows, [tf.shape(rows)[0], table.dim]))
         else:
             results.append(bags.arrange(rows))
-    return tf.concat(results, 1) if concatenate else results, probes
+    return tf.concat(results, 1) if concatenate else results
 
 
 @tf.autograph.experimental.do_not_convert
 def look_up_nested(
     table: "Table", keys: KeysLike, combiner: str | None, weights: Any, reading: Reading
-) -> tuple[Any, list[tf.Tensor]]:
-    """`Table.lookup`, of keys or a dict of them. Also returns the probes."""
+) -> Any:
+    """`Table.lookup`, of keys or a dict of them."""
     if combiner is not None:
         _checks.choice("combiner", combiner, _bags.COMBINERS)
-    probes: list[tf.Tensor] = []
 
     def rows_of(path: str, value: KeysLike, own_weights: Any) -> Any:
         name = f"keys{path}"
@@ -61,28 +59,18 @@ def look_up_nested(
             parts = _weights_by_key(f"weights{path}", own_weights, value)
             return {key: rows_of(f"{path}[{key!r}]", value[key], parts.get(key)) for key in value}
         if combiner is None and own_weights is None:
-            return _plain(table, table._args.keys(name, value), reading, probes)
+            return table._read(table._args.keys(name, value), reading)
         named = None if own_weights is None else (f"weights{path}", own_weights)
         bags = _bags.of(table._args, name, {name: value}, combiner, weights=named)
-        (rows,), own_probes = look_up([Request(table, bags)], reading)
-        probes.extend(own_probes)
-        return rows
+        return look_up([Request(table, bags)], reading)[0]
 
-    return rows_of("", keys, weights), probes
+    return rows_of("", keys, weights)
 
 
 def _weights_by_key(name: str, weights: Any, keys: Mapping[Any, Any]) -> Mapping[Any, Any]:
     if weights is not None and not (isinstance(weights, Mapping) and set(weights) <= set(keys)):
         raise _checks.wrong_type(name, weights, f"a dict with some of the keys {list(keys)}")
     return weights or {}
-
-
-def _plain(table: "Table", keys: Keys, reading: Reading, probes: list[tf.Tensor]) -> Keys:
-    """Appends its probe, if it trains."""
-    anchor = reading.anchor if tf.is_tensor(reading.anchor) else None
-    rows, probe = table._lookup(keys, reading.initial_values, anchor, reading.count)
-    probes.extend([] if probe is None else [probe])
-    return rows
 
 
 def made_keys(table: "Table", bags: Bags) -> Keys:
@@ -123,27 +111,22 @@ def _is_whole(table: "Table") -> bool:
     return not (_stock.is_exporting() or isinstance(table._resource, ShardedResource))
 
 
-def _trains(table: "Table", reading: Reading) -> bool:
-    return tf.is_tensor(reading.anchor) and table.trainable
-
-
-def _in_one_op(
-    requests: Sequence[Request], reading: Reading, concatenate: bool
-) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
+def _in_one_op(requests: Sequence[Request], reading: Reading, concatenate: bool) -> list[tf.Tensor]:
     tables = {id(table): table for table, _ in requests}
     places = {key: place for place, key in enumerate(tables)}
-    sources = [Source(table._whole_resource, _trains(table, reading)) for table in tables.values()]
-    trains = any(source.trains for source in sources)
+    reading = reading.of_only(list(tables.values()))
+    trained = reading.training.tables
+    sources = [Source(table._whole_resource, key in trained) for key, table in tables.items()]
     _strategies.meet()
     found = _feature_ops.look_up(
         sources,
         [bags for _, bags in requests],
         [places[id(table)] for table, _ in requests],
-        reading if trains else reading.from_anchor(0.0),
+        reading,
         concatenate,
     )
     _strategies.meet()
-    return found.values, [found.probe] * trains
+    return found
 
 
 def _flatten(table: "Table", bags: Bags) -> Flat:
@@ -151,24 +134,20 @@ def _flatten(table: "Table", bags: Bags) -> Flat:
     return flatten(bags, table._args)
 
 
-def _alone(table: "Table", bags: Bags, reading: Reading, probes: list[tf.Tensor]) -> tf.Tensor:
-    """Reads a sharded table, or an export's copy. Appends its probe, if it trains."""
+def _alone(table: "Table", bags: Bags, reading: Reading) -> tf.Tensor:
+    """Reads a sharded table, or an export's copy."""
     if bags.combiner is None:
         keys = bags.columns[0].keys
         if bags.makes_keys:
             keys = tf.reshape(_flatten(table, bags).keys, bags.shape())
-        return _plain(table, keys, reading, probes)
+        return table._read(keys, reading)
     flat = _flatten(table, bags)
 
     def add_up(weights: tf.Tensor, owners: tf.Tensor) -> tf.Tensor:
         if frozen := _stock.frozen(table):
-            rows = frozen.lookup(flat.keys, reading.initial_values) * weights[:, None]
+            rows = frozen.lookup(flat.keys, bool(reading.initial_values)) * weights[:, None]
             return tf.math.unsorted_segment_sum(rows, owners, tf.size(flat.splits) - 1)
         assert isinstance(table._resource, ShardedResource)
-        trains = _trains(table, reading)
-        own = reading if trains else reading.from_anchor(0.0)
-        sums, probe = table._resource.backend.pool(flat, weights, own)
-        probes.extend([probe] * trains)
-        return sums
+        return table._resource.backend.pool(flat, weights, reading.of_only([table]))
 
     return _bags.pool(bags, flat, table.padding_key, add_up)

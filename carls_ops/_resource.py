@@ -1,4 +1,4 @@
-"""The TensorFlow resource behind a table. It leans on TensorFlow's internals."""
+"""The TensorFlow resource behind a table."""
 
 import uuid
 import weakref
@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import tensorflow as tf
 
+from carls_ops import _internals
 from carls_ops._native import ops
 from carls_ops._remote import Place
 from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
@@ -20,7 +21,6 @@ class _Identity:
     by_id: ClassVar[MutableMapping[str, "_Identity"]] = weakref.WeakValueDictionary()
     id: str
     handle: tf.Tensor
-    auto_apply: bool
 
     def renew(self) -> None:
         self.id = uuid.uuid4().hex
@@ -50,7 +50,6 @@ class Handle(tf.saved_model.experimental.TrackableResource):
         }
         self._shared_name = f"carls_table_{uuid.uuid4().hex}"
         self._identity = _Identity()
-        self._identity.auto_apply = auto_apply
         # Made now, and not by the first trace that asks.
         self._identity.handle = self.resource_handle
 
@@ -128,12 +127,6 @@ def _table_ids(op: tf.Operation) -> list[str]:
     return [tf.compat.as_str(table_id) for table_id in ids]
 
 
-def accumulates(op: tf.Operation) -> bool:
-    """Whether a table of `op` is known to have `auto_apply=False`."""
-    identities = map(_Identity.by_id.get, _table_ids(op))
-    return any(identity is not None and not identity.auto_apply for identity in identities)
-
-
 def gradient_handles(op: tf.Operation, table: int = 0) -> tuple[tf.Tensor, tf.Tensor]:
     """Returns the `table` and `order` inputs for the gradient of `op`.
 
@@ -146,15 +139,5 @@ def gradient_handles(op: tf.Operation, table: int = 0) -> tuple[tf.Tensor, tf.Te
     table_id = _table_ids(op)[table]
     if (identity := _Identity.by_id.get(table_id)) is None:
         return given, given
-    own = _capture(tf.compat.v1.get_default_graph(), identity.handle)
+    own = _internals.capture_handle(tf.compat.v1.get_default_graph(), identity.handle)
     return own if table_id == identity.id else given, own
-
-
-def _capture(graph: tf.Graph, handle: tf.Tensor) -> tf.Tensor:
-    # A control-flow gradient graph would take a bare handle for a tensor of its forward graph, so
-    # it gets a fresh one.
-    if not hasattr(graph, "_forward_graph"):
-        return handle
-    with graph.outer_graph.as_default():
-        outer = tf.identity(_capture(graph.outer_graph, handle))
-    return graph.capture(outer)

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import tensorflow as tf
 
 from carls_ops import _backend, _strategies
-from carls_ops._arguments import Arguments, Count, KeyLists, Scalar
+from carls_ops._arguments import Arguments, Count, KeyLists
 from carls_ops._backend import Draw, Examples, Loss, Search, Training
 from carls_ops._eager import without_autograph
 from carls_ops._native import ops
@@ -44,13 +44,9 @@ class SingleBackend:
     def stats(self) -> _backend.Stats:
         return _backend.Stats(*self._run(ops.carls_stats_v2))
 
-    def lookup(
-        self, keys: tf.Tensor, anchor: Scalar, initial_values: bool, count: bool
-    ) -> tuple[tf.Tensor, tf.Tensor]:
-        unknown = "initial_value" if initial_values else "mean"
-        attributes = {"dim": self._args.dim, "unknown": unknown, "count": count}
-        found = self._run(ops.carls_lookup, anchor, keys, table_id=self._resource.id, **attributes)
-        return found.values, found.probe
+    def lookup(self, keys: tf.Tensor, reading: _backend.Reading) -> tf.Tensor:
+        attributes = {"dim": self._args.dim, "table_id": self._resource.id}
+        return self._run(ops.carls_lookup, keys=keys, **attributes, **reading.op_arguments).values
 
     def counts(self, keys: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         return self._run(ops.carls_counts, keys)
@@ -92,7 +88,7 @@ class SingleBackend:
             **objective.attributes,
             **self._of_draw(examples, draw, training),
         )
-        return Loss(result.loss, result.positive_counts, result.probe)
+        return Loss(result.loss, result.positive_counts)
 
     def sampled_logits(
         self, examples: Examples, draw: Draw, training: Training, with_weights: bool
@@ -108,7 +104,7 @@ class SingleBackend:
     def _of_draw(self, examples: Examples, draw: Draw, training: Training) -> dict[str, Any]:
         return {
             **examples.op_arguments,
-            **training._asdict(),
+            **training.op_arguments,
             "num_samples": draw.num_samples,
             "sampler": draw.sampler,
             "table_id": self._resource.id,
@@ -124,9 +120,9 @@ class SingleBackend:
             reduction=reduction,
             table_id=self._resource.id,
             **examples.op_arguments,
-            **training._asdict(),
+            **training.op_arguments,
         )
-        return Loss(result.loss, result.positive_counts, result.probe)
+        return Loss(result.loss, result.positive_counts)
 
     def add_positives(self, examples: Examples, draw: Draw) -> None:
         self._run(ops.carls_add_positives, *examples.positives, examples.inputs, draw.num_samples)
@@ -170,6 +166,9 @@ class SingleBackend:
 
     def gradient_norm(self) -> tf.Tensor:
         return self._run(ops.carls_gradient_norm)
+
+    def rate_factor(self) -> tf.Tensor:
+        return self._run(ops.carls_rate_factor)
 
     def set_learning_rate(self, rate: tf.Tensor) -> None:
         self._run(ops.carls_set_learning_rate, rate)

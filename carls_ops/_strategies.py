@@ -1,10 +1,10 @@
 """What a table does under each of `tf.distribute`'s strategies."""
 
-import threading
 from collections.abc import Callable
 
 import tensorflow as tf
 
+from carls_ops import _internals
 from carls_ops._native import ops
 
 
@@ -13,7 +13,7 @@ def shard_devices() -> list[str]:
     strategy = tf.distribute.get_strategy()
     if not isinstance(strategy, tf.distribute.ParameterServerStrategy):
         return []
-    tasks = strategy.extended._num_ps  # It has no public count of them.
+    tasks = _internals.ps_task_count(strategy)
     return [f"/job:ps/replica:0/task:{task}/device:CPU:0" for task in range(tasks)]
 
 
@@ -23,23 +23,18 @@ def multi_worker() -> tf.distribute.Strategy | None:
     return strategy if isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy) else None
 
 
-def _replica_graph() -> tf.Graph | None:
-    """Returns the graph that this thread was started in, if it is a mirrored replica's."""
-    return getattr(threading.current_thread(), "graph", None)
-
-
 def is_replica() -> bool:
-    return _replica_graph() is not None
+    return _internals.replica_graph() is not None
 
 
 def meet(action: Callable[[tf.distribute.Strategy], None] = lambda _: None) -> None:
     """Lets this process's replicas all get here, and then runs `action` once.
 
     Replicas take turns, each until it meets the others. Without a meeting around each op, one
-    would reach its backward pass first, and the next one's lookup would apply that half of a step.
+    would end its backward pass first, and the next one's lookup would apply that half of a step.
     Inside control flow or an inner function they cannot meet, and this does nothing.
     """
-    graph = _replica_graph()
+    graph = _internals.replica_graph()
     if graph is None or graph is not tf.compat.v1.get_default_graph():
         return
     context = tf.distribute.get_replica_context()

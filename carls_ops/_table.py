@@ -44,8 +44,8 @@ _HERE = Place()
 class Table(Files, Steps, Times, Searches, Losses, Rows):
     """Maps keys to trainable rows, and grows as it is trained.
 
-    Every `tape.gradient` trains the table with its own optimizer: all gradients of a backward pass
-    are summed by key, and the table's next call applies them as one step.
+    A `tape.gradient` that is asked for its `trainable_variables` trains it with its own optimizer:
+    all gradients of the backward pass are summed by key, and applied as one step.
 
     >>> table = carls.Table(8, seed=1)
     >>> with tf.GradientTape() as tape:

@@ -10,39 +10,18 @@ import numpy as np
 import tensorflow as tf
 
 from carls_lite import _checks
+from carls_ops import _keras_saving
 from carls_ops._models import save_model, tables_in
-from carls_ops._results import Snapshot
 from carls_ops._table import Table
 
 __all__ = ["EarlyStopping", "LearningRateSchedule", "ModelCheckpoint", "TableSummary"]
 
 
 class EarlyStopping(keras.callbacks.EarlyStopping):
-    """Keras's `EarlyStopping`, whose `restore_best_weights` also covers the model's tables.
-
-    It keeps a snapshot of each table in memory.
+    """The same as Keras's, whose `restore_best_weights` keeps a copy of each table in memory.
 
     >>> stop = carls.callbacks.EarlyStopping("val_loss", patience=2, restore_best_weights=True)
     """
-
-    _restores_tables = True
-
-    def on_train_begin(self, logs: dict[str, Any] | None = None) -> None:
-        super().on_train_begin(logs)
-        self._best_tables: list[tuple[Table, Snapshot]] = []
-
-    def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
-        best_before = self.best_weights
-        super().on_epoch_end(epoch, logs)
-        if self.best_weights is not best_before:
-            self._best_tables.clear()  # First, so that only one copy is held.
-            self._best_tables += [(table, table.snapshot()) for table in tables_in(self.model)]
-
-    def on_train_end(self, logs: dict[str, Any] | None = None) -> None:
-        super().on_train_end(logs)
-        for table, snapshot in self._best_tables:
-            table.restore(snapshot)
-        self._best_tables.clear()
 
 
 class ModelCheckpoint(keras.callbacks.ModelCheckpoint):
@@ -50,6 +29,10 @@ class ModelCheckpoint(keras.callbacks.ModelCheckpoint):
 
     >>> checkpoint = carls.callbacks.ModelCheckpoint("best.keras", save_best_only=True)
     """
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        _keras_saving.check_checkpoint(self)
 
     def _save_model(self, *arguments: Any, **keywords: Any) -> None:
         model = self.model
@@ -67,7 +50,8 @@ class ModelCheckpoint(keras.callbacks.ModelCheckpoint):
 class LearningRateSchedule(keras.callbacks.Callback):
     """Before each batch, sets a table's learning rate to `schedule(table.step)`.
 
-    A rate of 0, where warm-ups start and decays end, becomes the least that a table takes.
+    The rate of the model's optimizer then has no effect on the table. A rate of 0, where
+    warm-ups start and decays end, becomes the least that a table takes.
 
     >>> decay = keras.optimizers.schedules.CosineDecay(0.1, decay_steps=10_000)
     >>> callback = carls.callbacks.LearningRateSchedule(carls.Table(8), decay)
@@ -143,7 +127,7 @@ class TableSummary(keras.callbacks.Callback):
             report = table._backend.take_report(False)._asdict()
             stats = table.stats()
             step = stats.pop("step")
-            stats.pop("shard_rows", None)
+            stats = {name: own for name, own in stats.items() if isinstance(own, int | float)}
             # These ops, unlike tf.summary.scalar, work where TensorBoard is not installed.
             summaries = [
                 tf.raw_ops.ScalarSummary(tags=f"{table.name}/{name}", values=float(value))

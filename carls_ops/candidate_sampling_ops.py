@@ -8,9 +8,10 @@ import tensorflow as tf
 
 from carls_ops import _arguments, _config, context
 from carls_ops._arguments import KeysLike, NumbersLike
-from carls_ops._backend import Draw, Examples, Objective
+from carls_ops._backend import Draw, Examples, Objective, Training
 from carls_ops._results import TopKResult
 from carls_ops._table import Table
+from carls_ops._training import BY_NAME
 from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
 
 __all__ = ["compute_sampled_logits", "sampled_sigmoid_loss", "sampled_softmax_loss", "top_k"]
@@ -41,8 +42,8 @@ def sampled_softmax_loss(
 ) -> tf.Tensor:
     """Returns the mean of `Table.sampled_softmax_loss`."""
     table = context.get_table(var_name, de_config, service_address, timeout_ms)
-    draw = _prepare(table, positive_keys, inputs, num_samples, de_config)
-    return table._backend.sampled_loss(*draw, Objective("softmax", "mean"), table._training).loss
+    examples, draw, training = _prepare(table, positive_keys, inputs, num_samples, de_config)
+    return table._backend.sampled_loss(examples, draw, Objective("softmax", "mean"), training).loss
 
 
 def sampled_sigmoid_loss(
@@ -56,9 +57,9 @@ def sampled_sigmoid_loss(
 ) -> tf.Tensor:
     """Returns the mean sigmoid loss, with no offset and each of `p` positives labelled `1 / p`."""
     table = context.get_table(var_name, de_config, service_address, timeout_ms)
-    draw = _prepare(table, positive_keys, inputs, num_samples, de_config)
+    examples, draw, training = _prepare(table, positive_keys, inputs, num_samples, de_config)
     objective = Objective("sigmoid", "mean", offset=0.0, divide_labels=True)
-    return table._backend.sampled_loss(*draw, objective, table._training).loss
+    return table._backend.sampled_loss(examples, draw, objective, training).loss
 
 
 def compute_sampled_logits(
@@ -75,8 +76,8 @@ def compute_sampled_logits(
     `weights`, `[..., num_samples, dim]`, holds the slots' rows. Gradients through it train them.
     """
     table = context.get_table(var_name, de_config, service_address, timeout_ms)
-    draw = _prepare(table, positive_keys, inputs, num_samples, de_config)
-    slots, weights = table._sampled_logits(*draw, with_weights=True)
+    examples, draw, training = _prepare(table, positive_keys, inputs, num_samples, de_config)
+    slots, weights = table._sampled_logits(examples, draw, training, with_weights=True)
     return slots.logits, slots.labels, slots.keys, slots.mask, weights
 
 
@@ -86,9 +87,9 @@ def _prepare(
     inputs: NumbersLike,
     num_samples: int,
     config: DynamicEmbeddingConfig,
-) -> tuple[Examples, Draw]:
+) -> tuple[Examples, Draw, Training]:
     """Adds the positives, unless the call is bad, and returns the arguments of its loss."""
     examples = table._examples(positive_keys, inputs, _arguments.Similarity())
     draw = Draw(_arguments.count("num_samples", num_samples), _config.default_sampler(config))
     table._backend.add_positives(examples, draw)
-    return examples, draw
+    return examples, draw, table._training(examples, BY_NAME)

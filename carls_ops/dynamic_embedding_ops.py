@@ -6,6 +6,7 @@ from carls_lite import _checks
 from carls_ops import context
 from carls_ops._arguments import KeysLike, NumbersLike
 from carls_ops._layers.lookup_by_name import DynamicEmbeddingLookup, lookup_and_add
+from carls_ops._training import BY_NAME
 from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
 
 __all__ = ["DynamicEmbeddingLookup", "dynamic_embedding_lookup", "dynamic_embedding_update"]
@@ -25,7 +26,7 @@ def dynamic_embedding_lookup(
     """
     training = not _checks.flag("skip_gradient_update", skip_gradient_update)
     table = context.get_table(var_name, config, service_address, timeout_ms)
-    return lookup_and_add(table, keys, table._anchor_value if training else None)[0]
+    return lookup_and_add(table, keys, BY_NAME if training else None)
 
 
 def dynamic_embedding_update(

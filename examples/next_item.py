@@ -98,7 +98,8 @@ class NextItem(tf.Module):
         with tf.GradientTape() as tape:
             loss = self.loss(examples)
         weights = self.encoder.trainable_variables
-        self.optimizer.apply(tape.gradient(loss, weights), weights)  # The table trains too.
+        gradients, _ = tape.gradient(loss, [weights, self.items.trainable_variables])
+        self.optimizer.apply(gradients, weights)
 
     def index(self) -> carls.Table:
         return self.items

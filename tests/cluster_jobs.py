@@ -243,7 +243,8 @@ def beside_another_device():
                     tape.watch(weights)
                     query = table.lookup(KEYS[:4]) @ weights
                     loss = table.sampled_softmax_loss(KEYS[4:8], query, 6)
-                return tape.gradient(loss, weights), table.top_k(query, 2).keys
+                gradients = tape.gradient(loss, [weights, *table.trainable_variables])
+                return gradients[0], table.top_k(query, 2).keys
 
         assert "XLA_CPU" in step(tf.eye(4))[0].device
         tf.function(step)(tf.eye(4))

@@ -64,7 +64,9 @@ def state(model):
         for table in (tied, model.get_layer("second").table)
         for part in (*table.to_tensors(), table.step)
     ]
-    return repr([np.asarray(part).tolist() for part in [*tables, *model.get_weights()]])
+    # The rest of the weights are the same tables as saves, which have their names too.
+    numbers = [weight for weight in model.get_weights() if weight.dtype.kind == "f"]
+    return repr([np.asarray(part).tolist() for part in [*tables, *numbers]])
 
 
 def load_weights(path):

@@ -3,7 +3,7 @@
 import numpy as np
 import tensorflow as tf
 from dense_model import DenseModel
-from support import assert_close, count, gaussian, names, table_of
+from support import assert_close, count, gaussian, names, table_of, trained_gradient
 
 import carls_ops as carls
 
@@ -48,7 +48,7 @@ def check_steps(
             totals = losses * weights, expected * weights, 0 * drawn.logits
         assert_close(losses, expected)
         expected_gradients = tape.gradient(totals[1], [inputs, dense.rows])
-        assert_close(tape.gradient(totals[0], inputs), expected_gradients[0])
+        assert_close(trained_gradient(table, tape, totals[0], inputs), expected_gradients[0])
         dense.apply(expected_gradients[1])
         assert_close(table.lookup(keys), dense.rows)
-        tape.gradient(totals[2], inputs)  # Keeps the twin's counts and keys equal.
+        trained_gradient(twin, tape, totals[2], inputs)  # Keeps the twin's counts and keys equal.

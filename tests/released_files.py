@@ -38,7 +38,7 @@ def trained_table(**options):
 
 
 def table_state(table):
-    parts = [table.lookup([*KEYS, "unknown"]), table.counts(KEYS), table.step, table.size()]
+    parts = [table.lookup([*KEYS, "unknown"], True), table.counts(KEYS), table.step, table.size()]
     return [part.numpy().tolist() for part in [*parts, *(table.slot(name, KEYS) for name in "mv")]]
 
 

@@ -68,6 +68,11 @@ def train(table, compute_loss):
     return loss
 
 
+def trained_gradient(table, tape, target, source, *upstream):
+    """Returns the gradient for `source`, of a pass that trains the table too."""
+    return tape.gradient(target, [source, table.trainable_variables], *upstream)[0]
+
+
 def repeated(function, times, spec=tf.float32):
     """Returns function(0), function(1) and so on, stacked.
 

@@ -20,6 +20,7 @@ from support import (
     state_of,
     table_of,
     train,
+    trained_gradient,
     unsharded,
 )
 
@@ -41,7 +42,7 @@ def test_a_frozen_table_still_gives_its_inputs_their_gradient(wrap):
                 loss = table.sampled_softmax_loss(["k0", "other"], query, 4)
                 loss += table.sampled_sigmoid_loss(["k0", "other"], query, 4)
                 loss += table.sampled_logits(["k0", "other"], query, 4).logits[0, 0]
-            return tape.gradient(loss, inputs)
+            return trained_gradient(table, tape, loss, inputs)
 
         gradients.append(wrap(step)())
         assert (state_of(table) == before) != trainable
@@ -59,7 +60,7 @@ def test_accumulated_gradients_make_one_scaled_step(wrap, sampler):
         table_of(gaussian(40, 5), optimizer=carls.optimizers.sgd(1), auto_apply=auto)
         for auto in (False, True)
     )
-    before = np.concatenate([gaussian(40, 5), manual.lookup(names(50)[40:])])
+    before = np.concatenate([gaussian(40, 5), manual.lookup(names(50)[40:], True)])
 
     @wrap
     def step():

@@ -7,7 +7,16 @@ import tensorflow as tf
 from dense_model import DenseModel, unit
 from keras_models import DATA, fit, string_inputs
 from loss_checks import OPTIMIZERS, POSITIVES
-from support import assert_close, eager_and_traced, gaussian, names, state_of, table_of, train
+from support import (
+    assert_close,
+    eager_and_traced,
+    gaussian,
+    names,
+    state_of,
+    table_of,
+    train,
+    trained_gradient,
+)
 
 import carls_ops as carls
 from carls_ops.layers import DynamicEmbedding, SampledSoftmax
@@ -41,7 +50,7 @@ def check_steps(table, keys, positives, inputs, reduction, similarity="dot", wra
         with tf.GradientTape() as tape:
             loss = table.softmax_loss(positives, inputs, training=True, **options)
             total = loss * weights
-        return loss, *tape.gradient(total, sources)
+        return loss, *trained_gradient(table, tape, total, sources)
 
     for _ in range(2):
         with tf.GradientTape() as tape:

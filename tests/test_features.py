@@ -78,10 +78,9 @@ def test_the_layer_reads_and_trains_as_separate_lookups(wrap, concatenate):
         return pull * (rows if concatenate else joined(rows, features))
 
     found = wrap(train)(layer, pulled)
-    assert_close(
-        found, train(others["user"].table, lambda: pull * joined(one_by_one(others), others))
-    )
-    others["age"].table.flush()
+    both = tf.Module()
+    both.tables = [others[name].table for name in ("user", "age")]
+    assert_close(found, train(both, lambda: pull * joined(one_by_one(others), others)))
     for name in ("user", "age"):
         table, other = features[name].table, others[name].table
         keys, values = other.to_tensors()

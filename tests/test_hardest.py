@@ -18,6 +18,7 @@ from support import (
     state_of,
     table_of,
     train,
+    trained_gradient,
 )
 
 import carls_ops as carls
@@ -39,7 +40,7 @@ def test_taking_every_row_gives_the_exact_step(sampler, wrap, similarity):
         def step(table=table, loss_of=loss_of):
             with tf.GradientTape() as tape:
                 loss = loss_of(table)
-            return loss, tape.gradient(loss, inputs)
+            return loss, trained_gradient(table, tape, loss, inputs)
 
         keys = [*names(12), b"new"]
         found.append([*wrap(step)(), table.lookup(keys), table.counts(keys)])

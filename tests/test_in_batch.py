@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 from dense_model import DenseModel, unit
 from loss_checks import OPTIMIZERS, twins
-from support import assert_close, eager_and_traced, gaussian, names, train
+from support import assert_close, eager_and_traced, gaussian, names, train, trained_gradient
 
 import carls_ops as carls
 
@@ -56,7 +56,7 @@ def test_a_step_equals_one_with_masks_on_a_dense_variable(wrap, drawn, similarit
                 reduction="none",
                 **options,
             )
-        return losses, tape.gradient(losses, inputs)
+        return losses, trained_gradient(table, tape, losses, inputs)
 
     for found, wanted in zip(step(), (expected, to_inputs), strict=True):
         assert_close(found, wanted)

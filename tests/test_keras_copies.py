@@ -1,32 +1,90 @@
 """Copies of a model, and weights that are loaded into one."""
 
 import copy
+import io
 import pickle
 
 import keras
+import numpy as np
 import pytest
 import tensorflow as tf
-from keras_models import fit, recommender, tables_of, warns_of
-from support import plain_table, rows_of, state_of
+from keras_models import DATA, fit, recommender, tables_of, warns_of
+from support import plain_table, rows_of, state_of, table_of
 
 import carls_ops as carls
-from carls_ops.layers import TopK
+from carls_ops import _row_weights
+from carls_ops.layers import DynamicEmbedding, FeatureEmbedding, TopK
 
 pytestmark = pytest.mark.one_store
 
 
-def test_set_weights_warns_once_that_it_sets_no_rows():
-    model = recommender()
-    clone = keras.models.clone_model(model)
-    with warns_of("save_weights and load_weights"):
-        for _ in range(2):
-            clone.set_weights(model.get_weights())
+def states_of(model):
+    return [state_of(table) for table in tables_of(model)]
 
 
-def test_set_weights_warns_of_a_table_that_is_only_searched():
-    query = keras.Input([2])
-    with warns_of("save_weights and load_weights"):
-        keras.Model(query, TopK(carls.Table(2), 1)(query)).set_weights([])
+def assign_each(model, clone):
+    for own, other in zip(clone.weights, model.weights, strict=True):
+        own.assign(other)
+
+
+def through_numpys_file(model, clone):
+    np.savez(file := io.BytesIO(), *model.get_weights())
+    file.seek(0)
+    clone.set_weights(list(np.load(file).values()))
+
+
+@pytest.mark.parametrize(
+    "copy_weights",
+    [
+        lambda model, clone: clone.set_weights(model.get_weights()),
+        lambda model, clone: clone.set_weights(model.weights),
+        assign_each,
+        through_numpys_file,
+    ],
+)
+def test_a_clone_with_copied_weights_has_the_rows(copy_weights):
+    fit(model := recommender())
+    with warns_of():
+        copy_weights(model, clone := keras.models.clone_model(model))
+    assert states_of(clone) == states_of(model)
+    assert len(tables_of(clone)[0]) == 3
+
+
+def test_weights_too_large_for_one_numpy_element_are_copied(monkeypatch):
+    monkeypatch.setattr(_row_weights, "_MOST_VOID_BYTES", 10)
+    monkeypatch.setattr(_row_weights, "PART_BYTES", 100)
+    fit(model := recommender())
+    (clone := recommender()).set_weights(pickle.loads(pickle.dumps(model.get_weights())))
+    assert states_of(clone) == states_of(model)
+
+
+def test_set_weights_keeps_a_tables_kind_of_optimizer_and_its_rate():
+    fit(model := recommender())
+    optimizers = carls.optimizers.adagrad(0.5), carls.optimizers.adam(0.25)
+    other = recommender(*(carls.Table(2, optimizer=own) for own in optimizers))
+    other.set_weights(model.get_weights())
+    assert list(map(rows_of, tables_of(other))) == list(map(rows_of, tables_of(model)))
+    assert [table.learning_rate for table in tables_of(other)] == [0.5, 0.25]
+
+
+def test_numbers_cannot_take_the_place_of_a_tables_weight():
+    with pytest.raises(TypeError, match=r"table\.assign"):
+        (model := recommender()).set_weights([np.zeros(own.shape) for own in model.weights])
+
+
+class Holder(keras.Layer):
+    def __init__(self):
+        super().__init__()
+        self.parts = {"table": [carls.Table(2)], "counter": carls.Counter()}
+        self.search = TopK(carls.Table(2), 1)
+
+
+def test_weights_hold_the_tables_that_are_bare_or_only_searched_or_count():
+    first, second = Holder(), Holder()
+    for table in carls.tables(first).values():
+        table.add(["tea"])
+    second.set_weights(first.get_weights())
+    assert [len(table) for table in carls.tables(second).values()] == [1, 1, 1]
 
 
 def test_a_clone_keeps_its_ties_and_takes_the_rows_from_a_file(tmp_path):
@@ -42,23 +100,96 @@ def test_a_clone_keeps_its_ties_and_takes_the_rows_from_a_file(tmp_path):
     assert len(tables_of(other)[0]) == 0
 
 
-def test_the_early_stopping_of_keras_warns_once_and_before_the_end():
-    stop = keras.callbacks.EarlyStopping("loss", restore_best_weights=True)
-    with warns_of("carls.callbacks.EarlyStopping"):
-        fit(recommender(), epochs=3, callbacks=[stop])
-    stop = keras.callbacks.EarlyStopping("loss", restore_best_weights=True)
-    stop.set_model(recommender())
-    with warns_of("carls.callbacks.EarlyStopping"):
-        stop.on_epoch_end(0, {"loss": 1.0})
+def test_the_early_stopping_of_keras_restores_the_rows():
+    model, held_out = recommender(), {"user": DATA["user"], "item": DATA["item"][::-1]}
+    stop = keras.callbacks.EarlyStopping(patience=3, restore_best_weights=True)
+    with warns_of():
+        losses = fit(model, epochs=30, validation_data=(held_out,), callbacks=[stop])["val_loss"]
+    assert losses[-1] > min(losses)
+    assert model.evaluate(held_out, verbose=0) == pytest.approx(min(losses))
 
 
-def test_the_state_tree_that_orbax_saves_warns_once():
-    model = recommender()
-    with warns_of("OrbaxCheckpoint"):
-        state = model.get_state_tree()
-        model.get_state_tree()
-    with warns_of("OrbaxCheckpoint"):
-        recommender().set_state_tree(state)
+@pytest.mark.parametrize("value_format", ["backend_tensor", "numpy_array"])
+def test_a_state_tree_holds_the_rows(value_format):
+    fit(model := recommender())
+    state, before = model.get_state_tree(value_format), states_of(model)
+    fit(model)
+    model.set_state_tree(state)
+    assert states_of(model) == before
+    with pytest.raises(ValueError, match="rows of 0"):
+        model.set_state_tree({"trainable_variables": state["trainable_variables"]})
+
+
+class Towers(keras.Model):
+    def __init__(self, hold):
+        super().__init__()
+        self.held = hold(DynamicEmbedding(carls.Table(2, name="users")))
+
+    def call(self, keys):
+        return keras.tree.flatten(self.held)[0](keys)
+
+
+@pytest.mark.parametrize(
+    "hold",
+    [
+        lambda layer: [layer],
+        lambda layer: {"tower": layer},
+        lambda layer: {"towers": [(keras.Sequential([layer]),)]},
+    ],
+    ids=["list", "dict", "nested"],
+)
+def test_a_checkpoint_brings_back_the_rows_of_a_layer_in_a_container(hold, tmp_path):
+    first, second = Towers(hold), Towers(hold)
+    for model in (first, second):
+        model.compile("adam", "mae")
+    fit(first, DATA["user"], y=np.ones([4, 2]))
+    path = tf.train.Checkpoint(model=first).write(str(tmp_path / "checkpoint"))
+    fit(second, DATA["item"], y=np.ones([4, 2]))
+    tf.train.Checkpoint(model=second).read(path).assert_consumed()
+    assert state_of(carls.tables(second)["users"]) == state_of(carls.tables(first)["users"])
+
+
+def feature_model(names):
+    tables = {name: carls.Table(2, seed=0) for name in names}
+    layer = FeatureEmbedding({name: carls.Feature(table) for name, table in tables.items()})
+    inputs = {name: keras.Input([], dtype="string", name=name) for name in tables}
+    return keras.Model(inputs, layer(inputs)), tables
+
+
+@pytest.mark.parametrize("door", ["weights", "checkpoint", "get_weights"])
+def test_the_tables_of_features_are_matched_by_name(door, tmp_path):
+    (first, saved), (second, loaded) = map(
+        feature_model, (["user", "an.item"], ["an.item", "user"])
+    )
+    for name, table in saved.items():
+        table.add([name])
+    if door == "weights":
+        first.save_weights(tmp_path / "m.weights.h5")
+        second.load_weights(tmp_path / "m.weights.h5")
+    elif door == "checkpoint":
+        path = tf.train.Checkpoint(model=first).write(str(tmp_path / "checkpoint"))
+        tf.train.Checkpoint(model=second).read(path).assert_consumed()
+    else:
+        second.set_weights(first.get_weights())
+    assert {name: list(rows_of(table)) for name, table in loaded.items()} == {
+        name: [name.encode()] for name in saved
+    }
+
+
+def test_a_vocabulary_in_a_dict_is_exported(tmp_path):
+    class Model(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.numbers = {"user": keras.layers.StringLookup(vocabulary=["a", "b"])}
+            self.embed = DynamicEmbedding(table_of([[3], [4]], [1, 2], key_dtype="int64"))
+
+        def call(self, keys):
+            return self.embed(self.numbers["user"](keys))
+
+    (model := Model())(tf.constant(["a"]))
+    carls.export(model, tmp_path, input_signature=[tf.TensorSpec([None], tf.string)])
+    served = tf.saved_model.load(str(tmp_path))
+    assert served.serve(["b", "a"]).numpy().tolist() == [[4], [3]]
 
 
 def tied_model(optimizer):

@@ -10,7 +10,7 @@ from keras_models import DATA, fit, string_inputs, warns_of
 from support import assert_close, plain_table, rows_of, table_of
 
 import carls_ops as carls
-from carls_ops.layers import DynamicEmbedding, SampledSoftmax, TopK
+from carls_ops.layers import DynamicEmbedding, FeatureEmbedding, SampledSoftmax, TopK
 
 pytestmark = pytest.mark.one_store
 USES = {
@@ -18,41 +18,70 @@ USES = {
     "reshaped": lambda table, keys: DynamicEmbedding(table)(keras.layers.Flatten()(keys)),
     "cast": lambda table, keys: DynamicEmbedding(table)(keras.ops.cast(keys, "int64")),
     "by name": lambda table, keys: carls.DynamicEmbeddingLookup(table.config, "ids")(keys),
-    "positives": lambda table, keys: SampledSoftmax(table, 4)(keras.Input([2]), keys),
-    "exclude": lambda table, keys: TopK(table, 1)(keras.Input([2]), exclude=keys),
+    "positives": lambda table, keys: SampledSoftmax(table, 4)(query_for(keys), keys),
+    "exclude": lambda table, keys: TopK(table, 1)(query_for(keys), exclude=keys),
+    "feature": lambda table, keys: FeatureEmbedding({"id": carls.Feature(table)})({"id": keys}),
+    "inner model": lambda table, keys: keras.Sequential([DynamicEmbedding(table)])(keys),
 }
+
+
+def query_for(keys):
+    return keras.ops.ones_like(keys, "float32")[:, :2]
 
 
 def id_table(**options):
     return plain_table(key_dtype="int64", seed=1, **options)
 
 
+def refuses_id(id_):
+    return pytest.raises(tf.errors.InvalidArgumentError, match=rf"(?s)keras.Input.*{id_}")
+
+
 @pytest.mark.parametrize("use", USES.values(), ids=USES)
-@pytest.mark.parametrize("dtype", ["int32", "float32"])
-def test_an_input_that_would_cut_ids_short_is_named(use, dtype):
-    with warns_of(f"keras.Input of dtype {dtype}"):
-        use(id_table(), keras.Input([3], dtype=dtype))
+def test_an_id_that_an_input_would_cut_short_is_refused(use):
+    keys = keras.Input([3], dtype="int32")
     with warns_of():
-        use(id_table(), keras.Input([3], dtype="int64"))
+        model = keras.Model(keys, use(id_table(), keys))
+        model(np.int64([[1, 2, 2**31 - 1]]))
+    with refuses_id(2**31):
+        model(np.int64([[1, 2, 2**31]]))
 
 
-def test_narrow_ids_that_the_model_computes_are_no_cause_to_warn():
-    with warns_of():
-        DynamicEmbedding(id_table())(keras.ops.argmax(keras.Input([3]), -1))
+def embedder(dtype="int64", **options):
+    keys, table = keras.Input([2], dtype=dtype), id_table(**options)
+    model = keras.Model(keys, DynamicEmbedding(table)(keras.ops.cast(keys, "int64")))
+    return model, table
 
 
-def test_ids_that_fit_rounds_to_float32_are_named():
-    model = keras.Sequential([keras.Input([], dtype="int64"), DynamicEmbedding(id_table())])
-    with warns_of("cast from float32"):
-        model.predict(np.float64([2**24 + 1, 5]), verbose=0)
+@pytest.mark.parametrize("eagerly", [False, True])
+@pytest.mark.parametrize("dtype", ["int64", "float32"])
+def test_in_float_ids_nan_is_padding_and_what_may_have_been_rounded_is_refused(eagerly, dtype):
+    model, table = embedder(dtype)
+    model.compile(loss="mae", run_eagerly=eagerly)
+    fit(model, np.float64([[2**24 - 1, np.nan]]), y=np.ones([1, 2, 2]))
+    with refuses_id("1.?67772"):
+        fit(model, np.float64([[5, 2**24 + 1]]), y=np.ones([1, 2, 2]))
+    assert list(rows_of(table)) == [2**24 - 1]
 
 
-@pytest.mark.parametrize(("padding_key", "warnings"), [(-1, ["sparse=True"]), (0, [])])
-def test_sparse_ids_that_keras_fills_with_zeros_are_named(padding_key, warnings):
-    layer = DynamicEmbedding(id_table(padding_key=padding_key))
-    model = keras.Sequential([keras.Input([2], dtype="int64"), layer])
-    with warns_of(*warnings):
-        model.predict(tf.sparse.from_dense(np.int64([[4, 0]])), verbose=0)
+@pytest.mark.parametrize("id_", [1.5, np.inf])
+def test_a_float_that_is_no_integer_is_no_id(id_):
+    with refuses_id(id_):
+        embedder()[0].predict(np.float32([[1, id_]]), verbose=0)
+
+
+def test_narrow_ids_that_the_model_computes_are_left_alone():
+    scores = keras.Input([2])
+    layer = DynamicEmbedding(table_of([[3], [4]], [0, 1], key_dtype="int64"))
+    assert keras.Model(scores, layer(keras.ops.argmax(scores, -1)))(np.float32([[0, 1e30]])) == 4
+
+
+@pytest.mark.parametrize("padding_key", [-1, 7])
+def test_the_gaps_of_a_sparse_batch_are_padding(padding_key):
+    model, table = embedder(padding_key=padding_key)
+    model.compile(loss="mae")
+    fit(model, tf.sparse.from_dense(np.int64([[4, 0]])), y=np.ones([1, 2, 2]))
+    assert list(rows_of(table)) == [4]
 
 
 @pytest.mark.parametrize("keys", [tf.constant(["a", "b"]), keras.Input([], dtype="string")])

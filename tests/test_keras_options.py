@@ -1,4 +1,4 @@
-"""What is given to `compile` and `fit` reaches the tables, or the user is told."""
+"""What is given to `compile` and `fit` reaches the tables, or is refused."""
 
 import pickle
 from types import SimpleNamespace
@@ -18,57 +18,83 @@ LABELS, WEIGHTS = np.int64([0, 1, 0, 1]), np.float32([1, 2, 3, 4])
 SGD = keras.optimizers.SGD
 
 
-@pytest.mark.parametrize(
-    "run",
-    [
-        lambda model: fit(model, sample_weight=WEIGHTS),
-        lambda model: fit(model, y=LABELS, sample_weight=WEIGHTS),
-        lambda model: fit(model, y=LABELS, class_weight={0: 1.0, 1: 3.0}),
-        lambda model: fit(model, tf.data.Dataset.from_tensors((DATA, LABELS, WEIGHTS))),
-        lambda model: model.train_on_batch(DATA, sample_weight=WEIGHTS),
-        lambda model: model.evaluate(DATA, sample_weight=WEIGHTS, verbose=0),
-    ],
-)
-def test_weights_that_nothing_would_use_are_refused(run):
-    model = recommender()
-    with pytest.raises(ValueError, match="sample_weight=weight"):
-        run(model)
-    assert [len(table) for table in tables_of(model)] == [0, 0]
+def sgd_tables():
+    tables = [carls.Table(2, seed=n, optimizer=carls.optimizers.sgd(1)) for n in (1, 2)]
+    tables[1].add(["x", "y", "z"])
+    return tables
 
 
-def test_weights_are_refused_by_a_model_that_is_traced_already_and_for_validation():
-    model = recommender()
-    fit(model, validation_data=(DATA,))
-    for options in ({"sample_weight": WEIGHTS}, {"validation_data": (DATA, None, WEIGHTS)}):
-        with pytest.raises(ValueError, match="sample_weight=weight"):
-            fit(model, **options)
+def rows_in(tables):
+    return [table.to_tensors()[1] for table in tables]
 
 
 def two_heads(weighted=False):
     inputs = {**string_inputs(), "weight": keras.Input([], name="weight")}
-    query = DynamicEmbedding(carls.Table(2))(inputs["user"])
+    users, items = sgd_tables()
+    query = DynamicEmbedding(users, name="users")(inputs["user"])
     weight = inputs["weight"] if weighted else None
-    loss = SampledSoftmax(carls.Table(2), 4)(query, inputs["item"], sample_weight=weight)
-    return keras.Model(inputs, [keras.layers.Dense(1)(query)[:, 0] + inputs["weight"], loss])
+    loss = SampledSoftmax(items, 4, name="items")(query, inputs["item"], sample_weight=weight)
+    other = keras.layers.Dense(1, kernel_initializer="zeros")(inputs["weight"][:, None])
+    return keras.Model(inputs, [keras.layers.Identity(name="other")(other[:, 0]), loss])
 
 
-@pytest.mark.parametrize(("weighted", "warnings"), [(False, ["sample_weight=weight"]), (True, [])])
-def test_weights_that_reach_only_another_loss_bring_one_warning(weighted, warnings):
-    model = two_heads(weighted)
-    model.compile(loss=["mse", None], run_eagerly=True)
-    with warns_of(*warnings):
-        fit(model, {**DATA, "weight": WEIGHTS}, y=[WEIGHTS] * 2, sample_weight=WEIGHTS, epochs=2)
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda model: fit(model, sample_weight=WEIGHTS),
+        lambda model: fit(model, y=LABELS, sample_weight=WEIGHTS[:, None]),
+        lambda model: fit(model, y=np.arange(4), class_weight=dict(enumerate(WEIGHTS))),
+        lambda model: fit(model, tf.data.Dataset.from_tensors((DATA, LABELS, WEIGHTS))),
+        lambda model: model.train_on_batch(DATA, sample_weight=WEIGHTS),
+    ],
+)
+def test_the_weights_of_a_batch_act_as_those_given_to_the_layer(run):
+    model, expected = recommender(*sgd_tables(), dense=False), two_heads(weighted=True)
+    run(model)
+    expected.compile(loss=["mse", None])
+    fit(expected, {**DATA, "weight": WEIGHTS}, y=[WEIGHTS] * 2)
+    for found, wanted in zip(rows_in(tables_of(model)), rows_in(tables_of(expected)), strict=True):
+        assert_close(found, wanted)
 
 
-def test_loss_weights_are_refused_or_named():
-    model = recommender()
-    model.compile(loss_weights=[0.5])
+def test_weights_count_in_evaluation_too():
+    model = recommender(*sgd_tables(), optimizer=SGD(0.0))
+    weighted = np.mean(WEIGHTS * model(DATA, training=False))
+    assert_close(model.evaluate(DATA, sample_weight=WEIGHTS, verbose=0), weighted)
+    assert_close(fit(model, validation_data=(DATA, None, WEIGHTS))["val_loss"], [weighted])
+
+
+def test_weights_that_nothing_could_use_are_refused():
+    with pytest.raises(ValueError, match="no y"):
+        fit(recommender(), class_weight={0: 1.0})
+    (model := two_heads(weighted=True)).compile()
+    with pytest.raises(ValueError, match="one or the other"):
+        fit(model, {**DATA, "weight": WEIGHTS}, sample_weight=WEIGHTS)
+    inputs = string_inputs()
+    (model := keras.Model(inputs, 2 * recommender()(inputs))).compile(loss_weights=[0.5])
     with pytest.raises(ValueError, match=r"SampledSoftmax\(\.\.\., loss_weight="):
         fit(model)
-    model = two_heads()
-    model.compile(loss=["mse", None], loss_weights=[1.0, 0.5])
-    with warns_of("loss_weight="):
-        fit(model, {**DATA, "weight": WEIGHTS}, y=[WEIGHTS] * 2)
+
+
+@pytest.mark.parametrize("by_name", [False, True])
+def test_the_loss_weights_of_compile_reach_a_loss_layer(by_name):
+    def moves(weight):
+        model = two_heads()
+        before = tables_of(model)[1].to_tensors()[1]
+        loss, weights = ["mse", None], [1.0, weight]
+        if by_name:
+            loss, weights = (
+                dict(zip(["other", "items"], own, strict=True)) for own in (loss, weights)
+            )
+        model.compile(loss=loss, loss_weights=weights)
+        with warns_of():
+            fit(model, {**DATA, "weight": WEIGHTS}, y=[WEIGHTS] * 2)
+        return tables_of(model)[1].to_tensors()[1] - before, tables_of(model)[1].step
+
+    assert_close(moves(3.0)[0], 3 * moves(1.0)[0])
+    moved, steps = moves(0.0)
+    assert not np.any(moved)
+    assert steps == 0
 
 
 @pytest.mark.parametrize("scale", [None, 64.0])
@@ -85,54 +111,6 @@ def test_a_loss_weight_scales_the_loss_and_the_step_and_is_saved(scale):
     (loss, rows), (weighted_loss, weighted_rows) = run(1, 3), run(3, 1)
     assert_close(weighted_loss, 3 * loss)
     assert_close(weighted_rows, rows)
-
-
-@pytest.mark.parametrize(
-    "option",
-    [
-        {"use_ema": True},
-        {"gradient_accumulation_steps": 2},
-        {"clipnorm": 1.0},
-        {"global_clipnorm": 1.0},
-        {"clipvalue": 1.0},
-        {"weight_decay": 0.1},
-    ],
-    ids=str,
-)
-def test_an_option_of_the_optimizer_that_misses_the_tables_brings_one_warning(option):
-    model = recommender(optimizer=keras.optimizers.LossScaleOptimizer(SGD(**option), 2.0))
-    with warns_of(f"{next(iter(option))}="):
-        fit(model, epochs=2)
-
-
-def test_a_custom_loop_is_warned_too():
-    layer, optimizer = DynamicEmbedding(plain_table()), SGD(use_ema=True)
-    with warns_of("use_ema=True"):
-        for _ in range(2):
-            optimizer.apply([tf.zeros([])], layer.trainable_variables)
-
-
-def test_options_that_the_tables_have_too_bring_no_warning():
-    own = carls.optimizers.sgd(0.5, clip_norm=1.0, weight_decay=0.1)
-    table = carls.Table(2, optimizer=own, auto_apply=False)
-    optimizer = SGD(0.5, clipnorm=1.0, weight_decay=0.1, gradient_accumulation_steps=2)
-    with warns_of():
-        fit(recommender(table, table, dense=False, optimizer=optimizer))
-
-
-@pytest.mark.parametrize(
-    ("rate", "callbacks", "cause"),
-    [
-        (0.75, [], "learning_rate=0.75"),
-        (keras.optimizers.schedules.CosineDecay(0.01, 5), [], "schedule"),
-        (0.01, [keras.callbacks.ReduceLROnPlateau("loss")], "ReduceLROnPlateau"),
-    ],
-)
-def test_a_learning_rate_with_no_weight_to_act_on_is_named(rate, callbacks, cause):
-    with warns_of(cause):
-        fit(recommender(dense=False, optimizer=SGD(rate)), callbacks=callbacks)
-    with warns_of():
-        fit(recommender(optimizer=SGD(rate)), callbacks=callbacks)
 
 
 def test_an_ordinary_run_brings_no_warning(tmp_path):
@@ -153,21 +131,67 @@ def test_an_ordinary_run_brings_no_warning(tmp_path):
         keras.models.load_model(tmp_path / "2.keras").evaluate(DATA, verbose=0)
 
 
+@pytest.mark.parametrize("kind", [keras.callbacks.EarlyStopping, carls.callbacks.EarlyStopping])
+def test_a_callback_knows_that_more_recall_is_better(kind):
+    stop = kind("val_recall_at_1", patience=9)
+    history = fit(recommender(recall_at=[1]), epochs=4, validation_data=(DATA,), callbacks=[stop])
+    assert stop.best == max(history["val_recall_at_1"])
+    assert stop.monitor_op(1, 0)
+
+
+def test_a_callback_that_could_not_save_the_rows_is_refused_before_a_step(tmp_path):
+    with pytest.raises(ValueError, match=r"legacy \.h5"):
+        carls.callbacks.ModelCheckpoint(tmp_path / "m.h5")
+    orbax = type("OrbaxCheckpoint", (keras.callbacks.Callback,), {})()
+    for callback in (keras.callbacks.ModelCheckpoint(tmp_path / "m.h5"), orbax):
+        with pytest.raises(ValueError, match=r"\.keras|ModelCheckpoint"):
+            fit(model := recommender(), callbacks=[callback])
+        assert tables_of(model)[0].step == 0
+
+
+def test_a_summary_passes_over_a_servers_disk_error(tmp_path, monkeypatch):
+    stats = carls.Table.stats
+    monkeypatch.setattr(carls.Table, "stats", lambda self: {**stats(self), "disk_error": "Full."})
+    fit(recommender(), callbacks=[carls.callbacks.TableSummary(tmp_path, every=1)])
+    assert b"/rows" in next(tmp_path.iterdir()).read_bytes()
+
+
+class Bare(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.table = plain_table(1)
+
+    def call(self, keys):
+        return self.table.lookup(keys)
+
+
+@pytest.mark.parametrize("trainable", [True, False])
+def test_a_bare_table_trains_if_the_model_that_holds_it_does(trainable):
+    keys, inner = keras.Input([], dtype="string"), Bare()
+    inner.trainable = trainable
+    model = keras.Model(keys, keras.layers.Dense(1, kernel_initializer="ones")(inner(keys)))
+    model.compile(SGD(gradient_accumulation_steps=2), "mae")
+    fit(model, tf.constant(["a"] * 2), y=np.ones([2, 1]), batch_size=1)
+    assert rows_of(inner.table) == ({b"a": [1]} if trainable else {})
+
+
 class BuildsLate(keras.Model):
     def build(self, _):
-        self.embed, self.head = DynamicEmbedding(carls.Table(2)), SampledSoftmax(carls.Table(2), 4)
+        self.embed = DynamicEmbedding(carls.Table(2))
+        self.head = SampledSoftmax(carls.Table(2), 4, recall_at=[3])
 
     def call(self, inputs):
         return self.head(self.embed(inputs["user"]), inputs["item"])
 
 
-def test_a_call_without_a_training_argument_is_named_in_evaluate():
+def test_a_call_without_a_training_argument_evaluates():
     model = BuildsLate()
     model.compile()
     with warns_of():
         fit(model)
-    with warns_of("training=None"):
-        model.evaluate(DATA, verbose=0)
+        logs = model.evaluate(DATA, verbose=0, return_dict=True)
+    exact = model.head.table.softmax_loss(DATA["item"], model.embed.table.lookup(DATA["user"]))
+    assert logs == {"loss": pytest.approx(float(exact)), "recall_at_3": 1}
 
 
 def test_two_layers_report_the_same_recall_under_their_own_names():
@@ -284,7 +308,8 @@ def test_the_scalar_weights_stay_on_the_first_cpu():
         import carls_ops as carls
         with tf.device("/CPU:1"):  # It stands in for a GPU.
             layer = carls.layers.DynamicEmbedding(carls.Table(2))
-        print(*(v.value.device[-5:] for v in [*layer.weights, *layer.table.trainable_variables]))
+        weights = [*layer.trainable_weights, *layer.table.trainable_variables]
+        print(*(weight.value.device[-5:] for weight in weights))
     """
     assert run_python(code=code).stdout.split() == ["CPU:0", "CPU:0"]
 

@@ -81,7 +81,7 @@ def test_fit_equals_a_loop_over_the_tables_and_logs_no_false_recall(kind, style,
     for batch in batches().repeat(15):
         lengths = tf.math.count_nonzero(batch["history"], 1, keepdims=True, dtype=tf.float32)
         train(
-            first,
+            second,
             lambda b=batch, n=lengths: loss_of(
                 b["label"], tf.reduce_sum(first.lookup(b["history"]), 1) / n, 6
             ),

@@ -17,6 +17,7 @@ from support import (
     state_of,
     table_of,
     train,
+    trained_gradient,
 )
 
 import carls_ops as carls
@@ -86,7 +87,9 @@ def test_sampled_logits_and_their_gradients_equal_a_dense_variables(sampler):
     upstream = gaussian(6, 12, seed=4)
     unmasked = tf.cast(upstream * slots.mask[:, None], tf.float64)
     to_inputs, to_rows = tape.gradient(expected, [inputs, dense.rows], unmasked)
-    assert_close(tape.gradient(slots.logits, inputs, tf.constant(upstream)), to_inputs)
+    assert_close(
+        trained_gradient(table, tape, slots.logits, inputs, tf.constant(upstream)), to_inputs
+    )
     dense.apply(to_rows)
     assert_close(table.lookup(dense.keys), dense.rows)
 
@@ -117,7 +120,7 @@ def test_an_offset_that_is_a_variable_gets_its_gradient(sampler):
         expected = (
             tf.reduce_sum(dense.sigmoid_losses(slots, inputs, tf.cast(offset, tf.float64))) / 5
         )
-    assert_close(tape.gradient(loss, offset), tape.gradient(expected, offset))
+    assert_close(trained_gradient(table, tape, loss, offset), tape.gradient(expected, offset))
 
 
 @both_modes
@@ -183,7 +186,9 @@ def test_a_batch_without_positives_changes_no_row(sampler, positives, loss):
     with tf.GradientTape() as tape:
         value = getattr(table, loss)(positives, inputs, 4, sampler=sampler)
     assert value == 0
-    np.testing.assert_array_equal(tape.gradient(value, inputs), np.zeros(inputs.shape))
+    np.testing.assert_array_equal(
+        trained_gradient(table, tape, value, inputs), np.zeros(inputs.shape)
+    )
     assert rows_of(table) == before
     assert table.softmax_loss(positives, inputs) == 0
     assert table.sampled_logits(positives, inputs, 4, sampler=sampler).logits.shape == (
@@ -221,7 +226,7 @@ def test_the_inputs_gradient_uses_the_rows_that_the_forward_pass_saw(sampler):
             loss += tf.tanh(table.sampled_logits(POSITIVES, inputs, 9, sampler=sampler).logits)
         if overwrite:
             table.assign(names(30), np.ones((30, 5)))
-        gradients.append(tape.gradient(loss, inputs))
+        gradients.append(trained_gradient(table, tape, loss, inputs))
     np.testing.assert_array_equal(*gradients)
 
 
@@ -269,11 +274,11 @@ def test_softmax_loss_is_the_cross_entropy_over_all_rows(rows, dim, batch):
     assert_close(table.softmax_loss(keys, inputs), expected.sum() / (ids >= 0).any(1).sum())
 
 
-def test_softmax_loss_trains_nothing():
+def test_softmax_loss_trains_nothing_with_training_false():
     table = table_of(gaussian(5, 3))
     before = state_of(table)
     inputs = tf.Variable(gaussian(2, 3))
     with tf.GradientTape() as tape:
-        loss = table.softmax_loss(["k0", "new"], inputs)
-    assert tape.gradient(loss, inputs) is None
+        loss = table.softmax_loss(["k0", "new"], inputs, training=False)
+    assert trained_gradient(table, tape, loss, inputs) is None
     assert state_of(table) == before

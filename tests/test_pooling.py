@@ -3,7 +3,16 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import assert_close, eager_and_traced, gaussian, plain_table, rows_of, train, unsharded
+from support import (
+    assert_close,
+    eager_and_traced,
+    gaussian,
+    plain_table,
+    rows_of,
+    train,
+    trained_gradient,
+    unsharded,
+)
 
 import carls_ops as carls
 
@@ -127,7 +136,7 @@ def test_weights_that_sum_to_zero_give_zeros():
         with tf.GradientTape() as tape:
             pooled = table.lookup([[0, 1]] * 2, combiner=combiner, weights=weights)[row]
         assert not np.any(pooled)
-        assert not np.any(tape.gradient(pooled, weights))
+        assert not np.any(trained_gradient(table, tape, pooled, weights))
     assert rows_of(table) == {0: [1, 1], 1: [1, 1]}
 
 
@@ -139,7 +148,7 @@ def test_weights_get_their_gradient_from_rows_that_do_not_train(wrap, training):
     pool = wrap(lambda: table.lookup([[0, 1]], training, combiner="sum", weights=weights))
     with tf.GradientTape() as tape:
         pooled = pool()
-    assert tape.gradient(pooled, weights).numpy().tolist() == [[3, 7]]
+    assert trained_gradient(table, tape, pooled, weights).numpy().tolist() == [[3, 7]]
     assert table.step == 0
 
 
@@ -147,7 +156,7 @@ def test_two_weighted_lookups_make_one_step():
     table, weights = numbered(np.float32([[2]])), tf.Variable([[1.0]])
     with tf.GradientTape() as tape:
         loss = sum(table.lookup([[0]], combiner="sum", weights=weights) for _ in range(2))
-    assert tape.gradient(loss, weights) == 4
+    assert trained_gradient(table, tape, loss, weights) == 4
     assert (table.step, rows_of(table)) == (1, {0: [0]})
 
 

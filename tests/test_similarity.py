@@ -6,7 +6,16 @@ import pytest
 import tensorflow as tf
 from dense_model import DenseModel, unit
 from loss_checks import OPTIMIZERS, POSITIVES, check_steps, twins
-from support import assert_close, both_modes, eager_and_traced, gaussian, names, table_of, train
+from support import (
+    assert_close,
+    both_modes,
+    eager_and_traced,
+    gaussian,
+    names,
+    table_of,
+    train,
+    trained_gradient,
+)
 
 import carls_ops as carls
 
@@ -73,7 +82,7 @@ def test_logits_and_their_gradients_equal_a_dense_variables(sampler, scoring):
         totals = slots.logits * weights, expected * weights
     assert_close(totals[0], totals[1])
     to_inputs, to_rows = tape.gradient(totals[1], [inputs, dense.rows])
-    assert_close(tape.gradient(totals[0], inputs), to_inputs)
+    assert_close(trained_gradient(table, tape, totals[0], inputs), to_inputs)
     dense.apply(to_rows)
     assert_close(table.lookup(KEYS), dense.rows)
 
@@ -98,7 +107,7 @@ def test_a_temperature_can_be_learned(sampler, wrap, similarity, fused):
                 loss = -tf.nn.log_softmax(
                     table.sampled_logits(labels, INPUTS, 12, **options).logits
                 )[:, 0]
-        return tape.gradient(loss, temperature)
+        return trained_gradient(table, tape, loss, temperature)
 
     with tf.GradientTape() as tape:
         losses = dense.softmax_losses(

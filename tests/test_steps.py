@@ -89,14 +89,14 @@ def test_two_lookups_make_one_step(wrap):
 
 @eager_and_traced
 @every_place
-@pytest.mark.parametrize("asked", ["table", "other"])
-def test_the_table_trains_once_wherever_the_lookup_is(wrap, place, asked):
+@pytest.mark.parametrize("beside", [False, True])
+def test_the_table_trains_once_wherever_the_lookup_is(wrap, place, beside):
     table, weight = plain_table(1), tf.Variable(2.0)
 
     def step():
         with tf.GradientTape() as tape:
             loss = place(lambda: weight * tf.reduce_sum(table.lookup(["a"])))
-        tape.gradient(loss, table.trainable_variables if asked == "table" else [weight])
+        tape.gradient(loss, table.trainable_variables + [weight] * beside)
 
     wrap(step)()
     assert rows_of(table) == {b"a": [-2]}
@@ -162,7 +162,7 @@ def test_a_persistent_tape_trains_at_each_gradient(place):
 
 @eager_and_traced
 @pytest.mark.parametrize("vectorized", [True, False])
-def test_jacobian_trains(wrap, vectorized):
+def test_a_jacobian_trains_nothing(wrap, vectorized):
     table, weight = table_of([[1], [2], [3]], optimizer=carls.optimizers.sgd(1)), tf.Variable(2.0)
 
     def step():
@@ -171,11 +171,7 @@ def test_jacobian_trains(wrap, vectorized):
         return tape.jacobian(outputs, weight, experimental_use_pfor=vectorized)
 
     assert wrap(step)().numpy().tolist() == [1, 2, 3]
-    assert table.step == 1
-    # Vectorizing drops the ops that the result does not need, for all rows but the first.
-    assert table.to_tensors()[1][:, 0].numpy().tolist() == (
-        [-1, 2, 3] if vectorized else [-1, 0, 1]
-    )
+    assert (table.step, table.to_tensors()[1][:, 0].numpy().tolist()) == (0, [1, 2, 3])
 
 
 @eager_and_traced
@@ -183,7 +179,7 @@ def test_a_second_derivative_of_a_loss_is_refused(wrap):
     table, inputs = table_of(gaussian(5, 2)), tf.Variable(gaussian(2))
 
     def second_derivative():
-        with tf.GradientTape() as outer:
+        with table.frozen(), tf.GradientTape() as outer:
             with tf.GradientTape() as inner:
                 loss = table.sampled_softmax_loss("k0", inputs, 3)
             gradient = inner.gradient(loss, inputs)
@@ -193,11 +189,13 @@ def test_a_second_derivative_of_a_loss_is_refused(wrap):
         wrap(second_derivative)()
 
 
-def test_recompute_grad_loses_no_gradient():
+@eager_and_traced
+@pytest.mark.parametrize("place", [direct, in_function])
+def test_recompute_grad_makes_one_step(wrap, place):
     table, weight = plain_table(1), tf.Variable([2.0])
     block = tf.recompute_grad(lambda x: x * table.lookup("a"))
-    train(table, lambda: block(tf.identity(weight)) + table.lookup("a"))
-    assert rows_of(table) == {b"a": [-3]}
+    wrap(train)(table, lambda: place(lambda: block(tf.identity(weight)) + table.lookup("a")))
+    assert (rows_of(table), table.step) == ({b"a": [-3]}, 1)
 
 
 def test_a_module_finds_the_tables_variable():
@@ -210,7 +208,7 @@ def test_a_module_finds_the_tables_variable():
 
 def test_training_false_has_no_gradient_and_none_trains():
     table = plain_table(1, initializer=carls.initializers.uniform(4, 6))
-    initial = float(table.lookup("a")[0])
+    initial = float(table.lookup("a", training=True)[0])
     assert train(table, lambda: table.lookup("a", training=False)) == [5]
     assert (len(table), table.step) == (0, 0)
     assert train(table, lambda: table.lookup("a", training=None)) == [5]
@@ -291,12 +289,11 @@ def test_the_gradient_of_padding_may_be_anything():
     ],
 )
 @unsharded("each shard has its own step")
-def test_a_step_that_would_overflow_is_discarded_by_the_next_call(optimizer, start, gradient):
+def test_a_step_that_would_overflow_is_discarded(optimizer, start, gradient):
     table = table_of([[1], [start]], optimizer=optimizer)
     before = state_of(table)
-    train(table, lambda: table.lookup(["k0", "new", "k1"]) * [[1], [1], [gradient]])
     with pytest.raises(tf.errors.InvalidArgumentError, match="overflow"):
-        table.flush()
+        train(table, lambda: table.lookup(["k0", "new", "k1"]) * [[1], [1], [gradient]])
     assert state_of(table) == before
 
 

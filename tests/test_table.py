@@ -19,6 +19,7 @@ from support import (
     state_of,
     table_of,
     train,
+    trained_gradient,
 )
 
 import carls_ops as carls
@@ -255,6 +256,6 @@ def test_inputs_of_other_float_types_are_cast(dtype):
     inputs = tf.Variable([[1, 0.5]], dtype=dtype)
     with tf.GradientTape() as tape:
         loss = table.sampled_softmax_loss(["k0"], inputs, 4)
-    assert tape.gradient(loss, inputs).dtype == dtype
+    assert trained_gradient(table, tape, loss, inputs).dtype == dtype
     train(twin, lambda: twin.sampled_softmax_loss(["k0"], [[1, 0.5]], 4))
     assert state_of(table) == state_of(twin)

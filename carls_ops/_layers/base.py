@@ -1,19 +1,16 @@
 """What every layer over tables does."""
 
-import collections
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from carls_lite import _checks
-from carls_ops import _keras_calls, _strategies
-from carls_ops._arguments import KeysLike
-from carls_ops._feature_ops import Reading
-from carls_ops._layers import key_casts, unreached
-from carls_ops._native import ops
+from carls_ops import _internals, _keras_saving, _keras_steps, _row_weights, _tickets, _verdicts
+from carls_ops._backend import Reading
 from carls_ops._table import Table
+from carls_ops._training import UNTRAINED, Trainee
 
 register = keras.saving.register_keras_serializable(package="carls_ops")
 
@@ -28,7 +25,7 @@ def serialize_table(table: Table) -> dict[str, Any]:
 
 def deserialize_table(saved: dict[str, Any]) -> Table:
     # clone_model copies each layer by itself, and would untie a table that several hold.
-    tables = _keras_calls.memo()
+    tables = _keras_saving.memo()
     identity = Table, saved.get("shared_object_id", object())
     if identity not in tables:
         tables[identity] = keras.saving.deserialize_keras_object(saved)
@@ -49,33 +46,33 @@ class BaseLayer(keras.layers.Layer):
         super().__init__(**kwargs)
         self.supports_jit = False
         self.supports_masking = True
-        # Keras's conversion would refuse arrays of strings. The table has its own.
-        self._convert_input_args = False
-        self._allow_non_tensor_positional_args = True
+        _internals.take_any_arguments(self)
 
-    def _all_tables(self) -> Sequence[Table]:
+    def _named_tables(self) -> dict[str, Table]:
+        """Returns its tables by the names that files know them by."""
         raise NotImplementedError
+
+    def _all_tables(self) -> list[Table]:
+        return list({id(table): table for table in self._named_tables().values()}.values())
+
+    @tf.autograph.experimental.do_not_convert
+    def _check_xla(self) -> None:
+        """Keras keeps XLA from the layers that exist at `compile`, but knows of no later one."""
+        step = _keras_steps.running()
+        if step and step.model.jit_compile and not tf.executing_eagerly():
+            raise ValueError(
+                f"The model has jit_compile=True, but XLA cannot compile layer {self.name!r}, "
+                "which Keras did not know of when it chose. Make the layer in the model's "
+                "__init__, or pass jit_compile=False to compile."
+            )
 
     def build(self, input_shape: Any = None) -> None:
         """The layer's weights do not depend on its inputs."""
 
     def count_params(self) -> int:
         """Returns the number of weights and of its tables' values, which `summary` shows."""
-        tables = {id(table): table for table in self._all_tables()}.values()
-        values = sum((table._rows_at_a_glance() or 0) * table.dim for table in tables)
-        return super().count_params() + values
-
-    @property
-    def weights(self) -> list[keras.Variable]:
-        """Keras's weights, which do not hold the rows."""
-        unreached.check_weights_copy(self, self._all_tables())
-        return super().weights
-
-    @property
-    def variables(self) -> list[keras.Variable]:
-        """Keras's variables, which do not hold the rows."""
-        unreached.check_state_tree(self._all_tables()[0])
-        return super().variables
+        values = sum((own._rows_at_a_glance() or 0) * own.dim for own in self._all_tables())
+        return super().count_params() - len(_row_weights.of(self)) + values
 
 
 class TableLayer(BaseLayer):
@@ -85,13 +82,8 @@ class TableLayer(BaseLayer):
         super().__init__(**kwargs)
         self.table = _checks.instance("table", table, Table)
 
-    def _all_tables(self) -> Sequence[Table]:
-        return [self.table]
-
-    def _keys(self, name: str, keys: KeysLike) -> Any:
-        """Returns an argument of `call` as the table's keys."""
-        key_casts.check_data(self, self.table, name, keys)
-        return self.table._args.keys(name, keys)
+    def _named_tables(self) -> dict[str, Table]:
+        return {"table": self.table}
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "table": serialize_table(self.table)}
@@ -101,29 +93,19 @@ class TableLayer(BaseLayer):
         return cls(**{**config, "table": deserialize_table(config["table"])})
 
 
-class _Confirmation(keras.constraints.Constraint):
-    """Tells tables that the optimizer took its step: only then does Keras apply a constraint."""
+class _Anchor(keras.Variable):
+    """A layer's weight that stands for its rows. Its value is `_steering.py`'s to use."""
 
-    def __init__(self, tables: Sequence[Table]) -> None:
-        self._tables = tuple(tables)
+    def __init__(self, tables: dict[str, Table]) -> None:
+        super().__init__("zeros", (), "float32", autocast=False, name="anchor")
+        self._tables = tables
 
-    def __call__(self, anchor: keras.Variable) -> tf.Tensor:
-        unreached.check_optimizer(self._tables, _Confirmation)
-        if not tf.executing_eagerly():
-            with tf.init_scope():  # So that the tables wait for this from the first step on.
-                self._confirm(send=False)
-        self._confirm(send=True)
-        return tf.zeros_like(anchor)
+    # A checkpoint reaches the layers in a list or a dict only by their optimizer's weights.
+    def _trackable_children(self, save_type: Any = "checkpoint", **kwargs: Any) -> dict[str, Any]:
+        return dict(self._tables) if save_type == "checkpoint" else {}
 
-    def _confirm(self, send: bool) -> None:
-        by_device = collections.defaultdict(list)
-        for table in self._tables:
-            for handle in table._backend.handles:
-                by_device[handle.device].append(handle)
-        _strategies.meet()
-        for handles in by_device.values():
-            ops.carls_confirm_all(handles, send=send)
-        _strategies.meet()
+    def _lookup_dependency(self, name: str, *arguments: Any, **keywords: Any) -> Table | None:
+        return self._tables.get(name)
 
 
 class Trains(BaseLayer):
@@ -131,36 +113,31 @@ class Trains(BaseLayer):
 
     def _add_anchor(self) -> None:
         # Keras freezes a layer by freezing its weights, so a tied table's own would not do.
-        with tf.device("/CPU:0"):  # Where the table's ops are.
-            self._own_anchor = self.add_weight(
-                (),
-                "zeros",
-                dtype="float32",
-                autocast=False,
-                name="anchor",
-                constraint=_Confirmation(self._all_tables()),
-            )
+        with tf.device("/CPU:0"), keras.name_scope(self.name, caller=self):
+            self._own_anchor = _Anchor(self._named_tables())
+        self._own_anchor.trainable = self.trainable
+        _verdicts.own(self._own_anchor, self._all_tables()).is_anchor = True
 
-    def _add_probe(self, probe: tf.Tensor | float, loss: tf.Tensor | None = None) -> None:
-        """Adds `loss`, and a zero whose gradient tells the table the loss scale."""
-        # Keras divides a layer's loss by this, which is no part of the scale.
-        if (replicas := tf.distribute.get_strategy().num_replicas_in_sync) > 1:
-            probe *= replicas
-        self.add_loss(probe if loss is None else loss + probe)
+    @tf.autograph.experimental.do_not_convert
+    def _mode(self, training: bool | None) -> bool | None:
+        """Keras passes no `training` through a model whose `call` lacks that argument."""
+        self._check_xla()
+        step = _keras_steps.running()
+        if training is None:
+            return False if step and not step.trains else None
+        return bool(training)
 
-    def _anchor(self, training: bool | None) -> tf.Tensor | None:
-        """Returns the zero that makes a tape record the tables' op, if this call trains."""
-        if not self.trainable or (training is not None and not training):
+    def _trainee(self, mode: bool | None) -> Trainee | None:
+        """Returns `None` if this call trains nothing."""
+        if not self.trainable or mode is False:
             return None
-        anchors = [table._anchor_value for table in self._all_tables() if table.trainable]
-        if not anchors:
-            self.add_loss(0.0 * self._own_anchor.value)  # Else Keras warns that it has no gradient.
-            return None
-        return tf.add_n([self._own_anchor.value, *anchors])
+        self.add_loss(_tickets.probe(self._own_anchor))
+        return Trainee(self._own_anchor)
 
+    @tf.autograph.experimental.do_not_convert
     def _reading(self, training: bool | None) -> Reading:
-        anchor = self._anchor(training)
-        return Reading(0.0 if anchor is None else anchor, bool(training))
+        trainee = self._trainee(mode := self._mode(training))
+        return Reading(trainee.of(self._all_tables()) if trainee else UNTRAINED, bool(mode))
 
 
 class TrainingLayer(TableLayer, Trains):
@@ -172,10 +149,16 @@ class TrainingLayer(TableLayer, Trains):
 class LookupLayer(TrainingLayer):
     """A layer whose input is keys."""
 
-    @property
-    def compute_dtype(self) -> str:
-        """The dtype of the result."""
-        # A Sequential without an Input makes one of its first layer's compute_dtype.
-        if _keras_calls.direct_caller_is("build", keras.Sequential):
-            return self.table.key_dtype
-        return super().compute_dtype
+
+@_internals.around("sequential build")
+def _build(proceed: Callable[..., Any], model: keras.Sequential, input_shape: Any = None) -> Any:
+    """Without an Input, a Sequential would make one of its first layer's result's dtype."""
+    layers = _internals.sequence_of(model)
+    is_shape = isinstance(input_shape, tuple | list | tf.TensorShape) and not any(
+        map(keras.tree.is_nested, input_shape)
+    )
+    if layers and isinstance(layers[0], LookupLayer) and is_shape:
+        input_shape = tuple(input_shape)
+        first = keras.layers.InputLayer(batch_shape=input_shape, dtype=layers[0].table.key_dtype)
+        layers.insert(0, first)
+    return proceed(model, input_shape)

@@ -10,7 +10,7 @@ import tensorflow as tf
 from carls_lite import _checks
 from carls_ops import _bags, _pooling
 from carls_ops._arguments import KeysLike
-from carls_ops._layers import key_casts, unreached
+from carls_ops._layers import key_casts
 from carls_ops._layers.base import LookupLayer, register
 from carls_ops._layers.padding_mask import mask_of
 from carls_ops._table import Table
@@ -39,14 +39,10 @@ class DynamicEmbedding(LookupLayer):
         self.combiner = combiner
 
     def call(self, keys: KeysLike, weights: Any = None, training: bool | None = None) -> Any:
-        unreached.check_xla(self)
         if isinstance(weights, int | np.bool_):  # Older releases had `training` in this place.
             weights, training = None, weights
-        _map_keys(lambda name, part: key_casts.check_data(self, self.table, name, part), keys)
         reading = self._reading(training)
-        rows, probes = _pooling.look_up_nested(self.table, keys, self.combiner, weights, reading)
-        for probe in probes:
-            self._add_probe(probe)
+        rows = _pooling.look_up_nested(self.table, keys, self.combiner, weights, reading)
         return _map_keys(lambda _, part: tf.cast(part, self.compute_dtype), rows)
 
     def compute_mask(self, keys: KeysLike, previous_mask: Any = None) -> Any:
@@ -68,7 +64,7 @@ class DynamicEmbedding(LookupLayer):
         return _map_keys(self._output_spec, keys)
 
     def _output_spec(self, name: str, keys: keras.KerasTensor) -> keras.KerasTensor:
-        key_casts.check_inputs(self, self.table, name, keys)
+        key_casts.mark(keys, self.table.padding_key)
         shape = self._output_shape(name, keys.shape)
         return keras.KerasTensor(shape, self.compute_dtype, ragged=keys.ragged and len(shape) > 2)
 

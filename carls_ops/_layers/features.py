@@ -1,7 +1,8 @@
 """The layer that reads the rows of many features at once."""
 
 import math
-from collections.abc import Mapping, Sequence
+import urllib.parse
+from collections.abc import Mapping
 from typing import Any
 
 import keras
@@ -10,7 +11,7 @@ import tensorflow as tf
 from carls_lite import _checks
 from carls_ops import _bags, _pooling
 from carls_ops._feature import Feature
-from carls_ops._layers import key_casts, unreached
+from carls_ops._layers import key_casts
 from carls_ops._layers.base import Trains, deserialize_table, register, serialize_table
 from carls_ops._layers.padding_mask import mask_of
 from carls_ops._table import Table
@@ -59,9 +60,12 @@ class FeatureEmbedding(Trains):
             _checks.instance(f"features[{name!r}]", feature, Feature)
         self.concatenate = _checks.flag("concatenate", concatenate)
         self._features = _Features(features)
-        # A checkpoint would not look inside a list.
+        # Files know a table by these attributes, of which Keras tries the first in the alphabet
+        # first. Those saved before tables went by their features have their places instead.
+        for name, table in self._named_tables().items():
+            setattr(self, name, table)
         for place, table in enumerate(self.tables):
-            setattr(self, f"table_{place}", table)
+            object.__setattr__(self, f"table_{place}", table)
         self._add_anchor()
 
     @property
@@ -74,22 +78,22 @@ class FeatureEmbedding(Trains):
         """The features' tables, each once."""
         return list({id(own.table): own.table for own in self.features.values()}.values())
 
-    def _all_tables(self) -> Sequence[Table]:
-        return self.tables
+    def _named_tables(self) -> dict[str, Table]:
+        by_name = sorted(self._features.by_name.items())
+        return {f"feature_{urllib.parse.quote(name, '')}": own.table for name, own in by_name}
+
+    def _lookup_dependency(self, name: str, *arguments: Any, **keywords: Any) -> Any:
+        found = super()._lookup_dependency(name, *arguments, **keywords)
+        return vars(self).get(name) if found is None and name.startswith("table_") else found
 
     def call(self, inputs: Mapping[str, Any], training: bool | None = None) -> Any:
-        unreached.check_xla(self)
         self._check_names(inputs)
         requests = []
         for name, feature in self.features.items():
-            for own in feature._inputs(name):
-                key_casts.check_data(self, feature.table, f"inputs[{own!r}]", inputs[own])
             requests.append(feature._request(name, inputs))
             if self.concatenate:
                 _check_one_row(name, requests[-1].bags)
-        rows, probes = _pooling.look_up(requests, self._reading(training), self.concatenate)
-        for probe in probes:
-            self._add_probe(probe)
+        rows = _pooling.look_up(requests, self._reading(training), self.concatenate)
         if self.concatenate:
             return tf.cast(rows, self.compute_dtype)
         return {
@@ -118,9 +122,11 @@ class FeatureEmbedding(Trains):
         specs = {}
         for name, feature in self.features.items():
             keys = {own: inputs[own] for own in feature._inputs(name)}
-            any_type = bool(feature.prefix or feature.cross)
-            for own, part in keys.items():
-                key_casts.check_inputs(self, feature.table, f"inputs[{own!r}]", part, any_type)
+            for part in keys.values():
+                arguments = feature.table._args
+                if (part.dtype == "string") != (feature.table.key_dtype == "string"):
+                    arguments = arguments.for_other_type()
+                key_casts.mark(part, arguments.padding_key)
             shape = _leading_shape(feature, {own: part.shape for own, part in keys.items()})
             if self.concatenate and (not shape or any(size != 1 for size in shape[1:])):
                 raise _needs_combiner(name, shape)

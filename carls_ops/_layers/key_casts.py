@@ -1,35 +1,28 @@
-"""Warns where Keras changes keys before a layer sees them."""
+"""Keeps Keras from changing keys when it casts a model's data to the dtypes of its inputs."""
 
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
-from carls_ops._keras_calls import warn_once
-from carls_ops._table import Table
+from carls_ops import _internals
 
-_WHOLE_KEYS = {"string": ("string",), "int64": ("int64", "uint64")}
-# What Keras may do to an input after it has converted it.
-_RESHAPING_OPS = ("ExpandDims", "Identity", "Squeeze")
+Padding = bytes | int
+# The padding key of each `keras.Input` that keys come from.
+_paddings: "weakref.WeakKeyDictionary[keras.layers.InputLayer, Padding]" = (
+    weakref.WeakKeyDictionary()
+)
+_searched: "weakref.WeakSet[keras.Model]" = weakref.WeakSet()
 
 
-def check_inputs(layer: Any, table: Table, name: str, keys: Any, any_type: bool = False) -> None:
-    """Looks at each `keras.Input` that symbolic keys come from: Keras casts data to its dtype."""
+def mark(keys: Any, padding: Padding) -> None:
+    """Call it with a layer's symbolic keys."""
     for part in filter(keras.backend.is_keras_tensor, keras.tree.flatten(keys)):
-        wanted, verb = table.key_dtype, "has"
-        if any_type:
-            wanted, verb = "string" if part.dtype == "string" else "int64", "takes"
         for source in _inputs_behind(part):
-            if source.dtype not in _WHOLE_KEYS[wanted]:
-                warn_once(
-                    source,
-                    "dtype",
-                    f"{name} of layer {layer.name!r} comes from a keras.Input of dtype "
-                    f'{source.dtype}, but table "{table.name}" {verb} {wanted} keys. Keras '
-                    f"casts the data to {source.dtype}, which changes any key that does not fit. "
-                    f'Use keras.Input(..., dtype="{wanted}").',
-                )
+            _paddings[source] = padding
 
 
 def _inputs_behind(keys: keras.KerasTensor) -> Iterator[keras.layers.InputLayer]:
@@ -37,42 +30,86 @@ def _inputs_behind(keys: keras.KerasTensor) -> Iterator[keras.layers.InputLayer]
     waiting, seen = [keys], set()
     while waiting:
         tensor = waiting.pop()
-        if id(tensor) in seen or not hasattr(tensor, "_keras_history"):
+        if id(tensor) in seen:
             continue
         seen.add(id(tensor))
-        operation, node, _ = tensor._keras_history
+        operation, parents = _internals.origin_of(tensor)
         if isinstance(operation, keras.layers.InputLayer):
             yield operation
             continue
         is_cast = type(operation).__name__ == "Cast"
-        parents = operation._inbound_nodes[node].input_tensors
         waiting += [parent for parent in parents if is_cast or parent.dtype == tensor.dtype]
 
 
-def check_data(layer: Any, table: Table, name: str, keys: Any) -> None:
-    """Looks at what a traced step did to its batch to make these keys."""
-    keys = keys.flat_values if isinstance(keys, tf.RaggedTensor) else keys
-    if not tf.is_symbolic_tensor(keys) or keys.dtype != tf.int64:
-        return
-    op = keys.op
-    while op.type in _RESHAPING_OPS:
-        op = op.inputs[0].op
-    if op.type == "Cast" and op.inputs[0].op.type == "Placeholder":
-        if (dtype := op.inputs[0].dtype) in (tf.float16, tf.bfloat16, tf.float32):
-            warn_once(
-                layer,
-                "floats",
-                f"{name} of layer {layer.name!r} was cast from {dtype.name}, in which large ids "
-                "fall together. fit makes float32 of any floats, such as a column with a missing "
-                f'value. Pass integers: column.fillna({table.padding_key!r}).astype("int64").',
+def _paddings_of(model: keras.Model) -> list[Padding | None]:
+    """Returns one for each input of a Functional model."""
+    if model not in _searched:
+        _searched.add(model)
+        for operation, given in _internals.calls_in(model):
+            if inner := _internals.functional_of(operation):
+                for keys, padding in zip(given, _paddings_of(inner), strict=False):
+                    if padding is not None:
+                        mark(keys, padding)
+    origins = (_internals.origin_of(tensor)[0] for tensor in model.inputs)
+    return [None if origin is None else _paddings.get(origin) for origin in origins]
+
+
+@_internals.around("inputs")
+def _convert(proceed: Callable[..., Any], model: keras.Model, flat_inputs: list[Any]) -> Any:
+    if _paddings:
+        flat_inputs = [
+            data if padding is None or data is None else _as_keys(data, wanted, padding)
+            for data, wanted, padding in zip(
+                flat_inputs, model.inputs, _paddings_of(model), strict=False
             )
-    elif op.type == "SparseToDense":
-        filler = tf.get_static_value(op.inputs[3])
-        if filler is not None and filler == 0 != table.padding_key:
-            warn_once(
-                layer,
-                "sparse",
-                f"{name} of layer {layer.name!r} was sparse and has been filled up with the key 0, "
-                f"but the padding key is {table.padding_key!r}. Use "
-                "keras.Input(..., sparse=True).",
-            )
+        ]
+    return proceed(model, flat_inputs)
+
+
+def _as_keys(data: Any, wanted: keras.KerasTensor, padding: Padding) -> Any:
+    """Returns data that Keras's cast to `wanted` leaves as it is."""
+    if isinstance(data, tf.SparseTensor):
+        data = data.with_values(_as_keys(data.values, wanted, padding))
+        if wanted.sparse:
+            return data
+        return tf.sparse.to_dense(tf.sparse.reorder(data), _filler(padding, data.dtype))
+    if isinstance(data, tf.RaggedTensor):
+        return data.with_flat_values(_as_keys(data.flat_values, wanted, padding))
+    if wanted.dtype == "string" or keras.backend.is_keras_tensor(data):
+        return data
+    if not tf.is_tensor(data):
+        if (array := np.asarray(data)).dtype.kind not in "iuf":
+            return data
+        data = tf.constant(array)
+    target = tf.as_dtype(wanted.dtype)
+    if data.dtype.is_floating:
+        data = tf.where(tf.math.is_nan(data), _filler(padding, data.dtype), data)
+    elif not data.dtype.is_integer or data.dtype == target or target in (tf.int64, tf.uint64):
+        return data
+    return _checked(data, target, wanted.name)
+
+
+def _filler(padding: Padding, dtype: tf.DType) -> tf.Tensor:
+    if dtype == tf.string:
+        return tf.constant(padding if isinstance(padding, bytes) else b"")
+    return tf.cast(tf.constant(-1 if isinstance(padding, bytes) else padding, tf.int64), dtype)
+
+
+def _checked(data: tf.Tensor, target: tf.DType, name: str) -> tf.Tensor:
+    exact = tf.cast(data, tf.float64)
+    fits = tf.ones_like(data, tf.bool)
+    for dtype in (data.dtype, target):
+        if dtype.is_floating:  # From there on, a float may already be another id's.
+            digits = 8 if dtype == tf.bfloat16 else np.finfo(dtype.as_numpy_dtype).nmant + 1
+            fits &= tf.abs(exact) < 2.0**digits
+    if target.is_integer:
+        fits &= (exact == tf.floor(exact)) & (exact >= target.min) & (exact <= target.max)
+    message = (
+        f'Input "{name}" takes keys as {target.name} and got {data.dtype.name}, in which an id '
+        'changes or may have changed. Give integers to a keras.Input(..., dtype="int64"). For a '
+        'column with gaps, that is column.fillna(padding_key).astype("int64"). The id is'
+    )
+    wrong = tf.boolean_mask(tf.reshape(data, [-1]), ~tf.reshape(fits, [-1]))
+    check = tf.debugging.Assert(tf.size(wrong) == 0, [message, wrong[:1]])
+    with tf.control_dependencies([check]):
+        return tf.cast(tf.identity(data), target)

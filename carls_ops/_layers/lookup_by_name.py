@@ -5,24 +5,31 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from carls_ops import _config, _keras_saving, context
+from carls_ops import _config, _keras_saving, _stock, _tickets, context
 from carls_ops._arguments import KeysLike
-from carls_ops._layers import key_casts, unreached
+from carls_ops._backend import Reading
+from carls_ops._layers import key_casts
 from carls_ops._layers.base import LookupLayer, register
 from carls_ops._table import Table
+from carls_ops._training import UNTRAINED, Trainee
 from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
 
 
-def lookup_and_add(
-    table: Table, keys: KeysLike, anchor: tf.Tensor | None
-) -> tuple[Any, tf.Tensor | None]:
-    """As `Table._lookup`, but a lookup that trains adds its unknown keys at once."""
+@tf.autograph.experimental.do_not_convert
+def lookup_and_add(table: Table, keys: KeysLike, trainee: Trainee | None) -> Any:
+    """A lookup that may train, which it does with a `trainee`, adds its unknown keys at once."""
     keys = table._args.keys("keys", keys)
+    training = UNTRAINED if trainee is None else trainee.of([table])
     # An unknown key reads as the row that it then gets, so a failed lookup adds nothing.
-    rows, probe = table._lookup(keys, anchor is not None, anchor)
-    if probe is not None:  # It is None in an export too.
+    rows = table._read(keys, Reading(training, initial_values=trainee is not None))
+    if training.ticket is not None and not tf.executing_eagerly():
+        flat = tf.reshape(table._args.flat_keys("keys", keys), [-1])
+        table.add(
+            flat[: tf.where(_tickets.has(training.ticket, _tickets.FROZEN), 0, tf.size(flat))]
+        )
+    elif trainee is not None and table.trainable and not _stock.is_exporting():
         table.add(keys)
-    return rows, probe
+    return rows
 
 
 @register
@@ -51,15 +58,11 @@ class DynamicEmbeddingLookup(LookupLayer):
         self._config = _config.to_text(config)
 
     def call(self, keys: KeysLike, training: bool | None = None) -> tf.Tensor | tf.RaggedTensor:
-        unreached.check_xla(self)
-        anchor = self._anchor(training)
-        rows, probe = lookup_and_add(self.table, self._keys("keys", keys), anchor)
-        if probe is not None:
-            self._add_probe(probe)
+        rows = lookup_and_add(self.table, keys, self._trainee(self._mode(training)))
         return tf.cast(rows, self.compute_dtype)
 
     def compute_output_spec(self, keys: keras.KerasTensor, training: bool | None = None) -> Any:
-        key_casts.check_inputs(self, self.table, "keys", keys)
+        key_casts.mark(keys, self.table.padding_key)
         shape = (*keys.shape, self.table.dim)
         return keras.KerasTensor(shape, self.compute_dtype, ragged=keys.ragged)
 

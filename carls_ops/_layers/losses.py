@@ -1,5 +1,6 @@
 """The layers that compute a loss."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,18 +8,38 @@ import keras
 import tensorflow as tf
 
 from carls_lite import _checks
-from carls_ops import _arguments, _config, _ranks
+from carls_ops import _arguments, _config, _internals, _ranks, _tickets
 from carls_ops._arguments import KeysLike, NumbersLike
 from carls_ops._backend import Draw, Examples, Loss, Objective, Training
 from carls_ops._hardest import Hardest
-from carls_ops._layers import key_casts, recall, unreached
+from carls_ops._layers import key_casts, recall
 from carls_ops._layers.base import TrainingLayer, register
 from carls_ops._native import kernels
 from carls_ops._table import Table
+from carls_ops._training import UNTRAINED, Trainee
 from carls_ops.candidate_sampling.candidate_sampler_config_pb2 import CandidateSamplerConfig
 
 
-class _LossLayer(TrainingLayer):
+@dataclasses.dataclass(eq=False)
+class Added:
+    """What one call of a loss layer has added to the model's loss."""
+
+    loss: tf.Tensor
+    # The layer's result, and the same as one dense tensor.
+    result: tf.Tensor | tf.RaggedTensor
+    losses: tf.Tensor
+    positive_counts: tf.Tensor
+    has_weights: bool
+
+
+@dataclasses.dataclass(eq=False)
+class _Calls:
+    """Hides a list from Keras's tracking."""
+
+    added: list[Added] = dataclasses.field(default_factory=list)
+
+
+class LossLayer(TrainingLayer):
     def __init__(
         self,
         table: Table,
@@ -48,8 +69,7 @@ class _LossLayer(TrainingLayer):
             for measure, given in zip(_ranks.MEASURES, (recall_at, ndcg_at, mrr_at), strict=True)
             for k in _ranks.cutoffs(f"{measure}_at", given)
         ]
-        # Whether the last call had a `sample_weight`, once there was one.
-        self._has_weights: bool | None = None
+        self._calls = _Calls()
 
     @property
     def recall_at(self) -> tuple[int, ...]:
@@ -67,14 +87,6 @@ class _LossLayer(TrainingLayer):
         return tuple(metric.k for metric in self._recalls if metric.measure == measure)
 
     @property
-    def metrics(self) -> list[keras.metrics.Metric]:
-        """The ranking metrics."""
-        recall.name_apart(self)
-        if self._has_weights is not None:
-            unreached.check_dropped_weights(self, self._has_weights)
-        return super().metrics
-
-    @property
     def _objective(self) -> Objective:
         raise NotImplementedError
 
@@ -87,17 +99,17 @@ class _LossLayer(TrainingLayer):
         training: bool | None = None,
         inputs_mask: tf.Tensor | None = None,
     ) -> tf.Tensor | tf.RaggedTensor:
-        unreached.check_xla(self)
-        self._has_weights = sample_weight is not None
-        unreached.check_loss(self, self._has_weights, training)
-        positive_keys = self._keys("positive_keys", positive_keys)
+        training = self._mode(training)
+        positive_keys = self.table._args.keys("positive_keys", positive_keys)
         if exclude is not None and self._recalls:
-            exclude = self._keys("exclude", exclude)
+            exclude = self.table._args.keys("exclude", exclude)
         if isinstance(inputs, tf.RaggedTensor):
             keys, weights, excluded = (
                 _strip_rows(inputs, part) for part in (positive_keys, sample_weight, exclude)
             )
-            return inputs.with_values(self.call(inputs.values, keys, weights, excluded, training))
+            losses = inputs.with_values(self.call(inputs.values, keys, weights, excluded, training))
+            self._calls.added[-1].result = losses
+            return losses
         inputs = self.table._args.rows("inputs", inputs)
         positives = self.table._args.key_matrix("positive_keys", positive_keys, inputs)
         if inputs_mask is not None:
@@ -105,14 +117,12 @@ class _LossLayer(TrainingLayer):
             positives = tf.where(inputs_mask[..., None], positives, padding)
         weights = _weights(sample_weight, inputs)
 
-        inference = training is not None and not training
+        inference = training is False
         scoring = _arguments.Similarity(self.similarity, self.temperature)
-        anchor = self._anchor(training)
-        losses, positive_counts, probe = self._losses_of(
-            self.table._examples(positives, inputs, scoring),
-            Training(0.0, False) if anchor is None else Training(anchor, True),
-            inference,
-        )
+        examples, own = self.table._examples(positives, inputs, scoring), UNTRAINED
+        if self.trainable and not inference:
+            own = self.table._training(examples, Trainee(self._own_anchor))
+        losses, positive_counts = self._losses_of(examples, own, inference)
         positive_counts = tf.stop_gradient(positive_counts)
         for metric in self._recalls:
             metric.traced = inference
@@ -123,10 +133,33 @@ class _LossLayer(TrainingLayer):
             recall.update(self._recalls, best, self.table, positives, positive_counts, weights)
         if sample_weight is not None:
             losses *= tf.where(positive_counts > 0, weights, 0.0)
-        examples = tf.reduce_sum(tf.sign(positive_counts))
-        mean = tf.reduce_sum(losses) / tf.maximum(examples, 1.0)
-        self._add_probe(probe, mean if self.loss_weight == 1 else self.loss_weight * mean)
+        loss = self._mean(losses, positive_counts, self.loss_weight)
+        added = Added(loss, losses, losses, positive_counts, sample_weight is not None)
+        self._calls.added = [*self._added_losses(), added]
+        self.add_loss(loss)
         return losses
+
+    def _mean(self, losses: tf.Tensor, positive_counts: tf.Tensor, factor: Any) -> tf.Tensor:
+        zero = _tickets.probe(self._own_anchor)
+        if isinstance(factor, int | float) and factor == 0:
+            return zero  # Even a gradient of zeros would count the keys, and give them rows.
+        examples = tf.reduce_sum(tf.sign(positive_counts))
+        return factor * tf.reduce_sum(losses) / tf.maximum(examples, 1.0) + zero
+
+    def _added_losses(self) -> list[Added]:
+        """Returns those that are still among the model's `losses`."""
+        current = set(map(id, _internals.added_losses(self)))
+        return [added for added in self._calls.added if id(added.loss) in current]
+
+    def _weigh(self, added: Added, sample_weight: Any, factor: Any) -> None:
+        """Replaces what a call has added by the same under the weights that Keras was given."""
+        losses = added.losses
+        if sample_weight is not None:
+            losses *= tf.where(added.positive_counts > 0, _of_batch(sample_weight, added), 0.0)
+        listed = _internals.added_losses(self)
+        place = next(at for at, loss in enumerate(listed) if loss is added.loss)
+        added.loss = self._mean(losses, added.positive_counts, factor * self.loss_weight)
+        listed[place] = added.loss
 
     def _losses_of(self, examples: Examples, training: Training, inference: bool) -> Loss:
         draw = Draw(self.num_samples, self._sampler, inference)
@@ -141,9 +174,7 @@ class _LossLayer(TrainingLayer):
         *args: Any,
         **kwargs: Any,
     ) -> keras.KerasTensor:
-        self._has_weights = sample_weight is not None
-        key_casts.check_inputs(self, self.table, "positive_keys", positive_keys)
-        key_casts.check_inputs(self, self.table, "exclude", exclude)
+        key_casts.mark([positive_keys, exclude], self.table.padding_key)
         self.table._args.check_rows("inputs", tf.TensorShape(inputs.shape))
         return keras.KerasTensor(
             inputs.shape[:-1], "float32", ragged=getattr(inputs, "ragged", False)
@@ -169,7 +200,7 @@ class _LossLayer(TrainingLayer):
 
 
 @register
-class SampledSoftmax(_LossLayer):
+class SampledSoftmax(LossLayer):
     """`Table.sampled_softmax_loss` as a layer. With `training=False` the loss is the exact one.
 
     Call it as `layer(inputs, positive_keys, sample_weight=None, exclude=None)`. It returns each
@@ -261,7 +292,7 @@ class SampledSoftmax(_LossLayer):
 
 
 @register
-class SampledSigmoid(_LossLayer):
+class SampledSigmoid(LossLayer):
     """`Table.sampled_sigmoid_loss` as a layer, called as `SampledSoftmax` is.
 
     With `training=False` it still samples, from a stream that leaves training unaffected.
@@ -329,6 +360,19 @@ def _weights(sample_weight: Any, inputs: tf.Tensor) -> tf.Tensor:
             f"must have shape {inputs.shape[:-1]}."
         )
     return weights
+
+
+def _of_batch(sample_weight: Any, added: Added) -> tf.Tensor:
+    """Returns Keras's weights, of each example or of each place in it, to multiply losses by."""
+    weights, result = tf.cast(sample_weight, tf.float32), added.result
+    if isinstance(weights, tf.RaggedTensor):
+        return weights.flat_values
+    if weights.shape.rank == result.shape.rank + 1:
+        weights = tf.squeeze(weights, -1)
+    spread = weights[(..., *[None] * (result.shape.rank - weights.shape.rank))]
+    if isinstance(result, tf.RaggedTensor):
+        return (tf.ones_like(result) * spread).flat_values
+    return spread
 
 
 def _strip_rows(inputs: tf.RaggedTensor, argument: Any) -> Any:

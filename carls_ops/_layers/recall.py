@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from carls_ops import _keras_calls, _ranks
+from carls_ops import _ranks
 from carls_ops._arguments import KeyLists, KeysLike
 from carls_ops._table import Table
 
@@ -30,28 +30,6 @@ class Ranking(keras.metrics.Mean):
     def result(self) -> Any:
         measured = bool(self.count.value != 0) if tf.executing_eagerly() else self.traced
         return super().result() if measured else {}
-
-
-def name_apart(layer: Any) -> None:
-    """Names a loss layer's metrics for the model that is listing them. It may be in several."""
-    owners = _keras_calls.running("metrics")
-    if not owners:
-        return
-    layers = owners[-1]["self"]._flatten_layers()
-    for metric in layer._recalls:
-        rivals = [other for other in layers if _has(other, metric.plain_name)]
-        # Layers of different inner models may have one name.
-        namesakes = [other for other in rivals if other.name == layer.name]
-        prefix = f"{layer.name}_" if len(rivals) > 1 else ""
-        if len(namesakes) > 1:
-            prefix += f"{namesakes.index(layer) + 1}_"
-        metric.name = prefix + metric.plain_name
-
-
-def _has(layer: keras.layers.Layer, name: str) -> bool:
-    return any(
-        isinstance(metric, Ranking) and metric.plain_name == name for metric in layer._metrics
-    )
 
 
 def search(

@@ -9,7 +9,7 @@ import tensorflow as tf
 from carls_lite import _checks
 from carls_ops import _arguments
 from carls_ops._arguments import SIMILARITIES, KeysLike, NumbersLike
-from carls_ops._layers import key_casts, unreached
+from carls_ops._layers import key_casts
 from carls_ops._layers.base import TableLayer, register
 from carls_ops._native import kernels
 from carls_ops._table import Table
@@ -55,10 +55,7 @@ class TopK(TableLayer):
         with_any_tag: KeysLike | None = None,
         without_tags: KeysLike | None = None,
     ) -> tuple[tf.Tensor, ...]:
-        unreached.check_xla(self)
-        key_filters = {"exclude": exclude, "allow": allow, "deny": deny, "among": among}
-        for name, keys in key_filters.items():
-            key_casts.check_data(self, self.table, name, keys)
+        self._check_xla()
         found = self.table.top_k(
             inputs,
             self.k,
@@ -82,7 +79,7 @@ class TopK(TableLayer):
         self.table._args.check_rows("inputs", tf.TensorShape(inputs.shape))
         given = inspect.signature(self.call).bind(inputs, *args, **kwargs).arguments
         for name in ("exclude", "allow", "deny", "among"):
-            key_casts.check_inputs(self, self.table, name, given.get(name))
+            key_casts.mark(given.get(name), self.table.padding_key)
         shape = (*inputs.shape[:-1], self.k)
         return keras.KerasTensor(shape, self.table.key_dtype), keras.KerasTensor(shape, "float32")
 

@@ -10,17 +10,11 @@ import keras
 import tensorflow as tf
 
 from carls_lite import _checks
-from carls_ops import (
-    _arguments,
-    _config,
-    _keras_saving,
-    _stock,
-    _strategies,
-)
+from carls_ops import _arguments, _config, _keras_saving, _stock, _strategies
 from carls_ops._arguments import (
     KeysLike,
 )
-from carls_ops._backend import Backend, Training
+from carls_ops._backend import Backend
 from carls_ops._eager import outside_traces
 from carls_ops._freezing import Freezing
 from carls_ops._native import ops
@@ -165,6 +159,11 @@ class Core(tf.Module, _keras_saving.Saveable):
         return self._own_backend
 
     @property
+    def _placed_handles(self) -> list[tuple[str, tf.Tensor]]:
+        """The resource of each shard, or of the whole, beside its device."""
+        return [(handle.device, handle) for handle in self._own_backend.handles]
+
+    @property
     def _whole_resource(self) -> LocalResource | RemoteResource:
         assert not isinstance(self._resource, ShardedResource)
         return self._resource
@@ -181,27 +180,21 @@ class Core(tf.Module, _keras_saving.Saveable):
         return function(keys)
 
     @property
-    def _training(self) -> Training:
-        return Training(self._anchor_value, self.trainable)
-
-    @property
     def trainable(self) -> bool:
-        """`False` freezes the rows; gradients still reach the inputs. It is read at tracing."""
-        return self._freezing.trains_here()
+        """`False` freezes the rows; gradients still reach the inputs. Each call reads it anew."""
+        return not self._freezing.holds()
 
     @trainable.setter
     def trainable(self, value: bool) -> None:
-        self._freezing.trainable = _checks.flag("trainable", value)
+        self._freezing.set_trainable(_checks.flag("trainable", value))
 
     def frozen(self) -> contextlib.AbstractContextManager[None]:
-        """Returns a block in which `trainable` is `False`, for gradients that should not train.
+        """Returns a block in which `trainable` is `False`. Other threads go on training.
 
-        Put the forward pass inside it. A `tf.function` keeps what held when it was traced. Other
-        threads go on training.
+        Either the forward pass or the `tape.gradient` may be inside it.
 
-        >>> table = carls.Table(2)
+        >>> table, query = carls.Table(2), tf.Variable([[1.0, 1.0]])
         >>> with table.frozen(), tf.GradientTape() as tape:
-        ...     tape.watch(query := tf.ones([1, 2]))
         ...     loss = table.sampled_softmax_loss(["tea"], query, 4)
         >>> tape.gradient(loss, query).shape, len(table)
         (TensorShape([1, 2]), 0)
@@ -210,7 +203,7 @@ class Core(tf.Module, _keras_saving.Saveable):
 
     @property
     def trainable_variables(self) -> list[keras.Variable]:
-        """What to pass to `tape.gradient` when a model has no other weights."""
+        """What to ask `tape.gradient` for, to train the table. Their gradient is always zero."""
         return [self._anchor]
 
     def _trackable_children(self, save_type: Any = "checkpoint", **kwargs: Any) -> dict[str, Any]:

@@ -1,26 +1,22 @@
 """The reading of rows that a gradient may train."""
 
-from typing import Any
+from typing import Any, Literal
 
 import tensorflow as tf
 
 from carls_lite import _checks
-from carls_ops import (
-    _pooling,
-    _stock,
-)
-from carls_ops._arguments import (
-    KeysLike,
-)
-from carls_ops._feature_ops import Reading
+from carls_ops import _pooling, _stock, _tickets
+from carls_ops._arguments import Keys, KeysLike
+from carls_ops._backend import Reading
 from carls_ops._methods.core import Core
+from carls_ops._training import BARE, UNTRAINED
 
 
 class Lookups(Core):
     def lookup(
         self,
         keys: KeysLike,
-        training: bool | None = True,
+        training: bool | Literal["auto"] | None = "auto",
         *,
         count: bool = True,
         combiner: str | None = None,
@@ -40,7 +36,8 @@ class Lookups(Core):
                 value is padding, and so is a gap in a sparse tensor, whose rows come back dense.
             training: With `True`, an unknown key reads as its initial value and gets a row when its
                 gradient arrives. With `False` it reads as the initializer's mean, and there is no
-                gradient. `None` reads as `False` does and trains as `True` does.
+                gradient. `None` reads as `False` does and trains as `True` does. `"auto"` is
+                `True` while a tape records, and else reads as `False` does.
             count: With `False`, the keys train as negatives do: none is counted or gets a row.
             combiner: Pools the last axis of the keys, which then need a batch axis before it:
                 `"sum"` of the weighted rows, `"mean"`, that over the sum of the weights, or
@@ -49,24 +46,20 @@ class Lookups(Core):
             weights: For a combiner, a number for each key, arranged as the keys are. By default
                 each is 1. They get their gradient, whether or not the rows train.
         """
-        trains = training is None or _checks.flag("training", training)
-        anchor = self._anchor_value if trains else None
-        count = _checks.flag("count", count)
-        reading = Reading(0.0 if anchor is None else anchor, bool(training), count)
-        return _pooling.look_up_nested(self, keys, combiner, weights, reading)[0]
+        is_auto = isinstance(training, str) and training == "auto"
+        trains = is_auto or training is None or _checks.flag("training", training)
+        own = BARE.of([self]) if trains else UNTRAINED
+        initial_values: bool | None = bool(training)
+        if is_auto and not _tickets.is_recorded():
+            initial_values = None if own.ticket is not None else False
+        reading = Reading(own, initial_values, _checks.flag("count", count))
+        return _pooling.look_up_nested(self, keys, combiner, weights, reading)
 
-    def _lookup(
-        self, keys: KeysLike, initial_values: bool, anchor: tf.Tensor | None, count: bool = True
-    ) -> tuple[tf.Tensor | tf.RaggedTensor, tf.Tensor | None]:
-        """Returns the rows, and the op's probe if it trains, which it does with an `anchor`."""
-        keys = self._args.keys("keys", keys)
+    def _read(self, keys: Keys, reading: Reading) -> Keys:
         if isinstance(keys, tf.RaggedTensor):
-            values, probe = self._lookup(keys.flat_values, initial_values, anchor, count)
-            return keys.with_flat_values(values), probe
+            return keys.with_flat_values(self._read(keys.flat_values, reading))
         if frozen := _stock.frozen(self):
-            return frozen.lookup(keys, initial_values), None
-        anchor = anchor if self.trainable else None
-        values, probe = self._backend.lookup(
-            keys, 0.0 if anchor is None else anchor, initial_values, count
-        )
-        return (tf.stop_gradient(values), None) if anchor is None else (values, probe)
+            return frozen.lookup(keys, bool(reading.initial_values))
+        reading = reading.of_only([self])
+        rows = self._backend.lookup(keys, reading)
+        return tf.stop_gradient(rows) if reading.training.ticket is None else rows

@@ -6,6 +6,7 @@ from carls_lite import _checks
 from carls_ops import (
     _arguments,
     _config,
+    _tickets,
 )
 from carls_ops._arguments import (
     Count,
@@ -14,13 +15,14 @@ from carls_ops._arguments import (
     Scalar,
     Similarity,
 )
-from carls_ops._backend import Draw, Examples, Objective
+from carls_ops._backend import Draw, Examples, Objective, Training
 from carls_ops._hardest import Hardest
 from carls_ops._methods.core import Core
 from carls_ops._results import (
     SampledLogits,
     SampledNegatives,
 )
+from carls_ops._training import BARE, Trainee
 from carls_ops.candidate_sampling.candidate_sampler_config_pb2 import (
     CandidateSamplerConfig,
     NegativeSamplerConfig,
@@ -63,7 +65,7 @@ class Losses(Core):
         mined = Hardest(hardest, hardest_recall).checked(draw.num_samples)
         examples = mined.appended(examples, self._backend, self._args)
         objective = Objective("softmax", reduction, hardest=mined.keys)
-        return self._backend.sampled_loss(examples, draw, objective, self._training).loss
+        return self._backend.sampled_loss(examples, draw, objective, self._training(examples)).loss
 
     def sampled_sigmoid_loss(
         self,
@@ -94,7 +96,7 @@ class Losses(Core):
         reduction = _checks.choice("reduction", reduction, _arguments.REDUCTIONS)
         objective = Objective("sigmoid", reduction, offset, _checks.flag("correct", correct))
         draw = self._draw(num_samples, sampler)
-        return self._backend.sampled_loss(examples, draw, objective, self._training).loss
+        return self._backend.sampled_loss(examples, draw, objective, self._training(examples)).loss
 
     def sampled_logits(
         self,
@@ -112,7 +114,8 @@ class Losses(Core):
         the padding key and the logit -1e30. The arguments are `sampled_softmax_loss`'s.
         """
         examples = self._examples(positive_keys, inputs, Similarity.of(similarity, temperature))
-        return self._sampled_logits(examples, self._draw(num_samples, sampler))[0]
+        draw = self._draw(num_samples, sampler)
+        return self._sampled_logits(examples, draw, self._training(examples))[0]
 
     def softmax_loss(
         self,
@@ -122,7 +125,7 @@ class Losses(Core):
         reduction: str = "mean",
         similarity: str = "dot",
         temperature: Scalar = 1.0,
-        training: bool = False,
+        training: bool | None = None,
     ) -> tf.Tensor:
         """Returns the exact softmax loss over all rows. It never holds a batch's worth of scores.
 
@@ -130,13 +133,31 @@ class Losses(Core):
 
         Args:
             training: With `True`, the gradient reaches the inputs and every row, and the positives
-                are counted and get rows. With `False` there is no gradient.
+                are counted and get rows. With `False` there is no gradient. By default it is
+                `True` while a tape records, and else `False`.
         """
         examples = self._examples(positive_keys, inputs, Similarity.of(similarity, temperature))
         reduction = _checks.choice("reduction", reduction, _arguments.REDUCTIONS)
-        if _checks.flag("training", training):
-            return self._backend.trained_softmax_loss(examples, reduction, self._training).loss
-        return self._backend.softmax_loss(examples, reduction).loss
+        if training is not None and not _checks.flag("training", training):
+            return self._backend.softmax_loss(examples, reduction).loss
+        return self._trained_if_recorded(examples, reduction, always=training is not None)
+
+    @tf.autograph.experimental.do_not_convert
+    def _trained_if_recorded(self, examples: Examples, reduction: str, always: bool) -> tf.Tensor:
+        own = self._training(examples)
+
+        def trained() -> tf.Tensor:
+            return self._backend.trained_softmax_loss(examples, reduction, own).loss
+
+        def plain() -> tf.Tensor:
+            return self._backend.softmax_loss(examples, reduction).loss
+
+        if always or _tickets.is_recorded():
+            return trained()
+        if own.ticket is None:
+            return plain()
+        # Only a call of this function can tell, and the loss that trains copies all rows.
+        return tf.cond(_tickets.has(own.ticket, _tickets.RECORDED), trained, plain)
 
     def _examples(
         self, positive_keys: KeysLike, inputs: NumbersLike, similarity: Similarity
@@ -146,6 +167,9 @@ class Losses(Core):
             self._args.key_lists("positive_keys", positive_keys, inputs), inputs, similarity
         )
 
+    def _training(self, examples: Examples, trainee: Trainee = BARE) -> Training:
+        return trainee.of([self], examples.similarity.name, examples.inputs)
+
     def _draw(self, num_samples: Count, sampler: CandidateSamplerConfig | None) -> Draw:
         return Draw(_arguments.count("num_samples", num_samples), self._sampler_of(sampler))
 
@@ -153,10 +177,10 @@ class Losses(Core):
         return self._sampler if sampler is None else _config.serialize_sampler(sampler)
 
     def _sampled_logits(
-        self, examples: Examples, draw: Draw, with_weights: bool = False
+        self, examples: Examples, draw: Draw, training: Training, with_weights: bool = False
     ) -> tuple[SampledLogits, tf.Tensor]:
         (logits, *constants), weights = self._backend.sampled_logits(
-            examples, draw, self._training, with_weights
+            examples, draw, training, with_weights
         )
         return SampledLogits(logits, *map(tf.stop_gradient, constants)), weights
 

@@ -110,7 +110,7 @@ class Searches(Rows):
         keys = self._args.keys("keys", keys)
         flat = keys.flat_values if isinstance(keys, tf.RaggedTensor) else keys
         known = self.contains(flat)
-        inputs = tf.where(known[..., None], self._lookup(flat, False, None)[0], 0.0)
+        inputs = tf.where(known[..., None], self.lookup(flat, False), 0.0)
         filters = _filters.filters(
             self._args,
             inputs,

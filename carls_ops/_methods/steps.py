@@ -38,12 +38,12 @@ class Steps(Core):
         return self._backend.stats().step
 
     def flush(self) -> None:
-        """Applies the waiting step now, as any other call would. Not with `auto_apply=False`."""
+        """Applies a layer's gradient that no optimizer has taken, as any other call would."""
         self._backend.flush()
 
     @property
     def auto_apply(self) -> bool:
-        """Whether the table's next call applies the waiting step."""
+        """Whether a gradient is applied at once, and not left for `apply_gradients`."""
         return self._auto_apply
 
     def apply_gradients(self, scale: Scalar = 1.0) -> None:
@@ -71,8 +71,8 @@ class Steps(Core):
 
     @property
     def learning_rate(self) -> tf.Tensor:
-        """The rate of the next step."""
-        return self._backend.stats().learning_rate
+        """Its own rate, less what the Keras optimizer that last stepped it has taken off."""
+        return self._backend.stats().learning_rate * self._backend.rate_factor()
 
     def set_learning_rate(self, value: Scalar) -> None:
         """Sets the rate of the steps to come, for all the table's clients. `config` stays."""

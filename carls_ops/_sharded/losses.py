@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from carls_ops._arguments import Count, Scalar, Similarity
-from carls_ops._backend import Draw, Examples, Loss, Objective, Training
+from carls_ops._backend import Draw, Examples, Loss, Objective, Reading, Training
 from carls_ops._native import kernels, ops
 from carls_ops._results import SampledLogits, SampledNegatives
 from carls_ops._sharded.rows import Rows
@@ -33,24 +33,31 @@ class _Batch(NamedTuple):
     listed: Any
     inputs: tf.Tensor  # A matrix.
     similarity: Similarity
-    anchor: Scalar | None = None  # None if the rows are frozen.
+    training: Training = Training(0.0)
     initial_values: bool = False
+
+    def reading(self, count: bool = False) -> Reading:
+        trains = self.training.ticket is not None
+        return Reading(self.training if trains else Training(0.0), self.initial_values, count)
+
+    def of_rows(self, rows: tf.Tensor) -> tf.Tensor:
+        return tf.stop_gradient(rows) if self.training.ticket is None else rows
 
 
 class Losses(Rows):
     def sampled_loss(
         self, examples: Examples, draw: Draw, objective: Objective, training: Training
     ) -> Loss:
-        offset, anchor = objective.offset_input, training.anchor if training.train else None
+        offset = objective.offset_input
         batch = self._batch(examples, draw.num_samples, offset, objective.hardest)
-        batch = batch._replace(anchor=anchor, initial_values=not draw.inference)
+        batch = batch._replace(training=training, initial_values=not draw.inference)
         listed = batch.listed
         drawn = self._draw(listed.keys, listed.starts, draw)
         chosen = drawn.chosen
-        own_rows, own_probe = self._listed_rows(batch, objective.hardest)
+        own_rows = self._listed_rows(batch, objective.hardest)
         sampler = NegativeSamplerConfig.FromString(draw.sampler)
         if sampler.shared:
-            rows, probe = self._rows(batch, self._only(chosen.negatives, chosen.trained))
+            rows = self._rows(batch, self._only(chosen.negatives, chosen.trained))
             similarity, temperature = examples.similarity
             result = self._here(
                 ops.carls_fetched_loss,
@@ -60,7 +67,7 @@ class Losses(Rows):
                 **objective.attributes,
             )
         else:
-            scores, probe = self._scores_on_shards(batch, chosen)
+            scores = self._scores_on_shards(batch, chosen)
             result = self._here(
                 ops.carls_score_loss,
                 *(self._scores(batch, own_rows, listed.examples, listed.sources), scores, offset),
@@ -69,7 +76,7 @@ class Losses(Rows):
                 with_replacement=not sampler.unique,
                 **objective.attributes,
             )
-        return _shaped_loss(result, examples.inputs, objective.reduction, own_probe + probe)
+        return _shaped_loss(result, examples.inputs, objective.reduction)
 
     def softmax_loss(self, examples: Examples, reduction: str) -> Loss:
         batch = self._batch(examples, None)
@@ -77,40 +84,37 @@ class Losses(Rows):
         inputs = listed.keys, listed.starts, batch.inputs, temperature
         others = self._each(ops.carls_log_sums, *inputs, similarity=similarity)
         scores = self._scores(
-            batch, self._rows(batch, listed.keys)[0], listed.examples, listed.sources
+            batch, self._rows(batch, listed.keys), listed.examples, listed.sources
         )
         result = self._loss_of_sums(batch, tf.stop_gradient(scores), tf.stack(others), reduction)
         return _shaped_loss(result, examples.inputs, reduction)
 
     def trained_softmax_loss(self, examples: Examples, reduction: str, training: Training) -> Loss:
         """Each shard looks all its own keys up, so that no other row leaves it."""
-        anchor = training.anchor if training.train else None
-        batch = self._batch(examples, None)._replace(anchor=anchor, initial_values=True)
+        batch = self._batch(examples, None)._replace(training=training, initial_values=True)
         listed, (similarity, temperature) = batch.listed, batch.similarity
-        own_rows, own_probe = self._rows(batch, listed.keys, count=True)
+        own_rows = self._rows(batch, listed.keys, count=True)
         parts = []
         for found in self._each(ops.carls_to_tensors, key_type=self._key_dtype, dim=self._dim):
             with tf.device(found.keys.device):
                 # A batch without positives touches no row.
                 parts.append(found.keys[: tf.size(found.keys) * tf.sign(tf.size(listed.sources))])
-        lookups = self._read(parts, 0.0 if anchor is None else anchor, True, False)
+        lookups = self._read(parts, batch.reading())
         sums = []
         for handle, device, keys, lookup in zip(
             self.handles, self.devices, parts, lookups, strict=True
         ):
             with tf.device(device):
-                rows = tf.stop_gradient(lookup.values) if anchor is None else lookup.values
+                rows = batch.of_rows(lookup)
                 inputs = batch.inputs, rows, temperature, keys, listed.keys, listed.starts, handle
                 found = ops.carls_row_log_sums(*inputs, similarity=similarity, **self._options)
             sums.append(found[:, None])
-        if anchor is None:
-            lookups = [lookup._replace(probe=0.0) for lookup in lookups]
         shape = len(sums), tf.size(listed.counts)
         places = tf.reshape(tf.range(shape[0] * shape[1]), shape)
-        others, probe = self._stitch(places, sums, tf.unstack(places, len(sums)), lookups, 1)
+        others = self._stitch(places, sums, tf.unstack(places, len(sums)), 1)
         scores = self._scores(batch, own_rows, listed.examples, listed.sources)
         result = self._loss_of_sums(batch, scores, others[..., 0], reduction)
-        return _shaped_loss(result, examples.inputs, reduction, own_probe + probe)
+        return _shaped_loss(result, examples.inputs, reduction)
 
     def _loss_of_sums(
         self, batch: _Batch, scores: tf.Tensor, log_sums: tf.Tensor, reduction: str
@@ -130,19 +134,18 @@ class Losses(Rows):
         self, examples: Examples, draw: Draw, training: Training, with_weights: bool
     ) -> tuple[SampledLogits, tf.Tensor]:
         inputs, num_samples = examples.inputs, draw.num_samples
-        anchor = training.anchor if training.train else None
-        batch = self._batch(examples, num_samples)._replace(anchor=anchor, initial_values=True)
+        batch = self._batch(examples, num_samples)._replace(training=training, initial_values=True)
         listed = batch.listed
         chosen = self._draw(listed.keys, listed.starts, draw, lay_out=True).chosen
-        trained = self._rows(batch, self._only(chosen.negatives, chosen.trained))[0]
+        trained = self._rows(batch, self._only(chosen.negatives, chosen.trained))
         others = self._rows(
-            batch._replace(anchor=None), self._only(chosen.negatives, ~chosen.trained)
-        )[0]
+            batch._replace(training=Training(0.0)), self._only(chosen.negatives, ~chosen.trained)
+        )
         # A void slot takes the first row.
         rows = tf.concat(
             [
                 tf.zeros([1, self._dim]),
-                self._rows(batch, listed.keys, count=True)[0],
+                self._rows(batch, listed.keys, count=True),
                 trained + others,
             ],
             0,
@@ -205,23 +208,18 @@ class Losses(Rows):
         chosen = self._here(ops.carls_choose, *inputs, offers, lay_out=lay_out, **attributes)
         return _Drawn(inputs, attributes, offers, chosen)
 
-    def _rows(
-        self, batch: _Batch, keys: tf.Tensor, count: bool = False
-    ) -> tuple[tf.Tensor, Scalar]:
-        anchor = 0.0 if batch.anchor is None else batch.anchor
-        rows, probe = self.lookup(keys, anchor, batch.initial_values, count)
-        return (tf.stop_gradient(rows), 0.0) if batch.anchor is None else (rows, probe)
+    def _rows(self, batch: _Batch, keys: tf.Tensor, count: bool = False) -> tf.Tensor:
+        return batch.of_rows(self.lookup(keys, batch.reading(count)))
 
-    def _listed_rows(self, batch: _Batch, hardest: int) -> tuple[tf.Tensor, Scalar]:
+    def _listed_rows(self, batch: _Batch, hardest: int) -> tf.Tensor:
         """Reads the positives, and the hardest negatives without counting them."""
         keys, starts = batch.listed.keys, batch.listed.starts
         if hardest == 0:
             return self._rows(batch, keys, count=True)
         ends = tf.repeat(starts[1:], starts[1:] - starts[:-1])
         hard = tf.range(starts[-1]) >= ends - hardest
-        own, own_probe = self._rows(batch, self._only(keys, ~hard), count=True)
-        others, probe = self._rows(batch, self._only(keys, hard))
-        return own + others, own_probe + probe
+        own = self._rows(batch, self._only(keys, ~hard), count=True)
+        return own + self._rows(batch, self._only(keys, hard))
 
     def _scores(
         self, batch: _Batch, rows: tf.Tensor, examples: tf.Tensor, places: tf.Tensor
@@ -229,26 +227,24 @@ class Losses(Rows):
         pairs = batch.inputs, rows, batch.similarity.temperature, examples, places
         return self._here(ops.carls_pair_scores, *pairs, [], similarity=batch.similarity.name)
 
-    def _scores_on_shards(self, batch: _Batch, chosen: Any) -> tuple[tf.Tensor, Scalar]:
+    def _scores_on_shards(self, batch: _Batch, chosen: Any) -> tf.Tensor:
         keys = tf.gather(self._after_padding(chosen.negatives), chosen.slots + 1)
         parts, places = self._route(keys)
-        frozen, (similarity, temperature) = batch.anchor is None, batch.similarity
-        lookups = self._read(parts, 0.0 if frozen else batch.anchor, batch.initial_values, False)
+        similarity, temperature = batch.similarity
+        lookups = self._read(parts, batch.reading())
         scores = []
         for handle, device, lookup, own in zip(
             self.handles, self.devices, lookups, places, strict=True
         ):
             examples = own[:, None] // tf.shape(keys)[1]
             with tf.device(device):
-                rows = tf.stop_gradient(lookup.values) if frozen else lookup.values
+                rows = batch.of_rows(lookup)
                 pairs = batch.inputs, rows, temperature, examples, tf.range(tf.size(examples))
                 scores.append(
                     ops.carls_pair_scores(*pairs, [handle], similarity=similarity, **self._options)
                 )
-        if frozen:
-            lookups = [lookup._replace(probe=0.0) for lookup in lookups]
-        stitched, probe = self._stitch(keys, scores, places, lookups, 1)
-        return tf.where(chosen.slots >= 0, stitched[..., 0], -math.inf), probe
+        stitched = self._stitch(keys, scores, places, 1)
+        return tf.where(chosen.slots >= 0, stitched[..., 0], -math.inf)
 
     def _only(self, keys: tf.Tensor, wanted: tf.Tensor) -> tf.Tensor:
         return tf.where(wanted, keys, tf.constant(self._padding, keys.dtype))
@@ -257,6 +253,6 @@ class Losses(Rows):
         return tf.concat([tf.constant([self._padding], keys[0].dtype), *keys], 0)
 
 
-def _shaped_loss(result: Any, inputs: tf.Tensor, reduction: str, probe: Scalar = 0.0) -> Loss:
+def _shaped_loss(result: Any, inputs: tf.Tensor, reduction: str) -> Loss:
     loss = shaped_as(result.loss, inputs, last=True) if reduction == "none" else result.loss
-    return Loss(loss, shaped_as(result.positive_counts, inputs, last=True), probe)
+    return Loss(loss, shaped_as(result.positive_counts, inputs, last=True))

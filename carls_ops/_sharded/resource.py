@@ -1,12 +1,11 @@
-"""A sharded table in checkpoints and SavedModels. It leans on TensorFlow's internals."""
+"""A sharded table in checkpoints and SavedModels."""
 
-import sys
 from collections.abc import Mapping
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.saved_model import registration
 
+from carls_ops import _internals
 from carls_ops._eager import without_autograph
 from carls_ops._native import ops
 from carls_ops._remote import Place
@@ -135,9 +134,9 @@ def _is_ours(trackable: Any) -> bool:
     changes, a restore onto an unsharded table raises.
     """
     if isinstance(trackable, LocalResource | RemoteResource):
-        return sys._getframe(1).f_code.co_name == "validate_restore_function"
+        return _internals.is_restore_asking()
     return isinstance(trackable, ShardedResource)
 
 
 # Checkpoints hold these two names.
-registration.register_checkpoint_saver("carls_ops", "shards", _is_ours, _save, _restore)
+_internals.register_checkpoint_saver("carls_ops", "shards", _is_ours, _save, _restore)

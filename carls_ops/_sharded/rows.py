@@ -1,17 +1,15 @@
 """Reads, writes and steps, on shards."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import tensorflow as tf
 
-from carls_ops import _feature_ops, _threads
-from carls_ops._arguments import Count, Scalar
-from carls_ops._backend import Assignment, Stats, StepReport
+from carls_ops import _feature_ops
+from carls_ops._arguments import Count
+from carls_ops._backend import Assignment, Reading, Stats, StepReport
 from carls_ops._bags import Bags, Column, Flat
-from carls_ops._feature_ops import Found, Reading, Source
+from carls_ops._feature_ops import Source
 from carls_ops._native import ops
-from carls_ops._sharded.gradients import check_finite
 from carls_ops._sharded.shards import Shards, shaped_as
 
 
@@ -30,81 +28,40 @@ class Rows(Shards):
             **{name: tf.add_n(getattr(shards, name)) for name in summed},
         )
 
-    def lookup(
-        self, keys: tf.Tensor, anchor: Scalar, initial_values: bool, count: bool
-    ) -> tuple[tf.Tensor, tf.Tensor]:
+    def lookup(self, keys: tf.Tensor, reading: Reading) -> tf.Tensor:
         parts, places = self._route(keys)
-        found = self._read(parts, anchor, initial_values, count)
-        return self._stitch(keys, [part.values for part in found], places, found, self._dim)
+        return self._stitch(keys, self._read(parts, reading), places, self._dim)
 
-    def _read(
-        self, parts: list[tf.Tensor], anchor: Scalar, initial_values: bool, count: bool
-    ) -> list[Any]:
-        """Returns each shard's lookup, which must reach the loss through `_stitch`."""
-        lookups: list[Any] = []
-        unknown = "initial_value" if initial_values else "mean"
-        attributes = {"dim": self._dim, "unknown": unknown, "count": count}
+    def _read(self, parts: list[tf.Tensor], reading: Reading) -> list[tf.Tensor]:
+        """Returns each shard's rows."""
+        found = []
+        for shard, keys in zip(self.shards, parts, strict=True):
+            own = {"keys": keys, "dim": self._dim, "table_id": shard.id}
+            found.append(ops.carls_lookup(shard.resource_handle, **own, **reading.op_arguments))
+        return [own.values for own in found]
 
-        def discard(handle: tf.Tensor, lookup: Any) -> None:
-            inputs = handle, handle, lookup.memo, lookup.values, -1.0
-            ops.carls_lookup_gradient(*inputs, sharded=True, thread=_threads.of_eager_pass())
-
-        anchor = self._fan_out(anchor, lookups, discard)
-        for shard, part in zip(self.shards, parts, strict=True):
-            inputs = shard.resource_handle, anchor, part
-            lookups.append(ops.carls_lookup(*inputs, table_id=shard.id, sharded=True, **attributes))
-        return lookups
-
-    def pool(self, flat: Flat, weights: tf.Tensor, reading: Reading) -> tuple[tf.Tensor, tf.Tensor]:
-        """Returns the weighted sum of each bag, and the probe. Each shard sums its own rows."""
-        lookups: list[Found] = []
-        anchor = self._fan_out(reading.anchor, lookups, lambda handle, found: found.discard(handle))
+    def pool(self, flat: Flat, weights: tf.Tensor, reading: Reading) -> tf.Tensor:
+        """Returns the weighted sum of each bag. Each shard sums its own rows."""
+        parts = []
         for shard, keys, places in zip(self.shards, *self._route(flat.keys), strict=True):
             splits = tf.searchsorted(tf.cast(places, tf.int64), flat.splits, out_type=tf.int64)
             column = Column(keys, splits, self._padding)
             bags = Bags("keys", [column], "sum", weights=tf.gather(weights, places))
-            sources = [Source(shard, tf.is_tensor(anchor))]
-            own = reading.from_anchor(anchor)
-            lookups.append(_feature_ops.look_up(sources, [bags], [0], own, sharded=True))
-        shape = len(lookups), tf.size(flat.splits) - 1
+            sources = [Source(shard, reading.training.ticket is not None)]
+            parts += _feature_ops.look_up(sources, [bags], [0], reading)
+        shape = len(parts), tf.size(flat.splits) - 1
         places = tf.reshape(tf.range(shape[0] * shape[1]), shape)
-        parts = [found.values[0] for found in lookups]
-        sums, probe = self._stitch(
-            places, parts, tf.unstack(places, len(parts)), lookups, self._dim
+        return tf.reduce_sum(
+            self._stitch(places, parts, tf.unstack(places, len(parts)), self._dim), 0
         )
-        return tf.reduce_sum(sums, 0), probe
-
-    def _fan_out(
-        self, anchor: Scalar, lookups: list[Any], discard: Callable[[tf.Tensor, Any], None]
-    ) -> Scalar:
-        """`lookups` need only be there by the backward pass."""
-        if not tf.is_tensor(anchor):
-            return anchor
-        if not tf.executing_eagerly():
-            return self._here(ops.carls_fan_out, anchor)
-
-        def gradient(upstream: tf.Tensor) -> tf.Tensor:
-            # An eager tape may have queued other lookups' gradients since the shards discarded.
-            if tf.executing_eagerly() and tf.math.is_inf(upstream):
-                for handle, lookup in zip(self.handles, lookups, strict=True):
-                    discard(handle, lookup)
-            return check_finite(upstream, self._options["table_name"])
-
-        return tf.custom_gradient(lambda zero: (tf.identity(zero), gradient))(tf.identity(anchor))
 
     def _stitch(
-        self,
-        keys: tf.Tensor,
-        parts: list[tf.Tensor],
-        places: list[tf.Tensor],
-        lookups: list[Any],
-        width: int,
-    ) -> tuple[tf.Tensor, tf.Tensor]:
-        probes = [lookup.probe for lookup in lookups]
-        size = tf.size(keys, tf.int64)
-        rows, probe = self._here(ops.carls_stitch, size, parts, places, probes, width=width)
+        self, keys: tf.Tensor, parts: list[tf.Tensor], places: list[tf.Tensor], width: int
+    ) -> tf.Tensor:
+        inputs = tf.size(keys, tf.int64), parts, places, [0.0] * len(parts)
+        rows = self._here(ops.carls_stitch, *inputs, width=width).rows
         rows.set_shape([None, width])
-        return shaped_as(rows, keys), probe
+        return shaped_as(rows, keys)
 
     def counts(self, keys: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         parts, places = self._route(keys)
@@ -165,6 +122,9 @@ class Rows(Shards):
 
     def apply_gradients(self, scale: tf.Tensor) -> None:
         self._each(ops.carls_apply_gradients, scale)
+
+    def rate_factor(self) -> tf.Tensor:
+        return ops.carls_rate_factor(self.handles[0])
 
     def set_learning_rate(self, rate: tf.Tensor) -> None:
         self._each(ops.carls_set_learning_rate, rate)

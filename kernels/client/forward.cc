@@ -28,8 +28,8 @@ absl::Status SampledLoss(Table& table, const LossCall& call,
   if (request.sampler.shared) {
     calls::DrawSample draw = {request, &positives, {false, true}};
     CARLS_RETURN_IF_ERROR(table.Run(draw, threads));
-    return LossOfSample(draw.sample, positives, dim, table.NextOrigin(threads),
-                        call, threads);
+    return LossOfSample(draw.sample, positives, dim, table.NextOrigin(), call,
+                        threads);
   }
   std::vector<float> losses(positives.unmasked.size());
   LossHeader* header;
@@ -41,7 +41,7 @@ absl::Status SampledLoss(Table& table, const LossCall& call,
           request, call.objective,
           ScaledBatch(call.examples, positives, dim, threads).batch(), parts},
       threads));
-  header->origin = table.NextOrigin(threads);
+  header->origin = table.NextOrigin();
   Reduce(losses, positives, call.reduction, call.outputs);
   return absl::OkStatus();
 }
@@ -54,7 +54,7 @@ absl::Status SampledLogits(Table& table, const LogitsCall& call,
   calls::DrawSample draw = {call.request, &positives, {true, true}};
   CARLS_RETURN_IF_ERROR(table.Run(draw, threads));
   return LogitsOfSample(draw.sample, positives, table.options(),
-                        table.NextOrigin(threads), call, threads);
+                        table.NextOrigin(), call, threads);
 }
 
 absl::Status FullSoftmaxLoss(Table& table, Examples examples,
@@ -79,7 +79,7 @@ absl::Status TrainedSoftmaxLoss(Table& table, const ExactCall& call,
   calls::CopyRows copy = {positives.keys};
   CARLS_RETURN_IF_ERROR(table.Run(copy, threads));
   return LossOfAllRows(copy.all, positives, table.options().dim,
-                       table.NextOrigin(threads), call, threads);
+                       table.NextOrigin(), call, threads);
 }
 
 }  // namespace carls

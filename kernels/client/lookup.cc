@@ -19,9 +19,9 @@ using LookupMemo = PackedArrays<LookupHeader>;
 }  // namespace
 
 absl::Status WriteLookupMemo(Table& table, Keys keys, bool counted,
-                             AllocateMemo allocate, const Threads& threads) {
+                             AllocateMemo allocate) {
   const int64_t starts[] = {0, static_cast<int64_t>(keys.size())};
-  return LookupMemo::Create(allocate, {table.NextOrigin(threads), counted},
+  return LookupMemo::Create(allocate, {table.NextOrigin(), counted},
                             {keys, starts}, {})
       .status();
 }

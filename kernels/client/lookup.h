@@ -13,7 +13,7 @@ namespace carls {
 
 // With `counted`, the gradient counts its keys and creates their rows.
 absl::Status WriteLookupMemo(Table& table, Keys keys, bool counted,
-                             AllocateMemo allocate, const Threads& threads);
+                             AllocateMemo allocate);
 
 // `upstream` has a row for each key.
 absl::StatusOr<Gradient> LookupGradient(const TableOptions& options,

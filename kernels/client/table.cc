@@ -5,6 +5,7 @@
 #include <mutex>
 #include <vector>
 
+#include "absl/algorithm/container.h"
 #include "absl/strings/str_cat.h"
 #include "kernels/base/memory.h"
 #include "kernels/client/waiting_norm.h"
@@ -31,24 +32,32 @@ absl::Status Table::ApplyWaiting(float scale, const Threads& threads,
                                  bool may_wait) {
   CARLS_RETURN_IF_ERROR(CheckFinite("scale", scale));
   absl::MutexLock lock(apply_mutex_);
-  std::vector<Gradient> gradients = waiting_.Replace();
-  if (gradients.empty())
+  std::vector<Step> steps = waiting_.TakeSteps(scale);
+  if (steps.empty())
     return may_wait ? absl::OkStatus() : store_->Settle(threads);
-  const size_t joint = std::stable_partition(gradients.begin(), gradients.end(),
-                                             [](const Gradient& gradient) {
-                                               return gradient.round != 0;
-                                             }) -
-                       gradients.begin();
-  const auto apply = [&](absl::Span<Gradient> step, int64_t group) {
-    if (step.empty()) return absl::OkStatus();
-    return store_->Run(
-        calls::Apply{step, scale,
-                     std::exchange(wants_report_, false) ? &report_ : nullptr,
-                     group, may_wait},
-        threads);
-  };
-  absl::Status status = apply(absl::MakeSpan(gradients).first(joint), group_);
-  status.Update(apply(absl::MakeSpan(gradients).subspan(joint), 0));
+  absl::Status status;
+  for (auto& [gradients, steering] : steps) {
+    rate_factor_ = steering.rate_factor;
+    if (steering.rate_factor == 0) continue;
+    const size_t joint = absl::c_stable_partition(gradients,
+                                                  [](const Gradient& gradient) {
+                                                    return gradient.round != 0;
+                                                  }) -
+                         gradients.begin();
+    const auto all = absl::MakeSpan(gradients);
+    for (const auto& [part, group] :
+         {std::pair(all.first(joint), group_),
+          std::pair(all.subspan(joint), int64_t{0})}) {
+      if (part.empty()) continue;
+      calls::Apply apply = {
+          part, steering.scale,
+          std::exchange(wants_report_, false) ? &report_ : nullptr, group,
+          may_wait};
+      apply.rate_factor = steering.rate_factor;
+      apply.decay = steering.decay;
+      status.Update(store_->Run(apply, threads));
+    }
+  }
   return status;
 }
 
@@ -90,13 +99,22 @@ absl::Status Table::QueueJoint(absl::string_view taken,
     gradient.round = rounds_;
     gradient.origin.last_removal = last_removal;
   }
-  waiting_.Append(std::move(gradients));
+  waiting_.Wait(std::move(gradients));
   return absl::OkStatus();
 }
 
 absl::StatusOr<double> Table::WaitingNorm(const Threads& threads) {
   absl::StatusOr<double> norm;
-  waiting_.Read([&](absl::Span<const Gradient> gradients) {
+  waiting_.ReadWaiting([&](absl::Span<const Gradient> gradients) {
+    norm = NormOfSum(gradients, options_.dim, *store_, threads);
+  });
+  return norm;
+}
+
+absl::StatusOr<double> Table::GatheredNorm(int64_t optimizer,
+                                           const Threads& threads) {
+  absl::StatusOr<double> norm;
+  waiting_.ReadGathered(optimizer, [&](absl::Span<const Gradient> gradients) {
     norm = NormOfSum(gradients, options_.dim, *store_, threads);
   });
   return norm;
@@ -121,7 +139,7 @@ absl::Status Table::Save(calls::Save call, const Threads& threads) {
     return given(bytes);
   };
   ClientState client = {false, {}};
-  waiting_.Read([&](absl::Span<const Gradient> gradients) {
+  waiting_.ReadWaiting([&](absl::Span<const Gradient> gradients) {
     if (!call.succession.optimizer_state) return;
     client.waiting = PackGradients(gradients);
     for (const Gradient& gradient : gradients)
@@ -178,7 +196,8 @@ absl::Status Table::Restore(const calls::Restore& call,
   if (!saved.empty()) store_->Run(calls::Describe(), threads).IgnoreError();
   for (Gradient& gradient : saved)
     gradient.origin.last_removal = store_->LastRemoval();
-  if (!auto_apply_ || !saved.empty()) waiting_.Replace(std::move(saved));
+  if (!auto_apply_ || !saved.empty()) waiting_.ReplaceWaiting(std::move(saved));
+  rate_factor_ = 1;
   return absl::OkStatus();
 }
 

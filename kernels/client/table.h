@@ -1,6 +1,7 @@
 #ifndef CARLS_KERNELS_CLIENT_TABLE_H_
 #define CARLS_KERNELS_CLIENT_TABLE_H_
 
+#include <atomic>
 #include <memory>
 #include <utility>
 
@@ -18,27 +19,26 @@
 
 namespace carls {
 
-// One user's side of a table: a store, and the step that waits to be applied to
-// it. A backward pass only queues its gradients. The next use of the store
-// applies them together, so a table that a model uses several times takes one
-// step, as a dense variable does. Safe to call from many threads.
+// One user's side of a table: a store, and the gradients that wait to be
+// applied to it. Every use of the store first applies the steps that are due.
+// Safe to call from many threads.
 class Table {
  public:
   // Without `auto_apply`, only ApplyWaiting applies the step.
   Table(TableOptions options, std::unique_ptr<Store> store, bool auto_apply)
       : options_(std::move(options)),
         store_(std::move(store)),
-        auto_apply_(auto_apply),
-        waiting_(options_.name) {}
+        auto_apply_(auto_apply) {}
 
   const TableOptions& options() const { return options_; }
   bool auto_apply() const { return auto_apply_; }
   WaitingStep& waiting() { return waiting_; }
 
   // For a forward pass, once it has read the store.
-  Origin NextOrigin(const Threads& threads) {
-    return {waiting_.NextPass(), threads.run(), store_->LastRemoval()};
-  }
+  Origin NextOrigin() { return {waiting_.NextPass(), store_->LastRemoval()}; }
+
+  // The Steering::rate_factor of the latest step.
+  std::atomic<float>& rate_factor() { return rate_factor_; }
 
   // Applies every step that is due.
   absl::Status Flush(const Threads& threads) {
@@ -66,6 +66,8 @@ class Table {
                             bool may_wait = false);
   // Of the waiting gradients summed by key, whether or not the key has a row.
   absl::StatusOr<double> WaitingNorm(const Threads& threads);
+  absl::StatusOr<double> GatheredNorm(int64_t optimizer,
+                                      const Threads& threads);
 
   // Replicas in several processes make one step together in two moves. Each
   // takes out the gradients that it alone has, and then each is given what all
@@ -101,6 +103,7 @@ class Table {
   const std::unique_ptr<Store> store_;
   const bool auto_apply_;
   WaitingStep waiting_;
+  std::atomic<float> rate_factor_ = 1;
 
   // Held while a step is applied, so that nobody reads past it.
   absl::Mutex apply_mutex_;

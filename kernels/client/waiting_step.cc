@@ -10,130 +10,141 @@ namespace carls {
 
 namespace {
 
-// Whether a graph held both passes, and so the whole of the backward one.
-bool IsWholePass(Origin origin, Sender sender) {
-  return sender.run != 0 && sender.run == origin.run;
+// Moves the chosen gradients to the end of `to`.
+template <class Predicate>
+void MoveIf(std::vector<Gradient>& from, std::vector<Gradient>& to,
+            Predicate is_chosen) {
+  const auto first = absl::c_stable_partition(
+      from, [&](const Gradient& gradient) { return !is_chosen(gradient); });
+  std::move(first, from.end(), std::back_inserter(to));
+  from.erase(first, from.end());
 }
 
-// A graph may not know the thread that called it. But if one pass was whole
-// and the two overlapped in time, they had different threads.
-bool IsOfAnotherThread(const Gradient& gradient, Origin origin, Sender sender) {
-  if (gradient.sender.thread != 0 && sender.thread != 0)
-    return gradient.sender.thread != sender.thread;
-  return gradient.sender.run != sender.run &&
-         gradient.arrival > origin.pass_number &&
-         (IsWholePass(gradient.origin, gradient.sender) ||
-          IsWholePass(origin, sender));
+void SortByPass(std::vector<Gradient>& gradients) {
+  absl::c_stable_sort(gradients, [](const Gradient& a, const Gradient& b) {
+    return a.origin.pass_number < b.origin.pass_number;
+  });
 }
 
 }  // namespace
 
-absl::StatusOr<bool> WaitingStep::Queue(Gradient gradient, float loss_scale,
-                                        Sender sender, const Threads& threads) {
-  const bool scaled = loss_scale > 1;
-  if (scaled) gradient.Scale(1 / loss_scale);
+void WaitingStep::Stage(Ticket ticket, Gradient gradient,
+                        const Threads& threads) {
   gradient.Measure(threads);
+  gradient.sender.thread = ticket.thread();
   absl::MutexLock lock(mutex_);
-  if (!Receive(gradient.origin.pass_number, loss_scale)) return false;
-  if (absl::Status status = gradient.CheckFinite(table_name_); !status.ok()) {
-    DiscardFor(gradient.origin, loss_scale, sender);
-    if (scaled) return false;
-    return status;
-  }
-  gradient.sender = sender;
-  gradient.arrival = passes_;
-  if (scaled && confirming_) {
-    held_.gradients.push_back(std::move(gradient));
-    held_.loss_scale = loss_scale;
-    held_.passes = passes_;
-  } else if (!absl::c_linear_search(failed_runs_, sender.run)) {
-    waiting_.push_back(std::move(gradient));
-  }
-  return true;
+  Staged& staged = staged_[ticket.id()];
+  staged.gradients.push_back(std::move(gradient));
+  staged.latest = std::chrono::steady_clock::now();
+  DropAbandoned();
 }
 
-bool WaitingStep::Receive(int64_t pass_number, float loss_scale) {
-  if (pass_number >= held_.passes) {
-    // No Confirm came. Keras lowers the scale when it skips a step; at the same
-    // scale, the gradients are being accumulated.
-    if (loss_scale < held_.loss_scale) held_.gradients.clear();
-    ReleaseHeld();
-  }
-  return !(loss_scale > 1 && pass_number < skipped_passes_);
+// A graph that fails in its backward pass never comes to the end of it.
+void WaitingStep::DropAbandoned() {
+  constexpr size_t kAlwaysKept = 64;
+  if (staged_.size() <= kAlwaysKept) return;
+  const auto limit = std::chrono::steady_clock::now() - std::chrono::minutes(5);
+  for (auto at = staged_.begin(); at != staged_.end();)
+    at = at->second.latest < limit ? staged_.erase(at) : std::next(at);
 }
 
-void WaitingStep::DiscardFor(Origin origin, float loss_scale, Sender sender) {
-  held_.gradients.clear();
-  if (loss_scale > 1) {
-    waiting_.clear();
-    skipped_passes_ = passes_;
-    return;
-  }
-  waiting_.erase(std::remove_if(waiting_.begin(), waiting_.end(),
-                                [&](const Gradient& gradient) {
-                                  return !IsOfAnotherThread(gradient, origin,
-                                                            sender);
-                                }),
-                 waiting_.end());
-  if (sender.run == 0) return;
-  constexpr size_t kRemembered = 64;
-  if (failed_runs_.size() == kRemembered) failed_runs_.pop_front();
-  failed_runs_.push_back(sender.run);
-}
-
-void WaitingStep::Discard(Origin origin, float loss_scale, Sender sender) {
+std::vector<Gradient> WaitingStep::Unstage(Ticket ticket) {
   absl::MutexLock lock(mutex_);
-  if (Receive(origin.pass_number, loss_scale))
-    DiscardFor(origin, loss_scale, sender);
+  auto node = staged_.extract(ticket.id());
+  return node ? std::move(node.mapped().gradients) : std::vector<Gradient>();
 }
 
-void WaitingStep::Append(std::vector<Gradient> gradients) {
+void WaitingStep::MakeReady(Step step) {
+  if (step.gradients.empty()) return;
   absl::MutexLock lock(mutex_);
-  std::move(gradients.begin(), gradients.end(), std::back_inserter(waiting_));
+  ready_.push_back(std::move(step));
+}
+
+void WaitingStep::Wait(std::vector<Gradient> gradients, bool held) {
+  absl::MutexLock lock(mutex_);
+  absl::c_move(gradients, std::back_inserter(held ? held_ : waiting_));
+}
+
+void WaitingStep::DiscardOf(int64_t thread) {
+  std::vector<Gradient> discarded;
+  absl::MutexLock lock(mutex_);
+  MoveIf(waiting_, discarded, [&](const Gradient& gradient) {
+    const int64_t own = gradient.sender.thread;
+    return own == thread || own == 0 || thread == 0;
+  });
+}
+
+std::vector<Gradient> WaitingStep::TakeOf(Owners owners) {
+  std::vector<Gradient> taken;
+  for (auto* from : {&waiting_, &held_}) {
+    MoveIf(*from, taken, [&](const Gradient& gradient) {
+      // What replicas have passed to each other no longer names its owner.
+      return gradient.round != 0 ||
+             absl::c_linear_search(owners, gradient.sender.owner);
+    });
+  }
+  return taken;
+}
+
+void WaitingStep::Gather(int64_t optimizer, Owners owners, float scale,
+                         const Threads& threads) {
+  absl::MutexLock lock(mutex_);
+  for (Gradient& gradient : TakeOf(owners)) {
+    if (scale != 1) {
+      gradient.Scale(scale);
+      gradient.Measure(threads);
+    }
+    gathered_[optimizer].push_back(std::move(gradient));
+  }
+}
+
+void WaitingStep::ReadGathered(int64_t optimizer, Reader read) {
+  absl::MutexLock lock(mutex_);
+  const auto found = gathered_.find(optimizer);
+  if (found == gathered_.end()) return read({});
+  SortByPass(found->second);
+  read(found->second);
+}
+
+void WaitingStep::ReleaseGathered(int64_t optimizer, Steering steering) {
+  absl::MutexLock lock(mutex_);
+  if (auto node = gathered_.extract(optimizer))
+    ready_.push_back({std::move(node.mapped()), steering});
+}
+
+void WaitingStep::DiscardUngathered(Owners owners) {
+  absl::MutexLock lock(mutex_);
+  TakeOf(owners);
+}
+
+std::vector<Step> WaitingStep::TakeSteps(float scale_of_waiting) {
+  absl::MutexLock lock(mutex_);
+  std::vector<Step> steps = std::exchange(ready_, {});
+  if (!waiting_.empty())
+    steps.push_back({std::exchange(waiting_, {}), {scale_of_waiting}});
+  for (Step& step : steps) SortByPass(step.gradients);
+  return steps;
+}
+
+void WaitingStep::ReadWaiting(Reader read) {
+  absl::MutexLock lock(mutex_);
+  SortByPass(waiting_);
+  read(waiting_);
+}
+
+void WaitingStep::ReplaceWaiting(std::vector<Gradient> others) {
+  absl::MutexLock lock(mutex_);
+  waiting_ = std::move(others);
 }
 
 std::vector<Gradient> WaitingStep::TakeOwn() {
   absl::MutexLock lock(mutex_);
-  Sort();
-  const auto first = std::stable_partition(
-      waiting_.begin(), waiting_.end(),
-      [](const Gradient& gradient) { return gradient.round != 0; });
-  std::vector<Gradient> own(std::make_move_iterator(first),
-                            std::make_move_iterator(waiting_.end()));
-  waiting_.erase(first, waiting_.end());
+  std::vector<Gradient> own;
+  for (auto* from : {&waiting_, &held_})
+    MoveIf(*from, own,
+           [](const Gradient& gradient) { return gradient.round == 0; });
+  SortByPass(own);
   return own;
-}
-
-void WaitingStep::Confirm() {
-  absl::MutexLock lock(mutex_);
-  confirming_ = true;
-  ReleaseHeld();
-}
-
-void WaitingStep::ReleaseHeld() {
-  std::move(held_.gradients.begin(), held_.gradients.end(),
-            std::back_inserter(waiting_));
-  held_.gradients.clear();
-}
-
-void WaitingStep::Sort() {
-  std::stable_sort(waiting_.begin(), waiting_.end(),
-                   [](const Gradient& a, const Gradient& b) {
-                     return a.origin.pass_number < b.origin.pass_number;
-                   });
-}
-
-std::vector<Gradient> WaitingStep::Replace(std::vector<Gradient> others) {
-  absl::MutexLock lock(mutex_);
-  Sort();
-  return std::exchange(waiting_, std::move(others));
-}
-
-void WaitingStep::Read(
-    absl::FunctionRef<void(absl::Span<const Gradient>)> read) {
-  absl::MutexLock lock(mutex_);
-  Sort();
-  read(waiting_);
 }
 
 }  // namespace carls

@@ -2,81 +2,94 @@
 #define CARLS_KERNELS_CLIENT_WAITING_STEP_H_
 
 #include <atomic>
+#include <chrono>
 #include <cstdint>
-#include <deque>
-#include <string>
+#include <map>
 #include <vector>
 
 #include "absl/base/thread_annotations.h"
 #include "absl/functional/function_ref.h"
-#include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
+#include "absl/types/span.h"
 #include "kernels/base/threads.h"
+#include "kernels/client/ticket.h"
 #include "kernels/model/gradient.h"
 
 namespace carls {
 
+// How a model's optimizer bends one step. See calls::Apply.
+struct Steering {
+  float scale = 1;
+  float rate_factor = 1;
+  float decay = 0;
+};
+
+struct Step {
+  std::vector<Gradient> gradients;
+  Steering steering = {};
+};
+
 // The gradients that one user of a table has yet to apply. Safe to call from
 // many threads.
+//
+// A backward pass *stages* its gradients, and at its end takes them out again.
+// Those that are to train then make a step that is *ready*, or else they
+// *wait*: for apply_gradients, for other replicas, or for the optimizer of the
+// layer that owns them. That optimizer *gathers* them, perhaps over several
+// batches, and makes them a step.
 class WaitingStep {
  public:
-  explicit WaitingStep(std::string table_name)
-      : table_name_(std::move(table_name)) {}
+  using Owners = absl::Span<const int64_t>;
+  using Reader = absl::FunctionRef<void(absl::Span<const Gradient>)>;
 
   // For a forward pass to pass on to its Gradient.
   int64_t NextPass() { return passes_++; }
 
-  // A gradient that is not finite discards the waiting step, but for what is
-  // known to be another thread's, and what is still to come from the same
-  // backward pass. That is an error, unless the loss was scaled up: then
-  // overflow is routine, all is discarded, and the result is false.
-  absl::StatusOr<bool> Queue(Gradient gradient, float loss_scale, Sender sender,
-                             const Threads& threads);
+  // Also measures it.
+  void Stage(Ticket ticket, Gradient gradient, const Threads& threads);
+  std::vector<Gradient> Unstage(Ticket ticket);
 
-  // Says that the model's optimizer took its step. Keras skips that step if any
-  // scaled gradient overflows, the table's or not. So from the first such call
-  // on, scaled gradients join the waiting step only at the next one.
-  void Confirm();
+  // From here on, gradients are measured and finite.
+  void MakeReady(Step step);
+  // Those that are `held` go to their optimizer alone. Else it gets them only
+  // if it comes before TakeSteps.
+  void Wait(std::vector<Gradient> gradients, bool held = false);
+  // Drops what waits, but for what is known to be another thread's.
+  void DiscardOf(int64_t thread);
 
-  // Does to the waiting step what a gradient that is not finite would.
-  void Discard(Origin origin, float loss_scale, Sender sender);
+  // `optimizer` is any number that tells it from others.
+  void Gather(int64_t optimizer, Owners owners, float scale,
+              const Threads& threads);
+  void ReadGathered(int64_t optimizer, Reader read);
+  void ReleaseGathered(int64_t optimizer, Steering steering);
+  void DiscardUngathered(Owners owners);
 
-  // Adds gradients that are measured and finite.
-  void Append(std::vector<Gradient> gradients);
-
-  // These three give the gradients in the order of their passes.
-  std::vector<Gradient> Replace(std::vector<Gradient> others = {});
-  std::vector<Gradient> TakeOwn();  // Those that no other replica has.
-  void Read(absl::FunctionRef<void(absl::Span<const Gradient>)> read);
+  // The ready steps, and then what waits and is not held, as one more. A step
+  // has its gradients in the order of their forward passes.
+  std::vector<Step> TakeSteps(float scale_of_waiting = 1);
+  void ReadWaiting(Reader read);
+  void ReplaceWaiting(std::vector<Gradient> others);
+  // What waits, and no other replica has.
+  std::vector<Gradient> TakeOwn();
 
  private:
-  // Gradients that await Confirm.
-  struct Held {
+  struct Staged {
     std::vector<Gradient> gradients;
-    float loss_scale = 1;
-    // Passes from this one on belong to a later backward pass.
-    int64_t passes = 0;
+    std::chrono::steady_clock::time_point latest;
   };
 
-  // Whether a gradient still counts: its step has not overflowed.
-  bool Receive(int64_t pass_number, float loss_scale)
+  void DropAbandoned() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  std::vector<Gradient> TakeOf(Owners owners)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void DiscardFor(Origin origin, float loss_scale, Sender sender)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void ReleaseHeld() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Sort() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  const std::string table_name_;
   std::atomic<int64_t> passes_ = 0;
 
   absl::Mutex mutex_;
+  std::map<int64_t, Staged> staged_ ABSL_GUARDED_BY(mutex_);
+  std::vector<Step> ready_ ABSL_GUARDED_BY(mutex_);
   std::vector<Gradient> waiting_ ABSL_GUARDED_BY(mutex_);
-  // The latest runs that failed. Their other gradients may still come.
-  std::deque<int64_t> failed_runs_ ABSL_GUARDED_BY(mutex_);
-  // Scaled gradients of earlier passes belong to a step that overflowed.
-  int64_t skipped_passes_ ABSL_GUARDED_BY(mutex_) = 0;
-  bool confirming_ ABSL_GUARDED_BY(mutex_) = false;
-  Held held_ ABSL_GUARDED_BY(mutex_);
+  std::vector<Gradient> held_ ABSL_GUARDED_BY(mutex_);
+  std::map<int64_t, std::vector<Gradient>> gathered_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace carls

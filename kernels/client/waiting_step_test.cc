@@ -1,7 +1,5 @@
 #include "kernels/client/waiting_step.h"
 
-#include <cmath>
-
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
 #include "kernels/base/memory.h"
@@ -10,45 +8,64 @@ namespace carls {
 
 namespace {
 
+using testing::ElementsAre;
+using testing::IsEmpty;
+
 class WaitingStepTest : public testing::Test {
  protected:
-  absl::StatusOr<bool> Queue(int64_t pass_number, float value, int64_t thread,
-                             float loss_scale = 1) {
-    Gradient gradient;
-    gradient.origin.pass_number = pass_number;
-    gradient.vectors = Buffer<float>::CopyOf({value});
-    gradient.key_terms = {{0, 1}};
-    return step_.Queue(std::move(gradient), loss_scale, {0, thread}, {});
+  // Its pass number is its value too.
+  static std::vector<Gradient> One(int value, Sender sender = {}) {
+    std::vector<Gradient> one(1);
+    one[0].origin.pass_number = value;
+    one[0].sender = sender;
+    one[0].vectors = Buffer<float>::CopyOf({static_cast<float>(value)});
+    one[0].key_terms = {{0, 1}};
+    return one;
   }
 
-  std::vector<float> Waiting() {
-    std::vector<float> values;
-    for (const Gradient& gradient : step_.Replace())
-      values.push_back(gradient.vectors[0]);
-    return values;
+  std::vector<std::vector<float>> Due() {
+    std::vector<std::vector<float>> steps;
+    for (const Step& step : step_.TakeSteps()) {
+      auto& values = steps.emplace_back();
+      for (const Gradient& gradient : step.gradients)
+        values.push_back(gradient.vectors[0] *
+                         gradient.key_terms[0].coefficient);
+    }
+    return steps;
   }
 
-  WaitingStep step_{"table"};
+  WaitingStep step_;
 };
 
 TEST_F(WaitingStepTest, GradientsComeInTheOrderOfTheirForwardPasses) {
-  for (int number : {2, 0, 1}) ASSERT_TRUE(Queue(number, number, 1).ok());
-  EXPECT_THAT(Waiting(), testing::ElementsAre(0, 1, 2));
+  for (int number : {2, 0, 1}) step_.Wait(One(number));
+  EXPECT_THAT(Due(), ElementsAre(ElementsAre(0, 1, 2)));
 }
 
-TEST_F(WaitingStepTest, ANanDiscardsItsOwnThreadsGradientsAlone) {
-  ASSERT_TRUE(Queue(0, 5, 1).ok());
-  ASSERT_TRUE(Queue(1, 6, 2).ok());
-  EXPECT_FALSE(Queue(2, NAN, 2).ok());
-  EXPECT_THAT(Waiting(), testing::ElementsAre(5));
+TEST_F(WaitingStepTest, AStagedGradientIsItsTicketsAlone) {
+  step_.Stage({4}, std::move(One(7)[0]), {});
+  EXPECT_THAT(Due(), IsEmpty());
+  EXPECT_THAT(step_.Unstage({8}), IsEmpty());
+  EXPECT_EQ(step_.Unstage({4 + 1}).size(), 1);
+  EXPECT_THAT(step_.Unstage({4}), IsEmpty());
 }
 
-TEST_F(WaitingStepTest, AScaledGradientWaitsForTheOptimizersStep) {
-  step_.Confirm();
-  ASSERT_TRUE(Queue(step_.NextPass(), 8, 1, 4).value());
-  EXPECT_THAT(Waiting(), testing::IsEmpty());
-  step_.Confirm();
-  EXPECT_THAT(Waiting(), testing::ElementsAre(2));
+TEST_F(WaitingStepTest, AThreadDiscardsItsOwnGradientsAlone) {
+  step_.Wait(One(5, {1}));
+  step_.Wait(One(6, {2}));
+  step_.DiscardOf(2);
+  EXPECT_THAT(Due(), ElementsAre(ElementsAre(5)));
+}
+
+TEST_F(WaitingStepTest, AHeldGradientWaitsForItsOwnersOptimizer) {
+  step_.Wait(One(8, {0, 1}), true);
+  step_.Wait(One(9, {0, 2}), true);
+  step_.Gather(77, {1}, 0.25, {});
+  EXPECT_THAT(Due(), IsEmpty());
+  step_.DiscardUngathered({1, 2});
+  step_.Gather(77, {1, 2}, 1, {});
+  step_.ReleaseGathered(77, {});
+  EXPECT_THAT(Due(), ElementsAre(ElementsAre(2)));
 }
 
 }  // namespace

@@ -34,18 +34,16 @@ struct Origin {
   // Counts a table's forward passes. A step sums its gradients in this order,
   // and not in the order in which threads happen to deliver them.
   int64_t pass_number = 0;
-  // The execution of a graph that it was part of, or 0.
-  int64_t run = 0;
   // The store's LastRemoval after it. By default no removal came later.
   int64_t last_removal = INT64_MAX;
 };
 
 // Who delivers a gradient. What is not known is 0.
 struct Sender {
-  // The execution of a graph, or of one eager op.
-  int64_t run = 0;
   // The thread that asked for the backward pass.
   int64_t thread = 0;
+  // The layer that it came through, whose optimizer may step it.
+  int64_t owner = 0;
 };
 
 // What one operation's backward pass contributes to a step. Many terms may
@@ -53,8 +51,6 @@ struct Sender {
 struct Gradient {
   Origin origin;
   Sender sender;
-  // The number of the first forward pass after it arrived.
-  int64_t arrival = 0;
   // Unless it is 0, the number of the round in which all replicas got this.
   int64_t round = 0;
   // Whether its loss scored by the cosine or by the dot product, if it scored

@@ -78,7 +78,7 @@ REGISTER_OP("CarlsTrainedSoftmaxLoss")
     .Attr("similarity: {'dot', 'cosine'}")
     .Attr("train: bool")
     .Attr("table_id: string")
-    .SetShapeFn([](InferenceContext* c) {
+    .CARLS_TICKET_INPUT.SetShapeFn([](InferenceContext* c) {
       c->set_output(2, c->Vector(c->UnknownDim()));
       c->set_output(3, c->Scalar());
       return SetLossShapes(c, 4);

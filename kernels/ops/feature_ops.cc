@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <atomic>
-#include <cmath>
 #include <string>
 #include <vector>
 
@@ -70,12 +69,12 @@ REGISTER_OP("CarlsLookupFeatures")
     .CARLS_FEATURE_ATTRS.Attr("table_count: int >= 1")
     .Attr("value_count: int >= 1")
     .Attr("concatenate: bool")
-    .Attr("unknown: {'initial_value', 'mean'}")
+    .Attr("unknown: {'initial_value', 'mean', 'by_ticket'}")
     .Attr("count: bool")
     .Attr("train: list(bool)")
     .Attr("table_ids: list(string)")
     .Attr("sharded: bool = false")
-    .SetShapeFn([](InferenceContext* c) {
+    .CARLS_TICKET_INPUT.SetShapeFn([](InferenceContext* c) {
       for (int i = 0; i + 1 < c->num_outputs(); ++i)
         c->set_output(i, c->UnknownShape());
       c->set_output(c->num_outputs() - 1, c->Scalar());
@@ -86,9 +85,7 @@ class LookupFeaturesOp : public TableOp {
  public:
   explicit LookupFeaturesOp(tf::OpKernelConstruction* context)
       : TableOp(context) {
-    std::string unknown;
-    OP_REQUIRES_OK(context, context->GetAttr("unknown", &unknown));
-    unknown_ = unknown == "mean" ? Unknown::kMean : Unknown::kInitialValue;
+    OP_REQUIRES_OK(context, context->GetAttr("unknown", &unknown_));
     OP_REQUIRES_OK(context, context->GetAttr("count", &count_));
     OP_REQUIRES_OK(context, context->GetAttr("concatenate", &concatenate_));
     OP_REQUIRES_OK(context, context->GetAttr("value_count", &value_count_));
@@ -138,8 +135,8 @@ class LookupFeaturesOp : public TableOp {
           (!train_[t] && specs_.weighted_count == 0))
         return allocate(0).status();
       return WritePoolMemo(
-          {own.table().NextOrigin(own.threads()), unknown_, count_},
-          lookup.bags, lookup.pool.known, allocate);
+          {own.table().NextOrigin(), lookup.pool.unknown, count_}, lookup.bags,
+          lookup.pool.known, allocate);
     };
     // A local table finishes while its bags are in cache.
     CARLS_RETURN_IF_ERROR(ForTables(call, keys, [&](const Call& own, size_t t) {
@@ -176,10 +173,11 @@ class LookupFeaturesOp : public TableOp {
       CARLS_RETURN_IF_ERROR(CheckMemory(4.0 * floats, "This lookup"));
       lookup.sums = Buffer<float>(floats);
     }
+    CARLS_ASSIGN_OR_RETURN(const Unknown unknown, call.ReadUnknown(unknown_));
     lookup.pool = {
         lookup.bags.lists(),
         lookup.bags.weights(),
-        unknown_,
+        unknown,
         {in_place ? lookup.results[0].data : lookup.sums.data(), floats}};
     return absl::OkStatus();
   }
@@ -217,7 +215,7 @@ class LookupFeaturesOp : public TableOp {
 
   FeatureSpecs specs_;
   std::vector<bool> train_;
-  Unknown unknown_;
+  std::string unknown_;
   bool count_;
   bool concatenate_;
   int value_count_;
@@ -243,7 +241,7 @@ REGISTER_OP("CarlsLookupFeaturesGradient")
     .Attr("train: list(bool)")
     .Attr("wanted: list(bool)")
     .Attr("sharded: bool = false")
-    .CARLS_THREAD_INPUT.SetShapeFn([](InferenceContext* c) {
+    .CARLS_GRADIENT_INPUTS.SetShapeFn([](InferenceContext* c) {
       c->set_output(0, c->Scalar());
       for (int i = 1; i < c->num_outputs(); ++i)
         c->set_output(i, c->UnknownShape());
@@ -258,7 +256,6 @@ class LookupFeaturesGradientOp : public TableOp {
     OP_REQUIRES_OK(context, context->GetAttr("value_count", &value_count_));
     OP_REQUIRES_VALUE(train_, context, TrainAttr(context, table_count()));
     OP_REQUIRES_OK(context, context->GetAttr("wanted", &wanted_));
-    OP_REQUIRES_OK(context, context->GetAttr("sharded", &sharded_));
     OP_REQUIRES_VALUE(specs_, context,
                       FeatureSpecs::Read(def(), table_count()));
     OP_REQUIRES_OK(context,
@@ -276,16 +273,10 @@ class LookupFeaturesGradientOp : public TableOp {
 
   absl::Status Run(const Call& call) const override {
     CARLS_ASSIGN_OR_RETURN(const auto features, ReadFeatures(call));
-    CARLS_ASSIGN_OR_RETURN(
-        const float scale,
-        call.ReadScalar<float>(first_weights() + specs_.weighted_count,
-                               "loss_scale"));
-    CARLS_ASSIGN_OR_RETURN(const Sender sender, call.ReadSender());
-    const bool discards = sharded_ && scale < 0;
     size_t keys = 0;
     for (int t = 0; t < table_count(); ++t)
       keys += call.ReadMemo(2 * table_count() + t).size() / 64;
-    std::atomic<bool> skipped = false;
+    std::atomic<float> to_anchor = 0;
     CARLS_RETURN_IF_ERROR(
         ForTables(call, keys, [&](const Call& own, size_t t) -> absl::Status {
           const auto has_weights = [](const FeatureGradient& feature) {
@@ -299,20 +290,14 @@ class LookupFeaturesGradientOp : public TableOp {
               PoolGradient(own.table(), own.ReadMemo(2 * table_count() + t),
                            features[t], own.threads()));
           if (!train_[t]) return absl::OkStatus();
-          WaitingStep& waiting = own.table().waiting();
-          if (discards) {
-            waiting.Discard(gradient.origin, -scale, sender);
-            return absl::OkStatus();
-          }
-          CARLS_ASSIGN_OR_RETURN(
-              const bool queued,
-              waiting.Queue(std::move(gradient), scale, sender, own.threads()));
-          if (!queued) skipped = true;
+          const size_t ticket =
+              std::count(train_.begin(), train_.begin() + t, true);
+          CARLS_ASSIGN_OR_RETURN(const float zero,
+                                 own.Queue(std::move(gradient), ticket));
+          if (zero != 0) to_anchor = zero;
           return absl::OkStatus();
         }));
-    if (discards && train_[0])
-      return call.OutputScalar<float>(0, -scale > 1 ? NAN : INFINITY);
-    return call.OutputScalar<float>(0, skipped ? NAN : 0);
+    return call.OutputScalar<float>(0, to_anchor);
   }
 
   // For each table, its features.
@@ -352,7 +337,6 @@ class LookupFeaturesGradientOp : public TableOp {
   int value_count_;
   std::vector<bool> train_;
   std::vector<bool> wanted_;
-  bool sharded_;
 };
 CARLS_REGISTER_KERNEL("CarlsLookupFeaturesGradient", LookupFeaturesGradientOp);
 

@@ -47,7 +47,7 @@ REGISTER_OP("CarlsSampledLoss")
     .CARLS_LOSS_ATTRS.Attr("train: bool")
     .Attr("table_id: string")
     .Attr("inference: bool = false")
-    .SetShapeFn([](InferenceContext* c) {
+    .CARLS_TICKET_INPUT.SetShapeFn([](InferenceContext* c) {
       c->set_output(2, c->Vector(c->UnknownDim()));
       c->set_output(3, c->Scalar());
       return SetLossShapes(c, 4);
@@ -114,8 +114,9 @@ class GradientOp : public TableOp {
         Differentiate(call, {call.ReadMemo(2), Values<float>(call.input(3)),
                              Values<float>(call.input(4)), input_gradients,
                              to_temperature[0], train_ ? &rows : nullptr}));
-    return train_ ? call.Queue(std::move(rows), 5, 1)
-                  : call.OutputScalar(1, 0.0f);
+    if (!train_) return call.OutputScalar(1, 0.0f);
+    CARLS_ASSIGN_OR_RETURN(const float zero, call.Queue(std::move(rows)));
+    return call.OutputScalar(1, zero);
   }
 
   bool train_;
@@ -133,7 +134,7 @@ REGISTER_OP("CarlsSampledLossGradient")
     .Output("temperature_gradient: float")
     .Output("offset_gradient: float")
     .Attr("train: bool")
-    .CARLS_THREAD_INPUT.SetShapeFn(SetGradientShapes);
+    .CARLS_GRADIENT_INPUTS.SetShapeFn(SetGradientShapes);
 
 class SampledLossGradientOp : public GradientOp {
   using GradientOp::GradientOp;
@@ -169,7 +170,7 @@ REGISTER_OP("CarlsSampledLogits")
     .Attr("with_weights: bool")
     .Attr("train: bool")
     .Attr("table_id: string")
-    .SetShapeFn([](InferenceContext* c) {
+    .CARLS_TICKET_INPUT.SetShapeFn([](InferenceContext* c) {
       CARLS_ASSIGN_OR_RETURN(const ShapeHandle leading, LeadingShape(c, 4));
       CARLS_ASSIGN_OR_RETURN(const ShapeHandle slots,
                              AppendCount(c, leading, 5));
@@ -249,7 +250,7 @@ REGISTER_OP("CarlsSampledLogitsGradient")
     .Output("anchor_gradient: float")
     .Output("temperature_gradient: float")
     .Attr("train: bool")
-    .CARLS_THREAD_INPUT.SetShapeFn(SetGradientShapes);
+    .CARLS_GRADIENT_INPUTS.SetShapeFn(SetGradientShapes);
 
 class SampledLogitsGradientOp : public GradientOp {
   using GradientOp::GradientOp;

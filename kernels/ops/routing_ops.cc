@@ -50,7 +50,7 @@ class RouteOp : public OptionsOp {
 CARLS_REGISTER_KERNEL("CarlsRoute", RouteOp);
 
 // Undoes CarlsRoute for rows of `width` floats. The others of `size` rows are
-// zeros. `probe` is a zero that stands for the shards' `probes`.
+// zeros. Only stored graphs use `probes` and `probe`.
 REGISTER_OP("CarlsStitch")
     .Input("size: int64")
     .Input("parts: shards * float")
@@ -98,8 +98,7 @@ class StitchOp : public OptionsOp {
 };
 CARLS_REGISTER_KERNEL("CarlsStitch", StitchOp);
 
-// Passes a table's anchor on to its shards. Its gradient raises the error that
-// they leave to their caller: see CarlsLookupGradient.
+// Stored graphs pass a table's anchor to its shards through this.
 REGISTER_OP("CarlsFanOut")
     .Input("anchor: float")
     .Output("copy: float")

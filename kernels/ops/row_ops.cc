@@ -1,6 +1,6 @@
 // Ops that read and write a table's rows.
 
-#include <cmath>
+#include <string>
 
 #include "kernels/base/memory.h"
 #include "kernels/base/status.h"
@@ -17,9 +17,9 @@
 namespace carls {
 namespace {
 
-// `anchor` is the table's scalar variable, which makes a tape record the op.
-// `table_id` is for the gradient function in Python. `probe` is a zero: added
-// to the loss, its gradient is the loss scale.
+// `anchor` is a scalar variable, which makes a tape record the op. `table_id`
+// is for the gradient function in Python. `probe` is a zero, which only stored
+// graphs use.
 REGISTER_OP("CarlsLookup")
     .Input("table: resource")
     .Input("anchor: float")
@@ -29,11 +29,11 @@ REGISTER_OP("CarlsLookup")
     .Output("probe: float")
     .Attr("key_type: {string, int64}")
     .Attr("dim: int")
-    .Attr("unknown: {'initial_value', 'mean'}")
+    .Attr("unknown: {'initial_value', 'mean', 'by_ticket'}")
     .Attr("count: bool")
     .Attr("table_id: string")
     .Attr("sharded: bool = false")
-    .SetShapeFn([](InferenceContext* c) {
+    .CARLS_TICKET_INPUT.SetShapeFn([](InferenceContext* c) {
       CARLS_ASSIGN_OR_RETURN(const ShapeHandle values,
                              AppendDim(c, c->input(2)));
       c->set_output(0, values);
@@ -45,9 +45,7 @@ REGISTER_OP("CarlsLookup")
 class LookupOp : public TableOp {
  public:
   explicit LookupOp(tf::OpKernelConstruction* context) : TableOp(context) {
-    std::string unknown;
-    OP_REQUIRES_OK(context, context->GetAttr("unknown", &unknown));
-    unknown_ = unknown == "mean" ? Unknown::kMean : Unknown::kInitialValue;
+    OP_REQUIRES_OK(context, context->GetAttr("unknown", &unknown_));
     OP_REQUIRES_OK(context, context->GetAttr("count", &count_));
   }
 
@@ -57,14 +55,14 @@ class LookupOp : public TableOp {
     CARLS_ASSIGN_OR_RETURN(
         const auto values,
         call.Output<float>(0, call.input(2).shape(), {call.options().dim}));
-    CARLS_RETURN_IF_ERROR(call.Run(calls::Lookup{keys, unknown_, values}));
+    CARLS_ASSIGN_OR_RETURN(const Unknown unknown, call.ReadUnknown(unknown_));
+    CARLS_RETURN_IF_ERROR(call.Run(calls::Lookup{keys, unknown, values}));
     CARLS_RETURN_IF_ERROR(call.OutputScalar(2, 0.0f));
     if (!call.IsNeeded(1)) return call.MemoOutput(1)(0).status();
-    return WriteLookupMemo(call.table(), keys, count_, call.MemoOutput(1),
-                           call.threads());
+    return WriteLookupMemo(call.table(), keys, count_, call.MemoOutput(1));
   }
 
-  Unknown unknown_;
+  std::string unknown_;
   bool count_;
 };
 CARLS_REGISTER_KERNEL("CarlsLookup", LookupOp);
@@ -72,11 +70,6 @@ CARLS_REGISTER_KERNEL("CarlsLookup", LookupOp);
 // In every gradient op, `order` is not read: it is the handle that later reads
 // use, which makes them wait. `anchor_gradient` is a zero that keeps the op
 // from being pruned.
-//
-// With `sharded`, a negative `loss_scale` says that some shard's part of the
-// gradient is not finite. The step is then discarded with no error, which could
-// keep the other shards from hearing of it. `anchor_gradient` is infinite if
-// the caller is to raise one.
 REGISTER_OP("CarlsLookupGradient")
     .Input("table: resource")
     .Input("order: resource")
@@ -85,30 +78,19 @@ REGISTER_OP("CarlsLookupGradient")
     .Input("loss_scale: float")
     .Output("anchor_gradient: float")
     .Attr("sharded: bool = false")
-    .CARLS_THREAD_INPUT.SetShapeFn(tf::shape_inference::ScalarShape);
+    .CARLS_GRADIENT_INPUTS.SetShapeFn(tf::shape_inference::ScalarShape);
 
 class LookupGradientOp : public TableOp {
- public:
-  explicit LookupGradientOp(tf::OpKernelConstruction* context)
-      : TableOp(context) {
-    OP_REQUIRES_OK(context, context->GetAttr("sharded", &sharded_));
-  }
+  using TableOp::TableOp;
 
- private:
   absl::Status Run(const Call& call) const override {
     CARLS_ASSIGN_OR_RETURN(
         Gradient gradient,
         LookupGradient(call.options(), call.ReadMemo(2),
                        Values<float>(call.input(3)), call.threads()));
-    CARLS_ASSIGN_OR_RETURN(const float scale,
-                           call.ReadScalar<float>(4, "loss_scale"));
-    if (!sharded_ || !(scale < 0)) return call.Queue(std::move(gradient), 4, 0);
-    CARLS_ASSIGN_OR_RETURN(const Sender sender, call.ReadSender());
-    call.table().waiting().Discard(gradient.origin, -scale, sender);
-    return call.OutputScalar<float>(0, -scale > 1 ? NAN : INFINITY);
+    CARLS_ASSIGN_OR_RETURN(const float zero, call.Queue(std::move(gradient)));
+    return call.OutputScalar(0, zero);
   }
-
-  bool sharded_;
 };
 CARLS_REGISTER_KERNEL("CarlsLookupGradient", LookupGradientOp);
 

@@ -8,7 +8,6 @@
 #include "kernels/model/step_report.h"
 #include "kernels/ops/table_op.h"
 #include "kernels/ops/tensors.h"
-#include "kernels/remote/bundle.h"
 #include "kernels/remote/remote_store.h"
 #include "kernels/store/calls.h"
 #include "tensorflow/core/framework/common_shape_fns.h"
@@ -23,54 +22,22 @@ REGISTER_OP("CarlsFlush")
 class FlushOp : public TableOp {
   using TableOp::TableOp;
 
-  absl::Status Run(const Call& call) const override { return call.Flush(); }
+  absl::Status Run(const Call& call) const override { return call.FlushAll(); }
 };
 CARLS_REGISTER_KERNEL("CarlsFlush", FlushOp);
 
-// See WaitingStep::Confirm. Unlike the other ops, it applies no step.
+// Stored graphs run these two after a Keras optimizer's step.
 REGISTER_OP("CarlsConfirm")
     .Input("table: resource")
     .SetShapeFn(tf::shape_inference::NoOutputs);
+CARLS_REGISTER_KERNEL("CarlsConfirm", FlushOp);
 
-class ConfirmOp : public TableOp {
-  using TableOp::TableOp;
-
-  absl::Status Run(const Call& call) const override {
-    call.table().waiting().Confirm();
-    return absl::OkStatus();
-  }
-};
-CARLS_REGISTER_KERNEL("CarlsConfirm", ConfirmOp);
-
-// CarlsConfirm on many tables. It then sends the steps that are due to their
-// servers: no call may follow, and other clients must see them.
 REGISTER_OP("CarlsConfirmAll")
     .Input("tables: table_count * resource")
     .Attr("table_count: int >= 1")
     .Attr("send: bool")
     .SetShapeFn(tf::shape_inference::NoOutputs);
-
-class ConfirmAllOp : public TableOp {
- public:
-  explicit ConfirmAllOp(tf::OpKernelConstruction* context) : TableOp(context) {
-    OP_REQUIRES_OK(context, context->GetAttr("send", &send_));
-  }
-
- private:
-  absl::Status Run(const Call& call) const override {
-    std::vector<Bundle::Task> due;
-    for (size_t i = 0; i < call.table_count(); ++i) {
-      TableResource& resource = call.On(i).resource();
-      resource.table().waiting().Confirm();
-      if (send_ && resource.remote() && resource.table().auto_apply())
-        due.push_back({&resource.table(), resource.remote(), nullptr});
-    }
-    return Bundle::RunAll(due, call.threads());
-  }
-
-  bool send_;
-};
-CARLS_REGISTER_KERNEL("CarlsConfirmAll", ConfirmAllOp);
+CARLS_REGISTER_KERNEL("CarlsConfirmAll", FlushOp);
 
 REGISTER_OP("CarlsApplyGradients")
     .Input("table: resource")
@@ -115,10 +82,27 @@ class SetLearningRateOp : public TableOp {
   absl::Status Run(const Call& call) const override {
     CARLS_ASSIGN_OR_RETURN(const float rate,
                            call.ReadScalar<float>(1, "learning_rate"));
-    return call.Run(calls::SetLearningRate{rate});
+    CARLS_RETURN_IF_ERROR(call.Run(calls::SetLearningRate{rate}));
+    call.table().rate_factor() = 1;
+    return absl::OkStatus();
   }
 };
 CARLS_REGISTER_KERNEL("CarlsSetLearningRate", SetLearningRateOp);
+
+// See Table::rate_factor.
+REGISTER_OP("CarlsRateFactor")
+    .Input("table: resource")
+    .Output("factor: float")
+    .SetShapeFn(ScalarOutputs);
+
+class RateFactorOp : public TableOp {
+  using TableOp::TableOp;
+
+  absl::Status Run(const Call& call) const override {
+    return call.OutputScalar<float>(0, call.table().rate_factor());
+  }
+};
+CARLS_REGISTER_KERNEL("CarlsRateFactor", RateFactorOp);
 
 // See Table::TakeOwn. The bytes are int64, which collective ops can carry.
 REGISTER_OP("CarlsTakeOwn")

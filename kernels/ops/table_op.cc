@@ -1,12 +1,15 @@
 #include "kernels/ops/table_op.h"
 
-#include <limits>
+#include <algorithm>
+#include <cmath>
 #include <memory>
 
 #include "absl/algorithm/container.h"
+#include "absl/container/flat_hash_set.h"
 #include "kernels/base/status.h"
 #include "kernels/io/guarded.h"
 #include "kernels/io/interrupts.h"
+#include "kernels/remote/bundle.h"
 #include "kernels/service/forks.h"
 #include "tensorflow/core/framework/cancellation.h"
 #include "tensorflow/core/framework/resource_mgr.h"
@@ -36,7 +39,69 @@ bool AnyIsRemote(const TableResources& resources) {
   });
 }
 
+// A stored graph's gradient trains at the table's next call. One that is not
+// finite under loss scaling is routine, and the NaN tells Keras. A shard gets a
+// negative scale if any shard's part is not finite, and leaves the error to the
+// caller, since it could keep the others from discarding theirs.
+absl::StatusOr<float> QueueWithoutTicket(tf::OpKernelContext* context,
+                                         const Call& call, Gradient gradient) {
+  const tf::Tensor* given;
+  CARLS_RETURN_IF_ERROR(context->input("loss_scale", &given));
+  if (given->NumElements() != 1) return Invalid("loss_scale must be a scalar.");
+  const float scale = Values<float>(*given)[0];
+  if (scale > 1) gradient.Scale(1 / scale);
+  gradient.Measure(call.threads());
+  const absl::Status finite = gradient.CheckFinite(call.options().name);
+  bool sharded = false;
+  tf::TryGetNodeAttr(context->op_kernel().def(), "sharded", &sharded);
+  const bool discards = sharded && scale < 0;
+  if (finite.ok() && !discards) {
+    std::vector<Gradient> one;
+    one.push_back(std::move(gradient));
+    call.table().waiting().Wait(std::move(one));
+    return 0;
+  }
+  call.table().waiting().DiscardOf(0);
+  if (scale > 1 || (discards && scale < -1)) return NAN;
+  if (discards) return INFINITY;
+  return finite;
+}
+
+ABSL_CONST_INIT absl::Mutex strays_mutex(absl::kConstInit);
+
+TableResources& Strays() {
+  static auto* const tables = new TableResources;
+  return *tables;
+}
+
 }  // namespace
+
+absl::Status Call::FlushAll() const { return FlushTables(all_, threads()); }
+
+absl::Status FlushTables(const TableResources& resources,
+                         const Threads& threads) {
+  std::vector<Table*> local;
+  std::vector<Bundle::Task> remote;
+  absl::flat_hash_set<Table*> seen;
+  for (const auto& resource : resources) {
+    Table* table = &resource->table();
+    if (!seen.insert(table).second) continue;
+    if (resource->remote()) {
+      remote.push_back({table, resource->remote(), nullptr});
+    } else {
+      local.push_back(table);
+    }
+  }
+  // A few tables use the threads better one at a time.
+  constexpr size_t kTablesWorthAThread = 4;
+  std::vector<absl::Status> results(local.size());
+  threads.For(local.size(), kTablesWorthAThread, [&](size_t begin, size_t end) {
+    for (size_t t = begin; t < end; ++t) results[t] = local[t]->Flush(threads);
+  });
+  absl::Status status = Bundle::RunAll(remote, threads);
+  for (const absl::Status& result : results) status.Update(result);
+  return status;
+}
 
 absl::StatusOr<LocalStore*> Call::local() const {
   if (resource_.local() == nullptr)
@@ -50,24 +115,44 @@ absl::StatusOr<RemoteStore*> Call::remote() const {
   return Invalid("Table \"", options().name, "\" is not on a server.");
 }
 
-absl::StatusOr<Sender> Call::ReadSender() const {
-  Sender sender = {threads().run()};
-  if (const int last = input_count() - 1; input(last).dtype() == tf::DT_INT64) {
-    CARLS_ASSIGN_OR_RETURN(sender.thread, ReadScalar<int64_t>(last, "thread"));
-  }
-  return sender;
+absl::StatusOr<std::optional<Ticket>> Call::ReadTicket(size_t place) const {
+  tf::OpInputList given;
+  CARLS_RETURN_IF_ERROR(context()->input_list("ticket", &given));
+  if (given.size() == 0) return std::nullopt;
+  const auto tickets = Values<int64_t>(given[0]);
+  if (tickets.empty()) return Invalid("ticket is empty.");
+  return Ticket{tickets[std::min(place, tickets.size() - 1)]};
 }
 
-absl::Status Call::Queue(Gradient gradient, int scale,
-                         int anchor_gradient) const {
-  CARLS_ASSIGN_OR_RETURN(const float loss_scale,
-                         ReadScalar<float>(scale, "loss_scale"));
-  CARLS_ASSIGN_OR_RETURN(const Sender sender, ReadSender());
-  CARLS_ASSIGN_OR_RETURN(const bool queued, table().waiting().Queue(
-                                                std::move(gradient), loss_scale,
-                                                sender, threads()));
-  return OutputScalar(anchor_gradient,
-                      queued ? 0 : std::numeric_limits<float>::quiet_NaN());
+absl::StatusOr<Unknown> Call::ReadUnknown(absl::string_view attribute) const {
+  bool initial = attribute == "initial_value";
+  if (attribute == "by_ticket") {
+    CARLS_ASSIGN_OR_RETURN(const auto ticket, ReadTicket());
+    initial = ticket && ticket->recorded();
+  }
+  return initial ? Unknown::kInitialValue : Unknown::kMean;
+}
+
+absl::StatusOr<float> Call::Queue(Gradient gradient, size_t place) const {
+  CARLS_ASSIGN_OR_RETURN(const auto ticket, ReadTicket(place));
+  if (!ticket) return QueueWithoutTicket(context(), *this, std::move(gradient));
+  if (ticket->frozen()) return 0;
+  table().waiting().Stage(*ticket, std::move(gradient), threads());
+  if (ticket->id() == 0) {
+    absl::MutexLock lock(strays_mutex);
+    if (absl::c_none_of(Strays(), [&](const auto& listed) {
+          return listed.get() == &resource_;
+        })) {
+      resource_.Ref();
+      Strays().emplace_back(&resource_);
+    }
+  }
+  return 0;
+}
+
+TableResources TakeTablesWithStrays() {
+  absl::MutexLock lock(strays_mutex);
+  return std::exchange(Strays(), {});
 }
 
 absl::Status TableOp::RunOn(tf::OpKernelContext* context,

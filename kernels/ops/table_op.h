@@ -2,10 +2,13 @@
 #ifndef CARLS_KERNELS_OPS_TABLE_OP_H_
 #define CARLS_KERNELS_OPS_TABLE_OP_H_
 
+#include <optional>
+
 #include "absl/container/inlined_vector.h"
 #include "absl/status/statusor.h"
 #include "kernels/base/cancellation.h"
 #include "kernels/client/table.h"
+#include "kernels/client/ticket.h"
 #include "kernels/io/guarded.h"
 #include "kernels/model/gradient.h"
 #include "kernels/model/options.h"
@@ -16,10 +19,15 @@
 
 namespace carls {
 
-// A gradient op's last input: the number of the thread that asked for the
-// backward pass, if it is known. Ops run on threads of TensorFlow's choosing.
-#define CARLS_THREAD_INPUT \
-  Input("thread: threads * int64").Attr("threads: int >= 0 = 0")
+// The last input of an op that may train: a Ticket for each table that it
+// trains. Graphs from before there were tickets have none.
+#define CARLS_TICKET_INPUT \
+  Input("ticket: tickets * int64").Attr("tickets: int >= 0 = 0")
+// Only those graphs use `thread` and `loss_scale`.
+#define CARLS_GRADIENT_INPUTS        \
+  Input("thread: threads * int64")   \
+      .Attr("threads: int >= 0 = 0") \
+      .CARLS_TICKET_INPUT
 
 using TableResources =
     absl::InlinedVector<tf::core::RefCountPtr<TableResource>, 1>;
@@ -42,6 +50,8 @@ class Call : public Tensors {
 
   Table& table() const { return resource_.table(); }
   absl::Status Flush() const { return table().Flush(threads()); }
+  // Flushes all of the op's tables, whichever fail.
+  absl::Status FlushAll() const;
   // Runs one of store/calls.h, after the step that is due.
   template <class StoreCall>
   absl::Status Run(StoreCall&& call) const {
@@ -52,17 +62,26 @@ class Call : public Tensors {
   // Fails for a local table.
   absl::StatusOr<RemoteStore*> remote() const;
 
-  // For an op with CARLS_THREAD_INPUT.
-  absl::StatusOr<Sender> ReadSender() const;
+  // For an op with CARLS_TICKET_INPUT.
+  absl::StatusOr<std::optional<Ticket>> ReadTicket(size_t place = 0) const;
+  // What unknown keys read as, by the attribute `unknown`.
+  absl::StatusOr<Unknown> ReadUnknown(absl::string_view attribute) const;
 
-  // Queues a gradient whose loss scale is the input `scale`, and outputs the
-  // anchor's gradient: zero, or NaN if the step overflowed and is skipped.
-  absl::Status Queue(Gradient gradient, int scale, int anchor_gradient) const;
+  // Hands a gradient to the table. Returns the anchor's gradient, which is zero
+  // if there is a ticket.
+  absl::StatusOr<float> Queue(Gradient gradient, size_t ticket = 0) const;
 
  private:
   const TableResources& all_;
   TableResource& resource_;
 };
+
+absl::Status FlushTables(const TableResources& resources,
+                         const Threads& threads);
+
+// The tables that hold a staged gradient whose ticket has no id. They leave
+// the list.
+TableResources TakeTablesWithStrays();
 
 // An op whose first input is a table, or `table_count` of them. In a graph, a
 // call to a server waits on a thread of ours and holds none of TensorFlow's.

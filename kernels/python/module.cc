@@ -4,6 +4,7 @@
 #include <string>
 
 #include "kernels/base/limits.h"
+#include "kernels/client/pass_end.h"
 #include "kernels/config/config.h"
 #include "kernels/config/proto.h"
 #include "kernels/io/interrupts.h"
@@ -76,6 +77,9 @@ PYBIND11_MODULE(_kernels, module) {
   module.def("check_initializer", Checker(ParseInitializer));
   module.def("check_optimizer", Checker(ParseOptimizer));
   module.def("check_sampler", Checker(ParseSampler));
+  module.def("unasked_gradient_message", [](const std::string& table_name) {
+    return UnaskedGradientMessage(table_name);
+  });
   module.def("check_finite", [](const std::string& name, float value) {
     Raise(CheckFinite(name, value));
   });

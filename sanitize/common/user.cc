@@ -7,6 +7,7 @@
 #include "kernels/base/status.h"
 #include "kernels/client/forward.h"
 #include "kernels/client/lookup.h"
+#include "kernels/client/pass_end.h"
 #include "kernels/client/pooling.h"
 #include "kernels/format/file_header.h"
 #include "kernels/loss/logits.h"
@@ -130,7 +131,15 @@ DrawRequest User::SomeDraw(size_t sampler, bool fill_masked) {
 }
 
 absl::Status User::Queue(Gradient gradient) {
-  return table_.waiting().Queue(std::move(gradient), 1, {}, threads_).status();
+  const Ticket ticket = {static_cast<int64_t>(reinterpret_cast<intptr_t>(this))
+                         << 2};
+  table_.waiting().Stage(ticket, std::move(gradient), threads_);
+  const Use use = {&table_, ticket,
+                   dice_.OneIn(2) ? Verdict::kStep : Verdict::kWait};
+  PassEnd end({&use, 1}, threads_);
+  if (!end.problem().empty()) return absl::InvalidArgumentError(end.problem());
+  end.Train(1, false);
+  return absl::OkStatus();
 }
 
 absl::Status User::TrainLookup() {
@@ -141,7 +150,7 @@ absl::Status User::TrainLookup() {
       calls::Lookup{keys.keys(), unknown, absl::MakeSpan(values)}, threads_));
   const MemoBytes memo;
   CARLS_RETURN_IF_ERROR(
-      WriteLookupMemo(table_, keys.keys(), !dice_.OneIn(4), memo, threads_));
+      WriteLookupMemo(table_, keys.keys(), !dice_.OneIn(4), memo));
   CARLS_ASSIGN_OR_RETURN(Gradient gradient,
                          LookupGradient(table_.options(), memo.view(),
                                         SomeFloats(values.size()), threads_));
@@ -176,9 +185,9 @@ absl::Status User::TrainFeatures() {
   FinishBags(bags, values.data(), dim_, {{values.data(), used * count, dim_}},
              threads_);
   const MemoBytes memo;
-  CARLS_RETURN_IF_ERROR(WritePoolMemo(
-      {table_.NextOrigin(threads_), pool.unknown, !dice_.OneIn(4)}, bags,
-      pool.known, memo));
+  CARLS_RETURN_IF_ERROR(
+      WritePoolMemo({table_.NextOrigin(), pool.unknown, !dice_.OneIn(4)}, bags,
+                    pool.known, memo));
   const std::vector<float> upstream = SomeFloats(count * dim_);
   std::vector<float> to_weights(weights.size());
   const FeatureGradient parts[] = {

@@ -1,0 +1,275 @@
+"""Ends each backward pass: the staged gradients that were asked for train, and the rest go."""
+
+import collections
+import contextlib
+import math
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from carls_ops import _internals, _strategies, _tickets, _verdicts
+from carls_ops._native import kernels, ops
+from carls_ops._tickets import Note, Record, Scaling
+from carls_ops._verdicts import Ruling, Verdict
+
+# A smaller factor on all of `model.losses` is a weight.
+_LEAST_SCALE = 64.0
+_COSINE = {None: -1, "dot": 0, "cosine": 1}
+
+
+class _Pass:
+    def __init__(self, notes: Sequence[Note], sources: Any) -> None:
+        self.graph = _internals.current_graph()
+        self.asked = _verdicts.asked_variables(sources) if notes or _has_loaded_ops else {}
+        self.rulings = _verdicts.rule(notes, self.asked, self.graph)
+        self.by_ticket = collections.defaultdict(list)
+        for ruling in self.rulings:
+            self.by_ticket[id(ruling.note.ticket)].append(ruling)
+        self._notes = list(notes)
+        # As `tf.recompute_grad` does, a pass may make forward calls of its own.
+        self.recomputed = Record(self.graph)
+        self._first_op = len(tf.compat.v1.get_default_graph().get_operations()) if self.graph else 0
+
+    def final_rulings(self) -> list[Ruling]:
+        if not self.recomputed.notes:
+            return self.rulings
+        return _verdicts.rule(self.recomputed.notes + self._notes, self.asked, self.graph)
+
+    def after_its_ops(self) -> contextlib.AbstractContextManager[None]:
+        if self.graph is None:
+            return contextlib.nullcontext()
+        made = tf.compat.v1.get_default_graph().get_operations()
+        return tf.control_dependencies(
+            [op for op in made[self._first_op :] if op.op_def and op.op_def.is_stateful]
+        )
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        # The outermost decides. `None` stands for the tracing of a function's gradient.
+        self.passes: list[_Pass | None] = []
+
+
+_thread = _Thread()
+_has_loaded_ops = False
+
+
+@contextlib.contextmanager
+def _running(backward: _Pass | None) -> Iterator[None]:
+    _thread.passes.append(backward)
+    if backward:
+        _tickets.opened(backward.recomputed)
+    try:
+        yield
+    finally:
+        _thread.passes.pop()
+        _tickets.closed(backward.recomputed if backward else None)
+
+
+def ticket_for_gradient(op: tf.Operation) -> list[tf.Tensor]:
+    """Returns the `ticket` of a gradient op that may train, or nothing if it is sure not to."""
+    global _has_loaded_ops
+    if not tf.executing_eagerly() and hasattr(op, "graph"):
+        _has_loaded_ops = _has_loaded_ops or not _tickets.was_traced_here(op.graph)
+    if not op.get_attr("tickets"):
+        return [] if tf.executing_eagerly() else [tf.constant([0], tf.int64)]
+    ticket = op.inputs[-1]
+    backward = _thread.passes[0] if _thread.passes else None
+    rulings = backward.by_ticket.get(id(ticket), ()) if backward else ()
+    for ruling in rulings:
+        # Where this cannot tell, CarlsEndPass raises.
+        if ruling.verdict == Verdict.REFUSE and not ruling.table._freezing.holds():
+            raise ValueError(kernels.unasked_gradient_message(ruling.table.name))
+    return [] if rulings and all(own.verdict == Verdict.DROP for own in rulings) else [ticket]
+
+
+@_internals.around("gradient")
+def _gradient(
+    proceed: Callable[..., Any],
+    tape: tf.GradientTape,
+    target: Any,
+    sources: Any,
+    *arguments: Any,
+    **keywords: Any,
+) -> Any:
+    record = _tickets.record_of(tape)
+    if _thread.passes or record is None or not (record.notes or _has_loaded_ops):
+        return proceed(tape, target, sources, *arguments, **keywords)
+    backward, scale = _Pass(record.notes, sources), _loss_scale(record.scalings, target)
+    probes = list(record.probes) if scale is None and backward.asked else []
+    if not _internals.is_persistent(tape):
+        record.notes, record.scalings, record.probes = [], [], []
+    both = [sources, probes]
+    gradients, factors = _run(backward, lambda: proceed(tape, target, both, *arguments, **keywords))
+    if _has_loaded_ops:
+        _end_strays(backward, tape, scale)
+    if factors := [factor for factor in factors if factor is not None]:
+        factor = tf.reduce_max(factors)
+        return _end(backward, gradients, tf.where(factor < _LEAST_SCALE, 1.0, factor), False)
+    return _end(backward, gradients, scale, scale is not None)
+
+
+@_internals.around("jacobian", "batch jacobian")
+def _jacobian(
+    proceed: Callable[..., Any], tape: tf.GradientTape, *arguments: Any, **keywords: Any
+) -> Any:
+    record = _tickets.record_of(tape)
+    if _thread.passes or record is None or not record.notes:
+        return proceed(tape, *arguments, **keywords)
+    backward = _Pass(record.notes, [])
+    return _end(backward, _run(backward, lambda: proceed(tape, *arguments, **keywords)))
+
+
+@_internals.around("graph gradient")
+def _graph_gradient(
+    proceed: Callable[..., Any], ys: Any, xs: Any, *arguments: Any, **keywords: Any
+) -> Any:
+    """`tf.gradients`, and TensorFlow's own differentiation of a function or a loop."""
+    graph = _internals.current_graph()
+    is_asked = keywords.get("src_graph") is None and not _thread.passes
+    if not (is_asked and graph and _tickets.was_traced_here(graph)):
+        with _running(None):
+            return proceed(ys, xs, *arguments, **keywords)
+    backward = _Pass(_tickets.trace_of(graph).notes, xs)
+    return _end(backward, _run(backward, lambda: proceed(ys, xs, *arguments, **keywords)))
+
+
+@_internals.around("scale", "dynamic scale")
+def _scale_loss(proceed: Callable[..., Any], optimizer: Any, loss: Any) -> Any:
+    scaled = proceed(optimizer, loss)
+    if scaled is not loss:
+        for record in _tickets.open_records(_internals.current_graph()):
+            if record.notes or _has_loaded_ops:
+                factor = tf.cast(proceed(optimizer, tf.constant(1.0)), tf.float32)
+                record.scalings.append(Scaling(loss, scaled, factor))
+    return scaled
+
+
+def _loss_scale(scalings: Sequence[Scaling], target: Any) -> tf.Tensor | None:
+    """A target that `scale_loss` has not seen is taken to come from the latest scaled loss."""
+    for scaling in reversed(scalings):
+        if target is scaling.scaled:
+            return scaling.factor
+    if not scalings or any(target is scaling.loss for scaling in scalings):
+        return None
+    return scalings[-1].factor
+
+
+def _run(backward: _Pass, differentiate: Callable[[], Any]) -> Any:
+    try:
+        with _running(backward):
+            return differentiate()
+    except BaseException:
+        if backward.graph is None:
+            dropped = [own._replace(verdict=Verdict.DROP) for own in backward.final_rulings()]
+            _run_ends(dropped, 1.0, True)
+        raise
+
+
+def _end(
+    backward: _Pass, gradients: Any, scale: tf.Tensor | None = None, skips: bool = False
+) -> Any:
+    """Returns the gradients, which then wait for the end. It spoils them if a table's overflow.
+
+    With `skips`, their own overflow keeps the tables from training.
+    """
+    rulings = backward.final_rulings()
+    if not rulings:
+        return gradients
+    trained = [own for own in rulings if own.verdict in (Verdict.STEP, Verdict.WAIT)]
+    for ruling in trained:
+        if ruling.owner:
+            ruling.owner.is_as_given = scale is None
+    if is_replica := _strategies.is_replica():  # Replicas make one step together.
+        rulings = [
+            own._replace(verdict=Verdict.WAIT) if own.verdict == Verdict.STEP else own
+            for own in rulings
+        ]
+    flat = tf.nest.flatten(gradients, expand_composites=True)
+    floats = [place for place, part in enumerate(flat) if _is_float(part)]
+    others_pass = True
+    if skips and floats:
+        others_pass = tf.reduce_all([tf.reduce_all(tf.math.is_finite(flat[at])) for at in floats])
+    with backward.after_its_ops():
+        passed = _run_ends(rulings, 1.0 if scale is None else scale, others_pass)
+    if is_replica:
+        _step_together(trained)
+    if scale is not None and floats:
+        # So that Keras skips its step too, and lowers the scale.
+        smallest = min(floats, key=lambda place: flat[place].shape.rank or 0)
+        flat[smallest] = tf.where(passed, flat[smallest], math.nan)
+    elif backward.graph is not None:
+        with tf.control_dependencies([passed]):
+            for place in floats:
+                flat[place] = tf.identity(flat[place])
+    else:
+        return gradients
+    return tf.nest.pack_sequence_as(gradients, flat, expand_composites=True)
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, tf.Tensor) and value.dtype.is_floating
+
+
+def _run_ends(rulings: Sequence[Ruling], scale: Any, others_pass: Any) -> Any:
+    """Returns whether the pass trained."""
+    by_device = collections.defaultdict(list)
+    for ruling in rulings:
+        for device, handle in ruling.table._placed_handles:
+            by_device[device].append((handle, ruling))
+
+    def run(phase: str, others_pass: Any) -> list[Any]:
+        return [_run_end(own, scale, others_pass, phase) for own in by_device.values()]
+
+    if len(by_device) <= 1:
+        return next((found.finite for found in run("whole", others_pass)), True)
+    checked = run("check", others_pass)
+    ended = run("end", tf.reduce_all([found.finite for found in checked]))
+    with tf.device("/CPU:0"):
+        problems = tf.stack([found.problem for found in ended])
+        first = problems[tf.argmax(tf.strings.length(problems))]
+        with tf.control_dependencies([tf.raw_ops.Assert(condition=first == "", data=[first])]):
+            return tf.identity(ended[0].finite)
+
+
+def _run_end(
+    entries: Sequence[tuple[tf.Tensor, Ruling]], scale: Any, others_pass: Any, phase: str
+) -> Any:
+    handles, rulings = zip(*entries, strict=True)
+    owners = [ruling.owner.number if ruling.owner else 0 for ruling in rulings]
+    plan = [
+        (ruling.verdict.value, owner, _COSINE[ruling.note.use.similarity])
+        for ruling, owner in zip(rulings, owners, strict=True)
+    ]
+    tickets = [ruling.note.ticket for ruling in rulings]
+    found = ops.carls_end_pass(handles, tickets, plan, scale, others_pass, phase, held=False)
+    if graph := _internals.current_graph():
+        _tickets.trace_of(graph).ends.append((found.finite.op, set(owners)))
+    return found
+
+
+def _step_together(rulings: Sequence[Ruling]) -> None:
+    for ruling in {id(own.table): own for own in rulings}.values():
+        backend = ruling.table._own_backend
+        for handle in backend.handles:
+            _strategies.share_gradients(handle)
+        if ruling.verdict == Verdict.STEP:
+            backend.flush()
+
+
+def _end_strays(backward: _Pass, tape: tf.GradientTape, scale: tf.Tensor | None) -> None:
+    """A loaded SavedModel's tables train if the gradient was asked for any of their variables."""
+    uses = [ruling.note.use for ruling in backward.rulings]
+    known = {id(table._anchor_value) for use in uses for table in use.tables}
+    known |= {id(use.anchor.value) for use in uses if use.anchor is not None}
+    loaded = [
+        id(variable)
+        for variable in tape.watched_variables()
+        if "anchor" in variable.name and id(variable) not in known
+    ]
+    if loaded:
+        with backward.after_its_ops(), tf.device("/CPU:0"):
+            train = any(variable in backward.asked for variable in loaded)
+            ops.carls_end_strays(1.0 if scale is None else scale, train=train)

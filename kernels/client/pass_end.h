@@ -1,0 +1,61 @@
+// What becomes of the staged gradients when a backward pass ends.
+#ifndef CARLS_KERNELS_CLIENT_PASS_END_H_
+#define CARLS_KERNELS_CLIENT_PASS_END_H_
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/types/span.h"
+#include "kernels/base/threads.h"
+#include "kernels/client/table.h"
+#include "kernels/client/ticket.h"
+#include "kernels/model/gradient.h"
+
+namespace carls {
+
+// carls_ops/_verdicts.py has the same numbers.
+enum class Verdict : int64_t { kDrop, kStep, kWait, kRefuse };
+
+// One table's part in one forward call.
+struct Use {
+  Table* table;
+  Ticket ticket;
+  Verdict verdict;
+  // Names the layer whose optimizer may gather a gradient that waits.
+  int64_t owner = 0;
+  // Gradient::cosine, which a loss that is made of lookups cannot set itself.
+  std::optional<bool> cosine = {};
+};
+
+// Takes the gradients out of staging. They go with it, unless it passes them
+// on. All tables of a pass train, or none.
+class PassEnd {
+ public:
+  PassEnd(absl::Span<const Use> uses, const Threads& threads);
+
+  // Why no table may train, or nothing.
+  const std::string& problem() const { return problem_; }
+  bool is_refused() const { return refused_; }
+
+  // One of these three ends it. Restage leaves all as it was.
+  void Restage();
+  // Also drops what the pass's thread had left waiting.
+  void Discard();
+  // For `held`, see WaitingStep::Wait.
+  void Train(float loss_scale, bool held);
+
+ private:
+  absl::Span<const Use> uses_;
+  const Threads& threads_;
+  std::vector<std::vector<Gradient>> gradients_;
+  std::string problem_;
+  bool refused_ = false;
+};
+
+std::string UnaskedGradientMessage(absl::string_view table_name);
+
+}  // namespace carls
+
+#endif  // CARLS_KERNELS_CLIENT_PASS_END_H_
