@@ -87,6 +87,8 @@ def in_batch_softmax_loss(
         first = tf.math.unsorted_segment_min(tf.range(tf.size(places)), places, tf.size(keys))
         rows = _take(rows, first)
         vectors = rows if tower is None else tower(keys, rows)
+        if tower is not None:  # The tower's own tables feed this loss too.
+            BARE.of([table], inputs=_arguments.floats("The tower's result", vectors))
     flat = tf.reshape(inputs, [tf.size(labels), tf.shape(inputs)[-1]])
     queries = _take(flat, tf.where(unmasked)[:, 0])
     losses = _cross_entropies(

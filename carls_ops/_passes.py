@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from carls_ops import _internals, _strategies, _tickets, _verdicts
+from carls_ops import _internals, _steering, _strategies, _tickets, _verdicts
 from carls_ops._native import kernels, ops
 from carls_ops._tickets import Note, Record, Scaling
 from carls_ops._verdicts import Ruling, Verdict
@@ -183,6 +183,7 @@ def _end(
         if ruling.owner:
             ruling.owner.is_as_given = scale is None
     if is_replica := _strategies.is_replica():  # Replicas make one step together.
+        _strategies.meet()
         rulings = [
             own._replace(verdict=Verdict.WAIT) if own.verdict == Verdict.STEP else own
             for own in rulings
@@ -196,6 +197,8 @@ def _end(
         passed = _run_ends(rulings, 1.0 if scale is None else scale, others_pass)
     if is_replica:
         _step_together(trained)
+    else:
+        _steering.send_unclaimed([own for own in trained if own.owner and own.table._address])
     if scale is not None and floats:
         # So that Keras skips its step too, and lowers the scale.
         smallest = min(floats, key=lambda place: flat[place].shape.rank or 0)

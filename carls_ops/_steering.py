@@ -173,13 +173,25 @@ def scheduling(tables: Sequence["Core"]) -> Iterator[None]:
 
 def _are_scheduled(tables: Sequence["Core"]) -> tf.Tensor:
     """Returns whether a callback sets each table's rate, at the time of each call."""
-    now = [int(id(table) in _scheduled) for table in tables]
-    graph = _internals.current_graph()
-    if graph is None:
-        return _internals.host_integers(now)
-    if not graph.building_function:
-        return tf.constant(now, tf.int64)
-    return _tickets.at_each_call(graph, lambda: _are_scheduled(tables), now)
+    return _tickets.as_called(lambda: [int(id(table) in _scheduled) for table in tables])
+
+
+def send_unclaimed(rulings: Sequence[_verdicts.Ruling]) -> None:
+    """Applies the steps that wait for an optimizer where there is none, for other clients' sake."""
+    owners = {ruling.owner.number for ruling in rulings if ruling.owner}
+
+    def could_claim(optimizer: keras.Optimizer) -> bool:
+        if not optimizer.built:
+            return True
+        return not owners.isdisjoint(map(id, _internals.optimizers_variables(optimizer)))
+
+    def send() -> None:
+        for ruling in rulings:
+            ruling.table._own_backend.flush()
+
+    if rulings:
+        is_claimed = _tickets.as_called(lambda: [int(any(map(could_claim, list(_known))))])
+        tf.cond(is_claimed[0] > 0, lambda: None, send)
 
 
 def _driver_of(optimizer: keras.Optimizer, weights: Any) -> _Driver | None:
@@ -196,8 +208,7 @@ def _new_optimizer(
     proceed: Callable[..., None], optimizer: Any, learning_rate: Any, *rest: Any, **keywords: Any
 ) -> None:
     proceed(optimizer, learning_rate, *rest, **keywords)
-    if isinstance(learning_rate, float):
-        _known[optimizer] = _Known(learning_rate)
+    _known[optimizer] = _Known(learning_rate if isinstance(learning_rate, float) else None)
 
 
 @_internals.around("apply")

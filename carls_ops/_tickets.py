@@ -143,7 +143,7 @@ def issue(use: Use, flags: Sequence[int] | None = None) -> tf.Tensor:
             (call << 2 if own & RECORDED else 0) | own | (FROZEN if table._freezing.holds() else 0)
             for table, own in zip(use.tables, flags, strict=True)
         ]
-        ticket = at_each_call(graph, functools.partial(issue, use, flags), stored)
+        ticket = _at_each_call(graph, functools.partial(issue, use, flags), stored)
     else:
         with tf.control_dependencies(None):
             ticket = tf.constant([call << 2 | own for own in flags], tf.int64)
@@ -154,11 +154,21 @@ def issue(use: Use, flags: Sequence[int] | None = None) -> tf.Tensor:
     return ticket
 
 
-def at_each_call(graph: tf.Graph, make: Callable[[], tf.Tensor], stored: list[int]) -> tf.Tensor:
+def _at_each_call(graph: tf.Graph, make: Callable[[], tf.Tensor], stored: list[int]) -> tf.Tensor:
     """Returns an input of a function, for which each call takes a new result of `make`."""
     captured = _internals.host_integers(stored)
     trace_of(graph).at_each_call[id(captured)] = make
     return _internals.new_capture(graph, captured)
+
+
+def as_called(read: Callable[[], list[int]]) -> tf.Tensor:
+    """Returns what `read` does now or, in a function, at each call."""
+    graph = _internals.current_graph()
+    if graph is None:
+        return _internals.host_integers(read())
+    if not graph.building_function:
+        return tf.constant(read(), tf.int64)
+    return _at_each_call(graph, lambda: as_called(read), read())
 
 
 @_internals.around("function call")

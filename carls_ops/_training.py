@@ -1,5 +1,6 @@
 """What a forward op needs so that its gradient can train tables."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -36,10 +37,12 @@ class Trainee(NamedTuple):
         if self.anchor is not None:
             anchors.append(self.anchor.value)
         anchor = anchors[0] if len(anchors) == 1 else tf.add_n(anchors)
-        if not thawed or (layers and not layers[0].trainable):
-            return Training(anchor)
         is_fed = inputs is not None and (graph is not None or _internals.any_tape_watches([inputs]))
         use = _tickets.Use(thawed, layers, self.anchor, similarity, is_fed, self.by_name)
+        if not thawed or (layers and not layers[0].trainable):
+            if is_fed:  # The tables that feed it may still train.
+                _tickets.issue(dataclasses.replace(use, tables=tuple(tables)))
+            return Training(anchor)
         return Training(anchor, _tickets.issue(use), tuple(map(id, thawed)))
 
 

@@ -1,5 +1,6 @@
 """A gradient trains what it was asked for, and nothing else."""
 
+import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -110,6 +111,24 @@ def test_a_table_trains_with_the_table_whose_loss_it_feeds(run):
     assert (users.step, items.step) == (1, 1)
     with REFUSED:
         run(loss, asking(users.trainable_variables))
+
+
+@every_way
+def test_a_frozen_tables_loss_still_trains_the_table_that_feeds_it(run):
+    users, items = plain_table(), table_of(gaussian(4, 2))
+    items.trainable = False
+    loss = lambda: items.sampled_softmax_loss(["k0"], users.lookup(["ada"]), 3)  # noqa: E731
+    run(loss, asking(items.trainable_variables))
+    assert (users.step, items.step) == (1, 0)
+
+
+@every_way
+def test_an_item_towers_table_feeds_the_loss(run):
+    brands, items = plain_table(), plain_table()
+    tower = lambda keys, rows: rows + brands.lookup(keys)  # noqa: E731
+    loss = lambda: carls.in_batch_softmax_loss(items, ["a", "b"], tf.eye(2), tower=tower)  # noqa: E731
+    run(loss, asking(items.trainable_variables))
+    assert rows_of(brands) == rows_of(items) != {}
 
 
 @every_way
@@ -302,10 +321,14 @@ def test_another_thread_may_take_the_gradient():
 
 @pytest.mark.one_store
 @every_way
-def test_other_clients_see_a_step_when_the_gradient_returns(run):
+@pytest.mark.parametrize("through_layer", [False, True])
+def test_other_clients_see_a_step_when_the_gradient_returns(run, through_layer):
+    gc.collect()  # An optimizer that is yet to be built might want the layer's step.
     with carls.Server() as server:
         trainer = plain_table(1, name="rows", service_address=server.address)
-        run(lambda: trainer.lookup("a"), asking(trainer.trainable_variables))
+        owner = carls.layers.DynamicEmbedding(trainer) if through_layer else trainer
+        read = owner if through_layer else trainer.lookup
+        run(lambda: read(tf.constant("a")), asking(owner.trainable_variables))
         assert rows_of(carls.Table.connect(server.address, "rows")) == {b"a": [-1]}
 
 
