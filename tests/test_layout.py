@@ -1,9 +1,9 @@
-"""The folders of kernels/ are layers, and their seams hold."""
+"""The folders of kernels/ are layers, and their seams hold. So does that to TensorFlow."""
 
 import re
 
 import pytest
-from support import ROOT
+from support import ROOT, run_python
 
 from tools.build import FOLDERS
 
@@ -43,3 +43,19 @@ def test_nothing_up_to_the_client_knows_tensorflow():
 def test_only_a_commit_or_an_undone_write_notifies_the_observers():
     assert files_with(r"\.Notify\(\*?rows_") == {"store/local_store.cc", "rows/growth.cc"}
     assert files_with(r"[.>]Observe\(") == {"rows/observer.h"}
+
+
+def test_one_module_leans_on_the_internals_of_tensorflow_and_keras():
+    leans = re.compile(r"tensorflow\.(python|core)|keras\.src|_getframe|f_back|f_locals")
+    files = (ROOT / "carls_ops").rglob("*.py")
+    assert [path.name for path in files if leans.search(path.read_text())] == ["_internals.py"]
+
+
+@pytest.mark.parametrize(
+    "change",
+    ["del tf.GradientTape._push_tape", "keras.Sequential.build = lambda self, shapes: None"],
+)
+def test_an_internal_that_has_moved_fails_the_import_by_name(change):
+    code = f"import keras, tensorflow as tf; {change}; import carls_ops"
+    result = run_python(code=code, check=False)
+    assert re.search(r"ImportError: carls-ops relies on \S+(_push_tape|build)", result.stderr)
