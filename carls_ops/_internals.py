@@ -3,7 +3,7 @@
 Neither tells an op what a gradient was asked for, nor a layer what its optimizer does. So we wrap
 the few functions that know. Each wrapper only passes the call on unless a table is involved.
 
-Importing this checks every name, so a release that moves one fails here and not in training.
+Importing this checks the functions and classes, so a release that moves one fails here.
 """
 
 import functools
@@ -144,6 +144,14 @@ any_tape_watches = _find(f"{_TF}.eager.record:should_record_backprop")
 save_context = _find(f"{_TF}.saved_model.save_context:save_context")
 register_checkpoint_saver = _find(f"{_TF}.saved_model.registration:register_checkpoint_saver")
 _find(f"{_TF}.saved_model.registration:validate_restore_function")
+# Our classes override these.
+for _hook in (
+    "serialize_to_tensors",
+    "restore_from_tensors",
+    "trackable_children",
+    "lookup_dependency",
+):
+    _find(f"tensorflow:Module._{_hook}")
 
 
 def wrap_ops(prefix: str, module_name: str) -> Any:
@@ -223,6 +231,7 @@ def is_restore_asking() -> bool:
 
 KerasSaveable = _find("keras.src.saving.keras_saveable:KerasSaveable")
 Functional = _find("keras.src.models.functional:Functional")
+_find("keras.callbacks:ModelCheckpoint._save_model")
 _keras_state = _find("keras.src.backend.common.global_state:get_global_attribute")
 
 
