@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import tensorflow as tf
-from servers import add_one, counter, free_port, value_of
+from servers import add_one, counter, free_port, value_of, wait_until
 from support import gaussian, run_python, state_of, table_of
 
 import carls_ops as carls
@@ -30,22 +30,32 @@ def interrupt(function, *arguments):
     assert tf.errors.CancelledError.__name__ == "CancelledError"
 
 
+def is_idle():
+    """A search takes a good share of a core, however busy the machine is."""
+    before = time.process_time()
+    time.sleep(0.25)
+    return time.process_time() - before < 0.01
+
+
 def long_reads():
-    """Each would take many minutes, which is longer than run_python waits."""
-    queries = tf.constant(gaussian(2**21, 8))
+    """Each would take over a minute. The server is in this process, so its work counts as ours."""
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+    queries = tf.constant(gaussian(size := 2**20, 32))
+    options = {"key_dtype": "int64", "optimizer": carls.optimizers.sgd()}
     with carls.Server() as server:
         for place in ({}, {"service_address": server.address, "name": "t"}):
-            table = table_of(gaussian(2**22, 8), np.arange(2**22), key_dtype="int64", **place)
+            table = table_of(queries, np.arange(size), **options, **place)
             calls = [
                 lambda inputs, table=table: table.top_k(inputs, 1),
                 lambda inputs, table=table: table.sample(inputs, 1),
-                lambda inputs, table=table: table.softmax_loss(np.zeros(2**21, int), inputs),
+                lambda inputs, table=table: table.softmax_loss(np.zeros(size, int), inputs),
             ]
             traced = tf.function(calls[0]).get_concrete_function(queries)
             for call in (*calls, traced):
                 interrupt(call, queries)
-            table.add([-2])  # A write waits for every read, so none is still running.
-            assert len(table) == 2**22 + 1
+                wait_until(is_idle, 10)
+            table.add([-2])
+            assert len(table) == size + 1
 
 
 def dead_server(directory):
