@@ -3,6 +3,7 @@ import gc
 import random
 
 import pytest
+from resources import memory_limit, pytest_configure, pytest_runtest_protocol  # noqa: F401
 from servers import SHARD_DEVICES, LocalCluster, serve, tables_on  # noqa: F401 - serve is a fixture.
 from support import SAMPLERS
 
@@ -11,6 +12,7 @@ from carls_ops import _strategies
 from carls_ops._native import kernels
 
 INSTRUCTION_SETS = kernels.supported_instruction_sets()
+NO_GIGABYTES = pytest.mark.gigabytes(0).mark
 
 
 def pytest_addoption(parser):
@@ -64,6 +66,8 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--every-case"):
         left_out |= set(filter(is_of_the_other_half, items))
     items[:] = [item for item in items if item not in left_out]
+    # The largest go first, while the workers are still small.
+    items.sort(key=lambda item: -item.get_closest_marker("gigabytes", NO_GIGABYTES).args[0])
 
 
 def is_of_the_other_half(item):

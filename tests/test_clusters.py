@@ -20,6 +20,7 @@ def run_job(*arguments, **environment):
     assert result.stdout.endswith("done\n")
 
 
+@pytest.mark.gigabytes(4)
 def test_a_job_outlives_a_worker_and_resumes_after_losing_a_ps(tmp_path):
     run_job("parameter_servers", tmp_path)
     run_job("resumed_on_three_shards", tmp_path)

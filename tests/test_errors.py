@@ -1,6 +1,7 @@
 """Bad input gets an error that names it, and leaves the table as it was."""
 
 import numpy as np
+import psutil
 import pytest
 import tensorflow as tf
 from support import gaussian, run_python, state_of, table_of, unsharded
@@ -200,10 +201,12 @@ def test_shapes_that_python_cannot_know_are_checked_when_they_run(call, argument
 
 def test_rows_too_big_for_memory_are_refused_whole():
     table = carls.Table(16384, key_dtype="int64")
+    # Each shard's share must be too much as well.
+    keys = np.arange(8 * (psutil.virtual_memory().total + psutil.swap_memory().total) // 2**16)
     with pytest.raises(Exhausted, match="needs"):
-        table.lookup(np.arange(2**24))
+        table.lookup(keys)
     with pytest.raises(Exhausted, match="memory"):
-        table.add(np.arange(2**24))
+        table.add(keys)
     assert len(table) == 0
 
 

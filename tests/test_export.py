@@ -1,6 +1,7 @@
 """carls.export gives the live model's answers, with stock ops alone."""
 
 import pickle
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -172,15 +173,23 @@ def test_ragged_inputs_and_named_tables(tmp_path):
     assert_same([results[0].values, results[1]], [expected[0].values, expected[1]])
 
 
-@pytest.mark.one_store
-def test_a_table_above_two_gigabytes(tmp_path):
-    table = carls.Table(1024, key_dtype="int64", optimizer=carls.optimizers.sgd())
+def export_a_large_table(folder):
+    """An export holds float32 whatever the table does, so this one can be half its size."""
+    table = carls.Table(1024, key_dtype="int64", dtype="float16", optimizer=carls.optimizers.sgd())
     table.add(np.arange(540_000))
     keys = keras.Input([], dtype="int64")
     model = keras.Model(keys, TopK(table, 3)(DynamicEmbedding(table)(keys)))
-    carls.export(model, tmp_path)
+    carls.export(model, folder)
     batch = np.array([0, 539_999])
-    assert_same(serve_elsewhere(tmp_path, batch)[0], model(batch))
+    Path(folder, "expected").write_bytes(pickle.dumps((batch, model(batch))))
+
+
+@pytest.mark.one_store
+@pytest.mark.gigabytes(7)
+def test_a_table_above_two_gigabytes(tmp_path):
+    run_python(tmp_path, code="import sys, test_export as t; t.export_a_large_table(sys.argv[1])")
+    batch, expected = pickle.loads((tmp_path / "expected").read_bytes())
+    assert_same(serve_elsewhere(tmp_path, batch)[0], expected)
     assert sum(path.stat().st_size for path in tmp_path.glob("variables/*")) > 2**31
     tf.io.gfile.rmtree(tmp_path / "variables")
 

@@ -82,6 +82,7 @@ def dead_server(directory):
     assert value_of(table) == 1
 
 
+@pytest.mark.gigabytes(3.5)
 def test_ctrl_c_ends_a_long_read_on_a_server_too():
     run_python(code="import test_interrupts; test_interrupts.long_reads()")
 

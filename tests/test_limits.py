@@ -84,6 +84,7 @@ def try_all():
                 call()
 
 
+@pytest.mark.gigabytes(3)
 def test_a_limit_can_be_reached_and_past_it_comes_a_refusal():
     run_python(__file__)
 

@@ -53,6 +53,7 @@ def bounded_and_shrinking():
 
 
 @pytest.mark.one_store
+@pytest.mark.gigabytes(2.5)
 def test_memory_follows_the_rows_that_are_kept():
     run_python(code="import test_memory; test_memory.bounded_and_shrinking()")
 

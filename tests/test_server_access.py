@@ -311,6 +311,7 @@ def test_a_malformed_request_is_refused(served, method, change, text):
     assert state_of(table) == before
 
 
+@pytest.mark.gigabytes(3.5)
 def test_the_server_outlives_noise_and_an_oversized_request(serve):
     server = serve()
     table = table_of(gaussian(5, 2), name="t", service_address=server.address)
@@ -327,8 +328,12 @@ def test_the_server_outlives_noise_and_an_oversized_request(serve):
                 call(method, data.tobytes())
     with pytest.raises(grpc.RpcError, match="RESOURCE_EXHAUSTED"):
         call("Restore", pb.RestoreRequest(header=HEADER, size=2**60))
-    with pytest.raises(grpc.RpcError, match="RESOURCE_EXHAUSTED"):
-        call("Lookup", bytes(2**30 + 1))
+    code = """
+        import sys, grpc, pytest, servers
+        with pytest.raises(grpc.RpcError, match="RESOURCE_EXHAUSTED"):
+            servers.PlainClient(sys.argv[1])("Lookup", bytes(2**30 + 1))
+        """
+    run_python(server.address, code=code)
     assert np.isfinite(table.to_tensors()[1]).all()
     assert server.process.poll() is None
 
