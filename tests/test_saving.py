@@ -63,17 +63,19 @@ def split_records(data):
     """These two follow docs/file-format.md."""
     records = []
     while data:
-        (length,) = struct.unpack_from("<Q", data)
+        (length,) = struct.unpack_from("<I", data)
         records.append(bytearray(data[8 : 8 + length]))
         data = data[12 + length :]
     return records
 
 
-def join_records(records):
-    data = b""
+def join_records(records, chained=True):
+    data, link = b"", 0
     for record in records:
-        checksum = crc32c(struct.pack("<QQ", len(data), len(record)) + record)
-        data += struct.pack("<Q", len(record)) + record + struct.pack("<I", checksum)
+        head = struct.pack("<II", len(record), link)
+        checksum = crc32c(struct.pack("<Q", len(data)) + head + record)
+        data += head + record + struct.pack("<I", checksum)
+        link = crc32c(struct.pack("<II", link, checksum)) | 1 if chained else 0
     return data
 
 
@@ -227,9 +229,9 @@ def test_impossible_contents_under_good_checksums_are_data_loss(saved, record, a
 
 
 def test_a_newer_format_says_so(saved):
-    saved.write_bytes(join_records([b"CARLS table\n" + struct.pack("<I", 6), b"anything"]))
+    saved.write_bytes(join_records([b"CARLS table\n" + struct.pack("<I", 7), b"anything"]))
     with pytest.raises(
-        tf.errors.UnimplementedError, match=r"small\.carls has format version 6.*newer"
+        tf.errors.UnimplementedError, match=r"small\.carls has format version 7.*newer"
     ):
         carls.Table.load(saved)
 

@@ -25,8 +25,9 @@ absl::StatusOr<TableOptions> SavedOptions(const ByteSource& source,
   if (!options.ok())
     return source.Damaged(absl::StrCat("its config is impossible (",
                                        options.status().message(), ")"));
+  // Servers before version 5 kept a client's value type, but did not use it.
   if (!CheckFit(source, header, *options, true).ok() ||
-      header.value_type != options->value_type)
+      (header.version >= 5 && header.value_type != options->value_type))
     return source.Damaged("its config does not describe its rows");
   options->name = header.name;
   return options;

@@ -113,6 +113,7 @@ absl::Status ReadExtension(const ByteSource& source, uint32_t version,
 absl::Status WriteHeader(const FileHeader& header, RecordWriter& writer) {
   const Progress& progress = header.progress;
   CARLS_RETURN_IF_ERROR(writer.Write({kMagic, BytesOf(&kFormatVersion)}));
+  writer.Chain();
   const FixedHeader fixed = {header.rows,
                              SavedCount(progress.step),
                              progress.seed,

@@ -12,12 +12,23 @@ constexpr uint64_t kFraming = sizeof(uint64_t) + sizeof(uint32_t);
 // Far above what we write. A damaged length then costs little memory.
 constexpr uint64_t kLongestRecord = 64 << 20;
 
+struct Head {
+  uint32_t length;
+  uint32_t link;
+};
+
+// What the next record's link is. It covers this record's link too, so that a
+// reader who skips the payload still follows the chain. It is never 0.
+uint32_t LinkAfter(Head head, uint32_t checksum) {
+  const uint32_t both[] = {head.link, checksum};
+  return static_cast<uint32_t>(absl::ComputeCrc32c(BytesOf(both, 2))) | 1;
+}
+
 // It covers the offset, so that whole records cannot change places unnoticed.
 template <class Piece>
-uint32_t Checksum(uint64_t offset, uint64_t length,
-                  absl::Span<const Piece> pieces) {
-  const uint64_t place[] = {offset, length};
-  absl::crc32c_t sum = absl::ComputeCrc32c(BytesOf(place, 2));
+uint32_t Checksum(uint64_t offset, Head head, absl::Span<const Piece> pieces) {
+  absl::crc32c_t sum =
+      ExtendCrc(absl::ComputeCrc32c(BytesOf(&offset)), BytesOf(&head));
   for (Piece piece : pieces) sum = ExtendCrc(sum, {piece.data(), piece.size()});
   return static_cast<uint32_t>(sum);
 }
@@ -94,20 +105,22 @@ absl::Status RecordWriter::Write(absl::Span<const absl::string_view> pieces) {
                      " bytes, but may take ", kLongestRecord, "."));
   }
   absl::Status status;
+  const Head head = {static_cast<uint32_t>(length), chained_ ? link_ : 0};
   uint32_t checksum = 0;
   // The checksum is computed while the bytes are written.
   const Threads one_thread;
   (length > 65536 ? threads_ : one_thread).For(2, 1, [&](size_t task, size_t) {
     if (task == 1) {
-      checksum = Checksum(offset_, length, pieces);
+      checksum = Checksum(offset_, head, pieces);
       return;
     }
-    status = sink_(BytesOf(&length));
+    status = sink_(BytesOf(&head));
     for (size_t i = 0; i < pieces.size() && status.ok(); ++i)
       status = sink_(pieces[i]);
   });
   CARLS_RETURN_IF_ERROR(status);
   offset_ += kFraming + length;
+  link_ = LinkAfter(head, checksum);
   return sink_(BytesOf(&checksum));
 }
 
@@ -120,9 +133,9 @@ absl::Status RecordWriter::WriteSection(absl::string_view bytes) {
 
 absl::StatusOr<Record> Record::At(const ByteSource& source, uint64_t offset) {
   const uint64_t left = source.size() - offset;
-  uint64_t length = 0;
-  if (left >= kFraming)
-    CARLS_RETURN_IF_ERROR(ReadNumber(source, offset, length));
+  Head head = {};
+  if (left >= kFraming) CARLS_RETURN_IF_ERROR(ReadNumber(source, offset, head));
+  const uint64_t length = head.length;
   if (length > kLongestRecord) {
     return source.Damaged(absl::StrCat("the record at byte ", offset,
                                        " claims ", length, " bytes"));
@@ -131,7 +144,21 @@ absl::StatusOr<Record> Record::At(const ByteSource& source, uint64_t offset) {
     return source.Damaged(
         absl::StrCat("it is cut short, after ", source.size(), " bytes"));
   }
-  return Record(source, offset, length, 0);
+  if (head.link != 0 && left >= 2 * kFraming + length) {
+    struct {
+      uint32_t checksum;
+      Head next;
+    } seam;
+    CARLS_RETURN_IF_ERROR(
+        ReadNumber(source, offset + sizeof(head) + length, seam));
+    if (seam.next.link != LinkAfter(head, seam.checksum)) {
+      return source.Damaged(absl::StrCat(
+          "the bytes from ", offset + kFraming + length,
+          " on do not belong to those before, as in a file that was replaced "
+          "while it was copied"));
+    }
+  }
+  return Record(source, offset, head.length, head.link);
 }
 
 uint64_t Record::end() const { return offset_ + kFraming + length_; }
@@ -144,7 +171,8 @@ absl::Status Record::ReadInto(absl::Span<const absl::Span<char>> pieces) const {
   }
   uint32_t checksum;
   CARLS_RETURN_IF_ERROR(ReadNumber(*source_, at, checksum));
-  if (checksum == Checksum(offset_, length_, pieces)) return absl::OkStatus();
+  if (checksum == Checksum(offset_, {length_, link_}, pieces))
+    return absl::OkStatus();
   return source_->Damaged(
       absl::StrCat("the record at byte ", offset_, " fails its checksum"));
 }

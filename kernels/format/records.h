@@ -48,8 +48,8 @@ class RecordWriter {
   RecordWriter(ByteSink sink, const Threads& threads, uint64_t offset = 0)
       : sink_(sink), threads_(threads), offset_(offset) {}
 
-  // Each later record names the checksum of the one before it, so that it
-  // follows no other bytes than those that it was written after.
+  // Each later record has a link, which sums up all records before it. So a
+  // part of one file cannot pass for the rest of another.
   void Chain() { chained_ = true; }
   // One record of all `pieces`.
   absl::Status Write(absl::Span<const absl::string_view> pieces);
@@ -61,7 +61,7 @@ class RecordWriter {
   const Threads threads_;
   uint64_t offset_;
   bool chained_ = false;
-  uint32_t checksum_ = 0;
+  uint32_t link_ = 0;
 };
 
 // A record that lies within its source. Its contents are unchecked until read.
@@ -85,7 +85,7 @@ class Record {
   const ByteSource* source_;
   uint64_t offset_;
   uint32_t length_;
-  uint32_t link_;  // The checksum of the record before, or 0.
+  uint32_t link_;  // 0 outside a chain.
 };
 
 // Whether the first record starts so. It may yet be damaged.

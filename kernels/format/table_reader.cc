@@ -64,6 +64,10 @@ absl::Status ParseKeys(const ByteSource& source, const FileHeader& header,
                   [](int64_t n) { return n < 0 || n > kLargestCount; })) {
     return impossible;
   }
+  // Files before version 6 have no chain, and only this may show a seam.
+  if (header.progress.clock &&
+      *std::max_element(times.begin(), times.end()) > *header.progress.clock)
+    return source.Damaged("it holds rows of a later save than its start");
   return take(keys, counts, times);
 }
 

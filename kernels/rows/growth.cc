@@ -1,6 +1,7 @@
 #include "kernels/rows/growth.h"
 
 #include <algorithm>
+#include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "kernels/base/status.h"
@@ -8,6 +9,30 @@
 #include "kernels/rows/row_storage.h"
 
 namespace carls {
+namespace {
+
+// Appending rows maps their memory, so a huge write is checked before that.
+absl::Status CheckBeforeMapping(Keys keys, absl::Span<const RowId> found,
+                                size_t missing, const TableOptions& options) {
+  constexpr double kHuge = 256 << 20;
+  const double row_bytes = options.RowBytes();
+  if (missing * row_bytes < kHuge || CheckGrowth(missing * row_bytes, "").ok())
+    return absl::OkStatus();
+  // They may be a few keys, many times.
+  std::vector<uint64_t> fingerprints;
+  fingerprints.reserve(missing);
+  for (size_t i = 0; i < keys.size(); ++i) {
+    if (found[i] == kNoRow && keys[i] != options.padding_key)
+      fingerprints.push_back(Fingerprint(keys[i]));
+  }
+  std::sort(fingerprints.begin(), fingerprints.end());
+  const size_t added = std::unique(fingerprints.begin(), fingerprints.end()) -
+                       fingerprints.begin();
+  return CheckGrowth(added * row_bytes,
+                     absl::StrCat("Adding ", added, " rows"));
+}
+
+}  // namespace
 
 void Growth::Close() {
   closed_ = true;
@@ -26,14 +51,20 @@ absl::StatusOr<Buffer<RowId>> Growth::FindOrAdd(Keys keys,
   const size_t before = rows_.size();
   // A record and a place in the index, and a copy of a key that is long.
   double key_bytes = 0;
+  size_t missing = 0;
   for (size_t i = 0; i < keys.size(); ++i) {
     if (found[i] != kNoRow || keys[i] == options_.padding_key) continue;
     key_bytes += Rows::kRowOverhead + keys[i].size();
-    turned_away_ += closed_;
+    ++missing;
   }
-  if (closed_) return found;
+  if (closed_) {
+    turned_away_ += missing;
+    return found;
+  }
   CARLS_RETURN_IF_ERROR(CheckGrowth(key_bytes, "Adding these keys"));
-  if (key_bytes > 0)
+  CARLS_RETURN_IF_ERROR(
+      CheckBeforeMapping(keys, found.span(), missing, options_));
+  if (missing > 0)
     rows_.AppendMissing(keys, options_.padding_key, found.data());
   // The new rows' values and state are untouched yet, and cost nothing so far.
   const size_t added = rows_.size() - kept_;
