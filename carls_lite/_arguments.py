@@ -90,7 +90,7 @@ def _is_list(kind: type) -> bool:
 
 
 def _is_missing(value: Any) -> bool:
-    is_nan = isinstance(value, float) and math.isnan(value)
+    is_nan = isinstance(value, float | np.floating) and math.isnan(value)
     return value is None or is_nan or type(value).__name__ == "NAType"
 
 
@@ -103,7 +103,8 @@ def floats(name: str, given: Any) -> np.ndarray:
             array = np.array(array.tolist())
     except ValueError as error:
         raise _checks.wrong_type(name, given, "an array of numbers") from error
-    if array.dtype.kind not in "fiu":
+    # NumPy does not know bfloat16 and its like for floats, but can cast them.
+    if array.dtype.kind not in "fiuV" or not np.can_cast(array.dtype, np.float32, "same_kind"):
         raise _checks.wrong_type(name, given, "an array of numbers")
     with np.errstate(over="ignore"):
         return array.astype(np.float32, order="C")
@@ -135,6 +136,10 @@ def filter_lists(name: str, value: Any, leading: Shape, integers: bool) -> Lists
     rank = len(given.shape) + (given.starts is not None)
     if name in ("allow", "deny") and rank != 1:
         raise ValueError(f"{name} has {rank} axes, but must be one list of keys.")
+    if is_tags and rank == 0 and (_is_missing(tag := given.flat[0]) or tag in ("", b"")):
+        raise ValueError(
+            f"{name} is {tag!r}, which is padding and no tag. For no condition, pass None."
+        )
     if name in ("allow", "deny") or (is_tags and rank <= 1):
         return given.as_one_list()
     if rank == 2 and given.shape[0] == 1 and given.as_lists(leading) is None:

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from carls_lite import _arguments, _checks
 from carls_lite._arguments import Keys, Lists, Shape
+from carls_lite._native import kernels
 from carls_lite._results import MostCommon, TopKResult
 
 _FILTERS = ("exclude", "allow", "deny", "among", "with_tags", "with_any_tag", "without_tags")
@@ -18,8 +19,9 @@ Source = Callable[[], tuple[Any, int | None]]
 class Table:
     """What `open` and `connect` return. Its methods are those of `carls_ops.Table`, over NumPy.
 
-    String keys come back as bytes. Keys in lists of unequal lengths give an array of arrays. Any
-    number of threads may call it, and they release the GIL.
+    String keys come back as bytes, and integers as int64, which `.view(np.uint64)` turns back into
+    unsigned ids. Keys in lists of unequal lengths give an array of arrays. Any number of threads
+    may call it, and they release the GIL.
     """
 
     def __init__(self, source: Source) -> None:
@@ -89,9 +91,10 @@ class Table:
 
     def __getitem__(self, keys: Any) -> np.ndarray:
         given = self._keys(keys)
-        for missing in given.flat[self._view.counts(given.flat) < 0][:1].tolist():
+        rows = self._view.stored(given.flat)
+        for missing in given.flat[np.isnan(rows[:, 0])][:1].tolist():
             raise KeyError(missing)
-        return given.arranged(self._view.lookup(given.flat, False))
+        return given.arranged(rows)
 
     __iter__ = None  # Python would else ask for the keys 0, 1 and so on.
 
@@ -136,7 +139,7 @@ class Table:
 
     def most_common(self, n: int) -> MostCommon:
         """Returns the `n` most counted keys and their counts, or all if the table has fewer."""
-        keys, counts = self._view.most_common(_checks.integer("n", n))
+        keys, counts = self._view.most_common(_checks.integer("n", n, 1, kernels.MAX_COUNT))
         return MostCommon(keys[counts >= 0], counts[counts >= 0])
 
     def top_k(
@@ -144,7 +147,7 @@ class Table:
         inputs: ArrayLike,
         k: int,
         *,
-        similarity: str = "dot",
+        similarity: str | None = None,
         exclude: Any = None,
         allow: Any = None,
         recall: float = 1.0,
@@ -153,7 +156,7 @@ class Table:
         with_tags: Any = None,
         with_any_tag: Any = None,
         without_tags: Any = None,
-        fallback: str | None = None,
+        fallback: str | None = "popular",
     ) -> TopKResult:
         """Returns the `k` best keys for each row of `inputs`. See `carls_ops.Table.top_k`."""
         queries = _arguments.floats("inputs", inputs)
@@ -166,7 +169,7 @@ class Table:
         keys: Any,
         k: int,
         *,
-        similarity: str = "cosine",
+        similarity: str | None = "cosine",
         exclude: Any = None,
         allow: Any = None,
         recall: float = 1.0,
@@ -181,14 +184,12 @@ class Table:
         own = self._keys(keys)
         given = exclude, allow, deny, among, with_tags, with_any_tag, without_tags
         filters = self._filters(given, own.flat.shape if own.starts else own.shape)
-        queries, unknown = self._view.lookup(own.flat, False), self._view.counts(own.flat) < 0
-        known = own.flat.copy()
-        queries[unknown], known[unknown] = 0, self.padding_key
-        filters["own"] = known, [0, len(known)]
+        filters["own"] = own.as_one_list()
+        queries = np.zeros((len(own.flat), self.dim), np.float32)  # The search reads the rows.
         found = self._search(queries, k, similarity, recall, fallback, filters)
         return TopKResult(*map(own.arranged, found))
 
-    def score(self, inputs: ArrayLike, keys: Any, *, similarity: str = "dot") -> np.ndarray:
+    def score(self, inputs: ArrayLike, keys: Any, *, similarity: str | None = None) -> np.ndarray:
         """Returns the score that `top_k` would give each key, or -inf without a row.
 
         `keys` has one key for each row of `inputs`, or a list for each.
@@ -197,7 +198,7 @@ class Table:
         lists = _arguments.lists("keys", given, queries.shape[:-1])
         return given.arranged(self._view.score(queries, lists, _is_cosine(similarity)))
 
-    def build_index(self, *, similarity: str = "dot") -> None:
+    def build_index(self, *, similarity: str | None = None) -> None:
         """Builds the index now, and not in the first search with a `recall` below 1."""
         _is_cosine(similarity)
         self._view.build_index()
@@ -217,16 +218,18 @@ class Table:
         self,
         queries: np.ndarray,
         k: int,
-        similarity: str,
+        similarity: str | None,
         recall: float,
         fallback: str | None,
         filters: dict[str, Lists],
     ) -> TopKResult:
-        k, recall = _checks.integer("k", k), _checks.number("recall", recall)
+        k, recall = _checks.integer("k", k, 1, kernels.MAX_COUNT), _checks.number("recall", recall)
         popular = fallback is not None and bool(_checks.choice("fallback", fallback, ["popular"]))
         found = self._view.search(queries, k, _is_cosine(similarity), recall, popular, filters)
         return TopKResult(*found)
 
 
-def _is_cosine(similarity: str) -> bool:
+def _is_cosine(similarity: str | None) -> bool | None:
+    if similarity is None:  # The table's own.
+        return None
     return _checks.choice("similarity", similarity, ("dot", "cosine")) == "cosine"

@@ -119,7 +119,8 @@ class Search(NamedTuple):
     inputs: tf.Tensor
     k: Count
     similarity: Similarity
-    # By their names in CarlsSearch. `sample` takes only "exclude".
+    # By their names in CarlsSearch. `sample` takes only "exclude". With "own", the queries are
+    # those keys' rows, and `inputs` only gives their shape.
     filters: Mapping[str, KeyLists]
     recall: Scalar = 1.0
     popular: bool = False
@@ -159,6 +160,23 @@ class Assignment(NamedTuple):
     counts: tf.Tensor
     state: tf.Tensor
     first_state: int
+
+
+class Contents(NamedTuple):
+    """Rows, and the table's similarity, as they were at one instant."""
+
+    keys: tf.Tensor
+    values: tf.Tensor
+    counts: tf.Tensor
+    tags: tf.RaggedTensor | None
+    cosine: tf.Tensor
+
+    @classmethod
+    def of(cls, outputs: Any) -> "Contents":
+        """Takes those of CarlsContents, in eager mode."""
+        keys, values, counts, names, splits, cosine = outputs
+        tags = tf.RaggedTensor.from_row_splits(names, splits) if len(splits) > len(keys) else None
+        return cls(keys, values, counts, tags, cosine)
 
 
 class Loss(NamedTuple):
@@ -206,6 +224,12 @@ class Backend(Protocol):
         """Returns all of each key's optimizer state."""
 
     def to_tensors(self) -> tuple[tf.Tensor, tf.Tensor]: ...
+    def contents(self, most: int = 0, with_tags: bool = False) -> Contents:
+        """Returns all rows as `to_tensors` orders them, or the `most` counted. It is eager."""
+
+    def stored_rows(self, keys: tf.Tensor) -> tf.Tensor:
+        """Returns each key's row, or NaNs if it has none. Padding reads as zeros."""
+
     def add(self, keys: tf.Tensor) -> None: ...
     def assign(self, assignment: Assignment) -> None: ...
     def remove(self, keys: tf.Tensor) -> None: ...
@@ -241,8 +265,9 @@ class Backend(Protocol):
         """Returns `n` keys and counts, which end in padding and -1 if the table has fewer."""
 
     def build_index(self) -> None: ...
-    def change_tags(self, keys: tf.Tensor, tags: KeyLists, change: str) -> None:
-        """`change` is "add", "remove" or "clear"."""
+    def tag(self, keys: tf.Tensor, tags: KeyLists) -> tf.Tensor: ...
+    def untag(self, keys: tf.Tensor, tags: KeyLists, change: str) -> None:
+        """`change` is "remove" or "clear"."""
 
     def tags(self, keys: tf.Tensor) -> tf.RaggedTensor:
         """Returns a list for each of the flattened keys."""

@@ -6,17 +6,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
-import tqdm
 
-from carls_lite import _checks
-from carls_ops import _arguments, _ranks
+from carls_lite import _checks, _progress
+from carls_ops import _ranks
 from carls_ops._arguments import KeysLike, NumbersLike
+from carls_ops._methods.searches import similarity_name
 from carls_ops._table import Table
 
 _log = logging.getLogger("carls_ops")
 _MOST_QUERIES = 1024
 _MOST_RESULTS = 1 << 20
-_QUIET_SECONDS = 3
 
 
 @tf.autograph.experimental.do_not_convert
@@ -27,7 +26,7 @@ def evaluate(
     *,
     k: int | Sequence[int] = (10, 20),
     exclude: KeysLike | None = None,
-    similarity: str = "dot",
+    similarity: str | None = None,
 ) -> dict[str, Any]:
     """Ranks all of a table's keys for each query. Returns recall, NDCG and MRR at each `k`.
 
@@ -35,8 +34,11 @@ def evaluate(
     counted keys, as `popular_recall_at_10` and so on, and a model that does worse is logged as a
     warning. The figures are floats, or scalar tensors in a `tf.function`.
 
+    A positive ranks behind every other key that has its score. So ties earn nothing, and a query of
+    zeros is a miss, although `top_k` would answer it with the popular keys.
+
     >>> table = carls.Table(2)
-    >>> table.assign(["tea", "jam", "soap"], [[1, 0], [1, 1], [0, 1]], counts=[1, 5, 9])
+    >>> table.assign(["tea", "jam", "soap"], [[2, 0], [1, 2], [0, 1]], counts=[1, 5, 9])
     >>> seen = [["tea"], []]
     >>> figures = carls.evaluate(table, [[1, 0], [0, 1]], ["jam", "jam"], k=1, exclude=seen)
     >>> figures["recall_at_1"], figures["popular_recall_at_1"]
@@ -49,13 +51,13 @@ def evaluate(
             has no row is a miss.
         k: One cutoff or several.
         exclude: Keys to leave out of each ranking, such as a user's training items, as in `top_k`.
-        similarity: `"dot"` or `"cosine"`, as the model was trained.
+        similarity: As in `top_k`: by default, the one that the table was last trained with.
     """
     args = _checks.instance("table", table, Table)._args
     cutoffs = _ranks.cutoffs("k", [k] if isinstance(k, numbers.Number) else k)
     if not cutoffs:
         raise ValueError(f"k is {k!r}, but must hold a cutoff.")
-    similarity = _checks.choice("similarity", similarity, _arguments.SIMILARITIES)
+    similarity_name(similarity)
     given = args.rows("queries", queries)
     lists = args.key_lists("positive_keys", positive_keys, given, "queries")
     positives = args.listed(lists, given)
@@ -74,21 +76,20 @@ def evaluate(
         left_out = None if excluded is None else tf.gather(excluded, places)
         figures = []
         for asked, fallback in ((inputs, None), (tf.zeros_like(inputs), "popular")):
-            best = table.top_k(
-                asked, most, similarity=similarity, exclude=left_out, deny=denied, fallback=fallback
-            )
-            hits = _ranks.hits(best.keys, own, table.padding_key)
+            options = {"similarity": similarity, "exclude": left_out, "deny": denied}
+            best, scores = table.top_k(asked, _ranks.depth(most), fallback=fallback, **options)
+            if fallback:
+                scores = tf.where(
+                    best == table.padding_key, tf.constant(-1, tf.int64), table.counts(best)
+                )
+            hits = _ranks.hits(best, scores, own, table.padding_key)
             figures += [tf.reduce_sum(hits.measure(*measure)) for measure in measures]
-        progress.update(len(places) if eager else 0)
+        if eager:
+            progress.update(len(places))
         return start + size, sums + tf.cast(tf.stack(figures), tf.float64)
 
-    with tqdm.tqdm(
-        desc=f"Evaluating {table.name}",
-        total=int(count) if eager else None,
-        unit=" queries",
-        delay=_QUIET_SECONDS,
-        mininterval=1,
-        disable=not eager,
+    with _progress.bar(
+        f"Evaluating {table.name}", " queries", int(count) if eager else None
     ) as progress:
         start = tf.constant(0), tf.zeros([2 * len(measures)], tf.float64)
         _, sums = tf.while_loop(lambda start, _: start < count, add_batch, start)
@@ -123,7 +124,7 @@ def _warn(name: str, count: int, figures: dict[str, float], recall: str) -> None
     elif own < popular:
         _log.warning(
             'Table "%s" has a %s of %.4f, but its most counted keys alone reach %.4f. The model '
-            "has too few steps, or too many, or was trained with another similarity. A user's id "
-            "overfits sooner than the mean of the user's items.",
+            "has too few steps, or too many. A user's id overfits sooner than the mean of the "
+            "user's items.",
             *(name, recall, own, popular),
         )

@@ -28,6 +28,8 @@ def _filter(args: Arguments, name: str, value: KeysLike, inputs: tf.Tensor, owne
             raise ValueError(f"{name} has shape {keys.shape}, but must be one list of keys.")
         return KeyLists.padded(keys)
     tags = args.for_tags().keys(name, value)
+    if tags.shape.rank == 0 and tf.get_static_value(tags) == b"":
+        raise ValueError(f'{name} is "", which is padding and no tag. For no condition, pass None.')
     if tags.shape.rank in (0, 1, None):
         return KeyLists.padded(tags)
     return args.for_tags().broadcast_lists(name, tags, inputs, owner)

@@ -20,6 +20,11 @@ def cutoffs(name: str, values: Any) -> tuple[int, ...]:
     return tuple(dict.fromkeys(checked))
 
 
+def depth(k: int) -> int:
+    """Returns how many keys to find for a cutoff. One more shows whether the last is in a tie."""
+    return min(k + 1, kernels.MAX_COUNT)
+
+
 @without_autograph
 class Hits(NamedTuple):
     """For each example, which of its best keys are positives, and how many it has."""
@@ -41,8 +46,13 @@ class Hits(NamedTuple):
 
 
 @tf.autograph.experimental.do_not_convert
-def hits(best: tf.Tensor, positives: tf.RaggedTensor, padding_key: bytes | int) -> Hits:
-    """`best` is `[examples, k]`. The time is linear in the keys, however long one list is."""
+def hits(
+    best: tf.Tensor, scores: tf.Tensor, positives: tf.RaggedTensor, padding_key: bytes | int
+) -> Hits:
+    """`best` and their `scores` are `[examples, depth(k)]`.
+
+    The time is linear in the keys, however long one list is.
+    """
     count, width = tf.unstack(tf.shape(best, tf.int64), 2)
     real = tf.not_equal(positives.values, padding_key)
     own = tf.boolean_mask(positives.values, real)
@@ -56,4 +66,16 @@ def hits(best: tf.Tensor, positives: tf.RaggedTensor, padding_key: bytes | int) 
     counts = tf.math.unsorted_segment_sum(
         tf.ones([distinct], tf.int32), pairs[:distinct] // base, count
     )
-    return Hits(tf.cast(found, tf.float32), counts)
+    return Hits(_behind_ties(found, scores), counts)
+
+
+def _behind_ties(found: tf.Tensor, scores: tf.Tensor) -> tf.Tensor:
+    """Moves each positive behind the other keys of its score.
+
+    A search orders ties by key, and ids often follow popularity, which the model never learned.
+    """
+    # The last tie may go on beyond what was found.
+    found = tf.cast(found & (scores != scores[:, -1:]), tf.int32)
+    falls = tf.cast(scores[:, 1:] != scores[:, :-1], tf.int32)
+    groups = tf.cumsum(tf.pad(falls, [[0, 0], [1, 0]]), 1)
+    return tf.cast(tf.sort(2 * groups + found, 1) % 2, tf.float32)

@@ -39,6 +39,8 @@ class TopKResult(NamedTuple):
     def to_pandas(self, index: Any = None, *, as_bytes: bool = False) -> Any:
         """Returns a frame of `query`, `rank` (from 1), `key` and `score`, without the padding.
 
+        Integer keys are int64. `frame["key"].astype("uint64")` turns unsigned ids back.
+
         Args:
             index: A label for each query. By default they are numbered.
             as_bytes: Leaves string keys as bytes, which those that are not UTF-8 need.

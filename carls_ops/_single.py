@@ -57,6 +57,14 @@ class SingleBackend:
     def to_tensors(self) -> tuple[tf.Tensor, tf.Tensor]:
         return self._run(ops.carls_to_tensors, key_type=self._args.key_dtype, dim=self._args.dim)
 
+    def contents(self, most: int = 0, with_tags: bool = False) -> _backend.Contents:
+        attributes = {"key_type": self._args.key_dtype, "dim": self._args.dim}
+        found = self._run(ops.carls_contents, most, with_tags=with_tags, **attributes)
+        return _backend.Contents.of(found)
+
+    def stored_rows(self, keys: tf.Tensor) -> tf.Tensor:
+        return self._run(ops.carls_stored_rows, keys, dim=self._args.dim)
+
     def add(self, keys: tf.Tensor) -> None:
         self._run(ops.carls_add, keys)
 
@@ -137,7 +145,8 @@ class SingleBackend:
 
     def top_k(self, search: Search) -> TopKResult:
         arguments = search.top_k_arguments(self._args.key_dtype)
-        return TopKResult(*self._run(ops.carls_search, **arguments))
+        found = self._run(ops.carls_search, reads_own="own" in search.filters, **arguments)
+        return TopKResult(found.keys, found.scores)
 
     def sample(self, search: Search) -> SampleResult:
         drawn = self._run(ops.carls_sample, **search.sample_arguments(self._args.key_dtype))
@@ -152,7 +161,10 @@ class SingleBackend:
     def build_index(self) -> None:
         self._run(ops.carls_build_index)
 
-    def change_tags(self, keys: tf.Tensor, tags: KeyLists, change: str) -> None:
+    def tag(self, keys: tf.Tensor, tags: KeyLists) -> tf.Tensor:
+        return self._run(ops.carls_change_tags, keys, *tags, change="add", reports=1)[0]
+
+    def untag(self, keys: tf.Tensor, tags: KeyLists, change: str) -> None:
         self._run(ops.carls_change_tags, keys, *tags, change=change)
 
     def tags(self, keys: tf.Tensor) -> tf.RaggedTensor:

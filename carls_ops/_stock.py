@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from carls_ops import _config, _stock_filters
 from carls_ops._arguments import Arguments, Count, KeyLists
-from carls_ops._backend import Search
+from carls_ops._backend import Contents, Search
 from carls_ops._eager import outside_traces
 from carls_ops._results import TopKResult
 from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
@@ -63,10 +63,7 @@ def frozen(table: "Table") -> "FrozenTable | None":
 
 def _freeze(table: "Table") -> "FrozenTable":
     with tf.device(_CPU):
-        keys, values = table.to_tensors()
-        return FrozenTable(
-            table._args, table.config, keys, values, table.counts(keys), table.tags(keys)
-        )
+        return FrozenTable(table._args, table.config, table._backend.contents(with_tags=True))
 
 
 def _on_cpu(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -84,15 +81,11 @@ class FrozenTable(tf.Module):
     """Holds all data in variables and a mutable hash table: a graph's constants stop at 2 GB."""
 
     def __init__(
-        self,
-        arguments: Arguments,
-        config: DynamicEmbeddingConfig,
-        keys: tf.Tensor,
-        values: tf.Tensor,
-        counts: tf.Tensor,
-        tags: tf.RaggedTensor,
+        self, arguments: Arguments, config: DynamicEmbeddingConfig, contents: Contents
     ) -> None:
         super().__init__()
+        keys, values, counts, tags, cosine = contents
+        self._similarity = "cosine" if cosine else "dot"
         self._args = arguments
         self._seed = config.seed
         self._dtype = _config.dtype(config)
@@ -152,38 +145,39 @@ class FrozenTable(tf.Module):
 
     @_on_cpu
     def score(self, inputs: tf.Tensor, keys: KeyLists, similarity: str) -> tf.Tensor:
-        queries = self._queries(inputs, similarity)
+        cosine = self._is_cosine(similarity)
+        queries = self._queries(inputs, cosine)
         flat = tf.reshape(keys.keys, [-1])
         owners = _stock_filters.as_ragged(keys, inputs).value_rowids()
         scores = tf.reduce_sum(tf.gather(queries, owners) * self.lookup(flat, False), 1)
         places = self._find(flat)
-        if similarity == "cosine":
+        if cosine:
             scores = _cosines(scores, tf.gather(tf.pad(self._norms, [[0, 1]]), places))
         return tf.reshape(tf.where(places < self._size, scores, -math.inf), tf.shape(keys.keys))
 
     @_on_cpu
     def top_k(self, search: Search) -> TopKResult:
-        queries = self._queries(search.inputs, search.similarity.name)
+        own = search.filters.get("own")
+        inputs, cosine = search.inputs, self._is_cosine(search.similarity.name)
+        if own is not None:
+            inputs = tf.where(self.contains(own.keys)[..., None], self.lookup(own.keys, False), 0.0)
+        queries = self._queries(inputs, cosine)
         with self._beside_values() as values:
             scores = tf.matmul(queries, values, transpose_b=True)
-        if search.similarity.name == "cosine":
+        if cosine:
             scores = _cosines(scores, self._norms)
         for name, lists in search.filters.items():
             passes = _stock_filters.passing(name, lists, search.inputs, self._find, self._tags)
             scores = tf.where(passes, scores, -math.inf)
-        if "own" in search.filters and not search.popular:
-            known = self.contains(tf.reshape(search.filters["own"].keys, [-1, 1]))
-            scores = tf.where(known, scores, -math.inf)
-        is_zero = tf.reduce_all(queries == 0, 1, keepdims=True)
-        if search.popular:  # Its scores tie, so their order decides.
-            scores = tf.where(is_zero, tf.gather(scores, self._popular, axis=1), scores)
+        if own is not None and not search.popular:
+            scores = tf.where(self.contains(tf.reshape(own.keys, [-1, 1])), scores, -math.inf)
 
         k = _checked("k", search.k)
-        scores, places = tf.math.top_k(scores, tf.minimum(k, self._size))
-        if search.popular:
-            places = tf.where(is_zero, tf.gather(self._popular, places), places)
+        best, places = tf.math.top_k(scores, tf.minimum(k, self._size))
+        if self._size > 0 and (search.popular or own is not None):
+            places = self._popular_for_zeros(queries, scores, places)
         missing = [[0, 0], [0, tf.maximum(k - self._size, 0)]]
-        scores = tf.pad(scores, missing, constant_values=-math.inf)
+        scores = tf.pad(best, missing, constant_values=-math.inf)
         keys = tf.gather(
             self._keys, tf.where(scores > -math.inf, tf.pad(places, missing), self._size)
         )
@@ -193,10 +187,29 @@ class FrozenTable(tf.Module):
             tf.reshape(scores, shape, name=f"{SEARCH_RESULT}scores"),
         )
 
-    def _queries(self, inputs: tf.Tensor, similarity: str) -> tf.Tensor:
+    def _popular_for_zeros(
+        self, queries: tf.Tensor, scores: tf.Tensor, places: tf.Tensor
+    ) -> tf.Tensor:
+        """The scores of a query of zeros tie, so the order in which they stand decides."""
+        zeros = tf.where(tf.reduce_all(queries == 0, 1))
+
+        def reordered() -> tf.Tensor:
+            popular = self._popular.value()
+            by_count = tf.gather_nd(tf.transpose(tf.gather_nd(scores, zeros)), popular[:, None])
+            ranks = tf.math.top_k(tf.transpose(by_count), tf.shape(places)[1]).indices
+            return tf.tensor_scatter_nd_update(
+                places, zeros, tf.gather_nd(popular, ranks[..., None])
+            )
+
+        return tf.cond(tf.size(zeros) > 0, reordered, lambda: places)
+
+    def _is_cosine(self, similarity: str) -> bool:
+        return (self._similarity if similarity == "own" else similarity) == "cosine"
+
+    def _queries(self, inputs: tf.Tensor, cosine: bool) -> tf.Tensor:
         queries = tf.reshape(inputs, [-1, self._args.dim])
         queries = tf.debugging.check_numerics(queries, "inputs must be finite")
-        if similarity == "dot":
+        if not cosine:
             return queries
         wide = tf.cast(queries, tf.float64)
         return tf.cast(

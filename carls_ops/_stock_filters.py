@@ -60,6 +60,8 @@ def passing(
     tags: FrozenTags,
 ) -> tf.Tensor:
     """Returns whether each row passes one filter, for all queries or for each."""
+    if name.startswith("with") and lists.keys.shape.rank == 0:
+        tf.debugging.Assert(lists.keys != "", [f'{name} is "", which is padding and no tag.'])
     is_flat = lists.splits.shape == [0] and lists.keys.shape.rank in (0, 1)
     if name in ("allow", "deny") or (name.startswith("with") and is_flat):
         lists = KeyLists.one(lists.keys)
@@ -67,7 +69,7 @@ def passing(
     if name.startswith("with"):
         asked, held = tags.matches(given)
         if name == "with_any_tag":
-            return (held > 0) | (asked == 0)
+            return held > 0
         return held == (asked if name == "with_tags" else 0)
     listed = _marks(given.value_rowids(), find(given.values), given.nrows(), tags.size + 1)[:, :-1]
     return listed if name in ("allow", "among") else ~listed

@@ -51,9 +51,9 @@ class Shop:
             "without_tags": lambda: lists(tags),
         }
         filters = {name: make() for name, make in makers.items() if random.random() < 0.3}
-        return filters | ({"fallback": "popular"} if random.random() < 0.5 else {})
+        return filters | ({"fallback": None} if random.random() < 0.5 else {})
 
-    def expected(self, queries, k, fallback=None, **filters):
+    def expected(self, queries, k, fallback="popular", **filters):
         keys = np.arange(len(self.rows))
         results = []
         for q, query in enumerate(queries):
@@ -65,6 +65,8 @@ class Shop:
                 elif held := [self.has.get(tag, keys < 0) for tag in own if tag]:
                     combined = np.all(held, 0) if name == "with_tags" else np.any(held, 0)
                     passes &= combined != (name == "without_tags")
+                elif name == "with_any_tag":
+                    passes[:] = False
             ranks = self.counts if fallback and not query.any() else self.rows @ query
             best = keys[passes][np.argsort(-ranks[passes], kind="stable")][:k]
             missing = k - len(best)
@@ -158,25 +160,18 @@ def test_the_layer_takes_the_options_and_keeps_them(tmp_path):
 @eager_and_traced
 def test_tags_come_in_any_shape(keys, tags, expected, wrap):
     table = carls.Table(2)
-    wrap(lambda: table.tag(keys, tags))()
+    table.add(keys)
+    assert wrap(lambda: table.tag(keys, tags))() == 0
     assert lists_of([wrap(lambda: table.tags(keys))()]) == [expected]
     assert len(table) == len(set(tf.nest.flatten(keys)) - {""})
     wrap(lambda: table.untag(keys, tags))()
     assert tf.size(table.tags(keys)) == 0
 
 
-def test_tagging_adds_rows_as_add_does_and_untagging_does_not():
-    tagged, added = (carls.Table(3, seed=1, max_size=30) for _ in range(2))
-    for keys in (names(20), names(60)[::-1], ["k40", "new"]):
-        tagged.tag(keys, "x")
-        added.add(keys)
-    tagged.untag(["other"])
-    assert len(tagged) <= 30
-    assert tagged.stats()["evictions"] == added.stats()["evictions"] > 0
-    assert sorted(zip(*lists_of(tagged.to_tensors()), strict=True)) == sorted(
-        zip(*lists_of(added.to_tensors()), strict=True)
-    )
-    assert tagged.tags(tagged.to_tensors()[0]).to_list() == [[b"x"]] * len(tagged)
+def test_untagging_makes_no_row():
+    table = carls.Table(2)
+    table.untag(["other"])
+    assert len(table) == 0
 
 
 def test_tags_follow_their_rows_through_removals():
@@ -184,6 +179,8 @@ def test_tags_follow_their_rows_through_removals():
     for _ in range(150):
         keys = random.integers(700, size=random.choice([1, 30, 400])).tolist()
         tag, change = f"t{random.zipf(1.6) % 9}".encode(), random.choice(5)
+        if change < 2:
+            table.add(keys)
         if change < 3:
             (table.tag if change < 2 else table.untag)(keys, tag)
         else:
@@ -205,6 +202,7 @@ def test_tags_survive_every_way_of_saving(tmp_path):
     table.remove(range(0, 500, 7))
     table.save(tmp_path / "t")
     restored, checkpointed = (carls.Table(6, key_dtype="int64") for _ in range(2))
+    restored.add([1, 7])
     restored.tag([1, 7], "lost")
     restored.restore(table.snapshot(), optimizer_state=False)
     path = tf.train.Checkpoint(table=table).save(tmp_path / "checkpoint")

@@ -28,6 +28,7 @@ def live(table, save):
     table.remove([0])
     table.assign([7], [[0, 0]], counts=[8])
     train(table, lambda: table.lookup([7]) * [1, 2])
+    table.add([500])
     table.tag([500], "new")
     save()
 

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from carls_ops import _ranks
 from carls_ops._arguments import KeyLists, KeysLike
+from carls_ops._results import TopKResult
 from carls_ops._table import Table
 
 
@@ -39,25 +40,26 @@ def search(
     positive_counts: tf.Tensor,
     similarity: str,
     exclude: KeysLike,
-) -> tf.Tensor:
+) -> TopKResult:
     """Returns enough of the best keys for all metrics."""
     # The inputs of a masked example may be anything.
     queries = tf.where(positive_counts[..., None] > 0, inputs, 0.0)
-    most = max(metric.k for metric in metrics)
-    return table.top_k(queries, most, similarity=similarity, exclude=exclude).keys
+    most = _ranks.depth(max(metric.k for metric in metrics))
+    return table.top_k(queries, most, similarity=similarity, exclude=exclude, fallback=None)
 
 
 def update(
     metrics: Sequence[Ranking],
-    best: tf.Tensor,
+    best: TopKResult,
     table: Table,
     positives: tf.Tensor,
     positive_counts: tf.Tensor,
     weights: tf.Tensor,
 ) -> None:
     """`positives` is `[..., P]`."""
-    lists = table._args.listed(KeyLists.padded(positives), best)
-    hits = _ranks.hits(tf.reshape(best, [-1, tf.shape(best)[-1]]), lists, table.padding_key)
+    lists = table._args.listed(KeyLists.padded(positives), best.keys)
+    keys, scores = (tf.reshape(part, [-1, tf.shape(part)[-1]]) for part in best)
+    hits = _ranks.hits(keys, scores, lists, table.padding_key)
     weights = tf.reshape(tf.where(positive_counts > 0, weights, 0.0), [-1])
     for metric in metrics:
         metric.update_state(hits.measure(metric.measure, metric.k), weights)

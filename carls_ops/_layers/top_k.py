@@ -8,9 +8,10 @@ import tensorflow as tf
 
 from carls_lite import _checks
 from carls_ops import _arguments
-from carls_ops._arguments import SIMILARITIES, KeysLike, NumbersLike
+from carls_ops._arguments import KeysLike, NumbersLike
 from carls_ops._layers import key_casts
 from carls_ops._layers.base import TableLayer, register
+from carls_ops._methods.searches import similarity_name
 from carls_ops._native import kernels
 from carls_ops._table import Table
 
@@ -33,14 +34,15 @@ class TopK(TableLayer):
         table: Table,
         k: int,
         *,
-        similarity: str = "dot",
+        similarity: str | None = None,
         recall: float = 1.0,
-        fallback: str | None = None,
+        fallback: str | None = "popular",
         **kwargs: Any,
     ) -> None:
         super().__init__(table, **kwargs)
         self.k = _checks.integer("k", k, 1, kernels.MAX_COUNT)
-        self.similarity = _checks.choice("similarity", similarity, SIMILARITIES)
+        similarity_name(similarity)
+        self.similarity = similarity
         self.recall = _arguments.share("recall", _checks.number("recall", recall))
         self.fallback = fallback if _arguments.is_popular(fallback) else None
 
@@ -84,5 +86,12 @@ class TopK(TableLayer):
         return keras.KerasTensor(shape, self.table.key_dtype), keras.KerasTensor(shape, "float32")
 
     def get_config(self) -> dict[str, Any]:
-        own = {name: getattr(self, name) for name in ("k", "similarity", "recall", "fallback")}
-        return super().get_config() | own
+        own = {name: getattr(self, name) for name in ("k", "similarity", "recall")}
+        return super().get_config() | own | {"fallback": self.fallback or False}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> TableLayer:
+        # Earlier releases wrote None wherever nobody had asked for a fallback.
+        fallback = config.get("fallback")
+        fallback = None if fallback is False else fallback or "popular"
+        return super().from_config(config | {"fallback": fallback})

@@ -42,10 +42,16 @@ class Rows(Lookups):
 
     def __getitem__(self, keys: KeysLike) -> tf.Tensor | tf.RaggedTensor:
         _require_eager("table[key]", "lookup")
-        flat = tf.reshape(self._args.flat_keys("key", keys), [-1])
-        for missing in flat[~self.contains(flat)][:1].numpy().tolist():
-            raise KeyError(keys if isinstance(keys, str) else missing)
-        return self.lookup(keys, training=False)
+        given = self._args.keys("key", keys)
+        flat = given.flat_values if isinstance(given, tf.RaggedTensor) else given
+        rows = self._backend.stored_rows(flat)
+        missing = tf.math.is_nan(rows[..., 0])
+        if not isinstance(keys, tf.SparseTensor):
+            missing |= flat == self.padding_key
+        if tf.reduce_any(missing):
+            first = tf.reshape(flat, [-1])[tf.reshape(missing, [-1])].numpy().tolist()[0]
+            raise KeyError(keys if isinstance(keys, str | int) else first)
+        return rows if flat is given else given.with_flat_values(rows)
 
     __iter__ = None  # Python would else ask for the keys 0, 1 and so on.
 
@@ -99,12 +105,16 @@ class Rows(Lookups):
         found = tf.math.count_nonzero(counts >= 0)
         return MostCommon(keys[:found], counts[:found])
 
-    def tag(self, keys: KeysLike, tags: KeysLike) -> None:
-        """Adds tags to rows, for `top_k` to filter by. It adds the keys as `add` does.
+    def tag(self, keys: KeysLike, tags: KeysLike) -> tf.Tensor:
+        """Adds tags to rows, for `top_k` to filter by. Returns how many keys it skipped.
+
+        It skips the keys that have no row, and does not count as a use of the others.
 
         >>> table = carls.Table(2)
-        >>> table.tag(["tea", "milk"], "drink")
-        >>> table.tag(["tea", "milk"], [["hot", "dry"], []])
+        >>> table.add(["tea", "milk"])
+        >>> int(table.tag(["tea", "milk", "soap"], "drink"))
+        1
+        >>> _ = table.tag(["tea", "milk"], [["hot", "dry"], []])
         >>> table.tags(["tea", "milk", "soap"]).to_list()
         [[b'drink', b'dry', b'hot'], [b'drink'], []]
 
@@ -113,12 +123,12 @@ class Rows(Lookups):
             tags: Strings of up to 64 KiB: one for all keys, one for each key, or a padded or ragged
                 list for each. Shape `[1, n]` is one list for all. `""` is padding.
         """
-        self._backend.change_tags(*_filters.tagged(self._args, keys, tags), "add")
+        return self._backend.tag(*_filters.tagged(self._args, keys, tags))
 
     def untag(self, keys: KeysLike, tags: KeysLike | None = None) -> None:
         """Takes these tags off the keys' rows, or all of their tags. See `tag`."""
         given = _filters.tagged(self._args, keys, "" if tags is None else tags)
-        self._backend.change_tags(*given, "clear" if tags is None else "remove")
+        self._backend.untag(*given, "clear" if tags is None else "remove")
 
     def tags(self, keys: KeysLike) -> tf.Tensor | tf.RaggedTensor:
         """Returns each key's tags, ragged and sorted. A single key gets a plain list."""
@@ -126,7 +136,11 @@ class Rows(Lookups):
         return self._map_keys(lambda flat: _filters.in_shape_of(flat, source.tags(flat)), keys)
 
     def to_tensors(self) -> tuple[tf.Tensor, tf.Tensor]:
-        """Returns all keys and their rows, in the order added until a row is removed."""
+        """Returns all keys and their rows, in the order added until a row is removed.
+
+        Keys are int64, so unsigned ids from 2**63 on are negative. `tf.bitcast(keys, tf.uint64)`
+        turns them back, here and in every other result.
+        """
         keys, values = self._backend.to_tensors()
         return keys, values
 

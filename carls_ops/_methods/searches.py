@@ -26,13 +26,20 @@ from carls_ops._results import (
 )
 
 
+def similarity_name(similarity: str | None) -> str:
+    """Returns a search op's attribute. With "own", the op asks the table each time that it runs."""
+    if similarity is None:
+        return "own"
+    return _checks.choice("similarity", similarity, _arguments.SIMILARITIES)
+
+
 class Searches(Rows):
     def top_k(
         self,
         inputs: NumbersLike,
         k: Count,
         *,
-        similarity: str = "dot",
+        similarity: str | None = None,
         exclude: KeysLike | None = None,
         allow: KeysLike | None = None,
         recall: Scalar = 1.0,
@@ -41,7 +48,7 @@ class Searches(Rows):
         with_tags: KeysLike | None = None,
         with_any_tag: KeysLike | None = None,
         without_tags: KeysLike | None = None,
-        fallback: str | None = None,
+        fallback: str | None = "popular",
     ) -> TopKResult:
         """Returns the `k` best keys for each row of `inputs`, and their scores.
 
@@ -50,14 +57,15 @@ class Searches(Rows):
 
         >>> table = carls.Table(2)
         >>> table.assign(["tea", "mate", "soap"], [[3, 0], [2, 1], [1, 2]])
-        >>> table.tag(["mate", "soap"], "in stock")
+        >>> skipped = table.tag(["mate", "soap"], "in stock")
         >>> table.top_k([1, 0], 2, with_tags="in stock", recall=0.95).keys.numpy().tolist()
         [b'mate', b'soap']
 
         Args:
             inputs: `[..., dim]`, finite.
             k: At most 2**20.
-            similarity: `"dot"` or `"cosine"`.
+            similarity: `"dot"` or `"cosine"`. By default it is that of the last loss that trained
+                the table, and the dot product if none has.
             exclude: Keys to leave out for each query, padded or ragged, or `[1, n]` for all.
             allow: One list of keys, to which all queries are limited.
             recall: The mean share of the exact result to find. Below 1, the table may use an index
@@ -66,10 +74,10 @@ class Searches(Rows):
             among: The keys to which each query is limited, shaped as `exclude` is.
             with_tags: Tags that a row must all have: one tag or list for all queries, or a padded
                 or ragged list for each. An empty list is no condition.
-            with_any_tag: The same, of which a row must have one.
+            with_any_tag: The same, of which a row must have one. An empty list passes nothing.
             without_tags: The same, of which a row must have none.
             fallback: With `"popular"`, a query of zeros, as an unknown user's is, gets the most
-                counted keys that pass, at score 0.
+                counted keys that pass, at score 0. With `None` it gets the smallest keys.
         """
         inputs = self._args.rows("inputs", inputs)
         filters = _filters.filters(
@@ -91,7 +99,7 @@ class Searches(Rows):
         keys: KeysLike,
         k: Count,
         *,
-        similarity: str = "cosine",
+        similarity: str | None = "cosine",
         exclude: KeysLike | None = None,
         allow: KeysLike | None = None,
         recall: Scalar = 1.0,
@@ -109,8 +117,9 @@ class Searches(Rows):
         """
         keys = self._args.keys("keys", keys)
         flat = keys.flat_values if isinstance(keys, tf.RaggedTensor) else keys
-        known = self.contains(flat)
-        inputs = tf.where(known[..., None], self.lookup(flat, False), 0.0)
+        # The search reads the rows itself, so these only give the queries their shape.
+        inputs = tf.zeros(tf.concat([tf.shape(flat), [self.dim]], 0))
+        inputs.set_shape(flat.shape.concatenate([self.dim]))
         filters = _filters.filters(
             self._args,
             inputs,
@@ -123,12 +132,12 @@ class Searches(Rows):
             with_any_tag=with_any_tag,
             without_tags=without_tags,
         )
-        filters["own"] = KeyLists.padded(tf.where(known, flat, self._args.padding_key))
+        filters["own"] = KeyLists.padded(flat)
         found = self._search(inputs, k, similarity, filters, recall, fallback)
         return found if flat is keys else TopKResult(*map(keys.with_flat_values, found))
 
     def score(
-        self, inputs: NumbersLike, keys: KeysLike, *, similarity: str = "dot"
+        self, inputs: NumbersLike, keys: KeysLike, *, similarity: str | None = None
     ) -> tf.Tensor | tf.RaggedTensor:
         """Returns the score that `top_k` would give each key, or -inf without a row.
 
@@ -137,13 +146,12 @@ class Searches(Rows):
         Args:
             inputs: `[..., dim]`, finite.
             keys: One for each row of `inputs`, or a padded or ragged list for each.
-            similarity: `"dot"` or `"cosine"`.
+            similarity: As in `top_k`.
         """
         inputs, keys = self._args.rows("inputs", inputs), self._args.keys("keys", keys)
         lists = self._args.key_lists("keys", keys, inputs)
-        similarity = _checks.choice("similarity", similarity, _arguments.SIMILARITIES)
         source = _stock.frozen(self) or self._backend
-        scores = tf.stop_gradient(source.score(inputs, lists, similarity))
+        scores = tf.stop_gradient(source.score(inputs, lists, similarity_name(similarity)))
         if not isinstance(keys, tf.RaggedTensor):
             return scores
         if scores.shape.rank == 1:
@@ -152,12 +160,12 @@ class Searches(Rows):
         flat = tf.boolean_mask(scores, given)
         return keys.with_flat_values(tf.reshape(flat, tf.shape(keys.flat_values)))
 
-    def build_index(self, *, similarity: str = "dot") -> None:
+    def build_index(self, *, similarity: str | None = None) -> None:
         """Builds the index now, which the first search with a `recall` below 1 would otherwise do.
 
         One index serves both similarities. It follows the rows from then on, and is not saved.
         """
-        _checks.choice("similarity", similarity, _arguments.SIMILARITIES)
+        similarity_name(similarity)
         if not _stock.is_exporting():
             self._backend.build_index()
 
@@ -165,7 +173,7 @@ class Searches(Rows):
         self,
         inputs: tf.Tensor,
         k: Count,
-        similarity: str,
+        similarity: str | None,
         filters: Mapping[str, KeyLists],
         recall: Scalar,
         fallback: str | None,
@@ -173,7 +181,7 @@ class Searches(Rows):
         search = Search(
             inputs,
             _arguments.count("k", k),
-            Similarity(_checks.choice("similarity", similarity, _arguments.SIMILARITIES)),
+            Similarity(similarity_name(similarity)),
             filters,
             _arguments.share("recall", recall),
             _arguments.is_popular(fallback),
@@ -185,7 +193,7 @@ class Searches(Rows):
         inputs: NumbersLike,
         n: Count,
         *,
-        similarity: str = "dot",
+        similarity: str | None = None,
         temperature: Scalar = 1.0,
         exclude: KeysLike | None = None,
     ) -> SampleResult:
@@ -195,7 +203,8 @@ class Searches(Rows):
         result ends in the padding key and -inf. The other arguments are those of `top_k`.
         """
         inputs = self._args.rows("inputs", inputs)
-        scoring = Similarity.of(similarity, temperature)
+        name = similarity_name(similarity)
+        scoring = Similarity(name, Similarity.of("dot", temperature).temperature)
         filters = {}
         if exclude is not None:
             filters["exclude"] = self._args.broadcast_lists("exclude", exclude, inputs)

@@ -23,8 +23,8 @@ class Times(Core):
     def set_clock(self, value: Count) -> None:
         """Sets the time by which rows are dated: Unix seconds, a day's number, or the like.
 
-        It is below 2**32, and cannot fall. Only the first may be below the step, and then no row
-        counts as seen later than that.
+        It is below 2**32, and cannot fall. The first call dates all rows with its value, since
+        their steps say nothing of this time.
 
         >>> table = carls.Table(2)
         >>> for day, keys in enumerate([["tea", "soap"], ["tea"], ["milk"]]):
@@ -42,7 +42,10 @@ class Times(Core):
         return self._map_keys(self._backend.last_seen, keys)
 
     def expire(self, before: Count) -> tf.Tensor:
-        """Removes the rows that were last seen before this time. Returns how many."""
+        """Removes the rows that were last seen before this time. Returns how many.
+
+        A time beyond `clock + 1` is refused, since it is most likely in other units.
+        """
         return self._backend.prune(_arguments.integer("before", before), 0)
 
     def prune(self, min_count: Count) -> tf.Tensor:

@@ -4,26 +4,47 @@ import functools
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import tensorflow as tf
 
 from carls_ops._arguments import Count, KeyLists
-from carls_ops._backend import Search
+from carls_ops._backend import Contents, Search
 from carls_ops._native import ops
 from carls_ops._results import SampleResult, TopKResult
+from carls_ops._sharded.rows import _unroute
 from carls_ops._sharded.shards import Shards, in_parallel
 
 
 class Searches(Shards):
     def top_k(self, search: Search) -> TopKResult:
-        found = self._each(ops.carls_search, **search.top_k_arguments(self._key_dtype))
-        keys, scores = _stacked(found)
-        ranks = scores
-        if search.popular:
-            counted = self._map(ops.carls_counts, [own.keys for own in found])
-            counts = tf.cast(tf.stack([own.counts for own in counted]), tf.float64)
-            is_zero = tf.reduce_all(tf.equal(search.inputs, 0), -1, keepdims=True)
-            ranks = tf.where(is_zero, counts, tf.cast(scores, tf.float64))
+        if own := search.filters.get("own"):  # Only one shard has each key's row.
+            rows = self.stored_rows(own.keys)
+            known = ~tf.math.is_nan(rows[..., 0])
+            search = search._replace(
+                inputs=tf.where(known[..., None], rows, 0.0),
+                filters={
+                    **search.filters,
+                    "own": KeyLists.padded(tf.where(known, own.keys, self._padding)),
+                },
+            )
+        found = self._each(ops.carls_search, sharded=1, **search.top_k_arguments(self._key_dtype))
+        keys, scores, ranks = _stacked([(keys, scores, ranks) for keys, scores, (ranks,) in found])
         return TopKResult(*self._best(keys, ranks, scores))
+
+    def stored_rows(self, keys: tf.Tensor) -> tf.Tensor:
+        parts, places = self._route(keys)
+        return _unroute(keys, self._map(ops.carls_stored_rows, parts, dim=self._dim), places)
+
+    def contents(self, most: int = 0, with_tags: bool = False) -> Contents:
+        attributes = {"key_type": self._key_dtype, "dim": self._dim, "most_bytes": self._most_bytes}
+        found = self._each(ops.carls_contents, most, with_tags=with_tags, **attributes)
+        keys, values, counts, tags, cosines = zip(*map(Contents.of, found), strict=True)
+        joined = [tf.concat(parts, 0) for parts in (keys, values, counts, tags)[: 3 + with_tags]]
+        if most:
+            order = np.argsort(joined[0].numpy())
+            order = order[np.argsort(-joined[2].numpy()[order], kind="stable")[:most]]
+            joined = [tf.gather(column, order) for column in joined]
+        return Contents._make([*joined[:3], joined[3] if with_tags else None, cosines[0]])
 
     def score(self, inputs: tf.Tensor, keys: KeyLists, similarity: str) -> tf.Tensor:
         """The shards that lack a key give it -inf."""
@@ -39,8 +60,12 @@ class Searches(Shards):
     def build_index(self) -> None:
         self._each(ops.carls_build_index)
 
-    def change_tags(self, keys: tf.Tensor, tags: KeyLists, change: str) -> None:
+    def tag(self, keys: tf.Tensor, tags: KeyLists) -> tf.Tensor:
         """Every shard gets all keys, so that bad input changes none of them."""
+        skipped = self._each(ops.carls_change_tags, keys, *tags, change="add", reports=1)
+        return tf.add_n([count for (count,) in skipped])
+
+    def untag(self, keys: tf.Tensor, tags: KeyLists, change: str) -> None:
         self._each(ops.carls_change_tags, keys, *tags, change=change)
 
     def tags(self, keys: tf.Tensor) -> tf.RaggedTensor:

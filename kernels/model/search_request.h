@@ -20,7 +20,9 @@ struct SearchRequest {
   // get log probabilities for scores. There is then no `allow`.
   std::optional<float> temperature = std::nullopt;
   // For a shard of such a draw, which fills them: the noisy logit that ranks
-  // each key drawn, and each query's log Σ exp(logit).
+  // each key drawn, and each query's log Σ exp(logit). A shard of a search
+  // fills the first with each key's score, or with its count where that
+  // decides.
   absl::Span<double> ranks = {};
   absl::Span<double> log_totals = {};
 

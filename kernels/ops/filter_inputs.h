@@ -88,6 +88,10 @@ class FilterInputs {
     auto& field = name == "with_tags"      ? request_.with_tags
                   : name == "with_any_tag" ? request_.with_any_tag
                                            : request_.without_tags;
+    if (const tf::Tensor& tags = call_.input(index);
+        tags.dims() == 0 && tags.dtype() == tf::DT_STRING &&
+        tags.scalar<tf::tstring>()().empty())
+      return Invalid(name, " is \"\", which is padding and no tag.");
     const bool one = call_.input(index).dims() <= 1 &&
                      call_.input(index + 1).NumElements() == 0;
     CARLS_ASSIGN_OR_RETURN(

@@ -29,8 +29,19 @@ absl::Status SetSearchShapes(InferenceContext* c) {
   return absl::OkStatus();
 }
 
+// "own" is the similarity that the table has when the op runs.
+constexpr char kSimilarityAttr[] = "similarity: {'dot', 'cosine', 'own'}";
+
+absl::StatusOr<std::optional<bool>> SearchCosine(
+    tf::OpKernelConstruction* context) {
+  std::string name;
+  CARLS_RETURN_IF_ERROR(context->GetAttr("similarity", &name));
+  return name == "own" ? std::nullopt : std::optional(name == "cosine");
+}
+
 // `filters` has two tensors for each of `filter_names`: keys or tags, and their
-// row splits. The names are those of SearchRequest's fields.
+// row splits. The names are those of SearchRequest's fields. A shard sets
+// `sharded` to 1.
 REGISTER_OP("CarlsSearch")
     .Input("table: resource")
     .Input("inputs: float")
@@ -39,13 +50,16 @@ REGISTER_OP("CarlsSearch")
     .Input("filters: filter_types")
     .Output("keys: key_type")
     .Output("scores: float")
+    .Output("ranks: sharded * double")
     .Attr("key_type: {string, int64}")
-    .Attr("similarity: {'dot', 'cosine'}")
+    .Attr(kSimilarityAttr)
     .Attr("popular: bool")
     .Attr("filter_types: list({string, int64}) >= 0")
     .Attr(
         "filter_names: list({'exclude', 'allow', 'deny', 'among', 'own', "
         "'with_tags', 'with_any_tag', 'without_tags'}) >= 0")
+    .Attr("reads_own: bool = false")
+    .Attr("sharded: int >= 0 = 0")
     .SetShapeFn(SetSearchShapes);
 
 // Graphs that older releases saved hold this in its place. `exclude` and
@@ -79,7 +93,7 @@ REGISTER_OP("CarlsSample")
     .Output("log_totals: double")
     .Attr("sharded: bool = false")
     .Attr("key_type: {string, int64}")
-    .Attr("similarity: {'dot', 'cosine'}")
+    .Attr(kSimilarityAttr)
     .Attr("has_exclude: bool")
     .SetShapeFn(SetSearchShapes);
 
@@ -89,7 +103,7 @@ template <SearchKind kKind>
 class SearchOp : public LongTableOp {
  public:
   explicit SearchOp(tf::OpKernelConstruction* context) : LongTableOp(context) {
-    OP_REQUIRES_VALUE(cosine_, context, CosineAttr(context));
+    OP_REQUIRES_VALUE(cosine_, context, SearchCosine(context));
     OP_REQUIRES_OK(context, kKind == SearchKind::kSearch
                                 ? NameFilters(context)
                                 : PlaceFilters(context));
@@ -111,6 +125,12 @@ class SearchOp : public LongTableOp {
         return Invalid("The filter ", name,
                        " must come once, with int64 splits.");
     }
+    sharded_ = context->num_outputs() > 2;
+    CARLS_RETURN_IF_ERROR(
+        CheckRange("sharded", context->num_outputs() - 2, 0, 1));
+    CARLS_RETURN_IF_ERROR(context->GetAttr("reads_own", &reads_own_));
+    if (reads_own_ && filters_.count("own") == 0)
+      return Invalid("reads_own needs the filter own.");
     return context->GetAttr("popular", &popular_);
   }
 
@@ -131,6 +151,7 @@ class SearchOp : public LongTableOp {
     SearchRequest request = {
         inputs.values, static_cast<size_t>(k), cosine_, {}, std::nullopt};
     request.popular = popular_;
+    request.reads_own = reads_own_;
     if (kKind == SearchKind::kSearch) {
       CARLS_ASSIGN_OR_RETURN(request.recall,
                              call.ReadScalar<float>(3, "recall"));
@@ -153,13 +174,17 @@ class SearchOp : public LongTableOp {
           sharded_ ? inputs.leading : tf::TensorShape({0});
       CARLS_ASSIGN_OR_RETURN(request.ranks, call.Output<double>(2, shape, {k}));
       CARLS_ASSIGN_OR_RETURN(request.log_totals, call.Output<double>(3, shape));
-      if (sharded_) CARLS_RETURN_IF_ERROR(call.local().status());
+    } else if (sharded_) {
+      CARLS_ASSIGN_OR_RETURN(request.ranks,
+                             call.Output<double>(2, inputs.leading, {k}));
     }
+    if (sharded_) CARLS_RETURN_IF_ERROR(call.local().status());
     return call.Run(calls::Search{request, keys, scores});
   }
 
-  bool cosine_;
+  std::optional<bool> cosine_;
   bool popular_ = false;
+  bool reads_own_ = false;
   bool sharded_ = false;
   // The input of each filter that is given.
   std::map<std::string, int> filters_;
@@ -176,7 +201,7 @@ REGISTER_OP("CarlsScore")
     .Input("splits: int64")
     .Output("scores: float")
     .Attr("key_type: {string, int64}")
-    .Attr("similarity: {'dot', 'cosine'}")
+    .Attr(kSimilarityAttr)
     .SetShapeFn([](InferenceContext* c) {
       c->set_output(0, c->input(2));
       return absl::OkStatus();
@@ -185,7 +210,7 @@ REGISTER_OP("CarlsScore")
 class ScoreOp : public TableOp {
  public:
   explicit ScoreOp(tf::OpKernelConstruction* context) : TableOp(context) {
-    OP_REQUIRES_VALUE(cosine_, context, CosineAttr(context));
+    OP_REQUIRES_VALUE(cosine_, context, SearchCosine(context));
   }
 
  private:
@@ -198,7 +223,7 @@ class ScoreOp : public TableOp {
     return call.Run(calls::Score{inputs.values, keys.lists(), cosine_, scores});
   }
 
-  bool cosine_;
+  std::optional<bool> cosine_;
 };
 CARLS_REGISTER_KERNEL("CarlsScore", ScoreOp);
 

@@ -2,31 +2,35 @@
 
 #include <optional>
 
+#include "kernels/base/limits.h"
 #include "kernels/base/status.h"
 #include "kernels/model/keys.h"
 #include "kernels/ops/table_op.h"
 #include "kernels/ops/tensors.h"
 #include "kernels/store/calls.h"
-#include "tensorflow/core/framework/common_shape_fns.h"
 
 namespace carls {
 namespace {
 
 // `tags` and `splits` are one list for all of `keys`, or one for each. They are
-// not read to "clear".
+// not read to "clear". `skipped` is that of calls::Tag, if `reports` is 1.
 REGISTER_OP("CarlsChangeTags")
     .Input("table: resource")
     .Input("keys: key_type")
     .Input("tags: string")
     .Input("splits: int64")
+    .Output("skipped: reports * int64")
+    .Attr("reports: int >= 0 = 0")
     .Attr("key_type: {string, int64}")
     .Attr("change: {'add', 'remove', 'clear'}")
-    .SetShapeFn(tf::shape_inference::NoOutputs);
+    .SetShapeFn(ScalarOutputs);
 
 class ChangeTagsOp : public TableOp {
  public:
   explicit ChangeTagsOp(tf::OpKernelConstruction* context) : TableOp(context) {
     OP_REQUIRES_OK(context, context->GetAttr("change", &change_));
+    OP_REQUIRES_OK(context, CheckRange("reports", context->num_outputs(), 0,
+                                       change_ == "add"));
   }
 
  private:
@@ -36,8 +40,11 @@ class ChangeTagsOp : public TableOp {
     CARLS_ASSIGN_OR_RETURN(
         const KeyListViews tags,
         call.ReadBroadcastLists(2, "tags", call.input(1).shape(), true));
-    return change_ == "add" ? call.Run(calls::Tag{keys, tags.lists()})
-                            : call.Run(calls::Untag{keys, tags.lists()});
+    if (change_ == "remove") return call.Run(calls::Untag{keys, tags.lists()});
+    calls::Tag tag = {keys, tags.lists()};
+    CARLS_RETURN_IF_ERROR(call.Run(tag));
+    return call.output_count() == 0 ? absl::OkStatus()
+                                    : call.OutputScalar(0, tag.skipped);
   }
 
   std::string change_;

@@ -140,6 +140,7 @@ void BindView(py::module_& module) {
       .def("cancel", &View::Cancel)
       .def("describe", &View::Describe)
       .def("lookup", &View::Lookup)
+      .def("stored", &View::Stored)
       .def("pool", &View::Pool)
       .def("counts", &View::Counts)
       .def("search", &View::Search)

@@ -9,7 +9,13 @@ namespace carls {
 namespace {
 
 bool IsMissing(PyObject* value) {
-  if (PyFloat_Check(value)) return std::isnan(PyFloat_AS_DOUBLE(value));
+  if (PyIndex_Check(value)) return false;
+  // NumPy's narrow floats are not Python's.
+  if (PyNumber_Check(value)) {
+    const double number = PyFloat_AsDouble(value);
+    PyErr_Clear();
+    return std::isnan(number);
+  }
   // pandas.NA is told by name, so that pandas need not be installed.
   return value == Py_None || absl::EndsWith(Py_TYPE(value)->tp_name, "NAType");
 }

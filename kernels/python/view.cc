@@ -1,5 +1,6 @@
 #include "kernels/python/view.h"
 
+#include <cmath>
 #include <list>
 
 #include "absl/strings/match.h"
@@ -72,6 +73,7 @@ class FilterArguments {
     }
     if (name == "allow") request_.allow = keys;
     if (name == "own") request_.own = keys;
+    request_.reads_own |= name == "own";
     if (name == "among") request_.among = lists;
     if (name == "with_tags") request_.with_tags = lists;
     if (name == "with_any_tag") request_.with_any_tag = lists;
@@ -158,6 +160,17 @@ Floats View::Lookup(const py::array& given, bool initial_values) {
   return rows;
 }
 
+Floats View::Stored(const py::array& given) {
+  const OwnedKeys keys = Read("keys", given);
+  Floats rows = NewRows(keys.keys().size());
+  Run(calls::Lookup{keys.keys(), Unknown::kNaN, SpanOf(rows)});
+  // Nor has the padding key one.
+  for (size_t i = 0; i < keys.keys().size(); ++i) {
+    if (keys.keys()[i] == options_->padding_key) *rows.mutable_data(i) = NAN;
+  }
+  return rows;
+}
+
 Floats View::Pool(const ListsArgument& given,
                   const std::optional<Floats>& weights,
                   const std::string& combiner, bool initial_values) {
@@ -198,8 +211,9 @@ py::array_t<int64_t> View::Counts(const py::array& given) {
   return counts;
 }
 
-py::tuple View::Search(const Floats& queries, int64_t k, bool cosine,
-                       float recall, bool popular, const py::dict& filters) {
+py::tuple View::Search(const Floats& queries, int64_t k,
+                       std::optional<bool> cosine, float recall, bool popular,
+                       const py::dict& filters) {
   const size_t count = CountQueries(queries);
   Raise(CheckRange("k", k, 1, kMaxCount));
   Raise(CheckMemory(kResultBytes * count * k, "The result"));
@@ -220,7 +234,7 @@ py::tuple View::Search(const Floats& queries, int64_t k, bool cosine,
 }
 
 Floats View::Score(const Floats& queries, const ListsArgument& given,
-                   bool cosine) {
+                   std::optional<bool> cosine) {
   const OwnedKeys keys = Read("keys", given.first);
   const KeyLists lists =
       CheckedLists(keys.keys(), given.second,

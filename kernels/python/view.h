@@ -32,13 +32,17 @@ class View {
 
   py::dict Describe();
   Floats Lookup(const py::array& keys, bool initial_values);
+  // A key without a row reads as NaN.
+  Floats Stored(const py::array& keys);
   Floats Pool(const ListsArgument& lists, const std::optional<Floats>& weights,
               const std::string& combiner, bool initial_values);
   py::array_t<int64_t> Counts(const py::array& keys);
-  // `filters` has lists under the names of SearchRequest's fields.
-  py::tuple Search(const Floats& queries, int64_t k, bool cosine, float recall,
-                   bool popular, const py::dict& filters);
-  Floats Score(const Floats& queries, const ListsArgument& lists, bool cosine);
+  // `filters` has lists under the names of SearchRequest's fields. With "own",
+  // the queries are those keys' rows.
+  py::tuple Search(const Floats& queries, int64_t k, std::optional<bool> cosine,
+                   float recall, bool popular, const py::dict& filters);
+  Floats Score(const Floats& queries, const ListsArgument& lists,
+               std::optional<bool> cosine);
   py::tuple MostCommon(int64_t n);
   void BuildIndex();
 

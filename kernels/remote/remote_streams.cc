@@ -88,11 +88,14 @@ absl::Status RemoteStore::Do(calls::Apply& step, const Threads& threads) {
 absl::Status RemoteStore::Do(calls::Export& call, const Threads& threads) {
   float* values = nullptr;
   int64_t total = -1, done = 0;
+  std::vector<std::string> tags;
+  call.tag_starts = {0};
   const auto take = [&](pb::Rows& reply) -> absl::Status {
     if (total < 0) {
       CARLS_RETURN_IF_ERROR(
           CheckRange("total_rows", total = reply.total_rows, 0, kMaxRows));
       CARLS_ASSIGN_OR_RETURN(values, call.allocate(total));
+      call.counts.resize(call.with_counts ? total : 0);
     }
     Codec codec(Codec::Mode::kRead, options_);
     Keys keys;
@@ -102,11 +105,24 @@ absl::Status RemoteStore::Do(calls::Export& call, const Threads& threads) {
     absl::Span<float> room(values + done * codec.dim(),
                            keys.size() * codec.dim());
     codec.Result(reply.values, room, room.size());
+    call.cosine = reply.cosine;
+    if (call.with_counts) {
+      auto counts = absl::MakeSpan(call.counts).subspan(done, keys.size());
+      codec.Result(reply.counts, counts, counts.size());
+    }
+    std::optional<KeyLists> lists;
+    codec.Lists(reply.tags, lists, keys.size(), KeyType::kString);
+    for (size_t i = 0; call.with_tags && codec.reading() && i < keys.size();
+         ++i) {
+      for (Key tag : lists ? (*lists)[i] : Keys()) tags.emplace_back(tag);
+      call.tag_starts.push_back(tags.size());
+    }
     for (Key key : keys) call.keys(done++, key);
     return codec.status();
   };
   CARLS_RETURN_IF_ERROR(Note(connection_->Ask<Rpc<calls::Export>>(
-      {NewHeader()}, take, limits(), threads.cancellation())));
+      RequestOf(call), take, limits(), threads.cancellation())));
+  call.tags = OwnedKeys(std::vector<Key>(tags.begin(), tags.end()));
   return done == total ? absl::OkStatus()
                        : connection_->WithAddress(StreamEnded());
 }

@@ -36,7 +36,8 @@ Filter::Tags TagsOf(const TagIndex& index, const SearchRequest& request,
                        FindTags(index, request.with_any_tag, query),
                        FindTags(index, request.without_tags, query)};
   tags.impossible = DropUnknown(tags.all);
-  tags.impossible |= DropUnknown(tags.any) && tags.any.empty();
+  DropUnknown(tags.any);
+  tags.impossible |= request.with_any_tag && tags.any.empty();
   DropUnknown(tags.none);
   return tags;
 }

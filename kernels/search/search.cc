@@ -41,7 +41,8 @@ class Dispatcher {
         excluded_(table.rows->Find(request.exclude.keys, threads)),
         own_(table.rows->Find(request.own, threads)),
         among_(table.rows->Find(HasOwnLists() ? request.among->keys : Keys(),
-                                threads)) {
+                                threads)),
+        own_values_(request.reads_own ? rows_.dim() : 0) {
     for (const auto& [filter, numbers] : filters_.groups())
       Sort(filter, numbers);
   }
@@ -84,6 +85,10 @@ class Dispatcher {
       const bool found = i < best.size();
       keys_(place, found ? rows_.key(best[i].row) : table_.options.padding_key);
       scores_[place] = found ? best[i].score : -INFINITY;
+      if (request_.ranks.empty()) continue;
+      request_.ranks[place] = found && query.norm == 0 && ZerosGoByCount()
+                                  ? rows_.count(best[i].row)
+                                  : double{scores_[place]};
     }
   }
 
@@ -95,13 +100,35 @@ class Dispatcher {
     return request_.among && request_.among->size() != 1;
   }
 
+  // A stored row of zeros has no neighbours of its own either.
+  bool ZerosGoByCount() const {
+    return request_.popular || !request_.own.empty();
+  }
+
+  bool LacksOwnRow(size_t q) const {
+    if (request_.own.empty()) return false;
+    return request_.reads_own ? own_[q] == kNoRow
+                              : request_.own[q] == table_.options.padding_key;
+  }
+
+  // Good until the next call.
+  absl::Span<const float> InputOf(size_t q) const {
+    const size_t dim = rows_.dim();
+    if (!request_.reads_own) return request_.queries.subspan(q * dim, dim);
+    if (own_[q] == kNoRow) {
+      std::fill(own_values_.begin(), own_values_.end(), 0.0f);
+    } else {
+      table_.rows->storage().Read(RowStorage::kValues, own_[q],
+                                  own_values_.data());
+    }
+    return own_values_.span();
+  }
+
   void Sort(const Filter& filter, absl::Span<const size_t> numbers) {
     Job zeros, others;
     for (size_t q : numbers) {
       const Query& query = MakeQuery(q, filter);
-      if (!request_.own.empty() &&
-          request_.own[q] == table_.options.padding_key &&
-          !(request_.popular && query.norm == 0)) {
+      if (LacksOwnRow(q) && !(request_.popular && query.norm == 0)) {
         (*this)(query, {});
       } else if (HasOwnLists()) {
         jobs_.push_back({&query});
@@ -111,7 +138,7 @@ class Dispatcher {
     }
     // Popularity knows only the table as it is now.
     if (!zeros.empty())
-      request_.popular ? Do(zeros) : jobs_.push_back(std::move(zeros));
+      ZerosGoByCount() ? Do(zeros) : jobs_.push_back(std::move(zeros));
     if (others.empty()) return;
     if (IsBetterListed(ranking_, filter, others.size(), approximate_)) {
       jobs_.push_back(std::move(others));
@@ -121,15 +148,14 @@ class Dispatcher {
   }
 
   const Query& MakeQuery(size_t q, const Filter& filter) {
-    const size_t dim = rows_.dim();
     const auto starts = request_.exclude.starts;
     std::vector<RowId> excluded(excluded_.data() + starts[q],
                                 excluded_.data() + starts[q + 1]);
     if (!request_.own.empty()) excluded.push_back(own_[q]);
     excluded.erase(std::remove(excluded.begin(), excluded.end(), kNoRow),
                    excluded.end());
-    return queries_.emplace_back(q, request_.queries.subspan(q * dim, dim),
-                                 ranking_.cosine, filter, std::move(excluded));
+    return queries_.emplace_back(q, InputOf(q), ranking_.cosine, filter,
+                                 std::move(excluded));
   }
 
   std::vector<RowId> ListFor(const Query& query) const {
@@ -155,10 +181,10 @@ class Dispatcher {
     for (const Query* query : job)
       needed = std::max(needed, ranking_.k + query->excluded.size());
     const std::vector<RowId> leaders =
-        request_.popular && !HasOwnLists()
+        ZerosGoByCount() && !HasOwnLists()
             ? table_.popularity.Top(ranking_, *first.filter, needed)
             : Popularity::TopOf(ranking_, ListFor(first), needed,
-                                request_.popular);
+                                ZerosGoByCount());
     std::vector<Scored> best;
     for (const Query* query : job) {
       threads_.ThrowIfCancelled();
@@ -181,6 +207,7 @@ class Dispatcher {
   const bool approximate_;
   const Filters filters_;
   const Buffer<RowId> excluded_, own_, among_;
+  const Buffer<float> own_values_;
   std::deque<Query> queries_;
   std::vector<const Query*> scanned_;
   std::vector<Job> jobs_;

@@ -30,8 +30,8 @@ namespace carls {
 
 // Sends a copy, so that a slow client holds no writer up.
 absl::Status Handle(Rpc<calls::Export>, const ServerCall& call,
-                    HostedTable& table, pb::ExportRequest&) {
-  Codec codec(Codec::Mode::kWrite, table.options());
+                    HostedTable& table, pb::ExportRequest& request) {
+  Codec codec(Codec::Mode::kRead, table.options());
   const size_t row_bytes = codec.dim() * sizeof(float);
   Buffer<float> values;
   std::vector<std::string> keys;
@@ -41,17 +41,31 @@ absl::Status Handle(Rpc<calls::Export>, const ServerCall& call,
     keys.resize(rows);
     return (values = Buffer<float>(rows * codec.dim())).data();
   };
-  CARLS_RETURN_IF_ERROR(table.store().Run(
-      calls::Export{allocate,
-                    [&](size_t place, Key key) { keys[place] = key; }},
-      call.threads));
+  calls::Export rows = {allocate,
+                        [&](size_t place, Key key) { keys[place] = key; }};
+  Carry(codec, rows, request);
+  CARLS_RETURN_IF_ERROR(codec.status());
+  CARLS_RETURN_IF_ERROR(table.store().Run(rows, call.threads));
+  codec.mode = Codec::Mode::kWrite;
   const absl::Cord all = Give(std::move(values));
   size_t end = 0;
   do {
     const size_t begin = end;
-    for (size_t bytes = 0; end < keys.size() && bytes < kPieceBytes; ++end)
+    KeyListViews tags = {{}, {0}};
+    for (size_t bytes = 0; end < keys.size() && bytes < kPieceBytes; ++end) {
       bytes += row_bytes + keys[end].size();
+      if (!rows.with_tags) continue;
+      for (int64_t i = rows.tag_starts[end]; i < rows.tag_starts[end + 1]; ++i)
+        bytes += tags.keys.emplace_back(rows.tags.keys()[i]).size();
+      tags.starts.push_back(tags.keys.size());
+    }
     pb::Rows reply;
+    reply.cosine = rows.cosine;
+    if (rows.with_counts)
+      reply.counts.bytes =
+          CopyOf(absl::MakeSpan(rows.counts).subspan(begin, end - begin));
+    if (KeyLists lists = tags.lists(); rows.with_tags)
+      codec.Lists(reply.tags.emplace(), lists, KeyType::kString);
     reply.total_rows = keys.size();
     reply.values.bytes =
         all.Subcord(begin * row_bytes, (end - begin) * row_bytes);

@@ -38,6 +38,9 @@ class JoinedRequest {
     request_.k = std::max(request_.k, own.k);
     request_.cosine = own.cosine;
     request_.popular = own.popular;
+    request_.reads_own = own.reads_own;
+    // Of the filters, this alone differs from an empty list when it is absent.
+    request_.with_any_tag = own.with_any_tag;
   }
 
   const SearchRequest& Finish() {
@@ -45,7 +48,8 @@ class JoinedRequest {
     request_.own = own_;
     request_.exclude = exclude_.lists();
     for (size_t f = 0; f < std::size(kTagFilters); ++f) {
-      if (!tags_[f].keys.empty()) request_.*kTagFilters[f] = tags_[f].lists();
+      if (!tags_[f].keys.empty() || request_.*kTagFilters[f])
+        request_.*kTagFilters[f] = tags_[f].lists();
     }
     return request_;
   }
@@ -124,6 +128,8 @@ std::vector<CombiningStore::Waiter*> CombiningStore::TakeBatch(Waiter& leader) {
     const SearchRequest& other = waiter->call.request;
     if (other.cosine != first.cosine || other.popular != first.popular ||
         other.own.empty() != first.own.empty() ||
+        other.reads_own != first.reads_own ||
+        other.with_any_tag.has_value() != first.with_any_tag.has_value() ||
         queries + other.exclude.size() > kMostSharedQueries)
       return false;
     queries += other.exclude.size();

@@ -40,13 +40,15 @@ TEST(CombiningStoreTest, SearchesThatShareAScanGetTheirOwnAnswers) {
       store.Run(calls::Assign{{keys, {4, 1, 3, 2, 2, 4, 1, 3}}}, {}).ok());
   ASSERT_TRUE(store.Run(calls::Tag{Keys(keys).last(2), {red, one}}, {}).ok());
 
-  std::vector<Asked> all(6, {{query, 2, false, {{}, none}, {}}});
+  std::vector<Asked> all(8, {{query, 2, false, {{}, none}, {}}});
   all[0].request = {queries, 5, false, {a, second}, {}};
   all[1].request.deny = a;
   all[2].request.with_tags = {red, one};
   all[3].request.without_tags = {red, one};
   all[4].request.cosine = true;
-  all[5].request.own = a;
+  all[5].request.own = all[6].request.own = a;
+  all[6].request.reads_own = true;
+  all[7].request.with_any_tag = {{}, none};
   // They share a scan only if they arrive while another holds it.
   while (combining.combined() < 4) {
     absl::Notification scanning, go;

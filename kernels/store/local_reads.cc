@@ -2,10 +2,44 @@
 
 #include "kernels/store/local_store.h"
 
+#include <algorithm>
+#include <string>
+#include <vector>
+
+#include "absl/container/node_hash_set.h"
 #include "absl/status/status.h"
 #include "kernels/base/status.h"
 
 namespace carls {
+namespace {
+
+void ExportTags(const Instant& rows, size_t count,
+                absl::FunctionRef<RowId(size_t)> row_at, calls::Export& call) {
+  constexpr size_t kAtOnce = 16384;
+  // A copy of each, since a tag's name may lapse between two readers.
+  absl::node_hash_set<std::string> names;
+  std::vector<Key> tags;
+  const auto add = [&](Key name) {
+    tags.push_back(*names.emplace(name).first);
+  };
+  call.tag_starts = {0};
+  for (size_t first = 0; first < count; first += kAtOnce) {
+    const Instant::Reader reader(rows);
+    for (size_t i = first; i < std::min(count, first + kAtOnce); ++i) {
+      if (const Instant::Old* old = rows.OldOf(row_at(i))) {
+        std::for_each(old->tags.begin(), old->tags.end(), add);
+      } else {
+        for (const TagIndex::Link& link : rows.live_tags().LinksOf(row_at(i)))
+          add(rows.live_tags().name(link.tag));
+      }
+      std::sort(tags.begin() + call.tag_starts.back(), tags.end());
+      call.tag_starts.push_back(tags.size());
+    }
+  }
+  call.tags = OwnedKeys(tags);
+}
+
+}  // namespace
 
 absl::Status LocalStore::Do(calls::Describe& call, const Threads&) {
   absl::ReaderMutexLock lock(mutex_);
@@ -77,15 +111,29 @@ absl::Status LocalStore::Do(const calls::Slots& call, const Threads& threads) {
 absl::Status LocalStore::Do(calls::Export& call, const Threads& threads) {
   std::optional<SharedLock> lock(std::in_place, mutex_);
   const Instant now(rows_, mutex_);
+  call.cosine = cosine_;
+  std::vector<RowId> top;
+  if (call.most > 0) {
+    const size_t most = call.most;
+    top = popularity_.Top({now, options_.key_type, most, false},
+                          Filter(now, {}, nullptr, {}), most);
+  }
   lock.reset();
-  CARLS_ASSIGN_OR_RETURN(float* values, call.allocate(now.size()));
-  threads.For(now.size(), Grain(dim_), [&](size_t begin, size_t end) {
+  const size_t count = call.most > 0 ? top.size() : now.size();
+  const auto row_at = [&](size_t i) -> RowId {
+    return call.most > 0 ? top[i] : i;
+  };
+  CARLS_ASSIGN_OR_RETURN(float* values, call.allocate(count));
+  call.counts.resize(call.with_counts ? count : 0);
+  threads.For(count, Grain(dim_), [&](size_t begin, size_t end) {
     const Instant::Reader reader(now);
-    for (size_t row = begin; row < end; ++row) {
-      call.keys(row, now.key(row));
-      reader.Read(row, values + row * dim_);
+    for (size_t i = begin; i < end; ++i) {
+      call.keys(i, now.key(row_at(i)));
+      reader.Read(row_at(i), values + i * dim_);
+      if (call.with_counts) call.counts[i] = now.count(row_at(i));
     }
   });
+  if (call.with_tags) ExportTags(now, count, row_at, call);
   return absl::OkStatus();
 }
 

@@ -43,6 +43,38 @@ TEST(LocalStoreTest, ASearchAndADrawSeeEveryWrite) {
   EXPECT_EQ(best_and_weight(), "c 31");
 }
 
+TEST(LocalStoreTest, AStepsRateAndDecayHoldForItAlone) {
+  for (const float weight_decay : {0.0f, 0.25f}) {
+    TableOptions options;
+    options.dim = 1;
+    options.optimizer.learning_rate = 1;
+    options.optimizer.weight_decay = weight_decay;
+    LocalStore store(options);
+    const auto step = [&](float rate_factor, float decay) {
+      EXPECT_TRUE(store.Run(calls::Assign{{{"a"}, {8}}}, {}).ok());
+      Gradient gradient;
+      gradient.vectors = Buffer<float>::CopyOf({2});
+      gradient.keys = OwnedKeys({"a"});
+      gradient.key_terms = {{0, 1}};
+      gradient.Measure({});
+      calls::Apply apply = {{&gradient, 1}};
+      apply.rate_factor = rate_factor;
+      apply.decay = decay;
+      EXPECT_EQ(store.Run(apply, {}).ok(), rate_factor > 0 && decay >= 0);
+      float value;
+      EXPECT_TRUE(
+          store.Run(calls::Lookup{{"a"}, Unknown::kMean, {&value, 1}}, {})
+              .ok());
+      return value;
+    };
+    // The optimizer's own decay wins, and follows the rate.
+    EXPECT_EQ(step(0.5, 0.5), weight_decay > 0 ? 6 : 3);
+    EXPECT_EQ(step(1, 0), weight_decay > 0 ? 4 : 6);
+    EXPECT_EQ(step(0, 0), 8);
+    EXPECT_EQ(step(1, -1), 8);
+  }
+}
+
 }  // namespace
 
 }  // namespace carls

@@ -9,7 +9,6 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/status/status.h"
 #include "kernels/base/status.h"
-#include "kernels/rows/surplus.h"
 
 namespace carls {
 
@@ -43,24 +42,14 @@ absl::Status LocalStore::Do(calls::Tag& call, const Threads& threads) {
                       TagIndex::kTagBytes * call.tags.keys.size(),
                   "Adding these tags"));
   absl::MutexLock lock(mutex_);
-  std::vector<Key> own(call.keys.begin(), call.keys.end());
-  for (size_t i = 0; options_.shard.count > 1 && i < own.size(); ++i) {
-    if (!options_.shard.Holds(Fingerprint(own[i])))
-      own[i] = options_.padding_key;
+  const Buffer<RowId> found = rows_->Find(call.keys, threads);
+  call.skipped = 0;
+  for (size_t i = 0; i < found.size(); ++i) {
+    call.skipped += found[i] == kNoRow &&
+                    call.keys[i] != options_.padding_key &&
+                    options_.shard.Holds(Fingerprint(call.keys[i]));
   }
-  const Surplus surplus = FindSurplus(own, *rows_, options_);
-  Growth growth(*rows_, options_, observers_);
-  CARLS_ASSIGN_OR_RETURN(
-      const Buffer<RowId> used,
-      growth.FindOrAdd(Keys(own).subspan(surplus.keys), threads));
-  growth.InitializeValues(threads);
-  // A key of the surplus may come again later, and so have a row.
-  Buffer<RowId> all;
-  const absl::Span<const RowId> found =
-      surplus.keys == 0 ? used.span()
-                        : (all = rows_->Find(own, threads)).span();
-
-  rows_->WillChange(found);
+  rows_->WillChange(found.span());
   TagIndex& index = rows_->tags();
   std::vector<std::pair<RowId, TagId>> added;
   added.reserve(links);
@@ -76,10 +65,7 @@ absl::Status LocalStore::Do(calls::Tag& call, const Threads& threads) {
   CARLS_RETURN_IF_ERROR(observers_.Prepare(*rows_));
   std::move(undo).Cancel();
   ChangeSet changes;
-  changes.created = growth.Keep();
-  changes.used = used.span();
-  changes.retagged = found;
-  evictions_ += surplus.evictions;
+  changes.retagged = found.span();
   Commit(changes);
   return absl::OkStatus();
 }

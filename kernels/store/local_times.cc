@@ -4,6 +4,7 @@
 
 #include <cmath>
 #include <numeric>
+#include <utility>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
@@ -49,18 +50,22 @@ absl::Status LocalStore::Do(const calls::SetClock& call, const Threads&) {
         "value is ", call.clock, ", but the clock of table \"", given_.name,
         "\" is at ", *clock_, " and cannot go back."));
   }
-  const bool goes_back = call.clock < ProgressNow().Now();
-  clock_ = call.clock;
-  const auto bring_back = [&](RowId row) {
-    rows_->set_last_seen(row,
-                         std::min<int64_t>(rows_->last_seen(row), *clock_));
-  };
-  Commit(goes_back ? RecountAll(*rows_, bring_back) : ChangeSet());
+  // Until now the rows were dated in steps, which say nothing of this clock.
+  const bool is_first = !std::exchange(clock_, call.clock);
+  const auto date = [&](RowId row) { rows_->set_last_seen(row, call.clock); };
+  Commit(is_first ? RecountAll(*rows_, date) : ChangeSet());
   return absl::OkStatus();
 }
 
 absl::Status LocalStore::Do(calls::Prune& call, const Threads&) {
   absl::MutexLock lock(mutex_);
+  if (const int64_t now = ProgressNow().Now(); call.seen_before > now + 1) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "before is ", call.seen_before, ", but the clock of table \"",
+        given_.name, "\" is at ", now, ", so every row would go. ",
+        clock_ ? "Give before in the units of set_clock."
+               : "Time is counted in steps until set_clock is called."));
+  }
   std::vector<RemovedRow> removed;
   std::vector<Key> keys;
   for (RowId row = rows_->size(); row-- > 0;) {

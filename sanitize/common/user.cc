@@ -292,6 +292,7 @@ absl::Status User::SearchAt(std::optional<float> temperature, bool roughly) {
   request.queries = queries;
   request.k = 1 + dice_.Below(dice_.OneIn(4) ? workload_.samples * 5 : 4);
   request.cosine = dice_.OneIn(2);
+  if (dice_.OneIn(3)) request.cosine.reset();
   request.exclude = exclude.lists();
   request.temperature = temperature;
   const Lists among = SomeLists(dice_.OneIn(2) ? 1 : count),
@@ -304,6 +305,7 @@ absl::Status User::SearchAt(std::optional<float> temperature, bool roughly) {
   if (sometimes()) request.deny = exclude.keys.keys();
   if (sometimes()) request.among = among.lists();
   if (sometimes()) request.own = own.keys();
+  request.reads_own = !request.own.empty() && dice_.OneIn(2);
   for (auto* field :
        {&request.with_tags, &request.with_any_tag, &request.without_tags}) {
     if (sometimes()) *field = tags.lists();
@@ -396,7 +398,8 @@ absl::Status User::Export() {
                       values = std::vector<float>(rows * dim_);
                       return values.data();
                     },
-                    std::ref(keys)},
+                    std::ref(keys), dice_.OneIn(3) ? 5 : 0, dice_.OneIn(2),
+                    dice_.OneIn(2)},
       threads_);
 }
 

@@ -158,6 +158,7 @@ def sampled_loss(table, positives, inputs, draw, weights):
     radial *= not options.shared
     terms = np.bincount(places[trained], minlength=len(keys))
     gradient = Gradient(*(part[terms > 0] for part in (keys, counts, to_rows, terms, rows, radial)))
+    gradient.similarity = table.scenario.similarity
     return Loss(result, to_inputs, to_temperature, gradient)
 
 
@@ -205,6 +206,7 @@ def exact_softmax_loss(table, positives, inputs, weights):
     terms = (live & mask).sum(0)
     parts = keys, counts.sum(0), to_rows, terms, rows, 0 * terms
     gradient = Gradient(*(part[terms > 0] for part in parts))
+    gradient.similarity = table.scenario.similarity
     return Loss(-(log_probs * targets).sum(-1), to_inputs, to_temperature, gradient)
 
 

@@ -8,8 +8,8 @@ from model.numpy_table import PADDING, TAGS
 
 def check_top_k(table, queries, similarity, filters, keys, scores):
     rows = table.values.value
-    expected = Scores(queries, rows, similarity).matrix
-    popular = filters.pop("fallback", None)
+    expected = Scores(queries, rows, similarity or table.similarity).matrix
+    popular = filters.pop("fallback", "popular")
     for i, eligible in enumerate(_eligible(table, **filters)):
         found, found_scores = _results(eligible, keys[i], scores[i])
         if popular and not queries[i].any():

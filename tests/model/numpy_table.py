@@ -31,6 +31,8 @@ class Gradient:
     stale: np.ndarray = dataclasses.field(init=False)
     # One that came from a save is no thread's.
     restored: bool = False
+    # That of its loss. A lookup has none.
+    similarity: str | None = None
 
     def __post_init__(self):
         self.stale = np.zeros(len(self.keys), bool)
@@ -61,6 +63,7 @@ class NumpyTable:
         self.clock, self.seen = None, np.zeros(size, int)
         self.order = np.zeros(0, int)
         self.admissions = self.evictions = 0
+        self.similarity = "dot"
         self._start_optimizer()
 
     def _start_optimizer(self):
@@ -135,9 +138,8 @@ class NumpyTable:
 
     def tag(self, keys, tags):
         """Each key has one tag."""
-        self.add(keys)
-        self.tags[keys, np.searchsorted(TAGS, tags)] = True
-        self.tags[PADDING] = False
+        self.tags[keys, np.searchsorted(TAGS, tags)] = self.stored[keys]
+        return (~self.stored[keys] & (keys != PADDING)).sum()
 
     def untag(self, keys, tags=None):
         self.tags[keys, slice(None) if tags is None else np.searchsorted(TAGS, tags)] = False
@@ -150,8 +152,8 @@ class NumpyTable:
                 gradient.stale |= np.isin(gradient.keys, keys)
 
     def set_clock(self, value):
-        if value < self.now():
-            self.seen = np.minimum(self.seen, value)
+        if self.clock is None:
+            self.seen[:] = value
         self.clock = value
 
     def scale_counts(self, factor):
@@ -213,6 +215,8 @@ class NumpyTable:
         if not gradients:
             return
         self.step += 1
+        for gradient in gradients:
+            self.similarity = gradient.similarity or self.similarity
         keys, counts, vectors, terms, stale = _joined(gradients, self.values.value)
         self._count(np.bincount(keys, counts * ~stale, len(self.stored)).astype(int))
         live = self.stored[keys] & ~stale

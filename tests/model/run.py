@@ -415,11 +415,13 @@ class Run:
             self.compare()  # The model must learn what a waiting step evicts.
         self.expect_step()
         self.before_step = None  # The write would count towards the step's norm.
-        for client in self.clients:
+        answers = [
             getattr(client.table, method)(self.keys.tensor(keys), *arguments, **keywords)
+            for client in self.clients
+        ]
         if method == "remove":
             keywords["under_way"] = self.under_way
-        getattr(self.model, method)(keys, *arguments, **keywords)
+        assert answers[0] == getattr(self.model, method)(keys, *arguments, **keywords)
         self.compare()
 
     @action(3)
@@ -481,6 +483,8 @@ class Run:
         model = self.model
         method, values = self.data.choice([("expire", model.seen), ("prune", model.counts)])
         least = int(np.quantile(values[model.stored], 0.2)) + 1 if model.stored.any() else 1
+        with pytest.raises(tf.errors.InvalidArgumentError, match="every row would go"):
+            self.table.expire(model.now() + 2)
         doomed = np.flatnonzero(model.stored & (values < least))
         assert self.tell_all(method, least) == len(doomed)
         model.remove(doomed)
@@ -490,9 +494,10 @@ class Run:
 
     @action(1)
     def save_a_version(self):
-        self.archive.save(self.table)
+        self.archive.save({"t": self.table}, replace=True)  # It may be a new table by now.
         self.compare()
-        self.archive.restore(restored := self.new_clients(Client, len(self.log))[0].table)
+        restored = self.new_clients(Client, len(self.log))[0].table
+        self.archive.restore({"t": restored})
         expected = state_of(self.table)
         for name, value in state_of(restored).items():
             assert np.array_equal(value, expected[name]), f"A version has other {name}."
@@ -503,7 +508,8 @@ class Run:
         assert np.array_equal(self.lite.lookup(keys), values)
         assert np.array_equal(self.lite.counts(keys), self.table.counts(keys))
         found, wanted = (
-            own.neighbors(keys[:2], 5, without_tags=TAGS[-1]) for own in (self.lite, self.table)
+            own.neighbors(keys[:2], 5, similarity=None, without_tags=TAGS[-1])
+            for own in (self.lite, self.table)
         )
         assert np.array_equal(found.keys, wanted.keys)
 
@@ -602,11 +608,11 @@ class Run:
         shapes = {"allow": [30], "deny": [9], "among": [3, 30]}
         listed = {name: data.keys(*shape) for name, shape in shapes.items() if data.chance(0.2)}
         others = {
-            name: data.rng.choice(TAGS, data.choice([1, 2]))
+            name: data.rng.choice(TAGS, data.choice([0, 1, 1, 2]))
             for name in ("with_tags", "with_any_tag", "without_tags")
             if data.chance(0.2)
-        } | ({"fallback": "popular"} if data.chance(0.5) else {})
-        k, similarity = data.choice([1, 5, 40]), data.choice(["dot", "cosine"])
+        } | ({"fallback": None} if data.chance(0.5) else {})
+        k, similarity = data.choice([1, 5, 40]), data.choice(["dot", "cosine", None, None])
         found = self.table.top_k(
             queries,
             k,
