@@ -97,7 +97,10 @@ class FrozenTable(tf.Module):
         # One more place, for keys that have no row.
         padding = tf.constant([arguments.padding_key], keys.dtype)
         self._keys = tf.Variable(tf.concat([keys, padding], 0), trainable=False)
-        self._values = tf.Variable(tf.gather(values, order), trainable=False)
+        in_order = (order[1:] > order[:-1]).all()  # Then a second copy can be spared.
+        self._values = tf.Variable(
+            values if in_order else tf.gather(values, order), trainable=False
+        )
         norms = [tf.norm(tf.cast(part, tf.float64), axis=1) for part in _blocks(self._values)]
         self._norms = tf.Variable(tf.cast(tf.concat(norms, 0), tf.float32), trainable=False)
         self._counts = tf.Variable(tf.gather(counts, order), trainable=False)

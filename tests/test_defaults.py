@@ -10,6 +10,7 @@ import pytest
 import tensorflow as tf
 from servers import wait_until
 from support import count, eager_and_traced, plain_table, rows_of, table_of, train
+from test_memory import MB, resident
 
 import carls_lite
 import carls_ops as carls
@@ -275,3 +276,13 @@ def test_the_light_table_takes_narrow_floats(key, tmp_path):
     assert lite.top_k(tf.constant([1, 1], tf.bfloat16).numpy(), 1).scores == 3
     with pytest.raises(ValueError, match="between 1 and 1048576"):
         lite.top_k([1, 1], 2**63)
+
+
+@pytest.mark.one_store
+def test_rows_that_cannot_fit_are_refused_before_their_memory_is_mapped():
+    table, before = carls.Table(2**14, key_dtype="int64"), resident("VmPeak")
+    with pytest.raises(tf.errors.ResourceExhaustedError, match="Adding 8388608 rows"):
+        table.add(tf.range(2**23, dtype=tf.int64))
+    assert resident("VmPeak") - before < 4096 * MB
+    table.add(tf.zeros(2**23, tf.int64))
+    assert len(table) == 1

@@ -274,13 +274,6 @@ def test_score_gives_the_bits_that_top_k_does(similarity, wrap):
     assert score(inputs[0, 0], "unknown") == -np.inf
 
 
-def test_score_has_no_gradient():
-    table, inputs = table_of(gaussian(3, 2)), tf.Variable([1.0, 2])
-    with tf.GradientTape() as tape:
-        score = table.score(inputs, "k1")
-    assert tape.gradient(score, inputs) is None
-
-
 def test_most_common_follows_training_assignment_and_removal():
     random, table = np.random.default_rng(0), plain_table(1, key_dtype="int64")
     assert lists_of(table.most_common(3)) == [[], []]

@@ -136,13 +136,3 @@ def test_a_full_server_may_train_the_rows_that_it_has(min_count):
         assert table.counts(100) == (3 if min_count > 1 else 1)
     with pytest.raises(ValueError, match="there is no max_memory"):
         carls.Server(train_when_full=True)
-
-
-@pytest.mark.one_store
-def test_rows_that_cannot_fit_are_refused_before_their_memory_is_mapped():
-    table, before = carls.Table(2**14, key_dtype="int64"), resident("VmPeak")
-    with pytest.raises(tf.errors.ResourceExhaustedError, match="Adding 16777216 rows"):
-        table.add(tf.range(2**24, dtype=tf.int64))
-    assert resident("VmPeak") - before < 4096 * MB
-    table.add(tf.zeros(2**24, tf.int64))
-    assert len(table) == 1

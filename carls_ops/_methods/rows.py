@@ -10,6 +10,7 @@ from carls_ops import (
     _filters,
     _row_state,
     _stock,
+    _training,
 )
 from carls_ops._arguments import (
     Count,
@@ -51,6 +52,8 @@ class Rows(Lookups):
         if tf.reduce_any(missing):
             first = tf.reshape(flat, [-1])[tf.reshape(missing, [-1])].numpy().tolist()[0]
             raise KeyError(keys if isinstance(keys, str | int) else first)
+        message = "table[keys] has no gradient. To train these rows, use table.lookup(keys)."
+        rows = _training.without_gradient(self, rows, message)
         return rows if flat is given else given.with_flat_values(rows)
 
     __iter__ = None  # Python would else ask for the keys 0, 1 and so on.

@@ -9,6 +9,7 @@ from carls_ops import (
     _arguments,
     _filters,
     _stock,
+    _training,
 )
 from carls_ops._arguments import (
     Count,
@@ -141,7 +142,7 @@ class Searches(Rows):
     ) -> tf.Tensor | tf.RaggedTensor:
         """Returns the score that `top_k` would give each key, or -inf without a row.
 
-        It has the shape of `keys`, and no gradient.
+        It has the shape of `keys`, and asking for its gradient is an error.
 
         Args:
             inputs: `[..., dim]`, finite.
@@ -152,6 +153,8 @@ class Searches(Rows):
         lists = self._args.key_lists("keys", keys, inputs)
         source = _stock.frozen(self) or self._backend
         scores = tf.stop_gradient(source.score(inputs, lists, similarity_name(similarity)))
+        message = "score has no gradient. To train by a score, multiply with the rows of lookup."
+        scores = _training.without_gradient(self, scores, message, inputs)
         if not isinstance(keys, tf.RaggedTensor):
             return scores
         if scores.shape.rank == 1:
