@@ -18,8 +18,8 @@ _FLOATS_AT_ONCE = 1 << 22
 
 
 def _columns(table: "Table", as_bytes: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    keys, values = table.to_tensors()
-    return _frames.column(keys.numpy(), as_bytes), table.counts(keys).numpy(), np.asarray(values)
+    rows = table._backend.contents()
+    return _frames.column(rows.keys.numpy(), as_bytes), rows.counts.numpy(), np.asarray(rows.values)
 
 
 def to_pandas(table: "Table", as_bytes: bool) -> Any:

@@ -18,14 +18,14 @@ if TYPE_CHECKING:
 
 
 def write(table: "Table", log_dir: str, most: int) -> None:
-    keys, counts = table.most_common(_checks.integer("most", most, 1, kernels.MAX_COUNT))
-    if len(keys) == 0:
+    rows = table._backend.contents(_checks.integer("most", most, 1, kernels.MAX_COUNT))
+    if len(rows.keys) == 0:
         raise ValueError(f'Table "{table.name}" has no row to show.')
     layout = b"\t".join([b"%.9g"] * table.dim) + b"\n"
-    vectors = [layout % tuple(row.tolist()) for row in table.lookup(keys, False).numpy()]
+    vectors = [layout % tuple(row.tolist()) for row in rows.values.numpy()]
     labels = [
         f"{_frames.one_line(key)}\t{count}\n".encode()
-        for key, count in zip(keys.numpy().tolist(), counts.numpy().tolist(), strict=True)
+        for key, count in zip(rows.keys.numpy().tolist(), rows.counts.numpy().tolist(), strict=True)
     ]
     # A running TensorBoard keeps points by their name, but reads their labels anew. So other
     # contents get another name and other files.

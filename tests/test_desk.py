@@ -3,7 +3,9 @@
 import io
 import itertools
 import sys
+import threading
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import keras
 import numpy as np
@@ -182,6 +184,32 @@ def test_a_running_tensorboard_labels_points_rightly_after_a_second_save(
     assert shown() == ([tea, agent, cafe] if reads_config_again else [agent, cafe, tea])
 
 
+def test_frames_and_files_hold_one_instant_beside_a_writer(tmp_path):
+    """Each write gives a key a count that equals its value."""
+    table, keys, stop = carls.Table(1, key_dtype="int64"), np.arange(60), threading.Event()
+    table.assign(keys, np.ones([60, 1]), counts=1)
+
+    def write():
+        for value in itertools.takewhile(lambda _: not stop.is_set(), itertools.count(2)):
+            table.remove(keys[value % 2 :: 2])
+            table.assign(keys, np.full([60, 1], value), counts=value)
+
+    with ThreadPoolExecutor(1) as pool:
+        writer = pool.submit(write)
+        try:
+            for turn in range(15):
+                table.save_parquet(tmp_path / "rows")
+                for frame in (table.to_pandas(), pd.read_parquet(tmp_path / "rows")):
+                    assert np.concatenate(frame["vector"]).tolist() == frame["count"].tolist()
+                table.save_projector(logs := tmp_path / str(turn))
+                labels = pd.read_csv(next(logs.glob("*.keys.tsv")), sep="\t")
+                points = np.loadtxt(next(logs.glob("*.vectors.tsv")))
+                assert points.tolist() == labels["count"].tolist()
+        finally:
+            stop.set()
+        writer.result()
+
+
 @one_store
 def test_a_limit_reads_the_first_vectors(tmp_path):
     (tmp_path / "words").write_text("3 1\na 1\nb 2\nc bad\n")
@@ -248,6 +276,7 @@ def test_any_standard_error_will_do(tmp_path, monkeypatch, kind):
     loads = carls.Table.load, carls.Table.load_parquet, carls.Table.load_word2vec
     for load, name in zip(loads, "abc", strict=True):
         assert rows_of(load(f"{tmp_path}/{name}")) == ROWS
+    assert carls.evaluate(table, [[1, 0]], ["tea"], k=1)["recall_at_1"] == 1
 
 
 @one_store
