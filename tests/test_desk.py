@@ -7,7 +7,6 @@ import threading
 import types
 from concurrent.futures import ThreadPoolExecutor
 
-import keras
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -53,7 +52,7 @@ def test_in_brackets_repr_and_summary():
     assert repr(table) == "<carls_ops.Table 'drinks', rows=3, dim=2, key_dtype='string'>"
     layer = carls.layers.DynamicEmbedding(table)
     layer(["tea"])
-    assert layer.count_params() == 6 + keras.layers.Layer.count_params(layer)
+    assert layer.count_params() == 6 + 1  # The values, and the anchor.
 
 
 def test_frames_join_with_a_users_own():

@@ -185,7 +185,7 @@ def export_a_large_table(folder):
 
 
 @pytest.mark.one_store
-@pytest.mark.gigabytes(7)
+@pytest.mark.gigabytes(5)
 def test_a_table_above_two_gigabytes(tmp_path):
     run_python(tmp_path, code="import sys, test_export as t; t.export_a_large_table(sys.argv[1])")
     batch, expected = pickle.loads((tmp_path / "expected").read_bytes())
