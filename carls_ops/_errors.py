@@ -4,13 +4,12 @@ import contextlib
 from collections.abc import Iterator
 
 import tensorflow as tf
-from tensorflow.python.eager import core
-from tensorflow.python.framework import errors_impl
 
 from carls_lite import Error, _interrupts
+from carls_ops import _internals
 
 _interrupts.tensorflow_errors.update(
-    (kind.__name__, kind) for kind in (core._NotOkStatusException, tf.errors.CancelledError)
+    (kind.__name__, kind) for kind in (_internals.StatusError, tf.errors.CancelledError)
 )
 
 
@@ -20,5 +19,5 @@ def as_tensorflows() -> Iterator[None]:
     try:
         yield
     except Error as error:
-        kind = errors_impl.exception_type_from_error_code(getattr(tf.errors, error.code))
+        kind = _internals.error_of_code(getattr(tf.errors, error.code))
         raise kind(None, None, str(error)) from None

@@ -141,6 +141,8 @@ _dispatch_context = _find(
 )
 ops_with_gradients = _find(f"{_TF}.framework.ops:gradient_registry.list")
 any_tape_watches = _find(f"{_TF}.eager.record:should_record_backprop")
+StatusError = _find(f"{_TF}.eager.core:_NotOkStatusException")
+error_of_code = _find(f"{_TF}.framework.errors_impl:exception_type_from_error_code")
 save_context = _find(f"{_TF}.saved_model.save_context:save_context")
 register_checkpoint_saver = _find(f"{_TF}.saved_model.registration:register_checkpoint_saver")
 _find(f"{_TF}.saved_model.registration:validate_restore_function")

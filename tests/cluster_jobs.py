@@ -64,7 +64,7 @@ def parameter_servers(directory):
                     for name in ("frequency-shared", "uniform-own-unique")
                 ]
                 loss = sum(losses) - tf.reduce_sum(counter.lookup(KEYS))
-            tape.gradient(loss, table.trainable_variables)
+            tape.gradient(loss, [table.trainable_variables, counter.trainable_variables])
             return losses[0]
 
         return strategy.run(on_replica)
@@ -78,6 +78,13 @@ def parameter_servers(directory):
     losses = run(60)
     assert np.mean(losses[-20:]) < np.mean(losses[:20])
     assert_close(counter.lookup(KEYS), np.full([40, 1], 60), 0)
+
+    before = whole_state(table)
+    with table.frozen(), counter.frozen():
+        run(4)
+    coordinator.schedule(tf.function(lambda: strategy.run(explain, (table,))))
+    carls.join(coordinator)
+    assert repr(whole_state(table)) == repr(before)
 
     with pytest.raises(tf.errors.InvalidArgumentError, match="not finite"):
         tf.function(
@@ -145,6 +152,13 @@ def batches(keys=KEYS):
     return tf.data.Dataset.from_tensor_slices((history, labels)).batch(8)
 
 
+def explain(table):
+    with tf.GradientTape() as tape:
+        tape.watch(query := tf.ones([4]))
+        score = query * table.lookup(KEYS)
+    return tape.gradient(score, query)
+
+
 def check_custom_loops(strategy, **place):
     def step(table, history, labels, loss_of):
         with tf.GradientTape() as tape:
@@ -159,13 +173,14 @@ def check_custom_loops(strategy, **place):
         ("traced", tf.function, tied_loss),
         ("eager", lambda function: function, tied_loss),
         ("inner", tf.function, tf.function(tied_loss)),
+        ("by hand", tf.function, tf.function(tied_loss)),
     ]:
         with strategy.scope():
             table = table_of(
                 gaussian(40, 4),
                 optimizer=carls.optimizers.adagrad(0.1, 1e-3),
                 name=name,
-                auto_apply=name != "inner",
+                auto_apply=name != "by hand",
                 **place,
             )
         # Waits until every worker has assigned.
@@ -175,6 +190,11 @@ def check_custom_loops(strategy, **place):
             run(batch)
             if not table.auto_apply:
                 table.apply_gradients()
+        with table.frozen():
+            run(batch)
+        wrap(lambda: strategy.run(explain, (table,)))()  # noqa: B023
+        if not table.auto_apply:
+            table.apply_gradients()
         assert_close(table.lookup(KEYS), expected.lookup(KEYS), 1e-4)
         assert table.step == 3
         assert np.array_equal(table.counts(KEYS), expected.counts(KEYS))

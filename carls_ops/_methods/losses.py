@@ -146,18 +146,23 @@ class Losses(Core):
     def _trained_if_recorded(self, examples: Examples, reduction: str, always: bool) -> tf.Tensor:
         own = self._training(examples)
 
-        def trained() -> tf.Tensor:
-            return self._backend.trained_softmax_loss(examples, reduction, own).loss
-
-        def plain() -> tf.Tensor:
-            return self._backend.softmax_loss(examples, reduction).loss
-
+        backend = self._backend
         if always or _tickets.is_recorded():
-            return trained()
+            return backend.trained_softmax_loss(examples, reduction, own).loss
         if own.ticket is None:
-            return plain()
-        # Only a call of this function can tell, and the loss that trains copies all rows.
-        return tf.cond(_tickets.has(own.ticket, _tickets.RECORDED), trained, plain)
+            return backend.softmax_loss(examples, reduction).loss
+        # Only a call of this function can tell. The loss that is not wanted gets no positives, and
+        # so reads no row: TensorFlow cannot differentiate a tf.cond that holds strings.
+        recorded, lists = _tickets.has(own.ticket, _tickets.RECORDED), examples.positives
+        keys = tf.where(recorded, lists.keys, tf.constant(self.padding_key, self.key_dtype))
+        masked = examples._replace(positives=lists._replace(keys=keys))
+        trained = backend.trained_softmax_loss(masked, reduction, own).loss
+        plain = tf.cond(
+            recorded,
+            lambda: tf.zeros_like(trained),
+            lambda: backend.softmax_loss(examples, reduction).loss,
+        )
+        return trained + tf.stop_gradient(plain)
 
     def _examples(
         self, positive_keys: KeysLike, inputs: NumbersLike, similarity: Similarity

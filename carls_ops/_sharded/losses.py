@@ -4,6 +4,7 @@ Every shard offers negatives, and the caller chooses among them. It fetches shar
 Per-example negatives are too many for that, so their shards score them.
 """
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -95,10 +96,11 @@ class Losses(Rows):
         listed, (similarity, temperature) = batch.listed, batch.similarity
         own_rows = self._rows(batch, listed.keys, count=True)
         parts = []
-        for found in self._each(ops.carls_to_tensors, key_type=self._key_dtype, dim=self._dim):
-            with tf.device(found.keys.device):
-                # A batch without positives touches no row.
-                parts.append(found.keys[: tf.size(found.keys) * tf.sign(tf.size(listed.sources))])
+        for handle, device in zip(self.handles, self.devices, strict=True):
+            with tf.device(device):  # A batch without positives touches no row.
+                read = functools.partial(self._all_keys, handle)
+                none = functools.partial(tf.constant, [], self._key_dtype)
+                parts.append(tf.cond(tf.size(listed.sources) > 0, read, none))
         lookups = self._read(parts, batch.reading())
         sums = []
         for handle, device, keys, lookup in zip(
@@ -115,6 +117,9 @@ class Losses(Rows):
         scores = self._scores(batch, own_rows, listed.examples, listed.sources)
         result = self._loss_of_sums(batch, scores, others[..., 0], reduction)
         return _shaped_loss(result, examples.inputs, reduction)
+
+    def _all_keys(self, handle: tf.Tensor) -> tf.Tensor:
+        return ops.carls_to_tensors(handle, key_type=self._key_dtype, dim=self._dim).keys
 
     def _loss_of_sums(
         self, batch: _Batch, scores: tf.Tensor, log_sums: tf.Tensor, reduction: str

@@ -77,7 +77,8 @@ absl::Status TrainedSoftmaxLoss(Table& table, const ExactCall& call,
   const Positives positives(call.examples.positives,
                             table.options().padding_key);
   calls::CopyRows copy = {positives.keys};
-  CARLS_RETURN_IF_ERROR(table.Run(copy, threads));
+  if (!positives.unmasked.empty())
+    CARLS_RETURN_IF_ERROR(table.Run(copy, threads));
   return LossOfAllRows(copy.all, positives, table.options().dim,
                        table.NextOrigin(), call, threads);
 }
