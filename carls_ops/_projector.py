@@ -34,15 +34,19 @@ def write(table: "Table", log_dir: str, most: int) -> None:
     stem = f"{re.sub(r'[^A-Za-z0-9_-]', '_', table.name)[:100]}-{zlib.crc32(name):08x}"
     _files.write(os.path.join(log_dir, f"{stem}.{mark}.vectors.tsv"), vectors)
     _files.write(os.path.join(log_dir, f"{stem}.{mark}.keys.tsv"), [b"key\tcount\n", *labels])
-    entry = (
-        f'embeddings {{\n  tensor_name: "{text_encoding.CEscape(name, False)} ({mark})"\n'
-        f'  tensor_path: "{stem}.{mark}.vectors.tsv"\n'
-        f'  metadata_path: "{stem}.{mark}.keys.tsv"\n}}\n'
-    ).encode()
 
     # The config may list other tables, and other programs' tensors.
     path = os.path.join(log_dir, "projector_config.pbtxt")
     config = tf.io.read_file(os.fsencode(path)).numpy() if tf.io.gfile.exists(path) else b""
-    earlier = rb'embeddings \{\n(  .*\n)*?  tensor_path: "%b\..*\n(  .*\n)*\}\n' % stem.encode()
-    config, replaced = re.subn(earlier, lambda _: entry, config)
-    _files.write(path, [config] if replaced else [config, b"\n", entry])
+    if f"{stem}.{mark}.".encode() in config:
+        return
+    pattern = rb'embeddings \{\n(  .*\n)*?  tensor_path: "%b\..*\n(  .*\n)*\}\n' % stem.encode()
+    earlier = re.search(pattern, config)
+    shown = text_encoding.CEscape(name, False) + (f" ({mark})" if earlier else "")
+    entry = (
+        f'embeddings {{\n  tensor_name: "{shown}"\n'
+        f'  tensor_path: "{stem}.{mark}.vectors.tsv"\n'
+        f'  metadata_path: "{stem}.{mark}.keys.tsv"\n}}\n'
+    ).encode()
+    start, end = earlier.span() if earlier else (len(config), len(config))
+    _files.write(path, [config[:start], b"" if earlier else b"\n", entry, config[end:]])

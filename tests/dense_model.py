@@ -19,7 +19,7 @@ class DenseModel:
         self.cosine, self.temperature = similarity == "cosine", temperature
         self.table, self.keys = table, list(keys)
         self.padding = table.padding_key
-        self.rows = tf.Variable(tf.cast(table.lookup(self.keys), tf.float64))
+        self.rows = tf.Variable(tf.cast(table.lookup(self.keys, training=True), tf.float64))
         self.optimizer = table.config.gradient_descent_config
         self.accumulators = np.full(self.rows.shape, self.optimizer.adagrad.init_accumulator_value)
 

@@ -141,7 +141,7 @@ def test_the_projector_reads_the_most_counted_keys_of_each_table(tmp_path):
     for own in (table, other, table):
         own.save_projector(tmp_path, most=2)
     config = text_format.Parse((tmp_path / "projector_config.pbtxt").read_text(), ProjectorConfig())
-    assert [entry.tensor_name[:-11] for entry in config.embeddings] == ["drinks", '"é/']
+    assert [entry.tensor_name for entry in config.embeddings] == ["drinks", '"é/']
     vectors = projector_plugin._read_tensor_tsv_file(
         str(tmp_path / config.embeddings[0].tensor_path)
     )

@@ -342,7 +342,9 @@ def test_the_table_fixture_of_format_1_opens_and_trains_on():
     train(table, lambda: table.lookup("tea") * 4)
     assert rows_of(table)[b"tea"] == pytest.approx([-0.8, 2.2])
     # The initial values and the random stream are part of what was saved.
-    assert table.lookup("unknown").numpy().tolist() == pytest.approx([-0.000381488, 0.038277429])
+    assert table.lookup("unknown", True).numpy().tolist() == pytest.approx(
+        [-0.000381488, 0.038277429]
+    )
     drawn = table.sampled_logits("tea", [0, 0], 12).keys.numpy()
     assert [key[:1] for key in drawn] == [
         b"t",
