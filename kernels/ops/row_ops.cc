@@ -216,50 +216,5 @@ class SlotsOp : public TableOp {
 };
 CARLS_REGISTER_KERNEL("CarlsSlots", SlotsOp);
 
-// See CheckGathered for `most_bytes`.
-REGISTER_OP("CarlsToTensors")
-    .Input("table: resource")
-    .Output("keys: key_type")
-    .Output("values: float")
-    .Attr("key_type: {string, int64}")
-    .Attr("dim: int")
-    .Attr("most_bytes: int = -1")
-    .SetShapeFn([](InferenceContext* c) {
-      c->set_output(0, c->Vector(c->UnknownDim()));
-      CARLS_ASSIGN_OR_RETURN(const ShapeHandle values,
-                             AppendDim(c, c->output(0)));
-      c->set_output(1, values);
-      return absl::OkStatus();
-    });
-
-class ToTensorsOp : public TableOp {
- public:
-  explicit ToTensorsOp(tf::OpKernelConstruction* context) : TableOp(context) {
-    OP_REQUIRES_OK(context, context->GetAttr("most_bytes", &most_bytes_));
-  }
-
- private:
-  absl::Status Run(const Call& call) const override {
-    KeyOutput keys;
-    const auto allocate = [&](int64_t rows) -> absl::StatusOr<float*> {
-      CARLS_RETURN_IF_ERROR(
-          call.CheckGathered(4 * rows * call.options().dim, most_bytes_));
-      CARLS_ASSIGN_OR_RETURN(keys, call.OutputKeys(0, {}, {rows}));
-      CARLS_ASSIGN_OR_RETURN(
-          const auto values,
-          call.Output<float>(1, {}, {rows, call.options().dim}));
-      return values.data();
-    };
-    CARLS_RETURN_IF_ERROR(call.Run(calls::Export{
-        allocate, [&](size_t place, Key key) { keys(place, key); }}));
-    return most_bytes_ < 0
-               ? absl::OkStatus()
-               : call.CheckGathered(call.OutputBytes(0), most_bytes_);
-  }
-
-  int64_t most_bytes_;
-};
-CARLS_REGISTER_KERNEL("CarlsToTensors", ToTensorsOp);
-
 }  // namespace
 }  // namespace carls
