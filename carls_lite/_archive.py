@@ -12,6 +12,7 @@ from carls_lite._errors import DataLossError, NotFoundError, with_code
 from carls_lite._native import kernels
 
 FORMAT = 1
+FIRST_SAVE = "FIRST-SAVE"
 MANIFEST = re.compile(r"version-([1-9][0-9]{0,17})\.json")
 ROWS = re.compile(r"([1-9][0-9]{0,17})-[0-9]+-[0-9]+-[0-9a-f]+\.carls")
 
@@ -59,6 +60,14 @@ class Directory:
         return sorted(
             int(found[1]) for found in map(MANIFEST.fullmatch, _paths.names_in(self.path)) if found
         )
+
+    def has_lost_versions(self) -> bool:
+        """Whether it has tables' files but no version, and not because a first save is undone."""
+        names = _paths.names_in(self.path)
+        if any(map(MANIFEST.fullmatch, names)):
+            return False
+        numbers = {int(found[1]) for found in map(ROWS.fullmatch, names) if found}
+        return bool(numbers - {1} if FIRST_SAVE in names else numbers)
 
     def latest(self) -> tuple[int, bytes]:
         """Returns its number, or 0, and what tells it from that number in any other archive."""

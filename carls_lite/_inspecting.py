@@ -22,11 +22,13 @@ def print_files(place: str) -> list[object]:
     files, archives = [place], []
     if _paths.is_directory(place):
         found = [os.path.split(file) for file in _paths.files_under(place)]
-        archives = sorted({folder for folder, name in found if MANIFEST.fullmatch(name)})
+        archives = sorted(
+            {folder for folder, name in found if MANIFEST.fullmatch(name) or ROWS.fullmatch(name)}
+        )
         files = [
             os.path.join(folder, name)
             for folder, name in found
-            if name.endswith(".carls") and not (folder in archives and ROWS.fullmatch(name))
+            if name.endswith(".carls") and not ROWS.fullmatch(name)
         ]
     problems: list[object] = [] if files or archives else [f"{place} holds no file named *.carls."]
     for file in files:
@@ -41,6 +43,9 @@ def print_files(place: str) -> list[object]:
 
 
 def _print_versions(directory: Directory) -> list[object]:
+    if not directory.numbers():
+        cause = "they are lost" if directory.has_lost_versions() else "its first save has not ended"
+        return [f"{directory.path} has an archive's tables, but no file version-N.json: {cause}."]
     problems: list[object] = []
 
     @functools.cache  # Versions share most of their files.

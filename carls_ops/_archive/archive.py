@@ -3,8 +3,9 @@
 import contextlib
 import logging
 import os
+import re
 import uuid
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import tensorflow as tf
 
@@ -19,10 +20,7 @@ from carls_ops._table import Table
 
 _log = logging.getLogger("carls_ops")
 _VERIFY_EVERY = 10
-_REMEDIES = (
-    "Nothing was saved. To go on from the archive, call archive.restore(tables) before training. "
-    "To start anew with these tables, call archive.save(tables, replace=True)."
-)
+_GENERATED = re.compile(r"table_[0-9]+")
 
 
 class Archive:
@@ -65,6 +63,7 @@ class Archive:
         self._writer = uuid.uuid4().hex
         # The latest version when it last saved or restored.
         self._known: int | None = None
+        self._last_saved: set[str] = set()
 
     def __repr__(self) -> str:
         return f"<carls.Archive {self._directory.path!r}>"
@@ -75,7 +74,8 @@ class Archive:
         The archive's other tables are carried over. Training goes on meanwhile. It is a
         `FailedPreconditionError` if a table would replace one that it does not descend from, as
         when a trainer has not restored; or if another writer is saving, or has saved since this
-        archive last saved or restored.
+        archive last saved or restored. It is a `DataLossError` if damage hides what the archive
+        holds.
 
         Args:
             tables: Each descends from the tables that it was saved as or restored from.
@@ -85,6 +85,8 @@ class Archive:
         with self._directory.writing():
             latest = max(self._directory.numbers(), default=0)
             last = next(self._directory.readable(), None)
+            if not replace:
+                self._check_readable(latest, last)
             is_own = last is None or last.writer == self._writer
             if not is_own and self._known not in (None, latest):
                 raise refusal(
@@ -97,17 +99,21 @@ class Archive:
             verify = number % min(self._keep or _VERIFY_EVERY, _VERIFY_EVERY) == 0
             saved, origins = {}, {}
             if last and not replace:
+                self._check_latest(named, latest, last)
                 self._check_descent(named, last)
+                self._check_generated(named, last)
                 self._check_carried(last.tables.keys() - named.keys(), last, verify)
                 saved, origins = dict(last.tables), dict(last.origins)
             origins |= {name: descent.origins_of(table) for name, table in named.items()}
             try:
+                if not (latest or self._directory.has_lost_versions()):
+                    self._directory.begin()
                 with _progress.of_files(f"Saving to {self._directory.path}"):
                     saved |= write_tables(self._directory, named, number, last, state, verify)
                 self._directory.commit(Version(number, self._writer, state, saved, origins))
-                self._known = number
+                self._known, self._last_saved = number, set(saved)
             finally:
-                self._tidy(number)
+                self._tidy(number, named)
         return number
 
     def versions(self) -> list[int]:
@@ -135,7 +141,9 @@ class Archive:
             raise tf.errors.NotFoundError(None, None, message)
         with _progress.of_files(f"Loading {self._directory.path}"):
             Reader(self._directory, tables, self._optimizer_state).read(number)
-        self._known = latest
+        for table in [tables] if isinstance(tables, Table) else tables.values():
+            descent.tell_other_clients(self._directory, table)
+        self._known, self._last_saved = latest, set()
         return number
 
     def follow(self, tables: Tables, every: float = 1.0) -> contextlib.AbstractContextManager[None]:
@@ -160,6 +168,7 @@ class Archive:
             return tables
         if last is None:
             return {tables.name: tables}
+        descent.learn_from_other_clients(self._directory, [tables])
         names = sorted(last.tables, key=lambda name: name != tables.name)
         for name in names:
             if not descent.strangers({name: tables}, [last]):
@@ -171,22 +180,58 @@ class Archive:
             return {tables.name: tables}
         raise refusal(
             f"Table {tables.name!r} descends from no table of the archive {self._directory.path}, "
-            f"which has {', '.join(map(repr, last.tables))}. {_REMEDIES} To add it beside those, "
+            f"which has {_listed(last.tables)}. {_remedies(last.tables)} To add it beside those, "
             f"call save({{{tables.name!r}: table}})."
         )
 
+    def _check_readable(self, latest: int, last: Version | None) -> None:
+        """An archive of which no version can be read is not an empty one."""
+        if last is None and (latest or self._directory.has_lost_versions()):
+            raise data_loss(
+                f"The archive {self._directory.path} is not empty, but its files version-N.json "
+                f"are {'damaged' if latest else 'missing'}. Nothing was saved. Put them back from "
+                "a copy, or call archive.save(tables, replace=True), which gives up its tables."
+            )
+
+    def _check_latest(self, names: Collection[str], latest: int, last: Version) -> None:
+        """Only one who has all its tables, or has rolled back, may pass over a damaged version."""
+        has_all = self._known == latest and self._last_saved.union(last.tables) <= set(names)
+        if last.number != latest and not has_all:
+            raise data_loss(
+                f"{self._directory.path}/version-{latest}.json is damaged, so its tables cannot be "
+                f"carried over. Nothing was saved. Restore all tables from version {last.number}, "
+                "and save them together. Or pass replace=True, which keeps only the given tables."
+            )
+
     def _check_descent(self, tables: Mapping[str, Table], last: Version) -> None:
         replacing = {name: table for name, table in tables.items() if name in last.tables}
+        descent.learn_from_other_clients(self._directory, replacing.values())
         if names := descent.strangers(replacing, self._directory.readable()):
             raise refusal(
-                f"The archive {self._directory.path} already has {', '.join(map(repr, names))}. "
+                f"The archive {self._directory.path} already has {_listed(names)}. "
                 "This save would put tables in their place that were not restored from it, as when "
-                f"a program is run again. {_REMEDIES}"
+                f"a program is run again. {_remedies(last.tables.keys() - tables.keys())}"
+            )
+
+    def _check_generated(self, tables: Mapping[str, Table], last: Version) -> None:
+        """A model that is built again in one process gives its unnamed tables other names."""
+        others = last.tables.keys() - tables.keys()
+        new = sorted(filter(_GENERATED.fullmatch, tables.keys() - last.tables.keys()))
+        if new and (old := sorted(filter(_GENERATED.fullmatch, others))):
+            raise refusal(
+                f"This save would add {_listed(new)} to the archive {self._directory.path} beside "
+                f"{_listed(old)}. Those are names of unnamed tables, which change when a model is "
+                "built again. Nothing was saved. Give each table a name=. To go on from the "
+                f"archive, restore by its names, as in archive.restore({{{old[0]!r}: table}}), and "
+                f"save by them. {_starting_anew(others)}"
             )
 
     def _check_carried(self, names: set[str], last: Version, verify: bool) -> None:
         for name in sorted(names):
-            remedy = f"Save {name!r} with the others, or pass replace=True to drop it."
+            remedy = (
+                f"Save {name!r} with the others, or pass replace=True to drop "
+                f"{_listed(sorted(names))}."
+            )
             if last.optimizer_state != self._optimizer_state:
                 raise refusal(
                     f"{name!r} of {self._directory.path} was saved with optimizer_state="
@@ -199,12 +244,36 @@ class Archive:
             except tf.errors.DataLossError as error:
                 raise data_loss(f"{error.message} {remedy}") from None
 
-    def _tidy(self, number: int) -> None:
+    def _tidy(self, number: int, tables: Mapping[str, Table]) -> None:
         """If that version's save has failed, no other is dropped."""
         try:
             self._directory.tidy(self._keep if self._known == number else None)
+            if self._known == number:
+                descent.drop_notes(self._directory, tables.values())
         except tf.errors.OpError as error:
             _log.warning("Could not drop old files of %s: %s", self._directory.path, error.message)
+
+
+def _listed(names: Collection[str]) -> str:
+    return ", ".join(map(repr, names))
+
+
+def _remedies(others: Collection[str]) -> str:
+    return (
+        "Nothing was saved. To go on from the archive, call archive.restore(tables) before "
+        f"training. {_starting_anew(others)}"
+    )
+
+
+def _starting_anew(others: Collection[str]) -> str:
+    """`others` are the archive's tables that the save was not given."""
+    advice = "To start anew with these tables, call archive.save(tables, replace=True)."
+    if others:
+        advice += (
+            f" That drops {_listed(sorted(others))}. To keep a table, restore it first, as in "
+            f"archive.restore({{{min(others)!r}: table}}), and save it with these."
+        )
+    return advice
 
 
 def _require_eager() -> None:

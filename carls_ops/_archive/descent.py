@@ -2,16 +2,25 @@
 
 A table's *origin* is a random number that its first save gives it, and that a restore hands on. A
 version lists it for each table, and after it the table's id on its server, which every client has.
+Until then, a *note* in the archive tells those clients the origin of a table that was restored.
 """
 
+import contextlib
+import re
 import secrets
 import weakref
 from collections.abc import Iterable, Mapping
 
+import tensorflow as tf
+
+from carls_lite import _paths
 from carls_lite._archive import Version
+from carls_ops._archive.directory import Directory
+from carls_ops._errors import as_tensorflows
 from carls_ops._native import ops
 from carls_ops._table import Table
 
+_NOTE = re.compile(r"restored-([0-9]+)-(-?[0-9]+)")
 _origins: weakref.WeakKeyDictionary[Table, int] = weakref.WeakKeyDictionary()
 
 
@@ -41,3 +50,31 @@ def strangers(tables: Mapping[str, Table], versions: Iterable[Version]) -> list[
         if not left:
             break
     return list(left)
+
+
+def tell_other_clients(directory: Directory, table: Table) -> None:
+    """Leaves a note of a table that has just been restored, if it is on a server."""
+    for table_id in _on_server(table):
+        with contextlib.suppress(tf.errors.OpError):  # A reader may have no right to write.
+            tf.io.write_file(directory.path_of(f"restored-{_origins[table]}-{table_id}"), "")
+
+
+def learn_from_other_clients(directory: Directory, tables: Iterable[Table]) -> None:
+    by_id = {table_id: table for table in tables for table_id in _on_server(table)}
+    for _, origin, table_id in _notes(directory) if by_id else ():
+        if table_id in by_id:
+            _origins[by_id[table_id]] = origin
+
+
+def drop_notes(directory: Directory, saved: Iterable[Table]) -> None:
+    """Drops those that a version of these tables has outdated."""
+    numbers = {number for table in saved for number in origins_of(table)}
+    for name, origin, table_id in _notes(directory):
+        if numbers & {origin, table_id}:
+            tf.io.gfile.remove(directory.path_of(name))
+
+
+@as_tensorflows()
+def _notes(directory: Directory) -> list[tuple[str, int, int]]:
+    notes = map(_NOTE.fullmatch, _paths.names_in(directory.path))
+    return [(note[0], int(note[1]), int(note[2])) for note in notes if note]

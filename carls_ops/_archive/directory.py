@@ -12,7 +12,7 @@ from collections.abc import Iterator
 import tensorflow as tf
 
 from carls_lite import _archive, _paths
-from carls_lite._archive import FORMAT, ROWS, Version, checksum
+from carls_lite._archive import FIRST_SAVE, FORMAT, ROWS, Version, checksum
 from carls_ops._errors import as_tensorflows
 from carls_ops._native import kernels, ops
 
@@ -39,6 +39,7 @@ class Directory(_archive.Directory):
     check_present = as_tensorflows()(_archive.Directory.check_present)
     check = as_tensorflows()(_archive.Directory.check)
     latest = as_tensorflows()(_archive.Directory.latest)
+    has_lost_versions = as_tensorflows()(_archive.Directory.has_lost_versions)
 
     def readable(self) -> Iterator[Version]:
         """Yields the versions whose lists of files are not damaged, the latest first."""
@@ -65,6 +66,10 @@ class Directory(_archive.Directory):
                 tf.io.gfile.makedirs(os.fsencode(self.path))
             yield
 
+    def begin(self) -> None:
+        """Says that the files which follow are of a first save, in case that is killed."""
+        ops.carls_write_file(self.path_of(FIRST_SAVE), [""])
+
     def commit(self, version: Version) -> None:
         """Makes a version exist, whose other files have been written."""
         if tf.io.gfile.exists(path := self._manifest(version.number)):
@@ -76,13 +81,18 @@ class Directory(_archive.Directory):
     def tidy(self, keep: int | None) -> None:
         """Drops all but the last `keep` versions, and the files that none needs."""
         numbers = self.numbers()
+        if not numbers and self.has_lost_versions():
+            return
         kept = numbers[-keep:] if keep else numbers
         for number in numbers[: len(numbers) - len(kept)]:
             tf.io.gfile.remove(self._manifest(number))
         needed = {file.name for number in kept for file in self.read(number).files()}
-        for name in set(_paths.names_in(self.path)) - needed:
+        names = set(_paths.names_in(self.path))
+        for name in names - needed:
             rows = ROWS.fullmatch(name)
             # Without a lock, the files of no version yet may be another writer's.
             is_old = rows and int(rows[1]) <= max(numbers, default=0)
             if is_old or (self._local and (rows or _TEMPORARY.fullmatch(name))):
                 tf.io.gfile.remove(self.path_of(name))
+        if FIRST_SAVE in names and (numbers or self._local):
+            tf.io.gfile.remove(self.path_of(FIRST_SAVE))
