@@ -29,10 +29,13 @@ def _bar_class() -> Any:
     return bar_class
 
 
-def bar(title: str, unit: str, total: int | None = None) -> Any:
-    """Returns tqdm's, which appears only on a terminal, and only once the work is long."""
+def bar(title: str, unit: str, total: int | None = None, anywhere: bool = False) -> Any:
+    """Returns tqdm's, which appears once the work is long: on a terminal, or `anywhere`."""
+    is_open = sys.stderr is not None and not getattr(sys.stderr, "closed", False)
     options: dict[str, Any] = {"unit_scale": True, "delay": QUIET_SECONDS, "miniters": 0}
-    return _bar_class()(desc=title, unit=unit, total=total, disable=not _is_watched(), **options)
+    options["disable"] = not (is_open if anywhere else _is_watched())
+    options["mininterval"] = 0.1 if _is_watched() else 1  # A log keeps every line.
+    return _bar_class()(desc=title, unit=unit, total=total, **options)
 
 
 @contextlib.contextmanager

@@ -34,8 +34,8 @@ def evaluate(
     counted keys, as `popular_recall_at_10` and so on, and a model that does worse is logged as a
     warning. The figures are floats, or scalar tensors in a `tf.function`.
 
-    A positive ranks behind every other key that has its score. So ties earn nothing, and a query of
-    zeros is a miss, although `top_k` would answer it with the popular keys.
+    A positive ranks behind every key of its score that is no positive. So ties earn nothing, and a
+    query of zeros is a miss, although `top_k` would answer it with the popular keys.
 
     >>> table = carls.Table(2)
     >>> table.assign(["tea", "jam", "soap"], [[2, 0], [1, 2], [0, 1]], counts=[1, 5, 9])
@@ -70,27 +70,39 @@ def evaluate(
     measures = [(name, cutoff) for cutoff in cutoffs for name in _ranks.MEASURES]
     eager = tf.executing_eagerly()
 
+    def sums_of(places: tf.Tensor, fallback: str | None) -> tf.Tensor:
+        def add_settled(places: tf.Tensor, spare: tf.Tensor, sums: tf.Tensor) -> tuple[Any, ...]:
+            inputs = tf.gather(rows, places)
+            best, scores = table.top_k(
+                tf.zeros_like(inputs) if fallback else inputs,
+                _ranks.depth(most, spare),
+                similarity=similarity,
+                exclude=None if excluded is None else tf.gather(excluded, places),
+                deny=denied,
+                fallback=fallback,
+            )
+            if fallback:
+                is_padding = best == table.padding_key
+                scores = tf.where(is_padding, tf.constant(-1, tf.int64), table.counts(best))
+            hits = _ranks.hits(best, scores, tf.gather(positives, places), table.padding_key)
+            figures = tf.stack([hits.measure(*measure) for measure in measures])
+            is_open = hits.is_open(scores, most)
+            sums += tf.cast(tf.reduce_sum(tf.where(is_open, 0.0, figures), 1), tf.float64)
+            # Only a query with more than `spare` positives is searched again.
+            return tf.boolean_mask(places, is_open), 8 * spare, sums
+
+        start = places, tf.constant(1), tf.zeros([len(measures)], tf.float64)
+        return tf.while_loop(lambda places, *_: tf.size(places) > 0, add_settled, start)[-1]
+
     def add_batch(start: tf.Tensor, sums: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         places = unmasked[start : start + size]
-        inputs, own = tf.gather(rows, places), tf.gather(positives, places)
-        left_out = None if excluded is None else tf.gather(excluded, places)
-        figures = []
-        for asked, fallback in ((inputs, None), (tf.zeros_like(inputs), "popular")):
-            options = {"similarity": similarity, "exclude": left_out, "deny": denied}
-            best, scores = table.top_k(asked, _ranks.depth(most), fallback=fallback, **options)
-            if fallback:
-                scores = tf.where(
-                    best == table.padding_key, tf.constant(-1, tf.int64), table.counts(best)
-                )
-            hits = _ranks.hits(best, scores, own, table.padding_key)
-            figures += [tf.reduce_sum(hits.measure(*measure)) for measure in measures]
+        sums += tf.concat([sums_of(places, None), sums_of(places, "popular")], 0)
         if eager:
             progress.update(len(places))
-        return start + size, sums + tf.cast(tf.stack(figures), tf.float64)
+        return start + size, sums
 
-    with _progress.bar(
-        f"Evaluating {table.name}", " queries", int(count) if eager else None
-    ) as progress:
+    title, total = f"Evaluating {table.name}", int(count) if eager else None
+    with _progress.bar(title, " queries", total, anywhere=eager) as progress:
         start = tf.constant(0), tf.zeros([2 * len(measures)], tf.float64)
         _, sums = tf.while_loop(lambda start, _: start < count, add_batch, start)
     means = sums / tf.cast(tf.maximum(count, 1), tf.float64)
@@ -124,7 +136,7 @@ def _warn(name: str, count: int, figures: dict[str, float], recall: str) -> None
     elif own < popular:
         _log.warning(
             'Table "%s" has a %s of %.4f, but its most counted keys alone reach %.4f. The model '
-            "has too few steps, or too many. A user's id overfits sooner than the mean of the "
-            "user's items.",
+            "has too few steps, or too many, or was trained with another similarity. A user's id "
+            "overfits sooner than the mean of the user's items.",
             *(name, recall, own, popular),
         )

@@ -20,9 +20,9 @@ def cutoffs(name: str, values: Any) -> tuple[int, ...]:
     return tuple(dict.fromkeys(checked))
 
 
-def depth(k: int) -> int:
-    """Returns how many keys to find for a cutoff. One more shows whether the last is in a tie."""
-    return min(k + 1, kernels.MAX_COUNT)
+def depth(k: int, spare: tf.Tensor) -> tf.Tensor:
+    """Returns how many keys to find for a cutoff. As many `spare` as positives settle any tie."""
+    return tf.minimum(k + spare, kernels.MAX_COUNT)
 
 
 @without_autograph
@@ -44,12 +44,17 @@ class Hits(NamedTuple):
         ideal = tf.gather(tf.cumsum(gains), tf.minimum(positives, k) - 1)
         return tf.reduce_sum(found * gains, 1) / ideal
 
+    def is_open(self, scores: tf.Tensor, k: int) -> tf.Tensor:
+        """Returns where a hit is in the last tie, to which a deeper search may add other keys."""
+        in_last_tie = (self.found[:, :k] > 0) & (scores[:, :k] == scores[:, -1:])
+        return tf.reduce_any(in_last_tie, 1) & (tf.shape(scores)[1] < kernels.MAX_COUNT)
+
 
 @tf.autograph.experimental.do_not_convert
 def hits(
     best: tf.Tensor, scores: tf.Tensor, positives: tf.RaggedTensor, padding_key: bytes | int
 ) -> Hits:
-    """`best` and their `scores` are `[examples, depth(k)]`.
+    """`best` and their `scores` are `[examples, depth]`.
 
     The time is linear in the keys, however long one list is.
     """
@@ -74,8 +79,6 @@ def _behind_ties(found: tf.Tensor, scores: tf.Tensor) -> tf.Tensor:
 
     A search orders ties by key, and ids often follow popularity, which the model never learned.
     """
-    # The last tie may go on beyond what was found.
-    found = tf.cast(found & (scores != scores[:, -1:]), tf.int32)
     falls = tf.cast(scores[:, 1:] != scores[:, :-1], tf.int32)
     groups = tf.cumsum(tf.pad(falls, [[0, 0], [1, 0]]), 1)
-    return tf.cast(tf.sort(2 * groups + found, 1) % 2, tf.float32)
+    return tf.cast(tf.sort(2 * groups + tf.cast(found, tf.int32), 1) % 2, tf.float32)

@@ -253,6 +253,22 @@ def test_a_positive_ranks_behind_the_keys_that_it_ties_with():
     assert figures["mrr_at_4"] == pytest.approx(1 / 3)
 
 
+@pytest.mark.parametrize(("tied", "others"), [(3, 0), (3, 1), (3, 2), (30, 1), (30, 40)])
+def test_positives_that_tie_with_each_other_count_whatever_the_cutoffs(tied, others):
+    values = [2] * (tied + others) + [1]
+    table = carls.Table(1, key_dtype="int64")
+    table.assign(np.arange(len(values)), np.reshape(values, [-1, 1]), counts=values)
+    queries, positives = tf.ones([2, 1]), tf.constant([range(tied), [99] * tied], tf.int64)
+    expected = pytest.approx(max(2 - others, 0) / tied / 2)
+    traced = tf.function(carls.evaluate)
+    for evaluate, k in [(carls.evaluate, 2), (carls.evaluate, (2, 100)), (traced, 2)]:
+        figures = evaluate(table, queries, positives, k=k)
+        assert float(figures["recall_at_2"]) == float(figures["popular_recall_at_2"]) == expected
+    layer = carls.layers.SampledSoftmax(table, 4, recall_at=[2])
+    layer(queries, positives, training=False)
+    assert float(keras.metrics.Mean.result(layer.metrics[0])) == expected
+
+
 @pytest.mark.one_store
 def test_unsigned_ids_come_back_as_the_docs_say(tmp_path):
     ids = np.array([7, 2**63 + 5], np.uint64)

@@ -104,7 +104,6 @@ def test_long_work_shows_its_progress(monkeypatch, capsys):
     carls.evaluate(table, [[1]], ["k0"])
     assert "Evaluating" not in capsys.readouterr().err
     monkeypatch.setattr(carls._evaluation._progress, "QUIET_SECONDS", 0)
-    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     carls.evaluate(table, [[1]], ["k0"])
     assert "Evaluating items: 100%" in capsys.readouterr().err
 

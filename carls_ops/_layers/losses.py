@@ -128,7 +128,13 @@ class LossLayer(TrainingLayer):
             metric.traced = inference
         if inference and self._recalls:
             best = recall.search(
-                self._recalls, self.table, inputs, positive_counts, self.similarity, exclude
+                self._recalls,
+                self.table,
+                inputs,
+                positives,
+                positive_counts,
+                self.similarity,
+                exclude,
             )
             recall.update(self._recalls, best, self.table, positives, positive_counts, weights)
         if sample_weight is not None:

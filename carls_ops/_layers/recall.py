@@ -37,6 +37,7 @@ def search(
     metrics: Sequence[Ranking],
     table: Table,
     inputs: tf.Tensor,
+    positives: tf.Tensor,
     positive_counts: tf.Tensor,
     similarity: str,
     exclude: KeysLike,
@@ -44,7 +45,7 @@ def search(
     """Returns enough of the best keys for all metrics."""
     # The inputs of a masked example may be anything.
     queries = tf.where(positive_counts[..., None] > 0, inputs, 0.0)
-    most = _ranks.depth(max(metric.k for metric in metrics))
+    most = _ranks.depth(max(metric.k for metric in metrics), tf.shape(positives)[-1])
     return table.top_k(queries, most, similarity=similarity, exclude=exclude, fallback=None)
 
 
