@@ -36,8 +36,7 @@ class _Once(argparse.Action):
 
     def __call__(self, parser: Any, namespace: Any, value: Any, option: Any = None) -> None:
         first = getattr(namespace, self.dest, None)
-        is_any_port = self.dest.endswith("port") and first == 0  # A later one fulfils that too.
-        if self._given and first != value and not is_any_port:
+        if self._given and first != value:
             raise argparse.ArgumentError(self, f"got {first!r} and {value!r}, but takes one value")
         self._given = True
         setattr(namespace, self.dest, value)

@@ -44,7 +44,8 @@ class ServerProcess:
         self._errors = tempfile.NamedTemporaryFile("a")  # noqa: SIM115 - it outlives this call.
 
     def launch(self):
-        arguments = ["-m", "carls_ops", "serve", "--port", str(self.port), *self.options]
+        port = [] if "--port" in self.options else ["--port", str(self.port)]
+        arguments = ["-m", "carls_ops", "serve", *port, *self.options]
         self._output = tempfile.NamedTemporaryFile("a")  # noqa: SIM115 - so does this.
         files = {"stdout": self._output, "stderr": self._errors}
         if self._fresh:

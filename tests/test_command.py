@@ -33,7 +33,7 @@ def test_a_repeated_option_is_refused(capsys, line):
 
 
 def test_a_repeat_that_contradicts_nothing_is_taken():
-    line = "serve --port 0 --port 7000 --port 7000 --follow a --follow a"
+    line = "serve --port 7000 --port 7000 --follow a --follow a"
     options = _cli._parser().parse_args(line.split())
     assert (options.port, options.follow) == (7000, "a")
 
