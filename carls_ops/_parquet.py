@@ -91,5 +91,5 @@ def _opened(path: str) -> Iterator[Any]:
     with _files.open_plain(path) as stream:
         try:
             yield parquet.ParquetFile(stream, page_checksum_verification=True)
-        except (arrow.ArrowException, OSError) as error:
+        except (arrow.ArrowException, OSError, UnicodeDecodeError) as error:
             raise ValueError(f"{path} is damaged, or is not Parquet: {error}") from error

@@ -1,7 +1,9 @@
 """Reads the keys, vectors and counts of one Parquet file, in the types that others write."""
 
+import contextlib
 import json
 import math
+import operator
 import re
 import uuid
 import warnings
@@ -43,7 +45,8 @@ class Part:
         self._path, self._file, self._key, self._vector = path, file, key, vector
         self._done = 0
         types, schema = _frames.extra("pyarrow").types, file.schema_arrow
-        self._range = None if key in schema.names else _range_index(file, key)
+        with self._reading_metadata():
+            self._range = None if key in schema.names else _range_index(file, key)
         for argument, name in (("key", key), ("vector", vector))[self._range is not None :]:
             if schema.names.count(name) != 1:
                 raise ValueError(
@@ -61,6 +64,14 @@ class Part:
             warnings.warn(f"{path}: ignored 'count', which holds {counts}.", stacklevel=4)
             self._has_counts = False
 
+    @contextlib.contextmanager
+    def _reading_metadata(self) -> Iterator[None]:
+        """No checksum covers it."""
+        try:
+            yield
+        except (ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
+            raise ValueError(f"{self._path} has damaged metadata: {error!r}.") from error
+
     def _take_key_type(self) -> None:
         arrow, schema = _frames.extra("pyarrow"), self._file.schema_arrow
         keys = schema.field(self._key).type if self._range is None else arrow.int64()
@@ -76,11 +87,11 @@ class Part:
             )
         self.options: dict[str, Any] = {"key_dtype": key_dtype}
         # Another program may have changed the keys' type, and kept the metadata.
-        padding = json.loads((schema.metadata or {}).get(_OPTIONS, "{}")).get(key_dtype)
-        if padding is not None:
-            self.options["padding_key"] = (
-                padding if key_dtype == "int64" else bytes.fromhex(padding)
-            )
+        with self._reading_metadata():
+            padding = json.loads((schema.metadata or {}).get(_OPTIONS, "{}")).get(key_dtype)
+            if padding is not None:
+                decode: Any = operator.index if key_dtype == "int64" else bytes.fromhex
+                self.options["padding_key"] = decode(padding)
 
     def _take_vector_type(self, given: Any) -> None:
         types, vectors = _frames.extra("pyarrow").types, _storage(given)

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 import tensorflow as tf
 from google.protobuf import text_encoding
 
-from carls_lite import _checks, _frames
+from carls_lite import _checks, _frames, _paths
 from carls_ops import _files
+from carls_ops._errors import as_tensorflows
 from carls_ops._native import kernels
 
 if TYPE_CHECKING:
@@ -50,3 +51,11 @@ def write(table: "Table", log_dir: str, most: int) -> None:
     ).encode()
     start, end = earlier.span() if earlier else (len(config), len(config))
     _files.write(path, [config[:start], b"" if earlier else b"\n", entry, config[end:]])
+
+    # A running TensorBoard may be showing the last save. For an earlier one it reports an error.
+    with as_tensorflows():
+        files = _paths.names_in(log_dir)
+    for file in files:
+        is_own = re.fullmatch(rf"{stem}\.[0-9a-f]{{8}}\.(vectors|keys)\.tsv", file)
+        if is_own and file.encode() not in config + entry:
+            tf.io.gfile.remove(os.fsencode(os.path.join(log_dir, file)))

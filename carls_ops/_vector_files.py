@@ -40,7 +40,7 @@ _OTHER_KINDS = {
     rb"PAR1\x15": "Parquet. Call Table.load_parquet",
     rb".\0{7}CARLS ": "a saved table. Call Table.load",
 }
-_NAMES_OF_KEYS = (b"", b'""', b"word", b"key", b"token", b"id", b"index")
+_NAME_OF_KEYS = re.compile(rb'|""|word|key|token|index|item|user|(\w+_)?id', re.IGNORECASE)
 
 
 def write(path: Path, keys: np.ndarray, values: np.ndarray, binary: bool) -> None:
@@ -254,15 +254,25 @@ def _numbered_columns(first: bytes, rows: list[bytes]) -> int:
     if not last:
         return 0
     prefix, end = last[1], int(last[2]) + 1
-    start = 1 if prefix and prefix + b"0" not in names else 0
+    width = _trailing_numbers(rows[0])
+    # In "0 1 2 3" above vectors of three values, 0 is the name of the keys' column.
+    start = 0 if names[-end:][0] == prefix + b"0" and width >= end else 1
     columns = [b"%b%d" % (prefix, number) for number in range(start, end)]
-    if names[-len(columns) :] != columns or _trailing_numbers(rows[0]) < len(columns):
+    if not columns or names[-len(columns) :] != columns or width < len(columns):
         return 0
+    if prefix:
+        return len(columns)
+    if _HEADER.fullmatch(first) and start and (len(rows) == 1 or rows[-1].startswith(b"<unk>")):
+        return 0  # It is word2vec's header of one vector.
     # Bare numbers may also be a vector, unless they are unlike the other vectors.
-    values = [value for row in rows for value in _split(row, len(columns))[1]]
-    unlike = len(columns) > 2 and 2 * sum(b"." in value for value in values) > len(values)
-    named = b" ".join(names[: -len(columns)]).lower() in _NAMES_OF_KEYS
-    return len(columns) if prefix or unlike or named else 0
+    points = [b"." in value for row in rows for value in _split(row, len(columns))[1]]
+    label = b" ".join(names[: -len(columns)])
+    if len(columns) > 2:
+        unlike = 2 * sum(points) > len(points)
+    else:
+        unlike = all(points) and (len(rows) >= 10 or (len(columns), label) == (2, b"0"))
+    named = _NAME_OF_KEYS.fullmatch(label) and columns != [b"1"]
+    return len(columns) if unlike or named else 0
 
 
 def _glove_width(lines: list[bytes], dim: int) -> int:

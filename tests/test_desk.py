@@ -181,6 +181,15 @@ def test_a_running_tensorboard_labels_points_rightly_after_a_second_save(
     if reads_config_again:
         runs.append(types.SimpleNamespace(run_name="train"))
     assert shown() == ([tea, agent, cafe] if reads_config_again else [agent, cafe, tea])
+    showing = shown()
+    for _ in range(3):
+        count(table, ["café"] * 3)
+        table.save_projector(tmp_path)
+        (entry,) = get("/info").json["embeddings"]
+        assert get("/metadata", name=entry["tensorName"]).status_code == 400 or shown() == showing
+        assert len(list(tmp_path.glob("*.tsv"))) == 4
+    runs.append(types.SimpleNamespace(run_name="validation"))
+    assert shown() == [cafe, tea, agent]
 
 
 def test_frames_and_files_hold_one_instant_beside_a_writer(tmp_path):
@@ -270,6 +279,7 @@ def test_any_standard_error_will_do(tmp_path, monkeypatch, kind):
     table.save(f"{tmp_path}/a")
     table.save_parquet(f"{tmp_path}/b")
     table.save_word2vec(f"{tmp_path}/c")
+    assert carls.evaluate(table, [[1, 0]], ["tea"])["recall_at_10"] == 1
     carls.Archive(f"{tmp_path}/d").save(table)
     assert len(carls_lite.open(f"{tmp_path}/a")) == len(carls_lite.open(f"{tmp_path}/d")) == 3
     loads = carls.Table.load, carls.Table.load_parquet, carls.Table.load_word2vec

@@ -53,9 +53,21 @@ def test_no_flipped_bit_in_our_parquet_file_changes_a_row_or_a_count(tmp_path):
         path.write_bytes(damaged)
         try:
             found = contents()
-        except ValueError:
-            continue
-        assert found == expected, place
+        except ValueError as error:
+            found = str(error)
+        assert found == expected or str(path) in found, place
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("carls_ops", text) for text in ('{"int64": -', "7", '{"int64": "-1"}', b"\xff")]
+    + [("pandas", text) for text in ("{", "7", '{"index_columns": [{"name": "key"}]}')],
+)
+def test_damaged_metadata_names_the_file(tmp_path, name, text):
+    columns = {"key" if name == "carls_ops" else "other": [1, 2], "vector": VECTORS}
+    pq.write_table(pa.table(columns, metadata={name: text}), tmp_path / "rows.parquet")
+    with pytest.raises(ValueError, match=r"rows\.parquet has damaged metadata"):
+        carls.Table.load_parquet(tmp_path / "rows.parquet")
 
 
 @pytest.mark.parametrize(
@@ -211,7 +223,25 @@ def test_other_numbered_columns_are_a_header_too(tmp_path, header):
     assert rows_of(carls.Table.load_word2vec(path, key_dtype="int64")) == {7: [0.5, 1.5, 2]}
 
 
-@pytest.mark.parametrize("text", ["a 0 1 2\nb 3 4 5", "a 0 1\nb 0.5 0.25", "a 0\nb 0.5", "a 0 1 2"])
+@pytest.mark.parametrize("dim", [2, 3])
+@pytest.mark.parametrize("first", [0, 1])
+@pytest.mark.parametrize(
+    ("label", "rows"), [(0, 2), (None, 2), ("word", 1), ("item", 2), ("movie_id", 2), ("film", 10)]
+)
+def test_columns_may_count_from_0_or_1_under_any_label(tmp_path, dim, first, label, rows):
+    keys, values = [f"k{row}" for row in range(rows)], gaussian(rows, dim)
+    frame = pd.DataFrame(values, pd.Index(keys, name=label), range(first, first + dim))
+    frame.to_csv(path := tmp_path / "a", sep=" ")
+    assert rows_of(carls.Table.load_word2vec(path)) == rows_of(table_of(values, keys))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("a 0 1 2\nb 3 4 5", "a 0 1\nb 0.5 0.25", "a 0\nb 0.5", "a 0 1 2"),
+        *("a 1 2 3\nb 4 5 6", "a 1 2\nb 0.5 0.25", "1 2\na 0.5 0.25"),
+    ],
+)
 def test_a_first_row_that_only_happens_to_count_is_kept(tmp_path, text):
     (path := tmp_path / "a").write_text(text)
     assert "a" in carls.Table.load_word2vec(path)
