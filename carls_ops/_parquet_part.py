@@ -111,7 +111,7 @@ class Part:
         """Yields each with the length of its first vector."""
         names = [self._key] * (self._range is None) + [self._vector] + ["count"] * self._has_counts
         if self._fixed_dim and not self._file.metadata.num_rows:
-            yield self._fixed_dim, self._file.read(names)
+            yield self._fixed_dim, []
         for batch in self._file.iter_batches(_ROWS_AT_ONCE, columns=names):
             for name in names:
                 self._refuse(np.asarray(batch[name].is_null()), f"{name!r} is missing")

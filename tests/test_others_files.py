@@ -58,6 +58,16 @@ def test_no_flipped_bit_in_our_parquet_file_changes_a_row_or_a_count(tmp_path):
         assert found == expected or str(path) in found, place
 
 
+def test_a_footer_that_has_lost_its_count_of_rows_names_the_file(tmp_path):
+    table_of(VECTORS).save_parquet(path := tmp_path / "rows.parquet")
+    # In Thrift: the number of rows, 2, and then the list of row groups.
+    start, found, end = path.read_bytes().rpartition(b"\x16\x04\x19\x1c")
+    assert found
+    path.write_bytes(start + b"\x16\x00\x19\x1c" + end)
+    with pytest.raises(ValueError, match=r"rows\.parquet is damaged: it has 2 of 0 rows"):
+        carls.Table.load_parquet(path)
+
+
 @pytest.mark.parametrize(
     ("name", "text"),
     [("carls_ops", text) for text in ('{"int64": -', "7", '{"int64": "-1"}', b"\xff")]
