@@ -72,15 +72,13 @@ class Task:
 
         def forward(*keys: tf.Tensor) -> tf.Tensor:
             if len(tables) == 1:
-                return tables[0].lookup(keys[0], combiner="sum")
+                return tables[0].lookup(keys[0], True, combiner="sum")
             return layer(dict(zip(features, keys, strict=True)), training=True)
 
         def step(*keys: tf.Tensor) -> None:
             with tf.GradientTape() as tape:
                 pooled = forward(*keys)
-            tape.gradient(pooled, tables[0].trainable_variables, upstream)
-            for table in tables:
-                table.flush()
+            tape.gradient(pooled, [table.trainable_variables for table in tables], upstream)
 
         batches = [
             [harness.keys_of(ids, self.shape.key_dtype) for ids in own] for own in self.batches

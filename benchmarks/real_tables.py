@@ -74,7 +74,6 @@ def identifiers(similarity: str, source: Path, cache: Path) -> Subject:
     def step() -> None:
         places = 10 * random.integers(1, len(text) // 10 - 1, BATCH) + random.integers(1, 10, BATCH)
         train(text[places[:, None] + AROUND], text[places])
-        targets.flush()
 
     if not is_trained:
         for _ in range(examples // BATCH):

@@ -85,9 +85,10 @@ class NextToken:
     def train_step(self, context: tf.Tensor, target: tf.Tensor) -> tf.Tensor:
         with tf.GradientTape() as tape:
             loss = self.targets.sampled_softmax_loss(target, self.query(context, True), NUM_SAMPLES)
-        # This call also trains both tables. The optimizer is for the dense layers alone.
-        gradients = tape.gradient(loss, self.mixer.trainable_variables)
-        self.optimizer.apply(gradients, self.mixer.trainable_variables)
+        # This call trains both tables. The optimizer is for the dense layers alone.
+        weights = self.mixer.trainable_variables
+        gradients, _ = tape.gradient(loss, [weights, self.targets.trainable_variables])
+        self.optimizer.apply(gradients, weights)
         return loss
 
     def predict(self, context: tf.Tensor, k: int) -> tf.Tensor:

@@ -47,9 +47,6 @@ def train(address: str, ready: Barrier, number: int, steps: int) -> None:
     for _ in range(steps):
         batch = random.choice(np.array_split(np.arange(USERS), TRAINERS)[number], BATCH)
         step(batch, choices(random, batch))
-    # Until its table's next call, the last step waits in this process.
-    users.flush()
-    items.flush()
 
 
 def search(address: str, ready: Barrier, all_steps: int) -> None:

@@ -85,7 +85,7 @@ class SkipGram:
                 loss = self.contexts.sampled_softmax_loss(
                     neighbours, rows, 2 * WINDOW + NEGATIVES, reduction="sum"
                 )
-            tape.gradient(loss, self.words.trainable_variables)
+            tape.gradient(loss, self.contexts.trainable_variables)  # Trains both tables.
         return tf.size(sentences.values)
 
     def fit(self, paths: list[Path], epochs: int) -> int:

@@ -94,8 +94,12 @@ class Client:
             outputs |= {"query": query, **self._loss(batch.positives, query, temperature)}
         targets.append(outputs["result"])
         upstream.append(batch.weights)
-        sources += self.table.trainable_variables
-        return outputs, lambda: tape.gradient(targets, sources, upstream)[:2]
+
+        def backward(asks_for_table=True):
+            own = self.table.trainable_variables * asks_for_table
+            return tape.gradient(targets, sources + own, upstream)[:2]
+
+        return outputs, backward
 
     def _loss(self, positives, query, temperature):
         options = self.scenario

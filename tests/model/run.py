@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import functools
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 
@@ -103,15 +104,22 @@ class Run:
 
     @contextlib.contextmanager
     def acting(self, client):
-        before, self.client = self.client, client
+        before = self.client
+        self.hand_over(client)
         yield
-        self.client = before
+        self.hand_over(before)
+
+    def hand_over(self, client):
+        """The next client sees this one's step."""
+        if self.scenario.auto_apply and self.model.waiting[self.client]:
+            self.compare()
+        self.client = client
 
     def play(self, passes):
         shares = np.array(list(ACTIONS.values())) / sum(ACTIONS.values())
         while self.passes < passes:
             if self.data.chance(0.2):
-                self.client = self.data.choice(range(self.scenario.clients))
+                self.hand_over(self.data.choice(range(self.scenario.clients)))
             self.take(self.data.rng.choice(list(ACTIONS), p=shares))
             if self.scenario.is_large and self.data.chance(0.5):
                 self.take(Run.search_approximately)
@@ -127,11 +135,9 @@ class Run:
     # Comparing
 
     def expect_step(self):
-        """Under `auto_apply`, whichever call comes next must apply the acting client's step."""
+        """Under `auto_apply`, the table has taken the step that the model has yet to."""
         if self.scenario.auto_apply and self.model.waiting[self.client]:
             self.step_model()
-            for other in self.clients[1:]:
-                other.table.flush()
 
     def step_model(self, scale=1.0):
         if self.scenario.clip_norm:
@@ -271,9 +277,14 @@ class Run:
         with contextlib.ExitStack() as blocks:
             for client in self.clients:
                 blocks.enter_context(client.table.frozen())
-            self.run_pass(frozen=True)
+            self.run_pass(traced=self.scenario.traced, frozen=True)
 
-    def run_pass(self, traced=False, frozen=False, between=lambda: None):
+    @action(3)
+    def explain(self):
+        """Asks for the inputs' gradient alone."""
+        self.run_pass(asks_for_table=False)
+
+    def run_pass(self, traced=False, frozen=False, asks_for_table=True, between=lambda: None):
         self.tame_rows()
         batch, clients = self.data.batch(), self.clients
         self.passes += 1
@@ -290,10 +301,10 @@ class Run:
         self.keys_in_play = np.concatenate([[PADDING], *(g.keys for g in self.under_way)])
         if not traced:
             between()
-            gradients = [backward() for backward in backwards]
+            gradients = [backward(asks_for_table) for backward in backwards]
         loss.to_inputs.check(gradients[0][0], "the inputs' gradient")
         loss.to_temperature.check(gradients[0][1], "the temperature's gradient")
-        if not frozen:
+        if asks_for_table and not frozen:
             self.model.waiting[self.client] += self.under_way
         self.under_way = []
 
@@ -364,9 +375,11 @@ class Run:
         repeated = np.repeat(self.data.keys(1, padding=0), self.scenario.min_count + 1)
         keys = self.keys.tensor(np.append(repeated, self.some_keys()))
         for table in (client.table for client in self.clients):
-            train(table, lambda table=table: 3e38 * table.lookup(keys))
+            step = functools.partial(train, table, lambda table=table: 3e38 * table.lookup(keys))
+            if not table.auto_apply:
+                step()
             with pytest.raises(tf.errors.InvalidArgumentError, match="overflow"):
-                table.flush() if table.auto_apply else table.apply_gradients()
+                step() if table.auto_apply else table.apply_gradients()
         self.model.waiting[self.client] = []
         self.compare()
 
