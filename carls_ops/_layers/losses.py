@@ -233,7 +233,7 @@ class SampledSoftmax(LossLayer):
             `K`, each puts its name in front: `movies_recall_at_K`.
         ndcg_at: The same for `ndcg_at_K`.
         mrr_at: The same for `mrr_at_K`, the mean reciprocal rank of the first hit.
-        similarity: `"dot"` or `"cosine"`, for the loss and the metrics. Search with the same one.
+        similarity: `"dot"` or `"cosine"`, for the loss and the metrics. The table saves it for its searches.
         temperature: A number that divides the scores.
         loss_weight: Multiplies what the layer adds to the model's loss, but not its result.
         hardest: As in `Table.sampled_softmax_loss`.
