@@ -62,6 +62,8 @@ def _logits_gradient(op: tf.Operation, *upstream: tf.Tensor | None) -> Gradients
 def _missing_gradient(op: tf.Operation, upstream: tf.Tensor) -> Gradients:
     message = op.get_attr("message").decode()
     if tf.executing_eagerly():
+        if op.inputs[2].shape.rank == 0 and _passes.asks_only_for_tensors():
+            return padded(op)  # It has no inputs, and nobody wants the rows' gradient.
         raise ValueError(message)
     # A function sends zeros back for a result that the loss does not use.
     return [None, *_refusal(op, message, tf.reduce_all(tf.equal(upstream, 0)))[1:]]

@@ -80,6 +80,7 @@ _SEAMS = {
     ),
     "sequential build": ("keras:Sequential", "build", "self input_shape"),
     "weights": ("keras:Layer", "weights", "self"),
+    "children": ("keras:Layer", "_trackable_children", "self save_type"),
     "get state": (_MODEL, "get_state_tree", "self"),
     "set state": (_MODEL, "set_state_tree", "self state_tree"),
     "clone function": (
@@ -131,8 +132,6 @@ _op_list = _find("tensorflow.core.framework.op_def_pb2:OpList")
 _session = _find(f"{_TF}.client.pywrap_tf_session")
 _generate_wrappers = _find(f"{_TF}.framework._pywrap_python_op_gen:GetPythonWrappers")
 _eager_tensor = _find(f"{_TF}.framework.ops:EagerTensor")
-_attribute = _find("tensorflow.core.framework.attr_value_pb2:AttrValue")
-_set_attribute = _find("tensorflow:Operation._set_attr")
 _placeholder_for = _find(
     "tensorflow.core.function.capture.capture_container:FunctionCaptures._create_placeholder_helper"
 )
@@ -201,11 +200,6 @@ def capture_handle(graph: tf.Graph, handle: tf.Tensor) -> tf.Tensor:
     return graph.capture(outer)
 
 
-def set_flag(op: tf.Operation, name: str) -> None:
-    """Changes an attribute of an op whose graph is still being traced."""
-    _set_attribute(op, name, _attribute(b=True))
-
-
 def is_persistent(tape: tf.GradientTape) -> bool:
     return tape._persistent
 
@@ -252,6 +246,20 @@ def take_any_arguments(layer: keras.Layer) -> None:
     """Keras's conversion would refuse arrays of strings."""
     layer._convert_input_args = False
     layer._allow_non_tensor_positional_args = True
+
+
+def containers_of(layer: keras.Layer) -> dict[str, Any]:
+    """Returns the lists, dicts and tuples that its user has given it as attributes."""
+    return {
+        name: value
+        for name, value in vars(layer).items()
+        if name != "_layers" and (name in layer._tracked or isinstance(value, tuple))
+    }
+
+
+def attributes_of(holder: tf.Module | keras.Layer) -> dict[str, Any]:
+    """Leaves out TensorFlow's own lists of the others."""
+    return {name: value for name, value in vars(holder).items() if not name.startswith("_self_")}
 
 
 def borrow(weight: keras.Variable, lender: keras.Variable, path: str) -> None:

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import math
+import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -50,6 +51,8 @@ class _Thread(threading.local):
     def __init__(self) -> None:
         # The outermost decides. `None` stands for the tracing of a function's gradient.
         self.passes: list[_Pass | None] = []
+        # The latest result of `scale_loss`, and what gives its factor.
+        self.latest_scaled: tuple[Any, Callable[[], tf.Tensor]] | None = None
 
 
 _thread = _Thread()
@@ -66,6 +69,11 @@ def _running(backward: _Pass | None) -> Iterator[None]:
     finally:
         _thread.passes.pop()
         _tickets.closed(backward.recomputed if backward else None)
+
+
+def asks_only_for_tensors() -> bool:
+    backward = _thread.passes[0] if _thread.passes else None
+    return backward is not None and not backward.asked
 
 
 def ticket_for_gradient(op: tf.Operation) -> list[tf.Tensor]:
@@ -98,7 +106,13 @@ def _gradient(
     if _thread.passes or record is None or not (record.notes or _has_loaded_ops):
         return proceed(tape, target, sources, *arguments, **keywords)
     backward, scale = _Pass(record.notes, sources), _loss_scale(record.scalings, target)
-    probes = list(record.probes) if scale is None and backward.asked else []
+    upstream = arguments[0] if arguments else keywords.get("output_gradients")
+    if (latest := _thread.latest_scaled) and upstream is latest[0]:
+        scale = latest[1]()
+    _thread.latest_scaled = None
+    # A sum over examples multiplies the probes too, if they were added to each.
+    is_one_loss = tf.is_tensor(target) and target.shape.num_elements() == 1
+    probes = list(record.probes) if scale is None and backward.asked and is_one_loss else []
     if not _internals.is_persistent(tape):
         record.notes, record.scalings, record.probes = [], [], []
     both = [sources, probes]
@@ -139,11 +153,13 @@ def _graph_gradient(
 @_internals.around("scale", "dynamic scale")
 def _scale_loss(proceed: Callable[..., Any], optimizer: Any, loss: Any) -> Any:
     scaled = proceed(optimizer, loss)
-    if scaled is not loss:
-        for record in _tickets.open_records(_internals.current_graph()):
-            if record.notes or _has_loaded_ops:
-                factor = tf.cast(proceed(optimizer, tf.constant(1.0)), tf.float32)
-                record.scalings.append(Scaling(loss, scaled, factor))
+    if scaled is not loss and (_tickets.any_issued() or _has_loaded_ops):
+
+        def measure() -> tf.Tensor:
+            return tf.cast(proceed(optimizer, tf.constant(1.0)), tf.float32)
+
+        _tickets.note_scaling(Scaling(loss, scaled), measure)
+        _thread.latest_scaled = scaled, measure
     return scaled
 
 
@@ -169,11 +185,11 @@ def _run(backward: _Pass, differentiate: Callable[[], Any]) -> Any:
 
 
 def _end(
-    backward: _Pass, gradients: Any, scale: tf.Tensor | None = None, skips: bool = False
+    backward: _Pass, gradients: Any, scale: tf.Tensor | None = None, others_decide: bool = False
 ) -> Any:
     """Returns the gradients, which then wait for the end. It spoils them if a table's overflow.
 
-    With `skips`, their own overflow keeps the tables from training.
+    With `others_decide`, their own overflow keeps the tables from training.
     """
     rulings = backward.final_rulings()
     if not rulings:
@@ -181,7 +197,7 @@ def _end(
     trained = [own for own in rulings if own.verdict in (Verdict.STEP, Verdict.WAIT)]
     for ruling in trained:
         if ruling.owner:
-            ruling.owner.is_as_given = scale is None
+            ruling.owner.may_be_scaled = scale is None
     if is_replica := _strategies.is_replica():  # Replicas make one step together.
         _strategies.meet()
         rulings = [
@@ -191,7 +207,7 @@ def _end(
     flat = tf.nest.flatten(gradients, expand_composites=True)
     floats = [place for place, part in enumerate(flat) if _is_float(part)]
     others_pass = True
-    if skips and floats:
+    if others_decide and floats:
         others_pass = tf.reduce_all([tf.reduce_all(tf.math.is_finite(flat[at])) for at in floats])
     with backward.after_its_ops():
         passed = _run_ends(rulings, 1.0 if scale is None else scale, others_pass)
@@ -209,6 +225,7 @@ def _end(
                 flat[place] = tf.identity(flat[place])
     else:
         return gradients
+    _steering.note_returned([flat[place] for place in floats])
     return tf.nest.pack_sequence_as(gradients, flat, expand_composites=True)
 
 
@@ -219,12 +236,13 @@ def _is_float(value: Any) -> bool:
 def _run_ends(rulings: Sequence[Ruling], scale: Any, others_pass: Any) -> Any:
     """Returns whether the pass trained."""
     by_device = collections.defaultdict(list)
-    for ruling in rulings:
-        for device, handle in ruling.table._placed_handles:
-            by_device[device].append((handle, ruling))
+    placed = [(ruling, *own) for ruling in rulings for own in ruling.table._placed_handles]
+    for place, (ruling, device, handle) in enumerate(placed):
+        by_device[device].append((place, handle, ruling))
+    claims = _steering.claims([ruling.owner for ruling, _, _ in placed])
 
     def run(phase: str, others_pass: Any) -> list[Any]:
-        return [_run_end(own, scale, others_pass, phase) for own in by_device.values()]
+        return [_run_end(own, claims, scale, others_pass, phase) for own in by_device.values()]
 
     if len(by_device) <= 1:
         return next((found.finite for found in run("whole", others_pass)), True)
@@ -238,19 +256,21 @@ def _run_ends(rulings: Sequence[Ruling], scale: Any, others_pass: Any) -> Any:
 
 
 def _run_end(
-    entries: Sequence[tuple[tf.Tensor, Ruling]], scale: Any, others_pass: Any, phase: str
+    entries: Sequence[tuple[int, tf.Tensor, Ruling]],
+    claims: tf.Tensor,
+    scale: Any,
+    others_pass: Any,
+    phase: str,
 ) -> Any:
-    handles, rulings = zip(*entries, strict=True)
+    places, handles, rulings = zip(*entries, strict=True)
     owners = [ruling.owner.number if ruling.owner else 0 for ruling in rulings]
     plan = [
         (ruling.verdict.value, owner, _COSINE[ruling.note.use.similarity])
         for ruling, owner in zip(rulings, owners, strict=True)
     ]
     tickets = [ruling.note.ticket for ruling in rulings]
-    found = ops.carls_end_pass(handles, tickets, plan, scale, others_pass, phase, held=False)
-    if graph := _internals.current_graph():
-        _tickets.trace_of(graph).ends.append((found.finite.op, set(owners)))
-    return found
+    own_claims = tf.gather(claims, places) if len(places) != claims.shape[0] else claims
+    return ops.carls_end_pass(handles, tickets, plan, own_claims, scale, others_pass, phase)
 
 
 def _step_together(rulings: Sequence[Ruling]) -> None:
@@ -270,7 +290,7 @@ def _end_strays(backward: _Pass, tape: tf.GradientTape, scale: tf.Tensor | None)
     loaded = [
         id(variable)
         for variable in tape.watched_variables()
-        if "anchor" in variable.name and id(variable) not in known
+        if re.search(r"(^|/)anchor(_\d+)?:", variable.name) and id(variable) not in known
     ]
     if loaded:
         with backward.after_its_ops(), tf.device("/CPU:0"):

@@ -16,6 +16,8 @@ from carls_ops._table import Table
 from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
 
 _MOST_VOID_BYTES = 2**31 - 1
+_DEEPEST, _LONGEST = 6, 256
+_HOLDERS = tf.Module | Counter | keras.Layer
 _STATE_KEY = "carls_tables"
 
 
@@ -73,20 +75,30 @@ class RowWeight(keras.Variable):
         return value
 
 
-def _tables_among(value: Any) -> Iterator[Table]:
-    for item in value.values() if isinstance(value, dict) else value:
-        if isinstance(item, Table | Counter):
-            yield item if isinstance(item, Table) else item.table
-        elif isinstance(item, dict | list | tuple):
-            yield from _tables_among(item)
-        elif isinstance(item, str | bytes | float | int) and isinstance(value, list):
-            return  # Such as a vocabulary, which may be long.
+def _held_by(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """Yields the tables and layers in a container or a `tf.Module`, with their paths."""
+    if isinstance(value, Table | Counter | keras.Layer):
+        yield path, value.table if isinstance(value, Counter) else value
+    elif isinstance(value, tf.Module):
+        yield from _held_by(_internals.attributes_of(value), (*path, ""))
+    elif isinstance(value, dict | list | tuple) and len(path) < _DEEPEST:
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            if len(value) > _LONGEST and not isinstance(item, _HOLDERS):
+                return  # Such as a vocabulary.
+            if isinstance(item, _HOLDERS | dict | list | tuple):
+                yield from _held_by(item, (*path, key))
+
+
+def tables_of(layer: keras.Layer) -> list[Table]:
+    """Returns those that it holds itself, and not through another layer."""
+    held = _held_by(_internals.attributes_of(layer))
+    return [part for _, part in held if isinstance(part, Table)]
 
 
 @_internals.around("weights")
 def _weights(proceed: Callable[..., list[Any]], layer: keras.Layer) -> list[Any]:
     weights = proceed(layer)
-    for table in _tables_among(vars(layer)):
+    for table in tables_of(layer):
         if "_row_weight" not in vars(table):
             table._row_weight = _Kept(RowWeight(table))
         if not any(weight is table._row_weight.weight for weight in weights):
@@ -103,6 +115,23 @@ class _Kept:
 
 def of(layer: keras.Layer) -> list[RowWeight]:
     return [weight for weight in layer.weights if isinstance(weight, RowWeight)]
+
+
+def _contained(layer: keras.Layer) -> dict[str, Table]:
+    """Returns the tables in its lists and dicts, into which a checkpoint does not look."""
+    found: dict[str, Table] = {}
+    for path, part in _held_by(_internals.containers_of(layer)):
+        tables = [part] if isinstance(part, Table) else [weight._table for weight in of(part)]
+        found |= {"/".join(map(str, (*path, place))): own for place, own in enumerate(tables)}
+    return found
+
+
+@_internals.around("children")
+def _children(
+    proceed: Callable[..., Any], layer: keras.Layer, save_type: Any = "checkpoint", **keywords: Any
+) -> Any:
+    children = proceed(layer, save_type, **keywords)
+    return {**children, **_contained(layer)} if save_type == "checkpoint" else children
 
 
 @_internals.around("get state")

@@ -13,19 +13,20 @@ from typing import TYPE_CHECKING, Any
 import keras
 import tensorflow as tf
 
-from carls_ops import _internals, _strategies, _tickets, _verdicts
+from carls_ops import _internals, _keras_steps, _strategies, _tickets, _verdicts
 from carls_ops._eager import setting
 from carls_ops._native import ops
 
 if TYPE_CHECKING:
     from carls_ops._methods.core import Core
 
+_UNLIKELY, _LIKELY, _OF_ALL, _OF_LATEST = range(4)
 _numbers = itertools.count(1)
 _scheduled: list[int] = []
 
 
 @dataclasses.dataclass
-class _Known:
+class _Facts:
     """What we keep about an optimizer."""
 
     # The rate that it was made with, or the top of its schedule.
@@ -33,7 +34,7 @@ class _Known:
     number: int = dataclasses.field(default_factory=lambda: next(_numbers))
 
 
-_known: "weakref.WeakKeyDictionary[keras.Optimizer, _Known]" = weakref.WeakKeyDictionary()
+_known: "weakref.WeakKeyDictionary[keras.Optimizer, _Facts]" = weakref.WeakKeyDictionary()
 _active: "contextvars.ContextVar[_Driver | None]" = contextvars.ContextVar("driver", default=None)
 _outer_scale: contextvars.ContextVar[Any] = contextvars.ContextVar("scale", default=None)
 
@@ -43,7 +44,7 @@ class _Driver:
 
     def __init__(self, optimizer: keras.Optimizer, weights: Sequence[keras.Variable]) -> None:
         self.optimizer = optimizer
-        self._known = _known.setdefault(optimizer, _Known())
+        self._known = _known.setdefault(optimizer, _Facts())
         owned = [(weight, owner) for weight in weights if (owner := _verdicts.owner_of(weight))]
         self._owners = [owner for _, owner in owned]
         self.anchors = [weight for weight, owner in owned if owner.is_anchor]
@@ -54,6 +55,7 @@ class _Driver:
             for key, table in owner.tables.items()
             if table._auto_apply
         }
+        self._places = [at for at, weight in enumerate(weights) if _verdicts.owner_of(weight)]
         self.has_stepped = False
         self.reference: tf.Tensor | None = None
 
@@ -61,12 +63,26 @@ class _Driver:
     def tables(self) -> list["Core"]:
         return [table for table, _ in self._tables.values()]
 
-    def hold(self) -> None:
-        """Keeps other threads' calls from applying what this trace has left for the optimizer."""
-        if graph := _internals.current_graph():
-            for op, owners in _tickets.trace_of(graph).ends:
-                if any(owner.number in owners for owner in self._owners):
-                    _internals.set_flag(op, "held")
+    def claim(self, gradients: Sequence[Any]) -> None:
+        """Tells the passes of this trace that their gradients are for an optimizer."""
+        if (graph := _internals.current_graph()) is None:
+            return
+        trace = _tickets.trace_of(graph)
+        for place, owner in zip(self._places, self._owners, strict=True):
+            given = gradients[place]
+            is_latest = id(given) in trace.returned and not _strategies.is_replica()
+            trace.claims.setdefault(owner.number, _OF_LATEST if is_latest else _OF_ALL)
+
+    def _as_called(self) -> tf.Tensor:
+        """Returns whether a callback sets each table's rate, and notes that the optimizer came."""
+        owners, tables = self._owners, self.tables
+
+        def read() -> list[int]:
+            for owner in owners:
+                owner.is_unclaimed = False
+            return [int(id(table) in _scheduled) for table in tables]
+
+        return _tickets.as_called(read, [0] * len(tables))
 
     def run(self, action: str, steering: tf.Tensor | None = None) -> list[Any]:
         """Runs CarlsSteer on each device. Returns its results, with the places of their tables."""
@@ -75,7 +91,7 @@ class _Driver:
             for device, handle in table._placed_handles:
                 by_device[device].append((place, handle))
         scale = _outer_scale.get() or (lambda: self.optimizer.loss_scale_factor or 1.0)
-        unscale = 1 / scale() if any(owner.is_as_given for owner in self._owners) else 1.0
+        unscale = 1 / scale() if any(owner.may_be_scaled for owner in self._owners) else 1.0
         known = self._known.number, [owner.number for owner in self._owners], unscale
         results = []
         _strategies.meet()
@@ -110,12 +126,16 @@ class _Driver:
             optimizer.weight_decay if _internals.decays(optimizer, weight) else 0.0
             for _, weight in self._tables.values()
         ]
-        factors = tf.where(_are_scheduled(self.tables) > 0, 1.0, share)
+        factors = tf.where(self._scheduled > 0, 1.0, share)
         self.run("step", tf.stack([scales, factors, rate * tf.cast(decays, tf.float32)], 1))
         self.has_stepped = True
         return gradients
 
-    def note_reference(self) -> None:
+    def begin(self) -> None:
+        self._scheduled = self._as_called()
+        self._find_reference()
+
+    def _find_reference(self) -> None:
         """Finds the rate at which tables run at their own: the highest that the optimizer has had.
 
         The anchors keep it, so that a model that is loaded goes on where it was.
@@ -171,26 +191,50 @@ def scheduling(tables: Sequence["Core"]) -> Iterator[None]:
             _scheduled.remove(id(table))
 
 
-def _are_scheduled(tables: Sequence["Core"]) -> tf.Tensor:
-    """Returns whether a callback sets each table's rate, at the time of each call."""
-    return _tickets.as_called(lambda: [int(id(table) in _scheduled) for table in tables])
+def _is_built_on(optimizer: keras.Optimizer, owner: _verdicts.Owner) -> bool:
+    return optimizer.built and owner.number in map(id, _internals.optimizers_variables(optimizer))
+
+
+def note_returned(gradients: Sequence[tf.Tensor]) -> None:
+    if graph := _internals.current_graph():
+        _tickets.trace_of(graph).returned.update((id(own), own) for own in gradients)
+
+
+def claims(owners: Sequence[_verdicts.Owner | None]) -> tf.Tensor:
+    """Returns a `Claim` for each: see kernels/client/pass_end.h."""
+    if not any(owners):
+        return tf.zeros([len(owners)], tf.int64)
+    graph, in_fit = _internals.current_graph(), _keras_steps.running() is not None
+    traced = _tickets.trace_of(graph).claims if graph else {}
+
+    def claim_of(owner: _verdicts.Owner) -> int:
+        if owner.number in traced:
+            return traced[owner.number]
+        has_optimizer = in_fit or any(_is_built_on(own, owner) for own in list(_known))
+        was_unclaimed, owner.is_unclaimed = owner.is_unclaimed, True
+        return _LIKELY if has_optimizer and not was_unclaimed else _UNLIKELY
+
+    def read() -> list[int]:
+        found = {own.number: own for own in owners if own}
+        numbered = {number: claim_of(owner) for number, owner in found.items()}
+        return [numbered[own.number] if own else _UNLIKELY for own in owners]
+
+    return _tickets.as_called(read, [_UNLIKELY] * len(owners))
 
 
 def send_unclaimed(rulings: Sequence[_verdicts.Ruling]) -> None:
     """Applies the steps that wait for an optimizer where there is none, for other clients' sake."""
-    owners = {ruling.owner.number for ruling in rulings if ruling.owner}
+    owners = [ruling.owner for ruling in rulings if ruling.owner]
 
     def could_claim(optimizer: keras.Optimizer) -> bool:
-        if not optimizer.built:
-            return True
-        return not owners.isdisjoint(map(id, _internals.optimizers_variables(optimizer)))
+        return not optimizer.built or any(_is_built_on(optimizer, owner) for owner in owners)
 
     def send() -> None:
         for ruling in rulings:
             ruling.table._own_backend.flush()
 
     if rulings:
-        is_claimed = _tickets.as_called(lambda: [int(any(map(could_claim, list(_known))))])
+        is_claimed = _tickets.as_called(lambda: [int(any(map(could_claim, list(_known))))], [1])
         tf.cond(is_claimed[0] > 0, lambda: None, send)
 
 
@@ -208,7 +252,7 @@ def _new_optimizer(
     proceed: Callable[..., None], optimizer: Any, learning_rate: Any, *rest: Any, **keywords: Any
 ) -> None:
     proceed(optimizer, learning_rate, *rest, **keywords)
-    _known[optimizer] = _Known(learning_rate if isinstance(learning_rate, float) else None)
+    _known[optimizer] = _Facts(learning_rate if isinstance(learning_rate, float) else None)
 
 
 @_internals.around("apply")
@@ -223,8 +267,8 @@ def _apply(
     except ValueError:
         driver.run("discard")
         raise
-    driver.hold()
-    driver.note_reference()
+    driver.claim(grads)
+    driver.begin()
     if accumulates := optimizer.gradient_accumulation_steps:
         driver.run("gather")
     with setting(_active, driver):
@@ -255,6 +299,7 @@ def _scaled_apply(
     weights = None if trainable_variables is None else list(trainable_variables)
     if (driver := _driver_of(optimizer.inner_optimizer, weights)) is None:
         return proceed(optimizer, grads, weights)
+    driver.claim(grads)
     _strategies.meet()
     with setting(_outer_scale, lambda: optimizer.scale_loss(tf.constant(1.0))):
         result = proceed(optimizer, grads, weights)

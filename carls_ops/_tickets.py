@@ -40,6 +40,10 @@ class Use:
     # CARLS's functions train at every gradient.
     by_name: bool = False
 
+    @property
+    def is_layer_frozen(self) -> bool:
+        return self.anchor is not None and not self.anchor.trainable
+
 
 class Note(NamedTuple):
     use: Use
@@ -49,9 +53,9 @@ class Note(NamedTuple):
 class Scaling(NamedTuple):
     """A call of an optimizer's `scale_loss`."""
 
-    loss: Any
-    scaled: Any
-    factor: tf.Tensor
+    loss: Any = None
+    scaled: Any = None
+    factor: Any = None
 
 
 @dataclasses.dataclass(eq=False)
@@ -71,8 +75,10 @@ class Trace:
         self.notes: list[Note] = []
         # What to call for the input that replaces each of these captures, by its id.
         self.at_each_call: dict[int, Callable[[], tf.Tensor]] = {}
-        # The ops that end its passes, with the owners of the gradients that they leave waiting.
-        self.ends: list[tuple[tf.Operation, set[int]]] = []
+        # The gradients that its passes have returned, by their ids.
+        self.returned: dict[int, tf.Tensor] = {}
+        # What its optimizers will claim of each owner's passes, by the owner's number.
+        self.claims: dict[int, int] = {}
 
 
 class _Thread(threading.local):
@@ -83,6 +89,11 @@ class _Thread(threading.local):
 
 _threads, _calls = itertools.count(), itertools.count(1)
 _thread = _Thread()
+_any_issued = False
+
+
+def any_issued() -> bool:
+    return _any_issued
 
 
 def open_records(graph: tf.Graph | None) -> list[Record]:
@@ -127,10 +138,12 @@ def _stop(proceed: Callable[..., None], tape: tf.GradientTape) -> None:
 
 def issue(use: Use, flags: Sequence[int] | None = None) -> tf.Tensor:
     """Returns a ticket for each table. `flags` are those that an inner function has set."""
-    graph = _internals.current_graph()
+    global _any_issued
+    _any_issued, graph = True, _internals.current_graph()
     records = open_records(graph)
+    common = (RECORDED if records else 0) | (FROZEN if graph is None and use.is_layer_frozen else 0)
     flags = [
-        own | (RECORDED if records else 0) | (FROZEN if table._freezing.holds(graph) else 0)
+        own | common | (FROZEN if table._freezing.holds(graph) else 0)
         for table, own in zip(use.tables, flags or itertools.repeat(0), strict=False)
     ]
     call = next(_calls) % (1 << _CALL_BITS)
@@ -140,7 +153,9 @@ def issue(use: Use, flags: Sequence[int] | None = None) -> tf.Tensor:
     elif graph.building_function:
         # A SavedModel keeps this. Without a number, it leaves its gradients as strays.
         stored = [
-            (call << 2 if own & RECORDED else 0) | own | (FROZEN if table._freezing.holds() else 0)
+            (call << 2 if own & RECORDED else 0)
+            | own
+            | (FROZEN if table._freezing.holds() or use.is_layer_frozen else 0)
             for table, own in zip(use.tables, flags, strict=True)
         ]
         ticket = _at_each_call(graph, functools.partial(issue, use, flags), stored)
@@ -161,14 +176,14 @@ def _at_each_call(graph: tf.Graph, make: Callable[[], tf.Tensor], stored: list[i
     return _internals.new_capture(graph, captured)
 
 
-def as_called(read: Callable[[], list[int]]) -> tf.Tensor:
-    """Returns what `read` does now or, in a function, at each call."""
+def as_called(read: Callable[[], list[int]], stored: list[int]) -> tf.Tensor:
+    """Returns what `read` does now or, in a function, at each call. A SavedModel has `stored`."""
     graph = _internals.current_graph()
     if graph is None:
         return _internals.host_integers(read())
     if not graph.building_function:
         return tf.constant(read(), tf.int64)
-    return _at_each_call(graph, lambda: as_called(read), read())
+    return _at_each_call(graph, lambda: as_called(read, stored), stored)
 
 
 @_internals.around("function call")
@@ -181,6 +196,17 @@ def _call(
             makers[id(given)]() if id(given) in makers else given for given in captured_inputs
         ]
     return proceed(function, tensor_inputs, captured_inputs)
+
+
+def note_scaling(scaling: Scaling, measure: Callable[[], tf.Tensor]) -> tf.Tensor:
+    """Tells the tapes that record, also those around each call of a function."""
+    graph = _internals.current_graph()
+    if records := open_records(graph):
+        for record in records:
+            record.scalings.append(scaling._replace(factor=measure()))
+    elif graph is not None and graph.building_function:
+        return _at_each_call(graph, lambda: note_scaling(Scaling(), measure), [0])
+    return _internals.host_integers([0])
 
 
 @tf.autograph.experimental.do_not_convert

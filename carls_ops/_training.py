@@ -39,7 +39,9 @@ class Trainee(NamedTuple):
         anchor = anchors[0] if len(anchors) == 1 else tf.add_n(anchors)
         is_fed = inputs is not None and (graph is not None or _internals.any_tape_watches([inputs]))
         use = _tickets.Use(thawed, layers, self.anchor, similarity, is_fed, self.by_name)
-        if not thawed or (layers and not layers[0].trainable):
+        # In a function, the ticket tells at each call whether our own layer is frozen.
+        is_frozen = graph is None and use.is_layer_frozen
+        if not thawed or is_frozen or (layers and not layers[0].trainable):
             if is_fed:  # The tables that feed it may still train.
                 _tickets.issue(dataclasses.replace(use, tables=tuple(tables)))
             return Training(anchor)
@@ -60,6 +62,8 @@ def without_gradient(table: "Core", values: Any, message: str, inputs: Any = 0.0
     """Returns `values`, whose gradient is an error with this message."""
     if _stock.is_exporting() or not _tickets.may_be_recorded():
         return values
+    if not tf.is_tensor(inputs) and BARE.of([table]).ticket is None:
+        return values  # A frozen table's rows are constants.
     if isinstance(values, tf.RaggedTensor):
         return values.with_flat_values(without_gradient(table, values.flat_values, message, inputs))
     with tf.device("/CPU:0"):

@@ -33,7 +33,9 @@ class Owner:
     # Whether the weight is an anchor of ours, whose value is free for us to use.
     is_anchor: bool = False
     # Whether its latest backward pass knew of no loss scale, and so undid none.
-    is_as_given: bool = False
+    may_be_scaled: bool = False
+    # Whether no optimizer has come since that pass.
+    is_unclaimed: bool = False
 
 
 _owners: dict[int, Owner] = {}
@@ -43,7 +45,7 @@ def owner_of(weight: keras.Variable) -> Owner | None:
     return _owners.get(id(weight))
 
 
-def own(weight: keras.Variable, tables: Iterable["Core"]) -> Owner:
+def owner_for(weight: keras.Variable, tables: Iterable["Core"]) -> Owner:
     if id(weight) not in _owners:
         _owners[id(weight)] = Owner(id(weight))
         weakref.finalize(weight, _owners.pop, id(weight))
@@ -95,7 +97,7 @@ def _rule_one(
     weights = _weights_of(use)
     wanted = [id(weight.value) in asked for weight in weights]
     if wanted and all(wanted) and table._auto_apply:
-        return Ruling(table, note, Verdict.WAIT, own(weights[0], [table]))
+        return Ruling(table, note, Verdict.WAIT, owner_for(weights[0], [table]))
     if use.by_name or feeds or id(table._anchor_value) in asked or (wanted and all(wanted)):
         return Ruling(table, note, Verdict.STEP)
     if wanted and not any(wanted):

@@ -451,3 +451,36 @@ def test_a_scale_that_is_multiplied_in_by_hand_is_undone_by_the_optimizer():
         loss = 1024 * layer(tf.constant(["k0"]))
     optimizer.apply(tape.gradient(loss, layer.trainable_weights), layer.trainable_weights)
     assert rows_of(table) == {b"k0": [0.875]}
+
+
+@pytest.mark.parametrize("way", ["in a function", "as the upstream gradient"])
+def test_a_loss_scale_is_undone_wherever_it_is_put_on(way):
+    table = table_of([[1.0]], optimizer=carls.optimizers.sgd(0.125))
+    scale_loss = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD()).scale_loss
+    if way == "in a function":
+        train(table, tf.function(lambda: scale_loss(table.lookup("k0"))))
+    else:
+        with tf.GradientTape() as tape:
+            loss = table.lookup("k0")[0]
+        tape.gradient(loss, table.trainable_variables, scale_loss(tf.constant(1.0)))
+    assert rows_of(table) == {b"k0": [0.875]}
+
+
+@pytest.mark.parametrize("first_frozen", [True, False])
+def test_a_layers_trainable_is_read_at_each_call(first_frozen):
+    layer = carls.layers.DynamicEmbedding(plain_table(1))
+    forward = tf.function(lambda: layer(tf.constant("a"), training=True))
+    for frozen in (first_frozen, not first_frozen) * 2:
+        layer.trainable = not frozen
+        train(layer.table, forward)
+    assert layer.table.step == 2
+
+
+def test_a_row_by_its_key_is_a_constant_if_nobody_could_train_it():
+    table, x = table_of([[4.0]]), tf.Variable(3.0)
+    with tf.GradientTape() as tape:
+        tape.watch(tensor := tf.constant(3.0))
+        loss = tensor * table["k0"]
+    assert tape.gradient(loss, tensor) == 4
+    table.trainable = False
+    assert eagerly(lambda: x * table["k0"], asking(x)) == 4

@@ -76,15 +76,30 @@ class Holder(keras.Layer):
     def __init__(self):
         super().__init__()
         self.parts = {"table": [carls.Table(2)], "counter": carls.Counter()}
+        self.module = tf.Module()
+        self.module.table = carls.Table(2)
         self.search = TopK(carls.Table(2), 1)
 
 
-def test_weights_hold_the_tables_that_are_bare_or_only_searched_or_count():
-    first, second = Holder(), Holder()
-    for table in carls.tables(first).values():
-        table.add(["tea"])
-    second.set_weights(first.get_weights())
-    assert [len(table) for table in carls.tables(second).values()] == [1, 1, 1]
+@pytest.mark.parametrize("door", ["get_weights", "checkpoint"])
+def test_tables_that_are_bare_or_only_searched_or_count_are_copied(door, tmp_path):
+    first, second = keras.Layer(), keras.Layer()
+    first.towers, second.towers = [Holder()], [Holder()]
+    for number, table in enumerate(carls.tables(first).values(), 1):
+        table.add(list("abcd"[:number]))
+    if door == "checkpoint":
+        path = tf.train.Checkpoint(model=first).write(str(tmp_path / "checkpoint"))
+        tf.train.Checkpoint(model=second).read(path).assert_consumed()
+    else:
+        second.set_weights(first.get_weights())
+    assert [len(table) for table in carls.tables(second).values()] == [1, 2, 3, 4]
+
+
+def test_a_layer_may_hold_a_list_that_holds_itself():
+    layer, loop = keras.Layer(), []
+    loop.append(loop)
+    object.__setattr__(layer, "loop", loop)
+    assert layer.weights == []
 
 
 def test_a_clone_keeps_its_ties_and_takes_the_rows_from_a_file(tmp_path):
@@ -147,6 +162,13 @@ def test_a_checkpoint_brings_back_the_rows_of_a_layer_in_a_container(hold, tmp_p
     fit(second, DATA["item"], y=np.ones([4, 2]))
     tf.train.Checkpoint(model=second).read(path).assert_consumed()
     assert state_of(carls.tables(second)["users"]) == state_of(carls.tables(first)["users"])
+
+
+def test_a_checkpoint_of_the_trainable_weights_holds_the_rows(tmp_path):
+    fit(first := recommender())
+    path = tf.train.Checkpoint(weights=first.trainable_weights).write(str(tmp_path / "checkpoint"))
+    tf.train.Checkpoint(weights=(second := recommender()).trainable_weights).read(path)
+    assert states_of(second) == states_of(first)
 
 
 def feature_model(names):

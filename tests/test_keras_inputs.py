@@ -64,6 +64,32 @@ def test_in_float_ids_nan_is_padding_and_what_may_have_been_rounded_is_refused(e
     assert list(rows_of(table)) == [2**24 - 1]
 
 
+class Bare(keras.Layer):
+    def __init__(self, table):
+        super().__init__()
+        self.table = table
+
+    def call(self, keys):
+        return self.table.lookup(keys)
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        lambda table: [DynamicEmbedding(table)],
+        lambda table: [keras.Input([], dtype="int64"), DynamicEmbedding(table)],
+        lambda table: [keras.Input([], dtype="int64"), Bare(table)],
+    ],
+)
+def test_a_sequential_model_takes_float_ids_in_the_same_way(layers):
+    model = keras.Sequential([*layers(table := id_table()), keras.layers.Dense(1)])
+    model.compile(loss="mae")
+    fit(model, np.float64([5, np.nan]), y=np.ones([2, 1]))
+    with refuses_id("1.?67772"):
+        fit(model, np.float64([5, 2**24 + 1]), y=np.ones([2, 1]))
+    assert list(rows_of(table)) == [5]
+
+
 @pytest.mark.parametrize("id_", [1.5, np.inf])
 def test_a_float_that_is_no_integer_is_no_id(id_):
     with refuses_id(id_):

@@ -154,3 +154,55 @@ def test_a_small_factor_on_a_models_losses_is_a_weight():
         loss = 3 * (layer(tf.constant("a"), training=True)[0] + sum(layer.losses))
     tape.gradient(loss, layer.trainable_variables)
     assert rows_of(layer.table) == {b"a": [-3]}
+
+
+def gradients_of(layer, factor=1.0):
+    with tf.GradientTape() as tape:
+        loss = factor * layer(tf.constant("a"), training=True)
+    return tape.gradient(loss, layer.trainable_weights)
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, tf.function], ids=["eager", "apart"])
+def test_a_read_before_the_optimizer_does_not_take_its_step(wrap):
+    layer, optimizer = DynamicEmbedding(plain_table(1)), SGD(clipnorm=1.0)
+    optimizer.build(layer.trainable_weights)
+    differentiate, apply = wrap(lambda: gradients_of(layer, 100.0)), wrap(optimizer.apply)
+    for steps in range(3):
+        gradients = differentiate()
+        assert layer.table.step == steps
+        apply(gradients)
+    assert rows_of(layer.table) == {b"a": [-3]}
+
+
+@pytest.mark.one_store
+def test_a_loop_that_stops_using_its_optimizer_still_trains():
+    layer, optimizer = DynamicEmbedding(plain_table(1)), SGD()
+    optimizer.apply(gradients_of(layer), layer.trainable_weights)
+    for _ in range(3):
+        gradients_of(layer)
+    assert rows_of(layer.table) == {b"a": [-4]}
+
+
+@pytest.mark.one_store
+def test_a_step_that_a_function_skips_is_skipped_for_the_table():
+    layer, optimizer = DynamicEmbedding(plain_table(1)), SGD()
+    optimizer.build(layer.trainable_weights)
+
+    @tf.function
+    def step(factor):
+        gradients = gradients_of(layer, factor)
+        if factor < 100:
+            optimizer.apply(gradients)
+
+    for factor in (1000.0, 1.0, 1000.0):
+        step(tf.constant(factor))
+    assert rows_of(layer.table) == {b"a": [-1]}
+
+
+@pytest.mark.one_store
+def test_losses_that_are_added_to_each_example_are_no_loss_scale():
+    layer = DynamicEmbedding(plain_table(1))
+    with tf.GradientTape() as tape:
+        losses = layer(tf.constant(["a"] * 64), training=True) / 64 + sum(layer.losses)
+    tape.gradient(losses, layer.trainable_variables)
+    assert rows_of(layer.table) == {b"a": [-1]}

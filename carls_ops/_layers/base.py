@@ -100,12 +100,9 @@ class _Anchor(keras.Variable):
         super().__init__("zeros", (), "float32", autocast=False, name="anchor")
         self._tables = tables
 
-    # A checkpoint reaches the layers in a list or a dict only by their optimizer's weights.
+    # A checkpoint of an optimizer, or of a list of weights, reaches no layer.
     def _trackable_children(self, save_type: Any = "checkpoint", **kwargs: Any) -> dict[str, Any]:
         return dict(self._tables) if save_type == "checkpoint" else {}
-
-    def _lookup_dependency(self, name: str, *arguments: Any, **keywords: Any) -> Table | None:
-        return self._tables.get(name)
 
 
 class Trains(BaseLayer):
@@ -116,7 +113,7 @@ class Trains(BaseLayer):
         with tf.device("/CPU:0"), keras.name_scope(self.name, caller=self):
             self._own_anchor = _Anchor(self._named_tables())
         self._own_anchor.trainable = self.trainable
-        _verdicts.own(self._own_anchor, self._all_tables()).is_anchor = True
+        _verdicts.owner_for(self._own_anchor, self._all_tables()).is_anchor = True
 
     @tf.autograph.experimental.do_not_convert
     def _mode(self, training: bool | None) -> bool | None:
@@ -129,9 +126,10 @@ class Trains(BaseLayer):
 
     def _trainee(self, mode: bool | None) -> Trainee | None:
         """Returns `None` if this call trains nothing."""
-        if not self.trainable or mode is False:
+        if mode is False:
             return None
-        self.add_loss(_tickets.probe(self._own_anchor))
+        if self.trainable:
+            self.add_loss(_tickets.probe(self._own_anchor))
         return Trainee(self._own_anchor)
 
     @tf.autograph.experimental.do_not_convert

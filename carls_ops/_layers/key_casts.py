@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from carls_ops import _internals
+from carls_ops import _internals, _row_weights
 
 Padding = bytes | int
 # The padding key of each `keras.Input` that keys come from.
@@ -18,11 +18,12 @@ _paddings: "weakref.WeakKeyDictionary[keras.layers.InputLayer, Padding]" = (
 _searched: "weakref.WeakSet[keras.Model]" = weakref.WeakSet()
 
 
-def mark(keys: Any, padding: Padding) -> None:
+def mark(keys: Any, padding: Padding, overwrite: bool = True) -> None:
     """Call it with a layer's symbolic keys."""
     for part in filter(keras.backend.is_keras_tensor, keras.tree.flatten(keys)):
         for source in _inputs_behind(part):
-            _paddings[source] = padding
+            if overwrite or source not in _paddings:
+                _paddings[source] = padding
 
 
 def _inputs_behind(keys: keras.KerasTensor) -> Iterator[keras.layers.InputLayer]:
@@ -46,6 +47,11 @@ def _paddings_of(model: keras.Model) -> list[Padding | None]:
     if model not in _searched:
         _searched.add(model)
         for operation, given in _internals.calls_in(model):
+            tables = _row_weights.tables_of(operation) if isinstance(operation, keras.Layer) else []
+            # What a user's layer does with its table is not known, but integers should stay exact.
+            for table in (own for own in tables if own.key_dtype == "int64"):
+                for keys in (own for own in given if own.dtype.startswith("int")):
+                    mark(keys, table.padding_key, overwrite=False)
             if inner := _internals.functional_of(operation):
                 for keys, padding in zip(given, _paddings_of(inner), strict=False):
                     if padding is not None:
@@ -56,14 +62,23 @@ def _paddings_of(model: keras.Model) -> list[Padding | None]:
 
 @_internals.around("inputs")
 def _convert(proceed: Callable[..., Any], model: keras.Model, flat_inputs: list[Any]) -> Any:
-    if _paddings:
-        flat_inputs = [
-            data if padding is None or data is None else _as_keys(data, wanted, padding)
-            for data, wanted, padding in zip(
-                flat_inputs, model.inputs, _paddings_of(model), strict=False
-            )
-        ]
+    flat_inputs = [
+        data if padding is None or data is None else _as_keys(data, wanted, padding)
+        for data, wanted, padding in zip(
+            flat_inputs, model.inputs, _paddings_of(model), strict=False
+        )
+    ]
     return proceed(model, flat_inputs)
+
+
+@_internals.around("sequential build")
+def _build(proceed: Callable[..., Any], model: keras.Sequential, input_shape: Any = None) -> Any:
+    """A Sequential would cast floats to its input's dtype even before `_convert` sees them."""
+    result = proceed(model, input_shape)
+    inner = _internals.functional_of(model)
+    if inner and any(padding is not None for padding in _paddings_of(inner)):
+        model.autocast = False
+    return result
 
 
 def _as_keys(data: Any, wanted: keras.KerasTensor, padding: Padding) -> Any:

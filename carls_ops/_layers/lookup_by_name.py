@@ -58,7 +58,8 @@ class DynamicEmbeddingLookup(LookupLayer):
         self._config = _config.to_text(config)
 
     def call(self, keys: KeysLike, training: bool | None = None) -> tf.Tensor | tf.RaggedTensor:
-        rows = lookup_and_add(self.table, keys, self._trainee(self._mode(training)))
+        trainee = self._trainee(self._mode(training))
+        rows = lookup_and_add(self.table, keys, trainee if self.trainable else None)
         return tf.cast(rows, self.compute_dtype)
 
     def compute_output_spec(self, keys: keras.KerasTensor, training: bool | None = None) -> Any:

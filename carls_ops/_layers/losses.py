@@ -120,7 +120,7 @@ class LossLayer(TrainingLayer):
         inference = training is False
         scoring = _arguments.Similarity(self.similarity, self.temperature)
         examples, own = self.table._examples(positives, inputs, scoring), UNTRAINED
-        if self.trainable and not inference:
+        if not inference:
             own = self.table._training(examples, Trainee(self._own_anchor))
         losses, positive_counts = self._losses_of(examples, own, inference)
         positive_counts = tf.stop_gradient(positive_counts)
@@ -233,7 +233,7 @@ class SampledSoftmax(LossLayer):
             `K`, each puts its name in front: `movies_recall_at_K`.
         ndcg_at: The same for `ndcg_at_K`.
         mrr_at: The same for `mrr_at_K`, the mean reciprocal rank of the first hit.
-        similarity: `"dot"` or `"cosine"`, for the loss and the metrics. The table saves it for its searches.
+        similarity: `"dot"` or `"cosine"`, for the loss and the metrics.
         temperature: A number that divides the scores.
         loss_weight: Multiplies what the layer adds to the model's loss, but not its result.
         hardest: As in `Table.sampled_softmax_loss`.

@@ -41,7 +41,12 @@ void PassEnd::Discard() {
   }
 }
 
-void PassEnd::Train(float loss_scale, bool held) {
+void PassEnd::Train(float loss_scale) {
+  for (const Use& use : uses_) {
+    if (use.owner != 0 && use.claim != Claim::kOfAll)
+      use.table->waiting().Release({use.ticket.thread(), use.owner},
+                                   use.claim != Claim::kOfLatest);
+  }
   std::map<Table*, Step> steps;
   for (size_t i = 0; i < uses_.size(); ++i) {
     const Use& use = uses_[i];
@@ -59,7 +64,7 @@ void PassEnd::Train(float loss_scale, bool held) {
         steps[use.table].gradients.push_back(std::move(gradient));
     } else {
       use.table->waiting().Wait(std::move(gradients_[i]),
-                                held && use.owner != 0);
+                                use.claim != Claim::kUnlikely);
     }
   }
   for (auto& [table, step] : steps) table->waiting().MakeReady(std::move(step));

@@ -18,6 +18,19 @@ namespace carls {
 // carls_ops/_verdicts.py has the same numbers.
 enum class Verdict : int64_t { kDrop, kStep, kWait, kRefuse };
 
+// What is known of the optimizer that a waiting gradient is for.
+// carls_ops/_steering.py has the same numbers.
+enum class Claim : int64_t {
+  // The table's next call applies the gradient, unless the optimizer is first.
+  kUnlikely,
+  // It is held. If the optimizer has not come by the next pass, it waits again.
+  kLikely,
+  // The graph goes on to give the optimizer a sum of passes, so all are held.
+  kOfAll,
+  // The graph gives it this pass's gradients or none, so earlier ones go.
+  kOfLatest,
+};
+
 // One table's part in one forward call.
 struct Use {
   Table* table;
@@ -25,6 +38,7 @@ struct Use {
   Verdict verdict;
   // Names the layer whose optimizer may gather a gradient that waits.
   int64_t owner = 0;
+  Claim claim = Claim::kUnlikely;
   // Gradient::cosine, which a loss that is made of lookups cannot set itself.
   std::optional<bool> cosine = {};
 };
@@ -43,8 +57,7 @@ class PassEnd {
   void Restage();
   // Also drops what the pass's thread had left waiting.
   void Discard();
-  // For `held`, see WaitingStep::Wait.
-  void Train(float loss_scale, bool held);
+  void Train(float loss_scale);
 
  private:
   absl::Span<const Use> uses_;

@@ -65,6 +65,15 @@ void WaitingStep::Wait(std::vector<Gradient> gradients, bool held) {
   absl::c_move(gradients, std::back_inserter(held ? held_ : waiting_));
 }
 
+void WaitingStep::Release(Sender sender, bool keep) {
+  std::vector<Gradient> discarded;
+  absl::MutexLock lock(mutex_);
+  MoveIf(held_, keep ? waiting_ : discarded, [&](const Gradient& gradient) {
+    return gradient.sender.owner == sender.owner &&
+           gradient.sender.thread == sender.thread;
+  });
+}
+
 void WaitingStep::DiscardOf(int64_t thread) {
   std::vector<Gradient> discarded;
   absl::MutexLock lock(mutex_);

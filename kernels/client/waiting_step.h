@@ -54,6 +54,8 @@ class WaitingStep {
   // Those that are `held` go to their optimizer alone. Else it gets them only
   // if it comes before TakeSteps.
   void Wait(std::vector<Gradient> gradients, bool held = false);
+  // For a new pass of the same sender: what is still held then waits, or goes.
+  void Release(Sender sender, bool keep);
   // Drops what waits, but for what is known to be another thread's.
   void DiscardOf(int64_t thread);
 

@@ -57,6 +57,15 @@ TEST_F(WaitingStepTest, AThreadDiscardsItsOwnGradientsAlone) {
   EXPECT_THAT(Due(), ElementsAre(ElementsAre(5)));
 }
 
+TEST_F(WaitingStepTest, ANewPassReleasesOrDropsWhatItsSenderStillHolds) {
+  step_.Wait(One(1, {1, 5}), true);
+  step_.Wait(One(2, {2, 5}), true);
+  step_.Wait(One(3, {1, 6}), true);
+  step_.Release({1, 6}, false);
+  for (int owner : {5, 6}) step_.Release({1, owner}, true);
+  EXPECT_THAT(Due(), ElementsAre(ElementsAre(1)));
+}
+
 TEST_F(WaitingStepTest, AHeldGradientWaitsForItsOwnersOptimizer) {
   step_.Wait(One(8, {0, 1}), true);
   step_.Wait(One(9, {0, 2}), true);

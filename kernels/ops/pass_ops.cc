@@ -25,20 +25,19 @@ REGISTER_OP("CarlsEndPass")
     .Input("tables: table_count * resource")
     .Input("tickets: table_count * int64")
     .Input("plan: int64")
+    .Input("claims: int64")
     .Input("loss_scale: float")
     .Input("others_pass: bool")
     .Output("finite: bool")
     .Output("problem: string")
     .Attr("table_count: int >= 1")
     .Attr("phase: {'whole', 'check', 'end'}")
-    .Attr("held: bool")
     .SetShapeFn(ScalarOutputs);
 
 class EndPassOp : public TableOp {
  public:
   explicit EndPassOp(tf::OpKernelConstruction* context) : TableOp(context) {
     OP_REQUIRES_OK(context, context->GetAttr("phase", &phase_));
-    OP_REQUIRES_OK(context, context->GetAttr("held", &held_));
   }
 
  private:
@@ -47,23 +46,28 @@ class EndPassOp : public TableOp {
     const auto plan = Values<int64_t>(call.input(2 * count));
     CARLS_RETURN_IF_ERROR(
         CheckRange("The size of plan", plan.size(), 3 * count, 3 * count));
+    const auto claims = Values<int64_t>(call.input(2 * count + 1));
+    CARLS_RETURN_IF_ERROR(
+        CheckRange("The size of claims", claims.size(), count, count));
     std::vector<Use> uses;
     for (size_t i = 0; i < count; ++i) {
       const auto tickets = Values<int64_t>(call.input(count + i));
       const auto row = plan.subspan(3 * i, 3);
       if (tickets.empty()) return Invalid("A ticket is empty.");
+      CARLS_RETURN_IF_ERROR(CheckRange("A claim", claims[i], 0, 3));
       CARLS_RETURN_IF_ERROR(CheckRange("A verdict", row[0], 0, 3));
       uses.push_back({&call.On(i).table(),
                       {tickets[0]},
                       Verdict{row[0]},
                       row[1],
+                      Claim{claims[i]},
                       row[2] < 0 ? std::nullopt : std::optional(row[2] != 0)});
     }
     return uses;
   }
 
   absl::Status Run(const Call& call) const override {
-    const int next = 2 * table_count() + 1;
+    const int next = 2 * table_count() + 2;
     CARLS_ASSIGN_OR_RETURN(const auto uses, ReadUses(call));
     CARLS_ASSIGN_OR_RETURN(const float loss_scale,
                            call.ReadScalar<float>(next, "loss_scale"));
@@ -80,7 +84,7 @@ class EndPassOp : public TableOp {
     if (phase_ == "check") {
       end.Restage();
     } else if (passes) {
-      end.Train(loss_scale, held_);
+      end.Train(loss_scale);
       return FlushStepped(call, uses);
     } else if (!end.is_refused()) {
       end.Discard();
@@ -101,7 +105,6 @@ class EndPassOp : public TableOp {
   }
 
   std::string phase_;
-  bool held_;
 };
 CARLS_REGISTER_KERNEL("CarlsEndPass", EndPassOp);
 
@@ -132,7 +135,7 @@ class EndStraysOp : public FileOp {
     PassEnd end(uses, call.threads());
     if (!end.problem().empty())
       return loss_scale == 1 ? Invalid(end.problem()) : absl::OkStatus();
-    end.Train(loss_scale, false);
+    end.Train(loss_scale);
     return call.FlushAll();
   }
 

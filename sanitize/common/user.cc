@@ -138,7 +138,7 @@ absl::Status User::Queue(Gradient gradient) {
                    dice_.OneIn(2) ? Verdict::kStep : Verdict::kWait};
   PassEnd end({&use, 1}, threads_);
   if (!end.problem().empty()) return absl::InvalidArgumentError(end.problem());
-  end.Train(1, false);
+  end.Train(1);
   return absl::OkStatus();
 }
 
