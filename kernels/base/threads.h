@@ -33,20 +33,16 @@ class Threads {
 
   // Only the calling thread.
   Threads() = default;
-  Threads(size_t count, Schedule schedule, Cancellation* cancellation = nullptr,
-          int64_t run = 0)
+  Threads(size_t count, Schedule schedule, Cancellation* cancellation = nullptr)
       : count_(count),
         schedule_(std::move(schedule)),
-        cancellation_(cancellation),
-        run_(run) {}
+        cancellation_(cancellation) {}
 
   size_t count() const { return count_; }
   Cancellation* cancellation() const { return cancellation_; }  // Or null.
-  // The execution of a graph that the call is part of, or 0.
-  int64_t run() const { return run_; }
 
   Threads With(Cancellation* cancellation) const {
-    return Threads(count_, schedule_, cancellation, run_);
+    return Threads(count_, schedule_, cancellation);
   }
   bool IsCancelled() const;
   // For work that changes nothing, to call every few milliseconds.
@@ -63,7 +59,6 @@ class Threads {
   size_t count_ = 1;
   Schedule schedule_;
   Cancellation* cancellation_ = nullptr;
-  int64_t run_ = 0;
 };
 
 // A grain that is worth waking a thread for, when an item costs about as much

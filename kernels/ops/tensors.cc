@@ -24,7 +24,7 @@ Threads IntraOpThreads(tf::OpKernelContext* context,
       [pool](std::function<void()> task) {
         pool->workers->Schedule(std::move(task));
       },
-      cancellation, context->step_id());
+      cancellation);
 }
 
 KeyOutput::KeyOutput(tf::Tensor& tensor) {
