@@ -287,12 +287,12 @@ def _end_strays(backward: _Pass, tape: tf.GradientTape, scale: tf.Tensor | None)
     uses = [ruling.note.use for ruling in backward.rulings]
     known = {id(table._anchor_value) for use in uses for table in use.tables}
     known |= {id(use.anchor.value) for use in uses if use.anchor is not None}
-    loaded = [
-        id(variable)
-        for variable in tape.watched_variables()
-        if re.search(r"(^|/)anchor(_\d+)?:", variable.name) and id(variable) not in known
-    ]
-    if loaded:
+
+    def is_loaded_anchor(variable: tf.Variable) -> bool:
+        return id(variable) not in known and bool(re.search(r"(^|/)anchor(_\d+)?:", variable.name))
+
+    # By their names, since Keras saves each of its variables twice, and a tape watches only one.
+    if any(map(is_loaded_anchor, tape.watched_variables())):
         with backward.after_its_ops(), tf.device("/CPU:0"):
-            train = any(variable in backward.asked for variable in loaded)
+            train = any(map(is_loaded_anchor, backward.asked.values()))
             ops.carls_end_strays(1.0 if scale is None else scale, train=train)

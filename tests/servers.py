@@ -19,6 +19,7 @@ from support import ROOT, plain_table, train
 
 import carls_ops as carls
 from carls_ops import _strategies, service_pb2
+from carls_ops._native import ops
 from carls_ops._remote import Place
 
 _local_cluster = runpy.run_path(str(ROOT / "examples/local_cluster.py"))
@@ -140,9 +141,13 @@ def counter(server, name="t", **options):
 
 
 def add_one(table, key="a", flush=True):
-    train(table, lambda: -table.lookup([key]))
+    """Without `flush` the step waits, as that of a layer or of an older stored graph may."""
     if flush:
-        table.flush()
+        train(table, lambda: -table.lookup([key]))
+        return
+    (handle,) = table._backend.handles
+    rows, memo, _ = ops.carls_lookup(handle, 0.0, [key], [], table.dim, "mean", True, "")
+    ops.carls_lookup_gradient(handle, handle, memo, -tf.ones_like(rows), 1.0, [], [])
 
 
 def value_of(table, key="a"):

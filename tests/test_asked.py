@@ -1,6 +1,5 @@
 """A gradient trains what it was asked for, and nothing else."""
 
-import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +10,7 @@ import tensorflow as tf
 from support import eager_and_traced, gaussian, plain_table, rows_of, state_of, table_of, train
 
 import carls_ops as carls
+from carls_ops import _steering
 
 SGD = {"optimizer": carls.optimizers.sgd(1.0)}
 REFUSED = pytest.raises(
@@ -322,8 +322,8 @@ def test_another_thread_may_take_the_gradient():
 @pytest.mark.one_store
 @every_way
 @pytest.mark.parametrize("through_layer", [False, True])
-def test_other_clients_see_a_step_when_the_gradient_returns(run, through_layer):
-    gc.collect()  # An optimizer that is yet to be built might want the layer's step.
+def test_other_clients_see_a_step_when_the_gradient_returns(run, through_layer, monkeypatch):
+    monkeypatch.setattr(_steering, "_known", {})  # Another test's optimizer might want the step.
     with carls.Server() as server:
         trainer = plain_table(1, name="rows", service_address=server.address)
         owner = carls.layers.DynamicEmbedding(trainer) if through_layer else trainer
@@ -369,7 +369,7 @@ def test_a_loaded_model_trains_only_if_its_variables_are_asked_for(wrap, auto_ap
         lambda x: train(table, lambda: module.score(x)), input_signature=scalar
     )
     module.apply = tf.function(table.flush if auto_apply else table.apply_gradients, [])
-    module.weights = [table._anchor_value]
+    module.weights = list(module.trainable_variables)
     tf.saved_model.save(module, str(tmp_path))
     loaded = tf.saved_model.load(str(tmp_path))
 

@@ -58,9 +58,8 @@ def test_a_step_that_is_discarded_counts_and_evicts_nothing():
     table = plain_table(1, min_count=2, max_size=1, optimizer=carls.optimizers.sgd(1e30))
     table.add(["old"])
     before = saved_bytes(table)
-    train(table, lambda: 1e30 * table.lookup(["a", "a", "b"]))
     with pytest.raises(tf.errors.InvalidArgumentError, match="would overflow"):
-        table.flush()
+        train(table, lambda: 1e30 * table.lookup(["a", "a", "b"]))
     assert saved_bytes(table) == before
 
 

@@ -159,9 +159,8 @@ def test_a_value_that_the_type_cannot_hold_changes_nothing(dtype, held, too_larg
     with pytest.raises(tf.errors.InvalidArgumentError, match=f"overflow {dtype}"):
         table.restore(table_of([[too_large]], optimizer=carls.optimizers.sgd()).snapshot())
     assert state_of(table) == before
-    train(table, lambda: -held / 1000 * table.lookup(["k0"]))
     with pytest.raises(tf.errors.InvalidArgumentError, match=f"overflow {dtype}"):
-        table.flush()
+        train(table, lambda: -held / 1000 * table.lookup(["k0"]))
     assert state_of(table)[:3] == before[:3]  # Other shards take their empty step.
     with pytest.raises(ValueError, match=f"initializer.*overflow {dtype}"):
         carls.Table(1, dtype=dtype, initializer=carls.initializers.constant([too_large]))
@@ -253,7 +252,6 @@ def test_slots_from_elsewhere_cannot_drive_adam_past_float16(restored):
     if restored:
         copy.restore(table.snapshot())
         table = copy
-    train(table, lambda: 0 * table.lookup(["a"]))
     with pytest.raises(tf.errors.InvalidArgumentError, match="overflow float16"):
-        table.flush()
+        train(table, lambda: 0 * table.lookup(["a"]))
     assert rows_of(table) == {b"a": [1]}

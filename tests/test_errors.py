@@ -236,12 +236,12 @@ def test_raw_ops_check_what_the_wrappers_would():
     table = table_of(gaussian(4, 3))
     handle, before = table._resource.resource_handle, state_of(table)
     attributes = {"objective": "softmax", "reduction": "mean", "train": True, "table_id": ""}
-    draw = handle, 0.0, TWO, [], X, 3, 0.0, 1.0, table._sampler, "dot"
+    draw = handle, 0.0, TWO, [], X, 3, 0.0, 1.0, [], table._sampler, "dot"
     memo = ops.carls_sampled_loss(*draw, **attributes).memo
-    exact_memo = ops.carls_trained_softmax_loss(*draw[:5], 1.0, "sum", "dot", True, "").memo
+    exact_memo = ops.carls_trained_softmax_loss(*draw[:5], 1.0, [], "sum", "dot", True, "").memo
 
     def backward(memo=memo, inputs=X, op=ops.carls_sampled_loss_gradient, upstream=(1.0, 1.0)):
-        op(handle, handle, memo, inputs, *upstream, thread=[], train=True)
+        op(handle, handle, memo, inputs, *upstream, thread=[], ticket=[], train=True)
 
     for call in [
         lambda: ops.carls_table(config=b"\xff", table_name="t"),
@@ -252,7 +252,10 @@ def test_raw_ops_check_what_the_wrappers_would():
         lambda: ops.carls_softmax_loss(
             handle, TWO, [0, 5, 2], X, 1, reduction="sum", similarity="dot"
         ),
-        lambda: ops.carls_lookup_gradient(handle, handle, memo, X, 1.0, []),
+        lambda: ops.carls_lookup_gradient(handle, handle, memo, X, 1.0, [], []),
+        lambda: ops.carls_end_pass([handle], [[4]], [[9, 0, 0]], [0], 1.0, True, "whole"),
+        lambda: ops.carls_end_pass([handle], [[4]], [1], [0], 1.0, True, "whole"),
+        lambda: ops.carls_steer([handle], 1, [1], 1.0, [1.0], "step"),
         lambda: ops.carls_sampled_loss(*draw, **attributes, hardest=-1),
         lambda: backward(memo=exact_memo, inputs=X[:1]),
         lambda: backward(memo=exact_memo[:-128]),

@@ -226,7 +226,7 @@ class Catalogue(tf.Module):
 
     @tf.function(input_signature=[{"user id": KEYS, "scale": tf.TensorSpec([], name="factor")}])
     def recommend(self, features):
-        return self._search(self.table.lookup(features["user id"]) * features["scale"])
+        return self._search(self.table.lookup(features["user id"], True) * features["scale"])
 
     @tf.function(input_signature=[KEYS])
     def _rows(self, keys):

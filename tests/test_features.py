@@ -152,7 +152,7 @@ def test_a_step_has_one_op_each_way_and_joins_no_strings():
     step = tf.function(lambda inputs: train(layer, lambda: layer(inputs, training=True)))
     types = [op.type for op in step.get_concrete_function(INPUTS).graph.get_operations()]
     ours = [name for name in types if name.startswith(("Carls", "String", "AsString"))]
-    assert ours == ["CarlsLookupFeatures", "CarlsLookupFeaturesGradient"]
+    assert ours == ["CarlsLookupFeatures", "CarlsLookupFeaturesGradient", "CarlsEndPass"]
 
 
 def test_a_model_is_fitted_saved_copied_and_exported(tmp_path, store):

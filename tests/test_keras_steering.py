@@ -16,7 +16,7 @@ from carls_ops.layers import DynamicEmbedding
 SGD, schedules = keras.optimizers.SGD, keras.optimizers.schedules
 ROWS, RATE = gaussian(3, 2), 0.25
 # A table decays only the rows of a step, and Keras clips a repeated key's gradients unsummed.
-KEYS, TARGETS = np.int64([[0, 1, 2]] * 8), gaussian(8, 1, seed=1)
+KEYS, TARGETS = np.int64([[0, 1, 2]] * 4), gaussian(4, 1, seed=1)
 
 
 def model_over(embedding):
@@ -33,7 +33,7 @@ def ours():
 def run(model, optimizer, callbacks=(), epochs=2, **options):
     if optimizer is not None:
         model.compile(optimizer, "mae", **options)
-    fit(model, KEYS, y=TARGETS, batch_size=2, epochs=epochs, callbacks=list(callbacks))
+    fit(model, KEYS, y=TARGETS, batch_size=1, epochs=epochs, callbacks=list(callbacks))
 
 
 def plateau():

@@ -54,7 +54,7 @@ def state(table):
         table.lookup(KEYS),
         table.counts(KEYS),
         table.slot("accumulator", KEYS),
-        table.lookup(["new"]),
+        table.lookup(["new"], training=True),
         table.step,
         table.size(),
     )

@@ -133,7 +133,7 @@ def test_the_exact_loss_takes_them(scoring):
 def test_a_waiting_cosine_step_has_its_norm_and_survives_a_save(sampler):
     table, _ = twins(optimizer=carls.optimizers.sgd(1), auto_apply=False)
     table.apply_gradients()
-    before = table.lookup(KEYS)
+    before = table.lookup(KEYS, training=True)
     train(
         table, lambda: table.sampled_softmax_loss(POSITIVES, INPUTS, 12, sampler=sampler, **COSINE)
     )

@@ -76,9 +76,8 @@ def test_early_counts_survive_a_restore_into_a_sketch_of_any_size(sketch_bytes, 
 def test_a_sketch_counts_towards_a_servers_memory():
     with carls.Server(max_memory=100_000) as server:
         table = plain_table(min_count=5, name="t", service_address=server.address)
-        count(table, names(5000))
         with pytest.raises(tf.errors.ResourceExhaustedError, match="max-memory"):
-            table.flush()
+            count(table, names(5000))
         count(table, names(100) * 5)
         assert len(table) == 100
 

@@ -123,12 +123,15 @@ def test_a_large_table_keeps_every_key_through_growth_and_removal():
 
 def test_initial_values_depend_on_the_seed_and_the_key_alone():
     table, other = carls.Table(7, seed=3), carls.Table(7, seed=3)
-    expected = table.lookup(["a", "b"]).numpy()
+    expected = table.lookup(["a", "b"], True).numpy()
     other.add(["c", "b", "a"])
     np.testing.assert_array_equal(other.lookup(["a", "b"], training=False), expected)
-    assert (carls.Table(7, seed=4).lookup(["a", "b"]).numpy() != expected).all()
+    assert (carls.Table(7, seed=4).lookup(["a", "b"], True).numpy() != expected).all()
     assert (expected[0] != expected[1]).all()
-    code = "import carls_ops as c; print(c.Table(7, seed=3).lookup(['a', 'b']).numpy().tolist())"
+    code = """
+        import carls_ops as carls
+        print(carls.Table(7, seed=3).lookup(["a", "b"], True).numpy().tolist())
+    """
     assert json.loads(run_python(code=code).stdout) == expected.tolist()
 
 
@@ -141,7 +144,7 @@ def test_initial_values_depend_on_the_seed_and_the_key_alone():
 )
 def test_random_initializers_have_their_moments(initializer, mean, stddev, kurtosis):
     table = carls.Table(5, initializer=initializer, seed=0)
-    standard = (table.lookup(names(100_000)).numpy().astype(float) - mean) / stddev
+    standard = (table.lookup(names(100_000), True).numpy().astype(float) - mean) / stddev
     np.testing.assert_allclose(standard.mean(0), 0, atol=0.015)
     np.testing.assert_allclose(np.cov(standard.T), np.eye(5), atol=0.02)
     np.testing.assert_allclose((standard**4).mean(0), kurtosis, rtol=0.05)
