@@ -170,8 +170,8 @@ def wrap_ops(prefix: str, module_name: str) -> Any:
 
 
 def host_integers(values: Sequence[int]) -> tf.Tensor:
-    """As an eager `tf.constant`, in a tenth of its time, and in a trace too."""
-    return _eager_tensor(values, "", tf.int64.as_datatype_enum)
+    """As an eager `tf.constant`, in a quarter of its time, and in a trace too."""
+    return _eager_tensor(values, None, tf.int64.as_datatype_enum)
 
 
 def current_graph() -> tf.Graph | None:

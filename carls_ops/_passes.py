@@ -270,7 +270,8 @@ def _run_end(
     ]
     tickets = [ruling.note.ticket for ruling in rulings]
     own_claims = tf.gather(claims, places) if len(places) != claims.shape[0] else claims
-    return ops.carls_end_pass(handles, tickets, plan, own_claims, scale, others_pass, phase)
+    flat_plan = tf.convert_to_tensor([number for row in plan for number in row], tf.int64)
+    return ops.carls_end_pass(handles, tickets, flat_plan, own_claims, scale, others_pass, phase)
 
 
 def _step_together(rulings: Sequence[Ruling]) -> None:

@@ -203,7 +203,7 @@ def note_returned(gradients: Sequence[tf.Tensor]) -> None:
 def claims(owners: Sequence[_verdicts.Owner | None]) -> tf.Tensor:
     """Returns a `Claim` for each: see kernels/client/pass_end.h."""
     if not any(owners):
-        return tf.zeros([len(owners)], tf.int64)
+        return tf.convert_to_tensor([_UNLIKELY] * len(owners), tf.int64)
     graph, in_fit = _internals.current_graph(), _keras_steps.running() is not None
     traced = _tickets.trace_of(graph).claims if graph else {}
 
