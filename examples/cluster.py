@@ -6,10 +6,10 @@ this on every host, and it plays the part that `TF_CONFIG` gives it.
 
 import argparse
 import os
-import random
 import tempfile
 from pathlib import Path
 
+import keras
 import local_cluster
 import movie_data
 import next_movie
@@ -33,19 +33,11 @@ def train(
     if manager.restore_or_initialize():
         print(f"resuming after epoch {int(epoch)}")
 
-    columns = task.train.history.numpy(), task.train.label.numpy()
-    size = len(task.train.label)
-
-    def make_dataset() -> tf.data.Dataset:
-        tensors = [tf.constant(column) for column in columns]
-        places = tf.data.Dataset.range(size).shuffle(size).repeat().batch(next_movie.BATCH)
-        return places.map(lambda at: tuple(tf.gather(tensor, at) for tensor in tensors)).prefetch(2)
-
-    batches = iter(coordinator.create_per_worker_dataset(make_dataset))
-    step = tf.function(lambda batches: strategy.run(model.train_step, next(batches)))
+    step = tf.function(lambda *batch: strategy.run(model.train_step, batch), reduce_retracing=True)
     while int(epoch) < epochs:
-        for _ in range(size // next_movie.BATCH):
-            loss = coordinator.schedule(step, [batches])
+        # One shuffle for all workers. With one each, an epoch would miss a quarter of the events.
+        for batch in movie_data.shuffled(task.train, next_movie.BATCH):
+            loss = coordinator.schedule(step, batch)
         carls.join(coordinator)
         epoch.assign_add(1)
         manager.save()
@@ -72,7 +64,7 @@ def main() -> None:
     else:
         cluster = local_cluster.LocalCluster(ps=2, workers=2)
         strategy = cluster.strategy()
-    random.seed(0)  # The tables' alone: TensorFlow's would make the workers shuffle alike.
+    keras.utils.set_random_seed(0)
     try:
         task = movie_data.make_task(movie_data.read_sequences(args.ratings_file))
     except (OSError, ValueError) as error:

@@ -129,7 +129,7 @@ def test_a_warm_start_with_accumulators_keeps_its_recall(monkeypatch):
 @pytest.mark.gigabytes(4)
 def test_a_cluster_comes_close_to_one_process():
     output = run_python(ROOT / "examples/cluster.py", RATINGS).stdout
-    assert figure(output, "recall@20") >= SINGLE_PROCESS_RECALL - 0.02
+    assert figure(output, "recall@20") >= SINGLE_PROCESS_RECALL - 0.01
 
 
 def test_word2vec_writes_topics_that_gensim_reads(tmp_path):
