@@ -253,6 +253,7 @@ def test_a_bundle_that_got_no_answer_is_applied_once():
 
 @one_store
 def test_a_step_that_one_table_refuses_does_not_stop_the_others():
+    _unbuilt = keras.optimizers.SGD()  # It may yet claim the steps, so they go with the next call.
     with carls.Server() as server:
         layer, inputs = on_one_server(server.address, dtype="float16")
         train(layer, lambda: layer(inputs) * [-1, 1e6, -3])
