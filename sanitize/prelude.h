@@ -1,6 +1,5 @@
 // Comes before every file that is compiled for a sanitizer.
-#ifndef CARLS_SANITIZE_PRELUDE_H_
-#define CARLS_SANITIZE_PRELUDE_H_
+#pragma once
 
 #include "absl/base/options.h"
 
@@ -15,5 +14,3 @@
 #undef ABSL_HAVE_ADDRESS_SANITIZER
 #undef ABSL_HAVE_LEAK_SANITIZER
 #undef ABSL_HAVE_THREAD_SANITIZER
-
-#endif  // CARLS_SANITIZE_PRELUDE_H_

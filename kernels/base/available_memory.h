@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_BASE_AVAILABLE_MEMORY_H_
-#define CARLS_KERNELS_BASE_AVAILABLE_MEMORY_H_
+#pragma once
 
 namespace carls {
 
@@ -8,5 +7,3 @@ namespace carls {
 double AvailableBytes();
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_BASE_AVAILABLE_MEMORY_H_

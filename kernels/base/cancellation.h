@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_BASE_CANCELLATION_H_
-#define CARLS_KERNELS_BASE_CANCELLATION_H_
+#pragma once
 
 #include <atomic>
 #include <cstdint>
@@ -54,5 +53,3 @@ class Cancellation {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_BASE_CANCELLATION_H_

@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_BASE_CHUNKED_ARRAY_H_
-#define CARLS_KERNELS_BASE_CHUNKED_ARRAY_H_
+#pragma once
 
 #include <algorithm>
 #include <cstddef>
@@ -81,5 +80,3 @@ class ChunkedArray {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_BASE_CHUNKED_ARRAY_H_

@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_BASE_FINGERPRINT_H_
-#define CARLS_KERNELS_BASE_FINGERPRINT_H_
+#pragma once
 
 #include <cstdint>
 #include <cstring>
@@ -32,5 +31,3 @@ inline uint64_t Fingerprint(absl::string_view key) {
 }
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_BASE_FINGERPRINT_H_

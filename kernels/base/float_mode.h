@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_BASE_FLOAT_MODE_H_
-#define CARLS_KERNELS_BASE_FLOAT_MODE_H_
+#pragma once
 
 #include <cfenv>
 
@@ -22,5 +21,3 @@ class ScopedFloatMode {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_BASE_FLOAT_MODE_H_

@@ -1,6 +1,5 @@
 // The limits that users are promised. Python reads them from here.
-#ifndef CARLS_KERNELS_BASE_LIMITS_H_
-#define CARLS_KERNELS_BASE_LIMITS_H_
+#pragma once
 
 #include <algorithm>
 #include <cstdint>
@@ -54,5 +53,3 @@ inline absl::Status CheckRange(absl::string_view name, int64_t value,
 }
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_BASE_LIMITS_H_

@@ -1,7 +1,6 @@
 // Large allocations. They fail by throwing std::bad_alloc, as the standard
 // containers do, and the caller of a table turns that into a status.
-#ifndef CARLS_KERNELS_BASE_MEMORY_H_
-#define CARLS_KERNELS_BASE_MEMORY_H_
+#pragma once
 
 #include <algorithm>
 #include <cstddef>
@@ -90,5 +89,3 @@ absl::string_view BytesOf(const T* values, size_t count = 1) {
 }
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_BASE_MEMORY_H_

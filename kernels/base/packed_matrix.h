@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_BASE_PACKED_MATRIX_H_
-#define CARLS_KERNELS_BASE_PACKED_MATRIX_H_
+#pragma once
 
 #include "kernels/base/memory.h"
 #include "kernels/base/threads.h"
@@ -43,5 +42,3 @@ class PackedMatrix {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_BASE_PACKED_MATRIX_H_

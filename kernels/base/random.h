@@ -1,7 +1,6 @@
 // Counter-based random numbers: a stream is a pure function of where it is
 // used, so results do not depend on threads or on what ran before.
-#ifndef CARLS_KERNELS_BASE_RANDOM_H_
-#define CARLS_KERNELS_BASE_RANDOM_H_
+#pragma once
 
 #include <cmath>
 #include <cstdint>
@@ -54,5 +53,3 @@ inline Random RandomStream(uint64_t seed, Stream stream) {
 }
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_BASE_RANDOM_H_

@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_BASE_SHARED_LOCK_H_
-#define CARLS_KERNELS_BASE_SHARED_LOCK_H_
+#pragma once
 
 #include <utility>
 
@@ -27,5 +26,3 @@ class SharedLock {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_BASE_SHARED_LOCK_H_

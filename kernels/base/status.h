@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_BASE_STATUS_H_
-#define CARLS_KERNELS_BASE_STATUS_H_
+#pragma once
 
 #include <utility>
 
@@ -20,5 +19,3 @@
     return CARLS_JOIN(result_, __LINE__).status();   \
   }                                                  \
   target = *std::move(CARLS_JOIN(result_, __LINE__))
-
-#endif  // CARLS_KERNELS_BASE_STATUS_H_

@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_BASE_THREADS_H_
-#define CARLS_KERNELS_BASE_THREADS_H_
+#pragma once
 
 #include <cstddef>
 #include <cstdint>
@@ -68,5 +67,3 @@ inline size_t Grain(size_t floats_per_item) {
 }
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_BASE_THREADS_H_

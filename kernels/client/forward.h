@@ -1,6 +1,5 @@
 // The forward passes of a table's losses, over any store.
-#ifndef CARLS_KERNELS_CLIENT_FORWARD_H_
-#define CARLS_KERNELS_CLIENT_FORWARD_H_
+#pragma once
 
 #include "absl/status/status.h"
 #include "kernels/base/threads.h"
@@ -24,5 +23,3 @@ absl::Status TrainedSoftmaxLoss(Table& table, const ExactCall& call,
                                 const Threads& threads);
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_CLIENT_FORWARD_H_

@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_CLIENT_JOINT_SAVE_H_
-#define CARLS_KERNELS_CLIENT_JOINT_SAVE_H_
+#pragma once
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
@@ -27,5 +26,3 @@ absl::Status RestoreJointly(
     const Threads& threads);
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_CLIENT_JOINT_SAVE_H_

@@ -1,6 +1,5 @@
 // The forward and backward passes of a lookup that trains.
-#ifndef CARLS_KERNELS_CLIENT_LOOKUP_H_
-#define CARLS_KERNELS_CLIENT_LOOKUP_H_
+#pragma once
 
 #include "kernels/base/threads.h"
 #include "kernels/client/table.h"
@@ -22,5 +21,3 @@ absl::StatusOr<Gradient> LookupGradient(const TableOptions& options,
                                         const Threads& threads);
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_CLIENT_LOOKUP_H_

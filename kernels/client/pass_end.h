@@ -1,6 +1,5 @@
 // What becomes of the staged gradients when a backward pass ends.
-#ifndef CARLS_KERNELS_CLIENT_PASS_END_H_
-#define CARLS_KERNELS_CLIENT_PASS_END_H_
+#pragma once
 
 #include <cstdint>
 #include <optional>
@@ -70,5 +69,3 @@ class PassEnd {
 std::string UnaskedGradientMessage(absl::string_view table_name);
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_CLIENT_PASS_END_H_

@@ -1,6 +1,5 @@
 // The forward and backward passes of one table's features.
-#ifndef CARLS_KERNELS_CLIENT_POOLING_H_
-#define CARLS_KERNELS_CLIENT_POOLING_H_
+#pragma once
 
 #include <cstdint>
 #include <optional>
@@ -57,5 +56,3 @@ absl::StatusOr<Gradient> PoolGradient(
     absl::Span<const FeatureGradient> features, const Threads& threads);
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_CLIENT_POOLING_H_

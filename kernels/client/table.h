@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_CLIENT_TABLE_H_
-#define CARLS_KERNELS_CLIENT_TABLE_H_
+#pragma once
 
 #include <atomic>
 #include <memory>
@@ -114,5 +113,3 @@ class Table {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_CLIENT_TABLE_H_

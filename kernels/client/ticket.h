@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_CLIENT_TICKET_H_
-#define CARLS_KERNELS_CLIENT_TICKET_H_
+#pragma once
 
 #include <cstdint>
 
@@ -21,5 +20,3 @@ struct Ticket {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_CLIENT_TICKET_H_

@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_CLIENT_WAITING_NORM_H_
-#define CARLS_KERNELS_CLIENT_WAITING_NORM_H_
+#pragma once
 
 #include "absl/status/statusor.h"
 #include "kernels/base/threads.h"
@@ -14,5 +13,3 @@ absl::StatusOr<double> NormOfSum(absl::Span<const Gradient> gradients,
                                  const Threads& threads);
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_CLIENT_WAITING_NORM_H_

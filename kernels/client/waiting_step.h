@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_CLIENT_WAITING_STEP_H_
-#define CARLS_KERNELS_CLIENT_WAITING_STEP_H_
+#pragma once
 
 #include <atomic>
 #include <chrono>
@@ -95,5 +94,3 @@ class WaitingStep {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_CLIENT_WAITING_STEP_H_

@@ -1,7 +1,6 @@
 // Turns serialized protos into checked options. Defaults are Python's to fill
 // in: a choice that is left open here is an error.
-#ifndef CARLS_KERNELS_CONFIG_CONFIG_H_
-#define CARLS_KERNELS_CONFIG_CONFIG_H_
+#pragma once
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
@@ -23,5 +22,3 @@ absl::StatusOr<Sampler> ReadSampler(const pb::NegativeSamplerConfig& proto);
 pb::NegativeSamplerConfig WriteSampler(const Sampler& sampler);
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_CONFIG_CONFIG_H_

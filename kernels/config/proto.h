@@ -1,8 +1,7 @@
 // Parses and serializes the plain structs that the build makes of protos/, in
 // generated/protos.h. Protobuf's own C++ would have to match the exact version
 // inside TensorFlow; descriptors work with any.
-#ifndef CARLS_KERNELS_CONFIG_PROTO_H_
-#define CARLS_KERNELS_CONFIG_PROTO_H_
+#pragma once
 
 #include <cmath>
 #include <memory>
@@ -160,5 +159,3 @@ absl::Cord Serialize(const Message& message) {
 }
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_CONFIG_PROTO_H_

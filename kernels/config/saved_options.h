@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_CONFIG_SAVED_OPTIONS_H_
-#define CARLS_KERNELS_CONFIG_SAVED_OPTIONS_H_
+#pragma once
 
 #include "absl/status/statusor.h"
 #include "kernels/format/file_header.h"
@@ -18,5 +17,3 @@ absl::StatusOr<TableOptions> SavedOptions(const ByteSource& source,
 absl::StatusOr<TableOptions> ServingOptions(const TableOptions& trained);
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_CONFIG_SAVED_OPTIONS_H_

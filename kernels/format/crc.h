@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_FORMAT_CRC_H_
-#define CARLS_KERNELS_FORMAT_CRC_H_
+#pragma once
 
 #include "absl/crc/crc32c.h"
 #include "absl/strings/string_view.h"
@@ -11,5 +10,3 @@ namespace carls {
 absl::crc32c_t ExtendCrc(absl::crc32c_t sum, absl::string_view bytes);
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_FORMAT_CRC_H_

@@ -1,6 +1,5 @@
 // What a saved table holds before its rows. docs/file-format.md defines it.
-#ifndef CARLS_KERNELS_FORMAT_FILE_HEADER_H_
-#define CARLS_KERNELS_FORMAT_FILE_HEADER_H_
+#pragma once
 
 #include <algorithm>
 #include <cstdint>
@@ -80,5 +79,3 @@ absl::Status CheckFit(const ByteSource& source, const FileHeader& header,
                       const TableOptions& options, bool optimizer_state);
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_FORMAT_FILE_HEADER_H_

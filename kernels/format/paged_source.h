@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_FORMAT_PAGED_SOURCE_H_
-#define CARLS_KERNELS_FORMAT_PAGED_SOURCE_H_
+#pragma once
 
 #include <memory>
 
@@ -12,5 +11,3 @@ namespace carls {
 std::unique_ptr<ByteSource> InPages(std::unique_ptr<ByteSource> inner);
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_FORMAT_PAGED_SOURCE_H_

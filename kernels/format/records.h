@@ -1,6 +1,5 @@
 // Checksummed records in a stream of bytes.
-#ifndef CARLS_KERNELS_FORMAT_RECORDS_H_
-#define CARLS_KERNELS_FORMAT_RECORDS_H_
+#pragma once
 
 #include <cstdint>
 #include <cstring>
@@ -112,5 +111,3 @@ absl::StatusOr<std::string> ReadSection(const ByteSource& source,
                                         uint64_t& offset, uint64_t size);
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_FORMAT_RECORDS_H_

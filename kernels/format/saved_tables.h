@@ -1,7 +1,6 @@
 // A save is one table, or an index and then a table for each shard.
 // docs/file-format.md defines the index.
-#ifndef CARLS_KERNELS_FORMAT_SAVED_TABLES_H_
-#define CARLS_KERNELS_FORMAT_SAVED_TABLES_H_
+#pragma once
 
 #include <algorithm>
 #include <memory>
@@ -67,5 +66,3 @@ class SavedTables {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_FORMAT_SAVED_TABLES_H_

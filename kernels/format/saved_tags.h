@@ -1,6 +1,5 @@
 // The tags of a saved table. docs/file-format.md defines their bytes.
-#ifndef CARLS_KERNELS_FORMAT_SAVED_TAGS_H_
-#define CARLS_KERNELS_FORMAT_SAVED_TAGS_H_
+#pragma once
 
 #include <cstdint>
 #include <string>
@@ -30,5 +29,3 @@ bool UnpackTags(absl::string_view bytes, int64_t rows,
                 absl::FunctionRef<void(RowId, absl::string_view)> take);
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_FORMAT_SAVED_TAGS_H_

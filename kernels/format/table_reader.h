@@ -1,7 +1,6 @@
 // Reads the bytes of a save. These fail with DataLoss if the bytes are damaged,
 // and with Unimplemented if they are of a newer version.
-#ifndef CARLS_KERNELS_FORMAT_TABLE_READER_H_
-#define CARLS_KERNELS_FORMAT_TABLE_READER_H_
+#pragma once
 
 #include <memory>
 
@@ -54,5 +53,3 @@ absl::StatusOr<LoadedTable> ReadTable(const ByteSource& source,
                                       const Threads& threads);
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_FORMAT_TABLE_READER_H_

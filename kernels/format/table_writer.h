@@ -1,6 +1,5 @@
 // Writes the bytes of a saved table. docs/file-format.md defines them.
-#ifndef CARLS_KERNELS_FORMAT_TABLE_WRITER_H_
-#define CARLS_KERNELS_FORMAT_TABLE_WRITER_H_
+#pragma once
 
 #include <string>
 #include <vector>
@@ -29,5 +28,3 @@ absl::Status WriteTable(SaveContents contents, Instant& rows, ByteSink sink,
                         const Threads& threads);
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_FORMAT_TABLE_WRITER_H_

@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_GRPC_CORD_STREAM_H_
-#define CARLS_KERNELS_GRPC_CORD_STREAM_H_
+#pragma once
 
 #include <utility>
 #include <vector>
@@ -101,5 +100,3 @@ std::unique_ptr<Listener> Listen(const ListenerOptions& options,
                                  std::vector<Method> methods);
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_GRPC_CORD_STREAM_H_

@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_INDEX_CELLS_H_
-#define CARLS_KERNELS_INDEX_CELLS_H_
+#pragma once
 
 #include <cstdint>
 #include <functional>
@@ -151,5 +150,3 @@ class Cells {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_INDEX_CELLS_H_

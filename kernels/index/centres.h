@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_INDEX_CENTRES_H_
-#define CARLS_KERNELS_INDEX_CENTRES_H_
+#pragma once
 
 #include <cstdint>
 #include <vector>
@@ -72,5 +71,3 @@ double WriteMeanDirection(const Instant& rows, absl::Span<const RowId> list,
                           float* mean);
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_INDEX_CENTRES_H_

@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_INDEX_EVIDENCE_H_
-#define CARLS_KERNELS_INDEX_EVIDENCE_H_
+#pragma once
 
 #include <cstdint>
 #include <map>
@@ -101,5 +100,3 @@ class Evidence {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_INDEX_EVIDENCE_H_

@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_INDEX_FRAME_H_
-#define CARLS_KERNELS_INDEX_FRAME_H_
+#pragma once
 
 #include <vector>
 
@@ -27,5 +26,3 @@ struct Frame {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_INDEX_FRAME_H_

@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_INDEX_SEARCH_INDEX_H_
-#define CARLS_KERNELS_INDEX_SEARCH_INDEX_H_
+#pragma once
 
 #include <atomic>
 #include <optional>
@@ -86,5 +85,3 @@ class SearchIndex final : public RowObserver {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_INDEX_SEARCH_INDEX_H_

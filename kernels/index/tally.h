@@ -2,8 +2,7 @@
 // their deviations, reaches the k-th best so far. That number is its caution,
 // and comes in steps. If much of its answer then lies on the rim, in cells that
 // it only just visited, more lies beyond: it adds kRimSteps, and goes on.
-#ifndef CARLS_KERNELS_INDEX_TALLY_H_
-#define CARLS_KERNELS_INDEX_TALLY_H_
+#pragma once
 
 #include <array>
 
@@ -66,5 +65,3 @@ class Tally {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_INDEX_TALLY_H_

@@ -1,6 +1,5 @@
 // Keeps cells in step with their rows, at a cost that follows the change.
-#ifndef CARLS_KERNELS_INDEX_UPKEEP_H_
-#define CARLS_KERNELS_INDEX_UPKEEP_H_
+#pragma once
 
 #include "absl/types/span.h"
 #include "kernels/base/random.h"
@@ -21,5 +20,3 @@ double FollowChanges(Cells& cells, absl::Span<const RowId> changed,
 bool TendCells(Cells& cells, const Threads& threads);
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_INDEX_UPKEEP_H_

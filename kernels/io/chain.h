@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_IO_CHAIN_H_
-#define CARLS_KERNELS_IO_CHAIN_H_
+#pragma once
 
 #include <memory>
 #include <string>
@@ -21,5 +20,3 @@ struct Chain {
 absl::StatusOr<Chain> OpenChain(const std::vector<std::string>& paths);
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_IO_CHAIN_H_

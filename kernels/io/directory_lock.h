@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_IO_DIRECTORY_LOCK_H_
-#define CARLS_KERNELS_IO_DIRECTORY_LOCK_H_
+#pragma once
 
 #include <memory>
 #include <string>
@@ -26,5 +25,3 @@ class DirectoryLock {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_IO_DIRECTORY_LOCK_H_

@@ -1,6 +1,5 @@
 // Bytes in TensorFlow's file systems and in string tensors.
-#ifndef CARLS_KERNELS_IO_FILES_H_
-#define CARLS_KERNELS_IO_FILES_H_
+#pragma once
 
 #include <memory>
 #include <string>
@@ -50,5 +49,3 @@ std::unique_ptr<ByteSource> OpenParts(
     absl::Span<const tensorflow::tstring> parts, std::string name);
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_IO_FILES_H_

@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_IO_GUARDED_H_
-#define CARLS_KERNELS_IO_GUARDED_H_
+#pragma once
 
 #include <new>
 
@@ -25,5 +24,3 @@ inline absl::Status Guarded(absl::FunctionRef<absl::Status()> body) {
 }
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_IO_GUARDED_H_

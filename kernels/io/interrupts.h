@@ -1,7 +1,6 @@
 // Lets Ctrl-C end a long call. Python only notes the signal, and acts on it
 // once its main thread is back from TensorFlow, so the call has to end first.
-#ifndef CARLS_KERNELS_IO_INTERRUPTS_H_
-#define CARLS_KERNELS_IO_INTERRUPTS_H_
+#pragma once
 
 #include <cstdint>
 
@@ -43,5 +42,3 @@ class Interruptible {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_IO_INTERRUPTS_H_

@@ -1,6 +1,5 @@
 // A save whose shards are files of their own, beside an index that names them.
-#ifndef CARLS_KERNELS_IO_SHARDED_FILES_H_
-#define CARLS_KERNELS_IO_SHARDED_FILES_H_
+#pragma once
 
 #include <memory>
 #include <string>
@@ -25,5 +24,3 @@ absl::Status CommitShards(const std::string& path,
                           absl::Span<const std::string> shard_paths);
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_IO_SHARDED_FILES_H_

@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_LOSS_EXACT_LOSS_H_
-#define CARLS_KERNELS_LOSS_EXACT_LOSS_H_
+#pragma once
 
 #include <vector>
 
@@ -39,5 +38,3 @@ absl::Status LossOfAllRows(const AllRows& all, const Positives& positives,
                            const Threads& threads);
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_LOSS_EXACT_LOSS_H_

@@ -1,7 +1,6 @@
 // The losses of one example, from its scores. Every way of computing the scores
 // ends here, so the formulas exist once.
-#ifndef CARLS_KERNELS_LOSS_EXAMPLE_LOSS_H_
-#define CARLS_KERNELS_LOSS_EXAMPLE_LOSS_H_
+#pragma once
 
 #include <cstdint>
 #include <limits>
@@ -63,5 +62,3 @@ class ExampleLoss {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_LOSS_EXAMPLE_LOSS_H_

@@ -1,7 +1,6 @@
 // The slots of a draw, for callers who write their own loss. The gradient is
 // not known ahead, so the memo keeps the distinct rows that were read.
-#ifndef CARLS_KERNELS_LOSS_LOGITS_H_
-#define CARLS_KERNELS_LOSS_LOGITS_H_
+#pragma once
 
 #include "kernels/base/threads.h"
 #include "kernels/loss/loss_gradient.h"
@@ -50,5 +49,3 @@ absl::Status SampledLogitsGradient(const TableOptions& options,
                                    const Threads& threads);
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_LOSS_LOGITS_H_

@@ -1,6 +1,5 @@
 // The backward pass of the losses.
-#ifndef CARLS_KERNELS_LOSS_LOSS_GRADIENT_H_
-#define CARLS_KERNELS_LOSS_LOSS_GRADIENT_H_
+#pragma once
 
 #include "absl/status/status.h"
 #include "kernels/base/threads.h"
@@ -25,5 +24,3 @@ absl::Status SampledLossGradient(const TableOptions& options,
                                  const Threads& threads);
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_LOSS_LOSS_GRADIENT_H_

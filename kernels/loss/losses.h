@@ -1,6 +1,5 @@
 // The parts of a sampled loss that need no table.
-#ifndef CARLS_KERNELS_LOSS_LOSSES_H_
-#define CARLS_KERNELS_LOSS_LOSSES_H_
+#pragma once
 
 #include "absl/status/statusor.h"
 #include "kernels/base/threads.h"
@@ -105,5 +104,3 @@ absl::Status LossOfSample(const Sample& sample, const Positives& positives,
                           const Threads& threads);
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_LOSS_LOSSES_H_

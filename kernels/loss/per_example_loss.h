@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_LOSS_PER_EXAMPLE_LOSS_H_
-#define CARLS_KERNELS_LOSS_PER_EXAMPLE_LOSS_H_
+#pragma once
 
 #include "kernels/base/threads.h"
 #include "kernels/loss/example_loss.h"
@@ -18,5 +17,3 @@ void PerExampleLoss(const Rows& rows, const Draw& draw,
                     const Threads& threads);
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_LOSS_PER_EXAMPLE_LOSS_H_

@@ -1,6 +1,5 @@
 // Scores every row for a few inputs, a tile at a time.
-#ifndef CARLS_KERNELS_LOSS_SCORE_SCAN_H_
-#define CARLS_KERNELS_LOSS_SCORE_SCAN_H_
+#pragma once
 
 #include <utility>
 #include <vector>
@@ -34,5 +33,3 @@ std::vector<simd::ExpSum> ScanScores(const Instant& rows, simd::Panels inputs,
                                      VisitScores visit, const Threads& threads);
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_LOSS_SCORE_SCAN_H_

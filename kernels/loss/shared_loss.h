@@ -1,7 +1,6 @@
 // The loss over negatives that a batch shares: three matrix products and one
 // exponential. A row drawn several times takes one column.
-#ifndef CARLS_KERNELS_LOSS_SHARED_LOSS_H_
-#define CARLS_KERNELS_LOSS_SHARED_LOSS_H_
+#pragma once
 
 #include "kernels/base/threads.h"
 #include "kernels/loss/example_loss.h"
@@ -22,5 +21,3 @@ void SharedNegativeGradients(const float* coefficients, size_t negatives,
                              float* gradients, const Threads& threads);
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_LOSS_SHARED_LOSS_H_

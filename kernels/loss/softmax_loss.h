@@ -1,6 +1,5 @@
 // One example's softmax loss. docs/training.md gives its formula and reasons.
-#ifndef CARLS_KERNELS_LOSS_SOFTMAX_LOSS_H_
-#define CARLS_KERNELS_LOSS_SOFTMAX_LOSS_H_
+#pragma once
 
 #include "absl/types/span.h"
 #include "kernels/simd/activations.h"
@@ -28,5 +27,3 @@ SoftmaxResult SoftmaxLoss(absl::Span<float> positives,
                           simd::ExpSum negatives);
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_LOSS_SOFTMAX_LOSS_H_

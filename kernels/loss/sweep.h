@@ -1,6 +1,5 @@
 // The softmax over all rows of a matrix, and its gradients.
-#ifndef CARLS_KERNELS_LOSS_SWEEP_H_
-#define CARLS_KERNELS_LOSS_SWEEP_H_
+#pragma once
 
 #include "absl/functional/function_ref.h"
 #include "absl/types/span.h"
@@ -36,5 +35,3 @@ double SweepBytes(size_t rows, size_t dim);
 void Run(const Sweep& sweep, SoftmaxFactor factor, const Threads& threads);
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_LOSS_SWEEP_H_

@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_MODEL_ASSIGNMENT_H_
-#define CARLS_KERNELS_MODEL_ASSIGNMENT_H_
+#pragma once
 
 #include "absl/status/statusor.h"
 #include "kernels/model/keys.h"
@@ -57,5 +56,3 @@ absl::StatusOr<Magnitudes> CheckAssignment(const Assignment& assignment,
                                            const TableOptions& options);
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_MODEL_ASSIGNMENT_H_

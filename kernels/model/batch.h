@@ -1,6 +1,5 @@
 // What a loss is computed on, and what it yields.
-#ifndef CARLS_KERNELS_MODEL_BATCH_H_
-#define CARLS_KERNELS_MODEL_BATCH_H_
+#pragma once
 
 #include "absl/types/span.h"
 #include "kernels/model/keys.h"
@@ -38,5 +37,3 @@ struct LossParts {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_MODEL_BATCH_H_

@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_MODEL_CHANGE_SET_H_
-#define CARLS_KERNELS_MODEL_CHANGE_SET_H_
+#pragma once
 
 #include <vector>
 
@@ -57,5 +56,3 @@ struct ChangeSet {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_MODEL_CHANGE_SET_H_

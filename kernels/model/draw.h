@@ -1,6 +1,5 @@
 // What is asked of a draw of negatives, and what it gives.
-#ifndef CARLS_KERNELS_MODEL_DRAW_H_
-#define CARLS_KERNELS_MODEL_DRAW_H_
+#pragma once
 
 #include <algorithm>
 #include <utility>
@@ -103,5 +102,3 @@ struct AllRows {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_MODEL_DRAW_H_

@@ -1,6 +1,5 @@
 // What a model asks to have looked up, and the lists of keys that this makes.
-#ifndef CARLS_KERNELS_MODEL_FEATURE_H_
-#define CARLS_KERNELS_MODEL_FEATURE_H_
+#pragma once
 
 #include <cstdint>
 #include <optional>
@@ -89,5 +88,3 @@ class Bags {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_MODEL_FEATURE_H_

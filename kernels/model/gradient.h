@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_MODEL_GRADIENT_H_
-#define CARLS_KERNELS_MODEL_GRADIENT_H_
+#pragma once
 
 #include <cstdint>
 #include <optional>
@@ -121,5 +120,3 @@ absl::StatusOr<std::vector<Gradient>> UnpackGradients(
     const Threads& threads);
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_MODEL_GRADIENT_H_

@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_MODEL_INITIALIZER_H_
-#define CARLS_KERNELS_MODEL_INITIALIZER_H_
+#pragma once
 
 #include <cstdint>
 #include <vector>
@@ -29,5 +28,3 @@ struct Initializer {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_MODEL_INITIALIZER_H_

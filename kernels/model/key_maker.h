@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_MODEL_KEY_MAKER_H_
-#define CARLS_KERNELS_MODEL_KEY_MAKER_H_
+#pragma once
 
 #include <charconv>
 #include <cstdint>
@@ -72,5 +71,3 @@ class KeyMaker {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_MODEL_KEY_MAKER_H_

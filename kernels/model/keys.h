@@ -1,7 +1,6 @@
 // A key is a run of bytes. An int64 key is its eight bytes as they lie in
 // memory, so that one table serves both kinds.
-#ifndef CARLS_KERNELS_MODEL_KEYS_H_
-#define CARLS_KERNELS_MODEL_KEYS_H_
+#pragma once
 
 #include <algorithm>
 #include <cstdint>
@@ -186,5 +185,3 @@ struct KnownRows {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_MODEL_KEYS_H_

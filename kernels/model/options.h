@@ -1,6 +1,5 @@
 // What a table and its calls can be asked to do, as plain values.
-#ifndef CARLS_KERNELS_MODEL_OPTIONS_H_
-#define CARLS_KERNELS_MODEL_OPTIONS_H_
+#pragma once
 
 #include <cstdint>
 #include <optional>
@@ -93,5 +92,3 @@ void ReadUnknown(const TableOptions& options, Key key, Unknown unknown,
                  float* values);
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_MODEL_OPTIONS_H_

@@ -4,8 +4,7 @@
 //
 // It also holds the keys, since TensorFlow cannot carry strings out of a loop
 // or branch to a tape that is outside the function.
-#ifndef CARLS_KERNELS_MODEL_PACKED_ARRAYS_H_
-#define CARLS_KERNELS_MODEL_PACKED_ARRAYS_H_
+#pragma once
 
 #include <array>
 #include <cstdint>
@@ -109,5 +108,3 @@ class PackedArrays {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_MODEL_PACKED_ARRAYS_H_

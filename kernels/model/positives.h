@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_MODEL_POSITIVES_H_
-#define CARLS_KERNELS_MODEL_POSITIVES_H_
+#pragma once
 
 #include <cstdint>
 #include <numeric>
@@ -47,5 +46,3 @@ struct Positives {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_MODEL_POSITIVES_H_

@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_MODEL_ROW_MAP_H_
-#define CARLS_KERNELS_MODEL_ROW_MAP_H_
+#pragma once
 
 #include <cstdint>
 #include <vector>
@@ -63,5 +62,3 @@ class RowMap {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_MODEL_ROW_MAP_H_

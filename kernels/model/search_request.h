@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_MODEL_SEARCH_REQUEST_H_
-#define CARLS_KERNELS_MODEL_SEARCH_REQUEST_H_
+#pragma once
 
 #include <optional>
 
@@ -51,5 +50,3 @@ struct SearchRequest {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_MODEL_SEARCH_REQUEST_H_

@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_MODEL_SHARD_H_
-#define CARLS_KERNELS_MODEL_SHARD_H_
+#pragma once
 
 #include <cstdint>
 
@@ -27,5 +26,3 @@ struct Shard {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_MODEL_SHARD_H_

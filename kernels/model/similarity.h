@@ -1,7 +1,6 @@
 // A cosine or a temperature is a dot product of scaled rows. This scales them,
 // and takes a gradient back through the scaling.
-#ifndef CARLS_KERNELS_MODEL_SIMILARITY_H_
-#define CARLS_KERNELS_MODEL_SIMILARITY_H_
+#pragma once
 
 #include <cmath>
 #include <cstddef>
@@ -56,5 +55,3 @@ float UnscaleInputGradient(const float* input, const float* scaled, size_t dim,
                            Similarity similarity, float* gradient);
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_MODEL_SIMILARITY_H_

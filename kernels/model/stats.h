@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_MODEL_STATS_H_
-#define CARLS_KERNELS_MODEL_STATS_H_
+#pragma once
 
 #include <cstdint>
 #include <string>
@@ -26,5 +25,3 @@ struct Stats {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_MODEL_STATS_H_

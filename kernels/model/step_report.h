@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_MODEL_STEP_REPORT_H_
-#define CARLS_KERNELS_MODEL_STEP_REPORT_H_
+#pragma once
 
 #include <algorithm>
 
@@ -21,5 +20,3 @@ struct StepReport {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_MODEL_STEP_REPORT_H_

@@ -1,6 +1,5 @@
 // The arguments that the ops of a draw across shards have in common.
-#ifndef CARLS_KERNELS_OPS_DRAW_ARGUMENTS_H_
-#define CARLS_KERNELS_OPS_DRAW_ARGUMENTS_H_
+#pragma once
 
 #include <vector>
 
@@ -67,5 +66,3 @@ struct DrawInput {
       .Attr("inference: bool")
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_OPS_DRAW_ARGUMENTS_H_

@@ -1,6 +1,5 @@
 // Reads features from an op's attributes and inputs.
-#ifndef CARLS_KERNELS_OPS_FEATURE_INPUTS_H_
-#define CARLS_KERNELS_OPS_FEATURE_INPUTS_H_
+#pragma once
 
 #include <string>
 #include <vector>
@@ -80,5 +79,3 @@ absl::StatusOr<FeatureInput> ReadFeature(const Tensors& call,
                                          size_t number, int first);
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_OPS_FEATURE_INPUTS_H_

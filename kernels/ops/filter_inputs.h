@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_OPS_FILTER_INPUTS_H_
-#define CARLS_KERNELS_OPS_FILTER_INPUTS_H_
+#pragma once
 
 #include <list>
 #include <utility>
@@ -110,5 +109,3 @@ class FilterInputs {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_OPS_FILTER_INPUTS_H_

@@ -1,6 +1,5 @@
 // The arguments that the ops of the losses have in common.
-#ifndef CARLS_KERNELS_OPS_LOSS_ARGUMENTS_H_
-#define CARLS_KERNELS_OPS_LOSS_ARGUMENTS_H_
+#pragma once
 
 #include <string>
 
@@ -126,5 +125,3 @@ struct LossAttrs {
       .Attr("hardest: int = 0")
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_OPS_LOSS_ARGUMENTS_H_

@@ -1,6 +1,5 @@
 // What all ops on a table share.
-#ifndef CARLS_KERNELS_OPS_TABLE_OP_H_
-#define CARLS_KERNELS_OPS_TABLE_OP_H_
+#pragma once
 
 #include <optional>
 
@@ -135,5 +134,3 @@ class FileOp : public tf::OpKernel {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_OPS_TABLE_OP_H_

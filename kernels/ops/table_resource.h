@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_OPS_TABLE_RESOURCE_H_
-#define CARLS_KERNELS_OPS_TABLE_RESOURCE_H_
+#pragma once
 
 #include <memory>
 #include <string>
@@ -36,5 +35,3 @@ class TableResource : public tensorflow::ResourceBase {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_OPS_TABLE_RESOURCE_H_

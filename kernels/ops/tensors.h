@@ -1,7 +1,6 @@
 // Checked access to an op's tensors and attributes, and parts of shape
 // functions.
-#ifndef CARLS_KERNELS_OPS_TENSORS_H_
-#define CARLS_KERNELS_OPS_TENSORS_H_
+#pragma once
 
 #include <algorithm>
 
@@ -208,5 +207,3 @@ absl::StatusOr<ShapeHandle> AppendCount(InferenceContext* context,
                                         ShapeHandle shape, int input);
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_OPS_TENSORS_H_

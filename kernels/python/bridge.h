@@ -1,6 +1,5 @@
 // What all bindings share.
-#ifndef CARLS_KERNELS_PYTHON_BRIDGE_H_
-#define CARLS_KERNELS_PYTHON_BRIDGE_H_
+#pragma once
 
 #include <string>
 
@@ -41,5 +40,3 @@ void BindView(py::module_& module);
 void BindServer(py::module_& module);
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_PYTHON_BRIDGE_H_

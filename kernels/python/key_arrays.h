@@ -1,6 +1,5 @@
 // Keys in NumPy arrays.
-#ifndef CARLS_KERNELS_PYTHON_KEY_ARRAYS_H_
-#define CARLS_KERNELS_PYTHON_KEY_ARRAYS_H_
+#pragma once
 
 #include <string>
 #include <vector>
@@ -31,5 +30,3 @@ class KeyResult {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_PYTHON_KEY_ARRAYS_H_

@@ -1,6 +1,5 @@
 // Stands in for TensorFlow's runtime, for the calls that are not ops.
-#ifndef CARLS_KERNELS_PYTHON_RUNTIME_H_
-#define CARLS_KERNELS_PYTHON_RUNTIME_H_
+#pragma once
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
@@ -26,5 +25,3 @@ void RunOrRaise(Work work, absl::FunctionRef<absl::Status(const Threads&)> body,
 void ReleaseLibraryPages();
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_PYTHON_RUNTIME_H_

@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_PYTHON_VIEW_H_
-#define CARLS_KERNELS_PYTHON_VIEW_H_
+#pragma once
 
 #include <memory>
 #include <optional>
@@ -60,5 +59,3 @@ class View {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_PYTHON_VIEW_H_

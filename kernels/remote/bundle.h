@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_REMOTE_BUNDLE_H_
-#define CARLS_KERNELS_REMOTE_BUNDLE_H_
+#pragma once
 
 #include <functional>
 #include <vector>
@@ -51,5 +50,3 @@ class Bundle {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_REMOTE_BUNDLE_H_

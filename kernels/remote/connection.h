@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_REMOTE_CONNECTION_H_
-#define CARLS_KERNELS_REMOTE_CONNECTION_H_
+#pragma once
 
 #include <memory>
 #include <string>
@@ -94,5 +93,3 @@ class Connection {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_REMOTE_CONNECTION_H_

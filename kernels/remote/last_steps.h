@@ -1,7 +1,6 @@
 // Sends the steps that still wait on remote tables when a table, a server or
 // the process ends. Nobody is there to catch an error, so it is logged.
-#ifndef CARLS_KERNELS_REMOTE_LAST_STEPS_H_
-#define CARLS_KERNELS_REMOTE_LAST_STEPS_H_
+#pragma once
 
 #include <memory>
 
@@ -21,5 +20,3 @@ void RetireTable(Table* table);
 void SendLastSteps(absl::FunctionRef<bool(const RemoteStore&)> wanted);
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_REMOTE_LAST_STEPS_H_

@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_REMOTE_REMOTE_STORE_H_
-#define CARLS_KERNELS_REMOTE_REMOTE_STORE_H_
+#pragma once
 
 #include <atomic>
 #include <deque>
@@ -139,5 +138,3 @@ absl::Status RemoteStore::TakeReply(Call& call,
 }
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_REMOTE_REMOTE_STORE_H_

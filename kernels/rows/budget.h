@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_ROWS_BUDGET_H_
-#define CARLS_KERNELS_ROWS_BUDGET_H_
+#pragma once
 
 #include <atomic>
 #include <cstdint>
@@ -62,5 +61,3 @@ class Budget {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_ROWS_BUDGET_H_

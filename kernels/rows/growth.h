@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_ROWS_GROWTH_H_
-#define CARLS_KERNELS_ROWS_GROWTH_H_
+#pragma once
 
 #include <utility>
 
@@ -51,5 +50,3 @@ class Growth {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_ROWS_GROWTH_H_

@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_ROWS_INSTANT_H_
-#define CARLS_KERNELS_ROWS_INSTANT_H_
+#pragma once
 
 #include <cstdint>
 #include <memory>
@@ -139,5 +138,3 @@ class Instant final : private Rows::Witness {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_ROWS_INSTANT_H_

@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_ROWS_KEY_INDEX_H_
-#define CARLS_KERNELS_ROWS_KEY_INDEX_H_
+#pragma once
 
 #include <algorithm>
 #include <cstdint>
@@ -127,5 +126,3 @@ class KeyIndex {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_ROWS_KEY_INDEX_H_

@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_ROWS_LINEAGE_H_
-#define CARLS_KERNELS_ROWS_LINEAGE_H_
+#pragma once
 
 #include <cstdint>
 #include <list>
@@ -41,5 +40,3 @@ class Lineage final : public RowObserver {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_ROWS_LINEAGE_H_

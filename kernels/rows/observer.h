@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_ROWS_OBSERVER_H_
-#define CARLS_KERNELS_ROWS_OBSERVER_H_
+#pragma once
 
 #include <vector>
 
@@ -52,5 +51,3 @@ class Observers {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_ROWS_OBSERVER_H_

@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_ROWS_RECENCY_H_
-#define CARLS_KERNELS_ROWS_RECENCY_H_
+#pragma once
 
 #include <functional>
 #include <optional>
@@ -57,5 +56,3 @@ class Recency final : public RowObserver {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_ROWS_RECENCY_H_

@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_ROWS_REMOVAL_LOG_H_
-#define CARLS_KERNELS_ROWS_REMOVAL_LOG_H_
+#pragma once
 
 #include <cstdint>
 #include <deque>
@@ -53,5 +52,3 @@ class RemovalLog {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_ROWS_REMOVAL_LOG_H_

@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_ROWS_ROW_BITS_H_
-#define CARLS_KERNELS_ROWS_ROW_BITS_H_
+#pragma once
 
 #include <algorithm>
 #include <cstdint>
@@ -65,5 +64,3 @@ class RowBits {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_ROWS_ROW_BITS_H_

@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_ROWS_ROW_STORAGE_H_
-#define CARLS_KERNELS_ROWS_ROW_STORAGE_H_
+#pragma once
 
 #include <algorithm>
 #include <vector>
@@ -108,5 +107,3 @@ class RowStorage {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_ROWS_ROW_STORAGE_H_

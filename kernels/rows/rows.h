@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_ROWS_ROWS_H_
-#define CARLS_KERNELS_ROWS_ROWS_H_
+#pragma once
 
 #include <cstdint>
 #include <cstring>
@@ -227,5 +226,3 @@ void Rows::FindAll(Keys keys, const Expect& expect, const Found& found) const {
 }
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_ROWS_ROWS_H_

@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_ROWS_SKETCH_H_
-#define CARLS_KERNELS_ROWS_SKETCH_H_
+#pragma once
 
 #include <algorithm>
 #include <array>
@@ -89,5 +88,3 @@ class Sketch {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_ROWS_SKETCH_H_

@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_ROWS_SURPLUS_H_
-#define CARLS_KERNELS_ROWS_SURPLUS_H_
+#pragma once
 
 #include <cstdint>
 
@@ -20,5 +19,3 @@ struct Surplus {
 Surplus FindSurplus(Keys keys, const Rows& rows, const TableOptions& options);
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_ROWS_SURPLUS_H_

@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_ROWS_TAG_INDEX_H_
-#define CARLS_KERNELS_ROWS_TAG_INDEX_H_
+#pragma once
 
 #include <cstdint>
 #include <deque>
@@ -88,5 +87,3 @@ class TagIndex {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_ROWS_TAG_INDEX_H_

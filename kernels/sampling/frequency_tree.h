@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_SAMPLING_FREQUENCY_TREE_H_
-#define CARLS_KERNELS_SAMPLING_FREQUENCY_TREE_H_
+#pragma once
 
 #include <memory>
 #include <vector>
@@ -94,5 +93,3 @@ class FrequencyTrees final : public RowObserver {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_SAMPLING_FREQUENCY_TREE_H_

@@ -1,8 +1,7 @@
 // Draws negatives and works out their expected counts c. The rule that every
 // sampler keeps: for any f, the mean of Σ f(row) / c over a draw equals Σ
 // f(row) over the rows that it could have drawn.
-#ifndef CARLS_KERNELS_SAMPLING_SAMPLER_H_
-#define CARLS_KERNELS_SAMPLING_SAMPLER_H_
+#pragma once
 
 #include <algorithm>
 #include <cmath>
@@ -81,5 +80,3 @@ Draw DrawNegatives(const DrawRequest& request, const Distribution& distribution,
                    const Threads& threads);
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_SAMPLING_SAMPLER_H_

@@ -4,8 +4,7 @@
 // first arrivals in a whole table are the earliest of each shard's first. So
 // every shard offers a full draw with its times, and shards/choice.h takes the
 // earliest: one round trip, and the distribution of a single table.
-#ifndef CARLS_KERNELS_SAMPLING_TIMED_DRAW_H_
-#define CARLS_KERNELS_SAMPLING_TIMED_DRAW_H_
+#pragma once
 
 #include "absl/status/status.h"
 #include "kernels/base/random.h"
@@ -43,5 +42,3 @@ absl::Status WriteTimedDraw(const ShardDraw& drawn, const Rows& rows,
                             Shard shard, Random random, AllocateMemo allocate);
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_SAMPLING_TIMED_DRAW_H_

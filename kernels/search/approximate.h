@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_SEARCH_APPROXIMATE_H_
-#define CARLS_KERNELS_SEARCH_APPROXIMATE_H_
+#pragma once
 
 #include "kernels/base/threads.h"
 #include "kernels/index/cells.h"
@@ -17,5 +16,3 @@ double ProbeCells(const Ranking& ranking, const Cells& cells,
                   Answer answer, const Threads& threads);
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_SEARCH_APPROXIMATE_H_

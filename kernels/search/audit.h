@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_SEARCH_AUDIT_H_
-#define CARLS_KERNELS_SEARCH_AUDIT_H_
+#pragma once
 
 #include "kernels/base/threads.h"
 #include "kernels/index/cells.h"
@@ -15,5 +14,3 @@ void AuditQueries(const Ranking& ranking, const Cells& cells,
                   Queries queries, Answer answer, const Threads& threads);
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_SEARCH_AUDIT_H_

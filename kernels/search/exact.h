@@ -1,6 +1,5 @@
 // Exact searches, for queries that are not zero.
-#ifndef CARLS_KERNELS_SEARCH_EXACT_H_
-#define CARLS_KERNELS_SEARCH_EXACT_H_
+#pragma once
 
 #include "absl/types/span.h"
 #include "kernels/base/threads.h"
@@ -23,5 +22,3 @@ bool IsBetterListed(const Ranking& ranking, const Filter& filter,
                     size_t queries, bool approximate);
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_SEARCH_EXACT_H_

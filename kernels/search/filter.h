@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_SEARCH_FILTER_H_
-#define CARLS_KERNELS_SEARCH_FILTER_H_
+#pragma once
 
 #include <cstdint>
 #include <deque>
@@ -102,5 +101,3 @@ class Filters {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_SEARCH_FILTER_H_

@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_SEARCH_OUTLOOK_H_
-#define CARLS_KERNELS_SEARCH_OUTLOOK_H_
+#pragma once
 
 #include <cstdint>
 #include <vector>
@@ -74,5 +73,3 @@ class Outlook {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_SEARCH_OUTLOOK_H_

@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_SEARCH_POPULARITY_H_
-#define CARLS_KERNELS_SEARCH_POPULARITY_H_
+#pragma once
 
 #include <cstdint>
 #include <vector>
@@ -34,5 +33,3 @@ class Popularity final : public RowObserver {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_SEARCH_POPULARITY_H_

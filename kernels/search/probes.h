@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_SEARCH_PROBES_H_
-#define CARLS_KERNELS_SEARCH_PROBES_H_
+#pragma once
 
 #include <vector>
 
@@ -55,5 +54,3 @@ void InBlocks(const Ranking& ranking, const Outlook& outlook, Queries queries,
               absl::FunctionRef<void(Queries, size_t)> work);
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_SEARCH_PROBES_H_

@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_SEARCH_QUERY_H_
-#define CARLS_KERNELS_SEARCH_QUERY_H_
+#pragma once
 
 #include <algorithm>
 #include <vector>
@@ -81,5 +80,3 @@ class RowTile {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_SEARCH_QUERY_H_

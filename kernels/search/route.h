@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_SEARCH_ROUTE_H_
-#define CARLS_KERNELS_SEARCH_ROUTE_H_
+#pragma once
 
 #include <cstdint>
 #include <vector>
@@ -61,5 +60,3 @@ class Route {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_SEARCH_ROUTE_H_

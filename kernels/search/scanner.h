@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_SEARCH_SCANNER_H_
-#define CARLS_KERNELS_SEARCH_SCANNER_H_
+#pragma once
 
 #include <cstdint>
 #include <vector>
@@ -85,5 +84,3 @@ class Scanner {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_SEARCH_SCANNER_H_

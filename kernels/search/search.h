@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_SEARCH_SEARCH_H_
-#define CARLS_KERNELS_SEARCH_SEARCH_H_
+#pragma once
 
 #include "absl/status/status.h"
 #include "kernels/base/threads.h"
@@ -35,5 +34,3 @@ void ScoreKeys(const Searched& table, absl::Span<const float> queries,
                absl::Span<float> scores, const Threads& threads);
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_SEARCH_SEARCH_H_

@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_SEARCH_SHORTLIST_H_
-#define CARLS_KERNELS_SEARCH_SHORTLIST_H_
+#pragma once
 
 #include <limits>
 #include <optional>
@@ -83,5 +82,3 @@ class Shortlist {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_SEARCH_SHORTLIST_H_

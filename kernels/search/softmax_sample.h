@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_SEARCH_SOFTMAX_SAMPLE_H_
-#define CARLS_KERNELS_SEARCH_SOFTMAX_SAMPLE_H_
+#pragma once
 
 #include "absl/status/status.h"
 #include "kernels/base/random.h"
@@ -21,5 +20,3 @@ absl::Status SampleFromSoftmax(const Instant& rows, Key padding,
                                const Threads& threads);
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_SEARCH_SOFTMAX_SAMPLE_H_

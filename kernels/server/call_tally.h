@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_SERVER_CALL_TALLY_H_
-#define CARLS_KERNELS_SERVER_CALL_TALLY_H_
+#pragma once
 
 #include <algorithm>
 #include <array>
@@ -48,5 +47,3 @@ class CallTally {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_SERVER_CALL_TALLY_H_

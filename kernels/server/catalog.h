@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_SERVER_CATALOG_H_
-#define CARLS_KERNELS_SERVER_CATALOG_H_
+#pragma once
 
 #include <functional>
 #include <map>
@@ -60,5 +59,3 @@ class Catalog {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_SERVER_CATALOG_H_

@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_SERVER_DATA_DIRECTORY_H_
-#define CARLS_KERNELS_SERVER_DATA_DIRECTORY_H_
+#pragma once
 
 #include <memory>
 #include <string>
@@ -60,5 +59,3 @@ class DataDirectory {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_SERVER_DATA_DIRECTORY_H_

@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_SERVER_HANDLERS_H_
-#define CARLS_KERNELS_SERVER_HANDLERS_H_
+#pragma once
 
 #include <vector>
 
@@ -15,5 +14,3 @@ std::vector<Method> ServiceMethods(Catalog& catalog, CallTally& tally,
                                    const Threads& threads);
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_SERVER_HANDLERS_H_

@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_SERVER_HOSTED_TABLE_H_
-#define CARLS_KERNELS_SERVER_HOSTED_TABLE_H_
+#pragma once
 
 #include <cstdint>
 #include <memory>
@@ -101,5 +100,3 @@ class HostedTable {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_SERVER_HOSTED_TABLE_H_

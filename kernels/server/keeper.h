@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_SERVER_KEEPER_H_
-#define CARLS_KERNELS_SERVER_KEEPER_H_
+#pragma once
 
 #include <functional>
 #include <memory>
@@ -66,5 +65,3 @@ class Keeper {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_SERVER_KEEPER_H_

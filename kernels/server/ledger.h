@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_SERVER_LEDGER_H_
-#define CARLS_KERNELS_SERVER_LEDGER_H_
+#pragma once
 
 #include <cstdint>
 #include <string>
@@ -32,5 +31,3 @@ absl::Status WriteLedger(const std::string& path, Ledger ledger);
 absl::StatusOr<Ledger> ReadLedger(const std::string& path);
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_SERVER_LEDGER_H_

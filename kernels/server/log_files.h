@@ -1,6 +1,5 @@
 // The files of a server's log. docs/file-format.md defines their bytes.
-#ifndef CARLS_KERNELS_SERVER_LOG_FILES_H_
-#define CARLS_KERNELS_SERVER_LOG_FILES_H_
+#pragma once
 
 #include <cstdint>
 #include <map>
@@ -47,5 +46,3 @@ absl::StatusOr<uint64_t> ReadEntries(
     absl::FunctionRef<absl::Status(const LogEntry&, const ByteSource&)> take);
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_SERVER_LOG_FILES_H_

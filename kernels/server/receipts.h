@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_SERVER_RECEIPTS_H_
-#define CARLS_KERNELS_SERVER_RECEIPTS_H_
+#pragma once
 
 #include <cstdint>
 #include <vector>
@@ -43,5 +42,3 @@ class Receipts {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_SERVER_RECEIPTS_H_

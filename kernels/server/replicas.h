@@ -1,6 +1,5 @@
 // Read-only tables, made of saves.
-#ifndef CARLS_KERNELS_SERVER_REPLICAS_H_
-#define CARLS_KERNELS_SERVER_REPLICAS_H_
+#pragma once
 
 #include <memory>
 #include <string>
@@ -36,5 +35,3 @@ absl::Status ApplyChanges(const std::vector<ReplicaChange>& changes,
                           const Threads& threads);
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_SERVER_REPLICAS_H_

@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_SERVER_SERVER_H_
-#define CARLS_KERNELS_SERVER_SERVER_H_
+#pragma once
 
 #include <memory>
 #include <optional>
@@ -84,5 +83,3 @@ class Server {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_SERVER_SERVER_H_

@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_SERVER_SERVER_CALL_H_
-#define CARLS_KERNELS_SERVER_SERVER_CALL_H_
+#pragma once
 
 #include "absl/status/statusor.h"
 #include "absl/strings/cord.h"
@@ -54,5 +53,3 @@ using PartHandler = absl::Status (*)(absl::string_view method,
 absl::Status HandleTogether(const ServerCall& call, PartHandler handle);
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_SERVER_SERVER_CALL_H_

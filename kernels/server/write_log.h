@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_SERVER_WRITE_LOG_H_
-#define CARLS_KERNELS_SERVER_WRITE_LOG_H_
+#pragma once
 
 #include <atomic>
 #include <cstdint>
@@ -80,5 +79,3 @@ class WriteLog {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_SERVER_WRITE_LOG_H_

@@ -1,6 +1,5 @@
 // Addresses and secrets. No error here shows a token.
-#ifndef CARLS_KERNELS_SERVICE_ACCESS_H_
-#define CARLS_KERNELS_SERVICE_ACCESS_H_
+#pragma once
 
 #include <string>
 
@@ -37,5 +36,3 @@ absl::StatusOr<ChannelOptions> ChannelOptionsFor(
     const std::string& address, const Credentials& credentials);
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_SERVICE_ACCESS_H_

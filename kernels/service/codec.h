@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_SERVICE_CODEC_H_
-#define CARLS_KERNELS_SERVICE_CODEC_H_
+#pragma once
 
 #include <atomic>
 #include <memory>
@@ -165,5 +164,3 @@ class Codec {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_SERVICE_CODEC_H_

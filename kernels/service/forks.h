@@ -1,7 +1,6 @@
 // gRPC's threads and connections do not survive a fork, and a child that used
 // them would wait for ever.
-#ifndef CARLS_KERNELS_SERVICE_FORKS_H_
-#define CARLS_KERNELS_SERVICE_FORKS_H_
+#pragma once
 
 #include <unistd.h>
 #include <atomic>
@@ -33,5 +32,3 @@ inline absl::Status ClaimGrpc() {
 }
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_SERVICE_FORKS_H_

@@ -1,7 +1,6 @@
 // How the values that calls are made of travel in service.proto. Client and
 // server share one description of each; see Codec.
-#ifndef CARLS_KERNELS_SERVICE_MESSAGES_H_
-#define CARLS_KERNELS_SERVICE_MESSAGES_H_
+#pragma once
 
 #include <optional>
 #include <string>
@@ -62,5 +61,3 @@ void Carry(Codec& codec, StepReport& report, pb::ApplyReply& reply);
 void Carry(Codec& codec, ClientState& client, pb::SaveRequest& request);
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_SERVICE_MESSAGES_H_

@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_SERVICE_REFLECTION_H_
-#define CARLS_KERNELS_SERVICE_REFLECTION_H_
+#pragma once
 
 #include <vector>
 
@@ -11,5 +10,3 @@ namespace carls {
 std::vector<Method> ReflectionMethods();
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_SERVICE_REFLECTION_H_

@@ -1,7 +1,6 @@
 // All that the service needs of gRPC. kernels/grpc implements it in a library
 // of its own, as not every build of TensorFlow has gRPC to link to.
-#ifndef CARLS_KERNELS_SERVICE_TRANSPORT_H_
-#define CARLS_KERNELS_SERVICE_TRANSPORT_H_
+#pragma once
 
 #include <cstdint>
 #include <functional>
@@ -108,5 +107,3 @@ struct Transport {
 absl::StatusOr<const Transport*> LoadTransport();
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_SERVICE_TRANSPORT_H_

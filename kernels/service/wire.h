@@ -1,7 +1,6 @@
 // The request and the reply of each of store/calls.h, for the client and the
 // server alike. The four calls that stream have code of their own on each side.
-#ifndef CARLS_KERNELS_SERVICE_WIRE_H_
-#define CARLS_KERNELS_SERVICE_WIRE_H_
+#pragma once
 
 #include "absl/types/span.h"
 #include "generated/protos.h"
@@ -279,5 +278,3 @@ inline void Carry(Codec& codec, calls::ExactLoss& call, pb::LossReply& reply) {
 }
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_SERVICE_WIRE_H_

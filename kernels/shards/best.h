@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_SHARDS_BEST_H_
-#define CARLS_KERNELS_SHARDS_BEST_H_
+#pragma once
 
 #include "absl/types/span.h"
 #include "kernels/base/threads.h"
@@ -16,5 +15,3 @@ void MergeBest(const TableOptions& options, Keys keys,
                absl::Span<int64_t> places, const Threads& threads);
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_SHARDS_BEST_H_

@@ -1,6 +1,5 @@
 // Makes one draw of the shards' own. See sampling/timed_draw.h.
-#ifndef CARLS_KERNELS_SHARDS_CHOICE_H_
-#define CARLS_KERNELS_SHARDS_CHOICE_H_
+#pragma once
 
 #include "absl/status/statusor.h"
 #include "kernels/model/draw.h"
@@ -15,5 +14,3 @@ absl::StatusOr<Sample> Choose(absl::Span<const absl::string_view> offers,
                               const Positives& positives);
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_SHARDS_CHOICE_H_

@@ -1,7 +1,6 @@
 // The loss over shared negatives, on rows that were fetched from the shards.
 // `listed_rows` has a row for each key of the examples' lists.
-#ifndef CARLS_KERNELS_SHARDS_FETCHED_LOSS_H_
-#define CARLS_KERNELS_SHARDS_FETCHED_LOSS_H_
+#pragma once
 
 #include "kernels/base/threads.h"
 #include "kernels/loss/loss_gradient.h"
@@ -25,5 +24,3 @@ absl::Status FetchedRowsGradient(const TableOptions& options, Backward pass,
                                  const Threads& threads);
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_SHARDS_FETCHED_LOSS_H_

@@ -1,6 +1,5 @@
 // A shard's part of an exact loss that trains.
-#ifndef CARLS_KERNELS_SHARDS_LOG_SUMS_H_
-#define CARLS_KERNELS_SHARDS_LOG_SUMS_H_
+#pragma once
 
 #include "absl/types/span.h"
 #include "kernels/base/threads.h"
@@ -31,5 +30,3 @@ float LogSumGradients(const Scoring& scoring, absl::Span<const float> upstream,
                       const Threads& threads);
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_SHARDS_LOG_SUMS_H_

@@ -1,6 +1,5 @@
 // The scores of chosen inputs with chosen rows, for rows that are at hand.
-#ifndef CARLS_KERNELS_SHARDS_PAIR_SCORES_H_
-#define CARLS_KERNELS_SHARDS_PAIR_SCORES_H_
+#pragma once
 
 #include <cstdint>
 
@@ -33,5 +32,3 @@ float PairGradients(const Pairs& pairs, absl::Span<const float> upstream,
                     const Threads& threads);
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_SHARDS_PAIR_SCORES_H_

@@ -1,6 +1,5 @@
 // The losses, from scores that the shards have computed.
-#ifndef CARLS_KERNELS_SHARDS_SCORE_LOSS_H_
-#define CARLS_KERNELS_SHARDS_SCORE_LOSS_H_
+#pragma once
 
 #include "kernels/loss/example_loss.h"
 #include "kernels/loss/losses.h"
@@ -23,5 +22,3 @@ void LossOfScores(const BatchScores& scores, const Positives& positives,
                   LossOutputs outputs);
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_SHARDS_SCORE_LOSS_H_

@@ -1,6 +1,5 @@
 // The exponentials of the losses. A logit of -infinity adds nothing anywhere.
-#ifndef CARLS_KERNELS_SIMD_ACTIVATIONS_H_
-#define CARLS_KERNELS_SIMD_ACTIVATIONS_H_
+#pragma once
 
 #include <algorithm>
 #include <cmath>
@@ -49,5 +48,3 @@ void RescaleColumns(float* values, size_t rows, size_t columns,
                     const float* factors);
 
 }  // namespace carls::simd
-
-#endif  // CARLS_KERNELS_SIMD_ACTIVATIONS_H_

@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_SIMD_CANDIDATES_H_
-#define CARLS_KERNELS_SIMD_CANDIDATES_H_
+#pragma once
 
 #include <cstddef>
 #include <cstdint>
@@ -20,5 +19,3 @@ size_t ListFrom(const Candidates& candidates, float least, int32_t* rows);
 void KeepBetween(Candidates& candidates, float low, float high);
 
 }  // namespace carls::simd
-
-#endif  // CARLS_KERNELS_SIMD_CANDIDATES_H_

@@ -1,7 +1,6 @@
 // Rows and queries rounded to bytes. Codes serve only the instruction set that
 // made them.
-#ifndef CARLS_KERNELS_SIMD_CODES_H_
-#define CARLS_KERNELS_SIMD_CODES_H_
+#pragma once
 
 #include <cstddef>
 #include <cstdint>
@@ -75,5 +74,3 @@ struct CodedQuery {
 CodedQuery EncodeQuery(const float* query, size_t dim);
 
 }  // namespace carls::simd
-
-#endif  // CARLS_KERNELS_SIMD_CODES_H_

@@ -1,6 +1,5 @@
 // Which of the compiled instruction sets the kernels run on.
-#ifndef CARLS_KERNELS_SIMD_INSTRUCTION_SET_H_
-#define CARLS_KERNELS_SIMD_INSTRUCTION_SET_H_
+#pragma once
 
 #include <string>
 #include <vector>
@@ -19,5 +18,3 @@ std::vector<std::string> SupportedInstructionSets();
 bool UseInstructionSet(const std::string& name);
 
 }  // namespace carls::simd
-
-#endif  // CARLS_KERNELS_SIMD_INSTRUCTION_SET_H_

@@ -1,7 +1,6 @@
 // Matrix products. The right-hand matrix is first packed into panels: strips of
 // PanelWidth() columns, each stored row after row and filled up with zeros.
-#ifndef CARLS_KERNELS_SIMD_MATRIX_H_
-#define CARLS_KERNELS_SIMD_MATRIX_H_
+#pragma once
 
 #include <cstddef>
 
@@ -47,5 +46,3 @@ void Multiply(Strided left, Panels right, float* out, size_t out_step);
 void AddProduct(Strided left, Panels right, float* out, size_t out_step);
 
 }  // namespace carls::simd
-
-#endif  // CARLS_KERNELS_SIMD_MATRIX_H_

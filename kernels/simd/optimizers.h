@@ -1,6 +1,5 @@
 // The optimizers' update rules.
-#ifndef CARLS_KERNELS_SIMD_OPTIMIZERS_H_
-#define CARLS_KERNELS_SIMD_OPTIMIZERS_H_
+#pragma once
 
 #include <algorithm>
 #include <cstddef>
@@ -104,5 +103,3 @@ double SumSquaredGradients(ValueType type, const RowUpdate* rows, size_t count,
                            size_t dim, float scale);
 
 }  // namespace carls::simd
-
-#endif  // CARLS_KERNELS_SIMD_OPTIMIZERS_H_

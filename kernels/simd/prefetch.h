@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_SIMD_PREFETCH_H_
-#define CARLS_KERNELS_SIMD_PREFETCH_H_
+#pragma once
 
 #include <algorithm>
 #include <cstddef>
@@ -38,5 +37,3 @@ inline size_t PrefetchDistance(size_t dim) {
 }
 
 }  // namespace carls::simd
-
-#endif  // CARLS_KERNELS_SIMD_PREFETCH_H_

@@ -4,8 +4,7 @@
 //
 // Rows and queries are rounded to bytes, x = x' + e and q = q' + f. By
 // Cauchy-Schwarz, q · x <= q' · x' + |q'| |e| + |f| |x|.
-#ifndef CARLS_KERNELS_SIMD_SCREEN_H_
-#define CARLS_KERNELS_SIMD_SCREEN_H_
+#pragma once
 
 #include <algorithm>
 #include <cstddef>
@@ -75,5 +74,3 @@ struct Screen {
 void ScreenTile(const Screen& screen, const Tile& tile, const Tile& next);
 
 }  // namespace carls::simd
-
-#endif  // CARLS_KERNELS_SIMD_SCREEN_H_

@@ -1,12 +1,9 @@
 // Chooses the instruction sets that the kernels are compiled for. Include it
 // before any Highway header.
-#ifndef CARLS_KERNELS_SIMD_TARGETS_H_
-#define CARLS_KERNELS_SIMD_TARGETS_H_
+#pragma once
 
 // The x86 sets here add nothing that we use to their neighbours. Vectors of
 // unknown length cannot form the arrays that hold our register tiles.
 #define HWY_DISABLED_TARGETS                                          \
   (HWY_SSSE3 | HWY_AVX3_ZEN4 | HWY_AVX3_SPR | HWY_AVX10_2 | HWY_SVE | \
    HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128 | HWY_NEON_BF16 | HWY_RVV)
-
-#endif  // CARLS_KERNELS_SIMD_TARGETS_H_

@@ -1,6 +1,5 @@
 // The types in which rows are stored. All arithmetic is in float32.
-#ifndef CARLS_KERNELS_SIMD_VALUE_TYPE_H_
-#define CARLS_KERNELS_SIMD_VALUE_TYPE_H_
+#pragma once
 
 #include <cfloat>
 #include <cstddef>
@@ -45,5 +44,3 @@ struct StoredRows {
 };
 
 }  // namespace carls::simd
-
-#endif  // CARLS_KERNELS_SIMD_VALUE_TYPE_H_

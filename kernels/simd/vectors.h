@@ -1,7 +1,6 @@
 // Arithmetic on rows of floats. Like everything in this folder, it takes any
 // length and alignment, and its rounding depends on the instruction set alone.
-#ifndef CARLS_KERNELS_SIMD_VECTORS_H_
-#define CARLS_KERNELS_SIMD_VECTORS_H_
+#pragma once
 
 #include <algorithm>
 #include <cmath>
@@ -100,5 +99,3 @@ float Max(const float* values, size_t count);
 float RoughCutoff(const float* values, size_t count, size_t wanted);
 
 }  // namespace carls::simd
-
-#endif  // CARLS_KERNELS_SIMD_VECTORS_H_

@@ -4,8 +4,7 @@
 //
 // Each has the name of its method in service.proto. From this list follow
 // LocalStore's dispatch, RemoteStore and the server's methods.
-#ifndef CARLS_KERNELS_STORE_CALLS_H_
-#define CARLS_KERNELS_STORE_CALLS_H_
+#pragma once
 
 #include <functional>
 #include <optional>
@@ -318,5 +317,3 @@ using Any = std::variant<Describe*, Lookup*, Pool*, BagDots*, Counts*, Slots*,
                          ExactLoss*, CopyRows*, Save*, Restore*>;
 
 }  // namespace carls::calls
-
-#endif  // CARLS_KERNELS_STORE_CALLS_H_

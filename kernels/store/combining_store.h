@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_STORE_COMBINING_STORE_H_
-#define CARLS_KERNELS_STORE_COMBINING_STORE_H_
+#pragma once
 
 #include <list>
 #include <vector>
@@ -54,5 +53,3 @@ class CombiningStore final : public Store {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_STORE_COMBINING_STORE_H_

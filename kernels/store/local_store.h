@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_STORE_LOCAL_STORE_H_
-#define CARLS_KERNELS_STORE_LOCAL_STORE_H_
+#pragma once
 
 #include <algorithm>
 #include <atomic>
@@ -234,5 +233,3 @@ inline void LocalStore::Read(Key key, RowId row, Unknown unknown,
 }
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_STORE_LOCAL_STORE_H_

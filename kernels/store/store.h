@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_STORE_STORE_H_
-#define CARLS_KERNELS_STORE_STORE_H_
+#pragma once
 
 #include "absl/status/status.h"
 #include "kernels/base/threads.h"
@@ -36,5 +35,3 @@ class Store {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_STORE_STORE_H_

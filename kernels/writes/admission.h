@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_WRITES_ADMISSION_H_
-#define CARLS_KERNELS_WRITES_ADMISSION_H_
+#pragma once
 
 #include <cstdint>
 #include <vector>
@@ -55,5 +54,3 @@ class Admission {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_WRITES_ADMISSION_H_

@@ -1,5 +1,4 @@
-#ifndef CARLS_KERNELS_WRITES_OVERWRITE_H_
-#define CARLS_KERNELS_WRITES_OVERWRITE_H_
+#pragma once
 
 #include <optional>
 #include <vector>
@@ -26,5 +25,3 @@ std::optional<Rearrangement> PlanOverwrite(const Rows& rows, const Rows& source,
                                            const Threads& threads);
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_WRITES_OVERWRITE_H_

@@ -1,6 +1,5 @@
 // Turns the terms of a step into one visit to each row.
-#ifndef CARLS_KERNELS_WRITES_UPDATE_H_
-#define CARLS_KERNELS_WRITES_UPDATE_H_
+#pragma once
 
 #include <algorithm>
 #include <optional>
@@ -63,5 +62,3 @@ class Update {
 };
 
 }  // namespace carls
-
-#endif  // CARLS_KERNELS_WRITES_UPDATE_H_

@@ -1,6 +1,5 @@
 // What must hold of a table that has taken in damaged input.
-#ifndef CARLS_SANITIZE_ADDRESS_AFTERMATH_H_
-#define CARLS_SANITIZE_ADDRESS_AFTERMATH_H_
+#pragma once
 
 #include "kernels/base/threads.h"
 #include "kernels/client/table.h"
@@ -30,5 +29,3 @@ inline void ExpectSaveLoads(Table& table) {
 }
 
 }  // namespace carls::sanitize
-
-#endif  // CARLS_SANITIZE_ADDRESS_AFTERMATH_H_

@@ -1,6 +1,5 @@
 // Each round makes valid inputs for one table, and tries mutations of them.
-#ifndef CARLS_SANITIZE_ADDRESS_FUZZERS_H_
-#define CARLS_SANITIZE_ADDRESS_FUZZERS_H_
+#pragma once
 
 #include "sanitize/common/rounds.h"
 
@@ -17,5 +16,3 @@ void FuzzReplies(Round& round);
 void FuzzShards(Round& round);
 
 }  // namespace carls::sanitize
-
-#endif  // CARLS_SANITIZE_ADDRESS_FUZZERS_H_

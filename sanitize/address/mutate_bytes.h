@@ -1,5 +1,4 @@
-#ifndef CARLS_SANITIZE_ADDRESS_MUTATE_BYTES_H_
-#define CARLS_SANITIZE_ADDRESS_MUTATE_BYTES_H_
+#pragma once
 
 #include <cstdint>
 #include <string>
@@ -21,5 +20,3 @@ void MutateBytes(std::string& bytes, Dice& dice);
 void MutateOrder(std::vector<std::string>& pieces, Dice& dice);
 
 }  // namespace carls::sanitize
-
-#endif  // CARLS_SANITIZE_ADDRESS_MUTATE_BYTES_H_

@@ -1,5 +1,4 @@
-#ifndef CARLS_SANITIZE_ADDRESS_MUTATE_FILE_H_
-#define CARLS_SANITIZE_ADDRESS_MUTATE_FILE_H_
+#pragma once
 
 #include <string>
 
@@ -14,5 +13,3 @@ std::string MutateRecords(const std::string& file, Dice& dice);
 std::string MutateRecordBytes(const std::string& file, Dice& dice);
 
 }  // namespace carls::sanitize
-
-#endif  // CARLS_SANITIZE_ADDRESS_MUTATE_FILE_H_

@@ -1,5 +1,4 @@
-#ifndef CARLS_SANITIZE_ADDRESS_MUTATE_MESSAGE_H_
-#define CARLS_SANITIZE_ADDRESS_MUTATE_MESSAGE_H_
+#pragma once
 
 #include <string>
 
@@ -18,5 +17,3 @@ void MutateMessage(absl::string_view type, std::string& bytes, Dice& dice);
 void MutateStream(absl::string_view type, Messages& messages, Dice& dice);
 
 }  // namespace carls::sanitize
-
-#endif  // CARLS_SANITIZE_ADDRESS_MUTATE_MESSAGE_H_

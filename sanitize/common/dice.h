@@ -1,5 +1,4 @@
-#ifndef CARLS_SANITIZE_COMMON_DICE_H_
-#define CARLS_SANITIZE_COMMON_DICE_H_
+#pragma once
 
 #include <cstddef>
 #include <cstdint>
@@ -36,5 +35,3 @@ class Dice {
 };
 
 }  // namespace carls::sanitize
-
-#endif  // CARLS_SANITIZE_COMMON_DICE_H_

@@ -1,6 +1,5 @@
 // Checks that end the process. The sanitizer prints the stack.
-#ifndef CARLS_SANITIZE_COMMON_EXPECT_H_
-#define CARLS_SANITIZE_COMMON_EXPECT_H_
+#pragma once
 
 #include <cstdlib>
 #include <iostream>
@@ -40,5 +39,3 @@ inline void ExpectOkOrRefusal(const absl::Status& status) {
 }
 
 }  // namespace carls::sanitize
-
-#endif  // CARLS_SANITIZE_COMMON_EXPECT_H_

@@ -1,6 +1,5 @@
 // Calls that reach the server's methods on the caller's own thread.
-#ifndef CARLS_SANITIZE_COMMON_MEMORY_TRANSPORT_H_
-#define CARLS_SANITIZE_COMMON_MEMORY_TRANSPORT_H_
+#pragma once
 
 #include <functional>
 #include <string>
@@ -29,5 +28,3 @@ extern std::function<Answer(absl::string_view method, const Messages& requests)>
     network;
 
 }  // namespace carls::sanitize
-
-#endif  // CARLS_SANITIZE_COMMON_MEMORY_TRANSPORT_H_

@@ -1,5 +1,4 @@
-#ifndef CARLS_SANITIZE_COMMON_POOL_H_
-#define CARLS_SANITIZE_COMMON_POOL_H_
+#pragma once
 
 #include <condition_variable>
 #include <deque>
@@ -58,5 +57,3 @@ class Pool {
 };
 
 }  // namespace carls::sanitize
-
-#endif  // CARLS_SANITIZE_COMMON_POOL_H_

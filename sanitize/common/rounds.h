@@ -1,5 +1,4 @@
-#ifndef CARLS_SANITIZE_COMMON_ROUNDS_H_
-#define CARLS_SANITIZE_COMMON_ROUNDS_H_
+#pragma once
 
 #include <cstdint>
 #include <filesystem>
@@ -27,5 +26,3 @@ using Task = void (*)(Round&);
 int RunRounds(const std::map<std::string, Task>& tasks, int argc, char** argv);
 
 }  // namespace carls::sanitize
-
-#endif  // CARLS_SANITIZE_COMMON_ROUNDS_H_

@@ -1,6 +1,5 @@
 // Saved tables in memory.
-#ifndef CARLS_SANITIZE_COMMON_SAVED_H_
-#define CARLS_SANITIZE_COMMON_SAVED_H_
+#pragma once
 
 #include <algorithm>
 #include <string>
@@ -44,5 +43,3 @@ inline absl::StatusOr<std::string> SaveToString(Table& table,
 }
 
 }  // namespace carls::sanitize
-
-#endif  // CARLS_SANITIZE_COMMON_SAVED_H_

@@ -1,6 +1,5 @@
 // Many threads that do everything to one table at once.
-#ifndef CARLS_SANITIZE_COMMON_SCENARIOS_H_
-#define CARLS_SANITIZE_COMMON_SCENARIOS_H_
+#pragma once
 
 #include "sanitize/common/rounds.h"
 
@@ -16,5 +15,3 @@ void ShareIndex(Round& round);
 void ShareServer(Round& round);
 
 }  // namespace carls::sanitize
-
-#endif  // CARLS_SANITIZE_COMMON_SCENARIOS_H_

@@ -1,6 +1,5 @@
 // Our protos by reflection, for messages of any type.
-#ifndef CARLS_SANITIZE_COMMON_SCHEMA_H_
-#define CARLS_SANITIZE_COMMON_SCHEMA_H_
+#pragma once
 
 #include <memory>
 #include <string>
@@ -21,5 +20,3 @@ std::unique_ptr<protobuf::Message> NewMessage(absl::string_view type);
 std::string FromText(absl::string_view type, const std::string& text);
 
 }  // namespace carls::sanitize
-
-#endif  // CARLS_SANITIZE_COMMON_SCHEMA_H_

@@ -1,6 +1,5 @@
 // Tables of both kinds, and a server for them.
-#ifndef CARLS_SANITIZE_COMMON_TABLES_H_
-#define CARLS_SANITIZE_COMMON_TABLES_H_
+#pragma once
 
 #include <memory>
 #include <string>
@@ -34,5 +33,3 @@ inline ServerOptions LoopbackServer() {
 }
 
 }  // namespace carls::sanitize
-
-#endif  // CARLS_SANITIZE_COMMON_TABLES_H_

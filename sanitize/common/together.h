@@ -1,5 +1,4 @@
-#ifndef CARLS_SANITIZE_COMMON_TOGETHER_H_
-#define CARLS_SANITIZE_COMMON_TOGETHER_H_
+#pragma once
 
 #include <deque>
 #include <memory>
@@ -36,5 +35,3 @@ inline absl::Status TrainTogether(const Workload& workload,
 }
 
 }  // namespace carls::sanitize
-
-#endif  // CARLS_SANITIZE_COMMON_TOGETHER_H_

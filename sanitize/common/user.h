@@ -1,5 +1,4 @@
-#ifndef CARLS_SANITIZE_COMMON_USER_H_
-#define CARLS_SANITIZE_COMMON_USER_H_
+#pragma once
 
 #include <string>
 #include <vector>
@@ -104,5 +103,3 @@ class User {
 };
 
 }  // namespace carls::sanitize
-
-#endif  // CARLS_SANITIZE_COMMON_USER_H_

@@ -1,5 +1,4 @@
-#ifndef CARLS_SANITIZE_COMMON_WORKLOAD_H_
-#define CARLS_SANITIZE_COMMON_WORKLOAD_H_
+#pragma once
 
 #include <cstddef>
 
@@ -32,5 +31,3 @@ enum class Size {
 Workload ChooseWorkload(Round& round, Size size);
 
 }  // namespace carls::sanitize
-
-#endif  // CARLS_SANITIZE_COMMON_WORKLOAD_H_
