@@ -12,7 +12,7 @@
 
 namespace carls {
 
-absl::Status SampledLoss(Table& table, const LossCall& call,
+absl::Status SampledLoss(Client& table, const LossCall& call,
                          const Threads& threads) {
   const size_t dim = table.options().dim;
   const DrawRequest& request = call.request;
@@ -46,7 +46,7 @@ absl::Status SampledLoss(Table& table, const LossCall& call,
   return absl::OkStatus();
 }
 
-absl::Status SampledLogits(Table& table, const LogitsCall& call,
+absl::Status SampledLogits(Client& table, const LogitsCall& call,
                            const Threads& threads) {
   const Positives positives(call.examples.positives,
                             table.options().padding_key);
@@ -57,7 +57,7 @@ absl::Status SampledLogits(Table& table, const LogitsCall& call,
                         table.NextOrigin(), call, threads);
 }
 
-absl::Status FullSoftmaxLoss(Table& table, Examples examples,
+absl::Status FullSoftmaxLoss(Client& table, Examples examples,
                              Reduction reduction, LossOutputs outputs,
                              const Threads& threads) {
   const Positives positives(examples.positives, table.options().padding_key);
@@ -72,7 +72,7 @@ absl::Status FullSoftmaxLoss(Table& table, Examples examples,
   return absl::OkStatus();
 }
 
-absl::Status TrainedSoftmaxLoss(Table& table, const ExactCall& call,
+absl::Status TrainedSoftmaxLoss(Client& table, const ExactCall& call,
                                 const Threads& threads) {
   const Positives positives(call.examples.positives,
                             table.options().padding_key);

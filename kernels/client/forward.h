@@ -3,23 +3,23 @@
 
 #include "absl/status/status.h"
 #include "kernels/base/threads.h"
-#include "kernels/client/table.h"
+#include "kernels/client/client.h"
 #include "kernels/loss/exact_loss.h"
 #include "kernels/loss/logits.h"
 #include "kernels/loss/losses.h"
 
 namespace carls {
 
-absl::Status SampledLoss(Table& table, const LossCall& call,
+absl::Status SampledLoss(Client& table, const LossCall& call,
                          const Threads& threads);
-absl::Status SampledLogits(Table& table, const LogitsCall& call,
+absl::Status SampledLogits(Client& table, const LogitsCall& call,
                            const Threads& threads);
-absl::Status FullSoftmaxLoss(Table& table, Examples examples,
+absl::Status FullSoftmaxLoss(Client& table, Examples examples,
                              Reduction reduction, LossOutputs outputs,
                              const Threads& threads);
 
 // The same loss, with a memo for its gradient.
-absl::Status TrainedSoftmaxLoss(Table& table, const ExactCall& call,
+absl::Status TrainedSoftmaxLoss(Client& table, const ExactCall& call,
                                 const Threads& threads);
 
 }  // namespace carls

@@ -83,12 +83,12 @@ absl::Status AtOneInstant(int count, std::unique_lock<absl::Mutex> turn,
 
 }  // namespace
 
-absl::Status SaveJointly(absl::Span<Table* const> tables,
+absl::Status SaveJointly(absl::Span<Client* const> tables,
                          absl::FunctionRef<absl::Status(size_t, SaveOne)> run,
                          const Threads& threads) {
   // No table's writers should wait while another takes its step, or opens a
   // file.
-  for (Table* table : tables) CARLS_RETURN_IF_ERROR(table->Flush(threads));
+  for (Client* table : tables) CARLS_RETURN_IF_ERROR(table->Flush(threads));
   const auto save = [&](size_t i, auto ready, auto locked) {
     return run(i, [&](calls::Succession succession, ByteSink sink) {
       ready();
@@ -100,7 +100,7 @@ absl::Status SaveJointly(absl::Span<Table* const> tables,
 }
 
 absl::Status RestoreJointly(
-    absl::Span<Table* const> tables,
+    absl::Span<Client* const> tables,
     absl::FunctionRef<absl::Status(size_t, RestoreOne)> run,
     const Threads& threads) {
   const auto restore = [&](size_t i, auto ready, auto locked) {

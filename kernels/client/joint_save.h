@@ -4,7 +4,7 @@
 #include "absl/status/status.h"
 #include "absl/types/span.h"
 #include "kernels/base/threads.h"
-#include "kernels/client/table.h"
+#include "kernels/client/client.h"
 
 namespace carls {
 
@@ -13,7 +13,7 @@ namespace carls {
 // request just after. run(i, save) must call save(succession, sink) for table
 // i, and does not throw.
 using SaveOne = absl::FunctionRef<absl::Status(calls::Succession, ByteSink)>;
-absl::Status SaveJointly(absl::Span<Table* const> tables,
+absl::Status SaveJointly(absl::Span<Client* const> tables,
                          absl::FunctionRef<absl::Status(size_t, SaveOne)> run,
                          const Threads& threads);
 
@@ -21,7 +21,7 @@ absl::Status SaveJointly(absl::Span<Table* const> tables,
 // run(i, restore) must call restore(call) for table i, and does not throw.
 using RestoreOne = absl::FunctionRef<absl::Status(calls::Restore)>;
 absl::Status RestoreJointly(
-    absl::Span<Table* const> tables,
+    absl::Span<Client* const> tables,
     absl::FunctionRef<absl::Status(size_t, RestoreOne)> run,
     const Threads& threads);
 

@@ -18,7 +18,7 @@ using LookupMemo = PackedArrays<LookupHeader>;
 
 }  // namespace
 
-absl::Status WriteLookupMemo(Table& table, Keys keys, bool counted,
+absl::Status WriteLookupMemo(Client& table, Keys keys, bool counted,
                              AllocateMemo allocate) {
   const int64_t starts[] = {0, static_cast<int64_t>(keys.size())};
   return LookupMemo::Create(allocate, {table.NextOrigin(), counted},

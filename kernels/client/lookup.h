@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/base/threads.h"
-#include "kernels/client/table.h"
+#include "kernels/client/client.h"
 #include "kernels/model/gradient.h"
 #include "kernels/model/keys.h"
 #include "kernels/model/options.h"
@@ -11,7 +11,7 @@
 namespace carls {
 
 // With `counted`, the gradient counts its keys and creates their rows.
-absl::Status WriteLookupMemo(Table& table, Keys keys, bool counted,
+absl::Status WriteLookupMemo(Client& table, Keys keys, bool counted,
                              AllocateMemo allocate);
 
 // `upstream` has a row for each key.

@@ -47,7 +47,7 @@ void PassEnd::Train(float loss_scale) {
       use.table->waiting().Release({use.ticket.thread(), use.owner},
                                    use.claim != Claim::kOfLatest);
   }
-  std::map<Table*, Step> steps;
+  std::map<Client*, Step> steps;
   for (size_t i = 0; i < uses_.size(); ++i) {
     const Use& use = uses_[i];
     if (use.verdict == Verdict::kRefuse) continue;

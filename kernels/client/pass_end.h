@@ -8,7 +8,7 @@
 
 #include "absl/types/span.h"
 #include "kernels/base/threads.h"
-#include "kernels/client/table.h"
+#include "kernels/client/client.h"
 #include "kernels/client/ticket.h"
 #include "kernels/model/gradient.h"
 
@@ -32,7 +32,7 @@ enum class Claim : int64_t {
 
 // One table's part in one forward call.
 struct Use {
-  Table* table;
+  Client* table;
   Ticket ticket;
   Verdict verdict;
   // Names the layer whose optimizer may gather a gradient that waits.

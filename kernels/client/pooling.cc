@@ -97,7 +97,7 @@ absl::Status WritePoolMemo(PoolHeader header, const Bags& bags,
 }
 
 absl::StatusOr<Gradient> PoolGradient(
-    Table& table, absl::string_view bytes,
+    Client& table, absl::string_view bytes,
     absl::Span<const FeatureGradient> features, const Threads& threads) {
   const size_t dim = table.options().dim;
   CARLS_ASSIGN_OR_RETURN(PoolMemo::Contents memo,

@@ -7,7 +7,7 @@
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
 #include "kernels/base/threads.h"
-#include "kernels/client/table.h"
+#include "kernels/client/client.h"
 #include "kernels/model/feature.h"
 #include "kernels/model/gradient.h"
 #include "kernels/model/packed_arrays.h"
@@ -52,7 +52,7 @@ struct FeatureGradient {
 // Returns the gradient of the rows. That of weights is by the rows as they are
 // now, without the waiting step.
 absl::StatusOr<Gradient> PoolGradient(
-    Table& table, absl::string_view memo,
+    Client& table, absl::string_view memo,
     absl::Span<const FeatureGradient> features, const Threads& threads);
 
 }  // namespace carls

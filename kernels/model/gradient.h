@@ -103,7 +103,7 @@ struct Gradient {
 // For rows that hold no value larger than `row_bound`.
 double SumOfBounds(absl::Span<const Gradient> gradients, double row_bound);
 
-// What a save holds of the Table that asked for it.
+// What a save holds of the Client that asked for it.
 struct ClientState {
   bool auto_apply = true;
   // From PackGradients.

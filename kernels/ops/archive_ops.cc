@@ -23,9 +23,9 @@ namespace carls {
 namespace {
 
 // Those of the first inputs, one for each of `resources`, which keep them.
-absl::StatusOr<std::vector<Table*>> FindTables(tf::OpKernelContext* context,
-                                               TableResources& resources) {
-  std::vector<Table*> tables;
+absl::StatusOr<std::vector<Client*>> FindTables(tf::OpKernelContext* context,
+                                                TableResources& resources) {
+  std::vector<Client*> tables;
   for (auto& resource : resources) {
     const auto handle =
         context->input(tables.size()).flat<tf::ResourceHandle>();
@@ -35,7 +35,7 @@ absl::StatusOr<std::vector<Table*>> FindTables(tf::OpKernelContext* context,
     if (resource->remote() != nullptr) CARLS_RETURN_IF_ERROR(ClaimGrpc());
     tables.push_back(&resource->table());
   }
-  if (absl::flat_hash_set<Table*>(tables.begin(), tables.end()).size() <
+  if (absl::flat_hash_set<Client*>(tables.begin(), tables.end()).size() <
       tables.size())
     return Invalid("The tables of a version must be distinct.");
   return tables;

@@ -179,7 +179,7 @@ class SteerOp : public TableOp {
     CARLS_ASSIGN_OR_RETURN(const auto norms,
                            call.Output<double>(0, {}, {count}));
     for (int64_t t = 0; t < count; ++t) {
-      Table& table = call.On(t).table();
+      Client& table = call.On(t).table();
       norms[t] = 0;
       if (action_ == "discard") {
         table.waiting().DiscardUngathered(owners);

@@ -8,7 +8,7 @@
 #include "kernels/base/limits.h"
 #include "kernels/base/memory.h"
 #include "kernels/base/status.h"
-#include "kernels/client/table.h"
+#include "kernels/client/client.h"
 #include "kernels/config/saved_options.h"
 #include "kernels/format/file_header.h"
 #include "kernels/format/records.h"
@@ -42,7 +42,7 @@ absl::StatusOr<std::unique_ptr<ByteSource>> OpenSource(const Call& call) {
                                                 call.options().name, "\""));
 }
 
-absl::Status OutputSnapshot(const Tensors& call, Table& table,
+absl::Status OutputSnapshot(const Tensors& call, Client& table,
                             int64_t most_bytes = -1) {
   constexpr size_t kPartBytes = 32 << 20;
   std::deque<tf::tstring> parts;
@@ -184,7 +184,7 @@ class SelectOp : public TableOp {
     TableOptions options = call.options();
     options.max_size =
         saved.has_order() ? std::optional(kMaxRows) : std::nullopt;
-    Table selection(options, std::make_unique<LocalStore>(options), false);
+    Client selection(options, std::make_unique<LocalStore>(options), false);
     CARLS_RETURN_IF_ERROR(selection.Restore(*source, true, call.threads()));
     return OutputSnapshot(call, selection);
   }

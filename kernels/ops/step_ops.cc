@@ -89,7 +89,7 @@ class SetLearningRateOp : public TableOp {
 };
 CARLS_REGISTER_KERNEL("CarlsSetLearningRate", SetLearningRateOp);
 
-// See Table::rate_factor.
+// See Client::rate_factor.
 REGISTER_OP("CarlsRateFactor")
     .Input("table: resource")
     .Output("factor: float")
@@ -104,7 +104,7 @@ class RateFactorOp : public TableOp {
 };
 CARLS_REGISTER_KERNEL("CarlsRateFactor", RateFactorOp);
 
-// See Table::TakeOwn. The bytes are int64, which collective ops can carry.
+// See Client::TakeOwn. The bytes are int64, which collective ops can carry.
 REGISTER_OP("CarlsTakeOwn")
     .Input("table: resource")
     .Output("taken: int64")
@@ -140,7 +140,7 @@ class QueueJointOp : public TableOp {
 };
 CARLS_REGISTER_KERNEL("CarlsQueueJoint", QueueJointOp);
 
-// See Table::TakeReport.
+// See Client::TakeReport.
 REGISTER_OP("CarlsExchangeReport")
     .Input("table: resource")
     .Input("want_next: bool")

@@ -80,11 +80,11 @@ absl::Status Call::FlushAll() const { return FlushTables(all_, threads()); }
 
 absl::Status FlushTables(const TableResources& resources,
                          const Threads& threads) {
-  std::vector<Table*> local;
+  std::vector<Client*> local;
   std::vector<Bundle::Task> remote;
-  absl::flat_hash_set<Table*> seen;
+  absl::flat_hash_set<Client*> seen;
   for (const auto& resource : resources) {
-    Table* table = &resource->table();
+    Client* table = &resource->table();
     if (!seen.insert(table).second) continue;
     if (resource->remote()) {
       remote.push_back({table, resource->remote(), nullptr});

@@ -6,7 +6,7 @@
 #include "absl/container/inlined_vector.h"
 #include "absl/status/statusor.h"
 #include "kernels/base/cancellation.h"
-#include "kernels/client/table.h"
+#include "kernels/client/client.h"
 #include "kernels/client/ticket.h"
 #include "kernels/io/guarded.h"
 #include "kernels/model/gradient.h"
@@ -47,7 +47,7 @@ class Call : public Tensors {
   }
   TableResource& resource() const { return resource_; }
 
-  Table& table() const { return resource_.table(); }
+  Client& table() const { return resource_.table(); }
   absl::Status Flush() const { return table().Flush(threads()); }
   // Flushes all of the op's tables, whichever fail.
   absl::Status FlushAll() const;

@@ -17,12 +17,12 @@ TableResource::TableResource(const TableOptions& options, bool auto_apply,
   if (address.empty()) {
     auto store = std::make_unique<LocalStore>(options);
     local_ = store.get();
-    table_ = std::make_shared<Table>(options, std::move(store), auto_apply);
+    table_ = std::make_shared<Client>(options, std::move(store), auto_apply);
     return;
   }
   auto store = std::make_unique<RemoteStore>(options, address, timeout_ms);
   remote_ = store.get();
-  table_ = std::make_shared<Table>(options, std::move(store), auto_apply);
+  table_ = std::make_shared<Client>(options, std::move(store), auto_apply);
   any_was_remote = true;
   WatchTable(table_, remote_);
 }

@@ -3,7 +3,7 @@
 #include <memory>
 #include <string>
 
-#include "kernels/client/table.h"
+#include "kernels/client/client.h"
 #include "kernels/model/options.h"
 #include "kernels/remote/remote_store.h"
 #include "kernels/store/local_store.h"
@@ -20,7 +20,7 @@ class TableResource : public tensorflow::ResourceBase {
   // Sends a remote table's waiting step, as other clients will read its effect.
   ~TableResource() override;
 
-  Table& table() { return *table_; }
+  Client& table() { return *table_; }
   // One of these two is null.
   LocalStore* local() const { return local_; }
   RemoteStore* remote() const { return remote_; }
@@ -31,7 +31,7 @@ class TableResource : public tensorflow::ResourceBase {
  private:
   LocalStore* local_ = nullptr;
   RemoteStore* remote_ = nullptr;
-  std::shared_ptr<Table> table_;
+  std::shared_ptr<Client> table_;
 };
 
 }  // namespace carls

@@ -23,11 +23,11 @@ View Loaded(const Load& load) {
 }
 
 // A server, and how to reach it.
-class Client {
+class ServerClient {
  public:
   // If it is `brief`, its own calls do not wait for a server that is down.
-  Client(std::string address, std::string token, std::string certificates,
-         int64_t timeout_ms, bool brief)
+  ServerClient(std::string address, std::string token, std::string certificates,
+               int64_t timeout_ms, bool brief)
       : address_(std::move(address)),
         credentials_{std::move(token), std::move(certificates)},
         timeout_ms_(timeout_ms) {
@@ -148,15 +148,15 @@ void BindView(py::module_& module) {
       .def("most_common", &View::MostCommon)
       .def("build_index", &View::BuildIndex);
 
-  py::class_<Client>(module, "Client")
+  py::class_<ServerClient>(module, "Client")
       .def(py::init<std::string, std::string, std::string, int64_t, bool>())
-      .def("list", &Client::List)
+      .def("list", &ServerClient::List)
       .def("config",
-           [](const Client& client, const std::string& name) {
+           [](const ServerClient& client, const std::string& name) {
              return py::bytes(client.Config(name));
            })
-      .def("connect", &Client::Connect)
-      .def("drop", &Client::Drop);
+      .def("connect", &ServerClient::Connect)
+      .def("drop", &ServerClient::Drop);
 }
 
 }  // namespace carls

@@ -8,7 +8,7 @@
 #include "absl/types/span.h"
 #include "generated/protos.h"
 #include "kernels/base/threads.h"
-#include "kernels/client/table.h"
+#include "kernels/client/client.h"
 #include "kernels/remote/remote_store.h"
 #include "kernels/store/calls.h"
 
@@ -19,7 +19,7 @@ class Bundle {
  public:
   // A table's Flush, and then `pool` unless that is null.
   struct Task {
-    Table* table;
+    Client* table;
     RemoteStore* store;
     calls::Pool* pool;
   };

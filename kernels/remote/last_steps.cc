@@ -33,13 +33,13 @@ struct Watched {
                  << "\" could not send its last step. " << status.message();
   }
 
-  std::shared_ptr<Table> table;
+  std::shared_ptr<Client> table;
   RemoteStore* store;
 };
 
 struct WatchedTables {
   absl::Mutex mutex;
-  absl::flat_hash_map<Table*, Watched> all ABSL_GUARDED_BY(mutex);
+  absl::flat_hash_map<Client*, Watched> all ABSL_GUARDED_BY(mutex);
 };
 absl::NoDestructor<WatchedTables> watched;
 
@@ -51,12 +51,12 @@ void Finish(const Watched& entry, const absl::Status& status) {
 
 }  // namespace
 
-void WatchTable(std::shared_ptr<Table> table, RemoteStore* store) {
+void WatchTable(std::shared_ptr<Client> table, RemoteStore* store) {
   absl::MutexLock lock(watched->mutex);
   watched->all[table.get()] = {table, store};
 }
 
-void RetireTable(Table* table) {
+void RetireTable(Client* table) {
   // The step is the parent's to send, and a connection cannot even be closed.
   if (IsForkedFromGrpc()) return;
   const Watched entry = [&] {

@@ -5,16 +5,16 @@
 #include <memory>
 
 #include "absl/functional/function_ref.h"
-#include "kernels/client/table.h"
+#include "kernels/client/client.h"
 #include "kernels/remote/remote_store.h"
 
 namespace carls {
 
 // `store` is the table's.
-void WatchTable(std::shared_ptr<Table> table, RemoteStore* store);
+void WatchTable(std::shared_ptr<Client> table, RemoteStore* store);
 // Sends the step of a table that its user has dropped. If the server is away,
 // that goes on in the background.
-void RetireTable(Table* table);
+void RetireTable(Client* table);
 
 // Waits as any call would, but not twice for one server that is away.
 void SendLastSteps(absl::FunctionRef<bool(const RemoteStore&)> wanted);

@@ -7,7 +7,7 @@
 namespace carls {
 
 // The one interface between a table's users and its rows. Whatever belongs to
-// one user, such as the waiting step, is in Table. Safe to call from many
+// one user, such as the waiting step, is in Client. Safe to call from many
 // threads.
 class Store {
  public:

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/base/threads.h"
-#include "kernels/client/table.h"
+#include "kernels/client/client.h"
 #include "sanitize/common/saved.h"
 #include "sanitize/common/tables.h"
 #include "sanitize/common/user.h"
@@ -10,7 +10,7 @@
 namespace carls::sanitize {
 
 // Its values may be extreme, so it may refuse a step.
-inline void UseBriefly(Table& table, const Workload& workload, size_t actions,
+inline void UseBriefly(Client& table, const Workload& workload, size_t actions,
                        Dice& dice) {
   const Threads one_thread;
   User user(table, workload, dice.Fork(), one_thread,
@@ -21,7 +21,7 @@ inline void UseBriefly(Table& table, const Workload& workload, size_t actions,
 }
 
 // No input may leave a table in a state that a save would lose.
-inline void ExpectSaveLoads(Table& table) {
+inline void ExpectSaveLoads(Client& table) {
   ExpectOkOrRefusal(table.Flush({}));
   const StringSource saved(ValueOf(SaveToString(table, {})));
   ExpectOk(LocalTable(table.options(), false).Restore(saved, true, {}),

@@ -6,7 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "generated/protos.h"
 #include "kernels/base/threads.h"
-#include "kernels/client/table.h"
+#include "kernels/client/client.h"
 #include "kernels/config/config.h"
 #include "kernels/config/proto.h"
 #include "kernels/model/options.h"
@@ -43,7 +43,7 @@ Recording RecordCalls(const Workload& workload, const Server& server,
   };
   const absl::Cleanup stop_listening = [] { network = CallInMemory; };
   const Threads one_thread;
-  Table table = RemoteTable(workload.options, dice.OneIn(2), server.address());
+  Client table = RemoteTable(workload.options, dice.OneIn(2), server.address());
   User user(table, workload, dice.Fork(), one_thread,
             dice.Below(User::kSamplers));
   ExpectOk(user.Fill());
@@ -97,7 +97,7 @@ void UseEachTable(const Server& server, const Workload& workload, Dice& dice) {
     TableOptions options = ValueOf(ParseTableOptions(info.config));
     options.name = info.name;
     const bool fuzzed = info.name == workload.options.name;
-    Table table = RemoteTable(options, true, server.address());
+    Client table = RemoteTable(options, true, server.address());
     ExpectSaveLoads(table);
     UseBriefly(table, workload, fuzzed ? SIZE_MAX : 6, dice);
     ExpectSaveLoads(table);
@@ -138,7 +138,8 @@ void FuzzReplies(Round& round) {
   const Workload workload = ChooseWorkload(round, Size::kTiny);
   const auto server = OneThreadServer();
   const Threads one_thread;
-  Table table = RemoteTable(workload.options, dice.OneIn(2), server->address());
+  Client table =
+      RemoteTable(workload.options, dice.OneIn(2), server->address());
   User user(table, workload, dice.Fork(), one_thread,
             dice.Below(User::kSamplers));
   ExpectOk(user.Fill());

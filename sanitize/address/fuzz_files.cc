@@ -3,7 +3,7 @@
 
 #include "kernels/base/status.h"
 #include "kernels/base/threads.h"
-#include "kernels/client/table.h"
+#include "kernels/client/client.h"
 #include "kernels/config/config.h"
 #include "kernels/format/file_header.h"
 #include "kernels/format/records.h"
@@ -22,7 +22,7 @@ namespace {
 
 std::string ValidFile(const Workload& workload, Dice& dice) {
   const Threads one_thread;
-  Table table = LocalTable(workload.options, dice.OneIn(2));
+  Client table = LocalTable(workload.options, dice.OneIn(2));
   User user(table, workload, dice.Fork(), one_thread,
             dice.Below(User::kSamplers));
   ExpectOk(user.Fill());
@@ -46,7 +46,7 @@ absl::Status LoadAndUse(const std::string& file, const Workload& workload,
   const StringSource source(file);
   CARLS_ASSIGN_OR_RETURN(const TableOptions options,
                          OptionsFor(source, workload, dice));
-  Table table = LocalTable(options, dice.OneIn(2));
+  Client table = LocalTable(options, dice.OneIn(2));
   CARLS_RETURN_IF_ERROR(table.Restore(source, !dice.OneIn(4), {}));
   UseBriefly(table, workload, 3, dice);
   // A save with a sketch is slow.
@@ -65,7 +65,7 @@ void ExpectChecksumsToNotice(const std::string& valid, Dice& dice) {
 
 void FuzzChanges(const Workload& workload, Round& round) {
   const Threads one_thread;
-  Table table = LocalTable(workload.options, true);
+  Client table = LocalTable(workload.options, true);
   User user(table, workload, round.dice.Fork(), one_thread);
   ExpectOk(user.Fill());
   const std::string whole = ValueOf(user.SaveVersion(1, 0));

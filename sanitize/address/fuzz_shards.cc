@@ -6,7 +6,7 @@
 #include "kernels/base/memory.h"
 #include "kernels/base/status.h"
 #include "kernels/base/threads.h"
-#include "kernels/client/table.h"
+#include "kernels/client/client.h"
 #include "kernels/format/saved_tables.h"
 #include "kernels/loss/example_loss.h"
 #include "kernels/loss/losses.h"
@@ -43,7 +43,7 @@ class ShardedTable {
   }
 
   absl::Status Restore(const std::string& save) {
-    for (Table& table : tables)
+    for (Client& table : tables)
       CARLS_RETURN_IF_ERROR(table.Restore(StringSource(save), true, {}));
     return absl::OkStatus();
   }
@@ -53,7 +53,7 @@ class ShardedTable {
     const size_t damaged = dice ? dice->Below(2 * tables.size()) : SIZE_MAX;
     ShardIndex index;
     std::string start, shards;
-    for (Table& table : tables) {
+    for (Client& table : tables) {
       std::string save = ValueOf(SaveToString(table, {}));
       if (index.entries.size() == damaged) save = MutateRecords(save, *dice);
       index.entries.push_back({save.size(), ""});
@@ -68,7 +68,7 @@ class ShardedTable {
            shards;
   }
 
-  std::deque<Table> tables;
+  std::deque<Client> tables;
   std::vector<LocalStore*> stores;
 };
 
@@ -209,7 +209,7 @@ void SearchAndMerge(ShardedTable& table, Dice& dice) {
 }
 
 // What mirrored workers send each other.
-void ExchangeGradients(Table& table, User& user, Dice& dice) {
+void ExchangeGradients(Client& table, User& user, Dice& dice) {
   ExpectOk(user.TrainLoss());
   std::string taken = table.TakeOwn(1);
   taken += table.TakeOwn(2);
@@ -228,7 +228,7 @@ void FuzzShards(Round& round) {
   Dice& dice = round.dice;
   const Workload workload = ChooseWorkload(round, Size::kTiny);
   const Threads one_thread;
-  Table whole = LocalTable(workload.options, false);
+  Client whole = LocalTable(workload.options, false);
   User user(whole, workload, dice.Fork(), one_thread);
   for (User::Action action :
        {&User::Fill, &User::TrainLookup, &User::TakeStep, &User::TrainLoss})

@@ -7,7 +7,7 @@
 
 #include "kernels/base/status.h"
 #include "kernels/base/threads.h"
-#include "kernels/client/table.h"
+#include "kernels/client/client.h"
 #include "kernels/format/records.h"
 #include "sanitize/common/expect.h"
 
@@ -30,7 +30,7 @@ class StringSource final : public ByteSource {
   const std::string bytes_;
 };
 
-inline absl::StatusOr<std::string> SaveToString(Table& table,
+inline absl::StatusOr<std::string> SaveToString(Client& table,
                                                 const Threads& threads) {
   std::string bytes;
   CARLS_RETURN_IF_ERROR(table.Save(

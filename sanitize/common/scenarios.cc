@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "kernels/base/threads.h"
+#include "kernels/client/client.h"
 #include "kernels/client/joint_save.h"
-#include "kernels/client/table.h"
 #include "kernels/io/guarded.h"
 #include "kernels/model/options.h"
 #include "kernels/remote/connection.h"
@@ -31,13 +31,13 @@ Size SizeOf(const Round& round) {
 // Gives each of `tables` a thread that goes through a plan, and calls
 // `meanwhile`.
 void Crowd(Round& round, const Workload& workload,
-           const std::vector<Table*>& tables,
+           const std::vector<Client*>& tables,
            absl::FunctionRef<void()> meanwhile) {
   Pool pool(2);
   const Threads threads = pool.threads();
   ExpectOk(User(*tables[0], workload, round.dice.Fork(), threads).Fill());
   std::vector<std::thread> running;
-  for (Table* table : tables) {
+  for (Client* table : tables) {
     User user(*table, workload, round.dice.Fork(), threads,
               running.size() * User::kDraws + round.number);
     const std::vector<User::Action> plan = user.Plan();
@@ -55,8 +55,8 @@ void Crowd(Round& round, const Workload& workload,
 
 void ShareTable(Round& round) {
   const Workload workload = ChooseWorkload(round, SizeOf(round));
-  Table table = LocalTable(workload.options, !round.dice.OneIn(3));
-  Table other = LocalTable(workload.options, true);
+  Client table = LocalTable(workload.options, !round.dice.OneIn(3));
+  Client other = LocalTable(workload.options, true);
   Crowd(round, workload, std::vector(kUsers, &table), [&] {
     const auto discard = [](absl::string_view) { return absl::OkStatus(); };
     ExpectOk(SaveJointly(
@@ -67,7 +67,7 @@ void ShareTable(Round& round) {
 
 void ShareIndex(Round& round) {
   const Workload workload = ChooseWorkload(round, Size::kIndexed);
-  Table table = LocalTable(workload.options, true);
+  Client table = LocalTable(workload.options, true);
   Pool pool(2);
   const Threads threads = pool.threads();
   ExpectOk(User(table, workload, round.dice.Fork(), threads).Fill());
@@ -101,8 +101,8 @@ void ShareServer(Round& round) {
   };
 
   const std::string address = server->address();
-  Table shared = RemoteTable(workload.options, true, address);
-  Table manual = RemoteTable(workload.options, false, address);
+  Client shared = RemoteTable(workload.options, true, address);
+  Client manual = RemoteTable(workload.options, false, address);
   Crowd(round, workload, {&shared, &shared, &manual}, [&] {
     // A second table comes and is listed while the first is in use.
     TableOptions other = workload.options;

@@ -5,7 +5,7 @@
 #include <string>
 #include <utility>
 
-#include "kernels/client/table.h"
+#include "kernels/client/client.h"
 #include "kernels/model/options.h"
 #include "kernels/remote/remote_store.h"
 #include "kernels/server/server.h"
@@ -14,15 +14,15 @@
 
 namespace carls::sanitize {
 
-inline Table LocalTable(const TableOptions& options, bool auto_apply) {
-  return Table(options, std::make_unique<LocalStore>(options), auto_apply);
+inline Client LocalTable(const TableOptions& options, bool auto_apply) {
+  return Client(options, std::make_unique<LocalStore>(options), auto_apply);
 }
 
-inline Table RemoteTable(const TableOptions& options, bool auto_apply,
-                         const std::string& address) {
+inline Client RemoteTable(const TableOptions& options, bool auto_apply,
+                          const std::string& address) {
   auto store = std::make_unique<RemoteStore>(options, address, -1);
   ExpectOk(store->Open({}, {}).status());
-  return Table(options, std::move(store), auto_apply);
+  return Client(options, std::move(store), auto_apply);
 }
 
 // On a free port of this machine.

@@ -14,7 +14,7 @@ namespace carls::sanitize {
 inline absl::Status TrainTogether(const Workload& workload,
                                   const std::string& address, Dice& dice) {
   const Threads one_thread;
-  std::deque<Table> tables;
+  std::deque<Client> tables;
   std::deque<User::Lists> lists;
   std::deque<std::vector<float>> sums;
   std::deque<calls::Pool> pools;
@@ -22,7 +22,7 @@ inline absl::Status TrainTogether(const Workload& workload,
   for (int client = 0; client < 2; ++client) {
     auto store = std::make_unique<RemoteStore>(workload.options, address, -1);
     RemoteStore* const remote = store.get();
-    Table& table =
+    Client& table =
         tables.emplace_back(workload.options, std::move(store), true);
     User user(table, workload, dice.Fork(), one_thread);
     CARLS_RETURN_IF_ERROR(user.TrainFeatures());

@@ -5,7 +5,7 @@
 
 #include "absl/status/status.h"
 #include "kernels/base/threads.h"
-#include "kernels/client/table.h"
+#include "kernels/client/client.h"
 #include "kernels/model/assignment.h"
 #include "kernels/model/draw.h"
 #include "kernels/model/gradient.h"
@@ -24,7 +24,7 @@ class User {
 
   // The references must outlive it. Each draw has the next of the samplers,
   // from `first_sampler` on.
-  User(Table& table, const Workload& workload, Dice dice,
+  User(Client& table, const Workload& workload, Dice dice,
        const Threads& threads, size_t first_sampler = 0)
       : table_(table),
         workload_(workload),
@@ -94,7 +94,7 @@ class User {
   absl::Status SearchAt(std::optional<float> temperature, bool roughly = false);
   absl::Status Queue(Gradient gradient);
 
-  Table& table_;
+  Client& table_;
   const Workload& workload_;
   const size_t dim_;
   Dice dice_;

@@ -21,10 +21,10 @@ namespace carls {
 // One user's side of a table: a store, and the gradients that wait to be
 // applied to it. Every use of the store first applies the steps that are due.
 // Safe to call from many threads.
-class Table {
+class Client {
  public:
   // Without `auto_apply`, only ApplyWaiting applies the step.
-  Table(TableOptions options, std::unique_ptr<Store> store, bool auto_apply)
+  Client(TableOptions options, std::unique_ptr<Store> store, bool auto_apply)
       : options_(std::move(options)),
         store_(std::move(store)),
         auto_apply_(auto_apply) {}

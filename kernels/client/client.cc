@@ -1,4 +1,4 @@
-#include "kernels/client/table.h"
+#include "kernels/client/client.h"
 
 #include <algorithm>
 #include <cstring>
@@ -28,8 +28,8 @@ struct TakenHeader {
 
 }  // namespace
 
-absl::Status Table::ApplyWaiting(float scale, const Threads& threads,
-                                 bool may_wait) {
+absl::Status Client::ApplyWaiting(float scale, const Threads& threads,
+                                  bool may_wait) {
   CARLS_RETURN_IF_ERROR(CheckFinite("scale", scale));
   absl::MutexLock lock(apply_mutex_);
   std::vector<Step> steps = waiting_.TakeSteps(scale);
@@ -61,7 +61,7 @@ absl::Status Table::ApplyWaiting(float scale, const Threads& threads,
   return status;
 }
 
-std::string Table::TakeOwn(int64_t id) {
+std::string Client::TakeOwn(int64_t id) {
   const std::vector<Gradient> own = waiting_.TakeOwn();
   const std::string packed = PackGradients(own);
   TakenHeader header = {id, packed.size(), INT64_MAX};
@@ -73,8 +73,8 @@ std::string Table::TakeOwn(int64_t id) {
   return taken;
 }
 
-absl::Status Table::QueueJoint(absl::string_view taken,
-                               const Threads& threads) {
+absl::Status Client::QueueJoint(absl::string_view taken,
+                                const Threads& threads) {
   std::string packed;
   int64_t first_id = 0, last_removal = INT64_MAX;
   while (!taken.empty()) {
@@ -103,7 +103,7 @@ absl::Status Table::QueueJoint(absl::string_view taken,
   return absl::OkStatus();
 }
 
-absl::StatusOr<double> Table::WaitingNorm(const Threads& threads) {
+absl::StatusOr<double> Client::WaitingNorm(const Threads& threads) {
   absl::StatusOr<double> norm;
   waiting_.ReadWaiting([&](absl::Span<const Gradient> gradients) {
     norm = NormOfSum(gradients, options_.dim, *store_, threads);
@@ -111,8 +111,8 @@ absl::StatusOr<double> Table::WaitingNorm(const Threads& threads) {
   return norm;
 }
 
-absl::StatusOr<double> Table::GatheredNorm(int64_t optimizer,
-                                           const Threads& threads) {
+absl::StatusOr<double> Client::GatheredNorm(int64_t optimizer,
+                                            const Threads& threads) {
   absl::StatusOr<double> norm;
   waiting_.ReadGathered(optimizer, [&](absl::Span<const Gradient> gradients) {
     norm = NormOfSum(gradients, options_.dim, *store_, threads);
@@ -120,15 +120,15 @@ absl::StatusOr<double> Table::GatheredNorm(int64_t optimizer,
   return norm;
 }
 
-absl::StatusOr<StepReport> Table::TakeReport(bool want_next,
-                                             const Threads& threads) {
+absl::StatusOr<StepReport> Client::TakeReport(bool want_next,
+                                              const Threads& threads) {
   CARLS_RETURN_IF_ERROR(Flush(threads));
   absl::MutexLock lock(apply_mutex_);
   wants_report_ = want_next;
   return std::exchange(report_, {});
 }
 
-absl::Status Table::Save(calls::Save call, const Threads& threads) {
+absl::Status Client::Save(calls::Save call, const Threads& threads) {
   CARLS_RETURN_IF_ERROR(Flush(threads));
   if (auto_apply_) return store_->Run(call, threads);
   // No step may come between these gradients and the save's instant, which has
@@ -150,7 +150,7 @@ absl::Status Table::Save(calls::Save call, const Threads& threads) {
       threads);
 }
 
-absl::StatusOr<std::vector<Gradient>> Table::ReadWaiting(
+absl::StatusOr<std::vector<Gradient>> Client::ReadWaiting(
     const ByteSource& source, bool optimizer_state,
     const Threads& threads) const {
   CARLS_ASSIGN_OR_RETURN(const SavedTables tables,
@@ -170,16 +170,17 @@ absl::StatusOr<std::vector<Gradient>> Table::ReadWaiting(
   return saved;
 }
 
-absl::Status Table::CheckRestore(const ByteSource& source, bool optimizer_state,
-                                 const Threads& threads) const {
+absl::Status Client::CheckRestore(const ByteSource& source,
+                                  bool optimizer_state,
+                                  const Threads& threads) const {
   CARLS_RETURN_IF_ERROR(ReadWaiting(source, optimizer_state, threads).status());
   CARLS_ASSIGN_OR_RETURN(const LoadedTable loaded,
                          ReadTable(source, options_, optimizer_state, threads));
   return loaded.base ? NotAtBase(source) : absl::OkStatus();
 }
 
-absl::Status Table::Restore(const calls::Restore& call,
-                            const Threads& threads) {
+absl::Status Client::Restore(const calls::Restore& call,
+                             const Threads& threads) {
   const auto& [source, optimizer_state, links, when_read, at_instant] = call;
   CARLS_RETURN_IF_ERROR(Flush(threads));
   const auto last = links.empty()
