@@ -42,7 +42,7 @@ from benchmarks import (
     sweep,
     training,
 )
-from carls_ops._native import kernels
+from carls_ops._base.native import kernels
 
 WORKLOADS = {
     "step, 1,024 shared negatives": (

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 import carls_ops as carls
-from carls_ops import _strategies
+from carls_ops._base import strategies
 
 SAMPLERS = {
     f"{make.__name__}-{'shared' if shared else 'own'}{'-unique' * unique}": make(
@@ -110,7 +110,7 @@ def _options_for(store: str) -> Iterator[dict[str, Any]]:
             yield {"name": "scores", "service_address": server.address}
     else:
         devices = ["/CPU:0"] * 3 if store == "sharded" else []
-        with mock.patch.object(_strategies, "shard_devices", return_value=devices):
+        with mock.patch.object(strategies, "shard_devices", return_value=devices):
             yield {}
 
 

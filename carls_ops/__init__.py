@@ -4,6 +4,7 @@ from carls_ops import _quick_command  # noqa: F401
 
 # isort: split
 from carls_ops import (
+    _moved,  # noqa: F401
     callbacks,
     candidate_sampling_ops,
     context,
@@ -16,16 +17,10 @@ from carls_ops import (
     samplers,
 )
 from carls_ops._archive import Archive
-from carls_ops._clusters import join
-from carls_ops._counter import Counter
-from carls_ops._evaluation import evaluate
-from carls_ops._export import export
-from carls_ops._feature import Feature
-from carls_ops._in_batch import in_batch_softmax_loss
-from carls_ops._models import save_model, tables
-from carls_ops._native import build_info
-from carls_ops._remote import Credentials
-from carls_ops._results import (
+from carls_ops._base.clusters import join
+from carls_ops._base.native import build_info
+from carls_ops._base.remote import Credentials
+from carls_ops._base.results import (
     MostCommon,
     SampledLogits,
     SampledNegatives,
@@ -33,8 +28,14 @@ from carls_ops._results import (
     Snapshot,
     TopKResult,
 )
-from carls_ops._server import Server
-from carls_ops._table import Table
+from carls_ops._base.server import Server
+from carls_ops._models.counter import Counter
+from carls_ops._models.evaluation import evaluate
+from carls_ops._models.export import export
+from carls_ops._models.feature import Feature
+from carls_ops._models.in_batch import in_batch_softmax_loss
+from carls_ops._models.parts import save_model, tables
+from carls_ops._table.table import Table
 from carls_ops.candidate_sampling.candidate_sampler_config_builder import (
     brute_force_topk_sampler,
     build_candidate_sampler_config,

@@ -7,7 +7,7 @@ import tensorflow as tf
 from carls_lite import _paths
 from carls_ops._archive import reading
 from carls_ops._archive.directory import Directory
-from carls_ops._table import Table
+from carls_ops._table.table import Table
 
 _WORD2VEC = re.compile(r"\.(bin|txt|vec|w2v)(\.(gz|bz2|xz|zst|zip))?$")
 

@@ -10,9 +10,9 @@ import numpy as np
 import tensorflow as tf
 
 from carls_lite import _checks
-from carls_ops import _keras_saving
-from carls_ops._models import save_model, tables_in
-from carls_ops._table import Table
+from carls_ops._models.parts import save_model, tables_in
+from carls_ops._table import keras_saving
+from carls_ops._table.table import Table
 
 __all__ = ["EarlyStopping", "LearningRateSchedule", "ModelCheckpoint", "TableSummary"]
 
@@ -32,7 +32,7 @@ class ModelCheckpoint(keras.callbacks.ModelCheckpoint):
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
-        _keras_saving.check_checkpoint(self)
+        keras_saving.check_checkpoint(self)
 
     def _save_model(self, *arguments: Any, **keywords: Any) -> None:
         model = self.model

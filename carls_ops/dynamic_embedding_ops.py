@@ -3,10 +3,10 @@
 import tensorflow as tf
 
 from carls_lite import _checks
-from carls_ops import context
-from carls_ops._arguments import KeysLike, NumbersLike
-from carls_ops._layers.lookup_by_name import DynamicEmbeddingLookup, lookup_and_add
-from carls_ops._training import BY_NAME
+from carls_ops._arguments.conversions import KeysLike, NumbersLike
+from carls_ops._carls import registry
+from carls_ops._carls.lookup import DynamicEmbeddingLookup, lookup_and_add
+from carls_ops._training.forward import BY_NAME
 from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
 
 __all__ = ["DynamicEmbeddingLookup", "dynamic_embedding_lookup", "dynamic_embedding_update"]
@@ -25,7 +25,7 @@ def dynamic_embedding_lookup(
     With `skip_gradient_update`, it adds and trains nothing.
     """
     training = not _checks.flag("skip_gradient_update", skip_gradient_update)
-    table = context.get_table(var_name, config, service_address, timeout_ms)
+    table = registry.get_table(var_name, config, service_address, timeout_ms)
     return lookup_and_add(table, keys, BY_NAME if training else None)
 
 
@@ -41,7 +41,7 @@ def dynamic_embedding_update(
 
     `keys` has the shape of `values` less its last axis, or with that axis of size 1.
     """
-    table = context.get_table(var_name, config, service_address, timeout_ms)
+    table = registry.get_table(var_name, config, service_address, timeout_ms)
     keys = table._args.keys("keys", keys)
     values = table._args.rows("values", values)
     if isinstance(keys, tf.RaggedTensor):

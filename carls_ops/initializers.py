@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from carls_lite import _checks
-from carls_ops._native import kernels
+from carls_ops._base.native import kernels
 from carls_ops.dynamic_embedding_config_pb2 import EmbeddingInitializer
 
 __all__ = ["constant", "normal", "uniform", "zeros"]

@@ -7,9 +7,10 @@ from typing import Any
 import tensorflow as tf
 
 from carls_lite import _checks, _paths
-from carls_ops import _arguments, context
-from carls_ops._native import ops
-from carls_ops._remote import Place
+from carls_ops._arguments import conversions
+from carls_ops._base.native import ops
+from carls_ops._base.remote import Place
+from carls_ops._carls import registry
 from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
 
 __all__ = ["restore_knowledge_bank", "save_knowledge_bank"]
@@ -34,7 +35,7 @@ def save_knowledge_bank(
         append_timestamp: `False` leaves out the numbered directory, and replaces an earlier save.
         var_names: The tables to save. By default all.
     """
-    configs = context._configs_at(Place(service_address, timeout_ms).address)
+    configs = registry.configs_at(Place(service_address, timeout_ms).address)
     if var_names is not None:
         if isinstance(var_names, str):
             raise _checks.wrong_type("var_names", var_names, "a list of names")
@@ -43,7 +44,7 @@ def save_knowledge_bank(
                 f"var_names holds {unknown}, but the names in use are {list(configs)}."
             )
         configs = {name: config for name, config in configs.items() if name in var_names}
-    root = _arguments.path("output_directory", output_directory)
+    root = conversions.path("output_directory", output_directory)
     tf.debugging.Assert(root != "", ["output_directory is '', but must name a directory."])
     root = tf.strings.regex_replace(root, "/$", "")
     if _checks.flag("append_timestamp", append_timestamp):
@@ -52,7 +53,7 @@ def save_knowledge_bank(
     paths = []
     for name, config in configs.items():
         directory = root + f"/{_escape(name)}/"
-        context.get_table(name, config, service_address, timeout_ms).save(
+        registry.get_table(name, config, service_address, timeout_ms).save(
             directory + _paths.DATA_FILE
         )
         # Always the same text, so that replacing the data replaces the save in one move.
@@ -73,8 +74,8 @@ def restore_knowledge_bank(
     """Overwrites the table of this name from a path that `save_knowledge_bank` returned."""
     if tf.is_tensor(saved_path) and saved_path.shape == [1]:
         saved_path = saved_path[0]
-    table = context.get_table(var_name, config, service_address, timeout_ms)
-    table.restore(_data_path(_arguments.path("saved_path", saved_path)))
+    table = registry.get_table(var_name, config, service_address, timeout_ms)
+    table.restore(_data_path(conversions.path("saved_path", saved_path)))
 
 
 def _data_path(path: tf.Tensor) -> tf.Tensor:

@@ -3,7 +3,7 @@
 import dataclasses
 
 from carls_lite import _checks
-from carls_ops._server import Server
+from carls_ops._base.server import Server
 
 __all__ = ["KbsServerHelper", "KnowledgeBankServiceOptions"]
 

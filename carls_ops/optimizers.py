@@ -8,7 +8,7 @@ batch. Every optimizer also takes:
 """
 
 from carls_lite import _checks
-from carls_ops._native import kernels
+from carls_ops._base.native import kernels
 from carls_ops.dynamic_embedding_config_pb2 import GradientDescentConfig
 
 __all__ = ["adagrad", "adam", "ftrl", "rowwise_adagrad", "sgd"]

@@ -8,7 +8,7 @@ correct for whichever sampler they are given.
 from typing import Any
 
 from carls_lite import _checks
-from carls_ops._native import kernels
+from carls_ops._base.native import kernels
 from carls_ops.candidate_sampling.candidate_sampler_config_builder import (
     build_candidate_sampler_config,
 )

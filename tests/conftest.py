@@ -8,8 +8,8 @@ from servers import SHARD_DEVICES, LocalCluster, serve, tables_on  # noqa: F401 
 from support import SAMPLERS
 
 import carls_ops as carls
-from carls_ops import _strategies
-from carls_ops._native import kernels
+from carls_ops._base import strategies
+from carls_ops._base.native import kernels
 
 INSTRUCTION_SETS = kernels.supported_instruction_sets()
 NO_GIGABYTES = pytest.mark.gigabytes(0).mark
@@ -43,7 +43,7 @@ def ps_tasks(request):
         return
     cluster = LocalCluster(ps=len(SHARD_DEVICES), workers=1)
     with cluster.strategy().scope():
-        SHARD_DEVICES[:] = _strategies.shard_devices()
+        SHARD_DEVICES[:] = strategies.shard_devices()
     yield cluster
 
 

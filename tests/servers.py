@@ -18,9 +18,10 @@ from forks import Fork
 from support import ROOT, plain_table, train
 
 import carls_ops as carls
-from carls_ops import _strategies, service_pb2
-from carls_ops._native import ops
-from carls_ops._remote import Place
+from carls_ops import service_pb2
+from carls_ops._base import strategies
+from carls_ops._base.native import ops
+from carls_ops._base.remote import Place
 
 _local_cluster = runpy.run_path(str(ROOT / "examples/local_cluster.py"))
 LocalCluster, free_address = _local_cluster["LocalCluster"], _local_cluster["free_address"]
@@ -122,7 +123,7 @@ def tables_on(store):
         if store == "remote":
             patch.setattr(carls.Table, "_create", create_remotely)
         elif store == "sharded":
-            patch.setattr(_strategies, "shard_devices", lambda: SHARD_DEVICES)
+            patch.setattr(strategies, "shard_devices", lambda: SHARD_DEVICES)
         yield
     for server, _ in servers:
         server.stop()

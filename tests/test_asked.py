@@ -10,7 +10,7 @@ import tensorflow as tf
 from support import eager_and_traced, gaussian, plain_table, rows_of, state_of, table_of, train
 
 import carls_ops as carls
-from carls_ops import _steering
+from carls_ops._training import steering
 
 SGD = {"optimizer": carls.optimizers.sgd(1.0)}
 REFUSED = pytest.raises(
@@ -323,7 +323,7 @@ def test_another_thread_may_take_the_gradient():
 @every_way
 @pytest.mark.parametrize("through_layer", [False, True])
 def test_other_clients_see_a_step_when_the_gradient_returns(run, through_layer, monkeypatch):
-    monkeypatch.setattr(_steering, "_known", {})  # Another test's optimizer might want the step.
+    monkeypatch.setattr(steering, "_known", {})  # Another test's optimizer might want the step.
     with carls.Server() as server:
         trainer = plain_table(1, name="rows", service_address=server.address)
         owner = carls.layers.DynamicEmbedding(trainer) if through_layer else trainer

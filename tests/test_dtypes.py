@@ -20,7 +20,7 @@ from support import (
 )
 
 import carls_ops as carls
-from carls_ops._native import kernels
+from carls_ops._base.native import kernels
 
 both_types = pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 SPACING = {"float16": 2.0**-10, "bfloat16": 2.0**-7}

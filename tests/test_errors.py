@@ -8,7 +8,7 @@ from support import gaussian, run_python, state_of, table_of, unsharded
 
 import carls_ops as carls
 from carls_ops import initializers, optimizers, samplers
-from carls_ops._native import ops
+from carls_ops._base.native import ops
 
 Invalid, Exhausted = tf.errors.InvalidArgumentError, tf.errors.ResourceExhaustedError
 X = gaussian(2, 3)

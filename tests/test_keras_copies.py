@@ -12,7 +12,7 @@ from keras_models import DATA, fit, recommender, tables_of, warns_of
 from support import plain_table, rows_of, state_of, table_of
 
 import carls_ops as carls
-from carls_ops import _row_weights
+from carls_ops._keras import row_weights
 from carls_ops.layers import DynamicEmbedding, FeatureEmbedding, TopK
 
 pytestmark = pytest.mark.one_store
@@ -51,8 +51,8 @@ def test_a_clone_with_copied_weights_has_the_rows(copy_weights):
 
 
 def test_weights_too_large_for_one_numpy_element_are_copied(monkeypatch):
-    monkeypatch.setattr(_row_weights, "_MOST_VOID_BYTES", 10)
-    monkeypatch.setattr(_row_weights, "PART_BYTES", 100)
+    monkeypatch.setattr(row_weights, "_MOST_VOID_BYTES", 10)
+    monkeypatch.setattr(row_weights, "PART_BYTES", 100)
     fit(model := recommender())
     (clone := recommender()).set_weights(pickle.loads(pickle.dumps(model.get_weights())))
     assert states_of(clone) == states_of(model)

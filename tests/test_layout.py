@@ -48,7 +48,7 @@ def test_only_a_commit_or_an_undone_write_notifies_the_observers():
 def test_one_module_leans_on_the_internals_of_tensorflow_and_keras():
     leans = re.compile(r"tensorflow\.(python|core)|keras\.src|_getframe|f_back|f_locals")
     files = (ROOT / "carls_ops").rglob("*.py")
-    assert [path.name for path in files if leans.search(path.read_text())] == ["_internals.py"]
+    assert [path.name for path in files if leans.search(path.read_text())] == ["internals.py"]
 
 
 @pytest.mark.parametrize(

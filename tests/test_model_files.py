@@ -11,7 +11,7 @@ import tensorflow as tf
 from support import rows_of, train
 
 import carls_ops as carls
-from carls_ops import _saved_parts
+from carls_ops._files import saved_parts
 
 pytestmark = pytest.mark.one_store
 
@@ -95,8 +95,8 @@ def test_tables_are_found_in_the_lists_and_dicts_of_layers():
 
 @pytest.mark.parametrize("name", ["model.keras", "model.weights.h5"])
 def test_a_large_table_passes_through_a_file_that_then_goes(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(_saved_parts, "_LARGE_BYTES", 0)
-    monkeypatch.setattr(_saved_parts, "PART_BYTES", 300)
+    monkeypatch.setattr(saved_parts, "_LARGE_BYTES", 0)
+    monkeypatch.setattr(saved_parts, "PART_BYTES", 300)
     (scratch := tmp_path / "scratch").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(scratch))
     model = doors.fit(doors.make_model(0), range(2))

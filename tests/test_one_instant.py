@@ -10,7 +10,7 @@ from support import gaussian, names, table_of
 
 import carls_lite
 import carls_ops as carls
-from carls_ops import _stock
+from carls_ops._backends import stock
 
 
 @contextlib.contextmanager
@@ -61,7 +61,7 @@ def test_an_exports_copy_has_each_rows_count():
     table.assign(["k0"], [[1]], counts=5)
     with coming_and_going(table):
         for _ in range(15):
-            assert set(_stock._freeze(table).most_common(2)[1].numpy()) == {5}
+            assert set(stock._freeze(table).most_common(2)[1].numpy()) == {5}
 
 
 def test_contents_that_span_many_messages_stay_in_step():

@@ -6,7 +6,7 @@ import tensorflow as tf
 from support import gaussian, names, table_of, train
 
 import carls_ops as carls
-from carls_ops._native import ops
+from carls_ops._base.native import ops
 
 both_similarities = pytest.mark.parametrize("similarity", ["dot", "cosine"])
 

@@ -24,8 +24,8 @@ from support import (
 
 import carls_ops as carls
 from carls_lite import _cli
-from carls_ops import _strategies
-from carls_ops._native import ops
+from carls_ops._base import strategies
+from carls_ops._base.native import ops
 
 pytestmark = pytest.mark.one_store
 KEYS = names(60)
@@ -33,7 +33,7 @@ KEYS = names(60)
 
 def sharded(shards, make, *arguments, **options):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_strategies, "shard_devices", lambda: ["/CPU:0"] * shards)
+        patch.setattr(strategies, "shard_devices", lambda: ["/CPU:0"] * shards)
         return make(*arguments, **options)
 
 

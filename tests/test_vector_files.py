@@ -275,6 +275,6 @@ def test_unsigned_ids_keep_their_bits(tmp_path):
 def test_lines_and_characters_may_straddle_the_blocks_that_are_read(
     tmp_path, monkeypatch, encoding
 ):
-    monkeypatch.setattr("carls_ops._files._BLOCK_BYTES", 1)
+    monkeypatch.setattr("carls_ops._files.streams._BLOCK_BYTES", 1)
     with pytest.warns(UserWarning, match="line 4"):
         assert load(tmp_path, (BODY + "the 9 9").replace("\n", "\r\n").encode(encoding)) == ROWS

@@ -20,7 +20,7 @@ import carls_lite
 import carls_ops as carls
 from carls_lite import _cli
 from carls_ops import dynamic_embedding_config_pb2, service_pb2
-from carls_ops._native import ops
+from carls_ops._base.native import ops
 from carls_ops.candidate_sampling import candidate_sampler_config_pb2
 
 ROOT = Path(__file__).parent.parent

@@ -16,7 +16,7 @@ from carls_ops._archive import descent
 from carls_ops._archive.directory import Directory, data_loss, refusal
 from carls_ops._archive.reading import Reader, Tables
 from carls_ops._archive.writing import write_tables
-from carls_ops._table import Table
+from carls_ops._table.table import Table
 
 _log = logging.getLogger("carls_ops")
 _VERIFY_EVERY = 10

@@ -16,9 +16,9 @@ import tensorflow as tf
 from carls_lite import _paths
 from carls_lite._archive import Version
 from carls_ops._archive.directory import Directory
-from carls_ops._errors import as_tensorflows
-from carls_ops._native import ops
-from carls_ops._table import Table
+from carls_ops._base.errors import as_tensorflows
+from carls_ops._base.native import ops
+from carls_ops._table.table import Table
 
 _NOTE = re.compile(r"restored-([0-9]+)-(-?[0-9]+)")
 _origins: weakref.WeakKeyDictionary[Table, int] = weakref.WeakKeyDictionary()

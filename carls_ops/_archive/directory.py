@@ -13,8 +13,8 @@ import tensorflow as tf
 
 from carls_lite import _archive, _paths
 from carls_lite._archive import FIRST_SAVE, FORMAT, ROWS, Version, checksum
-from carls_ops._errors import as_tensorflows
-from carls_ops._native import kernels, ops
+from carls_ops._base.errors import as_tensorflows
+from carls_ops._base.native import kernels, ops
 
 _TEMPORARY = re.compile(r"carls-[0-9a-f]+\.tmp")
 # Other file systems have no locks of their own. By process, since a fork copies a lock as it is.

@@ -9,15 +9,15 @@ import tensorflow as tf
 
 from carls_lite._archive import File, Saved, Version
 from carls_lite._replicas import latest
-from carls_ops import _config
 from carls_ops._archive import descent
 from carls_ops._archive.directory import Directory, data_loss
-from carls_ops._errors import as_tensorflows
-from carls_ops._native import ops
-from carls_ops._remote import Place
-from carls_ops._resource import LocalResource
-from carls_ops._sharded.saving import joined
-from carls_ops._table import Table
+from carls_ops._arguments import configs
+from carls_ops._backends.resource import LocalResource
+from carls_ops._backends.sharded.saving import joined
+from carls_ops._base.errors import as_tensorflows
+from carls_ops._base.native import ops
+from carls_ops._base.remote import Place
+from carls_ops._table.table import Table
 from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
 
 Tables: TypeAlias = Table | Mapping[str, Table]
@@ -91,16 +91,16 @@ class Reader:
 
     def _check_fit(self, name: str, saved: Saved, table: Table, with_state: bool) -> None:
         """Refuses early what the table would, so that no other is changed first."""
-        configs = _config_of(saved), table._config
+        both = _config_of(saved), table._config
         theirs, ours = (
-            f"dim {config.embedding_dimension} and {_config.key_dtype(config).name} keys"
-            for config in configs
+            f"dim {config.embedding_dimension} and {configs.key_dtype(config).name} keys"
+            for config in both
         )
         advice = ""
         if theirs == ours and with_state:
             theirs, ours = (
                 f"the optimizer {config.gradient_descent_config.WhichOneof('optimizer')}"
-                for config in configs
+                for config in both
             )
             advice = " To take the rows alone, open the archive with optimizer_state=False."
         if theirs != ours:
@@ -120,7 +120,7 @@ class Reader:
         # A table of another type may not hold every value, nor one of other padding every key.
         theirs, ours = _config_of(saved), table._config
         is_wide_enough = ours.value_type in (theirs.value_type, ours.FLOAT32)
-        if not is_wide_enough or _config.padding_key(theirs) != _config.padding_key(ours):
+        if not is_wide_enough or configs.padding_key(theirs) != configs.padding_key(ours):
             ops.carls_check_rows(table._backend.handles[0], self._paths(files))
 
     def _missing(self, name: str, version: Version, table: Table) -> list[list[File]]:
@@ -172,7 +172,7 @@ def load(directory: Directory, name: str | None) -> Table:
 
 
 def _config_of(saved: Saved) -> DynamicEmbeddingConfig:
-    return _config.from_text(DynamicEmbeddingConfig, saved.config)
+    return configs.from_text(DynamicEmbeddingConfig, saved.config)
 
 
 @contextlib.contextmanager

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from carls_lite._archive import File, Saved, Version
-from carls_ops import _config
 from carls_ops._archive.descent import new_number
 from carls_ops._archive.directory import Directory, rows_name
-from carls_ops._errors import as_tensorflows
-from carls_ops._native import kernels, ops
-from carls_ops._sharded.shards import in_parallel
-from carls_ops._table import Table
+from carls_ops._arguments import configs
+from carls_ops._backends.sharded.shards import in_parallel
+from carls_ops._base.errors import as_tensorflows
+from carls_ops._base.native import kernels, ops
+from carls_ops._table.table import Table
 
 _log = logging.getLogger("carls_ops")
 # Bounds a version's list of files, and the time that a reader spends on opening them.
@@ -43,7 +43,7 @@ def write_tables(
     saved = {}
     by_device = defaultdict(list)
     for index, (name, table) in enumerate(tables.items()):
-        handles, config = table._backend.handles, _config.to_text(table.config)
+        handles, config = table._backend.handles, configs.to_text(table.config)
         before = last.tables.get(name) if last and last.optimizer_state == optimizer_state else None
         if before and (before.config, len(before.shards)) == (config, len(handles)):
             shards = [_to_build_on(directory, files, verify) for files in before.shards]

@@ -18,7 +18,7 @@ import tensorflow as tf
 
 import carls_ops as carls
 from carls_lite import _cli
-from carls_ops._errors import as_tensorflows
+from carls_ops._base.errors import as_tensorflows
 
 Hook = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.c_char_p)
 installed = ctypes.c_void_p.in_dll(ctypes.CDLL(None), "disk_hook")

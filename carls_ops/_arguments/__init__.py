@@ -1,0 +1,1 @@
+"""Converts and checks what users pass: configs, keys, numbers, bags and filters."""

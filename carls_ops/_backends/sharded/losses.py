@@ -1,0 +1,263 @@
+"""The losses, on shards.
+
+Every shard offers negatives, and the caller chooses among them. It fetches shared negatives' rows.
+Per-example negatives are too many for that, so their shards score them.
+"""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from carls_ops._arguments.conversions import Count, Scalar, Similarity
+from carls_ops._backends.backend import Draw, Examples, Loss, Objective, Reading, Training
+from carls_ops._backends.sharded.rows import Rows
+from carls_ops._backends.sharded.shards import shaped_as
+from carls_ops._base.native import kernels, ops
+from carls_ops._base.results import SampledLogits, SampledNegatives
+from carls_ops.candidate_sampling.candidate_sampler_config_pb2 import NegativeSamplerConfig
+
+
+class _Drawn(NamedTuple):
+    """The arguments of a draw's ops, each shard's own draw, and the result of CarlsChoose."""
+
+    inputs: tuple[Any, ...]
+    attributes: dict[str, Any]
+    offers: list[tf.Tensor]
+    chosen: Any
+
+
+class _Batch(NamedTuple):
+    """A loss's arguments. `listed` is the result of CarlsListPositives."""
+
+    listed: Any
+    inputs: tf.Tensor  # A matrix.
+    similarity: Similarity
+    training: Training = Training(0.0)
+    initial_values: bool = False
+
+    def reading(self, count: bool = False) -> Reading:
+        trains = self.training.ticket is not None
+        return Reading(self.training if trains else Training(0.0), self.initial_values, count)
+
+    def of_rows(self, rows: tf.Tensor) -> tf.Tensor:
+        return tf.stop_gradient(rows) if self.training.ticket is None else rows
+
+
+class Losses(Rows):
+    def sampled_loss(
+        self, examples: Examples, draw: Draw, objective: Objective, training: Training
+    ) -> Loss:
+        offset = objective.offset_input
+        batch = self._batch(examples, draw.num_samples, offset, objective.hardest)
+        batch = batch._replace(training=training, initial_values=not draw.inference)
+        listed = batch.listed
+        drawn = self._draw(listed.keys, listed.starts, draw)
+        chosen = drawn.chosen
+        own_rows = self._listed_rows(batch, objective.hardest)
+        sampler = NegativeSamplerConfig.FromString(draw.sampler)
+        if sampler.shared:
+            rows = self._rows(batch, self._only(chosen.negatives, chosen.trained))
+            similarity, temperature = examples.similarity
+            result = self._here(
+                ops.carls_fetched_loss,
+                *(*drawn.inputs, batch.inputs, own_rows, rows, offset, temperature, drawn.offers),
+                similarity=similarity,
+                **drawn.attributes,
+                **objective.attributes,
+            )
+        else:
+            scores = self._scores_on_shards(batch, chosen)
+            result = self._here(
+                ops.carls_score_loss,
+                *(self._scores(batch, own_rows, listed.examples, listed.sources), scores, offset),
+                *(chosen.positive_log_counts, chosen.log_counts),
+                *(listed.keys, listed.starts, listed.examples, draw.num_samples, chosen.table_size),
+                with_replacement=not sampler.unique,
+                **objective.attributes,
+            )
+        return _shaped_loss(result, examples.inputs, objective.reduction)
+
+    def softmax_loss(self, examples: Examples, reduction: str) -> Loss:
+        batch = self._batch(examples, None)
+        listed, (similarity, temperature) = batch.listed, batch.similarity
+        inputs = listed.keys, listed.starts, batch.inputs, temperature
+        others = self._each(ops.carls_log_sums, *inputs, similarity=similarity)
+        scores = self._scores(
+            batch, self._rows(batch, listed.keys), listed.examples, listed.sources
+        )
+        result = self._loss_of_sums(batch, tf.stop_gradient(scores), tf.stack(others), reduction)
+        return _shaped_loss(result, examples.inputs, reduction)
+
+    def trained_softmax_loss(self, examples: Examples, reduction: str, training: Training) -> Loss:
+        """Each shard looks all its own keys up, so that no other row leaves it."""
+        batch = self._batch(examples, None)._replace(training=training, initial_values=True)
+        listed, (similarity, temperature) = batch.listed, batch.similarity
+        own_rows = self._rows(batch, listed.keys, count=True)
+        parts = []
+        for handle, device in zip(self.handles, self.devices, strict=True):
+            with tf.device(device):  # A batch without positives touches no row.
+                read = functools.partial(self._all_keys, handle)
+                none = functools.partial(tf.constant, [], self._key_dtype)
+                parts.append(tf.cond(tf.size(listed.sources) > 0, read, none))
+        lookups = self._read(parts, batch.reading())
+        sums = []
+        for handle, device, keys, lookup in zip(
+            self.handles, self.devices, parts, lookups, strict=True
+        ):
+            with tf.device(device):
+                rows = batch.of_rows(lookup)
+                inputs = batch.inputs, rows, temperature, keys, listed.keys, listed.starts, handle
+                found = ops.carls_row_log_sums(*inputs, similarity=similarity, **self._options)
+            sums.append(found[:, None])
+        shape = len(sums), tf.size(listed.counts)
+        places = tf.reshape(tf.range(shape[0] * shape[1]), shape)
+        others = self._stitch(places, sums, tf.unstack(places, len(sums)), 1)
+        scores = self._scores(batch, own_rows, listed.examples, listed.sources)
+        result = self._loss_of_sums(batch, scores, others[..., 0], reduction)
+        return _shaped_loss(result, examples.inputs, reduction)
+
+    def _all_keys(self, handle: tf.Tensor) -> tf.Tensor:
+        return ops.carls_to_tensors(handle, key_type=self._key_dtype, dim=self._dim).keys
+
+    def _loss_of_sums(
+        self, batch: _Batch, scores: tf.Tensor, log_sums: tf.Tensor, reduction: str
+    ) -> Any:
+        """Each shard's other rows stand in the loss as one negative."""
+        listed, both = batch.listed, (scores, tf.transpose(log_sums))
+        return self._here(
+            ops.carls_score_loss,
+            *(*both, 0.0, *map(tf.zeros_like, both), listed.keys, listed.starts, listed.examples),
+            num_samples=1,
+            table_size=0,
+            objective="softmax",
+            reduction=reduction,
+        )
+
+    def sampled_logits(
+        self, examples: Examples, draw: Draw, training: Training, with_weights: bool
+    ) -> tuple[SampledLogits, tf.Tensor]:
+        inputs, num_samples = examples.inputs, draw.num_samples
+        batch = self._batch(examples, num_samples)._replace(training=training, initial_values=True)
+        listed = batch.listed
+        chosen = self._draw(listed.keys, listed.starts, draw, lay_out=True).chosen
+        trained = self._rows(batch, self._only(chosen.negatives, chosen.trained))
+        others = self._rows(
+            batch._replace(training=Training(0.0)), self._only(chosen.negatives, ~chosen.trained)
+        )
+        # A void slot takes the first row.
+        rows = tf.concat(
+            [
+                tf.zeros([1, self._dim]),
+                self._rows(batch, listed.keys, count=True),
+                trained + others,
+            ],
+            0,
+        )
+        places = chosen.slots + 1
+        places.set_shape([None, num_samples if isinstance(num_samples, int) else None])
+        owners = tf.broadcast_to(tf.range(tf.shape(places)[0])[:, None], tf.shape(places))
+        unmasked = listed.counts > 0
+
+        def of_unmasked(values: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
+            return tf.where(mask, values, tf.stop_gradient(values))
+
+        scores = of_unmasked(self._scores(batch, rows, owners, places), unmasked[:, None])
+        results = [
+            tf.where(places > 0, scores - chosen.log_counts, kernels.VOID_LOGIT),
+            tf.sequence_mask(listed.counts, tf.shape(places)[1], tf.float32),
+            tf.gather(self._after_padding(listed.keys, chosen.negatives), places),
+            tf.cast(unmasked, tf.float32),
+            chosen.log_counts,
+        ]
+        for per_slot in (*results[:3], results[4]):
+            per_slot.set_shape(places.shape)
+        weights = None
+        if with_weights:
+            slot_rows = of_unmasked(tf.gather(rows, places), unmasked[:, None, None])
+            weights = shaped_as(slot_rows, inputs, last=True)
+        return SampledLogits(*(shaped_as(part, inputs, last=True) for part in results)), weights
+
+    def sample_negatives(self, draw: Draw) -> SampledNegatives:
+        sampler = NegativeSamplerConfig.FromString(draw.sampler)
+        sampler.shared = True
+        shared = draw._replace(sampler=sampler.SerializeToString())
+        chosen = self._draw(tf.constant([], self._key_dtype), [0], shared).chosen
+        keys = tf.gather(self._after_padding(chosen.negatives), chosen.slots + 1)
+        return SampledNegatives(
+            *(tf.reshape(part, [draw.num_samples]) for part in (keys, chosen.log_counts))
+        )
+
+    def add_positives(self, examples: Examples, draw: Draw) -> None:
+        self.add(self._batch(examples, draw.num_samples).listed.keys)
+
+    def _batch(
+        self, examples: Examples, num_samples: Count | None, offset: Scalar = 0.0, hardest: int = 0
+    ) -> _Batch:
+        positives, inputs, similarity = examples
+        sampled = num_samples is not None
+        scalars = num_samples if sampled else 1, similarity.temperature, offset
+        listed = self._here(
+            ops.carls_list_positives, *positives, inputs, *scalars, sampled=sampled, hardest=hardest
+        )
+        # The number of rows comes from the op, so that its errors come first.
+        return _Batch(listed, tf.reshape(inputs, [tf.size(listed.counts), self._dim]), similarity)
+
+    def _draw(
+        self, keys: tf.Tensor, starts: tf.Tensor, draw: Draw, lay_out: bool = False
+    ) -> _Drawn:
+        inputs = keys, starts, draw.num_samples
+        attributes = {"sampler": draw.sampler, "fill_masked": lay_out, "inference": draw.inference}
+        offers = self._each(ops.carls_offer, *inputs, **attributes)
+        chosen = self._here(ops.carls_choose, *inputs, offers, lay_out=lay_out, **attributes)
+        return _Drawn(inputs, attributes, offers, chosen)
+
+    def _rows(self, batch: _Batch, keys: tf.Tensor, count: bool = False) -> tf.Tensor:
+        return batch.of_rows(self.lookup(keys, batch.reading(count)))
+
+    def _listed_rows(self, batch: _Batch, hardest: int) -> tf.Tensor:
+        """Reads the positives, and the hardest negatives without counting them."""
+        keys, starts = batch.listed.keys, batch.listed.starts
+        if hardest == 0:
+            return self._rows(batch, keys, count=True)
+        ends = tf.repeat(starts[1:], starts[1:] - starts[:-1])
+        hard = tf.range(starts[-1]) >= ends - hardest
+        own = self._rows(batch, self._only(keys, ~hard), count=True)
+        return own + self._rows(batch, self._only(keys, hard))
+
+    def _scores(
+        self, batch: _Batch, rows: tf.Tensor, examples: tf.Tensor, places: tf.Tensor
+    ) -> tf.Tensor:
+        pairs = batch.inputs, rows, batch.similarity.temperature, examples, places
+        return self._here(ops.carls_pair_scores, *pairs, [], similarity=batch.similarity.name)
+
+    def _scores_on_shards(self, batch: _Batch, chosen: Any) -> tf.Tensor:
+        keys = tf.gather(self._after_padding(chosen.negatives), chosen.slots + 1)
+        parts, places = self._route(keys)
+        similarity, temperature = batch.similarity
+        lookups = self._read(parts, batch.reading())
+        scores = []
+        for handle, device, lookup, own in zip(
+            self.handles, self.devices, lookups, places, strict=True
+        ):
+            examples = own[:, None] // tf.shape(keys)[1]
+            with tf.device(device):
+                rows = batch.of_rows(lookup)
+                pairs = batch.inputs, rows, temperature, examples, tf.range(tf.size(examples))
+                scores.append(
+                    ops.carls_pair_scores(*pairs, [handle], similarity=similarity, **self._options)
+                )
+        stitched = self._stitch(keys, scores, places, 1)
+        return tf.where(chosen.slots >= 0, stitched[..., 0], -math.inf)
+
+    def _only(self, keys: tf.Tensor, wanted: tf.Tensor) -> tf.Tensor:
+        return tf.where(wanted, keys, tf.constant(self._padding, keys.dtype))
+
+    def _after_padding(self, *keys: tf.Tensor) -> tf.Tensor:
+        return tf.concat([tf.constant([self._padding], keys[0].dtype), *keys], 0)
+
+
+def _shaped_loss(result: Any, inputs: tf.Tensor, reduction: str) -> Loss:
+    loss = shaped_as(result.loss, inputs, last=True) if reduction == "none" else result.loss
+    return Loss(loss, shaped_as(result.positive_counts, inputs, last=True))

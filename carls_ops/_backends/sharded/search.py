@@ -1,0 +1,94 @@
+"""Searches all shards, and merges their answers."""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from carls_ops._arguments.conversions import Count, KeyLists
+from carls_ops._backends.backend import Contents, Search
+from carls_ops._backends.sharded.rows import _unroute
+from carls_ops._backends.sharded.shards import Shards, in_parallel
+from carls_ops._base.native import ops
+from carls_ops._base.results import SampleResult, TopKResult
+
+
+class Searches(Shards):
+    def top_k(self, search: Search) -> TopKResult:
+        if own := search.filters.get("own"):  # Only one shard has each key's row.
+            rows = self.stored_rows(own.keys)
+            known = ~tf.math.is_nan(rows[..., 0])
+            search = search._replace(
+                inputs=tf.where(known[..., None], rows, 0.0),
+                filters={
+                    **search.filters,
+                    "own": KeyLists.padded(tf.where(known, own.keys, self._padding)),
+                },
+            )
+        found = self._each(ops.carls_search, sharded=1, **search.top_k_arguments(self._key_dtype))
+        keys, scores, ranks = _stacked([(keys, scores, ranks) for keys, scores, (ranks,) in found])
+        return TopKResult(*self._best(keys, ranks, scores))
+
+    def stored_rows(self, keys: tf.Tensor) -> tf.Tensor:
+        parts, places = self._route(keys)
+        return _unroute(keys, self._map(ops.carls_stored_rows, parts, dim=self._dim), places)
+
+    def contents(self, most: int = 0, with_tags: bool = False) -> Contents:
+        attributes = {"key_type": self._key_dtype, "dim": self._dim, "most_bytes": self._most_bytes}
+        found = self._each(ops.carls_contents, most, with_tags=with_tags, **attributes)
+        keys, values, counts, tags, cosines = zip(*map(Contents.of, found), strict=True)
+        joined = [tf.concat(parts, 0) for parts in (keys, values, counts, tags)[: 3 + with_tags]]
+        if most:
+            order = np.argsort(joined[0].numpy())
+            order = order[np.argsort(-joined[2].numpy()[order], kind="stable")[:most]]
+            joined = [tf.gather(column, order) for column in joined]
+        return Contents._make([*joined[:3], joined[3] if with_tags else None, cosines[0]])
+
+    def score(self, inputs: tf.Tensor, keys: KeyLists, similarity: str) -> tf.Tensor:
+        """The shards that lack a key give it -inf."""
+        found = self._each(ops.carls_score, inputs, *keys, similarity=similarity)
+        return functools.reduce(lambda a, b: tf.where(a == -math.inf, b, a), found)
+
+    def most_common(self, n: Count) -> tuple[tf.Tensor, tf.Tensor]:
+        keys, counts = _stacked(self._each(ops.carls_most_common, n, key_type=self._key_dtype))
+        keys, counts = self._best(keys, tf.cast(counts, tf.float64), counts)
+        return keys, counts
+
+    @in_parallel
+    def build_index(self) -> None:
+        self._each(ops.carls_build_index)
+
+    def tag(self, keys: tf.Tensor, tags: KeyLists) -> tf.Tensor:
+        """Every shard gets all keys, so that bad input changes none of them."""
+        skipped = self._each(ops.carls_change_tags, keys, *tags, change="add", reports=1)
+        return tf.add_n([count for (count,) in skipped])
+
+    def untag(self, keys: tf.Tensor, tags: KeyLists, change: str) -> None:
+        self._each(ops.carls_change_tags, keys, *tags, change=change)
+
+    def tags(self, keys: tf.Tensor) -> tf.RaggedTensor:
+        found = self._each(ops.carls_tags, keys)
+        return tf.concat(
+            [tf.RaggedTensor.from_row_splits(*own, validate=False) for own in found], 1
+        )
+
+    def sample(self, search: Search) -> SampleResult:
+        """A draw is the best keys by logit plus Gumbel noise, so draws merge as searches do."""
+        found = self._each(
+            ops.carls_sample, sharded=True, **search.sample_arguments(self._key_dtype)
+        )
+        keys, log_probs, ranks, log_totals = _stacked(found)
+        log_shares = tf.cast(log_totals - tf.reduce_logsumexp(log_totals, 0), tf.float32)
+        overall = tf.where(keys == self._padding, -math.inf, log_probs + log_shares[..., None])
+        overall.set_shape(keys.shape)
+        return SampleResult(*self._best(keys, ranks, overall))
+
+    def _best(self, keys: tf.Tensor, ranks: tf.Tensor, scores: tf.Tensor) -> list[tf.Tensor]:
+        places = self._here(ops.carls_merge_best, keys, ranks)
+        return [tf.gather(tf.reshape(part, [-1]), places) for part in (keys, scores)]
+
+
+def _stacked(results: Sequence[Sequence[tf.Tensor]]) -> list[tf.Tensor]:
+    return [tf.stack(parts) for parts in zip(*results, strict=True)]

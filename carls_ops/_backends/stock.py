@@ -1,0 +1,306 @@
+"""A read-only copy of a table made of stock TensorFlow ops, which stands in for it in an export."""
+
+import contextlib
+import contextvars
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import tensorflow as tf
+
+from carls_ops._arguments import configs
+from carls_ops._arguments.conversions import Arguments, Count, KeyLists
+from carls_ops._backends import stock_filters
+from carls_ops._backends.backend import Contents, Search
+from carls_ops._base.eager import outside_traces
+from carls_ops._base.results import TopKResult
+from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
+
+if TYPE_CHECKING:
+    from carls_ops._table.table import Table
+
+# Begins the names of the nodes that give a search's keys and scores.
+SEARCH_RESULT = "carls_top_k_"
+_CPU = "/device:CPU:0"
+# While an export is traced: its copies so far, by their tables' ids.
+_copies: "contextvars.ContextVar[dict[int, FrozenTable] | None]" = contextvars.ContextVar(
+    "copies", default=None
+)
+
+
+@contextlib.contextmanager
+def exporting(copies: "dict[int, FrozenTable]") -> Iterator[None]:
+    token = _copies.set(copies)
+    try:
+        yield
+    finally:
+        _copies.reset(token)
+
+
+def is_exporting() -> bool:
+    return _copies.get() is not None
+
+
+def refuse_while_exporting(table_name: str) -> None:
+    if is_exporting():
+        raise ValueError(
+            f'An export can only look up, search, score and test the keys of table "{table_name}". '
+            "Export the model that serves, without losses or changes to the table."
+        )
+
+
+@tf.autograph.experimental.do_not_convert
+def frozen(table: "Table") -> "FrozenTable | None":
+    """Returns the copy to use in place of `table`, if an export is being traced."""
+    copies = _copies.get()
+    if copies is None:
+        return None
+    if id(table) not in copies:
+        copies[id(table)] = outside_traces(lambda: _freeze(table))
+    return copies[id(table)]
+
+
+def _freeze(table: "Table") -> "FrozenTable":
+    with tf.device(_CPU):
+        return FrozenTable(table._args, table.config, table._backend.contents(with_tags=True))
+
+
+def _on_cpu(method: Callable[..., Any]) -> Callable[..., Any]:
+    """A GPU has no strings or hash tables, and its `top_k` orders equal scores in any way."""
+
+    @functools.wraps(method)
+    def pinned(*args: Any) -> Any:
+        with tf.device(_CPU):
+            return method(*args)
+
+    return tf.autograph.experimental.do_not_convert(pinned)
+
+
+class FrozenTable(tf.Module):
+    """Holds all data in variables and a mutable hash table: a graph's constants stop at 2 GB."""
+
+    def __init__(
+        self, arguments: Arguments, config: DynamicEmbeddingConfig, contents: Contents
+    ) -> None:
+        super().__init__()
+        keys, values, counts, tags, cosine = contents
+        self._similarity = "cosine" if cosine else "dot"
+        self._args = arguments
+        self._seed = config.seed
+        self._dtype = configs.dtype(config)
+        self._initializer = config.knowledge_bank_config.initializer
+        self._size = len(keys)
+        # tf.math.top_k puts the lower index first, which so is the smaller key.
+        order = np.argsort(keys.numpy())
+        keys = tf.gather(keys, order)
+        # One more place, for keys that have no row.
+        padding = tf.constant([arguments.padding_key], keys.dtype)
+        self._keys = tf.Variable(tf.concat([keys, padding], 0), trainable=False)
+        in_order = (order[1:] > order[:-1]).all()  # Then a second copy can be spared.
+        self._values = tf.Variable(
+            values if in_order else tf.gather(values, order), trainable=False
+        )
+        norms = [tf.norm(tf.cast(part, tf.float64), axis=1) for part in _blocks(self._values)]
+        self._norms = tf.Variable(tf.cast(tf.concat(norms, 0), tf.float32), trainable=False)
+        self._counts = tf.Variable(tf.gather(counts, order), trainable=False)
+        by_count = np.argsort(-self._counts.numpy(), kind="stable")
+        self._popular = tf.Variable(by_count.astype(np.int32), trainable=False)
+        self._tags = stock_filters.FrozenTags(tf.gather(tags, order))
+        self._places = tf.lookup.experimental.MutableHashTable(keys.dtype, tf.int64, self._size)
+        self._places.insert(keys, tf.range(self._size, dtype=tf.int64))
+
+    def release(self) -> None:
+        """Frees the data, which traces that TensorFlow has cached would keep."""
+        self._places.remove(self._keys)
+        self._tags.release()
+        for variable in self.variables:
+            tf.raw_ops.DestroyResourceOp(resource=variable.handle)
+
+    def size(self) -> tf.Tensor:
+        return tf.constant(self._size, tf.int64)
+
+    @_on_cpu
+    def contains(self, keys: tf.Tensor) -> tf.Tensor:
+        return self._find(keys) < self._size
+
+    @_on_cpu
+    def lookup(self, keys: tf.Tensor, initial_values: bool) -> tf.Tensor:
+        unknown = self._initial_values(keys) if initial_values else self._mean()
+        unknown = tf.cast(tf.cast(unknown, self._dtype), tf.float32)
+        rows = tf.where(tf.equal(keys, self._args.padding_key)[..., None], 0.0, unknown)
+        if self._size == 0:
+            return rows
+        places = self._find(keys)
+        nearest = tf.minimum(places, self._size - 1)
+        with self._beside_values() as values:
+            stored = tf.gather(values, nearest)
+        return tf.where((places < self._size)[..., None], stored, rows)
+
+    @_on_cpu
+    def most_common(self, n: Count) -> tuple[tf.Tensor, tf.Tensor]:
+        places = self._popular[: _checked("n", n)]
+        return tf.gather(self._keys, places), tf.gather(self._counts, places)
+
+    @_on_cpu
+    def tags(self, keys: tf.Tensor) -> tf.RaggedTensor:
+        return self._tags.of(self._find(tf.reshape(keys, [-1])))
+
+    @_on_cpu
+    def score(self, inputs: tf.Tensor, keys: KeyLists, similarity: str) -> tf.Tensor:
+        cosine = self._is_cosine(similarity)
+        queries = self._queries(inputs, cosine)
+        flat = tf.reshape(keys.keys, [-1])
+        owners = stock_filters.as_ragged(keys, inputs).value_rowids()
+        scores = tf.reduce_sum(tf.gather(queries, owners) * self.lookup(flat, False), 1)
+        places = self._find(flat)
+        if cosine:
+            scores = _cosines(scores, tf.gather(tf.pad(self._norms, [[0, 1]]), places))
+        return tf.reshape(tf.where(places < self._size, scores, -math.inf), tf.shape(keys.keys))
+
+    @_on_cpu
+    def top_k(self, search: Search) -> TopKResult:
+        own = search.filters.get("own")
+        inputs, cosine = search.inputs, self._is_cosine(search.similarity.name)
+        if own is not None:
+            inputs = tf.where(self.contains(own.keys)[..., None], self.lookup(own.keys, False), 0.0)
+        queries = self._queries(inputs, cosine)
+        with self._beside_values() as values:
+            scores = tf.matmul(queries, values, transpose_b=True)
+        if cosine:
+            scores = _cosines(scores, self._norms)
+        for name, lists in search.filters.items():
+            passes = stock_filters.passing(name, lists, search.inputs, self._find, self._tags)
+            scores = tf.where(passes, scores, -math.inf)
+        if own is not None and not search.popular:
+            scores = tf.where(self.contains(tf.reshape(own.keys, [-1, 1])), scores, -math.inf)
+
+        k = _checked("k", search.k)
+        best, places = tf.math.top_k(scores, tf.minimum(k, self._size))
+        if self._size > 0 and (search.popular or own is not None):
+            places = self._popular_for_zeros(queries, scores, places)
+        missing = [[0, 0], [0, tf.maximum(k - self._size, 0)]]
+        scores = tf.pad(best, missing, constant_values=-math.inf)
+        keys = tf.gather(
+            self._keys, tf.where(scores > -math.inf, tf.pad(places, missing), self._size)
+        )
+        shape = tf.concat([tf.shape(search.inputs)[:-1], [k]], 0)
+        return TopKResult(
+            tf.reshape(keys, shape, name=f"{SEARCH_RESULT}keys"),
+            tf.reshape(scores, shape, name=f"{SEARCH_RESULT}scores"),
+        )
+
+    def _popular_for_zeros(
+        self, queries: tf.Tensor, scores: tf.Tensor, places: tf.Tensor
+    ) -> tf.Tensor:
+        """The scores of a query of zeros tie, so the order in which they stand decides."""
+        zeros = tf.where(tf.reduce_all(queries == 0, 1))
+
+        def reordered() -> tf.Tensor:
+            popular = self._popular.value()
+            by_count = tf.gather_nd(tf.transpose(tf.gather_nd(scores, zeros)), popular[:, None])
+            ranks = tf.math.top_k(tf.transpose(by_count), tf.shape(places)[1]).indices
+            return tf.tensor_scatter_nd_update(
+                places, zeros, tf.gather_nd(popular, ranks[..., None])
+            )
+
+        return tf.cond(tf.size(zeros) > 0, reordered, lambda: places)
+
+    def _is_cosine(self, similarity: str) -> bool:
+        return (self._similarity if similarity == "own" else similarity) == "cosine"
+
+    def _queries(self, inputs: tf.Tensor, cosine: bool) -> tf.Tensor:
+        queries = tf.reshape(inputs, [-1, self._args.dim])
+        queries = tf.debugging.check_numerics(queries, "inputs must be finite")
+        if not cosine:
+            return queries
+        wide = tf.cast(queries, tf.float64)
+        return tf.cast(
+            tf.math.divide_no_nan(wide, tf.norm(wide, axis=1, keepdims=True)), tf.float32
+        )
+
+    @contextlib.contextmanager
+    def _beside_values(self) -> Iterator[tf.Tensor]:
+        """Yields all rows, uncopied, and places ops on the device that they get when loaded.
+
+        Do not gather from the variable itself: TensorFlow would then copy it at each whole read.
+        """
+        with tf.device(None):
+            values = self._values.value()
+            with values.graph.colocate_with(values):
+                yield values
+
+    def _find(self, keys: tf.Tensor) -> tf.Tensor:
+        return tf.ensure_shape(self._places.lookup(keys), keys.shape)
+
+    def _mean(self) -> tf.Tensor:
+        uniform = self._initializer.random_uniform_initializer
+        # Of these terms, those of the other initializers are zero.
+        mean = uniform.low / 2 + uniform.high / 2 + self._initializer.random_normal_initializer.mean
+        return tf.constant(
+            list(self._initializer.default_embedding.value) or [mean] * self._args.dim
+        )
+
+    def _initial_values(self, keys: tf.Tensor) -> tf.Tensor:
+        """Follows Initializer::Fill, which docs/file-format.md defines."""
+        kind = self._initializer.WhichOneof("initializer")
+        if not kind.startswith("random"):
+            return self._mean()
+        dim = self._args.dim
+        states = fork(fork(_bits(self._seed), _bits(0)), fingerprints(keys))
+        steps = tf.constant(np.arange(1, (dim + 3) // 2, dtype=np.uint64)) * _bits(_INCREMENT)
+        halves = tf.bitcast(_mix(states[:, None] + steps), tf.uint32)
+        uniform = (tf.cast(tf.bitwise.right_shift(halves, 9), tf.float32) + 0.5) * 2.0**-23
+        if kind == "random_uniform_initializer":
+            bounds = self._initializer.random_uniform_initializer
+            pairs = tf.cast(
+                tf.cast(uniform, tf.float64) * np.float64(bounds.high - bounds.low)
+                + np.float64(bounds.low),
+                tf.float32,
+            )
+        else:
+            normal = self._initializer.random_normal_initializer
+            radius = normal.stddev * tf.sqrt(-2 * tf.math.log(uniform[..., :1]))
+            angle = 2 * math.pi * uniform[..., 1:]
+            pairs = normal.mean + radius * tf.concat([tf.cos(angle), tf.sin(angle)], -1)
+        rows = tf.reshape(pairs, [-1, dim + dim % 2])[:, :dim]
+        return tf.reshape(rows, tf.concat([tf.shape(keys), [dim]], 0))
+
+
+def _checked(name: str, count: Count) -> tf.Tensor:
+    count = tf.cast(count, tf.int32)
+    tf.debugging.assert_positive(count, message=f"{name} must be at least 1")
+    return count
+
+
+def _cosines(products: tf.Tensor, norms: tf.Tensor) -> tf.Tensor:
+    return tf.clip_by_value(tf.math.divide_no_nan(products, norms), -1.0, 1.0)
+
+
+def _blocks(values: tf.Variable) -> Iterator[tf.Tensor]:
+    rows = max(1, 2**22 // values.shape[1])
+    return (values[start : start + rows] for start in range(0, values.shape[0] + 1, rows))
+
+
+_INCREMENT = 0x9E3779B97F4A7C15
+
+
+def _bits(value: int) -> tf.Tensor:
+    return tf.constant(np.uint64(value % 2**64))
+
+
+def _mix(x: tf.Tensor) -> tf.Tensor:
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        x = tf.bitwise.bitwise_xor(x, tf.bitwise.right_shift(x, _bits(shift))) * _bits(factor)
+    return x
+
+
+def fingerprints(keys: tf.Tensor) -> tf.Tensor:
+    """Returns one for each of the flattened keys."""
+    # With a last axis of one, TensorFlow hashes each key's own bytes.
+    return tf.bitcast(tf.fingerprint(tf.reshape(keys, [-1, 1])), tf.uint64)
+
+
+def fork(state: tf.Tensor, label: tf.Tensor) -> tf.Tensor:
+    return _mix(tf.bitwise.bitwise_xor(_mix(state + _bits(_INCREMENT)), label))

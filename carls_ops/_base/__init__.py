@@ -1,0 +1,1 @@
+"""What knows nothing of tables: the compiled ops, errors, strategies and results."""

@@ -1,0 +1,35 @@
+"""Which step of `fit`, `evaluate` or `predict` is running. Keras does not tell a layer."""
+
+import contextvars
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import keras
+
+from carls_ops._base import internals
+from carls_ops._base.eager import setting
+
+
+class Step(NamedTuple):
+    model: keras.Model
+    trains: bool
+
+
+_step: contextvars.ContextVar[Step | None] = contextvars.ContextVar("step", default=None)
+
+
+def running() -> Step | None:
+    return _step.get()
+
+
+@internals.around("step function")
+def _make_function(
+    proceed: Callable[..., Any], model: keras.Model, step_function: Callable[[Any], Any]
+) -> Any:
+    step = Step(model, step_function == model.train_step)
+
+    def run(data: Any) -> Any:
+        with setting(_step, step):
+            return step_function(data)
+
+    return proceed(model, run)

@@ -1,0 +1,17 @@
+"""The compiled library's ops."""
+
+from carls_lite._native import BUILT_FOR, kernels
+from carls_ops._base import internals
+
+__all__ = ["build_info", "kernels", "ops"]
+
+ops = internals.wrap_ops("Carls", "carls_ops._ops")
+
+
+def build_info() -> dict[str, str]:
+    """Returns the TensorFlow version and compiler of this build, and the instruction set in use."""
+    return {
+        "tensorflow": BUILT_FOR,
+        "compiler": kernels.COMPILER,
+        "instruction_set": kernels.instruction_set(),
+    }

@@ -1,0 +1,1 @@
+"""Other programs' files: Parquet, word2vec and TensorBoard's projector."""

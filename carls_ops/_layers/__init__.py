@@ -1,1 +1,0 @@
-"""The Keras layers. `carls_ops.layers` exports them."""

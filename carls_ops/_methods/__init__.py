@@ -1,1 +1,0 @@
-"""The methods of `Table`, one group to a module."""

@@ -1,0 +1,1 @@
+"""What a model uses beside its tables: counters, features, evaluation and the export."""

@@ -1,0 +1,143 @@
+"""Direct reads and writes of rows, and their tags."""
+
+from collections.abc import Mapping
+
+import tensorflow as tf
+
+from carls_lite import _checks
+from carls_ops._arguments import conversions, filtering, row_state
+from carls_ops._arguments.conversions import Count, KeysLike, NumbersLike
+from carls_ops._backends import stock
+from carls_ops._backends.backend import Assignment
+from carls_ops._base.results import MostCommon
+from carls_ops._table.lookups import Lookups
+from carls_ops._training import forward
+
+
+class Rows(Lookups):
+    def size(self) -> tf.Tensor:
+        """Returns the number of rows, as a scalar tensor."""
+        if frozen := stock.frozen(self):
+            return frozen.size()
+        return self._backend.stats().rows
+
+    def __len__(self) -> int:
+        _require_eager("len(table)", "size()")
+        return int(self.size())
+
+    def __contains__(self, key: KeysLike) -> bool:
+        _require_eager("`key in table`", "contains")
+        if (found := self.contains(key)).shape.rank != 0:
+            raise _checks.wrong_type("key", key, "one key")
+        return bool(found)
+
+    def __getitem__(self, keys: KeysLike) -> tf.Tensor | tf.RaggedTensor:
+        _require_eager("table[key]", "lookup")
+        given = self._args.keys("key", keys)
+        flat = given.flat_values if isinstance(given, tf.RaggedTensor) else given
+        rows = self._backend.stored_rows(flat)
+        missing = tf.math.is_nan(rows[..., 0])
+        if not isinstance(keys, tf.SparseTensor):
+            missing |= flat == self.padding_key
+        if tf.reduce_any(missing):
+            first = tf.reshape(flat, [-1])[tf.reshape(missing, [-1])].numpy().tolist()[0]
+            raise KeyError(keys if isinstance(keys, str | int) else first)
+        message = "table[keys] has no gradient. To train these rows, use table.lookup(keys)."
+        rows = forward.without_gradient(self, rows, message)
+        return rows if flat is given else given.with_flat_values(rows)
+
+    __iter__ = None  # Python would else ask for the keys 0, 1 and so on.
+
+    def add(self, keys: KeysLike) -> None:
+        """Gives each key that has no row one with its initial value."""
+        self._backend.add(self._args.flat_keys("keys", keys))
+
+    def assign(
+        self,
+        keys: KeysLike,
+        values: NumbersLike,
+        *,
+        counts: NumbersLike | None = None,
+        slots: Mapping[str, NumbersLike] | None = None,
+    ) -> None:
+        """Creates or overwrites rows. Of duplicates the last wins.
+
+        An existing row keeps its count and its optimizer state, unless they are given.
+
+        Args:
+            keys: Of any shape, or ragged.
+            values: A finite row for each key.
+            counts: An integer for each key, or one for all.
+            slots: For some of `slot_names`, what `slot` would return, or one number for all.
+        """
+        keys, values = self._args.keyed_rows(keys, values)
+        counted = row_state.counts(counts, keys)
+        state, first = row_state.slots(slots, keys, self._config)
+        self._backend.assign(Assignment(keys, values, counted, state, first))
+
+    def remove(self, keys: KeysLike) -> None:
+        """Removes these keys' rows, with their counts and optimizer state. Ignores unknown keys."""
+        self._backend.remove(self._args.flat_keys("keys", keys))
+
+    def contains(self, keys: KeysLike) -> tf.Tensor | tf.RaggedTensor:
+        """Returns whether each key has a row."""
+        if frozen := stock.frozen(self):
+            return self._map_keys(frozen.contains, keys)
+        return self._map_keys(lambda flat: self._backend.counts(flat)[1], keys)
+
+    def counts(self, keys: KeysLike) -> tf.Tensor | tf.RaggedTensor:
+        """Returns how often each key was trained as a lookup or a positive; 0 without a row."""
+        return self._map_keys(lambda flat: self._backend.counts(flat)[0], keys)
+
+    def most_common(self, n: Count) -> MostCommon:
+        """Returns the `n` most counted keys and their counts, or all if the table has fewer.
+
+        Of equal counts the smaller key is first. `n` is at most 2**20.
+        """
+        keys, counts = (stock.frozen(self) or self._backend).most_common(conversions.count("n", n))
+        found = tf.math.count_nonzero(counts >= 0)
+        return MostCommon(keys[:found], counts[:found])
+
+    def tag(self, keys: KeysLike, tags: KeysLike) -> tf.Tensor:
+        """Adds tags to rows, for `top_k` to filter by. Returns how many keys it skipped.
+
+        It skips the keys that have no row, and does not count as a use of the others.
+
+        >>> table = carls.Table(2)
+        >>> table.add(["tea", "milk"])
+        >>> int(table.tag(["tea", "milk", "soap"], "drink"))
+        1
+        >>> _ = table.tag(["tea", "milk"], [["hot", "dry"], []])
+        >>> table.tags(["tea", "milk", "soap"]).to_list()
+        [[b'drink', b'dry', b'hot'], [b'drink'], []]
+
+        Args:
+            keys: Of any shape, or ragged.
+            tags: Strings of up to 64 KiB: one for all keys, one for each key, or a padded or ragged
+                list for each. Shape `[1, n]` is one list for all. `""` is padding.
+        """
+        return self._backend.tag(*filtering.tagged(self._args, keys, tags))
+
+    def untag(self, keys: KeysLike, tags: KeysLike | None = None) -> None:
+        """Takes these tags off the keys' rows, or all of their tags. See `tag`."""
+        given = filtering.tagged(self._args, keys, "" if tags is None else tags)
+        self._backend.untag(*given, "clear" if tags is None else "remove")
+
+    def tags(self, keys: KeysLike) -> tf.Tensor | tf.RaggedTensor:
+        """Returns each key's tags, ragged and sorted. A single key gets a plain list."""
+        source = stock.frozen(self) or self._backend
+        return self._map_keys(lambda flat: filtering.in_shape_of(flat, source.tags(flat)), keys)
+
+    def to_tensors(self) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns all keys and their rows, in the order added until a row is removed.
+
+        Keys are int64, so unsigned ids from 2**63 on are negative. `tf.bitcast(keys, tf.uint64)`
+        turns them back, here and in every other result.
+        """
+        keys, values = self._backend.to_tensors()
+        return keys, values
+
+
+def _require_eager(what: str, instead: str) -> None:
+    if not tf.executing_eagerly():
+        raise TypeError(f"{what} has no value while a graph is traced. Use table.{instead}.")

@@ -1,0 +1,1 @@
+"""Decides which tables a gradient trains, and steps them with a Keras optimizer."""
