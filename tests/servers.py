@@ -110,7 +110,7 @@ def tables_on(store):
     @tf.autograph.experimental.do_not_convert
     def create_remotely(table, config, name, place, auto_apply):
         if not place.address:
-            name = f"table_{next(carls._methods.core._unnamed)}" if name is None else name
+            name = f"table_{next(carls._backends.core._unnamed)}" if name is None else name
             # Local tables of one name are separate, so these go to separate servers.
             free = next((entry for entry in servers if name not in entry[1]), None)
             if free is None:

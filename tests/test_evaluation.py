@@ -103,7 +103,7 @@ def test_long_work_shows_its_progress(monkeypatch, capsys):
     table = table_of([[1]], name="items")
     carls.evaluate(table, [[1]], ["k0"])
     assert "Evaluating" not in capsys.readouterr().err
-    monkeypatch.setattr(carls._evaluation._progress, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(carls._models.evaluation._progress, "QUIET_SECONDS", 0)
     carls.evaluate(table, [[1]], ["k0"])
     assert "Evaluating items: 100%" in capsys.readouterr().err
 

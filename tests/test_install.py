@@ -44,4 +44,4 @@ def test_another_tensorflow_is_an_import_error_that_says_what_to_do():
 def test_build_info():
     info = carls.build_info()
     assert info["tensorflow"] == tf.__version__
-    assert info["instruction_set"] == carls._native.kernels.supported_instruction_sets()[0]
+    assert info["instruction_set"] == carls._base.native.kernels.supported_instruction_sets()[0]
