@@ -12,7 +12,7 @@ export CXX CXXFLAGS
 export CCACHE_SLOPPINESS ?= locale
 export TF_CPP_MIN_LOG_LEVEL ?= 1
 
-.PHONY: demo test test-quick test-unit oldest-test sanitize bazel-test wheel-test benchmark benchmark-learned benchmark-recall benchmark-ranking benchmark-quality lint format build clean
+.PHONY: demo test test-quick test-unit oldest-test sanitize bazel-test wheel-test lite-wheel lite-test benchmark benchmark-learned benchmark-recall benchmark-ranking benchmark-quality lint format build clean
 
 demo: build
 	$(BIN)/python examples/next_token.py
@@ -46,6 +46,12 @@ bazel-test: $(VENV)/build.installed $(VENV)/test.installed
 wheel-test: $(BIN)/uv
 	tools/test_wheel.sh $(VENV)
 
+lite-wheel: $(VENV)-lite/ready
+	$(VENV)-lite/bin/python -m tools.lite_wheel
+
+lite-test: lite-wheel build $(VENV)/test.installed
+	tools/test_lite_wheel.sh $(VENV) $(ARGS)
+
 benchmark: build $(VENV)/benchmark.installed
 	$(BIN)/python -m benchmarks $(ARGS)
 
@@ -65,6 +71,17 @@ benchmark-ranking: build $(VENV)/benchmark.installed $(VENV)-fbgemm/ready
 DATA ?= ../shared/data
 benchmark-quality: build $(VENV)/benchmark.installed $(VENV)/test.installed
 	$(BIN)/python -m benchmarks exact quality --data $(DATA) $(ARGS)
+
+# The wheel is for this version of Python, and for any Linux with the sysroot's glibc or a later one.
+LITE_PYTHON ?= $(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
+CONDA_PLATFORM = linux-$(subst x86_,,$(shell uname -m))
+$(VENV)-lite/ready:
+	@command -v micromamba >/dev/null || { echo "This needs micromamba on the PATH." >&2 && exit 1; }
+	micromamba create --quiet --yes --prefix $(abspath $(VENV)-lite) --override-channels \
+	  --channel conda-forge python=$(LITE_PYTHON) pip gxx_$(CONDA_PLATFORM)=14 \
+	  sysroot_$(CONDA_PLATFORM)=2.28 libgrpc=1.83 libhwy=1.4 'patchelf>=0.19'
+	$(VENV)-lite/bin/python -m pip install --quiet --root-user-action ignore --group lite
+	@touch $@
 
 $(VENV)-fbgemm/ready:
 	$(PYTHON) -m venv $(VENV)-fbgemm

@@ -9,26 +9,15 @@ from setuptools.command.build_ext import build_ext
 # pip runs this file without its folder on the path.
 sys.path.insert(0, str(Path(__file__).parent))
 
+from tools import floors
 from tools.build import build_package
 from tools.toolchain import installed_tensorflow
-
-# `make oldest-test` reads this list. TensorFlow admits NumPy 1.26, but crashes on it.
-FLOORS = [
-    "aiohttp>=3.13.3",
-    "keras>=3.12",
-    "numpy>=2.0",
-    "prometheus-client>=0.20",
-    "protobuf>=6.31.1",
-    "tqdm>=4.66",
-    "webencodings>=0.5.1",
-    "xopen>=2.1",
-]
 
 
 def requirements() -> list[str]:
     name, version = installed_tensorflow()
     major, minor = version.split(".")[:2]
-    return [f"{name}=={major}.{minor}.*", *FLOORS]
+    return [f"{name}=={major}.{minor}.*", *floors.OF_OPS]
 
 
 class BuildKernels(build_ext):

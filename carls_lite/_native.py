@@ -1,9 +1,8 @@
-"""Loads the compiled library, once it is known to fit the installed TensorFlow."""
+"""Loads the compiled library. That of carls-ops must first be known to fit TensorFlow."""
 
 import ctypes
 import functools
 import importlib
-import importlib.metadata
 import importlib.util
 import sys
 from pathlib import Path
@@ -20,20 +19,24 @@ def _tensorflow_folder() -> Path:
 def _installed_version() -> str:
     if "tensorflow" in sys.modules:
         return sys.modules["tensorflow"].__version__
+    from importlib import metadata  # It takes a while to import.
+
     beside = [str(_tensorflow_folder().parent)]
     for name in ("tensorflow", "tensorflow-cpu", "tf-nightly"):
-        for found in importlib.metadata.distributions(name=name, path=beside):
+        for found in metadata.distributions(name=name, path=beside):
             return found.version
     return importlib.import_module("tensorflow").__version__
 
 
-def _load() -> tuple[str, Any]:
+def _load() -> tuple[str | None, Any]:
     if importlib.util.find_spec("carls_lite._kernels") is None:
         raise ImportError(
             "carls-ops was imported from a source tree that has not been built. "
             "Run `make build` there, or import the installed package from another directory."
         )
     built_for = importlib.import_module("carls_lite._build").TENSORFLOW_VERSION
+    if built_for is None:  # The wheel of carls-lite holds all that the library needs.
+        return None, importlib.import_module("carls_lite._kernels")
     if built_for.split(".")[:2] != (installed := _installed_version()).split(".")[:2]:
         series = ".".join(built_for.split(".")[:2])
         raise ImportError(
@@ -56,7 +59,7 @@ BUILT_FOR, kernels = _load()
 @functools.cache
 def load_grpc() -> None:
     """Comes before any use of a server. Without that library, the use says what to install."""
-    if "tensorflow" in sys.modules:
+    if BUILT_FOR is None or "tensorflow" in sys.modules:
         return
     if (library := _tensorflow_folder() / "libtensorflow_cc.so.2").exists():
         ctypes.CDLL(str(library))

@@ -31,4 +31,4 @@ def build_driver(sanitizer: str) -> Path:
     symbols = subprocess.check_output(["nm", "--defined-only", "-g", *objects], text=True)
     flags = [f"-Wl,--wrap={name}" for name in re.findall(r" __wrap_(\w+)", symbols)]
     flags += [*SANITIZERS[sanitizer], builder.toolchain.rpath_flag]
-    return builder.link("driver", objects, flags + build.GRPC_LINK_FLAGS * has_grpc)
+    return builder.link("driver", objects, flags + builder.toolchain.grpc_link_flags * has_grpc)

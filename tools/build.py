@@ -1,4 +1,4 @@
-"""Compiles the kernels. pip, Bazel, the unit tests and the sanitizers all build through this.
+"""Compiles the kernels. Both wheels, Bazel, the unit tests and the sanitizers build through this.
 
 `python -m tools.build FOLDER` writes the built parts of the packages under FOLDER.
 """
@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tools.generate import generate, write_if_changed
-from tools.toolchain import find_toolchain
+from tools.toolchain import Toolchain, tensorflows_toolchain
 
 ROOT = Path(__file__).absolute().parent.parent
 # Each includes only those before it.
@@ -27,8 +27,6 @@ FLAGS = ["-std=c++17", "-DNDEBUG", "-fvisibility=hidden", "-Wall", "-Wextra", "-
 # This one is about unnamed namespaces in what the compiler takes for headers.
 FLAGS += ["-Wno-subobject-linkage", "-Wno-unknown-warning-option"]
 RELEASE_FLAGS = ["-O3", "-fPIC", "-fno-math-errno"]
-# gRPC is spread over both of TensorFlow's libraries.
-GRPC_LINK_FLAGS = ["-l:libtensorflow_cc.so.2"]
 # A unit that includes TensorFlow's op headers takes about this much to compile.
 BYTES_PER_JOB = 1 << 30
 
@@ -56,12 +54,18 @@ def units_of(folders: Sequence[str]) -> dict[str, Sequence[str]]:
 class Build:
     """Compiles in parallel, and again only what a changed file or flag affects."""
 
-    def __init__(self, work: Path, flags: Sequence[str], python_out: Path | None = None) -> None:
+    def __init__(
+        self,
+        work: Path,
+        flags: Sequence[str],
+        toolchain: Toolchain | None = None,
+        python_out: Path | None = None,
+    ) -> None:
         self.work = work.absolute()
-        self.toolchain = find_toolchain()
+        self.toolchain = toolchain or tensorflows_toolchain()
         self._command = [*self.toolchain.compiler, *FLAGS, *flags, *self.toolchain.compile_flags]
         generate(ROOT / "protos", python_out or self.work, self.work / "generated")
-        settings = [self.toolchain.tensorflow_version, *self.toolchain.header_links.values()]
+        settings = [str(self.toolchain.tensorflow_version), *self.toolchain.header_links.values()]
         write_if_changed(self.work / "settings", shlex.join(settings + self._command))
 
     def compile(self, units: Units) -> dict[str, Path]:
@@ -108,17 +112,26 @@ def _is_newer(target: Path, inputs: Sequence[Path]) -> bool:
 
 def build_package(work: Path, library: Path) -> None:
     """Writes `library`, which is carls_lite._kernels, and all else that the packages need built."""
-    package = library.parent
-    build = Build(work, RELEASE_FLAGS, python_out=package.parent)
-    version = build.toolchain.tensorflow_version
-    write_if_changed(package / "_build.py", f'TENSORFLOW_VERSION = "{version}"\n')
+    root = library.parent.parent
     for proto in (ROOT / "protos").rglob("*.proto"):  # For clients in other languages.
-        write_if_changed(package.parent / proto.relative_to(ROOT / "protos"), proto.read_text())
-    objects = build.compile(units_of(FOLDERS))
+        write_if_changed(root / proto.relative_to(ROOT / "protos"), proto.read_text())
+    build_libraries(Build(work, RELEASE_FLAGS, python_out=root), library)
+
+
+def build_libraries(build: Build, library: Path) -> None:
+    """Writes the built parts of carls_lite. They have the ops if the toolchain has TensorFlow."""
+    package, version = library.parent, build.toolchain.tensorflow_version
+    write_if_changed(package / "_build.py", f"TENSORFLOW_VERSION = {version!r}\n")
+    objects = build.compile(units_of([name for name in FOLDERS if version or name != "ops"]))
     # gRPC is a library of its own, loaded on first use: tensorflow-cpu has none to link to. The dot
     # keeps Python from taking it for a module.
     for target, name, parts, flags in (
-        (package / "libcarls.grpc.so", "grpc", [objects.pop("grpc")], GRPC_LINK_FLAGS),
+        (
+            package / "libcarls.grpc.so",
+            "grpc",
+            [objects.pop("grpc")],
+            build.toolchain.grpc_link_flags,
+        ),
         (library, "kernels", list(objects.values()), ["-ldl"]),
     ):
         exports = f"-Wl,--version-script={ROOT}/tools/{name}.map"

@@ -31,7 +31,7 @@ def problems(unpacked: Path) -> Iterator[str]:
         if not (unpacked / name).exists():
             yield f"{name} is missing."
 
-    series = re.findall(r'"(\d+\.\d+)\.', (package / "_build.py").read_text())[0]
+    series = re.findall(r"(\d+\.\d+)\.", (package / "_build.py").read_text())[0]
     if not re.search(rf"Requires-Dist: tensorflow(-cpu)?=={series}\.\*", metadata.read_text()):
         yield f"TensorFlow is not pinned to {series}, which the kernels were compiled for."
 

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Usage: tools/test_oldest.sh VENV [PYTEST_OPTION...]
-# Runs the tests that lean on our dependencies, on the oldest version of each that setup.py admits.
+# Runs the tests that lean on our dependencies, on the oldest version of each that the wheel admits.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 bin=$(realpath "$1")/bin
@@ -9,9 +9,7 @@ shift
 environment=$(mktemp -d)
 trap 'rm -rf "$environment"' EXIT
 
-floors=$(sed -n '/^FLOORS = \[/,/^\]/s/.*"\(.*\)".*/\1/p' setup.py | xargs)
-read -ra oldest <<<"${floors:?setup.py has no list FLOORS}"
-oldest=("${oldest[@]/>=/==}")
+read -ra oldest <<<"$("$bin/python" tools/floors.py)"
 # The one that the kernels were compiled for.
 tensorflow=$("$bin/uv" pip freeze --quiet --python "$bin/python" | grep -E '^tensorflow(-cpu)?==')
 echo "Testing on ${oldest[*]}"

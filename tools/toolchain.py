@@ -1,9 +1,11 @@
-"""Finds the compiler, and the headers and flags of the TensorFlow at hand."""
+"""Finds a compiler and the C++ libraries: those inside TensorFlow, or conda-forge's."""
 
 import dataclasses
 import importlib.metadata
 import os
+import platform
 import shlex
+import shutil
 import sys
 import sysconfig
 from pathlib import Path
@@ -27,12 +29,13 @@ class Toolchain:
     ccache can share objects between make, pip and Bazel.
     """
 
-    tensorflow_version: str
+    tensorflow_version: str | None
     compiler: list[str]
     header_links: dict[str, str]
     compile_flags: list[str]
     link_flags: list[str]
-    # For a program. A library finds TensorFlow already loaded.
+    grpc_link_flags: list[str]
+    # For a program. A library finds the others already loaded, or beside it.
     rpath_flag: str
 
 
@@ -46,31 +49,61 @@ def installed_tensorflow() -> tuple[str, str]:
     sys.exit(f"carls-ops is compiled against TensorFlow, which {sys.executable} does not have.")
 
 
-def find_toolchain() -> Toolchain:
+def tensorflows_toolchain() -> Toolchain:
+    """Two copies of Abseil cannot share types, so whatever is linked with the ops takes these."""
     version = installed_tensorflow()[1]
-    import pybind11
     import tensorflow as tf
 
     include = Path(tf.sysconfig.get_include())
-    links = {
-        "tf": str(include),
-        "pybind": pybind11.get_include(),
-        "python": sysconfig.get_path("include"),
-    }
+    links = {"tf": str(include), **_binding_headers()}
     bundled = [f"tf/{folder}" for folder in BUNDLED_HEADERS if (include / folder).is_dir()]
     defines = [flag for flag in tf.sysconfig.get_compile_flags() if flag.startswith("-D")]
     if tuple(map(int, version.split(".")[:2])) < (2, 22):
         defines.append("-DCARLS_DEFINE_HIGHWAY_RUNTIME")
     return Toolchain(
         tensorflow_version=version,
-        compiler=shlex.split(os.environ.get("CXX", "c++")),
+        compiler=_words_of("CXX") or ["c++"],
         header_links=links,
         compile_flags=[
             *defines,
             # As system headers, they stay out of our warnings.
             *(f"-isystem{folder}" for folder in ["tf", *bundled, "pybind", "python"]),
-            *shlex.split(os.environ.get("CXXFLAGS", "")),
+            *_words_of("CXXFLAGS"),
         ],
-        link_flags=[*tf.sysconfig.get_link_flags(), *shlex.split(os.environ.get("LDFLAGS", ""))],
+        link_flags=[*tf.sysconfig.get_link_flags(), *_words_of("LDFLAGS")],
+        # gRPC is spread over both of TensorFlow's libraries.
+        grpc_link_flags=["-l:libtensorflow_cc.so.2"],
         rpath_flag=f"-Wl,-rpath,{tf.sysconfig.get_lib()}",
     )
+
+
+def condas_toolchain() -> Toolchain:
+    """That of the environment that runs this. Its compiler targets an old glibc."""
+    prefix = Path(sys.prefix)
+    links = {"conda": str(prefix / "include"), **_binding_headers()}
+    abseil = sorted(f"-l:{path.name}" for path in prefix.glob("lib/libabsl_*.so"))
+    compiler = str(prefix / f"bin/{platform.machine()}-conda-linux-gnu-c++")
+    return Toolchain(
+        tensorflow_version=None,
+        compiler=["ccache", compiler] if shutil.which("ccache") else [compiler],
+        header_links=links,
+        compile_flags=[
+            # The wheel has its own C++ runtime, and so shares no state with other pybind11 modules.
+            '-DPYBIND11_COMPILER_TYPE="_carls"',
+            *(f"-isystem{folder}" for folder in links),
+            *_words_of("CXXFLAGS"),
+        ],
+        link_flags=[f"-L{prefix}/lib", "-Wl,--as-needed", "-lprotobuf", "-lhwy", *abseil],
+        grpc_link_flags=["-lgrpc++", "-lgrpc", "-lgpr", "-lcrypto"],
+        rpath_flag=f"-Wl,-rpath,{prefix}/lib",
+    )
+
+
+def _binding_headers() -> dict[str, str]:
+    import pybind11
+
+    return {"pybind": pybind11.get_include(), "python": sysconfig.get_path("include")}
+
+
+def _words_of(variable: str) -> list[str]:
+    return shlex.split(os.environ.get(variable, ""))

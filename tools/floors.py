@@ -1,0 +1,15 @@
+"""The oldest version of each dependency. `make oldest-test` installs exactly these."""
+
+# TensorFlow admits NumPy 1.26, but crashes on it.
+OF_LITE = [
+    "aiohttp>=3.13.3",
+    "numpy>=2.0",
+    "prometheus-client>=0.20",
+    "protobuf>=6.31.1",
+    "tqdm>=4.66",
+    "webencodings>=0.5.1",
+]
+OF_OPS = [*OF_LITE, "keras>=3.12", "xopen>=2.1"]
+
+if __name__ == "__main__":
+    print(*(floor.replace(">=", "==") for floor in OF_OPS))
