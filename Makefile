@@ -34,6 +34,8 @@ test-unit: build
 oldest-test: build
 	tools/test_oldest.sh $(VENV) --numprocesses 2 --dist worksteal $(ARGS)
 
+# Needs Clang with its sanitizers and libFuzzer, which Debian has as clang and libclang-rt-dev.
+export CLANG ?= clang++
 SANITIZE_LENGTH ?= 1
 sanitize: build
 	$(BIN)/python -m sanitize --length $(SANITIZE_LENGTH) $(ARGS)

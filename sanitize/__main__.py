@@ -21,21 +21,28 @@ class Check(NamedTuple):
     sanitizer: str | None  # None for the one in Python.
     task: str
     rounds: int
+    is_guided: bool = False  # libFuzzer then runs it, and each of its inputs is a round.
 
 
 CHECKS = {
     "table-address": Check("address", "table", 20),
     "index-address": Check("address", "index", 2),
     "server-address": Check("address", "server", 4),
-    "table-files": Check("address", "table-files", 16),
-    "shards": Check("address", "shards", 8),
-    "requests": Check("address", "requests", 16),
-    "replies": Check("address", "replies", 16),
+    "shards-address": Check("address", "shards", 8),
+    "saves": Check("address", "saves", 3000, True),
+    "changes": Check("address", "changes", 1000, True),
+    "data-directories": Check("address", "data-directories", 500, True),
+    "requests": Check("address", "requests", 2000, True),
+    "replies": Check("address", "replies", 2000, True),
+    "offers": Check("address", "offers", 500, True),
+    "gradients": Check("address", "gradients", 500, True),
+    "sharded-saves": Check("address", "sharded-saves", 1000, True),
     "table-thread": Check("thread", "table", 8),
     "index-thread": Check("thread", "index", 1),
     "server-thread": Check("thread", "server", 4),
     "vector-files": Check(None, "vector_files", 16),
 }
+FUZZING = Path("build/sanitize/fuzzing")
 ENVIRONMENT = {
     "ASAN_OPTIONS": "detect_stack_use_after_return=1:handle_abort=1:handle_sigill=1",
     "UBSAN_OPTIONS": "print_stacktrace=1",
@@ -47,6 +54,22 @@ LOG_LINE = re.compile(r"^[IWE]\d{4} .*\n", re.MULTILINE)
 PATIENCE_SECONDS = 600
 
 
+def arguments_of(name: str, scratch: str, options: argparse.Namespace) -> list[str]:
+    check = CHECKS[name]
+    rounds = math.ceil(check.rounds * options.length)
+    if not check.is_guided:
+        first, count = (0, rounds) if options.round is None else (options.round, 1)
+        return [str(options.seed), str(first), str(count), scratch]
+    # A later run goes on from the inputs that this one finds.
+    (corpus := FUZZING / name).mkdir(parents=True, exist_ok=True)
+    if options.input:
+        return [scratch, str(corpus), options.input]
+    # libFuzzer counts the corpus among its runs, and takes the seed 0 for a random one.
+    flags = [f"-runs={rounds + len(os.listdir(corpus))}", f"-seed={options.seed % 2**31 + 1}"]
+    flags += [f"-artifact_prefix={corpus}-", "-timeout=120", "-rss_limit_mb=4096", "-verbosity=0"]
+    return [scratch, str(corpus), *flags, str(corpus)]
+
+
 def run(name: str, driver: Path | None, options: argparse.Namespace) -> bool:
     """Prints a line about the check, or all its output if it fails."""
     check = CHECKS[name]
@@ -54,13 +77,11 @@ def run(name: str, driver: Path | None, options: argparse.Namespace) -> bool:
         command = [sys.executable, "-m", f"sanitize.{check.task}"]
     else:
         command = [str(driver), check.task]
-    rounds = math.ceil(check.rounds * options.length)
-    first, count = (0, rounds) if options.round is None else (options.round, 1)
     start = time.monotonic()
     with tempfile.TemporaryDirectory() as scratch:
         try:
             result = subprocess.run(
-                [*command, str(options.seed), str(first), str(count), scratch],
+                command + arguments_of(name, scratch, options),
                 env=ENVIRONMENT | os.environ,
                 capture_output=True,
                 timeout=PATIENCE_SECONDS * max(1, options.length),
@@ -71,11 +92,14 @@ def run(name: str, driver: Path | None, options: argparse.Namespace) -> bool:
     # A check prints each round's number before it, and a tally at the end.
     last = (output or b"").decode().strip().rpartition("\n")[2]
     if passed:
-        print(f"{name:15}{time.monotonic() - start:5.0f} s  {last}", flush=True)
+        print(f"{name:17}{time.monotonic() - start:5.0f} s  {last}", flush=True)
         return True
-    again = ["python", "-m", "sanitize", name, f"--seed={options.seed}"]
-    again.append(f"--round={last}" if last.isdigit() else f"--length={options.length}")
     report = LOG_LINE.sub("", errors.decode(errors="replace"))
+    again = ["python", "-m", "sanitize", name, f"--seed={options.seed}"]
+    if written := re.search(r"Test unit written to (.*)", report):
+        again.append(f"--input={written[1]}")
+    else:
+        again.append(f"--round={last}" if last.isdigit() else f"--length={options.length}")
     print(f"{report}{name} FAILED: {shlex.join(again)}", flush=True)
     return False
 
@@ -86,6 +110,7 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--length", type=float, default=1, help="a multiple of the default run")
     parser.add_argument("--round", type=int, help="runs this round alone")
+    parser.add_argument("--input", metavar="FILE", help="gives a fuzzer this input alone")
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
     options = parser.parse_args()
     names = options.checks or list(CHECKS)

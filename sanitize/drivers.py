@@ -1,21 +1,34 @@
-"""Builds the kernels into a program for each sanitizer."""
+"""Builds the kernels into a program for each sanitizer. Clang also checks their locks."""
 
+import dataclasses
+import os
+import platform
 import re
+import shlex
 import subprocess
 from pathlib import Path
 
 from tools import build
+from tools.toolchain import tensorflows_toolchain
 
-FLAGS = ["-O0", "-g1", "-D_GLIBCXX_ASSERTIONS", "-Werror", "-include", "sanitize/prelude.h"]
+CLANG = shlex.split(os.environ.get("CLANG", "clang++"))
+FLAGS = ["-O0", "-g1", "-D_GLIBCXX_ASSERTIONS", "-include", "sanitize/prelude.h"]
+FLAGS += ["-Wthread-safety", "-Werror"]
 SANITIZERS = {
-    "address": [
-        *("-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"),
-        # With these, g++ cannot compile the hash tables of Abseil. A null access still faults.
-        "-fno-sanitize=null,nonnull-attribute,returns-nonnull-attribute",
-    ],
-    # Races do not depend on the instruction set, so one is enough.
-    "thread": ["-fsanitize=thread", "-DHWY_COMPILE_ONLY_STATIC"],
+    "address": ["-fsanitize=address,undefined,fuzzer-no-link", "-fno-sanitize-recover=all"],
+    "thread": ["-fsanitize=thread"],
 }
+COMPILE_FLAGS = {
+    "address": ["-fsanitize-coverage-ignorelist=sanitize/coverage.txt"],
+    # Races do not depend on the instruction set, so one is enough.
+    "thread": ["-DHWY_COMPILE_ONLY_STATIC"],
+}
+
+
+def libfuzzer() -> str:
+    """Returns the archive without a main function."""
+    name = f"-print-file-name=libclang_rt.fuzzer_no_main-{platform.machine()}.a"
+    return subprocess.check_output([*CLANG, name], text=True).strip()
 
 
 def build_driver(sanitizer: str) -> Path:
@@ -26,9 +39,15 @@ def build_driver(sanitizer: str) -> Path:
     units["service"] = [file for file in units["service"] if not file.endswith("/transport.cc")]
     units |= {name: build.sources(f"sanitize/{name}") for name in ("common", sanitizer)}
 
-    builder = build.Build(Path("build/sanitize", sanitizer), FLAGS + SANITIZERS[sanitizer])
+    builder = build.Build(
+        Path("build/sanitize", sanitizer),
+        FLAGS + SANITIZERS[sanitizer] + COMPILE_FLAGS[sanitizer],
+        dataclasses.replace(tensorflows_toolchain(), compiler=CLANG),
+    )
     objects = list(builder.compile(units).values())
     symbols = subprocess.check_output(["nm", "--defined-only", "-g", *objects], text=True)
     flags = [f"-Wl,--wrap={name}" for name in re.findall(r" __wrap_(\w+)", symbols)]
     flags += [*SANITIZERS[sanitizer], builder.toolchain.rpath_flag]
-    return builder.link("driver", objects, flags + builder.toolchain.grpc_link_flags * has_grpc)
+    if has_grpc:
+        flags += [libfuzzer(), *builder.toolchain.grpc_link_flags]
+    return builder.link("driver", objects, flags)

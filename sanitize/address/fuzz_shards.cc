@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/strings/str_join.h"
 #include "kernels/base/memory.h"
 #include "kernels/base/status.h"
 #include "kernels/base/threads.h"
@@ -23,8 +24,6 @@
 #include "kernels/store/local_store.h"
 #include "sanitize/address/aftermath.h"
 #include "sanitize/address/fuzzers.h"
-#include "sanitize/address/mutate_bytes.h"
-#include "sanitize/address/mutate_file.h"
 
 namespace carls::sanitize {
 namespace {
@@ -48,24 +47,19 @@ class ShardedTable {
     return absl::OkStatus();
   }
 
-  // With `dice`, the index or one shard is damaged under good checksums.
-  std::string Save(Dice* dice = nullptr) {
-    const size_t damaged = dice ? dice->Below(2 * tables.size()) : SIZE_MAX;
+  // The index, and then each shard's file.
+  std::vector<std::string> Save() {
+    std::vector<std::string> files(1);
     ShardIndex index;
-    std::string start, shards;
     for (Client& table : tables) {
-      std::string save = ValueOf(SaveToString(table, {}));
-      if (index.entries.size() == damaged) save = MutateRecords(save, *dice);
-      index.entries.push_back({save.size(), ""});
-      shards += save;
+      files.push_back(ValueOf(SaveToString(table, {})));
+      index.entries.push_back({files.back().size(), ""});
     }
     ExpectOk(WriteIndex(index, [&](absl::string_view bytes) {
-      start.append(bytes);
+      files[0].append(bytes);
       return absl::OkStatus();
     }));
-    return (dice && damaged >= tables.size() ? MutateRecordBytes(start, *dice)
-                                             : start) +
-           shards;
+    return files;
   }
 
   std::deque<Client> tables;
@@ -146,33 +140,29 @@ void TrainOnScores(size_t dim, const Sample& sample, Examples examples,
       Reduction::kNone, {absl::MakeSpan(losses), absl::MakeSpan(counts)});
 }
 
-// Draws across the shards, at times from a damaged offer, and trains on that.
-void DrawAndTrain(ShardedTable& table, User& user, size_t sampler, Dice& dice) {
+// Draws across the shards, and trains on that. `input` is the first offer.
+void DrawAndTrain(ShardedTable& table, User& user, Input& input, Dice& dice) {
   const TableOptions& options = table.tables[0].options();
   const User::Lists lists = user.SomeLists(dice.Below(6));
   const Positives positives(lists.lists(), options.padding_key);
   const std::vector<float> inputs =
       Floats(positives.examples() * options.dim, dice);
   const Examples examples = {lists.lists(), inputs, {dice.OneIn(2), 0.5}};
-  const DrawRequest request = user.SomeDraw(sampler, dice.OneIn(2));
-  const size_t damaged = dice.Below(2 * table.stores.size());
+  const DrawRequest request = user.SomeDraw(input.variant(), dice.OneIn(2));
   std::deque<Buffer<char>> offers;
   std::vector<absl::string_view> views;
   for (LocalStore* store : table.stores) {
     store->SumOverOthers({&positives, inputs, dice.OneIn(2)}, {});
     Buffer<char>& offer = offers.emplace_back();
     ExpectOk(store->DrawWithTimes(request, positives, Into(offer), {}));
-    if (views.size() == damaged) {
-      std::string bytes(offer.begin(), offer.end());
-      MutateBytes(bytes, dice);
-      offer = Buffer<char>::CopyOf(bytes);
-    }
+    if (views.empty())
+      offer = Buffer<char>::CopyOf(input.BytesFor(
+          [&] { return std::string(offer.begin(), offer.end()); }));
     views.emplace_back(offer.data(), offer.size());
   }
   absl::StatusOr<Sample> sample =
       Choose(views, options.key_type, request, positives);
-  if (damaged < views.size() && !sample.ok())
-    return ExpectOkOrRefusal(sample.status());
+  if (!input.Accepts(sample.status())) return;
   if (request.sampler.shared)
     return TrainOnFetchedRows(options, ValueOf(std::move(sample)), examples,
                               positives, request, dice);
@@ -208,49 +198,66 @@ void SearchAndMerge(ShardedTable& table, Dice& dice) {
             absl::MakeSpan(places), {});
 }
 
-// What mirrored workers send each other.
-void ExchangeGradients(Client& table, User& user, Dice& dice) {
-  ExpectOk(user.TrainLoss());
-  std::string taken = table.TakeOwn(1);
-  taken += table.TakeOwn(2);
-  ExpectOk(table.QueueJoint(taken, {}));
-  for (int i = 0; i < 20; ++i) {
-    std::string damaged = taken;
-    MutateBytes(damaged, dice);
-    ExpectOkOrRefusal(table.QueueJoint(damaged, {}));
-    ExpectOkOrRefusal(table.ApplyWaiting(1, {}));
+// One table that has been trained, and the same in shards.
+struct Trained {
+  explicit Trained(Round& round)
+      : workload(ChooseWorkload(round, Size::kTiny)),
+        whole(LocalTable(workload.options, false)),
+        user(whole, workload, round.dice.Fork(), one_thread),
+        sharded(workload.options, 2 + round.dice.Below(3)) {
+    for (User::Action action :
+         {&User::Fill, &User::TrainLookup, &User::TakeStep, &User::TrainLoss})
+      ExpectOk((user.*action)());
+    ExpectOk(sharded.Restore(ValueOf(SaveToString(whole, {}))));
   }
+
+  const Threads one_thread;
+  const Workload workload;
+  Client whole;
+  User user;
+  ShardedTable sharded;
+};
+
+void FuzzOffer(Round& round, Input& input) {
+  Trained trained(round);
+  DrawAndTrain(trained.sharded, trained.user, input, round.dice);
+}
+
+void FuzzGradients(Round& round, Input& input) {
+  Trained trained(round);
+  Client& table = trained.whole;
+  const std::string taken = table.TakeOwn(1);
+  const std::string given =
+      input.BytesFor([&] { return taken + table.TakeOwn(2); });
+  if (input.Accepts(table.QueueJoint(given, {})))
+    input.Accepts(table.ApplyWaiting(1, {}));
+}
+
+void FuzzShardedSave(Round& round, Input& input) {
+  Round again = round;
+  const Workload workload = ChooseWorkload(round, Size::kTiny);
+  const std::string save =
+      input.FileFor([&] { return Trained(again).sharded.Save(); });
+  ShardedTable table(workload.options, 1 + input.variant());
+  if (input.Accepts(table.Restore(save)))
+    UseBriefly(table.tables[0], workload, 2, round.dice);
 }
 
 }  // namespace
 
-void FuzzShards(Round& round) {
-  Dice& dice = round.dice;
-  const Workload workload = ChooseWorkload(round, Size::kTiny);
-  const Threads one_thread;
-  Client whole = LocalTable(workload.options, false);
-  User user(whole, workload, dice.Fork(), one_thread);
-  for (User::Action action :
-       {&User::Fill, &User::TrainLookup, &User::TakeStep, &User::TrainLoss})
-    ExpectOk((user.*action)());
+const Target kOffers = {FuzzOffer, User::kSamplers};
+const Target kGradients = {FuzzGradients, 1};
+const Target kShardedSaves = {FuzzShardedSave, 3};
 
-  ShardedTable table(workload.options, 2 + dice.Below(3));
-  ExpectOk(table.Restore(ValueOf(SaveToString(whole, {}))));
-  for (size_t i = 0; i < 5 * User::kSamplers; ++i, ++round.tally["draws"])
-    DrawAndTrain(table, user, i, dice);
-  SearchAndMerge(table, dice);
-  ExpectOk(whole.Restore(StringSource(table.Save()), true, {}));
-  ExchangeGradients(whole, user, dice);
-
-  // A save with a sketch is slow.
-  for (int i = workload.options.min_count == 1 ? 60 : 2; i > 0;
-       --i, ++round.tally["saves"]) {
-    ShardedTable other(workload.options, 1 + dice.Below(3));
-    const absl::Status status = other.Restore(table.Save(&dice));
-    ExpectOkOrRefusal(status);
-    if (status.ok()) UseBriefly(other.tables[0], workload, 2, dice);
-    round.tally["saves loaded"] += status.ok();
+void JoinShards(Round& round) {
+  Trained trained(round);
+  for (size_t i = 0; i < 5 * User::kSamplers; ++i, ++round.tally["draws"]) {
+    Input valid(i, std::nullopt);
+    DrawAndTrain(trained.sharded, trained.user, valid, round.dice);
   }
+  SearchAndMerge(trained.sharded, round.dice);
+  const StringSource save(absl::StrJoin(trained.sharded.Save(), ""));
+  ExpectOk(trained.whole.Restore(save, true, {}));
 }
 
 }  // namespace carls::sanitize

@@ -1,18 +1,18 @@
-// Each round makes valid inputs for one table, and tries mutations of them.
+// Each gives one table's code something in the place of a valid input, and then
+// uses whatever was accepted.
 #pragma once
 
-#include "sanitize/common/rounds.h"
+#include "sanitize/address/fuzzing.h"
 
 namespace carls::sanitize {
 
-// Saved tables, and a server's data directory. What loads is used.
-void FuzzTableFiles(Round& round);
-// What a server is sent, for every method of the service.
-void FuzzRequests(Round& round);
-// What a client is sent.
-void FuzzReplies(Round& round);
+extern const Target kSaves, kChanges, kDataDirectories;
+// What a server is sent, for every method of the service, and what a client is.
+extern const Target kRequests, kReplies;
+// What shards and mirrored workers send each other, and a save of shards.
+extern const Target kOffers, kGradients, kShardedSaves;
 
-// Offers, sharded saves, and the gradients that replicas exchange.
-void FuzzShards(Round& round);
+// Draws, trains and searches across shards, with valid inputs.
+void JoinShards(Round& round);
 
 }  // namespace carls::sanitize

@@ -12,12 +12,20 @@ int main(int argc, char** argv) {
     transport_in_use = &kCarlsTransport;
     ShareServer(round);
   };
+  const std::map<std::string, Target> targets = {
+      {"saves", kSaves},
+      {"changes", kChanges},
+      {"data-directories", kDataDirectories},
+      {"requests", kRequests},
+      {"replies", kReplies},
+      {"offers", kOffers},
+      {"gradients", kGradients},
+      {"sharded-saves", kShardedSaves}};
+  if (argc > 1 && targets.count(argv[1]))
+    return Fuzz(targets.at(argv[1]), argc, argv);
   return RunRounds({{"table", ShareTable},
                     {"index", ShareIndex},
                     {"server", share_over_grpc},
-                    {"table-files", FuzzTableFiles},
-                    {"shards", FuzzShards},
-                    {"requests", FuzzRequests},
-                    {"replies", FuzzReplies}},
+                    {"shards", JoinShards}},
                    argc, argv);
 }

@@ -5,9 +5,14 @@
 #include <map>
 #include <string>
 
+#include "absl/functional/function_ref.h"
 #include "sanitize/common/dice.h"
 
 namespace carls::sanitize {
+
+// What a run has done, by name.
+using Tally = std::map<std::string, int64_t>;
+void Print(const Tally& tally);
 
 // A part of a run that depends on the seed and on its number alone.
 struct Round {
@@ -15,11 +20,14 @@ struct Round {
   Dice dice;
   // An empty directory.
   std::filesystem::path scratch;
-  // What the run has done, by name.
-  std::map<std::string, int64_t>& tally;
+  Tally& tally;
 };
 
 using Task = void (*)(Round&);
+
+void RunRound(absl::FunctionRef<void(Round&)> task, uint64_t seed,
+              uint64_t number, const std::filesystem::path& directory,
+              Tally& tally);
 
 // A driver's main function. Its arguments are the task's name, the seed, the
 // first round, the number of rounds, and a directory.

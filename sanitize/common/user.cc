@@ -51,7 +51,7 @@ OwnedKeys Own(const std::vector<std::string>& keys) {
 
 }  // namespace
 
-std::vector<User::Action> User::Plan() {
+std::vector<User::Action> User::Actions() {
   std::vector<Action> plan = {
       &User::TrainLookup,    &User::TrainFeatures, &User::TrainLogits,
       &User::TakeStep,       &User::Evaluate,      &User::Search,
@@ -62,6 +62,11 @@ std::vector<User::Action> User::Plan() {
       &User::Score,          &User::Tag,           &User::Untag,
       &User::Forget,         &User::Archive};
   plan.insert(plan.end(), kDraws - 1, &User::TrainLoss);
+  return plan;
+}
+
+std::vector<User::Action> User::Plan() {
+  std::vector<Action> plan = Actions();
   for (size_t i = 1; i < plan.size(); ++i)
     std::swap(plan[i], plan[dice_.Below(i + 1)]);
   return plan;

@@ -33,8 +33,9 @@ class User {
         threads_(threads),
         next_sampler_(first_sampler) {}
 
-  // Every action below, shuffled. Those that train on a draw come kDraws times
-  // in all.
+  // Every action below. Those that train on a draw come kDraws times in all.
+  static std::vector<Action> Actions();
+  // The same, shuffled.
   std::vector<Action> Plan();
   static constexpr size_t kDraws = 4;
   static constexpr size_t kSamplers = 12;
