@@ -11,9 +11,9 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 
 # setuptools would add the files that an earlier run listed there, whatever MANIFEST.in says now.
-rm -rf dist carls_ops.egg-info
+rm -rf dist/carls_ops-* carls_ops.egg-info
 "$bin/uv" build --quiet --python "$bin/python" --out-dir dist
-wheel=$(realpath dist/*.whl)
+wheel=$(realpath dist/carls_ops-*.whl)
 "$bin/python" tools/check_wheel.py "$wheel"
 
 cp examples/next_token.py "$scratch"
