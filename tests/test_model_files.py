@@ -11,7 +11,7 @@ import tensorflow as tf
 from support import rows_of, train
 
 import carls_ops as carls
-from carls_ops._files import saved_parts
+from carls_ops._table import saved_parts
 
 pytestmark = pytest.mark.one_store
 

@@ -72,6 +72,25 @@ class Bags:
         return tf.shape(keys) if self.combiner is None else tf.shape(keys)[:-1]
 
 
+def op_arguments(features: Sequence[Bags], tables: Sequence[int]) -> dict[str, Any]:
+    """Describes features to an op. `tables` has the place of each one's table."""
+    columns = [column for bags in features for column in bags.columns]
+    return {
+        "keys": [column.keys for column in columns],
+        "splits": [column.splits for column in columns if column.splits is not None],
+        "weights": [bags.weights for bags in features if bags.weights is not None],
+        "names": [bags.name for bags in features],
+        "feature_tables": list(tables),
+        "combiners": [bags.combiner or "" for bags in features],
+        "prefixes": [bags.prefix for bags in features],
+        "column_counts": [len(bags.columns) for bags in features],
+        "weighted_columns": [
+            -1 if bags.weights is None else bags.weighted_column for bags in features
+        ],
+        "ragged": [column.splits is not None for column in columns],
+    }
+
+
 def check_pooled_shape(name: str, shape: tf.TensorShape, combiner: str | None) -> None:
     if combiner is not None and shape.rank in (0, 1):
         raise ValueError(
@@ -90,7 +109,6 @@ def check_weighted(combiner: str | None, weights: str) -> None:
         raise ValueError(f"combiner is None, but {weights} needs one, such as 'sum'.")
 
 
-@tf.autograph.experimental.do_not_convert
 def of(
     table: Arguments,
     name: str,

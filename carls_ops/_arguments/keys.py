@@ -26,7 +26,6 @@ class Converter:
     padding_key: bytes | int
     noun: str = "keys"
 
-    @tf.autograph.experimental.do_not_convert
     def convert(self, keys: Any) -> tf.Tensor | tf.RaggedTensor:
         if isinstance(keys, tf.RaggedTensor):
             return keys.with_flat_values(self.convert(keys.flat_values))

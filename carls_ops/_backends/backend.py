@@ -1,15 +1,20 @@
-"""What `Table` asks of its rows, once it has checked and converted its arguments.
+"""What `Table` asks of its rows, once it has checked and converted its arguments."""
 
-`single.py` answers with one op for each method, and `sharded/` with a graph over the shards.
-"""
-
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+import abc
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import tensorflow as tf
 
-from carls_ops._arguments.conversions import Count, KeyLists, Scalar, Similarity
+from carls_ops._arguments import bagging
+from carls_ops._arguments.bagging import Bags, Flat
+from carls_ops._arguments.conversions import Arguments, Count, KeyLists, Scalar, Similarity
+from carls_ops._backends.resource import LocalResource, RemoteResource
+from carls_ops._base.native import ops
 from carls_ops._base.results import SampledLogits, SampledNegatives, SampleResult, TopKResult
+
+T = TypeVar("T")
 
 
 class Examples(NamedTuple):
@@ -84,15 +89,21 @@ class Training(NamedTuple):
     def op_arguments(self) -> dict[str, Any]:
         return {"anchor": self.anchor, "train": self.ticket is not None, "ticket": self.tickets}
 
+    def of_rows(self, rows: tf.Tensor) -> tf.Tensor:
+        return tf.stop_gradient(rows) if self.ticket is None else rows
+
     def of_only(self, tables: Sequence[object]) -> "Training":
         """Returns that of a lookup in some of the tables."""
         wanted = tuple(id(table) for table in tables if id(table) in self.tables)
         if not wanted:
-            return Training(0.0)
+            return UNTRAINED
         if wanted == self.tables:
             return self
         places = [self.tables.index(table) for table in wanted]
         return Training(self.anchor, tf.gather(self.ticket, places), wanted)
+
+
+UNTRAINED = Training(0.0)
 
 
 class Reading(NamedTuple):
@@ -208,81 +219,242 @@ class StepReport(NamedTuple):
     updates: tf.Tensor
 
 
-class Backend(Protocol):
-    """Where a method has no docstring, `Table`'s of that name describes it."""
+class Backend(abc.ABC):
+    """Each method runs one op on a table in one piece. Shards and exports override what differs.
+
+    Where a method has no docstring, `Table`'s of that name describes it.
+    """
+
+    # Whether a gradient or a write can reach the rows.
+    is_live = True
+
+    def __init__(self, arguments: Arguments) -> None:
+        self._dim, self._key_dtype = arguments.dim, arguments.key_dtype
+        self._padding = arguments.padding_key
+
+    @property
+    @abc.abstractmethod
+    def resources(self) -> Sequence[LocalResource | RemoteResource]:
+        """That of each shard, or of the whole."""
 
     @property
     def handles(self) -> list[tf.Tensor]:
-        """The resource of each shard, or of the whole."""
+        return [resource.resource_handle for resource in self.resources]
 
-    def stats(self) -> Stats: ...
-    def lookup(self, keys: tf.Tensor, reading: Reading) -> tf.Tensor: ...
+    @property
+    def _table_id(self) -> str:
+        return self.resources[0].id
+
+    def _each(self, op: Callable[..., T], *inputs: Any, **attributes: Any) -> list[T]:
+        """Runs an op on every shard. In a graph, nothing makes one wait for another."""
+        return [op(handle, *inputs, **attributes) for handle in self.handles]
+
+    def _run(self, op: Callable[..., T], *inputs: Any, **attributes: Any) -> T:
+        """Runs an op that needs the whole table."""
+        (handle,) = self.handles
+        return op(handle, *inputs, **attributes)
+
+    def stats(self) -> Stats:
+        return Stats(*self._run(ops.carls_stats_v2))
+
+    def size(self) -> tf.Tensor:
+        return self.stats().rows
+
+    def contains(self, keys: tf.Tensor) -> tf.Tensor:
+        return self.counts(keys)[1]
+
+    def lookup(self, keys: tf.Tensor, reading: Reading) -> tf.Tensor:
+        attributes = {"dim": self._dim, "table_id": self._table_id}
+        return self._run(ops.carls_lookup, keys=keys, **attributes, **reading.op_arguments).values
+
+    def feature_keys(self, bags: Bags) -> Flat:
+        """Returns the table's keys of a feature, with their prefix and crossed."""
+        with tf.device("/CPU:0"):
+            padding_key = tf.constant(self._padding, self._key_dtype)
+            return Flat(*ops.carls_feature_keys(padding_key, **bagging.op_arguments([bags], [0])))
+
+    def pool(self, bags: Bags, reading: Reading) -> tf.Tensor:
+        """Returns a row for each bag. Whole tables have the quicker `single.pool_together`."""
+        if bags.combiner is None:
+            keys = bags.columns[0].keys
+            if bags.makes_keys:
+                keys = tf.reshape(self.feature_keys(bags).keys, bags.shape())
+            return reading.training.of_rows(self.lookup(keys, reading))
+        flat = self.feature_keys(bags)
+        add_up = functools.partial(self._add_up, flat, reading)
+        return bagging.pool(bags, flat, self._padding, add_up)
+
+    def _add_up(
+        self, flat: Flat, reading: Reading, weights: tf.Tensor, owners: tf.Tensor
+    ) -> tf.Tensor:
+        """Returns the weighted sum of each bag's rows. `owners` has each key's bag."""
+        rows = self.lookup(flat.keys, reading) * weights[:, None]
+        return tf.math.unsorted_segment_sum(rows, owners, tf.size(flat.splits) - 1)
+
     def counts(self, keys: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns each key's count, and whether it has a row."""
+        return self._run(ops.carls_counts, keys)
 
     def slots(self, keys: tf.Tensor) -> tf.Tensor:
         """Returns all of each key's optimizer state."""
+        return self._run(ops.carls_slots, keys)
 
-    def to_tensors(self) -> tuple[tf.Tensor, tf.Tensor]: ...
+    def to_tensors(self) -> tuple[tf.Tensor, tf.Tensor]:
+        return self._run(ops.carls_to_tensors, key_type=self._key_dtype, dim=self._dim)
+
     def contents(self, most: int = 0, with_tags: bool = False) -> Contents:
         """Returns all rows as `to_tensors` orders them, or the `most` counted. It is eager."""
+        attributes = {"key_type": self._key_dtype, "dim": self._dim}
+        found = self._run(ops.carls_contents, most, with_tags=with_tags, **attributes)
+        return Contents.of(found)
 
     def stored_rows(self, keys: tf.Tensor) -> tf.Tensor:
         """Returns each key's row, or NaNs if it has none. Padding reads as zeros."""
+        return self._run(ops.carls_stored_rows, keys, dim=self._dim)
 
-    def add(self, keys: tf.Tensor) -> None: ...
-    def assign(self, assignment: Assignment) -> None: ...
-    def remove(self, keys: tf.Tensor) -> None: ...
-    def last_seen(self, keys: tf.Tensor) -> tf.Tensor: ...
-    def set_clock(self, value: Count) -> None: ...
+    def add(self, keys: tf.Tensor) -> None:
+        self._run(ops.carls_add, keys)
+
+    def assign(self, assignment: Assignment) -> None:
+        self._run(ops.carls_assign, *assignment)
+
+    def remove(self, keys: tf.Tensor) -> None:
+        self._run(ops.carls_remove, keys)
+
+    def last_seen(self, keys: tf.Tensor) -> tf.Tensor:
+        return self._run(ops.carls_last_seen, keys)
+
+    def set_clock(self, value: Count) -> None:
+        self._each(ops.carls_set_clock, value)
+
     def prune(self, before: Count, min_count: Count) -> tf.Tensor:
         """Removes the rows that fall short of either. Returns how many."""
+        return self._run(ops.carls_prune, before, min_count)
 
-    def scale_counts(self, factor: tf.Tensor) -> None: ...
+    def scale_counts(self, factor: tf.Tensor) -> None:
+        self._each(ops.carls_scale_counts, factor)
+
     def sampled_loss(
         self, examples: Examples, draw: Draw, objective: Objective, training: Training
-    ) -> Loss: ...
+    ) -> Loss:
+        result = self._run(
+            ops.carls_sampled_loss,
+            offset=objective.offset_input,
+            inference=draw.inference,
+            **objective.attributes,
+            **self._of_draw(examples, draw, training),
+        )
+        return Loss(result.loss, result.positive_counts)
+
     def sampled_logits(
         self, examples: Examples, draw: Draw, training: Training, with_weights: bool
     ) -> tuple[SampledLogits, tf.Tensor]:
         """Also returns each slot's row, `with_weights`."""
+        *slots, weights, _ = self._run(
+            ops.carls_sampled_logits,
+            dim=self._dim,
+            with_weights=with_weights,
+            **self._of_draw(examples, draw, training),
+        )
+        return SampledLogits(*slots), weights
 
-    def softmax_loss(self, examples: Examples, reduction: str) -> Loss: ...
+    def _of_draw(self, examples: Examples, draw: Draw, training: Training) -> dict[str, Any]:
+        return {
+            **examples.op_arguments,
+            **training.op_arguments,
+            "num_samples": draw.num_samples,
+            "sampler": draw.sampler,
+            "table_id": self._table_id,
+        }
+
+    def softmax_loss(self, examples: Examples, reduction: str) -> Loss:
+        result = self._run(ops.carls_softmax_loss, reduction=reduction, **examples.op_arguments)
+        return Loss(*result)
+
     def trained_softmax_loss(self, examples: Examples, reduction: str, training: Training) -> Loss:
         """The same loss with a gradient. Unknown positives read as their initial values."""
+        result = self._run(
+            ops.carls_trained_softmax_loss,
+            reduction=reduction,
+            table_id=self._table_id,
+            **examples.op_arguments,
+            **training.op_arguments,
+        )
+        return Loss(result.loss, result.positive_counts)
 
     def add_positives(self, examples: Examples, draw: Draw) -> None:
         """Adds the positives of a loss, but only if its arguments are good."""
+        self._run(ops.carls_add_positives, *examples.positives, examples.inputs, draw.num_samples)
 
-    def sample_negatives(self, draw: Draw) -> SampledNegatives: ...
+    def sample_negatives(self, draw: Draw) -> SampledNegatives:
+        attributes = {"key_type": self._key_dtype, "sampler": draw.sampler}
+        drawn = self._run(ops.carls_sample_negatives, draw.num_samples, **attributes)
+        return SampledNegatives(*drawn)
+
     def weigh(self, keys: tf.Tensor, sampler: bytes) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns each key's weight in a draw, and that of all rows."""
+        return self._run(ops.carls_weigh, keys, sampler=sampler)
 
-    def top_k(self, search: Search) -> TopKResult: ...
-    def sample(self, search: Search) -> SampleResult: ...
-    def score(self, inputs: tf.Tensor, keys: KeyLists, similarity: str) -> tf.Tensor: ...
+    def top_k(self, search: Search) -> TopKResult:
+        arguments = search.top_k_arguments(self._key_dtype)
+        found = self._run(ops.carls_search, reads_own="own" in search.filters, **arguments)
+        return TopKResult(found.keys, found.scores)
+
+    def sample(self, search: Search) -> SampleResult:
+        drawn = self._run(ops.carls_sample, **search.sample_arguments(self._key_dtype))
+        return SampleResult(drawn.keys, drawn.log_probs)
+
+    def score(self, inputs: tf.Tensor, keys: KeyLists, similarity: str) -> tf.Tensor:
+        return self._run(ops.carls_score, inputs, *keys, similarity=similarity)
+
     def most_common(self, n: Count) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns `n` keys and counts, which end in padding and -1 if the table has fewer."""
+        return self._run(ops.carls_most_common, n, key_type=self._key_dtype)
 
-    def build_index(self) -> None: ...
-    def tag(self, keys: tf.Tensor, tags: KeyLists) -> tf.Tensor: ...
+    def build_index(self) -> None:
+        self._each(ops.carls_build_index)
+
+    def tag(self, keys: tf.Tensor, tags: KeyLists) -> tf.Tensor:
+        return self._run(ops.carls_change_tags, keys, *tags, change="add", reports=1)[0]
+
     def untag(self, keys: tf.Tensor, tags: KeyLists, change: str) -> None:
         """`change` is "remove" or "clear"."""
+        self._each(ops.carls_change_tags, keys, *tags, change=change)
 
     def tags(self, keys: tf.Tensor) -> tf.RaggedTensor:
         """Returns a list for each of the flattened keys."""
+        return tf.RaggedTensor.from_row_splits(*self._run(ops.carls_tags, keys), validate=False)
 
-    def flush(self) -> None: ...
-    def apply_gradients(self, scale: tf.Tensor) -> None: ...
-    def gradient_norm(self) -> tf.Tensor: ...
+    def flush(self) -> None:
+        self._each(ops.carls_flush)
+
+    def apply_gradients(self, scale: tf.Tensor) -> None:
+        self._each(ops.carls_apply_gradients, scale)
+
+    def gradient_norm(self) -> tf.Tensor:
+        return self._run(ops.carls_gradient_norm)
+
     def rate_factor(self) -> tf.Tensor:
         """Returns the share of its rate at which a model's optimizer last stepped it."""
+        return self._run(ops.carls_rate_factor)
 
-    def set_learning_rate(self, rate: tf.Tensor) -> None: ...
+    def set_learning_rate(self, rate: tf.Tensor) -> None:
+        self._each(ops.carls_set_learning_rate, rate)
+
     def take_report(self, want_next: bool) -> StepReport:
         """Returns the report that the last call asked for, or an empty one."""
+        return StepReport(*self._run(ops.carls_exchange_report, want_next))
 
-    def save(self, path: tf.Tensor) -> None: ...
-    def snapshot(self) -> tf.Tensor: ...
+    def save(self, path: tf.Tensor) -> None:
+        self._run(ops.carls_save, path)
+
+    def snapshot(self) -> tf.Tensor:
+        return self._run(ops.carls_snapshot)
+
     def restore(self, source: tf.Tensor, optimizer_state: bool) -> None:
         """`source` is a path, or a vector of the parts of a snapshot."""
+        self._run(ops.carls_restore, source, optimizer_state=optimizer_state)
+
+    def set_timeout(self, timeout_ms: int) -> None:
+        """Sets the deadline of the calls to a server."""
+        ops.carls_set_timeout(self.handles[0], timeout_ms)

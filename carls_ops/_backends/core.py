@@ -16,19 +16,19 @@ from carls_ops._backends import stock
 from carls_ops._backends.backend import Backend
 from carls_ops._backends.freezing import Freezing
 from carls_ops._backends.resource import Handle, LocalResource, RemoteResource
-from carls_ops._backends.sharded import ShardedResource
+from carls_ops._backends.sharded.resource import ShardedResource
 from carls_ops._backends.single import SingleBackend
 from carls_ops._base import strategies
 from carls_ops._base.eager import outside_traces
+from carls_ops._base.internals import Saveable
 from carls_ops._base.native import ops
 from carls_ops._base.remote import Credentials, Place
-from carls_ops._table import keras_saving
 from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
 
 _unnamed = itertools.count(1)
 
 
-class Core(tf.Module, keras_saving.Saveable):
+class Core(tf.Module, Saveable):
     def _create(
         self, config: DynamicEmbeddingConfig, name: str | None, place: Place, auto_apply: bool
     ) -> None:
@@ -69,14 +69,16 @@ class Core(tf.Module, keras_saving.Saveable):
         arguments = self._config, self.name, place, self._auto_apply
         if place.address:
             self._resource = RemoteResource(Handle(*arguments))
-            self._own_backend = SingleBackend(self._resource, self._args, workers)
+            self._own_backend = SingleBackend(self._args, self._resource, workers)
             self._open(self._resource, given, place)
         elif shard_devices:
-            self._resource = ShardedResource(*arguments, shard_devices)
+            self._resource = ShardedResource(
+                self._config, self._args, place, self._auto_apply, shard_devices
+            )
             self._own_backend = self._resource.backend
         else:
             self._resource = LocalResource(*arguments)
-            self._own_backend = SingleBackend(self._resource, self._args, workers)
+            self._own_backend = SingleBackend(self._args, self._resource, workers)
         # A tape records only what depends on a variable. This one stays zero.
         with tf.device("/CPU:0"):  # Where the table's ops are.
             if keras.backend.backend() == "tensorflow":
@@ -154,18 +156,20 @@ class Core(tf.Module, keras_saving.Saveable):
 
     @property
     def _backend(self) -> Backend:
-        stock.refuse_while_exporting(self.name)
-        return self._own_backend
+        """Its own or, while an export is traced, one over a copy of the rows."""
+        copies = stock.copies.get()
+        if copies is None:
+            return self._own_backend
+        if id(self) not in copies:
+            copies[id(self)] = stock.StockBackend(
+                self._args, lambda: (self.config, self._own_backend.contents(with_tags=True))
+            )
+        return copies[id(self)]
 
     @property
     def _placed_handles(self) -> list[tuple[str, tf.Tensor]]:
         """The resource of each shard, or of the whole, beside its device."""
         return [(handle.device, handle) for handle in self._own_backend.handles]
-
-    @property
-    def _whole_resource(self) -> LocalResource | RemoteResource:
-        assert not isinstance(self._resource, ShardedResource)
-        return self._resource
 
     def __bool__(self) -> bool:
         return True

@@ -5,89 +5,77 @@ import contextvars
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any, NoReturn
 
 import numpy as np
 import tensorflow as tf
 
 from carls_ops._arguments import configs
+from carls_ops._arguments.bagging import Bags, Flat
 from carls_ops._arguments.conversions import Arguments, Count, KeyLists
-from carls_ops._backends import stock_filters
-from carls_ops._backends.backend import Contents, Search
+from carls_ops._backends import stock_filters, stock_keys
+from carls_ops._backends.backend import Backend, Contents, Reading, Search
 from carls_ops._base.eager import outside_traces
 from carls_ops._base.results import TopKResult
 from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
 
-if TYPE_CHECKING:
-    from carls_ops._table.table import Table
-
 # Begins the names of the nodes that give a search's keys and scores.
 SEARCH_RESULT = "carls_top_k_"
 _CPU = "/device:CPU:0"
-# While an export is traced: its copies so far, by their tables' ids.
-_copies: "contextvars.ContextVar[dict[int, FrozenTable] | None]" = contextvars.ContextVar(
+# While an export is traced: its backends so far, by their tables' ids.
+copies: "contextvars.ContextVar[dict[int, StockBackend] | None]" = contextvars.ContextVar(
     "copies", default=None
 )
 
 
-@contextlib.contextmanager
-def exporting(copies: "dict[int, FrozenTable]") -> Iterator[None]:
-    token = _copies.set(copies)
-    try:
-        yield
-    finally:
-        _copies.reset(token)
+def _on_copy(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Runs a method once the rows are copied, and on the CPU.
 
-
-def is_exporting() -> bool:
-    return _copies.get() is not None
-
-
-def refuse_while_exporting(table_name: str) -> None:
-    if is_exporting():
-        raise ValueError(
-            f'An export can only look up, search, score and test the keys of table "{table_name}". '
-            "Export the model that serves, without losses or changes to the table."
-        )
-
-
-@tf.autograph.experimental.do_not_convert
-def frozen(table: "Table") -> "FrozenTable | None":
-    """Returns the copy to use in place of `table`, if an export is being traced."""
-    copies = _copies.get()
-    if copies is None:
-        return None
-    if id(table) not in copies:
-        copies[id(table)] = outside_traces(lambda: _freeze(table))
-    return copies[id(table)]
-
-
-def _freeze(table: "Table") -> "FrozenTable":
-    with tf.device(_CPU):
-        return FrozenTable(table._args, table.config, table._backend.contents(with_tags=True))
-
-
-def _on_cpu(method: Callable[..., Any]) -> Callable[..., Any]:
-    """A GPU has no strings or hash tables, and its `top_k` orders equal scores in any way."""
+    A GPU has no strings or hash tables, and its `top_k` orders equal scores in any way.
+    """
 
     @functools.wraps(method)
-    def pinned(*args: Any) -> Any:
+    def pinned(self: "StockBackend", *args: Any) -> Any:
+        if not self.is_filled:
+            outside_traces(self._fill)
         with tf.device(_CPU):
-            return method(*args)
+            return method(self, *args)
 
-    return tf.autograph.experimental.do_not_convert(pinned)
+    return pinned
 
 
-class FrozenTable(tf.Module):
-    """Holds all data in variables and a mutable hash table: a graph's constants stop at 2 GB."""
+class StockBackend(Backend, tf.Module):
+    """Holds all data in variables and a mutable hash table: a graph's constants stop at 2 GB.
+
+    It copies the rows when they are first read, from what `read` returns.
+    """
+
+    is_live = False
 
     def __init__(
-        self, arguments: Arguments, config: DynamicEmbeddingConfig, contents: Contents
+        self, arguments: Arguments, read: Callable[[], tuple[DynamicEmbeddingConfig, Contents]]
     ) -> None:
-        super().__init__()
+        tf.Module.__init__(self)
+        Backend.__init__(self, arguments)
+        self._args, self._read = arguments, read
+        self.is_filled = False
+
+    @property
+    def resources(self) -> NoReturn:
+        raise ValueError(
+            "An export can only look up, search, score and test the keys of table "
+            f'"{self._args.table_name}". Export the model that serves, without losses or changes '
+            "to the table."
+        )
+
+    def _fill(self) -> None:
+        with tf.device(_CPU):
+            self._copy(*self._read())
+        self.is_filled = True
+
+    def _copy(self, config: DynamicEmbeddingConfig, contents: Contents) -> None:
         keys, values, counts, tags, cosine = contents
         self._similarity = "cosine" if cosine else "dot"
-        self._args = arguments
         self._seed = config.seed
         self._dtype = configs.dtype(config)
         self._initializer = config.knowledge_bank_config.initializer
@@ -96,7 +84,7 @@ class FrozenTable(tf.Module):
         order = np.argsort(keys.numpy())
         keys = tf.gather(keys, order)
         # One more place, for keys that have no row.
-        padding = tf.constant([arguments.padding_key], keys.dtype)
+        padding = tf.constant([self._padding], keys.dtype)
         self._keys = tf.Variable(tf.concat([keys, padding], 0), trainable=False)
         in_order = (order[1:] > order[:-1]).all()  # Then a second copy can be spared.
         self._values = tf.Variable(
@@ -113,23 +101,39 @@ class FrozenTable(tf.Module):
 
     def release(self) -> None:
         """Frees the data, which traces that TensorFlow has cached would keep."""
+        del self._read  # It would keep the table.
+        if not self.is_filled:
+            return
         self._places.remove(self._keys)
         self._tags.release()
         for variable in self.variables:
             tf.raw_ops.DestroyResourceOp(resource=variable.handle)
 
+    def build_index(self) -> None:
+        """An export's searches are exact."""
+
+    def set_timeout(self, timeout_ms: int) -> None:
+        """An export calls no server."""
+
+    def feature_keys(self, bags: Bags) -> Flat:
+        return stock_keys.flatten(bags, self._args)
+
+    @_on_copy
     def size(self) -> tf.Tensor:
         return tf.constant(self._size, tf.int64)
 
-    @_on_cpu
+    @_on_copy
     def contains(self, keys: tf.Tensor) -> tf.Tensor:
         return self._find(keys) < self._size
 
-    @_on_cpu
-    def lookup(self, keys: tf.Tensor, initial_values: bool) -> tf.Tensor:
+    @_on_copy
+    def lookup(self, keys: tf.Tensor, reading: Reading) -> tf.Tensor:
+        return self._rows(keys, bool(reading.initial_values))
+
+    def _rows(self, keys: tf.Tensor, initial_values: bool = False) -> tf.Tensor:
         unknown = self._initial_values(keys) if initial_values else self._mean()
         unknown = tf.cast(tf.cast(unknown, self._dtype), tf.float32)
-        rows = tf.where(tf.equal(keys, self._args.padding_key)[..., None], 0.0, unknown)
+        rows = tf.where(tf.equal(keys, self._padding)[..., None], 0.0, unknown)
         if self._size == 0:
             return rows
         places = self._find(keys)
@@ -138,33 +142,33 @@ class FrozenTable(tf.Module):
             stored = tf.gather(values, nearest)
         return tf.where((places < self._size)[..., None], stored, rows)
 
-    @_on_cpu
+    @_on_copy
     def most_common(self, n: Count) -> tuple[tf.Tensor, tf.Tensor]:
         places = self._popular[: _checked("n", n)]
         return tf.gather(self._keys, places), tf.gather(self._counts, places)
 
-    @_on_cpu
+    @_on_copy
     def tags(self, keys: tf.Tensor) -> tf.RaggedTensor:
         return self._tags.of(self._find(tf.reshape(keys, [-1])))
 
-    @_on_cpu
+    @_on_copy
     def score(self, inputs: tf.Tensor, keys: KeyLists, similarity: str) -> tf.Tensor:
         cosine = self._is_cosine(similarity)
         queries = self._queries(inputs, cosine)
         flat = tf.reshape(keys.keys, [-1])
         owners = stock_filters.as_ragged(keys, inputs).value_rowids()
-        scores = tf.reduce_sum(tf.gather(queries, owners) * self.lookup(flat, False), 1)
+        scores = tf.reduce_sum(tf.gather(queries, owners) * self._rows(flat), 1)
         places = self._find(flat)
         if cosine:
             scores = _cosines(scores, tf.gather(tf.pad(self._norms, [[0, 1]]), places))
         return tf.reshape(tf.where(places < self._size, scores, -math.inf), tf.shape(keys.keys))
 
-    @_on_cpu
+    @_on_copy
     def top_k(self, search: Search) -> TopKResult:
         own = search.filters.get("own")
         inputs, cosine = search.inputs, self._is_cosine(search.similarity.name)
         if own is not None:
-            inputs = tf.where(self.contains(own.keys)[..., None], self.lookup(own.keys, False), 0.0)
+            inputs = tf.where(self.contains(own.keys)[..., None], self._rows(own.keys), 0.0)
         queries = self._queries(inputs, cosine)
         with self._beside_values() as values:
             scores = tf.matmul(queries, values, transpose_b=True)
@@ -211,7 +215,7 @@ class FrozenTable(tf.Module):
         return (self._similarity if similarity == "own" else similarity) == "cosine"
 
     def _queries(self, inputs: tf.Tensor, cosine: bool) -> tf.Tensor:
-        queries = tf.reshape(inputs, [-1, self._args.dim])
+        queries = tf.reshape(inputs, [-1, self._dim])
         queries = tf.debugging.check_numerics(queries, "inputs must be finite")
         if not cosine:
             return queries
@@ -238,20 +242,15 @@ class FrozenTable(tf.Module):
         uniform = self._initializer.random_uniform_initializer
         # Of these terms, those of the other initializers are zero.
         mean = uniform.low / 2 + uniform.high / 2 + self._initializer.random_normal_initializer.mean
-        return tf.constant(
-            list(self._initializer.default_embedding.value) or [mean] * self._args.dim
-        )
+        return tf.constant(list(self._initializer.default_embedding.value) or [mean] * self._dim)
 
     def _initial_values(self, keys: tf.Tensor) -> tf.Tensor:
         """Follows Initializer::Fill, which docs/file-format.md defines."""
         kind = self._initializer.WhichOneof("initializer")
         if not kind.startswith("random"):
             return self._mean()
-        dim = self._args.dim
-        states = fork(fork(_bits(self._seed), _bits(0)), fingerprints(keys))
-        steps = tf.constant(np.arange(1, (dim + 3) // 2, dtype=np.uint64)) * _bits(_INCREMENT)
-        halves = tf.bitcast(_mix(states[:, None] + steps), tf.uint32)
-        uniform = (tf.cast(tf.bitwise.right_shift(halves, 9), tf.float32) + 0.5) * 2.0**-23
+        dim = self._dim
+        uniform = stock_keys.uniform_pairs(self._seed, keys, (dim + 1) // 2)
         if kind == "random_uniform_initializer":
             bounds = self._initializer.random_uniform_initializer
             pairs = tf.cast(
@@ -281,26 +280,3 @@ def _cosines(products: tf.Tensor, norms: tf.Tensor) -> tf.Tensor:
 def _blocks(values: tf.Variable) -> Iterator[tf.Tensor]:
     rows = max(1, 2**22 // values.shape[1])
     return (values[start : start + rows] for start in range(0, values.shape[0] + 1, rows))
-
-
-_INCREMENT = 0x9E3779B97F4A7C15
-
-
-def _bits(value: int) -> tf.Tensor:
-    return tf.constant(np.uint64(value % 2**64))
-
-
-def _mix(x: tf.Tensor) -> tf.Tensor:
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
-        x = tf.bitwise.bitwise_xor(x, tf.bitwise.right_shift(x, _bits(shift))) * _bits(factor)
-    return x
-
-
-def fingerprints(keys: tf.Tensor) -> tf.Tensor:
-    """Returns one for each of the flattened keys."""
-    # With a last axis of one, TensorFlow hashes each key's own bytes.
-    return tf.bitcast(tf.fingerprint(tf.reshape(keys, [-1, 1])), tf.uint64)
-
-
-def fork(state: tf.Tensor, label: tf.Tensor) -> tf.Tensor:
-    return _mix(tf.bitwise.bitwise_xor(_mix(state + _bits(_INCREMENT)), label))

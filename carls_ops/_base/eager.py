@@ -2,7 +2,6 @@
 
 import contextlib
 import contextvars
-import inspect
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -31,11 +30,3 @@ def setting(variable: contextvars.ContextVar[T], value: T) -> Iterator[None]:
         yield
     finally:
         variable.reset(token)
-
-
-def without_autograph(cls: type[T]) -> type[T]:
-    """AutoGraph would take seconds to convert a backend's methods, which branch on no tensor."""
-    for name, method in inspect.getmembers(cls, inspect.isfunction):
-        if not name.startswith("_"):
-            setattr(cls, name, tf.autograph.experimental.do_not_convert(method))
-    return cls

@@ -145,6 +145,9 @@ error_of_code = _find(f"{_TF}.framework.errors_impl:exception_type_from_error_co
 save_context = _find(f"{_TF}.saved_model.save_context:save_context")
 register_checkpoint_saver = _find(f"{_TF}.saved_model.registration:register_checkpoint_saver")
 _find(f"{_TF}.saved_model.registration:validate_restore_function")
+# Our code branches on no tensor, and AutoGraph would take seconds to convert it.
+_autograph = _find(f"{_TF}.autograph.core.config")
+_autograph.CONVERSION_RULES += (_find(f"{_autograph.__name__}:DoNotConvert")("carls_ops"),)
 # Our classes override these.
 for _hook in (
     "serialize_to_tensors",
@@ -163,8 +166,6 @@ def wrap_ops(prefix: str, module_name: str) -> Any:
     ours = _op_list(op=[op for op in every.op if op.name.startswith(prefix)])
     module = types.ModuleType(module_name)
     exec(_generate_wrappers(ours.SerializeToString()), vars(module))
-    # AutoGraph leaves the functions of such a module as they are.
-    vars(module)["_IS_TENSORFLOW_PLUGIN"] = True
     sys.modules[module_name] = module
     return module
 
@@ -225,10 +226,17 @@ def is_restore_asking() -> bool:
 
 # Keras
 
-KerasSaveable = _find("keras.src.saving.keras_saveable:KerasSaveable")
+_KerasSaveable: Any = _find("keras.src.saving.keras_saveable:KerasSaveable")
 Functional = _find("keras.src.models.functional:Functional")
 _find("keras.callbacks:ModelCheckpoint._save_model")
 _keras_state = _find("keras.src.backend.common.global_state:get_global_attribute")
+
+
+class Saveable(_KerasSaveable):
+    """Keras saves such an object wherever in a model it is an attribute, and only once."""
+
+    def _obj_type(self) -> str:
+        return "Layer"
 
 
 def calling_layers() -> Iterator[keras.Layer]:

@@ -7,29 +7,27 @@ import tensorflow as tf
 
 from carls_ops._arguments import configs
 from carls_ops._arguments.conversions import KeysLike
-from carls_ops._backends import stock
-from carls_ops._backends.backend import Reading
+from carls_ops._backends.backend import UNTRAINED, Reading
 from carls_ops._carls import registry
 from carls_ops._keras import key_casts
 from carls_ops._keras.base import LookupLayer, register
-from carls_ops._table import keras_saving
+from carls_ops._table import keras_saving, pooling
 from carls_ops._table.table import Table
 from carls_ops._training import tickets
-from carls_ops._training.forward import UNTRAINED, Trainee
+from carls_ops._training.forward import Trainee
 from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
 
 
-@tf.autograph.experimental.do_not_convert
 def lookup_and_add(table: Table, keys: KeysLike, trainee: Trainee | None) -> Any:
     """A lookup that may train, which it does with a `trainee`, adds its unknown keys at once."""
     keys = table._args.keys("keys", keys)
     training = UNTRAINED if trainee is None else trainee.of([table])
     # An unknown key reads as the row that it then gets, so a failed lookup adds nothing.
-    rows = table._read(keys, Reading(training, initial_values=trainee is not None))
+    rows = pooling.read(table, keys, Reading(training, initial_values=trainee is not None))
     if training.ticket is not None and not tf.executing_eagerly():
         flat = tf.reshape(table._args.flat_keys("keys", keys), [-1])
         table.add(flat[: tf.where(tickets.has(training.ticket, tickets.FROZEN), 0, tf.size(flat))])
-    elif trainee is not None and table.trainable and not stock.is_exporting():
+    elif trainee is not None and table.trainable and table._backend.is_live:
         table.add(keys)
     return rows
 

@@ -5,8 +5,6 @@ import threading
 
 from carls_lite import _checks
 from carls_ops._arguments import configs
-from carls_ops._backends import stock
-from carls_ops._base.native import ops
 from carls_ops._base.remote import Credentials, Place
 from carls_ops._table.table import Table
 from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
@@ -43,8 +41,8 @@ def get_table(
     """
     address = Place(service_address, timeout_ms).address
     table = _find(var_name, de_config, address, timeout_ms)
-    if address and not stock.is_exporting():
-        ops.carls_set_timeout(table._resource.resource_handle, timeout_ms)
+    if address:
+        table._backend.set_timeout(timeout_ms)
     return table
 
 

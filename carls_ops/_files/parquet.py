@@ -2,34 +2,32 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from carls_lite import _checks, _frames, _progress
+from carls_ops._backends.core import Core
 from carls_ops._files import parquet_folders, streams
 from carls_ops._files.parquet_part import Part, metadata_of
-
-if TYPE_CHECKING:
-    from carls_ops._table.table import Table
 
 _FLOATS_AT_ONCE = 1 << 22
 
 
-def _columns(table: "Table", as_bytes: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _columns(table: Core, as_bytes: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     rows = table._backend.contents()
     return _frames.column(rows.keys.numpy(), as_bytes), rows.counts.numpy(), np.asarray(rows.values)
 
 
-def to_pandas(table: "Table", as_bytes: bool) -> Any:
+def to_pandas(table: Core, as_bytes: bool) -> Any:
     pandas = _frames.extra("pandas")
     keys, counts, values = _columns(table, as_bytes)
     vectors = np.fromiter(values.copy(), object, len(values))
     return pandas.DataFrame({"key": keys, "count": counts, "vector": vectors})
 
 
-def write(table: "Table", path: str, as_bytes: bool) -> None:
+def write(table: Core, path: str, as_bytes: bool) -> None:
     arrow, parquet = _frames.extra("pyarrow"), _frames.extra("pyarrow.parquet")
     keys, counts, values = _columns(table, as_bytes)
     kind = "int64" if table.key_dtype == "int64" else "binary" if as_bytes else "string"
@@ -51,12 +49,12 @@ def write(table: "Table", path: str, as_bytes: bool) -> None:
 
 
 def read(
-    path: str, key: str, vector: str, make: Callable[..., "Table"], options: dict[str, Any]
-) -> "Table":
-    """`make` is given the dim and the options."""
+    path: str, key: str, vector: str, make: Callable[..., Any], options: dict[str, Any]
+) -> Any:
+    """Returns a `Table` that `make` has made of the dim and the options, filled."""
     names = _checks.instance("key", key, str), _checks.instance("vector", vector, str)
     files = parquet_folders.parts_of(path)
-    table: Table | None = None
+    table: Any = None
     # A table on a server may have rows already, which a faulty file must not change.
     for assigns in (False, True) if options.get("service_address") else (True,):
         seen: list[tf.Tensor] = []

@@ -8,16 +8,14 @@ import re
 import uuid
 import warnings
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from carls_lite import _frames
+from carls_ops._backends.core import Core
 from carls_ops._base.native import kernels
-
-if TYPE_CHECKING:
-    from carls_ops._table.table import Table
 
 _ROWS_AT_ONCE = 1 << 14
 _FLOATS_AT_ONCE = 1 << 22
@@ -25,7 +23,7 @@ _SPARK_VECTOR = ["type", "size", "indices", "values"]
 _OPTIONS = b"carls_ops"
 
 
-def metadata_of(table: "Table") -> dict[bytes, str]:
+def metadata_of(table: Core) -> dict[bytes, str]:
     """Returns what a file needs beside its columns, since a key may be another table's padding."""
     padding = table.padding_key
     stored = padding.hex() if isinstance(padding, bytes) else padding
@@ -123,7 +121,7 @@ class Part:
         if self._done != (promised := self._file.metadata.num_rows):
             raise ValueError(f"{self._path} is damaged: it has {self._done} of {promised} rows.")
 
-    def rows(self, batch: Any, table: "Table") -> Rows:
+    def rows(self, batch: Any, table: Core) -> Rows:
         """Returns a batch that is not empty, checked for this table."""
         if (key_dtype := self.options["key_dtype"]) != table.key_dtype:
             raise ValueError(

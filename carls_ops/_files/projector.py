@@ -4,21 +4,18 @@ import functools
 import os
 import re
 import zlib
-from typing import TYPE_CHECKING
 
 import tensorflow as tf
 from google.protobuf import text_encoding
 
 from carls_lite import _checks, _frames, _paths
+from carls_ops._backends.core import Core
 from carls_ops._base.errors import as_tensorflows
 from carls_ops._base.native import kernels
 from carls_ops._files import streams
 
-if TYPE_CHECKING:
-    from carls_ops._table.table import Table
 
-
-def write(table: "Table", log_dir: str, most: int) -> None:
+def write(table: Core, log_dir: str, most: int) -> None:
     rows = table._backend.contents(_checks.integer("most", most, 1, kernels.MAX_COUNT))
     if len(rows.keys) == 0:
         raise ValueError(f'Table "{table.name}" has no row to show.')

@@ -7,16 +7,14 @@ import os
 import re
 import warnings
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from carls_lite import _progress
+from carls_ops._backends.core import Core
 from carls_ops._base.native import kernels
 from carls_ops._files import streams
-
-if TYPE_CHECKING:
-    from carls_ops._table.table import Table
 
 Path = str | os.PathLike[str]
 # Where a vector is in its file, its key and its values.
@@ -62,7 +60,7 @@ def write(path: Path, keys: np.ndarray, values: np.ndarray, binary: bool) -> Non
 
 
 class Reader(contextlib.AbstractContextManager["Reader"]):
-    """Finds out a file's layout and `dim`, and then streams its vectors into a table."""
+    """Finds out a file's layout and `dim`, and then streams its vectors."""
 
     dim: int
 
@@ -75,8 +73,11 @@ class Reader(contextlib.AbstractContextManager["Reader"]):
     def __exit__(self, *_: object) -> None:
         self._stream.close()
 
-    def fill(self, table: "Table", limit: int | None) -> None:
-        """Reads the first `limit` vectors. Of a key's vectors the first counts, as in gensim."""
+    def new_rows(self, table: Core, limit: int | None) -> Iterator[tuple[list[Any], np.ndarray]]:
+        """Yields those of the first `limit` vectors whose keys the table lacks by then.
+
+        So of a key's vectors the first counts, as in gensim.
+        """
         total, last_word = 0, b""
         repeats = []
         vectors = itertools.islice(self._vectors, limit)
@@ -86,14 +87,13 @@ class Reader(contextlib.AbstractContextManager["Reader"]):
             last_word = batch[-1][1]
             keys = [self._key(vector, table) for vector in batch]
             fresh = {}
-            for key, stored, (where, _, values) in zip(
-                keys, table.contains(keys).numpy(), batch, strict=True
-            ):
+            known = table._backend.contains(table._args.keys("keys", keys)).numpy()
+            for key, stored, (where, _, values) in zip(keys, known, batch, strict=True):
                 if stored or key in fresh:
                     repeats.append(f"{key!r} ({where})")
                 else:
                     fresh[key] = values
-            table.assign(list(fresh), np.reshape(list(fresh.values()), [-1, self.dim]))
+            yield list(fresh), np.reshape(list(fresh.values()), [-1, self.dim])
         # GloVe ends with a vector for unknown words, which its header does not count.
         if total != limit and self._promised not in (None, total, total - (last_word == b"<unk>")):
             raise self._error(
@@ -105,7 +105,7 @@ class Reader(contextlib.AbstractContextManager["Reader"]):
             )
             warnings.warn(message, stacklevel=3)
 
-    def _key(self, vector: Vector, table: "Table") -> bytes | int:
+    def _key(self, vector: Vector, table: Core) -> bytes | int:
         where, word, values = vector
         key: bytes | int = word
         if table.key_dtype == "int64":

@@ -7,13 +7,13 @@ import keras
 import tensorflow as tf
 
 from carls_lite import _checks
-from carls_ops._backends.backend import Reading
+from carls_ops._backends.backend import UNTRAINED, Reading
 from carls_ops._base import internals, keras_steps
 from carls_ops._keras import row_weights
 from carls_ops._table import keras_saving
 from carls_ops._table.table import Table
 from carls_ops._training import tickets, verdicts
-from carls_ops._training.forward import UNTRAINED, Trainee
+from carls_ops._training.forward import Trainee
 
 register = keras.saving.register_keras_serializable(package="carls_ops")
 
@@ -58,7 +58,6 @@ class BaseLayer(keras.layers.Layer):
     def _all_tables(self) -> list[Table]:
         return list({id(table): table for table in self._named_tables().values()}.values())
 
-    @tf.autograph.experimental.do_not_convert
     def _check_xla(self) -> None:
         """Keras keeps XLA from the layers that exist at `compile`, but knows of no later one."""
         step = keras_steps.running()
@@ -118,7 +117,6 @@ class Trains(BaseLayer):
         self._own_anchor.trainable = self.trainable
         verdicts.owner_for(self._own_anchor, self._all_tables()).is_anchor = True
 
-    @tf.autograph.experimental.do_not_convert
     def _mode(self, training: bool | None) -> bool | None:
         """Keras passes no `training` through a model whose `call` lacks that argument."""
         self._check_xla()
@@ -135,7 +133,6 @@ class Trains(BaseLayer):
             self.add_loss(tickets.probe(self._own_anchor))
         return Trainee(self._own_anchor)
 
-    @tf.autograph.experimental.do_not_convert
     def _reading(self, training: bool | None) -> Reading:
         trainee = self._trainee(mode := self._mode(training))
         return Reading(trainee.of(self._all_tables()) if trainee else UNTRAINED, bool(mode))

@@ -10,7 +10,7 @@ import tensorflow as tf
 from carls_lite import _checks
 from carls_ops._arguments import configs, conversions
 from carls_ops._arguments.conversions import KeysLike, NumbersLike
-from carls_ops._backends.backend import Draw, Examples, Loss, Objective, Training
+from carls_ops._backends.backend import UNTRAINED, Draw, Examples, Loss, Objective, Training
 from carls_ops._base import internals
 from carls_ops._base.native import kernels
 from carls_ops._keras import key_casts, recall
@@ -19,7 +19,7 @@ from carls_ops._models import ranks
 from carls_ops._table.hardest import Hardest
 from carls_ops._table.table import Table
 from carls_ops._training import tickets
-from carls_ops._training.forward import UNTRAINED, Trainee
+from carls_ops._training.forward import Trainee
 from carls_ops.candidate_sampling.candidate_sampler_config_pb2 import CandidateSamplerConfig
 
 

@@ -11,8 +11,8 @@ from carls_ops._arguments import configs
 from carls_ops._base import internals
 from carls_ops._base.native import ops
 from carls_ops._base.results import Snapshot
-from carls_ops._files.saved_parts import PART_BYTES
 from carls_ops._models.counter import Counter
+from carls_ops._table.saved_parts import PART_BYTES
 from carls_ops._table.table import Table
 from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
 

@@ -6,15 +6,15 @@ import tensorflow as tf
 
 from carls_ops import initializers, optimizers, samplers
 from carls_ops._arguments.conversions import Count, KeysLike
+from carls_ops._base.internals import Saveable
 from carls_ops._base.results import MostCommon
-from carls_ops._table import keras_saving
 from carls_ops._table.table import Table
 
 _NOT_FOR_COUNTS = ("dim", "dtype", "initializer", "optimizer", "auto_apply")
 
 
 # Not a tf.Module, whose owner would list a variable that never gets a gradient.
-class Counter(tf.__internal__.tracking.AutoTrackable, keras_saving.Saveable):
+class Counter(tf.__internal__.tracking.AutoTrackable, Saveable):
     """Counts keys that have no vectors of their own, such as a vocabulary or a tower's items.
 
     It works wherever a table does, and is saved with the module or layer that holds it.

@@ -18,7 +18,6 @@ _MOST_QUERIES = 1024
 _MOST_RESULTS = 1 << 20
 
 
-@tf.autograph.experimental.do_not_convert
 def evaluate(
     table: Table,
     queries: NumbersLike,

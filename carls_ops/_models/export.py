@@ -14,11 +14,12 @@ from carls_lite import _checks
 from carls_ops._backends import stock
 from carls_ops._backends.resource import Handle
 from carls_ops._base import internals
+from carls_ops._base.eager import setting
 from carls_ops._models.parts import parts_of, tables_in
 from carls_ops._models.signatures import Traced, argument_names
 
 Signature = Sequence[Any]
-Copies = dict[int, stock.FrozenTable]
+Copies = dict[int, stock.StockBackend]
 # Limits the search for a subclassed model's input dtypes.
 _MOST_GUESSES = 64
 
@@ -171,7 +172,7 @@ def _trace_others(
     others = {}
     failures = {}
     for name, function in functions.items():
-        needed = set(copies)
+        needed = {key for key, copy in copies.items() if copy.is_filled}
         try:
             if name in traces:
                 raise ValueError("The model's own call takes that name.")
@@ -203,7 +204,7 @@ def _trace(
     """Traces `function` on the frozen tables, for the first signature that allows it."""
 
     def serve(*args: Any) -> Any:
-        with stock.exporting(copies):
+        with setting(stock.copies, copies):
             return function(*args)
 
     failure: Exception = ValueError("The model's inputs are not known. Pass input_signature.")

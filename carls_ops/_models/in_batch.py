@@ -11,12 +11,12 @@ from carls_ops._arguments.conversions import KeysLike, NumbersLike, Scalar, Simi
 from carls_ops._backends.backend import Reading
 from carls_ops._base.native import kernels
 from carls_ops._models.counter import Counter
+from carls_ops._table import pooling
 from carls_ops._table.table import Table
 from carls_ops._training.forward import BARE
 from carls_ops.candidate_sampling.candidate_sampler_config_pb2 import CandidateSamplerConfig
 
 
-@tf.autograph.experimental.do_not_convert
 def in_batch_softmax_loss(
     items: Table | Counter,
     positive_keys: KeysLike,
@@ -84,7 +84,9 @@ def in_batch_softmax_loss(
     else:
         reading = Reading(BARE.of([table], scoring.name, inputs), initial_values=True)
         uncounted = reading._replace(counted=False)
-        rows = tf.concat([table._read(own, reading), table._read(drawn, uncounted)], 0)
+        rows = tf.concat(
+            [pooling.read(table, own, reading), pooling.read(table, drawn, uncounted)], 0
+        )
         first = tf.math.unsorted_segment_min(tf.range(tf.size(places)), places, tf.size(keys))
         rows = _take(rows, first)
         vectors = rows if tower is None else tower(keys, rows)

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from carls_lite import _checks
-from carls_ops._base.eager import without_autograph
 from carls_ops._base.native import kernels
 
 MEASURES = ("recall", "ndcg", "mrr")
@@ -25,7 +24,6 @@ def depth(k: int, spare: tf.Tensor) -> tf.Tensor:
     return tf.minimum(k + spare, kernels.MAX_COUNT)
 
 
-@without_autograph
 class Hits(NamedTuple):
     """For each example, which of its best keys are positives, and how many it has."""
 
@@ -50,7 +48,6 @@ class Hits(NamedTuple):
         return tf.reduce_any(in_last_tie, 1) & (tf.shape(scores)[1] < kernels.MAX_COUNT)
 
 
-@tf.autograph.experimental.do_not_convert
 def hits(
     best: tf.Tensor, scores: tf.Tensor, positives: tf.RaggedTensor, padding_key: bytes | int
 ) -> Hits:

@@ -81,7 +81,6 @@ class Files(Rows):
         projector.write(self, _paths.checked("log_dir", log_dir), most)
 
 
-@tf.autograph.experimental.do_not_convert
 def showing_progress(doing: str, path: object) -> contextlib.AbstractContextManager[None]:
     if tf.executing_eagerly() and isinstance(path, str | os.PathLike):
         return _progress.of_files(f"{doing} {path}")

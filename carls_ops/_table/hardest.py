@@ -7,11 +7,9 @@ import tensorflow as tf
 from carls_lite import _checks
 from carls_ops._arguments.conversions import Arguments, Count, KeyLists, Similarity
 from carls_ops._backends.backend import Backend, Examples, Search
-from carls_ops._base.eager import without_autograph
 from carls_ops._base.native import kernels
 
 
-@without_autograph
 class Hardest(NamedTuple):
     """How many of an example's slots they take, and the recall of the search for them."""
 

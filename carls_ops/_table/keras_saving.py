@@ -4,7 +4,7 @@ import contextlib
 import contextvars
 import weakref
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import keras
 import numpy as np
@@ -14,19 +14,18 @@ from carls_ops._arguments import configs
 from carls_ops._backends.backend import Stats
 from carls_ops._base import internals
 from carls_ops._base.eager import setting
+from carls_ops._base.internals import Saveable
 from carls_ops._base.native import ops
-from carls_ops._files import saved_parts
+from carls_ops._table import saved_parts
+from carls_ops._table.files import Files
 from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
-
-if TYPE_CHECKING:
-    from carls_ops._table.table import Table
 
 _RESTORE_ADVICE = "Restore with optimizer_state=False"
 _LOAD_WEIGHTS_ADVICE = "Pass skip_mismatch=True to load_weights"
 
 _attached: "weakref.WeakSet[Saveable]" = weakref.WeakSet()
 # A table for each open `keep_learning_rate` block.
-_keeping_rate: list["Saveable"] = []
+_keeping_rate: list[Saveable] = []
 # For each open file, the errors so far, by the id of the table.
 _failures: "weakref.WeakKeyDictionary[Any, dict[int, Exception]]" = weakref.WeakKeyDictionary()
 # The argument of the running `load_weights`, and the cache of the running `clone_model`.
@@ -59,13 +58,6 @@ def memo() -> dict[Any, Any]:
     return _cloned.get() or ({} if loaded is None else loaded)
 
 
-class Saveable(internals.KerasSaveable):
-    """Keras saves such an object wherever in a model it is an attribute, and only once."""
-
-    def _obj_type(self) -> str:
-        return "Layer"
-
-
 def refuse_legacy_format(table_name: str) -> None:
     if internals.is_saving_legacy_format():
         raise ValueError(
@@ -83,12 +75,12 @@ def check_checkpoint(callback: keras.callbacks.ModelCheckpoint) -> None:
         )
 
 
-def write(table: "Table", store: Any) -> None:
+def write(table: Files, store: Any) -> None:
     for number, part in enumerate(saved_parts.of(table)):
         store[str(number)] = np.frombuffer(part, np.uint8)
 
 
-def place_of(table: "Table") -> dict[str, bool]:
+def place_of(table: Files) -> dict[str, bool]:
     """Returns what a config says of the table's server. The address stays out of the file."""
     return {"remote": True} if table._address else {}
 
@@ -132,7 +124,7 @@ def rate_is_kept(table: Saveable) -> Iterator[None]:
         _keeping_rate.remove(table)
 
 
-def read(table: "Table", store: Any) -> None:
+def read(table: Files, store: Any) -> None:
     if table in _attached and _skips_mismatch.get() is None:
         return
     # After a failure Keras tries the table's other paths, and reports only the last error.
@@ -152,7 +144,7 @@ def read(table: "Table", store: Any) -> None:
         raise failures[id(table)] from error
 
 
-def _restore(table: "Table", source: tf.Tensor) -> None:
+def _restore(table: Files, source: tf.Tensor) -> None:
     before = table._backend.stats()
     try:
         table._backend.restore(source, optimizer_state=True)
@@ -169,7 +161,7 @@ def _restore(table: "Table", source: tf.Tensor) -> None:
             _announce_rate(table, source, before)
 
 
-def _announce_rate(table: "Table", source: tf.Tensor, before: Stats) -> None:
+def _announce_rate(table: Files, source: tf.Tensor, before: Stats) -> None:
     """Warns if the saved rate replaced a new one. A run that resumes its schedule has none."""
     rate = table._backend.stats().learning_rate
     if rate == before.learning_rate:

@@ -2,16 +2,13 @@
 
 from typing import Any, Literal
 
-import tensorflow as tf
-
 from carls_lite import _checks
-from carls_ops._arguments.conversions import Keys, KeysLike
-from carls_ops._backends import stock
-from carls_ops._backends.backend import Reading
+from carls_ops._arguments.conversions import KeysLike
+from carls_ops._backends.backend import UNTRAINED, Reading
 from carls_ops._backends.core import Core
 from carls_ops._table import pooling
 from carls_ops._training import tickets
-from carls_ops._training.forward import BARE, UNTRAINED
+from carls_ops._training.forward import BARE
 
 
 class Lookups(Core):
@@ -56,12 +53,3 @@ class Lookups(Core):
             initial_values = None if own.ticket is not None else False
         reading = Reading(own, initial_values, _checks.flag("count", count))
         return pooling.look_up_nested(self, keys, combiner, weights, reading)
-
-    def _read(self, keys: Keys, reading: Reading) -> Keys:
-        if isinstance(keys, tf.RaggedTensor):
-            return keys.with_flat_values(self._read(keys.flat_values, reading))
-        if frozen := stock.frozen(self):
-            return frozen.lookup(keys, bool(reading.initial_values))
-        reading = reading.of_only([self])
-        rows = self._backend.lookup(keys, reading)
-        return tf.stop_gradient(rows) if reading.training.ticket is None else rows

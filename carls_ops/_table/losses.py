@@ -130,7 +130,6 @@ class Losses(Core):
             return self._backend.softmax_loss(examples, reduction).loss
         return self._trained_if_recorded(examples, reduction, always=training is not None)
 
-    @tf.autograph.experimental.do_not_convert
     def _trained_if_recorded(self, examples: Examples, reduction: str, always: bool) -> tf.Tensor:
         own = self._training(examples)
 

@@ -1,34 +1,37 @@
 """Looks up features in any mix of tables, in as few ops as those allow."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from carls_lite import _checks
 from carls_ops._arguments import bagging
-from carls_ops._arguments.bagging import Bags, Column, Flat
+from carls_ops._arguments.bagging import Bags, Column
 from carls_ops._arguments.conversions import Keys, KeysLike
-from carls_ops._backends import feature_ops, stock, stock_features
 from carls_ops._backends.backend import Reading
-from carls_ops._backends.feature_ops import Source
-from carls_ops._backends.sharded import ShardedResource
+from carls_ops._backends.core import Core
+from carls_ops._backends.single import SingleBackend, pool_together
 from carls_ops._base import strategies
-
-if TYPE_CHECKING:
-    from carls_ops._table.table import Table
 
 
 class Request(NamedTuple):
-    table: "Table"
+    table: Core
     bags: Bags
 
 
-@tf.autograph.experimental.do_not_convert
+def read(table: Core, keys: Keys, reading: Reading) -> Keys:
+    """Returns a row for each key."""
+    if isinstance(keys, tf.RaggedTensor):
+        return keys.with_flat_values(read(table, keys.flat_values, reading))
+    reading = reading.of_only([table])
+    return reading.training.of_rows(table._backend.lookup(keys, reading))
+
+
 def look_up(requests: Sequence[Request], reading: Reading, concatenate: bool = False) -> Any:
     """Returns each request's rows, or one matrix of all."""
     requests = [_with_combinations(request, concatenate) for request in requests]
-    fused = [number for number, (table, _) in enumerate(requests) if _is_whole(table)]
+    fused = [n for n, own in enumerate(requests) if isinstance(own.table._backend, SingleBackend)]
     if concatenate and len(fused) == len(requests):
         (joined,) = _in_one_op(requests, reading, True)
         batch = requests[0].bags.static_shape[:1].with_rank(1)
@@ -38,7 +41,8 @@ def look_up(requests: Sequence[Request], reading: Reading, concatenate: bool = F
     by_number = dict(zip(fused, found, strict=True))
     results = []
     for number, (table, bags) in enumerate(requests):
-        rows = by_number[number] if number in by_number else _alone(table, bags, reading)
+        if (rows := by_number.get(number)) is None:
+            rows = table._backend.pool(bags, reading.of_only([table]))
         rows.set_shape(bags.static_shape.concatenate([table.dim]))
         if concatenate:
             results.append(tf.reshape(rows, [tf.shape(rows)[0], table.dim]))
@@ -47,9 +51,8 @@ def look_up(requests: Sequence[Request], reading: Reading, concatenate: bool = F
     return tf.concat(results, 1) if concatenate else results
 
 
-@tf.autograph.experimental.do_not_convert
 def look_up_nested(
-    table: "Table", keys: KeysLike, combiner: str | None, weights: Any, reading: Reading
+    table: Core, keys: KeysLike, combiner: str | None, weights: Any, reading: Reading
 ) -> Any:
     """`Table.lookup`, of keys or a dict of them."""
     if combiner is not None:
@@ -61,7 +64,7 @@ def look_up_nested(
             parts = _weights_by_key(f"weights{path}", own_weights, value)
             return {key: rows_of(f"{path}[{key!r}]", value[key], parts.get(key)) for key in value}
         if combiner is None and own_weights is None:
-            return table._read(table._args.keys(name, value), reading)
+            return read(table, table._args.keys(name, value), reading)
         named = None if own_weights is None else (f"weights{path}", own_weights)
         bags = bagging.of(table._args, name, {name: value}, combiner, weights=named)
         return look_up([Request(table, bags)], reading)[0]
@@ -75,9 +78,9 @@ def _weights_by_key(name: str, weights: Any, keys: Mapping[Any, Any]) -> Mapping
     return weights or {}
 
 
-def made_keys(table: "Table", bags: Bags) -> Keys:
+def made_keys(table: Core, bags: Bags) -> Keys:
     """Returns the table's keys of a feature that has no combiner."""
-    flat = _flatten(table, bags)
+    flat = table._backend.feature_keys(bags)
     if len(bags.columns) == 1 or all(_is_one_key(column) for column in bags.columns):
         keys = tf.reshape(flat.keys, bags.shape())
         keys.set_shape(bags.static_shape)
@@ -109,19 +112,14 @@ def _with_combinations(request: Request, concatenate: bool) -> Request:
     return Request(table, bagging.of(table._args, bags.name, {bags.name: keys}, None))
 
 
-def _is_whole(table: "Table") -> bool:
-    return not (stock.is_exporting() or isinstance(table._resource, ShardedResource))
-
-
 def _in_one_op(requests: Sequence[Request], reading: Reading, concatenate: bool) -> list[tf.Tensor]:
     tables = {id(table): table for table, _ in requests}
     places = {key: place for place, key in enumerate(tables)}
     reading = reading.of_only(list(tables.values()))
-    trained = reading.training.tables
-    sources = [Source(table._whole_resource, key in trained) for key, table in tables.items()]
     strategies.meet()
-    found = feature_ops.look_up(
-        sources,
+    found = pool_together(
+        [table._backend.resources[0] for table in tables.values()],
+        [key in reading.training.tables for key in tables],
         [bags for _, bags in requests],
         [places[id(table)] for table, _ in requests],
         reading,
@@ -129,27 +127,3 @@ def _in_one_op(requests: Sequence[Request], reading: Reading, concatenate: bool)
     )
     strategies.meet()
     return found
-
-
-def _flatten(table: "Table", bags: Bags) -> Flat:
-    flatten = stock_features.flatten if stock.is_exporting() else feature_ops.flatten
-    return flatten(bags, table._args)
-
-
-def _alone(table: "Table", bags: Bags, reading: Reading) -> tf.Tensor:
-    """Reads a sharded table, or an export's copy."""
-    if bags.combiner is None:
-        keys = bags.columns[0].keys
-        if bags.makes_keys:
-            keys = tf.reshape(_flatten(table, bags).keys, bags.shape())
-        return table._read(keys, reading)
-    flat = _flatten(table, bags)
-
-    def add_up(weights: tf.Tensor, owners: tf.Tensor) -> tf.Tensor:
-        if frozen := stock.frozen(table):
-            rows = frozen.lookup(flat.keys, bool(reading.initial_values)) * weights[:, None]
-            return tf.math.unsorted_segment_sum(rows, owners, tf.size(flat.splits) - 1)
-        assert isinstance(table._resource, ShardedResource)
-        return table._resource.backend.pool(flat, weights, reading.of_only([table]))
-
-    return bagging.pool(bags, flat, table.padding_key, add_up)

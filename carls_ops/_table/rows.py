@@ -7,7 +7,6 @@ import tensorflow as tf
 from carls_lite import _checks
 from carls_ops._arguments import conversions, filtering, row_state
 from carls_ops._arguments.conversions import Count, KeysLike, NumbersLike
-from carls_ops._backends import stock
 from carls_ops._backends.backend import Assignment
 from carls_ops._base.results import MostCommon
 from carls_ops._table.lookups import Lookups
@@ -17,9 +16,7 @@ from carls_ops._training import forward
 class Rows(Lookups):
     def size(self) -> tf.Tensor:
         """Returns the number of rows, as a scalar tensor."""
-        if frozen := stock.frozen(self):
-            return frozen.size()
-        return self._backend.stats().rows
+        return self._backend.size()
 
     def __len__(self) -> int:
         _require_eager("len(table)", "size()")
@@ -81,9 +78,7 @@ class Rows(Lookups):
 
     def contains(self, keys: KeysLike) -> tf.Tensor | tf.RaggedTensor:
         """Returns whether each key has a row."""
-        if frozen := stock.frozen(self):
-            return self._map_keys(frozen.contains, keys)
-        return self._map_keys(lambda flat: self._backend.counts(flat)[1], keys)
+        return self._map_keys(self._backend.contains, keys)
 
     def counts(self, keys: KeysLike) -> tf.Tensor | tf.RaggedTensor:
         """Returns how often each key was trained as a lookup or a positive; 0 without a row."""
@@ -94,7 +89,7 @@ class Rows(Lookups):
 
         Of equal counts the smaller key is first. `n` is at most 2**20.
         """
-        keys, counts = (stock.frozen(self) or self._backend).most_common(conversions.count("n", n))
+        keys, counts = self._backend.most_common(conversions.count("n", n))
         found = tf.math.count_nonzero(counts >= 0)
         return MostCommon(keys[:found], counts[:found])
 
@@ -125,8 +120,9 @@ class Rows(Lookups):
 
     def tags(self, keys: KeysLike) -> tf.Tensor | tf.RaggedTensor:
         """Returns each key's tags, ragged and sorted. A single key gets a plain list."""
-        source = stock.frozen(self) or self._backend
-        return self._map_keys(lambda flat: filtering.in_shape_of(flat, source.tags(flat)), keys)
+        return self._map_keys(
+            lambda flat: filtering.in_shape_of(flat, self._backend.tags(flat)), keys
+        )
 
     def to_tensors(self) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns all keys and their rows, in the order added until a row is removed.

@@ -14,7 +14,6 @@ from carls_ops._arguments.conversions import (
     Scalar,
     Similarity,
 )
-from carls_ops._backends import stock
 from carls_ops._backends.backend import Search
 from carls_ops._base.results import SampleResult, TopKResult
 from carls_ops._table.rows import Rows
@@ -145,8 +144,7 @@ class Searches(Rows):
         """
         inputs, keys = self._args.rows("inputs", inputs), self._args.keys("keys", keys)
         lists = self._args.key_lists("keys", keys, inputs)
-        source = stock.frozen(self) or self._backend
-        scores = tf.stop_gradient(source.score(inputs, lists, similarity_name(similarity)))
+        scores = tf.stop_gradient(self._backend.score(inputs, lists, similarity_name(similarity)))
         message = "score has no gradient. To train by a score, multiply with the rows of lookup."
         scores = forward.without_gradient(self, scores, message, inputs)
         if not isinstance(keys, tf.RaggedTensor):
@@ -163,8 +161,7 @@ class Searches(Rows):
         One index serves both similarities. It follows the rows from then on, and is not saved.
         """
         similarity_name(similarity)
-        if not stock.is_exporting():
-            self._backend.build_index()
+        self._backend.build_index()
 
     def _search(
         self,
@@ -183,7 +180,7 @@ class Searches(Rows):
             conversions.share("recall", recall),
             conversions.is_popular(fallback),
         )
-        return (stock.frozen(self) or self._backend).top_k(search)
+        return self._backend.top_k(search)
 
     def sample(
         self,

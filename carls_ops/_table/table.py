@@ -174,7 +174,8 @@ class Table(Files, Steps, Times, Searches, Losses, Rows):
         limit = None if limit is None else _checks.integer("limit", limit, 0)
         with word2vec.Reader(path) as reader:
             table = cls(reader.dim, **table_options)
-            reader.fill(table, limit)
+            for keys, values in reader.new_rows(table, limit):
+                table.assign(keys, values)
         return table
 
     @classmethod

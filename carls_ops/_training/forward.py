@@ -2,21 +2,16 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
 
-from carls_ops._backends import stock
-from carls_ops._backends.backend import Training
+from carls_ops._backends.backend import UNTRAINED, Training
+from carls_ops._backends.core import Core
 from carls_ops._base import internals, keras_steps
 from carls_ops._base.native import ops
 from carls_ops._training import tickets
-
-if TYPE_CHECKING:
-    from carls_ops._backends.core import Core
-
-UNTRAINED = Training(0.0)
 
 
 class Trainee(NamedTuple):
@@ -25,12 +20,11 @@ class Trainee(NamedTuple):
     anchor: keras.Variable | None = None
     by_name: bool = False
 
-    @tf.autograph.experimental.do_not_convert
     def of(
-        self, tables: Sequence["Core"], similarity: str | None = None, inputs: Any = None
+        self, tables: Sequence[Core], similarity: str | None = None, inputs: Any = None
     ) -> Training:
         """Call it once for each forward call. A loss gives its `similarity` and `inputs`."""
-        if stock.is_exporting() or not tickets.may_be_recorded():
+        if not (tickets.may_be_recorded() and tables[0]._backend.is_live):
             return UNTRAINED
         layers = () if self.anchor is not None or self.by_name else _layers_around()
         graph = internals.current_graph()
@@ -59,10 +53,9 @@ def _layers_around() -> tuple[keras.Layer, ...]:
     return tuple(internals.calling_layers()) or ((step.model,) if step else ())
 
 
-@tf.autograph.experimental.do_not_convert
-def without_gradient(table: "Core", values: Any, message: str, inputs: Any = 0.0) -> Any:
+def without_gradient(table: Core, values: Any, message: str, inputs: Any = 0.0) -> Any:
     """Returns `values`, whose gradient is an error with this message."""
-    if stock.is_exporting() or not tickets.may_be_recorded():
+    if not (tickets.may_be_recorded() and table._backend.is_live):
         return values
     if not tf.is_tensor(inputs) and BARE.of([table]).ticket is None:
         return values  # A frozen table's rows are constants.

@@ -2,12 +2,17 @@
 
 import tensorflow as tf
 
-from carls_ops._backends import feature_ops  # noqa: F401 - registers that of its op.
 from carls_ops._backends.resource import gradient_handles
 from carls_ops._backends.sharded.gradients import Gradients, padded
 from carls_ops._base import internals
 from carls_ops._base.native import ops
 from carls_ops._training import passes
+
+# What the gradient op takes over from the forward one.
+_SHARED_ATTRIBUTES = (
+    *("names", "feature_tables", "combiners", "prefixes", "column_counts", "weighted_columns"),
+    *("ragged", "concatenate"),
+)
 
 
 @tf.RegisterGradient("CarlsLookup")
@@ -20,6 +25,47 @@ def _lookup_gradient(
         return padded(op, None, tf.zeros([]))
     inputs = *gradient_handles(op), op.outputs[1], upstream
     return padded(op, None, ops.carls_lookup_gradient(*inputs, 1.0, [], ticket))
+
+
+@tf.RegisterGradient("CarlsLookupFeatures")
+def _features_gradient(op: tf.Operation, *upstream: tf.Tensor | None) -> Gradients:
+    train = op.get_attr("train")
+    tables, values = len(train), len(op.outputs) - len(train) - 1
+    end = len(op.inputs) - op.get_attr("tickets")
+    first_weights = end - sum(column >= 0 for column in op.get_attr("weighted_columns"))
+    weights = list(op.inputs[first_weights:end])
+    # A tape says which inputs it has no use for.
+    skipped = getattr(op, "skip_input_indices", None) or ()
+    wanted = [place not in skipped for place in range(first_weights, end)]
+    gradients = padded(op)
+    if all(part is None for part in upstream[:values]):
+        return gradients
+    ticket = passes.ticket_for_gradient(op) if any(train) else []
+    if not (ticket or any(wanted)):
+        gradients[tables] = tf.zeros([])
+        return gradients
+    handles, order = zip(*(gradient_handles(op, table) for table in range(tables)), strict=True)
+    gradients[tables], to_weights = ops.carls_lookup_features_gradient(
+        handles,
+        order,
+        op.outputs[values:-1],
+        [
+            tf.zeros_like(output) if part is None else part
+            for output, part in zip(op.outputs[:values], upstream, strict=False)
+        ],
+        weights,
+        1.0,
+        [],
+        ticket,
+        wanted=wanted,
+        train=[trains and bool(ticket) for trains in train],
+        **{name: op.get_attr(name) for name in _SHARED_ATTRIBUTES},
+    )
+    for number, gradient in enumerate(to_weights):
+        if wanted[number]:
+            gradient.set_shape(weights[number].shape)
+            gradients[first_weights + number] = gradient
+    return gradients
 
 
 @tf.RegisterGradient("CarlsSampledLoss")

@@ -8,18 +8,16 @@ import itertools
 import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import keras
 import tensorflow as tf
 
+from carls_ops._backends.core import Core
 from carls_ops._base import internals, keras_steps, strategies
 from carls_ops._base.eager import setting
 from carls_ops._base.native import ops
 from carls_ops._training import tickets, verdicts
-
-if TYPE_CHECKING:
-    from carls_ops._backends.core import Core
 
 _UNLIKELY, _LIKELY, _OF_ALL, _OF_LATEST = range(4)
 _numbers = itertools.count(1)
@@ -61,7 +59,7 @@ class _Driver:
         self.reference: tf.Tensor | None = None
 
     @property
-    def tables(self) -> list["Core"]:
+    def tables(self) -> list[Core]:
         return [table for table, _ in self._tables.values()]
 
     def claim(self, gradients: Sequence[Any]) -> None:
@@ -182,7 +180,7 @@ def _top_of(schedule: Callable[[tf.Tensor], Any], dtype: Any) -> float:
 
 
 @contextlib.contextmanager
-def scheduling(tables: Sequence["Core"]) -> Iterator[None]:
+def scheduling(tables: Sequence[Core]) -> Iterator[None]:
     """Returns a block in which callbacks set these tables' rates, and no optimizer lowers them."""
     _scheduled.extend(map(id, tables))
     try:

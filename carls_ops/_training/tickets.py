@@ -10,15 +10,13 @@ import functools
 import itertools
 import threading
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
 
+from carls_ops._backends.core import Core
 from carls_ops._base import internals
-
-if TYPE_CHECKING:
-    from carls_ops._backends.core import Core
 
 RECORDED, FROZEN = 1, 2
 _CALL_BITS = 38
@@ -28,7 +26,7 @@ _CALL_BITS = 38
 class Use:
     """How some tables take part in a forward pass."""
 
-    tables: tuple["Core", ...]
+    tables: tuple[Core, ...]
     # The Keras layers whose call this is in, innermost first.
     layers: tuple[keras.Layer, ...] = ()
     # The weight that stands for the rows, if the layer is one of ours.
@@ -209,7 +207,6 @@ def note_scaling(scaling: Scaling, measure: Callable[[], tf.Tensor]) -> tf.Tenso
     return internals.host_integers([0])
 
 
-@tf.autograph.experimental.do_not_convert
 def probe(anchor: keras.Variable) -> tf.Tensor:
     """Returns a zero for a layer's losses, whose gradient shows a loss scale put on by hand.
 
@@ -227,7 +224,6 @@ def may_be_recorded() -> bool:
     return graph is not None or bool(open_records(graph))
 
 
-@tf.autograph.experimental.do_not_convert
 def is_recorded() -> bool:
     """Whether a tape records now, and so every call of what is being traced."""
     return bool(open_records(internals.current_graph()))

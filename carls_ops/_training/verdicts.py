@@ -4,15 +4,13 @@ import dataclasses
 import enum
 import weakref
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
 
+from carls_ops._backends.core import Core
 from carls_ops._training.tickets import Note, Use
-
-if TYPE_CHECKING:
-    from carls_ops._backends.core import Core
 
 
 class Verdict(enum.IntEnum):
@@ -29,7 +27,7 @@ class Owner:
     """A layer's weight, whose optimizer steps the tables that are used through the layer."""
 
     number: int
-    tables: dict[int, "Core"] = dataclasses.field(default_factory=dict)
+    tables: dict[int, Core] = dataclasses.field(default_factory=dict)
     # Whether the weight is an anchor of ours, whose value is free for us to use.
     is_anchor: bool = False
     # Whether its latest backward pass knew of no loss scale, and so undid none.
@@ -45,7 +43,7 @@ def owner_of(weight: keras.Variable) -> Owner | None:
     return _owners.get(id(weight))
 
 
-def owner_for(weight: keras.Variable, tables: Iterable["Core"]) -> Owner:
+def owner_for(weight: keras.Variable, tables: Iterable[Core]) -> Owner:
     if id(weight) not in _owners:
         _owners[id(weight)] = Owner(id(weight))
         weakref.finalize(weight, _owners.pop, id(weight))
@@ -54,7 +52,7 @@ def owner_for(weight: keras.Variable, tables: Iterable["Core"]) -> Owner:
 
 
 class Ruling(NamedTuple):
-    table: "Core"
+    table: Core
     note: Note
     verdict: Verdict
     owner: Owner | None = None
@@ -89,7 +87,7 @@ def rule(
 
 
 def _rule_one(
-    note: Note, table: "Core", asked: dict[int, tf.Variable], feeds: bool, graph: tf.Graph | None
+    note: Note, table: Core, asked: dict[int, tf.Variable], feeds: bool, graph: tf.Graph | None
 ) -> Ruling:
     use = note.use
     if table._freezing.holds(graph) or not (asked or use.by_name):

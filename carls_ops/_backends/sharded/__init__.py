@@ -3,7 +3,3 @@
 Each shard is a table of its own, with its own waiting step. `ShardedBackend` builds the results of
 one table from their parts.
 """
-
-from carls_ops._backends.sharded.resource import ShardedResource
-
-__all__ = ["ShardedResource"]

@@ -11,7 +11,15 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from carls_ops._arguments.conversions import Count, Scalar, Similarity
-from carls_ops._backends.backend import Draw, Examples, Loss, Objective, Reading, Training
+from carls_ops._backends.backend import (
+    UNTRAINED,
+    Draw,
+    Examples,
+    Loss,
+    Objective,
+    Reading,
+    Training,
+)
 from carls_ops._backends.sharded.rows import Rows
 from carls_ops._backends.sharded.shards import shaped_as
 from carls_ops._base.native import kernels, ops
@@ -34,15 +42,12 @@ class _Batch(NamedTuple):
     listed: Any
     inputs: tf.Tensor  # A matrix.
     similarity: Similarity
-    training: Training = Training(0.0)
+    training: Training = UNTRAINED
     initial_values: bool = False
 
     def reading(self, count: bool = False) -> Reading:
         trains = self.training.ticket is not None
-        return Reading(self.training if trains else Training(0.0), self.initial_values, count)
-
-    def of_rows(self, rows: tf.Tensor) -> tf.Tensor:
-        return tf.stop_gradient(rows) if self.training.ticket is None else rows
+        return Reading(self.training if trains else UNTRAINED, self.initial_values, count)
 
 
 class Losses(Rows):
@@ -107,13 +112,11 @@ class Losses(Rows):
             self.handles, self.devices, parts, lookups, strict=True
         ):
             with tf.device(device):
-                rows = batch.of_rows(lookup)
+                rows = batch.training.of_rows(lookup)
                 inputs = batch.inputs, rows, temperature, keys, listed.keys, listed.starts, handle
                 found = ops.carls_row_log_sums(*inputs, similarity=similarity, **self._options)
             sums.append(found[:, None])
-        shape = len(sums), tf.size(listed.counts)
-        places = tf.reshape(tf.range(shape[0] * shape[1]), shape)
-        others = self._stitch(places, sums, tf.unstack(places, len(sums)), 1)
+        others = self._stack(sums, tf.size(listed.counts), 1)
         scores = self._scores(batch, own_rows, listed.examples, listed.sources)
         result = self._loss_of_sums(batch, scores, others[..., 0], reduction)
         return _shaped_loss(result, examples.inputs, reduction)
@@ -144,7 +147,7 @@ class Losses(Rows):
         chosen = self._draw(listed.keys, listed.starts, draw, lay_out=True).chosen
         trained = self._rows(batch, self._only(chosen.negatives, chosen.trained))
         others = self._rows(
-            batch._replace(training=Training(0.0)), self._only(chosen.negatives, ~chosen.trained)
+            batch._replace(training=UNTRAINED), self._only(chosen.negatives, ~chosen.trained)
         )
         # A void slot takes the first row.
         rows = tf.concat(
@@ -214,7 +217,7 @@ class Losses(Rows):
         return _Drawn(inputs, attributes, offers, chosen)
 
     def _rows(self, batch: _Batch, keys: tf.Tensor, count: bool = False) -> tf.Tensor:
-        return batch.of_rows(self.lookup(keys, batch.reading(count)))
+        return batch.training.of_rows(self.lookup(keys, batch.reading(count)))
 
     def _listed_rows(self, batch: _Batch, hardest: int) -> tf.Tensor:
         """Reads the positives, and the hardest negatives without counting them."""
@@ -243,7 +246,7 @@ class Losses(Rows):
         ):
             examples = own[:, None] // tf.shape(keys)[1]
             with tf.device(device):
-                rows = batch.of_rows(lookup)
+                rows = batch.training.of_rows(lookup)
                 pairs = batch.inputs, rows, temperature, examples, tf.range(tf.size(examples))
                 scores.append(
                     ops.carls_pair_scores(*pairs, [handle], similarity=similarity, **self._options)

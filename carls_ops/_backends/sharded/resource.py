@@ -5,19 +5,18 @@ from typing import Any
 
 import tensorflow as tf
 
+from carls_ops._arguments.conversions import Arguments
 from carls_ops._backends.resource import CHECKPOINT_KEY, LocalResource, RemoteResource, State
 from carls_ops._backends.sharded import saving
 from carls_ops._backends.sharded.losses import Losses
 from carls_ops._backends.sharded.search import Searches
 from carls_ops._backends.sharded.shards import in_parallel
 from carls_ops._base import internals
-from carls_ops._base.eager import without_autograph
 from carls_ops._base.native import ops
 from carls_ops._base.remote import Place
 from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
 
 
-@without_autograph
 class ShardedBackend(Losses, Searches, saving.Saving):
     """The backend of a sharded table."""
 
@@ -28,7 +27,7 @@ class ShardedResource(tf.__internal__.tracking.Trackable):
     def __init__(
         self,
         config: DynamicEmbeddingConfig,
-        name: str,
+        arguments: Arguments,
         place: Place,
         auto_apply: bool,
         devices: list[str],
@@ -37,16 +36,17 @@ class ShardedResource(tf.__internal__.tracking.Trackable):
             raise ValueError(
                 f"max_size is {config.max_size}, but each of {len(devices)} shards needs a row."
             )
+        name = arguments.table_name
         shards = [
             LocalResource(config, name, place, auto_apply, device, shard=index, shards=len(devices))
             for index, device in enumerate(devices)
         ]
-        self.backend = ShardedBackend(shards, devices, config, name)
+        self.backend = ShardedBackend(arguments, config, shards, devices)
 
     def for_saved_model(self) -> Any:
         """A SavedModel holds the shards as tables of their own, and loads them in one process."""
         holder = tf.__internal__.tracking.AutoTrackable()
-        holder.shards = list(self.backend.shards)
+        holder.shards = list(self.backend.resources)
         return holder
 
     def _copy_trackable_to_cpu(self, object_map: dict[Any, Any]) -> None:
@@ -98,13 +98,8 @@ def _restore(trackables: Mapping[str, Any], merged_prefix: tf.Tensor) -> None:
     for name, resource in trackables.items():
         keys = _saved_keys(merged_prefix, name)
         if not isinstance(resource, ShardedResource):
-            resource._restore_from_tensors(
-                {
-                    CHECKPOINT_KEY: saving.joined(
-                        [_load(merged_prefix, key, tf.string) for key in keys]
-                    )
-                }
-            )
+            snapshot = saving.joined([_load(merged_prefix, key, tf.string) for key in keys])
+            resource._restore_from_tensors({CHECKPOINT_KEY: snapshot})
             continue
         handles, sources = resource.backend.handles, []
         for index, device in enumerate(resource.backend.devices):

@@ -1,15 +1,12 @@
 """Reads, writes and steps, on shards."""
 
-from collections.abc import Sequence
-
 import tensorflow as tf
 
 from carls_ops._arguments.bagging import Bags, Column, Flat
 from carls_ops._arguments.conversions import Count
-from carls_ops._backends import feature_ops
 from carls_ops._backends.backend import Assignment, Reading, Stats, StepReport
-from carls_ops._backends.feature_ops import Source
-from carls_ops._backends.sharded.shards import Shards, shaped_as
+from carls_ops._backends.sharded.shards import Shards, shaped_as, unroute
+from carls_ops._backends.single import pool_together
 from carls_ops._base.native import ops
 
 
@@ -35,25 +32,28 @@ class Rows(Shards):
     def _read(self, parts: list[tf.Tensor], reading: Reading) -> list[tf.Tensor]:
         """Returns each shard's rows."""
         found = []
-        for shard, keys in zip(self.shards, parts, strict=True):
+        for shard, keys in zip(self.resources, parts, strict=True):
             own = {"keys": keys, "dim": self._dim, "table_id": shard.id}
             found.append(ops.carls_lookup(shard.resource_handle, **own, **reading.op_arguments))
         return [own.values for own in found]
 
-    def pool(self, flat: Flat, weights: tf.Tensor, reading: Reading) -> tf.Tensor:
-        """Returns the weighted sum of each bag. Each shard sums its own rows."""
+    def _add_up(
+        self, flat: Flat, reading: Reading, weights: tf.Tensor, owners: tf.Tensor
+    ) -> tf.Tensor:
+        """Each shard sums its own rows."""
         parts = []
-        for shard, keys, places in zip(self.shards, *self._route(flat.keys), strict=True):
+        for shard, keys, places in zip(self.resources, *self._route(flat.keys), strict=True):
             splits = tf.searchsorted(tf.cast(places, tf.int64), flat.splits, out_type=tf.int64)
             column = Column(keys, splits, self._padding)
             bags = Bags("keys", [column], "sum", weights=tf.gather(weights, places))
-            sources = [Source(shard, reading.training.ticket is not None)]
-            parts += feature_ops.look_up(sources, [bags], [0], reading)
-        shape = len(parts), tf.size(flat.splits) - 1
-        places = tf.reshape(tf.range(shape[0] * shape[1]), shape)
-        return tf.reduce_sum(
-            self._stitch(places, parts, tf.unstack(places, len(parts)), self._dim), 0
-        )
+            trains = reading.training.ticket is not None
+            parts += pool_together([shard], [trains], [bags], [0], reading)
+        return tf.reduce_sum(self._stack(parts, tf.size(flat.splits) - 1, self._dim), 0)
+
+    def _stack(self, parts: list[tf.Tensor], rows: tf.Tensor, width: int) -> tf.Tensor:
+        """Stacks a matrix from each shard."""
+        places = tf.reshape(tf.range(len(parts) * rows), [len(parts), rows])
+        return self._stitch(places, parts, tf.unstack(places, len(parts)), width)
 
     def _stitch(
         self, keys: tf.Tensor, parts: list[tf.Tensor], places: list[tf.Tensor], width: int
@@ -67,16 +67,18 @@ class Rows(Shards):
         parts, places = self._route(keys)
         counts, stored = zip(*self._map(ops.carls_counts, parts), strict=True)
         flags = [tf.cast(part, tf.int32) for part in stored]
-        return _unroute(keys, counts, places), _unroute(keys, flags, places) > 0
+        return unroute(keys, counts, places), unroute(keys, flags, places) > 0
 
     def slots(self, keys: tf.Tensor) -> tf.Tensor:
-        parts, places = self._route(keys)
-        return _unroute(keys, self._map(ops.carls_slots, parts), places)
+        return self._by_key(ops.carls_slots, keys)
+
+    def stored_rows(self, keys: tf.Tensor) -> tf.Tensor:
+        return self._by_key(ops.carls_stored_rows, keys, dim=self._dim)
 
     def weigh(self, keys: tf.Tensor, sampler: bytes) -> tuple[tf.Tensor, tf.Tensor]:
         parts, places = self._route(keys)
         weights, totals = zip(*self._map(ops.carls_weigh, parts, sampler=sampler), strict=True)
-        return _unroute(keys, weights, places), tf.add_n(totals)
+        return unroute(keys, weights, places), tf.add_n(totals)
 
     def to_tensors(self) -> tuple[tf.Tensor, tf.Tensor]:
         attributes = {"key_type": self._key_dtype, "dim": self._dim, "most_bytes": self._most_bytes}
@@ -106,28 +108,13 @@ class Rows(Shards):
     def last_seen(self, keys: tf.Tensor) -> tf.Tensor:
         parts, places = self._route(keys)
         times = self._map(ops.carls_last_seen, parts)
-        return _unroute(keys, [own + 1 for own in times], places) - 1
-
-    def set_clock(self, value: Count) -> None:
-        self._each(ops.carls_set_clock, value)
+        return unroute(keys, [own + 1 for own in times], places) - 1
 
     def prune(self, before: Count, min_count: Count) -> tf.Tensor:
         return tf.add_n(self._each(ops.carls_prune, before, min_count))
 
-    def scale_counts(self, factor: tf.Tensor) -> None:
-        self._each(ops.carls_scale_counts, factor)
-
-    def flush(self) -> None:
-        self._each(ops.carls_flush)
-
-    def apply_gradients(self, scale: tf.Tensor) -> None:
-        self._each(ops.carls_apply_gradients, scale)
-
     def rate_factor(self) -> tf.Tensor:
         return ops.carls_rate_factor(self.handles[0])
-
-    def set_learning_rate(self, rate: tf.Tensor) -> None:
-        self._each(ops.carls_set_learning_rate, rate)
 
     def gradient_norm(self) -> tf.Tensor:
         norms = tf.stack(self._each(ops.carls_gradient_norm))
@@ -146,12 +133,3 @@ def _divide(
         return [given] * len(places)
     flat = tf.reshape(given, [tf.size(keys), *width])
     return [tf.gather(flat, own) for own in places]
-
-
-def _unroute(keys: tf.Tensor, parts: Sequence[tf.Tensor], places: list[tf.Tensor]) -> tf.Tensor:
-    """Returns the shards' answers in the shape of `keys`, with zeros for padding."""
-    answers = tf.concat(parts, 0)
-    shape = tf.concat([[tf.size(keys)], tf.shape(answers)[1:]], 0)
-    flat = tf.scatter_nd(tf.concat(places, 0)[:, None], answers, shape)
-    flat.set_shape([None, *answers.shape[1:]])
-    return shaped_as(flat, keys)

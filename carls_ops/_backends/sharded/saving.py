@@ -12,11 +12,11 @@ class Saving(Shards):
     @in_parallel
     def save(self, path: tf.Tensor) -> None:
         """The shards write new files, and then the index that names them replaces the old one."""
-        paths = tf.unstack(ops.carls_plan_shards(self.handles[0], path), len(self.shards))
+        paths = tf.unstack(ops.carls_plan_shards(self.handles[0], path), len(self.devices))
         with tf.control_dependencies(self._map(ops.carls_save, paths)):
             committed = ops.carls_commit_shards(self.handles[0], path, paths)
         with tf.control_dependencies([committed]):
-            self._each(ops.carls_flush)  # A later restore waits for these.
+            self.flush()  # A later restore waits for these.
 
     def snapshot(self) -> tf.Tensor:
         return joined(self._each(ops.carls_snapshot, most_bytes=self._most_bytes))
@@ -24,7 +24,7 @@ class Saving(Shards):
     def restore(self, source: tf.Tensor, optimizer_state: bool) -> None:
         size = tf.reduce_sum(tf.cast(tf.strings.length(source), tf.int64))
         with self._unless_too_large("The snapshot", size, "Use save, and restore from its path."):
-            restore_all(self.handles, [source] * len(self.shards), optimizer_state)
+            restore_all(self.handles, [source] * len(self.devices), optimizer_state)
 
 
 @in_parallel

@@ -9,7 +9,6 @@ import tensorflow as tf
 
 from carls_ops._arguments.conversions import Count, KeyLists
 from carls_ops._backends.backend import Contents, Search
-from carls_ops._backends.sharded.rows import _unroute
 from carls_ops._backends.sharded.shards import Shards, in_parallel
 from carls_ops._base.native import ops
 from carls_ops._base.results import SampleResult, TopKResult
@@ -30,10 +29,6 @@ class Searches(Shards):
         found = self._each(ops.carls_search, sharded=1, **search.top_k_arguments(self._key_dtype))
         keys, scores, ranks = _stacked([(keys, scores, ranks) for keys, scores, (ranks,) in found])
         return TopKResult(*self._best(keys, ranks, scores))
-
-    def stored_rows(self, keys: tf.Tensor) -> tf.Tensor:
-        parts, places = self._route(keys)
-        return _unroute(keys, self._map(ops.carls_stored_rows, parts, dim=self._dim), places)
 
     def contents(self, most: int = 0, with_tags: bool = False) -> Contents:
         attributes = {"key_type": self._key_dtype, "dim": self._dim, "most_bytes": self._most_bytes}
@@ -64,9 +59,6 @@ class Searches(Shards):
         """Every shard gets all keys, so that bad input changes none of them."""
         skipped = self._each(ops.carls_change_tags, keys, *tags, change="add", reports=1)
         return tf.add_n([count for (count,) in skipped])
-
-    def untag(self, keys: tf.Tensor, tags: KeyLists, change: str) -> None:
-        self._each(ops.carls_change_tags, keys, *tags, change=change)
 
     def tags(self, keys: tf.Tensor) -> tf.RaggedTensor:
         found = self._each(ops.carls_tags, keys)

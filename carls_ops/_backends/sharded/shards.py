@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
-from carls_ops._arguments import configs
+from carls_ops._arguments.conversions import Arguments
+from carls_ops._backends.backend import Backend
 from carls_ops._backends.resource import LocalResource
 from carls_ops._base.native import ops
 from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
@@ -17,32 +18,26 @@ T = TypeVar("T")
 MOST_BYTES_SENT = 2**31 - 2**20
 
 
-class Shards:
+class Shards(Backend):
     def __init__(
         self,
+        arguments: Arguments,
+        config: DynamicEmbeddingConfig,
         shards: Sequence[LocalResource],
         devices: Sequence[str],
-        config: DynamicEmbeddingConfig,
-        name: str,
     ) -> None:
-        self.shards = shards
+        super().__init__(arguments)
+        self._shards = shards
         self.devices = devices
-        self._dim = config.embedding_dimension
-        self._key_dtype = configs.key_dtype(config)
-        self._padding = configs.padding_key(config)
-        self._options: dict[str, Any] = {"config": config.SerializeToString(), "table_name": name}
+        self._options = {"config": config.SerializeToString(), "table_name": arguments.table_name}
         self._most_bytes = MOST_BYTES_SENT if "/job:" in devices[0] else -1
 
     @property
-    def handles(self) -> list[tf.Tensor]:
-        return [shard.resource_handle for shard in self.shards]
-
-    def _each(self, op: Callable[..., T], *inputs: Any, **attributes: Any) -> list[T]:
-        """Runs an op on every shard. In a graph, nothing makes one wait for another."""
-        return [op(handle, *inputs, **attributes) for handle in self.handles]
+    def resources(self) -> Sequence[LocalResource]:
+        return self._shards
 
     def _map(self, op: Callable[..., T], *parts: Iterable[Any], **attributes: Any) -> list[T]:
-        """The same, with inputs of each shard's own."""
+        """As `_each`, with inputs of each shard's own."""
         return [op(*inputs, **attributes) for inputs in zip(self.handles, *parts, strict=True)]
 
     def _here(self, op: Callable[..., T], *inputs: Any, **attributes: Any) -> T:
@@ -64,7 +59,14 @@ class Shards:
 
     def _route(self, keys: tf.Tensor) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
         """Returns each shard's keys, and their places in the flattened `keys`."""
-        return self._here(ops.carls_route, keys, shards=len(self.shards))
+        return self._here(ops.carls_route, keys, shards=len(self.devices))
+
+    def _by_key(
+        self, op: Callable[..., tf.Tensor], keys: tf.Tensor, **attributes: Any
+    ) -> tf.Tensor:
+        """Returns each key's answer from its own shard."""
+        parts, places = self._route(keys)
+        return unroute(keys, self._map(op, parts, **attributes), places)
 
 
 def in_parallel(function: Callable[..., T]) -> Callable[..., T]:
@@ -88,3 +90,12 @@ def shaped_as(rows: tf.Tensor, leading: tf.Tensor, last: bool = False) -> tf.Ten
     result = tf.reshape(rows, tf.concat([outer, tf.shape(rows)[1:]], 0))
     result.set_shape(known.concatenate(rows.shape[1:]))
     return result
+
+
+def unroute(keys: tf.Tensor, parts: Sequence[tf.Tensor], places: list[tf.Tensor]) -> tf.Tensor:
+    """Returns the shards' answers in the shape of `keys`, with zeros for padding."""
+    answers = tf.concat(parts, 0)
+    shape = tf.concat([[tf.size(keys)], tf.shape(answers)[1:]], 0)
+    flat = tf.scatter_nd(tf.concat(places, 0)[:, None], answers, shape)
+    flat.set_shape([None, *answers.shape[1:]])
+    return shaped_as(flat, keys)

@@ -1,17 +1,19 @@
-"""Makes a feature's keys in stock TensorFlow ops, for an export. It follows C++'s `KeyMaker`."""
+"""What the kernels make of keys, in stock TensorFlow ops for an export: crosses and random bits."""
 
 import re
 
+import numpy as np
 import tensorflow as tf
 
 from carls_ops._arguments.bagging import Bags, Column, Flat
 from carls_ops._arguments.conversions import Arguments
-from carls_ops._backends import stock
 
 _SPECIAL, _ESCAPED = r"([\\:|])", r"\\\1"
+_INCREMENT = 0x9E3779B97F4A7C15
 
 
 def flatten(bags: Bags, table: Arguments) -> Flat:
+    """Follows C++'s `KeyMaker`."""
     places, splits = zip(*(_kept(column, bags) for column in bags.columns), strict=True)
     lengths = [own[1:] - own[:-1] for own in splits]
     combinations = tf.ragged.range(tf.reduce_prod(tf.stack(lengths), 0))
@@ -66,10 +68,36 @@ def _joined(prefix: bytes, parts: list[tf.Tensor]) -> tf.Tensor:
 
 
 def _hashed(prefix: bytes, parts: list[tf.Tensor]) -> tf.Tensor:
-    state = stock.fingerprints(tf.constant(prefix))
+    state = _fingerprints(tf.constant(prefix))
     for part in parts:
         is_text = part.dtype == tf.string
-        state = stock.fork(
-            state, stock.fingerprints(part) if is_text else tf.bitcast(part, tf.uint64)
-        )
+        state = _fork(state, _fingerprints(part) if is_text else tf.bitcast(part, tf.uint64))
     return tf.bitcast(state, tf.int64)
+
+
+def uniform_pairs(seed: int, keys: tf.Tensor, count: int) -> tf.Tensor:
+    """Returns the numbers between 0 and 1 that the flattened keys' initial values are made of."""
+    states = _fork(_fork(_bits(seed), _bits(0)), _fingerprints(keys))
+    steps = tf.constant(np.arange(1, count + 1, dtype=np.uint64)) * _bits(_INCREMENT)
+    halves = tf.bitcast(_mix(states[:, None] + steps), tf.uint32)
+    return (tf.cast(tf.bitwise.right_shift(halves, 9), tf.float32) + 0.5) * 2.0**-23
+
+
+def _bits(value: int) -> tf.Tensor:
+    return tf.constant(np.uint64(value % 2**64))
+
+
+def _mix(x: tf.Tensor) -> tf.Tensor:
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        x = tf.bitwise.bitwise_xor(x, tf.bitwise.right_shift(x, _bits(shift))) * _bits(factor)
+    return x
+
+
+def _fingerprints(keys: tf.Tensor) -> tf.Tensor:
+    """Returns one for each of the flattened keys."""
+    # With a last axis of one, TensorFlow hashes each key's own bytes.
+    return tf.bitcast(tf.fingerprint(tf.reshape(keys, [-1, 1])), tf.uint64)
+
+
+def _fork(state: tf.Tensor, label: tf.Tensor) -> tf.Tensor:
+    return _mix(tf.bitwise.bitwise_xor(_mix(state + _bits(_INCREMENT)), label))

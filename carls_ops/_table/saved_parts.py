@@ -5,27 +5,24 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
 
 import numpy as np
 import tensorflow as tf
 
 from carls_ops._backends.single import SingleBackend
-
-if TYPE_CHECKING:
-    from carls_ops._table.table import Table
+from carls_ops._table.files import Files
 
 PART_BYTES = 32 << 20
 _LARGE_BYTES = 128 << 20
 
 
-def _takes_a_file(table: "Table", size: int) -> bool:
+def _takes_a_file(table: Files, size: int) -> bool:
     # Shards may be on machines that cannot see it.
     is_wanted = size > _LARGE_BYTES and isinstance(table._backend, SingleBackend)
     return is_wanted and shutil.disk_usage(tempfile.gettempdir()).free > 3 * size
 
 
-def of(table: "Table") -> Iterator[bytes]:
+def of(table: Files) -> Iterator[bytes]:
     if not _takes_a_file(table, int(table._backend.stats().bytes)):
         yield from (part.numpy() for part in table.snapshot().parts)
         return
@@ -36,7 +33,7 @@ def of(table: "Table") -> Iterator[bytes]:
 
 
 @contextlib.contextmanager
-def source(table: "Table", count: int, part: Callable[[int], np.ndarray]) -> Iterator[tf.Tensor]:
+def source(table: Files, count: int, part: Callable[[int], np.ndarray]) -> Iterator[tf.Tensor]:
     """Returns a block in which the table can restore from so many parts."""
     if not _takes_a_file(table, count * PART_BYTES):
         yield tf.concat([tf.constant([part(number).tobytes()]) for number in range(count)], 0)
