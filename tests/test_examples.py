@@ -172,9 +172,20 @@ def test_a_bad_line_of_ratings_is_named(tmp_path, line):
 def test_docstring_examples(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"carls": carls, "tf": tf, "keras": keras, "np": np}
-    results = [doctest.testmod(importlib.import_module(name), extraglobs=names) for name in MODULES]
-    assert sum(result.failed for result in results) == 0
-    assert sum(result.attempted for result in results) > 0
+    modules = [importlib.import_module(name) for name in MODULES]
+    # A class that gives a public module as its own is not found in its file's.
+    found = [test for module in modules for test in doctest.DocTestFinder().find(module)]
+    for package in (carls, carls.layers):
+        for kind in vars(package).values():
+            if isinstance(kind, type) and kind.__module__ == package.__name__:
+                found += doctest.DocTestFinder().find(kind, module=False)
+    runner = doctest.DocTestRunner()
+    for test in {test.docstring: test for test in found}.values():
+        test.globs |= names
+        runner.run(test)
+    assert runner.failures == 0
+    sources = [path.read_text() for path in ROOT.glob("carls_*/**/*.py")]
+    assert runner.tries == sum(len(re.findall(r"(?m)^ *>>> ", source)) for source in sources)
 
 
 PAGES = {

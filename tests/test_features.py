@@ -336,7 +336,7 @@ def test_bad_inputs_are_named(name, options, error, message):
 
 
 @one_store
-def test_the_embedding_layer_takes_weights_and_still_a_positional_training():
+def test_the_embedding_layer_takes_weights_as_its_second_argument():
     table = carls.Table(1, initializer=carls.initializers.uniform(1, 3), key_dtype="int64")
     table.assign([0, 1], [[1], [10]])
     layer = carls.layers.DynamicEmbedding(table, combiner="sum")
@@ -346,7 +346,10 @@ def test_the_embedding_layer_takes_weights_and_still_a_positional_training():
     )
     model = keras.Model([keys, weights], layer(keys, weights))
     assert model([tf.ragged.constant([[0, 1]], tf.int64), tf.ragged.constant([[2.0, 3.0]])]) == 32
-    assert layer(tf.constant([[5]]), False) == 2 != layer(tf.constant([[5]]), True)
+    unknown = tf.constant([[5]])
+    assert layer(unknown, training=False) == 2 != layer(unknown, training=True)
+    with pytest.raises(ValueError, match=r"weights has shape \(\)"):
+        layer(unknown, False)
 
 
 @one_store

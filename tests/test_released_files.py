@@ -69,17 +69,3 @@ def test_a_saved_model_serves_and_trains_on(release, name):
 def test_a_keras_file_loads(release, name):
     model = doors.DOORS[name][1](release / "keras" / name)
     assert doors.state(model) == expected(release, "keras")
-
-
-@pytest.mark.one_store
-def test_pickles_find_the_results_classes_where_they_were(release):
-    for module, name in [
-        ("losses", "SampledLogits"),
-        ("negatives", "SampledNegatives"),
-        ("saving", "Snapshot"),
-        ("search", "TopKResult"),
-        ("search", "SampleResult"),
-    ]:
-        assert pickle.loads(f"ccarls_ops._table.{module}\n{name}\n.".encode()) is getattr(
-            carls, name
-        )

@@ -4,12 +4,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from carls_lite import _checks
 from carls_ops._arguments import bagging
 from carls_ops._arguments.conversions import KeysLike
+from carls_ops._base import internals
 from carls_ops._keras import key_casts
 from carls_ops._keras.base import LookupLayer, register
 from carls_ops._keras.padding_mask import mask_of
@@ -40,11 +40,15 @@ class DynamicEmbedding(LookupLayer):
         self.combiner = combiner
 
     def call(self, keys: KeysLike, weights: Any = None, training: bool | None = None) -> Any:
-        if isinstance(weights, int | np.bool_):  # Older releases had `training` in this place.
-            weights, training = None, weights
         reading = self._reading(training)
         rows = pooling.look_up_nested(self.table, keys, self.combiner, weights, reading)
         return _map_keys(lambda _, part: tf.cast(part, self.compute_dtype), rows)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # A file from before there were weights may hold `training` in their place.
+        if args[1:] and isinstance(args[1], int) and internals.loaded_objects() is not None:
+            args, kwargs = args[:1], kwargs | {"training": args[1]}
+        return super().__call__(*args, **kwargs)
 
     def compute_mask(self, keys: KeysLike, previous_mask: Any = None) -> Any:
         pooled = self.combiner is not None
@@ -60,7 +64,7 @@ class DynamicEmbedding(LookupLayer):
     def compute_output_spec(
         self, keys: KeysLike, weights: Any = None, training: bool | None = None
     ) -> Any:
-        if not isinstance(weights, int | np.bool_ | None):
+        if weights is not None:
             bagging.check_weighted(self.combiner, "weights")
         return _map_keys(self._output_spec, keys)
 

@@ -227,7 +227,14 @@ class Table(Files, Steps, Times, Searches, Losses, Rows):
         keras_saving.read(self, store)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (list(self.snapshot().parts.numpy()), self._freezing.trainable)
+        return Table._unpickle, (list(self.snapshot().parts.numpy()), self._freezing.trainable)
+
+    @classmethod
+    def _unpickle(cls, parts: list[bytes], trainable: bool = True) -> "Table":
+        """Pickles refer to this by its name."""
+        table = cls._from_source(tf.constant(parts))
+        table.trainable = trainable
+        return table
 
     def get_config(self) -> dict[str, Any]:
         """Returns the name and options for Keras, without the rows."""
@@ -256,10 +263,3 @@ class Table(Files, Steps, Times, Searches, Losses, Rows):
         )
         table.trainable = config.get("trainable", True)
         return table
-
-
-def _unpickle(parts: list[bytes], trainable: bool = True) -> Table:
-    """Pickles refer to this function by its module and name."""
-    table = Table._from_source(tf.constant(parts))
-    table.trainable = trainable
-    return table
