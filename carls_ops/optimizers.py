@@ -21,7 +21,7 @@ def sgd(
 
     A mean loss divides each row's gradient by the batch size, so large batches need large rates.
     """
-    return _checked("sgd", learning_rate, weight_decay, clip_norm)
+    return _checked("sgd", **locals())
 
 
 def adagrad(
@@ -33,14 +33,7 @@ def adagrad(
     clip_norm: float | None = None,
 ) -> GradientDescentConfig:
     """`a += g * g; w -= learning_rate * g / (sqrt(a) + epsilon)`. This is a table's default."""
-    return _checked(
-        "adagrad",
-        learning_rate,
-        weight_decay,
-        clip_norm,
-        initial_accumulator=initial_accumulator,
-        epsilon=epsilon,
-    )
+    return _checked("adagrad", **locals())
 
 
 def rowwise_adagrad(
@@ -52,14 +45,7 @@ def rowwise_adagrad(
     clip_norm: float | None = None,
 ) -> GradientDescentConfig:
     """Adagrad with one accumulator a row, `a += mean(g * g)`, which about halves the memory."""
-    return _checked(
-        "rowwise_adagrad",
-        learning_rate,
-        weight_decay,
-        clip_norm,
-        initial_accumulator=initial_accumulator,
-        epsilon=epsilon,
-    )
+    return _checked("rowwise_adagrad", **locals())
 
 
 def adam(
@@ -72,15 +58,7 @@ def adam(
     clip_norm: float | None = None,
 ) -> GradientDescentConfig:
     """Keras's Adam on the rows that a step touches. The table's step corrects its bias."""
-    return _checked(
-        "adam",
-        learning_rate,
-        weight_decay,
-        clip_norm,
-        beta_1=beta_1,
-        beta_2=beta_2,
-        epsilon=epsilon,
-    )
+    return _checked("adam", **locals())
 
 
 def ftrl(
@@ -100,18 +78,7 @@ def ftrl(
     A row's values follow from its slots, so its first step forgets most of its initial value, and
     `l1_regularization_strength` makes those of little use exactly zero.
     """
-    return _checked(
-        "ftrl",
-        learning_rate,
-        weight_decay,
-        clip_norm,
-        learning_rate_power=learning_rate_power,
-        initial_accumulator_value=initial_accumulator_value,
-        l1_regularization_strength=l1_regularization_strength,
-        l2_regularization_strength=l2_regularization_strength,
-        l2_shrinkage_regularization_strength=l2_shrinkage_regularization_strength,
-        beta=beta,
-    )
+    return _checked("ftrl", **locals())
 
 
 def _checked(

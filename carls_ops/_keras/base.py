@@ -56,7 +56,10 @@ class BaseLayer(keras.layers.Layer):
         raise NotImplementedError
 
     def _all_tables(self) -> list[Table]:
-        return list({id(table): table for table in self._named_tables().values()}.values())
+        return list(dict.fromkeys(self._named_tables().values()))
+
+    def _config_of(self, *attributes: str) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in attributes}
 
     def _check_xla(self) -> None:
         """Keras keeps XLA from the layers that exist at `compile`, but knows of no later one."""

@@ -3,6 +3,7 @@
 import math
 import urllib.parse
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import keras
@@ -10,6 +11,7 @@ import tensorflow as tf
 
 from carls_lite import _checks
 from carls_ops._arguments import bagging
+from carls_ops._arguments.conversions import Arguments
 from carls_ops._keras import key_casts
 from carls_ops._keras.base import Trains, deserialize_table, register, serialize_table
 from carls_ops._keras.padding_mask import mask_of
@@ -60,7 +62,8 @@ class FeatureEmbedding(Trains):
             _checks.instance("A name in features", name, str)
             _checks.instance(f"features[{name!r}]", feature, Feature)
         self.concatenate = _checks.flag("concatenate", concatenate)
-        self._features = _Features(features)
+        # Hidden from Keras's tracking, so that a save has each table in one place.
+        self._features = SimpleNamespace(by_name=dict(features))
         # Files know a table by these attributes, of which Keras tries the first in the alphabet
         # first. Those saved before tables went by their features have their places instead.
         for name, table in self._named_tables().items():
@@ -77,7 +80,7 @@ class FeatureEmbedding(Trains):
     @property
     def tables(self) -> list[Table]:
         """The features' tables, each once."""
-        return list({id(own.table): own.table for own in self.features.values()}.values())
+        return list(dict.fromkeys(own.table for own in self.features.values()))
 
     def _named_tables(self) -> dict[str, Table]:
         by_name = sorted(self._features.by_name.items())
@@ -124,10 +127,7 @@ class FeatureEmbedding(Trains):
         for name, feature in self.features.items():
             keys = {own: inputs[own] for own in feature._inputs(name)}
             for part in keys.values():
-                arguments = feature.table._args
-                if (part.dtype == "string") != (feature.table.key_dtype == "string"):
-                    arguments = arguments.for_other_type()
-                key_casts.mark(part, arguments.padding_key)
+                key_casts.mark(part, _arguments_for(feature, part).padding_key)
             shape = _leading_shape(feature, {own: part.shape for own, part in keys.items()})
             if self.concatenate and (not shape or any(size != 1 for size in shape[1:])):
                 raise _needs_combiner(name, shape)
@@ -162,24 +162,11 @@ class FeatureEmbedding(Trains):
     def from_config(cls, config: dict[str, Any]) -> "FeatureEmbedding":
         options = dict(config)
         tables = [deserialize_table(saved) for saved in options.pop("tables")]
-        features = {
-            saved["name"]: Feature(
-                tables[saved["table"]],
-                **{
-                    option: keras.saving.deserialize_keras_object(saved[option])
-                    for option in _OPTIONS
-                },
-            )
-            for saved in options.pop("features")
-        }
+        features = {}
+        for saved in options.pop("features"):
+            own = {name: keras.saving.deserialize_keras_object(saved[name]) for name in _OPTIONS}
+            features[saved["name"]] = Feature(tables[saved["table"]], **own)
         return cls(features, **options)
-
-
-class _Features:
-    """Hides the dict from Keras's tracking, so that a save has each table in one place."""
-
-    def __init__(self, by_name: Mapping[str, Feature]) -> None:
-        self.by_name = dict(by_name)
 
 
 def _needs_combiner(name: str, shape: Shape) -> ValueError:
@@ -214,14 +201,19 @@ def _leading_shape(feature: Feature, shapes: Mapping[str, Shape]) -> Shape:
     return (*batch, None if None in widths else math.prod(filter(None, widths)))
 
 
+def _arguments_for(feature: Feature, keys: keras.KerasTensor) -> Arguments:
+    own = feature.table._args
+    return own if (keys.dtype == "string") == (own.key_dtype == tf.string) else own.for_other_type()
+
+
 def _mask(name: str, feature: Feature, inputs: Mapping[str, Any]) -> Any:
     """Only a sequence of rows has one, and a cross has no order."""
     if feature.cross:
         return None
-    arguments, keys = feature.table._args, inputs[name]
-    pooled = feature.combiner is not None
-    if not keras.backend.is_keras_tensor(keys):
-        arguments, keys = bagging.convert(arguments, name, keys, bool(feature.prefix), pooled)
-    elif (keys.dtype == "string") != (feature.table.key_dtype == "string"):
-        arguments = arguments.for_other_type()
+    keys, pooled = inputs[name], feature.combiner is not None
+    if keras.backend.is_keras_tensor(keys):
+        arguments = _arguments_for(feature, keys)
+    else:
+        any_type = bool(feature.prefix)
+        arguments, keys = bagging.convert(feature.table._args, name, keys, any_type, pooled)
     return mask_of(arguments, name, keys, pooled) if len(keys.shape) > 1 else None

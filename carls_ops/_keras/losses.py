@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import keras
@@ -35,26 +36,16 @@ class Added:
     has_weights: bool
 
 
-@dataclasses.dataclass(eq=False)
-class _Calls:
-    """Hides a list from Keras's tracking."""
-
-    added: list[Added] = dataclasses.field(default_factory=list)
-
-
 class LossLayer(TrainingLayer):
     def __init__(
         self,
         table: Table,
         num_samples: int | None,
-        *,
-        sampler: CandidateSamplerConfig | None = None,
-        recall_at: Sequence[int] = (),
-        ndcg_at: Sequence[int] = (),
-        mrr_at: Sequence[int] = (),
-        similarity: str = "dot",
-        temperature: float = 1.0,
-        loss_weight: float = 1.0,
+        sampler: CandidateSamplerConfig | None,
+        cutoffs: Sequence[Sequence[int]],
+        similarity: str,
+        temperature: float,
+        loss_weight: float,
         **kwargs: Any,
     ) -> None:
         super().__init__(table, **kwargs)
@@ -69,10 +60,10 @@ class LossLayer(TrainingLayer):
         # Keras's weight files know the metrics by this attribute's name, and by their order.
         self._recalls = [
             recall.Ranking(measure, k)
-            for measure, given in zip(ranks.MEASURES, (recall_at, ndcg_at, mrr_at), strict=True)
+            for measure, given in zip(ranks.MEASURES, cutoffs, strict=True)
             for k in ranks.cutoffs(f"{measure}_at", given)
         ]
-        self._calls = _Calls()
+        self._calls = SimpleNamespace(added=[])  # Hidden from Keras's tracking.
 
     @property
     def recall_at(self) -> tuple[int, ...]:
@@ -130,16 +121,7 @@ class LossLayer(TrainingLayer):
         for metric in self._recalls:
             metric.traced = inference
         if inference and self._recalls:
-            best = recall.search(
-                self._recalls,
-                self.table,
-                inputs,
-                positives,
-                positive_counts,
-                self.similarity,
-                exclude,
-            )
-            recall.update(self._recalls, best, self.table, positives, positive_counts, weights)
+            self._rank(inputs, positives, positive_counts > 0, weights, exclude)
         if sample_weight is not None:
             losses *= tf.where(positive_counts > 0, weights, 0.0)
         loss = self._mean(losses, positive_counts, self.loss_weight)
@@ -147,6 +129,23 @@ class LossLayer(TrainingLayer):
         self._calls.added = [*self._added_losses(), added]
         self.add_loss(loss)
         return losses
+
+    def _rank(
+        self, inputs: tf.Tensor, positives: tf.Tensor, kept: tf.Tensor, weights: Any, exclude: Any
+    ) -> None:
+        """Updates the metrics from the `kept` examples. `positives` is `[..., P]`."""
+        table = self.table
+        queries = tf.where(kept[..., None], inputs, 0.0)  # A masked example's may be anything.
+        most = ranks.depth(max(metric.k for metric in self._recalls), tf.shape(positives)[-1])
+        best = table.top_k(
+            queries, most, similarity=self.similarity, exclude=exclude, fallback=None
+        )
+        lists = table._args.listed(conversions.KeyLists.padded(positives), best.keys)
+        keys, scores = (tf.reshape(part, [-1, tf.shape(part)[-1]]) for part in best)
+        hits = ranks.hits(keys, scores, lists, table.padding_key)
+        weights = tf.reshape(tf.where(kept, weights, 0.0), [-1])
+        for metric in self._recalls:
+            metric.update_state(hits.measure(metric.measure, metric.k), weights)
 
     def _mean(self, losses: tf.Tensor, positive_counts: tf.Tensor, factor: Any) -> tf.Tensor:
         zero = tickets.probe(self._own_anchor)
@@ -190,17 +189,9 @@ class LossLayer(TrainingLayer):
         )
 
     def get_config(self) -> dict[str, Any]:
-        return {
-            **super().get_config(),
-            "num_samples": self.num_samples,
-            "sampler": self._given_sampler,
-            "recall_at": list(self.recall_at),
-            "ndcg_at": list(self.ndcg_at),
-            "mrr_at": list(self.mrr_at),
-            "similarity": self.similarity,
-            "temperature": self.temperature,
-            "loss_weight": self.loss_weight,
-        }
+        cutoffs = {f"{measure}_at": list(self._cutoffs(measure)) for measure in ranks.MEASURES}
+        plain = self._config_of("num_samples", "similarity", "temperature", "loss_weight")
+        return super().get_config() | plain | cutoffs | {"sampler": self._given_sampler}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
@@ -261,21 +252,12 @@ class SampledSoftmax(LossLayer):
     ) -> None:
         if num_samples is None and sampler is not None:
             raise ValueError("A sampler is given, but with num_samples=None nothing is drawn.")
+        cutoffs = recall_at, ndcg_at, mrr_at
         super().__init__(
-            table,
-            num_samples,
-            sampler=sampler,
-            recall_at=recall_at,
-            ndcg_at=ndcg_at,
-            mrr_at=mrr_at,
-            similarity=similarity,
-            temperature=temperature,
-            loss_weight=loss_weight,
-            **kwargs,
+            table, num_samples, sampler, cutoffs, similarity, temperature, loss_weight, **kwargs
         )
-        self.hardest, self.hardest_recall = Hardest(hardest, hardest_recall).checked(
-            self.num_samples
-        )
+        mined = Hardest(hardest, hardest_recall).checked(self.num_samples)
+        self.hardest, self.hardest_recall = mined
 
     @property
     def _objective(self) -> Objective:
@@ -293,11 +275,7 @@ class SampledSoftmax(LossLayer):
         )
 
     def get_config(self) -> dict[str, Any]:
-        return {
-            **super().get_config(),
-            "hardest": self.hardest,
-            "hardest_recall": self.hardest_recall,
-        }
+        return super().get_config() | self._config_of("hardest", "hardest_recall")
 
 
 @register
@@ -332,17 +310,10 @@ class SampledSigmoid(LossLayer):
         loss_weight: float = 1.0,
         **kwargs: Any,
     ) -> None:
+        cutoffs = recall_at, ndcg_at, mrr_at
+        num_samples = _checked_samples(num_samples)
         super().__init__(
-            table,
-            _checked_samples(num_samples),
-            sampler=sampler,
-            recall_at=recall_at,
-            ndcg_at=ndcg_at,
-            mrr_at=mrr_at,
-            similarity=similarity,
-            temperature=temperature,
-            loss_weight=loss_weight,
-            **kwargs,
+            table, num_samples, sampler, cutoffs, similarity, temperature, loss_weight, **kwargs
         )
         self.offset = None if offset is None else _checks.number("offset", offset)
         self.correct = _checks.flag("correct", correct)
@@ -352,7 +323,7 @@ class SampledSigmoid(LossLayer):
         return Objective("sigmoid", "none", self.offset, self.correct)
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "offset": self.offset, "correct": self.correct}
+        return super().get_config() | self._config_of("offset", "correct")
 
 
 def _checked_samples(num_samples: int) -> int:

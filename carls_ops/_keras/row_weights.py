@@ -1,6 +1,7 @@
 """Lists tables among Keras's weights, so that whatever copies the weights copies the rows."""
 
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import keras
@@ -101,17 +102,11 @@ def _weights(proceed: Callable[..., list[Any]], layer: keras.Layer) -> list[Any]
     weights = proceed(layer)
     for table in tables_of(layer):
         if "_row_weight" not in vars(table):
-            table._row_weight = _Kept(RowWeight(table))
+            # Hidden from tf.Module and from checkpoints.
+            table._row_weight = SimpleNamespace(weight=RowWeight(table))
         if not any(weight is table._row_weight.weight for weight in weights):
             weights.append(table._row_weight.weight)
     return weights
-
-
-class _Kept:
-    """Hides the weight from tf.Module and from checkpoints."""
-
-    def __init__(self, weight: RowWeight) -> None:
-        self.weight = weight
 
 
 def of(layer: keras.Layer) -> list[RowWeight]:
