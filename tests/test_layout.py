@@ -35,9 +35,9 @@ def test_a_folder_is_small_and_includes_only_those_before_it(folder):
         assert included <= set(FOLDERS[: FOLDERS.index(folder) + 1]), path.name
 
 
-def test_nothing_up_to_the_client_knows_tensorflow():
-    folders = {name.partition("/")[0] for name in files_with(r'#include "(tensorflow|tsl)/')}
-    assert min(map(FOLDERS.index, folders)) > FOLDERS.index("client")
+def test_only_the_ops_know_tensorflow():
+    knowing = files_with(r'#include ["<](tensorflow|tsl|xla)/')
+    assert {name.partition("/")[0] for name in knowing} == {"ops"}
 
 
 def test_only_a_commit_or_an_undone_write_notifies_the_observers():

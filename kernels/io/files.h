@@ -1,4 +1,4 @@
-// Bytes in TensorFlow's file systems and in string tensors.
+// Whole files, in whichever file system their paths name.
 #pragma once
 
 #include <memory>
@@ -7,14 +7,10 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
-#include "absl/types/span.h"
 #include "kernels/format/records.h"
-#include "tensorflow/core/platform/tstring.h"
+#include "kernels/platform/file_system.h"
 
 namespace carls {
-
-// The bytes that these functions have read and written so far, in all threads.
-int64_t FileTraffic();
 
 // The path of `name` in the directory of `path`, and the last part of `path`.
 std::string Beside(absl::string_view path, absl::string_view name);
@@ -29,23 +25,24 @@ absl::StatusOr<std::string> FileToReplace(const std::string& path);
 // was, even if the process or the machine dies. Creates missing directories.
 absl::Status WriteAtomically(const std::string& path,
                              absl::FunctionRef<absl::Status(ByteSink)> write);
-
-// Returns once the disk has a local file, or a local directory's list of names.
-absl::Status SyncLocal(absl::string_view uri);
-
-// Creates a directory and any above it, so that they outlast a crash.
-absl::Status CreateDirectories(const std::string& uri);
-
 // Whether a file of this name is one that WriteAtomically has yet to rename.
 bool IsTemporaryFile(absl::string_view name);
+
+// Removes a file, if it is there, so that no crash brings it back.
+absl::Status RemoveLastingly(const std::string& path);
+// Creates a directory and any above it, so that they outlast a crash.
+absl::Status CreateDirectories(const std::string& path);
+// Keeps all other owners out of a local directory, which it creates if need be.
+// Null if another owner has it.
+absl::StatusOr<std::unique_ptr<FileLock>> LockDirectory(
+    const std::string& path);
 
 absl::StatusOr<std::unique_ptr<ByteSource>> OpenFile(const std::string& path);
 
 std::unique_ptr<ByteSource> Concatenate(
     std::vector<std::unique_ptr<ByteSource>> parts, std::string name);
-
-// The concatenation of `parts`, which must outlive it.
+// The concatenation of `parts`, whose bytes must outlive it.
 std::unique_ptr<ByteSource> OpenParts(
-    absl::Span<const tensorflow::tstring> parts, std::string name);
+    const std::vector<absl::string_view>& parts, std::string name);
 
 }  // namespace carls

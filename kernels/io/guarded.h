@@ -5,14 +5,14 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "kernels/base/threads.h"
-#include "tensorflow/core/platform/denormal.h"
+#include "kernels/platform/denormals.h"
 
 namespace carls {
 
 // Runs a table's work as on TensorFlow's own threads, whichever thread this is,
 // and turns a failed allocation or a cancellation into a status.
 inline absl::Status Guarded(absl::FunctionRef<absl::Status()> body) {
-  const tensorflow::port::ScopedFlushDenormal flush_denormals;
+  const ScopedFlushDenormals flush_denormals;
   try {
     return body();
   } catch (const std::bad_alloc&) {

@@ -2,18 +2,14 @@
 
 #include <algorithm>
 
-#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "kernels/base/status.h"
 #include "kernels/format/saved_tables.h"
 #include "kernels/io/files.h"
-#include "tensorflow/core/platform/env.h"
 
 namespace carls {
 namespace {
-
-namespace tf = tensorflow;
 
 // The shards' files of the index at `path`, if there is one. A copied index
 // names the files of another save, which are not its own.
@@ -68,17 +64,15 @@ absl::Status CommitShards(const std::string& path,
                           absl::Span<const std::string> shard_paths) {
   ShardIndex index;
   for (const std::string& shard : shard_paths) {
-    uint64_t size;
-    if (const absl::Status status =
-            tf::Env::Default()->GetFileSize(shard, &size);
-        !status.ok()) {
+    const auto found = FileSystemOf(shard).Stat(shard);
+    if (!found.ok()) {
       return absl::Status(
-          status.code(),
+          found.status().code(),
           absl::StrCat("Could not write ", path,
                        ", which all shards must see in one file system: ",
-                       status.message()));
+                       found.status().message()));
     }
-    index.entries.push_back({size, NameOf(shard)});
+    index.entries.push_back({found->size, NameOf(shard)});
   }
   const std::vector<std::string> old = OwnFiles(FollowLinks(path));
   CARLS_RETURN_IF_ERROR(WriteAtomically(
@@ -88,7 +82,7 @@ absl::Status CommitShards(const std::string& path,
       return entry.file == NameOf(file);
     };
     if (std::none_of(index.entries.begin(), index.entries.end(), is_file))
-      tf::Env::Default()->DeleteFile(file).IgnoreError();
+      FileSystemOf(file).Remove(file).IgnoreError();
   }
   return absl::OkStatus();
 }

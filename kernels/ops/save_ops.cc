@@ -34,7 +34,7 @@ absl::StatusOr<std::unique_ptr<ByteSource>> OpenSource(const tf::Tensor& source,
                                                        std::string parts_name) {
   const auto strings = Values<tf::tstring>(source);
   if (source.dims() == 0) return OpenSave(strings[0]);
-  return OpenParts(strings, std::move(parts_name));
+  return OpenParts({strings.begin(), strings.end()}, std::move(parts_name));
 }
 
 absl::StatusOr<std::unique_ptr<ByteSource>> OpenSource(const Call& call) {

@@ -1,14 +1,12 @@
-// TensorFlow's file systems, for a process without its Python.
+// Files, for Python that cannot count on TensorFlow's.
 
 #include "kernels/base/status.h"
 #include "kernels/config/saved_options.h"
 #include "kernels/format/table_reader.h"
-#include "kernels/io/directory_lock.h"
 #include "kernels/io/files.h"
 #include "kernels/io/sharded_files.h"
 #include "kernels/python/bridge.h"
 #include "kernels/python/runtime.h"
-#include "tensorflow/core/platform/env.h"
 
 namespace carls {
 namespace {
@@ -24,18 +22,26 @@ py::bytes ReadWholeFile(const std::string& path) {
   return bytes;
 }
 
+void WriteWholeFile(const std::string& path, const std::string& bytes) {
+  RunOrRaise(Work::kBrief, [&](const Threads&) {
+    return WriteAtomically(path, [&](ByteSink sink) { return sink(bytes); });
+  });
+}
+
 std::vector<py::bytes> ListDirectory(const std::string& path) {
-  std::vector<std::string> names;
-  Raise(WithoutGil(
-      [&] { return tsl::Env::Default()->GetChildren(path, &names); }));
+  const std::vector<std::string> names =
+      ValueOf(WithoutGil([&] { return FileSystemOf(path).List(path); }));
   return {names.begin(), names.end()};
 }
 
-uint64_t SizeOfFile(const std::string& path) {
-  uint64_t size = 0;
-  Raise(WithoutGil(
-      [&] { return tsl::Env::Default()->GetFileSize(path, &size); }));
-  return size;
+absl::StatusOr<FileInfo> InfoOf(const std::string& path) {
+  return WithoutGil([&] { return FileSystemOf(path).Stat(path); });
+}
+
+bool Exists(const std::string& path) {
+  const absl::Status status = InfoOf(path).status();
+  if (!absl::IsNotFound(status)) Raise(status);
+  return status.ok();
 }
 
 // Verifies all checksums.
@@ -88,7 +94,7 @@ bool ChangesNothing(const std::string& path, const std::string& path_before) {
 
 // Python can let go of it before the last reference is gone.
 struct HeldLock {
-  std::unique_ptr<DirectoryLock> lock;
+  std::unique_ptr<FileLock> lock;
 };
 
 }  // namespace
@@ -96,21 +102,28 @@ struct HeldLock {
 void BindFiles(py::module_& module) {
   module.def("read_file", ReadWholeFile);
   module.def("list_directory", ListDirectory);
-  module.def("file_size", SizeOfFile);
-  module.def(
-      "is_directory",
-      [](const std::string& path) {
-        return tsl::Env::Default()->IsDirectory(path).ok();
-      },
-      py::call_guard<py::gil_scoped_release>());
+  module.def("write_file", WriteWholeFile);
+  module.def("exists", Exists);
+  module.def("file_size", [](const std::string& path) {
+    return ValueOf(InfoOf(path)).size;
+  });
+  module.def("is_directory", [](const std::string& path) {
+    return InfoOf(path).value_or(FileInfo{}).is_directory;
+  });
+  module.def("make_directories", [](const std::string& path) {
+    Raise(WithoutGil([&] { return CreateDirectories(path); }));
+  });
+  module.def("remove_file", [](const std::string& path) {
+    Raise(WithoutGil([&] { return FileSystemOf(path).Remove(path); }));
+  });
   module.def("inspect", InspectSave);
   module.def("check_file", CheckVersionFile);
   module.def("changes_nothing", ChangesNothing);
-  module.def("file_traffic", FileTraffic);
+  module.def("file_traffic", [] { return file_traffic.load(); });
   py::class_<HeldLock>(module, "DirectoryLock")
       .def(py::init([](const std::string& path) {
         return HeldLock{
-            ValueOf(WithoutGil([&] { return DirectoryLock::Take(path); }))};
+            ValueOf(WithoutGil([&] { return LockDirectory(path); }))};
       }))
       .def("__bool__",
            [](const HeldLock& held) { return held.lock != nullptr; })

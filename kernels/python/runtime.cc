@@ -10,10 +10,8 @@
 #include "absl/synchronization/mutex.h"
 #include "kernels/io/guarded.h"
 #include "kernels/io/interrupts.h"
+#include "kernels/platform/thread_pool.h"
 #include "kernels/python/bridge.h"
-#include "tensorflow/core/platform/cpu_info.h"
-#include "tensorflow/core/platform/env.h"
-#include "tensorflow/core/platform/threadpool.h"
 
 namespace carls {
 namespace {
@@ -21,9 +19,7 @@ namespace {
 // A forked child has none of its parent's threads, and makes another.
 struct Runtime {
   absl::Mutex fork_gate;
-  const int cores = tensorflow::port::MaxParallelism();
-  tsl::thread::ThreadPool pool{tsl::Env::Default(), tsl::ThreadOptions(),
-                               "carls_lite", cores, /*low_latency_hint=*/false};
+  ThreadPool pool;
 };
 
 // Made under the GIL.
@@ -69,12 +65,7 @@ void RunOrRaise(Work work, absl::FunctionRef<absl::Status(const Threads&)> body,
     std::optional<Interruptible> interruptible;
     if (work != Work::kBrief && cancellation == nullptr)
       cancellation = &interruptible.emplace().cancellation();
-    const Threads threads(
-        own.cores,
-        [&own](std::function<void()> task) {
-          own.pool.Schedule(std::move(task));
-        },
-        cancellation);
+    const Threads threads = own.pool.threads().With(cancellation);
     return Guarded([&] { return body(threads); });
   }));
 }

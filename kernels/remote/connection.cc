@@ -6,6 +6,7 @@
 #include "absl/strings/str_format.h"
 #include "generated/protos.h"
 #include "kernels/base/random.h"
+#include "kernels/platform/clock.h"
 #include "kernels/service/codec.h"
 #include "kernels/service/forks.h"
 
@@ -57,7 +58,8 @@ absl::Status Connection::Call(absl::string_view method, Send send,
     return absl::OkStatus();
   };
 
-  const absl::Time start = absl::Now();
+  Clock& clock = TheClock();
+  const absl::Time start = clock.Now();
   const absl::Time deadline = start + limits.timeout;
   absl::Time outage_start = absl::InfiniteFuture();
   absl::Status refusal;
@@ -70,7 +72,7 @@ absl::Status Connection::Call(absl::string_view method, Send send,
     // The deadline may fall within one of an outage's attempts.
     if (absl::IsDeadlineExceeded(status) && !refusal.ok() &&
         !channel_->IsConnected())
-      return Unreachable(refusal, absl::Now() - start);
+      return Unreachable(refusal, clock.Now() - start);
     if (absl::IsDeadlineExceeded(status)) {
       return absl::DeadlineExceededError(
           absl::StrCat("The server at ", address_, " did not answer ", method,
@@ -79,7 +81,7 @@ absl::Status Connection::Call(absl::string_view method, Send send,
     }
     if (!absl::IsUnavailable(status) || received) return WithAddress(status);
     refusal = status;
-    const absl::Time now = absl::Now();
+    const absl::Time now = clock.Now();
     // A ping that was already under way finds a silence out sooner.
     const absl::Time silent_since = std::max(start, now - kLongestSilence);
     outage_start =
@@ -88,9 +90,9 @@ absl::Status Connection::Call(absl::string_view method, Send send,
         std::min(deadline, outage_start + limits.outage) - now;
     if (outage == Outage::kLasting) return Unreachable(status, now - start);
     const absl::Duration wait = pause * (0.5 + jitter.Uniform());
-    if (cancellation->Await(std::min(wait, left)))
+    if (clock.Sleep(std::min(wait, left), *cancellation))
       return WithAddress(absl::CancelledError("The call was cancelled."));
-    if (wait >= left) return Unreachable(status, absl::Now() - start);
+    if (wait >= left) return Unreachable(status, clock.Now() - start);
   }
 }
 

@@ -1,7 +1,5 @@
 #include "kernels/server/data_directory.h"
 
-#include <unistd.h>
-#include <cerrno>
 #include <filesystem>
 
 #include "absl/log/log.h"
@@ -30,13 +28,6 @@ constexpr char kTableEnding[] = ".carls";
 constexpr char kLedgerEnding[] = ".ledger";
 constexpr char kMarkEnding[] = ".dropped";
 
-absl::Status RemoveLastingly(const fs::path& file) {
-  if (unlink(file.c_str()) != 0 && errno != ENOENT)
-    return absl::ErrnoToStatus(
-        errno, absl::StrCat("Could not remove ", file.string()));
-  return SyncLocal(file.parent_path().string());
-}
-
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<DataDirectory>> DataDirectory::Open(
@@ -45,7 +36,7 @@ absl::StatusOr<std::unique_ptr<DataDirectory>> DataDirectory::Open(
   // The process may move to another directory later.
   const std::string path = fs::absolute(given, error);
   auto lock = error ? absl::ErrnoToStatus(error.value(), "It has no full path")
-                    : DirectoryLock::Take(path);
+                    : LockDirectory(path);
   if (!lock.ok())
     return absl::Status(
         lock.status().code(),
@@ -82,21 +73,20 @@ absl::Status DataDirectory::MarkDropped(const HostedTable& table) const {
 }
 
 bool DataDirectory::IsDropped(absl::string_view name, int64_t id) const {
-  return access(MarkOf(name, id).c_str(), F_OK) == 0;
+  return files_.Stat(MarkOf(name, id)).ok();
 }
 
 absl::Status DataDirectory::RemoveDropped(bool marks) const {
-  std::error_code error;
-  for (fs::directory_iterator entry(path_, error), end; !error && entry != end;
-       entry.increment(error)) {
-    const fs::path mark = entry->path();
+  CARLS_ASSIGN_OR_RETURN(const auto names, files_.List(path_));
+  for (const std::string& name : names) {
+    const fs::path mark = fs::path(path_) / name;
     if (mark.extension() != kMarkEnding) continue;
     const std::string stem = mark.parent_path() / mark.stem().stem();
     // Files with another id are those of a later table of that name.
     if (const auto ledger = ReadLedger(stem + kLedgerEnding);
         ledger.ok() &&
         mark.stem().extension() == absl::StrCat(".", ledger->table_id)) {
-      CARLS_RETURN_IF_ERROR(SyncLocal(path_));
+      CARLS_RETURN_IF_ERROR(files_.Sync(path_));
       // Without its ledger, a table's file would pass for a new one.
       CARLS_RETURN_IF_ERROR(RemoveLastingly(stem + kTableEnding));
       CARLS_RETURN_IF_ERROR(RemoveLastingly(stem + kLedgerEnding));
@@ -105,27 +95,22 @@ absl::Status DataDirectory::RemoveDropped(bool marks) const {
     }
     if (marks) CARLS_RETURN_IF_ERROR(RemoveLastingly(mark));
   }
-  return absl::ErrnoToStatus(error.value(),
-                             absl::StrCat("Cannot list ", path_));
+  return absl::OkStatus();
 }
 
 absl::Status DataDirectory::Load(Catalog& catalog, WriteLog& log,
                                  const Threads& threads) const {
   CARLS_RETURN_IF_ERROR(RemoveDropped(false));
-  std::error_code error, ignored;
-  for (fs::directory_iterator entry(path_, error), end; !error && entry != end;
-       entry.increment(error)) {
-    const fs::path file = entry->path();
+  CARLS_ASSIGN_OR_RETURN(const auto names, files_.List(path_));
+  for (const std::string& name : names) {
+    const fs::path file = fs::path(path_) / name;
     // What a save that was killed left behind.
-    if (IsTemporaryFile(file.filename().string())) fs::remove(file, ignored);
+    if (IsTemporaryFile(name)) files_.Remove(file).IgnoreError();
     if (file.extension() != kTableEnding) continue;
     CARLS_ASSIGN_OR_RETURN(auto table,
                            LoadTable(file, catalog.budget(), log, threads));
     catalog.Adopt(std::move(table));
   }
-  if (error)
-    return absl::ErrnoToStatus(error.value(),
-                               absl::StrCat("Cannot list ", path_));
   CARLS_ASSIGN_OR_RETURN(int64_t next, Replay(catalog, log, threads));
   int64_t least = 1;
   for (const Catalog::Entry& table : catalog.All()) {
@@ -177,14 +162,12 @@ absl::StatusOr<int64_t> DataDirectory::Replay(Catalog& catalog, WriteLog& log,
             path, " is damaged in the entry at byte ", whole, "."));
       LOG(WARNING) << path
                    << " ends in a write that was cut short, and is dropped.";
-      if (truncate(path.c_str(), whole) != 0)
-        return absl::ErrnoToStatus(errno,
-                                   absl::StrCat("Cannot shorten ", path));
+      CARLS_RETURN_IF_ERROR(files_.Truncate(path, whole));
     }
     // A process that was killed may not have synced what is now served.
-    CARLS_RETURN_IF_ERROR(SyncLocal(path));
+    CARLS_RETURN_IF_ERROR(files_.Sync(path));
   }
-  CARLS_RETURN_IF_ERROR(SyncLocal(path_));
+  CARLS_RETURN_IF_ERROR(files_.Sync(path_));
   return next;
 }
 

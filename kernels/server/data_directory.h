@@ -6,7 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "kernels/base/threads.h"
-#include "kernels/io/directory_lock.h"
+#include "kernels/platform/file_system.h"
 #include "kernels/rows/budget.h"
 #include "kernels/server/catalog.h"
 #include "kernels/server/hosted_table.h"
@@ -41,7 +41,7 @@ class DataDirectory {
   absl::Status RemoveDropped(bool marks) const;
 
  private:
-  DataDirectory(std::string path, std::unique_ptr<DirectoryLock> lock)
+  DataDirectory(std::string path, std::unique_ptr<FileLock> lock)
       : path_(std::move(path)), lock_(std::move(lock)) {}
 
   // The path of a table's files, less their endings.
@@ -55,7 +55,8 @@ class DataDirectory {
                                  const Threads& threads) const;
 
   const std::string path_;
-  const std::unique_ptr<DirectoryLock> lock_;
+  FileSystem& files_ = FileSystemOf(path_);
+  const std::unique_ptr<FileLock> lock_;
 };
 
 }  // namespace carls

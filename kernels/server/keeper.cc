@@ -5,9 +5,9 @@
 
 #include "absl/functional/bind_front.h"
 #include "absl/log/log.h"
-#include "absl/time/clock.h"
 #include "kernels/base/status.h"
 #include "kernels/io/guarded.h"
+#include "kernels/platform/clock.h"
 
 namespace carls {
 
@@ -39,7 +39,8 @@ absl::StatusOr<std::unique_ptr<Keeper>> Keeper::Start(const std::string& path,
 Keeper::~Keeper() { StopThreads(); }
 
 void Keeper::StopThreads() {
-  if (!stopping_.HasBeenNotified()) stopping_.Notify();
+  stop_syncer_.Cancel();
+  stop_compactor_.Cancel();
   for (std::thread* thread : {&syncer_, &compactor_}) {
     if (thread->joinable()) thread->join();
   }
@@ -57,7 +58,7 @@ void Keeper::ReportHealth() {
 
 // Twice in a period, since a sync itself takes time.
 void Keeper::SyncUntilStopped() {
-  while (!stopping_.WaitForNotificationWithTimeout(periods_.sync / 2))
+  while (!TheClock().Sleep(periods_.sync / 2, stop_syncer_))
     log_.Sync().IgnoreError();  // The log remembers it.
 }
 
@@ -72,20 +73,21 @@ bool Keeper::IsLogLarge() const {
 }
 
 void Keeper::CompactUntilStopped() {
+  Clock& clock = TheClock();
   const absl::Duration look_every =
       std::min(periods_.save, absl::Milliseconds(100));
-  absl::Time due = absl::Now() + periods_.save, retry = absl::InfinitePast();
-  while (!stopping_.WaitForNotificationWithTimeout(look_every)) {
-    const absl::Time start = absl::Now();
+  absl::Time due = clock.Now() + periods_.save, retry = absl::InfinitePast();
+  while (!clock.Sleep(look_every, stop_compactor_)) {
+    const absl::Time start = clock.Now();
     if (start < due &&
         (start < retry || (log_.trouble().ok() && !IsLogLarge())))
       continue;
     const absl::Status status = Compact();
-    due = absl::Now() + periods_.save;
+    due = clock.Now() + periods_.save;
     if (status.ok()) continue;
     LOG(ERROR) << "The tables are still served, and will be saved later. "
                << status.message();
-    retry = absl::Now() + absl::Seconds(1) + 4 * (absl::Now() - start);
+    retry = clock.Now() + absl::Seconds(1) + 4 * (clock.Now() - start);
   }
 }
 

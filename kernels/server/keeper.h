@@ -7,8 +7,8 @@
 
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
-#include "absl/synchronization/notification.h"
 #include "absl/time/time.h"
+#include "kernels/base/cancellation.h"
 #include "kernels/base/threads.h"
 #include "kernels/server/catalog.h"
 #include "kernels/server/data_directory.h"
@@ -60,7 +60,7 @@ class Keeper {
   absl::Mutex files_mutex_;
   absl::Mutex report_mutex_;
   std::function<void(bool)> report_ ABSL_GUARDED_BY(report_mutex_);
-  absl::Notification stopping_;
+  Cancellation stop_syncer_, stop_compactor_;
   std::thread syncer_, compactor_;
 };
 

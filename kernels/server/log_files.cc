@@ -1,11 +1,9 @@
 #include "kernels/server/log_files.h"
 
 #include <algorithm>
-#include <filesystem>
 #include <optional>
 #include <utility>
 
-#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
@@ -14,6 +12,7 @@
 #include "kernels/base/memory.h"
 #include "kernels/base/status.h"
 #include "kernels/config/proto.h"
+#include "kernels/platform/file_system.h"
 
 namespace carls {
 namespace {
@@ -97,18 +96,15 @@ std::string LogPath(const std::string& directory, int64_t first) {
 absl::StatusOr<std::map<int64_t, std::string>> ListLog(
     const std::string& directory) {
   std::map<int64_t, std::string> paths;
-  std::error_code error;
-  for (std::filesystem::directory_iterator entry(directory, error), end;
-       !error && entry != end; entry.increment(error)) {
-    const std::filesystem::path& path = entry->path();
-    if (int64_t first; absl::SimpleAtoi(path.stem().string(), &first) &&
-                       first > 0 && first <= kLargestCount &&
-                       absl::EndsWith(path.string(), LogPath("", first)))
-      paths[first] = path;
+  CARLS_ASSIGN_OR_RETURN(const auto names,
+                         FileSystemOf(directory).List(directory));
+  for (const std::string& name : names) {
+    if (int64_t first;
+        absl::SimpleAtoi(absl::StripSuffix(name, kEnding), &first) &&
+        first > 0 && first <= kLargestCount && LogPath("", first) == "/" + name)
+      paths[first] = LogPath(directory, first);
   }
-  if (!error) return paths;
-  return absl::ErrnoToStatus(error.value(),
-                             absl::StrCat("Cannot list ", directory));
+  return paths;
 }
 
 absl::Status WriteEntry(const LogEntry& entry,

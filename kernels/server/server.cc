@@ -14,8 +14,6 @@
 #include "kernels/server/hosted_table.h"
 #include "kernels/service/access.h"
 #include "kernels/service/forks.h"
-#include "tensorflow/core/platform/cpu_info.h"
-#include "tensorflow/core/platform/env.h"
 
 namespace carls {
 namespace {
@@ -45,17 +43,10 @@ absl::StatusOr<ListenerOptions> ListenerOptionsFor(
 
 }  // namespace
 
-Server::Server(int threads)
-    : pool_(tsl::Env::Default(), tsl::ThreadOptions(), "carls_server", threads,
-            /*low_latency_hint=*/false),
-      threads_(threads, [this](std::function<void()> task) {
-        pool_.Schedule(std::move(task));
-      }) {}
-
 absl::StatusOr<std::unique_ptr<Server>> Server::Start(
     const ServerOptions& options) {
   CARLS_RETURN_IF_ERROR(ClaimGrpc());
-  const int cores = tensorflow::port::MaxParallelism();
+  const int cores = UsableCores();
   std::unique_ptr<Server> server(new Server(
       options.threads > 0 ? std::min(options.threads, cores) : cores));
   CARLS_RETURN_IF_ERROR(Guarded([&] { return server->Listen(options); }));
@@ -71,16 +62,17 @@ absl::Status Server::Listen(const ServerOptions& options) {
         keeper_, Keeper::Start(options.data_dir,
                                {absl::Seconds(options.sync_every_seconds),
                                 absl::Seconds(options.save_every_seconds)},
-                               *catalog_, threads_));
+                               *catalog_, pool_.threads()));
   }
   if (options.replicas)
-    CARLS_RETURN_IF_ERROR(catalog_->Mirror(*options.replicas, {}, threads_));
+    CARLS_RETURN_IF_ERROR(
+        catalog_->Mirror(*options.replicas, {}, pool_.threads()));
   // Only now: what was saved is served, even if it is past the limit.
   if (options.max_memory > 0)
     catalog_->budget()->SetLimit(options.max_memory, options.train_when_full);
 
-  listener_ =
-      transport->listen(listener, ServiceMethods(*catalog_, tally_, threads_));
+  listener_ = transport->listen(
+      listener, ServiceMethods(*catalog_, tally_, pool_.threads()));
   if (listener_ == nullptr) {
     return absl::UnavailableError(
         absl::StrCat("Cannot listen on ", listener.address,

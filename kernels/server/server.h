@@ -7,13 +7,11 @@
 #include "absl/status/statusor.h"
 #include "absl/synchronization/notification.h"
 #include "absl/time/time.h"
-#include "kernels/base/threads.h"
-#include "kernels/grpc/cord_stream.h"
+#include "kernels/platform/thread_pool.h"
 #include "kernels/server/call_tally.h"
 #include "kernels/server/catalog.h"
 #include "kernels/server/keeper.h"
 #include "kernels/service/transport.h"
-#include "tensorflow/core/platform/threadpool.h"
 
 namespace carls {
 
@@ -65,11 +63,10 @@ class Server {
   }
 
  private:
-  explicit Server(int threads);
+  explicit Server(int threads) : pool_(threads) {}
   absl::Status Listen(const ServerOptions& options);
 
-  tsl::thread::ThreadPool pool_;
-  const Threads threads_;
+  ThreadPool pool_;
   int port_ = 0;
   std::string address_;
 

@@ -1,83 +1,50 @@
 #include "kernels/server/write_log.h"
 
-#include <fcntl.h>
-#include <unistd.h>
-#include <cerrno>
-#include <cstring>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "absl/time/clock.h"
 #include "kernels/base/status.h"
 #include "kernels/io/files.h"
 #include "kernels/io/guarded.h"
+#include "kernels/platform/clock.h"
 
 namespace carls {
-namespace {
-
-absl::Status DiskError(absl::string_view action, absl::string_view path) {
-  const int number = errno;
-  return absl::ErrnoToStatus(number,
-                             absl::StrCat("Could not ", action, " ", path));
-}
-
-}  // namespace
 
 class WriteLog::File {
  public:
-  File(std::string path, int descriptor)
-      : path_(std::move(path)), descriptor_(descriptor) {}
-  ~File() { close(descriptor_); }
+  File(std::string directory, std::unique_ptr<WritableFile> file)
+      : directory_(std::move(directory)), file_(std::move(file)) {}
 
-  // Small pieces wait for a large one, or for Flush.
-  absl::Status Write(absl::string_view bytes) {
-    constexpr size_t kWorthWriting = 64 << 10;
-    if (bytes.size() < kWorthWriting) {
-      waiting_.append(bytes);
-      return absl::OkStatus();
-    }
-    CARLS_RETURN_IF_ERROR(Flush());
-    return WriteNow(bytes);
+  absl::Status Append(absl::string_view bytes) { return file_->Append(bytes); }
+  // Hands an entry to the system, after which the file has `size` bytes.
+  absl::Status Flush(int64_t size) {
+    CARLS_RETURN_IF_ERROR(file_->Flush());
+    written_ = size;
+    return absl::OkStatus();
   }
-  absl::Status Flush() { return WriteNow(std::exchange(waiting_, {})); }
 
-  bool is_dirty() const { return dirty_; }
+  bool is_dirty() const { return synced_ < written_; }
   // How many bytes the disk is known to have.
   int64_t synced() const { return synced_; }
 
-  // Safe to call beside Write. The system reports a failure only once.
+  // Safe to call beside the others. The system reports a failure only once.
   absl::Status Sync() {
     absl::MutexLock lock(sync_mutex_);
-    if (!sync_result_.ok() || !dirty_.exchange(false)) return sync_result_;
+    if (!sync_result_.ok() || !is_dirty()) return sync_result_;
     const int64_t written = written_;
-    if (fdatasync(descriptor_) != 0)
-      return sync_result_ = DiskError("sync", path_);
-    synced_ = written;
-    if (!std::exchange(is_listed_, true))
-      sync_result_ = SyncLocal(Beside(path_, "."));
+    CARLS_RETURN_IF_ERROR(sync_result_ = file_->Sync());
+    // The first time, the disk has yet to learn the file's name.
+    if (synced_.exchange(written) == 0)
+      sync_result_ = FileSystemOf(directory_).Sync(directory_);
     return sync_result_;
   }
 
  private:
-  absl::Status WriteNow(absl::string_view bytes) {
-    while (!bytes.empty()) {
-      const ssize_t count = write(descriptor_, bytes.data(), bytes.size());
-      if (count < 0 && errno != EINTR) return DiskError("write", path_);
-      bytes.remove_prefix(std::max<ssize_t>(count, 0));
-      written_ += std::max<ssize_t>(count, 0);
-      dirty_ = true;
-    }
-    return absl::OkStatus();
-  }
-
-  const std::string path_;
-  const int descriptor_;
-  std::string waiting_;
-  std::atomic<bool> dirty_ = false;
+  const std::string directory_;
+  const std::unique_ptr<WritableFile> file_;
   std::atomic<int64_t> written_ = 0, synced_ = 0;
   absl::Mutex sync_mutex_;
-  bool is_listed_ = false;
-  absl::Status sync_result_;
+  absl::Status sync_result_ ABSL_GUARDED_BY(sync_mutex_);
 };
 
 void WriteLog::StartAt(int64_t next) {
@@ -90,24 +57,22 @@ absl::StatusOr<int64_t> WriteLog::Append(
   absl::ReleasableMutexLock lock(append_mutex_);
   CARLS_RETURN_IF_ERROR(this->failure());
   const int64_t number = entry.ledger.position = next_;
-  Fail(Guarded([&] {
+  Fail(Guarded([&]() -> absl::Status {
     if (file_ == nullptr) {
       const std::string path = LogPath(directory_, number);
       // The log holds rows, which their owner may have made private elsewhere.
-      const int descriptor =
-          open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600);
-      if (descriptor < 0) return DiskError("create", path);
+      CARLS_ASSIGN_OR_RETURN(auto file, FileSystemOf(path).Create(path, 0600));
       absl::MutexLock own(mutex_);
-      file_ = std::make_shared<File>(path, descriptor);
+      file_ = std::make_shared<File>(directory_, std::move(file));
     }
     entry.synced = file_->synced();
     CARLS_RETURN_IF_ERROR(WriteEntry(
         entry, [&](ByteSink sink) { return save(number, sink); }, size_,
         [&](absl::string_view bytes) {
           size_ += bytes.size();
-          return file_->Write(bytes);
+          return file_->Append(bytes);
         }));
-    return file_->Flush();
+    return file_->Flush(size_);
   }));
   CARLS_RETURN_IF_ERROR(this->failure());
   ++next_;
@@ -122,7 +87,7 @@ absl::Status WriteLog::Sync(const std::shared_ptr<File>& file) {
   const bool had_news = file->is_dirty();
   Fail(file->Sync());
   absl::MutexLock lock(mutex_);
-  if (had_news && failure_.ok()) last_synced_ = absl::Now();
+  if (had_news && failure_.ok()) last_synced_ = TheClock().Now();
   return failure_;
 }
 
@@ -155,8 +120,7 @@ absl::Status WriteLog::DropBefore(int64_t number) {
   // The oldest first, so that a crash leaves no gap.
   for (const auto& [first, path] : paths) {
     if (first >= number) break;
-    if (unlink(path.c_str()) != 0) return DiskError("remove", path);
-    CARLS_RETURN_IF_ERROR(SyncLocal(directory_));
+    CARLS_RETURN_IF_ERROR(RemoveLastingly(path));
   }
   return absl::OkStatus();
 }

@@ -1,0 +1,50 @@
+#include "kernels/platform/thread_pool.h"
+
+#include <sched.h>
+#include <algorithm>
+#include <cfenv>
+#include <utility>
+
+#include "absl/functional/bind_front.h"
+#include "kernels/platform/denormals.h"
+
+namespace carls {
+
+int UsableCores() {
+  cpu_set_t cores[16];  // One set holds 1,024.
+  if (sched_getaffinity(0, sizeof(cores), cores) == 0)
+    return CPU_COUNT_S(sizeof(cores), cores);
+  return std::max(1u, std::thread::hardware_concurrency());
+}
+
+ThreadPool::ThreadPool(int count)
+    : threads_(count, absl::bind_front(&ThreadPool::Schedule, this)) {
+  for (int i = 0; i < count; ++i) {
+    workers_.emplace_back([this] {
+      std::fesetround(FE_TONEAREST);
+      const ScopedFlushDenormals flush_denormals;
+      while (const std::function<void()> task = Take()) task();
+    });
+  }
+}
+
+ThreadPool::~ThreadPool() {
+  for (size_t i = 0; i < workers_.size(); ++i) Schedule(nullptr);
+  for (std::thread& worker : workers_) worker.join();
+}
+
+void ThreadPool::Schedule(std::function<void()> task) {
+  absl::MutexLock lock(mutex_);
+  tasks_.push_back(std::move(task));
+  has_task_.Signal();
+}
+
+std::function<void()> ThreadPool::Take() {
+  absl::MutexLock lock(mutex_);
+  while (tasks_.empty()) has_task_.Wait(&mutex_);
+  std::function<void()> task = std::move(tasks_.front());
+  tasks_.pop_front();
+  return task;
+}
+
+}  // namespace carls
