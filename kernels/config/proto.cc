@@ -1,6 +1,8 @@
 #include "kernels/config/proto.h"
 
 #include "absl/strings/str_cat.h"
+#include <tuple>
+
 #include "google/protobuf/descriptor.h"
 #include "google/protobuf/descriptor.pb.h"
 #include "google/protobuf/dynamic_message.h"
@@ -13,7 +15,7 @@ namespace protobuf = google::protobuf;
 struct Schema {
   Schema() {
     protobuf::FileDescriptorSet files;
-    files.ParseFromString(kProtoDescriptors);
+    std::ignore = files.ParseFromString(kProtoDescriptors);
     for (const auto& file : files.file()) pool.BuildFile(file);
   }
 

@@ -32,7 +32,7 @@ enum Answer {
 
 std::string Encoded(const Fields& fields) {
   std::string bytes;
-  fields.SerializeToString(&bytes);
+  std::ignore = fields.SerializeToString(&bytes);
   return bytes;
 }
 
