@@ -71,14 +71,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=600, help="for each trainer")
     steps = parser.parse_args().steps
-    # TensorFlow does not survive a fork.
-    spawn = multiprocessing.get_context("spawn")
-    ready = spawn.Barrier(TRAINERS + 1, timeout=300)
+    # TensorFlow does not survive a fork once it has run an op. These are forks of a process that
+    # has only imported it, which spares each the time for that.
+    forks = multiprocessing.get_context("forkserver")
+    forks.set_forkserver_preload(["tensorflow", "keras"])
+    ready = forks.Barrier(TRAINERS + 1, timeout=300)
     with carls.Server() as server:
         print(f"serving on {server.address}", flush=True)
         jobs = [(train, number, steps) for number in range(TRAINERS)] + [(search, TRAINERS * steps)]
         processes = [
-            spawn.Process(target=job, args=(server.address, ready, *rest), daemon=True)
+            forks.Process(target=job, args=(server.address, ready, *rest), daemon=True)
             for job, *rest in jobs
         ]
         for process in processes:

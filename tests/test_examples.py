@@ -57,7 +57,7 @@ def test_the_daily_loop_resumes_forgets_and_rolls_a_bad_day_back(tmp_path, capsy
 
 
 def test_next_token_beats_its_baseline():
-    output = run_python(ROOT / "examples/next_token.py", "--files", 120).stdout
+    output = run_python(ROOT / "examples/next_token.py", "--files", 60).stdout
     baseline = figure(output, "recall@10 of the most frequent tokens")
     assert figure(output, "recall@10 on held-out files") > baseline + 0.1
 

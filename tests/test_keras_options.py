@@ -38,6 +38,14 @@ def two_heads(weighted=False):
     return keras.Model(inputs, [keras.layers.Identity(name="other")(other[:, 0]), loss])
 
 
+@pytest.fixture(scope="module")
+def rows_weighted_by_the_layer():
+    model = two_heads(weighted=True)
+    model.compile(loss=["mse", None])
+    fit(model, {**DATA, "weight": WEIGHTS}, y=[WEIGHTS] * 2)
+    return rows_in(tables_of(model))
+
+
 @pytest.mark.parametrize(
     "run",
     [
@@ -48,12 +56,9 @@ def two_heads(weighted=False):
         lambda model: model.train_on_batch(DATA, sample_weight=WEIGHTS),
     ],
 )
-def test_the_weights_of_a_batch_act_as_those_given_to_the_layer(run):
-    model, expected = recommender(*sgd_tables(), dense=False), two_heads(weighted=True)
-    run(model)
-    expected.compile(loss=["mse", None])
-    fit(expected, {**DATA, "weight": WEIGHTS}, y=[WEIGHTS] * 2)
-    for found, wanted in zip(rows_in(tables_of(model)), rows_in(tables_of(expected)), strict=True):
+def test_the_weights_of_a_batch_act_as_those_given_to_the_layer(run, rows_weighted_by_the_layer):
+    run(model := recommender(*sgd_tables(), dense=False))
+    for found, wanted in zip(rows_in(tables_of(model)), rows_weighted_by_the_layer, strict=True):
         assert_close(found, wanted)
 
 

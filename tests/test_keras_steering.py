@@ -1,5 +1,6 @@
 """A table steps when and as the model's optimizer does."""
 
+import functools
 import pickle
 import threading
 
@@ -63,6 +64,13 @@ CASES = {
 }
 
 
+@functools.cache
+def stock_weights(case):
+    stock = model_over(keras.layers.Embedding(3, 2, weights=[ROWS]))
+    run(stock, *CASES[case](), epochs=3, jit_compile=False)
+    return stock.layers[0].embeddings.numpy(), stock.layers[-1].kernel.numpy()
+
+
 @pytest.mark.parametrize(
     ("case", "options"),
     [(case, {}) for case in CASES]
@@ -70,12 +78,11 @@ CASES = {
     ids=str,
 )
 def test_rows_and_weights_equal_those_of_a_stock_embedding(case, options):
-    (model, table), stock = ours(), model_over(keras.layers.Embedding(3, 2, weights=[ROWS]))
+    (model, table), (rows, kernel) = ours(), stock_weights(case)
     with warns_of():
         run(model, *CASES[case](), epochs=3, **options)
-    run(stock, *CASES[case](), epochs=3, jit_compile=False)
-    assert_close(table.lookup([0, 1, 2]), stock.layers[0].embeddings, 1e-4)
-    assert_close(model.layers[-1].kernel, stock.layers[-1].kernel, 1e-4)
+    assert_close(table.lookup([0, 1, 2]), rows, 1e-4)
+    assert_close(model.layers[-1].kernel, kernel, 1e-4)
     assert table.step <= model.optimizer.iterations
 
 

@@ -1,5 +1,7 @@
 """The Keras layers."""
 
+import functools
+
 import keras
 import numpy as np
 import pytest
@@ -30,7 +32,7 @@ DATA = {
 @pytest.fixture
 def policy(request):
     keras.config.set_dtype_policy(request.param)
-    yield
+    yield request.param
     keras.config.set_dtype_policy("float32")
 
 
@@ -60,12 +62,26 @@ def batches(size=4):
     return tf.data.Dataset.from_tensor_slices(DATA).batch(size)
 
 
+@functools.cache
+def rows_after_a_loop(kind, store):
+    """Shards draw other negatives than one table does, so each store has its own."""
+    first, second = carls.Table(8, seed=1), carls.Table(8, seed=2)
+    loss_of = second.sampled_softmax_loss if kind is SampledSoftmax else second.sampled_sigmoid_loss
+    for batch in batches().repeat(15):
+        lengths = tf.math.count_nonzero(batch["history"], 1, keepdims=True, dtype=tf.float32)
+        with tf.GradientTape() as tape:
+            query = tf.reduce_sum(first.lookup(batch["history"]), 1) / lengths
+            loss = loss_of(batch["label"], query, 6)
+        tape.gradient(loss, second.trainable_variables)
+    return first.to_tensors()[1], second.to_tensors()[1]
+
+
 @both_losses
 @pytest.mark.parametrize("style", ["functional", "subclassed"])
 @pytest.mark.parametrize(
     "options", [{}, {"steps_per_execution": 3}, {"run_eagerly": True}], ids=str
 )
-def test_fit_equals_a_loop_over_the_tables_and_logs_no_false_recall(kind, style, options):
+def test_fit_equals_a_loop_over_the_tables_and_logs_no_false_recall(store, kind, style, options):
     model, embed, loss = make_model(style, kind)
     model.compile(**options)
     history = model.fit(
@@ -75,20 +91,9 @@ def test_fit_equals_a_loop_over_the_tables_and_logs_no_false_recall(kind, style,
     assert history["val_recall_at_1"][-1] == 1
     assert model.evaluate(batches(), verbose=0)[1:] == [1, 1]
     assert model.predict(batches(3), verbose=0).shape == (8,)
-
-    first, second = carls.Table(8, seed=1), carls.Table(8, seed=2)
-    loss_of = second.sampled_softmax_loss if kind is SampledSoftmax else second.sampled_sigmoid_loss
-    for batch in batches().repeat(15):
-        lengths = tf.math.count_nonzero(batch["history"], 1, keepdims=True, dtype=tf.float32)
-        train(
-            second,
-            lambda b=batch, n=lengths: loss_of(
-                b["label"], tf.reduce_sum(first.lookup(b["history"]), 1) / n, 6
-            ),
-        )
-    for table, expected in [(embed.table, first), (loss.table, second)]:
-        assert table.step == 30
-        assert_close(table.to_tensors()[1], expected.to_tensors()[1], 1e-4)
+    for layer, expected in zip((embed, loss), rows_after_a_loop(kind, store), strict=True):
+        assert layer.table.step == 30
+        assert_close(layer.table.to_tensors()[1], expected, 1e-4)
 
 
 def test_jit_compile_falls_back_with_a_warning():
@@ -263,33 +268,37 @@ def in_key_order(table):
     return tf.gather(values, np.argsort(keys))
 
 
-def twin_models(**options):
-    """Returns a model on tables, the tables, and the same model on dense weights."""
-    values = gaussian(2, 6, 4) / 2
-    tables = [
-        table_of(part, np.arange(6), key_dtype="int64", optimizer=carls.optimizers.sgd(0.1))
-        for part in values
-    ]
-    pairs = [
-        (DynamicEmbedding(tables[0]), SampledSoftmax(tables[1], 9, sampler=EXACT)),
-        (
-            DenseEmbedding(values[0]),
-            DenseSoftmax(values[1]),
-        ),
-    ]
-    models = []
-    for embed, loss in pairs:
-        keys, labels = keras.Input([], dtype="int64"), keras.Input([], dtype="int64")
-        mixed = keras.layers.Dense(4, kernel_initializer="identity")(embed(keys))
-        models.append(keras.Model([keys, labels], loss(mixed, labels)))
-        optimizer = keras.optimizers.SGD(0.1, loss_scale_factor=options.get("loss_scale_factor"))
-        if "initial_scale" in options:
-            optimizer = keras.optimizers.LossScaleOptimizer(optimizer, options["initial_scale"])
-        models[-1].compile(optimizer)
-    return models[0], tables, models[1]
-
-
 PAIRS = [np.arange(6), np.array([1, 1, 0, 5, 3, 2])]
+TWIN_ROWS = gaussian(2, 6, 4) / 2
+
+
+def fitted_twin(embed, loss, epochs, eager=False, loss_scale_factor=None, initial_scale=None):
+    """With an `initial_scale`, the scale is set too high after the first epoch."""
+    keys, labels = keras.Input([], dtype="int64"), keras.Input([], dtype="int64")
+    mixed = keras.layers.Dense(4, kernel_initializer="identity")(embed(keys))
+    model = keras.Model([keys, labels], loss(mixed, labels))
+    optimizer = keras.optimizers.SGD(0.1, loss_scale_factor=loss_scale_factor)
+    if initial_scale:
+        optimizer = keras.optimizers.LossScaleOptimizer(optimizer, initial_scale)
+    model.compile(optimizer, run_eagerly=eager)
+    if initial_scale:
+        model.fit(PAIRS, verbose=0, shuffle=False)
+        model.optimizer.dynamic_scale.assign(2.0**22)
+    model.fit(PAIRS, epochs=epochs, verbose=0, shuffle=False)
+    return model
+
+
+def fitted_tables(**options):
+    rule = carls.optimizers.sgd(0.1)
+    tables = [table_of(rows, np.arange(6), key_dtype="int64", optimizer=rule) for rows in TWIN_ROWS]
+    fitted_twin(DynamicEmbedding(tables[0]), SampledSoftmax(tables[1], 9, sampler=EXACT), **options)
+    return tables
+
+
+@functools.cache
+def fitted_dense(policy, **options):
+    """Returns the same model on dense weights, which is the same for every store."""
+    return fitted_twin(DenseEmbedding(TWIN_ROWS[0]), DenseSoftmax(TWIN_ROWS[1]), **options)
 
 
 @pytest.mark.parametrize(
@@ -303,9 +312,7 @@ PAIRS = [np.arange(6), np.array([1, 1, 0, 5, 3, 2])]
     indirect=["policy"],
 )
 def test_mixed_precision_and_loss_scaling_equal_a_dense_model(policy, options, tolerance):
-    model, tables, dense = twin_models(**options)
-    for each in (model, dense):
-        each.fit(PAIRS, epochs=8, verbose=0, shuffle=False)
+    tables, dense = fitted_tables(epochs=8, **options), fitted_dense(policy, epochs=8, **options)
     assert_close(in_key_order(tables[0]), dense.weights[0], tolerance)
     assert_close(in_key_order(tables[1]), dense.weights[-1], tolerance)
 
@@ -313,12 +320,8 @@ def test_mixed_precision_and_loss_scaling_equal_a_dense_model(policy, options, t
 @pytest.mark.parametrize("policy", ["mixed_float16"], indirect=True)
 @pytest.mark.parametrize("eager", [False, True])
 def test_a_scaled_step_that_overflows_is_skipped_by_every_table(policy, eager):
-    model, tables, dense = twin_models(initial_scale=2.0 ** (4 if eager else 23))
-    model.run_eagerly = eager
-    for each in (model, dense):
-        each.fit(PAIRS, verbose=0, shuffle=False)
-        each.optimizer.dynamic_scale.assign(2.0**22)
-        each.fit(PAIRS, epochs=11, verbose=0, shuffle=False)
+    options = {"epochs": 11, "initial_scale": 2.0 ** (4 if eager else 23)}
+    tables, dense = fitted_tables(eager=eager, **options), fitted_dense(policy, **options)
     taken = int(dense.optimizer.inner_optimizer.iterations)
     assert 1 < taken < 12
     assert [int(table.step) for table in tables] == [taken, taken]
