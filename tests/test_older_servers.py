@@ -6,13 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 import tensorflow as tf
+from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
 from released_files import new_table
 from support import ROOT, gaussian, rows_of, table_of
 from test_saving import join_records, split_records
 
 import carls_lite
 import carls_ops as carls
-from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
 
 pytestmark = pytest.mark.one_store
 FIXTURES = ROOT / "tests/fixtures"

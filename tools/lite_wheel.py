@@ -18,6 +18,8 @@ from tools.toolchain import condas_toolchain
 PREFIX = Path(sys.prefix)
 POLICY = f"manylinux_2_28_{platform.machine()}"
 RUNTIME, COMPILER_SUPPORT = "libstdc++.so.6", "libgcc_s.so.1"
+# auditwheel takes the symbols of these versions for the system's, whichever library has them.
+VERSIONS = re.compile(rb"\0(GLIBCXX_3|CXXABI_|GCC_12\.)")
 METADATA = {
     "name": "carls-lite",
     "version": runpy.run_path(str(build.ROOT / "carls_lite/_version.py"))["VERSION"],
@@ -88,6 +90,7 @@ def make_runtime_private(folder: Path, others: Collection[Path]) -> None:
         for name in [RUNTIME, COMPILER_SUPPORT] if "hwy" in library.name else [RUNTIME]:
             run("patchelf", "--replace-needed", name, private(name), library)
         run("patchelf", "--remove-rpath", library)
+        library.write_bytes(VERSIONS.sub(lambda found: found[0].lower(), library.read_bytes()))
     for name in (RUNTIME, COMPILER_SUPPORT):
         run(
             "patchelf",
