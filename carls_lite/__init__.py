@@ -1,4 +1,4 @@
-"""Looks up and searches the tables of carls-ops with NumPy alone. It does not import TensorFlow."""
+"""Fills, searches and saves the tables of carls-ops with NumPy alone, without TensorFlow."""
 
 from carls_lite._credentials import Credentials
 from carls_lite._errors import DataLossError, Error, NotFoundError

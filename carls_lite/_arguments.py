@@ -1,4 +1,4 @@
-"""Converts a table's arguments to flat arrays. The kernels check each key."""
+"""Converts a table's arguments to flat arrays. The kernels check keys and shapes."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from carls_lite import _checks
+from carls_lite._native import kernels
 
-# Flat keys, and the row splits that make lists of them.
-Lists = tuple[np.ndarray, list[int]]
 Shape = tuple[int, ...]
 
 
@@ -20,26 +19,19 @@ class Keys(NamedTuple):
     shape: Shape
     starts: list[int] | None = None
 
+    @property
+    def result_shape(self) -> Shape:
+        """That of the kernels' results, with an element for each key."""
+        return self.flat.shape if self.starts else self.shape
+
     def arranged(self, values: np.ndarray) -> np.ndarray:
-        """Arranges a value for each key as the keys are. Ragged ones give an array of arrays."""
+        """Turns a result for ragged keys into an array of arrays. One for dense keys is done."""
         if self.starts is None:
-            return values.reshape(self.shape + values.shape[1:])
+            return values
         lists = np.empty(len(self.starts) - 1, object)
         for place in range(len(lists)):
             lists[place] = values[self.starts[place] : self.starts[place + 1]]
         return lists.reshape(self.shape)
-
-    def as_one_list(self) -> Lists:
-        return self.flat, [0, len(self.flat)]
-
-    def as_lists(self, leading: Shape) -> Lists | None:
-        """Returns a list for each place of `leading`, if the keys have that shape."""
-        if self.starts is not None:
-            return (self.flat, self.starts) if self.shape == leading else None
-        if leading not in (self.shape, self.shape[:-1]):
-            return None
-        width = 1 if self.shape == leading else self.shape[-1]
-        return self.flat, [place * width for place in range(math.prod(leading) + 1)]
 
 
 def keys(name: str, given: Any, integers: bool = False) -> Keys:
@@ -117,32 +109,45 @@ def weights(given: Any, weighted: Keys) -> np.ndarray:
             f"weights has {len(arranged.flat)} values in the shape {arranged.shape}, but must be "
             f"arranged as the {len(weighted.flat)} keys in the shape {weighted.shape} are."
         )
-    return floats("weights", arranged.flat.tolist())
+    flat = floats("weights", arranged.flat.tolist())
+    return flat.reshape(weighted.result_shape)
 
 
-def lists(name: str, given: Keys, leading: Shape, advice: str = "") -> Lists:
-    if (found := given.as_lists(leading)) is None:
-        raise ValueError(
-            f"{name} has shape {given.shape}, but for queries of shape {leading} it must have that "
-            f"shape, with or without one more axis.{advice}"
-        )
+def rows(given: Any, owners: Keys, dim: int) -> np.ndarray:
+    """Converts the values for `owners`."""
+    values = floats("values", _flat(given, owners, 2))
+    if values.size == len(owners.flat) == 0:  # An empty list has no last axis.
+        return values.reshape(*owners.result_shape, dim)
+    return values
+
+
+def counts(given: Any, owners: Keys) -> np.ndarray | None:
+    """Converts one count for each of `owners`, or one for all."""
+    if given is None or len(owners.flat) == 0:
+        return None
+    try:
+        array = np.asarray(_flat(given, owners, 1))
+    except ValueError:
+        array = np.array(None)
+    if array.dtype.kind not in "iu" and array.size:
+        raise _checks.wrong_type("counts", given, "made of integers that fit in int64")
+    _checks.integer("One of counts", int(array.max(initial=0)), 0, kernels.LARGEST_ROW_COUNT)
+    if array.ndim == 0:
+        return np.full(owners.result_shape, array, np.int64)
+    return array.astype(np.int64, order="C")
+
+
+def _flat(given: Any, owners: Keys, rank: int) -> Any:
+    """Joins the arrays of this rank that a table returns for ragged keys."""
+    is_ragged = owners.starts and isinstance(given, np.ndarray) and given.dtype == object
+    if is_ragged and given.size and np.ndim(given.flat[0]) == rank:
+        return np.concatenate(given.reshape(-1))
+    return given
+
+
+def tags(given: Any, owners: Keys) -> Keys:
+    """Converts the tags for `owners`. Those that are as ragged go by the keys' flat order."""
+    found = keys("tags", given)
+    if owners.starts and found.starts and len(found.shape) >= len(owners.shape):
+        return keys("tags", found.flat)
     return found
-
-
-def filter_lists(name: str, value: Any, leading: Shape, integers: bool) -> Lists:
-    """Converts one of `top_k`'s filters, to one list for all queries or one for each."""
-    is_tags = name.startswith("with")
-    given = keys(name, value, integers and not is_tags)
-    rank = len(given.shape) + (given.starts is not None)
-    if name in ("allow", "deny") and rank != 1:
-        raise ValueError(f"{name} has {rank} axes, but must be one list of keys.")
-    if is_tags and rank == 0 and (_is_missing(tag := given.flat[0]) or tag in ("", b"")):
-        raise ValueError(
-            f"{name} is {tag!r}, which is padding and no tag. For no condition, pass None."
-        )
-    if name in ("allow", "deny") or (is_tags and rank <= 1):
-        return given.as_one_list()
-    if rank == 2 and given.shape[0] == 1 and given.as_lists(leading) is None:
-        return given.as_one_list()
-    shared = {"exclude": "deny", "among": "allow"}.get(name)
-    return lists(name, given, leading, f" One list for all queries is {shared}." * bool(shared))

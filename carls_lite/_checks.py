@@ -63,3 +63,16 @@ def table_name(name: str, value: Any) -> str:
     if not text:
         raise ValueError(f"{name} is '', but must not be empty.")
     return text
+
+
+def is_popular(fallback: str | None) -> bool:
+    return fallback is not None and bool(choice("fallback", fallback, ["popular"]))
+
+
+def padding_key(value: Any, key_dtype: Any) -> bytes | int:
+    """Returns a table's, which is an integer if its keys are."""
+    if choice("key_dtype", key_dtype, ("string", "int64")) == "int64":
+        return -1 if value is None else integer("padding_key", value)
+    if not isinstance(value, str | bytes | None):
+        raise wrong_type("padding_key", value, "a string, as key_dtype is 'string'")
+    return value.encode() if isinstance(value, str) else value or b""

@@ -30,10 +30,10 @@ def open(path: str | os.PathLike[str], table: str | None = None) -> Table:
     if table is not None:
         _checks.table_name("table", table)
     if _paths.is_directory(path):
-        return Table(_from_archive(Directory(path), table))
+        return Table._of(_from_archive(Directory(path), table))
     # The process may move to another directory before a refresh.
     local = _paths.local_path(path)
-    return Table(_from_save(str(local.absolute()) if local else path, table))
+    return Table._of(_from_save(str(local.absolute()) if local else path, table))
 
 
 def connect(
@@ -49,7 +49,7 @@ def connect(
     """
     name = _checks.table_name("name", name)
     view = Place(address, timeout_ms, credentials).client().connect(name.encode())
-    return Table(lambda: (view, None))
+    return Table._of(lambda: (view, None))
 
 
 def _from_save(path: str, name: str | None) -> Source:

@@ -1,51 +1,97 @@
-"""The read-only table."""
+"""The table over NumPy."""
 
-from collections.abc import Callable
-from typing import Any
+import itertools
+import os
+import random
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from carls_lite import _arguments, _checks
-from carls_lite._arguments import Keys, Lists, Shape
+from carls_lite import _arguments, _checks, _filters, _paths, _progress
+from carls_lite._arguments import Keys
+from carls_lite._filters import Filters
 from carls_lite._native import kernels
 from carls_lite._results import MostCommon, TopKResult
 
-_FILTERS = ("exclude", "allow", "deny", "among", "with_tags", "with_any_tag", "without_tags")
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+DTYPES = ("float32", "float16", "bfloat16")  # By their numbers in a config.
 # Returns the kernels' latest view of a table, and the number of its version.
 Source = Callable[[], tuple[Any, int | None]]
 
+_unnamed = itertools.count(1)
+
 
 class Table:
-    """What `open` and `connect` return. Its methods are those of `carls_ops.Table`, over NumPy.
+    """Rows by key. Its methods are those of `carls_ops.Table`, over NumPy.
 
     String keys come back as bytes, and integers as int64, which `.view(np.uint64)` turns back into
     unsigned ids. Keys in lists of unequal lengths give an array of arrays. Any number of threads
-    may call it, and they release the GIL.
+    may call it, and they release the GIL. The tables of `open` and `connect` are read-only.
+
+    >>> import carls_lite
+    >>> items = carls_lite.Table(2)
+    >>> items.assign(["tea", "jam"], [[1, 0], [0, 1]])
+    >>> items.top_k([1, 0], 1).keys.tolist()
+    [b'tea']
+
+    Args:
+        dim: The number of values in a row, at most 16,384.
+        name: Appears in error messages, and is saved with it.
+        key_dtype: `"string"` (any bytes, up to 64 KiB) or `"int64"`.
+        dtype: How values are stored: `"float32"`, `"float16"` or `"bfloat16"`.
+        padding_key: The key that reads as zeros and is never stored. By default `""` or -1.
     """
 
-    def __init__(self, source: Source) -> None:
-        self._source = source
-        self.refresh()
+    _source: Source | None = None
+    _version: int | None = None
+
+    def __init__(
+        self,
+        dim: int,
+        *,
+        name: str | None = None,
+        key_dtype: str = "string",
+        dtype: str = "float32",
+        padding_key: str | bytes | int | None = None,
+    ) -> None:
+        config = kernels.default_config(
+            _checks.integer("dim", dim, 1, kernels.MAX_DIM),
+            DTYPES.index(_checks.choice("dtype", dtype, DTYPES)),
+            _checks.padding_key(padding_key, key_dtype),
+            random.getrandbits(63),
+        )
+        name = f"table_{next(_unnamed)}" if name is None else _checks.table_name("name", name)
+        self._view = kernels.View(name.encode(), config)
+
+    @classmethod
+    def _of(cls, source: Source) -> "Table":
+        table = cls.__new__(cls)
+        table._source = source
+        table.refresh()
+        return table
 
     def refresh(self) -> int | None:
         """Moves to an archive's latest version and returns its number, or reads a save again.
 
-        Other threads go on reading meanwhile. If it fails, the table stays as it was.
+        Other threads go on reading meanwhile. If it fails, the table stays as it was. So does a
+        table that `open` has not made.
         """
-        view, self._version = self._source()
-        self._integers = isinstance(view.padding_key, int)
-        self._view = view
+        if self._source:
+            self._view, self._version = self._source()
         return self._version
 
     @property
     def version(self) -> int | None:
-        """The archive's version that it holds, or `None` for a save or a server."""
+        """The archive's version that it holds, or `None` if it was not opened from one."""
         return self._version
 
     @property
     def name(self) -> str:
-        """As it was saved or served."""
+        """As it was given, saved or served, or else `table_` and a number."""
         return self._view.name
 
     @property
@@ -56,12 +102,12 @@ class Table:
     @property
     def key_dtype(self) -> str:
         """`"string"` or `"int64"`."""
-        return "int64" if self._integers else "string"
+        return "int64" if self._view.has_integers else "string"
 
     @property
     def dtype(self) -> str:
         """How values are stored."""
-        return ("float32", "float16", "bfloat16")[self._view.value_type]
+        return DTYPES[self._view.value_type]
 
     @property
     def padding_key(self) -> bytes | int:
@@ -91,8 +137,8 @@ class Table:
 
     def __getitem__(self, keys: Any) -> np.ndarray:
         given = self._keys(keys)
-        rows = self._view.stored(given.flat)
-        for missing in given.flat[np.isnan(rows[:, 0])][:1].tolist():
+        rows = self._view.stored(given)
+        for missing in given.flat[np.isnan(rows[..., 0]).reshape(-1)][:1].tolist():
             raise KeyError(missing)
         return given.arranged(rows)
 
@@ -114,79 +160,101 @@ class Table:
         if combiner is None:
             if weights is not None:
                 raise ValueError("weights are given, but there is no combiner to use them.")
-            return given.arranged(self._view.lookup(given.flat, initial_values))
+            return given.arranged(self._view.lookup(given, initial_values))
         _checks.choice("combiner", combiner, ("sum", "mean", "sqrtn"))
-        leading = given.shape if given.starts else given.shape[:-1]
-        if not leading:
-            raise ValueError(
-                f"keys has shape {given.shape}, but a combiner needs a batch of lists, as in "
-                "[['tea', 'jam']]."
-            )
         factors = None if weights is None else _arguments.weights(weights, given)
-        lists = _arguments.lists("keys", given, leading)
-        rows = self._view.pool(lists, factors, combiner, initial_values)
-        return rows.reshape(leading + rows.shape[1:])
+        rows = self._view.pool(given, factors, combiner, initial_values)
+        return rows.reshape(*given.shape, self.dim) if given.starts else rows
 
     def contains(self, keys: Any) -> np.ndarray:
         """Returns whether each key has a row."""
         given = self._keys(keys)
-        return given.arranged(self._view.counts(given.flat) >= 0)
+        return given.arranged(self._view.counts(given)[1])
 
     def counts(self, keys: Any) -> np.ndarray:
         """Returns how often each key was trained as a lookup or a positive; 0 without a row."""
         given = self._keys(keys)
-        return given.arranged(np.maximum(self._view.counts(given.flat), 0))
+        return given.arranged(self._view.counts(given)[0])
 
     def most_common(self, n: int) -> MostCommon:
         """Returns the `n` most counted keys and their counts, or all if the table has fewer."""
         keys, counts = self._view.most_common(_checks.integer("n", n, 1, kernels.MAX_COUNT))
         return MostCommon(keys[counts >= 0], counts[counts >= 0])
 
+    def tags(self, keys: Any) -> np.ndarray:
+        """Returns an array with an array of sorted tags for each key, or just that for one key."""
+        given = self._keys(keys)
+        tags, starts = self._view.tags(given)
+        lists = Keys(tags, given.result_shape, starts.tolist())
+        return given.arranged(lists.arranged(tags)) if given.shape else tags
+
+    def to_numpy(self) -> tuple[np.ndarray, np.ndarray]:
+        """Returns all keys and their rows, in the order added until a row is removed."""
+        return self._view.export()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a file for `open` or `carls_ops.Table.load`, whole or not at all."""
+        path = _paths.checked("path", path)
+        with _progress.of_files(f"Saving {path}"):
+            self._view.save(os.fsencode(path))
+
+    def assign(self, keys: Any, values: ArrayLike, counts: ArrayLike | None = None) -> None:
+        """Creates or overwrites rows. Of duplicates the last wins.
+
+        Args:
+            keys: Of any shape, or ragged.
+            values: A finite row for each key.
+            counts: An integer for each key, or one for all. Without it, a row keeps its count.
+        """
+        given = self._keys(keys)
+        rows = _arguments.rows(values, given, self.dim)
+        self._view.assign(given, rows, _arguments.counts(counts, given))
+
+    def remove(self, keys: Any) -> None:
+        """Removes these keys' rows, with their counts and tags. Ignores unknown keys."""
+        self._view.remove(self._keys(keys))
+
+    def tag(self, keys: Any, tags: Any) -> int:
+        """Adds tags to rows, as `carls_ops.Table.tag` does. Returns how many keys have no row."""
+        given = self._keys(keys)
+        return self._view.tag(given, _arguments.tags(tags, given))
+
+    def untag(self, keys: Any, tags: Any = None) -> None:
+        """Takes these tags off the keys' rows, or all of their tags."""
+        given = self._keys(keys)
+        self._view.untag(given, None if tags is None else _arguments.tags(tags, given))
+
+    @_filters.spelled_out
     def top_k(
         self,
         inputs: ArrayLike,
         k: int,
         *,
         similarity: str | None = None,
-        exclude: Any = None,
-        allow: Any = None,
         recall: float = 1.0,
-        deny: Any = None,
-        among: Any = None,
-        with_tags: Any = None,
-        with_any_tag: Any = None,
-        without_tags: Any = None,
         fallback: str | None = "popular",
+        **filters: "Unpack[Filters]",
     ) -> TopKResult:
         """Returns the `k` best keys for each row of `inputs`. See `carls_ops.Table.top_k`."""
-        queries = _arguments.floats("inputs", inputs)
-        given = exclude, allow, deny, among, with_tags, with_any_tag, without_tags
-        filters = self._filters(given, queries.shape[:-1])
-        return self._search(queries, k, similarity, recall, fallback, filters)
+        queries, given = _arguments.floats("inputs", inputs), self._conditions("top_k", filters)
+        return self._search(queries, k, similarity, recall, fallback, given)
 
+    @_filters.spelled_out
     def neighbors(
         self,
         keys: Any,
         k: int,
         *,
         similarity: str | None = "cosine",
-        exclude: Any = None,
-        allow: Any = None,
         recall: float = 1.0,
-        deny: Any = None,
-        among: Any = None,
-        with_tags: Any = None,
-        with_any_tag: Any = None,
-        without_tags: Any = None,
         fallback: str | None = None,
+        **filters: "Unpack[Filters]",
     ) -> TopKResult:
         """Returns `top_k` for each key's row, without that key. An unknown key gets padding."""
-        own = self._keys(keys)
-        given = exclude, allow, deny, among, with_tags, with_any_tag, without_tags
-        filters = self._filters(given, own.flat.shape if own.starts else own.shape)
-        filters["own"] = own.as_one_list()
-        queries = np.zeros((len(own.flat), self.dim), np.float32)  # The search reads the rows.
-        found = self._search(queries, k, similarity, recall, fallback, filters)
+        own, given = self._keys(keys), self._conditions("neighbors", filters)
+        # The search reads the rows itself, so these only give the queries their shape.
+        queries = np.zeros((*own.result_shape, self.dim), np.float32)
+        found = self._search(queries, k, similarity, recall, fallback, given, own)
         return TopKResult(*map(own.arranged, found))
 
     def score(self, inputs: ArrayLike, keys: Any, *, similarity: str | None = None) -> np.ndarray:
@@ -195,8 +263,7 @@ class Table:
         `keys` has one key for each row of `inputs`, or a list for each.
         """
         queries, given = _arguments.floats("inputs", inputs), self._keys(keys)
-        lists = _arguments.lists("keys", given, queries.shape[:-1])
-        return given.arranged(self._view.score(queries, lists, _is_cosine(similarity)))
+        return given.arranged(self._view.score(queries, given, _is_cosine(similarity)))
 
     def build_index(self, *, similarity: str | None = None) -> None:
         """Builds the index now, and not in the first search with a `recall` below 1."""
@@ -204,15 +271,13 @@ class Table:
         self._view.build_index()
 
     def _keys(self, keys: Any) -> Keys:
-        return _arguments.keys("keys", keys, self._integers)
+        return _arguments.keys("keys", keys, self._view.has_integers)
 
-    def _filters(self, given: tuple[Any, ...], leading: Shape) -> dict[str, Lists]:
-        filters = {}
-        for place, value in enumerate(given):
-            if value is not None:
-                name = _FILTERS[place]
-                filters[name] = _arguments.filter_lists(name, value, leading, self._integers)
-        return filters
+    def _conditions(self, method: str, filters: Mapping[str, Any]) -> dict[str, Keys]:
+        return {
+            name: _arguments.keys(name, value, self._view.has_integers and name in _filters.OF_KEYS)
+            for name, value in _filters.given(method, filters).items()
+        }
 
     def _search(
         self,
@@ -221,12 +286,12 @@ class Table:
         similarity: str | None,
         recall: float,
         fallback: str | None,
-        filters: dict[str, Lists],
+        filters: dict[str, Keys],
+        own: Keys | None = None,
     ) -> TopKResult:
         k, recall = _checks.integer("k", k, 1, kernels.MAX_COUNT), _checks.number("recall", recall)
-        popular = fallback is not None and bool(_checks.choice("fallback", fallback, ["popular"]))
-        found = self._view.search(queries, k, _is_cosine(similarity), recall, popular, filters)
-        return TopKResult(*found)
+        cosine, popular = _is_cosine(similarity), _checks.is_popular(fallback)
+        return TopKResult(*self._view.search(queries, k, cosine, recall, popular, filters, own))
 
 
 def _is_cosine(similarity: str | None) -> bool | None:

@@ -188,7 +188,7 @@ def test_bad_arguments_are_named(tmp_path):
         (lambda: list(lite), TypeError, "not iterable"),
         (lambda: lite.lookup([7]), TypeError, "is 7 .int., but must be a string"),
         (lambda: lite.lookup(["a", ["b"]]), TypeError, "must be a list, as others are"),
-        (lambda: lite.lookup("a" * 70_000), ValueError, "is 70000"),
+        (lambda: lite.lookup("a" * 70_000), ValueError, "a key of 70000 bytes"),
         (lambda: lite.lookup(["a"], combiner="sum"), ValueError, "a batch of lists"),
         (lambda: lite.lookup([["a"]], combiner="sum", weights=[1]), ValueError, "weights has"),
         (lambda: numbered.lookup([1.5]), TypeError, "is 1.5"),

@@ -20,8 +20,8 @@ ROOT = Path(__file__).absolute().parent.parent
 # Each includes only those before it.
 FOLDERS = [
     *("simd", "base", "model", "rows", "writes", "sampling", "loss", "index", "search", "format"),
-    *("platform", "store", "client", "config", "io", "service", "grpc", "remote", "server"),
-    *("shards", "ops", "python"),
+    *("platform", "store", "client", "config", "io", "service", "grpc", "remote", "table"),
+    *("server", "shards", "ops", "python"),
 ]
 FLAGS = ["-std=c++17", "-DNDEBUG", "-fvisibility=hidden", "-Wall", "-Wextra", "-I."]
 # This one is about unnamed namespaces in what the compiler takes for headers.

@@ -16,7 +16,6 @@ from typing import Any
 from google.protobuf.descriptor import Descriptor
 from tensorflow.python.framework import op_def_registry
 
-import carls_lite
 import carls_ops as carls
 from carls_lite import _cli
 from carls_ops import dynamic_embedding_config_pb2, service_pb2
@@ -94,7 +93,7 @@ def entries() -> Iterator[Entry]:
                 continue
             is_plain_class = inspect.isclass(value) and not issubclass(value, tuple)
             signature = _signature(value.__init__ if is_plain_class else value)
-            if value is carls_lite.Table or (is_plain_class and issubclass(value, Exception)):
+            if is_plain_class and issubclass(value, Exception):
                 signature = ""  # Users do not make these.
             yield Entry(name, signature, inspect.getdoc(value) or "", 3)
             if inspect.isclass(value):

@@ -5,8 +5,8 @@ import sys
 
 from tools import build
 
-# Those that need neither TensorFlow's ops nor a network.
-FOLDERS = build.FOLDERS[: build.FOLDERS.index("grpc")]
+# Those that need neither TensorFlow's ops, nor Python, nor a network.
+FOLDERS = [name for name in build.FOLDERS if name not in ("grpc", "ops", "python")]
 
 if __name__ == "__main__":
     # The objects of `make build` serve here too.

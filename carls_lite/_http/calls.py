@@ -112,7 +112,7 @@ class Call:
 
 
 def _table_of(view: Any) -> Table:
-    return Table(lambda: (view, None))
+    return Table._of(lambda: (view, None))
 
 
 @functools.cache

@@ -3,9 +3,10 @@
 import re
 from typing import Any
 
+from carls_lite import _filters
 from carls_lite._table import Table
 
-_FIELDS = ("keys", "exclude", "allow", "deny", "among")
+_FIELDS = ("keys", *_filters.OF_KEYS)
 _DECIMAL = re.compile(r"-?[0-9]{1,20}")
 # JavaScript's Number.MAX_SAFE_INTEGER.
 _LARGEST_SAFE = 2**53 - 1

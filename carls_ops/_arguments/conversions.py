@@ -242,10 +242,6 @@ def _widened(single: tf.Tensor) -> tf.Tensor:
     )
 
 
-def is_popular(fallback: str | None) -> bool:
-    return fallback is not None and bool(_checks.choice("fallback", fallback, ["popular"]))
-
-
 def count(name: str, value: Count) -> Count:
     """Returns `k` or `num_samples`."""
     return integer(name, value, 1, kernels.MAX_COUNT)

@@ -1,32 +1,35 @@
 """Converts the arguments that limit a search, and the tags that they refer to."""
 
+from collections.abc import Mapping
+
 import tensorflow as tf
 
+from carls_lite import _filters
 from carls_ops._arguments.conversions import Arguments, KeyLists, KeysLike
-
-_USE_DENY = " To leave one list out for all queries, use deny."
 
 
 def filters(
-    args: Arguments, inputs: tf.Tensor, owner: str, **given: KeysLike | None
+    args: Arguments, inputs: tf.Tensor, method: str, given: Mapping[str, object]
 ) -> dict[str, KeyLists]:
-    """Returns those of `top_k`'s filters that are given. An error calls the queries `owner`."""
+    """Returns those of a method's filters that set a condition on the queries `inputs`."""
+    owner = "keys" if method == "neighbors" else ""  # What an error calls the queries.
     return {
         name: _filter(args, name, value, inputs, owner)
-        for name, value in given.items()
-        if value is not None
+        for name, value in _filters.given(method, given).items()
     }
 
 
 def _filter(args: Arguments, name: str, value: KeysLike, inputs: tf.Tensor, owner: str) -> KeyLists:
-    if name in ("exclude", "among"):
-        advice = _USE_DENY if name == "exclude" else " One list for all queries is allow."
-        return args.broadcast_lists(name, value, inputs, owner, advice)
-    if name in ("allow", "deny"):
+    kind = _filters.KINDS[name]
+    if kind.is_one_list:
         keys = args.keys(name, value)
         if keys.shape.rank not in (1, None):
             raise ValueError(f"{name} has shape {keys.shape}, but must be one list of keys.")
         return KeyLists.padded(keys)
+    if not kind.has_tags:
+        shared = "allow" if kind.rule == _filters.Rule.ANY else "deny"
+        advice = f" One list for all queries is {shared}."
+        return args.broadcast_lists(name, value, inputs, owner, advice)
     tags = args.for_tags().keys(name, value)
     if tags.shape.rank == 0 and tf.get_static_value(tags) == b"":
         raise ValueError(f'{name} is "", which is padding and no tag. For no condition, pass None.')

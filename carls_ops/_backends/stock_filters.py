@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
+from carls_lite._filters import KINDS, Rule
 from carls_ops._arguments.conversions import KeyLists
 
 
@@ -60,19 +61,17 @@ def passing(
     tags: FrozenTags,
 ) -> tf.Tensor:
     """Returns whether each row passes one filter, for all queries or for each."""
-    if name.startswith("with") and lists.keys.shape.rank == 0:
+    has_tags, is_one_list, rule = KINDS["exclude" if name == "own" else name]
+    if has_tags and lists.keys.shape.rank == 0:
         tf.debugging.Assert(lists.keys != "", [f'{name} is "", which is padding and no tag.'])
-    is_flat = lists.splits.shape == [0] and lists.keys.shape.rank in (0, 1)
-    if name in ("allow", "deny") or (name.startswith("with") and is_flat):
+    if is_one_list or (has_tags and lists.splits.shape == [0] and lists.keys.shape.rank in (0, 1)):
         lists = KeyLists.one(lists.keys)
     given = as_ragged(lists, inputs)
-    if name.startswith("with"):
+    if has_tags:
         asked, held = tags.matches(given)
-        if name == "with_any_tag":
-            return held > 0
-        return held == (asked if name == "with_tags" else 0)
+        return held > 0 if rule == Rule.ANY else held == (asked if rule == Rule.ALL else 0)
     listed = _marks(given.value_rowids(), find(given.values), given.nrows(), tags.size + 1)[:, :-1]
-    return listed if name in ("allow", "among") else ~listed
+    return listed if rule == Rule.ANY else ~listed
 
 
 def as_ragged(lists: KeyLists, inputs: tf.Tensor) -> tf.RaggedTensor:

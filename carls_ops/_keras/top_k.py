@@ -1,12 +1,13 @@
 """The layer that searches."""
 
 import inspect
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import keras
 import tensorflow as tf
 
 from carls_lite import _checks
+from carls_lite._filters import OF_KEYS, Filters, spelled_out
 from carls_ops._arguments import conversions
 from carls_ops._arguments.conversions import KeysLike, NumbersLike
 from carls_ops._base.native import kernels
@@ -14,6 +15,9 @@ from carls_ops._keras import key_casts
 from carls_ops._keras.base import TableLayer, register
 from carls_ops._table.searches import similarity_name
 from carls_ops._table.table import Table
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 @register
@@ -44,35 +48,20 @@ class TopK(TableLayer):
         similarity_name(similarity)
         self.similarity = similarity
         self.recall = conversions.share("recall", _checks.number("recall", recall))
-        self.fallback = fallback if conversions.is_popular(fallback) else None
+        self.fallback = fallback if _checks.is_popular(fallback) else None
 
+    @spelled_out
     def call(
-        self,
-        inputs: NumbersLike,
-        exclude: KeysLike | None = None,
-        allow: KeysLike | None = None,
-        deny: KeysLike | None = None,
-        among: KeysLike | None = None,
-        with_tags: KeysLike | None = None,
-        with_any_tag: KeysLike | None = None,
-        without_tags: KeysLike | None = None,
+        self, inputs: NumbersLike, *by_position: KeysLike | None, **filters: "Unpack[Filters]"
     ) -> tuple[tf.Tensor, ...]:
         self._check_xla()
-        found = self.table.top_k(
-            inputs,
-            self.k,
-            similarity=self.similarity,
-            recall=self.recall,
-            fallback=self.fallback,
-            exclude=exclude,
-            allow=allow,
-            deny=deny,
-            among=among,
-            with_tags=with_tags,
-            with_any_tag=with_any_tag,
-            without_tags=without_tags,
-        )
-        return tuple(found)
+        given = dict(zip(Filters.__annotations__, by_position, strict=False))
+        options: Any = {
+            "similarity": self.similarity,
+            "recall": self.recall,
+            "fallback": self.fallback,
+        }
+        return tuple(self.table.top_k(inputs, self.k, **options, **given, **filters))
 
     def compute_mask(self, inputs: NumbersLike, previous_mask: Any = None) -> None:
         return None
@@ -80,7 +69,7 @@ class TopK(TableLayer):
     def compute_output_spec(self, inputs: keras.KerasTensor, *args: Any, **kwargs: Any) -> Any:
         self.table._args.check_rows("inputs", tf.TensorShape(inputs.shape))
         given = inspect.signature(self.call).bind(inputs, *args, **kwargs).arguments
-        for name in ("exclude", "allow", "deny", "among"):
+        for name in OF_KEYS:
             key_casts.mark(given.get(name), self.table.padding_key)
         shape = (*inputs.shape[:-1], self.k)
         return keras.KerasTensor(shape, self.table.key_dtype), keras.KerasTensor(shape, "float32")

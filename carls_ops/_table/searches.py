@@ -1,10 +1,12 @@
 """Searches, scores and samples."""
 
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import tensorflow as tf
 
 from carls_lite import _checks
+from carls_lite._filters import Filters, spelled_out
 from carls_ops._arguments import conversions, filtering
 from carls_ops._arguments.conversions import (
     Count,
@@ -19,6 +21,9 @@ from carls_ops._base.results import SampleResult, TopKResult
 from carls_ops._table.rows import Rows
 from carls_ops._training import forward
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
 
 def similarity_name(similarity: str | None) -> str:
     """Returns a search op's attribute. With "own", the op asks the table each time that it runs."""
@@ -28,21 +33,16 @@ def similarity_name(similarity: str | None) -> str:
 
 
 class Searches(Rows):
+    @spelled_out
     def top_k(
         self,
         inputs: NumbersLike,
         k: Count,
         *,
         similarity: str | None = None,
-        exclude: KeysLike | None = None,
-        allow: KeysLike | None = None,
         recall: Scalar = 1.0,
-        deny: KeysLike | None = None,
-        among: KeysLike | None = None,
-        with_tags: KeysLike | None = None,
-        with_any_tag: KeysLike | None = None,
-        without_tags: KeysLike | None = None,
         fallback: str | None = "popular",
+        **filters: "Unpack[Filters]",
     ) -> TopKResult:
         """Returns the `k` best keys for each row of `inputs`, and their scores.
 
@@ -60,49 +60,25 @@ class Searches(Rows):
             k: At most 2**20.
             similarity: `"dot"` or `"cosine"`. By default it is that of the last loss that trained
                 the table, and the dot product if none has.
-            exclude: Keys to leave out for each query, padded or ragged, or `[1, n]` for all.
-            allow: One list of keys, to which all queries are limited.
             recall: The mean share of the exact result to find. Below 1, the table may use an index
                 that it builds and keeps up by itself. Scores are always those of the stored rows.
-            deny: One list of keys to leave out for all queries.
-            among: The keys to which each query is limited, shaped as `exclude` is.
-            with_tags: Tags that a row must all have: one tag or list for all queries, or a padded
-                or ragged list for each. An empty list is no condition.
-            with_any_tag: The same, of which a row must have one. An empty list passes nothing.
-            without_tags: The same, of which a row must have none.
             fallback: With `"popular"`, a query of zeros, as an unknown user's is, gets the most
                 counted keys that pass, at score 0. With `None` it gets the smallest keys.
         """
         inputs = self._args.rows("inputs", inputs)
-        filters = filtering.filters(
-            self._args,
-            inputs,
-            "",
-            exclude=exclude,
-            allow=allow,
-            deny=deny,
-            among=among,
-            with_tags=with_tags,
-            with_any_tag=with_any_tag,
-            without_tags=without_tags,
-        )
-        return self._search(inputs, k, similarity, filters, recall, fallback)
+        given = filtering.filters(self._args, inputs, "top_k", filters)
+        return self._search(inputs, k, similarity, given, recall, fallback)
 
+    @spelled_out
     def neighbors(
         self,
         keys: KeysLike,
         k: Count,
         *,
         similarity: str | None = "cosine",
-        exclude: KeysLike | None = None,
-        allow: KeysLike | None = None,
         recall: Scalar = 1.0,
-        deny: KeysLike | None = None,
-        among: KeysLike | None = None,
-        with_tags: KeysLike | None = None,
-        with_any_tag: KeysLike | None = None,
-        without_tags: KeysLike | None = None,
         fallback: str | None = None,
+        **filters: "Unpack[Filters]",
     ) -> TopKResult:
         """Returns `top_k` for each key's row, without that key itself.
 
@@ -114,20 +90,9 @@ class Searches(Rows):
         # The search reads the rows itself, so these only give the queries their shape.
         inputs = tf.zeros(tf.concat([tf.shape(flat), [self.dim]], 0))
         inputs.set_shape(flat.shape.concatenate([self.dim]))
-        filters = filtering.filters(
-            self._args,
-            inputs,
-            "keys",
-            exclude=exclude,
-            allow=allow,
-            deny=deny,
-            among=among,
-            with_tags=with_tags,
-            with_any_tag=with_any_tag,
-            without_tags=without_tags,
-        )
-        filters["own"] = KeyLists.padded(flat)
-        found = self._search(inputs, k, similarity, filters, recall, fallback)
+        given = filtering.filters(self._args, inputs, "neighbors", filters)
+        given["own"] = KeyLists.padded(flat)
+        found = self._search(inputs, k, similarity, given, recall, fallback)
         return found if flat is keys else TopKResult(*map(keys.with_flat_values, found))
 
     def score(
@@ -178,7 +143,7 @@ class Searches(Rows):
             Similarity(similarity_name(similarity)),
             filters,
             conversions.share("recall", recall),
-            conversions.is_popular(fallback),
+            _checks.is_popular(fallback),
         )
         return self._backend.top_k(search)
 

@@ -24,7 +24,7 @@ namespace carls {
 class Client {
  public:
   // Without `auto_apply`, only ApplyWaiting applies the step.
-  Client(TableOptions options, std::unique_ptr<Store> store, bool auto_apply)
+  Client(TableOptions options, std::shared_ptr<Store> store, bool auto_apply)
       : options_(std::move(options)),
         store_(std::move(store)),
         auto_apply_(auto_apply) {}
@@ -99,7 +99,7 @@ class Client {
       const ByteSource& source, bool optimizer_state,
       const Threads& threads) const;
   const TableOptions options_;
-  const std::unique_ptr<Store> store_;
+  const std::shared_ptr<Store> store_;
   const bool auto_apply_;
   WaitingStep waiting_;
   std::atomic<float> rate_factor_ = 1;

@@ -14,11 +14,11 @@
 
 namespace carls {
 
-// carls_ops/_verdicts.py has the same numbers.
+// carls_ops/_training/verdicts.py has the same numbers.
 enum class Verdict : int64_t { kDrop, kStep, kWait, kRefuse };
 
 // What is known of the optimizer that a waiting gradient is for.
-// carls_ops/_steering.py has the same numbers.
+// carls_ops/_training/steering.py has the same numbers.
 enum class Claim : int64_t {
   // The table's next call applies the gradient, unless the optimizer is first.
   kUnlikely,

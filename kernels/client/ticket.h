@@ -5,7 +5,7 @@
 namespace carls {
 
 // Names one call of a forward pass, so that the end of a backward pass can find
-// the gradient of that call. carls_ops/_tickets.py makes them.
+// the gradient of that call. carls_ops/_training/tickets.py makes them.
 struct Ticket {
   // Whether a tape records the call.
   bool recorded() const { return bits & 1; }

@@ -1,74 +1,47 @@
 // The softmax loss over all rows: for evaluation, for training, and on shards.
 
 #include <cmath>
-#include <vector>
 
-#include "kernels/base/memory.h"
-#include "kernels/base/status.h"
 #include "kernels/client/forward.h"
-#include "kernels/loss/losses.h"
 #include "kernels/loss/sweep.h"
-#include "kernels/model/positives.h"
-#include "kernels/model/similarity.h"
-#include "kernels/ops/draw_arguments.h"
 #include "kernels/ops/loss_arguments.h"
 #include "kernels/ops/table_op.h"
-#include "kernels/ops/tensors.h"
 #include "kernels/shards/log_sums.h"
 
 namespace carls {
 namespace {
 
-absl::Status SetVectorShape(InferenceContext* c) {
-  c->set_output(0, c->Vector(c->UnknownDim()));
-  return absl::OkStatus();
-}
+struct ExactOp : LongTableOp {
+  using LongTableOp::LongTableOp;
+  const bool cosine = CosineAttr(def());
+};
 
-REGISTER_OP("CarlsSoftmaxLoss")
-    .Input("table: resource")
-    .Input("positive_keys: key_type")
-    .Input("positive_splits: int64")
-    .Input("inputs: float")
-    .Input("temperature: float")
+CARLS_TABLE_OP("CarlsSoftmaxLoss")
+    .CARLS_EXAMPLES_INPUTS.Input("temperature: float")
     .Output("loss: float")
     .Output("positive_counts: float")
     .Attr("key_type: {string, int64}")
     .Attr("reduction: {'mean', 'sum', 'none'}")
     .Attr("similarity: {'dot', 'cosine'}")
-    .SetShapeFn([](InferenceContext* c) { return SetLossShapes(c, 3); });
+    .SetShapeFn(Shapes(LossOf(3), LeadingOf(3)));
 
-class SoftmaxLossOp : public LongTableOp {
- public:
-  explicit SoftmaxLossOp(tf::OpKernelConstruction* context)
-      : LongTableOp(context) {
-    OP_REQUIRES_VALUE(cosine_, context, CosineAttr(context));
-    OP_REQUIRES_VALUE(reduction_, context, ReductionAttr(context));
+struct SoftmaxLossOp : ExactOp {
+  using ExactOp::ExactOp;
+  const Reduction reduction = ReductionAttr(def());
+
+  void Run(const Call& call) const override {
+    const ExamplesInput input(call, 1);
+    Raise(FullSoftmaxLoss(
+        call.client(), input.examples(call.ReadSimilarity(4, cosine)),
+        reduction, OutputLoss(call, input.shape, reduction), call.threads()));
   }
-
- private:
-  absl::Status Run(const Call& call) const override {
-    CARLS_ASSIGN_OR_RETURN(const auto input, ExamplesInput::Read(call, 1));
-    CARLS_ASSIGN_OR_RETURN(const LossOutputs outputs,
-                           AllocateLoss(call, input.shape(), reduction_));
-    CARLS_ASSIGN_OR_RETURN(const Similarity similarity,
-                           call.ReadSimilarity(4, cosine_));
-    return FullSoftmaxLoss(call.table(), input.examples(similarity), reduction_,
-                           outputs, call.threads());
-  }
-
-  bool cosine_;
-  Reduction reduction_;
 };
-CARLS_REGISTER_KERNEL("CarlsSoftmaxLoss", SoftmaxLossOp);
+CARLS_REGISTER_KERNEL(CarlsSoftmaxLoss, SoftmaxLossOp);
 
 // Its gradient op is CarlsSampledLossGradient.
-REGISTER_OP("CarlsTrainedSoftmaxLoss")
-    .Input("table: resource")
+CARLS_TABLE_OP("CarlsTrainedSoftmaxLoss")
     .Input("anchor: float")
-    .Input("positive_keys: key_type")
-    .Input("positive_splits: int64")
-    .Input("inputs: float")
-    .Input("temperature: float")
+    .CARLS_EXAMPLES_INPUTS.Input("temperature: float")
     .Output("loss: float")
     .Output("positive_counts: float")
     .Output("memo: uint8")
@@ -78,85 +51,53 @@ REGISTER_OP("CarlsTrainedSoftmaxLoss")
     .Attr("similarity: {'dot', 'cosine'}")
     .Attr("train: bool")
     .Attr("table_id: string")
-    .CARLS_TICKET_INPUT.SetShapeFn([](InferenceContext* c) {
-      c->set_output(2, c->Vector(c->UnknownDim()));
-      c->set_output(3, c->Scalar());
-      return SetLossShapes(c, 4);
-    });
+    .CARLS_TICKET_INPUT.SetShapeFn(Shapes(LossOf(4), LeadingOf(4), kVector,
+                                          kScalar));
 
-class TrainedSoftmaxLossOp : public LongTableOp {
- public:
-  explicit TrainedSoftmaxLossOp(tf::OpKernelConstruction* context)
-      : LongTableOp(context) {
-    OP_REQUIRES_VALUE(cosine_, context, CosineAttr(context));
-    OP_REQUIRES_VALUE(reduction_, context, ReductionAttr(context));
-    OP_REQUIRES_OK(context, context->GetAttr("train", &train_));
+struct TrainedSoftmaxLossOp : SoftmaxLossOp {
+  using SoftmaxLossOp::SoftmaxLossOp;
+  const bool train = Attr<bool>(def(), "train");
+
+  void Run(const Call& call) const override {
+    const ExamplesInput input(call, 2);
+    call.OutputScalars(3, 0.0f);
+    Raise(TrainedSoftmaxLoss(
+        call.client(),
+        {input.examples(call.ReadSimilarity(5, cosine)), reduction, train,
+         OutputLoss(call, input.shape, reduction), call.MemoOutput(2)},
+        call.threads()));
   }
-
- private:
-  absl::Status Run(const Call& call) const override {
-    CARLS_ASSIGN_OR_RETURN(const auto input, ExamplesInput::Read(call, 2));
-    CARLS_ASSIGN_OR_RETURN(const Similarity similarity,
-                           call.ReadSimilarity(5, cosine_));
-    CARLS_ASSIGN_OR_RETURN(const LossOutputs outputs,
-                           AllocateLoss(call, input.shape(), reduction_));
-    CARLS_RETURN_IF_ERROR(call.OutputScalar(3, 0.0f));
-    return TrainedSoftmaxLoss(call.table(),
-                              {input.examples(similarity), reduction_, train_,
-                               outputs, call.MemoOutput(2)},
-                              call.threads());
-  }
-
-  bool cosine_;
-  Reduction reduction_;
-  bool train_;
 };
-CARLS_REGISTER_KERNEL("CarlsTrainedSoftmaxLoss", TrainedSoftmaxLossOp);
+CARLS_REGISTER_KERNEL(CarlsTrainedSoftmaxLoss, TrainedSoftmaxLossOp);
 
 // For each example, log Σ exp(score) over a shard's rows but its positives.
-REGISTER_OP("CarlsLogSums")
-    .Input("table: resource")
-    .Input("keys: key_type")
+CARLS_KEYS_OP("CarlsLogSums")
     .Input("starts: int64")
     .Input("inputs: float")
     .Input("temperature: float")
     .Output("log_sums: float")
-    .Attr("key_type: {string, int64}")
     .Attr("similarity: {'dot', 'cosine'}")
-    .SetShapeFn(SetVectorShape);
+    .SetShapeFn(Shapes(kVector));
 
-class LogSumsOp : public LongTableOp {
- public:
-  explicit LogSumsOp(tf::OpKernelConstruction* context) : LongTableOp(context) {
-    OP_REQUIRES_VALUE(cosine_, context, CosineAttr(context));
-  }
-
- private:
-  absl::Status Run(const Call& call) const override {
-    CARLS_ASSIGN_OR_RETURN(const auto input, ExamplesInput::Read(call, 1));
-    CARLS_ASSIGN_OR_RETURN(const Similarity similarity,
-                           call.ReadSimilarity(4, cosine_));
-    const Positives positives(input.positives.lists(),
-                              call.options().padding_key);
-    const ScaledRows inputs(input.inputs.values, call.options().dim, similarity,
-                            call.threads());
-    CARLS_ASSIGN_OR_RETURN(LocalStore * store, call.local());
-    const auto sums = store->SumOverOthers({&positives, inputs.span(), cosine_},
-                                           call.threads());
-    std::vector<float> logs(positives.examples());
-    for (size_t i = 0; i < sums.size(); ++i)
-      logs[positives.unmasked[i]] = sums[i].shift + std::log(sums[i].sum);
-    return call.OutputCopy<float>(0, logs);
-  }
-
-  bool cosine_;
-};
-CARLS_REGISTER_KERNEL("CarlsLogSums", LogSumsOp);
+CARLS_KERNEL(CarlsLogSums, ExactOp) {
+  const ExamplesInput input(call, 1);
+  const Positives positives(input.positives.lists(),
+                            call.options().padding_key);
+  const ScaledRows inputs(input.inputs, call.options().dim,
+                          call.ReadSimilarity(4, cosine), call.threads());
+  const auto sums = call.local().SumOverOthers(
+      {&positives, inputs.span(), cosine}, call.threads());
+  std::vector<float> logs(positives.examples());
+  for (size_t i = 0; i < sums.size(); ++i)
+    logs[positives.unmasked[i]] = sums[i].shift + std::log(sums[i].sum);
+  call.OutputCopy<float>(0, logs);
+}
 
 // As CarlsLogSums, on rows that a lookup has read, and so can train. `beside`
 // is not read: the shard there makes the op run on its task.
-#define CARLS_ROW_LOG_SUMS_ARGUMENTS                         \
-  Input("inputs: float")                                     \
+#define CARLS_ROW_LOG_SUMS_OP(name)                          \
+  REGISTER_OP(name)                                          \
+      .Input("inputs: float")                                \
       .Input("rows: float")                                  \
       .Input("temperature: float")                           \
       .Input("row_keys: key_type")                           \
@@ -166,77 +107,45 @@ CARLS_REGISTER_KERNEL("CarlsLogSums", LogSumsOp);
       .CARLS_OPTIONS_ATTRS.Attr("key_type: {string, int64}") \
       .Attr("similarity: {'dot', 'cosine'}")
 
-class ScoringOp : public OptionsOp {
- public:
-  explicit ScoringOp(tf::OpKernelConstruction* context) : OptionsOp(context) {
-    OP_REQUIRES_VALUE(cosine_, context, CosineAttr(context));
-  }
-
- private:
-  virtual absl::Status RunOn(const Scoring& scoring,
-                             const Tensors& call) const = 0;
-
-  absl::Status Run(const Tensors& call) const final {
-    const size_t dim = call.options().dim;
-    CARLS_ASSIGN_OR_RETURN(const Similarity similarity,
-                           call.ReadSimilarity(2, cosine_));
-    CARLS_ASSIGN_OR_RETURN(const auto keys, call.ReadKeys(3, "row_keys"));
-    CARLS_ASSIGN_OR_RETURN(const KeyListViews lists, ReadLists(call, 4));
-    const Positives positives(lists.lists(), call.options().padding_key);
-    CARLS_RETURN_IF_ERROR(
-        call.CheckSize(0, "inputs", positives.examples() * dim));
-    CARLS_RETURN_IF_ERROR(call.CheckSize(1, "rows", keys.size() * dim));
-    CARLS_RETURN_IF_ERROR(CheckMemory(
-        SweepBytes(keys.size(), dim) + 8.0 * keys.size() * dim, "This loss"));
-    return RunOn({positives, Values<float>(call.input(0)), keys,
-                  Values<float>(call.input(1)), dim, similarity},
-                 call);
-  }
-
-  bool cosine_;
-};
-
-REGISTER_OP("CarlsRowLogSums")
-    .CARLS_ROW_LOG_SUMS_ARGUMENTS.Output("log_sums: float")
-    .SetShapeFn(SetVectorShape);
-
-class RowLogSumsOp : public ScoringOp {
-  using ScoringOp::ScoringOp;
-
-  absl::Status RunOn(const Scoring& scoring,
-                     const Tensors& call) const override {
-    const int64_t examples = scoring.positives.examples();
-    CARLS_ASSIGN_OR_RETURN(const auto sums, call.Output<float>(0, {examples}));
-    LogSums(scoring, sums, call.threads());
-    return absl::OkStatus();
-  }
-};
-CARLS_REGISTER_KERNEL("CarlsRowLogSums", RowLogSumsOp);
-
-REGISTER_OP("CarlsRowLogSumsGradient")
-    .CARLS_ROW_LOG_SUMS_ARGUMENTS.Input("upstream: float")
+CARLS_ROW_LOG_SUMS_OP("CarlsRowLogSums")
+    .Output("log_sums: float")
+    .SetShapeFn(Shapes(kVector));
+CARLS_ROW_LOG_SUMS_OP("CarlsRowLogSumsGradient")
+    .Input("upstream: float")
     .Output("to_inputs: float")
     .Output("to_rows: float")
     .Output("to_temperature: float")
-    .SetShapeFn(ShapedAsInputs<0, 1>);
+    .SetShapeFn(Shapes(AsInput(0), AsInput(1), kScalar));
 
-class RowLogSumsGradientOp : public ScoringOp {
-  using ScoringOp::ScoringOp;
+struct RowLogSumsOp : OptionsOp {
+  using OptionsOp::OptionsOp;
+  const bool cosine = CosineAttr(def());
+  const bool is_forward = type_string() == "CarlsRowLogSums";
 
-  absl::Status RunOn(const Scoring& scoring,
-                     const Tensors& call) const override {
-    CARLS_RETURN_IF_ERROR(
-        call.CheckSize(7, "upstream", scoring.positives.examples()));
-    CARLS_ASSIGN_OR_RETURN(const auto to_inputs,
-                           call.Output<float>(0, call.input(0).shape()));
-    CARLS_ASSIGN_OR_RETURN(const auto to_rows,
-                           call.Output<float>(1, call.input(1).shape()));
-    return call.OutputScalar(
-        2, LogSumGradients(scoring, Values<float>(call.input(7)), to_inputs,
-                           to_rows, call.threads()));
+  void Run(const Tensors& call) const override {
+    const size_t dim = call.options().dim;
+    const auto keys = call.ReadKeys(3, "row_keys");
+    const ListedPositives lists(call, 4);
+    const int64_t examples = lists.positives.examples();
+    const Scoring scoring = {lists.positives,
+                             call.Values(0, "inputs", examples * dim),
+                             keys.span(),
+                             call.Values(1, "rows", keys.size() * dim),
+                             dim,
+                             call.ReadSimilarity(2, cosine)};
+    Raise(CheckMemory(SweepBytes(keys.size(), dim) + 8.0 * keys.size() * dim,
+                      "This loss"));
+    if (is_forward)
+      return LogSums(scoring, call.Output<float>(0, {examples}),
+                     call.threads());
+    call.OutputScalars<float>(
+        2, LogSumGradients(scoring, call.Values(7, "upstream", examples),
+                           call.OutputLike(0, 0), call.OutputLike(1, 1),
+                           call.threads()));
   }
 };
-CARLS_REGISTER_KERNEL("CarlsRowLogSumsGradient", RowLogSumsGradientOp);
+CARLS_REGISTER_KERNEL(CarlsRowLogSums, RowLogSumsOp);
+CARLS_REGISTER_KERNEL(CarlsRowLogSumsGradient, RowLogSumsOp);
 
 }  // namespace
 }  // namespace carls

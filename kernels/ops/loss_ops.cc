@@ -1,40 +1,17 @@
-// The losses and their gradients. The forward ops' `anchor`, `probe` and
-// `table_id` and the gradient ops' `order` are explained in row_ops.cc.
+// The sampled losses and their gradients. The forward ops' `anchor`, `probe`
+// and `table_id` and the gradient ops' `order` are explained in read_ops.cc.
 
-#include "absl/strings/str_cat.h"
-#include "kernels/base/memory.h"
-#include "kernels/base/status.h"
 #include "kernels/client/forward.h"
-#include "kernels/loss/logits.h"
 #include "kernels/loss/loss_gradient.h"
-#include "kernels/loss/losses.h"
-#include "kernels/model/draw.h"
-#include "kernels/model/gradient.h"
-#include "kernels/model/options.h"
-#include "kernels/model/positives.h"
-#include "kernels/model/similarity.h"
 #include "kernels/ops/loss_arguments.h"
 #include "kernels/ops/table_op.h"
-#include "kernels/ops/tensors.h"
-#include "kernels/store/calls.h"
 
 namespace carls {
 namespace {
 
-// The first output is shaped as the inputs, and the others are scalars.
-absl::Status SetGradientShapes(InferenceContext* c) {
-  c->set_output(0, c->input(3));
-  for (int i = 1; i < c->num_outputs(); ++i) c->set_output(i, c->Scalar());
-  return absl::OkStatus();
-}
-
-REGISTER_OP("CarlsSampledLoss")
-    .Input("table: resource")
+CARLS_TABLE_OP("CarlsSampledLoss")
     .Input("anchor: float")
-    .Input("positive_keys: key_type")
-    .Input("positive_splits: int64")
-    .Input("inputs: float")
-    .Input("num_samples: int64")
+    .CARLS_EXAMPLES_INPUTS.Input("num_samples: int64")
     .Input("offset: float")
     .Input("temperature: float")
     .Output("loss: float")
@@ -47,114 +24,37 @@ REGISTER_OP("CarlsSampledLoss")
     .CARLS_LOSS_ATTRS.Attr("train: bool")
     .Attr("table_id: string")
     .Attr("inference: bool = false")
-    .CARLS_TICKET_INPUT.SetShapeFn([](InferenceContext* c) {
-      c->set_output(2, c->Vector(c->UnknownDim()));
-      c->set_output(3, c->Scalar());
-      return SetLossShapes(c, 4);
-    });
+    .CARLS_TICKET_INPUT.SetShapeFn(Shapes(LossOf(4), LeadingOf(4), kVector,
+                                          kScalar));
 
-class SampledLossOp : public TableOp {
- public:
-  explicit SampledLossOp(tf::OpKernelConstruction* context) : TableOp(context) {
-    OP_REQUIRES_VALUE(sampler_, context, SamplerAttr(context));
-    OP_REQUIRES_VALUE(cosine_, context, CosineAttr(context));
-    OP_REQUIRES_VALUE(loss_, context, LossAttrs::Read(context));
-    OP_REQUIRES_OK(context, context->GetAttr("inference", &inference_));
-  }
+struct SampledLossOp : TableOp {
+  using TableOp::TableOp;
+  const Sampler sampler = SamplerAttr(def());
+  const bool cosine = CosineAttr(def());
+  const LossAttrs loss{def()};
+  const bool inference = Attr<bool>(def(), "inference");
 
- private:
-  absl::Status Run(const Call& call) const override {
-    CARLS_ASSIGN_OR_RETURN(const auto input, ExamplesInput::Read(call, 2));
-    CARLS_ASSIGN_OR_RETURN(const size_t num_samples,
-                           call.ReadCount(5, "num_samples"));
-    CARLS_ASSIGN_OR_RETURN(const Similarity similarity,
-                           call.ReadSimilarity(7, cosine_));
-    CARLS_ASSIGN_OR_RETURN(const Objective objective,
-                           loss_.WithOffset(call, 6));
-    CARLS_ASSIGN_OR_RETURN(const LossOutputs outputs,
-                           AllocateLoss(call, input.shape(), loss_.reduction));
-
-    CARLS_RETURN_IF_ERROR(call.OutputScalar(3, 0.0f));
-    return SampledLoss(call.table(),
-                       {input.examples(similarity, loss_.hardest),
-                        {sampler_, num_samples, false, inference_},
-                        objective,
-                        loss_.reduction,
-                        outputs,
-                        call.MemoOutput(2)},
-                       call.threads());
-  }
-
-  Sampler sampler_;
-  bool cosine_;
-  LossAttrs loss_;
-  bool inference_;
-};
-CARLS_REGISTER_KERNEL("CarlsSampledLoss", SampledLossOp);
-
-// A backward pass that gives the inputs their gradient and, with `train`,
-// queues that of the rows.
-class GradientOp : public TableOp {
- public:
-  explicit GradientOp(tf::OpKernelConstruction* context) : TableOp(context) {
-    OP_REQUIRES_OK(context, context->GetAttr("train", &train_));
-  }
-
- private:
-  virtual absl::Status Differentiate(const Call& call,
-                                     const Backward& pass) const = 0;
-
-  absl::Status Run(const Call& call) const override {
-    CARLS_ASSIGN_OR_RETURN(const auto input_gradients,
-                           call.Output<float>(0, call.input(3).shape()));
-    CARLS_ASSIGN_OR_RETURN(const auto to_temperature,
-                           call.Output<float>(2, {}));
-    Gradient rows;
-    CARLS_RETURN_IF_ERROR(
-        Differentiate(call, {call.ReadMemo(2), Values<float>(call.input(3)),
-                             Values<float>(call.input(4)), input_gradients,
-                             to_temperature[0], train_ ? &rows : nullptr}));
-    if (!train_) return call.OutputScalar(1, 0.0f);
-    CARLS_ASSIGN_OR_RETURN(const float zero, call.Queue(std::move(rows)));
-    return call.OutputScalar(1, zero);
-  }
-
-  bool train_;
-};
-
-REGISTER_OP("CarlsSampledLossGradient")
-    .Input("table: resource")
-    .Input("order: resource")
-    .Input("memo: uint8")
-    .Input("inputs: float")
-    .Input("upstream: float")
-    .Input("loss_scale: float")
-    .Output("inputs_gradient: float")
-    .Output("anchor_gradient: float")
-    .Output("temperature_gradient: float")
-    .Output("offset_gradient: float")
-    .Attr("train: bool")
-    .CARLS_GRADIENT_INPUTS.SetShapeFn(SetGradientShapes);
-
-class SampledLossGradientOp : public GradientOp {
-  using GradientOp::GradientOp;
-
-  absl::Status Differentiate(const Call& call,
-                             const Backward& pass) const override {
-    CARLS_ASSIGN_OR_RETURN(const auto offset, call.Output<float>(3, {}));
-    return SampledLossGradient(call.options(), pass, offset[0], call.threads());
+  void Run(const Call& call) const override {
+    const ExamplesInput input(call, 2);
+    const size_t num_samples = call.ReadCount(5, "num_samples");
+    call.OutputScalars(3, 0.0f);
+    Raise(SampledLoss(
+        call.client(),
+        {input.examples(call.ReadSimilarity(7, cosine), loss.hardest),
+         {sampler, num_samples, false, inference},
+         loss.WithOffset(call, 6),
+         loss.reduction,
+         OutputLoss(call, input.shape, loss.reduction),
+         call.MemoOutput(2)},
+        call.threads()));
   }
 };
-CARLS_REGISTER_KERNEL("CarlsSampledLossGradient", SampledLossGradientOp);
+CARLS_REGISTER_KERNEL(CarlsSampledLoss, SampledLossOp);
 
 // `weights` is empty without `with_weights`.
-REGISTER_OP("CarlsSampledLogits")
-    .Input("table: resource")
+CARLS_TABLE_OP("CarlsSampledLogits")
     .Input("anchor: float")
-    .Input("positive_keys: key_type")
-    .Input("positive_splits: int64")
-    .Input("inputs: float")
-    .Input("num_samples: int64")
+    .CARLS_EXAMPLES_INPUTS.Input("num_samples: int64")
     .Input("temperature: float")
     .Output("logits: float")
     .Output("labels: float")
@@ -171,122 +71,106 @@ REGISTER_OP("CarlsSampledLogits")
     .Attr("train: bool")
     .Attr("table_id: string")
     .CARLS_TICKET_INPUT.SetShapeFn([](InferenceContext* c) {
-      CARLS_ASSIGN_OR_RETURN(const ShapeHandle leading, LeadingShape(c, 4));
-      CARLS_ASSIGN_OR_RETURN(const ShapeHandle slots,
-                             AppendCount(c, leading, 5));
-      CARLS_ASSIGN_OR_RETURN(const ShapeHandle weights, AppendDim(c, slots));
-      bool with_weights;
-      CARLS_RETURN_IF_ERROR(c->GetAttr("with_weights", &with_weights));
-      for (int output : {0, 1, 2, 4}) c->set_output(output, slots);
-      c->set_output(3, leading);
-      c->set_output(5, with_weights ? weights : c->Vector(int64_t{0}));
-      c->set_output(6, c->Vector(c->UnknownDim()));
-      return absl::OkStatus();
+      const ShapeRule slots = Joined(LeadingOf(4), SizedBy(5));
+      const auto weights = [&](InferenceContext* c) {
+        return Attr<bool>(c, "with_weights") ? RowsIn(slots)(c)
+                                             : c->Vector(int64_t{0});
+      };
+      return Shapes(slots, slots, slots, LeadingOf(4), slots, weights,
+                    kVector)(c);
     });
 
-class SampledLogitsOp : public TableOp {
- public:
-  explicit SampledLogitsOp(tf::OpKernelConstruction* context)
-      : TableOp(context) {
-    OP_REQUIRES_VALUE(sampler_, context, SamplerAttr(context));
-    OP_REQUIRES_VALUE(cosine_, context, CosineAttr(context));
-    OP_REQUIRES_OK(context, context->GetAttr("with_weights", &with_weights_));
-  }
+struct SampledLogitsOp : TableOp {
+  using TableOp::TableOp;
+  const Sampler sampler = SamplerAttr(def());
+  const bool cosine = CosineAttr(def());
+  const bool with_weights = Attr<bool>(def(), "with_weights");
 
- private:
-  absl::Status Run(const Call& call) const override {
-    CARLS_ASSIGN_OR_RETURN(const auto input, ExamplesInput::Read(call, 2));
-    CARLS_ASSIGN_OR_RETURN(const int64_t width,
-                           call.ReadCount(5, "num_samples"));
-    CARLS_ASSIGN_OR_RETURN(const Similarity similarity,
-                           call.ReadSimilarity(6, cosine_));
-    const tf::TensorShape& shape = input.shape();
+  void Run(const Call& call) const override {
+    const ExamplesInput input(call, 2);
+    const size_t width = call.ReadCount(5, "num_samples");
     const int64_t dim = call.options().dim;
     // Three outputs, the memo's places and the draw, at four bytes each.
     const double slot_bytes =
-        24 + call.KeyBytes() + (with_weights_ ? 4 * dim : 0);
-    CARLS_RETURN_IF_ERROR(
-        CheckMemory(slot_bytes * shape.num_elements() * width,
-                    absl::StrCat("The result for num_samples = ", width)));
-    CARLS_ASSIGN_OR_RETURN(const auto logits,
-                           call.Output<float>(0, shape, {width}));
-    CARLS_ASSIGN_OR_RETURN(const auto labels,
-                           call.Output<float>(1, shape, {width}));
-    CARLS_ASSIGN_OR_RETURN(const KeyOutput keys,
-                           call.OutputKeys(2, shape, {width}));
-    CARLS_ASSIGN_OR_RETURN(const auto mask, call.Output<float>(3, shape));
-    CARLS_ASSIGN_OR_RETURN(const auto log_counts,
-                           call.Output<float>(4, shape, {width}));
-    CARLS_ASSIGN_OR_RETURN(const auto weights,
-                           with_weights_
-                               ? call.Output<float>(5, shape, {width, dim})
-                               : call.Output<float>(5, {}, {0}));
-
-    return SampledLogits(
-        call.table(),
-        {input.examples(similarity),
-         {sampler_, static_cast<size_t>(width), true},
-         {logits.data(), labels.data(), keys, mask.data(), log_counts.data(),
-          with_weights_ ? weights.data() : nullptr},
-         call.MemoOutput(6)},
-        call.threads());
+        24 + call.KeyBytes() + (with_weights ? 4 * dim : 0);
+    Raise(CheckMemory(slot_bytes * ElementCount(input.shape) * width,
+                      absl::StrCat("The result for num_samples = ", width)));
+    const Shape slots = WithAxis(input.shape, width);
+    const auto floats = [&](int index, const Shape& shape) {
+      return call.Output<float>(index, shape).data();
+    };
+    float* weights = floats(5, with_weights ? WithAxis(slots, dim) : Shape{0});
+    Raise(SampledLogits(call.client(),
+                        {input.examples(call.ReadSimilarity(6, cosine)),
+                         {sampler, width, true},
+                         {floats(0, slots), floats(1, slots),
+                          call.OutputKeys(2, slots), floats(3, input.shape),
+                          floats(4, slots), with_weights ? weights : nullptr},
+                         call.MemoOutput(6)},
+                        call.threads()));
   }
-
-  Sampler sampler_;
-  bool cosine_;
-  bool with_weights_;
 };
-CARLS_REGISTER_KERNEL("CarlsSampledLogits", SampledLogitsOp);
+CARLS_REGISTER_KERNEL(CarlsSampledLogits, SampledLogitsOp);
 
-REGISTER_OP("CarlsSampledLogitsGradient")
-    .Input("table: resource")
-    .Input("order: resource")
-    .Input("memo: uint8")
-    .Input("inputs: float")
-    .Input("upstream: float")
-    .Input("loss_scale: float")
+// A backward pass that gives the inputs their gradient and, with `train`,
+// queues that of the rows.
+#define CARLS_LOSS_GRADIENT_OP(name)         \
+  CARLS_TABLE_OP(name)                       \
+      .Input("order: resource")              \
+      .Input("memo: uint8")                  \
+      .Input("inputs: float")                \
+      .Input("upstream: float")              \
+      .Input("loss_scale: float")            \
+      .Output("inputs_gradient: float")      \
+      .Output("anchor_gradient: float")      \
+      .Output("temperature_gradient: float") \
+      .Attr("train: bool")                   \
+      .SetShapeFn(Shapes(AsInput(3), kScalar))
+
+CARLS_LOSS_GRADIENT_OP("CarlsSampledLossGradient")
+    .Output("offset_gradient: float")
+    .CARLS_GRADIENT_INPUTS;
+CARLS_LOSS_GRADIENT_OP("CarlsSampledLogitsGradient")
     .Input("weights_upstream: float")
-    .Output("inputs_gradient: float")
-    .Output("anchor_gradient: float")
-    .Output("temperature_gradient: float")
-    .Attr("train: bool")
-    .CARLS_GRADIENT_INPUTS.SetShapeFn(SetGradientShapes);
+    .CARLS_GRADIENT_INPUTS;
 
-class SampledLogitsGradientOp : public GradientOp {
-  using GradientOp::GradientOp;
+struct GradientOp : TableOp {
+  using TableOp::TableOp;
+  const bool train = Attr<bool>(def(), "train");
+  const bool of_logits = type_string() == "CarlsSampledLogitsGradient";
 
-  absl::Status Differentiate(const Call& call,
-                             const Backward& pass) const override {
-    return SampledLogitsGradient(call.options(), pass,
-                                 Values<float>(call.input(6)), call.threads());
+  void Run(const Call& call) const override {
+    Gradient rows;
+    const Backward pass = {call.ReadMemo(2),
+                           call.Values(3),
+                           call.Values(4),
+                           call.OutputLike(0, 3),
+                           call.Output<float>(2, {})[0],
+                           train ? &rows : nullptr};
+    Raise(of_logits ? SampledLogitsGradient(call.options(), pass,
+                                            call.Values(6), call.threads())
+                    : SampledLossGradient(call.options(), pass,
+                                          call.Output<float>(3, {})[0],
+                                          call.threads()));
+    call.OutputScalars(1, train ? call.Queue(std::move(rows)) : 0.0f);
   }
 };
-CARLS_REGISTER_KERNEL("CarlsSampledLogitsGradient", SampledLogitsGradientOp);
+CARLS_REGISTER_KERNEL(CarlsSampledLossGradient, GradientOp);
+CARLS_REGISTER_KERNEL(CarlsSampledLogitsGradient, GradientOp);
 
 // Adds the positives of a draw, but only if that draw's arguments are good.
-REGISTER_OP("CarlsAddPositives")
-    .Input("table: resource")
-    .Input("positive_keys: key_type")
-    .Input("positive_splits: int64")
-    .Input("inputs: float")
-    .Input("num_samples: int64")
+CARLS_TABLE_OP("CarlsAddPositives")
+    .CARLS_EXAMPLES_INPUTS.Input("num_samples: int64")
     .Attr("key_type: {string, int64}")
-    .SetShapeFn([](InferenceContext*) { return absl::OkStatus(); });
+    .SetShapeFn(Shapes());
 
-class AddPositivesOp : public TableOp {
-  using TableOp::TableOp;
-
-  absl::Status Run(const Call& call) const override {
-    CARLS_ASSIGN_OR_RETURN(const auto input, ExamplesInput::Read(call, 1));
-    CARLS_ASSIGN_OR_RETURN(const int64_t num_samples,
-                           call.ReadCount(4, "num_samples"));
-    const Positives positives(input.positives.lists(),
-                              call.options().padding_key);
-    CARLS_RETURN_IF_ERROR(CheckSlots(positives, num_samples));
-    return call.Run(calls::Add{positives.keys});
-  }
-};
-CARLS_REGISTER_KERNEL("CarlsAddPositives", AddPositivesOp);
+CARLS_KERNEL(CarlsAddPositives, TableOp) {
+  const ExamplesInput input(call, 1);
+  const Positives positives(input.positives.lists(),
+                            call.options().padding_key);
+  Raise(CheckSlots(positives, call.ReadCount(4, "num_samples")));
+  call.Run(calls::Add{positives.keys});
+}
 
 }  // namespace
 }  // namespace carls

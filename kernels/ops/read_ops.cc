@@ -1,108 +1,125 @@
-// Ops that tell several things of a table's rows, all from one instant.
+// Ops that read a table's rows, and what it keeps for them.
 
-#include <algorithm>
-
-#include "kernels/base/limits.h"
-#include "kernels/base/status.h"
-#include "kernels/model/keys.h"
+#include "kernels/client/lookup.h"
 #include "kernels/ops/table_op.h"
-#include "kernels/ops/tensors.h"
-#include "kernels/store/calls.h"
 
 namespace carls {
 namespace {
 
-// A key without a row reads as NaN, and padding as zeros.
-REGISTER_OP("CarlsStoredRows")
-    .Input("table: resource")
+// `anchor` is a scalar variable, which makes a tape record the op. `table_id`
+// is for the gradient function in Python. `probe` is a zero, which only stored
+// graphs use.
+CARLS_TABLE_OP("CarlsLookup")
+    .Input("anchor: float")
     .Input("keys: key_type")
     .Output("values: float")
+    .Output("memo: uint8")
+    .Output("probe: float")
     .Attr("key_type: {string, int64}")
     .Attr("dim: int")
-    .SetShapeFn([](InferenceContext* c) {
-      CARLS_ASSIGN_OR_RETURN(const ShapeHandle values,
-                             AppendDim(c, c->input(1)));
-      c->set_output(0, values);
-      return absl::OkStatus();
-    });
+    .Attr("unknown: {'initial_value', 'mean', 'by_ticket'}")
+    .Attr("count: bool")
+    .Attr("table_id: string")
+    .Attr("sharded: bool = false")
+    .CARLS_TICKET_INPUT.SetShapeFn(Shapes(RowsIn(AsInput(2)), kVector,
+                                          kScalar));
 
-class StoredRowsOp : public TableOp {
+struct LookupOp : TableOp {
   using TableOp::TableOp;
+  const std::string unknown = Attr(def(), "unknown");
+  const bool count = Attr<bool>(def(), "count");
 
-  absl::Status Run(const Call& call) const override {
-    CARLS_ASSIGN_OR_RETURN(const auto keys, call.ReadKeys(1, "keys"));
-    CARLS_ASSIGN_OR_RETURN(
-        const auto values,
-        call.Output<float>(0, call.input(1).shape(), {call.options().dim}));
-    return call.Run(calls::Lookup{keys, Unknown::kNaN, values});
+  void Run(const Call& call) const override {
+    const Buffer<Key> keys = call.table().Lookup(
+        call.KeyArrayOf(2), call.ReadUnknown(unknown), call, call.threads());
+    call.OutputScalars(2, 0.0f);
+    Raise(call.IsNeeded(1) ? WriteLookupMemo(call.client(), keys.span(), count,
+                                             call.MemoOutput(1))
+                           : call.MemoOutput(1)(0).status());
   }
 };
-CARLS_REGISTER_KERNEL("CarlsStoredRows", StoredRowsOp);
+CARLS_REGISTER_KERNEL(CarlsLookup, LookupOp);
 
-// Its outputs 0 and 1 are the keys and the values of many rows.
-class ExportOp : public TableOp {
- public:
-  explicit ExportOp(tf::OpKernelConstruction* context) : TableOp(context) {
-    OP_REQUIRES_OK(context, context->GetAttr("most_bytes", &most_bytes_));
-  }
+// In every gradient op, `order` is not read: it is the handle that later reads
+// use, which makes them wait. `anchor_gradient` is a zero that keeps the op
+// from being pruned.
+CARLS_TABLE_OP("CarlsLookupGradient")
+    .Input("order: resource")
+    .Input("memo: uint8")
+    .Input("upstream: float")
+    .Input("loss_scale: float")
+    .Output("anchor_gradient: float")
+    .Attr("sharded: bool = false")
+    .CARLS_GRADIENT_INPUTS.SetShapeFn(Shapes(kScalar));
 
- protected:
-  // `call` and `keys` must outlive the result.
-  calls::Export IntoOutputs(const Call& call, KeyOutput& keys) const {
-    const auto allocate = [this, &call,
-                           &keys](int64_t rows) -> absl::StatusOr<float*> {
-      CARLS_RETURN_IF_ERROR(
-          call.CheckGathered(4 * rows * call.options().dim, most_bytes_));
-      CARLS_ASSIGN_OR_RETURN(keys, call.OutputKeys(0, {}, {rows}));
-      CARLS_ASSIGN_OR_RETURN(
-          const auto values,
-          call.Output<float>(1, {}, {rows, call.options().dim}));
-      return values.data();
-    };
-    return {allocate, [&keys](size_t place, Key key) { keys(place, key); }};
-  }
+CARLS_KERNEL(CarlsLookupGradient, TableOp) {
+  Gradient gradient = ValueOf(LookupGradient(call.options(), call.ReadMemo(2),
+                                             call.Values(3), call.threads()));
+  call.OutputScalars(0, call.Queue(std::move(gradient)));
+}
 
-  absl::Status CheckOutputs(const Call& call, int count) const {
-    for (int output = 0; most_bytes_ >= 0 && output < count; ++output)
-      CARLS_RETURN_IF_ERROR(
-          call.CheckGathered(call.OutputBytes(output), most_bytes_));
-    return absl::OkStatus();
-  }
+// A key without a row reads as NaN, and padding as zeros.
+CARLS_KEYS_OP("CarlsStoredRows")
+    .Output("values: float")
+    .Attr("dim: int")
+    .SetShapeFn(Shapes(RowsIn(AsInput(1))));
 
- private:
-  int64_t most_bytes_;
-};
+CARLS_KERNEL(CarlsStoredRows, TableOp) {
+  call.table().Lookup(call.KeyArrayOf(1), Unknown::kNaN, call, call.threads());
+}
 
-// See CheckGathered for `most_bytes`.
-REGISTER_OP("CarlsToTensors")
-    .Input("table: resource")
+CARLS_KEYS_OP("CarlsCounts")
+    .Output("counts: int64")
+    .Output("stored: bool")
+    .SetShapeFn(Shapes(AsInput(1)));
+
+CARLS_KERNEL(CarlsCounts, TableOp) {
+  call.table().Counts(call.KeyArrayOf(1), call, call.threads());
+}
+
+// All of each key's slots, one after the other.
+CARLS_KEYS_OP("CarlsSlots")
+    .Output("slots: float")
+    .SetShapeFn(Shapes(Joined(AsInput(1), kVector)));
+
+CARLS_KERNEL(CarlsSlots, TableOp) {
+  const auto keys = call.ReadKeys(1);
+  const TableOptions& options = call.options();
+  const Shape shape =
+      WithAxis(call.shape(1), options.optimizer.StateFloats(options.dim));
+  call.Run(calls::Slots{keys.span(), call.Output<float>(0, shape)});
+}
+
+CARLS_KEYS_OP("CarlsLastSeen")
+    .Output("times: int64")
+    .SetShapeFn(Shapes(AsInput(1)));
+
+CARLS_KERNEL(CarlsLastSeen, TableOp) {
+  call.Run(calls::LastSeen{call.ReadKeys(1).span(),
+                           call.Output<int64_t>(0, call.shape(1))});
+}
+
+// A sorted list for each of the flattened `keys`.
+CARLS_KEYS_OP("CarlsTags")
+    .Output("tags: string")
+    .Output("splits: int64")
+    .SetShapeFn(Shapes(kVector));
+
+CARLS_KERNEL(CarlsTags, TableOp) {
+  call.table().Tags(call.KeyArrayOf(1), call, call.threads());
+}
+
+// See Tensors::Sending for `most_bytes`.
+CARLS_TABLE_OP("CarlsToTensors")
     .Output("keys: key_type")
     .Output("values: float")
     .Attr("key_type: {string, int64}")
     .Attr("dim: int")
     .Attr("most_bytes: int = -1")
-    .SetShapeFn([](InferenceContext* c) {
-      c->set_output(0, c->Vector(c->UnknownDim()));
-      CARLS_ASSIGN_OR_RETURN(const ShapeHandle values,
-                             AppendDim(c, c->output(0)));
-      c->set_output(1, values);
-      return absl::OkStatus();
-    });
+    .SetShapeFn(Shapes(kVector, RowsIn(kVector)));
 
-class ToTensorsOp : public ExportOp {
-  using ExportOp::ExportOp;
-
-  absl::Status Run(const Call& call) const override {
-    KeyOutput keys;
-    CARLS_RETURN_IF_ERROR(call.Run(IntoOutputs(call, keys)));
-    return CheckOutputs(call, 1);
-  }
-};
-CARLS_REGISTER_KERNEL("CarlsToTensors", ToTensorsOp);
-
-// See calls::Export, and CheckGathered for `most_bytes`.
-REGISTER_OP("CarlsContents")
-    .Input("table: resource")
+// The same with more of calls::Export, all from one instant.
+CARLS_TABLE_OP("CarlsContents")
     .Input("most: int64")
     .Output("keys: key_type")
     .Output("values: float")
@@ -114,44 +131,35 @@ REGISTER_OP("CarlsContents")
     .Attr("dim: int")
     .Attr("with_tags: bool")
     .Attr("most_bytes: int = -1")
-    .SetShapeFn([](InferenceContext* c) {
-      CARLS_RETURN_IF_ERROR(VectorOutputs(c));
-      CARLS_ASSIGN_OR_RETURN(const ShapeHandle values,
-                             AppendDim(c, c->output(0)));
-      c->set_output(1, values);
-      c->set_output(5, c->Scalar());
-      return absl::OkStatus();
-    });
+    .SetShapeFn(Shapes(kVector, RowsIn(kVector), kVector, kVector, kVector,
+                       kScalar));
 
-class ContentsOp : public ExportOp {
- public:
-  explicit ContentsOp(tf::OpKernelConstruction* context) : ExportOp(context) {
-    OP_REQUIRES_OK(context, context->GetAttr("with_tags", &with_tags_));
+struct ExportOp : TableOp {
+  using TableOp::TableOp;
+  const int64_t most_bytes = Attr<int64_t>(def(), "most_bytes");
+  const bool has_more = type_string() == "CarlsContents";
+  const bool with_tags = has_more && Attr<bool>(def(), "with_tags");
+
+  void Run(const Call& call) const override {
+    const Tensors outputs = call.Sending(most_bytes);
+    calls::Export rows;
+    rows.most = has_more ? call.ReadScalar<int64_t>(1, "most") : 0;
+    rows.with_counts = has_more;
+    rows.with_tags = with_tags;
+    call.table().Export(rows, outputs, call.threads());
+    if (has_more) {
+      outputs.OutputCopy<int64_t>(2, rows.counts);
+      outputs.OutputTags(3, rows.tags.keys());
+      outputs.OutputCopy<int64_t>(4, rows.tag_starts);
+      outputs.OutputScalars(5, rows.cosine);
+    }
+    // The size of strings is known only now.
+    for (int i = 0; most_bytes >= 0 && i < call.output_count(); ++i)
+      outputs.CheckSendable(call.context()->mutable_output(i)->TotalBytes());
   }
-
- private:
-  absl::Status Run(const Call& call) const override {
-    KeyOutput keys;
-    calls::Export rows = IntoOutputs(call, keys);
-    CARLS_ASSIGN_OR_RETURN(rows.most, call.ReadScalar<int64_t>(1, "most"));
-    CARLS_RETURN_IF_ERROR(CheckRange("most", rows.most, 0, kMaxCount));
-    rows.with_counts = true;
-    rows.with_tags = with_tags_;
-    CARLS_RETURN_IF_ERROR(call.Run(rows));
-    CARLS_RETURN_IF_ERROR(call.OutputCopy<int64_t>(2, rows.counts));
-    const Keys tags = rows.tags.keys();
-    CARLS_ASSIGN_OR_RETURN(
-        const auto names,
-        call.Output<tf::tstring>(3, {}, {static_cast<int64_t>(tags.size())}));
-    std::copy(tags.begin(), tags.end(), names.begin());
-    CARLS_RETURN_IF_ERROR(call.OutputCopy<int64_t>(4, rows.tag_starts));
-    CARLS_RETURN_IF_ERROR(CheckOutputs(call, 5));
-    return call.OutputScalar(5, rows.cosine);
-  }
-
-  bool with_tags_;
 };
-CARLS_REGISTER_KERNEL("CarlsContents", ContentsOp);
+CARLS_REGISTER_KERNEL(CarlsToTensors, ExportOp);
+CARLS_REGISTER_KERNEL(CarlsContents, ExportOp);
 
 }  // namespace
 }  // namespace carls

@@ -1,170 +1,92 @@
 // Ops that apply and watch the waiting step.
 
-#include <string>
-#include <vector>
-
-#include "kernels/base/memory.h"
-#include "kernels/base/status.h"
-#include "kernels/model/step_report.h"
 #include "kernels/ops/table_op.h"
-#include "kernels/ops/tensors.h"
-#include "kernels/remote/remote_store.h"
-#include "kernels/store/calls.h"
-#include "tensorflow/core/framework/common_shape_fns.h"
 
 namespace carls {
 namespace {
 
-REGISTER_OP("CarlsFlush")
-    .Input("table: resource")
-    .SetShapeFn(tf::shape_inference::NoOutputs);
-
-class FlushOp : public TableOp {
-  using TableOp::TableOp;
-
-  absl::Status Run(const Call& call) const override { return call.FlushAll(); }
-};
-CARLS_REGISTER_KERNEL("CarlsFlush", FlushOp);
-
+CARLS_TABLE_OP("CarlsFlush").SetShapeFn(Shapes());
 // Stored graphs run these two after a Keras optimizer's step.
-REGISTER_OP("CarlsConfirm")
-    .Input("table: resource")
-    .SetShapeFn(tf::shape_inference::NoOutputs);
-CARLS_REGISTER_KERNEL("CarlsConfirm", FlushOp);
-
+CARLS_TABLE_OP("CarlsConfirm").SetShapeFn(Shapes());
 REGISTER_OP("CarlsConfirmAll")
     .Input("tables: table_count * resource")
     .Attr("table_count: int >= 1")
     .Attr("send: bool")
-    .SetShapeFn(tf::shape_inference::NoOutputs);
-CARLS_REGISTER_KERNEL("CarlsConfirmAll", FlushOp);
+    .SetShapeFn(Shapes());
 
-REGISTER_OP("CarlsApplyGradients")
-    .Input("table: resource")
+CARLS_KERNEL(CarlsFlush, TableOp) { call.FlushAll(); }
+CARLS_REGISTER_KERNEL(CarlsConfirm, CarlsFlushKernel);
+CARLS_REGISTER_KERNEL(CarlsConfirmAll, CarlsFlushKernel);
+
+CARLS_TABLE_OP("CarlsApplyGradients")
     .Input("scale: float")
-    .SetShapeFn(tf::shape_inference::NoOutputs);
+    .SetShapeFn(Shapes());
 
-class ApplyGradientsOp : public TableOp {
-  using TableOp::TableOp;
+CARLS_KERNEL(CarlsApplyGradients, TableOp) {
+  Raise(call.client().ApplyWaiting(call.ReadScalar<float>(1, "scale"),
+                                   call.threads()));
+}
 
-  absl::Status Run(const Call& call) const override {
-    CARLS_ASSIGN_OR_RETURN(const float scale,
-                           call.ReadScalar<float>(1, "scale"));
-    return call.table().ApplyWaiting(scale, call.threads());
-  }
-};
-CARLS_REGISTER_KERNEL("CarlsApplyGradients", ApplyGradientsOp);
-
-REGISTER_OP("CarlsGradientNorm")
-    .Input("table: resource")
+CARLS_TABLE_OP("CarlsGradientNorm")
     .Output("norm: float")
-    .SetShapeFn(ScalarOutputs);
+    .SetShapeFn(Shapes(kScalar));
 
-class GradientNormOp : public TableOp {
-  using TableOp::TableOp;
+CARLS_KERNEL(CarlsGradientNorm, TableOp) {
+  const float norm = ValueOf(call.client().WaitingNorm(call.threads()));
+  call.OutputScalars(0, norm);
+}
 
-  absl::Status Run(const Call& call) const override {
-    CARLS_ASSIGN_OR_RETURN(const double norm,
-                           call.table().WaitingNorm(call.threads()));
-    return call.OutputScalar<float>(0, norm);
-  }
-};
-CARLS_REGISTER_KERNEL("CarlsGradientNorm", GradientNormOp);
-
-REGISTER_OP("CarlsSetLearningRate")
-    .Input("table: resource")
+CARLS_TABLE_OP("CarlsSetLearningRate")
     .Input("learning_rate: float")
-    .SetShapeFn(tf::shape_inference::NoOutputs);
+    .SetShapeFn(Shapes());
 
-class SetLearningRateOp : public TableOp {
-  using TableOp::TableOp;
-
-  absl::Status Run(const Call& call) const override {
-    CARLS_ASSIGN_OR_RETURN(const float rate,
-                           call.ReadScalar<float>(1, "learning_rate"));
-    CARLS_RETURN_IF_ERROR(call.Run(calls::SetLearningRate{rate}));
-    call.table().rate_factor() = 1;
-    return absl::OkStatus();
-  }
-};
-CARLS_REGISTER_KERNEL("CarlsSetLearningRate", SetLearningRateOp);
+CARLS_KERNEL(CarlsSetLearningRate, TableOp) {
+  call.Run(calls::SetLearningRate{call.ReadScalar<float>(1, "learning_rate")});
+  call.client().rate_factor() = 1;
+}
 
 // See Client::rate_factor.
-REGISTER_OP("CarlsRateFactor")
-    .Input("table: resource")
+CARLS_TABLE_OP("CarlsRateFactor")
     .Output("factor: float")
-    .SetShapeFn(ScalarOutputs);
+    .SetShapeFn(Shapes(kScalar));
 
-class RateFactorOp : public TableOp {
-  using TableOp::TableOp;
-
-  absl::Status Run(const Call& call) const override {
-    return call.OutputScalar<float>(0, call.table().rate_factor());
-  }
-};
-CARLS_REGISTER_KERNEL("CarlsRateFactor", RateFactorOp);
+CARLS_KERNEL(CarlsRateFactor, TableOp) {
+  call.OutputScalars(0, call.client().rate_factor().load());
+}
 
 // See Client::TakeOwn. The bytes are int64, which collective ops can carry.
-REGISTER_OP("CarlsTakeOwn")
-    .Input("table: resource")
+CARLS_TABLE_OP("CarlsTakeOwn")
     .Output("taken: int64")
-    .SetShapeFn(VectorOutputs);
+    .SetShapeFn(Shapes(kVector));
 
-class TakeOwnOp : public TableOp {
-  using TableOp::TableOp;
+CARLS_KERNEL(CarlsTakeOwn, TableOp) {
+  const std::string taken = call.client().TakeOwn(call.remote().client_id());
+  const int64_t size = taken.size() / sizeof(int64_t);
+  taken.copy(reinterpret_cast<char*>(call.Output<int64_t>(0, {size}).data()),
+             taken.size());
+}
 
-  absl::Status Run(const Call& call) const override {
-    CARLS_ASSIGN_OR_RETURN(const RemoteStore* store, call.remote());
-    const std::string taken = call.table().TakeOwn(store->client_id());
-    CARLS_ASSIGN_OR_RETURN(
-        const auto output,
-        call.Output<int64_t>(
-            0, {}, {static_cast<int64_t>(taken.size() / sizeof(int64_t))}));
-    taken.copy(reinterpret_cast<char*>(output.data()), taken.size());
-    return absl::OkStatus();
-  }
-};
-CARLS_REGISTER_KERNEL("CarlsTakeOwn", TakeOwnOp);
+CARLS_TABLE_OP("CarlsQueueJoint").Input("taken: int64").SetShapeFn(Shapes());
 
-REGISTER_OP("CarlsQueueJoint")
-    .Input("table: resource")
-    .Input("taken: int64")
-    .SetShapeFn(tf::shape_inference::NoOutputs);
-
-class QueueJointOp : public TableOp {
-  using TableOp::TableOp;
-
-  absl::Status Run(const Call& call) const override {
-    return call.table().QueueJoint(call.input(1).tensor_data(), call.threads());
-  }
-};
-CARLS_REGISTER_KERNEL("CarlsQueueJoint", QueueJointOp);
+CARLS_KERNEL(CarlsQueueJoint, TableOp) {
+  Raise(call.client().QueueJoint(call.input(1).tensor_data(), call.threads()));
+}
 
 // See Client::TakeReport.
-REGISTER_OP("CarlsExchangeReport")
-    .Input("table: resource")
+CARLS_TABLE_OP("CarlsExchangeReport")
     .Input("want_next: bool")
     .Output("values: float")
     .Output("gradients: float")
     .Output("updates: float")
-    .SetShapeFn(tf::shape_inference::UnknownShape);
+    .SetShapeFn(Shapes(AnyShape));
 
-class ExchangeReportOp : public TableOp {
-  using TableOp::TableOp;
-
-  absl::Status Run(const Call& call) const override {
-    CARLS_ASSIGN_OR_RETURN(const bool want_next,
-                           call.ReadScalar<bool>(1, "want_next"));
-    CARLS_ASSIGN_OR_RETURN(const StepReport report,
-                           call.table().TakeReport(want_next, call.threads()));
-    int index = 0;
-    for (const Buffer<float>* part :
-         {&report.values, &report.gradients, &report.updates})
-      CARLS_RETURN_IF_ERROR(call.OutputCopy<float>(index++, part->span()));
-    return absl::OkStatus();
-  }
-};
-CARLS_REGISTER_KERNEL("CarlsExchangeReport", ExchangeReportOp);
+CARLS_KERNEL(CarlsExchangeReport, TableOp) {
+  const StepReport report = ValueOf(call.client().TakeReport(
+      call.ReadScalar<bool>(1, "want_next"), call.threads()));
+  call.OutputCopy<float>(0, report.values.span());
+  call.OutputCopy<float>(1, report.gradients.span());
+  call.OutputCopy<float>(2, report.updates.span());
+}
 
 }  // namespace
 }  // namespace carls

@@ -5,9 +5,8 @@
 #include <memory>
 
 #include "absl/algorithm/container.h"
+#include "absl/cleanup/cleanup.h"
 #include "absl/container/flat_hash_set.h"
-#include "kernels/base/status.h"
-#include "kernels/io/guarded.h"
 #include "kernels/io/interrupts.h"
 #include "kernels/remote/bundle.h"
 #include "kernels/service/forks.h"
@@ -18,24 +17,13 @@
 namespace carls {
 namespace {
 
-absl::StatusOr<TableResources> FindTables(tf::OpKernelContext* context,
-                                          int count) {
-  TableResources resources(count);
-  for (int i = 0; i < count; ++i) {
-    const tf::Tensor& handle = context->input(i);
-    if (handle.NumElements() != 1) {
-      return Invalid("table has shape ", handle.shape().DebugString(),
-                     ", but must be one handle.");
-    }
-    CARLS_RETURN_IF_ERROR(tf::LookupResource(
-        context, handle.flat<tf::ResourceHandle>()(0), &resources[i]));
-  }
-  return resources;
+Table::Role TrainerRole(bool auto_apply) {
+  return auto_apply ? Table::Role::kTrainer : Table::Role::kManualTrainer;
 }
 
 bool AnyIsRemote(const TableResources& resources) {
   return absl::c_any_of(resources, [](const auto& resource) {
-    return resource->remote() != nullptr;
+    return resource->table.remote() != nullptr;
   });
 }
 
@@ -43,28 +31,27 @@ bool AnyIsRemote(const TableResources& resources) {
 // finite under loss scaling is routine, and the NaN tells Keras. A shard gets a
 // negative scale if any shard's part is not finite, and leaves the error to the
 // caller, since it could keep the others from discarding theirs.
-absl::StatusOr<float> QueueWithoutTicket(tf::OpKernelContext* context,
-                                         const Call& call, Gradient gradient) {
+float QueueWithoutTicket(const Call& call, Gradient gradient) {
   const tf::Tensor* given;
-  CARLS_RETURN_IF_ERROR(context->input("loss_scale", &given));
-  if (given->NumElements() != 1) return Invalid("loss_scale must be a scalar.");
-  const float scale = Values<float>(*given)[0];
+  Raise(call.context()->input("loss_scale", &given));
+  if (given->NumElements() != 1) Refuse("loss_scale must be a scalar.");
+  const float scale = given->flat<float>()(0);
   if (scale > 1) gradient.Scale(1 / scale);
   gradient.Measure(call.threads());
   const absl::Status finite = gradient.CheckFinite(call.options().name);
   bool sharded = false;
-  tf::TryGetNodeAttr(context->op_kernel().def(), "sharded", &sharded);
+  tf::TryGetNodeAttr(call.context()->op_kernel().def(), "sharded", &sharded);
   const bool discards = sharded && scale < 0;
   if (finite.ok() && !discards) {
     std::vector<Gradient> one;
     one.push_back(std::move(gradient));
-    call.table().waiting().Wait(std::move(one));
+    call.client().waiting().Wait(std::move(one));
     return 0;
   }
-  call.table().waiting().DiscardOf(0);
+  call.client().waiting().DiscardOf(0);
   if (scale > 1 || (discards && scale < -1)) return NAN;
   if (discards) return INFINITY;
-  return finite;
+  throw Failure{finite};
 }
 
 ABSL_CONST_INIT absl::Mutex strays_mutex(absl::kConstInit);
@@ -76,68 +63,87 @@ TableResources& Strays() {
 
 }  // namespace
 
-absl::Status Call::FlushAll() const { return FlushTables(all_, threads()); }
+TableResource::TableResource(const TableOptions& options, bool auto_apply,
+                             const std::string& address, int64_t timeout_ms)
+    : table(address.empty() ? Table(options, TrainerRole(auto_apply))
+                            : Table(options, TrainerRole(auto_apply), address,
+                                    timeout_ms)) {
+  if (table.remote()) any_was_remote = true;
+}
 
-absl::Status FlushTables(const TableResources& resources,
-                         const Threads& threads) {
+std::string TableResource::DebugString() const {
+  return absl::StrCat("Table \"", table.options().name, "\"");
+}
+
+TableResources FindTables(tf::OpKernelContext* context, int count) {
+  TableResources resources(count);
+  for (int i = 0; i < count; ++i) {
+    const tf::Tensor& handle = context->input(i);
+    if (handle.NumElements() != 1)
+      Refuse("table has shape ", handle.shape().DebugString(),
+             ", but must be one handle.");
+    Raise(tf::LookupResource(context, handle.flat<tf::ResourceHandle>()(0),
+                             &resources[i]));
+  }
+  return resources;
+}
+
+void Call::FlushAll(absl::FunctionRef<bool(size_t table)> wanted) const {
   std::vector<Client*> local;
   std::vector<Bundle::Task> remote;
   absl::flat_hash_set<Client*> seen;
-  for (const auto& resource : resources) {
-    Client* table = &resource->table();
-    if (!seen.insert(table).second) continue;
-    if (resource->remote()) {
-      remote.push_back({table, resource->remote(), nullptr});
+  for (size_t t = 0; t < table_count(); ++t) {
+    Client* client = &table(t).client();
+    if (!wanted(t) || !seen.insert(client).second) continue;
+    if (table(t).remote()) {
+      remote.push_back({client, table(t).remote(), nullptr});
     } else {
-      local.push_back(table);
+      local.push_back(client);
     }
   }
   // A few tables use the threads better one at a time.
   constexpr size_t kTablesWorthAThread = 4;
   std::vector<absl::Status> results(local.size());
-  threads.For(local.size(), kTablesWorthAThread, [&](size_t begin, size_t end) {
-    for (size_t t = begin; t < end; ++t) results[t] = local[t]->Flush(threads);
+  threads().For(local.size(), kTablesWorthAThread, [&](size_t t, size_t end) {
+    for (; t < end; ++t) results[t] = local[t]->Flush(threads());
   });
-  absl::Status status = Bundle::RunAll(remote, threads);
-  for (const absl::Status& result : results) status.Update(result);
-  return status;
+  Raise(Bundle::RunAll(remote, threads()));
+  for (const absl::Status& result : results) Raise(result);
 }
 
-absl::StatusOr<LocalStore*> Call::local() const {
-  if (resource_.local() == nullptr)
-    return Invalid("Table \"", options().name, "\" is on a server.");
-  CARLS_RETURN_IF_ERROR(Flush());
-  return resource_.local();
+LocalStore& Call::local() const {
+  if (!table().local()) Refuse(resource_.DebugString(), " is on a server.");
+  Raise(client().Flush(threads()));
+  return *table().local();
 }
 
-absl::StatusOr<RemoteStore*> Call::remote() const {
-  if (resource_.remote() != nullptr) return resource_.remote();
-  return Invalid("Table \"", options().name, "\" is not on a server.");
+RemoteStore& Call::remote() const {
+  if (!table().remote())
+    Refuse(resource_.DebugString(), " is not on a server.");
+  return *table().remote();
 }
 
-absl::StatusOr<std::optional<Ticket>> Call::ReadTicket(size_t place) const {
+std::optional<Ticket> Call::ReadTicket(size_t place) const {
   tf::OpInputList given;
-  CARLS_RETURN_IF_ERROR(context()->input_list("ticket", &given));
+  Raise(context()->input_list("ticket", &given));
   if (given.size() == 0) return std::nullopt;
-  const auto tickets = Values<int64_t>(given[0]);
-  if (tickets.empty()) return Invalid("ticket is empty.");
-  return Ticket{tickets[std::min(place, tickets.size() - 1)]};
+  const auto tickets = given[0].flat<int64_t>();
+  if (tickets.size() == 0) Refuse("ticket is empty.");
+  return Ticket{tickets(std::min<size_t>(place, tickets.size() - 1))};
 }
 
-absl::StatusOr<Unknown> Call::ReadUnknown(absl::string_view attribute) const {
-  bool initial = attribute == "initial_value";
-  if (attribute == "by_ticket") {
-    CARLS_ASSIGN_OR_RETURN(const auto ticket, ReadTicket());
-    initial = ticket && ticket->recorded();
-  }
+Unknown Call::ReadUnknown(absl::string_view attribute) const {
+  const bool initial = attribute == "by_ticket"
+                           ? ReadTicket().value_or(Ticket()).recorded()
+                           : attribute == "initial_value";
   return initial ? Unknown::kInitialValue : Unknown::kMean;
 }
 
-absl::StatusOr<float> Call::Queue(Gradient gradient, size_t place) const {
-  CARLS_ASSIGN_OR_RETURN(const auto ticket, ReadTicket(place));
-  if (!ticket) return QueueWithoutTicket(context(), *this, std::move(gradient));
+float Call::Queue(Gradient gradient, size_t place) const {
+  const std::optional<Ticket> ticket = ReadTicket(place);
+  if (!ticket) return QueueWithoutTicket(*this, std::move(gradient));
   if (ticket->frozen()) return 0;
-  table().waiting().Stage(*ticket, std::move(gradient), threads());
+  client().waiting().Stage(*ticket, std::move(gradient), threads());
   if (ticket->id() == 0) {
     absl::MutexLock lock(strays_mutex);
     if (absl::c_none_of(Strays(), [&](const auto& listed) {
@@ -155,37 +161,36 @@ TableResources TakeTablesWithStrays() {
   return std::exchange(Strays(), {});
 }
 
-absl::Status TableOp::RunOn(tf::OpKernelContext* context,
-                            const TableResources& resources) const {
+void TableOp::RunOn(tf::OpKernelContext* context,
+                    const TableResources& resources) const {
   const bool remote = AnyIsRemote(resources);
-  if (!remote && !IsLong(resources[0]->table().options()))
-    return Guarded([&] { return Run(Call(context, resources, nullptr)); });
-  if (remote) CARLS_RETURN_IF_ERROR(ClaimGrpc());
+  if (!remote && !IsLong(resources[0]->table.options()))
+    return Run(Call(context, resources, nullptr));
+  if (remote) Raise(ClaimGrpc());
   Interruptible interruptible(IsInGraph(context));
   Cancellation& cancellation = interruptible.cancellation();
-  const auto run = [&] { return Run(Call(context, resources, &cancellation)); };
+  const Call call(context, resources, &cancellation);
   tf::CancellationManager* manager = context->cancellation_manager();
-  if (!remote || manager == nullptr) return Guarded(run);
+  if (!remote || manager == nullptr) return Run(call);
   const tf::CancellationToken token = manager->get_cancellation_token();
   if (!manager->RegisterCallback(token, [&] { cancellation.Cancel(); }))
     cancellation.Cancel();
-  const absl::Status status = Guarded(run);
-  manager->DeregisterCallback(token);
-  return status;
+  const absl::Cleanup deregister = [&] { manager->DeregisterCallback(token); };
+  Run(call);
 }
 
 void TableOp::Compute(tf::OpKernelContext* context) {
-  // Not OP_REQUIRES, which aborts in a kernel that can be asynchronous.
-  const auto found = FindTables(context, table_count_);
-  context->SetStatus(found.ok() ? RunOn(context, *found) : found.status());
+  context->SetStatus(
+      StatusOf([&] { RunOn(context, FindTables(context, table_count_)); }));
 }
 
 void TableOp::ComputeAsync(tf::OpKernelContext* context, DoneCallback done) {
-  auto found = FindTables(context, table_count_);
-  OP_REQUIRES_OK_ASYNC(context, found.status(), done);
-  const auto resources = std::make_shared<TableResources>(*std::move(found));
+  const auto resources = std::make_shared<TableResources>();
+  OP_REQUIRES_OK_ASYNC(
+      context,
+      StatusOf([&] { *resources = FindTables(context, table_count_); }), done);
   const auto run = [this, context, resources, done = std::move(done)] {
-    context->SetStatus(RunOn(context, *resources));
+    context->SetStatus(StatusOf([&] { RunOn(context, *resources); }));
     resources->clear();
     done();
   };

@@ -1,22 +1,24 @@
 // What all ops on a table share.
 #pragma once
 
+#include <atomic>
 #include <optional>
 
 #include "absl/container/inlined_vector.h"
-#include "absl/status/statusor.h"
-#include "kernels/base/cancellation.h"
-#include "kernels/client/client.h"
 #include "kernels/client/ticket.h"
-#include "kernels/io/guarded.h"
-#include "kernels/model/gradient.h"
-#include "kernels/model/options.h"
-#include "kernels/ops/table_resource.h"
 #include "kernels/ops/tensors.h"
 #include "kernels/remote/remote_store.h"
 #include "kernels/store/local_store.h"
+#include "kernels/table/table.h"
+#include "tensorflow/core/framework/resource_base.h"
 
 namespace carls {
+
+// These begin the definition of an op on a table, and of one on some of its
+// keys.
+#define CARLS_TABLE_OP(name) REGISTER_OP(name).Input("table: resource")
+#define CARLS_KEYS_OP(name) \
+  CARLS_TABLE_OP(name).Input("keys: key_type").Attr("key_type: {string, int64}")
 
 // The last input of an op that may train: a Ticket for each table that it
 // trains. Graphs from before there were tickets have none.
@@ -28,6 +30,17 @@ namespace carls {
       .Attr("threads: int >= 0 = 0") \
       .CARLS_TICKET_INPUT
 
+// What a table's handle refers to.
+struct TableResource : tf::ResourceBase {
+  // An empty address means this process.
+  TableResource(const TableOptions& options, bool auto_apply,
+                const std::string& address, int64_t timeout_ms);
+  std::string DebugString() const override;
+
+  static inline std::atomic<bool> any_was_remote = false;
+  Table table;
+};
+
 using TableResources =
     absl::InlinedVector<tf::core::RefCountPtr<TableResource>, 1>;
 
@@ -37,7 +50,7 @@ class Call : public Tensors {
  public:
   Call(tf::OpKernelContext* context, const TableResources& all,
        Cancellation* cancellation, size_t table = 0)
-      : Tensors(context, all[table]->table().options(), cancellation),
+      : Tensors(context, all[table]->table.options(), cancellation),
         all_(all),
         resource_(*all[table]) {}
 
@@ -45,47 +58,50 @@ class Call : public Tensors {
   Call On(size_t table) const {
     return {context(), all_, threads().cancellation(), table};
   }
-  TableResource& resource() const { return resource_; }
+  Table& table(size_t place) const { return all_[place]->table; }
+  Table& table() const { return resource_.table; }
+  Client& client() const { return table().client(); }
 
-  Client& table() const { return resource_.table(); }
-  absl::Status Flush() const { return table().Flush(threads()); }
-  // Flushes all of the op's tables, whichever fail.
-  absl::Status FlushAll() const;
   // Runs one of store/calls.h, after the step that is due.
   template <class StoreCall>
-  absl::Status Run(StoreCall&& call) const {
-    return table().Run(call, threads());
+  void Run(StoreCall&& call) const {
+    table().Run(call, threads());
   }
+  // Applies the steps of all its tables that are `wanted`, whichever fail.
+  void FlushAll(absl::FunctionRef<bool(size_t table)> wanted = [](size_t) {
+    return true;
+  }) const;
   // Flushes a table in this process, and fails for a remote one.
-  absl::StatusOr<LocalStore*> local() const;
+  LocalStore& local() const;
   // Fails for a local table.
-  absl::StatusOr<RemoteStore*> remote() const;
+  RemoteStore& remote() const;
 
-  // For an op with CARLS_TICKET_INPUT.
-  absl::StatusOr<std::optional<Ticket>> ReadTicket(size_t place = 0) const;
   // What unknown keys read as, by the attribute `unknown`.
-  absl::StatusOr<Unknown> ReadUnknown(absl::string_view attribute) const;
-
+  Unknown ReadUnknown(absl::string_view attribute) const;
   // Hands a gradient to the table. Returns the anchor's gradient, which is zero
   // if there is a ticket.
-  absl::StatusOr<float> Queue(Gradient gradient, size_t ticket = 0) const;
+  float Queue(Gradient gradient, size_t ticket = 0) const;
 
  private:
+  std::optional<Ticket> ReadTicket(size_t place = 0) const;
+
   const TableResources& all_;
   TableResource& resource_;
 };
-
-absl::Status FlushTables(const TableResources& resources,
-                         const Threads& threads);
 
 // The tables that hold a staged gradient whose ticket has no id. They leave
 // the list.
 TableResources TakeTablesWithStrays();
 
+// Those of an op's first inputs.
+TableResources FindTables(tf::OpKernelContext* context, int count);
+
 // An op whose first input is a table, or `table_count` of them. In a graph, a
 // call to a server waits on a thread of ours and holds none of TensorFlow's.
 class TableOp : public tf::AsyncOpKernel {
  public:
+  using Execution = Call;
+
   explicit TableOp(tf::OpKernelConstruction* context) : AsyncOpKernel(context) {
     tf::TryGetNodeAttr(def(), "table_count", &table_count_);
   }
@@ -93,7 +109,7 @@ class TableOp : public tf::AsyncOpKernel {
   // After an asynchronous op the executor changes threads, which a process with
   // only local tables need not pay for.
   tf::AsyncOpKernel* AsAsync() final {
-    return TableResource::AnyWasRemote() ? this : nullptr;
+    return TableResource::any_was_remote ? this : nullptr;
   }
   void Compute(tf::OpKernelContext* context) final;
   void ComputeAsync(tf::OpKernelContext* context, DoneCallback done) final;
@@ -102,35 +118,19 @@ class TableOp : public tf::AsyncOpKernel {
   int table_count() const { return table_count_; }
 
  private:
-  absl::Status RunOn(tf::OpKernelContext* context,
-                     const TableResources& resources) const;
+  void RunOn(tf::OpKernelContext* context,
+             const TableResources& resources) const;
   // Whether Ctrl-C may end it on a local table, as it may any call to a server.
   virtual bool IsLong(const TableOptions&) const { return false; }
-  virtual absl::Status Run(const Call& call) const = 0;
+  virtual void Run(const Call& call) const = 0;
 
   int table_count_ = 1;
 };
 
 // One that may take long, and changes nothing if it is cancelled.
-class LongTableOp : public TableOp {
- public:
+struct LongTableOp : TableOp {
   using TableOp::TableOp;
-
- private:
   bool IsLong(const TableOptions&) const override { return true; }
-};
-
-// An op that is not on one table, which reports a failure as TableOp does.
-class FileOp : public tf::OpKernel {
- public:
-  explicit FileOp(tf::OpKernelConstruction* context) : OpKernel(context) {}
-
-  void Compute(tf::OpKernelContext* context) final {
-    context->SetStatus(Guarded([&] { return Run(context); }));
-  }
-
- private:
-  virtual absl::Status Run(tf::OpKernelContext* context) const = 0;
 };
 
 }  // namespace carls

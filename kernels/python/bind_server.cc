@@ -3,7 +3,6 @@
 #include "kernels/python/bridge.h"
 #include "kernels/python/runtime.h"
 #include "kernels/python/view.h"
-#include "kernels/server/replicas.h"
 #include "kernels/server/server.h"
 #include "kernels/service/forks.h"
 
@@ -21,24 +20,11 @@ struct DeleteUnlessForked {
 std::vector<Catalog::Entry> TablesOf(const std::vector<const View*>& views) {
   std::vector<Catalog::Entry> tables;
   for (const View* view : views) {
-    if (view == nullptr || !view->hosted())
+    if (view == nullptr || !view->table()->local())
       throw py::value_error("A server cannot mirror a remote table.");
-    tables.push_back(view->hosted());
+    tables.push_back(HostedTable::Replica(view->table()));
   }
   return tables;
-}
-
-ReplicaChange ChangeFor(const View& view, const std::string& path,
-                        int64_t mark) {
-  if (!view.hosted() || !view.hosted()->is_replica())
-    throw py::value_error("The table is no replica.");
-  ReplicaChange change;
-  RunOrRaise(Work::kLong, [&](const Threads& threads) {
-    CARLS_ASSIGN_OR_RETURN(change,
-                           ReadChange(view.hosted(), path, mark, threads));
-    return absl::OkStatus();
-  });
-  return change;
 }
 
 // For each method: its calls by their code, those by their time, and the
@@ -60,12 +46,6 @@ py::dict TallyOf(const Server& server) {
 // All that uses the server's catalog must have ended before `stop`.
 void BindServer(py::module_& module) {
   module.attr("BUCKET_SECONDS") = CallTally::kBucketSeconds;
-  py::class_<ReplicaChange>(module, "Change").def(py::init(&ChangeFor));
-  module.def("apply_changes", [](const std::vector<ReplicaChange>& changes) {
-    RunOrRaise(Work::kBrief, [&](const Threads& threads) {
-      return ApplyChanges(changes, threads);
-    });
-  });
   py::class_<Server, std::unique_ptr<Server, DeleteUnlessForked>>(
       module, "Server", py::release_gil_before_calling_cpp_dtor())
       .def(py::init([](std::string host, int port, std::string data_dir,
@@ -106,14 +86,14 @@ void BindServer(py::module_& module) {
                  WithoutGil([&] { return server.catalog().Find(name, 0); });
              if (!found.ok())
                Raise(absl::NotFoundError(found.status().message()));
-             return View(*found, true);
+             return View((*found)->table(), true);
            })
       .def(
           "tables",
           [](Server& server) {
             std::vector<View> views;
             for (Catalog::Entry& table : server.catalog().All())
-              views.emplace_back(table);
+              views.emplace_back(table->table());
             return views;
           },
           py::call_guard<py::gil_scoped_release>())

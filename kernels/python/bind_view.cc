@@ -6,20 +6,50 @@
 #include "kernels/python/runtime.h"
 #include "kernels/python/view.h"
 #include "kernels/remote/connection.h"
-#include "kernels/server/replicas.h"
+#include "kernels/remote/remote_store.h"
 #include "kernels/service/access.h"
+#include "kernels/table/replicas.h"
 
 namespace carls {
 namespace {
 
 template <class Load>
 View Loaded(const Load& load) {
-  std::shared_ptr<HostedTable> table;
+  std::shared_ptr<Table> table;
   RunOrRaise(Work::kLong, [&](const Threads& threads) {
-    CARLS_ASSIGN_OR_RETURN(table, load(threads));
+    table = load(threads);
     return absl::OkStatus();
   });
   return View(std::move(table));
+}
+
+TableOptions NamedOptions(const std::string& name, const std::string& config) {
+  TableOptions options = ValueOf(ParseTableOptions(config));
+  options.name = name;
+  return options;
+}
+
+// What carls_ops.Table makes of these arguments and of its defaults, for a
+// process that has not imported protobuf. The padding key has the keys' type.
+py::bytes DefaultConfig(int64_t dim, int64_t value_type,
+                        std::variant<int64_t, std::string> padding_key,
+                        int64_t seed) {
+  pb::DynamicEmbeddingConfig config = {dim};
+  config.value_type = value_type;
+  config.seed = seed;
+  config.min_count = 1;
+  config.key_type = padding_key.index() == 0 ? config.INT64 : config.STRING;
+  if (padding_key.index() == 0) {
+    config.int64_padding_key = std::get<int64_t>(padding_key);
+  } else {
+    config.string_padding_key = std::get<std::string>(padding_key);
+  }
+  config.knowledge_bank_config.initializer.random_uniform_initializer = {-0.05f,
+                                                                         0.05f};
+  config.gradient_descent_config.learning_rate = 0.1f;
+  config.gradient_descent_config.adagrad = {1e-12f, 1e-9f};
+  config.gradient_descent_config.weight_decay = 0;
+  return std::string(Serialize(config));
 }
 
 // A server, and how to reach it.
@@ -59,13 +89,13 @@ class ServerClient {
   }
 
   View Connect(const std::string& name) const {
-    TableOptions options = ValueOf(ParseTableOptions(Config(name)));
-    options.name = name;
-    auto store = std::make_unique<RemoteStore>(options, address_, timeout_ms_);
+    const auto table =
+        std::make_shared<Table>(NamedOptions(name, Config(name)),
+                                Table::Role::kReader, address_, timeout_ms_);
     RunOrRaise(Work::kRemote, [&](const Threads& threads) {
-      return store->Open(credentials_, threads, false).status();
+      return table->remote()->Open(credentials_, threads, false).status();
     });
-    return View(std::move(options), std::move(store));
+    return View(table);
   }
 
   void Drop(const std::string& name) const {
@@ -106,7 +136,13 @@ py::object PaddingOf(const View& view) {
 }  // namespace
 
 void BindView(py::module_& module) {
-  py::class_<View>(module, "View")
+  module.def("default_config", DefaultConfig);
+  py::class_<View> view(module, "View");
+  BindTable(view);
+  view.def(py::init([](const std::string& name, const std::string& config) {
+        return View(std::make_shared<Table>(NamedOptions(name, config),
+                                            Table::Role::kWriter));
+      }))
       .def_static("of_save",
                   [](const std::string& path) {
                     return Loaded([&](const Threads& threads) {
@@ -117,7 +153,8 @@ void BindView(py::module_& module) {
                   [](const std::string& name, const std::string& config,
                      const std::vector<ShardFiles>& shards) {
                     return Loaded([&](const Threads& threads) {
-                      return ReplicaOfVersion(name, config, shards, threads);
+                      return ReplicaOfVersion(NamedOptions(name, config),
+                                              shards, threads);
                     });
                   })
       .def_property_readonly(
@@ -130,23 +167,39 @@ void BindView(py::module_& module) {
             return static_cast<int>(view.options().value_type);
           })
       .def_property_readonly("padding_key", PaddingOf)
+      .def_property_readonly("has_integers",
+                             [](const View& view) {
+                               return view.options().key_type ==
+                                      KeyType::kInt64;
+                             })
       .def_property_readonly(
-          "is_local", [](const View& view) { return view.hosted() != nullptr; })
+          "config",
+          [](const View& view) { return py::bytes(view.table()->config()); })
+      .def_property_readonly(
+          "is_local", [](const View& view) { return !view.table()->remote(); })
+      .def_property_readonly(
+          "is_read_only",
+          [](const View& view) { return view.table()->is_read_only(); })
       .def_property_readonly(
           "combined_searches",
-          [](const View& view) {
-            return view.hosted() ? view.hosted()->combined_searches() : 0;
-          })
-      .def("cancel", &View::Cancel)
-      .def("describe", &View::Describe)
-      .def("lookup", &View::Lookup)
-      .def("stored", &View::Stored)
-      .def("pool", &View::Pool)
-      .def("counts", &View::Counts)
-      .def("search", &View::Search)
-      .def("score", &View::Score)
-      .def("most_common", &View::MostCommon)
-      .def("build_index", &View::BuildIndex);
+          [](const View& view) { return view.table()->combined_searches(); })
+      .def("cancel", &View::Cancel);
+
+  py::class_<ReplicaChange>(module, "Change")
+      .def(
+          py::init([](const View& view, const std::string& path, int64_t mark) {
+            ReplicaChange change;
+            RunOrRaise(Work::kLong, [&](const Threads& threads) {
+              change = ReadChange(view.table(), path, mark, threads);
+              return absl::OkStatus();
+            });
+            return change;
+          }));
+  module.def("apply_changes", [](const std::vector<ReplicaChange>& changes) {
+    RunOrRaise(Work::kBrief, [&](const Threads& threads) {
+      return ApplyChanges(changes, threads);
+    });
+  });
 
   py::class_<ServerClient>(module, "Client")
       .def(py::init<std::string, std::string, std::string, int64_t, bool>())

@@ -1,9 +1,8 @@
-// What all bindings share.
+// What all bindings share. A Failure that leaves one is raised as what
+// carls_lite._errors makes of its status.
 #pragma once
 
-#include <string>
-
-#include "absl/status/statusor.h"
+#include "kernels/table/failure.h"
 #include "pybind11/numpy.h"
 #include "pybind11/pybind11.h"
 #include "pybind11/stl.h"
@@ -11,23 +10,7 @@
 namespace carls {
 
 namespace py = pybind11;
-
-// Raises what carls_lite._errors makes of a status, unless that is OK.
-inline void Raise(const absl::Status& status) {
-  if (status.ok()) return;
-  const py::object error =
-      py::module_::import("carls_lite._errors")
-          .attr("from_status")(absl::StatusCodeToString(status.code()),
-                               py::bytes(std::string(status.message())));
-  py::set_error(py::type::handle_of(error), error);
-  throw py::error_already_set();
-}
-
-template <class T>
-T ValueOf(absl::StatusOr<T> result) {
-  Raise(result.status());
-  return *std::move(result);
-}
+class View;
 
 template <class Body>
 auto WithoutGil(const Body& body) {
@@ -37,6 +20,7 @@ auto WithoutGil(const Body& body) {
 
 void BindFiles(py::module_& module);
 void BindView(py::module_& module);
+void BindTable(py::class_<View>& view);
 void BindServer(py::module_& module);
 
 }  // namespace carls

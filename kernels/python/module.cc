@@ -9,7 +9,7 @@
 #include "kernels/config/proto.h"
 #include "kernels/io/interrupts.h"
 #include "kernels/loss/logits.h"
-#include "kernels/model/options.h"
+#include "kernels/model/search_request.h"
 #include "kernels/python/bridge.h"
 #include "kernels/python/runtime.h"
 #include "kernels/remote/last_steps.h"
@@ -59,10 +59,34 @@ bool AwaitsInterrupt(bool in_graph) {
 
 constexpr InterruptPolicy kInterruptPolicy = {IsInterpreters, AwaitsInterrupt};
 
+void TranslateFailure(std::exception_ptr thrown) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Failure& failure) {
+    const absl::Status& status = failure.status;
+    const py::object error =
+        py::module_::import("carls_lite._errors")
+            .attr("from_status")(absl::StatusCodeToString(status.code()),
+                                 py::bytes(std::string(status.message())));
+    py::set_error(py::type::handle_of(error), error);
+  }
+}
+
+// By name: whether it has tags, whether it is always one list, and its rule.
+py::dict FilterKinds() {
+  py::dict kinds;
+  for (const FilterKind& kind : kFilterKinds)
+    kinds[py::cast(kind.name)] =
+        py::make_tuple(kind.has_tags(), kind.holds == FilterKind::kKeyList,
+                       static_cast<int>(kind.rule));
+  return kinds;
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_kernels, module) {
   SetInterruptPolicy(&kInterruptPolicy);
+  py::register_local_exception_translator(TranslateFailure);
   module.attr("COMPILER") = __VERSION__;
   module.attr("PROTO_DESCRIPTORS") = py::bytes(std::string(kProtoDescriptors));
   module.attr("MAX_DIM") = kMaxDim;
@@ -72,6 +96,7 @@ PYBIND11_MODULE(_kernels, module) {
   module.attr("MAX_COUNT") = kMaxCount;
   module.attr("LARGEST_ROW_COUNT") = kLargestCount;
   module.attr("VOID_LOGIT") = kVoidLogit;
+  module.attr("FILTER_KINDS") = FilterKinds();
 
   module.def("check_table", Checker(ParseTableOptions));
   module.def("check_initializer", Checker(ParseInitializer));

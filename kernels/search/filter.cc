@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <map>
 #include <numeric>
-#include <optional>
-#include <tuple>
 #include <utility>
 
 #include "kernels/base/memory.h"
@@ -12,34 +10,38 @@
 namespace carls {
 namespace {
 
-// A tag that no row has is kNoTag.
-Filter::TagList FindTags(const TagIndex& index,
-                         const std::optional<KeyLists>& lists, size_t query) {
-  Filter::TagList found;
-  for (Key tag : lists ? (*lists)[query] : Keys()) {
-    if (!tag.empty()) found.push_back(index.Find(tag));
+bool Satisfies(FilterRule rule, size_t held, size_t listed) {
+  switch (rule) {
+    case FilterRule::kAll:
+      return held == listed;
+    case FilterRule::kAny:
+      return held > 0;
+    case FilterRule::kNone:
+      return held == 0;
   }
-  std::sort(found.begin(), found.end());
-  found.erase(std::unique(found.begin(), found.end()), found.end());
-  return found;
+  return false;
 }
 
-bool DropUnknown(Filter::TagList& tags) {
-  const bool unknown = !tags.empty() && tags[0] == kNoTag;
-  tags.erase(tags.begin(), tags.begin() + unknown);
-  return unknown;
-}
-
-Filter::Tags TagsOf(const TagIndex& index, const SearchRequest& request,
+Filter::Tags TagsOf(const TagIndex& index, const SearchFilters& filters,
                     size_t query) {
-  Filter::Tags tags = {FindTags(index, request.with_tags, query),
-                       FindTags(index, request.with_any_tag, query),
-                       FindTags(index, request.without_tags, query)};
-  tags.impossible = DropUnknown(tags.all);
-  DropUnknown(tags.any);
-  tags.impossible |= request.with_any_tag && tags.any.empty();
-  DropUnknown(tags.none);
-  return tags;
+  Filter::Tags conditions;
+  for (const FilterKind& kind : kFilterKinds) {
+    const std::optional<KeyLists>& lists = filters.*kind.lists;
+    if (!kind.has_tags() || !lists) continue;
+    Filter::TagList tags;
+    for (Key tag : (*lists)[query]) {
+      if (!tag.empty()) tags.push_back(index.Find(tag));
+    }
+    std::sort(tags.begin(), tags.end());
+    tags.erase(std::unique(tags.begin(), tags.end()), tags.end());
+    const bool has_unknown = !tags.empty() && tags[0] == kNoTag;
+    if (has_unknown && kind.rule == FilterRule::kAll)
+      return {{FilterRule::kAny, {}}};  // No row passes.
+    tags.erase(tags.begin(), tags.begin() + has_unknown);
+    if (!tags.empty() || !kind.passes_if_empty())
+      conditions.emplace_back(kind.rule, std::move(tags));
+  }
+  return conditions;
 }
 
 }  // namespace
@@ -77,23 +79,24 @@ Filter::Filter(const Instant& rows, std::vector<const RowSet*> within,
     source_tags_ = any;
   };
   for (const RowSet* set : within_) require(set, {});
-  for (TagId tag : tags_.all) require(nullptr, {tag});
-  if (!tags_.any.empty()) require(nullptr, tags_.any);
-  if (tags_.impossible) require(nullptr, {});
-  for (const TagList* list : {&tags_.all, &tags_.any, &tags_.none}) {
-    for (TagId tag : *list) names_[tag] = index.name(tag);
-  }
+  conditions_ = within_.size() + (denied_ != nullptr);
   if (denied_ != nullptr) share_ *= 1 - denied_->rows().size() / size;
-  for (TagId tag : tags_.none) share_ *= 1 - index.RowsOf(tag).size() / size;
-  conditions_ = within_.size() + (denied_ != nullptr) + tags_.impossible +
-                tags_.all.size() + tags_.any.size() + tags_.none.size();
+  for (const auto& [rule, listed] : tags_) {
+    conditions_ += std::max<size_t>(listed.size(), 1);
+    if (rule == FilterRule::kAny) require(nullptr, listed);
+    for (TagId tag : listed) {
+      names_[tag] = index.name(tag);
+      if (rule == FilterRule::kAll) require(nullptr, {tag});
+      if (rule == FilterRule::kNone)
+        share_ *= 1 - index.RowsOf(tag).size() / size;
+    }
+  }
 }
 
 inline size_t Filter::CountOf(RowId row, const TagList& wanted) const {
   constexpr size_t kFew = 4;
   const TagIndex& index = rows_.live_tags();
   size_t count = 0;
-  if (wanted.empty()) return 0;
   if (const Instant::Old* old = rows_.OldOf(row)) {
     for (TagId tag : wanted)
       count += std::count(old->tags.begin(), old->tags.end(), names_.at(tag));
@@ -115,10 +118,11 @@ bool Filter::Passes(RowId row) const {
   for (const RowSet* set : within_) {
     if (!set->Has(row)) return false;
   }
-  return !tags_.impossible && !(denied_ != nullptr && denied_->Has(row)) &&
-         CountOf(row, tags_.all) == tags_.all.size() &&
-         (tags_.any.empty() || CountOf(row, tags_.any) > 0) &&
-         CountOf(row, tags_.none) == 0;
+  if (denied_ != nullptr && denied_->Has(row)) return false;
+  for (const auto& [rule, listed] : tags_) {
+    if (!Satisfies(rule, CountOf(row, listed), listed.size())) return false;
+  }
+  return true;
 }
 
 std::pair<std::vector<RowId>, bool> Filter::Source() const {
@@ -165,26 +169,25 @@ Filters::Filters(const Rows& rows, const Instant& now,
   const auto set_of = [&](Keys keys) {
     return &sets_.emplace_back(rows.size(), rows.Find(keys, threads).span());
   };
+  const SearchFilters& filters = request.filters;
   std::vector<const RowSet*> within;
-  if (request.allow) within.push_back(set_of(*request.allow));
-  if (request.among && request.among->size() == 1)
-    within.push_back(set_of(request.among->keys));
-  const RowSet* denied = request.deny.empty() ? nullptr : set_of(request.deny);
+  for (const auto& lists : {filters.allow, filters.among}) {
+    if (lists && lists->size() == 1) within.push_back(set_of(lists->keys));
+  }
+  const bool denies = filters.deny && !filters.deny->keys.empty();
+  const RowSet* denied = denies ? set_of(filters.deny->keys) : nullptr;
 
-  const auto varies = [](const auto& lists) {
-    return lists && lists->size() != 1;
-  };
-  const bool several = varies(request.with_tags) ||
-                       varies(request.with_any_tag) ||
-                       varies(request.without_tags);
-  using Conditions =
-      std::tuple<Filter::TagList, Filter::TagList, Filter::TagList, bool>;
-  std::map<Conditions, Group*> known;
+  bool tags_vary = false;
+  for (const FilterKind& kind : kFilterKinds) {
+    const std::optional<KeyLists>& lists = filters.*kind.lists;
+    tags_vary |= kind.has_tags() && lists && lists->size() != 1;
+  }
+  std::map<Filter::Tags, Group*> known;
   Group* group = nullptr;
-  for (size_t q = 0; q < request.exclude.size(); ++q) {
-    if (q == 0 || several) {
-      Filter::Tags tags = TagsOf(rows.tags(), request, q);
-      Group*& found = known[{tags.all, tags.any, tags.none, tags.impossible}];
+  for (size_t q = 0; q < request.query_count(); ++q) {
+    if (q == 0 || tags_vary) {
+      Filter::Tags tags = TagsOf(rows.tags(), filters, q);
+      Group*& found = known[tags];
       if (found == nullptr)
         found = &groups_.emplace_back(
             Group{Filter(now, within, denied, std::move(tags)), {}});

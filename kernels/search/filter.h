@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <deque>
+#include <utility>
 #include <vector>
 
 #include "absl/types/span.h"
@@ -39,11 +40,8 @@ class Filter {
  public:
   // Sorted and distinct.
   using TagList = std::vector<TagId>;
-  struct Tags {
-    TagList all, any, none;
-    // Whether they ask for a tag that no row has.
-    bool impossible = false;
-  };
+  // Each list has only tags that some row has.
+  using Tags = std::vector<std::pair<FilterRule, TagList>>;
 
   // The sets must outlive it. `denied` may be null. The caller has shared the
   // table's lock since the instant.

@@ -38,10 +38,10 @@ class Dispatcher {
         approximate_(request.recall < 1 &&
                      SearchIndex::IsWorthDividing(rows_.size())),
         filters_(*table.rows, rows_, request, threads),
-        excluded_(table.rows->Find(request.exclude.keys, threads)),
+        excluded_(table.rows->Find(request.filters.exclude->keys, threads)),
         own_(table.rows->Find(request.own, threads)),
-        among_(table.rows->Find(HasOwnLists() ? request.among->keys : Keys(),
-                                threads)),
+        among_(table.rows->Find(
+            HasOwnLists() ? request.filters.among->keys : Keys(), threads)),
         own_values_(request.reads_own ? rows_.dim() : 0) {
     for (const auto& [filter, numbers] : filters_.groups())
       Sort(filter, numbers);
@@ -97,7 +97,7 @@ class Dispatcher {
   using Job = std::vector<const Query*>;
 
   bool HasOwnLists() const {
-    return request_.among && request_.among->size() != 1;
+    return request_.filters.among && request_.filters.among->size() != 1;
   }
 
   // A stored row of zeros has no neighbours of its own either.
@@ -148,7 +148,7 @@ class Dispatcher {
   }
 
   const Query& MakeQuery(size_t q, const Filter& filter) {
-    const auto starts = request_.exclude.starts;
+    const auto starts = request_.filters.exclude->starts;
     std::vector<RowId> excluded(excluded_.data() + starts[q],
                                 excluded_.data() + starts[q + 1]);
     if (!request_.own.empty()) excluded.push_back(own_[q]);
@@ -160,7 +160,7 @@ class Dispatcher {
 
   std::vector<RowId> ListFor(const Query& query) const {
     if (!HasOwnLists()) return query.filter->List();
-    const auto starts = request_.among->starts.subspan(query.number);
+    const auto starts = request_.filters.among->starts.subspan(query.number);
     const RowSet among(rows_.size(),
                        among_.span().subspan(starts[0], starts[1] - starts[0]));
     const Instant::Reader reader(rows_);

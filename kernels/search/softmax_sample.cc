@@ -96,7 +96,7 @@ absl::Status SampleFromSoftmax(const Instant& rows, Key padding,
   const size_t at_once = std::clamp<size_t>(
       kMostDrawn / (std::min<size_t>(rows.size(), parts * k) + 1), 1, 128);
   std::atomic<bool> overflowed = false;
-  threads.For(request.exclude.size(), at_once, [&](size_t begin, size_t end) {
+  threads.For(request.query_count(), at_once, [&](size_t begin, size_t end) {
     const size_t columns = end - begin;
     std::vector<Reservoir> reservoirs;
     for (size_t i = 0; i < parts * columns; ++i)
@@ -106,7 +106,7 @@ absl::Status SampleFromSoftmax(const Instant& rows, Key padding,
         rows, PackQueries(request, begin, end, rows.dim()).panels(),
         *request.cosine,
         HolesOf(excluded.data(),
-                request.exclude.starts.subspan(begin, columns + 1)),
+                request.filters.exclude->starts.subspan(begin, columns + 1)),
         [&](size_t part, RowId first, size_t count, const float* logits) {
           for (size_t c = 0; c < columns; ++c) {
             Reservoir& reservoir = reservoirs[part * columns + c];

@@ -11,7 +11,7 @@
 #include "absl/synchronization/mutex.h"
 #include "kernels/rows/budget.h"
 #include "kernels/server/hosted_table.h"
-#include "kernels/server/replicas.h"
+#include "kernels/table/replicas.h"
 
 namespace carls {
 

@@ -5,7 +5,6 @@
 
 #include "absl/strings/str_cat.h"
 #include "kernels/base/status.h"
-#include "kernels/config/saved_options.h"
 #include "kernels/format/file_header.h"
 #include "kernels/io/guarded.h"
 #include "kernels/service/messages.h"
@@ -30,24 +29,30 @@ absl::StatusOr<int64_t> FingerprintOf(const ByteSource& file) {
 
 HostedTable::HostedTable(const TableOptions& options, const Ledger& ledger,
                          std::shared_ptr<Budget> budget, WriteLog* log)
-    : options_(options),
+    : HostedTable(std::make_shared<Table>(
+                      options, Table::Role::kReader,
+                      std::make_unique<LocalStore>(options, std::move(budget),
+                                                   ledger.removals)),
+                  ledger, log) {}
+
+HostedTable::HostedTable(std::shared_ptr<Table> table, const Ledger& ledger,
+                         WriteLog* log)
+    : table_(std::move(table)),
       id_(ledger.table_id),
       log_(log),
-      store_(options, std::move(budget), ledger.removals),
       position_(ledger.position) {
   receipts_.Add(ledger.writes);
 }
 
-absl::StatusOr<std::shared_ptr<HostedTable>> HostedTable::Replica(
-    const TableOptions& trained) {
-  CARLS_ASSIGN_OR_RETURN(const TableOptions options, ServingOptions(trained));
+std::shared_ptr<HostedTable> HostedTable::Replica(
+    std::shared_ptr<Table> replica) {
+  const TableOptions& options = replica->options();
   // Clients go on through a restart or a new version, unless their calls would
   // no longer fit.
   const uint64_t id = Fingerprint(absl::StrCat(
       options.dim, " ", options.key_type, " ", options.padding_key));
   auto table = std::make_shared<HostedTable>(
-      options, Ledger{static_cast<int64_t>(id >> 1 | 1), {}}, nullptr);
-  table->config_ = trained.config;
+      replica, Ledger{static_cast<int64_t>(id >> 1 | 1), {}}, nullptr);
   table->RefuseWrites(absl::FailedPreconditionError(
       absl::StrCat("Table \"", options.name,
                    "\" is read-only: the server follows an archive.")));
@@ -63,7 +68,8 @@ pb::TableInfo HostedTable::Describe() {
   calls::Describe call;
   store_.Run(call, {}).IgnoreError();  // A local store cannot fail at this.
   if (log_ != nullptr) call.stats.disk_error = log_->trouble().message();
-  pb::TableInfo info = WriteInfo({options_.name, id_, config_, call.stats});
+  pb::TableInfo info =
+      WriteInfo({options_.name, id_, table_->config(), call.stats});
   info.last_removal = store_.LastRemoval();
   return info;
 }

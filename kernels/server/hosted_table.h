@@ -12,8 +12,8 @@
 #include "kernels/server/ledger.h"
 #include "kernels/server/receipts.h"
 #include "kernels/server/write_log.h"
-#include "kernels/store/combining_store.h"
 #include "kernels/store/local_store.h"
+#include "kernels/table/table.h"
 
 namespace carls {
 
@@ -24,19 +24,19 @@ class HostedTable {
   // Without a `log`, the table ends with the server.
   HostedTable(const TableOptions& options, const Ledger& ledger,
               std::shared_ptr<Budget> budget, WriteLog* log = nullptr);
+  HostedTable(std::shared_ptr<Table> table, const Ledger& ledger,
+              WriteLog* log);
 
-  // An empty table that refuses writes, and takes the saves of one with these
-  // options through its store.
-  static absl::StatusOr<std::shared_ptr<HostedTable>> Replica(
-      const TableOptions& trained);
+  // Serves a Table::Replica, and refuses writes.
+  static std::shared_ptr<HostedTable> Replica(std::shared_ptr<Table> table);
 
   const TableOptions& options() const { return options_; }
   int64_t id() const { return id_; }
   pb::TableInfo Describe();
 
   // For reads. Every change goes through Write.
-  Store& store() { return combining_; }
-  int64_t combined_searches() const { return combining_.combined(); }
+  const std::shared_ptr<Table>& table() const { return table_; }
+  Store& store() { return table_->store(); }
   bool is_replica() const { return options_.skips_saved_state; }
   // Waits for a write under way. Later ones fail so, unless this is OK.
   void RefuseWrites(absl::Status refusal);
@@ -74,13 +74,11 @@ class HostedTable {
                    const calls::Apply* step)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(write_mutex_);
 
-  const TableOptions options_;
+  const std::shared_ptr<Table> table_;
+  const TableOptions& options_ = table_->options();
+  LocalStore& store_ = *table_->local();
   const int64_t id_;
   WriteLog* const log_;
-  // What clients are told. A replica has that of the table that it follows.
-  std::string config_ = options_.config;
-  LocalStore store_;
-  CombiningStore combining_{store_, static_cast<size_t>(options_.dim)};
   Receipts receipts_;
 
   absl::Mutex write_mutex_;

@@ -26,18 +26,37 @@ void CheckPlaces(Codec& codec, const BytesField& field,
   }
 }
 
+// A filter that is always one list travels without starts.
+void CarryOneList(Codec& codec, std::optional<KeyLists>& list,
+                  std::optional<pb::Keys>& field) {
+  if (!list && !field) return;
+  codec.KeyArray(field ? *field : field.emplace(),
+                 (list ? *list : list.emplace()).keys);
+  if (!codec.reading()) return;
+  auto& starts = codec.Keep<std::vector<int64_t>>(2);
+  starts[1] = list->keys.size();
+  list->starts = starts;
+}
+
 void Carry(Codec& codec, SearchRequest& search, pb::SearchOptions& options,
            size_t queries) {
   if (codec.writing()) options.recall = search.recall;
   search.recall = options.recall.value_or(1);
   codec.Value(options.popular, search.popular);
-  codec.KeyArray(options.deny, search.deny);
-  codec.Lists(options.among, search.among, queries);
-  codec.Lists(options.with_tags, search.with_tags, queries, KeyType::kString);
-  codec.Lists(options.with_any_tag, search.with_any_tag, queries,
-              KeyType::kString);
-  codec.Lists(options.without_tags, search.without_tags, queries,
-              KeyType::kString);
+  options.ForFields(options, [&](int number, auto& field) {
+    if constexpr (std::is_same_v<decltype(field), std::optional<pb::Keys>&>) {
+      for (const FilterKind& kind : kFilterKinds) {
+        if (kind.field != number) continue;
+        std::optional<KeyLists>& lists = search.filters.*kind.lists;
+        if (kind.holds == FilterKind::kKeyList) {
+          CarryOneList(codec, lists, field);
+        } else {
+          codec.Lists(field, lists, queries,
+                      kind.has_tags() ? KeyType::kString : Codec::Type());
+        }
+      }
+    }
+  });
   codec.KeyArray(options.own, search.own);
   codec.Value(options.reads_own, search.reads_own);
   if (!search.own.empty() || search.reads_own)
@@ -145,19 +164,15 @@ void Carry(Codec& codec, SearchRequest& search, pb::SearchRequest& request) {
   codec.Value(request.temperature, search.temperature);
   codec.Array(request.queries, search.queries, {codec.dim()});
   const size_t count = search.queries.size() / codec.dim();
-  if (codec.writing() || request.exclude) {
-    codec.Lists(request.exclude ? *request.exclude : request.exclude.emplace(),
-                search.exclude);
-    codec.Require(CheckRange("The number of lists in exclude",
-                             search.exclude.size(), count, count));
-  } else {
-    search.exclude.starts = codec.Keep<std::vector<int64_t>>(count + 1);
-  }
-  if (codec.writing() && search.HasOptions()) request.options.emplace();
+  std::optional<KeyLists>& exclude = search.filters.exclude;
+  if (!exclude) exclude = {{}, codec.Keep<std::vector<int64_t>>(count + 1)};
+  if (codec.writing()) request.exclude.emplace();
+  if (request.exclude) codec.Lists(*request.exclude, *exclude);
+  codec.Require(CheckRange("The number of lists in exclude", exclude->size(),
+                           count, count));
+  CarryOneList(codec, search.filters.allow, request.allow);
+  if (codec.writing() && !search.temperature) request.options.emplace();
   if (request.options) Carry(codec, search, *request.options, count);
-  if (search.allow || request.allow)
-    codec.KeyArray(request.allow ? *request.allow : request.allow.emplace(),
-                   search.allow ? *search.allow : search.allow.emplace());
   if (search.temperature && (request.allow || request.options))
     codec.Require(absl::InvalidArgumentError(
         "A search with a temperature takes no allow, and no options."));

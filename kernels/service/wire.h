@@ -91,14 +91,10 @@ inline void Carry(Codec& codec, calls::Search& call,
 }
 
 inline void Carry(Codec& codec, calls::Search& call, pb::SearchReply& reply) {
-  const size_t places = call.request.exclude.size() * call.request.k;
+  const size_t places = call.request.query_count() * call.request.k;
   codec.Result(reply.scores, call.scores, places);
   codec.ResultKeys(reply.keys, call.keys, places);
   if (codec.writing()) reply.knows_options = true;
-  if (codec.reading() && !reply.knows_options && call.request.HasOptions())
-    codec.Require(absl::UnimplementedError(
-        "The server is of an older release, whose searches take only exclude "
-        "and allow. Upgrade it."));
 }
 
 inline void Carry(Codec& codec, calls::Score& call, pb::ScoreRequest& request) {

@@ -50,13 +50,35 @@ TEST_F(WireTest, OneDescriptionCarriesACallThereAndItsResultsBack) {
 }
 
 TEST_F(WireTest, AnEmptyListOfAllowedKeysIsNotNoList) {
-  const int64_t starts[] = {0};
-  SearchRequest asked = {{}, 1, false, {{}, starts}, Keys()}, served = {};
+  const int64_t no_lists[] = {0}, one_list[] = {0, 0};
+  SearchRequest asked = {{},
+                         1,
+                         false,
+                         {KeyLists{{}, no_lists}, KeyLists{{}, one_list}}},
+                served = {};
   pb::SearchRequest request;
   Carry(client_, asked, request);
   Carry(server_, served, request = Send(request));
   EXPECT_EQ(server_.status(), absl::OkStatus());
-  EXPECT_THAT(served.allow, testing::Optional(testing::IsEmpty()));
+  ASSERT_TRUE(served.filters.allow.has_value());
+  EXPECT_THAT((*served.filters.allow)[0], testing::IsEmpty());
+}
+
+TEST_F(WireTest, EachKindOfFilterArrivesInItsOwnPlace) {
+  const int64_t starts[] = {0, 1};
+  const float query[] = {1, 2};
+  SearchRequest asked = {query, 1}, served = {};
+  for (const FilterKind& kind : kFilterKinds)
+    asked.filters.*kind.lists = {{&kind.name, 1}, starts};
+  pb::SearchRequest request;
+  Carry(client_, asked, request);
+  Carry(server_, served, request = Send(request));
+  ASSERT_EQ(server_.status(), absl::OkStatus());
+  for (const FilterKind& kind : kFilterKinds) {
+    ASSERT_TRUE((served.filters.*kind.lists).has_value()) << kind.name;
+    EXPECT_THAT((*(served.filters.*kind.lists))[0],
+                testing::ElementsAre(kind.name));
+  }
 }
 
 TEST_F(WireTest, AFieldOfTheWrongSizeIsNamed) {

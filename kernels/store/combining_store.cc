@@ -16,55 +16,64 @@ constexpr size_t kMostSharedQueries = 256;
 constexpr size_t kMostSharedK = 128;
 constexpr size_t kMostFilterKeys = 4096;
 
-constexpr std::optional<KeyLists> SearchRequest::* kTagFilters[] = {
-    &SearchRequest::with_tags, &SearchRequest::with_any_tag,
-    &SearchRequest::without_tags};
+// Whether one request can have the filters of both. A filter that is absent
+// stands there as an empty list.
+bool CanJoin(const SearchRequest& a, const SearchRequest& b) {
+  for (const FilterKind& kind : kFilterKinds) {
+    if (!kind.passes_if_empty() && (a.filters.*kind.lists).has_value() !=
+                                       (b.filters.*kind.lists).has_value())
+      return false;
+  }
+  return a.cosine == b.cosine && a.popular == b.popular &&
+         a.own.empty() == b.own.empty() && a.reads_own == b.reads_own;
+}
 
-// Several requests as one, with the largest k.
+// Several requests as one, with the largest k. All keys that their filters list
+// are to be left out.
 class JoinedRequest {
  public:
   void Append(const SearchRequest& own) {
     queries_.insert(queries_.end(), own.queries.begin(), own.queries.end());
     own_.insert(own_.end(), own.own.begin(), own.own.end());
-    for (size_t q = 0; q < own.exclude.size(); ++q) {
-      exclude_.keys.insert(exclude_.keys.end(), own.deny.begin(),
-                           own.deny.end());
-      EndList(exclude_, own.exclude[q]);
-      for (size_t f = 0; f < std::size(kTagFilters); ++f) {
-        const std::optional<KeyLists>& tags = own.*kTagFilters[f];
-        EndList(tags_[f], tags ? (*tags)[q] : Keys());
+    for (size_t q = 0; q < own.query_count(); ++q) {
+      for (size_t f = 0; f < std::size(kFilterKinds); ++f) {
+        const std::optional<KeyLists>& lists =
+            own.filters.*kFilterKinds[f].lists;
+        KeyListViews& joined = kFilterKinds[f].has_tags() ? tags_[f] : exclude_;
+        const Keys listed = lists ? (*lists)[q] : Keys();
+        joined.keys.insert(joined.keys.end(), listed.begin(), listed.end());
+        if (kFilterKinds[f].has_tags()) EndList(joined);
       }
+      EndList(exclude_);
     }
-    request_.k = std::max(request_.k, own.k);
-    request_.cosine = own.cosine;
-    request_.popular = own.popular;
-    request_.reads_own = own.reads_own;
-    // Of the filters, this alone differs from an empty list when it is absent.
-    request_.with_any_tag = own.with_any_tag;
+    const size_t k = std::max(request_.k, own.k);
+    request_ = own;
+    request_.k = k;
   }
 
   const SearchRequest& Finish() {
     request_.queries = queries_;
     request_.own = own_;
-    request_.exclude = exclude_.lists();
-    for (size_t f = 0; f < std::size(kTagFilters); ++f) {
-      if (!tags_[f].keys.empty() || request_.*kTagFilters[f])
-        request_.*kTagFilters[f] = tags_[f].lists();
+    for (size_t f = 0; f < std::size(kFilterKinds); ++f) {
+      std::optional<KeyLists>& lists = request_.filters.*kFilterKinds[f].lists;
+      const bool matters = !tags_[f].keys.empty() ||
+                           (lists && !kFilterKinds[f].passes_if_empty());
+      lists = matters ? std::optional(tags_[f].lists()) : std::nullopt;
     }
+    request_.filters.exclude = exclude_.lists();
     return request_;
   }
 
  private:
-  static void EndList(KeyListViews& lists, Keys last) {
+  static void EndList(KeyListViews& lists) {
     if (lists.starts.empty()) lists.starts.push_back(0);
-    lists.keys.insert(lists.keys.end(), last.begin(), last.end());
     lists.starts.push_back(lists.keys.size());
   }
 
   SearchRequest request_;
   std::vector<float> queries_;
   std::vector<Key> own_;
-  KeyListViews exclude_, tags_[std::size(kTagFilters)];
+  KeyListViews exclude_, tags_[std::size(kFilterKinds)];
 };
 
 }  // namespace
@@ -78,12 +87,16 @@ absl::Status CombiningStore::Dispatch(calls::Any call, const Threads& threads) {
 }
 
 bool CombiningStore::IsWorthCombining(const SearchRequest& request) const {
-  size_t filter_keys = request.exclude.keys.size() + request.deny.size();
-  for (const auto filter : kTagFilters)
-    filter_keys += request.*filter ? (request.*filter)->keys.size() : 0;
-  return request.recall == 1 && !request.temperature && !request.allow &&
-         !request.among && request.k <= kMostSharedK &&
-         filter_keys <= kMostFilterKeys && !request.queries.empty() &&
+  size_t filter_keys = 0;
+  for (const FilterKind& kind : kFilterKinds) {
+    const std::optional<KeyLists>& lists = request.filters.*kind.lists;
+    if (!lists) continue;
+    if (!kind.has_tags() && kind.rule != FilterRule::kNone) return false;
+    filter_keys += lists->keys.size();
+  }
+  return request.recall == 1 && !request.temperature &&
+         request.k <= kMostSharedK && filter_keys <= kMostFilterKeys &&
+         !request.queries.empty() &&
          request.queries.size() <= kMostOwnQueries * dim_ &&
          store_.value_count() >= least_values_ &&
          FiniteMagnitude("inputs", request.queries, dim_).ok();
@@ -123,16 +136,13 @@ std::vector<CombiningStore::Waiter*> CombiningStore::TakeBatch(Waiter& leader) {
   std::vector<Waiter*> batch = {&leader};
   batch.reserve(kMostSharedQueries);  // Nothing throws once a waiter is taken.
   const SearchRequest& first = leader.call.request;
-  size_t queries = first.exclude.size();
+  size_t queries = first.query_count();
   waiting_.remove_if([&](Waiter* waiter) {
     const SearchRequest& other = waiter->call.request;
-    if (other.cosine != first.cosine || other.popular != first.popular ||
-        other.own.empty() != first.own.empty() ||
-        other.reads_own != first.reads_own ||
-        other.with_any_tag.has_value() != first.with_any_tag.has_value() ||
-        queries + other.exclude.size() > kMostSharedQueries)
+    if (!CanJoin(first, other) ||
+        queries + other.query_count() > kMostSharedQueries)
       return false;
-    queries += other.exclude.size();
+    queries += other.query_count();
     batch.push_back(waiter);
     return waiter->taken = true;
   });
@@ -147,7 +157,7 @@ absl::Status CombiningStore::Scan(const std::vector<Waiter*>& batch,
   for (const Waiter* waiter : batch) {
     const SearchRequest& own = waiter->call.request;
     joined.Append(own);
-    for (size_t q = 0; q < own.exclude.size(); ++q)
+    for (size_t q = 0; q < own.query_count(); ++q)
       owners.emplace_back(&waiter->call, q * own.k);
   }
   const SearchRequest& request = joined.Finish();

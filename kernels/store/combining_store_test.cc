@@ -12,7 +12,7 @@ namespace {
 
 struct Asked {
   absl::Status Ask(Store& store, const std::function<void()>& on_key = [] {}) {
-    keys.assign(request.k * request.exclude.size(), "?");
+    keys.assign(request.k * request.query_count(), "?");
     scores.assign(keys.size(), -1);
     const auto take = [&](size_t place, Key key) {
       on_key();
@@ -40,20 +40,20 @@ TEST(CombiningStoreTest, SearchesThatShareAScanGetTheirOwnAnswers) {
       store.Run(calls::Assign{{keys, {4, 1, 3, 2, 2, 4, 1, 3}}}, {}).ok());
   ASSERT_TRUE(store.Run(calls::Tag{Keys(keys).last(2), {red, one}}, {}).ok());
 
-  std::vector<Asked> all(8, {{query, 2, false, {{}, none}, {}}});
-  all[0].request = {queries, 5, false, {a, second}, {}};
-  all[1].request.deny = a;
-  all[2].request.with_tags = {red, one};
-  all[3].request.without_tags = {red, one};
+  std::vector<Asked> all(8, {{query, 2, false, {{{{}, none}}}}});
+  all[0].request = {queries, 5, false, {{{a, second}}}};
+  all[1].request.filters.deny = {a, one};
+  all[2].request.filters.with_tags = {red, one};
+  all[3].request.filters.without_tags = {red, one};
   all[4].request.cosine = true;
   all[5].request.own = all[6].request.own = a;
   all[6].request.reads_own = true;
-  all[7].request.with_any_tag = {{}, none};
+  all[7].request.filters.with_any_tag = {{}, none};
   // They share a scan only if they arrive while another holds it.
   while (combining.combined() < 4) {
     absl::Notification scanning, go;
     std::vector<std::thread> threads;
-    Asked first = {{query, 1, false, {{}, none}, {}}};
+    Asked first = {{query, 1, false, {{{{}, none}}}}};
     threads.emplace_back([&] {
       EXPECT_TRUE(first
                       .Ask(combining,
@@ -66,7 +66,7 @@ TEST(CombiningStoreTest, SearchesThatShareAScanGetTheirOwnAnswers) {
     scanning.WaitForNotification();
     for (Asked& asked : all)
       threads.emplace_back([&] { EXPECT_TRUE(asked.Ask(combining).ok()); });
-    EXPECT_FALSE((Asked{{bad, 1, false, {{}, none}, {}}}.Ask(combining).ok()));
+    EXPECT_FALSE((Asked{{bad, 1, false, {{{{}, none}}}}}.Ask(combining).ok()));
     absl::SleepFor(absl::Milliseconds(20));
     go.Notify();
     for (std::thread& thread : threads) thread.join();

@@ -22,7 +22,8 @@ absl::Status LocalStore::Do(const calls::Search& call, const Threads& threads) {
   CARLS_RETURN_IF_ERROR(CheckPositive("temperature", *request.temperature));
   std::optional<SharedLock> lock(std::in_place, mutex_);
   const Instant now(rows_, mutex_);
-  const Buffer<RowId> excluded = rows_->Find(request.exclude.keys, threads);
+  const Buffer<RowId> excluded =
+      rows_->Find(request.filters.exclude->keys, threads);
   const Random random = NextRandom(true);
   SearchRequest draw = request;
   draw.cosine = request.cosine.value_or(cosine_);

@@ -292,13 +292,13 @@ absl::Status User::SearchAt(std::optional<float> temperature, bool roughly) {
   const size_t count = UpTo(workload_.queries);
   std::vector<float> queries = SomeFloats(count * dim_);
   const Lists exclude = SomeLists(count);
-  const OwnedKeys allow = SomeKeys();
+  const Lists one_list = SomeLists(1);
   SearchRequest request = {};
   request.queries = queries;
   request.k = 1 + dice_.Below(dice_.OneIn(4) ? workload_.samples * 5 : 4);
   request.cosine = dice_.OneIn(2);
   if (dice_.OneIn(3)) request.cosine.reset();
-  request.exclude = exclude.lists();
+  request.filters.exclude = exclude.lists();
   request.temperature = temperature;
   const Lists among = SomeLists(dice_.OneIn(2) ? 1 : count),
               tags = SomeTags(count);
@@ -306,14 +306,14 @@ absl::Status User::SearchAt(std::optional<float> temperature, bool roughly) {
   const auto sometimes = [&] {
     return !temperature && !roughly && dice_.OneIn(5);
   };
-  if (sometimes()) request.allow = allow.keys();
-  if (sometimes()) request.deny = exclude.keys.keys();
-  if (sometimes()) request.among = among.lists();
   if (sometimes()) request.own = own.keys();
   request.reads_own = !request.own.empty() && dice_.OneIn(2);
-  for (auto* field :
-       {&request.with_tags, &request.with_any_tag, &request.without_tags}) {
-    if (sometimes()) *field = tags.lists();
+  for (const FilterKind& kind : kFilterKinds) {
+    std::optional<KeyLists>& lists = request.filters.*kind.lists;
+    if (lists || !sometimes()) continue;
+    lists = kind.has_tags()                      ? tags.lists()
+            : kind.holds == FilterKind::kKeyList ? one_list.lists()
+                                                 : among.lists();
   }
   if ((request.popular = sometimes()) && count > 0)
     std::fill_n(queries.begin(), dim_, 0);

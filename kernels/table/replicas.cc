@@ -1,7 +1,6 @@
-#include "kernels/server/replicas.h"
+#include "kernels/table/replicas.h"
 
 #include "kernels/base/status.h"
-#include "kernels/config/config.h"
 #include "kernels/config/saved_options.h"
 #include "kernels/format/saved_tables.h"
 #include "kernels/format/table_reader.h"
@@ -9,7 +8,7 @@
 #include "kernels/io/files.h"
 #include "kernels/io/sharded_files.h"
 #include "kernels/service/codec.h"
-#include "kernels/store/calls.h"
+#include "kernels/store/local_store.h"
 
 namespace carls {
 namespace {
@@ -47,50 +46,43 @@ absl::StatusOr<absl::Cord> JoinShards(const TableOptions& options,
 
 }  // namespace
 
-absl::StatusOr<std::shared_ptr<HostedTable>> ReplicaOfSave(
-    const std::string& path, const Threads& threads) {
-  CARLS_ASSIGN_OR_RETURN(const auto source, OpenSave(path));
-  CARLS_ASSIGN_OR_RETURN(const FileHeader header,
-                         InspectTable(*source, false, threads));
-  if (header.base) return NotAtBase(*source);
-  CARLS_ASSIGN_OR_RETURN(const TableOptions options,
-                         SavedOptions(*source, header));
-  CARLS_ASSIGN_OR_RETURN(auto table, HostedTable::Replica(options));
-  CARLS_RETURN_IF_ERROR(
-      table->store().Run(calls::Restore{*source, false}, threads));
+std::shared_ptr<Table> ReplicaOfSave(const std::string& path,
+                                     const Threads& threads) {
+  const auto source = ValueOf(OpenSave(path));
+  const FileHeader header = ValueOf(InspectTable(*source, false, threads));
+  if (header.base) Raise(NotAtBase(*source));
+  auto table = Table::Replica(ValueOf(SavedOptions(*source, header)));
+  Raise(table->store().Run(calls::Restore{*source, false}, threads));
   return table;
 }
 
-absl::StatusOr<std::shared_ptr<HostedTable>> ReplicaOfVersion(
-    const std::string& name, absl::string_view config,
-    const std::vector<ShardFiles>& shards, const Threads& threads) {
-  CARLS_ASSIGN_OR_RETURN(TableOptions options, ParseTableOptions(config));
-  options.name = name;
-  CARLS_ASSIGN_OR_RETURN(auto table, HostedTable::Replica(options));
+std::shared_ptr<Table> ReplicaOfVersion(const TableOptions& trained,
+                                        const std::vector<ShardFiles>& shards,
+                                        const Threads& threads) {
+  auto table = Table::Replica(trained);
   if (shards.size() == 1) {
-    CARLS_RETURN_IF_ERROR(RestoreFiles(table->store(), shards[0], threads));
+    Raise(RestoreFiles(table->store(), shards[0], threads));
     return table;
   }
-  CARLS_ASSIGN_OR_RETURN(absl::Cord joined,
-                         JoinShards(table->options(), shards, threads));
   const auto source =
-      OpenCord(std::move(joined), absl::StrCat("The shards of \"", name, "\""));
-  CARLS_RETURN_IF_ERROR(
-      table->store().Run(calls::Restore{*source, false}, threads));
+      OpenCord(ValueOf(JoinShards(table->options(), shards, threads)),
+               absl::StrCat("The shards of \"", trained.name, "\""));
+  Raise(table->store().Run(calls::Restore{*source, false}, threads));
   return table;
 }
 
-absl::StatusOr<ReplicaChange> ReadChange(std::shared_ptr<HostedTable> replica,
-                                         const std::string& path, int64_t mark,
-                                         const Threads& threads) {
-  CARLS_ASSIGN_OR_RETURN(const auto file, OpenFile(path));
+ReplicaChange ReadChange(std::shared_ptr<Table> replica,
+                         const std::string& path, int64_t mark,
+                         const Threads& threads) {
+  if (!replica->options().skips_saved_state) Refuse("The table is no replica.");
+  const auto file = ValueOf(OpenFile(path));
   // The bytes, and then the rows that are made of them.
-  CARLS_RETURN_IF_ERROR(CheckMemory(2.0 * file->size(), "Loading " + path));
+  Raise(CheckMemory(2.0 * file->size(), "Loading " + path));
   Buffer<char> bytes(file->size());
-  CARLS_RETURN_IF_ERROR(file->Read(0, bytes.span()));
+  Raise(file->Read(0, bytes.span()));
   ReplicaChange change = {std::move(replica),
                           OpenCord(Give(std::move(bytes)), path)};
-  CARLS_RETURN_IF_ERROR(CheckMark(*change.bytes, mark, true, threads));
+  Raise(CheckMark(*change.bytes, mark, true, threads));
   return change;
 }
 

@@ -1,11 +1,9 @@
-// Reads features from an op's attributes and inputs.
+// How an op's attributes and inputs describe features.
 #pragma once
 
 #include <string>
 #include <vector>
 
-#include "absl/status/statusor.h"
-#include "kernels/model/feature.h"
 #include "kernels/ops/tensors.h"
 
 namespace carls {
@@ -22,8 +20,7 @@ namespace carls {
       .Attr("weighted_columns: list(int)") \
       .Attr("ragged: list(bool)")
 
-// A ragged column is a vector, and takes the next of `splits`. A dense one has
-// its lists along the last axis; a crossed one may have rank 1 instead.
+// A ragged column is a vector, and takes the next of `splits`.
 #define CARLS_FEATURE_INPUTS                    \
   Input("keys: key_types")                      \
       .Input("splits: ragged_count * int64")    \
@@ -45,14 +42,16 @@ struct FeatureSpec {
   Combiner combiner;
   std::string prefix;
   std::vector<Input> columns;
-  int weighted_column;
+  size_t weighted_column;
   int weights;
 };
 
 struct FeatureSpecs {
   // `tables` is how many the op has.
-  static absl::StatusOr<FeatureSpecs> Read(tf::AttrSlice attributes,
-                                           int tables);
+  FeatureSpecs(const tf::NodeDef& op, int tables);
+
+  // CARLS_FEATURE_INPUTS start at `first`. `call` is on the feature's table.
+  CheckedFeature Read(const Tensors& call, size_t feature, int first) const;
 
   // The inputs that CARLS_FEATURE_INPUTS must be, of each list.
   int key_count = 0;
@@ -61,21 +60,14 @@ struct FeatureSpecs {
   std::vector<FeatureSpec> all;
 };
 
-// For an op with CARLS_FEATURE_INPUTS.
-absl::StatusOr<FeatureSpecs> ReadInputSpecs(tf::AttrSlice attributes,
-                                            int tables);
-
-// A feature in one execution.
-struct FeatureInput {
-  Feature feature;
-  // That of its result, less the last axis.
-  tf::TensorShape leading;
-  std::vector<Buffer<Key>> strings;
-};
-
-// CARLS_FEATURE_INPUTS start at `first`. `call` is on the feature's table.
-absl::StatusOr<FeatureInput> ReadFeature(const Tensors& call,
-                                         const FeatureSpecs& specs,
-                                         size_t number, int first);
+// An attribute that must have `size` entries.
+template <class T>
+std::vector<T> ListAttr(const tf::NodeDef& op, absl::string_view name,
+                        size_t size) {
+  auto list = Attr<std::vector<T>>(op, name);
+  Raise(CheckRange(absl::StrCat("The length of ", name), list.size(), size,
+                   size));
+  return list;
+}
 
 }  // namespace carls

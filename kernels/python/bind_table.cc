@@ -1,0 +1,211 @@
+// A table's methods over NumPy arrays, which carls_lite.Table calls.
+
+#include <cmath>
+#include <map>
+
+#include "kernels/python/numpy_arrays.h"
+#include "kernels/python/runtime.h"
+#include "kernels/python/view.h"
+#include "kernels/service/forks.h"
+
+namespace carls {
+namespace {
+
+using Floats = NumpyArray<float>;
+using GivenKeys = NumpyKeys::Given;
+
+// One call on a view's table.
+struct ViewCall {
+  explicit ViewCall(const View& view)
+      : view(view), table(*view.table()), results(table.options().key_type) {}
+
+  NumpyKeys KeysOf(GivenKeys given, absl::string_view name = "keys") const {
+    const TableOptions& options = table.options();
+    return {name, std::move(given), options.key_type, options.padding_key};
+  }
+
+  void Run(absl::FunctionRef<void(const Threads&)> body,
+           Work work = Work::kBrief) const {
+    if (table.remote()) Raise(ClaimGrpc());
+    const auto run = [&](const Threads& threads) {
+      body(threads);
+      return absl::OkStatus();
+    };
+    RunOrRaise(table.remote() ? Work::kRemote : work, run, view.cancellation());
+  }
+
+  // For a method that ends in the results and the threads.
+  template <class Method, class... Given>
+  NumpyResults& Read(Work work, Method method, Given&&... given) {
+    Run([&](auto& threads) { (table.*method)(given..., results, threads); },
+        work);
+    return results;
+  }
+
+  const View& view;
+  Table& table;
+  NumpyResults results;
+};
+
+Unknown UnknownAs(bool initial_values) {
+  return initial_values ? Unknown::kInitialValue : Unknown::kMean;
+}
+
+py::dict DescribeView(const View& view) {
+  using namespace py::literals;
+  Stats stats;
+  ViewCall call(view);
+  call.Run([&](auto& threads) { stats = call.table.Describe(threads); });
+  return py::dict("rows"_a = stats.rows, "bytes"_a = stats.bytes,
+                  "index_bytes"_a = stats.index_bytes,
+                  "search_recall"_a = stats.search_recall);
+}
+
+py::array LookupKeys(const View& view, GivenKeys keys, bool initial_values) {
+  ViewCall call(view);
+  return call
+      .Read(Work::kBrief, &Table::Lookup, call.KeysOf(std::move(keys)).array(),
+            UnknownAs(initial_values))
+      .Take(0);
+}
+
+// A row starts with NaN if its key has none, as the padding key has not.
+py::array StoredRows(const View& view, GivenKeys given) {
+  ViewCall call(view);
+  const NumpyKeys copy = call.KeysOf(std::move(given));
+  Buffer<Key> keys;
+  call.Run([&](auto& threads) {
+    keys =
+        call.table.Lookup(copy.array(), Unknown::kNaN, call.results, threads);
+  });
+  Floats rows = call.results.Take(0);
+  for (size_t i = 0; i < keys.size(); ++i) {
+    if (keys[i] == view.options().padding_key)
+      rows.mutable_data()[i * view.options().dim] = NAN;
+  }
+  return rows;
+}
+
+py::array PoolKeys(const View& view, GivenKeys given,
+                   const std::optional<Floats>& weights,
+                   const std::string& combiner, bool initial_values) {
+  ViewCall call(view);
+  const NumpyKeys keys = call.KeysOf(std::move(given));
+  FeatureArrays feature = {"This lookup", {keys.array()}, CombinerOf(combiner)};
+  if (weights) feature.weights = ArrayOf(*weights);
+  return call
+      .Read(Work::kBrief, &Table::Pool, feature, UnknownAs(initial_values))
+      .Take(0);
+}
+
+// For Counts and Tags.
+template <auto kMethod>
+py::tuple PairForKeys(const View& view, GivenKeys keys) {
+  ViewCall call(view);
+  return call.Read(Work::kBrief, kMethod, call.KeysOf(std::move(keys)).array())
+      .TakePair();
+}
+
+// With `own`, the queries are those keys' rows.
+py::tuple SearchView(const View& view, const Floats& inputs, int64_t k,
+                     std::optional<bool> cosine, float recall, bool popular,
+                     std::map<std::string, GivenKeys, std::less<>> filters,
+                     std::optional<GivenKeys> own) {
+  ViewCall call(view);
+  SearchArrays search = {ArrayOf(inputs), k, cosine, {}, recall, popular};
+  std::vector<NumpyKeys> copies;
+  for (const FilterKind& kind : kFilterKinds) {
+    const auto found = filters.find(kind.name);
+    if (found == filters.end()) continue;
+    GivenKeys& given = found->second;
+    copies.push_back(kind.has_tags()
+                         ? NumpyKeys(kind.name, std::move(given))
+                         : call.KeysOf(std::move(given), kind.name));
+    search.filters.emplace_back(kind.name, copies.back().array());
+  }
+  if ((search.reads_own = own.has_value()))
+    search.own = copies.emplace_back(call.KeysOf(*std::move(own))).array();
+  return call.Read(Work::kLong, &Table::Search, search).TakePair();
+}
+
+py::array ScoreView(const View& view, const Floats& inputs, GivenKeys keys,
+                    std::optional<bool> cosine) {
+  ViewCall call(view);
+  return call
+      .Read(Work::kBrief, &Table::Score, ArrayOf(inputs),
+            call.KeysOf(std::move(keys)).array(), cosine)
+      .Take(0);
+}
+
+void AssignRows(const View& view, GivenKeys given, const Floats& values,
+                const std::optional<NumpyArray<int64_t>>& counts) {
+  const ViewCall call(view);
+  const NumpyKeys keys = call.KeysOf(std::move(given));
+  AssignmentArrays rows = {keys.array(), ArrayOf(values)};
+  if (counts) rows.counts = ArrayOf(*counts);
+  call.Run([&](auto& threads) { call.table.Assign(rows, threads); });
+}
+
+void RemoveKeys(const View& view, GivenKeys given) {
+  const ViewCall call(view);
+  const NumpyKeys keys = call.KeysOf(std::move(given));
+  call.Run([&](auto& threads) { call.table.Remove(keys.array(), threads); });
+}
+
+int64_t TagKeys(const View& view, GivenKeys given, GivenKeys given_tags) {
+  const ViewCall call(view);
+  const NumpyKeys keys = call.KeysOf(std::move(given));
+  const NumpyKeys tags("tags", std::move(given_tags));
+  int64_t skipped;
+  call.Run([&](auto& threads) {
+    skipped = call.table.Tag(keys.array(), tags.array(), threads);
+  });
+  return skipped;
+}
+
+void UntagKeys(const View& view, GivenKeys given,
+               std::optional<GivenKeys> given_tags) {
+  const ViewCall call(view);
+  const NumpyKeys keys = call.KeysOf(std::move(given));
+  std::optional<NumpyKeys> copy;
+  std::optional<KeyArray> tags;
+  if (given_tags) tags = copy.emplace("tags", *std::move(given_tags)).array();
+  call.Run(
+      [&](auto& threads) { call.table.Untag(keys.array(), tags, threads); });
+}
+
+}  // namespace
+
+void BindTable(py::class_<View>& view) {
+  view.def("describe", DescribeView)
+      .def("lookup", LookupKeys)
+      .def("stored", StoredRows)
+      .def("pool", PoolKeys)
+      .def("counts", PairForKeys<&Table::Counts>)
+      .def("tags", PairForKeys<&Table::Tags>)
+      .def("search", SearchView)
+      .def("score", ScoreView)
+      .def("assign", AssignRows)
+      .def("remove", RemoveKeys)
+      .def("tag", TagKeys)
+      .def("untag", UntagKeys);
+  view.def("most_common", [](const View& view, int64_t n) {
+    return ViewCall(view).Read(Work::kBrief, &Table::MostCommon, n).TakePair();
+  });
+  view.def("export", [](const View& view) {
+    return ViewCall(view)
+        .Read(Work::kBrief, &Table::Export, calls::Export())
+        .TakePair();
+  });
+  view.def("build_index", [](const View& view) {
+    ViewCall(view).Run(
+        [&](auto& threads) { view.table()->Run(calls::BuildIndex(), threads); },
+        Work::kLong);
+  });
+  view.def("save", [](const View& view, const std::string& path) {
+    ViewCall(view).Run(
+        [&](auto& threads) { view.table()->Save(path, threads); }, Work::kLong);
+  });
+}
+
+}  // namespace carls

@@ -1,0 +1,35 @@
+// Read-only tables, made of saves.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "kernels/table/table.h"
+
+namespace carls {
+
+// The files of one shard in an archive: a whole save, then those of its
+// changes.
+using ShardFiles = std::vector<std::string>;
+
+std::shared_ptr<Table> ReplicaOfSave(const std::string& path,
+                                     const Threads& threads);
+std::shared_ptr<Table> ReplicaOfVersion(const TableOptions& trained,
+                                        const std::vector<ShardFiles>& shards,
+                                        const Threads& threads);
+
+// A file of changes for a replica of one shard. It is in memory and verified,
+// so those who wait while it is applied do not wait for a file system.
+struct ReplicaChange {
+  std::shared_ptr<Table> replica;
+  std::shared_ptr<const ByteSource> bytes;
+};
+
+ReplicaChange ReadChange(std::shared_ptr<Table> replica,
+                         const std::string& path, int64_t mark,
+                         const Threads& threads);
+absl::Status ApplyChanges(const std::vector<ReplicaChange>& changes,
+                          const Threads& threads);
+
+}  // namespace carls
