@@ -5,7 +5,6 @@ import random
 import pytest
 from resources import memory_limit, pytest_configure, pytest_runtest_protocol  # noqa: F401
 from servers import SHARD_DEVICES, LocalCluster, serve, tables_on  # noqa: F401 - serve is a fixture.
-from support import SAMPLERS
 
 import carls_ops as carls
 from carls_ops._base import strategies
@@ -63,19 +62,9 @@ def pytest_collection_modifyitems(config, items):
         best = INSTRUCTION_SETS[0]
         kept = [case for case in cases if case.callspec.params.get("instruction_set", best) == best]
         left_out |= set(cases) - set(kept if config.getoption("--every-case") else covering(kept))
-    if not config.getoption("--every-case"):
-        left_out |= set(filter(is_of_the_other_half, items))
     items[:] = [item for item in items if item not in left_out]
     # The largest go first, while the workers are still small.
     items.sort(key=lambda item: -item.get_closest_marker("gigabytes", NO_GIGABYTES).args[0])
-
-
-def is_of_the_other_half(item):
-    """Each half of the twelve samplers has every pair of their options."""
-    if not (marker := item.get_closest_marker("half_of_the_samplers")):
-        return False
-    place = list(SAMPLERS.values()).index(item.callspec.params["sampler"])
-    return (place // 4 + place // 2 + place) % 2 != marker.args[0]
 
 
 def pytest_collection_finish():

@@ -28,6 +28,16 @@ SAMPLERS = {
     )
 }
 every_sampler = pytest.mark.parametrize("sampler", SAMPLERS.values(), ids=SAMPLERS)
+# The kernels' own tests have every sampler. These have every way to get a draw to a loss.
+WAYS_TO_DRAW = [
+    "frequency-shared",
+    "log_uniform-own",
+    "uniform-shared-unique",
+    "frequency-own-unique",
+]
+every_way_to_draw = pytest.mark.parametrize(
+    "sampler", [SAMPLERS[name] for name in WAYS_TO_DRAW], ids=WAYS_TO_DRAW
+)
 both_modes = pytest.mark.parametrize(
     "sampler", [SAMPLERS["frequency-shared"], SAMPLERS["frequency-own"]], ids=["shared", "own"]
 )

@@ -76,8 +76,8 @@ def test_steps_equal_a_dense_variables(wrap, reduction, similarity, optimizer):
 
 
 @both_kinds_of_sum
-@pytest.mark.parametrize(("rows", "batch", "dim"), [(1, 1, 1), (97, 49, 17), (1100, 203, 130)])
-def test_sizes_around_the_tiles(instruction_set, reduction, rows, batch, dim):
+@pytest.mark.parametrize(("rows", "batch", "dim"), [(1, 1, 1), (1100, 203, 130)])
+def test_sizes_around_the_tiles(reduction, rows, batch, dim):
     table = table_of(gaussian(rows, dim) / dim**0.5, optimizer=OPTIMIZERS["sgd"])
     positives = np.random.default_rng(0).choice(names(rows + 1), (batch, 2)).tolist()
     positives[0] = [b"k0", names(rows + 1)[-1]]

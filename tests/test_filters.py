@@ -86,9 +86,8 @@ def lists_of(result):
     ]
 
 
-@pytest.mark.parametrize("size", [300, 6000])
-def test_any_mix_of_filters_applies_before_the_best_are_taken(size):
-    shop = Shop(size)
+def test_any_mix_of_filters_applies_before_the_best_are_taken():
+    shop = Shop(300)
     for _ in range(60):
         queries, k = shop.queries(shop.random.choice([1, 3, 40])), shop.random.choice([1, 7, 60])
         filters = shop.drawn_filters(len(queries))

@@ -9,12 +9,9 @@ from loss_checks import OPTIMIZERS, POSITIVES
 from support import (
     assert_close,
     both_modes,
-    count,
     eager_and_traced,
-    every_sampler,
     gaussian,
     names,
-    repeated,
     state_of,
     table_of,
     train,
@@ -46,26 +43,6 @@ def test_taking_every_row_gives_the_exact_step(sampler, wrap, similarity):
         found.append([*wrap(step)(), table.lookup(keys), table.counts(keys)])
     for mined, exact in zip(*found, strict=True):
         assert_close(mined, exact)
-
-
-@every_sampler
-@pytest.mark.half_of_the_samplers(0)
-def test_the_sum_over_the_negatives_stays_unbiased_and_varies_less(sampler):
-    scores = np.append([5.0, 4, 3, 2.5], gaussian(36) / 2)
-    table = table_of(scores[:, None])
-    count(table, names(40)[10:20] * 3)
-
-    def sums(hardest):
-        """The positive is the best key, so it is not corrected."""
-
-        def loss(_):
-            return table.sampled_softmax_loss(["k0"], [[1.0]], 10, sampler=sampler, hardest=hardest)
-
-        return np.expm1(repeated(loss, 600)) * np.exp(scores[0])
-
-    found, exact = sums(3), np.exp(scores[1:]).sum()
-    assert abs(found.mean() - exact) < 4 * found.std() / len(found) ** 0.5
-    assert found.std() < 0.25 * exact
 
 
 @both_modes

@@ -1,4 +1,7 @@
-"""The losses, their gradients and their updates, against a dense variable."""
+"""The losses, their gradients and their updates, against a dense variable.
+
+kernels/loss/losses_test.cc takes every sampler, size and instruction set.
+"""
 
 import numpy as np
 import pytest
@@ -10,7 +13,7 @@ from support import (
     assert_close,
     both_modes,
     eager_and_traced,
-    every_sampler,
+    every_way_to_draw,
     gaussian,
     names,
     rows_of,
@@ -23,32 +26,20 @@ from support import (
 import carls_ops as carls
 
 
-@every_sampler
+@every_way_to_draw
 @pytest.mark.parametrize("objective", ["softmax", "sigmoid"])
-@pytest.mark.parametrize("optimizer", OPTIMIZERS.values(), ids=OPTIMIZERS)
-def test_loss_gradient_and_update_equal_a_dense_variables(sampler, objective, optimizer):
-    table, twin = twins(optimizer=optimizer)
+def test_loss_gradient_and_update_equal_a_dense_variables(sampler, objective):
+    table, twin = twins(optimizer=OPTIMIZERS["adagrad" if objective == "softmax" else "sgd"])
     check_steps(
         table, twin, [*names(30), b"new"], POSITIVES, gaussian(6, 5, seed=2), 12, sampler, objective
     )
 
 
 @both_modes
-@pytest.mark.parametrize("objective", ["softmax", "sigmoid"])
-@pytest.mark.parametrize("dim", [1, 7, 24, 67, 128, 601])
-@pytest.mark.usefixtures("instruction_set")
-def test_every_instruction_set_trains_any_dim(sampler, objective, dim):
-    table, twin = twins(90, dim, optimizer=OPTIMIZERS["adagrad"])
+def test_a_batch_of_long_rows_trains(sampler):
+    table, twin = twins(90, 67, optimizer=OPTIMIZERS["adagrad"])
     positives = np.array(names(90))[np.random.default_rng(0).integers(90, size=(59, 2))]
-    check_steps(table, twin, names(90), positives, gaussian(59, dim), 45, sampler, objective, 1)
-
-
-@both_modes
-@pytest.mark.usefixtures("instruction_set")
-def test_batches_and_draws_larger_than_a_tile(sampler):
-    table, twin = twins(3000, 9, optimizer=OPTIMIZERS["sgd"])
-    positives = np.array(names(3000))[np.random.default_rng(0).integers(3000, size=560)]
-    check_steps(table, twin, names(3000), positives, gaussian(560, 9), 1300, sampler, "softmax", 1)
+    check_steps(table, twin, names(90), positives, gaussian(59, 67), 45, sampler, "softmax", 1)
 
 
 @both_modes
@@ -75,7 +66,7 @@ def test_a_tied_table_takes_one_step_on_the_summed_gradient(sampler, wrap, optim
     assert table.step == step + 1
 
 
-@every_sampler
+@every_way_to_draw
 def test_sampled_logits_and_their_gradients_equal_a_dense_variables(sampler):
     table, _ = twins(optimizer=OPTIMIZERS["adagrad"])
     dense = DenseModel(table, [*names(30), b"new"])
@@ -137,7 +128,7 @@ def test_reductions_scale_the_loss_and_the_step(sampler, reduction, divisor):
     assert_close(table.to_tensors()[1], twin.to_tensors()[1])
 
 
-@every_sampler
+@every_way_to_draw
 @pytest.mark.parametrize("loss", ["sampled_softmax_loss", "sampled_sigmoid_loss"])
 def test_extra_padding_changes_nothing(sampler, loss):
     inputs = gaussian(6, 5)
@@ -162,7 +153,7 @@ def test_extra_padding_changes_nothing(sampler, loss):
     assert all(result == results[0] for result in results)
 
 
-@every_sampler
+@every_way_to_draw
 @pytest.mark.parametrize("rows", [0, 1, 3])
 @pytest.mark.parametrize("loss", ["sampled_softmax_loss", "sampled_sigmoid_loss"])
 def test_tiny_tables_give_a_finite_loss(sampler, rows, loss):
@@ -254,10 +245,7 @@ def test_a_lone_example_needs_no_batch_axis():
     assert table.sampled_logits(["k1", "k2"], inputs, 5).labels.numpy().tolist() == [1, 1, 0, 0, 0]
 
 
-@pytest.mark.parametrize(
-    ("rows", "dim", "batch"), [(0, 3, 4), (40, 1, 7), (2500, 33, 300), (90, 700, 9)]
-)
-@pytest.mark.usefixtures("instruction_set")
+@pytest.mark.parametrize(("rows", "dim", "batch"), [(0, 3, 4), (2500, 33, 300)])
 def test_softmax_loss_is_the_cross_entropy_over_all_rows(rows, dim, batch):
     values, inputs = gaussian(rows, dim), gaussian(batch, dim, seed=1)
     table = table_of(values, initializer=carls.initializers.normal(0.25, 1))

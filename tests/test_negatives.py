@@ -7,7 +7,6 @@ from support import (
     SAMPLERS,
     assert_close,
     count,
-    every_sampler,
     gaussian,
     names,
     repeated,
@@ -30,9 +29,8 @@ def counted_table():
     return table
 
 
-@every_sampler
-def test_each_keys_corrected_count_has_mean_one(sampler):
-    table, draws = counted_table(), 1500
+def test_each_keys_corrected_count_has_mean_one_without_replacement_too():
+    table, draws, sampler = counted_table(), 1500, SAMPLERS["frequency-own-unique"]
 
     def totals(_):
         keys, log_counts = table.sample_negatives(5, sampler=sampler)

@@ -1,4 +1,4 @@
-"""Table.sample, as a distribution."""
+"""Table.sample on every store. kernels/search/softmax_sample_test.cc has more of its statistics."""
 
 import itertools
 
@@ -23,33 +23,19 @@ def log_softmax(logits):
     return logits - np.logaddexp.reduce(logits, -1, keepdims=True)
 
 
-@pytest.mark.parametrize("temperature", [0.5, 3])
-@pytest.mark.parametrize("others", [0, 5000])
-def test_ordered_pairs_are_drawn_without_replacement(temperature, others):
-    """With `others`, the five likely rows lie far apart among hopeless ones."""
-    scores = np.array([0.3, -0.5, 1, 0, 0.8])
-    values, places = np.full((5 + others, 1), -500.0), np.linspace(0, 4 + others, 5).astype(int)
-    values[places, 0] = scores
-    drawn = numbered(values).sample(
-        np.ones((20_000, 1)), 2, temperature=temperature, exclude=[places[4]] * 20_000
+def test_ordered_pairs_are_drawn_without_replacement():
+    scores, temperature = np.array([0.3, -0.5, 1, 0, 0.8]), 0.5
+    drawn = numbered(scores[:, None]).sample(
+        np.ones((20_000, 1)), 2, temperature=temperature, exclude=[4] * 20_000
     )
     p = np.exp(log_softmax(scores[:4] / temperature))
     pairs = list(itertools.permutations(range(4), 2))
-    counts = np.array([(drawn.keys.numpy() == places[list(pair)]).all(1).sum() for pair in pairs])
+    counts = np.array([(drawn.keys.numpy() == pair).all(1).sum() for pair in pairs])
     assert counts.sum() == 20_000
     assert_drawn_from(counts, [p[a] * p[b] / (1 - p[a]) for a, b in pairs])
 
 
-def test_each_of_many_rows_is_drawn_by_its_probability():
-    values = 0.5 * gaussian(2000, 1)
-    drawn = numbered(values).sample(np.ones((50_000, 1)), 1).keys.numpy()
-    assert_drawn_from(
-        np.bincount(drawn[:, 0], minlength=2000), np.exp(log_softmax(values[:, 0].astype(float)))
-    )
-
-
 @pytest.mark.parametrize("similarity", ["dot", "cosine"])
-@pytest.mark.usefixtures("instruction_set")
 def test_log_probs_are_the_softmax_over_the_keys_not_excluded(similarity):
     values, queries = gaussian(3000, 21), gaussian(140, 21, seed=1)
     values[7] = queries[3] = 0

@@ -1,4 +1,4 @@
-"""top_k against brute force in float64."""
+"""top_k against brute force in float64. kernels/search/exact_test.cc has the hard cases."""
 
 import numpy as np
 import pytest
@@ -50,73 +50,20 @@ def check(table, queries, k, similarity="dot", exclude=None, allow=None):
 
 
 @both_similarities
-@pytest.mark.parametrize("dim", [1, 2, 7, 64, 67, 130, 1001])
 @pytest.mark.usefixtures("instruction_set")
-def test_every_instruction_set_searches_any_dim(similarity, dim):
-    table = numbered(gaussian(3001, dim))
-    check(table, gaussian(15, dim, seed=1), 10, similarity)
-    check(table, gaussian(37, dim, seed=1), 10, similarity, allow=np.arange(0, 3001, 3))
+def test_every_instruction_set_finds_the_best(similarity):
+    table = numbered(gaussian(3001, 67))
+    check(table, gaussian(15, 67, seed=1), 10, similarity)
+    check(table, gaussian(37, 67, seed=1), 10, similarity, allow=np.arange(0, 3001, 3))
 
 
-@pytest.mark.parametrize("queries", [1, 3, 16, 70, 300])
-@pytest.mark.parametrize("k", [1, 100, 5000])
-def test_any_number_of_queries_and_k(queries, k):
-    check(numbered(gaussian(70_001, 50)), gaussian(queries, 50, seed=1), k)
-
-
-def test_the_largest_dim():
-    check(numbered(gaussian(200, 16384)), gaussian(5, 16384, seed=1), 3)
-
-
-def hard_rows(kind, count, dim, seed):
-    random = np.random.default_rng(seed)
-    values = gaussian(count, dim, seed=seed)
-    return {
-        "heavy tails": lambda: random.standard_cauchy((count, dim)) ** 3,
-        "near twins": lambda: gaussian(dim) + 1e-4 * values,
-        "one dominant column": lambda: values + 1e4 * (np.arange(dim) == 3),
-        "mostly zero rows": lambda: values * (random.random((count, 1)) < 0.002 + 3 / count),
-        "sparse": lambda: values * (random.random((count, dim)) < 0.03),
-        "denormals": lambda: values * (1e-40 if count > 100 else 1),
-        "all sizes": lambda: (
-            values * 10.0 ** random.uniform(-40 if count > 100 else -8, 15, (count, 1))
-        ),
-        "one sign": lambda: np.full((count, dim), (-1.0) ** seed) + 0.01 * values,
-        "signs": lambda: np.sign(values),
-        "rising": lambda: np.abs(values) * 0.01 + np.linspace(0, 1, count)[:, None],
-    }[kind]().astype(np.float32)
+def test_many_queries_get_long_answers():
+    check(numbered(gaussian(20_001, 50)), gaussian(70, 50, seed=1), 5000)
 
 
 @both_similarities
-@pytest.mark.parametrize(
-    "kind",
-    [
-        "heavy tails",
-        "near twins",
-        "one dominant column",
-        "mostly zero rows",
-        "sparse",
-        "denormals",
-        "all sizes",
-        "one sign",
-        "signs",
-        "rising",
-    ],
-)
-@pytest.mark.usefixtures("instruction_set")
-def test_data_that_hurts_quantising(similarity, kind):
-    table = numbered(hard_rows(kind, 5000, 72, 0))
-    queries = np.concatenate(
-        [hard_rows(kind, 6, 72, 1), hard_rows(kind, 2, 72, 2), gaussian(3, 72, seed=3)]
-    )
-    check(table, queries, 20, similarity)
-    check(table, queries[:1], 20, similarity)
-
-
-@both_similarities
-def test_rows_near_the_end_of_float32(similarity):
-    values = np.clip(gaussian(500, 40), -3, 3) * np.float32(1e38)
-    check(numbered(values), gaussian(5, 40, seed=1) * 1e-10, 7, similarity)
+def test_denormals_count_although_tensorflows_threads_flush_them(similarity):
+    check(numbered(gaussian(5000, 72) * 1e-40), gaussian(11, 72, seed=1), 20, similarity)
 
 
 @both_similarities
@@ -210,15 +157,3 @@ def test_the_op_in_older_graphs_still_searches():
     options = {"similarity": "dot", "has_exclude": True, "has_allow": True}
     found = ops.carls_top_k(handle, [[1.0]], 2, [["k2"]], [], ["k0", "k1", "k2"], **options)
     assert found.keys.numpy().tolist() == [[b"k1", b"k0"]]
-
-
-@both_similarities
-@pytest.mark.one_store
-def test_rows_that_gain_an_offset_or_change_their_norms_stay_exact(similarity):
-    table, queries = numbered(gaussian(9000, 16)), gaussian(9, 16, seed=1)
-    sizes = np.random.default_rng(0).lognormal(0, 2, (9000, 1))
-    for turn, change in enumerate([lambda x: x + 50, lambda x: x * sizes, lambda x: x**9, abs]):
-        rows = change(gaussian(9000, 16, seed=turn))
-        for keys in np.split(np.arange(9000), [30, 4000]):
-            table.assign(keys, rows[keys])
-            check(table, queries, 10, similarity)

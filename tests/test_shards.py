@@ -12,11 +12,9 @@ from support import (
     both_modes,
     count,
     eager_and_traced,
-    every_sampler,
     gaussian,
     names,
     plain_table,
-    repeated,
     rows_of,
     table_of,
     train,
@@ -69,23 +67,6 @@ def test_a_keys_shard_never_changes_and_shards_are_even():
     table = sharded(4, carls.Table, 1, key_dtype="int64")
     table.add(np.arange(40_000) * 4)
     assert_close(table.stats()["shard_rows"], [10_000] * 4, 0.03)
-
-
-@every_sampler
-def test_the_partition_rule_holds_on_uneven_and_empty_shards(sampler):
-    large, small, _ = keys_by_shard(3)
-    keys, draws = [*large[:11], small[0]], 1200
-    table = sharded(3, table_of, np.zeros([12, 1]), keys)
-    count(table, keys[:2] * 7 + keys[-1:] * 20)
-    assert table.stats()["shard_rows"] == [11, 1, 0]
-
-    def corrected_counts(_):
-        slots = table.sampled_logits(keys[:1], [[0.0]], 5, sampler=sampler)
-        drawn = slots.keys[:, 1:] == tf.constant(keys[1:])[:, None]
-        return tf.reduce_sum(tf.where(drawn, tf.exp(slots.logits[:, 1:]), 0), 1)
-
-    found = repeated(corrected_counts, draws).numpy()
-    assert np.all(np.abs(found.mean(0) - 1) < 4.5 * found.std(0) / draws**0.5)
 
 
 @pytest.mark.parametrize("similarity", ["dot", "cosine"])

@@ -38,17 +38,6 @@ def test_steps_equal_a_dense_variables(sampler, scoring, objective):
 
 
 @both_modes
-@pytest.mark.parametrize("dim", [7, 67, 128])
-@pytest.mark.usefixtures("instruction_set")
-def test_every_instruction_set_takes_a_cosine(sampler, dim):
-    table, twin = twins(90, dim, optimizer=OPTIMIZERS["sgd"])
-    positives = np.array(names(90))[np.random.default_rng(0).integers(90, size=(59, 2))]
-    check_steps(
-        table, twin, names(90), positives, gaussian(59, dim), 45, sampler, "softmax", 1, **COSINE
-    )
-
-
-@both_modes
 def test_zero_vectors_score_zero_and_can_still_move(sampler):
     table, twin = twins(8, optimizer=OPTIMIZERS["sgd"])
     table.assign(names(4), np.zeros([4, 5]))

@@ -115,7 +115,8 @@ def test_a_large_table_keeps_every_key_through_growth_and_removal():
     for part in np.split(keys, 5):
         table.assign(part, np.repeat(part[:, None], 3, 1))
     table.remove(keys[::3])
-    kept = np.isin(np.arange(3_000_000), np.setdiff1d(keys, keys[::3]))
+    kept = np.zeros(3_000_000, bool)
+    kept[keys[1::3]] = kept[keys[2::3]] = True
     assert len(table) == 1_000_000
     found = table.lookup(np.arange(3_000_000), training=False)[:, 2]
     np.testing.assert_array_equal(found, np.arange(3_000_000) * kept)
