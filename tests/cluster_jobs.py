@@ -5,8 +5,10 @@ TensorFlow lets a process join one cluster, or choose its devices, only at its s
 
 import faulthandler
 import json
+import multiprocessing
 import os
 import sys
+import threading
 from pathlib import Path
 from unittest import mock
 
@@ -14,7 +16,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from servers import LocalCluster, tables_on
+from servers import LocalCluster, serve_task, tables_on
 from support import (
     SAMPLERS,
     assert_close,
@@ -32,6 +34,23 @@ KEYS = names(40)
 TAKE_ALL = carls.samplers.uniform(unique=True)
 
 
+class ForkedCluster(LocalCluster):
+    """Its tasks need not import TensorFlow again. Make it before this process has run an op."""
+
+    def start(self, job, index):
+        def run():
+            os.environ["TF_CONFIG"] = self.tf_config(job, index)
+            threading.Thread(target=serve_task, daemon=True).start()
+            multiprocessing.parent_process().join()
+
+        self.tasks[job, index] = multiprocessing.get_context("fork").Process(target=run)
+        self.tasks[job, index].start()
+
+    def kill(self, job, index):
+        self.tasks[job, index].kill()
+        self.tasks.pop((job, index)).join()
+
+
 def whole_state(table):
     keys = tf.constant(sorted(rows_of(table)))
     return [
@@ -41,7 +60,7 @@ def whole_state(table):
 
 
 def parameter_servers(directory):
-    cluster = LocalCluster(ps=2, workers=2)
+    cluster = ForkedCluster(ps=2, workers=2)
     strategy = cluster.strategy()
     coordinator = tf.distribute.coordinator.ClusterCoordinator(strategy)
     with strategy.scope():
@@ -107,7 +126,7 @@ def parameter_servers(directory):
 
 
 def resumed_on_three_shards(directory):
-    cluster = LocalCluster(ps=3, workers=1)
+    cluster = ForkedCluster(ps=3, workers=1)
     strategy = cluster.strategy()
     with strategy.scope():
         tables = carls.Table(4), carls.Table(4)

@@ -9,6 +9,7 @@ from servers import SHARD_DEVICES, LocalCluster, serve, tables_on  # noqa: F401 
 import carls_ops as carls
 from carls_ops._base import strategies
 from carls_ops._base.native import kernels
+from carls_ops._training import steering
 
 INSTRUCTION_SETS = kernels.supported_instruction_sets()
 NO_GIGABYTES = pytest.mark.gigabytes(0).mark
@@ -89,6 +90,14 @@ def covering(cases):
 def repeatable_seeds(request):
     """Tables and Keras layers without a seed draw one from here."""
     random.seed(request.node.name)
+
+
+@pytest.fixture(autouse=True)
+def no_stray_optimizers():
+    """An earlier test's unbuilt optimizer might claim a layer's step, which would then wait."""
+    for optimizer in list(steering._known):
+        if not optimizer.built:
+            del steering._known[optimizer]
 
 
 @pytest.fixture(autouse=True)

@@ -25,6 +25,7 @@ from carls_ops._base.remote import Place
 
 _local_cluster = runpy.run_path(str(ROOT / "examples/local_cluster.py"))
 LocalCluster, free_address = _local_cluster["LocalCluster"], _local_cluster["free_address"]
+serve_task = _local_cluster["serve"]
 SHARD_DEVICES = ["/CPU:0"] * 3
 
 

@@ -1,5 +1,6 @@
 """The folders of kernels/ are layers, and their seams hold. So does that to TensorFlow."""
 
+import itertools
 import re
 
 import pytest
@@ -12,16 +13,20 @@ pytestmark = pytest.mark.one_store
 KERNELS = ROOT / "kernels"
 
 
+def is_for_tests(path):
+    return path.stem.endswith("_test") or path.parent.name == "testing"
+
+
 def files_with(pattern):
     return {
         str(path.relative_to(KERNELS))
         for path in KERNELS.glob("*/*")
-        if re.search(pattern, path.read_text()) and not path.stem.endswith("_test")
+        if re.search(pattern, path.read_text()) and not is_for_tests(path)
     }
 
 
 def test_the_build_and_the_docs_know_every_folder_in_one_order():
-    assert sorted(FOLDERS) == sorted(path.name for path in KERNELS.iterdir())
+    assert sorted([*FOLDERS, "testing"]) == sorted(path.name for path in KERNELS.iterdir())
     page = (ROOT / "docs/architecture.md").read_text().split("\n## ")[1]
     assert re.findall(r"^\| `kernels/(\w+)/` \|", page, re.MULTILINE) == FOLDERS[::-1]
 
@@ -30,7 +35,7 @@ def test_the_build_and_the_docs_know_every_folder_in_one_order():
 def test_a_folder_is_small_and_includes_only_those_before_it(folder):
     files = list((KERNELS / folder).iterdir())
     assert 0 < len(files) <= 30
-    for path in files:
+    for path in itertools.filterfalse(is_for_tests, files):
         included = set(re.findall(r'#include "kernels/(\w+)/', path.read_text()))
         assert included <= set(FOLDERS[: FOLDERS.index(folder) + 1]), path.name
 

@@ -61,7 +61,9 @@ def test_gensim_reads_what_we_write(tmp_path, name, binary):
 def test_we_read_what_gensim_writes(tmp_path, name, options, dim):
     written = KeyedVectors(dim)
     written.add_vectors(WORDS, vectors(dim))
-    written.save_word2vec_format(str(tmp_path / name), **options)
+    written.save_word2vec_format(str(plain := tmp_path / name.removesuffix(".gz")), **options)
+    if name.endswith(".gz"):  # At gensim's level of compression, this would take seconds.
+        (tmp_path / name).write_bytes(gzip.compress(plain.read_bytes(), 1))
     table = carls.Table.load_word2vec(tmp_path / name, name="words")
     assert (table.name, list(rows_of(table))) == ("words", by_shard(table, ENCODED))
     np.testing.assert_array_equal(table.lookup(WORDS), vectors(dim))
