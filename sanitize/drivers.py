@@ -35,8 +35,6 @@ def build_driver(sanitizer: str) -> Path:
     has_grpc = sanitizer == "address"
     left_out = ["ops", "python"] if has_grpc else ["ops", "python", "grpc"]
     units = build.units_of([folder for folder in build.FOLDERS if folder not in left_out])
-    # common/memory_transport.cc stands in for it.
-    units["service"] = [file for file in units["service"] if not file.endswith("/transport.cc")]
     units |= {name: build.sources(f"sanitize/{name}") for name in ("common", sanitizer)}
 
     builder = build.Build(

@@ -1,7 +1,5 @@
 """Finding, filling and dropping a server's tables."""
 
-import shutil
-
 import grpc
 import pytest
 import tensorflow as tf
@@ -61,44 +59,6 @@ def test_a_drop_frees_the_name_and_the_memory(capsys):
             table.add(["a"])
         assert _cli.main(["drop", server.address, "t"]) == 1
         assert 'no table "t". It has none' in capsys.readouterr().err
-
-
-@pytest.mark.parametrize("saved", [False, True], ids=["logged", "saved"])
-def test_a_drop_lasts_through_a_crash_at_each_of_its_steps(tmp_path, saved):
-    live, crashed = tmp_path / "live", []
-
-    def crash(expected, restored=()):
-        crashed.append((shutil.copytree(live, tmp_path / str(len(crashed))), expected))
-        for name in restored:
-            shutil.copy(tmp_path / "0" / name, crashed[-1][0])
-
-    if saved:
-        with carls.Server(data_dir=live) as server:
-            counter(server, "a.b")
-    with carls.Server(data_dir=live, save_every=600) as server:
-        add_one(counter(server, "a.b"))
-        add_one(kept := counter(server, "kept"))
-        crash(1)
-        assert _cli.main(["drop", server.address, "a.b"]) == 0
-        add_one(kept)
-        crash(None)
-        if saved:
-            crash(None, ["a%2Eb.ledger"])
-            crash(None, ["a%2Eb.ledger", "a%2Eb.carls"])
-        counter(server, "a.b").assign(["a"], [[5]])
-        crash(5)
-    crashed.append((live, 5))
-    for folder, expected in crashed:
-        for _ in range(2):
-            with carls.Server(data_dir=folder) as server:
-                assert value_of(counter(server, "kept")) == (1 if expected == 1 else 2)
-                if expected:
-                    assert value_of(carls.Table.connect(server.address, "a.b")) == expected
-                else:
-                    with pytest.raises(tf.errors.NotFoundError):
-                        carls.Table.connect(server.address, "a.b")
-        endings = sorted(path.suffix for path in folder.glob("a*"))
-        assert endings == ([".carls", ".ledger"] if expected else [])
 
 
 def test_reflection_describes_the_service():

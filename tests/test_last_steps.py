@@ -6,7 +6,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -19,11 +18,10 @@ from servers import (
     ServerProcess,
     add_one,
     counter,
-    free_port,
     value_of,
     wait_until,
 )
-from support import ROOT, plain_table, rows_of, run_python
+from support import plain_table, rows_of, run_python, table_of
 
 import carls_ops as carls
 
@@ -87,35 +85,33 @@ def test_a_server_that_is_out_of_threads_is_tried_again():
         assert (value_of(table), busy.refusals) == (1, 0)
 
 
-@pytest.mark.parametrize("end", ["dropped", "exit"])
-def test_the_last_step_outlasts_a_passing_fault(end):
+def away_at_first(server):
+    return Doorman(server, 4, grpc.StatusCode.UNAVAILABLE, "away")
+
+
+def test_a_dropped_tables_last_step_outlasts_a_passing_fault():
     with carls.Server() as server:
-        away = Doorman(server, 4, grpc.StatusCode.UNAVAILABLE, "away")
-        reader = counter(server)
-        if end == "dropped":
-            add_one(counter(away), flush=False)
-            gc.collect()
-            wait_until(lambda: len(reader))
-        else:
-            code = """
-                import sys
-                from servers import add_one, plain_table
-                add_one(table := plain_table(1, name="t", service_address=sys.argv[1]), flush=False)
-                """
-            run_python(away.address, code=code, fresh=True)
+        away, reader = away_at_first(server), counter(server)
+        add_one(counter(away), flush=False)
+        gc.collect()
+        wait_until(lambda: len(reader))
         assert (value_of(reader), away.refusals) == (1, 0)
 
 
-def follow_a_name(directory):
-    """/etc/hosts and the network are this process's own."""
-    port, hosts = free_port(), Path("/etc/hosts")
-    hosts.write_text("127.0.0.2 tables.test\n")
-    with carls.Server(host="127.0.0.2", port=port, data_dir=directory):
-        table = plain_table(1, name="t", service_address=f"tables.test:{port}", timeout_ms=15_000)
-        add_one(table)
-    threading.Timer(1, hosts.write_text, ["127.0.0.3 tables.test\n"]).start()
-    with carls.Server(host="127.0.0.3", port=port, data_dir=directory):
-        assert value_of(table) == 1
+# /etc/hosts and the network are this process's own.
+FOLLOW_A_NAME = """
+import pathlib, sys, threading
+from carls_lite import _server, connect
+
+hosts = pathlib.Path("/etc/hosts")
+hosts.write_text("127.0.0.2 tables.test\\n")
+with _server.Server(host="127.0.0.2", port=7000, data_dir=sys.argv[1]):
+    table = connect("tables.test:7000", "t", timeout_ms=15_000)
+    assert len(table) == 1
+threading.Timer(1, hosts.write_text, ["127.0.0.3 tables.test\\n"]).start()
+with _server.Server(host="127.0.0.3", port=7000, data_dir=sys.argv[1]):
+    assert table["k0"] == [1]
+"""
 
 
 def test_a_client_follows_its_servers_name_to_another_address(tmp_path):
@@ -124,9 +120,10 @@ def test_a_client_follows_its_servers_name_to_another_address(tmp_path):
         pytest.skip("this user cannot make a network namespace")
     (tmp_path / "hosts").touch()
     mocks = 'ip link set lo up && mount --bind "$0" /etc/hosts && exec "$@"'
-    code = f"import test_last_steps; test_last_steps.follow_a_name({str(tmp_path / 'data')!r})"
-    command = ["unshare", "-rmn", "sh", "-c", mocks, tmp_path / "hosts", sys.executable, "-c", code]
-    subprocess.run(command, cwd=ROOT / "tests", check=True, timeout=600)
+    table_of([[1]], name="t").save(tmp_path / "data/t.carls")
+    python = [sys.executable, "-c", FOLLOW_A_NAME, tmp_path / "data"]
+    command = ["unshare", "-rmn", "sh", "-c", mocks, tmp_path / "hosts", *python]
+    subprocess.run(command, check=True, timeout=600)
 
 
 def fork_with_a_waiting_step(directory):
@@ -143,6 +140,20 @@ def fork_with_a_waiting_step(directory):
         assert (value_of(table), table.step) == (1, 1)
 
 
-def test_a_forked_child_gets_an_error_and_leaves_its_parents_step_and_files_alone(tmp_path):
-    code = "import sys, test_last_steps as t; t.fork_with_a_waiting_step(sys.argv[1])"
-    run_python(tmp_path, code=code, fresh=True)
+def test_an_exit_sends_the_waiting_steps_but_a_forked_childs_leaves_all_alone(tmp_path):
+    """These need a new interpreter, which takes seconds, so they share one."""
+    code = """
+        import ctypes, sys
+        from servers import add_one, plain_table
+        from test_last_steps import fork_with_a_waiting_step
+
+        fork_with_a_waiting_step(sys.argv[1])
+        add_one(usual := plain_table(1, name="usual", service_address=sys.argv[2]), flush=False)
+        add_one(leaked := plain_table(1, name="leaked", service_address=sys.argv[3]), flush=False)
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(leaked))  # It is never destroyed.
+        """
+    with carls.Server() as server:
+        away = away_at_first(server)
+        run_python(tmp_path, away.address, server.address, code=code, fresh=True)
+        assert [value_of(counter(server, name)) for name in ("usual", "leaked")] == [1, 1]
+        assert away.refusals == 0

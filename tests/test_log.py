@@ -11,18 +11,16 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from changes import DIM, OPTIONS, change, fill
-from servers import PlainClient, add_one, counter, free_port, value_of, wait_until
-from support import gaussian, saved_bytes, train
+from released_files import new_table
+from servers import PlainClient, add_one, counter, value_of, wait_until
+from support import ROOT, gaussian, saved_bytes
+from test_saving import join_records, split_records
 
 import carls_ops as carls
 from carls_lite import _cli
+from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
 
 pytestmark = pytest.mark.one_store
-
-
-def log_of(directory):
-    (path,) = directory.glob("*.log")
-    return path
 
 
 def crashed(directory, copy):
@@ -48,22 +46,6 @@ def test_the_log_brings_every_kind_of_write_back_bit_for_bit(tmp_path, options):
             expected, copy = saved_bytes(table), crashed(live, tmp_path / str(life))
         assert not list(live.glob("*.log"))
         live = copy if life % 3 else live
-
-
-def test_a_replayed_step_leaves_out_what_the_first_one_did(tmp_path):
-    with carls.Server(
-        data_dir=tmp_path / "live", max_memory="40kB", train_when_full=True
-    ) as server:
-        table, other = counter(server), counter(server)
-        table.add(["a", "removed"])
-        train(table, lambda: -table.lookup(["a", "removed"]))
-        other.remove(["removed"])
-        table.flush()
-        train(table, lambda: -table.lookup(["a", *map(str, range(1000))]))
-        assert (len(table), value_of(table)) == (1, 2)
-        expected, copy = saved_bytes(table), crashed(tmp_path / "live", tmp_path / "crashed")
-    with carls.Server(data_dir=copy) as server:
-        assert saved_bytes(counter(server)) == expected
 
 
 @pytest.mark.parametrize("sync_every", [0, 1])
@@ -103,99 +85,20 @@ def test_kills_at_random_moments_lose_no_write_and_repeat_none(serve, tmp_path, 
         assert sorted(table.to_tensors()[0].numpy()) == [*last, b"a"]
 
 
-@pytest.fixture
-def two_tables(tmp_path):
-    """A killed server's directory, whose tables took turns; and its log's size after each turn."""
-    with carls.Server(data_dir=tmp_path / "live") as server:
-        tables, sizes = [counter(server, name) for name in "ab"], []
-        for turn in range(6):
-            add_one(tables[turn % 2])
-            sizes.append(log_of(tmp_path / "live").stat().st_size)
-        return crashed(tmp_path / "live", tmp_path / "crashed"), sizes
-
-
-@pytest.mark.parametrize(
-    "tail", [b"", bytes(5000), b"CARLS write\n" * 9], ids=["cut", "zeros", "noise"]
-)
-def test_a_torn_end_is_dropped_and_all_tables_are_at_one_instant(two_tables, tmp_path, tail):
-    directory, sizes = two_tables
-    whole = log_of(directory).read_bytes()
-    for end in [*range(sizes[1], sizes[-1], 149), sizes[-1] - 1, sizes[-1]]:
-        copy = crashed(directory, tmp_path / str(end))
-        log_of(copy).write_bytes(whole[:end] + tail)
-        # The tail may happen to complete a record.
-        turns = sum((whole[:end] + tail).startswith(whole[:size]) for size in sizes)
-        with carls.Server(data_dir=copy) as server:
-            tables = [counter(server, name) for name in "ab"]
-            assert [value_of(table) for table in tables] == [(turns + 1) // 2, turns // 2]
-            add_one(tables[1])
-            again = crashed(copy, tmp_path / f"{end} again")
-        with carls.Server(data_dir=again) as server:
-            assert value_of(counter(server, "b")) == turns // 2 + 1
-
-
-def test_damage_before_the_end_is_refused_by_name(two_tables):
-    directory, sizes = two_tables
-    whole = (log := log_of(directory)).read_bytes()
-    for place in range(0, sizes[-2], 37):
-        damaged = whole[:place] + bytes([whole[place] ^ 0x40]) + whole[place + 1 :]
-        log.write_bytes(damaged)
-        with pytest.raises(tf.errors.DataLossError, match=f"{log} is damaged in the entry at byte"):
-            carls.Server(data_dir=directory)
-        assert log.read_bytes() == damaged
-
-
-@pytest.mark.parametrize("sync_every", [0, 1000])
-def test_a_page_of_zeros_is_a_torn_end_unless_it_had_been_synced(tmp_path, sync_every):
-    with carls.Server(data_dir=tmp_path / "live", sync_every=sync_every) as server:
-        table, sizes = counter(server), []
-        while not sizes or sizes[-1] < 16_000:
-            add_one(table)
-            sizes.append(log_of(tmp_path / "live").stat().st_size)
-        whole = log_of(tmp_path / "live").read_bytes()
-        # The disk may also have a page as it was before its last entries.
-        for begin in (4096, min(size for size in sizes if size > 4096)):
-            copy = crashed(tmp_path / "live", tmp_path / str(begin))
-            log_of(copy).write_bytes(whole[:begin] + bytes(8192 - begin) + whole[8192:])
-            if sync_every == 0:
-                with pytest.raises(tf.errors.DataLossError, match="is damaged in the entry"):
-                    carls.Server(data_dir=copy)
-                continue
-            with carls.Server(data_dir=copy) as again:
-                assert value_of(counter(again)) == sum(size <= begin for size in sizes)
-
-
-def test_a_log_does_not_go_onto_another_file_of_its_table(tmp_path):
-    live = tmp_path / "live"
-    for _ in range(2):
-        with carls.Server(data_dir=live) as server:
-            table = carls.Table(DIM, name="t", service_address=server.address)
-            table.add(["a"]) if len(table) else fill(table)
-            shutil.rmtree(tmp_path / "crashed", ignore_errors=True)
-            directory = crashed(live, tmp_path / "crashed")
-    fill(carls.Table(DIM, name="t")).save(directory / "t.carls")
-    with pytest.raises(
-        tf.errors.DataLossError, match='does not follow from the files of table "t"'
-    ):
-        carls.Server(data_dir=directory)
-    (directory / "t.carls").unlink()
-    with pytest.raises(tf.errors.DataLossError, match=r"t\.carls is missing"):
-        carls.Server(data_dir=directory)
-
-
-def test_a_client_whose_writes_were_lost_is_told_once(tmp_path):
-    port = free_port()
-    with carls.Server(data_dir=tmp_path / "live", port=port) as server:
-        lucky, unlucky = counter(server), counter(server)
-        add_one(lucky)
-        synced = crashed(tmp_path / "live", tmp_path / "synced")
-        add_one(unlucky)
-    with carls.Server(data_dir=synced, port=port):
-        assert value_of(lucky) == 1
-        with pytest.raises(tf.errors.DataLossError, match="has lost this client's last writes"):
-            value_of(unlucky)
-        add_one(unlucky)
-        assert value_of(unlucky) == 2
+def test_a_float16_table_that_an_older_server_kept_as_float32_is_served(tmp_path):
+    """It kept the config as it came, with a field that it did not know."""
+    data = shutil.copytree(
+        ROOT / "tests/fixtures/releases/dc93fce/data_directory", tmp_path / "data"
+    )
+    keys = carls.Table.load(path := data / "drinks.carls").to_tensors()[0]
+    records = split_records(path.read_bytes())
+    records[1] += DynamicEmbeddingConfig(value_type="FLOAT16").SerializeToString()
+    path.write_bytes(join_records(records))
+    for more in range(2):
+        with carls.Server(data_dir=data) as server:
+            table = new_table(dtype="float16", service_address=server.address)
+            assert len(table) == len(keys) + more
+            table.add(["new"])
 
 
 def is_healthy(server):

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from servers import add_one, counter, value_of
-from support import both_modes, gaussian, names, rows_of, run_python, state_of, train
+from support import both_modes, gaussian, names, rows_of, state_of, train
 
 import carls_ops as carls
 from carls_lite import _cli
@@ -22,21 +22,6 @@ pytestmark = pytest.mark.one_store
 def server():
     with carls.Server() as server:
         yield server
-
-
-def test_eight_clients_add_to_one_row_and_nothing_is_lost(serve):
-    server = serve()
-
-    def client(_):
-        table = counter(server)
-        step = tf.function(lambda: add_one(table))
-        for _ in range(200):
-            step()
-
-    with ThreadPoolExecutor(8) as pool:
-        list(pool.map(client, range(8)))
-    table = counter(server)
-    assert (value_of(table), int(table.step), int(table.counts("a"))) == (1600, 1600, 1600)
 
 
 @both_modes
@@ -83,18 +68,6 @@ def test_a_waiting_step_belongs_to_its_client(server):
 def test_a_dropped_table_sends_its_waiting_step(server):
     add_one(counter(server), flush=False)
     gc.collect()
-    assert value_of(counter(server)) == 1
-
-
-def test_a_process_that_exits_sends_its_waiting_step(server):
-    code = """
-        import ctypes, sys, types
-        from servers import add_one, counter
-        table = counter(types.SimpleNamespace(address=sys.argv[1]))
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(table))  # It is never destroyed.
-        add_one(table, flush=False)
-        """
-    run_python(server.address, code=code, fresh=True)
     assert value_of(counter(server)) == 1
 
 

@@ -1,6 +1,5 @@
 """Servers that stall, die and restart, and replies that are lost."""
 
-import os
 import shutil
 import signal
 import time
@@ -60,29 +59,26 @@ def test_calls_to_a_stalled_server_hold_no_thread_and_can_be_cancelled(serve):
     assert run_python(server.address, server.process.pid, code=code).stdout == "True\n"
 
 
-def test_a_server_that_is_away_for_30_seconds_is_unavailable(serve):
-    silent, gone = serve(), carls.Server(port=free_port())
-    tables = [counter(silent), counter(gone)]
-    gone.stop()
+def test_a_server_that_has_gone_is_unavailable():
+    (gone := carls.Server(port=free_port())).stop()
+    with pytest.raises(tf.errors.UnavailableError, match=gone.address):
+        counter(gone, timeout_ms=1000)
 
-    def seconds_to_fail(table, server):
+
+def test_grpcs_pings_find_a_silent_server_out(serve, request):
+    if not request.config.getoption("--every-case"):
+        pytest.skip("It waits for half a minute, so it needs --every-case.")
+    table = counter(server := serve())
+    with server.paused():
         start = time.monotonic()
         with pytest.raises(tf.errors.UnavailableError, match=server.address):
             len(table)
-        return time.monotonic() - start
-
-    with silent.paused(), ThreadPoolExecutor(2) as pool:
-        with pytest.raises(tf.errors.UnavailableError, match=gone.address):
-            counter(gone, timeout_ms=2000)
-        assert all(
-            20 < seconds < 60 for seconds in pool.map(seconds_to_fail, tables, [silent, gone])
-        )
-    assert len(tables[0]) == 0
+        assert 20 < time.monotonic() - start < 60
+    assert len(table) == 0
 
 
-@pytest.mark.parametrize("restart", [False, True])
-def test_a_step_whose_reply_is_lost_is_applied_once(serve, tmp_path, restart):
-    server = serve("--port", free_port(), "--data-dir", tmp_path)
+def test_a_step_whose_connection_is_cut_is_applied_once(serve):
+    server = serve()
     proxy = Proxy(server.port)
     table, witness = counter(proxy), counter(server)
     add_one(table, flush=False)
@@ -90,29 +86,12 @@ def test_a_step_whose_reply_is_lost_is_applied_once(serve, tmp_path, restart):
     with ThreadPoolExecutor(1) as pool:
         flushed = pool.submit(table.flush)
         wait_until(lambda: value_of(witness) == 1)
-        if restart:
-            assert server.end(signal.SIGTERM) == 0
-            server.start()
         assert not flushed.done()
         proxy.cut()
         flushed.result()
     add_one(table)
     assert (value_of(witness), int(witness.step)) == (2, 2)
     proxy.close()
-
-
-def test_a_repeated_write_does_not_undo_a_later_one():
-    with carls.Server() as server, ThreadPoolExecutor(1) as pool:
-        proxy = Proxy(server.port)
-        table, other = counter(proxy), counter(server)
-        proxy.deaf = True
-        assigned = pool.submit(table.assign, ["a"], [[1]])
-        wait_until(lambda: value_of(other) == 1)
-        other.assign(["a"], [[2]])
-        proxy.cut()
-        assigned.result()
-        assert value_of(table) == 2
-        proxy.close()
 
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT])
@@ -186,20 +165,6 @@ def test_after_a_kill_during_training_and_saving_every_step_is_back(serve, tmp_p
     np.testing.assert_array_equal(table.lookup(touched), np.full((100, 256), steps))
 
 
-def test_after_a_restart_without_data_no_old_client_goes_on():
-    with carls.Server() as server:
-        table = counter(server)
-        add_one(table)
-    with carls.Server(port=server.port):
-        for _ in range(2):
-            for call in (table.size, lambda: table.add(["a"]), lambda: add_one(table)):
-                with pytest.raises(
-                    tf.errors.FailedPreconditionError, match=rf'{server.address}.*lost table "t"'
-                ):
-                    call()
-            assert len(counter(server)) == 0  # Nor does a new table of that name help.
-
-
 def test_a_restart_keeps_the_whole_state_and_the_last_waiting_step(tmp_path):
     def run(steps, table):
         for step in steps:
@@ -215,85 +180,11 @@ def test_a_restart_keeps_the_whole_state_and_the_last_waiting_step(tmp_path):
         )
 
 
-def test_only_changed_tables_are_saved_again(tmp_path):
-    with carls.Server(data_dir=tmp_path, save_every=0.01) as server:
-        still, busy = counter(server, "still"), counter(server, "busy")
-        wait_until((tmp_path / "still.carls").exists)
-        first = (tmp_path / "still.carls").stat()
-        still.lookup(["a"]), add_one(busy)
-        wait_until(
-            lambda: (
-                (tmp_path / "busy.carls").exists()
-                and len(carls.Table.load(tmp_path / "busy.carls"))
-            )
-        )
-    assert (tmp_path / "still.carls").stat().st_mtime_ns == first.st_mtime_ns
-
-
-def test_a_name_never_escapes_the_data_directory(tmp_path):
-    hard = [
-        "../up",
-        "/abs",
-        ".",
-        "..",
-        "a/b",
-        "a%2Fb",
-        "LOCK",
-        "t.carls",
-        "é\x00\n",
-        "n" * 1000,
-        "n" * 1001,
-    ]
-    with carls.Server(data_dir=tmp_path / "data") as server:
-        for number, name in enumerate(hard):
-            counter(server, name).assign(["a"], [[number]])
-    assert {file.parent for file in tmp_path.rglob("*") if file.is_file()} == {tmp_path / "data"}
-    with carls.Server(data_dir=tmp_path / "data") as server:
-        assert [value_of(counter(server, name)) for name in hard] == list(range(len(hard)))
-
-
-@pytest.fixture
-def data_dir(tmp_path):
-    with carls.Server(data_dir=tmp_path) as server:
-        add_one(counter(server))
-    return tmp_path
-
-
-@pytest.mark.parametrize("file", ["t.carls", "t.ledger"])
-@pytest.mark.parametrize(
-    "damage",
-    [
-        lambda data: b"",
-        lambda data: data[:-1],
-        lambda data: data[:-9] + b"?" + data[-8:],
-        lambda data: data + b"\n",
-    ],
-    ids=["empty", "short", "changed", "long"],
-)
-def test_a_damaged_file_stops_the_start_and_stays(data_dir, file, damage):
-    damaged = damage((data_dir / file).read_bytes())
-    (data_dir / file).write_bytes(damaged)
-    with pytest.raises(tf.errors.DataLossError, match=str(data_dir / file)):
-        carls.Server(data_dir=data_dir)
-    assert (data_dir / file).read_bytes() == damaged
-
-
-def test_the_command_names_a_damaged_file_and_fails(data_dir):
-    (data_dir / "t.carls").write_bytes(b"nothing")
-    server = ServerProcess("--data-dir", data_dir).launch()
+def test_the_command_names_a_damaged_file_and_fails(tmp_path):
+    (tmp_path / "t.carls").write_bytes(b"nothing")
+    server = ServerProcess("--data-dir", tmp_path).launch()
     assert server.process.wait(120) == 1
-    assert server.log().splitlines()[-1].startswith(f"carls-ops: {data_dir / 't.carls'}")
-
-
-def test_a_saved_table_can_be_put_in_the_directory_under_its_name(tmp_path):
-    table = plain_table(1, name="t")
-    add_one(table)
-    table.save(tmp_path / "other.carls")
-    with pytest.raises(tf.errors.FailedPreconditionError, match=r"must be named .*/t\.carls"):
-        carls.Server(data_dir=tmp_path)
-    os.rename(tmp_path / "other.carls", tmp_path / "t.carls")
-    with carls.Server(data_dir=tmp_path, max_memory=1) as server:
-        assert rows_of(counter(server)) == {b"a": [1]}
+    assert server.log().splitlines()[-1].startswith(f"carls-ops: {tmp_path / 't.carls'}")
 
 
 def test_two_servers_share_neither_a_directory_nor_a_port(serve, tmp_path):

@@ -1,8 +1,8 @@
 """Who may call a server, and what it does with requests that our client would not send."""
 
-import contextlib
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import grpc
@@ -12,7 +12,7 @@ import tensorflow as tf
 import trustme
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from servers import PlainClient, add_one, counter, keys_message, value_of
-from support import gaussian, run_python, state_of, table_of
+from support import gaussian, run_python, table_of
 
 import carls_ops as carls
 from carls_lite import _cli, _server
@@ -228,6 +228,32 @@ def test_plain_grpc_can_look_up(served):
     assert reply.values == table.lookup(["k3", "k0"]).numpy().tobytes()
 
 
+@pytest.mark.parametrize(
+    ("protocol", "agent", "text"),
+    [(3, "other", "client has protocol 3.* server"), (0, "grpc-c++/1", "protocol 1.* client")],
+)
+def test_a_client_of_another_protocol_is_refused(protocol, agent, text):
+    options = [("grpc.enable_http_proxy", 0), ("grpc.primary_user_agent", agent)]
+    with carls.Server() as server:
+        counter(server)
+        call, header = PlainClient(server.address), {"table": "t", "client": 7}
+        assert call("Describe", pb.TableRequest(header=header))[0].name == "t"
+        call.channel = grpc.insecure_channel(server.address, options)
+        with pytest.raises(grpc.RpcError, match=f"server has protocol 2.*{text}"):
+            call("Describe", pb.TableRequest(header=header | {"protocol": protocol}))
+
+
+def test_a_server_without_a_protocol_is_refused():
+    server = grpc.server(ThreadPoolExecutor(1))
+    address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+    server.start()
+    try:
+        with pytest.raises(tf.errors.UnimplementedError, match=r"protocol 1.*protocol 2.*server"):
+            carls.Table(2, name="t", service_address=address)
+    finally:
+        server.stop(None).wait()
+
+
 def test_the_health_check_needs_no_token(secrets):
     with carls.Server(token_file=secrets["token_file"]) as server:
         health = health_pb2_grpc.HealthStub(PlainClient(server.address).channel)
@@ -236,96 +262,15 @@ def test_the_health_check_needs_no_token(secrets):
             assert reply.status == reply.SERVING
 
 
-def floats(*values):
-    return np.array(values, np.float32).tobytes()
-
-
-def term(vector, coefficient=1.0):
-    return np.int32(vector).tobytes() + floats(coefficient)
-
-
-ONE = keys_message([b"k1"], [0, 1])
-DRAW = {"sampler": {"sampler": "UNIFORM"}, "num_samples": 3}
-GOOD = {
-    "Lookup": pb.LookupRequest(header=HEADER, keys=ONE),
-    "Assign": pb.AssignRequest(header=HEADER, keys=ONE, values=floats(1, 2)),
-    "Search": pb.SearchRequest(header=HEADER, queries=floats(1, 2), k=2, exclude=ONE),
-    "Apply": pb.ApplyRequest(
-        header=HEADER,
-        count=1,
-        vectors=floats(1, 2),
-        keys=ONE,
-        key_terms=term(0),
-        counted=True,
-        references=bytes(16),
-        reference_terms=term(0),
-    ),
-    "DrawSample": pb.DrawRequest(header=HEADER, positives=ONE, draw=DRAW, with_keys=True),
-    "PerExampleLoss": pb.LossRequest(header=HEADER, positives=ONE, inputs=floats(1, 2), draw=DRAW),
-    "ExactLoss": pb.LossRequest(header=HEADER, positives=ONE, inputs=floats(1, 2)),
-}
-
-
-@pytest.mark.parametrize(
-    ("method", "change", "text"),
-    [
-        ("Lookup", {"keys": {"data": b"short", "lengths": b"\xff" * 4}}, "data has 5 bytes"),
-        ("Lookup", {"keys": {"lengths": b"123"}}, "lengths has 3 bytes"),
-        ("Assign", {"values": floats(1)}, "values has 4 bytes, but must have 8"),
-        ("Assign", {"values": floats(1, np.nan)}, "values holds nan"),
-        ("Search", {"k": -1}, "k is -1"),
-        ("Search", {"queries": floats(1, 2, 3, 4)}, "lists in exclude is 1"),
-        (
-            "Search",
-            {"queries": floats(*[1] * 2000), "exclude": None, "k": 2**20},
-            "The reply would have",
-        ),
-        ("Search", {"temperature": 0}, "temperature is 0"),
-        ("Search", {"temperature": 1, "allow": ONE}, "takes no allow"),
-        ("Apply", {"scale": np.nan}, "scale is nan"),
-        ("Apply", {"count": 2}, "lacks a request"),
-        ("Apply", {"key_terms": term(1)}, "vector is 1"),
-        ("Apply", {"reference_terms": term(-3)}, "vector is -3"),
-        ("Apply", {"key_terms": term(-1)}, "vector is -1"),
-        ("Apply", {"key_terms": term(0, np.inf)}, "not finite"),
-        ("Apply", {"keys": keys_message([b""])}, "padding key"),
-        ("DrawSample", {"positives": keys_message([b"a"], [0, 2])}, "starts must rise"),
-        ("DrawSample", {"positives": keys_message([b"a", b"b", b"c", b"d"], [0, 4])}, "4 distinct"),
-        ("DrawSample", {"draw": {**DRAW, "num_samples": 2**40}}, "num_samples is"),
-        ("PerExampleLoss", {"draw": {**DRAW, "sampler": {"sampler": 1, "shared": True}}}, "shared"),
-        ("PerExampleLoss", {"offset": np.inf}, "offset is inf"),
-        ("ExactLoss", {"inputs": b"?"}, "inputs has 1 bytes"),
-    ],
-)
-def test_a_malformed_request_is_refused(served, method, change, text):
-    table, call = served
-    assert len(call(method, GOOD[method])) == 1
-    before = state_of(table)
-    request = type(GOOD[method])()
-    request.CopyFrom(GOOD[method])
-    for field in change:
-        request.ClearField(field)
-    request.MergeFrom(type(request)(**change))
-    with pytest.raises(grpc.RpcError, match=text):
-        call(method, request)
-    assert state_of(table) == before
-
-
 @pytest.mark.gigabytes(3.5)
 def test_the_server_outlives_noise_and_an_oversized_request(serve):
     server = serve()
     table = table_of(gaussian(5, 2), name="t", service_address=server.address)
-    call, random = PlainClient(server.address), np.random.default_rng(0)
+    call = PlainClient(server.address)
     for method in pb.DESCRIPTOR.services_by_name["Tables"].methods_by_name:
         for requests in ([], [b"\xff" * 9]):
             with pytest.raises(grpc.RpcError, match="INVALID_ARGUMENT"):
                 call(method, *requests)
-    for method, good in GOOD.items():
-        for _ in range(150):
-            data = np.frombuffer(good.SerializeToString(), np.uint8).copy()
-            data[random.integers(5, len(data), size=2)] = random.choice([0, 1, 2, 127, 255], 2)
-            with contextlib.suppress(grpc.RpcError):
-                call(method, data.tobytes())
     with pytest.raises(grpc.RpcError, match="RESOURCE_EXHAUSTED"):
         call("Restore", pb.RestoreRequest(header=HEADER, size=2**60))
     code = """

@@ -34,6 +34,14 @@ inline std::string TokenValue(const std::string& token) {
   return "Bearer " + token;
 }
 
+// Empty if the call has none of this name.
+inline absl::string_view MetadataOf(const grpc::ServerContext& context,
+                                    const char* name) {
+  const auto found = context.client_metadata().find(name);
+  if (found == context.client_metadata().end()) return "";
+  return {found->second.data(), found->second.size()};
+}
+
 // A MessageStream over one of gRPC's, which copies no large message.
 template <class Inner>
 class CordStream final : public MessageStream {
@@ -43,6 +51,10 @@ class CordStream final : public MessageStream {
 
   bool IsCancelled() const override {
     return served_ != nullptr && served_->IsCancelled();
+  }
+
+  absl::string_view UserAgent() const override {
+    return MetadataOf(*served_, "user-agent");
   }
 
   // Whether a read or a write has failed.

@@ -11,7 +11,7 @@
 #include "grpcpp/support/method_handler.h"
 #include "kernels/grpc/cord_stream.h"
 #include "kernels/service/transport.h"
-#include "openssl/mem.h"
+#include "openssl/crypto.h"
 
 namespace carls {
 namespace {
@@ -25,10 +25,7 @@ constexpr size_t kLongestError = 2000;
 
 // Its time depends on the length of `expected` alone.
 bool HasToken(const grpc::ServerContext& context, const std::string& expected) {
-  const auto& metadata = context.client_metadata();
-  const auto found = metadata.find(kTokenHeader);
-  if (found == metadata.end()) return false;
-  std::string given(found->second.data(), found->second.size());
+  std::string given(MetadataOf(context, kTokenHeader));
   // The scheme may be in any case.
   if (absl::StartsWithIgnoreCase(given, TokenValue("")))
     given.replace(0, TokenValue("").size(), TokenValue(""));

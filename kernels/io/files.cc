@@ -108,7 +108,8 @@ absl::Status CreateDirectories(const std::string& path) {
   }
   if (!created.ok()) {
     const auto found = files.Stat(path);
-    if (!found.ok()) return created;
+    if (!found.ok())
+      return absl::IsAlreadyExists(created) ? found.status() : created;
     if (found->is_directory) return absl::OkStatus();
     return absl::FailedPreconditionError(path + " is not a directory.");
   }

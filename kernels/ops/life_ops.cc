@@ -131,11 +131,10 @@ CARLS_TABLE_OP("CarlsOpen")
     .SetShapeFn(Shapes(kScalar));
 
 CARLS_KERNEL(CarlsOpen, TableOp) {
-  const TableInfo info = ValueOf(call.remote().Open(
+  const pb::TableInfo info = ValueOf(call.remote().Open(
       {call.ReadString(1, "token"), call.ReadString(2, "root_certificates")},
       call.threads(), Attr<bool>(def(), "create")));
-  call.OutputScalars(0, tf::tstring(info.config),
-                     static_cast<int64_t>(info.stats.seed));
+  call.OutputScalars(0, tf::tstring(info.config), info.seed);
 }
 
 CARLS_TABLE_OP("CarlsSetTimeout")

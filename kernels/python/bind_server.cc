@@ -1,5 +1,4 @@
-#include "absl/time/clock.h"
-#include "kernels/base/status.h"
+#include "kernels/platform/clock.h"
 #include "kernels/python/bridge.h"
 #include "kernels/python/runtime.h"
 #include "kernels/python/view.h"
@@ -102,7 +101,7 @@ void BindServer(py::module_& module) {
            [](const Server& server) {
              const std::optional<absl::Time> last = server.last_synced();
              return last ? std::optional(
-                               absl::ToDoubleSeconds(absl::Now() - *last))
+                               absl::ToDoubleSeconds(TheClock().Now() - *last))
                          : std::nullopt;
            })
       .def("stop",

@@ -67,21 +67,19 @@ class ServerClient {
 
   py::list List() const {
     py::list tables;
-    for (const TableInfo& info : Ask<std::vector<TableInfo>>(
+    for (const pb::TableInfo& info : Ask<std::vector<pb::TableInfo>>(
              [&](const Connection& server, Cancellation* cancellation) {
                return server.List(limits_, cancellation);
              })) {
-      const Stats& stats = info.stats;
       tables.append(py::make_tuple(py::bytes(info.name), py::bytes(info.config),
-                                   stats.rows, stats.bytes, stats.step,
-                                   static_cast<int64_t>(stats.seed),
-                                   py::bytes(stats.disk_error)));
+                                   info.rows, info.bytes, info.step, info.seed,
+                                   py::bytes(info.disk_error)));
     }
     return tables;
   }
 
   std::string Config(const std::string& name) const {
-    return Ask<TableInfo>(
+    return Ask<pb::TableInfo>(
                [&](const Connection& server, Cancellation* cancellation) {
                  return server.Describe(name, limits_, cancellation);
                })

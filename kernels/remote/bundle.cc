@@ -7,8 +7,6 @@
 
 #include "absl/algorithm/container.h"
 #include "kernels/base/limits.h"
-#include "kernels/base/status.h"
-#include "kernels/config/proto.h"
 
 namespace carls {
 namespace {

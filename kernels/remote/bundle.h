@@ -3,14 +3,8 @@
 #include <functional>
 #include <vector>
 
-#include "absl/status/status.h"
-#include "absl/strings/cord.h"
-#include "absl/types/span.h"
-#include "generated/protos.h"
-#include "kernels/base/threads.h"
 #include "kernels/client/client.h"
 #include "kernels/remote/remote_store.h"
-#include "kernels/store/calls.h"
 
 namespace carls {
 

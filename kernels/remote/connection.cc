@@ -4,7 +4,6 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "generated/protos.h"
 #include "kernels/base/random.h"
 #include "kernels/platform/clock.h"
 #include "kernels/service/codec.h"
@@ -96,64 +95,44 @@ absl::Status Connection::Call(absl::string_view method, Send send,
   }
 }
 
-absl::Status Connection::CheckRelease(TimeLimits limits,
-                                      Cancellation* cancellation) const {
-  int64_t protocol = 0;  // That of a server without this method.
-  const absl::Status status = Ask<Rpc<calls::Greet>>(
-      {},
-      [&](const pb::Greeting& reply) {
-        protocol = reply.protocol;
-        return absl::OkStatus();
-      },
-      limits, cancellation);
-  if (!absl::IsUnimplemented(status)) CARLS_RETURN_IF_ERROR(status);
-  if (protocol >= kProtocol) return absl::OkStatus();
-  return absl::UnimplementedError(absl::StrCat(
-      "The server at ", address_, " is of an older release: it has protocol ",
-      protocol, ", and this client needs ", kProtocol,
-      ". Upgrade the server before its clients."));
+absl::Status Connection::Greet(TimeLimits limits,
+                               Cancellation* cancellation) const {
+  auto greeting = AskOnce<Rpc<calls::Greet>>({}, limits, cancellation);
+  if (absl::IsUnimplemented(greeting.status()))
+    greeting = pb::Greeting{kFirstProtocol};
+  CARLS_RETURN_IF_ERROR(greeting.status());
+  return WithAddress(CheckProtocols(greeting->protocol, kProtocol));
 }
 
-absl::StatusOr<std::vector<TableInfo>> Connection::List(
+absl::StatusOr<std::vector<pb::TableInfo>> Connection::List(
     TimeLimits limits, Cancellation* cancellation) const {
-  std::vector<TableInfo> tables;
-  CARLS_RETURN_IF_ERROR(Ask<Rpc<calls::List>>(
-      {},
-      [&](const pb::TableInfo& reply) {
-        tables.push_back(ReadInfo(reply));
-        return absl::OkStatus();
-      },
-      limits, cancellation, true));
+  std::vector<pb::TableInfo> tables;
+  const auto take = [&](const pb::TableInfo& reply) {
+    tables.push_back(reply);
+    return absl::OkStatus();
+  };
+  CARLS_RETURN_IF_ERROR(
+      Ask<Rpc<calls::List>>({}, take, limits, cancellation, true));
   return tables;
 }
 
-absl::StatusOr<TableInfo> Connection::Describe(
+absl::StatusOr<pb::TableInfo> Connection::Describe(
     const std::string& table, TimeLimits limits,
     Cancellation* cancellation) const {
-  TableInfo info;
-  const absl::Status status = Ask<Rpc<calls::Describe>>(
-      {{table}},
-      [&](const pb::TableInfo& reply) {
-        info = ReadInfo(reply);
-        return absl::OkStatus();
-      },
-      limits, cancellation);
-  if (absl::IsFailedPrecondition(status))
-    return absl::NotFoundError(status.message());
-  CARLS_RETURN_IF_ERROR(status);
-  return info;
+  auto info = AskOnce<Rpc<calls::Describe>>({{table}}, limits, cancellation);
+  if (!absl::IsFailedPrecondition(info.status())) return info;
+  return absl::NotFoundError(info.status().message());
 }
 
 absl::Status Connection::Drop(const std::string& table, TimeLimits limits,
                               Cancellation* cancellation) const {
   // By its id, so that a retry cannot drop a later table of that name.
-  CARLS_ASSIGN_OR_RETURN(const TableInfo info,
+  CARLS_ASSIGN_OR_RETURN(const auto info,
                          Describe(table, limits, cancellation));
   // It waits for a save that is under way.
   limits.timeout = absl::InfiniteDuration();
-  return Ask<Rpc<calls::Drop>>(
-      {{table, info.id}}, [](const pb::Empty&) { return absl::OkStatus(); },
-      limits, cancellation);
+  return AskOnce<Rpc<calls::Drop>>({{table, info.id}}, limits, cancellation)
+      .status();
 }
 
 absl::Status Connection::WithAddress(const absl::Status& status) const {

@@ -6,11 +6,10 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
-#include "kernels/base/cancellation.h"
+#include "generated/protos.h"
 #include "kernels/base/status.h"
 #include "kernels/config/proto.h"
 #include "kernels/service/access.h"
-#include "kernels/service/messages.h"
 #include "kernels/service/transport.h"
 
 namespace carls {
@@ -64,17 +63,30 @@ class Connection {
     return complete ? absl::OkStatus() : WithAddress(StreamEnded());
   }
 
-  // Unimplemented if the server would pass over fields that this client sends.
-  absl::Status CheckRelease(TimeLimits limits,
-                            Cancellation* cancellation) const;
+  // The same, for a method of one reply.
+  template <class Method>
+  absl::StatusOr<typename Method::Reply> AskOnce(
+      const typename Method::Request& request, TimeLimits limits,
+      Cancellation* cancellation) const {
+    typename Method::Reply answer;
+    const auto take = [&](auto& reply) {
+      answer = std::move(reply);
+      return absl::OkStatus();
+    };
+    CARLS_RETURN_IF_ERROR(Ask<Method>(request, take, limits, cancellation));
+    return answer;
+  }
 
-  absl::StatusOr<std::vector<TableInfo>> List(
+  // Unimplemented if the server has another protocol.
+  absl::Status Greet(TimeLimits limits, Cancellation* cancellation) const;
+
+  absl::StatusOr<std::vector<pb::TableInfo>> List(
       TimeLimits limits, Cancellation* cancellation = nullptr) const;
 
   // In these two, it is a NotFound if the server has no such table.
-  absl::StatusOr<TableInfo> Describe(const std::string& table,
-                                     TimeLimits limits,
-                                     Cancellation* cancellation) const;
+  absl::StatusOr<pb::TableInfo> Describe(const std::string& table,
+                                         TimeLimits limits,
+                                         Cancellation* cancellation) const;
   absl::Status Drop(const std::string& table, TimeLimits limits,
                     Cancellation* cancellation) const;
 

@@ -8,11 +8,8 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "absl/log/log.h"
-#include "kernels/base/cancellation.h"
-#include "kernels/base/threads.h"
 #include "kernels/io/guarded.h"
 #include "kernels/io/interrupts.h"
-#include "kernels/remote/connection.h"
 #include "kernels/service/forks.h"
 
 namespace carls {

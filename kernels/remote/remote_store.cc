@@ -4,12 +4,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "kernels/base/status.h"
 #include "kernels/config/config.h"
-#include "kernels/config/proto.h"
-#include "kernels/service/codec.h"
-#include "kernels/service/transport.h"
-#include "kernels/service/wire.h"
 
 namespace carls {
 
@@ -33,33 +28,28 @@ absl::Status RemoteStore::Note(absl::Status status) const {
   return status;
 }
 
-absl::StatusOr<TableInfo> RemoteStore::Open(const Credentials& credentials,
-                                            const Threads& threads,
-                                            bool create) {
+absl::StatusOr<pb::TableInfo> RemoteStore::Open(const Credentials& credentials,
+                                                const Threads& threads,
+                                                bool create) {
   absl::MutexLock lock(join_mutex_);
   if (connection_ != nullptr)
     return absl::FailedPreconditionError("The table is open already.");
   return Join(create, credentials, threads);
 }
 
-absl::StatusOr<TableInfo> RemoteStore::Join(bool create,
-                                            const Credentials& credentials,
-                                            const Threads& threads) {
+absl::StatusOr<pb::TableInfo> RemoteStore::Join(bool create,
+                                                const Credentials& credentials,
+                                                const Threads& threads) {
   CARLS_ASSIGN_OR_RETURN(auto connection,
                          Connection::Create(address_, credentials));
-  CARLS_RETURN_IF_ERROR(
-      connection->CheckRelease(limits(), threads.cancellation()));
-  TableInfo info;
-  const auto take = [&](const pb::TableInfo& reply) {
-    info = ReadInfo(reply);
-    return absl::OkStatus();
-  };
-  CARLS_RETURN_IF_ERROR(
-      create ? connection->Ask<Rpc<calls::Open>>({NewHeader(), options_.config},
-                                                 take, limits(),
-                                                 threads.cancellation())
-             : connection->Ask<Rpc<calls::Describe>>(
-                   {NewHeader()}, take, limits(), threads.cancellation()));
+  Cancellation* const cancellation = threads.cancellation();
+  CARLS_RETURN_IF_ERROR(connection->Greet(limits(), cancellation));
+  CARLS_ASSIGN_OR_RETURN(
+      const pb::TableInfo info,
+      create ? connection->AskOnce<Rpc<calls::Open>>(
+                   {NewHeader(), options_.config}, limits(), cancellation)
+             : connection->AskOnce<Rpc<calls::Describe>>(
+                   {NewHeader()}, limits(), cancellation));
   // Whoever opens a table compares the whole config, but a saved graph cannot.
   CARLS_ASSIGN_OR_RETURN(const TableOptions found,
                          ParseTableOptions(info.config));

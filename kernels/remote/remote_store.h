@@ -6,17 +6,9 @@
 #include <string>
 #include <vector>
 
-#include "absl/base/thread_annotations.h"
 #include "absl/synchronization/mutex.h"
-#include "generated/protos.h"
-#include "kernels/base/threads.h"
-#include "kernels/model/options.h"
-#include "kernels/model/step_report.h"
 #include "kernels/remote/connection.h"
-#include "kernels/service/access.h"
-#include "kernels/service/messages.h"
 #include "kernels/service/wire.h"
-#include "kernels/store/calls.h"
 #include "kernels/store/store.h"
 
 namespace carls {
@@ -35,8 +27,9 @@ class RemoteStore final : public Store {
   // Without this, the first call joins the table that is there, with the
   // environment's credentials. Either way the store then serves that table or
   // none.
-  absl::StatusOr<TableInfo> Open(const Credentials& credentials,
-                                 const Threads& threads, bool create = true);
+  absl::StatusOr<pb::TableInfo> Open(const Credentials& credentials,
+                                     const Threads& threads,
+                                     bool create = true);
 
   // A negative one is no limit.
   void SetTimeout(int64_t milliseconds) { timeout_ms_ = milliseconds; }
@@ -59,7 +52,6 @@ class RemoteStore final : public Store {
   typename Rpc<Call>::Request RequestOf(Call& call) const;
   template <class Call>
   absl::Status TakeReply(Call& call, typename Rpc<Call>::Reply& reply);
-  // A server of an older release cannot pool, and sends the rows.
   // In remote_streams.cc.
   absl::Status Do(calls::Export& call, const Threads& threads);
   absl::Status Do(calls::Apply& call, const Threads& threads);
@@ -69,12 +61,13 @@ class RemoteStore final : public Store {
   TimeLimits limits() const;
   // Learns from how a call ended.
   absl::Status Note(absl::Status status) const;
-  absl::StatusOr<TableInfo> Join(bool create, const Credentials& credentials,
-                                 const Threads& threads)
+  absl::StatusOr<pb::TableInfo> Join(bool create,
+                                     const Credentials& credentials,
+                                     const Threads& threads)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(join_mutex_);
   absl::Status JoinIfNew(const Threads& threads);
   pb::Header NewHeader() const {
-    return {options_.name, table_id_, client_id_, 0, acknowledged_};
+    return {options_.name, table_id_, client_id_, 0, acknowledged_, kProtocol};
   }
 
   // Numbers the write that `header` is part of, and sends it after the

@@ -5,19 +5,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "absl/status/status.h"
-#include "absl/strings/cord.h"
-#include "absl/strings/string_view.h"
-#include "absl/types/span.h"
 #include "kernels/base/limits.h"
-#include "kernels/base/memory.h"
-#include "kernels/base/status.h"
-#include "kernels/config/proto.h"
-#include "kernels/model/gradient.h"
-#include "kernels/model/keys.h"
-#include "kernels/service/codec.h"
-#include "kernels/service/transport.h"
-#include "kernels/service/wire.h"
 
 namespace carls {
 

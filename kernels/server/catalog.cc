@@ -5,9 +5,7 @@
 #include "kernels/base/limits.h"
 #include "kernels/base/status.h"
 #include "kernels/config/config.h"
-#include "kernels/model/options.h"
 #include "kernels/service/codec.h"
-#include "kernels/store/calls.h"
 
 namespace carls {
 

@@ -6,10 +6,8 @@
 #include <string>
 #include <vector>
 
-#include "absl/base/thread_annotations.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
-#include "kernels/rows/budget.h"
 #include "kernels/server/hosted_table.h"
 #include "kernels/table/replicas.h"
 

@@ -10,14 +10,12 @@
 #include "kernels/base/status.h"
 #include "kernels/config/saved_options.h"
 #include "kernels/format/file_header.h"
-#include "kernels/format/records.h"
 #include "kernels/format/table_reader.h"
 #include "kernels/io/files.h"
+#include "kernels/io/guarded.h"
 #include "kernels/io/sharded_files.h"
 #include "kernels/model/keys.h"
-#include "kernels/model/options.h"
 #include "kernels/service/codec.h"
-#include "kernels/store/calls.h"
 
 namespace carls {
 namespace {
@@ -30,23 +28,16 @@ constexpr char kMarkEnding[] = ".dropped";
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<DataDirectory>> DataDirectory::Open(
-    const std::string& given) {
-  std::error_code error;
-  // The process may move to another directory later.
-  const std::string path = fs::absolute(given, error);
-  auto lock = error ? absl::ErrnoToStatus(error.value(), "It has no full path")
-                    : LockDirectory(path);
+absl::Status DataDirectory::Lock() {
+  auto lock = LockDirectory(path_);
   if (!lock.ok())
     return absl::Status(
         lock.status().code(),
-        absl::StrCat("Cannot use ", given,
+        absl::StrCat("Cannot use ", path_,
                      " as a data directory: ", lock.status().message()));
-  if (*lock == nullptr)
-    return absl::FailedPreconditionError(
-        absl::StrCat("Another server is using the data directory ", path, "."));
-  return std::unique_ptr<DataDirectory>(
-      new DataDirectory(path, *std::move(lock)));
+  if ((lock_ = *std::move(lock))) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      absl::StrCat("Another server is using the data directory ", path_, "."));
 }
 
 std::string DataDirectory::StemOf(absl::string_view name) const {
@@ -72,8 +63,11 @@ absl::Status DataDirectory::MarkDropped(const HostedTable& table) const {
                          [](ByteSink) { return absl::OkStatus(); });
 }
 
-bool DataDirectory::IsDropped(absl::string_view name, int64_t id) const {
-  return files_.Stat(MarkOf(name, id)).ok();
+absl::StatusOr<bool> DataDirectory::IsDropped(absl::string_view name,
+                                              int64_t id) const {
+  const absl::Status found = files_.Stat(MarkOf(name, id)).status();
+  if (found.ok() || absl::IsNotFound(found)) return found.ok();
+  return found;
 }
 
 absl::Status DataDirectory::RemoveDropped(bool marks) const {
@@ -98,43 +92,40 @@ absl::Status DataDirectory::RemoveDropped(bool marks) const {
   return absl::OkStatus();
 }
 
-absl::Status DataDirectory::Load(Catalog& catalog, WriteLog& log,
-                                 const Threads& threads) const {
+absl::Status DataDirectory::Open() {
+  CARLS_RETURN_IF_ERROR(Lock());
   CARLS_RETURN_IF_ERROR(RemoveDropped(false));
   CARLS_ASSIGN_OR_RETURN(const auto names, files_.List(path_));
   for (const std::string& name : names) {
     const fs::path file = fs::path(path_) / name;
     // What a save that was killed left behind.
     if (IsTemporaryFile(name)) files_.Remove(file).IgnoreError();
-    if (file.extension() != kTableEnding) continue;
-    CARLS_ASSIGN_OR_RETURN(auto table,
-                           LoadTable(file, catalog.budget(), log, threads));
-    catalog.Adopt(std::move(table));
+    if (file.extension() == kTableEnding)
+      CARLS_RETURN_IF_ERROR(LoadTable(file));
   }
-  CARLS_ASSIGN_OR_RETURN(int64_t next, Replay(catalog, log, threads));
+  CARLS_ASSIGN_OR_RETURN(int64_t next, Replay());
   int64_t least = 1;
-  for (const Catalog::Entry& table : catalog.All()) {
+  for (const Catalog::Entry& table : catalog_.All()) {
     table->EndReplay();
     least = std::max(least, table->position() + 1);
   }
-  log.StartAt(std::max(next, least));
-  catalog.set_log(&log);
+  log_.StartAt(std::max(next, least));
+  catalog_.set_log(&log_);
   if (next == 0 || next >= least) return absl::OkStatus();
   // Checkpoints are ahead of a log that had failed, and would leave a gap in
   // it.
-  for (const Catalog::Entry& table : catalog.All())
-    CARLS_RETURN_IF_ERROR(SaveIfChanged(*table, log, threads));
-  return log.DropBefore(least);
+  CARLS_RETURN_IF_ERROR(SaveChanged());
+  return log_.DropBefore(least);
 }
 
-absl::StatusOr<int64_t> DataDirectory::Replay(Catalog& catalog, WriteLog& log,
-                                              const Threads& threads) const {
-  const auto take = [&](const LogEntry& entry,
+absl::StatusOr<int64_t> DataDirectory::Replay() const {
+  const auto take = [&](const pb::LogEntry& entry, const Ledger& ledger,
                         const ByteSource& rows) -> absl::Status {
-    if (!catalog.Find(entry.table, entry.ledger.table_id).ok() &&
-        IsDropped(entry.table, entry.ledger.table_id))
-      return absl::OkStatus();
-    if (!catalog.Find(entry.table, 0).ok()) {
+    if (!catalog_.Find(entry.table, ledger.table_id).ok()) {
+      const auto is_dropped = IsDropped(entry.table, ledger.table_id);
+      if (is_dropped.value_or(true)) return is_dropped.status();
+    }
+    if (!catalog_.Find(entry.table, 0).ok()) {
       CARLS_ASSIGN_OR_RETURN(const FileHeader header, ReadHeader(rows));
       if (header.base || header.name != entry.table)
         return absl::DataLossError(absl::StrCat(
@@ -142,10 +133,11 @@ absl::StatusOr<int64_t> DataDirectory::Replay(Catalog& catalog, WriteLog& log,
             StemOf(entry.table), kTableEnding, " is missing."));
       CARLS_ASSIGN_OR_RETURN(const TableOptions options,
                              SavedOptions(rows, header));
-      catalog.Adopt(std::make_unique<HostedTable>(
-          options, Ledger{entry.ledger.table_id, {}}, catalog.budget(), &log));
+      catalog_.Adopt(std::make_unique<HostedTable>(
+          options, Ledger{ledger.table_id, {}}, catalog_.budget(), &log_));
     }
-    return (*catalog.Find(entry.table, 0))->Replay(entry, rows, threads);
+    return (*catalog_.Find(entry.table, 0))
+        ->Replay(entry, ledger, rows, threads_);
   };
   CARLS_ASSIGN_OR_RETURN(const auto paths, ListLog(path_));
   int64_t next = paths.empty() ? 0 : paths.begin()->first;
@@ -164,19 +156,18 @@ absl::StatusOr<int64_t> DataDirectory::Replay(Catalog& catalog, WriteLog& log,
                    << " ends in a write that was cut short, and is dropped.";
       CARLS_RETURN_IF_ERROR(files_.Truncate(path, whole));
     }
-    // A process that was killed may not have synced what is now served.
-    CARLS_RETURN_IF_ERROR(files_.Sync(path));
+    // A process that was killed may not have synced what is now served. If
+    // that fails, a second try would prove nothing: the tables must be saved.
+    log_.Fail(files_.Sync(path));
   }
   CARLS_RETURN_IF_ERROR(files_.Sync(path_));
   return next;
 }
 
-absl::StatusOr<std::unique_ptr<HostedTable>> DataDirectory::LoadTable(
-    const std::string& file, std::shared_ptr<Budget> budget, WriteLog& log,
-    const Threads& threads) const {
+absl::Status DataDirectory::LoadTable(const std::string& file) const {
   CARLS_ASSIGN_OR_RETURN(const auto source, OpenSave(file));
   CARLS_ASSIGN_OR_RETURN(const FileHeader header,
-                         InspectTable(*source, false, threads));
+                         InspectTable(*source, false, threads_));
   CARLS_ASSIGN_OR_RETURN(const TableOptions options,
                          SavedOptions(*source, header));
   const std::string stem = StemOf(header.name);
@@ -200,26 +191,33 @@ absl::StatusOr<std::unique_ptr<HostedTable>> DataDirectory::LoadTable(
   }
   CARLS_RETURN_IF_ERROR(ledger.status());
   auto table =
-      std::make_unique<HostedTable>(options, *ledger, std::move(budget), &log);
-  CARLS_RETURN_IF_ERROR(table->Load(*source, header.mark, threads));
-  return table;
+      std::make_unique<HostedTable>(options, *ledger, catalog_.budget(), &log_);
+  CARLS_RETURN_IF_ERROR(table->Load(*source, header.mark, threads_));
+  catalog_.Adopt(std::move(table));
+  return absl::OkStatus();
 }
 
-absl::Status DataDirectory::SaveIfChanged(HostedTable& table, WriteLog& log,
-                                          const Threads& threads) const {
+absl::Status DataDirectory::SaveChanged() const {
+  absl::Status saved;
+  for (const Catalog::Entry& table : catalog_.All())
+    saved.Update(Guarded([&] { return SaveIfChanged(*table); }));
+  return saved;
+}
+
+absl::Status DataDirectory::SaveIfChanged(HostedTable& table) const {
   const std::string stem = StemOf(table.options().name);
   const auto save = [&](HostedTable::SaveRows save_rows, const Ledger& ledger) {
     return WriteAtomically(stem + kTableEnding, [&](ByteSink sink) {
       CARLS_RETURN_IF_ERROR(save_rows(sink));
       // No table may get ahead of the others' log. If that has failed, it is
       // these files that mend it.
-      log.Sync().IgnoreError();
+      log_.Sync().IgnoreError();
       // In this order, a crash between the two cannot make a repeated write
       // count twice.
       return WriteLedger(stem + kLedgerEnding, ledger);
     });
   };
-  return table.SaveIfChanged(save, threads);
+  return table.SaveIfChanged(save, threads_);
 }
 
 }  // namespace carls

@@ -2,14 +2,10 @@
 
 #include <memory>
 #include <string>
-#include <vector>
 
 #include "absl/status/statusor.h"
-#include "kernels/base/threads.h"
 #include "kernels/platform/file_system.h"
-#include "kernels/rows/budget.h"
 #include "kernels/server/catalog.h"
-#include "kernels/server/hosted_table.h"
 #include "kernels/server/write_log.h"
 
 namespace carls {
@@ -19,44 +15,43 @@ namespace carls {
 // in any process, has a directory.
 class DataDirectory {
  public:
-  // Creates the directory if need be.
-  static absl::StatusOr<std::unique_ptr<DataDirectory>> Open(
-      const std::string& path);
+  // `log` writes to `path`, which is absolute.
+  DataDirectory(std::string path, Catalog& catalog, WriteLog& log,
+                const Threads& threads)
+      : path_(std::move(path)),
+        catalog_(catalog),
+        log_(log),
+        threads_(threads) {}
 
-  const std::string& path() const { return path_; }
-
-  // Fills an empty catalog, whose tables will write to `log`. An error names
-  // the file.
-  absl::Status Load(Catalog& catalog, WriteLog& log,
-                    const Threads& threads) const;
-
-  absl::Status SaveIfChanged(HostedTable& table, WriteLog& log,
-                             const Threads& threads) const;
+  // Creates the directory if need be, and fills the catalog, which is empty. An
+  // error names the file.
+  absl::Status Open();
+  // Saves each table that has changed, even if another fails.
+  absl::Status SaveChanged() const;
 
   // A table is dropped once it has a mark, a file that outlasts its own files
   // and its entries in the log.
   absl::Status MarkDropped(const HostedTable& table) const;
-  bool IsDropped(absl::string_view name, int64_t id) const;
+  absl::StatusOr<bool> IsDropped(absl::string_view name, int64_t id) const;
   // Removes the files of the marked tables, and with `marks` those too.
   absl::Status RemoveDropped(bool marks) const;
 
  private:
-  DataDirectory(std::string path, std::unique_ptr<FileLock> lock)
-      : path_(std::move(path)), lock_(std::move(lock)) {}
-
   // The path of a table's files, less their endings.
   std::string StemOf(absl::string_view name) const;
   std::string MarkOf(absl::string_view name, int64_t id) const;
-  absl::StatusOr<std::unique_ptr<HostedTable>> LoadTable(
-      const std::string& file, std::shared_ptr<Budget> budget, WriteLog& log,
-      const Threads& threads) const;
+  absl::Status Lock();
+  absl::Status LoadTable(const std::string& file) const;
   // Returns the number of the entry that would come next, or 0 without a log.
-  absl::StatusOr<int64_t> Replay(Catalog& catalog, WriteLog& log,
-                                 const Threads& threads) const;
+  absl::StatusOr<int64_t> Replay() const;
+  absl::Status SaveIfChanged(HostedTable& table) const;
 
   const std::string path_;
   FileSystem& files_ = FileSystemOf(path_);
-  const std::unique_ptr<FileLock> lock_;
+  Catalog& catalog_;
+  WriteLog& log_;
+  const Threads& threads_;
+  std::unique_ptr<FileLock> lock_;
 };
 
 }  // namespace carls

@@ -2,25 +2,27 @@
 
 #include <utility>
 #include <variant>
-#include <vector>
 
-#include "absl/status/status.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
-#include "generated/protos.h"
-#include "kernels/base/cancellation.h"
-#include "kernels/base/status.h"
 #include "kernels/io/guarded.h"
-#include "kernels/server/hosted_table.h"
 #include "kernels/server/server_call.h"
-#include "kernels/service/codec.h"
 #include "kernels/service/reflection.h"
 #include "kernels/service/wire.h"
-#include "kernels/store/calls.h"
 
 namespace carls {
 
 namespace {
+
+// A client in another language need not name its protocol. Our own earlier ones
+// did not either, but they are written in C++ and always send an id.
+absl::Status CheckClient(const ServerCall& call, const pb::Header& header) {
+  if (header.protocol != 0) return CheckProtocols(kProtocol, header.protocol);
+  const bool is_ours = header.client != 0 &&
+                       absl::StrContains(call.stream.UserAgent(), "grpc-c++/");
+  return is_ours ? CheckProtocols(kProtocol, kFirstProtocol) : absl::OkStatus();
+}
 
 // A call of one request and one reply, as service/wire.h describes it.
 template <class Call>
@@ -66,6 +68,7 @@ template <class Call>
 absl::Status OnTable(const ServerCall& call) {
   CARLS_ASSIGN_OR_RETURN(auto request,
                          call.Receive<typename Rpc<Call>::Request>());
+  CARLS_RETURN_IF_ERROR(CheckClient(call, request.header));
   CARLS_ASSIGN_OR_RETURN(
       const Catalog::Entry table,
       call.catalog.Find(request.header.table, request.header.table_id));
@@ -87,6 +90,7 @@ absl::Status List(const ServerCall& call) {
 
 absl::Status Open(const ServerCall& call) {
   CARLS_ASSIGN_OR_RETURN(const auto request, call.Receive<pb::OpenRequest>());
+  CARLS_RETURN_IF_ERROR(CheckClient(call, request.header));
   CARLS_ASSIGN_OR_RETURN(
       const Catalog::Entry table,
       call.catalog.Open(request.header.table, request.config));
@@ -95,6 +99,7 @@ absl::Status Open(const ServerCall& call) {
 
 absl::Status Drop(const ServerCall& call) {
   CARLS_ASSIGN_OR_RETURN(const auto request, call.Receive<pb::TableRequest>());
+  CARLS_RETURN_IF_ERROR(CheckClient(call, request.header));
   CARLS_RETURN_IF_ERROR(
       call.catalog.Drop(request.header.table, request.header.table_id));
   ReleaseFreedMemory();

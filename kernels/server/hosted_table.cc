@@ -68,8 +68,9 @@ pb::TableInfo HostedTable::Describe() {
   calls::Describe call;
   store_.Run(call, {}).IgnoreError();  // A local store cannot fail at this.
   if (log_ != nullptr) call.stats.disk_error = log_->trouble().message();
-  pb::TableInfo info =
-      WriteInfo({options_.name, id_, table_->config(), call.stats});
+  pb::TableInfo info = {options_.name, id_, table_->config()};
+  Codec codec(Codec::Mode::kWrite, options_);
+  Carry(codec, call.stats, info);
   info.last_removal = store_.LastRemoval();
   return info;
 }
@@ -120,12 +121,14 @@ absl::Status HostedTable::Write(
 
 absl::Status HostedTable::Log(int64_t client, int64_t sequence,
                               int64_t last_removal, const calls::Apply* step) {
-  const LogEntry entry = {
+  const pb::LogEntry entry = {
       options_.name,
-      {id_, {{client, sequence}}, store_.RemovalsSince(last_removal)},
+      MessageOf(
+          {id_, {{client, sequence}}, store_.RemovalsSince(last_removal)}),
       step ? std::optional(step->scale) : std::nullopt,
       step ? step->rate_factor : 1,
       step ? step->decay : 0,
+      /*synced=*/0,
       follows_};
   CARLS_ASSIGN_OR_RETURN(
       mark_, log_->Append(entry, [&](int64_t number, ByteSink sink) {
@@ -135,7 +138,7 @@ absl::Status HostedTable::Log(int64_t client, int64_t sequence,
       }));
   follows_ = position_ = mark_;
   store_.NoteLogged();
-  return absl::OkStatus();
+  return log_->Confirm();
 }
 
 absl::Status HostedTable::Load(const ByteSource& checkpoint, int64_t mark,
@@ -150,9 +153,9 @@ absl::Status HostedTable::Load(const ByteSource& checkpoint, int64_t mark,
   return store_.Run(calls::Restore{checkpoint, true}, threads);
 }
 
-absl::Status HostedTable::Replay(const LogEntry& logged, const ByteSource& rows,
+absl::Status HostedTable::Replay(const pb::LogEntry& logged,
+                                 const Ledger& entry, const ByteSource& rows,
                                  const Threads& threads) {
-  const Ledger& entry = logged.ledger;
   absl::MutexLock lock(write_mutex_);
   if (entry.position > position_) {
     receipts_.Add(entry.writes);
@@ -166,15 +169,15 @@ absl::Status HostedTable::Replay(const LogEntry& logged, const ByteSource& rows,
     return absl::DataLossError(
         absl::StrCat(rows.name(), " does not follow from the files of table \"",
                      options_.name,
-                     "\". They were replaced after a crash, as by a server of "
-                     "an older release. To start from them and lose the writes "
+                     "\". They were replaced after a crash. To start from them "
+                     "and lose the writes "
                      "in the log, remove the *.log files."));
   }
   follows_ = mark_ = entry.position;
   ++writes_;
   if (!logged.step_scale) return store_.Replay(rows, threads);
   calls::Apply step = {{}, *logged.step_scale};
-  step.rate_factor = logged.rate_factor;
+  step.rate_factor = logged.rate_factor.value_or(1);
   step.decay = logged.decay;
   return store_.ReplayStep(rows, header, step, threads);
 }

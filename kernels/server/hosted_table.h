@@ -3,7 +3,6 @@
 #include <cstdint>
 #include <memory>
 
-#include "absl/base/thread_annotations.h"
 #include "absl/functional/function_ref.h"
 #include "absl/synchronization/mutex.h"
 #include "generated/protos.h"
@@ -56,8 +55,8 @@ class HostedTable {
   // for it, and is then told that there are no more.
   absl::Status Load(const ByteSource& checkpoint, int64_t mark,
                     const Threads& threads);
-  absl::Status Replay(const LogEntry& logged, const ByteSource& rows,
-                      const Threads& threads);
+  absl::Status Replay(const pb::LogEntry& logged, const Ledger& entry,
+                      const ByteSource& rows, const Threads& threads);
   void EndReplay() { store_.NoteLogged(); }
   int64_t position();
 

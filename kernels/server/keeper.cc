@@ -11,32 +11,22 @@
 
 namespace carls {
 
-Keeper::Keeper(std::unique_ptr<DataDirectory> directory, Periods periods,
-               Catalog& catalog, const Threads& threads)
-    : directory_(std::move(directory)),
-      periods_(periods),
+Keeper::Keeper(const std::string& path, Periods periods, Catalog& catalog,
+               const Threads& threads)
+    : periods_(periods),
       catalog_(catalog),
-      threads_(threads),
-      log_(directory_->path(), periods.sync == absl::ZeroDuration(),
-           [this] { ReportHealth(); }) {}
+      log_(path, periods.sync == absl::ZeroDuration(),
+           [this] { ReportHealth(); }),
+      directory_(path, catalog, log_, threads) {}
 
-absl::StatusOr<std::unique_ptr<Keeper>> Keeper::Start(const std::string& path,
-                                                      Periods periods,
-                                                      Catalog& catalog,
-                                                      const Threads& threads) {
-  CARLS_ASSIGN_OR_RETURN(auto directory, DataDirectory::Open(path));
-  std::unique_ptr<Keeper> keeper(
-      new Keeper(std::move(directory), periods, catalog, threads));
-  CARLS_RETURN_IF_ERROR(
-      keeper->directory_->Load(catalog, keeper->log_, threads));
-  catalog.set_eraser(absl::bind_front(&Keeper::Erase, keeper.get()));
-  keeper->compactor_ = std::thread(&Keeper::CompactUntilStopped, keeper.get());
-  if (periods.sync > absl::ZeroDuration())
-    keeper->syncer_ = std::thread(&Keeper::SyncUntilStopped, keeper.get());
-  return keeper;
+absl::Status Keeper::Start() {
+  CARLS_RETURN_IF_ERROR(directory_.Open());
+  catalog_.set_eraser(absl::bind_front(&Keeper::Erase, this));
+  compactor_ = std::thread(&Keeper::CompactUntilStopped, this);
+  if (periods_.sync > absl::ZeroDuration())
+    syncer_ = std::thread(&Keeper::SyncUntilStopped, this);
+  return absl::OkStatus();
 }
-
-Keeper::~Keeper() { StopThreads(); }
 
 void Keeper::StopThreads() {
   stop_syncer_.Cancel();
@@ -96,31 +86,29 @@ absl::Status Keeper::Erase(HostedTable& table,
   absl::MutexLock lock(files_mutex_);
   // The drop must not get ahead of the other tables' writes.
   log_.Sync().IgnoreError();
-  const absl::Status marked = directory_->MarkDropped(table);
+  const absl::Status marked = directory_.MarkDropped(table);
   // A mark that is there, though perhaps not synced, drops it at the next
   // start.
-  if (directory_->IsDropped(table.options().name, table.id())) forget();
+  if (marked.ok() ||
+      directory_.IsDropped(table.options().name, table.id()).value_or(false))
+    forget();
   CARLS_RETURN_IF_ERROR(marked);
-  return directory_->RemoveDropped(false);
+  return directory_.RemoveDropped(false);
 }
 
 absl::Status Keeper::Compact() {
   absl::MutexLock lock(files_mutex_);
   const absl::Status status = Guarded([&] {
     // First, since a new table may have the name of a dropped one.
-    CARLS_RETURN_IF_ERROR(directory_->RemoveDropped(false));
+    CARLS_RETURN_IF_ERROR(directory_.RemoveDropped(false));
     // No write has begun since such a failure, so the tables' files will hold
     // all.
     const bool has_failed = !log_.failure().ok();
     const int64_t next = log_.Roll();
-    absl::Status saved;
-    for (const Catalog::Entry& table : catalog_.All())
-      saved.Update(Guarded(
-          [&] { return directory_->SaveIfChanged(*table, log_, threads_); }));
-    CARLS_RETURN_IF_ERROR(saved);
+    CARLS_RETURN_IF_ERROR(directory_.SaveChanged());
     CARLS_RETURN_IF_ERROR(log_.DropBefore(has_failed ? INT64_MAX : next));
     if (has_failed) log_.Recover();
-    return directory_->RemoveDropped(true);
+    return directory_.RemoveDropped(true);
   });
   log_.NoteCompaction(status);
   return status;

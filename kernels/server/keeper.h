@@ -1,18 +1,12 @@
 #pragma once
 
 #include <functional>
-#include <memory>
 #include <string>
 #include <thread>
 
-#include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
-#include "absl/time/time.h"
 #include "kernels/base/cancellation.h"
-#include "kernels/base/threads.h"
-#include "kernels/server/catalog.h"
 #include "kernels/server/data_directory.h"
-#include "kernels/server/write_log.h"
 
 namespace carls {
 
@@ -26,13 +20,13 @@ class Keeper {
     absl::Duration save;
   };
 
-  // Loads the tables into `catalog`, which must be empty.
-  static absl::StatusOr<std::unique_ptr<Keeper>> Start(const std::string& path,
-                                                       Periods periods,
-                                                       Catalog& catalog,
-                                                       const Threads& threads);
-  ~Keeper();
+  // `path` is absolute, since the process may move to another directory.
+  Keeper(const std::string& path, Periods periods, Catalog& catalog,
+         const Threads& threads);
+  ~Keeper() { StopThreads(); }
 
+  // Loads the tables into the catalog, which must be empty.
+  absl::Status Start();
   // Tells `report` whether all is well, now and at each change. It may be null.
   void ReportHealthTo(std::function<void(bool)> report);
   // Once no call runs: saves the tables, and leaves no log. It may be repeated.
@@ -40,8 +34,6 @@ class Keeper {
   const WriteLog& log() const { return log_; }
 
  private:
-  Keeper(std::unique_ptr<DataDirectory> directory, Periods periods,
-         Catalog& catalog, const Threads& threads);
   void ReportHealth();
   void SyncUntilStopped();
   void CompactUntilStopped();
@@ -50,11 +42,10 @@ class Keeper {
   absl::Status Erase(HostedTable& table, absl::FunctionRef<void()> forget);
   void StopThreads();
 
-  const std::unique_ptr<DataDirectory> directory_;
   const Periods periods_;
   Catalog& catalog_;
-  const Threads& threads_;
   WriteLog log_;
+  DataDirectory directory_;
 
   // Held while the tables' files change.
   absl::Mutex files_mutex_;

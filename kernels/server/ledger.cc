@@ -5,8 +5,6 @@
 #include "absl/strings/str_cat.h"
 #include "kernels/base/limits.h"
 #include "kernels/base/status.h"
-#include "kernels/config/proto.h"
-#include "kernels/format/records.h"
 #include "kernels/io/files.h"
 #include "kernels/service/codec.h"
 

@@ -22,7 +22,8 @@ constexpr uint32_t kVersion = 1;
 constexpr char kEnding[] = ".log";
 
 struct WholeEntry {
-  LogEntry entry;
+  pb::LogEntry entry;
+  Ledger ledger;
   absl::Cord rows;
   uint64_t end;
 };
@@ -38,11 +39,7 @@ absl::StatusOr<WholeEntry> ReadEntry(const ByteSource& file, uint64_t offset) {
   const auto ledger =
       message.ok() ? LedgerOf(message->ledger) : message.status();
   if (!ledger.ok()) return absl::DataLossError("");
-  WholeEntry whole = {{message->table, *ledger, message->step_scale,
-                       message->rate_factor.value_or(1), message->decay,
-                       message->follows, message->synced},
-                      {},
-                      offset};
+  WholeEntry whole = {*message, *ledger, {}, offset};
   while (true) {
     CARLS_ASSIGN_OR_RETURN(std::string piece, ReadNext(file, whole.end));
     if (piece.empty()) return whole;
@@ -107,14 +104,12 @@ absl::StatusOr<std::map<int64_t, std::string>> ListLog(
   return paths;
 }
 
-absl::Status WriteEntry(const LogEntry& entry,
+absl::Status WriteEntry(const pb::LogEntry& entry,
                         absl::FunctionRef<absl::Status(ByteSink)> save,
                         uint64_t offset, ByteSink sink) {
   constexpr size_t kWorthRecord = 64 << 10;
   RecordWriter writer(sink, {}, offset);
-  const std::string head(Serialize(pb::LogEntry{
-      entry.table, MessageOf(entry.ledger), entry.step_scale, entry.rate_factor,
-      entry.decay, entry.synced, entry.follows}));
+  const std::string head(Serialize(entry));
   CARLS_RETURN_IF_ERROR(writer.Write({kMagic, BytesOf(&kVersion), head}));
   std::string waiting;
   CARLS_RETURN_IF_ERROR(save([&](absl::string_view bytes) {
@@ -127,9 +122,8 @@ absl::Status WriteEntry(const LogEntry& entry,
   return writer.Write({});
 }
 
-absl::StatusOr<uint64_t> ReadEntries(
-    const ByteSource& file, int64_t& next,
-    absl::FunctionRef<absl::Status(const LogEntry&, const ByteSource&)> take) {
+absl::StatusOr<uint64_t> ReadEntries(const ByteSource& file, int64_t& next,
+                                     TakeEntry take) {
   uint64_t offset = 0;
   while (offset < file.size()) {
     absl::StatusOr<WholeEntry> whole = ReadEntry(file, offset);
@@ -149,7 +143,7 @@ absl::StatusOr<uint64_t> ReadEntries(
     const auto rows =
         OpenCord(std::move(whole->rows),
                  absl::StrCat("Entry ", next++, " of ", file.name()));
-    CARLS_RETURN_IF_ERROR(take(whole->entry, *rows));
+    CARLS_RETURN_IF_ERROR(take(whole->entry, whole->ledger, *rows));
     offset = whole->end;
   }
   return offset;

@@ -1,6 +1,7 @@
 #include "kernels/server/server.h"
 
 #include <algorithm>
+#include <filesystem>
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/log/log.h"
@@ -9,9 +10,7 @@
 #include "kernels/base/status.h"
 #include "kernels/io/guarded.h"
 #include "kernels/remote/last_steps.h"
-#include "kernels/remote/remote_store.h"
 #include "kernels/server/handlers.h"
-#include "kernels/server/hosted_table.h"
 #include "kernels/service/access.h"
 #include "kernels/service/forks.h"
 
@@ -58,11 +57,17 @@ absl::Status Server::Listen(const ServerOptions& options) {
                          ListenerOptionsFor(options));
   CARLS_ASSIGN_OR_RETURN(const Transport* transport, LoadTransport());
   if (!options.data_dir.empty()) {
-    CARLS_ASSIGN_OR_RETURN(
-        keeper_, Keeper::Start(options.data_dir,
-                               {absl::Seconds(options.sync_every_seconds),
-                                absl::Seconds(options.save_every_seconds)},
-                               *catalog_, pool_.threads()));
+    std::error_code error;
+    const std::string path = std::filesystem::absolute(options.data_dir, error);
+    CARLS_RETURN_IF_ERROR(absl::ErrnoToStatus(
+        error.value(), "Cannot find the full path of " + options.data_dir));
+    auto keeper = std::make_unique<Keeper>(
+        path,
+        Keeper::Periods{absl::Seconds(options.sync_every_seconds),
+                        absl::Seconds(options.save_every_seconds)},
+        *catalog_, pool_.threads());
+    CARLS_RETURN_IF_ERROR(keeper->Start());
+    keeper_ = std::move(keeper);
   }
   if (options.replicas)
     CARLS_RETURN_IF_ERROR(

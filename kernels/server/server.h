@@ -6,10 +6,8 @@
 
 #include "absl/status/statusor.h"
 #include "absl/synchronization/notification.h"
-#include "absl/time/time.h"
 #include "kernels/platform/thread_pool.h"
 #include "kernels/server/call_tally.h"
-#include "kernels/server/catalog.h"
 #include "kernels/server/keeper.h"
 #include "kernels/service/transport.h"
 

@@ -1,16 +1,8 @@
 #pragma once
 
-#include "absl/status/statusor.h"
-#include "absl/strings/cord.h"
-#include "generated/protos.h"
-#include "kernels/base/status.h"
-#include "kernels/base/threads.h"
-#include "kernels/config/proto.h"
 #include "kernels/server/catalog.h"
-#include "kernels/server/hosted_table.h"
 #include "kernels/service/codec.h"
 #include "kernels/service/transport.h"
-#include "kernels/store/calls.h"
 
 namespace carls {
 

@@ -5,26 +5,11 @@
 #include <utility>
 #include <vector>
 
-#include "absl/status/statusor.h"
-#include "absl/strings/cord.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/string_view.h"
-#include "absl/types/span.h"
-#include "generated/protos.h"
 #include "kernels/base/limits.h"
 #include "kernels/base/memory.h"
-#include "kernels/base/status.h"
-#include "kernels/format/records.h"
-#include "kernels/model/gradient.h"
-#include "kernels/model/keys.h"
-#include "kernels/model/options.h"
-#include "kernels/model/step_report.h"
-#include "kernels/server/hosted_table.h"
 #include "kernels/server/server_call.h"
-#include "kernels/service/codec.h"
-#include "kernels/service/messages.h"
 #include "kernels/service/wire.h"
-#include "kernels/store/calls.h"
 
 namespace carls {
 

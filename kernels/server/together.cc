@@ -3,10 +3,7 @@
 #include <atomic>
 #include <vector>
 
-#include "absl/types/span.h"
-#include "generated/protos.h"
 #include "kernels/base/limits.h"
-#include "kernels/base/status.h"
 #include "kernels/io/guarded.h"
 #include "kernels/server/server_call.h"
 
@@ -16,8 +13,9 @@ namespace {
 // One of the calls of a Together.
 class PartStream final : public MessageStream {
  public:
-  PartStream(absl::Span<const pb::Part> requests, pb::Part& reply)
-      : requests_(requests), reply_(reply) {}
+  PartStream(const MessageStream& whole, absl::Span<const pb::Part> requests,
+             pb::Part& reply)
+      : whole_(whole), requests_(requests), reply_(reply) {}
 
   bool Read(absl::Cord& message) override {
     if (requests_.empty()) return false;
@@ -29,8 +27,10 @@ class PartStream final : public MessageStream {
     reply_.message.bytes = message;
     return true;
   }
+  absl::string_view UserAgent() const override { return whole_.UserAgent(); }
 
  private:
+  const MessageStream& whole_;
   absl::Span<const pb::Part> requests_;
   pb::Part& reply_;
 };
@@ -61,8 +61,8 @@ absl::Status HandleTogether(const ServerCall& call, PartHandler handle) {
           !results[chain].ok())
         return;
       pb::Part& reply = replies.parts[c];
-      PartStream stream(parts.subspan(calls[c], calls[c + 1] - calls[c]),
-                        reply);
+      PartStream stream(
+          call.stream, parts.subspan(calls[c], calls[c + 1] - calls[c]), reply);
       const absl::Status status = Guarded([&] {
         return handle(parts[calls[c]].method,
                       {stream, call.catalog, call.threads});

@@ -53,11 +53,12 @@ void WriteLog::StartAt(int64_t next) {
 }
 
 absl::StatusOr<int64_t> WriteLog::Append(
-    LogEntry entry, absl::FunctionRef<absl::Status(int64_t, ByteSink)> save) {
-  absl::ReleasableMutexLock lock(append_mutex_);
+    pb::LogEntry entry,
+    absl::FunctionRef<absl::Status(int64_t, ByteSink)> save) {
+  absl::MutexLock lock(append_mutex_);
   CARLS_RETURN_IF_ERROR(this->failure());
   const int64_t number = entry.ledger.position = next_;
-  Fail(Guarded([&]() -> absl::Status {
+  const absl::Status written = Guarded([&]() -> absl::Status {
     if (file_ == nullptr) {
       const std::string path = LogPath(directory_, number);
       // The log holds rows, which their owner may have made private elsewhere.
@@ -73,13 +74,10 @@ absl::StatusOr<int64_t> WriteLog::Append(
           return file_->Append(bytes);
         }));
     return file_->Flush(size_);
-  }));
-  CARLS_RETURN_IF_ERROR(this->failure());
-  ++next_;
-  const std::shared_ptr<File> file = file_;
-  lock.Release();
-  if (sync_each_) CARLS_RETURN_IF_ERROR(Sync(file));
-  return number;
+  });
+  if (written.ok()) return next_++;
+  Fail(written);
+  return failure();
 }
 
 absl::Status WriteLog::Sync(const std::shared_ptr<File>& file) {

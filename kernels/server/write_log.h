@@ -7,7 +7,6 @@
 #include <optional>
 #include <string>
 
-#include "absl/base/thread_annotations.h"
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
@@ -32,12 +31,15 @@ class WriteLog {
   // Before the first entry, which gets this number.
   void StartAt(int64_t next);
 
-  // Numbers the entry, and returns once the system has it, or with `sync_each`
-  // the disk. save(number, sink) writes its rows.
+  // Numbers the entry, and returns once the system has it. A replay may find it
+  // from then on, whatever fails later. save(number, sink) writes its rows.
   absl::StatusOr<int64_t> Append(
-      LogEntry entry, absl::FunctionRef<absl::Status(int64_t, ByteSink)> save);
+      pb::LogEntry entry,
+      absl::FunctionRef<absl::Status(int64_t, ByteSink)> save);
   // Returns once the disk has all entries so far.
   absl::Status Sync();
+  // Comes between an entry and its reply.
+  absl::Status Confirm() { return sync_each_ ? Sync() : failure(); }
   // When an entry last reached the disk, if one has.
   std::optional<absl::Time> last_synced() const;
 

@@ -3,11 +3,8 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "absl/types/span.h"
 #include "kernels/base/limits.h"
 #include "kernels/config/config.h"
-#include "kernels/config/proto.h"
-#include "kernels/model/keys.h"
 
 namespace carls {
 
@@ -75,30 +72,10 @@ void Carry(Codec& codec, Stats& stats, pb::TableInfo& info) {
   codec.Value(info.admissions, stats.admissions);
   codec.Value(info.evictions, stats.evictions);
   codec.Value(info.index_bytes, stats.index_bytes);
-  if (codec.writing()) info.search_recall = stats.search_recall;
-  stats.search_recall = info.search_recall.value_or(1);
-  if (codec.writing()) info.clock = stats.clock;
-  stats.clock = info.clock.value_or(stats.step);
+  codec.Value(info.search_recall, stats.search_recall);
+  codec.Value(info.clock, stats.clock);
   codec.Value(info.turned_away, stats.turned_away);
   codec.Value(info.disk_error, stats.disk_error);
-}
-
-pb::TableInfo WriteInfo(TableInfo info) {
-  pb::TableInfo message = {info.name, info.id, info.config};
-  const TableOptions unused;
-  Codec codec(Codec::Mode::kWrite, unused);
-  Carry(codec, info.stats, message);
-  message.knows_sizes = info.knows_sizes;
-  return message;
-}
-
-TableInfo ReadInfo(pb::TableInfo message) {
-  TableInfo info = {
-      message.name, message.id, message.config, {}, message.knows_sizes};
-  const TableOptions unused;
-  Codec codec(Codec::Mode::kRead, unused);
-  Carry(codec, info.stats, message);
-  return info;
 }
 
 void Carry(Codec& codec, Sampler& sampler, pb::NegativeSamplerConfig& field) {
@@ -145,7 +122,6 @@ void Carry(Codec& codec, Batch& batch, pb::LossRequest& request) {
   codec.Array(request.inputs, batch.inputs,
               {codec.dim(), batch.positives->examples()});
   codec.Value(request.unit_rows, batch.unit_rows);
-  codec.Value(request.own_directions, batch.own_directions);
   if (codec.writing())
     request.hard_counts.bytes = CopyOf(batch.positives->hard_counts);
   if (!codec.reading() || request.hard_counts.bytes.empty()) return;

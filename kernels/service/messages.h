@@ -3,33 +3,11 @@
 #pragma once
 
 #include <optional>
-#include <string>
 
-#include "generated/protos.h"
-#include "kernels/model/assignment.h"
-#include "kernels/model/batch.h"
-#include "kernels/model/draw.h"
-#include "kernels/model/gradient.h"
-#include "kernels/model/options.h"
-#include "kernels/model/positives.h"
-#include "kernels/model/search_request.h"
-#include "kernels/model/stats.h"
-#include "kernels/model/step_report.h"
 #include "kernels/service/codec.h"
 #include "kernels/store/calls.h"
 
 namespace carls {
-
-// What List and Open tell of a table.
-struct TableInfo {
-  std::string name;
-  int64_t id;
-  std::string config;
-  Stats stats;
-  bool knows_sizes = true;
-};
-pb::TableInfo WriteInfo(TableInfo info);
-TableInfo ReadInfo(pb::TableInfo message);
 
 // Of a search or a score.
 template <class Request>

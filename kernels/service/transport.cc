@@ -26,7 +26,17 @@ absl::StatusOr<const Transport*> Load() {
 
 }  // namespace
 
+absl::Status CheckProtocols(int64_t server, int64_t client) {
+  if (server == client) return absl::OkStatus();
+  return absl::UnimplementedError(absl::StrCat(
+      "The server has protocol ", server, ", and the client has protocol ",
+      client, ". Upgrade carls-ops or carls-lite on the ",
+      server < client ? "server" : "client",
+      ", so that both have one release."));
+}
+
 absl::StatusOr<const Transport*> LoadTransport() {
+  if (const Transport* substitute = substitute_transport) return substitute;
   static const auto* const loaded =
       new absl::StatusOr<const Transport*>(Load());
   return *loaded;

@@ -2,6 +2,7 @@
 // of its own, as not every build of TensorFlow has gRPC to link to.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -16,8 +17,12 @@
 
 namespace carls {
 
-// Raise it when a client may send a field that an older server would pass over.
-inline constexpr int64_t kProtocol = 1;
+// Raise it when the two ends would read a message differently.
+inline constexpr int64_t kProtocol = 2;
+// That of the releases whose servers, or whose clients, name none.
+inline constexpr int64_t kFirstProtocol = 1;
+// Unimplemented unless they are the same. The error says which end to upgrade.
+absl::Status CheckProtocols(int64_t server, int64_t client);
 
 inline constexpr absl::string_view kServiceName = "carls.service.Tables";
 inline constexpr int64_t kMaxMessageBytes = 1 << 30;
@@ -38,6 +43,8 @@ class MessageStream {
   virtual bool Write(const absl::Cord& message, bool last) = 0;
   // Whether the other side has given up. Safe to call from many threads.
   virtual bool IsCancelled() const { return false; }
+  // On a server, what the client's gRPC calls itself.
+  virtual absl::string_view UserAgent() const { return ""; }
 };
 
 struct ChannelOptions {
@@ -102,6 +109,9 @@ struct Transport {
   std::unique_ptr<Listener> (*listen)(const ListenerOptions&,
                                       std::vector<Method>);
 };
+
+// Unless it is null, it takes the place of gRPC in the whole process.
+inline std::atomic<const Transport*> substitute_transport = nullptr;
 
 // Loads the library, which exports a Transport named kCarlsTransport.
 absl::StatusOr<const Transport*> LoadTransport();

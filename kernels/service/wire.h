@@ -2,13 +2,7 @@
 // server alike. The four calls that stream have code of their own on each side.
 #pragma once
 
-#include "absl/types/span.h"
-#include "generated/protos.h"
-#include "kernels/model/batch.h"
-#include "kernels/model/options.h"
-#include "kernels/service/codec.h"
 #include "kernels/service/messages.h"
-#include "kernels/store/calls.h"
 
 namespace carls {
 
@@ -94,7 +88,6 @@ inline void Carry(Codec& codec, calls::Search& call, pb::SearchReply& reply) {
   const size_t places = call.request.query_count() * call.request.k;
   codec.Result(reply.scores, call.scores, places);
   codec.ResultKeys(reply.keys, call.keys, places);
-  if (codec.writing()) reply.knows_options = true;
 }
 
 inline void Carry(Codec& codec, calls::Score& call, pb::ScoreRequest& request) {
@@ -255,12 +248,6 @@ inline void Carry(Codec& codec, calls::PerExampleLoss& call,
   codec.Result(reply.positive_values, parts.positive_values,
                cosine * own * codec.dim());
   codec.Result(reply.own_coefficients, parts.own_coefficients, cosine * slots);
-  if (codec.writing()) reply.knows_hardest = true;
-  if (codec.reading() && !reply.knows_hardest &&
-      call.batch.positives->hardest > 0)
-    codec.Require(absl::UnimplementedError(
-        "The server is of an older release, which takes hardest only with a "
-        "shared sampler. Upgrade it."));
 }
 
 inline void Carry(Codec& codec, calls::ExactLoss& call,

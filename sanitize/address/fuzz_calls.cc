@@ -15,12 +15,14 @@
 #include "kernels/service/messages.h"
 #include "sanitize/address/aftermath.h"
 #include "sanitize/address/fuzzers.h"
-#include "sanitize/common/memory_transport.h"
 #include "sanitize/common/schema.h"
 #include "sanitize/common/together.h"
 
 namespace carls::sanitize {
 namespace {
+
+using test::Answer;
+using test::Messages;
 
 // No fewer than the service has methods, and a plan has actions.
 constexpr size_t kMethods = 48, kActions = 28;
@@ -38,11 +40,11 @@ std::unique_ptr<Server> OneThreadServer() {
 Messages ValidRequests(const protobuf::MethodDescriptor& method,
                        const Workload& workload, Dice dice) {
   Messages requests(1);
-  network = [&](absl::string_view called, const Messages& sent) {
+  network.route = [&](absl::string_view called, const Messages& sent) {
     if (called == method.name()) requests = sent;
-    return CallInMemory(called, sent);
+    return network.Deliver(called, sent);
   };
-  const absl::Cleanup stop_listening = [] { network = CallInMemory; };
+  const absl::Cleanup stop_listening = [] { network.route = nullptr; };
   const auto server = OneThreadServer();
   const Threads one_thread;
   Client table = RemoteTable(workload.options, false, server->address());
@@ -79,12 +81,12 @@ void FuzzRequest(Round& round, Input& input) {
   Client filled = RemoteTable(workload.options, true, server->address());
   ExpectOk(User(filled, workload, round.dice.Fork(), {}).Fill());
   // Even a recorded request may rest on calls that this server has not had.
-  const absl::Status status = CallInMemory(method.name(), requests).status;
+  const absl::Status status = network.Deliver(method.name(), requests).status;
   if (!status.ok()) return ExpectOkOrRefusal(status);
   input.Accepts(status);
   // It may have made a table with a strange config.
   const auto client = ValueOf(Connection::Create(server->address(), {}));
-  for (const TableInfo& info : ValueOf(client->List({}))) {
+  for (const pb::TableInfo& info : ValueOf(client->List({}))) {
     TableOptions options = ValueOf(ParseTableOptions(info.config));
     options.name = info.name;
     Client table = RemoteTable(options, true, server->address());
@@ -103,13 +105,13 @@ void FuzzReply(Round& round, Input& input) {
             round.dice.Below(User::kSamplers));
   ExpectOk(user.Fill());
   int calls_before = input.variant() / kActions;
-  network = [&](absl::string_view method, const Messages& requests) {
-    Answer answer = CallInMemory(method, requests);
+  network.route = [&](absl::string_view method, const Messages& requests) {
+    Answer answer = network.Deliver(method, requests);
     if (calls_before-- == 0 && answer.status.ok())
       answer.replies = input.PiecesFor([&] { return answer.replies; });
     return answer;
   };
-  const absl::Cleanup stop_replacing = [] { network = CallInMemory; };
+  const absl::Cleanup stop_replacing = [] { network.route = nullptr; };
   const std::vector<User::Action> actions = User::Actions();
   Expect(actions.size() < kActions, "each action has a variant");
   const size_t action = input.variant() % kActions;

@@ -1,7 +1,6 @@
 // The driver for AddressSanitizer and UndefinedBehaviorSanitizer.
 #include "kernels/service/transport.h"
 #include "sanitize/address/fuzzers.h"
-#include "sanitize/common/memory_transport.h"
 #include "sanitize/common/scenarios.h"
 
 extern "C" const carls::Transport kCarlsTransport;
@@ -9,7 +8,7 @@ extern "C" const carls::Transport kCarlsTransport;
 int main(int argc, char** argv) {
   using namespace carls::sanitize;
   const Task share_over_grpc = [](Round& round) {
-    transport_in_use = &kCarlsTransport;
+    carls::substitute_transport = &kCarlsTransport;
     ShareServer(round);
   };
   const std::map<std::string, Target> targets = {

@@ -8,9 +8,9 @@
 #include "kernels/client/joint_save.h"
 #include "kernels/io/guarded.h"
 #include "kernels/model/options.h"
+#include "kernels/platform/thread_pool.h"
 #include "kernels/remote/connection.h"
 #include "kernels/server/server.h"
-#include "sanitize/common/pool.h"
 #include "sanitize/common/saved.h"
 #include "sanitize/common/tables.h"
 #include "sanitize/common/together.h"
@@ -33,7 +33,7 @@ Size SizeOf(const Round& round) {
 void Crowd(Round& round, const Workload& workload,
            const std::vector<Client*>& tables,
            absl::FunctionRef<void()> meanwhile) {
-  Pool pool(2);
+  ThreadPool pool(3);
   const Threads threads = pool.threads();
   ExpectOk(User(*tables[0], workload, round.dice.Fork(), threads).Fill());
   std::vector<std::thread> running;
@@ -68,7 +68,7 @@ void ShareTable(Round& round) {
 void ShareIndex(Round& round) {
   const Workload workload = ChooseWorkload(round, Size::kIndexed);
   Client table = LocalTable(workload.options, true);
-  Pool pool(2);
+  ThreadPool pool(3);
   const Threads threads = pool.threads();
   ExpectOk(User(table, workload, round.dice.Fork(), threads).Fill());
   std::vector<std::thread> running;

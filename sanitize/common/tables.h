@@ -10,9 +10,13 @@
 #include "kernels/remote/remote_store.h"
 #include "kernels/server/server.h"
 #include "kernels/store/local_store.h"
+#include "kernels/testing/memory_network.h"
 #include "sanitize/common/expect.h"
 
 namespace carls::sanitize {
+
+// How clients reach servers, unless a driver puts gRPC in its place.
+inline test::MemoryNetwork network;
 
 inline Client LocalTable(const TableOptions& options, bool auto_apply) {
   return Client(options, std::make_unique<LocalStore>(options), auto_apply);

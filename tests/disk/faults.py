@@ -1,4 +1,4 @@
-"""Fails each call to the disk in turn, and opens what a crash of the machine would have left.
+"""Fails each of an archive's calls to its disk in turn, and opens what a crash would have left.
 
 It needs `calls.cc` preloaded.
 """
@@ -11,14 +11,11 @@ import os
 import sys
 import tempfile
 import threading
-import time
 from pathlib import Path
 
 import tensorflow as tf
 
 import carls_ops as carls
-from carls_lite import _cli
-from carls_ops._base.errors import as_tensorflows
 
 Hook = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.c_char_p)
 installed = ctypes.c_void_p.in_dll(ctypes.CDLL(None), "disk_hook")
@@ -101,53 +98,6 @@ def keys_in(table):
     return set(table.to_tensors()[0].numpy().tolist())
 
 
-class ServerTrial:
-    """Two tables take turns to gain a key, and a third is dropped. A stop empties the log."""
-
-    def __init__(self, sync_every):
-        self.sync_every = sync_every
-
-    def write(self, disk):
-        for numbers in (range(3), range(3, 6)):
-            server = self._patiently(
-                lambda: carls.Server(data_dir=disk.root, sync_every=self.sync_every)
-            )
-            tables = self._patiently(lambda at=server.address: new_tables(service_address=at))
-            if numbers[0] == 0:
-                self._patiently(
-                    lambda at=server.address: carls.Table(1, name="c", service_address=at)
-                )
-            else:
-                disk.attempt("drop", lambda at=server.address: self._drop(at))
-            for number in numbers:
-                table = tables["ab"[number % 2]]
-                disk.attempt(number, lambda table=table, number=number: table.add([number]))
-                while number not in disk.acknowledged and "disk_error" in table.stats():
-                    time.sleep(0.01)
-            self._patiently(server.stop)
-        assert len(set(disk.acknowledged) - {"drop"}) >= 5
-
-    def _drop(self, address):
-        with as_tensorflows():
-            _cli._client(address).drop("c")
-
-    def _patiently(self, call):
-        with contextlib.suppress(tf.errors.OpError):
-            return call()
-        time.sleep(0.5)
-        return call()
-
-    def check(self, directory, acknowledged, tried):
-        with carls.Server(data_dir=directory) as server:
-            found = set().union(*map(keys_in, new_tables(service_address=server.address).values()))
-            names = [table[0] for table in _cli._client(server.address).list()]
-        assert not ("drop" in acknowledged and b"c" in names)
-        if self.sync_every == 0:
-            assert acknowledged - {"drop"} <= found <= tried, (acknowledged, found, tried)
-        else:
-            assert found == set(range(len(found))), found
-
-
 class ArchiveTrial:
     def write(self, disk):
         archive, table = carls.Archive(disk.root, keep=1), new_tables()["a"]
@@ -202,15 +152,25 @@ def check_new_directories():
             assert {(b"sync", root), (b"sync", root / "new")} <= synced, synced
 
 
+def check_log_is_synced():
+    """The server's other faults are tested in C++, which cannot see the system's calls."""
+    with tempfile.TemporaryDirectory() as scratch:
+        root = Path(scratch).resolve()
+        with (disk := Disk(root, None)).watching(), carls.Server(data_dir=root, sync_every=0) as s:
+            table = carls.Table(1, name="t", service_address=s.address)
+            disk.calls.clear()
+            table.add(["a"])
+            assert disk.calls == ["write", "sync"], disk.calls
+
+
 def main(stride):
     check_new_directories()
-    run(ServerTrial(sync_every=1000), None)
-    for trial in (ServerTrial(sync_every=0), ArchiveTrial()):
-        calls = (disk := run(trial, None)).calls
-        assert set(calls) == {"write", "sync", "rename", "unlink"}
-        chosen = range(0, len(calls), stride)
-        crashes = len(disk.crashes) + sum(len(run(trial, failing).crashes) for failing in chosen)
-        print(f"{type(trial).__name__}: {len(chosen)} calls failed, {crashes} crashes survived")
+    check_log_is_synced()
+    calls = (disk := run(trial := ArchiveTrial(), None)).calls
+    assert set(calls) == {"write", "sync", "rename", "unlink"}
+    chosen = range(0, len(calls), stride)
+    crashes = len(disk.crashes) + sum(len(run(trial, failing).crashes) for failing in chosen)
+    print(f"{len(chosen)} calls failed, {crashes} crashes survived")
 
 
 if __name__ == "__main__":
