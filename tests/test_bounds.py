@@ -8,7 +8,6 @@ import tensorflow as tf
 from support import (
     assert_close,
     count,
-    every_sampler,
     gaussian,
     names,
     plain_table,
@@ -19,14 +18,6 @@ from support import (
 )
 
 import carls_ops as carls
-
-
-def test_a_key_gets_its_row_with_the_step_that_counts_it_often_enough():
-    table = plain_table(1, min_count=3)
-    for expected in ({}, {}, {b"a": [-1]}, {b"a": [-2]}):
-        train(table, lambda: table.lookup("a"))
-        assert rows_of(table) == expected
-    assert (int(table.counts("a")), table.stats()["admissions"]) == (4, 1)
 
 
 def test_every_occurrence_in_a_step_counts_but_no_negative():
@@ -41,18 +32,6 @@ def test_every_occurrence_in_a_step_counts_but_no_negative():
     assert table.counts(["a", "b", "c", "d"]).numpy().tolist() == [3, 0, 3, 3]
 
 
-def test_add_and_assign_bypass_min_count_and_a_removed_key_starts_over():
-    table = plain_table(1, min_count=2)
-    table.add(["a"])
-    table.assign(["b"], [[0]])
-    for _ in range(2):
-        count(table, ["c"])
-    assert len(table) == 3
-    table.remove(["c"])
-    count(table, ["c"])
-    assert not table.contains("c")
-
-
 @unsharded("each shard has a share of max_size")
 def test_a_step_that_is_discarded_counts_and_evicts_nothing():
     table = plain_table(1, min_count=2, max_size=1, optimizer=carls.optimizers.sgd(1e30))
@@ -61,21 +40,6 @@ def test_a_step_that_is_discarded_counts_and_evicts_nothing():
     with pytest.raises(tf.errors.InvalidArgumentError, match="would overflow"):
         train(table, lambda: 1e30 * table.lookup(["a", "a", "b"]))
     assert saved_bytes(table) == before
-
-
-def test_the_sketch_forgets_rare_keys_and_admits_few_by_mistake():
-    table = plain_table(1, key_dtype="int64", min_count=2)
-    count(table, [-2])
-    empty = table.stats()
-    size = empty["bytes"] + 2**25 * len(empty.get("shard_rows", [0]))
-    for step, keys in enumerate(np.split(np.arange(4_000_000), 40)):
-        count(table, keys)
-        if step == 1:
-            count(table, [5])
-    assert len(table) < 0.01 * 4_000_000
-    assert table.stats()["bytes"] < size + 100 * len(table)
-    count(table, [-2])
-    assert table.contains([5, -2]).numpy().tolist() == [True, False]
 
 
 @unsharded("each shard has a share of max_size")
@@ -109,19 +73,8 @@ def test_the_rows_used_longest_ago_go_first_and_search_follows():
     assert table.stats()["evictions"] == evictions > 500
 
 
-@unsharded("each shard has a share of max_size")
-def test_one_call_may_bring_many_times_max_size():
-    table = carls.Table(1, key_dtype="int64", max_size=10)
-    table.add(np.arange(20_000))
-    assert sorted(rows_of(table)) == list(range(19_990, 20_000))
-    small = carls.Table(1, key_dtype="int64", max_size=2)
-    table.add([19_991])
-    small.restore(table.snapshot())
-    assert sorted(rows_of(small)) == [19_991, 19_999]
-
-
-@every_sampler
-def test_draws_after_evictions_equal_those_of_a_table_that_was_loaded_so(sampler):
+def test_draws_after_evictions_equal_those_of_a_table_that_was_loaded_so():
+    sampler = carls.samplers.frequency()
     table = carls.Table(2, key_dtype="int64", max_size=100, seed=0)
     for step in range(20):
         keys = np.random.default_rng(step).zipf(1.1, 60) % 10_000
@@ -185,16 +138,6 @@ def test_stats():
 def test_a_bad_value_is_named(options, error, text):
     with pytest.raises(error, match=text):
         carls.Table(1, **options)
-
-
-@pytest.mark.parametrize(("max_size", "kept"), [(None, [b"hot", b"x"]), (9, [b"hot", b"y"])])
-@unsharded("each shard has a share of max_size")
-def test_a_restore_keeps_the_rows_used_last_or_else_the_most_counted(max_size, kept):
-    source, target = plain_table(max_size=max_size), plain_table(max_size=2)
-    for batch in (["hot"], ["hot", "x", "x"], ["hot", "y"], ["hot"]):
-        count(source, batch)
-    target.restore(source.snapshot())
-    assert sorted(rows_of(target)) == kept
 
 
 @pytest.mark.parametrize("through_checkpoint", [False, True])

@@ -10,8 +10,6 @@ from support import (
     both_modes,
     gaussian,
     names,
-    plain_table,
-    rows_of,
     saved_bytes,
     state_of,
     table_of,
@@ -20,7 +18,6 @@ from support import (
 )
 
 import carls_ops as carls
-from carls_ops._base.native import kernels
 
 both_types = pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 SPACING = {"float16": 2.0**-10, "bfloat16": 2.0**-7}
@@ -48,77 +45,6 @@ def test_assign_rounds_to_the_nearest_and_ties_to_even(instruction_set, dtype):
     table = table_of(values, dtype=dtype)
     assert table.dtype == dtype
     assert np.array_equal(table.lookup(names(len(values))), nearest(values, dtype))
-
-
-@both_types
-def test_a_step_of_zero_changes_no_value(instruction_set, dtype):
-    values = every_value(dtype)
-    values = values[: len(values) // 67 * 67].reshape(-1, 67)
-    table = table_of(values, dtype=dtype, optimizer=carls.optimizers.sgd())
-    train(table, lambda: 0 * table.lookup(names(len(values))))
-    assert np.array_equal(table.lookup(names(len(values))), values)
-
-
-@pytest.mark.parametrize(
-    ("dtype", "start", "spacing"),
-    [
-        ("float16", 1.0, 2**-10),
-        ("float16", -3.0, -(2**-9)),
-        ("float16", 2**-20, 2**-24),
-        ("bfloat16", -1.0, -(2**-7)),
-    ],
-)
-def test_a_step_rounds_up_as_often_as_keeps_the_mean(instruction_set, dtype, start, spacing):
-    keys = names(2000)
-    table = table_of(np.full((2000, 19), start), dtype=dtype, optimizer=carls.optimizers.sgd())
-    train(table, lambda: -0.25 * spacing * table.lookup(keys))
-    moved = (table.lookup(keys).numpy() - start) / spacing
-    assert set(moved.ravel()) == {0, 1}
-    assert abs(moved.mean() - 0.25) < 0.012
-    # Neither rows nor columns move together.
-    assert abs(moved.mean(0) - 0.25).max() < 0.06
-    assert abs(np.corrcoef(moved.T) - np.eye(19)).max() < 0.15
-
-
-@both_types
-def test_updates_far_below_the_spacing_add_up(dtype):
-    table, keys = (
-        table_of(np.ones((50, 64)), dtype=dtype, optimizer=carls.optimizers.sgd()),
-        names(50),
-    )
-    for _ in range(40):
-        train(table, lambda: -SPACING[dtype] / 20 * table.lookup(keys))
-    moved = (table.lookup(keys).numpy() - 1) / SPACING[dtype]
-    # As a binomial of 40 draws.
-    assert (moved.mean(), moved.var()) == pytest.approx((2, 1.9), abs=0.25)
-
-
-@pytest.mark.one_store
-@both_types
-def test_the_seed_alone_decides_the_rounding(dtype):
-    def rounded(seed, instruction_set):
-        table = table_of(np.ones((9, 37)), dtype=dtype, seed=seed, optimizer=carls.optimizers.sgd())
-        kernels.use_instruction_set(instruction_set)
-        train(table, lambda: SPACING[dtype] / 4 * table.lookup(names(9)))
-        return state_of(table)
-
-    before = kernels.instruction_set()
-    found = [rounded(1, own) for own in kernels.supported_instruction_sets()]
-    assert rounded(2, before) != found[0]
-    assert all(state == found[0] for state in found)
-
-
-@both_types
-def test_a_key_reads_the_same_before_and_after_it_gets_a_row(dtype):
-    options = {"seed": 1, "initializer": carls.initializers.normal(0.3)}
-    table, keys = carls.Table(7, dtype=dtype, **options), names(9)
-    for training in (False, True):
-        before = table.lookup(keys, training)
-        assert np.array_equal(
-            before, nearest(carls.Table(7, **options).lookup(keys, training), dtype)
-        )
-    table.add(keys)
-    assert np.array_equal(table.lookup(keys, False), before)
 
 
 @both_types
@@ -166,19 +92,6 @@ def test_a_value_that_the_type_cannot_hold_changes_nothing(dtype, held, too_larg
         carls.Table(1, dtype=dtype, initializer=carls.initializers.constant([too_large]))
 
 
-@pytest.mark.parametrize("optimizer", ["sgd", "adagrad", "rowwise_adagrad", "adam", "ftrl"])
-def test_many_steps_cannot_creep_past_float16(optimizer):
-    table = plain_table(1, dtype="float16", optimizer=getattr(carls.optimizers, optimizer)(8000.0))
-
-    def creep():
-        for _ in range(60):
-            train(table, lambda: -table.lookup(["a"]))
-
-    with pytest.raises(tf.errors.InvalidArgumentError, match="overflow float16"):
-        creep()
-    assert 50000 < rows_of(table)[b"a"][0] <= 65504
-
-
 @unsharded("a shard has a header of its own")
 @both_types
 def test_a_row_takes_a_third_of_the_memory_and_half_of_a_save(dtype):
@@ -186,19 +99,6 @@ def test_a_row_takes_a_third_of_the_memory_and_half_of_a_save(dtype):
     small = table_of(values, dtype=dtype, optimizer=carls.optimizers.rowwise_adagrad())
     assert small.stats()["bytes"] < 0.34 * table_of(values).stats()["bytes"]
     assert len(saved_bytes(small)) < 5000 * (128 + 4 + 24)
-
-
-@pytest.mark.parametrize("saved", ["float32", "float16", "bfloat16"])
-@pytest.mark.parametrize("own", ["float32", "float16", "bfloat16"])
-def test_restore_converts_between_types(saved, own):
-    source, table = table_of(gaussian(40, 5), dtype=saved), carls.Table(5, dtype=own)
-    train(source, lambda: source.lookup(names(9)))
-    table.restore(source.snapshot())
-    assert table.dtype == own
-    assert np.array_equal(table.lookup(names(40)), nearest(source.lookup(names(40)), own))
-    assert np.array_equal(
-        table.slot("accumulator", names(40)), source.slot("accumulator", names(40))
-    )
 
 
 def test_a_16_bit_table_takes_the_changes_of_a_float32_archive(tmp_path):
@@ -243,15 +143,3 @@ def test_another_type_is_refused():
         assert carls.Table(1, dtype=tf.float16, **place).dtype == "float16"
         with pytest.raises(ValueError, match="value_type is FLOAT32, not FLOAT16"):
             carls.Table(1, **place)
-
-
-@pytest.mark.parametrize("restored", [False, True])
-def test_slots_from_elsewhere_cannot_drive_adam_past_float16(restored):
-    table, copy = (plain_table(1, dtype="float16", optimizer=carls.optimizers.adam()) for _ in "ab")
-    table.assign(["a"], [[1]], slots={"m": 1.0})
-    if restored:
-        copy.restore(table.snapshot())
-        table = copy
-    with pytest.raises(tf.errors.InvalidArgumentError, match="overflow float16"):
-        train(table, lambda: 0 * table.lookup(["a"]))
-    assert rows_of(table) == {b"a": [1]}

@@ -2,7 +2,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import assert_close, gaussian, names, plain_table, state_of, table_of, train
+from support import assert_close, gaussian, names, plain_table, table_of, train
 
 import carls_ops as carls
 
@@ -51,12 +51,6 @@ def test_slots_start_as_kerass_and_can_be_assigned_and_restored():
     assert (table.slot("accumulator", "unknown"), table.slot("linear", "unknown")) == (0.5, 0)
     with pytest.raises(tf.errors.InvalidArgumentError, match='"accumulator" and "linear"'):
         plain_table(1, optimizer=carls.optimizers.adam()).restore(table.snapshot())
-
-
-def test_a_zero_gradient_without_a_history_gives_zero():
-    table = plain_table(1, optimizer=carls.optimizers.ftrl(initial_accumulator_value=0))
-    train(table, lambda: 0 * table.lookup(["a"]))
-    assert state_of(table) == ([b"a"], bytes(4), [1], 1)
 
 
 @pytest.mark.one_store

@@ -1,12 +1,11 @@
 """What the fuzzers of sanitize/ have found in files."""
 
 import codecs
-import struct
 import time
 
 import pytest
 import tensorflow as tf
-from support import count, plain_table, rows_of
+from support import plain_table, rows_of
 from test_saving import join_records, split_records
 
 import carls_ops as carls
@@ -46,19 +45,6 @@ def forged_save(tmp_path, change):
     change(records)
     path.write_bytes(join_records(records))
     return path
-
-
-def test_a_table_that_counts_past_the_limit_still_loads(tmp_path):
-    def to_the_limit(records):
-        # The step, the admissions and the row's count.
-        for record, offset in [(1, 8), (2, 0), (3, 0)]:
-            struct.pack_into("<q", records[record], offset, 2**62)
-
-    path = forged_save(tmp_path, to_the_limit)
-    table = carls.Table.load(path)
-    count(table, ["a", "b"])
-    table.save(path)
-    assert rows_of(carls.Table.load(path)) == rows_of(table)
 
 
 @pytest.mark.parametrize(

@@ -45,9 +45,14 @@ def test_only_the_ops_know_tensorflow():
     assert {name.partition("/")[0] for name in knowing} == {"ops"}
 
 
-def test_only_a_commit_or_an_undone_write_notifies_the_observers():
-    assert files_with(r"\.Notify\(\*?rows_") == {"store/local_store.cc", "rows/growth.cc"}
-    assert files_with(r"[.>]Observe\(") == {"rows/observer.h"}
+def test_only_an_edit_writes_the_rows_of_a_table_in_use():
+    """The compiler holds this, as long as nothing gets round const or private."""
+    assert files_with(r"[.>](Observe|WillChange)\(") == {"rows/live_rows.cc"}
+    assert not files_with(r"const_(pointer_)?cast<(Rows|RowStorage|TagIndex|Sketch)\b")
+    for header in ("rows.h", "live_rows.h"):
+        assert re.findall(r"friend .*", (KERNELS / "rows" / header).read_text()) == [
+            "friend class Edit;"
+        ]
 
 
 def test_one_module_leans_on_the_internals_of_tensorflow_and_keras():

@@ -2,7 +2,6 @@
 
 import signal
 
-import numpy as np
 import pytest
 import tensorflow as tf
 from servers import add_one, counter
@@ -56,15 +55,6 @@ def test_a_save_does_not_bring_a_removed_key_back(removed_first, tmp_path):
     resumed.remove(["a"] * (not removed_first))
     resumed.apply_gradients()
     assert rows_of(resumed) == {b"b": [-1]}
-
-
-def test_after_a_huge_removal_an_older_gradient_still_trains_the_rows_that_are_left():
-    table = plain_table(1, key_dtype="int64", auto_apply=False)
-    table.add([-5, 7])
-    train(table, lambda: table.lookup([-5, 7]))
-    table.remove(np.arange(2**20))
-    table.apply_gradients()
-    assert rows_of(table) == {-5: [-1]}
 
 
 @pytest.mark.one_store

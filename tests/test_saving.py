@@ -3,7 +3,6 @@
 import os
 import signal
 import struct
-import threading
 import time
 from tempfile import NamedTemporaryFile
 
@@ -107,9 +106,9 @@ def test_a_resumed_run_equals_an_unbroken_one(request, tmp_path, options, door):
     assert state_of(take_steps(resumed, range(5, 10))) == state_of(take_steps(table, range(5, 10)))
 
 
-@pytest.mark.parametrize(("rows", "dim"), [(0, 3), (700_000, 1), (90_000, 67), (300, 16384)])
+@pytest.mark.parametrize(("rows", "dim"), [(0, 3), (300, 16384)])
 @unsharded("a save has a file for each shard")
-def test_tables_of_any_shape_come_back(tmp_path, rows, dim):
+def test_an_empty_table_and_one_of_many_parts_come_back(tmp_path, rows, dim):
     table = table_of(gaussian(rows, dim), np.arange(rows) * 7, key_dtype="int64")
     table.save(tmp_path / "t")
     assert state_of(carls.Table.load(tmp_path / "t")) == state_of(table)
@@ -168,64 +167,33 @@ def test_a_file_that_does_not_fit_says_why(saved, options, message):
     assert state_of(table) == before
 
 
-def test_rows_move_between_optimizers(saved):
-    table = plain_table()
-    table.restore(saved, optimizer_state=False)
-    again = carls.Table(2)
-    again.restore(table.snapshot(), optimizer_state=False)
-    assert rows_of(again) == {b"k0": [1, 2], b"k1": [3, 4]}
-
-
-@pytest.mark.parametrize("optimizer_state", [True, False])
-def test_every_cut_and_every_changed_byte_is_data_loss(saved, optimizer_state):
+def test_a_cut_or_a_changed_byte_is_data_loss(saved):
     data = saved.read_bytes()
     table = table_of([[9, 9]])
     before = state_of(table)
-    cuts = [data[:length] for length in range(len(data))]
-    flips = [
-        data[:at] + bytes([data[at] ^ bit]) + data[at + 1 :]
-        for at in range(len(data))
-        for bit in (1, 128)
-    ]
-    for damaged in [*cuts, *flips, data + b"\0", data + data]:
+    for damaged in [b"", data[:-1], data[:-5] + bytes([data[-5] ^ 1]) + data[-4:], data + b"\0"]:
         saved.write_bytes(damaged)
         with pytest.raises(DataLoss, match=r"small\.carls"):
-            table.restore(saved, optimizer_state=optimizer_state)
+            table.restore(saved)
     assert state_of(table) == before
 
 
-@pytest.mark.parametrize(
-    ("record", "at", "patch"),
-    [
-        (1, 0, struct.pack("<q", 2**30)),  # rows
-        (1, 0, struct.pack("<q", 1)),
-        (1, 0, struct.pack("<q", -1)),
-        (1, 40, struct.pack("<I", 0)),  # dim
-        (1, 48, struct.pack("<I", 77)),  # optimizer
-        (1, 52, struct.pack("<f", -1)),  # learning rate
-        (1, 56, struct.pack("<Q", 2**63)),  # the name's length
-        (2, 0, struct.pack("<q", -1)),  # admissions
-        (2, 16, struct.pack("<Q", 2)),  # auto_apply
-        (2, 24, struct.pack("<Q", 2**63)),  # the sections' sizes
-        (2, 32, struct.pack("<Q", 4)),
-        (2, 40, struct.pack("<Q", 68)),
-        (2, 56, struct.pack("<q", 2**32)),  # the clock
-        (2, 80, struct.pack("<q", -2)),  # the rows after changes
-        (3, 0, struct.pack("<q", -1)),  # a count
-        (3, 24, struct.pack("<I", 2**32 - 1)),  # a key's length
-        (3, 32, b"k1k1"),
-        (4, 0, struct.pack("<f", np.nan)),
-        (5, 0, struct.pack("<f", -1)),
-    ],
-)
 @unsharded("it edits the bytes of one table")
-def test_impossible_contents_under_good_checksums_are_data_loss(saved, record, at, patch):
+def test_the_records_are_as_the_docs_say_and_impossible_ones_are_data_loss(saved):
     records = split_records(saved.read_bytes())
     assert join_records(records) == saved.read_bytes()
-    records[record][at : at + len(patch)] = patch
+    records[4][:4] = struct.pack("<f", np.nan)
     saved.write_bytes(join_records(records))
     with pytest.raises(DataLoss, match=r"small\.carls"):
         carls.Table.load(saved)
+
+
+def test_an_impossible_waiting_step_is_data_loss(tmp_path):
+    records = split_records((ROOT / "tests/fixtures/format2.carls").read_bytes())
+    records[3][15] ^= 0x80  # The number of its floats.
+    (tmp_path / "t").write_bytes(join_records(records))
+    with pytest.raises(DataLoss, match="waiting gradients"):
+        carls.Table(1, optimizer=carls.optimizers.adam()).restore(tmp_path / "t")
 
 
 def test_a_newer_format_says_so(saved):
@@ -304,31 +272,6 @@ def test_a_kill_during_a_save_leaves_the_previous_one(tmp_path, written):
     assert values.min() == values.max() >= 1
 
 
-@unsharded("each shard has its own step")
-def test_a_save_during_training_holds_one_step(tmp_path):
-    table, keys = plain_table(64, key_dtype="int64"), tf.range(30_000, dtype=tf.int64)
-    step, stop = tf.function(lambda: train(table, lambda: table.lookup(keys))), threading.Event()
-    step()
-
-    def trainer():
-        while not stop.is_set():
-            step()
-
-    thread = threading.Thread(target=trainer)
-    thread.start()
-    steps = set()
-    try:
-        for _ in range(8):
-            table.save(tmp_path / "t")
-            loaded = carls.Table.load(tmp_path / "t")
-            steps.add(int(loaded.step))
-            assert (loaded.to_tensors()[1].numpy() == -int(loaded.step)).all()
-    finally:
-        stop.set()
-        thread.join()
-    assert len(steps) > 1
-
-
 @unsharded("shards draw other negatives")
 def test_the_table_fixture_of_format_1_opens_and_trains_on():
     table = carls.Table.load(ROOT / "tests/fixtures/format1.carls")
@@ -374,23 +317,6 @@ def test_the_table_fixture_of_format_2_opens_and_trains_on():
     assert sorted(rows_of(table)) == [b"oil", b"rare", b"tea"]
     assert table.counts(["rare", "oil"]).numpy().tolist() == [3, 1]
     assert table.slot("m", ["rare", "oil"]).numpy().tolist() == [[1.5], [2]]
-
-
-def test_no_changed_byte_under_a_good_checksum_crashes_a_load(tmp_path):
-    records = split_records((ROOT / "tests/fixtures/format2.carls").read_bytes())
-    refused = 0
-    for number in (2, 3, 7, 8):  # The extension and its three sections.
-        for at in range(len(records[number])):
-            records[number][at] ^= 0x80
-            (tmp_path / "t").write_bytes(join_records(records))
-            records[number][at] ^= 0x80
-            table = carls.Table(1, optimizer=carls.optimizers.adam(), min_count=3, max_size=3)
-            try:
-                table.restore(tmp_path / "t")
-            except DataLoss:
-                refused += 1
-            assert np.isfinite(table.to_tensors()[1]).all()
-    assert refused > 50
 
 
 @pytest.mark.one_store

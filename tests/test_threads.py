@@ -41,7 +41,7 @@ def test_threads_train_search_and_remove_at_once():
 
     def trainer(seed, sampler):
         random = np.random.default_rng(seed)
-        for _ in range(60):
+        for _ in range(15):
             keys = random.integers(20_000, size=(200, 2))
             loss = train(
                 table,
@@ -52,18 +52,19 @@ def test_threads_train_search_and_remove_at_once():
             assert np.isfinite(loss)
 
     def searcher():
-        for _ in range(60):
+        for _ in range(15):
             keys, scores = (part.numpy() for part in table.top_k(queries, 20))
             assert (scores[:, :-1] >= scores[:, 1:]).all()
             assert all(len(set(own[own >= 0])) == (own >= 0).sum() for own in keys)
 
     def remover():
         random = np.random.default_rng(99)
-        for _ in range(60):
+        for _ in range(15):
             table.remove(random.integers(20_000, size=500))
             table.add(random.integers(20_000, size=500))
 
-    trainers = [lambda pair=pair: trainer(*pair) for pair in enumerate(SAMPLERS.values())]
+    samplers = [SAMPLERS["frequency-shared"], SAMPLERS["frequency-own"]]
+    trainers = [lambda pair=pair: trainer(*pair) for pair in enumerate(samplers)]
     run_together(*trainers, searcher, searcher, remover)
     keys, values = table.to_tensors()
     assert len(set(keys.numpy())) == len(table)

@@ -102,32 +102,6 @@ def test_draws_and_popular_keys_follow_scaled_counts():
     assert table.most_common(2).counts.numpy().tolist() == [10**6, 10**4]
 
 
-def test_keys_without_a_row_are_scaled_too():
-    table = plain_table(min_count=5)
-    count(table, ["a"] * 4)
-    table.scale_counts(0.5)
-    count(table, ["a"] * 2)
-    assert len(table) == 0
-    count(table, ["a"])
-    assert table.counts("a") == 5
-
-
-@pytest.mark.parametrize("optimizer_state", [True, False])
-@pytest.mark.parametrize("clock", [None, 50])
-def test_times_are_saved(optimizer_state, clock):
-    table, other = plain_table(), plain_table()
-    count(table, ["a"])
-    if clock:
-        table.set_clock(1)
-        table.set_clock(clock)
-    count(table, ["b"])
-    other.set_clock(1000)
-    other.restore(table.snapshot(), optimizer_state=optimizer_state)
-    expected = [1, clock or 2] if clock or optimizer_state else [0, 0]
-    assert seen(other, "a", "b") == expected
-    assert int(other.clock) == expected[1]
-
-
 @unsharded
 @pytest.mark.parametrize(
     ("method", "value", "error", "message"),

@@ -193,6 +193,8 @@ absl::Status Client::Restore(const calls::Restore& call,
   // With auto_apply, readers take this lock, and there is nothing to replace.
   absl::MutexLockMaybe lock(auto_apply_ ? nullptr : &apply_mutex_);
   CARLS_RETURN_IF_ERROR(store_->Run(calls::Restore(call), threads));
+  CARLS_RETURN_IF_ERROR(
+      ConvertOwnRows(absl::MakeSpan(saved), options_.dim, *store_, threads));
   // Any read brings a remote store's LastRemoval up to date.
   if (!saved.empty()) store_->Run(calls::Describe(), threads).IgnoreError();
   for (Gradient& gradient : saved)

@@ -17,7 +17,7 @@ PassEnd::PassEnd(absl::Span<const Use> uses, const Threads& threads)
     for (const Gradient& gradient : own) {
       if (use.verdict != Verdict::kRefuse) {
         if (problem_.empty()) problem_ = gradient.CheckFinite(name).message();
-      } else if (gradient.bound != 0 || gradient.own_bound != 0) {
+      } else if (gradient.bound != 0) {
         // Zeros are what a function sends back for a result that goes unused.
         refused_ = true;
         problem_ = UnaskedGradientMessage(name);

@@ -27,7 +27,6 @@ absl::StatusOr<double> NormOfSum(absl::Span<const Gradient> gradients,
   std::vector<RowRef> copied;
   std::vector<Term> own_terms;
   std::vector<RowId> own_rows;
-  std::vector<size_t> radial_terms;
 
   std::vector<PlacedTerms> terms;
   for (const Gradient& gradient : gradients) {
@@ -41,8 +40,6 @@ absl::StatusOr<double> NormOfSum(absl::Span<const Gradient> gradients,
       if (others[i] == kNoRow || gradient.ref_terms[i].vector >= 0) continue;
       const auto [copy, fresh] = copy_of.try_emplace(others[i], copied.size());
       if (fresh) copied.push_back(ref);
-      if (gradient.ref_terms[i].vector == Term::kOwnDirection)
-        radial_terms.push_back(own_terms.size());
       own_terms.push_back({copy->second, gradient.ref_terms[i].coefficient});
       own_rows.push_back(std::exchange(others[i], kNoRow));
     }
@@ -56,10 +53,10 @@ absl::StatusOr<double> NormOfSum(absl::Span<const Gradient> gradients,
   if (!copied.empty()) {
     CARLS_RETURN_IF_ERROR(store.Run(
         calls::Lookup{{}, Unknown::kMean, copies.span(), copied}, threads));
-    for (size_t term : radial_terms) {
-      const float* row = &copies[own_terms[term].vector * dim];
+    for (Term& term : own_terms) {
+      const float* row = &copies[term.vector * dim];
       const double norm = std::sqrt(simd::WideDot(row, row, dim));
-      if (norm > 0) own_terms[term].coefficient /= norm;
+      if (norm > 0) term.coefficient /= norm;
     }
     terms.push_back(
         {copies.data(), own_terms, Buffer<RowId>::CopyOf(own_rows)});

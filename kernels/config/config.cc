@@ -1,9 +1,7 @@
 #include "kernels/config/config.h"
 
-#include "absl/strings/str_cat.h"
 #include "kernels/base/status.h"
 #include "kernels/config/proto.h"
-#include "kernels/model/keys.h"
 
 namespace carls {
 namespace {

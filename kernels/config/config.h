@@ -3,7 +3,6 @@
 #pragma once
 
 #include "absl/status/statusor.h"
-#include "absl/strings/string_view.h"
 #include "generated/protos.h"
 #include "kernels/model/initializer.h"
 #include "kernels/model/options.h"

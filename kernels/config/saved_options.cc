@@ -1,6 +1,5 @@
 #include "kernels/config/saved_options.h"
 
-#include "absl/strings/str_cat.h"
 #include "generated/protos.h"
 #include "kernels/base/status.h"
 #include "kernels/config/config.h"

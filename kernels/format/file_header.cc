@@ -1,11 +1,5 @@
 #include "kernels/format/file_header.h"
 
-#include <algorithm>
-#include <cstring>
-
-#include "absl/strings/str_cat.h"
-#include "kernels/base/limits.h"
-#include "kernels/base/memory.h"
 #include "kernels/base/status.h"
 
 namespace carls {

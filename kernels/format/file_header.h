@@ -1,38 +1,15 @@
 // What a saved table holds before its rows. docs/file-format.md defines it.
 #pragma once
 
-#include <algorithm>
-#include <cstdint>
-#include <optional>
-#include <string>
-
 #include "absl/status/statusor.h"
-#include "kernels/base/limits.h"
 #include "kernels/format/records.h"
 #include "kernels/model/gradient.h"
-#include "kernels/model/keys.h"
 #include "kernels/model/options.h"
+#include "kernels/model/stats.h"
 
 namespace carls {
 
 inline constexpr uint32_t kFormatVersion = 6;
-
-// What changes in a table beside its rows.
-struct Progress {
-  uint64_t seed;
-  uint64_t training_draws;
-  uint64_t inference_draws;
-  int64_t step;
-  float learning_rate;
-  int64_t admissions = 0;
-  int64_t evictions = 0;
-  // Until it is set, the clock is the step.
-  std::optional<int64_t> clock = std::nullopt;
-  // Whether the last loss that trained it scored by the cosine.
-  bool cosine = false;
-
-  uint32_t Now() const { return clock.value_or(std::min(step, kMaxClock)); }
-};
 
 struct FileHeader {
   size_t state_floats() const { return Optimizer{rule}.StateFloats(dim); }

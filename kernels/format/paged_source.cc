@@ -1,8 +1,5 @@
 #include "kernels/format/paged_source.h"
 
-#include <algorithm>
-#include <utility>
-
 #include "absl/synchronization/mutex.h"
 #include "kernels/base/memory.h"
 #include "kernels/base/status.h"

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <memory>
-
 #include "kernels/format/records.h"
 
 namespace carls {

@@ -1,12 +1,10 @@
 // Checksummed records in a stream of bytes.
 #pragma once
 
-#include <cstdint>
 #include <cstring>
 #include <memory>
 #include <string>
 
-#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/cord.h"
 #include "absl/strings/string_view.h"

@@ -1,11 +1,6 @@
 #include "kernels/format/saved_tables.h"
 
-#include <cstring>
-
 #include "absl/strings/match.h"
-#include "absl/strings/str_cat.h"
-#include "kernels/base/limits.h"
-#include "kernels/base/memory.h"
 #include "kernels/base/status.h"
 
 namespace carls {

@@ -2,12 +2,6 @@
 // docs/file-format.md defines the index.
 #pragma once
 
-#include <algorithm>
-#include <memory>
-#include <optional>
-#include <string>
-#include <vector>
-
 #include "absl/status/statusor.h"
 #include "kernels/format/file_header.h"
 #include "kernels/format/records.h"

@@ -1,20 +1,8 @@
 #include "kernels/format/table_reader.h"
 
-#include <algorithm>
-#include <cmath>
-#include <numeric>
-#include <vector>
-
 #include "absl/strings/escaping.h"
-#include "absl/strings/str_cat.h"
-#include "absl/synchronization/mutex.h"
-#include "kernels/base/limits.h"
-#include "kernels/base/memory.h"
 #include "kernels/base/status.h"
 #include "kernels/format/saved_tables.h"
-#include "kernels/format/saved_tags.h"
-#include "kernels/rows/row_storage.h"
-#include "kernels/simd/vectors.h"
 
 namespace carls {
 namespace {
@@ -221,17 +209,15 @@ class Loader {
     CARLS_ASSIGN_OR_RETURN(
         const Body body,
         ReadBody(source_, header_, !IsWhole(), append, fill, threads));
-    if (loaded_.sketch && !loaded_.sketch->Unpack(
-                              body.sketch, Sketch::LinesOf(header_.sketch_size),
-                              loaded_.sketch_lines))
+    if (options_.min_count > 1 &&
+        !rows_.sketch().Unpack(body.sketch,
+                               Sketch::LinesOf(header_.sketch_size),
+                               loaded_.sketch_lines))
       return source_.Damaged("its counts of keys without rows are impossible");
     CARLS_RETURN_IF_ERROR(
         CheckGrowth(body.tags.size() / sizeof(RowId) * TagIndex::kLinkBytes,
                     "Loading the tags"));
-    if (!UnpackTags(body.tags, header_.rows, [&](RowId saved, Key tag) {
-          if (RowOf(saved) != kNoRow) rows_.tags().Add(RowOf(saved), tag);
-        }))
-      return source_.Damaged("its tags are impossible");
+    if (!AddTags(body.tags)) return source_.Damaged("its tags are impossible");
     loaded_.places = RowsIn(body.places);
     return Order(body.order);
   }
@@ -278,6 +264,22 @@ class Loader {
     return absl::OkStatus();
   }
 
+  // False if the bytes are impossible.
+  bool AddTags(absl::string_view bytes) {
+    for (uint32_t length, count; !bytes.empty();) {
+      if (!Take(bytes, length) || !Take(bytes, count) || length == 0 ||
+          length > std::min<size_t>(kMaxKeyBytes, bytes.size()))
+        return false;
+      const Key name = bytes.substr(0, length);
+      bytes.remove_prefix(length);
+      for (RowId row; count-- > 0;) {
+        if (!Take(bytes, row) || row < 0 || row >= header_.rows) return false;
+        if (RowOf(row) != kNoRow) rows_.tags().Add(RowOf(row), name);
+      }
+    }
+    return true;
+  }
+
   // Reads one part of a block's rows, as ReadNumbers does.
   absl::StatusOr<double> Read(const Block& block, RowStorage::Part part,
                               size_t squares) const {
@@ -316,17 +318,15 @@ class Loader {
       CARLS_ASSIGN_OR_RETURN(
           found.state,
           Read(block, RowStorage::kState, optimizer.SquareFloats(rows_.dim())));
-      for (size_t i = block.begin; i < block.end; ++i) {
-        if (RowOf(i) != kNoRow)
-          found.Cover({0, 0, rows_.storage().Ratio(RowOf(i), optimizer)});
-      }
-      return absl::OkStatus();
     }
-    const bool has_state = rows_.storage().width(RowStorage::kState) > 0;
-    for (size_t i = block.begin; has_state && i < block.end; ++i) {
-      if (RowOf(i) != kNoRow) rows_.storage().ResetState(RowOf(i), optimizer);
+    for (size_t i = block.begin; rows_.state_floats() > 0 && i < block.end;
+         ++i) {
+      if (RowOf(i) == kNoRow) continue;
+      optimizer_state
+          ? found.Cover({0, 0, rows_.storage().Ratio(RowOf(i), optimizer)})
+          : rows_.storage().ResetState(RowOf(i), optimizer);
     }
-    if (options_.skips_saved_state) return absl::OkStatus();
+    if (optimizer_state || options_.skips_saved_state) return absl::OkStatus();
     return block.state.Read().status();  // Unused, but damage is damage.
   }
 
@@ -420,7 +420,7 @@ absl::StatusOr<LoadedTable> ReadTable(const ByteSource& source,
       CheckGrowth(Rows::BytesFor(tables.own_rows(), options.RowBytes()),
                   absl::StrCat("Loading ", source.name())));
   LoadedTable loaded = {header.progress, std::make_shared<Rows>(options),
-                        Sketch::For(options), InitialMagnitudes(options)};
+                        InitialMagnitudes(options)};
   std::vector<std::vector<RowId>> orders;
   for (const SavedTables::Saved& saved : tables.all()) {
     CARLS_ASSIGN_OR_RETURN(

@@ -2,17 +2,12 @@
 // and with Unimplemented if they are of a newer version.
 #pragma once
 
-#include <memory>
-
 #include "absl/status/statusor.h"
-#include "kernels/base/threads.h"
 #include "kernels/format/file_header.h"
 #include "kernels/format/records.h"
 #include "kernels/model/assignment.h"
-#include "kernels/model/keys.h"
 #include "kernels/model/options.h"
 #include "kernels/rows/rows.h"
-#include "kernels/rows/sketch.h"
 
 namespace carls {
 
@@ -27,7 +22,6 @@ absl::Status CheckMark(const ByteSource& source, int64_t mark, bool verify,
 struct LoadedTable {
   Progress progress;
   std::shared_ptr<Rows> rows;
-  std::unique_ptr<Sketch> sketch;  // Null unless the options have a min_count.
   Magnitudes magnitudes;
   // Under max_size, the rows by their last use, oldest first.
   std::vector<RowId> order = {};

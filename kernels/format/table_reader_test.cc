@@ -67,7 +67,9 @@ class TableReaderTest : public testing::Test {
 TEST_F(TableReaderTest, FetchesEachByteOfAnObjectStoreOnce) {
   Save(256, 100'000);
   const LoadedTable loaded = Load().value();
-  EXPECT_EQ(loaded.rows->storage().Norm(99'999), 16 * 99'999);
+  std::vector<float> last(256);
+  loaded.rows->storage().Read(RowStorage::kValues, 99'999, last.data());
+  EXPECT_THAT(last, testing::Each(99'999));
   EXPECT_EQ(fetched_, bytes_.size());
 }
 

@@ -1,12 +1,6 @@
 #include "kernels/format/table_writer.h"
 
-#include <algorithm>
-
-#include "kernels/base/limits.h"
-#include "kernels/base/memory.h"
 #include "kernels/base/status.h"
-#include "kernels/format/saved_tags.h"
-#include "kernels/rows/row_storage.h"
 
 namespace carls {
 namespace {
@@ -19,22 +13,27 @@ RowId PlaceOf(const SaveContents& contents, size_t i) {
   return contents.header.base ? contents.places[i] : i;
 }
 
+// Equal tags give equal bytes, whatever their history. None give none.
 std::string PackTags(const SaveContents& contents, const Instant& rows) {
-  constexpr int64_t kAtOnce = 16384;
-  const int64_t count = contents.has_tags ? contents.header.rows : 0;
-  TagPacker packer;
-  for (int64_t first = 0; first < count; first += kAtOnce) {
-    const Instant::Reader reader(rows);
-    for (RowId i = first; i < std::min(count, first + kAtOnce); ++i) {
-      if (const Instant::Old* old = rows.OldOf(PlaceOf(contents, i))) {
-        for (const std::string& tag : old->tags) packer.Add(i, tag);
-        continue;
-      }
-      for (const auto& link : rows.live_tags().LinksOf(PlaceOf(contents, i)))
-        packer.Add(i, rows.live_tags().name(link.tag));
-    }
+  absl::flat_hash_map<std::string, std::vector<RowId>> tagged;
+  rows.ForTags(
+      contents.has_tags ? contents.header.rows : 0,
+      [&](size_t i) { return PlaceOf(contents, i); },
+      [&](size_t i, Keys tags) {
+        for (Key tag : tags) tagged[tag].push_back(i);
+      });
+  std::vector<Key> names;
+  for (const auto& [name, own] : tagged) names.push_back(name);
+  std::sort(names.begin(), names.end());
+  std::string bytes;
+  for (Key name : names) {
+    const std::vector<RowId>& own = tagged.at(name);
+    const uint32_t sizes[] = {static_cast<uint32_t>(name.size()),
+                              static_cast<uint32_t>(own.size())};
+    absl::StrAppend(&bytes, BytesOf(&sizes), name,
+                    BytesOf(own.data(), own.size()));
   }
-  return packer.Pack();
+  return bytes;
 }
 
 // A copy of some rows, so that no writer waits for the sink.

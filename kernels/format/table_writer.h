@@ -1,13 +1,8 @@
 // Writes the bytes of a saved table. docs/file-format.md defines them.
 #pragma once
 
-#include <string>
-#include <vector>
-
-#include "kernels/base/threads.h"
 #include "kernels/format/file_header.h"
 #include "kernels/format/records.h"
-#include "kernels/model/keys.h"
 #include "kernels/rows/instant.h"
 
 namespace carls {

@@ -1,17 +1,10 @@
 #include "kernels/loss/exact_loss.h"
 
-#include <algorithm>
-
 #include "absl/container/fixed_array.h"
-#include "kernels/base/memory.h"
 #include "kernels/base/packed_matrix.h"
-#include "kernels/base/status.h"
 #include "kernels/loss/score_scan.h"
 #include "kernels/loss/softmax_loss.h"
 #include "kernels/loss/sweep.h"
-#include "kernels/model/positives.h"
-#include "kernels/model/similarity.h"
-#include "kernels/simd/vectors.h"
 
 namespace carls {
 namespace {
@@ -40,16 +33,9 @@ std::vector<simd::ExpSum> SumOverOthers(const Instant& rows, Batch batch,
   threads.For(sums.size(), kExamplesAtOnce, [&](size_t begin, size_t end) {
     const size_t columns = end - begin;
     const Buffer<float> inputs(columns * dim);
-    std::vector<Hole> holes;
-    for (size_t c = 0; c < columns; ++c) {
-      const size_t example = positives.unmasked[begin + c];
-      std::copy_n(&batch.inputs[example * dim], dim, &inputs[c * dim]);
-      for (RowId row : positive_rows.subspan(positives.starts[example],
-                                             positives.count(example))) {
-        if (row != kNoRow) holes.emplace_back(row, c);
-      }
-    }
-    std::sort(holes.begin(), holes.end());
+    const std::vector<Hole> holes =
+        GatherExamples({&positives.unmasked[begin], columns}, positives,
+                       positive_rows, batch.inputs.data(), dim, inputs.data());
     const auto packed = PackedMatrix::TransposeOf(inputs.data(), columns, dim);
     const auto negatives = ScanScores(
         rows, packed.panels(), batch.unit_rows, holes, [](auto...) {}, threads);
@@ -117,10 +103,9 @@ absl::Status LossOfAllRows(const AllRows& all, const Positives& positives,
        summed ? slopes : absl::Span<float>()},
       [&, own_slopes = own_slopes](size_t i, simd::ExpSum others) {
         const size_t example = positives.unmasked[i];
-        const size_t first = positives.starts[example];
         const SoftmaxResult result =
-            ExactLossOfOne(inputs[example], rows[first], dim, others,
-                           own_slopes.subspan(first, positives.count(example)));
+            ExactLossOfOne(inputs[example], rows[positives.starts[example]],
+                           dim, others, positives.Of(example, own_slopes));
         losses[i] = result.loss;
         return factors[i] = result.negative_factor;
       },

@@ -1,12 +1,8 @@
 #pragma once
 
-#include <vector>
-
-#include "kernels/base/threads.h"
 #include "kernels/loss/losses.h"
 #include "kernels/model/batch.h"
 #include "kernels/model/draw.h"
-#include "kernels/model/keys.h"
 #include "kernels/rows/instant.h"
 #include "kernels/simd/activations.h"
 

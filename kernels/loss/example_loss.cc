@@ -1,10 +1,6 @@
 #include "kernels/loss/example_loss.h"
 
-#include <algorithm>
-#include <cmath>
-
 #include "absl/container/fixed_array.h"
-#include "kernels/simd/activations.h"
 #include "kernels/simd/vectors.h"
 
 namespace carls {
@@ -32,7 +28,7 @@ PositiveCorrection ExampleLoss::CorrectionOf(const Scores& scores,
                                              size_t positive, bool drew) const {
   const double log_count = scores.positive_log_counts[positive];
   PositiveCorrection correction = {-log_count};
-  if (scores.positives.size() - scores.hardest > 1)
+  if (scores.positives.size() > 1)
     correction.variance = std::max(0.0, std::expm1(-log_count));
   if (redraws_ == Redraws::kShared) {
     if (const float hits = scores.positive_hits[positive]; hits > 0)
@@ -40,21 +36,11 @@ PositiveCorrection ExampleLoss::CorrectionOf(const Scores& scores,
   } else if (redraws_ == Redraws::kPerExample && drew) {
     // Each negative's count is raised because the positives were left out of
     // the draw, by a share that matters only among very few rows.
-    const int64_t others = table_size_ - scores.positives.size();
+    const int64_t others = table_size_ - scores.listed();
     const double slot = others > 3 ? 1 : 1 - 1.0 / std::max<int64_t>(others, 1);
     correction.own = std::log1p(slot * std::exp(-log_count));
   }
   return correction;
-}
-
-// Whether, as a negative, it would have been taken for certain.
-bool ExampleLoss::IsAmongHardest(const Scores& scores, size_t positive,
-                                 bool drew) const {
-  if (scores.hardest == 0) return false;
-  const bool took_all =
-      !drew && static_cast<size_t>(table_size_) <= scores.positives.size();
-  // They come best first.
-  return took_all || scores.positives[positive] >= scores.positives.back();
 }
 
 ExampleLoss::Result ExampleLoss::Softmax(const Scores& scores) const {
@@ -62,22 +48,24 @@ ExampleLoss::Result ExampleLoss::Softmax(const Scores& scores) const {
   const size_t count = scores.negatives.size();
   const simd::ExpSum drawn =
       simd::Exponentiate(negatives, scores.biases, count);
-  const auto own =
-      scores.positives.first(scores.positives.size() - scores.hardest);
+  const absl::Span<float> own = scores.positives, hardest = scores.hardest;
+  const bool drew = drawn.sum != 0;
+  const bool took_all = !drew && table_size_ <= scores.listed();
   absl::FixedArray<PositiveCorrection, 8> corrections(own.size());
   for (size_t i = 0; i < own.size(); ++i) {
-    if (!IsAmongHardest(scores, i, drawn.sum != 0))
-      corrections[i] = CorrectionOf(scores, i, drawn.sum != 0);
+    // One that, as a negative, would have been taken for certain needs none.
+    if (!hardest.empty() && (took_all || own[i] >= hardest.back())) continue;
+    corrections[i] = CorrectionOf(scores, i, drew);
   }
-  if (scores.hardest == 0) {
+  if (hardest.empty()) {
     const SoftmaxResult result = SoftmaxLoss(own, corrections, drawn);
     simd::Scale(negatives, result.negative_factor, count, negatives);
     return {result.loss, 0};
   }
 
-  const absl::FixedArray<float> unbiased(scores.hardest, 0.0f);
+  const absl::FixedArray<float> unbiased(hardest.size(), 0.0f);
   const simd::ExpSum hard =
-      simd::Exponentiate(own.end(), unbiased.data(), scores.hardest);
+      simd::Exponentiate(hardest.data(), unbiased.data(), hardest.size());
   simd::ExpSum all = drawn;
   all.Add(hard);
   const SoftmaxResult result = SoftmaxLoss(own, corrections, all);
@@ -85,7 +73,7 @@ ExampleLoss::Result ExampleLoss::Softmax(const Scores& scores) const {
     return result.negative_factor * std::exp(double{part.shift} - all.shift);
   };
   simd::Scale(negatives, factor(drawn), count, negatives);
-  simd::Scale(own.end(), factor(hard), scores.hardest, own.end());
+  simd::Scale(hardest.data(), factor(hard), hardest.size(), hardest.data());
   return {result.loss, 0};
 }
 

@@ -2,10 +2,8 @@
 // ends here, so the formulas exist once.
 #pragma once
 
-#include <cstdint>
 #include <limits>
 
-#include "absl/types/span.h"
 #include "kernels/loss/softmax_loss.h"
 #include "kernels/model/options.h"
 
@@ -16,16 +14,19 @@ inline constexpr float kVoidScore = -std::numeric_limits<float>::infinity();
 
 // An example's scores, each of which is replaced by the loss's derivative.
 struct Scores {
+  // The rows that the draw left out.
+  int64_t listed() const { return positives.size() + hardest.size(); }
+
   absl::Span<float> positives;
   const float* positive_log_counts;
+  // The hardest negatives, best first. They were not drawn, so count in full.
+  absl::Span<float> hardest;
   absl::Span<float> negatives;
   // For each negative: ExampleLoss::Bias, and how many slots it stands for.
   const float* biases;
   const float* multiplicities;
   // Under Redraws::kShared, how often the draw hit each positive.
   const float* positive_hits = nullptr;
-  // The last so many of `positives` are the hardest negatives.
-  size_t hardest = 0;
 };
 
 class ExampleLoss {
@@ -50,7 +51,6 @@ class ExampleLoss {
  private:
   PositiveCorrection CorrectionOf(const Scores& scores, size_t positive,
                                   bool drew) const;
-  bool IsAmongHardest(const Scores& scores, size_t positive, bool drew) const;
   Result Softmax(const Scores& scores) const;
   Result Sigmoid(const Scores& scores) const;
 

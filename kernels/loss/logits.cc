@@ -1,13 +1,5 @@
 #include "kernels/loss/logits.h"
 
-#include <algorithm>
-#include <numeric>
-#include <vector>
-
-#include "kernels/base/limits.h"
-#include "kernels/base/memory.h"
-#include "kernels/base/status.h"
-#include "kernels/model/similarity.h"
 #include "kernels/simd/vectors.h"
 
 namespace carls {

@@ -2,12 +2,10 @@
 // not known ahead, so the memo keeps the distinct rows that were read.
 #pragma once
 
-#include "kernels/base/threads.h"
 #include "kernels/loss/loss_gradient.h"
 #include "kernels/loss/losses.h"
 #include "kernels/model/draw.h"
 #include "kernels/model/gradient.h"
-#include "kernels/model/keys.h"
 #include "kernels/model/options.h"
 #include "kernels/model/packed_arrays.h"
 #include "kernels/model/positives.h"

@@ -1,18 +1,10 @@
 #include "kernels/loss/loss_gradient.h"
 
-#include <algorithm>
-#include <numeric>
-#include <vector>
-
-#include "kernels/base/limits.h"
-#include "kernels/base/memory.h"
 #include "kernels/base/status.h"
 #include "kernels/loss/losses.h"
 #include "kernels/loss/shared_loss.h"
 #include "kernels/loss/sweep.h"
-#include "kernels/model/keys.h"
 #include "kernels/model/packed_arrays.h"
-#include "kernels/model/positives.h"
 #include "kernels/model/similarity.h"
 #include "kernels/simd/vectors.h"
 
@@ -48,6 +40,7 @@ class LossGradient {
                                          : 1);
   }
 
+  // Fills in all of the rows' gradient but the terms of the listed keys.
   void Run(float& offset_gradient) {
     weights_.resize(count_);
     for (size_t i = 0; i < count_; ++i) {
@@ -69,13 +62,42 @@ class LossGradient {
     rows.origin = header_.origin;
     rows.cosine = similarity_.cosine;
     rows.vectors = Buffer<float>((count_ + shared + own) * dim_);
-    const size_t hard = positives_.hard_total();
     rows.refs = Buffer<RowRef>(
-        hard + (per_example ? negatives_.size() + own_slopes_.size() : shared));
+        positives_.hard_total() +
+        (per_example ? negatives_.size() + own_slopes_.size() : shared));
     rows.ref_terms = Buffer<Term>(rows.refs.size());
     ToInputs(vector(0));
-    ToPositives(count_ + shared, rows.refs.size() - hard);
+    ToListed(count_ + shared);
     per_example ? ToOwnNegatives() : ToSharedNegatives(shared);
+  }
+
+  // After Run: the positives get their terms by their keys, and the hardest
+  // negatives by references, so that they are not counted.
+  void NameListed() const {
+    Gradient& rows = *pass_.rows;
+    rows.SetPositives(lists_, padding_, positives_, listed_);
+    size_t next = rows.refs.size() - positives_.hard_total();
+    for (size_t i = 0; i < positives_.hard_counts.size(); ++i) {
+      const size_t end = positives_.starts[i + 1];
+      for (size_t p = end - positives_.hard_count(i); p < end; ++p) {
+        rows.refs[next] = {Fingerprint(positives_.keys[p]), 0, 0};
+        rows.ref_terms[next++] = listed_[p];
+      }
+    }
+  }
+
+  // After Run, with shared negatives: writes each row's gradient out.
+  void WriteOut(absl::Span<float> to_listed,
+                absl::Span<float> to_negatives) const {
+    const auto write = [&](Term term, float* row) {
+      simd::Scale(vector(term.vector), term.coefficient, dim_, row);
+    };
+    std::fill(to_listed.begin(), to_listed.end(), 0.0f);
+    std::fill(to_negatives.begin(), to_negatives.end(), 0.0f);
+    for (size_t p = 0; p < listed_.size(); ++p)
+      write(listed_[p], &to_listed[positives_.sources[p] * dim_]);
+    for (size_t i = 0; count_ > 0 && i < negatives_.size(); ++i)
+      write(pass_.rows->ref_terms[i], &to_negatives[i * dim_]);
   }
 
  private:
@@ -131,35 +153,23 @@ class LossGradient {
         std::accumulate(to_temperature.begin(), to_temperature.end(), 0.0);
   }
 
-  // The hardest negatives' terms go among the references, from `next_ref` on.
-  void ToPositives(int32_t first_vector, size_t next_ref) const {
-    std::vector<Term> terms;
-    terms.reserve(positive_slopes_.size());
+  void ToListed(int32_t first_vector) {
+    listed_.reserve(positive_slopes_.size());
     for (int32_t i = 0; i < static_cast<int32_t>(count_); ++i) {
-      const size_t example = positives_.unmasked[i];
-      for (float slope : positive_slopes_.subspan(positives_.starts[example],
-                                                  positives_.count(example)))
-        terms.push_back({i, slope});
+      for (float slope :
+           positives_.Of(positives_.unmasked[i], positive_slopes_))
+        listed_.push_back({i, slope});
     }
-    threads_.For(similarity_.cosine ? terms.size() : 0, Grain(2 * dim_),
-                 [&](size_t begin, size_t end) {
-                   for (size_t p = begin; p < end; ++p) {
-                     float* own = vector(first_vector + p);
-                     std::copy_n(vector(terms[p].vector), dim_, own);
-                     UnscaleGradient(&rows_[p * dim_], dim_,
-                                     similarity_.OfRows(), own);
-                     terms[p].vector = first_vector + p;
-                   }
-                 });
-    pass_.rows->SetPositives(lists_, padding_, positives_, terms);
-    for (size_t example = 0; example < positives_.hard_counts.size();
-         ++example) {
-      const size_t end = positives_.starts[example + 1];
-      for (size_t p = end - positives_.hard_count(example); p < end; ++p) {
-        pass_.rows->refs[next_ref] = {Fingerprint(positives_.keys[p]), 0, 0};
-        pass_.rows->ref_terms[next_ref++] = terms[p];
-      }
-    }
+    if (!similarity_.cosine) return;
+    threads_.For(
+        listed_.size(), Grain(2 * dim_), [&](size_t begin, size_t end) {
+          for (size_t p = begin; p < end; ++p) {
+            float* own = vector(first_vector + p);
+            std::copy_n(vector(listed_[p].vector), dim_, own);
+            UnscaleGradient(&rows_[p * dim_], dim_, similarity_.OfRows(), own);
+            listed_[p].vector = first_vector + p;
+          }
+        });
   }
 
   void ToSharedNegatives(size_t columns) const {
@@ -180,18 +190,12 @@ class LossGradient {
     } else {
       const ScaledRows inputs(pass_.inputs, dim_, similarity_, threads_);
       const ScaledRows rows(values, dim_, similarity_.OfRows(), threads_);
-      carls::Run(
-          {positives_,
-           places_,
-           inputs.span(),
-           rows.span(),
-           dim_,
-           {},
-           gradients},
-          [&](size_t i, simd::ExpSum) {
-            return weights_[i] * negative_slopes_[i];
-          },
-          threads_);
+      const Sweep sweep = {positives_, places_, inputs.span(), rows.span(),
+                           dim_,       {},      gradients};
+      const auto factor = [&](size_t i, simd::ExpSum) {
+        return weights_[i] * negative_slopes_[i];
+      };
+      carls::Run(sweep, factor, threads_);
     }
     UnscaleGradients(values, dim_, similarity_.OfRows(), gradients, threads_);
   }
@@ -231,6 +235,8 @@ class LossGradient {
   absl::Span<const RowId> places_;
   // The gradient by each unmasked example's loss.
   std::vector<float> weights_;
+  // A term for each of Positives::keys.
+  std::vector<Term> listed_;
 };
 
 }  // namespace
@@ -243,6 +249,26 @@ absl::Status SampledLossGradient(const TableOptions& options,
   LossGradient gradient(memo, options, pass, threads);
   if (!gradient.Fits()) return ForeignMemoError();
   gradient.Run(offset_gradient);
+  if (pass.rows != nullptr) gradient.NameListed();
+  return absl::OkStatus();
+}
+
+absl::Status FetchedRowsGradient(const TableOptions& options, Backward pass,
+                                 float& offset_gradient,
+                                 absl::Span<float> to_listed_rows,
+                                 absl::Span<float> to_negative_rows,
+                                 const Threads& threads) {
+  CARLS_ASSIGN_OR_RETURN(const auto memo,
+                         LossMemo::Open(pass.memo, options.key_type));
+  Gradient rows;
+  pass.rows = &rows;
+  LossGradient gradient(memo, options, pass, threads);
+  if (memo.header.negatives != Negatives::kShared || !gradient.Fits() ||
+      to_listed_rows.size() != memo.keys.keys.size() * options.dim ||
+      to_negative_rows.size() != std::get<4>(memo.arrays).size() * options.dim)
+    return ForeignMemoError();
+  gradient.Run(offset_gradient);
+  gradient.WriteOut(to_listed_rows, to_negative_rows);
   return absl::OkStatus();
 }
 

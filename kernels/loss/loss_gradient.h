@@ -1,8 +1,6 @@
 // The backward pass of the losses.
 #pragma once
 
-#include "absl/status/status.h"
-#include "kernels/base/threads.h"
 #include "kernels/model/gradient.h"
 #include "kernels/model/options.h"
 
@@ -21,6 +19,14 @@ struct Backward {
 
 absl::Status SampledLossGradient(const TableOptions& options,
                                  const Backward& pass, float& offset_gradient,
+                                 const Threads& threads);
+
+// As SampledLossGradient, for shared negatives, but writes the rows' gradients
+// out. `to_listed_rows` has a row for each key of the examples' lists.
+absl::Status FetchedRowsGradient(const TableOptions& options, Backward pass,
+                                 float& offset_gradient,
+                                 absl::Span<float> to_listed_rows,
+                                 absl::Span<float> to_negative_rows,
                                  const Threads& threads);
 
 }  // namespace carls

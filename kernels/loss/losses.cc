@@ -1,11 +1,5 @@
 #include "kernels/loss/losses.h"
 
-#include <algorithm>
-#include <numeric>
-#include <vector>
-
-#include "kernels/base/memory.h"
-#include "kernels/base/status.h"
 #include "kernels/loss/example_loss.h"
 #include "kernels/loss/shared_loss.h"
 

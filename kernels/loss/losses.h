@@ -2,11 +2,9 @@
 #pragma once
 
 #include "absl/status/statusor.h"
-#include "kernels/base/threads.h"
 #include "kernels/model/batch.h"
 #include "kernels/model/draw.h"
 #include "kernels/model/gradient.h"
-#include "kernels/model/keys.h"
 #include "kernels/model/options.h"
 #include "kernels/model/packed_arrays.h"
 #include "kernels/model/positives.h"

@@ -1,14 +1,5 @@
 #include "kernels/loss/per_example_loss.h"
 
-#include <algorithm>
-#include <cmath>
-#include <vector>
-
-#include "kernels/model/keys.h"
-#include "kernels/model/positives.h"
-#include "kernels/rows/row_storage.h"
-#include "kernels/simd/vectors.h"
-
 namespace carls {
 namespace {
 
@@ -32,14 +23,13 @@ class RowNorms {
   }
 
   // Turns the derivatives by the scores into those by the dot products. From
-  // row `first` on, also writes the multiple of its direction, or of itself,
-  // that each row receives.
-  void Differentiate(absl::Span<float> slopes, size_t first, bool of_direction,
+  // row `first` on, also writes the multiple of its direction that each row
+  // receives.
+  void Differentiate(absl::Span<float> slopes, size_t first,
                      absl::Span<float> own) const {
     for (size_t i = 0; i < slopes.size(); ++i) slopes[i] *= inverses_[i];
     for (size_t i = first; i < slopes.size(); ++i)
-      own[i - first] =
-          -slopes[i] * scores_[i] * (of_direction ? 1 : inverses_[i]);
+      own[i - first] = -slopes[i] * scores_[i];
     std::fill(own.begin() + (slopes.size() - first), own.end(), 0.0f);
   }
 
@@ -115,20 +105,21 @@ void PerExampleLoss(const Rows& rows, const Draw& draw,
           }
           std::fill(refs + negatives, refs + width, kNoRowRef);
 
+          const auto [labels, hardest] =
+              positives.Split(example, {scores.data(), own});
           const ExampleLoss::Result result =
-              loss.Differentiate({{scores.data(), own},
+              loss.Differentiate({labels,
                                   &draw.positive_log_counts[first],
+                                  hardest,
                                   {scores.data() + own, negatives},
                                   biases.data(),
-                                  ones.data(),
-                                  nullptr,
-                                  positives.hard_count(example)});
+                                  ones.data()});
           parts.losses[i] = result.loss;
           parts.offset_gradients[i] = result.offset_gradient;
           std::copy_n(scores.data(), own, &parts.positive_coefficients[first]);
           if (batch.unit_rows)
             norms.Differentiate(
-                {scores.data(), filled}, own, batch.own_directions,
+                {scores.data(), filled}, own,
                 parts.own_coefficients.subspan(i * width, width));
           float* to_input = &parts.input_gradients[i * dim];
           std::fill_n(to_input, dim, 0.0f);

@@ -1,6 +1,5 @@
 #pragma once
 
-#include "kernels/base/threads.h"
 #include "kernels/loss/example_loss.h"
 #include "kernels/model/batch.h"
 #include "kernels/rows/rows.h"

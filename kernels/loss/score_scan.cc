@@ -1,10 +1,5 @@
 #include "kernels/loss/score_scan.h"
 
-#include <algorithm>
-#include <cmath>
-#include <limits>
-
-#include "kernels/base/memory.h"
 #include "kernels/loss/example_loss.h"
 #include "kernels/model/similarity.h"
 
@@ -19,6 +14,22 @@ size_t PartRows(const Instant& rows) {
 }
 
 }  // namespace
+
+std::vector<Hole> GatherExamples(absl::Span<const int32_t> examples,
+                                 const Positives& positives,
+                                 absl::Span<const RowId> places,
+                                 const float* inputs, size_t dim,
+                                 float* columns) {
+  std::vector<Hole> holes;
+  for (size_t c = 0; c < examples.size(); ++c) {
+    std::copy_n(inputs + examples[c] * dim, dim, columns + c * dim);
+    for (RowId row : positives.Of(examples[c], places)) {
+      if (row != kNoRow) holes.emplace_back(row, c);
+    }
+  }
+  std::sort(holes.begin(), holes.end());
+  return holes;
+}
 
 size_t PartCount(const Instant& rows) {
   return CeilDiv(rows.size(), PartRows(rows));

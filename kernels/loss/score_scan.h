@@ -1,12 +1,7 @@
 // Scores every row for a few inputs, a tile at a time.
 #pragma once
 
-#include <utility>
-#include <vector>
-
-#include "absl/functional/function_ref.h"
-#include "kernels/base/threads.h"
-#include "kernels/model/keys.h"
+#include "kernels/model/positives.h"
 #include "kernels/rows/instant.h"
 #include "kernels/simd/activations.h"
 #include "kernels/simd/matrix.h"
@@ -15,6 +10,14 @@ namespace carls {
 
 // A row that one input leaves out, and that input's column.
 using Hole = std::pair<RowId, size_t>;
+
+// Copies the inputs of these examples to `columns`, and returns their holes,
+// sorted. `places` has the row, or kNoRow, of each of positives.keys.
+std::vector<Hole> GatherExamples(absl::Span<const int32_t> examples,
+                                 const Positives& positives,
+                                 absl::Span<const RowId> places,
+                                 const float* inputs, size_t dim,
+                                 float* columns);
 
 // The table is cut into parts by its size alone, so that results do not depend
 // on threads.

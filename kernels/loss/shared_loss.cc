@@ -1,10 +1,6 @@
 #include "kernels/loss/shared_loss.h"
 
-#include <algorithm>
-#include <vector>
-
 #include "kernels/base/packed_matrix.h"
-#include "kernels/model/positives.h"
 #include "kernels/model/similarity.h"
 #include "kernels/simd/matrix.h"
 #include "kernels/simd/vectors.h"
@@ -55,7 +51,8 @@ void SharedLoss(const Sample& sample, const ExampleLoss& loss, Batch batch,
         const size_t count = end - begin;
         float* coefficients =
             &parts.negative_coefficients[begin * parts.stride];
-        // Until the second product, the inputs' gradients hold the inputs.
+        // Until the second product, the inputs' gradients hold the
+        // inputs.
         float* input_gradients = &parts.input_gradients[begin * dim];
         for (size_t i = 0; i < count; ++i) {
           std::copy_n(&batch.inputs[positives.unmasked[begin + i] * dim], dim,
@@ -67,22 +64,20 @@ void SharedLoss(const Sample& sample, const ExampleLoss& loss, Batch batch,
         for (size_t i = 0; i < count; ++i) {
           const size_t example = positives.unmasked[begin + i];
           const size_t first = positives.starts[example];
-          const Scores scores = {parts.positive_coefficients.subspan(
-                                     first, positives.count(example)),
-                                 &sample.positive_log_counts[first],
-                                 {coefficients + i * parts.stride, columns},
-                                 biases.data(),
-                                 multiplicities.data(),
-                                 &hits[first],
-                                 positives.hard_count(example)};
-          for (size_t p = 0; p < scores.positives.size(); ++p) {
+          const auto listed =
+              positives.Of(example, parts.positive_coefficients);
+          const absl::Span<float> drawn(coefficients + i * parts.stride,
+                                        columns);
+          for (size_t p = 0; p < listed.size(); ++p) {
             const float* row = rows[first + p];
-            simd::Dots(input_gradients + i * dim, &row, 1, 1, dim,
-                       &scores.positives[p]);
+            simd::Dots(input_gradients + i * dim, &row, 1, 1, dim, &listed[p]);
             const int32_t twin = sample.positive_places[first + p];
-            if (twin != Sample::kVoid) scores.negatives[twin] = kVoidScore;
+            if (twin != Sample::kVoid) drawn[twin] = kVoidScore;
           }
-          const ExampleLoss::Result result = loss.Differentiate(scores);
+          const auto [own, hardest] = positives.Split(example, listed);
+          const ExampleLoss::Result result = loss.Differentiate(
+              {own, &sample.positive_log_counts[first], hardest, drawn,
+               biases.data(), multiplicities.data(), &hits[first]});
           parts.losses[begin + i] = result.loss;
           parts.offset_gradients[begin + i] = result.offset_gradient;
         }

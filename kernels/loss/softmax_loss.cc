@@ -1,7 +1,5 @@
 #include "kernels/loss/softmax_loss.h"
 
-#include <algorithm>
-#include <cmath>
 #include <utility>
 
 #include "absl/container/fixed_array.h"

@@ -1,9 +1,5 @@
 #include "kernels/loss/sweep.h"
 
-#include <algorithm>
-#include <vector>
-
-#include "kernels/base/memory.h"
 #include "kernels/base/packed_matrix.h"
 #include "kernels/loss/example_loss.h"
 #include "kernels/loss/score_scan.h"
@@ -40,7 +36,9 @@ class Block {
     const size_t examples = sweep_.positives.unmasked.size();
     for (first_ = 0; first_ < examples; first_ += most_) {
       columns_ = std::min(most_, examples - first_);
-      Gather();
+      holes_ = GatherExamples({&sweep_.positives.unmasked[first_], columns_},
+                              sweep_.positives, sweep_.places,
+                              sweep_.inputs.data(), dim_, inputs_.data());
       std::vector<float> shifts, factors;
       for (simd::ExpSum sum : Score()) {
         factors.push_back(factor_of(first_ + shifts.size(), sum));
@@ -53,20 +51,6 @@ class Block {
   }
 
  private:
-  void Gather() {
-    const Positives& positives = sweep_.positives;
-    holes_.clear();
-    for (size_t c = 0; c < columns_; ++c) {
-      const size_t example = positives.unmasked[first_ + c];
-      std::copy_n(&sweep_.inputs[example * dim_], dim_, &inputs_[c * dim_]);
-      for (RowId row : sweep_.places.subspan(positives.starts[example],
-                                             positives.count(example))) {
-        if (row != kNoRow) holes_.emplace_back(row, c);
-      }
-    }
-    std::sort(holes_.begin(), holes_.end());
-  }
-
   // Leaves exp(score - shift), with a shift for each tile and column.
   std::vector<simd::ExpSum> Score() const {
     const auto packed =

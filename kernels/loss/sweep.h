@@ -1,10 +1,7 @@
 // The softmax over all rows of a matrix, and its gradients.
 #pragma once
 
-#include "absl/functional/function_ref.h"
-#include "absl/types/span.h"
 #include "kernels/base/threads.h"
-#include "kernels/model/keys.h"
 #include "kernels/model/positives.h"
 #include "kernels/simd/activations.h"
 

@@ -1,10 +1,5 @@
 #include "kernels/model/assignment.h"
 
-#include <algorithm>
-#include <cmath>
-
-#include "absl/strings/str_cat.h"
-#include "kernels/base/limits.h"
 #include "kernels/base/status.h"
 #include "kernels/simd/vectors.h"
 

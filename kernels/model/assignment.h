@@ -1,7 +1,6 @@
 #pragma once
 
 #include "absl/status/statusor.h"
-#include "kernels/model/keys.h"
 #include "kernels/model/options.h"
 
 namespace carls {

@@ -1,8 +1,6 @@
 // What a loss is computed on, and what it yields.
 #pragma once
 
-#include "absl/types/span.h"
-#include "kernels/model/keys.h"
 #include "kernels/model/positives.h"
 
 namespace carls {
@@ -13,8 +11,6 @@ struct Batch {
   absl::Span<const float> inputs;
   // Whether the table's rows are scored as if they had norm 1.
   bool unit_rows = false;
-  // False only for a client of an earlier release, which makes Term::kOwnRow.
-  bool own_directions = true;
 };
 
 // The losses of a batch's unmasked examples, and their derivatives by the

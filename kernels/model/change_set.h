@@ -1,8 +1,7 @@
 #pragma once
 
-#include <vector>
+#include <numeric>
 
-#include "absl/types/span.h"
 #include "kernels/model/keys.h"
 
 namespace carls {
@@ -25,6 +24,21 @@ struct MovedRow {
 // What one write did to a table's rows. Its lists may repeat a row, and may
 // hold kNoRow. A change set that removes rows does nothing else.
 struct ChangeSet {
+  // Calls visit(list) on lists that cover the rows of which anything changes in
+  // place, in a table of `size` rows. Those that are new or recounted are also
+  // used or rewritten.
+  template <class Visit>
+  void ForChanged(RowId size, const Visit& visit) const {
+    std::for_each(rewritten.begin(), rewritten.end(), visit);
+    visit(used);
+    visit(retagged);
+    RowId some[1024];
+    for (RowId row = 0; all_recounted && row < size; row += std::size(some)) {
+      std::iota(some, std::end(some), row);
+      visit(absl::MakeConstSpan(some).subspan(0, size - row));
+    }
+  }
+
   // All rows are others than before, as after a restore.
   bool replaced = false;
   // Most rows have gone lately, and their memory is to be given back.

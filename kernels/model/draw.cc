@@ -1,8 +1,5 @@
 #include "kernels/model/draw.h"
 
-#include "absl/strings/str_cat.h"
-#include "kernels/base/limits.h"
-
 namespace carls {
 
 absl::Status CheckSlots(const Positives& positives, int64_t num_samples) {

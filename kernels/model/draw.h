@@ -1,13 +1,8 @@
 // What is asked of a draw of negatives, and what it gives.
 #pragma once
 
-#include <algorithm>
 #include <utility>
-#include <vector>
 
-#include "absl/status/status.h"
-#include "kernels/base/memory.h"
-#include "kernels/model/keys.h"
 #include "kernels/model/options.h"
 #include "kernels/model/positives.h"
 

@@ -1,15 +1,7 @@
 // What a model asks to have looked up, and the lists of keys that this makes.
 #pragma once
 
-#include <cstdint>
-#include <optional>
-#include <vector>
-
 #include "absl/status/statusor.h"
-#include "absl/strings/string_view.h"
-#include "absl/types/span.h"
-#include "kernels/base/memory.h"
-#include "kernels/model/keys.h"
 #include "kernels/model/options.h"
 
 namespace carls {

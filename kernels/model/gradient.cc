@@ -1,22 +1,16 @@
 #include "kernels/model/gradient.h"
 
-#include <algorithm>
-#include <cmath>
-#include <numeric>
-
-#include "absl/strings/str_cat.h"
-#include "kernels/base/limits.h"
 #include "kernels/base/status.h"
 #include "kernels/simd/vectors.h"
 
 namespace carls {
 namespace {
 
-// Of the terms of this kind; those with a vector are of kind 0.
-template <int32_t kKind>
+// Of the terms with a vector, or else of the others.
+template <bool kWithVector>
 double SumOfMagnitudes(absl::Span<const Term> terms) {
   const auto magnitude = [](Term term) {
-    return std::min(term.vector, 0) == kKind ? std::abs(term.coefficient) : 0;
+    return (term.vector >= 0) == kWithVector ? std::abs(term.coefficient) : 0;
   };
   // Several sums, so that no addition waits for the last.
   constexpr size_t kSums = 8;
@@ -89,17 +83,16 @@ void Gradient::Measure(const Threads& threads) {
     largest[begin / kGrain] = simd::MaxAbs(&vectors[begin], end - begin);
   });
   const double coefficients =
-      SumOfMagnitudes<0>(key_terms) + SumOfMagnitudes<0>(ref_terms);
-  own_bound = SumOfMagnitudes<Term::kOwnRow>(ref_terms);
+      SumOfMagnitudes<true>(key_terms) + SumOfMagnitudes<true>(ref_terms);
   bound = coefficients * simd::MaxAbs(largest.data(), largest.size()) +
-          SumOfMagnitudes<Term::kOwnDirection>(ref_terms);
+          SumOfMagnitudes<false>(ref_terms);
 }
 
 absl::Status Gradient::CheckFinite(absl::string_view table_name) const {
-  if (std::isfinite(bound + own_bound)) return absl::OkStatus();
+  if (std::isfinite(bound)) return absl::OkStatus();
   return absl::InvalidArgumentError(absl::StrCat(
       "The gradient of table \"", table_name, "\" is not finite: it holds ",
-      std::isnan(bound + own_bound) ? "NaN" : "infinity",
+      std::isnan(bound) ? "NaN" : "infinity",
       ". The whole step was discarded, and the table is as it was."));
 }
 
@@ -134,13 +127,6 @@ absl::Status Gradient::CheckAndMeasure(const TableOptions& options,
         "A gradient's keys hold the padding key.");
   Measure(threads);
   return CheckFinite(options.name);
-}
-
-double SumOfBounds(absl::Span<const Gradient> gradients, double row_bound) {
-  double sum = 0;
-  for (const Gradient& gradient : gradients)
-    sum += gradient.bound + gradient.own_bound * row_bound;
-  return sum;
 }
 
 std::string PackGradients(absl::Span<const Gradient> gradients) {

@@ -1,15 +1,7 @@
 #pragma once
 
-#include <cstdint>
-#include <optional>
-#include <string>
-#include <vector>
-
 #include "absl/status/statusor.h"
-#include "absl/types/span.h"
-#include "kernels/base/memory.h"
 #include "kernels/base/threads.h"
-#include "kernels/model/keys.h"
 #include "kernels/model/options.h"
 #include "kernels/model/positives.h"
 
@@ -21,7 +13,8 @@ struct Term {
   // when the step is applied. The gradient of a cosine holds that, and so needs
   // no copy of the row.
   static constexpr int32_t kOwnDirection = -2;
-  // The row itself. Only saves and clients of earlier releases have this.
+  // The row itself. Only files of earlier releases have this, and their readers
+  // call ConvertOwnRows.
   static constexpr int32_t kOwnRow = -1;
 
   int32_t vector;
@@ -70,11 +63,9 @@ struct Gradient {
   Buffer<RowRef> refs;
   Buffer<Term> ref_terms;
 
-  // Set by Measure: no row receives a value of larger magnitude than `bound`,
-  // plus `own_bound` times its own. They are finite only if all vectors and
-  // coefficients are.
+  // Set by Measure: no row receives a value of larger magnitude. It is finite
+  // only if all vectors and coefficients are.
   double bound = 0;
-  double own_bound = 0;
 
   void Scale(float factor);
   // Drops the terms of the keys whose fingerprint is not `wanted`.
@@ -99,9 +90,6 @@ struct Gradient {
   void SetPositives(KeyLists lists, Key padding, const Positives& positives,
                     absl::Span<const Term> terms);
 };
-
-// For rows that hold no value larger than `row_bound`.
-double SumOfBounds(absl::Span<const Gradient> gradients, double row_bound);
 
 // What a save holds of the Client that asked for it.
 struct ClientState {

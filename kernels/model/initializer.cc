@@ -1,6 +1,5 @@
 #include "kernels/model/initializer.h"
 
-#include <algorithm>
 #include <cmath>
 #include <utility>
 

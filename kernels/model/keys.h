@@ -2,14 +2,10 @@
 // memory, so that one table serves both kinds.
 #pragma once
 
-#include <algorithm>
-#include <cstdint>
 #include <cstring>
 #include <functional>
 #include <vector>
 
-#include "absl/strings/string_view.h"
-#include "absl/types/span.h"
 #include "kernels/base/fingerprint.h"
 #include "kernels/base/limits.h"
 #include "kernels/base/memory.h"

@@ -1,12 +1,8 @@
 #include "kernels/model/options.h"
 
-#include <cmath>
 #include <limits>
 
-#include "absl/strings/str_cat.h"
-#include "kernels/base/limits.h"
 #include "kernels/base/status.h"
-#include "kernels/simd/vectors.h"
 
 namespace carls {
 namespace {
@@ -117,18 +113,6 @@ absl::Status Check(const TableOptions& options) {
                                   options.initializer.Bound(),
                                   options.value_type));
   return Check(options.optimizer);
-}
-
-void ReadUnknown(const TableOptions& options, Key key, Unknown unknown,
-                 float* values) {
-  const absl::Span<float> row(values, options.dim);
-  if (key == options.padding_key)
-    return std::fill(row.begin(), row.end(), 0.0f);
-  if (unknown == Unknown::kNaN) return std::fill(row.begin(), row.end(), NAN);
-  unknown == Unknown::kInitialValue
-      ? options.initializer.Fill(options.seed, Fingerprint(key), row)
-      : options.initializer.FillWithMean(row);
-  simd::Round(options.value_type, values, options.dim);
 }
 
 absl::Status Check(const Objective& objective) {

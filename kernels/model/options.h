@@ -1,12 +1,8 @@
 // What a table and its calls can be asked to do, as plain values.
 #pragma once
 
-#include <cstdint>
-#include <optional>
 #include <string>
 
-#include "absl/status/status.h"
-#include "kernels/base/limits.h"
 #include "kernels/model/initializer.h"
 #include "kernels/model/keys.h"
 #include "kernels/model/shard.h"
@@ -87,8 +83,5 @@ absl::Status CheckShare(absl::string_view name, float value);
 // What a key without a row reads as. No row holds a NaN, so that tells which
 // keys had rows at the instant of the read.
 enum class Unknown { kInitialValue, kMean, kNaN };
-// Writes that, rounded as a row would be. Padding reads as zeros.
-void ReadUnknown(const TableOptions& options, Key key, Unknown unknown,
-                 float* values);
 
 }  // namespace carls

@@ -1,7 +1,5 @@
 #include "kernels/model/packed_arrays.h"
 
-#include <algorithm>
-
 namespace carls {
 
 // Packed keys are the number of lists, KeyLists::starts, each key's length, and

@@ -7,14 +7,10 @@
 #pragma once
 
 #include <array>
-#include <cstdint>
 #include <cstring>
 #include <tuple>
-#include <utility>
 
-#include "absl/functional/function_ref.h"
-#include "absl/strings/string_view.h"
-#include "absl/types/span.h"
+#include "absl/status/statusor.h"
 #include "kernels/base/status.h"
 #include "kernels/base/threads.h"
 #include "kernels/model/keys.h"

@@ -1,7 +1,5 @@
 #include "kernels/model/positives.h"
 
-#include <algorithm>
-
 #include "absl/container/flat_hash_set.h"
 
 namespace carls {

@@ -1,8 +1,6 @@
 #pragma once
 
-#include <cstdint>
 #include <numeric>
-#include <vector>
 
 #include "kernels/model/keys.h"
 
@@ -22,10 +20,21 @@ struct Positives {
   size_t count(size_t example) const {
     return starts[example + 1] - starts[example];
   }
+  // The example's part of `all`, which has an entry for each of `keys`.
+  template <class T>
+  absl::Span<T> Of(size_t example, absl::Span<T> all) const {
+    return all.subspan(starts[example], count(example));
+  }
 
   // How many of those are hardest negatives.
   size_t hard_count(size_t example) const {
     return hard_counts.empty() ? 0 : hard_counts[example];
+  }
+  // Cuts an example's part into that of its true positives, and the rest.
+  std::pair<absl::Span<float>, absl::Span<float>> Split(
+      size_t example, absl::Span<float> part) const {
+    const size_t own = part.size() - hard_count(example);
+    return {part.first(own), part.subspan(own)};
   }
   size_t hard_total() const {
     return std::accumulate(hard_counts.begin(), hard_counts.end(), size_t{0});

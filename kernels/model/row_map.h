@@ -1,8 +1,5 @@
 #pragma once
 
-#include <cstdint>
-#include <vector>
-
 #include "kernels/model/keys.h"
 
 namespace carls {

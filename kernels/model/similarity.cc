@@ -1,7 +1,5 @@
 #include "kernels/model/similarity.h"
 
-#include <algorithm>
-
 #include "kernels/simd/vectors.h"
 
 namespace carls {

@@ -3,9 +3,7 @@
 #pragma once
 
 #include <cmath>
-#include <cstddef>
 
-#include "absl/types/span.h"
 #include "kernels/base/memory.h"
 #include "kernels/base/threads.h"
 

@@ -1,9 +1,28 @@
 #pragma once
 
-#include <cstdint>
+#include <optional>
 #include <string>
 
+#include "kernels/base/limits.h"
+
 namespace carls {
+
+// What changes in a table beside its rows.
+struct Progress {
+  uint64_t seed;
+  uint64_t training_draws;
+  uint64_t inference_draws;
+  int64_t step;
+  float learning_rate;
+  int64_t admissions = 0;
+  int64_t evictions = 0;
+  // Until it is set, the clock is the step.
+  std::optional<int64_t> clock = std::nullopt;
+  // Whether the last loss that trained it scored by the cosine.
+  bool cosine = false;
+
+  uint32_t Now() const { return clock.value_or(std::min(step, kMaxClock)); }
+};
 
 struct Stats {
   int64_t rows;

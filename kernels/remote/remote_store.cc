@@ -71,7 +71,7 @@ absl::Status RemoteStore::Do(Call& call, const Threads& threads) {
   using Reply = typename Rpc<Call>::Reply;
   auto request = RequestOf(call);
   const auto take = [&](Reply& reply) { return TakeReply(call, reply); };
-  if (!Call::kWrites)
+  if (!calls::kWrites<Call>)
     return Note(connection_->Ask<Rpc<Call>>(request, take, limits(),
                                             threads.cancellation()));
   return Write(

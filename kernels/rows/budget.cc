@@ -1,7 +1,5 @@
 #include "kernels/rows/budget.h"
 
-#include "absl/strings/str_cat.h"
-
 namespace carls {
 
 void Budget::SetLimit(int64_t bytes, bool train_when_full) {
@@ -11,7 +9,6 @@ void Budget::SetLimit(int64_t bytes, bool train_when_full) {
 }
 
 absl::Status Budget::Share::Resize(int64_t bytes) {
-  bytes += other_bytes_;
   if (budget_ == nullptr || bytes == bytes_) return absl::OkStatus();
   absl::MutexLock lock(budget_->mutex_);
   const int64_t total = budget_->used_ - bytes_ + bytes;

@@ -1,12 +1,9 @@
 #pragma once
 
 #include <atomic>
-#include <cstdint>
 #include <limits>
-#include <memory>
 
 #include "absl/base/thread_annotations.h"
-#include "absl/status/status.h"
 #include "absl/synchronization/mutex.h"
 #include "kernels/model/change_set.h"
 #include "kernels/rows/observer.h"
@@ -25,10 +22,7 @@ class Budget {
         : budget_(std::move(budget)) {}
     Share(const Share&) = delete;
     Share& operator=(const Share&) = delete;
-    ~Share() override { Resize(-other_bytes_).IgnoreError(); }
-
-    // What the table holds beside its rows. It is added to every later size.
-    void set_other_bytes(int64_t bytes) { other_bytes_ = bytes; }
+    ~Share() override { Resize(0).IgnoreError(); }
 
     absl::Status Prepare(const Rows& rows) override {
       return Resize(rows.bytes());
@@ -45,7 +39,6 @@ class Budget {
 
    private:
     const std::shared_ptr<Budget> budget_;
-    int64_t other_bytes_ = 0;
     int64_t bytes_ = 0;
   };
 

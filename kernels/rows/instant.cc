@@ -1,9 +1,5 @@
 #include "kernels/rows/instant.h"
 
-#include <algorithm>
-#include <new>
-#include <utility>
-
 namespace carls {
 
 Instant::Reader::Reader(const Instant& instant)
@@ -40,6 +36,24 @@ Instant::Instant(std::shared_ptr<const Rows> rows, absl::Mutex& mutex,
 
 Instant::~Instant() { rows_->DropWitness(this); }
 
+void Instant::ForTags(size_t count, absl::FunctionRef<RowId(size_t)> row_at,
+                      absl::FunctionRef<void(size_t, Keys)> visit) const {
+  constexpr size_t kAtOnce = 16384;
+  std::vector<Key> names;
+  for (size_t first = 0; first < count; first += kAtOnce) {
+    const Reader reader(*this);
+    for (size_t i = first; i < std::min(count, first + kAtOnce); ++i) {
+      names.clear();
+      if (const Old* old = OldOf(row_at(i))) {
+        names.assign(old->tags.begin(), old->tags.end());
+      } else {
+        rows_->tags().AppendNames(row_at(i), names);
+      }
+      visit(i, names);
+    }
+  }
+}
+
 std::vector<RowId> Instant::OldRows() const {
   std::vector<RowId> rows;
   for (const Page& page : pages_) {
@@ -60,8 +74,7 @@ std::unique_ptr<Instant::Old> Instant::Copy(RowId row) const {
   old->key = rows_->key(row);
   old->count = rows_->count(row);
   old->last_seen = rows_->last_seen(row);
-  for (const TagIndex::Link& link : rows_->tags().LinksOf(row))
-    old->tags.emplace_back(rows_->tags().name(link.tag));
+  rows_->tags().AppendNames(row, old->tags);
   old->parts =
       Buffer<char>(bytes(RowStorage::kValues) + bytes(RowStorage::kState));
   char* next = old->parts.data();
@@ -74,7 +87,7 @@ std::unique_ptr<Instant::Old> Instant::Copy(RowId row) const {
 void Instant::SetAside(absl::Span<const RowId> rows) try {
   constexpr size_t kAhead = 6, kBytesBetweenChecks = 32 << 20;
   const auto is_wanted = [&](RowId row) {
-    return row >= forgotten_ && row < size_;
+    return row >= forgotten_ && row < std::min(size_, rows_->size());
   };
   for (size_t i = 0; i < rows.size() && !lost_; ++i) {
     if (i + kAhead < rows.size() && is_wanted(rows[i + kAhead])) {

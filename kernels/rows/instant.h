@@ -1,13 +1,7 @@
 #pragma once
 
-#include <cstdint>
-#include <memory>
-#include <string>
-#include <vector>
-
 #include "absl/container/flat_hash_map.h"
 #include "absl/synchronization/mutex.h"
-#include "kernels/base/memory.h"
 #include "kernels/base/shared_lock.h"
 #include "kernels/rows/rows.h"
 
@@ -86,6 +80,11 @@ class Instant final : private Rows::Witness {
                : 0;
   }
   RowId size() const { return size_; }
+
+  // Calls visit(i, the tags of row_at(i)) for each i below `count`. It makes
+  // its own Readers, and the names last for one visit.
+  void ForTags(size_t count, absl::FunctionRef<RowId(size_t)> row_at,
+               absl::FunctionRef<void(size_t, Keys)> visit) const;
 
   // All that follows needs a Reader on this thread.
 

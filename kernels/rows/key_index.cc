@@ -1,6 +1,5 @@
 #include "kernels/rows/key_index.h"
 
-#include <algorithm>
 #include <random>
 
 #include "kernels/base/random.h"

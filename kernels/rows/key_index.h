@@ -1,12 +1,7 @@
 #pragma once
 
-#include <algorithm>
-#include <cstdint>
 #include <cstring>
-#include <memory>
-#include <vector>
 
-#include "kernels/base/memory.h"
 #include "kernels/model/keys.h"
 
 namespace carls {

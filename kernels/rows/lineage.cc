@@ -1,29 +1,20 @@
 #include "kernels/rows/lineage.h"
 
-#include <algorithm>
-#include <new>
-#include <utility>
-
 namespace carls {
 namespace {
 
-void Note(const Rows& rows, const ChangeSet& changes, size_t sketch_lines,
-          Lineage::Changes& since) {
+void Note(const Rows& rows, const ChangeSet& changes, Lineage::Changes& since) {
   since.rows.Reserve(rows.size());
   const auto add = [&](RowId row) {
     if (row != kNoRow && row < rows.size()) since.rows.Add(row);
   };
-  // They cover the rows that are new or recounted.
-  for (absl::Span<const RowId> list : changes.rewritten)
+  changes.ForChanged(rows.size(), [&](absl::Span<const RowId> list) {
     std::for_each(list.begin(), list.end(), add);
-  for (absl::Span<const RowId> list : {changes.used, changes.retagged})
-    std::for_each(list.begin(), list.end(), add);
+  });
   for (const RemovedRow& removed : changes.removed) add(removed.row);
-  for (RowId row = 0; changes.all_recounted && row < rows.size(); ++row)
-    add(row);
   for (RowId line : changes.sketched) since.sketch_lines.Add(line);
-  for (size_t line = 0; changes.all_sketched && line < sketch_lines; ++line)
-    since.sketch_lines.Add(line);
+  const size_t lines = changes.all_sketched ? rows.sketch().line_count() : 0;
+  for (size_t line = 0; line < lines; ++line) since.sketch_lines.Add(line);
 }
 
 }  // namespace
@@ -35,7 +26,13 @@ const Lineage::Changes* Lineage::Since(int64_t mark) const {
   return nullptr;
 }
 
-void Lineage::Mark(int64_t mark, int64_t parent, RowId size) {
+bool Lineage::IsAt(int64_t mark, const Rows& rows) const {
+  const Changes* since = mark == kLogged ? nullptr : Since(mark);
+  return since && since->rows.empty() && since->sketch_lines.empty() &&
+         since->size == rows.size();
+}
+
+void Lineage::Mark(int64_t mark, int64_t parent, const Rows& rows) {
   constexpr size_t kMostMarks = 16;
   const Changes* known = parent == kLogged ? nullptr : Since(parent);
   const int64_t grandparent = known ? known->parent : kLogged;
@@ -48,12 +45,12 @@ void Lineage::Mark(int64_t mark, int64_t parent, RowId size) {
       std::find_if(marks_.begin(), marks_.end(),
                    [&](const Changes& other) { return other.mark == mark; });
   if (own == marks_.end()) {
-    Changes fresh = {mark, parent, size};
-    fresh.rows.Reserve(size);
-    fresh.sketch_lines.Reserve(sketch_lines_);
+    Changes fresh = {mark, parent, rows.size()};
+    fresh.rows.Reserve(rows.size());
+    fresh.sketch_lines.Reserve(rows.sketch().line_count());
     own = marks_.insert(own, std::move(fresh));
   }
-  own->size = size;
+  own->size = rows.size();
   own->rows.Clear();
   own->sketch_lines.Clear();
   marks_.splice(marks_.end(), marks_, own);
@@ -63,7 +60,7 @@ void Lineage::Mark(int64_t mark, int64_t parent, RowId size) {
 
 void Lineage::Observe(const Rows& rows, const ChangeSet& changes) try {
   if (changes.replaced) marks_.clear();
-  for (Changes& since : marks_) Note(rows, changes, sketch_lines_, since);
+  for (Changes& since : marks_) Note(rows, changes, since);
 } catch (const std::bad_alloc&) {
   marks_.clear();  // The next saves are whole.
 }

@@ -1,9 +1,7 @@
 #pragma once
 
-#include <cstdint>
 #include <list>
 
-#include "absl/status/status.h"
 #include "kernels/rows/observer.h"
 #include "kernels/rows/row_bits.h"
 
@@ -24,18 +22,17 @@ class Lineage final : public RowObserver {
     RowBits rows = {}, sketch_lines = {};
   };
 
-  explicit Lineage(size_t sketch_lines) : sketch_lines_(sketch_lines) {}
-
   // Null if the table does not descend from that state, as far as it knows.
   const Changes* Since(int64_t mark) const;
+  // Whether nothing has changed since a save with this mark.
+  bool IsAt(int64_t mark, const Rows& rows) const;
   // Gives this mark to the table as it is now. Of the marks related to
   // `parent`, an archive will ask only for these two again.
-  void Mark(int64_t mark, int64_t parent, RowId size);
+  void Mark(int64_t mark, int64_t parent, const Rows& rows);
 
   void Observe(const Rows& rows, const ChangeSet& changes) override;
 
  private:
-  const size_t sketch_lines_;
   std::list<Changes> marks_;  // The oldest first.
 };
 

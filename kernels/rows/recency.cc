@@ -1,9 +1,5 @@
 #include "kernels/rows/recency.h"
 
-#include <algorithm>
-
-#include "kernels/base/limits.h"
-
 namespace carls {
 
 absl::Span<RemovedRow> Recency::Surplus(const Rows& rows,

@@ -1,18 +1,12 @@
 #pragma once
 
 #include <functional>
-#include <optional>
-#include <vector>
 
-#include "absl/status/status.h"
-#include "absl/types/span.h"
 #include "kernels/base/chunked_array.h"
 #include "kernels/model/change_set.h"
-#include "kernels/model/keys.h"
 #include "kernels/rows/observer.h"
 #include "kernels/rows/row_bits.h"
 #include "kernels/rows/rows.h"
-#include "kernels/rows/surplus.h"
 
 namespace carls {
 

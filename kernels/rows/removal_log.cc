@@ -1,13 +1,11 @@
 #include "kernels/rows/removal_log.h"
 
-#include <algorithm>
-
-#include "absl/container/flat_hash_map.h"
 #include "absl/time/clock.h"
 
 namespace carls {
 
 RemovalLog::State RemovalLog::Since(int64_t stamp) const {
+  absl::MutexLock lock(mutex_);
   const auto first = std::partition_point(
       entries_.begin(), entries_.end(),
       [&](const Entry& entry) { return entry.stamp <= stamp; });
@@ -15,24 +13,29 @@ RemovalLog::State RemovalLog::Since(int64_t stamp) const {
 }
 
 void RemovalLog::Extend(const State& later) {
+  absl::MutexLock lock(mutex_);
   forgotten_ = later.forgotten;
   while (!entries_.empty() && entries_.front().stamp <= forgotten_)
     entries_.pop_front();
   entries_.insert(entries_.end(), later.entries.begin(), later.entries.end());
+  last_stamp_ = entries_.empty() ? forgotten_ : entries_.back().stamp;
 }
 
 void RemovalLog::Record(Keys keys) {
   constexpr size_t kMostEntries = 1 << 18;
+  if (keys.empty()) return;
+  absl::MutexLock lock(mutex_);
   const int64_t stamp = std::max(std::min(last_stamp(), INT64_MAX - 1) + 1,
                                  absl::GetCurrentTimeNanos());
   if (keys.size() > kMostEntries) {
-    forgotten_ = stamp;
+    last_stamp_ = forgotten_ = stamp;
     entries_.clear();
     return;
   }
   for (; entries_.size() + keys.size() > kMostEntries; entries_.pop_front())
     forgotten_ = entries_.front().stamp;
   for (Key key : keys) entries_.push_back({stamp, Fingerprint(key)});
+  last_stamp_ = stamp;
 }
 
 void RemovalLog::DropRemoved(absl::Span<Gradient> gradients,
@@ -40,6 +43,9 @@ void RemovalLog::DropRemoved(absl::Span<Gradient> gradients,
   int64_t earliest = last_stamp();
   for (const Gradient& gradient : gradients)
     earliest = std::min(earliest, gradient.origin.last_removal);
+  if (earliest == last_stamp()) return;
+  absl::MutexLock lock(mutex_);
+  const int64_t forgotten = forgotten_;
   absl::flat_hash_map<uint64_t, int64_t> latest;
   for (auto entry = entries_.rbegin();
        entry != entries_.rend() && entry->stamp > earliest; ++entry)
@@ -51,7 +57,7 @@ void RemovalLog::DropRemoved(absl::Span<Gradient> gradients,
     gradient.Keep([&](uint64_t fingerprint) {
       if (const auto found = latest.find(fingerprint); found != latest.end())
         return found->second <= seen;
-      return seen >= forgotten_ || rows.FindFingerprint(fingerprint) != kNoRow;
+      return seen >= forgotten || rows.FindFingerprint(fingerprint) != kNoRow;
     });
   }
 }

@@ -1,19 +1,16 @@
 #pragma once
 
-#include <cstdint>
+#include <atomic>
 #include <deque>
-#include <vector>
 
-#include "absl/types/span.h"
 #include "kernels/model/gradient.h"
-#include "kernels/model/keys.h"
 #include "kernels/rows/rows.h"
 
 namespace carls {
 
 // The keys that were removed lately, so that a gradient from before a removal
 // cannot undo it. Each removal has a stamp above all earlier ones, also after a
-// crash has lost some. Not synchronised.
+// crash has lost some. Safe to call from many threads.
 class RemovalLog {
  public:
   struct Entry {
@@ -27,18 +24,11 @@ class RemovalLog {
     std::vector<Entry> entries;
   };
 
-  RemovalLog() = default;
-  explicit RemovalLog(const State& state)
-      : forgotten_(state.forgotten),
-        entries_(state.entries.begin(), state.entries.end()) {}
-
   // With the entries after this stamp alone.
   State Since(int64_t stamp) const;
   // Takes what another log has had since it was as this one is.
   void Extend(const State& later);
-  int64_t last_stamp() const {
-    return entries_.empty() ? forgotten_ : entries_.back().stamp;
-  }
+  int64_t last_stamp() const { return last_stamp_; }
 
   void Record(Keys keys);
 
@@ -47,8 +37,10 @@ class RemovalLog {
   void DropRemoved(absl::Span<Gradient> gradients, const Rows& rows) const;
 
  private:
-  int64_t forgotten_ = 0;
-  std::deque<Entry> entries_;
+  mutable absl::Mutex mutex_;
+  int64_t forgotten_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::deque<Entry> entries_ ABSL_GUARDED_BY(mutex_);
+  std::atomic<int64_t> last_stamp_ = 0;
 };
 
 }  // namespace carls

@@ -1,9 +1,5 @@
 #pragma once
 
-#include <algorithm>
-#include <cstdint>
-#include <vector>
-
 #include "kernels/base/threads.h"
 #include "kernels/model/keys.h"
 

@@ -1,14 +1,6 @@
 #include "kernels/rows/row_storage.h"
 
-#include <cmath>
-
 namespace carls {
-
-double RowStorage::Norm(RowId row) const {
-  std::vector<float> values(width(kValues));
-  Read(kValues, row, values.data());
-  return std::sqrt(simd::WideDot(values.data(), values.data(), values.size()));
-}
 
 float RowStorage::Ratio(RowId row, const Optimizer& optimizer) const {
   if (optimizer.rule != Optimizer::Rule::kAdam || type() != ValueType::kFloat16)
@@ -49,21 +41,9 @@ float RowStorage::Preview(const simd::Descent& descent,
   return copies.Descend(descent, copied);
 }
 
-void RowStorage::Reserve(size_t rows) {
-  for (auto& part : parts_) part.Reserve(rows);
-}
-
 void RowStorage::Copy(const RowStorage& source, RowId from, RowId to) {
   for (Part part : {kValues, kState})
     std::copy_n(source.Stored(from, part), bytes(part), parts_[part][to]);
-}
-
-void RowStorage::Trim(size_t rows) {
-  for (auto& part : parts_) part.Trim(rows);
-}
-
-void RowStorage::ShrinkTo(size_t rows) {
-  for (auto& part : parts_) part.ShrinkTo(rows);
 }
 
 }  // namespace carls

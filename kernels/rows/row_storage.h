@@ -1,11 +1,6 @@
 #pragma once
 
-#include <algorithm>
-#include <vector>
-
-#include "absl/types/span.h"
 #include "kernels/base/chunked_array.h"
-#include "kernels/model/keys.h"
 #include "kernels/model/options.h"
 #include "kernels/simd/optimizers.h"
 #include "kernels/simd/prefetch.h"
@@ -59,7 +54,6 @@ class RowStorage {
   void ResetState(RowId row, const Optimizer& optimizer) {
     optimizer.FillInitialState(width(kValues), StateOf(row));
   }
-  double Norm(RowId row) const;
   // The row's part in Magnitudes::ratio.
   float Ratio(RowId row, const Optimizer& optimizer) const;
 
@@ -70,7 +64,7 @@ class RowStorage {
 
   // An update of this row with no terms yet. Only the methods below follow its
   // pointers.
-  simd::RowUpdate UpdateOf(RowId row) {
+  simd::RowUpdate UpdateOf(RowId row) const {
     return {parts_[kValues][row],      StateOf(row), nullptr, nullptr, 0,
             static_cast<uint32_t>(row)};
   }
@@ -89,15 +83,21 @@ class RowStorage {
   RowStorage Like() const { return {width(kValues), type(), width(kState)}; }
 
   // New rows hold anything.
-  void Reserve(size_t rows);
+  void Reserve(size_t rows) {
+    for (auto& part : parts_) part.Reserve(rows);
+  }
   // `source` is like this, and may be this.
   void Copy(const RowStorage& source, RowId from, RowId to);
   // As ChunkedArray's.
-  void Trim(size_t rows);
-  void ShrinkTo(size_t rows);
+  void Trim(size_t rows) {
+    for (auto& part : parts_) part.Trim(rows);
+  }
+  void ShrinkTo(size_t rows) {
+    for (auto& part : parts_) part.ShrinkTo(rows);
+  }
 
  private:
-  float* StateOf(RowId row) {
+  float* StateOf(RowId row) const {
     return reinterpret_cast<float*>(parts_[kState][row]);
   }
 

@@ -1,10 +1,5 @@
 #include "kernels/rows/rows.h"
 
-#include <algorithm>
-#include <memory>
-
-#include "kernels/base/limits.h"
-
 namespace carls {
 namespace {
 
@@ -25,13 +20,14 @@ Rows::Rows(const TableOptions& options)
     : key_type_(options.key_type),
       max_size_(options.max_size),
       storage_(options.dim, options.value_type,
-               options.optimizer.StateFloats(options.dim)) {}
+               options.optimizer.StateFloats(options.dim)),
+      sketch_(options) {}
 
 int64_t Rows::bytes() const {
   const size_t order_of_use = max_size_ ? 2 * sizeof(RowId) : 0;
   return BytesFor(std::min<int64_t>(size_, max_size_.value_or(kMaxRows)),
                   storage_.row_bytes() + order_of_use) +
-         spilled_bytes_ + tags_.bytes();
+         spilled_bytes_ + tags_.bytes() + sketch_.bytes();
 }
 
 Rows::~Rows() {
@@ -45,14 +41,12 @@ RowId Rows::Find(Key key, uint64_t fingerprint) const {
                      [&](RowId row) { return SameKey(this->key(row), key); });
 }
 
-void Rows::Find(Keys keys, RowId* rows) const {
-  Find(keys, [](RowId) {}, [&](size_t i, RowId row) { rows[i] = row; });
-}
-
 Buffer<RowId> Rows::Find(Keys keys, const Threads& threads) const {
   Buffer<RowId> rows(keys.size());
   threads.For(keys.size(), Grain(0) / 4, [&](size_t begin, size_t end) {
-    Find(keys.subspan(begin, end - begin), &rows[begin]);
+    Find(
+        keys.subspan(begin, end - begin), [](RowId) {},
+        [own = &rows[begin]](size_t i, RowId row) { own[i] = row; });
   });
   return rows;
 }
@@ -203,8 +197,6 @@ void Rows::Overwrite(Rows& source, absl::Span<const RowId> places, RowId size) {
     throw;
   }
 
-  WillChange(places.first(
-      std::lower_bound(places.begin(), places.end(), size_) - places.begin()));
   numbering_ += 2;
   high_water_ = std::max(high_water_, size_);
   for (RowId last = size_ - 1; last >= size; --last) {
@@ -259,6 +251,7 @@ void Rows::DropWitness(Witness* witness) const {
 }
 
 void Rows::WillChange(absl::Span<const RowId> rows) const {
+  if (rows.empty()) return;
   absl::MutexLock lock(witnesses_mutex_);
   for (Witness* witness : witnesses_) witness->SetAside(rows);
 }

@@ -1,28 +1,23 @@
 #pragma once
 
-#include <cstdint>
 #include <cstring>
-#include <optional>
 #include <random>
-#include <vector>
 
 #include "absl/synchronization/mutex.h"
-#include "absl/types/span.h"
 #include "kernels/base/chunked_array.h"
-#include "kernels/base/memory.h"
 #include "kernels/base/threads.h"
 #include "kernels/model/change_set.h"
-#include "kernels/model/keys.h"
 #include "kernels/model/options.h"
 #include "kernels/rows/key_index.h"
 #include "kernels/rows/row_storage.h"
+#include "kernels/rows/sketch.h"
 #include "kernels/rows/tag_index.h"
 #include "kernels/simd/prefetch.h"
 
 namespace carls {
 
 // What a table stores: each row's key, count, time, values, optimizer state
-// and tags. Not synchronised: LocalStore holds the lock.
+// and tags, and the counts of keys without rows. Not synchronised.
 class Rows {
  public:
   // A row's record, and its share of the index and of a frequency tree.
@@ -70,13 +65,12 @@ class Rows {
   RowStorage& storage() { return storage_; }
   const TagIndex& tags() const { return tags_; }
   TagIndex& tags() { return tags_; }
+  const Sketch& sketch() const { return sketch_; }
+  Sketch& sketch() { return sketch_; }
 
   // These two are safe to call from many threads, without the store's lock.
   void AddWitness(Witness* witness) const;
   void DropWitness(Witness* witness) const;
-  // A writer calls this before it changes anything of these rows. Remove and
-  // Overwrite do so themselves.
-  void WillChange(absl::Span<const RowId> rows) const;
 
   // Prefetches the key, reference and count.
   void PrefetchRecord(RowId row) const { simd::PrefetchLine(records_[row]); }
@@ -85,8 +79,7 @@ class Rows {
   // it calls expect(row) with what will nearly always be the row.
   template <class Expect, class Found>
   void Find(Keys keys, const Expect& expect, const Found& found) const;
-  // Writes each key's row, or kNoRow, to `rows`.
-  void Find(Keys keys, RowId* rows) const;
+  // Each key's row, or kNoRow.
   Buffer<RowId> Find(Keys keys, const Threads& threads) const;
   // The same, but quicker if what is `known` of the keys still holds.
   Buffer<RowId> Find(Keys keys, const KnownRows& known,
@@ -118,6 +111,8 @@ class Rows {
   bool ShrinkIfSparse();
 
  private:
+  friend class Edit;
+
   // Half a cache line, with a short key inside it.
   struct Record {
     static constexpr uint8_t kInlineBytes = 15;
@@ -141,6 +136,9 @@ class Rows {
   };
   static_assert(sizeof(Record) == 32);
 
+  // Shows these rows to the witnesses. An Edit does so for the rows that change
+  // in place, and Remove and Overwrite for those that move or go.
+  void WillChange(absl::Span<const RowId> rows) const;
   template <bool kIntegers, class Expect, class Found>
   void FindAll(Keys keys, const Expect& expect, const Found& found) const;
   RowId Find(Key key, uint64_t fingerprint) const;
@@ -164,6 +162,7 @@ class Rows {
   ChunkedArray<uint32_t> last_seen_;
   RowStorage storage_;
   TagIndex tags_;
+  Sketch sketch_;
   mutable absl::Mutex witnesses_mutex_;
   mutable std::vector<Witness*> witnesses_ ABSL_GUARDED_BY(witnesses_mutex_);
 };

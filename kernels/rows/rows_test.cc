@@ -2,10 +2,8 @@
 
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
-#include "kernels/rows/budget.h"
-#include "kernels/rows/growth.h"
-#include "kernels/rows/observer.h"
-#include "kernels/rows/recency.h"
+#include "kernels/rows/instant.h"
+#include "kernels/rows/live_rows.h"
 
 namespace carls {
 
@@ -79,16 +77,78 @@ TEST_F(RowsTest, TheOrderOfUseFollowsTheChangeSets) {
   EXPECT_EQ(KeysOf(recency.Order(rows_.size())()), "2043");
 }
 
-TEST_F(RowsTest, GrowthThatAnObserverRefusesLeavesNoRow) {
-  const auto budget = std::make_shared<Budget>();
-  budget->SetLimit(rows_.bytes());
-  Budget::Share share(budget);
-  const Observers observers = {&share};
-  const TableOptions options = Options();
+// Nothing that a table's LiveRows gives out can write.
+template <class T>
+constexpr bool kReadOnly = std::is_const_v<std::remove_reference_t<T>>;
+static_assert(kReadOnly<decltype(*std::declval<LiveRows&>())>);
+static_assert(kReadOnly<decltype(std::declval<LiveRows&>()->storage())>);
+static_assert(kReadOnly<decltype(std::declval<LiveRows&>()->tags())>);
+static_assert(kReadOnly<decltype(std::declval<LiveRows&>()->sketch())>);
+static_assert(!std::is_convertible_v<LiveRows&, std::shared_ptr<Rows>>);
+
+// A table with the row "old", which notes the rows that its observer is told
+// of.
+class EditTest : public testing::Test, RowObserver {
+ protected:
+  EditTest() {
+    Edit edit(live_);
+    EXPECT_TRUE(edit.FindOrAdd({"old"}, {}).ok());
+    EXPECT_TRUE(edit.Commit([](Rows&) { return absl::OkStatus(); }).ok());
+  }
+
+  void Observe(const Rows&, const ChangeSet& changes) override {
+    told_.insert(told_.end(), changes.used.begin(), changes.used.end());
+  }
+
+  const TableOptions options_ = [] {
+    TableOptions options;
+    options.dim = 1;
+    return options;
+  }();
+  Progress progress_ = {};
+  const std::shared_ptr<Budget> budget_ = std::make_shared<Budget>();
+  std::vector<RowId> told_;
+  LiveRows live_{options_, progress_, budget_, {this}};
+};
+
+TEST_F(EditTest, ACommitSparesInstantsDatesRowsAndTellsObservers) {
+  absl::Mutex mutex;
+  const Instant before(live_, mutex);
+  progress_.step = 9;
+  const RowId used[] = {0};
+  Edit edit(live_);
+  edit.changes.used = used;
+  const auto count = [](Rows& rows) {
+    rows.set_count(0, 7);
+    return absl::OkStatus();
+  };
+  ASSERT_TRUE(edit.Commit(count).ok());
+  EXPECT_EQ(live_->count(0), 7);
+  EXPECT_EQ(live_->last_seen(0), 9u);
+  EXPECT_EQ(before.count(0), 0);
+  EXPECT_EQ(before.last_seen(0), 0u);
+  EXPECT_THAT(told_, testing::ElementsAre(0));
+}
+
+TEST_F(EditTest, OneThatFailsLeavesNoRowAndReportsNone) {
+  const auto attempt = [&](absl::FunctionRef<absl::Status(Rows&)> write) {
+    Edit edit(live_);
+    const auto found = edit.FindOrAdd({"old", "new"}, {});
+    if (!found.ok()) return found.status();
+    edit.changes.used = *found;
+    return edit.Commit(write);
+  };
+  EXPECT_FALSE(attempt([](Rows&) { return absl::AbortedError(""); }).ok());
+  EXPECT_THROW(attempt([](Rows&) -> absl::Status {
+                 throw std::bad_alloc();
+               }).IgnoreError(),
+               std::bad_alloc);
+  budget_->SetLimit(live_->bytes());
   EXPECT_TRUE(absl::IsResourceExhausted(
-      Growth(rows_, options, observers).FindOrAdd({"1", "new"}, {}).status()));
-  EXPECT_EQ(rows_.size(), 6);
-  EXPECT_EQ(rows_.FindFingerprint(Fingerprint("new")), kNoRow);
+      attempt([](Rows&) { return absl::OkStatus(); })));
+  EXPECT_EQ(live_->size(), 1);
+  EXPECT_EQ(live_->FindFingerprint(Fingerprint("new")), kNoRow);
+  EXPECT_TRUE(told_.empty());
 }
 
 }  // namespace

@@ -1,9 +1,5 @@
 #include "kernels/rows/sketch.h"
 
-#include <cstring>
-
-#include "kernels/base/limits.h"
-
 namespace carls {
 namespace {
 
@@ -27,11 +23,6 @@ Line Merged(Line line, const Line& other) {
 }
 
 }  // namespace
-
-std::unique_ptr<Sketch> Sketch::For(const TableOptions& options) {
-  const size_t lines = LinesOf(options);
-  return lines == 0 ? nullptr : std::make_unique<Sketch>(lines);
-}
 
 const Sketch::Line& Sketch::At(RowId number) const {
   static constexpr Line kUnused = {};

@@ -1,16 +1,8 @@
 #pragma once
 
-#include <algorithm>
 #include <array>
-#include <cstdint>
-#include <memory>
-#include <string>
-#include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "absl/strings/string_view.h"
-#include "kernels/base/memory.h"
-#include "kernels/model/keys.h"
 #include "kernels/model/options.h"
 
 namespace carls {
@@ -23,24 +15,23 @@ class Sketch {
   using Line = std::array<uint16_t, 32>;
 
  public:
-  // Null without a min_count.
-  static std::unique_ptr<Sketch> For(const TableOptions& options);
   static size_t LinesOf(int64_t bytes) { return bytes / sizeof(Line); }
-  static size_t LinesOf(const TableOptions& options) {
-    return options.min_count > 1 ? LinesOf(options.sketch_bytes) : 0;
-  }
 
-  explicit Sketch(size_t lines) : line_count_(lines) {}
+  // Without a min_count it has no lines.
+  explicit Sketch(const TableOptions& options)
+      : line_count_(options.min_count > 1 ? LinesOf(options.sketch_bytes) : 0) {
+  }
 
   size_t line_count() const { return line_count_; }
   RowId LineOf(uint64_t fingerprint) const {
     return fingerprint & (line_count_ - 1);
   }
-  // About the memory in use, with so many lines more.
-  int64_t bytes(size_t more_lines = 0) const {
-    return std::min(line_count_, kSparseCost * (lines_in_use_ + more_lines)) *
+  // About the memory in use, with the lines that a step is about to use.
+  int64_t bytes() const {
+    return std::min(line_count_, kSparseCost * (lines_in_use_ + expected_)) *
            sizeof(Line);
   }
+  void set_expected_lines(size_t lines) { expected_ = lines; }
 
   // Makes room for these lines, so that Add and Copy cannot fail on them.
   void Open(absl::Span<const RowId> numbers);
@@ -83,7 +74,7 @@ class Sketch {
   // The lines are in one of these two.
   absl::flat_hash_map<RowId, Line> sparse_;
   Pages dense_;
-  size_t lines_in_use_ = 0;
+  size_t lines_in_use_ = 0, expected_ = 0;
   size_t counters_in_use_ = 0;
 };
 

@@ -1,6 +1,5 @@
 #include "kernels/rows/tag_index.h"
 
-#include <algorithm>
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"

@@ -1,15 +1,11 @@
 #pragma once
 
-#include <cstdint>
 #include <deque>
 #include <optional>
 #include <string>
-#include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/inlined_vector.h"
-#include "absl/strings/string_view.h"
-#include "absl/types/span.h"
 #include "kernels/model/keys.h"
 
 namespace carls {
@@ -50,6 +46,10 @@ class TagIndex {
   // A bit for each row up to the tag's last, if many have the tag; else empty.
   absl::Span<const uint64_t> BitsOf(TagId tag) const {
     return IsKnown(tag) ? (*tags_)[tag].bits : absl::Span<const uint64_t>();
+  }
+  template <class Name>
+  void AppendNames(RowId row, std::vector<Name>& names) const {
+    for (const Link& link : LinksOf(row)) names.emplace_back(name(link.tag));
   }
   bool Has(RowId row, TagId tag) const;
 

@@ -1,10 +1,5 @@
 #include "kernels/sampling/frequency_tree.h"
 
-#include <algorithm>
-#include <cmath>
-
-#include "kernels/base/threads.h"
-
 namespace carls {
 namespace {
 

@@ -1,18 +1,12 @@
 #pragma once
 
-#include <memory>
-#include <vector>
-
 #include "absl/base/thread_annotations.h"
 #include "absl/synchronization/mutex.h"
-#include "absl/types/span.h"
 #include "kernels/base/chunked_array.h"
 #include "kernels/base/random.h"
 #include "kernels/model/change_set.h"
-#include "kernels/model/keys.h"
 #include "kernels/rows/observer.h"
 #include "kernels/rows/rows.h"
-#include "kernels/writes/update.h"
 
 namespace carls {
 

@@ -1,8 +1,5 @@
 #include "kernels/sampling/sampler.h"
 
-#include <numeric>
-#include <utility>
-
 #include "kernels/model/row_map.h"
 #include "kernels/rows/budget.h"
 

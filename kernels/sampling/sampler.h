@@ -3,17 +3,10 @@
 // f(row) over the rows that it could have drawn.
 #pragma once
 
-#include <algorithm>
 #include <cmath>
-#include <memory>
-#include <vector>
 
-#include "absl/types/span.h"
-#include "kernels/base/memory.h"
 #include "kernels/base/random.h"
-#include "kernels/base/threads.h"
 #include "kernels/model/draw.h"
-#include "kernels/model/keys.h"
 #include "kernels/model/options.h"
 #include "kernels/model/positives.h"
 #include "kernels/sampling/frequency_tree.h"

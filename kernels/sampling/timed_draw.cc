@@ -1,14 +1,15 @@
 #include "kernels/sampling/timed_draw.h"
 
-#include <cmath>
-
-#include "kernels/base/status.h"
-
 namespace carls {
 
-absl::Status WriteTimedDraw(const ShardDraw& drawn, const Rows& rows,
-                            Shard shard, Random random, AllocateMemo allocate) {
-  const auto& [request, distribution, positives, positive_rows, draw] = drawn;
+absl::Status DrawWithTimes(const DrawRequest& request,
+                           const Distribution& distribution,
+                           const Positives& positives, const Rows& rows,
+                           Shard shard, Random random, AllocateMemo allocate,
+                           const Threads& threads) {
+  const Buffer<RowId> positive_rows = rows.Find(positives.keys, threads);
+  const Draw draw = DrawNegatives(request, distribution, positives,
+                                  positive_rows, random.Fork(0), threads);
   const size_t lists = draw.corrections.size();
   const bool unique = request.IsUnique(positives);
   KeyListViews candidates = {{}, {0}};
@@ -26,7 +27,7 @@ absl::Status WriteTimedDraw(const ShardDraw& drawn, const Rows& rows,
   const auto [times, weights, reaches, positive_weights] = arrays;
 
   for (size_t list = 0; list < lists; ++list) {
-    Random own = random.Fork(request.StreamOf(positives, list));
+    Random own = random.Fork(1).Fork(request.StreamOf(positives, list));
     const Correction correction = draw.corrections[list];
     const bool drew = correction.kind != Correction::Kind::kNone;
     const double reach = reaches[list] =

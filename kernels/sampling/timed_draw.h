@@ -6,10 +6,8 @@
 // earliest: one round trip, and the distribution of a single table.
 #pragma once
 
-#include "absl/status/status.h"
 #include "kernels/base/random.h"
 #include "kernels/model/draw.h"
-#include "kernels/model/keys.h"
 #include "kernels/model/packed_arrays.h"
 #include "kernels/model/positives.h"
 #include "kernels/model/shard.h"
@@ -29,16 +27,11 @@ struct TimedDrawHeader {
 // - each positive's weight, or 0 if it belongs to another shard.
 using TimedDraw = PackedArrays<TimedDrawHeader, double, double, double, double>;
 
-// A draw, and all that it was made from.
-struct ShardDraw {
-  const DrawRequest& request;
-  const Distribution& distribution;
-  const Positives& positives;
-  absl::Span<const RowId> positive_rows;
-  const Draw& draw;
-};
-
-absl::Status WriteTimedDraw(const ShardDraw& drawn, const Rows& rows,
-                            Shard shard, Random random, AllocateMemo allocate);
+// As DrawNegatives.
+absl::Status DrawWithTimes(const DrawRequest& request,
+                           const Distribution& distribution,
+                           const Positives& positives, const Rows& rows,
+                           Shard shard, Random random, AllocateMemo allocate,
+                           const Threads& threads);
 
 }  // namespace carls

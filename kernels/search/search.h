@@ -6,7 +6,7 @@
 #include "kernels/model/keys.h"
 #include "kernels/model/options.h"
 #include "kernels/model/search_request.h"
-#include "kernels/rows/rows.h"
+#include "kernels/rows/live_rows.h"
 #include "kernels/search/popularity.h"
 
 namespace carls {
@@ -15,7 +15,7 @@ namespace carls {
 struct Searched {
   // Guards the next two. A search takes it for itself, a moment at a time.
   absl::Mutex& mutex;
-  const std::shared_ptr<Rows>& rows;
+  const LiveRows& rows;
   const bool& cosine;
   const TableOptions& options;
   SearchIndex& index;

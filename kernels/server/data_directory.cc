@@ -105,10 +105,8 @@ absl::Status DataDirectory::Open() {
   }
   CARLS_ASSIGN_OR_RETURN(int64_t next, Replay());
   int64_t least = 1;
-  for (const Catalog::Entry& table : catalog_.All()) {
-    table->EndReplay();
+  for (const Catalog::Entry& table : catalog_.All())
     least = std::max(least, table->position() + 1);
-  }
   log_.StartAt(std::max(next, least));
   catalog_.set_log(&log_);
   if (next == 0 || next >= least) return absl::OkStatus();
@@ -192,6 +190,7 @@ absl::Status DataDirectory::LoadTable(const std::string& file) const {
   CARLS_RETURN_IF_ERROR(ledger.status());
   auto table =
       std::make_unique<HostedTable>(options, *ledger, catalog_.budget(), &log_);
+  if (header.base) return NotAtBase(*source);
   CARLS_RETURN_IF_ERROR(table->Load(*source, header.mark, threads_));
   catalog_.Adopt(std::move(table));
   return absl::OkStatus();

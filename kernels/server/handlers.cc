@@ -46,7 +46,7 @@ absl::Status Handle(Rpc<Call>, const ServerCall& served, HostedTable& table,
   int64_t* answer = nullptr;
   if constexpr (std::is_same_v<Call, calls::Prune>) answer = &call.removed;
   if constexpr (std::is_same_v<Call, calls::Tag>) answer = &call.skipped;
-  CARLS_RETURN_IF_ERROR(Call::kWrites
+  CARLS_RETURN_IF_ERROR(calls::kWrites<Call>
                             ? table.Write(request.header.client,
                                           request.header.sequence, run, answer)
                             : run(0));

@@ -31,8 +31,7 @@ HostedTable::HostedTable(const TableOptions& options, const Ledger& ledger,
                          std::shared_ptr<Budget> budget, WriteLog* log)
     : HostedTable(std::make_shared<Table>(
                       options, Table::Role::kReader,
-                      std::make_unique<LocalStore>(options, std::move(budget),
-                                                   ledger.removals)),
+                      std::make_unique<LocalStore>(options, std::move(budget))),
                   ledger, log) {}
 
 HostedTable::HostedTable(std::shared_ptr<Table> table, const Ledger& ledger,
@@ -42,6 +41,7 @@ HostedTable::HostedTable(std::shared_ptr<Table> table, const Ledger& ledger,
       log_(log),
       position_(ledger.position) {
   receipts_.Add(ledger.writes);
+  store_.removals().Extend(ledger.removals);
 }
 
 std::shared_ptr<HostedTable> HostedTable::Replica(
@@ -124,7 +124,7 @@ absl::Status HostedTable::Log(int64_t client, int64_t sequence,
   const pb::LogEntry entry = {
       options_.name,
       MessageOf(
-          {id_, {{client, sequence}}, store_.RemovalsSince(last_removal)}),
+          {id_, {{client, sequence}}, store_.removals().Since(last_removal)}),
       step ? std::optional(step->scale) : std::nullopt,
       step ? step->rate_factor : 1,
       step ? step->decay : 0,
@@ -132,12 +132,9 @@ absl::Status HostedTable::Log(int64_t client, int64_t sequence,
       follows_};
   CARLS_ASSIGN_OR_RETURN(
       mark_, log_->Append(entry, [&](int64_t number, ByteSink sink) {
-        const calls::Save save = {{}, sink, {number, mark_}};
-        return step ? store_.SaveStep(step->gradients, save)
-                    : store_.SaveUnlogged(save, {});
+        return store_.Log(number, mark_, step, sink);
       }));
   follows_ = position_ = mark_;
-  store_.NoteLogged();
   return log_->Confirm();
 }
 
@@ -150,7 +147,7 @@ absl::Status HostedTable::Load(const ByteSource& checkpoint, int64_t mark,
   }
   // The ledger is written first, so a later mark is not of this log.
   loaded_ = mark <= position_ ? mark : 0;
-  return store_.Run(calls::Restore{checkpoint, true}, threads);
+  return store_.Replay(checkpoint, nullptr, threads);
 }
 
 absl::Status HostedTable::Replay(const pb::LogEntry& logged,
@@ -159,7 +156,7 @@ absl::Status HostedTable::Replay(const pb::LogEntry& logged,
   absl::MutexLock lock(write_mutex_);
   if (entry.position > position_) {
     receipts_.Add(entry.writes);
-    store_.ReplayRemovals(entry.removals);
+    store_.removals().Extend(entry.removals);
     position_ = entry.position;
   }
   if (entry.position <= loaded_) return absl::OkStatus();
@@ -175,11 +172,10 @@ absl::Status HostedTable::Replay(const pb::LogEntry& logged,
   }
   follows_ = mark_ = entry.position;
   ++writes_;
-  if (!logged.step_scale) return store_.Replay(rows, threads);
-  calls::Apply step = {{}, *logged.step_scale};
+  calls::Apply step = {{}, logged.step_scale.value_or(1)};
   step.rate_factor = logged.rate_factor.value_or(1);
   step.decay = logged.decay;
-  return store_.ReplayStep(rows, header, step, threads);
+  return store_.Replay(rows, logged.step_scale ? &step : nullptr, threads);
 }
 
 int64_t HostedTable::position() {
@@ -196,12 +192,13 @@ absl::Status HostedTable::SaveIfChanged(
   int64_t writes = 0;
   const auto save_rows = [&](ByteSink sink) {
     std::unique_lock lock(write_mutex_);
-    ledger = {id_, receipts_.List(), store_.RemovalsSince(INT64_MIN),
+    ledger = {id_, receipts_.List(), store_.removals().Since(INT64_MIN),
               position_};
     writes = writes_;
     if (mark_ == 0) follows_.reset();  // The log failed at its first write.
-    return store_.Checkpoint({{}, sink, {mark_}, [&] { lock.unlock(); }},
-                             threads);
+    calls::Save checkpoint = {{}, sink, {mark_}, [&] { lock.unlock(); }};
+    checkpoint.succession.remember = false;
+    return store_.Run(checkpoint, threads);
   };
   CARLS_RETURN_IF_ERROR(save(save_rows, ledger));
   absl::MutexLock lock(write_mutex_);

@@ -52,12 +52,11 @@ class HostedTable {
                      const calls::Apply* step = nullptr);
 
   // Before the table is served: takes its checkpoint, then the log's entries
-  // for it, and is then told that there are no more.
+  // for it.
   absl::Status Load(const ByteSource& checkpoint, int64_t mark,
                     const Threads& threads);
   absl::Status Replay(const pb::LogEntry& logged, const Ledger& entry,
                       const ByteSource& rows, const Threads& threads);
-  void EndReplay() { store_.NoteLogged(); }
   int64_t position();
 
   // Writes a checkpoint's rows. Writers wait only until it has begun.

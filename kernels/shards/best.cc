@@ -1,8 +1,5 @@
 #include "kernels/shards/best.h"
 
-#include <algorithm>
-#include <vector>
-
 namespace carls {
 
 void MergeBest(const TableOptions& options, Keys keys,

@@ -1,8 +1,6 @@
 #pragma once
 
-#include "absl/types/span.h"
 #include "kernels/base/threads.h"
-#include "kernels/model/keys.h"
 #include "kernels/model/options.h"
 
 namespace carls {

@@ -1,12 +1,6 @@
 #include "kernels/shards/choice.h"
 
-#include <algorithm>
-#include <cmath>
-#include <vector>
-
 #include "absl/container/flat_hash_map.h"
-#include "kernels/base/limits.h"
-#include "kernels/base/memory.h"
 #include "kernels/base/status.h"
 #include "kernels/sampling/sampler.h"
 #include "kernels/sampling/timed_draw.h"

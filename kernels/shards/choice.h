@@ -3,7 +3,6 @@
 
 #include "absl/status/statusor.h"
 #include "kernels/model/draw.h"
-#include "kernels/model/keys.h"
 #include "kernels/model/positives.h"
 
 namespace carls {

@@ -2,11 +2,9 @@
 // `listed_rows` has a row for each key of the examples' lists.
 #pragma once
 
-#include "kernels/base/threads.h"
 #include "kernels/loss/loss_gradient.h"
 #include "kernels/loss/losses.h"
 #include "kernels/model/draw.h"
-#include "kernels/model/options.h"
 #include "kernels/model/positives.h"
 
 namespace carls {
@@ -15,12 +13,5 @@ absl::Status LossOfFetchedRows(Sample sample, const Positives& positives,
                                size_t dim, absl::Span<const float> listed_rows,
                                absl::Span<const float> negative_rows,
                                const LossCall& call, const Threads& threads);
-
-// As SampledLossGradient, but writes the rows' gradients out.
-absl::Status FetchedRowsGradient(const TableOptions& options, Backward pass,
-                                 float& offset_gradient,
-                                 absl::Span<float> to_listed_rows,
-                                 absl::Span<float> to_negative_rows,
-                                 const Threads& threads);
 
 }  // namespace carls

@@ -1,11 +1,6 @@
 #include "kernels/shards/log_sums.h"
 
-#include <algorithm>
-#include <cmath>
-#include <vector>
-
 #include "absl/container/flat_hash_map.h"
-#include "kernels/base/memory.h"
 #include "kernels/loss/sweep.h"
 
 namespace carls {

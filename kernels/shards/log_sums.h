@@ -1,9 +1,6 @@
 // A shard's part of an exact loss that trains.
 #pragma once
 
-#include "absl/types/span.h"
-#include "kernels/base/threads.h"
-#include "kernels/model/keys.h"
 #include "kernels/model/positives.h"
 #include "kernels/model/similarity.h"
 

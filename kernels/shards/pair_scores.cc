@@ -1,6 +1,5 @@
 #include "kernels/shards/pair_scores.h"
 
-#include <algorithm>
 #include <vector>
 
 #include "kernels/base/limits.h"

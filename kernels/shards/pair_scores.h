@@ -1,11 +1,6 @@
 // The scores of chosen inputs with chosen rows, for rows that are at hand.
 #pragma once
 
-#include <cstdint>
-
-#include "absl/status/status.h"
-#include "absl/types/span.h"
-#include "kernels/base/threads.h"
 #include "kernels/model/similarity.h"
 
 namespace carls {

@@ -7,19 +7,14 @@
 #pragma once
 
 #include <functional>
-#include <optional>
-#include <string>
 #include <variant>
-#include <vector>
 
 #include "absl/status/statusor.h"
-#include "absl/types/span.h"
 #include "kernels/format/records.h"
 #include "kernels/model/assignment.h"
 #include "kernels/model/batch.h"
 #include "kernels/model/draw.h"
 #include "kernels/model/gradient.h"
-#include "kernels/model/keys.h"
 #include "kernels/model/options.h"
 #include "kernels/model/positives.h"
 #include "kernels/model/search_request.h"
@@ -29,12 +24,10 @@
 namespace carls::calls {
 
 struct Describe {
-  static constexpr bool kWrites = false;
   Stats stats = {};
 };
 
 struct Lookup {
-  static constexpr bool kWrites = false;
   Keys keys;
   Unknown unknown = Unknown::kMean;
   absl::Span<float> values;
@@ -45,7 +38,6 @@ struct Lookup {
 
 // The weighted sum of the rows of each list. Without `weights` each is 1.
 struct Pool {
-  static constexpr bool kWrites = false;
   KeyLists bags;
   absl::Span<const float> weights;
   Unknown unknown = Unknown::kMean;
@@ -57,7 +49,6 @@ struct Pool {
 // The product of each key's row with the vector of its list, which is the
 // gradient of its weight in a Pool.
 struct BagDots {
-  static constexpr bool kWrites = false;
   KeyLists bags;
   absl::Span<const float> vectors;
   Unknown unknown = Unknown::kMean;
@@ -65,7 +56,6 @@ struct BagDots {
 };
 
 struct Counts {
-  static constexpr bool kWrites = false;
   // The count of a key without a row.
   static constexpr int64_t kNoRowCount = -1;
   Keys keys;
@@ -75,14 +65,12 @@ struct Counts {
 // The optimizer's state. A key without a row has what a new row would, and
 // padding has zeros.
 struct Slots {
-  static constexpr bool kWrites = false;
   Keys keys;
   absl::Span<float> state;
 };
 
 // All rows. It calls allocate(rows) once, for room for the values.
 struct Export {
-  static constexpr bool kWrites = false;
   std::function<absl::StatusOr<float*>(int64_t rows)> allocate;
   KeySink keys;
   // Unless it is 0, only so many rows, as MostCommon orders them.
@@ -98,7 +86,6 @@ struct Export {
 
 // Fills k places for each query, best first.
 struct Search {
-  static constexpr bool kWrites = false;
   SearchRequest request;
   KeySink keys;
   absl::Span<float> scores;
@@ -107,7 +94,6 @@ struct Search {
 // Each query's score for each key of its list, as a search gives it. That of a
 // key without a row is -infinity.
 struct Score {
-  static constexpr bool kWrites = false;
   absl::Span<const float> queries;
   KeyLists keys;
   // Without it, the table's own similarity.
@@ -118,20 +104,16 @@ struct Score {
 // Fills n places, the most counted key first. Those left over get the padding
 // key and Counts::kNoRowCount.
 struct MostCommon {
-  static constexpr bool kWrites = false;
   size_t n = 0;
   KeySink keys;
   absl::Span<int64_t> counts;
 };
 
 // Does now what the first searches for less than full recall would.
-struct BuildIndex {
-  static constexpr bool kWrites = false;
-};
+struct BuildIndex {};
 
 // Each key's tags, sorted.
 struct ListTags {
-  static constexpr bool kWrites = false;
   Keys keys;
   OwnedKeys tags = {};
   std::vector<int64_t> starts = {};
@@ -140,7 +122,6 @@ struct ListTags {
 // Makes no row and renews none. There is one list of tags for all keys, or one
 // for each. An empty tag is padding.
 struct Tag {
-  static constexpr bool kWrites = true;
   Keys keys;
   KeyLists tags;
   // The keys without a row, but for padding and the keys of other shards.
@@ -149,30 +130,25 @@ struct Tag {
 
 // Without `tags`, it takes all away.
 struct Untag {
-  static constexpr bool kWrites = true;
   Keys keys;
   std::optional<KeyLists> tags;
 };
 
 struct Add {
-  static constexpr bool kWrites = true;
   Keys keys;
 };
 
 struct Remove {
-  static constexpr bool kWrites = true;
   Keys keys;
 };
 
 // Of duplicate keys the last wins.
 struct Assign {
-  static constexpr bool kWrites = true;
   Assignment assignment;
 };
 
 // One optimizer step on the sum of the gradients.
 struct Apply {
-  static constexpr bool kWrites = true;
   // Measured, and finite. A local store leaves what it has applied of them, and
   // a remote one may consume them.
   absl::Span<Gradient> gradients;
@@ -191,27 +167,23 @@ struct Apply {
 };
 
 struct SetLearningRate {
-  static constexpr bool kWrites = true;
   float rate = 0;
 };
 
 // Each key's clock when it was last used, or -1 without a row.
 struct LastSeen {
-  static constexpr bool kWrites = false;
   Keys keys;
   absl::Span<int64_t> times;
 };
 
 // Its first call dates all rows with its value. Later ones cannot go back.
 struct SetClock {
-  static constexpr bool kWrites = true;
   int64_t clock = 0;
 };
 
 // Removes the rows that were last seen before, or counted less often than,
 // these. A time beyond the clock's next tick is refused.
 struct Prune {
-  static constexpr bool kWrites = true;
   int64_t seen_before = 0;
   int64_t min_count = 0;
   int64_t removed = 0;
@@ -219,14 +191,12 @@ struct Prune {
 
 // As ScaledCount does, also for the keys that have no row yet.
 struct ScaleCounts {
-  static constexpr bool kWrites = true;
   double factor = 1;
 };
 
 // Each key's weight in a draw, which without a row is what a new row's would
 // be.
 struct Weigh {
-  static constexpr bool kWrites = false;
   Sampler sampler;
   Keys keys;
   absl::Span<double> weights;
@@ -234,7 +204,6 @@ struct Weigh {
 };
 
 struct DrawSample {
-  static constexpr bool kWrites = false;
   DrawRequest request = {};
   const Positives* positives = nullptr;
   SampleContents contents = {};
@@ -244,7 +213,6 @@ struct DrawSample {
 // The loss over negatives that each example draws for itself. These are too
 // many to copy, so it is computed beside the rows. The stride is num_samples.
 struct PerExampleLoss {
-  static constexpr bool kWrites = false;
   DrawRequest request = {};
   Objective objective;
   Batch batch;
@@ -253,7 +221,6 @@ struct PerExampleLoss {
 
 // The softmax loss over all rows, of each unmasked example.
 struct ExactLoss {
-  static constexpr bool kWrites = false;
   Batch batch;
   absl::Span<float> losses;
 };
@@ -261,7 +228,6 @@ struct ExactLoss {
 // For an exact loss that trains. A key without a row reads as its initial
 // value.
 struct CopyRows {
-  static constexpr bool kWrites = false;
   Keys keys;
   AllRows all = {};
 };
@@ -275,11 +241,12 @@ struct Succession {
   int64_t since = 0;
   int64_t spent = 0;
   bool optimizer_state = true;
+  // Whether later saves may be asked for as changes to this one.
+  bool remember = true;
 };
 
 // Writes the state between two steps. Nobody waits for it.
 struct Save {
-  static constexpr bool kWrites = false;
   ClientState client;
   ByteSink sink;
   Succession succession = {};
@@ -291,7 +258,6 @@ struct Save {
 // Replaces the rows, the seed and the draws. The optimizer's state, step and
 // learning rate are the saved ones with `optimizer_state`, else a new table's.
 struct Restore {
-  static constexpr bool kWrites = true;
   struct Link {
     std::string name;
     uint64_t size;
@@ -309,11 +275,19 @@ struct Restore {
   std::function<absl::Status()> at_instant = [] { return absl::OkStatus(); };
 };
 
-using Any = std::variant<Describe*, Lookup*, Pool*, BagDots*, Counts*, Slots*,
-                         Export*, Search*, Score*, MostCommon*, BuildIndex*,
-                         ListTags*, Tag*, Untag*, Add*, Remove*, Assign*,
-                         Apply*, SetLearningRate*, LastSeen*, SetClock*, Prune*,
-                         ScaleCounts*, Weigh*, DrawSample*, PerExampleLoss*,
-                         ExactLoss*, CopyRows*, Save*, Restore*>;
+using Read = std::variant<Describe*, Lookup*, Pool*, BagDots*, Counts*, Slots*,
+                          Export*, Search*, Score*, MostCommon*, BuildIndex*,
+                          ListTags*, LastSeen*, Weigh*, DrawSample*,
+                          PerExampleLoss*, ExactLoss*, CopyRows*, Save*>;
+using Write =
+    std::variant<Tag*, Untag*, Add*, Remove*, Assign*, Apply*, SetLearningRate*,
+                 SetClock*, Prune*, ScaleCounts*, Restore*>;
+
+template <class... A, class... B>
+std::variant<A..., B...> Join(std::variant<A...>, std::variant<B...>);
+using Any = decltype(Join(Read(), Write()));
+
+template <class Call>
+inline constexpr bool kWrites = std::is_constructible_v<Write, Call*>;
 
 }  // namespace carls::calls

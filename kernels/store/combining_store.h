@@ -1,9 +1,7 @@
 #pragma once
 
 #include <list>
-#include <vector>
 
-#include "absl/base/thread_annotations.h"
 #include "absl/synchronization/mutex.h"
 #include "kernels/store/local_store.h"
 #include "kernels/store/store.h"

@@ -2,16 +2,10 @@
 
 #include "kernels/store/local_store.h"
 
-#include <utility>
-#include <vector>
-
-#include "kernels/base/status.h"
 #include "kernels/loss/exact_loss.h"
 #include "kernels/loss/example_loss.h"
 #include "kernels/loss/per_example_loss.h"
-#include "kernels/model/row_map.h"
 #include "kernels/sampling/timed_draw.h"
-#include "kernels/simd/prefetch.h"
 
 namespace carls {
 namespace {
@@ -41,28 +35,22 @@ absl::Status LocalStore::Do(calls::Weigh& call, const Threads& threads) {
 
 Random LocalStore::NextRandom(bool inference) {
   const Random random = inference
-                            ? RandomStream(options_.seed, Stream::kInference)
+                            ? RandomStream(progress_.seed, Stream::kInference)
                                   .Fork(inference_draws_++)
-                            : RandomStream(options_.seed, Stream::kTraining)
+                            : RandomStream(progress_.seed, Stream::kTraining)
                                   .Fork(training_draws_++);
   // Shards have one seed, for their initial values, but must draw
   // independently.
   return options_.shard.count == 1 ? random : random.Fork(options_.shard.index);
 }
 
-Draw LocalStore::NextDraw(const DrawRequest& request,
-                          const Positives& positives,
-                          absl::Span<const RowId> positive_rows,
-                          const Threads& threads) {
-  return DrawNegatives(request, DistributionOf(request.sampler), positives,
-                       positive_rows, NextRandom(request.inference), threads);
-}
-
 absl::Status LocalStore::Do(calls::DrawSample& call, const Threads& threads) {
   const Positives& positives = *call.positives;
   absl::ReaderMutexLock lock(mutex_);
   const Buffer<RowId> positive_rows = rows_->Find(positives.keys, threads);
-  Draw draw = NextDraw(call.request, positives, positive_rows.span(), threads);
+  Draw draw = DrawNegatives(call.request, DistributionOf(call.request.sampler),
+                            positives, positive_rows,
+                            NextRandom(call.request.inference), threads);
 
   // The rows to read, and in place of the draw's rows their numbers.
   std::vector<RowId> needed(positive_rows.begin(), positive_rows.end());
@@ -105,8 +93,8 @@ absl::Status LocalStore::Do(calls::DrawSample& call, const Threads& threads) {
         if (needed[fetched] != kNoRow)
           rows_->storage().Prefetch(needed[fetched]);
       }
-      Read(keys[i], needed[i], UnknownFor(call.request),
-           &sample.values[i * dim_]);
+      rows_.Read(keys[i], needed[i], UnknownFor(call.request),
+                 &sample.values[i * dim_]);
     }
   });
   return absl::OkStatus();
@@ -120,13 +108,14 @@ absl::Status LocalStore::Do(const calls::PerExampleLoss& call,
   const Buffer<float> values(keys.size() * dim_);
   absl::ReaderMutexLock lock(mutex_);
   const Buffer<RowId> found =
-      FindAndRead(keys, UnknownFor(request), values.data(), threads);
-  carls::PerExampleLoss(
-      *rows_, NextDraw(request, *batch.positives, found.span(), threads),
-      values.data(),
-      ExampleLoss(objective, request.sampler.redraws(), request.num_samples,
-                  rows_->size()),
-      batch, parts, threads);
+      rows_.FindAndRead(keys, UnknownFor(request), values.data(), threads);
+  const Draw draw =
+      DrawNegatives(request, DistributionOf(request.sampler), *batch.positives,
+                    found, NextRandom(request.inference), threads);
+  const ExampleLoss loss(objective, request.sampler.redraws(),
+                         request.num_samples, rows_->size());
+  carls::PerExampleLoss(*rows_, draw, values.data(), loss, batch, parts,
+                        threads);
   return absl::OkStatus();
 }
 
@@ -139,7 +128,7 @@ absl::Status LocalStore::Do(const calls::ExactLoss& call,
   std::optional<SharedLock> lock(std::in_place, mutex_);
   const Instant now(rows_, mutex_);
   const Buffer<RowId> found =
-      FindAndRead(keys, Unknown::kMean, values.data(), threads);
+      rows_.FindAndRead(keys, Unknown::kMean, values.data(), threads);
   lock.reset();
   carls::ExactLoss(batch, dim_, values.span(),
                    carls::SumOverOthers(now, batch, found.span(), threads),
@@ -155,8 +144,8 @@ absl::Status LocalStore::Do(calls::CopyRows& call, const Threads& threads) {
   AllRows& all = call.all;
   all.refs.resize(count);
   all.values = Buffer<float>((own + count) * dim_);
-  all.places = FindAndRead(call.keys, Unknown::kInitialValue, all.values.data(),
-                           threads);
+  all.places = rows_.FindAndRead(call.keys, Unknown::kInitialValue,
+                                 all.values.data(), threads);
   threads.For(count, Grain(dim_), [&](size_t begin, size_t end) {
     for (size_t row = begin; row < end; ++row) {
       all.refs[row] = rows_->ref(row);
@@ -181,13 +170,9 @@ absl::Status LocalStore::DrawWithTimes(const DrawRequest& request,
                                        AllocateMemo allocate,
                                        const Threads& threads) {
   absl::ReaderMutexLock lock(mutex_);
-  const Buffer<RowId> found = rows_->Find(positives.keys, threads);
-  const Distribution distribution = DistributionOf(request.sampler);
-  const Random random = NextRandom(request.inference);
-  const Draw draw = DrawNegatives(request, distribution, positives,
-                                  found.span(), random.Fork(0), threads);
-  return WriteTimedDraw({request, distribution, positives, found.span(), draw},
-                        *rows_, options_.shard, random.Fork(1), allocate);
+  return carls::DrawWithTimes(request, DistributionOf(request.sampler),
+                              positives, *rows_, options_.shard,
+                              NextRandom(request.inference), allocate, threads);
 }
 
 }  // namespace carls

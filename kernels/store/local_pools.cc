@@ -2,11 +2,6 @@
 
 #include "kernels/store/local_store.h"
 
-#include <algorithm>
-#include <array>
-
-#include "kernels/simd/vectors.h"
-
 namespace carls {
 namespace {
 
@@ -46,9 +41,9 @@ void ForBags(KeyLists bags, size_t dim, const Threads& threads,
 
 // Calls visit(BagRun) on the keys of bags [begin, end), in order.
 template <class Visit>
-void ForRuns(const Rows& rows, const TableOptions& options, KeyLists bags,
-             size_t begin, size_t end, Unknown unknown, const Visit& visit) {
-  const RowStorage& storage = rows.storage();
+void ForRuns(const LiveRows& rows, KeyLists bags, size_t begin, size_t end,
+             Unknown unknown, const Visit& visit) {
+  const RowStorage& storage = rows->storage();
   const Keys keys = bags.keys.subspan(bags.starts[begin],
                                       bags.starts[end] - bags.starts[begin]);
   // Stands in for the rows of unknown keys.
@@ -56,10 +51,10 @@ void ForRuns(const Rows& rows, const TableOptions& options, KeyLists bags,
   Buffer<float> values;
   const auto read_unknown = [&](Key key, RowId place) {
     if (values.size() == 0) {
-      values = Buffer<float>(options.dim);
+      values = Buffer<float>(rows->dim());
       absent.Reserve(std::min(kRunRows, keys.size()));
     }
-    ReadUnknown(options, key, unknown, values.data());
+    rows.Read(key, kNoRow, unknown, values.data());
     absent.Write(RowStorage::kValues, place, values.span());
     return absent.Stored(place);
   };
@@ -74,7 +69,7 @@ void ForRuns(const Rows& rows, const TableOptions& options, KeyLists bags,
       visit(BagRun{bag, done, own, storage.View(found + i), numbers + i});
     }
   };
-  rows.Find(
+  rows->Find(
       keys, [&](RowId row) { storage.Prefetch(row); },
       [&](size_t i, RowId row) {
         numbers[i % kRunRows] = row;
@@ -96,15 +91,13 @@ absl::Status LocalStore::Do(calls::Pool& call, const Threads& threads) {
   call.known = {Buffer<RowId>(call.bags.keys.size()), rows_->numbering()};
   ForBags(call.bags, dim_, threads, [&](size_t begin, size_t end) {
     std::fill(sums + begin * dim_, sums + end * dim_, 0.0f);
-    ForRuns(
-        *rows_, options_, call.bags, begin, end, call.unknown,
-        [&](const BagRun& run) {
-          simd::AddWeightedSum(
-              run.rows,
-              call.weights.empty() ? ones.data() : &call.weights[run.first_key],
-              run.count, sums + run.bag * dim_);
-          std::copy_n(run.numbers, run.count, &call.known.rows[run.first_key]);
-        });
+    ForRuns(rows_, call.bags, begin, end, call.unknown, [&](const BagRun& run) {
+      simd::AddWeightedSum(
+          run.rows,
+          call.weights.empty() ? ones.data() : &call.weights[run.first_key],
+          run.count, sums + run.bag * dim_);
+      std::copy_n(run.numbers, run.count, &call.known.rows[run.first_key]);
+    });
   });
   return absl::OkStatus();
 }
@@ -113,11 +106,10 @@ absl::Status LocalStore::Do(const calls::BagDots& call,
                             const Threads& threads) {
   absl::ReaderMutexLock lock(mutex_);
   ForBags(call.bags, dim_, threads, [&](size_t begin, size_t end) {
-    ForRuns(*rows_, options_, call.bags, begin, end, call.unknown,
-            [&](const BagRun& run) {
-              simd::StoredDots(&call.vectors[run.bag * dim_], run.rows,
-                               run.count, 0, &call.products[run.first_key]);
-            });
+    ForRuns(rows_, call.bags, begin, end, call.unknown, [&](const BagRun& run) {
+      simd::StoredDots(&call.vectors[run.bag * dim_], run.rows, run.count, 0,
+                       &call.products[run.first_key]);
+    });
   });
   return absl::OkStatus();
 }

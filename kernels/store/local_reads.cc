@@ -2,82 +2,33 @@
 
 #include "kernels/store/local_store.h"
 
-#include <algorithm>
-#include <string>
-#include <vector>
-
 #include "absl/container/node_hash_set.h"
-#include "absl/status/status.h"
-#include "kernels/base/status.h"
 
 namespace carls {
-namespace {
-
-void ExportTags(const Instant& rows, size_t count,
-                absl::FunctionRef<RowId(size_t)> row_at, calls::Export& call) {
-  constexpr size_t kAtOnce = 16384;
-  // A copy of each, since a tag's name may lapse between two readers.
-  absl::node_hash_set<std::string> names;
-  std::vector<Key> tags;
-  const auto add = [&](Key name) {
-    tags.push_back(*names.emplace(name).first);
-  };
-  call.tag_starts = {0};
-  for (size_t first = 0; first < count; first += kAtOnce) {
-    const Instant::Reader reader(rows);
-    for (size_t i = first; i < std::min(count, first + kAtOnce); ++i) {
-      if (const Instant::Old* old = rows.OldOf(row_at(i))) {
-        std::for_each(old->tags.begin(), old->tags.end(), add);
-      } else {
-        for (const TagIndex::Link& link : rows.live_tags().LinksOf(row_at(i)))
-          add(rows.live_tags().name(link.tag));
-      }
-      std::sort(tags.begin() + call.tag_starts.back(), tags.end());
-      call.tag_starts.push_back(tags.size());
-    }
-  }
-  call.tags = OwnedKeys(tags);
-}
-
-}  // namespace
 
 absl::Status LocalStore::Do(calls::Describe& call, const Threads&) {
   absl::ReaderMutexLock lock(mutex_);
   call.stats = {rows_->size(),
-                step_,
-                options_.seed,
-                rows_->bytes() + SketchBytes(),
-                options_.optimizer.learning_rate,
-                admissions_,
-                evictions_,
+                progress_.step,
+                progress_.seed,
+                rows_->bytes(),
+                progress_.learning_rate,
+                progress_.admissions,
+                progress_.evictions,
                 index_.bytes(),
                 index_.recall(),
-                ProgressNow().Now(),
+                progress_.Now(),
                 turned_away_};
   return absl::OkStatus();
 }
 
-Buffer<RowId> LocalStore::FindAndRead(Keys keys, Unknown unknown, float* values,
-                                      const Threads& threads) const {
-  Buffer<RowId> found(keys.size());
-  threads.For(keys.size(), Grain(dim_), [&](size_t begin, size_t end) {
-    rows_->Find(
-        keys.subspan(begin, end - begin),
-        [&](RowId row) { rows_->storage().Prefetch(row); },
-        [&](size_t i, RowId row) {
-          found[i += begin] = row;
-          Read(keys[i], row, unknown, values + i * dim_);
-        });
-  });
-  return found;
-}
-
 absl::Status LocalStore::Do(const calls::Lookup& call, const Threads& threads) {
   absl::ReaderMutexLock lock(mutex_);
-  FindAndRead(call.keys, call.unknown, call.values.data(), threads);
+  rows_.FindAndRead(call.keys, call.unknown, call.values.data(), threads);
   size_t place = call.keys.size();
   for (RowId row : rows_->Find(call.refs, threads))
-    Read(options_.padding_key, row, call.unknown, &call.values[place++ * dim_]);
+    rows_.Read(options_.padding_key, row, call.unknown,
+               &call.values[place++ * dim_]);
   return absl::OkStatus();
 }
 
@@ -111,7 +62,7 @@ absl::Status LocalStore::Do(const calls::Slots& call, const Threads& threads) {
 absl::Status LocalStore::Do(calls::Export& call, const Threads& threads) {
   std::optional<SharedLock> lock(std::in_place, mutex_);
   const Instant now(rows_, mutex_);
-  call.cosine = cosine_;
+  call.cosine = progress_.cosine;
   std::vector<RowId> top;
   if (call.most > 0) {
     const size_t most = call.most;
@@ -133,7 +84,17 @@ absl::Status LocalStore::Do(calls::Export& call, const Threads& threads) {
       if (call.with_counts) call.counts[i] = now.count(row_at(i));
     }
   });
-  if (call.with_tags) ExportTags(now, count, row_at, call);
+  if (!call.with_tags) return absl::OkStatus();
+  // A copy of each, since a tag's name may lapse meanwhile.
+  absl::node_hash_set<std::string> names;
+  std::vector<Key> tags;
+  call.tag_starts = {0};
+  now.ForTags(count, row_at, [&](size_t, Keys own) {
+    for (Key name : own) tags.push_back(*names.emplace(name).first);
+    std::sort(tags.end() - own.size(), tags.end());
+    call.tag_starts.push_back(tags.size());
+  });
+  call.tags = OwnedKeys(tags);
   return absl::OkStatus();
 }
 

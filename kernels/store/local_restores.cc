@@ -2,54 +2,64 @@
 
 #include "kernels/store/local_store.h"
 
-#include <cmath>
-#include <memory>
-#include <utility>
-#include <vector>
+#include <exception>
 
-#include "absl/cleanup/cleanup.h"
-#include "absl/strings/str_cat.h"
-#include "kernels/base/limits.h"
-#include "kernels/base/status.h"
-#include "kernels/format/table_reader.h"
 #include "kernels/writes/overwrite.h"
 
 namespace carls {
 
+absl::Status ConvertOwnRows(absl::Span<Gradient> gradients, size_t dim,
+                            Store& store, const Threads& threads) {
+  const size_t at_once = CeilDiv(1 << 20, dim);
+  for (Gradient& gradient : gradients) {
+    for (size_t first = 0; first < gradient.refs.size(); first += at_once) {
+      const auto terms = gradient.ref_terms.span().subspan(first, at_once);
+      const auto is_old = [](Term term) {
+        return term.vector == Term::kOwnRow;
+      };
+      if (std::none_of(terms.begin(), terms.end(), is_old)) continue;
+      const Buffer<float> rows(terms.size() * dim);
+      const auto refs = gradient.refs.span().subspan(first, at_once);
+      CARLS_RETURN_IF_ERROR(store.Run(
+          calls::Lookup{{}, Unknown::kMean, rows.span(), refs}, threads));
+      for (size_t i = 0; i < terms.size(); ++i) {
+        if (!is_old(terms[i])) continue;
+        terms[i].vector = Term::kOwnDirection;
+        terms[i].coefficient *=
+            std::sqrt(simd::WideDot(&rows[i * dim], &rows[i * dim], dim));
+      }
+    }
+    gradient.Measure(threads);
+  }
+  return absl::OkStatus();
+}
+
 void LocalStore::TakeProgress(const Progress& saved, bool optimizer_state) {
-  admissions_ = saved.admissions;
-  evictions_ = saved.evictions;
-  options_.seed = saved.seed;
+  progress_ = saved;
   training_draws_ = saved.training_draws;
   inference_draws_ = saved.inference_draws;
-  clock_ = saved.clock;
-  cosine_ = saved.cosine;
-  step_ = optimizer_state ? saved.step : 0;
-  options_.optimizer.learning_rate =
-      optimizer_state ? saved.learning_rate : given_.optimizer.learning_rate;
+  if (optimizer_state) return;
+  progress_.step = 0;
+  progress_.learning_rate = options_.optimizer.learning_rate;
 }
 
-void LocalStore::MarkLoaded(const LoadedTable& loaded, RowId size) {
+absl::Status LocalStore::Adopt(const ByteSource& source, LoadedTable& loaded,
+                               bool optimizer_state, const Threads& threads) {
+  const RowId size =
+      loaded.base ? loaded.base->rows_after : loaded.rows->size();
+  if (loaded.base) {
+    CARLS_RETURN_IF_ERROR(Patch(source, loaded, optimizer_state, threads));
+  } else {
+    Edit edit(rows_);
+    CARLS_RETURN_IF_ERROR(edit.Prepare(*loaded.rows));
+    magnitudes_ = loaded.magnitudes;
+    TakeProgress(loaded.progress, optimizer_state);
+    edit.changes.used = loaded.order;
+    edit.Replace(loaded.rows);
+  }
   // A table of a smaller max_size has not kept that state.
   if (loaded.mark != 0 && rows_->size() == size)
-    lineage_.Mark(loaded.mark, loaded.base ? loaded.base->mark : 0, size);
-}
-
-absl::Status LocalStore::Replace(LoadedTable& loaded, bool optimizer_state) {
-  share_.set_other_bytes(loaded.sketch ? loaded.sketch->bytes() : 0);
-  const absl::Status prepared = observers_.Prepare(*loaded.rows);
-  share_.set_other_bytes(SketchBytes());
-  CARLS_RETURN_IF_ERROR(prepared);
-  rows_.swap(loaded.rows);
-  sketch_.swap(loaded.sketch);
-  magnitudes_ = loaded.magnitudes;
-  TakeProgress(loaded.progress, optimizer_state);
-  const RowId size = rows_->size();
-  ChangeSet changes;
-  changes.replaced = true;
-  changes.used = loaded.order;
-  Commit(changes);
-  MarkLoaded(loaded, size);
+    lineage_.Mark(loaded.mark, loaded.base ? loaded.base->mark : 0, *rows_);
   return absl::OkStatus();
 }
 
@@ -60,77 +70,64 @@ absl::Status LocalStore::Patch(const ByteSource& source, LoadedTable& loaded,
   const auto plan = PlanOverwrite(*rows_, changed, loaded.places, size,
                                   loaded.order, threads);
   if (!plan) return source.Damaged("its changes do not fit the version before");
-  CARLS_RETURN_IF_ERROR(
-      share_.Resize(rows_->bytes() + Rows::BytesFor(size, given_.RowBytes()) -
-                    Rows::BytesFor(rows_->size(), given_.RowBytes())));
-  ChangeSet changes;
-  {
-    // Observers learn of whatever was done, even if memory runs out.
-    const absl::Cleanup commit = [&] { Commit(changes); };
-    changes.rewritten.reserve(1);
-    recency_.Reserve(size);
-    if (sketch_) sketch_->Open(loaded.sketch_lines);
-    rows_->Overwrite(changed, loaded.places, size);
-    changes.rewritten.push_back(changes.recounted = loaded.places);
-    changes.moved = plan->moved;
-    changes.entered = plan->entered;
-    if (sketch_)
-      sketch_->Copy(*loaded.sketch, changes.sketched = loaded.sketch_lines,
-                    loaded.sketch_is_folded);
+  Edit edit(rows_);
+  CARLS_RETURN_IF_ERROR(edit.PrepareSize(size));
+  edit.changes.rewritten = {edit.changes.recounted = loaded.places};
+  edit.changes.moved = plan->moved;
+  edit.changes.entered = plan->entered;
+  edit.changes.sketched = loaded.sketch_lines;
+  std::exception_ptr lost_tags;
+  const absl::Status status = edit.Commit([&](Rows& rows) {
+    rows.sketch().Open(loaded.sketch_lines);
+    rows.Overwrite(changed, loaded.places, size);
+    rows.sketch().Copy(changed.sketch(), loaded.sketch_lines,
+                       loaded.sketch_is_folded);
     magnitudes_.Cover(loaded.magnitudes);
     TakeProgress(loaded.progress, optimizer_state);
-    for (RowId row = 0; !changed.tags().empty() && row < changed.size();
-         ++row) {
-      for (const TagIndex::Link& link : changed.tags().LinksOf(row))
-        rows_->tags().Add(loaded.places[row], changed.tags().name(link.tag));
+    try {
+      for (RowId row = 0; row < changed.size(); ++row) {
+        for (const TagIndex::Link& link : changed.tags().LinksOf(row))
+          rows.tags().Add(loaded.places[row], changed.tags().name(link.tag));
+      }
+    } catch (const std::bad_alloc&) {
+      lost_tags = std::current_exception();  // The rest must be committed.
     }
-  }
-  MarkLoaded(loaded, size);
-  return absl::OkStatus();
-}
-
-absl::Status LocalStore::Advance(const calls::Restore& call,
-                                 std::vector<LoadedTable>& changes,
-                                 const Threads& threads) {
-  call.when_read();
-  absl::MutexLock lock(mutex_);
-  const int64_t base = changes[0].base->mark;
-  const Lineage::Changes* since = base == 0 ? nullptr : lineage_.Since(base);
-  if (since == nullptr || !since->rows.empty() ||
-      !since->sketch_lines.empty() || since->size != rows_->size())
-    return NotAtBase(call.source);
-  CARLS_RETURN_IF_ERROR(call.at_instant());
-  for (LoadedTable& loaded : changes)
-    CARLS_RETURN_IF_ERROR(
-        Patch(call.source, loaded, call.optimizer_state, threads));
-  return absl::OkStatus();
+    return absl::OkStatus();
+  });
+  if (lost_tags) std::rethrow_exception(lost_tags);
+  return status;
 }
 
 absl::Status LocalStore::Replay(const ByteSource& source,
+                                const calls::Apply* step,
                                 const Threads& threads) {
-  CARLS_ASSIGN_OR_RETURN(LoadedTable loaded,
-                         ReadTable(source, given_, true, threads));
-  loaded.mark = 0;
+  LoadedTable loaded = {};
+  if (step) {
+    CARLS_ASSIGN_OR_RETURN(const FileHeader header, ReadHeader(source));
+    // They come without a last_removal, and hold no key that had been removed.
+    auto gradients = UnpackGradients(header.client.waiting, options_, threads);
+    if (!gradients.ok() || !header.base || !std::isfinite(step->scale))
+      return source.Damaged("its step is impossible");
+    calls::Apply whole = *step;
+    whole.gradients = absl::MakeSpan(*gradients);
+    CARLS_RETURN_IF_ERROR(
+        ConvertOwnRows(whole.gradients, dim_, *this, threads));
+    CARLS_RETURN_IF_ERROR(Do(whole, threads));
+    loaded.progress = header.progress;
+    loaded.base = header.base;
+  } else {
+    CARLS_ASSIGN_OR_RETURN(loaded, ReadTable(source, options_, true, threads));
+    loaded.mark = 0;
+  }
   absl::MutexLock lock(mutex_);
-  return loaded.base ? Patch(source, loaded, true, threads)
-                     : Replace(loaded, true);
-}
-
-absl::Status LocalStore::ReplayStep(const ByteSource& source,
-                                    const FileHeader& header, calls::Apply step,
-                                    const Threads& threads) {
-  auto gradients = UnpackGradients(header.client.waiting, given_, threads);
-  if (!gradients.ok() || !header.base || !std::isfinite(step.scale))
-    return source.Damaged("its step is impossible");
-  // They hold no key that had been removed.
-  for (Gradient& gradient : *gradients)
-    gradient.origin.last_removal = INT64_MAX;
-  step.gradients = absl::MakeSpan(*gradients);
-  CARLS_RETURN_IF_ERROR(Do(step, threads));
-  absl::MutexLock lock(mutex_);
-  if (rows_->size() != header.base->rows_after)
+  if (!step) {
+    CARLS_RETURN_IF_ERROR(Adopt(source, loaded, true, threads));
+  } else if (rows_->size() == loaded.base->rows_after) {
+    TakeProgress(loaded.progress, true);
+  } else {
     return source.Damaged("its step does not fit the table");
-  TakeProgress(header.progress, true);
+  }
+  lineage_.Mark(Lineage::kLogged, Lineage::kLogged, *rows_);
   return absl::OkStatus();
 }
 
@@ -138,20 +135,22 @@ absl::Status LocalStore::Do(const calls::Restore& call,
                             const Threads& threads) {
   const auto& [source, optimizer_state, links, when_read, at_instant] = call;
   if (links.empty()) {
-    CARLS_ASSIGN_OR_RETURN(LoadedTable loaded,
-                           ReadTable(source, given_, optimizer_state, threads));
+    CARLS_ASSIGN_OR_RETURN(
+        LoadedTable loaded,
+        ReadTable(source, options_, optimizer_state, threads));
     if (loaded.base) return NotAtBase(source);
     loaded.mark = 0;
     absl::MutexLock lock(mutex_);  // The old rows are freed once it is.
-    return Replace(loaded, optimizer_state);
+    return Adopt(source, loaded, optimizer_state, threads);
   }
 
-  // The links are joined in another store, so that a bad one changes nothing.
-  TableOptions options = given_;
+  // A whole table is joined with its changes in another store, so that a bad
+  // link changes nothing.
+  TableOptions options = options_;
   options.shard = {};
   if (options.max_size) options.max_size = kMaxRows;
   LocalStore joined(options);
-  std::vector<LoadedTable> changes;
+  std::vector<LoadedTable> parts;
   uint64_t offset = 0;
   int64_t mark = 0;
   for (const auto& [name, size] : links) {
@@ -164,27 +163,32 @@ absl::Status LocalStore::Do(const calls::Restore& call,
     if (!first && (!loaded.base || loaded.base->mark != mark))
       return link->Damaged("it does not follow the version before");
     mark = loaded.mark;
-    if (first ? loaded.base.has_value() : !changes.empty()) {
-      changes.push_back(std::move(loaded));
+    if (first ? loaded.base.has_value() : !parts.empty()) {
+      parts.push_back(std::move(loaded));
       continue;
     }
     loaded.mark = 0;
     absl::MutexLock lock(joined.mutex_);
     CARLS_RETURN_IF_ERROR(
-        first ? joined.Replace(loaded, optimizer_state)
-              : joined.Patch(*link, loaded, optimizer_state, threads));
+        joined.Adopt(*link, loaded, optimizer_state, threads));
   }
-  if (!changes.empty()) return Advance(call, changes, threads);
-  LoadedTable all = {joined.ProgressNow(), nullptr, std::move(joined.sketch_),
-                     joined.magnitudes_,
-                     joined.recency_.Order(joined.rows_->size())()};
-  all.rows = std::move(joined.rows_);
-  all.rows->set_max_size(given_.max_size);
-  all.mark = mark;
+  if (parts.empty()) {
+    LoadedTable& all = parts.emplace_back(LoadedTable{
+        joined.progress_, std::make_shared<Rows>(options), joined.magnitudes_,
+        joined.rows_.recency().Order(joined.rows_->size())()});
+    Edit(joined.rows_).Replace(all.rows);
+    all.rows->set_max_size(options_.max_size);
+    all.mark = mark;
+  }
   when_read();
   absl::MutexLock lock(mutex_);
+  if (const auto& base = parts[0].base;
+      base && !lineage_.IsAt(base->mark, *rows_))
+    return NotAtBase(source);
   CARLS_RETURN_IF_ERROR(at_instant());
-  return Replace(all, optimizer_state);
+  for (LoadedTable& part : parts)
+    CARLS_RETURN_IF_ERROR(Adopt(source, part, optimizer_state, threads));
+  return absl::OkStatus();
 }
 
 }  // namespace carls

@@ -2,93 +2,93 @@
 
 #include "kernels/store/local_store.h"
 
-#include <optional>
-#include <utility>
-#include <vector>
-
-#include "absl/status/statusor.h"
-#include "absl/types/span.h"
-#include "kernels/base/limits.h"
-#include "kernels/base/status.h"
-#include "kernels/format/file_header.h"
 #include "kernels/format/table_writer.h"
 
 namespace carls {
+namespace {
 
-absl::StatusOr<ClientState> LocalStore::WithoutRemoved(
-    const ClientState& client, const Threads& threads) const {
+// What a save holds of `client`: nothing for the keys that were removed.
+absl::StatusOr<ClientState> WithoutRemoved(const ClientState& client,
+                                           const RemovalLog& removals,
+                                           const Rows& rows,
+                                           const TableOptions& options,
+                                           const Threads& threads) {
   const std::vector<int64_t>& stamps = client.last_removals;
-  if (std::all_of(stamps.begin(), stamps.end(),
-                  [&](int64_t stamp) { return stamp >= last_removal_; }))
+  if (stamps.empty() ||
+      *std::min_element(stamps.begin(), stamps.end()) >= removals.last_stamp())
     return client;
   CARLS_ASSIGN_OR_RETURN(std::vector<Gradient> gradients,
-                         UnpackGradients(client.waiting, given_, threads));
+                         UnpackGradients(client.waiting, options, threads));
   CARLS_RETURN_IF_ERROR(CheckRange("The number of last_removals", stamps.size(),
                                    gradients.size(), gradients.size()));
   for (size_t i = 0; i < stamps.size(); ++i)
     gradients[i].origin.last_removal = stamps[i];
-  removals_.DropRemoved(absl::MakeSpan(gradients), *rows_);
+  removals.DropRemoved(absl::MakeSpan(gradients), rows);
   return ClientState{client.auto_apply, PackGradients(gradients)};
 }
+
+// Narrows `contents` to these changes, unless a whole save is better.
+void ChooseChanges(const Lineage::Changes& changes, const LiveRows& rows,
+                   const calls::Succession& succession,
+                   SaveContents& contents) {
+  FileHeader& header = contents.header;
+  std::vector<RowId> places = changes.rows.List(rows->size());
+  const std::vector<RowId> lines =
+      changes.sketch_lines.List(rows->sketch().line_count());
+  // About the bytes of each, which errs towards a whole save.
+  const double row_bytes = 16 + header.RowBytes();
+  double bytes = 256 + header.config.size() + 68.0 * lines.size();
+  for (RowId row : places) bytes += row_bytes + 8 + rows->key(row).size();
+  if (succession.spent + bytes >= row_bytes * rows->size()) return;
+  header.rows = places.size();
+  header.base = {succession.since, rows->size()};
+  contents.places = std::move(places);
+  contents.order = rows.recency().LatestAmong(changes.rows);
+  contents.sketch = rows->sketch().Pack(lines);
+}
+
+}  // namespace
 
 FileHeader LocalStore::HeaderFor(RowId rows,
                                  const calls::Succession& succession) const {
   FileHeader header = {rows,
-                       given_.dim,
-                       given_.key_type,
-                       succession.optimizer_state ? given_.optimizer.rule
+                       options_.dim,
+                       options_.key_type,
+                       succession.optimizer_state ? options_.optimizer.rule
                                                   : Optimizer::Rule::kSgd,
-                       ProgressNow(),
-                       given_.name,
-                       given_.config};
+                       progress_,
+                       options_.name,
+                       options_.config};
+  header.progress.training_draws = training_draws_;
+  header.progress.inference_draws = inference_draws_;
   header.mark = succession.mark;
-  header.value_type = given_.value_type;
-  header.sketch_size = given_.sketch_bytes;
+  header.value_type = options_.value_type;
+  header.sketch_size = options_.sketch_bytes;
   return header;
 }
 
-bool LocalStore::ChooseChanges(int64_t mark,
-                               const calls::Succession& succession,
-                               SaveContents& contents) {
-  const Lineage::Changes* changes = lineage_.Since(mark);
-  if (changes == nullptr) return false;
-  std::vector<RowId> places = changes->rows.List(rows_->size());
-  const std::vector<RowId> lines =
-      changes->sketch_lines.List(Sketch::LinesOf(given_));
-  // About the bytes of each, which errs towards a whole save.
-  const double row_bytes = 16 + contents.header.RowBytes();
-  double bytes = 256 + given_.config.size() + 68.0 * lines.size();
-  for (RowId row : places) bytes += row_bytes + 8 + rows_->key(row).size();
-  if (succession.spent + bytes >= row_bytes * rows_->size()) return false;
-  contents.header.rows = places.size();
-  contents.header.base = {succession.since, rows_->size()};
-  contents.places = std::move(places);
-  contents.order = recency_.LatestAmong(changes->rows);
-  if (sketch_) contents.sketch = sketch_->Pack(lines);
-  return true;
-}
-
-absl::Status LocalStore::SaveFor(Keeper keeper, const calls::Save& call,
-                                 const Threads& threads) {
+absl::Status LocalStore::Save(const calls::Save& call,
+                              std::optional<int64_t> base,
+                              const Threads& threads) {
   const calls::Succession& succession = call.succession;
   std::optional<SharedLock> lock(std::in_place, mutex_);
+  mutex_.AssertReaderHeld();
   Instant now(rows_, mutex_, succession.optimizer_state);
   SaveContents contents = {HeaderFor(now.size(), succession)};
-  CARLS_ASSIGN_OR_RETURN(contents.header.client,
-                         WithoutRemoved(call.client, threads));
+  CARLS_ASSIGN_OR_RETURN(
+      contents.header.client,
+      WithoutRemoved(call.client, removals_, *rows_, options_, threads));
   contents.has_tags = !rows_->tags().empty();
-  bool whole = true;
   {
     absl::MutexLock lineage(lineage_mutex_);
-    if (keeper == Keeper::kLog || succession.since != 0)
-      whole = !ChooseChanges(
-          keeper == Keeper::kLog ? Lineage::kLogged : succession.since,
-          succession, contents);
-    if (keeper == Keeper::kCaller && succession.mark != 0)
-      lineage_.Mark(succession.mark, succession.since, now.size());
+    if (const auto* changes = base ? lineage_.Since(*base) : nullptr)
+      ChooseChanges(*changes, rows_, succession, contents);
+    if (succession.remember && succession.mark != 0)
+      lineage_.Mark(succession.mark, succession.since, *rows_);
   }
-  const auto order = whole ? recency_.Order(now.size()) : nullptr;
-  if (whole && sketch_) contents.sketch = sketch_->Pack();
+  const bool whole = !contents.header.base;
+  const auto order = whole ? rows_.recency().Order(now.size()) : nullptr;
+  if (whole) contents.sketch = rows_->sketch().Pack();
   call.at_instant();
   lock.reset();
   if (whole) contents.order = order();
@@ -96,34 +96,26 @@ absl::Status LocalStore::SaveFor(Keeper keeper, const calls::Save& call,
 }
 
 absl::Status LocalStore::Do(const calls::Save& call, const Threads& threads) {
-  return SaveFor(Keeper::kCaller, call, threads);
+  const int64_t since = call.succession.since;
+  return Save(call, since != 0 ? std::optional(since) : std::nullopt, threads);
 }
 
-absl::Status LocalStore::SaveUnlogged(const calls::Save& call,
-                                      const Threads& threads) {
-  return SaveFor(Keeper::kLog, call, threads);
-}
-
-absl::Status LocalStore::SaveStep(absl::Span<const Gradient> gradients,
-                                  const calls::Save& call) {
-  std::optional<SharedLock> lock(std::in_place, mutex_);
-  FileHeader header = HeaderFor(0, call.succession);
-  header.base = {call.succession.since, rows_->size()};
-  lock.reset();
-  header.client.waiting = PackGradients(gradients);
-  RecordWriter writer(call.sink, {});
-  return WriteHeader(header, writer);
-}
-
-absl::Status LocalStore::Checkpoint(const calls::Save& call,
-                                    const Threads& threads) {
-  return SaveFor(Keeper::kCheckpoint, call, threads);
-}
-
-void LocalStore::NoteLogged() {
+absl::Status LocalStore::Log(int64_t mark, int64_t since,
+                             const calls::Apply* step, ByteSink sink) {
+  calls::Save save = {{}, sink, {mark, since}};
+  save.succession.remember = false;
+  if (!step) CARLS_RETURN_IF_ERROR(Save(save, Lineage::kLogged, {}));
   absl::ReaderMutexLock lock(mutex_);
+  if (step) {
+    FileHeader header = HeaderFor(0, save.succession);
+    header.base = {since, rows_->size()};
+    header.client.waiting = PackGradients(step->gradients);
+    RecordWriter writer(sink, {});
+    CARLS_RETURN_IF_ERROR(WriteHeader(header, writer));
+  }
   absl::MutexLock lineage(lineage_mutex_);
-  lineage_.Mark(Lineage::kLogged, Lineage::kLogged, rows_->size());
+  lineage_.Mark(Lineage::kLogged, Lineage::kLogged, *rows_);
+  return absl::OkStatus();
 }
 
 }  // namespace carls

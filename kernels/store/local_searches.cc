@@ -17,8 +17,9 @@ absl::Status LocalStore::Do(const calls::Search& call, const Threads& threads) {
       FiniteMagnitude("inputs", request.queries, dim_).status());
   CARLS_RETURN_IF_ERROR(CheckShare("recall", request.recall));
   if (!request.temperature)
-    return carls::Search({mutex_, rows_, cosine_, given_, index_, popularity_},
-                         request, keys, scores, threads);
+    return carls::Search(
+        {mutex_, rows_, progress_.cosine, options_, index_, popularity_},
+        request, keys, scores, threads);
   CARLS_RETURN_IF_ERROR(CheckPositive("temperature", *request.temperature));
   std::optional<SharedLock> lock(std::in_place, mutex_);
   const Instant now(rows_, mutex_);
@@ -26,16 +27,16 @@ absl::Status LocalStore::Do(const calls::Search& call, const Threads& threads) {
       rows_->Find(request.filters.exclude->keys, threads);
   const Random random = NextRandom(true);
   SearchRequest draw = request;
-  draw.cosine = request.cosine.value_or(cosine_);
+  draw.cosine = request.cosine.value_or(progress_.cosine);
   lock.reset();
-  return SampleFromSoftmax(now, given_.padding_key, draw, excluded.span(),
+  return SampleFromSoftmax(now, options_.padding_key, draw, excluded.span(),
                            random, keys, scores, threads);
 }
 
 absl::Status LocalStore::Do(const calls::Score& call, const Threads& threads) {
   CARLS_RETURN_IF_ERROR(FiniteMagnitude("inputs", call.queries, dim_).status());
-  ScoreKeys({mutex_, rows_, cosine_, given_, index_, popularity_}, call.queries,
-            call.keys, call.cosine, call.scores, threads);
+  ScoreKeys({mutex_, rows_, progress_.cosine, options_, index_, popularity_},
+            call.queries, call.keys, call.cosine, call.scores, threads);
   return absl::OkStatus();
 }
 

@@ -2,23 +2,19 @@
 
 #include "kernels/store/local_store.h"
 
-#include <cfloat>
-#include <cmath>
-#include <optional>
-#include <utility>
-#include <vector>
-
-#include "absl/cleanup/cleanup.h"
-#include "absl/strings/str_cat.h"
-#include "kernels/base/status.h"
-#include "kernels/model/step_report.h"
-#include "kernels/simd/optimizers.h"
+#include "kernels/writes/admission.h"
+#include "kernels/writes/update.h"
 
 namespace carls {
+namespace {
 
-absl::StatusOr<std::vector<PlacedTerms>> LocalStore::Place(
-    absl::Span<const Gradient> step, const Admission* admission, Growth& growth,
+// Gives the step's keys their rows, and lists in `counted` those that it
+// counts.
+absl::StatusOr<std::vector<PlacedTerms>> Place(
+    absl::Span<const Gradient> step, const Rows& rows,
+    const std::optional<Admission>& admission, Key padding, Edit& edit,
     std::vector<RowId>& counted, const Threads& threads) {
+  counted.clear();
   std::vector<PlacedTerms> terms;
   // Counted keys go first: the others share in a row that these create.
   for (size_t g = 0; g < step.size(); ++g) {
@@ -26,9 +22,8 @@ absl::StatusOr<std::vector<PlacedTerms>> LocalStore::Place(
     CARLS_ASSIGN_OR_RETURN(
         Buffer<RowId> found,
         admission
-            ? growth.FindOrAdd(admission->Admitted(g, options_.padding_key),
-                               threads)
-            : growth.FindOrAdd(step[g].keys.keys(), threads, step[g].known));
+            ? edit.FindOrAdd(admission->Admitted(g, padding), threads)
+            : edit.FindOrAdd(step[g].keys.keys(), threads, step[g].known));
     counted.insert(counted.end(), found.begin(), found.end());
     terms.push_back(
         {step[g].vectors.data(), step[g].key_terms, std::move(found)});
@@ -37,23 +32,25 @@ absl::StatusOr<std::vector<PlacedTerms>> LocalStore::Place(
     if (!gradient.counted) {
       terms.push_back(
           {gradient.vectors.data(), gradient.key_terms,
-           rows_->Find(gradient.keys.keys(), gradient.known, threads)});
+           rows.Find(gradient.keys.keys(), gradient.known, threads)});
     }
     terms.push_back({gradient.vectors.data(), gradient.ref_terms,
-                     rows_->Find(gradient.refs.span(), threads)});
+                     rows.Find(gradient.refs.span(), threads)});
   }
-  growth.InitializeValues(threads);
+  edit.InitializeValues(threads);
   return terms;
 }
 
-Buffer<float> LocalStore::SpreadRows() const {
-  const size_t count = StepReport::RowsOf(rows_->size(), dim_);
-  Buffer<float> values(count * dim_);
+Buffer<float> SpreadRows(const Rows& rows) {
+  const size_t count = StepReport::RowsOf(rows.size(), rows.dim());
+  Buffer<float> values(count * rows.dim());
   for (size_t i = 0; i < count; ++i)
-    rows_->storage().Read(RowStorage::kValues, i * rows_->size() / count,
-                          &values[i * dim_]);
+    rows.storage().Read(RowStorage::kValues, i * rows.size() / count,
+                        &values[i * rows.dim()]);
   return values;
 }
+
+}  // namespace
 
 absl::Status LocalStore::Do(const calls::Apply& step, const Threads& threads) {
   CARLS_RETURN_IF_ERROR(CheckPositive("rate_factor", step.rate_factor));
@@ -63,42 +60,37 @@ absl::Status LocalStore::Do(const calls::Apply& step, const Threads& threads) {
   }
   absl::MutexLock lock(mutex_);
   removals_.DropRemoved(step.gradients, *rows_);
+  Edit edit(rows_);
   std::optional<Admission> admission;
-  if (sketch_) {
-    admission.emplace(*rows_, *sketch_, options_.min_count, step.gradients,
+  if (options_.min_count > 1)
+    admission.emplace(*rows_, edit.sketch(), options_.min_count, step.gradients,
                       threads);
-    share_.set_other_bytes(admission->SketchBytes());
-  }
-  // A step that fails gives back what it claimed for the sketch.
-  const absl::Cleanup settle = [&] {
-    share_.set_other_bytes(SketchBytes());
-    share_.Resize(rows_->bytes()).IgnoreError();
-  };
-  Growth growth(*rows_, options_, observers_);
   std::vector<RowId> counted;
   const auto place = [&] {
-    counted.clear();
-    return Place(step.gradients, admission ? &*admission : nullptr, growth,
+    return Place(step.gradients, *rows_, admission, options_.padding_key, edit,
                  counted, threads);
   };
   auto placed = place();
-  if (absl::IsResourceExhausted(placed.status()) && share_.trains_when_full()) {
-    growth.Close();
+  if (absl::IsResourceExhausted(placed.status()) && rows_.trains_when_full()) {
+    edit.Close();
     placed = place();
   }
   CARLS_ASSIGN_OR_RETURN(const auto terms, std::move(placed));
 
   const Update update(&rows_->storage(), dim_, terms, threads);
-  const double bound = SumOfBounds(step.gradients, magnitudes_.values);
+  double bound = 0;
+  for (const Gradient& gradient : step.gradients) bound += gradient.bound;
   Optimizer optimizer = options_.optimizer;
+  optimizer.learning_rate = progress_.learning_rate;
   // FTRL divides by the rate, so a schedule's last factors must not make it 0.
   if (step.rate_factor != 1)
     optimizer.learning_rate =
         std::max(optimizer.learning_rate * step.rate_factor, FLT_MIN);
-  simd::Descent descent = {
-      optimizer, step_ + 1, step.scale,
-      RandomStream(options_.seed, Stream::kRounding).Fork(step_).Bits(),
-      step.decay};
+  simd::Descent descent = {optimizer, progress_.step + 1, step.scale,
+                           RandomStream(progress_.seed, Stream::kRounding)
+                               .Fork(progress_.step)
+                               .Bits(),
+                           step.decay};
   if (optimizer.clip_norm) {
     const double norm = update.Norm() * std::abs(step.scale);
     if (norm > *optimizer.clip_norm)
@@ -115,33 +107,31 @@ absl::Status LocalStore::Do(const calls::Apply& step, const Threads& threads) {
                      ". The step was discarded, and the table is as it was."));
   }
   if (step.report != nullptr) {
-    step.report->values = SpreadRows();
+    step.report->values = SpreadRows(*rows_);
     update.Report(descent, *step.report);
   }
-  ChangeSet changes;
-  changes.recounted = changes.used = counted;
+  edit.changes.recounted = edit.changes.used = counted;
   for (const PlacedTerms& part : terms)
-    changes.rewritten.push_back(part.rows.span());
-  for (const PlacedTerms& part : terms) rows_->WillChange(part.rows.span());
-  magnitudes_.Cover({update.Apply(descent), state->state, state->ratio});
-
-  admissions_ += changes.created = growth.Keep();
-  turned_away_ += growth.turned_away();
-  ++step_;
-  for (const Gradient& gradient : step.gradients)
-    cosine_ = gradient.cosine.value_or(cosine_);
-  if (admission) admission->Count(changes);
-  rows_->CountOnce(counted);
-  Commit(changes);
-  return absl::OkStatus();
+    edit.changes.rewritten.push_back(part.rows);
+  return edit.Commit([&](Rows& rows) {
+    magnitudes_.Cover(
+        {update.Apply(descent, rows.storage()), state->state, state->ratio});
+    progress_.admissions += edit.changes.created;
+    turned_away_ += edit.turned_away();
+    ++progress_.step;
+    for (const Gradient& gradient : step.gradients)
+      progress_.cosine = gradient.cosine.value_or(progress_.cosine);
+    if (admission) admission->Count(rows, edit.changes);
+    rows.CountOnce(counted);
+    return absl::OkStatus();
+  });
 }
 
 absl::Status LocalStore::Do(const calls::SetLearningRate& call,
                             const Threads&) {
   CARLS_RETURN_IF_ERROR(CheckPositive("learning_rate", call.rate));
   absl::MutexLock lock(mutex_);
-  options_.optimizer.learning_rate = call.rate;
-  Commit({});
+  progress_.learning_rate = call.rate;
   return absl::OkStatus();
 }
 

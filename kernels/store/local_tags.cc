@@ -2,13 +2,7 @@
 
 #include "kernels/store/local_store.h"
 
-#include <algorithm>
-#include <utility>
-#include <vector>
-
 #include "absl/cleanup/cleanup.h"
-#include "absl/status/status.h"
-#include "kernels/base/status.h"
 
 namespace carls {
 
@@ -25,8 +19,7 @@ absl::Status LocalStore::Do(calls::ListTags& call, const Threads& threads) {
   std::vector<Key> names;
   call.starts = {0};
   for (RowId row : found) {
-    for (const TagIndex::Link& link : index.LinksOf(row))
-      names.push_back(index.name(link.tag));
+    index.AppendNames(row, names);
     std::sort(names.begin() + call.starts.back(), names.end());
     call.starts.push_back(names.size());
   }
@@ -49,41 +42,40 @@ absl::Status LocalStore::Do(calls::Tag& call, const Threads& threads) {
                     call.keys[i] != options_.padding_key &&
                     options_.shard.Holds(Fingerprint(call.keys[i]));
   }
-  rows_->WillChange(found.span());
-  TagIndex& index = rows_->tags();
-  std::vector<std::pair<RowId, TagId>> added;
-  added.reserve(links);
-  absl::Cleanup undo = [&] {
-    for (const auto& [row, tag] : added) index.Drop(row, tag);
-  };
-  for (size_t i = 0; i < found.size(); ++i) {
-    for (Key name : found[i] == kNoRow ? Keys() : call.tags[i]) {
-      const TagId tag = name.empty() ? kNoTag : index.Add(found[i], name);
-      if (tag != kNoTag) added.emplace_back(found[i], tag);
+  Edit edit(rows_);
+  edit.changes.retagged = found;
+  return edit.Commit([&](Rows& rows) {
+    TagIndex& index = rows.tags();
+    std::vector<std::pair<RowId, TagId>> added;
+    added.reserve(links);
+    absl::Cleanup undo = [&] {
+      for (const auto& [row, tag] : added) index.Drop(row, tag);
+    };
+    for (size_t i = 0; i < found.size(); ++i) {
+      for (Key name : found[i] == kNoRow ? Keys() : call.tags[i]) {
+        const TagId tag = name.empty() ? kNoTag : index.Add(found[i], name);
+        if (tag != kNoTag) added.emplace_back(found[i], tag);
+      }
     }
-  }
-  CARLS_RETURN_IF_ERROR(observers_.Prepare(*rows_));
-  std::move(undo).Cancel();
-  ChangeSet changes;
-  changes.retagged = found.span();
-  Commit(changes);
-  return absl::OkStatus();
+    CARLS_RETURN_IF_ERROR(edit.Prepare(rows));
+    std::move(undo).Cancel();
+    return absl::OkStatus();
+  });
 }
 
 absl::Status LocalStore::Do(const calls::Untag& call, const Threads& threads) {
   absl::MutexLock lock(mutex_);
-  TagIndex& index = rows_->tags();
   const Buffer<RowId> found = rows_->Find(call.keys, threads);
-  rows_->WillChange(found.span());
-  for (size_t i = 0; i < found.size(); ++i) {
-    if (!call.tags) index.Clear(found[i]);
-    for (Key name : call.tags ? (*call.tags)[i] : Keys())
-      index.Drop(found[i], index.Find(name));
-  }
-  ChangeSet changes;
-  changes.retagged = found.span();
-  Commit(changes);
-  return absl::OkStatus();
+  Edit edit(rows_);
+  edit.changes.retagged = found;
+  return edit.Commit([&](Rows& rows) {
+    for (size_t i = 0; i < found.size(); ++i) {
+      if (!call.tags) rows.tags().Clear(found[i]);
+      for (Key name : call.tags ? (*call.tags)[i] : Keys())
+        rows.tags().Drop(found[i], rows.tags().Find(name));
+    }
+    return absl::OkStatus();
+  });
 }
 
 }  // namespace carls

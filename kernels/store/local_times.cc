@@ -2,34 +2,7 @@
 
 #include "kernels/store/local_store.h"
 
-#include <cmath>
-#include <numeric>
-#include <utility>
-#include <vector>
-
-#include "absl/strings/str_cat.h"
-#include "kernels/base/limits.h"
-#include "kernels/base/status.h"
-
 namespace carls {
-namespace {
-
-// Calls change(row) for every row.
-template <class Change>
-ChangeSet RecountAll(Rows& rows, const Change& change) {
-  RowId some[1024];
-  for (RowId first = 0; first < rows.size(); first += std::size(some)) {
-    const auto own = absl::MakeSpan(some).subspan(0, rows.size() - first);
-    std::iota(own.begin(), own.end(), first);
-    rows.WillChange(own);
-    std::for_each(own.begin(), own.end(), change);
-  }
-  ChangeSet changes;
-  changes.all_recounted = true;
-  return changes;
-}
-
-}  // namespace
 
 absl::Status LocalStore::Do(const calls::LastSeen& call,
                             const Threads& threads) {
@@ -45,26 +18,31 @@ absl::Status LocalStore::Do(const calls::LastSeen& call,
 absl::Status LocalStore::Do(const calls::SetClock& call, const Threads&) {
   CARLS_RETURN_IF_ERROR(CheckRange("value", call.clock, 0, kMaxClock));
   absl::MutexLock lock(mutex_);
-  if (call.clock < clock_) {
+  if (call.clock < progress_.clock) {
     return absl::InvalidArgumentError(absl::StrCat(
-        "value is ", call.clock, ", but the clock of table \"", given_.name,
-        "\" is at ", *clock_, " and cannot go back."));
+        "value is ", call.clock, ", but the clock of table \"", options_.name,
+        "\" is at ", *progress_.clock, " and cannot go back."));
   }
+  if (std::exchange(progress_.clock, call.clock)) return absl::OkStatus();
   // Until now the rows were dated in steps, which say nothing of this clock.
-  const bool is_first = !std::exchange(clock_, call.clock);
-  const auto date = [&](RowId row) { rows_->set_last_seen(row, call.clock); };
-  Commit(is_first ? RecountAll(*rows_, date) : ChangeSet());
-  return absl::OkStatus();
+  Edit edit(rows_);
+  edit.changes.all_recounted = true;
+  return edit.Commit([&](Rows& rows) {
+    for (RowId row = 0; row < rows.size(); ++row)
+      rows.set_last_seen(row, call.clock);
+    return absl::OkStatus();
+  });
 }
 
 absl::Status LocalStore::Do(calls::Prune& call, const Threads&) {
   absl::MutexLock lock(mutex_);
-  if (const int64_t now = ProgressNow().Now(); call.seen_before > now + 1) {
+  if (const int64_t now = progress_.Now(); call.seen_before > now + 1) {
     return absl::InvalidArgumentError(absl::StrCat(
         "before is ", call.seen_before, ", but the clock of table \"",
-        given_.name, "\" is at ", now, ", so every row would go. ",
-        clock_ ? "Give before in the units of set_clock."
-               : "Time is counted in steps until set_clock is called."));
+        options_.name, "\" is at ", now, ", so every row would go. ",
+        progress_.clock
+            ? "Give before in the units of set_clock."
+            : "Time is counted in steps until set_clock is called."));
   }
   std::vector<RemovedRow> removed;
   std::vector<Key> keys;
@@ -75,9 +53,8 @@ absl::Status LocalStore::Do(calls::Prune& call, const Threads&) {
     removed.push_back({row});
     keys.push_back(rows_->key(row));
   }
-  RemoveRows(keys, absl::MakeSpan(removed));
   call.removed = removed.size();
-  return absl::OkStatus();
+  return RemoveRows(keys, absl::MakeSpan(removed));
 }
 
 absl::Status LocalStore::Do(const calls::ScaleCounts& call, const Threads&) {
@@ -86,13 +63,14 @@ absl::Status LocalStore::Do(const calls::ScaleCounts& call, const Threads&) {
         "factor is ", call.factor, ", but must be finite and at least 0."));
   }
   absl::MutexLock lock(mutex_);
-  ChangeSet changes = RecountAll(*rows_, [&](RowId row) {
-    rows_->set_count(row, ScaledCount(rows_->count(row), call.factor));
+  Edit edit(rows_);
+  edit.changes.all_recounted = edit.changes.all_sketched = true;
+  return edit.Commit([&](Rows& rows) {
+    for (RowId row = 0; row < rows.size(); ++row)
+      rows.set_count(row, ScaledCount(rows.count(row), call.factor));
+    rows.sketch().Scale(call.factor);
+    return absl::OkStatus();
   });
-  if (sketch_) sketch_->Scale(call.factor);
-  changes.all_sketched = sketch_ != nullptr;
-  Commit(changes);
-  return absl::OkStatus();
 }
 
 }  // namespace carls

@@ -2,17 +2,34 @@
 
 #include "kernels/store/local_store.h"
 
-#include <functional>
-#include <vector>
-
-#include "absl/status/status.h"
-#include "absl/types/span.h"
-#include "kernels/base/status.h"
-#include "kernels/rows/surplus.h"
+#include "absl/container/flat_hash_set.h"
 
 namespace carls {
-
 namespace {
+
+// The keys at the start of a write that its later keys would evict under
+// max_size. Leaving them out gives the same table, and makes no rows for them.
+struct Surplus {
+  size_t keys = 0;
+  // How many rows they would have had and lost.
+  int64_t evictions = 0;
+};
+
+Surplus FindSurplus(Keys keys, const Rows& rows, const TableOptions& options) {
+  const size_t max_size = options.max_size.value_or(kMaxRows);
+  Surplus surplus;
+  if (keys.size() <= max_size) return surplus;
+  absl::flat_hash_set<uint64_t> seen;
+  for (size_t i = keys.size(); i-- > 0;) {
+    if (keys[i] == options.padding_key) continue;
+    const uint64_t fingerprint = Fingerprint(keys[i]);
+    if (!seen.insert(fingerprint).second || seen.size() <= max_size) continue;
+    if (surplus.keys == 0) surplus.keys = i + 1;
+    // One that has a row is counted when that row goes.
+    surplus.evictions += rows.FindFingerprint(fingerprint) == kNoRow;
+  }
+  return surplus;
+}
 
 // `found` has each key's row, or kNoRow.
 void WriteAssignment(const Assignment& assignment,
@@ -42,45 +59,41 @@ void WriteAssignment(const Assignment& assignment,
 absl::Status LocalStore::Do(const calls::Add& call, const Threads& threads) {
   absl::MutexLock lock(mutex_);
   const Surplus surplus = FindSurplus(call.keys, *rows_, options_);
-  Growth growth(*rows_, options_, observers_);
+  Edit edit(rows_);
   CARLS_ASSIGN_OR_RETURN(
       const Buffer<RowId> found,
-      growth.FindOrAdd(call.keys.subspan(surplus.keys), threads));
-  growth.InitializeValues(threads);
-  evictions_ += surplus.evictions;
-  ChangeSet changes;
-  changes.created = growth.Keep();
-  changes.used = found.span();
-  Commit(changes);
-  return absl::OkStatus();
+      edit.FindOrAdd(call.keys.subspan(surplus.keys), threads));
+  edit.InitializeValues(threads);
+  edit.changes.used = found;
+  return edit.Commit([&](Rows&) {
+    progress_.evictions += surplus.evictions;
+    return absl::OkStatus();
+  });
 }
 
 absl::Status LocalStore::Do(const calls::Assign& call, const Threads& threads) {
   CARLS_ASSIGN_OR_RETURN(const Magnitudes magnitudes,
-                         CheckAssignment(call.assignment, given_));
+                         CheckAssignment(call.assignment, options_));
   absl::MutexLock lock(mutex_);
   const Surplus surplus = FindSurplus(call.assignment.keys, *rows_, options_);
   const Assignment assignment =
       call.assignment.WithoutFirst(surplus.keys, dim_);
-  Growth growth(*rows_, options_, observers_);
+  Edit edit(rows_);
   CARLS_ASSIGN_OR_RETURN(const Buffer<RowId> found,
-                         growth.FindOrAdd(assignment.keys, threads));
-  ChangeSet changes;
-  changes.rewritten = {changes.used = found.span()};
-  if (!assignment.counts.empty()) changes.recounted = found.span();
-  rows_->WillChange(found.span());
-  WriteAssignment(assignment, found.span(), *rows_, threads);
-  evictions_ += surplus.evictions;
-  magnitudes_.Cover(magnitudes);
-  for (RowId row :
-       found.span().first(assignment.state.empty() ? 0 : found.size())) {
-    if (row != kNoRow)
-      magnitudes_.Cover(
-          {0, 0, rows_->storage().Ratio(row, options_.optimizer)});
-  }
-  changes.created = growth.Keep();
-  Commit(changes);
-  return absl::OkStatus();
+                         edit.FindOrAdd(assignment.keys, threads));
+  edit.changes.rewritten = {edit.changes.used = found};
+  if (!assignment.counts.empty()) edit.changes.recounted = found;
+  return edit.Commit([&](Rows& rows) {
+    WriteAssignment(assignment, found, rows, threads);
+    progress_.evictions += surplus.evictions;
+    magnitudes_.Cover(magnitudes);
+    for (size_t i = 0; i < found.size() && !assignment.state.empty(); ++i) {
+      if (found[i] != kNoRow)
+        magnitudes_.Cover(
+            {0, 0, rows.storage().Ratio(found[i], options_.optimizer)});
+    }
+    return absl::OkStatus();
+  });
 }
 
 absl::Status LocalStore::Do(const calls::Remove& call, const Threads& threads) {
@@ -93,17 +106,17 @@ absl::Status LocalStore::Do(const calls::Remove& call, const Threads& threads) {
     if (row != kNoRow && (removed.empty() || removed.back().row != row))
       removed.push_back({row});
   }
-  RemoveRows(call.keys, absl::MakeSpan(removed));
-  return absl::OkStatus();
+  return RemoveRows(call.keys, absl::MakeSpan(removed));
 }
 
-void LocalStore::RemoveRows(Keys keys, absl::Span<RemovedRow> rows) {
-  removals_.Record(keys);
-  last_removal_ = removals_.last_stamp();
-  rows_->Remove(rows);
-  ChangeSet changes;
-  changes.removed = rows;
-  Commit(changes);
+absl::Status LocalStore::RemoveRows(Keys keys, absl::Span<RemovedRow> removed) {
+  Edit edit(rows_);
+  edit.changes.removed = removed;
+  return edit.Commit([&](Rows& rows) {
+    removals_.Record(keys);
+    rows.Remove(removed);
+    return absl::OkStatus();
+  });
 }
 
 }  // namespace carls

@@ -1,7 +1,5 @@
 #pragma once
 
-#include "absl/status/status.h"
-#include "kernels/base/threads.h"
 #include "kernels/store/calls.h"
 
 namespace carls {
@@ -33,5 +31,10 @@ class Store {
  private:
   virtual absl::Status Dispatch(calls::Any call, const Threads& threads) = 0;
 };
+
+// For gradients from a file, once `store` has the rows that they are for. Turns
+// each Term::kOwnRow into the same multiple of the row's direction.
+absl::Status ConvertOwnRows(absl::Span<Gradient> gradients, size_t dim,
+                            Store& store, const Threads& threads);
 
 }  // namespace carls

@@ -101,7 +101,7 @@ class Table {
   // Any other call, with arguments that have been checked.
   template <class Call>
   void Run(Call&& call, const Threads& threads) {
-    if (std::decay_t<Call>::kWrites) CheckWritable();
+    if (calls::kWrites<std::decay_t<Call>>) CheckWritable();
     Raise(client_->Run(call, threads));
   }
 

@@ -1,13 +1,10 @@
 #include "kernels/writes/admission.h"
 
-#include "absl/container/flat_hash_map.h"
-
 namespace carls {
 
-Admission::Admission(Rows& rows, Sketch& sketch, int64_t min_count,
+Admission::Admission(const Rows& rows, Sketch& sketch, int64_t min_count,
                      absl::Span<const Gradient> step, const Threads& threads)
-    : rows_(rows),
-      sketch_(sketch),
+    : sketch_(sketch),
       min_count_(min_count),
       step_(step),
       places_(step.size()) {
@@ -34,6 +31,7 @@ Admission::Admission(Rows& rows, Sketch& sketch, int64_t min_count,
     lines_.push_back(sketch.LineOf(key.fingerprint));
   }
   sketch.Open(lines_);
+  sketch.set_expected_lines(lines_.size());
 }
 
 std::vector<Key> Admission::Admitted(size_t gradient, Key padding) const {
@@ -46,13 +44,14 @@ std::vector<Key> Admission::Admitted(size_t gradient, Key padding) const {
   return keys;
 }
 
-void Admission::Count(ChangeSet& changes) {
+void Admission::Count(Rows& rows, ChangeSet& changes) {
+  sketch_.set_expected_lines(0);
   for (const Newcomer& key : newcomers_) {
     // A full table gives no row even to a key that is admitted.
     const RowId row =
-        IsAdmitted(key) ? rows_.FindFingerprint(key.fingerprint) : kNoRow;
+        IsAdmitted(key) ? rows.FindFingerprint(key.fingerprint) : kNoRow;
     sketch_.Add(key.fingerprint, row != kNoRow ? -key.earlier : key.now);
-    if (row != kNoRow) rows_.set_count(row, rows_.count(row) + key.earlier);
+    if (row != kNoRow) rows.set_count(row, rows.count(row) + key.earlier);
   }
   changes.sketched = lines_;
   changes.all_sketched = sketch_.ForgetIfCrowded();

@@ -1,12 +1,6 @@
 #pragma once
 
-#include <cstdint>
-#include <vector>
-
-#include "kernels/base/memory.h"
-#include "kernels/base/threads.h"
 #include "kernels/model/gradient.h"
-#include "kernels/model/keys.h"
 #include "kernels/rows/rows.h"
 #include "kernels/rows/sketch.h"
 
@@ -16,12 +10,12 @@ namespace carls {
 // It changes nothing until Count, so a step that fails counts no key.
 class Admission {
  public:
-  Admission(Rows& rows, Sketch& sketch, int64_t min_count,
+  Admission(const Rows& rows, Sketch& sketch, int64_t min_count,
             absl::Span<const Gradient> step, const Threads& threads);
-  ~Admission() { sketch_.Close(lines_); }
-
-  // The most that the sketch takes after Count.
-  int64_t SketchBytes() const { return sketch_.bytes(lines_.size()); }
+  ~Admission() {
+    sketch_.set_expected_lines(0);
+    sketch_.Close(lines_);
+  }
 
   // The keys of step[gradient], with `padding` for those that must wait.
   std::vector<Key> Admitted(size_t gradient, Key padding) const;
@@ -29,7 +23,7 @@ class Admission {
   // Once the admitted keys have rows: moves their earlier counts there, and
   // counts the others. Enters what that does to the sketch in `changes`. Does
   // not throw.
-  void Count(ChangeSet& changes);
+  void Count(Rows& rows, ChangeSet& changes);
 
  private:
   struct Newcomer {
@@ -43,7 +37,6 @@ class Admission {
     return key.earlier + key.now >= min_count_;
   }
 
-  Rows& rows_;
   Sketch& sketch_;
   const int64_t min_count_;
   const absl::Span<const Gradient> step_;

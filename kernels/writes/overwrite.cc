@@ -1,8 +1,5 @@
 #include "kernels/writes/overwrite.h"
 
-#include <algorithm>
-#include <functional>
-
 #include "absl/container/flat_hash_set.h"
 
 namespace carls {

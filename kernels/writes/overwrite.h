@@ -1,10 +1,5 @@
 #pragma once
 
-#include <optional>
-#include <vector>
-
-#include "absl/types/span.h"
-#include "kernels/base/threads.h"
 #include "kernels/model/change_set.h"
 #include "kernels/rows/rows.h"
 

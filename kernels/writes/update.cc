@@ -1,13 +1,7 @@
 #include "kernels/writes/update.h"
 
-#include <cmath>
-#include <numeric>
-#include <utility>
-
-#include "kernels/model/options.h"
 #include "kernels/model/row_map.h"
 #include "kernels/model/similarity.h"
-#include "kernels/simd/vectors.h"
 
 namespace carls {
 namespace {
@@ -16,13 +10,10 @@ namespace {
 constexpr double kSafe = 1e37;
 
 struct Entry {
-  const float* vector;  // Null for Term::kOwnRow.
+  const float* vector;  // Null for Term::kOwnDirection.
   float coefficient;
   RowId row;
 };
-
-// Its address stands for Term::kOwnDirection in an Entry.
-constexpr float kRadial = 0;
 
 // Consecutive terms, for one task.
 struct Piece {
@@ -31,9 +22,7 @@ struct Piece {
     for (size_t i = begin; i < end; ++i) {
       if (part.rows[i] == kNoRow) continue;
       const Term term = part.terms[i];
-      visit(Entry{term.vector >= 0 ? part.vectors + term.vector * dim
-                  : term.vector == Term::kOwnDirection ? &kRadial
-                                                       : nullptr,
+      visit(Entry{term.vector >= 0 ? part.vectors + term.vector * dim : nullptr,
                   term.coefficient, part.rows[i]});
     }
   }
@@ -127,7 +116,7 @@ float Largest(const std::vector<float>& magnitudes) {
 
 }  // namespace
 
-Update::Update(RowStorage* storage, size_t dim,
+Update::Update(const RowStorage* storage, size_t dim,
                absl::Span<const PlacedTerms> terms, const Threads& threads)
     : storage_(storage), threads_(threads), dim_(dim) {
   size_t total = 0;
@@ -156,12 +145,7 @@ Update::Update(RowStorage* storage, size_t dim,
         if (number == updates.size())
           updates.push_back(storage ? storage->UpdateOf(entry.row)
                                     : simd::RowUpdate());
-        if (entry.vector == nullptr)
-          entry = {
-              &kRadial,
-              static_cast<float>(entry.coefficient * storage->Norm(entry.row)),
-              entry.row};
-        if (entry.vector == &kRadial) {
+        if (entry.vector == nullptr) {
           updates[number].radial += entry.coefficient;
         } else {
           ++updates[number].term_count;
@@ -176,7 +160,7 @@ Update::Update(RowStorage* storage, size_t dim,
         updates[i].coefficients = &coefficients_[place];
       }
       for (const Entry& entry : bucket) {
-        if (entry.vector == &kRadial) continue;
+        if (entry.vector == nullptr) continue;
         const size_t place = places[entry.row]++;
         vectors_[place] = entry.vector;
         coefficients_[place] = entry.coefficient;
@@ -241,10 +225,10 @@ Magnitudes Update::TryOnCopies(const simd::Descent& descent) const {
   return {Largest(values), Largest(states)};
 }
 
-float Update::Apply(const simd::Descent& descent) const {
+float Update::Apply(const simd::Descent& descent, RowStorage& storage) const {
   std::vector<float> largest(buckets_.size());
   threads_.For(buckets_.size(), 1, [&](size_t bucket, size_t) {
-    largest[bucket] = storage_->Descend(descent, buckets_[bucket]);
+    largest[bucket] = storage.Descend(descent, buckets_[bucket]);
   });
   return Largest(largest);
 }

@@ -1,16 +1,8 @@
 // Turns the terms of a step into one visit to each row.
 #pragma once
 
-#include <algorithm>
-#include <optional>
-#include <vector>
-
-#include "absl/types/span.h"
-#include "kernels/base/memory.h"
-#include "kernels/base/threads.h"
 #include "kernels/model/assignment.h"
 #include "kernels/model/gradient.h"
-#include "kernels/model/keys.h"
 #include "kernels/model/step_report.h"
 #include "kernels/rows/row_storage.h"
 #include "kernels/simd/optimizers.h"
@@ -29,8 +21,8 @@ class Update {
  public:
   // Changes nothing yet. A row's terms are summed in the order given. Without
   // `storage`, the terms' rows may be any numbers, and only Norm may be called.
-  Update(RowStorage* storage, size_t dim, absl::Span<const PlacedTerms> terms,
-         const Threads& threads);
+  Update(const RowStorage* storage, size_t dim,
+         absl::Span<const PlacedTerms> terms, const Threads& threads);
 
   // Of the whole gradient.
   double Norm() const;
@@ -43,7 +35,8 @@ class Update {
                                        double gradient_bound) const;
 
   // Returns the largest magnitude of the new values, but for their rounding.
-  float Apply(const simd::Descent& descent) const;
+  // `storage` is the one that it was made for.
+  float Apply(const simd::Descent& descent, RowStorage& storage) const;
 
   // Fills in the gradients and updates of a selection of rows. Changes no row.
   void Report(const simd::Descent& descent, StepReport& report) const;
@@ -51,7 +44,7 @@ class Update {
  private:
   Magnitudes TryOnCopies(const simd::Descent& descent) const;
 
-  RowStorage* const storage_;
+  const RowStorage* const storage_;
   const Threads& threads_;
   const size_t dim_;
   // The terms, sorted so that each row's lie together.
