@@ -1,7 +1,7 @@
 """The command `carls-ops`."""
 
 import argparse
-import importlib
+import importlib.util
 import os
 import re
 import signal
@@ -195,7 +195,10 @@ def _connect(address: str, name: str | None) -> Table:
 
 
 def _convert(source: str, target: str, key_dtype: str | None, table: str | None) -> int:
-    # It makes a table that can be written, which needs TensorFlow.
+    if not all(map(importlib.util.find_spec, ("tensorflow", "carls_ops"))):
+        raise ImportError(
+            "convert needs TensorFlow. Install carls-ops, which brings it, in place of carls-lite."
+        )
     converting = importlib.import_module("carls_ops._converting")
     print(converting.convert(source, target, key_dtype, table))
     return 0

@@ -6,7 +6,8 @@ import re
 from typing import Any
 
 from carls_lite import _paths
-from carls_lite._archive import MANIFEST, ROWS, Directory, File
+from carls_lite._archive.directory import MANIFEST, Directory
+from carls_lite._archive.versions import ROWS, File, listed
 from carls_lite._native import kernels
 
 
@@ -63,7 +64,7 @@ def _print_versions(directory: Directory) -> list[object]:
         except (OSError, ValueError) as error:
             found = [error]
         if not found:
-            names, size = ", ".join(map(repr, version.tables)), sum(f.size for f in version.files())
+            names, size = listed(version.tables), sum(f.size for f in version.files())
             print(f"{directory.path}: version {number}: checksums verified: {names}, {size} bytes")
         elif number in directory.numbers():  # Else its writer has dropped it meanwhile.
             print(f"{directory.path}: version {number}: cannot be restored: {found[0]}")

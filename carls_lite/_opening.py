@@ -4,16 +4,18 @@ import os
 from typing import Any
 
 from carls_lite import _checks, _paths, _progress
-from carls_lite._archive import Directory
+from carls_lite._archive.directory import Directory
+from carls_lite._archive.replicas import Replica
 from carls_lite._credentials import Credentials, Place
 from carls_lite._errors import NotFoundError
 from carls_lite._native import kernels
-from carls_lite._replicas import Replicas, latest
 from carls_lite._table import Source, Table
 
 
-def open(path: str | os.PathLike[str], table: str | None = None) -> Table:
-    """Loads a save, or a table of an archive's latest version, without the optimizer's state.
+def open(
+    path: str | os.PathLike[str], table: str | None = None, version: int | None = None
+) -> Table:
+    """Loads a save, or a table of an archive, read-only and without the optimizer's state.
 
     >>> import carls_lite
     >>> trained = carls.Table(2)
@@ -25,12 +27,16 @@ def open(path: str | os.PathLike[str], table: str | None = None) -> Table:
     Args:
         path: What `Table.save` wrote, or the directory of an `Archive`.
         table: The table's name, which an archive of several tables needs.
+        version: The archive's version, at which it then stays. By default it takes the latest, now
+            and at each `refresh`.
     """
     path = _paths.checked("path", path)
     if table is not None:
         _checks.table_name("table", table)
     if _paths.is_directory(path):
-        return Table._of(_from_archive(Directory(path), table))
+        return Table._of(Replica(Directory(path), table, version).load)
+    if version is not None and kernels.exists(os.fsencode(path)):
+        raise ValueError(f"version is {version!r}, but {path} is no archive.")
     # The process may move to another directory before a refresh.
     local = _paths.local_path(path)
     return Table._of(_from_save(str(local.absolute()) if local else path, table))
@@ -59,19 +65,5 @@ def _from_save(path: str, name: str | None) -> Source:
         if name not in (None, view.name):
             raise NotFoundError(f"{path} has no table {name!r}. It has {view.name!r}.")
         return view, None
-
-    return load
-
-
-def _from_archive(directory: Directory, name: str | None) -> Source:
-    names = [name] if name else list(directory.read(latest(directory)).tables)
-    if len(names) != 1:
-        listed = ", ".join(map(repr, names))
-        raise ValueError(f"table is None, but {directory.path} has several: {listed}.")
-    replicas = Replicas(directory, names)
-
-    def load() -> tuple[Any, int]:
-        replicas.read_latest()
-        return replicas.views[0], replicas.version
 
     return load

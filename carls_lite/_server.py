@@ -10,10 +10,10 @@ import weakref
 from typing import Any, TypeVar
 
 from carls_lite import _checks, _paths, _server_files
-from carls_lite._archive import Directory
-from carls_lite._following import following
+from carls_lite._archive.directory import Directory
+from carls_lite._archive.following import following
+from carls_lite._archive.replicas import Replicas
 from carls_lite._native import kernels, load_grpc
-from carls_lite._replicas import Replicas
 
 _Path = str | os.PathLike[str]
 _Self = TypeVar("_Self", bound="Server")
@@ -78,17 +78,19 @@ class Server:
         port = _checks.integer("port", port, 0, 65535)
         load_grpc()
         if replicas and replicas.directory.numbers():
-            replicas.read_latest()
+            replicas.go_to(None)
         elif replicas:
             _log.warning("%s has no version yet, so there is no table.", replicas.directory.path)
-        self._server = kernels.Server(host, port, replicas=replicas and replicas.views, **options)
+        views = replicas and list(replicas.views.values())
+        self._server = kernels.Server(host, port, replicas=views, **options)
         self._http_url: str | None = None
         parts = contextlib.ExitStack()
         self._stop = functools.partial(_stop, self._server, parts, threading.RLock(), os.getpid())
         weakref.finalize(self, self._stop)
         try:
             if replicas:
-                parts.enter_context(_follow(self._server, replicas))
+                replicas.server = self._server
+                parts.enter_context(following(replicas, _FOLLOW_EVERY_SECONDS))
             if http_port is not None:
                 from carls_lite._http import serving  # Its libraries take a while to import.
 
@@ -138,11 +140,6 @@ def _stop(server: Any, parts: contextlib.ExitStack, lock: Any, process: int) -> 
         with lock:  # No caller may go on to the tables while the parts use them.
             parts.close()
     server.stop()
-
-
-def _follow(server: Any, replicas: Replicas) -> contextlib.AbstractContextManager[None]:
-    read = functools.partial(replicas.read, server=server)
-    return following(replicas.directory, read, _FOLLOW_EVERY_SECONDS)
 
 
 def _directory(value: Any) -> bytes:

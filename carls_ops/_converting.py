@@ -5,8 +5,8 @@ import re
 import tensorflow as tf
 
 from carls_lite import _paths
-from carls_ops._archive import reading
-from carls_ops._archive.directory import Directory
+from carls_lite._archive.directory import Directory
+from carls_ops import _archive
 from carls_ops._table.table import Table
 
 _WORD2VEC = re.compile(r"\.(bin|txt|vec|w2v)(\.(gz|bz2|xz|zst|zip))?$")
@@ -26,7 +26,7 @@ def convert(source: str, target: str, key_dtype: str | None, name: str | None) -
         raise ValueError(f"--key-dtype is {key_dtype}, but {source} knows the type of its keys.")
     try:
         if is_archive:
-            table = reading.load(Directory(source), name)
+            table = _archive.load(Directory(source), name)
         elif source_kind == "carls":
             table = Table.load(source)
         elif source_kind == "parquet":

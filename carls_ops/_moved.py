@@ -7,7 +7,9 @@ import sys
 import types
 from typing import Any
 
+from carls_lite._archive.directory import Directory
 from carls_ops import layers
+from carls_ops._archive import Archive
 from carls_ops._base import results
 from carls_ops._base.remote import Credentials
 from carls_ops._carls.lookup import DynamicEmbeddingLookup
@@ -17,6 +19,8 @@ from carls_ops._table.table import Table
 
 # What the pickles of earlier releases look for in each module.
 _FORMER_PLACES: dict[str, list[Any]] = {
+    "_archive.archive": [Archive],
+    "_archive.directory": [Directory],
     "_counter": [Counter],
     "_feature": [Feature],
     "_layers.embedding": [layers.DynamicEmbedding],

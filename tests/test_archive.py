@@ -4,7 +4,6 @@ import itertools
 import json
 import shutil
 import threading
-import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,11 +11,11 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from changes import DIM, OPTIONS, change, fill, keys_of
-from forks import Fork
 from servers import tables_on, wait_until
 from support import gaussian, rows_of, saved_bytes, table_of, unsharded
 
 import carls_ops as carls
+from carls_lite._archive.restoring import Restorer
 
 one_store = pytest.mark.one_store
 
@@ -42,7 +41,7 @@ def with_versions(directory, count=3, **options):
 def test_every_version_restores_as_a_whole_save_would(tmp_path, options):
     random, archive = np.random.default_rng(0), carls.Archive(tmp_path, keep=None)
     table, copy, states = fill(new(**options)), new(**options), {}
-    reader = carls._archive.reading.Reader(archive._directory, copy, True)
+    reader = Restorer(archive._directory, archive._checked(copy), True)
     for turn in range(30):
         for _ in range(random.integers(5)):
             change(table, random)
@@ -293,37 +292,3 @@ def test_bad_calls_are_named(tmp_path):
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 2}))
     with pytest.raises(tf.errors.UnimplementedError, match="Upgrade"):
         archive.restore(table)
-
-
-WRITER = """
-import sys, numpy as np, carls_ops as carls
-archive = carls.Archive(sys.argv[1], keep=2)
-tables = {name: carls.Table(16, key_dtype="int64", seed=0) for name in "ab"}
-version = archive.restore(tables) if archive.versions() else 0
-while True:
-    for table in tables.values():
-        table.assign(version % 9 * 200 + np.arange(200), np.full((200, 16), version + 1))
-    print(version := archive.save(tables), flush=True)
-"""
-
-
-@one_store
-def test_a_killed_writer_leaves_every_acknowledged_version_whole(tmp_path, kills):
-    random, archive = np.random.default_rng(0), carls.Archive(tmp_path / "archive")
-    tables = {name: carls.Table(16, key_dtype="int64") for name in "ab"}
-    for _ in range(kills // 2):
-        with (said := tmp_path / "said").open("w") as output:
-            writer = Fork(["-c", WRITER, str(tmp_path / "archive")], output, output)
-        wait_until(lambda said=said: said.read_text().rstrip().rpartition("\n")[2].isdigit())
-        time.sleep(random.uniform(0, 0.05))
-        writer.send_signal(9)
-        assert writer.wait(60) == -9
-        acknowledged = max(int(line) for line in said.read_text().split("\n") if line.isdigit())
-        assert archive.versions()[-1] - acknowledged in (0, 1)
-        for version in archive.versions():
-            archive.restore(tables, version)
-            expected = {(own - 1) % 9: own for own in range(1, version + 1)}
-            for table in tables.values():
-                keys, values = (part.numpy() for part in table.to_tensors())
-                assert len(keys) == 200 * len(expected)
-                assert ([expected[key // 200] for key in keys] == values.T).all()

@@ -11,8 +11,7 @@ from support import rows_of, saved_bytes, table_of, unsharded
 
 import carls_lite
 import carls_ops as carls
-from carls_lite import _cli
-from carls_ops._archive import writing
+from carls_lite._archive import writing
 
 one_store = pytest.mark.one_store
 
@@ -23,14 +22,6 @@ def new(**options):
 
 def files_of(archive):
     return archive._directory.read(archive.versions()[-1]).files()
-
-
-def flip_a_bit(path):
-    """As a disk does, which leaves the file's times."""
-    data, status = bytearray(path.read_bytes()), path.stat()
-    data[len(data) // 2] ^= 1
-    path.write_bytes(data)
-    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
 @contextlib.contextmanager
@@ -78,46 +69,6 @@ def test_an_unchanged_table_adds_no_file_and_any_change_does(tmp_path):
         assert set(tmp_path.glob("*.carls")) == before
         archive.restore(copy)
         assert saved_bytes(copy) == saved_bytes(table)
-
-
-@one_store
-@pytest.mark.parametrize(("keep", "saves"), [(1, 1), (3, 3), (10, 10), (None, 10)])
-@pytest.mark.parametrize("version", [1, 2])
-def test_the_writer_finds_a_flipped_bit_within_keep_saves(tmp_path, caplog, keep, saves, version):
-    archive, table = carls.Archive(tmp_path, keep=keep), fill(new())
-    for number in range(2 + saves):
-        table.remove(keys_of([number]))
-        if archive.save(table) == 2:
-            flip_a_bit(damaged := next(tmp_path.glob(f"{version}-*")))
-    archive.restore(copy := new())
-    assert saved_bytes(copy) == saved_bytes(table)
-    assert damaged.name in caplog.text
-
-
-@one_store
-@pytest.mark.parametrize("damage", ["missing", "flipped", "joined", "list"])
-def test_inspect_verifies_each_version(tmp_path, capsys, damage):
-    archive, table = carls.Archive(tmp_path / "archive", optimizer_state=False), fill(new())
-    for number in range(3):
-        table.assign(keys_of(range(100)), tf.fill([100, DIM], float(number)))
-        archive.save(table)
-    assert _cli.main(["inspect", str(tmp_path)]) == 0
-    assert capsys.readouterr().out.count("checksums verified: 't'") == 3
-    second, third = (next(tmp_path.glob(f"archive/{number}-*")) for number in (2, 3))
-    if damage == "missing":
-        second.unlink()
-    elif damage == "flipped":
-        flip_a_bit(second)
-    elif damage == "joined":  # At the start of the record of values, so each record is whole.
-        own, other = second.read_bytes(), third.read_bytes()
-        cut = other.index(tf.fill([100, DIM], 2.0).numpy().tobytes()) - 8
-        second.write_bytes(own[:cut] + other[cut:])
-    else:
-        flip_a_bit(second := tmp_path / "archive/version-2.json")
-    assert _cli.main(["inspect", str(tmp_path / "archive")]) == 1
-    said, complaints = capsys.readouterr()
-    assert ["verified:" in line for line in said.splitlines()] == [True, False, damage == "list"]
-    assert complaints.count(second.name) == 1
 
 
 @pytest.mark.parametrize(

@@ -1,15 +1,10 @@
 """A save replaces no table by a stranger, and drops none, unless it is told to."""
 
-import json
-import os
-
 import pytest
 import tensorflow as tf
-from support import rows_of, run_python, table_of
+from support import rows_of, table_of
 
 import carls_ops as carls
-from carls_lite import _cli
-from carls_lite._archive import checksum
 
 one_store = pytest.mark.one_store
 
@@ -100,104 +95,6 @@ def test_any_client_of_a_servers_table_goes_on_also_after_a_restart(tmp_path):
     with carls.Server() as server, refused("already has 't'"):
         table = carls.Table(2, name="t", service_address=server.address)
         carls.Archive(tmp_path / "archive").save(table)
-
-
-@one_store
-def test_a_version_that_names_no_origins_refuses_strangers_and_takes_a_rollback(tmp_path):
-    archive, table = carls.Archive(tmp_path), trained("t")
-    for _ in range(2):
-        manifest = tmp_path / f"version-{archive.save(table)}.json"
-        contents = json.loads(manifest.read_text())
-        del contents["origins"], contents["checksum"]
-        manifest.write_text(json.dumps(contents | {"checksum": checksum(contents)}))
-        archive.restore(table)
-    with refused("already has 't'"):
-        archive.save(other := trained("t"))
-    archive.restore(other, 1)
-    assert archive.save(other) == 3
-
-
-def lost(match):
-    return pytest.raises(tf.errors.DataLossError, match=match)
-
-
-def damage(path):
-    data = bytearray(path.read_bytes())
-    data[30] ^= 1
-    path.write_bytes(data)
-
-
-@one_store
-def test_the_advice_to_replace_names_the_tables_that_would_go_and_how_to_keep_them(tmp_path):
-    archive, users, items = carls.Archive(tmp_path), trained("users"), trained("items", 2)
-    archive.save({"users": users, "items": trained("items")})
-    for tables in (items, {"items": items}):
-        with refused(r"replace=True\)\. That drops 'users'\. .*restore\(\{'users': table\}\)"):
-            archive.save(tables)
-    with refused("That drops 'items', 'users'"):
-        archive.save(trained("tags"))
-    archive.restore({"users": (kept := carls.Table(2))})
-    archive.save({"users": kept, "items": items}, replace=True)
-    assert (names_in(archive), rows_of(kept)) == (["users", "items"], rows_of(users))
-
-
-@one_store
-@pytest.mark.parametrize("fault", ["damaged", "missing"])
-def test_an_archive_without_a_readable_version_is_not_taken_for_empty(tmp_path, capsys, fault):
-    carls.Archive(tmp_path).save(trained("t"))
-    (damage if fault == "damaged" else os.remove)(tmp_path / "version-1.json")
-    before, archive = set(tmp_path.iterdir()), carls.Archive(tmp_path, keep=1)
-    with lost(f"version-N.json are {fault}.*replace=True"):
-        archive.save(table := trained("t", 2))
-    assert set(tmp_path.iterdir()) == before
-    assert _cli.main(["inspect", str(tmp_path)]) == 1
-    assert "verified" not in capsys.readouterr().out
-    archive.save(table, replace=True)
-    assert _cli.main(["inspect", str(tmp_path)]) == 0
-
-
-@one_store
-def test_a_first_save_that_was_killed_does_not_block_the_next(tmp_path):
-    code = """
-        import os, sys, carls_ops as carls
-        carls._archive.directory.Directory.commit = lambda *_: os._exit(0)
-        carls.Archive(sys.argv[1]).save(carls.Table(2))
-        """
-    run_python(folder := tmp_path / "archive", code=code)
-    (left,) = folder.glob("*.carls")
-    assert _cli.main(["inspect", str(folder)]) == 1
-    assert carls.Archive(folder).save(trained("t")) == 1
-    assert not left.exists()
-    assert len(list(folder.iterdir())) == 3
-
-
-@one_store
-@pytest.mark.parametrize("latest", ["users", "tags"])
-def test_no_table_is_carried_over_or_dropped_past_a_damaged_version(tmp_path, latest):
-    archive, tables = carls.Archive(tmp_path), {name: trained(name) for name in ("users", "items")}
-    archive.save(tables)
-    (tables := {latest: trained(latest)} | tables)[latest].add(["new"])
-    archive.save({latest: tables[latest]})
-    damage(tmp_path / "version-2.json")
-    for writer in (archive, carls.Archive(tmp_path)):
-        with lost(r"version-2\.json is damaged.*from version 1"):
-            writer.save({name: table for name, table in tables.items() if name != latest})
-    assert archive.save(tables) == 3
-    damage(tmp_path / "version-3.json")
-    archive.restore(copies := {"users": carls.Table(2), "items": carls.Table(2)}, 1)
-    assert archive.save(copies) == 4
-
-
-@one_store
-def test_unnamed_tables_that_are_made_again_are_not_added_beside_the_old(tmp_path):
-    archive, (first, second, third) = carls.Archive(tmp_path), (carls.Table(2) for _ in range(3))
-    archive.save({first.name: first})
-    with refused(f"add '{second.name}' .* beside '{first.name}'.*name=.*That drops"):
-        archive.save({second.name: second})
-    archive.save({first.name: first, third.name: third})
-    for name in ("users", "items"):  # Each is another job's.
-        carls.Archive(tmp_path).save({name: trained(name)})
-    assert names_in(archive) == [first.name, third.name, "users", "items"]
 
 
 @one_store

@@ -1,4 +1,4 @@
-"""The command `carls-ops` takes no option in silence, and none that it must guess."""
+"""What the command `carls-ops` does with TensorFlow. tests/lite has the rest."""
 
 import pytest
 from support import ROOT, rows_of, table_of
@@ -7,35 +7,6 @@ import carls_ops as carls
 from carls_lite import _cli
 
 pytestmark = pytest.mark.one_store
-
-
-@pytest.mark.parametrize(
-    "options", [[], ["--in-memory", "--data-dir", "d"], ["--in-memory", "--follow", "a"]]
-)
-def test_serve_must_be_told_what_becomes_of_its_tables(capsys, options):
-    assert _cli.main(["serve", *options]) == 1
-    assert "exactly one of --data-dir DIR" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize(
-    "line",
-    [
-        "serve --follow a --follow b",
-        "serve --data-dir a --data-dir=b",
-        "neighbors place key --table a --table b",
-        "convert source target --table a --table b",
-    ],
-)
-def test_a_repeated_option_is_refused(capsys, line):
-    with pytest.raises(SystemExit, match="2"):
-        _cli.main(line.split())
-    assert "got 'a' and 'b', but takes one value" in capsys.readouterr().err
-
-
-def test_a_repeat_that_contradicts_nothing_is_taken():
-    line = "serve --port 7000 --port 7000 --follow a --follow a"
-    options = _cli._parser().parse_args(line.split())
-    assert (options.port, options.follow) == (7000, "a")
 
 
 def test_it_tells_its_version(capsys):

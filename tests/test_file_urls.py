@@ -6,9 +6,7 @@ import keras
 import pytest
 from support import rows_of, table_of
 
-import carls_lite
 import carls_ops as carls
-from carls_lite import _cli
 
 pytestmark = pytest.mark.one_store
 
@@ -44,14 +42,3 @@ def test_files_land_where_the_url_says_and_are_read_from_there(tmp_path, host):
         carls.Table.load_word2vec(f"{url}/vectors.txt"),
     ):
         assert rows_of(loaded) == rows_of(table)
-    for name in ("archive", "data/t.carls"):
-        assert len(carls_lite.open(f"{url}/{name}")) == 2
-        assert _cli.main(["inspect", f"{url}/{name}"]) == 0
-    for options in ({"data_dir": f"{url}/data"}, {"follow": f"{url}/archive"}):
-        with carls.Server(**options) as server:
-            assert len(carls_lite.connect(server.address, "t")) == 2
-
-
-def test_a_url_with_no_path_is_refused():
-    with pytest.raises(ValueError, match="'file://archive' names a host but no path"):
-        carls.Archive("file://archive")

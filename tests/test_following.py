@@ -1,50 +1,16 @@
-"""A follower notices every new version, and takes it all at once."""
+"""A trainer's tables take each version all at once. tests/lite has the other followers."""
 
-import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from servers import wait_until
-from support import table_of
-from test_http import ask
 
-import carls_lite
 import carls_ops as carls
-from carls_lite import _server
-from carls_lite._http import calls
 
 pytestmark = pytest.mark.one_store
 KEYS = np.arange(2000)
-REQUEST = {"inputs": {"table": "users", "keys": [0]}, "keys": [0]}
-
-
-@pytest.fixture(autouse=True)
-def eager_followers(monkeypatch):
-    monkeypatch.setattr(_server, "_FOLLOW_EVERY_SECONDS", 0.002)
-
-
-@pytest.mark.parametrize("how", ["made anew", "link moved"])
-def test_followers_notice_another_archive_with_the_same_number(tmp_path, how):
-    for name in ("old", "new"):
-        carls.Archive(tmp_path / name).save(table_of([[1, 0]], [name], name="t"))
-    (path := tmp_path / "current").symlink_to("old")
-    lite = carls_lite.open(path)
-    with (
-        carls.Archive(path).follow(own := carls.Table(2), 0.002),
-        carls.Server(follow=path) as server,
-    ):
-        served = carls_lite.connect(server.address, "t")
-        if how == "made anew":
-            shutil.rmtree(tmp_path / "old")
-            (tmp_path / "new").rename(tmp_path / "old")
-        else:
-            (tmp_path / "next").symlink_to("new")
-            (tmp_path / "next").replace(path)
-        assert lite.refresh() == 1
-        wait_until(lambda: all("new" in table for table in (lite, own, served)))
-        assert not any("old" in table for table in (lite, own, served))
 
 
 @pytest.fixture
@@ -61,23 +27,6 @@ def publish(tmp_path, store):
 
     publish(1)
     return publish
-
-
-def test_a_request_that_spans_a_switch_is_answered_from_one_version(tmp_path, publish, monkeypatch):
-    looked_up, tries = calls.Call._looked_up, []
-    with carls.Server(follow=tmp_path, http_port=0) as server:
-        users = carls_lite.connect(server.address, "users")
-
-        def and_then_switch(*arguments):
-            tries.append(rows := looked_up(*arguments))
-            if len(tries) == 1:
-                publish(2)
-                wait_until(lambda: users[0][0] == 2)
-            return rows
-
-        monkeypatch.setattr(calls.Call, "_looked_up", and_then_switch)
-        assert ask(server, "/v1/tables/items/score", REQUEST)[1]["scores"] == [0]
-        assert len(tries) == 2
 
 
 @pytest.mark.parametrize("store", ["local", "sharded"], indirect=True)
@@ -100,29 +49,3 @@ def test_the_tables_of_a_process_change_together(tmp_path, publish):
             done.set()
         reader.result()
     assert seen == sorted(seen)
-
-
-def test_a_servers_tables_change_together(tmp_path, publish):
-    done = threading.Event()
-    with carls.Server(follow=tmp_path, http_port=0) as server, ThreadPoolExecutor(2) as pool:
-        users, items = (carls_lite.connect(server.address, name) for name in ("users", "items"))
-
-        def over_http():
-            while not done.is_set():
-                assert ask(server, "/v1/tables/items/score", REQUEST)[1]["scores"] == [0]
-
-        def over_grpc():
-            seen = []
-            while not done.is_set():
-                seen += [users[0][0], -items[0][1]]
-            assert seen == sorted(seen)
-
-        readers = [pool.submit(read) for read in (over_http, over_grpc)]
-        try:
-            for number in range(2, 26):
-                publish(number)
-                wait_until(lambda number=number: users[0][0] == number)
-        finally:
-            done.set()
-        for reader in readers:
-            reader.result()

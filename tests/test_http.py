@@ -1,301 +1,52 @@
-"""JSON and metrics over HTTP."""
-
-import contextlib
-import http.client
-import json
-import socket
-import ssl
-import threading
-import urllib.parse
-from concurrent.futures import ThreadPoolExecutor
+"""A server's HTTP beside its trainers. tests/lite has the rest."""
 
 import numpy as np
 import pytest
 import tensorflow as tf
-import trustme
-from prometheus_client.parser import text_string_to_metric_families
+from lite.helpers import ask, metrics
 from servers import wait_until
 from support import table_of
 
-import carls_lite
 import carls_ops as carls
-from carls_lite._http import calls, limits
 
 pytestmark = pytest.mark.one_store
-KEYS = ["tea", "007", "café\n", b"\xff"]
-NAME = 'it"ems/é\n'
-ITEMS = f"/v1/tables/{urllib.parse.quote(NAME, safe='')}"
-SEARCH = {"inputs": [[1, 0]], "k": 1}
 
 
-def ask(server, path, body=None, context=None, **headers):
-    """Returns the status and the reply."""
-    host = urllib.parse.urlsplit(server.http_url).netloc
-    if context:
-        connection = http.client.HTTPSConnection(host, timeout=60, context=context)
-    else:
-        connection = http.client.HTTPConnection(host, timeout=60)
-    data = json.dumps(body) if isinstance(body, dict) else body
-    with contextlib.closing(connection):
-        connection.request("GET" if body is None else "POST", path, data, headers)
-        reply = connection.getresponse()
-        is_json = reply.headers.get_content_type() == "application/json"
-        return reply.status, json.load(reply) if is_json else reply.read().decode()
-
-
-def send(server, data):
-    connection = socket.create_connection(("127.0.0.1", int(server.http_url.split(":")[-1])), 60)
-    connection.sendall(data)
-    return connection
-
-
-def head(length):
-    lines = f"POST {ITEMS}/top_k HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length}"
-    return f"{lines}\r\n\r\n".encode()
-
-
-def metrics(server):
-    return {
-        (sample.name, *sample.labels.values()): sample.value
-        for family in text_string_to_metric_families(ask(server, "/metrics")[1])
-        for sample in family.samples
-    }
-
-
-@pytest.fixture
-def server():
-    with carls.Server(http_port=0) as server:
-        place = {"service_address": server.address}
-        items = table_of([[4, 0], [3, 1], [2, 2], [1, 3]], KEYS, name=NAME, **place)
-        items.tag(KEYS[1:], "new")
-        table_of([[1, 0], [0, 1]], [7, 2**62], name="users", key_dtype="int64", **place)
-        yield server
-
-
-def test_the_calls(server):
-    tables = ask(server, "/v1/tables")[1]["tables"]
-    assert [(own["name"], own["rows"], own["dim"]) for own in tables] == [
-        (NAME, 4, 2),
-        ("users", 2, 2),
-    ]
-    users = {"table": "users", "keys": [7, 2**62]}
-    pooled = {"table": "users", "keys": [[7, 2**62]], "combiner": "mean", "weights": [[3, 1]]}
-    for path, body, expected in [
-        ("lookup", {"keys": ["007", "\udcff", "none"]}, {"vectors": [[3, 1], [1, 3], [0, 0]]}),
-        (
-            "top_k",
-            {"inputs": users, "k": 9, "with_tags": "new", "exclude": [["007"], []]},
-            {
-                "keys": [["café\n", "\udcff"], ["\udcff", "café\n", "007"]],
-                "scores": [[2, 1], [3, 2, 1]],
-            },
-        ),
-        ("top_k", {"inputs": pooled, "k": 1}, {"keys": [["tea"]], "scores": [[3]]}),
-        ("top_k", {"inputs": [0, 1], "k": 1, "deny": None}, {"keys": ["\udcff"], "scores": [3]}),
-        (
-            "neighbors",
-            {"keys": ["tea", "none"], "k": 1, "similarity": "dot"},
-            {"keys": [["007"], []], "scores": [[12], []]},
-        ),
-        ("score", {"inputs": users, "keys": [["tea", "none"], []]}, {"scores": [[4, None], []]}),
-    ]:
-        assert ask(server, f"{ITEMS}/{path}", body) == (200, {"keys": body.get("keys"), **expected})
-    assert ask(server, "/v1/tables/users/top_k", {"inputs": [[0, 1]], "k": 1})[1]["keys"] == [
-        [str(2**62)]
-    ]
-
-
-def test_int64_keys_that_a_double_would_round_travel_as_strings(server):
-    keys = [2**53 - 1, 2**53 + 1, -(2**53) - 1, -2]
-    sent, place = [keys[0], str(keys[1]), str(keys[2]), -2], {"service_address": server.address}
-    table_of([[4], [3], [2], [1]], keys, name="ids", key_dtype="int64", **place)
-    search = {"inputs": [1], "k": 4}
-    for path, body, expected in [
-        ("top_k", search, sent),
-        ("top_k", {**search, "deny": sent[1:2]}, [sent[0], *sent[2:]]),
-        ("top_k", {**search, "allow": list(map(str, keys[:2]))}, sent[:2]),
-        ("top_k", {**search, "exclude": sent[:3]}, sent[3:]),
-        ("top_k", {**search, "among": sent[2:]}, sent[2:]),
-        ("top_k", {"inputs": {"table": "ids", "keys": [[sent[1]]]}, "k": 1}, [[sent[:1]]]),
-        ("neighbors", {"keys": sent[1], "k": 2, "similarity": "dot"}, [sent[0], sent[2]]),
-        ("score", {"inputs": [1], "keys": keys}, sent),
-    ]:
-        assert ask(server, f"/v1/tables/ids/{path}", body)[1].get("keys") == expected, body
-    unsigned = {"keys": [[str(2**64 - 2), sent[1]], []]}
-    found = ask(server, "/v1/tables/ids/lookup", unsigned)[1]
-    assert found == {**unsigned, "vectors": [[[1], [3]], []]}
-    for key in ("1.5", "1_0", " 1", "", "tea", str(2**64)):
-        assert ask(server, "/v1/tables/ids/lookup", {"keys": [key]})[0] == 400
-
-
-def test_nan_among_keys_is_a_missing_key(server):
-    for table, key, row in [(ITEMS, "tea", [4, 0]), ("/v1/tables/users", 7, [1, 0])]:
-        found = ask(server, f"{table}/lookup", {"keys": [key, np.nan]})
-        assert found == (200, {"keys": [key, None], "vectors": [row, [0, 0]]})
-
-
-def test_head_is_get_without_the_body(server):
-    for path in ("/metrics", "/v1/tables"):
-        request = f"HEAD {path} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n"
-        with send(server, request.encode()) as connection, connection.makefile("rb") as reply:
-            lines, _, body = reply.read().partition(b"\r\n\r\n")
-        assert (lines.split()[1], body) == (b"200", b"")
-
-
-def test_loopback_without_a_token_answers_no_other_site(server, tmp_path):
-    for host in ("localhost:8080", "LOCALHOST", "127.0.0.1", "[::1]:80"):
-        assert ask(server, "/v1/tables", Host=host, Origin=f"http://{host}")[0] == 200
-    foreign = [{"Origin": "null"}]
-    for host in ("site.example", "localhost.site.example:80", "127.0.0.1.site.example", "[", ""):
-        foreign += [{"Host": host}, {"Origin": f"https://{host}"}]
-    for headers in foreign:
-        for path, body in [("/metrics", None), ("/v2", None), (f"{ITEMS}/top_k", SEARCH)]:
-            assert ask(server, path, body, **headers)[0] == 403, headers
-    (tmp_path / "token").write_text("sesame")
-    with carls.Server(http_port=0, token_file=tmp_path / "token") as guarded:
-        assert (
-            ask(guarded, "/metrics", Host="site.example", Authorization="bearer sesame")[0] == 200
-        )
-
-
-def test_a_bad_request_gets_a_clear_refusal(server):
-    top_k = f"{ITEMS}/top_k"
-    for path, body, status, text in [
-        ("/v2", None, 404, "The routes are"),
-        ("/v1/tables/item/top_k", SEARCH, 404, 'no table "item". It has'),
-        ("/v1/tables/%ff/top_k", SEARCH, 404, "no table"),
-        (top_k, None, 405, "takes POST"),
-        (f"{top_k}?k=3", SEARCH, 400, "the query 'k=3'"),
-        (top_k, b"{", 400, "not JSON"),
-        (top_k, b"\xff\xfe\xfd", 400, "not JSON"),
-        (top_k, b"[" * 100_000, 400, "not JSON"),
-        (top_k, b"[]", 400, "a JSON object"),
-        (top_k, {"k": 1}, 400, "lacks the field 'inputs'"),
-        (top_k, {**SEARCH, "tags": "new"}, 400, "the field 'tags'"),
-        (top_k, {**SEARCH, "k": "1"}, 400, "k is '1'"),
-        (top_k, {**SEARCH, "k": 2**21}, 400, "1048576"),
-        (top_k, {"inputs": [[1, 0]] * 2, "k": 2**20}, 413, "2097152 keys"),
-        (top_k, {**SEARCH, "recall": 10**400}, 400, "recall is"),
-        (top_k, {**SEARCH, "inputs": [[np.nan, 0]]}, 400, "inputs"),
-        (top_k, {**SEARCH, "inputs": [[1, 0], [1]]}, 400, "array of numbers"),
-        (top_k, {**SEARCH, "inputs": {"keys": [7]}}, 400, "inputs.table is None"),
-        (top_k, {**SEARCH, "inputs": {"table": "user", "keys": [7]}}, 404, 'no table "user"'),
-        (top_k, {**SEARCH, "deny": [7]}, 400, "must be a string"),
-        (top_k, {**SEARCH, "deny": ["\ud800"]}, 400, "surrogates"),
-        (top_k, iter([b" " * 2**20] * 9), 413, "may have 8388608"),
-    ]:
-        found, reply = ask(server, path, body)
-        assert (found, text in reply["error"]) == (status, True), reply
-    for data, status in [(head(2**40), b"413"), (b"\x16\x03 no HTTP\r\n\r\n", b"400")]:
-        with send(server, data) as connection:
-            assert connection.recv(99).split()[1] == status
-    assert ask(server, top_k, SEARCH)[0] == 200
-
-
-def test_slow_clients_are_cut_off_and_harm_no_other(server, monkeypatch):
-    monkeypatch.setattr(limits, "SLOW_SECONDS", 1)
-    monkeypatch.setattr(limits, "IDLE_SECONDS", 1)
-    with send(server, b"POST /v1") as in_head, send(server, head(99) + b"{") as in_body:
-        assert ask(server, f"{ITEMS}/top_k", SEARCH)[0] == 200
-        assert in_head.recv(99) == b""
-        assert in_body.recv(99).split()[1] == b"408"
-
-
-def test_the_longest_idle_connection_makes_room(monkeypatch):
-    monkeypatch.setattr(limits, "CONNECTIONS", 2)
-    monkeypatch.setattr(limits, "IDLE_SECONDS", 600)
-    with carls.Server(http_port=0) as server, send(server, b"") as first, send(server, b""):
-        assert ask(server, "/v1/tables") == (200, {"tables": []})
-        assert first.recv(1) == b""
-
-
-def test_under_overload_it_sheds_calls_and_still_reports(server, monkeypatch):
-    monkeypatch.setattr(limits, "SHARED_BYTES", 1)
-    assert ask(server, f"{ITEMS}/top_k", {**SEARCH, "k": 10_000})[0] == 503
-    assert ask(server, f"{ITEMS}/top_k", SEARCH)[0] == 200
-
-    monkeypatch.setattr(limits, "CALLS", 2)
-    begun, go, answer = threading.Semaphore(0), threading.Event(), calls.Call.answer
-    monkeypatch.setattr(
-        calls.Call, "answer", lambda *all: begun.release() or (go.wait(60) and answer(*all))
-    )
-    with ThreadPoolExecutor(2) as pool:
-        held = [pool.submit(ask, server, f"{ITEMS}/top_k", SEARCH) for _ in range(2)]
-        assert all(begun.acquire(timeout=60) for _ in held)
-        assert ask(server, f"{ITEMS}/top_k", SEARCH)[0] == 503
-        assert metrics(server)["carls_http_requests_total", "top_k", "503"] == 2
-        go.set()
-        assert [call.result()[0] for call in held] == [200, 200]
-
-
-def test_metrics(tmp_path):
+def test_metrics_count_writes_and_errors(tmp_path):
     with carls.Server(http_port=0, data_dir=tmp_path, sync_every=0) as server:
         assert ("carls_last_durable_write_age_seconds",) not in metrics(server)
-        table = table_of([[1, 0]], name=NAME, service_address=server.address)
+        table = table_of([[1, 0]], name="t", service_address=server.address)
         with pytest.raises(tf.errors.InvalidArgumentError):
             table.top_k([np.nan, 0], 1)
-        ask(server, f"{ITEMS}/top_k", SEARCH)
+        assert ask(server, "/v1/tables/t/top_k", {"inputs": [1, 0], "k": 1})[1]["keys"] == ["k0"]
         found = metrics(server)
-        assert found["carls_table_rows", NAME] == found["carls_table_search_recall", NAME] == 1
-        assert found["carls_table_bytes", NAME] == table.stats()["bytes"]
+        assert found["carls_table_bytes", "t"] == table.stats()["bytes"]
         assert found["carls_grpc_calls_total", "INVALID_ARGUMENT", "Search"] == 1
         assert found["carls_grpc_call_seconds_bucket", "+Inf", "Assign"] == 1
-        assert found["carls_http_request_seconds_count", "top_k"] == 1
         age = ("carls_last_durable_write_age_seconds",)
         assert 0 < found[age] < metrics(server)[age]
 
 
-def test_tls_and_the_token_cover_http(tmp_path):
-    authority, context = trustme.CA(), ssl.create_default_context()
-    authority.configure_trust(context)
-    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(
-        pem := tmp_path / "pem"
+def test_a_server_that_cannot_start_raises_tensorflows_errors(tmp_path):
+    with carls.Server(http_port=0) as server, pytest.raises(tf.errors.UnavailableError):
+        carls.Server(http_port=int(server.http_url.split(":")[-1]))
+    (tmp_path / "version-9.json").write_text("{")
+    with pytest.raises(tf.errors.DataLossError, match="version-9"):
+        carls.Server(follow=tmp_path)
+
+
+def test_a_trainer_reads_a_follower_but_cannot_write_to_it(tmp_path):
+    archive, table = (
+        carls.Archive(tmp_path / "archive"),
+        table_of([[1, 0], [2, 0]], ["tea", "jam"], name="t"),
     )
-    (tmp_path / "token").write_text("sesame\n")
-    with carls.Server(
-        http_port=0, tls_cert=pem, tls_key=pem, token_file=tmp_path / "token"
-    ) as server:
-        assert server.http_url.startswith("https://127.0.0.1:")
-        for path in ("/metrics", "/v1/tables"):
-            tokens = {"": 401, "Bearer sesam": 401, "Bearer s\xe9same": 401, "Bearer sesame": 200}
-            tokens |= {"BEARER  sesame": 200, "Basic sesame": 401, "bearer SESAME": 401}
-            for token, status in tokens.items():
-                assert ask(server, path, context=context, Authorization=token)[0] == status
-        with pytest.raises((OSError, http.client.HTTPException)):
-            ask(server, "/metrics", Authorization="Bearer sesame")
-    with pytest.raises(ValueError, match="or --insecure"):
-        carls.Server(host="0.0.0.0", http_port=0)
-
-
-def test_a_taken_port_is_named_and_frees_the_data_directory(server, tmp_path):
-    port = int(server.http_url.split(":")[-1])
-    with pytest.raises(tf.errors.UnavailableError, match=f"HTTP on port {port}"):
-        carls.Server(http_port=port, data_dir=tmp_path)
-    carls.Server(data_dir=tmp_path).stop()
-
-
-def test_a_follower_mirrors_its_archive_and_takes_no_writes(tmp_path, caplog):
-    archive, table = carls.Archive(tmp_path / "archive"), table_of([[1, 0]], ["tea"], name="t")
-
-    def publish(tables, **options):
-        version = archive.save(tables, **options)
-        wait_until(lambda: metrics(server)["carls_followed_version",] == version)
-
-    with carls.Server(follow=tmp_path / "archive", http_port=0) as server:
-        assert "has no version yet" in caplog.text
-        publish({"t": table, "old": carls.Table(3)})
-        reader, lite = (
-            carls.Table.connect(server.address, "t"),
-            carls_lite.connect(server.address, "t"),
-        )
-        table.assign(["jam"], [[2, 0]])
-        publish({"t": table}, replace=True)
-        assert ask(server, "/v1/tables/t/top_k", SEARCH)[1]["keys"] == [["jam"]]
-        assert [own["name"] for own in ask(server, "/v1/tables")[1]["tables"]] == ["t"]
+    archive.save(table)
+    with carls.Server(follow=tmp_path / "archive") as server:
+        reader = carls.Table.connect(server.address, "t")
         table.scale_counts(0.5)  # The next version is a whole one.
         table.remove(["tea"])
-        publish({"t": table})
-        assert len(reader) == len(lite) == 1
+        archive.save(table)
+        wait_until(lambda: len(reader) == 1)
         assert reader.config == table.config
         for refused in [
             lambda: reader.add(["oil"]),
@@ -306,11 +57,3 @@ def test_a_follower_mirrors_its_archive_and_takes_no_writes(tmp_path, caplog):
                 refused()
         reader.save(tmp_path / "copy")
         assert carls.Table.load(tmp_path / "copy")["jam"].numpy().tolist() == [2, 0]
-
-        (tmp_path / "archive/version-9.json").write_text("{")
-        wait_until(lambda: "version-9.json is damaged" in caplog.text)
-        assert "jam" in lite
-    with pytest.raises(tf.errors.DataLossError, match="version-9"):
-        carls.Server(follow=tmp_path / "archive")
-    with pytest.raises(ValueError, match="takes no writes"):
-        carls.Server(follow=tmp_path / "archive", data_dir=tmp_path)

@@ -66,15 +66,6 @@ def test_a_table_of_many_pages_loads_from_another_file_system(store):
 
 
 @pytest.mark.one_store
-@pytest.mark.parametrize("url", ["gs://bucket/tables", "ram://tables"])
-def test_a_data_directory_in_another_file_system_is_refused(url, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    with pytest.raises(ValueError, match=f"data_dir is '{url}'"):
-        carls.Server(data_dir=url)
-    assert not os.listdir()
-
-
-@pytest.mark.one_store
 def test_a_sharded_save_in_a_data_directory_is_served(tmp_path):
     with tables_on("sharded"):
         saved = table_of(gaussian(9, 2), name="t")

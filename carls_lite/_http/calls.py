@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from carls_lite import _arguments, _checks
+from carls_lite._archive.replicas import Replicas
 from carls_lite._http import json_keys, limits
 from carls_lite._native import kernels
-from carls_lite._replicas import Replicas
 from carls_lite._table import Table
 
 METHODS = ("lookup", "top_k", "neighbors", "score")

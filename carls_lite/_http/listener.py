@@ -13,11 +13,11 @@ from typing import Any
 from aiohttp import web
 
 from carls_lite import _server_files
+from carls_lite._archive.replicas import Replicas
 from carls_lite._errors import with_code
 from carls_lite._http import limits
 from carls_lite._http.door import Door
 from carls_lite._http.routes import Routes
-from carls_lite._replicas import Replicas
 
 _GRACE_SECONDS = 2
 # aiohttp would log a traceback for each request that is not HTTP.

@@ -12,8 +12,8 @@ from prometheus_client.core import (
     Metric,
 )
 
+from carls_lite._archive.replicas import Replicas
 from carls_lite._native import kernels
-from carls_lite._replicas import Replicas
 
 # By their names in a table's stats.
 _TABLE_GAUGES = {

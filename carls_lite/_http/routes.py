@@ -13,12 +13,12 @@ from typing import Any
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
+from carls_lite._archive.replicas import Replicas
 from carls_lite._errors import Error
 from carls_lite._http import calls, limits
 from carls_lite._http.door import Door
 from carls_lite._http.limits import Refusal
 from carls_lite._http.metrics import Metrics
-from carls_lite._replicas import Replicas
 
 _log = logging.getLogger("carls_ops")
 _ROUTES = f"GET /v1/tables, POST /v1/tables/NAME/{{{','.join(calls.METHODS)}}} and GET /metrics"

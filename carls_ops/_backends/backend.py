@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import tensorflow as tf
 
+from carls_lite._archive.shards import Chain, Piece, Shard
 from carls_ops._arguments import bagging
 from carls_ops._arguments.bagging import Bags, Flat
 from carls_ops._arguments.conversions import Arguments, Count, KeyLists, Scalar, Similarity
@@ -454,6 +455,29 @@ class Backend(abc.ABC):
     def restore(self, source: tf.Tensor, optimizer_state: bool) -> None:
         """`source` is a path, or a vector of the parts of a snapshot."""
         self._run(ops.carls_restore, source, optimizer_state=optimizer_state)
+
+    def archived_shards(self) -> list[Shard]:
+        return [Shard(handle, handle.device) for handle in self.handles]
+
+    def server_id(self) -> int:
+        """Returns what names the table on its server, or 0 if it is on none."""
+        is_remote = isinstance(self.resources[0], RemoteResource)
+        return int(ops.carls_server_table_id(self.handles[0])) if is_remote else 0
+
+    def save_jointly(self, places: list[list[Piece]]) -> None:
+        """Writes the pieces of each place at one instant. They may be of any tables."""
+
+        def save() -> None:
+            for pieces in places:
+                ops.carls_save_version(*map(list, zip(*pieces, strict=True)))
+
+        # Eager ops would visit the places one at a time.
+        (tf.function(save, autograph=False) if len(places) > 1 else save)()
+
+    def restore_jointly(self, chains: list[Chain]) -> None:
+        """Changes the shards of one place, of any tables, at one instant or not at all."""
+        handles, paths, states = map(list, zip(*chains, strict=True))
+        ops.carls_restore_jointly(handles, states, list(map(tf.constant, paths)))
 
     def set_timeout(self, timeout_ms: int) -> None:
         """Sets the deadline of the calls to a server."""

@@ -59,39 +59,6 @@ py::tuple InspectSave(const std::string& path) {
                         static_cast<int64_t>(header.progress.seed));
 }
 
-void CheckVersionFile(const std::string& path, int64_t mark, bool verify) {
-  RunOrRaise(Work::kLong, [&](const Threads& threads) {
-    CARLS_ASSIGN_OR_RETURN(const auto file, OpenFile(path));
-    return CheckMark(*file, mark, verify, threads);
-  });
-}
-
-// Whether a file of changes leaves a table as the file before it did.
-bool ChangesNothing(const std::string& path, const std::string& path_before) {
-  std::string states[2];
-  bool has_rows = false;
-  RunOrRaise(Work::kBrief, [&](const Threads&) {
-    for (const bool is_new : {false, true}) {
-      CARLS_ASSIGN_OR_RETURN(const auto file,
-                             OpenFile(is_new ? path : path_before));
-      CARLS_ASSIGN_OR_RETURN(FileHeader header, ReadHeader(*file));
-      has_rows = !header.base || header.rows > 0 || header.sketch_bytes > 0;
-      if (header.base) header.rows = header.base->rows_after;
-      header.base.reset();
-      header.mark = header.order_bytes = header.sketch_bytes =
-          header.tag_bytes = 0;
-      const auto append = [&](absl::string_view bytes) {
-        states[is_new].append(bytes);
-        return absl::OkStatus();
-      };
-      RecordWriter writer(append, {});
-      CARLS_RETURN_IF_ERROR(WriteHeader(header, writer));
-    }
-    return absl::OkStatus();
-  });
-  return !has_rows && states[0] == states[1];
-}
-
 // Python can let go of it before the last reference is gone.
 struct HeldLock {
   std::unique_ptr<FileLock> lock;
@@ -117,8 +84,6 @@ void BindFiles(py::module_& module) {
     Raise(WithoutGil([&] { return FileSystemOf(path).Remove(path); }));
   });
   module.def("inspect", InspectSave);
-  module.def("check_file", CheckVersionFile);
-  module.def("changes_nothing", ChangesNothing);
   module.def("file_traffic", [] { return file_traffic.load(); });
   py::class_<HeldLock>(module, "DirectoryLock")
       .def(py::init([](const std::string& path) {

@@ -21,6 +21,7 @@ auto WithoutGil(const Body& body) {
 void BindFiles(py::module_& module);
 void BindView(py::module_& module);
 void BindTable(py::class_<View>& view);
+void BindArchive(py::module_& module);
 void BindServer(py::module_& module);
 
 }  // namespace carls

@@ -121,6 +121,7 @@ PYBIND11_MODULE(_kernels, module) {
 
   BindFiles(module);
   BindView(module);
+  BindArchive(module);
   BindServer(module);
   module.def("environment_credentials", [] {
     const Credentials found = Credentials::FromEnvironment();

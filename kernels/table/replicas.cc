@@ -1,50 +1,12 @@
 #include "kernels/table/replicas.h"
 
-#include "kernels/base/status.h"
 #include "kernels/config/saved_options.h"
-#include "kernels/format/saved_tables.h"
 #include "kernels/format/table_reader.h"
-#include "kernels/io/chain.h"
 #include "kernels/io/files.h"
 #include "kernels/io/sharded_files.h"
 #include "kernels/service/codec.h"
-#include "kernels/store/local_store.h"
 
 namespace carls {
-namespace {
-
-absl::Status RestoreFiles(Store& store, const ShardFiles& paths,
-                          const Threads& threads) {
-  CARLS_ASSIGN_OR_RETURN(const Chain chain, OpenChain(paths));
-  return store.Run(calls::Restore{*chain.source, false, chain.links}, threads);
-}
-
-// Changes go by row numbers, which only a table with just that shard's rows
-// has.
-absl::StatusOr<absl::Cord> JoinShards(const TableOptions& options,
-                                      const std::vector<ShardFiles>& shards,
-                                      const Threads& threads) {
-  absl::Cord joined;
-  const auto append = [&](absl::string_view bytes) {
-    CARLS_RETURN_IF_ERROR(CheckMemory(bytes.size(), "Joining the shards"));
-    joined.Append(bytes);
-    return absl::OkStatus();
-  };
-  ShardIndex index;
-  for (const ShardFiles& files : shards) {
-    LocalStore shard(options);
-    const size_t start = joined.size();
-    CARLS_RETURN_IF_ERROR(RestoreFiles(shard, files, threads));
-    CARLS_RETURN_IF_ERROR(shard.Run(calls::Save{{}, append}, threads));
-    index.entries.push_back({joined.size() - start, ""});
-  }
-  const absl::Cord saves = std::exchange(joined, {});
-  CARLS_RETURN_IF_ERROR(WriteIndex(index, append));
-  joined.Append(saves);
-  return joined;
-}
-
-}  // namespace
 
 std::shared_ptr<Table> ReplicaOfSave(const std::string& path,
                                      const Threads& threads) {
@@ -61,11 +23,11 @@ std::shared_ptr<Table> ReplicaOfVersion(const TableOptions& trained,
                                         const Threads& threads) {
   auto table = Table::Replica(trained);
   if (shards.size() == 1) {
-    Raise(RestoreFiles(table->store(), shards[0], threads));
+    Raise(RestoreChains({{&table->client(), shards[0], false}}, threads));
     return table;
   }
   const auto source =
-      OpenCord(ValueOf(JoinShards(table->options(), shards, threads)),
+      OpenCord(ValueOf(JoinShards(table->options(), shards, false, threads)),
                absl::StrCat("The shards of \"", trained.name, "\""));
   Raise(table->store().Run(calls::Restore{*source, false}, threads));
   return table;

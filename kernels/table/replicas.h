@@ -5,13 +5,10 @@
 #include <string>
 #include <vector>
 
+#include "kernels/io/version_files.h"
 #include "kernels/table/table.h"
 
 namespace carls {
-
-// The files of one shard in an archive: a whole save, then those of its
-// changes.
-using ShardFiles = std::vector<std::string>;
 
 std::shared_ptr<Table> ReplicaOfSave(const std::string& path,
                                      const Threads& threads);

@@ -525,6 +525,19 @@ class Run:
             for own in (self.lite, self.table)
         )
         assert np.array_equal(found.keys, wanted.keys)
+        if self.scenario.auto_apply:  # Else a light table would apply the step that waits.
+            self.pass_through_a_light_table(restored, expected)
+
+    def pass_through_a_light_table(self, restored, expected):
+        options = {name: getattr(restored, name) for name in ("key_dtype", "dtype", "padding_key")}
+        light = carls_lite.Table(restored.dim, **options)
+        carls_lite.Archive(f"{self.directory}/archive").restore(light)
+        carls_lite.Archive(path := f"{self.directory}/light", keep=1).save(light, replace=True)
+        restored.remove(expected["keys"][:1])
+        carls.Archive(path).restore(restored)
+        found = state_of(restored)
+        for name in ("keys", "values", "counts", "last_seen", "step", *restored.slot_names):
+            assert np.array_equal(found[name], expected[name]), f"A light table lost the {name}."
 
     @action(0.5)
     def save(self):

@@ -4,26 +4,30 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
-from carls_lite._archive import Directory
+from carls_lite._archive.reading import Reader, at_latest
 
 _log = logging.getLogger("carls_ops")
 _Errors = type[Exception] | tuple[type[Exception], ...]
 
 
 class _Follower:
-    def __init__(self, directory: Directory, read: Callable[[int], None]) -> None:
-        self._directory = directory
-        self._read = read
+    def __init__(self, reader: Reader) -> None:
+        self._directory = reader.directory
+        self._read = reader.read
+        # A number, and the text that tells its version from any other archive's.
         self._held = self._latest = (0, b"")
         self._complaint = ""
         self._retry_at = 0.0
 
+    def _identify(self, number: int) -> tuple[int, bytes]:
+        return number, self._directory.text_of(number) if number else b""
+
     def catch_up(self, survivable: _Errors) -> None:
         start = time.monotonic()
         try:
-            before, self._latest = self._latest, self._directory.latest()
+            before, self._latest = self._latest, at_latest(self._directory, self._identify)
             number, is_due = self._latest[0], self._latest != before or start >= self._retry_at
             if not number and before[0]:
                 _log.error("The archive %s has lost all its versions.", self._directory.path)
@@ -39,11 +43,9 @@ class _Follower:
 
 
 @contextlib.contextmanager
-def following(
-    directory: Directory, read: Callable[[int], None], every: float, survivable: _Errors = ()
-) -> Iterator[None]:
-    """Returns a block that has each new version `read`. Its start raises all but `survivable`."""
-    follower, stopping = _Follower(directory, read), threading.Event()
+def following(reader: Reader, every: float, survivable: _Errors = ()) -> Iterator[None]:
+    """Returns a block that has each new version read. Its start raises all but `survivable`."""
+    follower, stopping = _Follower(reader), threading.Event()
     follower.catch_up(survivable)
 
     def poll() -> None:

@@ -1,0 +1,3 @@
+from carls_lite._cli import main
+
+raise SystemExit(main())

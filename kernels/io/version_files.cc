@@ -1,0 +1,134 @@
+#include "kernels/io/version_files.h"
+
+#include <utility>
+
+#include "absl/container/flat_hash_set.h"
+#include "absl/synchronization/mutex.h"
+#include "kernels/base/status.h"
+#include "kernels/client/joint_save.h"
+#include "kernels/format/saved_tables.h"
+#include "kernels/io/files.h"
+#include "kernels/io/guarded.h"
+#include "kernels/store/local_store.h"
+
+namespace carls {
+namespace {
+
+// The file of a chain that was read last.
+struct OpenLink {
+  absl::Mutex mutex;
+  std::shared_ptr<ByteSource> file;
+};
+
+class LinkSource : public ByteSource {
+ public:
+  LinkSource(const ByteSource& file, std::shared_ptr<OpenLink> open)
+      : path_(file.name()),
+        size_(file.size()),
+        is_sequential_(file.IsSequential()),
+        open_(std::move(open)) {}
+
+  std::string name() const override { return path_; }
+  uint64_t size() const override { return size_; }
+  bool IsSequential() const override { return is_sequential_; }
+
+  absl::Status Read(uint64_t offset, absl::Span<char> out) const override {
+    absl::ReleasableMutexLock lock(open_->mutex);
+    if (open_->file == nullptr || open_->file->name() != path_) {
+      CARLS_ASSIGN_OR_RETURN(open_->file, OpenFile(path_));
+    }
+    const std::shared_ptr<ByteSource> file = open_->file;
+    lock.Release();
+    if (file->size() != size_) return Damaged("it changed while it was read");
+    return file->Read(offset, out);
+  }
+
+ private:
+  const std::string path_;
+  const uint64_t size_;
+  const bool is_sequential_;
+  const std::shared_ptr<OpenLink> open_;
+};
+
+absl::Status ReadChain(const Chain& chain, RestoreOne restore) {
+  if (chain.paths.empty())
+    return absl::DataLossError("A shard of this version has no file.");
+  const auto open = std::make_shared<OpenLink>();
+  std::vector<std::unique_ptr<ByteSource>> parts;
+  std::vector<calls::Restore::Link> links;
+  for (const std::string& path : chain.paths) {
+    CARLS_ASSIGN_OR_RETURN(const auto file, OpenFile(path));
+    parts.push_back(std::make_unique<LinkSource>(*file, open));
+    links.push_back({path, file->size()});
+  }
+  const auto source = Concatenate(std::move(parts), chain.paths.back());
+  return restore({*source, chain.optimizer_state, links});
+}
+
+// A table that came twice would wait for itself.
+template <class Part>
+absl::StatusOr<std::vector<Client*>> TablesOf(const std::vector<Part>& parts) {
+  std::vector<Client*> tables;
+  absl::flat_hash_set<Client*> seen;
+  for (const Part& part : parts) {
+    if (!seen.insert(tables.emplace_back(part.table)).second)
+      return absl::InvalidArgumentError(
+          "The tables of a version must be distinct.");
+  }
+  return tables;
+}
+
+}  // namespace
+
+absl::Status SavePieces(const std::vector<Piece>& pieces,
+                        const Threads& threads) {
+  CARLS_ASSIGN_OR_RETURN(const auto tables, TablesOf(pieces));
+  const auto write = [&](size_t i, SaveOne save) {
+    const auto fill = [&](ByteSink sink) {
+      return save(pieces[i].succession, sink);
+    };
+    return Guarded([&] { return WriteAtomically(pieces[i].path, fill); });
+  };
+  return SaveJointly(tables, write, threads);
+}
+
+absl::Status RestoreChains(const std::vector<Chain>& chains,
+                           const Threads& threads) {
+  CARLS_ASSIGN_OR_RETURN(const auto tables, TablesOf(chains));
+  if (tables.size() == 1)
+    return ReadChain(chains[0], [&](calls::Restore call) {
+      return tables[0]->Restore(call, threads);
+    });
+  const auto read = [&](size_t i, RestoreOne restore) {
+    return Guarded([&] { return ReadChain(chains[i], restore); });
+  };
+  return RestoreJointly(tables, read, threads);
+}
+
+absl::StatusOr<absl::Cord> JoinShards(const TableOptions& options,
+                                      const std::vector<ShardFiles>& shards,
+                                      bool optimizer_state,
+                                      const Threads& threads) {
+  absl::Cord joined;
+  const auto append = [&](absl::string_view bytes) {
+    CARLS_RETURN_IF_ERROR(CheckMemory(bytes.size(), "Joining the shards"));
+    joined.Append(bytes);
+    return absl::OkStatus();
+  };
+  ShardIndex index;
+  for (const ShardFiles& paths : shards) {
+    // Without auto_apply, the gradients that waited go on waiting.
+    Client shard(options, std::make_unique<LocalStore>(options), false);
+    const size_t start = joined.size();
+    CARLS_RETURN_IF_ERROR(
+        RestoreChains({{&shard, paths, optimizer_state}}, threads));
+    CARLS_RETURN_IF_ERROR(shard.Save(append, threads));
+    index.entries.push_back({joined.size() - start, ""});
+  }
+  const absl::Cord saves = std::exchange(joined, {});
+  CARLS_RETURN_IF_ERROR(WriteIndex(index, append));
+  joined.Append(saves);
+  return joined;
+}
+
+}  // namespace carls
