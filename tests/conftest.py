@@ -4,7 +4,7 @@ import random
 
 import pytest
 from resources import memory_limit, pytest_configure, pytest_runtest_protocol  # noqa: F401
-from servers import SHARD_DEVICES, LocalCluster, serve, tables_on  # noqa: F401 - serve is a fixture.
+from servers import SHARD_DEVICES, LocalCluster, ServerProcess, serve, tables_on  # noqa: F401
 
 import carls_ops as carls
 from carls_ops._base import strategies
@@ -19,6 +19,11 @@ def pytest_addoption(parser):
     parser.addoption("--ps-tasks", action="store_true", help="put the shards on real ps processes")
     parser.addoption("--every-case", action="store_true", help="repeat all cases on every store")
     parser.addoption("--kills", type=int, default=8, help="of servers; half as many of writers")
+    parser.addoption("--server-command", help="another installation's carls-ops, to start servers")
+
+
+def pytest_sessionstart(session):
+    ServerProcess.command = session.config.getoption("--server-command")
 
 
 @pytest.fixture

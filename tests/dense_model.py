@@ -2,6 +2,7 @@
 
 import numpy as np
 import tensorflow as tf
+
 from carls_ops.candidate_sampling.candidate_sampler_config_pb2 import NegativeSamplerConfig
 
 

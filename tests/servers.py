@@ -37,6 +37,8 @@ def free_port():
 class ServerProcess:
     """`carls-ops serve`. It can be started again on the same port. See `run_python` for `fresh`."""
 
+    command = None  # Of another installation, from `--server-command`.
+
     def __init__(self, *options, fresh=False):
         self.options = [str(option) for option in options]
         if not {"--data-dir", "--follow"} & set(self.options):
@@ -51,7 +53,9 @@ class ServerProcess:
         arguments = ["-m", "carls_ops", "serve", *port, *self.options]
         self._output = tempfile.NamedTemporaryFile("a")  # noqa: SIM115 - so does this.
         files = {"stdout": self._output, "stderr": self._errors}
-        if self._fresh:
+        if self.command:
+            self.process = subprocess.Popen([self.command, *arguments[2:]], **files)
+        elif self._fresh:
             self.process = subprocess.Popen([sys.executable, *arguments], **files)
         else:
             self.process = Fork(arguments, **files)
@@ -72,6 +76,8 @@ class ServerProcess:
     def end(self, how=signal.SIGKILL):
         self.process.send_signal(how)
         return self.process.wait(60)
+
+    stop = end
 
     @contextlib.contextmanager
     def paused(self):
@@ -115,7 +121,8 @@ def tables_on(store):
             # Local tables of one name are separate, so these go to separate servers.
             free = next((entry for entry in servers if name not in entry[1]), None)
             if free is None:
-                servers.append(free := (carls.Server(), []))
+                server = ServerProcess().start() if ServerProcess.command else carls.Server()
+                servers.append(free := (server, []))
             free[1].append(name)
             place = Place(free[0].address)
         create(table, config, name, place, auto_apply)

@@ -14,7 +14,7 @@ KERNELS = ROOT / "kernels"
 
 
 def is_for_tests(path):
-    return path.stem.endswith("_test") or path.parent.name == "testing"
+    return path.stem.endswith("_test")
 
 
 def files_with(pattern):
@@ -26,7 +26,7 @@ def files_with(pattern):
 
 
 def test_the_build_and_the_docs_know_every_folder_in_one_order():
-    assert sorted([*FOLDERS, "testing"]) == sorted(path.name for path in KERNELS.iterdir())
+    assert sorted(FOLDERS) == sorted(path.name for path in KERNELS.iterdir())
     page = (ROOT / "docs/architecture.md").read_text().split("\n## ")[1]
     assert re.findall(r"^\| `kernels/(\w+)/` \|", page, re.MULTILINE) == FOLDERS[::-1]
 

@@ -70,7 +70,7 @@ class Build:
 
     def compile(self, units: Units) -> dict[str, Path]:
         """Returns each unit's object. The later units are the slower, so they start first."""
-        links = {name: ROOT / name for name in ("kernels", "sanitize")}
+        links = {name: ROOT / name for name in ("kernels", "sanitize", "tests")}
         links |= {"generated": self.work / "generated", **self.toolchain.header_links}
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         jobs = max(1, min(os.cpu_count() or 1, memory // BYTES_PER_JOB))

@@ -21,6 +21,6 @@ environment/bin/python "$checkout/tools/check_lite_wheel.py" "$wheel"
 environment/bin/pytest --quiet --confcutdir "$checkout/tests/lite" "$@" "$checkout/tests/lite"
 
 cd "$checkout"
-"$bin/python" -m pytest --quiet --server-command "$scratch/environment/bin/carls-ops" "$@" \
-  tests/test_light_server.py
+"$bin/python" -m pytest --quiet --server-command="$scratch/environment/bin/carls-ops" "$@" \
+  -k 'remote or test_log' tests/test_{table,steps,hardest,saving,remote,log}.py
 echo "${wheel#"$checkout"/} works."

@@ -5,6 +5,12 @@ from carls_ops._base import internals
 
 __all__ = ["build_info", "kernels", "ops"]
 
+if BUILT_FOR is None:
+    raise ImportError(
+        "carls-lite was installed over carls-ops, which already contains it. "
+        "Run `pip uninstall carls-lite carls-ops`, and then install carls-ops again."
+    )
+
 ops = internals.wrap_ops("Carls", "carls_ops._ops")
 
 

@@ -1,7 +1,7 @@
 #include "kernels/config/proto.h"
 
-#include "absl/strings/str_cat.h"
 #include <tuple>
+#include "absl/strings/str_cat.h"
 
 #include "google/protobuf/descriptor.h"
 #include "google/protobuf/descriptor.pb.h"

@@ -1,8 +1,8 @@
 #include "kernels/io/files.h"
 
 #include "gtest/gtest.h"
-#include "kernels/testing/memory_file_system.h"
-#include "kernels/testing/outcomes.h"
+#include "tests/cpp/memory_file_system.h"
+#include "tests/cpp/outcomes.h"
 
 namespace carls::test {
 namespace {

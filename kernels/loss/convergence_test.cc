@@ -1,6 +1,6 @@
 // Trained to convergence, the sampled losses give the true probabilities.
 
-#include "kernels/testing/training.h"
+#include "tests/cpp/training.h"
 
 namespace carls::test {
 namespace {

@@ -2,7 +2,7 @@
 // docs/training.md and finite differences of those.
 
 #include "kernels/loss/logits.h"
-#include "kernels/testing/training.h"
+#include "tests/cpp/training.h"
 
 namespace carls::test {
 namespace {

@@ -4,8 +4,8 @@
 #include <filesystem>
 
 #include "gtest/gtest.h"
-#include "kernels/testing/memory_file_system.h"
-#include "kernels/testing/outcomes.h"
+#include "tests/cpp/memory_file_system.h"
+#include "tests/cpp/outcomes.h"
 
 namespace carls::test {
 namespace {

@@ -1,6 +1,6 @@
 #include "kernels/remote/connection.h"
 
-#include "kernels/testing/server_fixture.h"
+#include "tests/cpp/server_fixture.h"
 
 namespace carls::test {
 namespace {

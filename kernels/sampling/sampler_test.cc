@@ -3,7 +3,7 @@
 
 #include <set>
 
-#include "kernels/testing/training.h"
+#include "tests/cpp/training.h"
 
 namespace carls::test {
 namespace {

@@ -1,6 +1,6 @@
 // A search for less than full recall keeps its promise.
 
-#include "kernels/testing/brute_force.h"
+#include "tests/cpp/brute_force.h"
 
 namespace carls::test {
 namespace {

@@ -1,6 +1,6 @@
 #include <map>
 
-#include "kernels/testing/numbered_table.h"
+#include "tests/cpp/numbered_table.h"
 
 namespace carls::test {
 namespace {

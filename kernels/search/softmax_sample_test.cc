@@ -1,4 +1,4 @@
-#include "kernels/testing/brute_force.h"
+#include "tests/cpp/brute_force.h"
 
 namespace carls::test {
 namespace {

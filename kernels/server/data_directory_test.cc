@@ -1,7 +1,7 @@
 #include "kernels/server/data_directory.h"
 
 #include "absl/strings/escaping.h"
-#include "kernels/testing/server_fixture.h"
+#include "tests/cpp/server_fixture.h"
 
 namespace carls::test {
 namespace {

@@ -2,7 +2,7 @@
 // crash of the machine may leave at each.
 
 #include "kernels/io/files.h"
-#include "kernels/testing/server_fixture.h"
+#include "tests/cpp/server_fixture.h"
 
 namespace carls::test {
 namespace {

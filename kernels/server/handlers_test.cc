@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "kernels/base/random.h"
-#include "kernels/testing/server_fixture.h"
+#include "tests/cpp/server_fixture.h"
 
 namespace carls::test {
 namespace {

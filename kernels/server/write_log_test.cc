@@ -1,6 +1,6 @@
 #include "kernels/server/write_log.h"
 
-#include "kernels/testing/server_fixture.h"
+#include "tests/cpp/server_fixture.h"
 
 namespace carls::test {
 namespace {

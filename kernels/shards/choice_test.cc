@@ -2,7 +2,7 @@
 
 #include "kernels/shards/choice.h"
 
-#include "kernels/testing/training.h"
+#include "tests/cpp/training.h"
 
 namespace carls::test {
 namespace {

@@ -2,7 +2,7 @@
 
 #include "kernels/shards/log_sums.h"
 #include "kernels/shards/pair_scores.h"
-#include "kernels/testing/training.h"
+#include "tests/cpp/training.h"
 
 namespace carls::test {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <cfloat>
 
-#include "kernels/testing/numbers.h"
+#include "tests/cpp/numbers.h"
 
 namespace carls::test {
 namespace {

@@ -1,6 +1,6 @@
 #include "kernels/simd/matrix.h"
 
-#include "kernels/testing/numbers.h"
+#include "tests/cpp/numbers.h"
 
 namespace carls::test {
 namespace {

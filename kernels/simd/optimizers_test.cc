@@ -1,7 +1,7 @@
 #include "kernels/simd/optimizers.h"
 
 #include "kernels/simd/vectors.h"
-#include "kernels/testing/numbers.h"
+#include "tests/cpp/numbers.h"
 
 namespace carls::test {
 namespace {

@@ -3,7 +3,7 @@
 #include <numeric>
 
 #include "kernels/base/memory.h"
-#include "kernels/testing/numbers.h"
+#include "tests/cpp/numbers.h"
 
 namespace carls::test {
 namespace {

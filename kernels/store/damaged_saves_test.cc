@@ -1,7 +1,7 @@
 // Saves that are damaged, cut, forged or of another table.
 
 #include "kernels/format/saved_tables.h"
-#include "kernels/testing/test_store.h"
+#include "tests/cpp/test_store.h"
 
 namespace carls::test {
 namespace {

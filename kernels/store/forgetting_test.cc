@@ -4,7 +4,7 @@
 #include <map>
 #include <set>
 
-#include "kernels/testing/test_store.h"
+#include "tests/cpp/test_store.h"
 
 namespace carls::test {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <atomic>
 
-#include "kernels/testing/random_writes.h"
+#include "tests/cpp/random_writes.h"
 
 namespace carls::test {
 namespace {

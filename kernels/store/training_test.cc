@@ -1,7 +1,7 @@
 // Losses and draws beside other writes.
 
-#include "kernels/testing/training.h"
-#include "kernels/testing/test_store.h"
+#include "tests/cpp/training.h"
+#include "tests/cpp/test_store.h"
 
 namespace carls::test {
 namespace {

@@ -10,8 +10,8 @@
 #include "kernels/remote/remote_store.h"
 #include "kernels/server/server.h"
 #include "kernels/store/local_store.h"
-#include "kernels/testing/memory_network.h"
 #include "sanitize/common/expect.h"
+#include "tests/cpp/memory_network.h"
 
 namespace carls::sanitize {
 

@@ -6,7 +6,7 @@
 
 #include "gtest/gtest.h"
 #include "kernels/store/local_store.h"
-#include "kernels/testing/numbered_table.h"
+#include "tests/cpp/numbered_table.h"
 
 namespace carls::test {
 

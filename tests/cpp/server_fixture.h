@@ -15,10 +15,10 @@
 #include "kernels/remote/remote_store.h"
 #include "kernels/server/server.h"
 #include "kernels/store/local_store.h"
-#include "kernels/testing/fake_clock.h"
-#include "kernels/testing/memory_file_system.h"
-#include "kernels/testing/memory_network.h"
-#include "kernels/testing/outcomes.h"
+#include "tests/cpp/fake_clock.h"
+#include "tests/cpp/memory_file_system.h"
+#include "tests/cpp/memory_network.h"
+#include "tests/cpp/outcomes.h"
 
 namespace carls::test {
 

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "absl/container/flat_hash_map.h"
-#include "kernels/testing/numbered_table.h"
+#include "tests/cpp/numbered_table.h"
 
 namespace carls::test {
 

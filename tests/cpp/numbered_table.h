@@ -10,7 +10,7 @@
 
 #include "kernels/shards/choice.h"
 #include "kernels/store/local_store.h"
-#include "kernels/testing/numbers.h"
+#include "tests/cpp/numbers.h"
 
 namespace carls::test {
 

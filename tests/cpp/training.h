@@ -3,7 +3,7 @@
 
 #include "kernels/loss/exact_loss.h"
 #include "kernels/loss/loss_gradient.h"
-#include "kernels/testing/numbered_table.h"
+#include "tests/cpp/numbered_table.h"
 
 namespace carls::test {
 

@@ -1,7 +1,7 @@
 // Seeded writes of every kind, for tests of what must follow them.
 #pragma once
 
-#include "kernels/testing/test_store.h"
+#include "tests/cpp/test_store.h"
 
 namespace carls::test {
 
