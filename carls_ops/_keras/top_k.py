@@ -55,12 +55,8 @@ class TopK(TableLayer):
         self, inputs: NumbersLike, *by_position: KeysLike | None, **filters: "Unpack[Filters]"
     ) -> tuple[tf.Tensor, ...]:
         self._check_xla()
-        given = dict(zip(Filters.__annotations__, by_position, strict=False))
-        options: Any = {
-            "similarity": self.similarity,
-            "recall": self.recall,
-            "fallback": self.fallback,
-        }
+        given: Any = dict(zip(Filters.__annotations__, by_position, strict=False))
+        options: Any = {name: getattr(self, name) for name in ("similarity", "recall", "fallback")}
         return tuple(self.table.top_k(inputs, self.k, **options, **given, **filters))
 
     def compute_mask(self, inputs: NumbersLike, previous_mask: Any = None) -> None:

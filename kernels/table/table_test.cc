@@ -8,6 +8,7 @@
 
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
+#include "kernels/store/local_store.h"
 
 namespace carls {
 namespace {
