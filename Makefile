@@ -23,9 +23,11 @@ test: export OPENBLAS_NUM_THREADS ?= 1
 test: build $(VENV)/test.installed
 	$(BIN)/python -m pytest --numprocesses $$(($$(nproc) + 1)) --maxprocesses 4 --dist worksteal $(ARGS)
 
+test-quick: export OPENBLAS_NUM_THREADS ?= 1
+test-quick: export GTEST_FILTER = -ConvergenceTest.*:RecallTest.*
 test-quick: test-unit $(VENV)/test.installed
 	$(BIN)/python -m pytest --quiet --numprocesses auto -k 'not remote and not sharded' $(ARGS) \
-	  $(patsubst %,tests/test_%.py,table steps losses optimizers search layout public_api)
+	  $(patsubst %,tests/test_%.py,table steps losses search public_api)
 
 # Needs GoogleTest, which Debian has as libgmock-dev.
 test-unit: build

@@ -1,5 +1,7 @@
-"""The folders of kernels/ are layers, and their seams hold. So does that to TensorFlow."""
+"""The folders of kernels/ and carls_ops/ are layers, and their seams hold. So does that to TensorFlow."""
 
+import ast
+import graphlib
 import itertools
 import re
 
@@ -25,10 +27,54 @@ def files_with(pattern):
     }
 
 
+def documented_folders(parent):
+    """From the bottom up."""
+    page = (ROOT / "docs/architecture.md").read_text().split("\n## ")[1]
+    return re.findall(rf"^\| `{parent}/(\w+)/` \|", page, re.MULTILINE)[::-1]
+
+
+def python_imports():
+    """Returns what each of our modules imports of ours, also in functions and for types."""
+    paths = {
+        ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+        for package in ("carls_lite", "carls_ops")
+        for path in (ROOT / package).rglob("*.py")
+    }
+
+    def imported(path):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                assert node.level == 0, path
+                inner = (f"{node.module}.{alias.name}" for alias in node.names)
+                yield from (name if name in paths else node.module for name in inner)
+
+    return {module: set(imported(path)) & paths.keys() for module, path in paths.items()}
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    order = list(graphlib.TopologicalSorter(python_imports()).static_order())
+    assert order.index("carls_lite._native") < order.index("carls_ops")
+
+
+def test_a_python_folder_imports_only_those_below_it():
+    folders = documented_folders("carls_ops")
+    assert {path.parent.name for path in ROOT.glob("carls_ops/_*/__init__.py")} == set(folders)
+    layers = ["carls_lite", *(f"carls_ops.{folder}" for folder in folders)]
+
+    def heights(*modules):
+        return [i for i, layer in enumerate(layers) for name in modules if name.startswith(layer)]
+
+    for module, imported in python_imports().items():
+        for own in heights(module):
+            assert all(height <= own for height in heights(*imported)), module
+            assert own > 0 or not any(name.startswith("carls_ops") for name in imported), module
+
+
 def test_the_build_and_the_docs_know_every_folder_in_one_order():
     assert sorted(FOLDERS) == sorted(path.name for path in KERNELS.iterdir())
-    page = (ROOT / "docs/architecture.md").read_text().split("\n## ")[1]
-    assert re.findall(r"^\| `kernels/(\w+)/` \|", page, re.MULTILINE) == FOLDERS[::-1]
+    assert documented_folders("kernels") == FOLDERS
 
 
 @pytest.mark.parametrize("folder", FOLDERS)

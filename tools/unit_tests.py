@@ -1,5 +1,6 @@
 """Builds and runs the `_test.cc` files beside the kernels. Its arguments are GoogleTest's."""
 
+import os
 import subprocess
 import sys
 
@@ -15,4 +16,13 @@ if __name__ == "__main__":
     units = build.units_of(FOLDERS) | {name: files for name, files in tests.items() if files}
     flags = ["-lgmock", "-lgtest_main", "-lgtest", "-ldl", builder.toolchain.rpath_flag]
     program = builder.link("unit_tests", list(builder.compile(units).values()), flags)
-    sys.exit(subprocess.run([program, "--gtest_brief", *sys.argv[1:]]).returncode)
+    shards = len(os.sched_getaffinity(0))
+    runs = [
+        subprocess.Popen(
+            [program, "--gtest_brief", *sys.argv[1:]],
+            env=os.environ | {"GTEST_TOTAL_SHARDS": str(shards), "GTEST_SHARD_INDEX": str(shard)},
+        )
+        for shard in range(shards)
+    ]
+    codes = [run.wait() for run in runs]
+    sys.exit(any(codes))
