@@ -13,7 +13,8 @@ from tools.toolchain import tensorflows_toolchain
 
 CLANG = shlex.split(os.environ.get("CLANG", "clang++"))
 FLAGS = ["-O0", "-g1", "-D_GLIBCXX_ASSERTIONS", "-include", "sanitize/prelude.h"]
-FLAGS += ["-Wthread-safety", "-Werror"]
+# Clang 19 finds a deprecated call inside libstdc++ 12.
+FLAGS += ["-Wthread-safety", "-Werror", "-Wno-deprecated-declarations"]
 SANITIZERS = {
     "address": ["-fsanitize=address,undefined,fuzzer-no-link", "-fno-sanitize-recover=all"],
     "thread": ["-fsanitize=thread"],

@@ -110,9 +110,11 @@ def test_a_follower_leaves_the_errors_of_its_block_alone(tmp_path):
 @one_store
 def test_an_archive_that_an_earlier_release_pickled_goes_on(tmp_path):
     (archive := carls.Archive(tmp_path)).save(table := new())
+    released = ("_directory", "_keep", "_optimizer_state", "_writer", "_known")
+    archive.__dict__ = {name: vars(archive)[name] for name in released}
     former = (
         pickle.dumps(archive, 0)
-        .replace(b"carls_ops._archive\n", b"carls_ops._archive.archive\n")
+        .replace(b"carls_ops\nArchive", b"carls_ops._archive.archive\nArchive")
         .replace(b"carls_lite._archive.directory", b"carls_ops._archive.directory")
     )
     assert former.count(b"carls_ops._archive.") == 2

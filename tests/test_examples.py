@@ -199,4 +199,4 @@ PAGES = {
 def test_the_code_of_a_page_runs(tmp_path, monkeypatch, blocks):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "page.py").write_text("\n".join(blocks))
-    assert "carls" in runpy.run_path("page.py")
+    assert {"carls", "carls_lite"} & runpy.run_path("page.py").keys()

@@ -61,7 +61,11 @@ def test_an_exports_copy_has_each_rows_count():
     table.assign(["k0"], [[1]], counts=5)
     with coming_and_going(table):
         for _ in range(15):
-            assert set(stock._freeze(table).most_common(2)[1].numpy()) == {5}
+            token = stock.copies.set({})
+            try:
+                assert set(table.most_common(2).counts.numpy()) == {5}
+            finally:
+                stock.copies.reset(token)
 
 
 def test_contents_that_span_many_messages_stay_in_step():

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Set
 from typing import Any, ClassVar, Generic, TypeVar
 
 from carls_lite import _checks, _progress
@@ -28,6 +28,9 @@ class ArchiveOf(Generic[_Table]):
     _TABLE: ClassVar[type]
     _SHARDS: ClassVar[type]  # It makes the `Shards` of a table.
 
+    # The tables of its last save. An earlier release's pickle lacks this.
+    _last_saved: Set[str] = frozenset()
+
     def __init__(
         self,
         directory: str | os.PathLike[str],
@@ -45,7 +48,6 @@ class ArchiveOf(Generic[_Table]):
         self._writer = os.urandom(16).hex()
         # The latest version when it last saved or restored.
         self._known: int | None = None
-        self._last_saved: set[str] = set()
 
     def __repr__(self) -> str:
         return f"<{self._PACKAGE}.Archive {self._directory.path!r}>"
@@ -201,7 +203,7 @@ class ArchiveOf(Generic[_Table]):
 
     def _check_latest(self, names: Collection[str], latest: int, last: Version) -> None:
         """Only one who has all its tables, or has rolled back, may pass over a damaged version."""
-        has_all = self._known == latest and self._last_saved.union(last.tables) <= set(names)
+        has_all = self._known == latest and {*self._last_saved, *last.tables} <= set(names)
         if last.number != latest and not has_all:
             raise DataLossError(
                 f"{self._directory.path}/version-{latest}.json is damaged, so its tables cannot be "

@@ -1,8 +1,8 @@
 #include "kernels/config/proto.h"
 
 #include <tuple>
-#include "absl/strings/str_cat.h"
 
+#include "absl/strings/str_cat.h"
 #include "google/protobuf/descriptor.h"
 #include "google/protobuf/descriptor.pb.h"
 #include "google/protobuf/dynamic_message.h"

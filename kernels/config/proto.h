@@ -51,11 +51,11 @@ class Reflected {
   template <class Message>
   void CopyTo(Message& message) {
     message.ForFields(message,
-                      [this](int number, auto& field) { Get(number, field); });
+                      [&](int number, auto& field) { Get(number, field); });
   }
   template <class Message>
   void CopyFrom(const Message& message) {
-    message.ForFields(message, [this](int number, auto& field) {
+    message.ForFields(message, [&](int number, auto& field) {
       if (!IsUnset(field)) Set(number, field);
     });
   }

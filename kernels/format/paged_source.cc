@@ -37,7 +37,8 @@ class PagedSource : public ByteSource {
     Buffer<char> bytes;
   };
 
-  absl::StatusOr<absl::Span<char>> Fetch(uint64_t number) const {
+  absl::StatusOr<absl::Span<char>> Fetch(uint64_t number) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     Page& page = pages_[number % 2];
     if (page.number != number) {
       const uint64_t start = number * kPageBytes;

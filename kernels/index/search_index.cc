@@ -117,7 +117,8 @@ absl::Status SearchIndex::Refresh(const Instant& rows, News news, bool divide,
     cells_->Insert(changed, threads);
     placed_ += changed.size();
   } while (placed_ < rows.size() && !threads.IsCancelled());
-  if (divided_ |= divide) unfinished_ = !TendCells(*cells_, threads);
+  divided_ |= divide;
+  if (divided_) unfinished_ = !TendCells(*cells_, threads);
   cells_->Tidy();
 
   evidence_.Age(change / (rows.size() + 1));

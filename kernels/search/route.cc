@@ -21,8 +21,7 @@ constexpr float kFirstCaution = 3.5;
 
 Route::Route(const Ranking& ranking, const Outlook& outlook, const Query& query,
              Products products)
-    : ranking_(ranking),
-      outlook_(outlook),
+    : outlook_(outlook),
       query_(query),
       products_(products),
       step_(StepFor(kFirstCaution)),

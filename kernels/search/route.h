@@ -42,7 +42,6 @@ class Route {
   absl::Span<const int32_t> Take();
   bool IsMuchOnRim(const Shortlist& shortlist) const;
 
-  const Ranking& ranking_;
   const Outlook& outlook_;
   const Query& query_;
   Products products_;

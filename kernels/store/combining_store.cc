@@ -107,7 +107,10 @@ absl::Status CombiningStore::Search(const calls::Search& call,
   Waiter own = {call};
   absl::ReleasableMutexLock lock(mutex_);
   waiting_.push_back(&own);
-  const auto may_go = [&] { return own.taken ? own.released : !scanning_; };
+  const auto may_go = [&] {
+    mutex_.AssertReaderHeld();
+    return own.taken ? own.released : !scanning_;
+  };
   mutex_.Await(absl::Condition(&may_go));
   if (own.taken) {
     lock.Release();

@@ -22,6 +22,7 @@ absl::Status LocalStore::Do(const calls::Search& call, const Threads& threads) {
         request, keys, scores, threads);
   CARLS_RETURN_IF_ERROR(CheckPositive("temperature", *request.temperature));
   std::optional<SharedLock> lock(std::in_place, mutex_);
+  mutex_.AssertReaderHeld();  // Clang does not see into an optional.
   const Instant now(rows_, mutex_);
   const Buffer<RowId> excluded =
       rows_->Find(request.filters.exclude->keys, threads);

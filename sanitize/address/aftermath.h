@@ -23,7 +23,7 @@ inline void UseBriefly(Client& table, const Workload& workload, size_t actions,
 // No input may leave a table in a state that a save would lose.
 inline void ExpectSaveLoads(Client& table) {
   ExpectOkOrRefusal(table.Flush({}));
-  const StringSource saved(ValueOf(SaveToString(table, {})));
+  const StringSource saved(Expected(SaveToString(table, {})));
   ExpectOk(LocalTable(table.options(), false).Restore(saved, true, {}),
            "a table loads what it has saved");
 }

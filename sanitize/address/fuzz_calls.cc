@@ -32,7 +32,7 @@ constexpr size_t kFirstCalls = 3;
 std::unique_ptr<Server> OneThreadServer() {
   ServerOptions options = LoopbackServer();
   options.threads = 1;
-  return ValueOf(Server::Start(options));
+  return Expected(Server::Start(options));
 }
 
 // Listens in on a client, so that the valid requests are the real ones. A
@@ -85,9 +85,9 @@ void FuzzRequest(Round& round, Input& input) {
   if (!status.ok()) return ExpectOkOrRefusal(status);
   input.Accepts(status);
   // It may have made a table with a strange config.
-  const auto client = ValueOf(Connection::Create(server->address(), {}));
-  for (const pb::TableInfo& info : ValueOf(client->List({}))) {
-    TableOptions options = ValueOf(ParseTableOptions(info.config));
+  const auto client = Expected(Connection::Create(server->address(), {}));
+  for (const pb::TableInfo& info : Expected(client->List({}))) {
+    TableOptions options = Expected(ParseTableOptions(info.config));
     options.name = info.name;
     Client table = RemoteTable(options, true, server->address());
     UseBriefly(table, workload, 3, round.dice);

@@ -27,7 +27,7 @@ std::string ValidFile(const Workload& workload, Dice dice) {
   for (User::Action action : {&User::TrainLookup, &User::TakeStep,
                               &User::TrainLoss, &User::TrainLookup})
     ExpectOk((user.*action)());
-  return ValueOf(SaveToString(table, one_thread));
+  return Expected(SaveToString(table, one_thread));
 }
 
 absl::Status LoadAndUse(const std::string& file, const Workload& workload,
@@ -72,11 +72,11 @@ void FuzzChanges(Round& round, Input& input) {
         {});
   };
   ExpectOk(user.Fill());
-  const std::string whole = ValueOf(user.SaveVersion(1, 0));
+  const std::string whole = Expected(user.SaveVersion(1, 0));
   const std::string changes = input.FileFor([&] {
     ExpectOk(table.Run(calls::Add{{"12345678"}}, {}));
     ExpectOk(input.variant() == 0 ? user.Remove() : user.Tag());
-    return std::vector{ValueOf(user.SaveVersion(2, 1))};
+    return std::vector{Expected(user.SaveVersion(2, 1))};
   });
   ExpectOk(restore(whole));
   input.Accepts(restore(changes));
@@ -87,7 +87,7 @@ void FuzzChanges(Round& round, Input& input) {
 void FuzzDataDirectory(Round& round, Input& input) {
   const Workload workload = ChooseWorkload(round, Size::kTiny);
   const std::string valid = ValidFile(workload, round.dice.Fork());
-  const auto directory = ValueOf(DataDirectory::Open(round.scratch));
+  const auto directory = Expected(DataDirectory::Open(round.scratch));
   const auto new_log = [&] { return WriteLog(round.scratch, false, [] {}); };
   {
     WriteLog log = new_log();
@@ -99,9 +99,9 @@ void FuzzDataDirectory(Round& round, Input& input) {
     ExpectOk(hosted.Write(5, 7, [&](int64_t) {
       return hosted.store().Run(calls::Add{{"12345678"}}, {});
     }));
-    auto gradients = ValueOf(
-        UnpackGradients(ValueOf(ReadHeader(StringSource(valid))).client.waiting,
-                        workload.options, {}));
+    auto gradients = Expected(UnpackGradients(
+        Expected(ReadHeader(StringSource(valid))).client.waiting,
+        workload.options, {}));
     calls::Apply step = {absl::MakeSpan(gradients)};
     ExpectOk(hosted.Write(
         5, 8, [&](int64_t) { return hosted.store().Run(step, {}); }, nullptr,

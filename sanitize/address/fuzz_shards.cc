@@ -52,7 +52,7 @@ class ShardedTable {
     std::vector<std::string> files(1);
     ShardIndex index;
     for (Client& table : tables) {
-      files.push_back(ValueOf(SaveToString(table, {})));
+      files.push_back(Expected(SaveToString(table, {})));
       index.entries.push_back({files.back().size(), ""});
     }
     ExpectOk(WriteIndex(index, [&](absl::string_view bytes) {
@@ -164,9 +164,9 @@ void DrawAndTrain(ShardedTable& table, User& user, Input& input, Dice& dice) {
       Choose(views, options.key_type, request, positives);
   if (!input.Accepts(sample.status())) return;
   if (request.sampler.shared)
-    return TrainOnFetchedRows(options, ValueOf(std::move(sample)), examples,
+    return TrainOnFetchedRows(options, Expected(std::move(sample)), examples,
                               positives, request, dice);
-  TrainOnScores(options.dim, ValueOf(std::move(sample)), examples, positives,
+  TrainOnScores(options.dim, Expected(std::move(sample)), examples, positives,
                 dice);
 }
 
@@ -208,7 +208,7 @@ struct Trained {
     for (User::Action action :
          {&User::Fill, &User::TrainLookup, &User::TakeStep, &User::TrainLoss})
       ExpectOk((user.*action)());
-    ExpectOk(sharded.Restore(ValueOf(SaveToString(whole, {}))));
+    ExpectOk(sharded.Restore(Expected(SaveToString(whole, {}))));
   }
 
   const Threads one_thread;

@@ -48,7 +48,7 @@ std::string WithoutChecksums(const std::string& file) {
   const StringSource source(file);
   std::vector<std::string> records;
   for (uint64_t offset = 0; offset < source.size();)
-    records.push_back(ValueOf(ReadNext(source, offset)));
+    records.push_back(Expected(ReadNext(source, offset)));
   return absl::StrJoin(records, kBetweenPieces);
 }
 

@@ -24,7 +24,7 @@ inline void ExpectOk(const absl::Status& status,
 }
 
 template <class T>
-T ValueOf(absl::StatusOr<T> result) {
+T Expected(absl::StatusOr<T> result) {
   ExpectOk(result.status());
   return *std::move(result);
 }

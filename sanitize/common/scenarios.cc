@@ -93,11 +93,11 @@ void ShareServer(Round& round) {
   options.data_dir = round.scratch;
   options.save_every_seconds = 0.1;
   options.max_memory = 1 << 30;
-  std::unique_ptr<Server> server = ValueOf(Server::Start(options));
+  std::unique_ptr<Server> server = Expected(Server::Start(options));
   options.port = server->port();
   const auto restart = [&] {
     ExpectOk(server->Stop());
-    server = ValueOf(Server::Start(options));
+    server = Expected(Server::Start(options));
   };
 
   const std::string address = server->address();
@@ -110,7 +110,8 @@ void ShareServer(Round& round) {
     other.min_count = 1;
     RemoteTable(other, true, address);
     Expect(
-        ValueOf(ValueOf(Connection::Create(address, {}))->List({})).size() == 2,
+        Expected(Expected(Connection::Create(address, {}))->List({})).size() ==
+            2,
         "the server lists both tables");
     ExpectOk(TrainTogether(workload, address, round.dice));
     absl::SleepFor(absl::Milliseconds(round.dice.Below(200)));
@@ -119,9 +120,9 @@ void ShareServer(Round& round) {
 
   // A write marks the table as changed, which a draw does not.
   ExpectOk(User(shared, workload, round.dice.Fork(), {}).SetLearningRate());
-  const std::string before = ValueOf(SaveToString(shared, {}));
+  const std::string before = Expected(SaveToString(shared, {}));
   restart();
-  Expect(ValueOf(SaveToString(shared, {})) == before,
+  Expect(Expected(SaveToString(shared, {})) == before,
          "a restart keeps the table");
 }
 

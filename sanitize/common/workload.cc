@@ -15,8 +15,8 @@ constexpr const char* kOptimizers[] = {
     "sgd {}", "adagrad { init_accumulator_value: 0.1 epsilon: 1e-7 }",
     "rowwise_adagrad { init_accumulator_value: 0 epsilon: 1e-7 }",
     "adam { beta_1: 0.9 beta_2: 0.999 epsilon: 1e-7 }",
-    "ftrl { learning_rate_power: -0.6 initial_accumulator_value: 0.1 "
-    "l1_regularization_strength: 0.01 }"};
+    ("ftrl { learning_rate_power: -0.6 initial_accumulator_value: 0.1 "
+     "l1_regularization_strength: 0.01 }")};
 constexpr const char* kValueTypes[] = {"", " value_type: FLOAT16",
                                        " value_type: BFLOAT16"};
 constexpr const char* kInitializers[] = {
@@ -78,7 +78,7 @@ Workload ChooseWorkload(Round& round, Size size) {
       dim = round.dice.OneOf({3, 5});
       break;
   }
-  workload.options = ValueOf(ParseTableOptions(
+  workload.options = Expected(ParseTableOptions(
       FromText(kConfigType, ConfigText(round, dim, workload.vocabulary))));
   workload.options.name = "table";
   return workload;
