@@ -12,6 +12,7 @@ namespace carls {
 absl::Status RemoteStore::SendSteps(const Threads& threads,
                                     StepReport* report) {
   const auto send = [&](MessageStream& stream) {
+    write_mutex_.AssertHeld();
     return SendAll(unanswered_steps_.front().requests, stream);
   };
   const auto receive = [&](const absl::Cord& bytes) -> absl::Status {

@@ -108,8 +108,10 @@ absl::Status HostedTable::Write(
   // A replay has no limit, and would give those keys rows.
   if (store_.turned_away() != turned_away) step = nullptr;
   // From here on, the table and the log differ unless the entry is written.
-  const absl::Status logged =
-      Guarded([&] { return Log(client, sequence, last_removal, step); });
+  const absl::Status logged = Guarded([&] {
+    write_mutex_.AssertHeld();
+    return Log(client, sequence, last_removal, step);
+  });
   if (logged.ok()) return logged;
   log_->Fail(logged);
   return absl::Status(
@@ -130,9 +132,10 @@ absl::Status HostedTable::Log(int64_t client, int64_t sequence,
       step ? step->decay : 0,
       /*synced=*/0,
       follows_};
+  const int64_t since = mark_;
   CARLS_ASSIGN_OR_RETURN(
       mark_, log_->Append(entry, [&](int64_t number, ByteSink sink) {
-        return store_.Log(number, mark_, step, sink);
+        return store_.Log(number, since, step, sink);
       }));
   follows_ = position_ = mark_;
   return log_->Confirm();
@@ -192,6 +195,7 @@ absl::Status HostedTable::SaveIfChanged(
   int64_t writes = 0;
   const auto save_rows = [&](ByteSink sink) {
     std::unique_lock lock(write_mutex_);
+    write_mutex_.AssertHeld();
     ledger = {id_, receipts_.List(), store_.removals().Since(INT64_MIN),
               position_};
     writes = writes_;

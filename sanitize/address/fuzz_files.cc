@@ -84,18 +84,30 @@ void FuzzChanges(Round& round, Input& input) {
   if (workload.options.min_count == 1) ExpectSaveLoads(table);
 }
 
+// A server's files, without its threads.
+struct Kept {
+  explicit Kept(const std::string& path)
+      : log(path, false, [] {}), directory(path, catalog, log, threads) {}
+
+  const Threads threads = {};
+  Catalog catalog;
+  WriteLog log;
+  DataDirectory directory;
+};
+
 void FuzzDataDirectory(Round& round, Input& input) {
   const Workload workload = ChooseWorkload(round, Size::kTiny);
   const std::string valid = ValidFile(workload, round.dice.Fork());
-  const auto directory = Expected(DataDirectory::Open(round.scratch));
-  const auto new_log = [&] { return WriteLog(round.scratch, false, [] {}); };
   {
-    WriteLog log = new_log();
-    HostedTable hosted(workload.options, {7, {{1, 2}, {3, 4}}}, nullptr, &log);
+    Kept kept(round.scratch);
+    ExpectOk(kept.directory.Open());
+    kept.catalog.Adopt(std::make_shared<HostedTable>(
+        workload.options, Ledger{7, {{1, 2}, {3, 4}}}, nullptr, &kept.log));
+    HostedTable& hosted = *kept.catalog.All()[0];
     ExpectOk(hosted.Write(5, 6, [&](int64_t) {
       return hosted.store().Run(calls::Restore{StringSource(valid), true}, {});
     }));
-    ExpectOk(directory->SaveIfChanged(hosted, log, {}));
+    ExpectOk(kept.directory.SaveChanged());
     ExpectOk(hosted.Write(5, 7, [&](int64_t) {
       return hosted.store().Run(calls::Add{{"12345678"}}, {});
     }));
@@ -115,9 +127,7 @@ void FuzzDataDirectory(Round& round, Input& input) {
   Expect(!whole.str().empty(), "the data directory has all its files");
   std::ofstream(paths[input.variant()])
       << input.FileFor([&] { return std::vector{whole.str()}; });
-  WriteLog log = new_log();
-  Catalog catalog;
-  input.Accepts(directory->Load(catalog, log, {}));
+  input.Accepts(Kept(round.scratch).directory.Open());
 }
 
 }  // namespace
