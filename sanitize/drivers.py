@@ -20,7 +20,11 @@ SANITIZERS = {
     "thread": ["-fsanitize=thread"],
 }
 COMPILE_FLAGS = {
-    "address": ["-fsanitize-coverage-ignorelist=sanitize/coverage.txt"],
+    "address": [
+        "-fsanitize-coverage-ignorelist=sanitize/coverage.txt",
+        # Most comparisons are the sanitizers' own, and tracing them would take half of the time.
+        "-fno-sanitize-coverage=trace-cmp,stack-depth",
+    ],
     # Races do not depend on the instruction set, so one is enough.
     "thread": ["-DHWY_COMPILE_ONLY_STATIC"],
 }

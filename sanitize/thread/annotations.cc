@@ -3,10 +3,6 @@
 // its __wrap_ twin.
 #include <sanitizer/tsan_interface.h>
 
-#include <functional>
-#include <memory>
-#include <utility>
-
 #include "absl/synchronization/mutex.h"
 #include "absl/synchronization/notification.h"
 
@@ -37,16 +33,6 @@ void NoteUnlocking(absl::Mutex* mutex, unsigned flags) {
   __tsan_mutex_pre_unlock(mutex, flags);
   __tsan_mutex_post_unlock(mutex, flags);
 }
-
-struct HandedTask {
-  // It must read `task` before it can acquire it.
-  __attribute__((no_sanitize_thread)) void operator()() const {
-    __tsan_acquire(task);
-    (*std::unique_ptr<std::function<void()>>(task))();
-  }
-
-  std::function<void()>* task;
-};
 
 }  // namespace
 
@@ -99,6 +85,17 @@ CARLS_WRAP("_ZN" CARLS_ABSL
   return holds;
 }
 
+CARLS_WRAP("_ZN" CARLS_ABSL
+           "7CondVar10WaitCommonEPNS0_5MutexENS0_"
+           "24synchronization_internal13KernelTimeoutE",
+           bool, WaitForSignal, absl::CondVar* signal, absl::Mutex* mutex,
+           absl::synchronization_internal::KernelTimeout timeout) {
+  NoteUnlocking(mutex, 0);
+  const bool timed_out = RealWaitForSignal(signal, mutex, timeout);
+  NoteLocked(mutex, 0);
+  return timed_out;
+}
+
 CARLS_WRAP("_ZN" CARLS_ABSL "12Notification6NotifyEv", void, Notify,
            absl::Notification* notification) {
   __tsan_release(notification);
@@ -130,13 +127,6 @@ CARLS_WRAP("_ZN" CARLS_ABSL "15BlockingCounter4WaitEv", void, WaitForZero,
            void* counter) {
   RealWaitForZero(counter);
   __tsan_acquire(counter);
-}
-
-CARLS_WRAP("_ZN3tsl6thread10ThreadPool8ScheduleESt8functionIFvvEE", void,
-           Schedule, void* pool, std::function<void()> task) {
-  auto* const handed = new std::function<void()>(std::move(task));
-  __tsan_release(handed);
-  RealSchedule(pool, HandedTask{handed});
 }
 
 }  // namespace carls::sanitize
