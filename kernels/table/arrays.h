@@ -26,9 +26,8 @@ inline Shape WithAxis(Shape shape, int64_t last) {
   return shape;
 }
 
-inline Shape WithoutLastAxis(Shape shape) {
-  shape.pop_back();
-  return shape;
+inline Shape WithoutLastAxis(const Shape& shape) {
+  return Shape(shape.begin(), shape.end() - 1);
 }
 
 inline std::string ShapeText(const Shape& shape) {
