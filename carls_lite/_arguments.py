@@ -118,7 +118,8 @@ def rows(given: Any, owners: Keys, dim: int) -> np.ndarray:
     values = floats("values", _flat(given, owners, 2))
     if values.size == len(owners.flat) == 0:  # An empty list has no last axis.
         return values.reshape(*owners.result_shape, dim)
-    return values
+    # The kernels check them and then store them. Another thread may change the caller's meanwhile.
+    return values.copy() if values is given else values
 
 
 def counts(given: Any, owners: Keys) -> np.ndarray | None:

@@ -4,7 +4,7 @@ import itertools
 import os
 import random
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -66,6 +66,9 @@ class Table:
         )
         name = f"table_{next(_unnamed)}" if name is None else _checks.table_name("name", name)
         self._view = kernels.View(name.encode(), config)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("A carls_lite.Table cannot be pickled or copied. Save it, and open that.")
 
     @classmethod
     def _of(cls, source: Source) -> "Table":
@@ -193,7 +196,10 @@ class Table:
         return self._view.export()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a file for `open` or `carls_ops.Table.load`, whole or not at all."""
+        """Writes a file for `open` or `carls_ops.Table.load`, whole or not at all.
+
+        An opened table has no optimizer's state, so a trainer loads its save with SGD.
+        """
         path = _paths.checked("path", path)
         with _progress.of_files(f"Saving {path}"):
             self._view.save(os.fsencode(path))

@@ -1,4 +1,4 @@
-"""The folders of kernels/ and carls_ops/ are layers, and their seams hold. So does that to TensorFlow."""
+"""The folders of kernels/ and carls_ops/ are layers, and their seams hold."""
 
 import ast
 import graphlib

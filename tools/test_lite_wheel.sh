@@ -22,5 +22,5 @@ environment/bin/pytest --quiet --confcutdir "$checkout/tests/lite" "$@" "$checko
 
 cd "$checkout"
 "$bin/python" -m pytest --quiet --server-command="$scratch/environment/bin/carls-ops" "$@" \
-  -k 'remote or test_log' tests/test_{table,steps,hardest,saving,remote,log}.py
+  --numprocesses 2 -k 'remote or test_log' tests/test_{table,steps,hardest,saving,remote,log}.py
 echo "${wheel#"$checkout"/} works."

@@ -158,6 +158,7 @@ class ArchiveOf(Generic[_Table]):
             self._check_descent(tables, last)
             self._check_generated(tables, last)
             self._check_state_kept(tables, last)
+            self._check_kind_kept(tables, last)
             self._check_carried(last.tables.keys() - tables.keys(), last, verify)
             saved = dict(last.tables)
         try:
@@ -241,6 +242,9 @@ class ArchiveOf(Generic[_Table]):
                     f"{name!r} of {self._directory.path} has an optimizer's state, which this "
                     f"table lacks and would drop. {_remedies(last.tables.keys() - tables.keys())}"
                 )
+
+    def _check_kind_kept(self, tables: Mapping[str, Shards], last: Version) -> None:
+        """A trainer's options are its program's, and may change between runs."""
 
     def _check_carried(self, names: set[str], last: Version, verify: bool) -> None:
         for name in sorted(names):

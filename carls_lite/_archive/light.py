@@ -2,11 +2,13 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from carls_lite._archive.archive import ArchiveOf
-from carls_lite._archive.shards import Chain, Piece, Shard
+from carls_lite._archive.directory import refusal
+from carls_lite._archive.shards import Chain, Piece, Shard, Shards
+from carls_lite._archive.versions import Version
 from carls_lite._native import kernels
 from carls_lite._table import Table
 
@@ -75,3 +77,15 @@ class Archive(ArchiveOf[Table]):
     """
 
     _PACKAGE, _TABLE, _SHARDS = "carls_lite", Table, _Shards
+
+    def _check_kind_kept(self, tables: Mapping[str, Shards], last: Version) -> None:
+        """A job that only edits rows must not change what servers answer for the others."""
+        for name in sorted(tables.keys() & last.tables.keys()):
+            saved, own = map(kernels.traits, (last.tables[name].config, tables[name].config()))
+            for trait, option in (("dtype", "dtype"), ("padding", "padding_key")):
+                if saved[trait] != own[trait]:
+                    raise refusal(
+                        f"{name!r} of {self._directory.path} has another {option} than this table. "
+                        f"Nothing was saved. Make the table with the {option} that `carls-ops "
+                        "inspect` shows, or pass replace=True, which keeps only the given tables."
+                    )

@@ -83,8 +83,8 @@ class Reader(abc.ABC):
         self._held = {name: version.tables[name] for name in missing}
 
     def _name_of_lone(self, version: Version, own: str | None = None) -> str | None:
-        """A table that was not asked for by name takes its namesake, its last, or the only one."""
-        names = [own, *self._names] if own else self._names
+        """A table that was not asked for by name takes its last, its namesake, or the only one."""
+        names = [*self._names, own] if own else self._names
         only = list(version.tables) if len(version.tables) == 1 else []
         found = [name for name in (*names, *only) if name in version.tables]
         return next(iter(found + names), None)

@@ -104,7 +104,7 @@ class Replica(Replicas):
             return view, self.version
 
     def _wanted(self, version: Version) -> dict[str, int]:
-        if name := self._name or self._name_of_lone(version):
+        if name := self._name or next(iter(self._names), None) or self._name_of_lone(version):
             return {name: 1}
         raise ValueError(
             f"table is None, but {self.directory.path} has several: {listed(version.tables)}."

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "absl/algorithm/container.h"
+#include "kernels/platform/clock.h"
 
 namespace carls {
 
@@ -35,7 +36,7 @@ void WaitingStep::Stage(Ticket ticket, Gradient gradient,
   absl::MutexLock lock(mutex_);
   Staged& staged = staged_[ticket.id()];
   staged.gradients.push_back(std::move(gradient));
-  staged.latest = std::chrono::steady_clock::now();
+  staged.latest = TheClock().Now();
   DropAbandoned();
 }
 
@@ -43,7 +44,7 @@ void WaitingStep::Stage(Ticket ticket, Gradient gradient,
 void WaitingStep::DropAbandoned() {
   constexpr size_t kAlwaysKept = 64;
   if (staged_.size() <= kAlwaysKept) return;
-  const auto limit = std::chrono::steady_clock::now() - std::chrono::minutes(5);
+  const auto limit = TheClock().Now() - absl::Minutes(5);
   for (auto at = staged_.begin(); at != staged_.end();)
     at = at->second.latest < limit ? staged_.erase(at) : std::next(at);
 }

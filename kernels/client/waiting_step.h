@@ -1,7 +1,6 @@
 #pragma once
 
 #include <atomic>
-#include <chrono>
 #include <cstdint>
 #include <map>
 #include <vector>
@@ -76,7 +75,7 @@ class WaitingStep {
  private:
   struct Staged {
     std::vector<Gradient> gradients;
-    std::chrono::steady_clock::time_point latest;
+    absl::Time latest;
   };
 
   void DropAbandoned() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

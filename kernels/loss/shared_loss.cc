@@ -51,8 +51,7 @@ void SharedLoss(const Sample& sample, const ExampleLoss& loss, Batch batch,
         const size_t count = end - begin;
         float* coefficients =
             &parts.negative_coefficients[begin * parts.stride];
-        // Until the second product, the inputs' gradients hold the
-        // inputs.
+        // Until the second product, the inputs' gradients hold the inputs.
         float* input_gradients = &parts.input_gradients[begin * dim];
         for (size_t i = 0; i < count; ++i) {
           std::copy_n(&batch.inputs[positives.unmasked[begin + i] * dim], dim,

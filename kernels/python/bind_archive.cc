@@ -52,8 +52,7 @@ void CheckVersionFile(const std::string& path, int64_t mark, bool verify) {
 // Raises if such a table would refuse a key or a value of one of these files.
 void CheckRows(const std::string& name, const std::string& config,
                const ShardFiles& paths) {
-  TableOptions options = ValueOf(ParseTableOptions(config));
-  options.name = name;
+  const TableOptions options = NamedOptions(name, config);
   for (const std::string& path : paths)
     RunOrRaise(Work::kLong, [&](const Threads& threads) {
       CARLS_ASSIGN_OR_RETURN(const auto file, OpenFile(path));

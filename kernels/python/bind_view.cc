@@ -23,12 +23,6 @@ View Loaded(const Load& load) {
   return View(std::move(table));
 }
 
-TableOptions NamedOptions(const std::string& name, const std::string& config) {
-  TableOptions options = ValueOf(ParseTableOptions(config));
-  options.name = name;
-  return options;
-}
-
 // What carls_ops.Table makes of these arguments and of its defaults, for a
 // process that has not imported protobuf. The padding key has the keys' type.
 py::bytes DefaultConfig(int64_t dim, int64_t value_type,

@@ -116,6 +116,8 @@ TEST_F(HandlersTest, AMalformedStepIsRefused) {
          [](auto& r) { r.reference_terms.bytes = Packed<Term>({{-3, 1}}); });
   expect("vector is -1",
          [](auto& r) { r.key_terms.bytes = Packed<Term>({{-1, 1}}); });
+  expect("vector is -1",
+         [](auto& r) { r.reference_terms.bytes = Packed<Term>({{-1, 1}}); });
   expect("not finite",
          [](auto& r) { r.key_terms.bytes = Packed<Term>({{0, INFINITY}}); });
   expect("padding key", [](auto& r) {
@@ -135,6 +137,11 @@ TEST_F(HandlersTest, AMalformedDrawOrLossIsRefused) {
                 [](auto& r) { r.draw.sampler.shared = true; });
   ExpectRefusal("PerExampleLoss", loss_, "offset is inf",
                 [](auto& r) { r.offset = INFINITY; });
+  pb::LossRequest mined = loss_;
+  mined.positives = Letters("ab", 2);
+  mined.hard_counts.bytes = Packed<int32_t>({1});
+  ExpectRefusal("PerExampleLoss", mined, "takes no hard_counts",
+                [](auto& r) { r.sigmoid = true; });
   ExpectRefusal("ExactLoss", loss_, "inputs has 1 bytes",
                 [](auto& r) { r.inputs.bytes = "?"; });
 }

@@ -75,6 +75,12 @@ absl::Status Handle(Rpc<calls::Apply>, const ServerCall& call,
     CARLS_RETURN_IF_ERROR(codec.status());
     CARLS_RETURN_IF_ERROR(
         gradient.CheckAndMeasure(table.options(), call.threads));
+    // Only old files have these, and a replay would read them as those do.
+    for (Term term : gradient.ref_terms) {
+      if (term.vector == Term::kOwnRow)
+        return absl::InvalidArgumentError(
+            "A reference's vector is -1, but must be -2 or at least 0.");
+    }
     // Applying it takes about as much again.
     CARLS_RETURN_IF_ERROR(CheckMemory(2.0 * gradient.bytes(), "This step"));
     gradient.round = request.sequence.value_or(INT64_MAX);

@@ -225,6 +225,10 @@ inline void Carry(Codec& codec, calls::PerExampleLoss& call,
   if (call.request.sampler.shared)
     codec.Require(absl::InvalidArgumentError(
         "The sampler is shared, but must be per example."));
+  if (codec.reading() && call.objective.kind == Objective::Kind::kSigmoid &&
+      call.batch.positives->hard_total() > 0)
+    codec.Require(
+        absl::InvalidArgumentError("The sigmoid loss takes no hard_counts."));
 }
 
 inline void Carry(Codec& codec, calls::PerExampleLoss& call,

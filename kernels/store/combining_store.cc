@@ -94,7 +94,7 @@ bool CombiningStore::IsWorthCombining(const SearchRequest& request) const {
     if (!kind.has_tags() && kind.rule != FilterRule::kNone) return false;
     filter_keys += lists->keys.size();
   }
-  return request.recall == 1 && !request.temperature &&
+  return request.recall == 1 && !request.temperature && request.ranks.empty() &&
          request.k <= kMostSharedK && filter_keys <= kMostFilterKeys &&
          !request.queries.empty() &&
          request.queries.size() <= kMostOwnQueries * dim_ &&

@@ -12,12 +12,12 @@ absl::Status ConvertOwnRows(absl::Span<Gradient> gradients, size_t dim,
                             Store& store, const Threads& threads) {
   const size_t at_once = CeilDiv(1 << 20, dim);
   for (Gradient& gradient : gradients) {
+    const auto is_old = [](Term term) { return term.vector == Term::kOwnRow; };
+    if (std::none_of(gradient.ref_terms.begin(), gradient.ref_terms.end(),
+                     is_old))
+      continue;
     for (size_t first = 0; first < gradient.refs.size(); first += at_once) {
       const auto terms = gradient.ref_terms.span().subspan(first, at_once);
-      const auto is_old = [](Term term) {
-        return term.vector == Term::kOwnRow;
-      };
-      if (std::none_of(terms.begin(), terms.end(), is_old)) continue;
       const Buffer<float> rows(terms.size() * dim);
       const auto refs = gradient.refs.span().subspan(first, at_once);
       CARLS_RETURN_IF_ERROR(store.Run(

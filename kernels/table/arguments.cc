@@ -252,7 +252,8 @@ CheckedAssignment Arguments::ReadAssignment(
                  : shape != needed)
       Refuse(name, " has shape ", ShapeText(shape), ", but must have one ",
              has_rows ? "row" : "number", " for each of keys, of shape ",
-             ShapeText(needed), ".");
+             ShapeText(needed),
+             has_rows ? ". The rows are its last axis." : ".");
   };
   Buffer<Key> checked = ReadKeys(keys, "keys");
   ReadRows(values, "values");

@@ -211,3 +211,31 @@ def test_a_killed_writer_leaves_every_acknowledged_version_whole(tmp_path, reque
                 keys, values = table.to_numpy()
                 assert len(keys) == 200 * len(expected)
                 assert ([expected[key // 200] for key in keys] == values.T).all()
+
+
+@pytest.mark.parametrize("option", [{"dtype": "float16"}, {"padding_key": "<pad>"}])
+def test_a_job_that_edits_rows_does_not_change_their_type_or_padding_unasked(tmp_path, option):
+    Archive(tmp_path).save(table_of([[1]], **option))
+    (archive := Archive(tmp_path)).restore(table := Table(1))
+    with refused(f"another {min(option)} than this table"):
+        archive.save(table)
+    archive.restore(alike := Table(1, **option))
+    assert (archive.save(alike), archive.save(table, replace=True)) == (2, 3)
+
+
+def test_an_opened_table_never_turns_into_another(tmp_path):
+    (archive := Archive(tmp_path)).save({"users": table_of([[1]])})
+    users = carls_lite.open(tmp_path)
+    archive.save({"items": table_of([[2]])}, replace=True)
+    with pytest.raises(carls_lite.NotFoundError, match="no table 'users'"):
+        users.refresh()
+    assert rows_in(users) == {b"k0": [1]}
+
+
+def test_a_follower_keeps_to_its_table_when_its_namesake_is_added(tmp_path):
+    (archive := Archive(tmp_path)).save({"items": (items := table_of([[1]]))})
+    with Archive(tmp_path).follow(follower := Table(1, name="users"), 0.002):
+        items.assign(["k0"], [[2]])
+        archive.save({"items": items, "users": table_of([[3]])})
+        wait_until(lambda: rows_in(follower) != {b"k0": [1]})
+    assert rows_in(follower) == {b"k0": [2]}

@@ -1,5 +1,7 @@
 """A light table can be filled, searched and saved with NumPy alone."""
 
+import copy
+import pickle
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -169,3 +171,9 @@ def test_it_imports_neither_protobuf_nor_tensorflow(tmp_path):
         assert not {"google.protobuf", "tensorflow", "carls_ops"} & set(sys.modules)
     """
     subprocess.run([sys.executable, "-c", code, tmp_path / "tea.carls"], check=True)
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, pickle.dumps])
+def test_a_table_is_not_copied_or_pickled(duplicate):
+    with pytest.raises(TypeError, match="cannot be pickled or copied"):
+        duplicate(carls_lite.Table(1))
