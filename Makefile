@@ -24,7 +24,7 @@ test: build $(VENV)/test.installed
 	$(BIN)/python -m pytest --numprocesses $$(($$(nproc) + 1)) --maxprocesses 4 --dist worksteal $(ARGS)
 
 test-quick: export OPENBLAS_NUM_THREADS ?= 1
-test-quick: export GTEST_FILTER = -ConvergenceTest.*:RecallTest.*
+test-quick: export GTEST_FILTER = -ConvergenceTest.*:RecallTest.*:SamplerTest.*:DiskFaults.*
 test-quick: test-unit $(VENV)/test.installed
 	$(BIN)/python -m pytest --quiet --numprocesses auto -k 'not remote and not sharded' $(ARGS) \
 	  $(patsubst %,tests/test_%.py,table steps losses search public_api)

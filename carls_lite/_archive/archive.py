@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import os
-import re
 from collections.abc import Collection, Iterator, Mapping, Set
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -13,13 +12,12 @@ from carls_lite._archive.directory import Directory, refusal
 from carls_lite._archive.following import following
 from carls_lite._archive.restoring import Restorer, Tables
 from carls_lite._archive.shards import Shards
-from carls_lite._archive.versions import Version, files_of, listed
+from carls_lite._archive.versions import GENERATED_NAME, Version, files_of, listed
 from carls_lite._archive.writing import write_tables
 from carls_lite._errors import DataLossError
 
 _log = logging.getLogger("carls_ops")
 _VERIFY_EVERY = 10
-_GENERATED = re.compile(r"table_[0-9]+")
 _Table = TypeVar("_Table")
 
 
@@ -225,8 +223,8 @@ class ArchiveOf(Generic[_Table]):
     def _check_generated(self, tables: Mapping[str, Shards], last: Version) -> None:
         """A model that is built again in one process gives its unnamed tables other names."""
         others = last.tables.keys() - tables.keys()
-        new = sorted(filter(_GENERATED.fullmatch, tables.keys() - last.tables.keys()))
-        if new and (old := sorted(filter(_GENERATED.fullmatch, others))):
+        new = sorted(filter(GENERATED_NAME.fullmatch, tables.keys() - last.tables.keys()))
+        if new and (old := sorted(filter(GENERATED_NAME.fullmatch, others))):
             raise refusal(
                 f"This save would add {listed(new)} to the archive {self._directory.path} beside "
                 f"{listed(old)}. Those are names of unnamed tables, which change when a model is "

@@ -1,6 +1,7 @@
 """Read-only copies of an archive's tables, for a server or for `open`."""
 
 import contextlib
+import itertools
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -8,7 +9,7 @@ from typing import Any, TypeVar
 
 from carls_lite._archive.directory import Directory
 from carls_lite._archive.reading import Missing, Reader
-from carls_lite._archive.versions import Version, files_of, listed
+from carls_lite._archive.versions import GENERATED_NAME, Version, files_of, listed
 from carls_lite._errors import NotFoundError
 from carls_lite._native import kernels
 
@@ -104,7 +105,9 @@ class Replica(Replicas):
             return view, self.version
 
     def _wanted(self, version: Version) -> dict[str, int]:
-        if name := self._name or next(iter(self._names), None) or self._name_of_lone(version):
+        # It never turns into another table, but an unnamed one is named anew when it is remade.
+        kept = next(itertools.filterfalse(GENERATED_NAME.fullmatch, self._names), None)
+        if name := self._name or kept or self._name_of_lone(version):
             return {name: 1}
         raise ValueError(
             f"table is None, but {self.directory.path} has several: {listed(version.tables)}."

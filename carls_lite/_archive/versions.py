@@ -13,6 +13,9 @@ from carls_lite._errors import DataLossError, with_code
 FORMAT = 1
 ROWS = re.compile(r"([1-9][0-9]{0,17})-[0-9]+-[0-9]+-[0-9a-f]+\.carls")
 
+# That of a table that was given none.
+GENERATED_NAME = re.compile(r"table_[0-9]+")
+
 
 class File(NamedTuple):
     name: str

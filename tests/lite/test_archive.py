@@ -223,7 +223,7 @@ def test_a_job_that_edits_rows_does_not_change_their_type_or_padding_unasked(tmp
     assert (archive.save(alike), archive.save(table, replace=True)) == (2, 3)
 
 
-def test_an_opened_table_never_turns_into_another(tmp_path):
+def test_an_opened_table_with_a_name_never_turns_into_another(tmp_path):
     (archive := Archive(tmp_path)).save({"users": table_of([[1]])})
     users = carls_lite.open(tmp_path)
     archive.save({"items": table_of([[2]])}, replace=True)

@@ -135,13 +135,13 @@ def test_the_command_follows_what_a_light_table_publishes(tmp_path, publish, com
 
 def test_a_follower_without_a_name_keeps_to_its_table_or_else_takes_the_only_one(tmp_path):
     archive = Archive(tmp_path)
-    archive.save(items := table_of([[1, 0]], name="items"))
+    archive.save(items := table_of([[1, 0]]))
     opened = carls_lite.open(tmp_path)
     with archive.follow(own := Table(2), 0.002):
         items.assign(["new"], [[2, 0]])
-        archive.save({"users": table_of([[3, 0]], ["user"]), "items": items})
+        archive.save({"users": table_of([[3, 0]], ["user"]), items.name: items})
         opened.refresh()
         wait_until(lambda: "new" in own and "new" in opened)
-        archive.save(table_of([[4, 0]], ["again"], name="retrained"), replace=True)
+        archive.save(table_of([[4, 0]], ["again"]), replace=True)
         opened.refresh()
         wait_until(lambda: "again" in own and "again" in opened)
