@@ -1,6 +1,7 @@
 """All access to the files of an archive. docs/file-format.md defines them."""
 
 import contextlib
+import math
 import os
 import re
 import threading
@@ -127,16 +128,30 @@ class Directory:
         kept = numbers[-keep:] if keep else numbers
         for number in numbers[: len(numbers) - len(kept)]:
             kernels.remove_file(self._manifest(number))
-        needed = {file.name for number in kept for file in self.read(number).files()}
-        names = set(_paths.names_in(self.path))
-        for name in names - needed:
-            rows = ROWS.fullmatch(name)
-            # Without a lock, the files of no version yet may be another writer's.
-            is_old = rows and int(rows[1]) <= max(numbers, default=0)
-            if is_old or (self._local and (rows or _TEMPORARY.fullmatch(name))):
-                kernels.remove_file(self.path_of(name))
+        names = _paths.names_in(self.path)
+        for name in self._unneeded(names, kept):
+            kernels.remove_file(self.path_of(name))
         if _FIRST_SAVE in names and (numbers or self._local):
             kernels.remove_file(self.path_of(_FIRST_SAVE))
+
+    def _unneeded(self, names: list[str], kept: list[int]) -> list[str]:
+        """As a rule it reads three versions, however many are kept."""
+        # The tidying after their own save, and after the next, has seen to these versions' files.
+        settled, latest = set(kept[:-2]), max(kept, default=0)
+        written_by = {found[0]: int(found[1]) for found in map(ROWS.fullmatch, names) if found}
+        doubtful = {
+            name: number
+            for name, number in written_by.items()
+            # Without a lock, the files of no version yet may be another writer's.
+            if number not in settled and (self._local or number <= latest)
+        }
+        oldest = min(doubtful.values(), default=math.inf)
+        for number in kept:
+            if number >= oldest:  # No version needs a later one's file.
+                for file in self.read(number).files():
+                    doubtful.pop(file.name, None)
+                oldest = min(doubtful.values(), default=math.inf)
+        return [*doubtful, *filter(_TEMPORARY.fullmatch, names if self._local else ())]
 
     def notes(self) -> list[tuple[int, int]]:
         """Returns the origin and the server's id in each. See descent.py."""

@@ -239,3 +239,20 @@ def test_a_follower_keeps_to_its_table_when_its_namesake_is_added(tmp_path):
         archive.save({"items": items, "users": table_of([[3]])})
         wait_until(lambda: rows_in(follower) != {b"k0": [1]})
     assert rows_in(follower) == {b"k0": [2]}
+
+
+@pytest.mark.parametrize("keep", [None, 40])
+def test_a_save_reads_few_versions_however_many_are_kept(tmp_path, monkeypatch, keep):
+    archive, table = Archive(tmp_path, keep=keep), table_of(gaussian(5000, 16))
+    for number in range(60):
+        table.assign(["k0"], gaussian(1, 16, seed=number // 2))
+        archive.save(table)
+    read, numbers = Directory.read, []
+    monkeypatch.setattr(Directory, "read", lambda *call: numbers.append(call[1]) or read(*call))
+    archive.save(table)
+    assert len(set(numbers)) <= 3
+    assert archive.versions() == list(range(62 - (keep or 61), 62))
+    needed = {
+        file.name for version in Directory(str(tmp_path)).readable() for file in version.files()
+    }
+    assert {path.name for path in tmp_path.glob("*.carls")} == needed
