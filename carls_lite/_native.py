@@ -4,6 +4,8 @@ import ctypes
 import functools
 import importlib
 import importlib.util
+import os
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -52,6 +54,9 @@ def _load() -> tuple[str | None, Any]:
     library.release_library_pages()
     return built_for, library
 
+
+if not re.fullmatch(r"([1-9][0-9]{0,8})?", _threads := os.environ.get("CARLS_NUM_THREADS", "")):
+    raise ValueError(f"CARLS_NUM_THREADS is {_threads!r}, but must be a whole number from 1 up.")
 
 BUILT_FOR, kernels = _load()
 

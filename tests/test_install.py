@@ -1,10 +1,13 @@
 """Importing and packaging."""
 
+import os
+
 import pytest
 import tensorflow as tf
 from support import run_python
 
 import carls_ops as carls
+from tools.build import job_count
 
 pytestmark = pytest.mark.one_store
 
@@ -45,3 +48,23 @@ def test_build_info():
     info = carls.build_info()
     assert info["tensorflow"] == tf.__version__
     assert info["instruction_set"] == carls._base.native.kernels.supported_instruction_sets()[0]
+
+
+@pytest.mark.parametrize(
+    ("files", "jobs"),
+    [
+        ({"cpu.max": "max 100000", "memory.max": "max"}, 64),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 64),
+        ({"cpu.max": "150000 100000"}, 2),
+        ({"cpu/cpu.cfs_quota_us": "300000", "cpu/cpu.cfs_period_us": "100000"}, 3),
+        ({"memory.max": 4 << 30}, 4),
+        ({"memory/memory.limit_in_bytes": 1 << 20}, 1),
+    ],
+)
+def test_a_build_keeps_to_a_containers_limits(tmp_path, monkeypatch, files, jobs):
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
+    monkeypatch.setattr(os, "sysconf", lambda _: 1 << 20)
+    assert job_count(tmp_path) == jobs

@@ -3,6 +3,7 @@
 `python -m tools.build FOLDER` writes the built parts of the packages under FOLDER.
 """
 
+import math
 import os
 import shlex
 import shutil
@@ -51,6 +52,23 @@ def units_of(folders: Sequence[str]) -> dict[str, Sequence[str]]:
     return units
 
 
+def job_count(groups: Path = Path("/sys/fs/cgroup")) -> int:
+    """How many compilers the machine has cores and memory for, or the container that this is in."""
+
+    def numbers(*names: str) -> list[int]:
+        """A group without a limit has "max" or -1 for it."""
+        texts = [(groups / name).read_text() for name in names if (groups / name).exists()]
+        return [int(word) for word in " ".join(texts).split() if word.isdigit()]
+
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    memory = min([memory, *numbers("memory.max", "memory/memory.limit_in_bytes")])
+    limits = [len(os.sched_getaffinity(0)), memory // BYTES_PER_JOB]
+    match numbers("cpu.max", "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"):
+        case [quota, period]:
+            limits.append(math.ceil(quota / period))
+    return max(1, min(limits))
+
+
 class Build:
     """Compiles in parallel, and again only what a changed file or flag affects."""
 
@@ -72,9 +90,7 @@ class Build:
         """Returns each unit's object. The later units are the slower, so they start first."""
         links = {name: ROOT / name for name in ("kernels", "sanitize", "tests")}
         links |= {"generated": self.work / "generated", **self.toolchain.header_links}
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        jobs = max(1, min(os.cpu_count() or 1, memory // BYTES_PER_JOB))
-        with tempfile.TemporaryDirectory() as stage, ThreadPoolExecutor(jobs) as pool:
+        with tempfile.TemporaryDirectory() as stage, ThreadPoolExecutor(job_count()) as pool:
             for name, folder in links.items():
                 Path(stage, name).symlink_to(folder)
             started = {

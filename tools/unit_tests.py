@@ -16,7 +16,7 @@ if __name__ == "__main__":
     units = build.units_of(FOLDERS) | {name: files for name, files in tests.items() if files}
     flags = ["-lgmock", "-lgtest_main", "-lgtest", "-ldl", builder.toolchain.rpath_flag]
     program = builder.link("unit_tests", list(builder.compile(units).values()), flags)
-    shards = len(os.sched_getaffinity(0))
+    shards = build.job_count()
     runs = [
         subprocess.Popen(
             [program, "--gtest_brief", *sys.argv[1:]],

@@ -8,7 +8,7 @@
 #include <cstring>
 
 #include "absl/strings/str_format.h"
-#include "kernels/base/available_memory.h"
+#include "kernels/base/machine.h"
 #include "kernels/base/threads.h"
 
 namespace carls {

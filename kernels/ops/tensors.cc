@@ -2,6 +2,7 @@
 
 #include "kernels/base/limits.h"
 #include "kernels/config/config.h"
+#include "kernels/platform/thread_pool.h"
 #include "tensorflow/core/platform/threadpool.h"
 #include "tensorflow/core/util/work_sharder.h"
 
@@ -12,8 +13,8 @@ Threads IntraOpThreads(tf::OpKernelContext* context,
                        Cancellation* cancellation) {
   const auto* pool = context->device()->tensorflow_cpu_worker_threads();
   return Threads(
-      std::max(1,
-               std::min(pool->num_threads, tf::GetPerThreadMaxParallelism())),
+      std::max(1, std::min({pool->num_threads, tf::GetPerThreadMaxParallelism(),
+                            ThreadLimit()})),
       [pool](std::function<void()> task) {
         pool->workers->Schedule(std::move(task));
       },

@@ -3,18 +3,35 @@
 #include <sched.h>
 #include <algorithm>
 #include <cfenv>
+#include <climits>
+#include <cmath>
+#include <cstdlib>
 #include <utility>
 
 #include "absl/functional/bind_front.h"
+#include "absl/strings/numbers.h"
+#include "kernels/base/machine.h"
 #include "kernels/platform/denormals.h"
 
 namespace carls {
 
+int ThreadLimit() {
+  static const int limit = [] {
+    const char* text = std::getenv("CARLS_NUM_THREADS");
+    if (int count; text && absl::SimpleAtoi(text, &count) && count > 0)
+      return count;
+    return static_cast<int>(
+        std::clamp<double>(std::ceil(CoreQuota()), 1, INT_MAX));
+  }();
+  return limit;
+}
+
 int UsableCores() {
   cpu_set_t cores[16];  // One set holds 1,024.
-  if (sched_getaffinity(0, sizeof(cores), cores) == 0)
-    return CPU_COUNT_S(sizeof(cores), cores);
-  return std::max(1u, std::thread::hardware_concurrency());
+  const int count = sched_getaffinity(0, sizeof(cores), cores) == 0
+                        ? CPU_COUNT_S(sizeof(cores), cores)
+                        : std::thread::hardware_concurrency();
+  return std::clamp(count, 1, ThreadLimit());
 }
 
 ThreadPool::ThreadPool(int count)

@@ -10,7 +10,10 @@
 
 namespace carls {
 
-// How many cores this process may use.
+// The most threads that a call should use: CARLS_NUM_THREADS if that is set,
+// or else the cores' time that a container allows. It is read once.
+int ThreadLimit();
+// That, or the cores of this thread's affinity if they are fewer.
 int UsableCores();
 
 // Its threads flush denormals and round to nearest, as TensorFlow's do. Its end
