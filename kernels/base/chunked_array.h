@@ -26,6 +26,18 @@ class ChunkedArray {
            (item & last_in_chunk_) * width_;
   }
 
+  // The same for many items. Those below 0 count as 0.
+  void Locate(absl::Span<const int32_t> items, const void** places) const {
+    if (chunks_.empty()) return;
+    const Pages* const chunks = chunks_.data();
+    const size_t shift = shift_, last = last_in_chunk_, width = width_;
+    for (int32_t given : items) {
+      const size_t item = std::max(given, 0);
+      *places++ =
+          static_cast<T*>(chunks[item >> shift].data()) + (item & last) * width;
+    }
+  }
+
   // How many items lie in one piece from `item` on.
   size_t RunFrom(size_t item) const {
     return chunk_items() - (item & last_in_chunk_);

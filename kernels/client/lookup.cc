@@ -33,7 +33,7 @@ absl::StatusOr<Gradient> LookupGradient(const TableOptions& options,
   const size_t dim = options.dim;
   CARLS_ASSIGN_OR_RETURN(auto contents,
                          LookupMemo::Open(memo, options.key_type));
-  std::vector<Key>& keys = contents.keys.keys;
+  const Keys keys = contents.keys.lists().keys;
   if (upstream.size() != keys.size() * dim) return ForeignMemoError();
   CARLS_RETURN_IF_ERROR(CheckMemory(4.0 * upstream.size(), "This gradient"));
 
@@ -44,12 +44,17 @@ absl::StatusOr<Gradient> LookupGradient(const TableOptions& options,
   sources.reserve(keys.size());
   gradient.key_terms.reserve(keys.size());
   for (size_t i = 0; i < keys.size(); ++i) {
-    if (keys[i] == options.padding_key) continue;
+    if (SameKey(keys[i], options.padding_key)) continue;
     gradient.key_terms.push_back({static_cast<int32_t>(sources.size()), 1});
-    keys[sources.size()] = keys[i];
     sources.push_back(i);
   }
-  gradient.keys = OwnedKeys(Keys(keys).first(sources.size()));
+  if (sources.size() == keys.size()) {
+    gradient.keys = std::move(contents.keys).Own();
+  } else {
+    std::vector<Key> kept(sources.size());
+    for (size_t i = 0; i < kept.size(); ++i) kept[i] = keys[sources[i]];
+    gradient.keys = OwnedKeys(kept);
+  }
   gradient.vectors = Buffer<float>(sources.size() * dim);
   threads.For(sources.size(), Grain(dim), [&](size_t begin, size_t end) {
     for (size_t i = begin; i < end; ++i) {

@@ -126,11 +126,11 @@ absl::StatusOr<Gradient> PoolGradient(
   gradient.known = {Buffer<RowId>::CopyOf(known), memo.header.numbering};
   gradient.vectors = Buffer<float>((starts.size() - 1) * dim);
   gradient.key_terms.resize(bags.keys.size());
-  for (size_t v = 0; v + 1 < starts.size(); ++v) {
-    for (int64_t i = starts[v]; i < starts[v + 1]; ++i)
-      gradient.key_terms[i] = {static_cast<int32_t>(v),
-                               weights.empty() ? 1 : weights[i]};
-  }
+  for (int32_t v = 0; v + size_t{1} < starts.size(); ++v)
+    std::fill_n(&gradient.key_terms[starts[v]], starts[v + 1] - starts[v],
+                Term{v, 1});
+  for (size_t i = 0; i < weights.size(); ++i)
+    gradient.key_terms[i].coefficient = weights[i];
   size_t bag = 0;
   for (const FeatureGradient& feature : features) {
     WriteVectors(feature.upstream, &bags.starts[bag], factors.data() + bag, dim,
@@ -153,7 +153,7 @@ absl::StatusOr<Gradient> PoolGradient(
       bag += feature.upstream.count;
     }
   }
-  gradient.keys = OwnedKeys::FromAdjacent(std::move(memo.keys.keys));
+  gradient.keys = std::move(memo.keys).Own();
   return gradient;
 }
 

@@ -61,7 +61,7 @@ absl::StatusOr<double> NormOfSum(absl::Span<const Gradient> gradients,
     terms.push_back(
         {copies.data(), own_terms, Buffer<RowId>::CopyOf(own_rows)});
   }
-  return Update(nullptr, dim, terms, threads).Norm();
+  return Update(nullptr, dim, numbers.size(), terms, threads).Norm();
 }
 
 }  // namespace carls

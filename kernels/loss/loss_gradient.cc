@@ -264,7 +264,7 @@ absl::Status FetchedRowsGradient(const TableOptions& options, Backward pass,
   pass.rows = &rows;
   LossGradient gradient(memo, options, pass, threads);
   if (memo.header.negatives != Negatives::kShared || !gradient.Fits() ||
-      to_listed_rows.size() != memo.keys.keys.size() * options.dim ||
+      to_listed_rows.size() != memo.keys.lists().keys.size() * options.dim ||
       to_negative_rows.size() != std::get<4>(memo.arrays).size() * options.dim)
     return ForeignMemoError();
   gradient.Run(offset_gradient);

@@ -53,7 +53,8 @@ struct ChangeSet {
   bool all_recounted = false;
   // The rows whose tags may have changed.
   absl::Span<const RowId> retagged;
-  // The rows that were counted, added or assigned, the latest last.
+  // The rows that were counted, added or assigned, under max_size the latest
+  // last.
   absl::Span<const RowId> used;
   // In the order of their removal, each by its number at that moment.
   absl::Span<const RemovedRow> removed;

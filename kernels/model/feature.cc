@@ -2,7 +2,9 @@
 
 #include <charconv>
 
+#include "absl/algorithm/container.h"
 #include "kernels/base/status.h"
+#include "kernels/simd/vectors.h"
 
 namespace carls {
 namespace {
@@ -120,9 +122,16 @@ absl::StatusOr<Bags> Bags::Of(absl::Span<const Feature> features,
         count, " lists, but may have ", kMaxBatch, " of each."));
   }
   CARLS_RETURN_IF_ERROR(CheckMemory(40 * keys + 12.0 * count, "This lookup"));
-  bags.keys_ = Buffer<Key>(keys);
   bags.starts_.reserve(count + 1);
   bags.factors_.reserve(count);
+  if (features.size() == 1 &&
+      bags.Adopt(features[0], options.padding_key, keep_padding))
+    return bags;
+  if (options.key_type == KeyType::kInt64) {
+    bags.keys_ = Keys::Of((bags.integers_ = Buffer<int64_t>(keys)).span());
+  } else {
+    bags.keys_ = (bags.strings_ = Buffer<Key>(keys)).span();
+  }
   for (const Feature& feature : features) {
     if (feature.MakesKeys()) {
       CARLS_RETURN_IF_ERROR(bags.AppendMade(feature, options, keep_padding));
@@ -134,16 +143,38 @@ absl::StatusOr<Bags> Bags::Of(absl::Span<const Feature> features,
   return bags;
 }
 
+bool Bags::Adopt(const Feature& feature, Key padding, bool keep_padding) {
+  const Column& column = feature.columns[0];
+  if (feature.MakesKeys()) return false;
+  if (column.type == KeyType::kInt64) {
+    if (!keep_padding && simd::Contains(column.integers.data(), column.size(),
+                                        Int64Value(padding)))
+      return false;
+    keys_ = Keys::Of(column.integers);
+  } else {
+    if (!keep_padding && absl::c_linear_search(column.strings, padding))
+      return false;
+    keys_ = column.strings;
+  }
+  starts_.resize(feature.bag_count + 1);
+  for (size_t bag = 0; bag < starts_.size(); ++bag)
+    starts_[bag] = column.StartOf(bag);
+  for (size_t i = 0; weighted_ && i < keys_.size(); ++i)
+    AppendWeight(feature, i);
+  AppendFactors(feature);
+  return true;
+}
+
 void Bags::AppendGiven(const Feature& feature, Key padding, bool keep_padding) {
   const Column column = feature.columns[0];
-  Key* const keys = keys_.data();
-  const auto append = [&](const auto is_padding, const auto key_at) {
+  const auto append = [&](const auto* given, const auto blank, auto* keys) {
+    const auto is_padding = [&](size_t i) { return given[i] == blank; };
     size_t count = starts_.back();
     for (size_t bag = 0, i = 0; bag < feature.bag_count; ++bag) {
       const size_t begin = i, end = column.StartOf(bag + 1);
       for (; i < end; ++i) {
         const bool kept = keep_padding | !is_padding(i);
-        keys[count] = key_at(i);
+        keys[count] = given[i];
         count += kept;
       }
       for (size_t source = begin; weighted_ && source < end; ++source) {
@@ -153,14 +184,9 @@ void Bags::AppendGiven(const Feature& feature, Key padding, bool keep_padding) {
     }
   };
   if (column.type == KeyType::kInt64) {
-    append([given = column.integers.data(), value = Int64Value(padding)](
-               size_t i) { return given[i] == value; },
-           [given = column.integers.data()](size_t i) {
-             return Int64Key(given[i]);
-           });
+    append(column.integers.data(), Int64Value(padding), integers_.data());
   } else {
-    append([&](size_t i) { return column.strings[i] == padding; },
-           [&](size_t i) { return column.strings[i]; });
+    append(column.strings.data(), padding, strings_.data());
   }
 }
 
@@ -194,7 +220,7 @@ absl::Status Bags::AppendMade(const Feature& feature,
       }
       const Key key = padding ? options.padding_key : maker.key();
       if (!keep_padding && SameKey(key, options.padding_key)) continue;
-      CARLS_ASSIGN_OR_RETURN(keys_[count++], Keep(key));
+      CARLS_RETURN_IF_ERROR(Keep(key, count++));
       const size_t c = feature.weighted_column;
       if (weighted_) AppendWeight(feature, lists[c][places[c]]);
     }
@@ -219,7 +245,11 @@ void Bags::AppendFactors(const Feature& feature) {
   }
 }
 
-absl::StatusOr<Key> Bags::Keep(Key made) {
+absl::Status Bags::Keep(Key made, size_t place) {
+  if (keys_.integers()) {
+    integers_[place] = Int64Value(made);
+    return absl::OkStatus();
+  }
   if (made.size() > kMaxKeyBytes)
     return CheckRange("The length of a key with its prefix or cross",
                       made.size(), 0, kMaxKeyBytes);
@@ -229,10 +259,10 @@ absl::StatusOr<Key> Bags::Keep(Key made) {
     CARLS_RETURN_IF_ERROR(CheckMemory(bytes, "Making these keys"));
     room_ = blocks_.emplace_back(bytes).span();
   }
-  const Key kept(room_.data(), made.size());
+  strings_[place] = Key(room_.data(), made.size());
   CopyKey(made, room_.data());
   room_.remove_prefix(made.size());
-  return kept;
+  return absl::OkStatus();
 }
 
 }  // namespace carls

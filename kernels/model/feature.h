@@ -21,7 +21,7 @@ struct Column {
 
   KeyType type = KeyType::kString;
   absl::Span<const int64_t> integers;
-  Keys strings;
+  absl::Span<const Key> strings;
   // Row splits, or else every list has `width` keys.
   absl::Span<const int64_t> splits;
   size_t width = 0;
@@ -51,9 +51,7 @@ class Bags {
                                  const TableOptions& options,
                                  bool keep_padding = false);
 
-  KeyLists lists() const {
-    return {keys_.span().first(starts_.back()), starts_};
-  }
+  KeyLists lists() const { return {keys_.first(starts_.back()), starts_}; }
   absl::Span<const float> factors() const { return factors_; }
   // For each key, unless no feature has weights: its weight, and where its
   // feature's weights have it.
@@ -61,15 +59,20 @@ class Bags {
   absl::Span<const uint32_t> sources() const { return sources_; }
 
  private:
+  // Whether the feature's keys serve as they lie. If so, it takes them.
+  bool Adopt(const Feature& feature, Key padding, bool keep_padding);
   void AppendGiven(const Feature& feature, Key padding, bool keep_padding);
   absl::Status AppendMade(const Feature& feature, const TableOptions& options,
                           bool keep_padding);
   void AppendWeight(const Feature& feature, size_t source);
   void AppendFactors(const Feature& feature);
-  absl::StatusOr<Key> Keep(Key made);
+  absl::Status Keep(Key made, size_t place);
 
   bool weighted_ = false;
-  Buffer<Key> keys_;
+  // Unless they were adopted, they are in the buffer of the table's type.
+  Keys keys_;
+  Buffer<int64_t> integers_;
+  Buffer<Key> strings_;
   std::vector<int64_t> starts_ = {0};
   std::vector<float> factors_;
   std::vector<float> weights_;

@@ -4,6 +4,7 @@
 
 #include <cstring>
 #include <functional>
+#include <iterator>
 #include <vector>
 
 #include "kernels/base/fingerprint.h"
@@ -16,7 +17,6 @@ namespace carls {
 enum class KeyType { kString = 0, kInt64 = 1 };
 
 using Key = absl::string_view;
-using Keys = absl::Span<const Key>;
 
 // Receives the key for one place of a result. May be called from several
 // threads at once, for different places.
@@ -32,6 +32,92 @@ inline int64_t Int64Value(Key key) {
   std::memcpy(&value, key.data(), sizeof(value));
   return value;
 }
+
+// Keys that lie elsewhere, as in a span: either views of them, or int64 keys
+// side by side, which need no views.
+class Keys {
+ public:
+  class Iterator;
+  using value_type = Key;
+
+  Keys() = default;
+  template <class Views, class = std::enable_if_t<std::is_convertible_v<
+                             const Views&, absl::Span<const Key>>>>
+  Keys(const Views& views) : Keys(std::data(views), std::size(views)) {}
+  Keys(std::initializer_list<Key> views) : Keys(views.begin(), views.size()) {}
+  Keys(const Key* views, size_t size) : views_(views), size_(size) {}
+  static Keys Of(absl::Span<const int64_t> integers) {
+    Keys keys(nullptr, integers.size());
+    keys.integers_ = integers.data();
+    return keys;
+  }
+
+  size_t size() const { return size_; }
+  bool empty() const { return size_ == 0; }
+  // Null unless they lie side by side.
+  const int64_t* integers() const { return integers_; }
+  // Null if they do.
+  const Key* views() const { return views_; }
+  Key operator[](size_t i) const {
+    return integers_ ? Int64Key(integers_[i]) : views_[i];
+  }
+  Iterator begin() const;
+  Iterator end() const;
+
+  Keys subspan(size_t first, size_t most = SIZE_MAX) const {
+    Keys part = *this;
+    integers_ ? void(part.integers_ += first) : void(part.views_ += first);
+    part.size_ = std::min(most, size_ - first);
+    return part;
+  }
+  Keys first(size_t count) const { return subspan(0, count); }
+
+ private:
+  const Key* views_ = nullptr;
+  const int64_t* integers_ = nullptr;
+  size_t size_ = 0;
+};
+
+class Keys::Iterator {
+ public:
+  using iterator_category = std::forward_iterator_tag;
+  using value_type = Key;
+  using difference_type = ptrdiff_t;
+  using pointer = void;
+  using reference = Key;
+
+  Iterator(Keys keys, size_t place) : keys_(keys), place_(place) {}
+
+  Key operator*() const { return keys_[place_]; }
+  Iterator& operator++() { return ++place_, *this; }
+  bool operator==(const Iterator& b) const { return place_ == b.place_; }
+  bool operator!=(const Iterator& b) const { return place_ != b.place_; }
+
+ private:
+  Keys keys_;
+  size_t place_;
+};
+
+inline Keys::Iterator Keys::begin() const { return {*this, 0}; }
+inline Keys::Iterator Keys::end() const { return {*this, size_}; }
+
+// Keys with the views that they need, but not their bytes.
+class ViewedKeys {
+ public:
+  ViewedKeys() = default;
+  ViewedKeys(Buffer<Key> views)
+      : views_(std::move(views)), keys_(views_.span()) {}
+  explicit ViewedKeys(absl::Span<const int64_t> integers)
+      : keys_(Keys::Of(integers)) {}
+
+  Keys span() const { return keys_; }
+  size_t size() const { return keys_.size(); }
+  Key operator[](size_t i) const { return keys_[i]; }
+
+ private:
+  Buffer<Key> views_;
+  Keys keys_;
+};
 
 // As a == b. The library's comparison reads on past a short key, which can
 // cost a cache miss.
@@ -125,39 +211,37 @@ struct KeyListViews {
 class OwnedKeys {
  public:
   OwnedKeys() = default;
+  explicit OwnedKeys(Buffer<int64_t> integers)
+      : integers_(std::move(integers)) {}
   explicit OwnedKeys(Keys keys) {
+    if (keys.integers()) {
+      integers_ = Buffer<int64_t>::CopyOf({keys.integers(), keys.size()});
+      return;
+    }
     size_t total = 0;
     for (Key key : keys) total += key.size();
     bytes_ = Buffer<char>(total);
-    keys_.reserve(keys.size());
+    views_.reserve(keys.size());
     char* next = bytes_.data();
     for (Key key : keys) {
-      keys_.emplace_back(next, key.size());
+      views_.emplace_back(next, key.size());
       next = CopyKey(key, next);
     }
   }
-  // `keys` refer to `bytes`.
-  OwnedKeys(Buffer<char> bytes, std::vector<Key> keys)
-      : bytes_(std::move(bytes)), keys_(std::move(keys)) {}
-  // For keys that lie one after the other, as SplitKeys gives them.
-  static OwnedKeys FromAdjacent(std::vector<Key> keys) {
-    if (keys.empty()) return {};
-    const char* const first = keys.front().data();
-    auto bytes = Buffer<char>::CopyOf(
-        {first,
-         static_cast<size_t>(keys.back().data() + keys.back().size() - first)});
-    for (Key& key : keys)
-      key = Key(bytes.data() + (key.data() - first), key.size());
-    return OwnedKeys(std::move(bytes), std::move(keys));
-  }
+  // `views` refer to `bytes`.
+  OwnedKeys(Buffer<char> bytes, std::vector<Key> views)
+      : bytes_(std::move(bytes)), views_(std::move(views)) {}
   OwnedKeys(OwnedKeys&&) = default;
   OwnedKeys& operator=(OwnedKeys&&) = default;
 
-  Keys keys() const { return keys_; }
+  Keys keys() const {
+    return integers_.data() ? Keys::Of(integers_.span()) : views_;
+  }
 
  private:
+  Buffer<int64_t> integers_;
   Buffer<char> bytes_;
-  std::vector<Key> keys_;
+  std::vector<Key> views_;
 };
 
 // Rows are numbered densely. Removing one gives its number to the last row.

@@ -22,10 +22,22 @@ using AllocateMemo = absl::FunctionRef<absl::StatusOr<char*>(size_t bytes)>;
 
 absl::Status ForeignMemoError();
 
+// It refers to the packed keys.
+struct UnpackedKeys {
+  KeyLists lists() const {
+    return {integers.empty() ? views : integers, starts};
+  }
+  // Takes the views away.
+  OwnedKeys Own() &&;
+
+  absl::Span<const int64_t> starts;
+  Keys integers;
+  std::vector<Key> views;
+};
+
 size_t PackedSize(KeyLists lists);
 void PackKeys(KeyLists lists, char* out);
-// The result refers to `packed`.
-absl::StatusOr<KeyListViews> UnpackKeys(absl::Span<const char> packed,
+absl::StatusOr<UnpackedKeys> UnpackKeys(absl::Span<const char> packed,
                                         KeyType type);
 
 // A header, lists of keys, and an array of each T.
@@ -34,7 +46,7 @@ class PackedArrays {
  public:
   struct Contents {
     Header header;
-    KeyListViews keys;
+    UnpackedKeys keys;
     std::tuple<absl::Span<const T>...> arrays;
   };
 
@@ -74,7 +86,7 @@ class PackedArrays {
     }
     const Section packed = start.sections[0];
     CARLS_ASSIGN_OR_RETURN(
-        KeyListViews keys,
+        UnpackedKeys keys,
         UnpackKeys({memo.data() + packed.offset, packed.size}, type));
     return Contents{start.header, std::move(keys),
                     Arrays<const T...>(memo.data(), start,

@@ -30,7 +30,7 @@ struct LookupOp : TableOp {
   const bool count = Attr<bool>(def(), "count");
 
   void Run(const Call& call) const override {
-    const Buffer<Key> keys = call.table().Lookup(
+    const ViewedKeys keys = call.table().Lookup(
         call.KeyArrayOf(2), call.ReadUnknown(unknown), call, call.threads());
     call.OutputScalars(2, 0.0f);
     Raise(call.IsNeeded(1) ? WriteLookupMemo(call.client(), keys.span(), count,

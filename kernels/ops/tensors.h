@@ -83,7 +83,7 @@ class Tensors : public Results {
   int64_t ReadCount(int index, absl::string_view name) const;
   // `index` is that of the temperature.
   Similarity ReadSimilarity(int index, bool cosine) const;
-  Buffer<Key> ReadKeys(int index, absl::string_view name = "keys") const {
+  ViewedKeys ReadKeys(int index, absl::string_view name = "keys") const {
     return arguments().ReadKeys(KeyArrayOf(index), name);
   }
   // Returns their shape, less the last axis.

@@ -73,7 +73,7 @@ py::array LookupKeys(const View& view, GivenKeys keys, bool initial_values) {
 py::array StoredRows(const View& view, GivenKeys given) {
   ViewCall call(view);
   const NumpyKeys copy = call.KeysOf(std::move(given));
-  Buffer<Key> keys;
+  ViewedKeys keys;
   call.Run([&](auto& threads) {
     keys =
         call.table.Lookup(copy.array(), Unknown::kNaN, call.results, threads);

@@ -56,14 +56,15 @@ Buffer<RowId> LiveRows::FindAndRead(Keys keys, Unknown unknown, float* values,
                                     const Threads& threads) const {
   const size_t dim = options_.dim;
   Buffer<RowId> found(keys.size());
+  const size_t distance = simd::PrefetchDistance(dim);
   threads.For(keys.size(), Grain(dim), [&](size_t begin, size_t end) {
-    rows_->Find(
-        keys.subspan(begin, end - begin),
-        [&](RowId row) { rows_->storage().Prefetch(row); },
-        [&](size_t i, RowId row) {
-          found[i += begin] = row;
-          Read(keys[i], row, unknown, values + i * dim);
-        });
+    rows_->FindInto(keys.subspan(begin, end - begin), &found[begin]);
+    for (size_t i = begin, fetched = begin; i < end; ++i) {
+      for (; fetched < std::min(end, i + distance); ++fetched) {
+        if (found[fetched] != kNoRow) rows_->storage().Prefetch(found[fetched]);
+      }
+      Read(keys[i], found[i], unknown, values + i * dim);
+    }
   });
   return found;
 }
@@ -77,7 +78,8 @@ absl::StatusOr<Buffer<RowId>> Edit::FindOrAdd(Keys keys, const Threads& threads,
   // A record and a place in the index, and a copy of a key that is long.
   double key_bytes = 0;
   size_t missing = 0;
-  for (size_t i = 0; i < keys.size(); ++i) {
+  for (size_t i = 0, left = std::count(found.begin(), found.end(), kNoRow);
+       left > 0; left -= found[i++] == kNoRow) {
     if (found[i] != kNoRow || keys[i] == options.padding_key) continue;
     key_bytes += Rows::kRowOverhead + keys[i].size();
     ++missing;

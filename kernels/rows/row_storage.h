@@ -33,7 +33,11 @@ class RowStorage {
   const char* Stored(RowId row, Part part = kValues) const {
     return parts_[part][row];
   }
-  // For pointers that Stored gave.
+  // The same for many rows' values. It takes kNoRow for the first row.
+  void Locate(absl::Span<const RowId> rows, const void** stored) const {
+    parts_[kValues].Locate(rows, stored);
+  }
+  // For pointers that these gave.
   simd::StoredRows View(const void* const* rows) const {
     return {type(), width(kValues), rows};
   }

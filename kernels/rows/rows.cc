@@ -1,20 +1,6 @@
 #include "kernels/rows/rows.h"
 
 namespace carls {
-namespace {
-
-template <class T, class Visit>
-void ForItems(ChunkedArray<T>& array, absl::Span<const RowId> rows,
-              const Visit& visit) {
-  constexpr size_t kAhead = 32;
-  for (size_t i = 0; i < rows.size(); ++i) {
-    if (i + kAhead < rows.size() && rows[i + kAhead] != kNoRow)
-      simd::PrefetchLine(array[rows[i + kAhead]]);
-    if (rows[i] != kNoRow) visit(*array[rows[i]]);
-  }
-}
-
-}  // namespace
 
 Rows::Rows(const TableOptions& options)
     : key_type_(options.key_type),
@@ -36,79 +22,22 @@ Rows::~Rows() {
   }
 }
 
-RowId Rows::Find(Key key, uint64_t fingerprint) const {
-  return index_.Find(fingerprint,
-                     [&](RowId row) { return SameKey(this->key(row), key); });
-}
-
-Buffer<RowId> Rows::Find(Keys keys, const Threads& threads) const {
-  Buffer<RowId> rows(keys.size());
-  threads.For(keys.size(), Grain(0) / 4, [&](size_t begin, size_t end) {
-    Find(
-        keys.subspan(begin, end - begin), [](RowId) {},
-        [own = &rows[begin]](size_t i, RowId row) { own[i] = row; });
-  });
-  return rows;
-}
-
-Buffer<RowId> Rows::Find(Keys keys, const KnownRows& known,
-                         const Threads& threads) const {
-  const auto is_open = [size = static_cast<uint32_t>(size_)](uint32_t row) {
-    return row >= size;
-  };
-  // Keys that had no row may have one now, and many are quicker found together.
-  if (known.numbering != numbering_ || known.rows.size() != keys.size() ||
-      8 * static_cast<size_t>(
-              std::count_if(known.rows.begin(), known.rows.end(), is_open)) >
-          keys.size())
-    return Find(keys, threads);
-  Buffer<RowId> rows(keys.size());
-  for (size_t i = 0; i < keys.size(); ++i)
-    rows[i] = is_open(known.rows[i]) ? Find(keys[i], Fingerprint(keys[i]))
-                                     : known.rows[i];
-  return rows;
-}
-
-void Rows::CountOnce(absl::Span<const RowId> rows) {
-  ForItems(records_, rows, [](Record& record) { ++record.count; });
+void Rows::Count(absl::Span<const simd::RowUpdate> rows, const uint32_t* uses) {
+  for (size_t i = 0; i < rows.size(); ++i) {
+    if (uses[i] > 0) PrefetchRecord(rows[i].number);
+  }
+  for (size_t i = 0; i < rows.size(); ++i) {
+    if (uses[i] > 0) records_[rows[i].number]->count += uses[i];
+  }
 }
 
 void Rows::Date(absl::Span<const RowId> rows, uint32_t clock) {
-  ForItems(last_seen_, rows, [clock](uint32_t& time) { time = clock; });
-}
-
-Buffer<RowId> Rows::Find(absl::Span<const RowRef> refs,
-                         const Threads& threads) const {
-  constexpr size_t kAhead = 16;
-  const auto in_range = [&](RowRef ref) {
-    return ref.row >= 0 && ref.row < size_;
-  };
-  Buffer<RowId> found(refs.size());
-  threads.For(refs.size(), 8 * Grain(0), [&](size_t begin, size_t end) {
-    for (size_t i = begin; i < end; ++i) {
-      if (refs[i].numbering == numbering_ && in_range(refs[i])) {
-        found[i] = refs[i].row;
-        continue;
-      }
-      if (i + kAhead < end && in_range(refs[i + kAhead]))
-        PrefetchRecord(refs[i + kAhead].row);
-      found[i] = Find(refs[i]);
-    }
-  });
-  return found;
-}
-
-RowId Rows::Find(RowRef ref) const {
-  if (ref.row < 0) return kNoRow;
-  if (ref.row < size_ && records_[ref.row]->fingerprint == ref.fingerprint)
-    return ref.row;
-  return FindFingerprint(ref.fingerprint);
-}
-
-RowId Rows::FindFingerprint(uint64_t fingerprint) const {
-  return index_.Find(fingerprint, [&](RowId row) {
-    return records_[row]->fingerprint == fingerprint;
-  });
+  constexpr size_t kAhead = 32;
+  for (size_t i = 0; i < rows.size(); ++i) {
+    if (i + kAhead < rows.size() && rows[i + kAhead] != kNoRow)
+      simd::PrefetchLine(last_seen_[rows[i + kAhead]]);
+    if (rows[i] != kNoRow) set_last_seen(rows[i], clock);
+  }
 }
 
 void Rows::AppendMissing(Keys keys, Key padding, RowId* rows) {
@@ -171,6 +100,7 @@ void Rows::Remove(absl::Span<RemovedRow> rows) {
     tags_.Remove(row, last = --size_);
     if (row == last) continue;
     record = *records_[last];
+    ForgetPlace(record);
     index_.Renumber(record.fingerprint, last, row);
     set_last_seen(row, last_seen(last));
     storage_.Copy(storage_, last, row);
@@ -223,12 +153,19 @@ void Rows::Overwrite(Rows& source, absl::Span<const RowId> places, RowId size) {
 void Rows::EraseKey(RowId row) {
   const Record& record = *records_[row];
   index_.Erase(record.fingerprint, row);
+  ForgetPlace(record);
   if (!record.spilled()) return;
   delete[] record.outside.data;
   spilled_bytes_ -= record.outside.size;
 }
 
+void Rows::ForgetPlace(const Record& record) {
+  if (key_type_ == KeyType::kInt64)
+    direct_.Note(Int64Value(record.key()), kNoRow);
+}
+
 void Rows::Reserve(size_t rows) {
+  if (key_type_ == KeyType::kInt64) direct_.Reserve(rows);
   records_.Reserve(rows);
   last_seen_.Reserve(rows);
   storage_.Reserve(rows);
@@ -265,7 +202,9 @@ bool Rows::ShrinkIfSparse() {
   last_seen_.ShrinkTo(size_);
   storage_.ShrinkTo(size_);
   high_water_ = size_;
+  direct_ = {};
   try {
+    Reserve(size_);
     KeyIndex index;
     for (RowId row = 0; row < size_; ++row)
       index.Insert(records_[row]->fingerprint, row);

@@ -8,6 +8,7 @@
 #include "kernels/base/threads.h"
 #include "kernels/model/change_set.h"
 #include "kernels/model/options.h"
+#include "kernels/rows/direct_index.h"
 #include "kernels/rows/key_index.h"
 #include "kernels/rows/row_storage.h"
 #include "kernels/rows/sketch.h"
@@ -58,8 +59,9 @@ class Rows {
   void set_count(RowId row, int64_t count) { records_[row]->count = count; }
   uint32_t last_seen(RowId row) const { return *last_seen_[row]; }
   void set_last_seen(RowId row, uint32_t clock) { *last_seen_[row] = clock; }
-  // These two take a list that may repeat a row, and may hold kNoRow.
-  void CountOnce(absl::Span<const RowId> rows);
+  // Threads may count different rows at once.
+  void Count(absl::Span<const simd::RowUpdate> rows, const uint32_t* uses);
+  // The list may repeat a row, and may hold kNoRow.
   void Date(absl::Span<const RowId> rows, uint32_t clock);
   const RowStorage& storage() const { return storage_; }
   RowStorage& storage() { return storage_; }
@@ -75,11 +77,9 @@ class Rows {
   // Prefetches the key, reference and count.
   void PrefetchRecord(RowId row) const { simd::PrefetchLine(records_[row]); }
 
-  // Calls found(i, row or kNoRow) for each key in turn. Some way ahead of that,
-  // it calls expect(row) with what will nearly always be the row.
-  template <class Expect, class Found>
-  void Find(Keys keys, const Expect& expect, const Found& found) const;
-  // Each key's row, or kNoRow.
+  // Writes each key's row, or kNoRow. Returns how many have none.
+  size_t FindInto(Keys keys, RowId* rows) const;
+  // The same, on all threads.
   Buffer<RowId> Find(Keys keys, const Threads& threads) const;
   // The same, but quicker if what is `known` of the keys still holds.
   Buffer<RowId> Find(Keys keys, const KnownRows& known,
@@ -139,8 +139,10 @@ class Rows {
   // Shows these rows to the witnesses. An Edit does so for the rows that change
   // in place, and Remove and Overwrite for those that move or go.
   void WillChange(absl::Span<const RowId> rows) const;
-  template <bool kIntegers, class Expect, class Found>
-  void FindAll(Keys keys, const Expect& expect, const Found& found) const;
+  template <class Given>
+  size_t FindByHash(const Given* keys, size_t count, RowId* rows) const;
+  size_t FindIntegers(absl::Span<const int64_t> keys, RowId* rows) const;
+  void ForgetPlace(const Record& record);
   RowId Find(Key key, uint64_t fingerprint) const;
   RowId Find(RowRef ref) const;
   RowId Append(Key key, uint64_t fingerprint);
@@ -158,6 +160,7 @@ class Rows {
   uint32_t numbering_ = std::random_device()() | 1;
   int64_t spilled_bytes_ = 0;
   KeyIndex index_;
+  DirectIndex direct_;
   ChunkedArray<Record> records_;
   ChunkedArray<uint32_t> last_seen_;
   RowStorage storage_;
@@ -166,62 +169,5 @@ class Rows {
   mutable absl::Mutex witnesses_mutex_;
   mutable std::vector<Witness*> witnesses_ ABSL_GUARDED_BY(witnesses_mutex_);
 };
-
-template <class Expect, class Found>
-void Rows::Find(Keys keys, const Expect& expect, const Found& found) const {
-  key_type_ == KeyType::kInt64 ? FindAll<true>(keys, expect, found)
-                               : FindAll<false>(keys, expect, found);
-}
-
-template <bool kIntegers, class Expect, class Found>
-void Rows::FindAll(Keys keys, const Expect& expect, const Found& found) const {
-  // A length that the compiler knows saves many instructions.
-  const auto key_at = [keys](size_t i) {
-    return kIntegers ? Key(keys[i].data(), sizeof(int64_t)) : keys[i];
-  };
-  const auto key_of = [](const Record* record) {
-    return kIntegers ? Key(record->inside, sizeof(int64_t)) : record->key();
-  };
-  // Three stages, each of which starts the memory reads that the next needs.
-  constexpr size_t kLag = 16;
-  struct Ahead {
-    uint64_t fingerprint;
-    KeyIndex::Window window;
-  };
-  struct Guess {
-    RowId row;
-    const Record* record;
-  };
-  Ahead ahead[kLag] = {};
-  Guess guesses[kLag] = {};
-  for (size_t next = 0; next < keys.size() + 2 * kLag; ++next) {
-    Ahead& coming = ahead[next % kLag];
-    Guess& guess = guesses[next % kLag];
-    if (const size_t i = next - 2 * kLag; i < keys.size()) {
-      found(i, guess.row == kNoRow || SameKey(key_of(guess.record), key_at(i))
-                   ? guess.row
-                   : Find(keys[i], Fingerprint(keys[i])));
-    }
-    if (next - kLag < keys.size()) {
-      RowId row = coming.window.Guess();
-      if (static_cast<uint32_t>(row) >= static_cast<uint32_t>(size_))
-        row = index_.Find(coming.fingerprint, [](RowId) { return true; });
-      if ((guess.row = row) != kNoRow) {
-        simd::PrefetchLine(guess.record = records_[row]);
-        expect(row);
-      }
-    }
-    // The misses on rows crowd out the hardware's own prefetching.
-    if (next + 2 * kLag < keys.size()) {
-      __builtin_prefetch(&keys[next + 2 * kLag]);
-      __builtin_prefetch(keys[next + kLag].data());
-    }
-    if (next < keys.size()) {
-      coming.window =
-          index_.WindowOf(coming.fingerprint = Fingerprint(key_at(next)));
-      coming.window.Prefetch();
-    }
-  }
-}
 
 }  // namespace carls

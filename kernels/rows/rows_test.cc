@@ -2,6 +2,7 @@
 
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
+#include "kernels/base/random.h"
 #include "kernels/rows/instant.h"
 #include "kernels/rows/live_rows.h"
 
@@ -49,6 +50,39 @@ TEST_F(RowsTest, ARemovalFollowsARowThatEarlierOnesHaveMoved) {
   EXPECT_EQ(removed[2].fingerprint, Fingerprint("5"));
   EXPECT_EQ(removed[2].row, 0);
   EXPECT_EQ(removed[2].moved_from, 3);
+}
+
+TEST(IntegerKeysTest, TheyAreFoundAsTheirRowsComeMoveAndGo) {
+  TableOptions options;
+  options.dim = 1;
+  options.key_type = KeyType::kInt64;
+  Rows rows(options);
+  std::vector<int64_t> all(3000);
+  std::iota(all.begin(), all.end(), -100);
+  all.insert(all.end(), {INT64_MIN, INT64_MAX, (int64_t{1} << 32) + 5});
+  Random random(0);
+  for (int turn = 0; turn < 60; ++turn) {
+    std::vector<int64_t> added(turn < 40 ? 100 : 0);
+    for (int64_t& key : added) key = all[random.Bits() % all.size()];
+    std::vector<RowId> places(added.size(), kNoRow);
+    rows.AppendMissing(Keys::Of(added), "", places.data());
+    std::vector<RemovedRow> removed;
+    for (RowId row = turn % 5; row < rows.size(); row += 23)
+      removed.push_back({row});
+    rows.Remove(absl::MakeSpan(removed));
+
+    std::vector<RowId> expected(all.size(), kNoRow);
+    for (RowId row = 0; row < rows.size(); ++row)
+      expected[std::find(all.begin(), all.end(), Int64Value(rows.key(row))) -
+               all.begin()] = row;
+    // The second finds what the first has noted.
+    for (int pass = 0; pass < 2; ++pass) {
+      std::vector<RowId> found(all.size());
+      EXPECT_EQ(rows.FindInto(Keys::Of(all), found.data()),
+                all.size() - rows.size());
+      ASSERT_EQ(found, expected);
+    }
+  }
 }
 
 TEST_F(RowsTest, AReferenceOutlivesAMoveButNotARemoval) {

@@ -63,6 +63,9 @@ void Codec::KeyArray(pb::Keys& field, Keys& keys, Type type) {
     keys = owned.keys();
   }
   if (!writing()) return;
+  if (absl::Span<const int64_t> numbers(keys.integers(), keys.size());
+      keys.integers())
+    return Array(field.data, numbers);
   JoinedKeys joined(keys);
   Array(field.data, joined.bytes);
   if (type.value_or(options.key_type) == KeyType::kString)
@@ -74,26 +77,23 @@ void Codec::KeyArray(pb::Keys& field, OwnedKeys& owned,
   if (Keys keys = owned.keys(); !reading()) return KeyArray(field, keys, type);
   type = type.value_or(options.key_type);
   const bool integers = type == KeyType::kInt64;
+  Buffer<int64_t> numbers;
   Buffer<char> data;
   Buffer<uint32_t> lengths;
-  Array(field.data, data, {integers ? sizeof(int64_t) : 1});
+  integers ? Array(field.data, numbers) : Array(field.data, data);
   Array(field.lengths, lengths, {1, integers ? 0 : count});
-  if (integers) {
-    lengths = Buffer<uint32_t>(data.size() / sizeof(int64_t));
-    std::fill(lengths.begin(), lengths.end(), sizeof(int64_t));
-  }
-  if (!Require(CheckMemory(64.0 * lengths.size(), "This batch of keys")))
-    return;
+  const size_t size = numbers.size() + lengths.size();
+  if (!Require(CheckMemory(64.0 * size, "This batch of keys"))) return;
   std::vector<Key> keys;
   if (SplitKeys({data.data(), data.size()}, lengths.span(), *type, keys) &&
-      keys.size() == count.value_or(keys.size())) {
-    owned = OwnedKeys(std::move(data), std::move(keys));
+      size == count.value_or(size)) {
+    owned = integers ? OwnedKeys(std::move(numbers))
+                     : OwnedKeys(std::move(data), std::move(keys));
     return;
   }
-  Require(
-      WrongSize(field.data,
-                absl::StrCat("as many as its ", count.value_or(lengths.size()),
-                             " keys, each of at most ", kMaxKeyBytes)));
+  Require(WrongSize(field.data,
+                    absl::StrCat("as many as its ", count.value_or(size),
+                                 " keys, each of at most ", kMaxKeyBytes)));
 }
 
 void Codec::Lists(pb::Keys& field, KeyLists& lists, Type type) {

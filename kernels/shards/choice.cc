@@ -21,7 +21,7 @@ absl::StatusOr<TimedDraw::Contents> Open(absl::string_view bytes,
                          TimedDraw::Open(bytes, key_type));
   const auto [times, weights, reaches, positive_weights] = offer.arrays;
   if (offer.keys.lists().size() != lists ||
-      times.size() != offer.keys.keys.size() ||
+      times.size() != offer.keys.lists().keys.size() ||
       weights.size() != times.size() || reaches.size() != lists ||
       positive_weights.size() != positives || offer.header.rows < 0 ||
       offer.header.rows > kMaxRows ||
@@ -42,7 +42,7 @@ Correction ChooseList(absl::Span<const TimedDraw::Contents> offers, size_t list,
     const auto [times, weights, reaches, positive_weights] = offer.arrays;
     for (int64_t i = offer.keys.starts[list]; i < offer.keys.starts[list + 1];
          ++i)
-      chosen.push_back({times[i], weights[i], offer.keys.keys[i]});
+      chosen.push_back({times[i], weights[i], offer.keys.lists().keys[i]});
     total_weight += reaches[list];
     next_time = std::min(next_time, reaches[list]);
   }

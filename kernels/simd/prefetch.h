@@ -19,6 +19,18 @@ inline void PrefetchLine(const void* address) {
   PrefetchLine(reinterpret_cast<uintptr_t>(address));
 }
 
+// Stores go out in order, so each would else wait its turn to take its line
+// from another core.
+inline void PrefetchToWrite(const void* start, size_t offset = 0) {
+  const uintptr_t address = reinterpret_cast<uintptr_t>(start) + offset;
+#ifdef __x86_64__
+  // Compilers choose it only for some processors, though all take it.
+  asm volatile("prefetchw (%0)" : : "r"(address));
+#else
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 1);
+#endif
+}
+
 // Asks for a row's cache lines. Of a long row only the start: the hardware
 // follows on from there.
 inline void PrefetchRow(const void* row, size_t bytes) {

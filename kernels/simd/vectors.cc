@@ -90,6 +90,81 @@ void AddWeightedSum(const StoredRows& rows, const float* weights, size_t count,
   });
 }
 
+// Sums kWide vectors of each row, from the column `first` on. It prefetches the
+// same of later rows.
+template <class Stored, size_t kWide, class Access>
+HWY_NOINLINE void SumColumns(const BagStretch& bags, size_t first,
+                             Access access, float* sums) {
+  using Element = typename Stored::Element;
+  const auto [stored, weights, offset, count, starts] = bags;
+  const void* const* const rows = stored.rows;
+  const size_t dim = stored.dim;
+  // The first columns fetch whole rows, so that each is opened once.
+  const size_t fetched = first == 0 ? dim * sizeof(Element) : 0;
+  const size_t distance = PrefetchDistance(2 * dim);
+  const auto pass = [&](const auto& fetch) CARLS_INLINE_LAMBDA {
+    for (size_t r = 0; r < std::min(count, distance); ++r) fetch(rows[r]);
+    for (size_t bag = 0, r = 0; r < count; ++bag) {
+      const size_t end = std::min(count, starts[bag + 1] - offset);
+      if (r == end) continue;
+      float* const out = sums + bag * dim + first;
+      const bool continues = static_cast<size_t>(starts[bag]) < offset;
+      Floats own[kWide];
+      CARLS_UNROLL for (size_t v = 0; v < kWide; ++v) {
+        PrefetchToWrite(out, (4 * dim + v * kLanes) * sizeof(float));
+        own[v] = continues ? access.Load(out + v * kLanes) : Splat(0);
+      }
+      for (; r < end; ++r) {
+        fetch(rows[std::min(r + distance, count - 1)]);
+        const Floats weight = Splat(weights ? weights[r] : 1);
+        CARLS_UNROLL for (size_t v = 0; v < kWide; ++v) {
+          own[v] = hn::MulAdd(weight,
+                              Stored::Load(access, rows[r], first + v * kLanes),
+                              own[v]);
+        }
+      }
+      CARLS_UNROLL for (size_t v = 0; v < kWide; ++v) {
+        access.Store(own[v], out + v * kLanes);
+      }
+    }
+  };
+  constexpr size_t kBytes = kWide * kLanes * sizeof(Element);
+  if (fetched == kBytes || (fetched > 0 && kCacheLine % fetched == 0)) {
+    pass([](const void* row) CARLS_INLINE_LAMBDA {
+      CARLS_UNROLL for (size_t at = 0; at < kBytes; at += kCacheLine) {
+        PrefetchLine(static_cast<const char*>(row) + at);
+      }
+    });
+  } else {
+    pass([fetched](const void* row) CARLS_INLINE_LAMBDA {
+      if (fetched > 0) PrefetchRow(row, fetched);
+    });
+  }
+}
+
+void SumBags(const BagStretch& bags, float* sums) {
+  WithStored(bags.rows.type, [&](auto stored) CARLS_INLINE_LAMBDA {
+    using Stored = decltype(stored);
+    const size_t dim = bags.rows.dim;
+    size_t i = 0;
+    const auto columns = [&](auto wide) CARLS_INLINE_LAMBDA {
+      for (; i + wide * kLanes <= dim; i += wide * kLanes)
+        SumColumns<Stored, wide>(bags, i, Whole{}, sums);
+    };
+    columns(Constant<8>());
+    columns(Constant<4>());
+    columns(Constant<2>());
+    columns(Constant<1>());
+    if (i < dim) SumColumns<Stored, 1>(bags, i, Tail{dim - i}, sums);
+  });
+}
+
+bool Contains(const int64_t* values, size_t count, int64_t wanted) {
+  int64_t found = 0;
+  for (size_t i = 0; i < count; ++i) found += values[i] == wanted;
+  return found > 0;
+}
+
 void Widen(ValueType type, const void* from, size_t count, float* to) {
   WithStored(type, [&](auto stored) CARLS_INLINE_LAMBDA {
     ForVectors(0, count, [&](size_t i, auto access) CARLS_INLINE_LAMBDA {
@@ -231,6 +306,16 @@ HWY_EXPORT(AddWeightedSum);
 void AddWeightedSum(const StoredRows& rows, const float* weights, size_t count,
                     float* out) {
   HWY_DYNAMIC_DISPATCH(AddWeightedSum)(rows, weights, count, out);
+}
+
+HWY_EXPORT(SumBags);
+void SumBags(const BagStretch& bags, float* sums) {
+  HWY_DYNAMIC_DISPATCH(SumBags)(bags, sums);
+}
+
+HWY_EXPORT(Contains);
+bool Contains(const int64_t* values, size_t count, int64_t wanted) {
+  return HWY_DYNAMIC_DISPATCH(Contains)(values, count, wanted);
 }
 
 HWY_EXPORT(Widen);

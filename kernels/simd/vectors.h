@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstddef>
+#include <cstdint>
 
 #include "kernels/simd/value_type.h"
 
@@ -79,6 +80,22 @@ void WeightedSum(const float* const* rows, const float* weights, size_t count,
 // out += Σ weights[r] · rows[r], one row after the other.
 void AddWeightedSum(const StoredRows& rows, const float* weights, size_t count,
                     float* out);
+
+// A stretch of the rows of some bags, which lie one after the other.
+struct BagStretch {
+  StoredRows rows;
+  const float* weights;  // Or null, for ones.
+  // The stretch has `count` rows, from number `first` on. Bag b has the numbers
+  // from starts[b] up to starts[b + 1], and the first bag reaches past `first`.
+  size_t first, count;
+  const int64_t* starts;
+};
+
+// Adds the stretch's weighted rows to their bags' sums, one after the other. It
+// starts the sum of each bag that starts here, but leaves an empty one alone.
+void SumBags(const BagStretch& bags, float* sums);
+
+bool Contains(const int64_t* values, size_t count, int64_t wanted);
 
 // to = factor · from. The two may be the same array.
 void Scale(const float* from, float factor, size_t count, float* to);

@@ -93,6 +93,33 @@ TEST(VectorsTest, WeightedSumsAreRight) {
   });
 }
 
+TEST(VectorsTest, BagsHaveTheSameSumsWhereverAStretchEnds) {
+  ForEachTypeAndLength([](ValueType type, size_t dim) {
+    constexpr size_t kRows = 9;
+    const TypedRows rows(type, kRows, dim);
+    const int64_t starts[] = {0, 1, 1, 7, kRows};
+    for (const Floats& weights : {Gaussian(kRows, 1), Floats(kRows, 1)}) {
+      Floats expected(4 * dim, 7);
+      for (size_t bag : {0, 2, 3})
+        simd::WeightedSum(&rows.wide[starts[bag]], &weights[starts[bag]],
+                          starts[bag + 1] - starts[bag], dim,
+                          &expected[bag * dim]);
+      for (size_t cut : {1, 4, 6}) {
+        Fenced sums(Floats(4 * dim, 7));
+        const float* given = weights[0] == 1 ? nullptr : weights.data();
+        simd::SumBags({rows.stored, given, 0, cut, starts}, sums.data());
+        simd::SumBags({{type, dim, &rows.narrow[cut]},
+                       given ? given + cut : nullptr,
+                       cut,
+                       kRows - cut,
+                       starts + 2},
+                      sums.data() + 2 * dim);
+        EXPECT_EQ(sums.values(), expected);
+      }
+    }
+  });
+}
+
 TEST(VectorsTest, ScalingIsRightInPlaceAndBetweenStrides) {
   ForEachLength([](size_t dim) {
     const Floats from = Gaussian(2 * dim + 1, 0), factors = {3, -0.5};

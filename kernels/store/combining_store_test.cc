@@ -38,7 +38,9 @@ TEST(CombiningStoreTest, SearchesThatShareAScanGetTheirOwnAnswers) {
   const Keys a = Keys(keys).first(1);
   ASSERT_TRUE(
       store.Run(calls::Assign{{keys, {4, 1, 3, 2, 2, 4, 1, 3}}}, {}).ok());
-  ASSERT_TRUE(store.Run(calls::Tag{Keys(keys).last(2), {red, one}}, {}).ok());
+  ASSERT_TRUE(
+      store.Run(calls::Tag{Keys(keys).subspan(keys.size() - 2), {red, one}}, {})
+          .ok());
 
   std::vector<Asked> all(8, {{query, 2, false, {{{{}, none}}}}});
   all[0].request = {queries, 5, false, {{{a, second}}}};

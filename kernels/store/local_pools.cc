@@ -5,19 +5,6 @@
 namespace carls {
 namespace {
 
-// The rows are used soon after they were asked for, while later ones are on
-// their way.
-constexpr size_t kRunRows = 32;
-
-// Some consecutive keys of one bag.
-struct BagRun {
-  size_t bag;
-  size_t first_key;
-  size_t count;
-  simd::StoredRows rows;
-  const RowId* numbers;
-};
-
 // Calls body(begin, end) on runs of bags that are about equally much work.
 template <class Body>
 void ForBags(KeyLists bags, size_t dim, const Threads& threads,
@@ -39,77 +26,78 @@ void ForBags(KeyLists bags, size_t dim, const Threads& threads,
               });
 }
 
-// Calls visit(BagRun) on the keys of bags [begin, end), in order.
+// Calls visit(first bag, stretch) on the keys of bags [begin, end), in order.
+// Writes each key's row to `found`, which has a place for every key.
 template <class Visit>
-void ForRuns(const LiveRows& rows, KeyLists bags, size_t begin, size_t end,
-             Unknown unknown, const Visit& visit) {
+void ForStretches(const LiveRows& rows, KeyLists bags, size_t begin, size_t end,
+                  Unknown unknown, RowId* found, const Visit& visit) {
+  // A stretch's rows stay in cache while its columns take turns.
+  constexpr size_t kMostRows = 1024, kMostBytes = 256 << 10;
   const RowStorage& storage = rows->storage();
-  const Keys keys = bags.keys.subspan(bags.starts[begin],
-                                      bags.starts[end] - bags.starts[begin]);
+  const size_t most = std::clamp<size_t>(
+      kMostBytes / storage.bytes(RowStorage::kValues), 8, kMostRows);
   // Stands in for the rows of unknown keys.
   RowStorage absent = storage.Like();
   Buffer<float> values;
-  const auto read_unknown = [&](Key key, RowId place) {
-    if (values.size() == 0) {
-      values = Buffer<float>(rows->dim());
-      absent.Reserve(std::min(kRunRows, keys.size()));
+  const void* stored[kMostRows];
+  size_t bag = begin;
+  for (size_t first = bags.starts[begin], last = bags.starts[end]; first < last;
+       first += most) {
+    const Keys keys = bags.keys.subspan(first, std::min(most, last - first));
+    const RowId* own = found + first;
+    const size_t missing = rows->FindInto(keys, found + first);
+    storage.Locate({own, keys.size()}, stored);
+    absent.Reserve(missing);
+    for (size_t i = 0, place = 0; place < missing; ++i) {
+      if (own[i] != kNoRow) continue;
+      if (values.size() == 0) values = Buffer<float>(rows->dim());
+      rows.Read(keys[i], kNoRow, unknown, values.data());
+      absent.Write(RowStorage::kValues, place, values.span());
+      stored[i] = absent.Stored(place++);
     }
-    rows.Read(key, kNoRow, unknown, values.data());
-    absent.Write(RowStorage::kValues, place, values.span());
-    return absent.Stored(place);
-  };
-
-  const void* found[kRunRows];
-  RowId numbers[kRunRows];
-  size_t bag = begin, done = bags.starts[begin];
-  const auto use = [&](size_t count) {
-    for (size_t i = 0, own; i < count; i += own, done += own) {
-      while (static_cast<size_t>(bags.starts[bag + 1]) <= done) ++bag;
-      own = std::min(count - i, bags.starts[bag + 1] - done);
-      visit(BagRun{bag, done, own, storage.View(found + i), numbers + i});
-    }
-  };
-  rows->Find(
-      keys, [&](RowId row) { storage.Prefetch(row); },
-      [&](size_t i, RowId row) {
-        numbers[i % kRunRows] = row;
-        found[i % kRunRows] = row != kNoRow
-                                  ? storage.Stored(row)
-                                  : read_unknown(keys[i], i % kRunRows);
-        if ((i + 1) % kRunRows == 0) use(kRunRows);
-      });
-  use(keys.size() % kRunRows);
+    while (static_cast<size_t>(bags.starts[bag + 1]) <= first) ++bag;
+    visit(bag, simd::BagStretch{storage.View(stored), nullptr, first,
+                                keys.size(), &bags.starts[bag]});
+  }
 }
 
 }  // namespace
 
 absl::Status LocalStore::Do(calls::Pool& call, const Threads& threads) {
-  std::array<float, kRunRows> ones;
-  ones.fill(1);
-  float* const sums = call.sums.data();
+  const KeyLists bags = call.bags;
   absl::ReaderMutexLock lock(mutex_);
-  call.known = {Buffer<RowId>(call.bags.keys.size()), rows_->numbering()};
-  ForBags(call.bags, dim_, threads, [&](size_t begin, size_t end) {
-    std::fill(sums + begin * dim_, sums + end * dim_, 0.0f);
-    ForRuns(rows_, call.bags, begin, end, call.unknown, [&](const BagRun& run) {
-      simd::AddWeightedSum(
-          run.rows,
-          call.weights.empty() ? ones.data() : &call.weights[run.first_key],
-          run.count, sums + run.bag * dim_);
-      std::copy_n(run.numbers, run.count, &call.known.rows[run.first_key]);
-    });
+  call.known = {Buffer<RowId>(bags.keys.size()), rows_->numbering()};
+  ForBags(bags, dim_, threads, [&](size_t begin, size_t end) {
+    for (size_t bag = begin; bag < end; ++bag) {
+      if (bags.starts[bag] == bags.starts[bag + 1])
+        std::fill_n(&call.sums[bag * dim_], dim_, 0.0f);
+    }
+    ForStretches(rows_, bags, begin, end, call.unknown, call.known.rows.data(),
+                 [&](size_t bag, simd::BagStretch stretch) {
+                   if (!call.weights.empty())
+                     stretch.weights = &call.weights[stretch.first];
+                   simd::SumBags(stretch, &call.sums[bag * dim_]);
+                 });
   });
   return absl::OkStatus();
 }
 
 absl::Status LocalStore::Do(const calls::BagDots& call,
                             const Threads& threads) {
+  const auto multiply = [&](size_t bag, simd::BagStretch stretch) {
+    for (size_t i = stretch.first, end = i + stretch.count; i < end; ++bag) {
+      const size_t own = std::min<size_t>(call.bags.starts[bag + 1], end) - i;
+      simd::StoredDots(&call.vectors[bag * dim_], stretch.rows, own, end - i,
+                       &call.products[i]);
+      stretch.rows.rows += own;
+      i += own;
+    }
+  };
   absl::ReaderMutexLock lock(mutex_);
+  const Buffer<RowId> found(call.bags.keys.size());
   ForBags(call.bags, dim_, threads, [&](size_t begin, size_t end) {
-    ForRuns(rows_, call.bags, begin, end, call.unknown, [&](const BagRun& run) {
-      simd::StoredDots(&call.vectors[run.bag * dim_], run.rows, run.count, 0,
-                       &call.products[run.first_key]);
-    });
+    ForStretches(rows_, call.bags, begin, end, call.unknown, found.data(),
+                 multiply);
   });
   return absl::OkStatus();
 }

@@ -8,13 +8,11 @@
 namespace carls {
 namespace {
 
-// Gives the step's keys their rows, and lists in `counted` those that it
-// counts.
+// Gives the step's keys their rows.
 absl::StatusOr<std::vector<PlacedTerms>> Place(
     absl::Span<const Gradient> step, const Rows& rows,
     const std::optional<Admission>& admission, Key padding, Edit& edit,
-    std::vector<RowId>& counted, const Threads& threads) {
-  counted.clear();
+    const Threads& threads) {
   std::vector<PlacedTerms> terms;
   // Counted keys go first: the others share in a row that these create.
   for (size_t g = 0; g < step.size(); ++g) {
@@ -24,9 +22,8 @@ absl::StatusOr<std::vector<PlacedTerms>> Place(
         admission
             ? edit.FindOrAdd(admission->Admitted(g, padding), threads)
             : edit.FindOrAdd(step[g].keys.keys(), threads, step[g].known));
-    counted.insert(counted.end(), found.begin(), found.end());
     terms.push_back(
-        {step[g].vectors.data(), step[g].key_terms, std::move(found)});
+        {step[g].vectors.data(), step[g].key_terms, std::move(found), true});
   }
   for (const Gradient& gradient : step) {
     if (!gradient.counted) {
@@ -65,10 +62,9 @@ absl::Status LocalStore::Do(const calls::Apply& step, const Threads& threads) {
   if (options_.min_count > 1)
     admission.emplace(*rows_, edit.sketch(), options_.min_count, step.gradients,
                       threads);
-  std::vector<RowId> counted;
   const auto place = [&] {
     return Place(step.gradients, *rows_, admission, options_.padding_key, edit,
-                 counted, threads);
+                 threads);
   };
   auto placed = place();
   if (absl::IsResourceExhausted(placed.status()) && rows_.trains_when_full()) {
@@ -77,7 +73,7 @@ absl::Status LocalStore::Do(const calls::Apply& step, const Threads& threads) {
   }
   CARLS_ASSIGN_OR_RETURN(const auto terms, std::move(placed));
 
-  const Update update(&rows_->storage(), dim_, terms, threads);
+  const Update update(&rows_->storage(), dim_, rows_->size(), terms, threads);
   double bound = 0;
   for (const Gradient& gradient : step.gradients) bound += gradient.bound;
   Optimizer optimizer = options_.optimizer;
@@ -110,19 +106,24 @@ absl::Status LocalStore::Do(const calls::Apply& step, const Threads& threads) {
     step.report->values = SpreadRows(*rows_);
     update.Report(descent, *step.report);
   }
-  edit.changes.recounted = edit.changes.used = counted;
-  for (const PlacedTerms& part : terms)
-    edit.changes.rewritten.push_back(part.rows);
+  edit.changes.rewritten = {update.rows()};
+  edit.changes.recounted = edit.changes.used = update.counted();
+  // Only under max_size does the order of use matter.
+  std::vector<RowId> in_order;
+  for (const PlacedTerms& part : terms) {
+    if (!options_.max_size || !part.counted) continue;
+    in_order.insert(in_order.end(), part.rows.begin(), part.rows.end());
+    edit.changes.used = in_order;
+  }
   return edit.Commit([&](Rows& rows) {
     magnitudes_.Cover(
-        {update.Apply(descent, rows.storage()), state->state, state->ratio});
+        {update.Apply(descent, rows), state->state, state->ratio});
     progress_.admissions += edit.changes.created;
     turned_away_ += edit.turned_away();
     ++progress_.step;
     for (const Gradient& gradient : step.gradients)
       progress_.cosine = gradient.cosine.value_or(progress_.cosine);
     if (admission) admission->Count(rows, edit.changes);
-    rows.CountOnce(counted);
     return absl::OkStatus();
   });
 }

@@ -70,13 +70,14 @@ CheckedLists Repeated(std::initializer_list<Keys> parts, size_t copies) {
   size_t size = 0;
   for (Keys part : parts) size += part.size();
   Raise(CheckMemory(2.0 * sizeof(Key) * size * copies, "exclude"));
-  CheckedLists repeated = {Buffer<Key>(size * copies), {0}};
-  repeated.starts.reserve(copies + 1);
-  for (Key* next = repeated.keys.begin(); repeated.starts.size() <= copies;) {
+  Buffer<Key> keys(size * copies);
+  std::vector<int64_t> starts(copies + 1);
+  Key* next = keys.begin();
+  for (size_t copy = 1; copy <= copies; ++copy) {
     for (Keys part : parts) next = std::copy(part.begin(), part.end(), next);
-    repeated.starts.push_back(next - repeated.keys.begin());
+    starts[copy] = copy * size;
   }
-  return repeated;
+  return {std::move(keys), std::move(starts)};
 }
 
 // Sets the column's lists, and returns their arrangement.
@@ -146,16 +147,14 @@ Buffer<Key> Arguments::ReadStrings(const KeyArray& strings,
          bad - keys.data(), ", but ", one, " may have ", kMaxKeyBytes, ".");
 }
 
-Buffer<Key> Arguments::ReadKeys(const KeyArray& given,
-                                absl::string_view name) const {
+ViewedKeys Arguments::ReadKeys(const KeyArray& given,
+                               absl::string_view name) const {
   CheckKeyType(given.type(), name);
   if (given.type() == KeyType::kString)
     return ReadStrings(given, name, "a key");
   CheckBatch(given.size, name, " keys");
-  const auto* integers = static_cast<const int64_t*>(given.data);
-  Buffer<Key> keys(given.size);
-  std::transform(integers, integers + given.size, keys.begin(), Int64Key);
-  return keys;
+  return ViewedKeys(
+      absl::MakeSpan(static_cast<const int64_t*>(given.data), given.size));
 }
 
 Buffer<Key> Arguments::ReadTagNames(const KeyArray& tags,
@@ -195,7 +194,7 @@ CheckedLists Arguments::ReadFilter(const FilterKind& kind,
                                    const KeyArray& given, const Shape& leading,
                                    bool is_draw) const {
   const absl::string_view name = kind.name;
-  Buffer<Key> keys =
+  ViewedKeys keys =
       kind.has_tags() ? ReadTagNames(given, name) : ReadKeys(given, name);
   const size_t rank = given.is_ragged() ? 2 : given.shape.size();
   if (kind.holds == FilterKind::kKeyList && rank != 1)
@@ -255,7 +254,7 @@ CheckedAssignment Arguments::ReadAssignment(
              ShapeText(needed),
              has_rows ? ". The rows are its last axis." : ".");
   };
-  Buffer<Key> checked = ReadKeys(keys, "keys");
+  ViewedKeys checked = ReadKeys(keys, "keys");
   ReadRows(values, "values");
   check("values", values.shape, true);
   Assignment assignment = {checked.span(), values.values, {}, {}, first_slot};

@@ -44,12 +44,12 @@ using FilterArrays = std::vector<std::pair<absl::string_view, KeyArray>>;
 struct CheckedLists {
   KeyLists lists() const { return {keys.span(), starts}; }
 
-  Buffer<Key> keys;
+  ViewedKeys keys;
   std::vector<int64_t> starts;
 };
 struct CheckedAssignment {
   Assignment assignment;
-  Buffer<Key> keys;
+  ViewedKeys keys;
 };
 struct CheckedFeature {
   Feature feature;
@@ -71,7 +71,7 @@ class Arguments {
       : options_(options), threads_(threads) {}
 
   void CheckKeyType(KeyType type, absl::string_view name) const;
-  Buffer<Key> ReadKeys(const KeyArray& keys, absl::string_view name) const;
+  ViewedKeys ReadKeys(const KeyArray& keys, absl::string_view name) const;
   // Returns the shape of rows of the table's dim, less their last axis.
   Shape ReadRows(const Array<float>& rows, absl::string_view name) const;
   // A list for each example of `leading`. Dense keys have that shape, with or

@@ -76,9 +76,9 @@ Stats Table::Describe(const Threads& threads) {
   return call.stats;
 }
 
-Buffer<Key> Table::Lookup(const KeyArray& given, Unknown unknown,
-                          const Results& results, const Threads& threads) {
-  Buffer<Key> keys = Arguments(options(), threads).ReadKeys(given, "keys");
+ViewedKeys Table::Lookup(const KeyArray& given, Unknown unknown,
+                         const Results& results, const Threads& threads) {
+  ViewedKeys keys = Arguments(options(), threads).ReadKeys(given, "keys");
   const auto rows =
       results.Output<float>(0, WithAxis(given.result_shape(), options().dim));
   Run(calls::Lookup{keys.span(), unknown, rows}, threads);
@@ -132,7 +132,7 @@ void Table::Search(const SearchArrays& search, const Results& results,
   request.recall = search.recall;
   request.popular = search.popular;
   request.reads_own = search.reads_own;
-  Buffer<Key> own;
+  ViewedKeys own;
   if (search.own) own = arguments.ReadKeys(*search.own, "keys");
   if (search.own || search.reads_own)
     Raise(CheckRange("The number of keys", own.size(), queries, queries));
@@ -209,7 +209,7 @@ void Table::Remove(const KeyArray& keys, const Threads& threads) {
 int64_t Table::Tag(const KeyArray& given, const KeyArray& tags,
                    const Threads& threads) {
   const Arguments arguments(options(), threads);
-  const Buffer<Key> keys = arguments.ReadKeys(given, "keys");
+  const ViewedKeys keys = arguments.ReadKeys(given, "keys");
   const CheckedLists lists = arguments.ReadTags(tags, given.result_shape());
   calls::Tag call = {keys.span(), lists.lists()};
   Run(call, threads);
@@ -219,7 +219,7 @@ int64_t Table::Tag(const KeyArray& given, const KeyArray& tags,
 void Table::Untag(const KeyArray& given, const std::optional<KeyArray>& tags,
                   const Threads& threads) {
   const Arguments arguments(options(), threads);
-  const Buffer<Key> keys = arguments.ReadKeys(given, "keys");
+  const ViewedKeys keys = arguments.ReadKeys(given, "keys");
   if (!tags) return Run(calls::Untag{keys.span(), std::nullopt}, threads);
   const CheckedLists lists = arguments.ReadTags(*tags, given.result_shape());
   Run(calls::Untag{keys.span(), lists.lists()}, threads);

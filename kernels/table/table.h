@@ -64,8 +64,8 @@ class Table {
 
   Stats Describe(const Threads& threads);
   // The rows. Returns the keys, checked.
-  Buffer<Key> Lookup(const KeyArray& keys, Unknown unknown,
-                     const Results& results, const Threads& threads);
+  ViewedKeys Lookup(const KeyArray& keys, Unknown unknown,
+                    const Results& results, const Threads& threads);
   // A row for each of the feature's lists.
   void Pool(const FeatureArrays& feature, Unknown unknown,
             const Results& results, const Threads& threads);

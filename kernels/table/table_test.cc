@@ -110,7 +110,7 @@ class TableTest : public testing::Test {
 
 TEST_F(TableTest, ALookupHasTheShapeOfItsKeysAndViewsTheirBytes) {
   const KeyArray keys = Dense({"c", "", "a", "b"}, {2, 2});
-  const Buffer<Key> seen = table_.Lookup(keys, Unknown::kMean, results_, {});
+  const ViewedKeys seen = table_.Lookup(keys, Unknown::kMean, results_, {});
   EXPECT_THAT(results_.shapes[0], ElementsAre(2, 2, 2));
   EXPECT_THAT(results_.Numbers<float>(0), ElementsAre(1, 0, 0, 0, 3, 0, 2, 0));
   EXPECT_EQ(seen[2].data(),

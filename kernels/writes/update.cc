@@ -1,6 +1,7 @@
 #include "kernels/writes/update.h"
 
-#include "kernels/model/row_map.h"
+#include <atomic>
+
 #include "kernels/model/similarity.h"
 
 namespace carls {
@@ -8,70 +9,6 @@ namespace {
 
 // Far enough below the largest float32 that no rounding leads past it.
 constexpr double kSafe = 1e37;
-
-struct Entry {
-  const float* vector;  // Null for Term::kOwnDirection.
-  float coefficient;
-  RowId row;
-};
-
-// Consecutive terms, for one task.
-struct Piece {
-  template <class Visit>
-  void ForEntries(size_t dim, const Visit& visit) const {
-    for (size_t i = begin; i < end; ++i) {
-      if (part.rows[i] == kNoRow) continue;
-      const Term term = part.terms[i];
-      visit(Entry{term.vector >= 0 ? part.vectors + term.vector * dim : nullptr,
-                  term.coefficient, part.rows[i]});
-    }
-  }
-
-  const PlacedTerms& part;
-  size_t begin;
-  size_t end;
-};
-
-// Spreads the terms over buckets by their rows, keeping their order. Fills
-// `starts`, which has a place more than there are buckets.
-Buffer<Entry> SortByBucket(absl::Span<const PlacedTerms> terms, size_t dim,
-                           absl::Span<size_t> starts, const Threads& threads) {
-  constexpr size_t kPieceTerms = 8192;
-  const uint64_t buckets = starts.size() - 1;
-  const auto bucket_of = [&](RowId row) {
-    return static_cast<uint32_t>(row) * 0x85ebca6bu * buckets >> 32;
-  };
-  std::vector<Piece> pieces;
-  size_t total = 0;
-  for (const PlacedTerms& part : terms) {
-    const size_t size = part.terms.size();
-    for (size_t begin = 0; begin < size; begin += kPieceTerms)
-      pieces.push_back({part, begin, std::min(size, begin + kPieceTerms)});
-    total += size;
-  }
-  // For each piece and bucket: how many entries, and then where they go.
-  std::vector<size_t> places(pieces.size() * buckets);
-  const auto for_entries = [&](const auto& visit) {
-    threads.For(pieces.size(), total < 2 * kPieceTerms ? total + 1 : 1,
-                [&](size_t begin, size_t end) {
-                  for (size_t p = begin; p < end; ++p) {
-                    size_t* own = &places[p * buckets];
-                    pieces[p].ForEntries(dim, [&](Entry entry) {
-                      visit(entry, own[bucket_of(entry.row)]);
-                    });
-                  }
-                });
-  };
-  for_entries([](Entry, size_t& count) { ++count; });
-  size_t next = 0;
-  for (size_t b = 0; b < buckets; starts[++b] = next) {
-    for (size_t p = 0; p < pieces.size(); ++p)
-      next += std::exchange(places[p * buckets + b], next);
-  }
-  Buffer<Entry> entries(next);
-  for_entries([&](Entry entry, size_t& place) { entries[place++] = entry; });
-  return entries;
-}
 
 // Magnitudes::ratio after a step. v falls by beta_2 at most, and gains its
 // share of the gradient's square. The margin is for rounding.
@@ -116,67 +53,127 @@ float Largest(const std::vector<float>& magnitudes) {
 
 }  // namespace
 
-Update::Update(const RowStorage* storage, size_t dim,
-               absl::Span<const PlacedTerms> terms, const Threads& threads)
-    : storage_(storage), threads_(threads), dim_(dim) {
-  size_t total = 0;
-  for (const PlacedTerms& part : terms) total += part.terms.size();
-  const size_t bucket_count =
-      std::clamp<size_t>(total / Grain(2 * dim_), 1, 64);
+// Makes batches, one at a time, in memory that stays in cache.
+class Update::Batcher {
+ public:
+  explicit Batcher(const Update& update)
+      : update_(update),
+        vectors_(update.most_terms_),
+        coefficients_(update.most_terms_),
+        ends_(update.most_rows_ + 1),
+        uses_(update.most_rows_),
+        updates_(update.most_rows_) {}
 
-  // Two stable counting sorts: by bucket, then by row within each.
-  std::vector<size_t> starts(bucket_count + 1);
-  const Buffer<Entry> entries =
-      SortByBucket(terms, dim_, absl::MakeSpan(starts), threads);
-  vectors_ = Buffer<const float*>(entries.size());
-  coefficients_ = Buffer<float>(entries.size());
-  buckets_.resize(bucket_count);
-  threads.For(bucket_count, 2, [&](size_t begin, size_t end) {
-    RowMap numbers;
-    std::vector<size_t> places;
-    for (size_t b = begin; b < end; ++b) {
-      const auto bucket =
-          entries.span().subspan(starts[b], starts[b + 1] - starts[b]);
-      std::vector<simd::RowUpdate> updates;
-      updates.reserve(bucket.size());
-      numbers.Reset(bucket.size());
-      for (Entry& entry : bucket) {
-        const size_t number = numbers.Number(entry.row);
-        if (number == updates.size())
-          updates.push_back(storage ? storage->UpdateOf(entry.row)
-                                    : simd::RowUpdate());
-        if (entry.vector == nullptr) {
-          updates[number].radial += entry.coefficient;
-        } else {
-          ++updates[number].term_count;
-        }
-        entry.row = number;
-      }
-      places.resize(updates.size());
-      for (size_t i = 0, place = starts[b]; i < updates.size();
-           place += updates[i++].term_count) {
-        places[i] = place;
-        updates[i].vectors = &vectors_[place];
-        updates[i].coefficients = &coefficients_[place];
-      }
-      for (const Entry& entry : bucket) {
-        if (entry.vector == nullptr) continue;
-        const size_t place = places[entry.row]++;
-        vectors_[place] = entry.vector;
-        coefficients_[place] = entry.coefficient;
-      }
-      buckets_[b] = std::move(updates);
+  Batch Make(size_t number) {
+    const SortedTerms& terms = update_.terms_;
+    const size_t dim = update_.dim_, start = update_.starts_[number];
+    const auto entries =
+        terms.entries().subspan(start, update_.starts_[number + 1] - start);
+    const float** const vectors = vectors_.data();
+    float* const coefficients = coefficients_.data();
+    uint32_t* const ends = ends_.data();
+    // No branch depends on where a row's terms end, which is hard to predict.
+    size_t count = 0;
+    int32_t least_vector = 0;
+    RowId last = entries[0].row;
+    for (const SortedTerms::Entry entry : entries)
+      simd::PrefetchLine(&terms.TermOf(entry));
+    for (size_t i = 0; i < entries.size(); ++i) {
+      const Term term = terms.TermOf(entries[i]);
+      least_vector = std::min(least_vector, term.vector);
+      vectors[i] = terms.VectorsOf(entries[i]) + std::max(term.vector, 0) * dim;
+      coefficients[i] = term.coefficient;
+      ends[count] = i;
+      count += std::exchange(last, entries[i].row) != entries[i].row;
     }
+    ends[count++] = entries.size();
+
+    const RowStorage* const storage = update_.storage_;
+    const uint32_t counted_end = terms.counted_end();
+    for (size_t r = 0, begin = 0; r < count; begin = ends[r++]) {
+      const auto own = entries.subspan(begin, ends[r] - begin);
+      simd::RowUpdate& update = updates_[r] =
+          storage ? storage->UpdateOf(own[0].row) : simd::RowUpdate();
+      update.vectors = vectors + begin;
+      update.coefficients = coefficients + begin;
+      uint32_t uses = update.term_count = own.size();
+      while (uses > 0 && own[uses - 1].number >= counted_end) --uses;
+      uses_[r] = uses;
+      if (least_vector < 0) TakeRadial(own, begin, update);
+    }
+    return {updates_.span().first(count), uses_.data()};
+  }
+
+ private:
+  // Takes the terms without a vector out of those from `first` on.
+  void TakeRadial(absl::Span<const SortedTerms::Entry> entries, size_t first,
+                  simd::RowUpdate& update) {
+    size_t kept = first;
+    for (size_t i = 0; i < entries.size(); ++i) {
+      const Term term = update_.terms_.TermOf(entries[i]);
+      if (term.vector < 0) update.radial += term.coefficient;
+      vectors_[kept] = vectors_[first + i];
+      coefficients_[kept] = term.coefficient;
+      kept += term.vector >= 0;
+    }
+    update.term_count = kept - first;
+  }
+
+  const Update& update_;
+  Buffer<const float*> vectors_;
+  Buffer<float> coefficients_;
+  Buffer<uint32_t> ends_, uses_;
+  Buffer<simd::RowUpdate> updates_;
+};
+
+Update::Update(const RowStorage* storage, size_t dim, size_t row_count,
+               absl::Span<const PlacedTerms> terms, const Threads& threads)
+    : storage_(storage),
+      threads_(threads),
+      dim_(dim),
+      terms_(terms, row_count, threads) {
+  const absl::Span<const SortedTerms::Entry> entries = terms_.entries();
+  most_rows_ = std::min(entries.size(), Grain(dim));
+  for (size_t end = 0; end < entries.size(); starts_.push_back(end)) {
+    end = std::min(end + most_rows_, entries.size());
+    while (end < entries.size() && entries[end].row == entries[end - 1].row)
+      ++end;
+    most_terms_ = std::max(most_terms_, end - starts_.back());
+  }
+
+  const size_t most = std::min(entries.size(), row_count) + 1;
+  lists_ = Buffer<RowId>(2 * most);
+  RowId *rows = lists_.data(), *counted = rows + most, last = kNoRow;
+  const uint32_t counted_end = terms_.counted_end();
+  for (const auto [row, number] : entries) {
+    simd::PrefetchToWrite(rows, 8 * simd::kCacheLine);
+    simd::PrefetchToWrite(counted, 8 * simd::kCacheLine);
+    const bool is_new = std::exchange(last, *rows = *counted = row) != row;
+    rows += is_new;
+    counted += is_new & (number < counted_end);
+  }
+  rows_ = absl::MakeSpan(lists_.data(), rows);
+  counted_ = absl::MakeSpan(lists_.data() + most, counted);
+}
+
+void Update::ForBatches(absl::FunctionRef<void(size_t, Batch)> work) const {
+  std::vector<Batcher> batchers;
+  while (batchers.size() < std::min(threads_.count(), batch_count()))
+    batchers.emplace_back(*this);
+  std::atomic<size_t> next = 0;
+  threads_.For(batchers.size(), 1, [&](size_t own, size_t) {
+    for (size_t number; (number = next++) < batch_count();)
+      work(number, batchers[own].Make(number));
   });
 }
 
 double Update::Norm() const {
   const auto norm_at = [this](float scale) {
-    std::vector<double> sums(buckets_.size());
-    threads_.For(buckets_.size(), 1, [&](size_t b, size_t) {
+    std::vector<double> sums(batch_count());
+    ForBatches([&](size_t b, Batch batch) {
       sums[b] = simd::SumSquaredGradients(
-          storage_ ? storage_->type() : ValueType::kFloat32, buckets_[b].data(),
-          buckets_[b].size(), dim_, scale);
+          storage_ ? storage_->type() : ValueType::kFloat32,
+          batch.updates.data(), batch.updates.size(), dim_, scale);
     });
     return std::sqrt(std::accumulate(sums.begin(), sums.end(), 0.0)) / scale;
   };
@@ -205,13 +202,12 @@ std::optional<Magnitudes> Update::StateAfter(const simd::Descent& descent,
 
 Magnitudes Update::TryOnCopies(const simd::Descent& descent) const {
   constexpr size_t kAtOnce = 16;
-  std::vector<float> values(buckets_.size()), states(buckets_.size());
-  threads_.For(buckets_.size(), 1, [&](size_t b, size_t) {
+  std::vector<float> values(batch_count()), states(batch_count());
+  ForBatches([&](size_t b, Batch batch) {
     RowStorage copies = storage_->Like();
-    const absl::Span<const simd::RowUpdate> bucket = buckets_[b];
     std::vector<float> own_values, own_states;
-    for (size_t first = 0; first < bucket.size(); first += kAtOnce) {
-      const auto some = bucket.subspan(first, kAtOnce);
+    for (size_t first = 0; first < batch.updates.size(); first += kAtOnce) {
+      const auto some = batch.updates.subspan(first, kAtOnce);
       own_values.push_back(storage_->Preview(descent, some, copies));
       for (absl::Span<char> piece :
            copies.MutableBytes(RowStorage::kState, 0, some.size()))
@@ -225,26 +221,29 @@ Magnitudes Update::TryOnCopies(const simd::Descent& descent) const {
   return {Largest(values), Largest(states)};
 }
 
-float Update::Apply(const simd::Descent& descent, RowStorage& storage) const {
-  std::vector<float> largest(buckets_.size());
-  threads_.For(buckets_.size(), 1, [&](size_t bucket, size_t) {
-    largest[bucket] = storage.Descend(descent, buckets_[bucket]);
+float Update::Apply(const simd::Descent& descent, Rows& rows) const {
+  std::vector<float> largest(batch_count());
+  ForBatches([&](size_t b, Batch batch) {
+    largest[b] = rows.storage().Descend(descent, batch.updates);
+    rows.Count(batch.updates, batch.uses);
   });
   return Largest(largest);
 }
 
 void Update::Report(const simd::Descent& descent, StepReport& report) const {
-  std::vector<const simd::RowUpdate*> all;
-  for (const auto& bucket : buckets_) {
-    for (const simd::RowUpdate& update : bucket) all.push_back(&update);
-  }
-  const size_t count = StepReport::RowsOf(all.size(), dim_);
+  const size_t count = StepReport::RowsOf(rows_.size(), dim_);
   report.gradients = Buffer<float>(count * dim_);
   report.updates = Buffer<float>(count * dim_);
   const Buffer<float> before(dim_), unit(dim_);
   RowStorage copy = storage_->Like();
-  for (size_t i = 0; i < count; ++i) {
-    const simd::RowUpdate& update = *all[i * all.size() / count];
+  Batcher batcher(*this);
+  Batch batch = {};
+  for (size_t i = 0, made = 0, before_batch = 0; i < count; ++i) {
+    const size_t chosen = i * rows_.size() / count;
+    for (; chosen >= before_batch + batch.updates.size();
+         batch = batcher.Make(made++))
+      before_batch += batch.updates.size();
+    const simd::RowUpdate& update = batch.updates[chosen - before_batch];
     float* gradient = &report.gradients[i * dim_];
     simd::WeightedSum(update.vectors, update.coefficients, update.term_count,
                       dim_, gradient);

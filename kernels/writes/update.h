@@ -4,25 +4,23 @@
 #include "kernels/model/assignment.h"
 #include "kernels/model/gradient.h"
 #include "kernels/model/step_report.h"
-#include "kernels/rows/row_storage.h"
-#include "kernels/simd/optimizers.h"
+#include "kernels/rows/rows.h"
+#include "kernels/writes/sorted_terms.h"
 
 namespace carls {
-
-// Terms of one gradient, and the row of each. Those with kNoRow are dropped.
-struct PlacedTerms {
-  const float* vectors;
-  absl::Span<const Term> terms;
-  Buffer<RowId> rows;
-};
 
 // The terms of a step, grouped by row.
 class Update {
  public:
   // Changes nothing yet. A row's terms are summed in the order given. Without
-  // `storage`, the terms' rows may be any numbers, and only Norm may be called.
-  Update(const RowStorage* storage, size_t dim,
+  // `storage`, the terms' rows may be any numbers below `row_count`, and only
+  // Norm may be called. It refers to the terms.
+  Update(const RowStorage* storage, size_t dim, size_t row_count,
          absl::Span<const PlacedTerms> terms, const Threads& threads);
+
+  // Its rows, and those that it counts. Each comes once.
+  absl::Span<const RowId> rows() const { return rows_; }
+  absl::Span<const RowId> counted() const { return counted_; }
 
   // Of the whole gradient.
   double Norm() const;
@@ -34,24 +32,37 @@ class Update {
                                        Magnitudes before,
                                        double gradient_bound) const;
 
-  // Returns the largest magnitude of the new values, but for their rounding.
-  // `storage` is the one that it was made for.
-  float Apply(const simd::Descent& descent, RowStorage& storage) const;
+  // Updates and counts the rows, whose storage it was made for. Returns the
+  // largest magnitude of the new values, but for their rounding.
+  float Apply(const simd::Descent& descent, Rows& rows) const;
 
   // Fills in the gradients and updates of a selection of rows. Changes no row.
   void Report(const simd::Descent& descent, StepReport& report) const;
 
  private:
+  // Some rows' updates, and how often each row is counted.
+  struct Batch {
+    absl::Span<const simd::RowUpdate> updates;
+    const uint32_t* uses;
+  };
+  class Batcher;
+
+  size_t batch_count() const { return starts_.size() - 1; }
+  // Calls work(number, batch) for each batch, on all threads. Once it has
+  // begun, only `work` can throw.
+  void ForBatches(absl::FunctionRef<void(size_t, Batch)> work) const;
   Magnitudes TryOnCopies(const simd::Descent& descent) const;
 
   const RowStorage* const storage_;
   const Threads& threads_;
   const size_t dim_;
-  // The terms, sorted so that each row's lie together.
-  Buffer<const float*> vectors_;
-  Buffer<float> coefficients_;
-  // Rows are spread over buckets, which are sorted and updated independently.
-  std::vector<std::vector<simd::RowUpdate>> buckets_;
+  const SortedTerms terms_;
+  // Where each batch's terms start, which does not depend on the threads.
+  std::vector<size_t> starts_ = {0};
+  // The most terms and rows of a batch.
+  size_t most_terms_ = 0, most_rows_ = 0;
+  Buffer<RowId> lists_;
+  absl::Span<const RowId> rows_, counted_;
 };
 
 }  // namespace carls
