@@ -273,8 +273,7 @@ class Table:
 
     def build_index(self, *, similarity: str | None = None) -> None:
         """Builds the index now, and not in the first search with a `recall` below 1."""
-        _is_cosine(similarity)
-        self._view.build_index()
+        self._view.build_index(_is_cosine(similarity))
 
     def _keys(self, keys: Any) -> Keys:
         return _arguments.keys("keys", keys, self._view.has_integers)

@@ -412,8 +412,8 @@ class Backend(abc.ABC):
         """Returns `n` keys and counts, which end in padding and -1 if the table has fewer."""
         return self._run(ops.carls_most_common, n, key_type=self._key_dtype)
 
-    def build_index(self) -> None:
-        self._each(ops.carls_build_index)
+    def build_index(self, similarity: str) -> None:
+        self._each(ops.carls_build_index, similarity=similarity)
 
     def tag(self, keys: tf.Tensor, tags: KeyLists) -> tf.Tensor:
         return self._run(ops.carls_change_tags, keys, *tags, change="add", reports=1)[0]

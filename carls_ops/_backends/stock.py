@@ -109,7 +109,7 @@ class StockBackend(Backend, tf.Module):
         for variable in self.variables:
             tf.raw_ops.DestroyResourceOp(resource=variable.handle)
 
-    def build_index(self) -> None:
+    def build_index(self, similarity: str) -> None:
         """An export's searches are exact."""
 
     def set_timeout(self, timeout_ms: int) -> None:

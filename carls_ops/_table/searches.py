@@ -123,10 +123,10 @@ class Searches(Rows):
     def build_index(self, *, similarity: str | None = None) -> None:
         """Builds the index now, which the first search with a `recall` below 1 would otherwise do.
 
-        One index serves both similarities. It follows the rows from then on, and is not saved.
+        It follows the rows from then on, and is not saved. One that was built for the cosine is
+        built again at the first search by the dot product, and then serves both.
         """
-        similarity_name(similarity)
-        self._backend.build_index()
+        self._backend.build_index(similarity_name(similarity))
 
     def _search(
         self,

@@ -11,6 +11,13 @@
 #include "kernels/base/machine.h"
 #include "kernels/base/threads.h"
 
+#ifdef ABSL_HAVE_ADDRESS_SANITIZER
+#include <sanitizer/asan_interface.h>
+#else
+#define ASAN_POISON_MEMORY_REGION(start, bytes)
+#define ASAN_UNPOISON_MEMORY_REGION(start, bytes)
+#endif
+
 namespace carls {
 namespace {
 
@@ -53,10 +60,28 @@ void ReleaseFreedMemory() {
 #endif
 }
 
+// The library's aligned allocations bypass its caches, and take many times as
+// long. The byte before the lines says where their allocation starts.
+void* AllocateLines(size_t bytes) {
+  constexpr size_t kLine = 64;
+  if (bytes > PTRDIFF_MAX) throw std::bad_alloc();
+  auto* const start = static_cast<uint8_t*>(::operator new(bytes + kLine));
+  const size_t before = kLine - reinterpret_cast<uintptr_t>(start) % kLine;
+  start[before - 1] = before;
+  ASAN_POISON_MEMORY_REGION(start, before);
+  ASAN_POISON_MEMORY_REGION(start + before + bytes, kLine - before);
+  return start + before;
+}
+
+void FreeLines(void* lines) {
+  auto* const first = static_cast<uint8_t*>(lines);
+  ASAN_UNPOISON_MEMORY_REGION(first - 1, 1);
+  ::operator delete(first - first[-1]);
+}
+
 Pages::Pages(size_t bytes, size_t huge_from) {
   if (bytes < kLeastMapped) {
-    data_ = {std::memset(::operator new(bytes, kLineAligned), 0, bytes),
-             Free{bytes}};
+    data_ = {std::memset(AllocateLines(bytes), 0, bytes), Free{bytes}};
     return;
   }
   bytes = RoundUp(bytes, getpagesize());
@@ -86,7 +111,7 @@ void Pages::ReleaseFrom(size_t offset) {
 }
 
 void Pages::Free::operator()(void* data) const {
-  if (bytes < kLeastMapped) return ::operator delete(data, kLineAligned);
+  if (bytes < kLeastMapped) return FreeLines(data);
   munmap(data, bytes);
 }
 

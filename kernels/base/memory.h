@@ -15,7 +15,6 @@
 namespace carls {
 
 inline constexpr size_t kHugePage = 2 << 20;
-inline constexpr std::align_val_t kLineAligned{64};
 
 // ResourceExhausted if `bytes` more would not fit. Linux grants memory that it
 // does not have and kills the process that then uses it, so ask first.
@@ -51,6 +50,10 @@ class Pages {
   std::unique_ptr<void, Free> data_;
 };
 
+// Memory that starts on a cache line.
+void* AllocateLines(size_t bytes);
+void FreeLines(void* lines);
+
 // An array that starts on a cache line and is not initialised.
 template <class T>
 class Buffer {
@@ -59,8 +62,7 @@ class Buffer {
 
   Buffer() = default;
   explicit Buffer(size_t size)
-      : data_(static_cast<T*>(::operator new(size * sizeof(T), kLineAligned))),
-        size_(size) {}
+      : data_(static_cast<T*>(AllocateLines(size * sizeof(T)))), size_(size) {}
 
   static Buffer CopyOf(absl::Span<const T> values) {
     Buffer copy(values.size());
@@ -77,7 +79,7 @@ class Buffer {
 
  private:
   struct Free {
-    void operator()(T* data) const { ::operator delete(data, kLineAligned); }
+    void operator()(T* data) const { FreeLines(data); }
   };
   std::unique_ptr<T, Free> data_;
   size_t size_ = 0;

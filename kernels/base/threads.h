@@ -47,6 +47,9 @@ class Threads {
   // For work that changes nothing, to call every few milliseconds.
   void ThrowIfCancelled() const;
 
+  // For BackgroundJob. It needs more than one thread.
+  void Start(std::function<void()> task) const { schedule_(std::move(task)); }
+
   // Calls body(begin, end) on the pieces of [0, total), each `grain` long but
   // the last. The caller works too and waits only for pieces under way, so it
   // may hold a lock that the pool's threads wait for. Every piece runs in the

@@ -13,16 +13,18 @@ namespace {
 
 using simd::kBlockRows;
 
-// Bands for each doubling of the norm.
-constexpr double kLevels = 4;
 // That of rows of zeros, which is below any other.
 constexpr int kZeroLevel = -1000;
 constexpr double kBandOverlap = 1.04;
 // Rows are inserted so many floats at a time, which are read twice.
 constexpr size_t kSliceFloats = 1 << 21;
 
-double NormAt(int level) {
-  return level == kZeroLevel ? 0 : std::exp2(level / kLevels);
+// How often the norm doubles across a band, and where level 0 starts.
+double DoublingsOf(const Frame& frame) { return frame.wide_bands ? 12 : 0.25; }
+double OriginOf(const Frame& frame) { return frame.wide_bands ? -6 : 0; }
+
+double LogNormAt(double level, const Frame& frame) {
+  return OriginOf(frame) + level * DoublingsOf(frame);
 }
 
 // Grows by an eighth, since what search keeps has little room to spare.
@@ -37,14 +39,19 @@ void PushBack(std::vector<T>& list, T value) {
 
 Band::Band(int level, size_t dim, const Frame& frame)
     : level(level),
-      unit(level == kZeroLevel ? 1 : std::exp2(std::floor(level / kLevels))),
-      least(NormAt(level) / kBandOverlap),
-      most(NormAt(level) * NormAt(1) * kBandOverlap),
+      unit(level == kZeroLevel
+               ? 1
+               : std::exp2(std::floor(LogNormAt(level + 0.5, frame)))),
+      least(level == kZeroLevel
+                ? 0
+                : std::exp2(LogNormAt(level, frame)) / kBandOverlap),
+      most(least * std::exp2(DoublingsOf(frame)) * kBandOverlap * kBandOverlap),
       centred(!frame.centre.empty() && 2 * most > frame.centre_norm),
       centres(dim) {}
 
-int Band::LevelOf(double norm) {
-  return norm == 0 ? kZeroLevel : std::floor(kLevels * std::log2(norm));
+int Band::LevelOf(double norm, const Frame& frame) {
+  if (norm == 0) return kZeroLevel;
+  return std::floor((std::log2(norm) - OriginOf(frame)) / DoublingsOf(frame));
 }
 
 void Band::Cover(const Cell& cell, double norm) {
@@ -71,12 +78,12 @@ size_t Cells::bytes() const {
   return total;
 }
 
-simd::Tile Cells::TileOf(const Cell& cell, size_t first, size_t most) const {
-  simd::Tile tile;
-  tile.rows = std::min(most, cell.size - first);
-  for (size_t b = 0; b * kBlockRows < tile.rows; ++b)
-    tile.blocks[b] = BlockAt(cell.blocks[first / kBlockRows + b]);
-  return tile;
+void Cells::CutTile(const Cell& cell, size_t first, size_t most,
+                    simd::Tile& tile) const {
+  const size_t rows = tile.rows = std::min(most, cell.size - first);
+  const uint32_t* const numbers = cell.blocks.data() + first / kBlockRows;
+  for (size_t b = 0; b * kBlockRows < rows; ++b)
+    tile.blocks[b] = BlockAt(numbers[b]);
 }
 
 simd::Tile Cells::TileEndingWith(RowId row) const {
@@ -186,7 +193,8 @@ void Cells::Insert(absl::Span<const RowId> list, const Threads& threads) {
       const Instant::Reader reader(*rows_);
       for (size_t i = begin; i < end; ++i) {
         if (i + kAhead < end) reader.Prefetch(slice[i + kAhead]);
-        levels[i] = Band::LevelOf(simd::Norm(reader.Row(slice[i]), dim_));
+        levels[i] =
+            Band::LevelOf(simd::Norm(reader.Row(slice[i]), dim_), frame_);
       }
     });
     std::map<int, std::vector<RowId>> by_level;

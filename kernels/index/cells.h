@@ -38,7 +38,7 @@ struct Cell {
 struct Band {
   Band(int level, size_t dim, const Frame& frame);
 
-  static int LevelOf(double norm);
+  static int LevelOf(double norm, const Frame& frame);
   // A little wider than the levels are, so that a row at the edge stays put.
   bool Holds(double norm) const { return norm >= least && norm <= most; }
   // Widens what is known of a cell's norms to one more.
@@ -80,7 +80,8 @@ class Cells {
   size_t bytes() const;
 
   // Up to `most` rows of a cell, from the `first` on, which starts a block.
-  simd::Tile TileOf(const Cell& cell, size_t first, size_t most) const;
+  void CutTile(const Cell& cell, size_t first, size_t most,
+               simd::Tile& tile) const;
   // The rows of a row's block, up to that one.
   simd::Tile TileEndingWith(RowId row) const;
   std::vector<RowId> RowsOf(const Cell& cell) const;

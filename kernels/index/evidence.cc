@@ -1,8 +1,6 @@
 #include "kernels/index/evidence.h"
 
 #include <algorithm>
-#include <cfloat>
-#include <climits>
 #include <cmath>
 #include <vector>
 
@@ -17,12 +15,14 @@ constexpr float kLeastAudits = 32;
 constexpr float kMostUnfairness = 4;
 // In whole answers. Over n queries, the target may be missed by this over n.
 constexpr float kMostSavings = 0.6;
-constexpr int kQueriesBetweenPlans = 128;
+// A plan takes as long as several searches.
+constexpr int64_t kLeastPlanQueries = 128, kMostPlanQueries = 1024;
+// Enough to show that queries miss several times what they may.
+constexpr size_t kAuditsAfterShift = 16;
 
 int NearnessOf(bool cosine, float score) {
-  if (!(score > 0)) return score == -INFINITY ? INT_MIN : INT_MIN + 1;
-  return std::floor(cosine ? 6 * score
-                           : 2 * std::log2(std::min(score, FLT_MAX)));
+  if (!(score > 0)) return score == -INFINITY ? -2 : -1;
+  return std::min(score, 1.0f) * (cosine ? 6 : 8);
 }
 
 // What to add to an estimate of the misses, whose variance is `uncertainty`.
@@ -70,19 +70,28 @@ void Evidence::Family::Plan(float recall) {
   const float most_missed =
       std::min(kMostUnfairness * allowed, (1 + allowed) / 2);
   std::vector<std::pair<Member*, Curves>> trusted;
-  float traffic = 0;
+  float total = 0;
+  Comparison all;
+  for (const auto& [nearness, member] : members) {
+    all.foretold += member.tally.comparison().foretold;
+    all.missed += member.tally.comparison().missed;
+  }
   for (auto& [nearness, member] : members) {
     member.traffic *= 0.8f;
+    member.planned_audits = 0;
     if (member.tally.audits() < kLeastAudits) continue;
-    trusted.push_back({&member, {member.tally.Misses(), member.tally.Costs()}});
-    traffic += member.traffic + 1;
+    member.planned_audits = member.tally.audits();
+    trusted.push_back(
+        {&member,
+         {member.tally.Misses(all.Factor(1)), member.tally.Costs(scan_cost)}});
+    total += member.traffic + 1;
   }
   // The kinds' errors partly cancel, so they share one margin.
   const auto choose = [&](float log_price) {
     float missed = 0, uncertainty = 0;
     for (auto& [member, curves] : trusted) {
       const int step = curves.Cheapest(std::exp2(log_price), most_missed);
-      const float weight = (member->traffic + 1) / traffic;
+      const float weight = (member->traffic + 1) / total;
       member->together = {step, curves.misses[step]};
       missed += weight * curves.misses[step];
       uncertainty += weight * weight * member->tally.Uncertainty(step);
@@ -110,18 +119,26 @@ void Evidence::Family::Plan(float recall) {
     }
   }
   planned_recall = recall;
-  until_plan = kQueriesBetweenPlans;
+  until_plan = std::clamp(queries / 4, kLeastPlanQueries, kMostPlanQueries);
 }
 
 void Evidence::Family::PlanIfDue(float recall) {
   if (--until_plan < 0 || planned_recall != recall) Plan(recall);
 }
 
-Evidence::Verdict Evidence::Judge(const Kind& kind) {
+Evidence::Verdict Evidence::Judge(const Kind& kind, size_t batch) {
   absl::MutexLock lock(mutex_);
   Family& family = families_[kind.family];
   Member& member = family.members[kind.nearness];
   ++member.traffic;
+  // A scan reads its rows in order, and for all queries at once.
+  const float scan_cost = 0.5f + 1.0f / batch;
+  family.scan_cost += (scan_cost - family.scan_cost) /
+                      std::min(++family.queries, kMostPlanQueries);
+  if (family.traffic.Shifts(kind.topic)) {
+    owed_audits_ = kAuditsAfterShift;
+    family.until_plan = 0;
+  }
   const float audits = member.tally.audits();
   if (audits < kLeastAudits) return {Verdict::kAudit};
   family.PlanIfDue(kind.recall);
@@ -141,8 +158,11 @@ Evidence::Verdict Evidence::Judge(const Kind& kind) {
 void Evidence::Record(const Kind& kind, const Audit& audit) {
   absl::MutexLock lock(mutex_);
   Family& family = families_[kind.family];
-  family.members[kind.nearness].tally.Add(audit.Outcomes(kind.most_on_rim));
-  family.until_plan = 0;
+  Member& member = family.members[kind.nearness];
+  member.tally.Add(audit.Outcomes(kind.most_on_rim));
+  if (member.tally.audits() >=
+      std::max(kLeastAudits, 1.25f * member.planned_audits))
+    family.until_plan = 0;
 }
 
 int Evidence::UsualStep(const Kind& kind) {
@@ -158,7 +178,28 @@ void Evidence::Compare(const Kind& kind, float foretold, float missed) {
   absl::MutexLock lock(mutex_);
   Family& family = families_[kind.family];
   family.members[kind.nearness].tally.Compare(foretold, missed, kind.recall);
-  family.until_plan = 0;
+}
+
+// This is Page's cumulative sum test.
+void Evidence::Check(const Kind& kind, float missed) {
+  constexpr float kAuditsKept = kLeastAudits / 4;
+  absl::MutexLock lock(mutex_);
+  Family& family = families_[kind.family];
+  const float allowed = 1 - kind.recall, slack = 0.01f + allowed / 2;
+  const float expected = family.members[kind.nearness].together.missed;
+  // No one search reaches this, and chance less than once in a thousand audits.
+  const float alarm = 1 + 3.5f * family.variance / slack;
+  family.surprise = std::max(
+      family.surprise + missed - std::max(expected, allowed) - slack, 0.0f);
+  const float square = (missed - expected) * (missed - expected);
+  family.variance += (square - family.variance) / 512;
+  if (family.surprise > alarm / 2)
+    owed_audits_ = std::max<size_t>(owed_audits_, kAuditsAfterShift / 2);
+  if (family.surprise <= alarm) return;
+  for (auto& [nearness, member] : family.members)
+    member.tally.Fade(kAuditsKept /
+                      std::max(member.tally.audits(), kAuditsKept));
+  family.surprise = family.until_plan = 0;
 }
 
 void Evidence::Age(double share) {
@@ -177,7 +218,7 @@ void Evidence::Age(double share) {
 void Evidence::Forget() {
   absl::MutexLock lock(mutex_);
   families_.clear();
-  age_ = credit_ = 0;
+  age_ = credit_ = owed_audits_ = 0;
 }
 
 void Evidence::Earn(double work) {
@@ -194,6 +235,10 @@ size_t Evidence::TakeAudits(size_t queries) {
   // So many share the reading of the rows.
   constexpr size_t kAtOnce = 16;
   absl::MutexLock lock(mutex_);
+  if (const size_t owed = std::min(owed_audits_, queries); owed > 0) {
+    owed_audits_ -= owed;
+    return owed;
+  }
   const size_t count =
       std::clamp<double>(credit_ / audit_rows_ - kReadingCost, 0, queries);
   if (count < std::min(queries, kAtOnce)) return 0;
@@ -205,7 +250,7 @@ size_t Evidence::bytes() const {
   absl::ReaderMutexLock lock(mutex_);
   size_t members = 0;
   for (const auto& [code, family] : families_) members += family.members.size();
-  return members * sizeof(Member);
+  return members * sizeof(Member) + families_.size() * sizeof(Family);
 }
 
 }  // namespace carls

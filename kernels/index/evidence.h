@@ -7,6 +7,7 @@
 #include "absl/base/thread_annotations.h"
 #include "absl/synchronization/mutex.h"
 #include "kernels/index/tally.h"
+#include "kernels/index/traffic.h"
 
 namespace carls {
 
@@ -23,8 +24,8 @@ class Evidence {
   struct Kind {
     // `share` of the rows pass the query's filter. It is `skewed` if a very
     // different share passes in its nearest cell. `first_score` is the k-th
-    // best of its first round, and `closeness` its best product with a centre,
-    // both over its norm.
+    // best of its first round, over that of a long row in its direction.
+    // `closeness` is its best product with a centre, over its norm.
     Kind(bool cosine, size_t k, float recall, double share, float first_score,
          float closeness = 0, bool skewed = false);
 
@@ -35,6 +36,8 @@ class Evidence {
     // cost the most, may miss what a near one did not.
     uint32_t family;
     Nearness nearness;
+    // Its nearest cell, which is no part of the kind.
+    uint32_t topic = 0;
   };
 
   struct Verdict {
@@ -45,13 +48,16 @@ class Evidence {
     float doubt = 0;
   };
 
-  // Counts the query as asked.
-  Verdict Judge(const Kind& kind);
+  // Counts the query as asked. So many are searched together.
+  Verdict Judge(const Kind& kind, size_t batch = 512);
   void Record(const Kind& kind, const Audit& audit);
   // The step that its queries are mostly given, or kCautionSteps for a scan.
   int UsualStep(const Kind& kind);
   // See Tally::Compare.
   void Compare(const Kind& kind, float foretold, float missed);
+  // Notes what a search at the usual step missed. If recent ones have missed
+  // much more than was expected, the earlier audits of the family fade.
+  void Check(const Kind& kind, float missed);
   // Evidence fades as the rows change. `share` is of all rows.
   void Age(double share);
   void Forget();
@@ -61,7 +67,8 @@ class Evidence {
   void Earn(double work);
   // Notes how many rows an audit has visited.
   void NoteCost(double rows);
-  // Returns how many of a batch's queries are due an audit.
+  // Returns how many of a batch's queries are due an audit. More are after the
+  // traffic has shifted.
   size_t TakeAudits(size_t queries);
 
   size_t bytes() const;
@@ -79,6 +86,8 @@ class Evidence {
     // The cheapest step with which it meets the target by itself, and that with
     // which the family does.
     Choice alone, together;
+    // How many audits those rest on.
+    float planned_audits = 0;
   };
   struct Family {
     void Plan(float recall);
@@ -87,6 +96,13 @@ class Evidence {
     std::map<Nearness, Member> members;
     float planned_recall = 0;
     int until_plan = 0;
+    int64_t queries = 0;
+    Traffic traffic;
+    // For recent queries, in that of visiting all cells.
+    float scan_cost = 0.5;
+    // What recent searches have missed beyond the expected, and the variance of
+    // one's part in that.
+    float surprise = 0, variance = 0.02;
     // The misses that its queries were allowed, less those that they risked. No
     // query may overdraw it, so a change of traffic cannot break the target.
     float savings = 0;
@@ -96,6 +112,7 @@ class Evidence {
   std::map<uint32_t, Family> families_ ABSL_GUARDED_BY(mutex_);
   double age_ ABSL_GUARDED_BY(mutex_) = 0;
   double credit_ ABSL_GUARDED_BY(mutex_) = 0;
+  size_t owed_audits_ ABSL_GUARDED_BY(mutex_) = 0;
   double audit_rows_ ABSL_GUARDED_BY(mutex_) = 1;
 };
 

@@ -1,6 +1,7 @@
 #include "kernels/index/evidence.h"
 
 #include "gtest/gtest.h"
+#include "kernels/base/random.h"
 
 namespace carls {
 namespace {
@@ -62,6 +63,37 @@ TEST(EvidenceTest, RealSearchesCorrectWhatAuditsForetell) {
   };
   EXPECT_GE(step_after(0.1), 40);
   EXPECT_LT(step_after(0.06), 40);
+}
+
+TEST(EvidenceTest, AShiftOfTopicsBuysAuditsAndASteadyMixDoesNot) {
+  Evidence::Kind kind(true, 100, 0.8, 1, 0.8);
+  for (double skew : {1, 4, 20}) {
+    Evidence evidence;
+    Random random(0);
+    for (int i = 0; i < 100'000; ++i) {
+      kind.topic = 1000 * std::pow(random.Uniform(), skew);
+      evidence.Judge(kind);
+    }
+    EXPECT_EQ(evidence.TakeAudits(100), 0u) << skew;
+    for (int i = 0; i < 512; ++i) {
+      kind.topic = 100 + random.Bits() % 50;
+      evidence.Judge(kind);
+    }
+    EXPECT_EQ(evidence.TakeAudits(100), 16u) << skew;
+  }
+}
+
+TEST(EvidenceTest, AFewBadSearchesOutweighManyOldAudits) {
+  const Evidence::Kind kind(true, 100, 0.88, 1, 0.8);
+  Evidence evidence;
+  for (int i = 0; i < 2000; ++i) {
+    evidence.Record(kind, AuditCosting(0.2));
+    evidence.UsualStep(kind);
+    if (i >= 32) evidence.Check(kind, i % 2 * 0.2);
+  }
+  EXPECT_EQ(evidence.Judge(kind).action, Verdict::kProbe);
+  for (int i = 0; i < 16; ++i) evidence.Check(kind, 0.35);
+  EXPECT_EQ(evidence.Judge(kind).action, Verdict::kAudit);
 }
 
 }  // namespace

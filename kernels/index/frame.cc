@@ -30,7 +30,7 @@ double ValueOr(const std::vector<float>& values, size_t i, double otherwise) {
 }  // namespace
 
 // By medians, so that a few wild rows decide nothing.
-Frame Frame::Fit(const Instant& rows) {
+Frame Frame::Fit(const Instant& rows, bool wide_bands) {
   if (rows.size() < kLeastFramedRows) return {};
   const size_t dim = rows.dim();
   const Instant::Reader reader(rows);
@@ -39,7 +39,7 @@ Frame Frame::Fit(const Instant& rows) {
   for (size_t i = 0; i < kFrameSample; ++i)
     reader.Read(random.Bits() % rows.size(), &sample[i * dim]);
 
-  Frame frame = {std::vector<float>(dim), std::vector<float>(dim, 1)};
+  Frame frame = {false, std::vector<float>(dim), std::vector<float>(dim, 1)};
   std::vector<double> column(kFrameSample), deviations(dim);
   for (size_t d = 0; d < dim; ++d) {
     for (size_t i = 0; i < kFrameSample; ++i) column[i] = sample[i * dim + d];
@@ -63,6 +63,8 @@ Frame Frame::Fit(const Instant& rows) {
   if (!stretched) frame.stretch.clear();
   frame.centre_norm = simd::Norm(frame.centre.data(), dim);
   if (offset <= kLargeOffset * frame.scatter) frame.centre.clear();
+  // Only narrow bands tell the rows that are near a centre from the others.
+  frame.wide_bands = wide_bands && frame.centre.empty();
   return frame;
 }
 

@@ -12,11 +12,14 @@ namespace carls {
 // neither.
 struct Frame {
   // From a sample of the rows.
-  static Frame Fit(const Instant& rows);
+  static Frame Fit(const Instant& rows, bool wide_bands);
 
   // Whether rows coded in `old` would be told apart much worse than in this.
   bool Outdates(const Frame& old) const;
 
+  // Whether a band takes rows of very different norms. The cosine has no use
+  // for bands, and is served best by cells that go by direction alone.
+  bool wide_bands = false;
   // Each is empty, or as long as a row.
   std::vector<float> centre;
   std::vector<float> stretch;  // Powers of two.

@@ -57,24 +57,43 @@ bool SearchIndex::IsCurrent(const News& news, RowId size, bool divide) const {
          news.changed.empty() && news.kept == placed_ && placed_ == size;
 }
 
+std::optional<SearchIndex::Lag> SearchIndex::LagIfBusy(RowId size,
+                                                       bool divide) const {
+  if (long_readers_ == 0 || !cells_ || replaced_ || unfinished_ ||
+      (divide && !divided_))
+    return std::nullopt;
+  Lag lag = {placed_, std::min(kept_, placed_), {}};
+  lag.rows = stale_.List(lag.kept);
+  // Past this, each search would take about as long as an exact one.
+  if (lag.rows.size() + (size - lag.kept) > 1024 + size / size_t{16})
+    return std::nullopt;
+  for (RowId row = lag.kept; row < size; ++row) lag.rows.push_back(row);
+  if (lag.rows.empty() && placed_ == size) return std::nullopt;
+  return lag;
+}
+
 absl::Status SearchIndex::Read(absl::Mutex& mutex,
                                absl::FunctionRef<const Instant&()> now,
-                               bool divide, const Threads& threads,
-                               absl::FunctionRef<void(const Cells&)> use) {
+                               Use wanted, const Threads& threads, User use) {
   absl::ReleasableMutexLock turn(turn_);
   std::optional<SharedLock> table(std::in_place, mutex);
   const Instant& rows = now();
-  News news = TakeNews(rows.size());
+  const bool divide = wanted.divided && IsWorthDividing(rows.size());
+  serves_dot_ |= !wanted.cosine;
+  replaced_ |= serves_dot_ && cells_ && cells_->frame().wide_bands;
+  const std::optional<Lag> lag = LagIfBusy(rows.size(), divide);
+  News news = lag ? News() : TakeNews(rows.size());
   table.reset();
-  divide &= IsWorthDividing(rows.size());
-  if (!IsCurrent(news, rows.size(), divide)) {
+  if (!lag && !IsCurrent(news, rows.size(), divide)) {
     absl::MutexLock alone(cells_mutex_);
     CARLS_RETURN_IF_ERROR(Refresh(rows, std::move(news), divide, threads));
     if (unfinished_ || placed_ < rows.size()) throw Cancelled();
   }
   absl::ReaderMutexLock shared(cells_mutex_);
+  long_readers_ += wanted.is_long;
+  const absl::Cleanup leave = [&] { long_readers_ -= wanted.is_long; };
   turn.Release();
-  use(*cells_);
+  use(*cells_, lag ? &*lag : nullptr);
   return absl::OkStatus();
 }
 
@@ -95,7 +114,7 @@ absl::Status SearchIndex::Refresh(const Instant& rows, News news, bool divide,
   const ScopedFloatMode keep_denormals(FE_DFL_ENV);
 
   if ((until_refit_ -= changed.size() + added) <= 0) {
-    Frame frame = Frame::Fit(rows);
+    Frame frame = Frame::Fit(rows, !serves_dot_);
     if (!cells_ || frame.Outdates(cells_->frame())) {
       Reset();
       kept = 0;

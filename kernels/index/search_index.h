@@ -19,11 +19,31 @@ namespace carls {
 
 // The cells that a search screens. They cost nothing until the first search. A
 // write only marks its rows, and never waits for a search. The next search
-// brings those rows up to date, once the searches before it have ended.
+// brings those rows up to date, once the searches before it have ended. While a
+// long one lasts, the next ones score those rows apart instead.
 class SearchIndex final : public RowObserver {
  public:
   // Whether a table has enough rows to gain from dividing its bands.
   static bool IsWorthDividing(RowId rows) { return rows >= 1 << 14; }
+
+  // What a reader wants of the cells.
+  struct Use {
+    bool divided;
+    bool cosine;
+    // Whether others should rather not wait for its end.
+    bool is_long = false;
+  };
+
+  // What the cells have not followed, as a long reader is using them.
+  struct Lag {
+    // The cells have `placed` rows, of which the table has lost those from
+    // `kept` on.
+    RowId placed, kept;
+    // The rows that have changed or are new.
+    std::vector<RowId> rows;
+  };
+  // The lag is null if there is none.
+  using User = absl::FunctionRef<void(const Cells&, const Lag*)>;
 
   void Observe(const Rows& rows, const ChangeSet& changes) override;
   // Changes with every write. Needs the table's lock.
@@ -31,11 +51,11 @@ class SearchIndex final : public RowObserver {
 
   // Calls `now` with the table's `mutex` shared, for its rows as they are. Then
   // calls `use` with the cells of those rows, without the lock. From the first
-  // call that asks to `divide` them on, the bands of a large table are divided
-  // into cells of like direction. Safe to call from many threads.
+  // call that wants them `divided` on, the bands of a large table are divided
+  // into cells of like direction. They suit the cosine alone until a reader
+  // comes for the dot product. Safe to call from many threads.
   absl::Status Read(absl::Mutex& mutex, absl::FunctionRef<const Instant&()> now,
-                    bool divide, const Threads& threads,
-                    absl::FunctionRef<void(const Cells&)> use);
+                    Use wanted, const Threads& threads, User use);
 
   Evidence& evidence() { return evidence_; }
   int64_t bytes() const { return bytes_ + evidence_.bytes(); }
@@ -53,6 +73,7 @@ class SearchIndex final : public RowObserver {
   };
 
   News TakeNews(RowId size);
+  std::optional<Lag> LagIfBusy(RowId size, bool divide) const;
   bool IsCurrent(const News& news, RowId size, bool divide) const;
   absl::Status Refresh(const Instant& rows, News news, bool divide,
                        const Threads& threads);
@@ -68,6 +89,9 @@ class SearchIndex final : public RowObserver {
   RowBits stale_;
   bool replaced_ = false;
 
+  // Guarded by `turn_`.
+  bool serves_dot_ = false;
+
   // What follows is written under this and `turn_`, and read under either.
   absl::Mutex cells_mutex_ ABSL_ACQUIRED_AFTER(turn_);
   std::optional<Cells> cells_;
@@ -80,6 +104,7 @@ class SearchIndex final : public RowObserver {
   Random random_{0};
 
   Evidence evidence_;
+  std::atomic<int> long_readers_ = 0;
   std::atomic<int64_t> bytes_ = 0;
   std::atomic<float> recall_ = 1;
 };

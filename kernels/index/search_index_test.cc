@@ -66,8 +66,8 @@ TEST(SearchIndexTest, CellsFollowGrowthChangeAndRemoval) {
     ASSERT_TRUE(index
                     .Read(
                         mutex, [&]() -> const Instant& { return now; },
-                        turn > 3, {},
-                        [&](const Cells& cells) {
+                        {turn > 3, turn < 20}, {},
+                        [&](const Cells& cells, const SearchIndex::Lag*) {
                           ExpectEachRowOnceAndWithinReach(rows, cells);
                           cells_now = 0;
                           for (const auto& [level, band] : cells.bands())

@@ -45,7 +45,8 @@ Audit Audit::Outcomes(float most_on_rim) const {
 }
 
 void Tally::Fade(float factor) {
-  for (float* sum : {&audits_, &foretold_, &really_missed_}) *sum *= factor;
+  for (float* sum : {&audits_, &comparison_.foretold, &comparison_.missed})
+    *sum *= factor;
   for (auto* sums : {&missed_, &missed_squares_, &visited_}) {
     for (float& sum : *sums) sum = sum < 1e-9f ? 0 : sum * factor;
   }
@@ -63,16 +64,17 @@ void Tally::Add(const Audit& outcomes) {
 }
 
 void Tally::Compare(float foretold, float missed, float recall) {
-  foretold_ += foretold / (1 - recall);
-  really_missed_ += missed / (1 - recall);
+  comparison_.foretold += foretold / (1 - recall);
+  comparison_.missed += missed / (1 - recall);
 }
 
-Tally::Curve Tally::Misses() const {
-  // As if so many more searches had missed just what was foretold.
-  constexpr float kPrior = 16;
-  constexpr float kLeastFactor = 0.6;
-  const float factor =
-      std::max((really_missed_ + kPrior) / (foretold_ + kPrior), kLeastFactor);
+float Comparison::Factor(float prior) const {
+  constexpr float kWeight = 16, kLeast = 0.3;
+  return std::max((missed + kWeight * prior) / (foretold + kWeight), kLeast);
+}
+
+Tally::Curve Tally::Misses(float prior) const {
+  const float factor = comparison_.Factor(prior);
   Curve misses = {};
   for (int step = kCautionSteps - 1; step >= 0; --step)
     misses[step] = std::max(misses[step + 1], factor * missed_[step] / audits_);
@@ -88,13 +90,11 @@ float Tally::Uncertainty(int step) const {
   return std::max(squares, 0.0f) / (audits_ * audits_);
 }
 
-Tally::Curve Tally::Costs() const {
-  // A scan reads its rows in order, and for all queries at once.
-  constexpr float kScanCost = 0.5;
+Tally::Curve Tally::Costs(float scan_cost) const {
   Curve costs;
   for (int step = 0; step < kCautionSteps; ++step)
     costs[step] = visited_[step] / audits_;
-  costs.back() = kScanCost;
+  costs.back() = scan_cost;
   return costs;
 }
 

@@ -35,6 +35,15 @@ struct Audit {
   Curve visited = {};
 };
 
+// What real searches have missed, beside what their audits foretold. Both are
+// in multiples of what the target allows.
+struct Comparison {
+  // The one over the other, as if some more searches had shown `prior`.
+  float Factor(float prior) const;
+
+  float foretold = 0, missed = 0;
+};
+
 // What some audits say of a search that starts at each step. The older ones
 // count for less. The step kCautionSteps stands for the exact scan.
 class Tally {
@@ -46,19 +55,20 @@ class Tally {
   // Notes what a real search missed, beside what its audit foretold. It mostly
   // misses less: it visits some cells before it knows that it need not.
   void Compare(float foretold, float missed, float recall);
+  const Comparison& comparison() const { return comparison_; }
   void Fade(float factor);
 
   // The mean share of an answer that is missed. It never rises with the step.
-  Curve Misses() const;
+  // `prior` is the Factor of like queries.
+  Curve Misses(float prior) const;
   // The variance of that mean.
   float Uncertainty(int step) const;
   // The time taken, in that of visiting all rows.
-  Curve Costs() const;
+  Curve Costs(float scan_cost) const;
 
  private:
   float audits_ = 0;
-  // Sums over the comparisons, in multiples of what the target allows.
-  float foretold_ = 0, really_missed_ = 0;
+  Comparison comparison_;
   std::array<float, kCautionSteps> missed_ = {};
   std::array<float, kCautionSteps> missed_squares_ = {};
   std::array<float, kCautionSteps> visited_ = {};

@@ -85,6 +85,8 @@ struct SearchRequest {
   // Whether to read those rows at the search's instant, and ignore the values
   // of `queries`.
   bool reads_own = false;
+  // Set on a table's own repetition of a search, which only adds to its audits.
+  bool is_audit = false;
 };
 
 }  // namespace carls

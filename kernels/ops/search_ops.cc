@@ -180,9 +180,13 @@ CARLS_KERNEL(CarlsMostCommon, TableOp) {
                           call.threads());
 }
 
-CARLS_TABLE_OP("CarlsBuildIndex").SetShapeFn(Shapes());
+CARLS_TABLE_OP("CarlsBuildIndex")
+    .Attr(absl::StrCat(kSimilarityAttr, " = 'dot'"))
+    .SetShapeFn(Shapes());
 
-CARLS_KERNEL(CarlsBuildIndex, LongTableOp) { call.Run(calls::BuildIndex{}); }
+CARLS_KERNEL(CarlsBuildIndex, SearchingOp) {
+  call.Run(calls::BuildIndex{cosine});
+}
 
 }  // namespace
 }  // namespace carls

@@ -197,9 +197,11 @@ void BindTable(py::class_<View>& view) {
         .Read(Work::kBrief, &Table::Export, calls::Export())
         .TakePair();
   });
-  view.def("build_index", [](const View& view) {
+  view.def("build_index", [](const View& view, std::optional<bool> cosine) {
     ViewCall(view).Run(
-        [&](auto& threads) { view.table()->Run(calls::BuildIndex(), threads); },
+        [&](auto& threads) {
+          view.table()->Run(calls::BuildIndex{cosine}, threads);
+        },
         Work::kLong);
   });
   view.def("save", [](const View& view, const std::string& path) {

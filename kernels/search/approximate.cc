@@ -25,26 +25,25 @@ class Prober {
         answer_(answer),
         threads_(threads) {}
 
-  double Run(Queries queries) {
-    // The queries that are due an audit are spread over the batch.
-    const size_t due = evidence_.TakeAudits(queries.size());
-    std::vector<const Query*> left;
-    for (size_t i = 0; i < queries.size(); ++i)
-      (i * due % queries.size() < due ? audited_ : left).push_back(queries[i]);
-    do {
-      InBlocks(ranking_, outlook_, left, threads_,
-               [this](Queries block, size_t parts) { Probe(block, parts); });
+  double Run(Queries audited, Queries others) {
+    audited_.assign(audited.begin(), audited.end());
+    std::vector<const Query*> left(others.begin(), others.end());
+    while (!audited_.empty() || !left.empty()) {
       // What these audits show may spare the other queries theirs.
       constexpr size_t kAuditsAtOnce = 256;
       const size_t count = std::min(audited_.size(), kAuditsAtOnce);
       AuditQueries(ranking_, cells_, outlook_, evidence_, recall_,
                    absl::MakeSpan(audited_).first(count), answer_, threads_);
-      left.assign(audited_.begin() + count, audited_.end());
+      left.insert(left.end(), audited_.begin() + count, audited_.end());
       audited_.clear();
-    } while (!left.empty());
-    evidence_.Earn(kAuditShare *
-                   ScanCells(ranking_, cells_, scanned_, answer_, threads_));
-    return queries.size() - missed_;
+      InBlocks(ranking_, outlook_, left, threads_,
+               [this](Queries block, size_t parts) { Probe(block, parts); });
+      left.clear();
+    }
+    if (!scanned_.empty())
+      evidence_.Earn(kAuditShare *
+                     ScanCells(ranking_, cells_, scanned_, answer_, threads_));
+    return missed_;
   }
 
  private:
@@ -56,7 +55,8 @@ class Prober {
     std::vector<size_t> probed;
     double doubts = 0, missed = 0;
     for (size_t q = 0; q < queries.size(); ++q) {
-      const Evidence::Verdict verdict = evidence_.Judge(probes.kind(q));
+      const Evidence::Verdict verdict =
+          evidence_.Judge(probes.kind(q), queries.size());
       if (verdict.action != verdict.kProbe) {
         absl::MutexLock lock(mutex_);
         (verdict.action == verdict.kAudit ? audited_ : scanned_)
@@ -95,9 +95,10 @@ class Prober {
 }  // namespace
 
 double ProbeCells(const Ranking& ranking, const Cells& cells,
-                  Evidence& evidence, float recall, Queries queries,
-                  Answer answer, const Threads& threads) {
-  return Prober(ranking, cells, evidence, recall, answer, threads).Run(queries);
+                  Evidence& evidence, float recall, Queries audited,
+                  Queries others, Answer answer, const Threads& threads) {
+  return Prober(ranking, cells, evidence, recall, answer, threads)
+      .Run(audited, others);
 }
 
 }  // namespace carls

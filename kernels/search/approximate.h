@@ -8,11 +8,11 @@
 namespace carls {
 
 // Searches the most promising of divided cells, for queries that are not zero.
-// A query for which `evidence` cannot vouch gets an exact answer, and so does
-// one now and then; those add to the evidence. Returns the sum of the queries'
-// estimated recalls.
+// The `audited` get an exact answer, and so does any of the others for which
+// `evidence` cannot vouch; those add to the evidence. Returns the sum of the
+// shares of their answers that they are estimated to miss.
 double ProbeCells(const Ranking& ranking, const Cells& cells,
-                  Evidence& evidence, float recall, Queries queries,
-                  Answer answer, const Threads& threads);
+                  Evidence& evidence, float recall, Queries audited,
+                  Queries others, Answer answer, const Threads& threads);
 
 }  // namespace carls

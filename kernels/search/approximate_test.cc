@@ -1,5 +1,6 @@
 // A search for less than full recall keeps its promise.
 
+#include "kernels/base/cancellation.h"
 #include "tests/cpp/brute_force.h"
 
 namespace carls::test {
@@ -113,6 +114,88 @@ TEST(RecallTest, QueriesOfANewKindGetItAtOnce) {
                   0.9 - kTolerance);
     });
   }
+}
+
+TEST(RecallTest, ItReturnsSoonAfterTheTrafficNarrowsToHardTopics) {
+  WithSettledTables([&](NumberedTable& table, Asked asked) {
+    table.Search(Clustered(20'000, 2), asked);
+    const Floats tried = Clustered(1000, 3);
+    std::vector<std::pair<double, Floats>> topics;
+    for (auto row = tried.begin(); row != tried.end(); row += kColumns) {
+      const Floats query(row, row + kColumns);
+      topics.emplace_back(Delivered(table, query, asked), query);
+    }
+    std::sort(topics.begin(), topics.end());
+    const auto narrow = [&](size_t count, uint64_t seed) {
+      Floats queries = Gaussian(count * kColumns, seed, 0.01);
+      for (size_t i = 0; i < queries.size(); ++i)
+        queries[i] += topics[i / kColumns % 10].second[i % kColumns];
+      return queries;
+    };
+    EXPECT_LT(Delivered(table, narrow(100, 4), asked, true), 0.85);
+    Delivered(table, narrow(1400, 5), asked, true);
+    EXPECT_GE(Delivered(table, narrow(500, 6), asked, true), 0.9 - kTolerance);
+  });
+}
+
+TEST(RecallTest, ASingleQueryIsAuditedAfterItsCallWithItsOwnFilters) {
+  NumberedTable table(kColumns, TrainedRows());
+  table.Tag(Range(0, kSize, 2), "half");
+  Asked asked = {20, true, 0.9};
+  asked.with_tags = TagLists{{"half"}};
+  Settle(table, asked);
+  std::vector<std::function<void()>> tasks;
+  table.threads = Threads(2, [&](auto task) { tasks.push_back(task); });
+  double found = 0;
+  for (int turn = 0; turn < 40; ++turn) {
+    found += Delivered(table, Clustered(50, turn), asked, true) / 40;
+    const float estimate = table.Describe().search_recall;
+    for (const auto& task : std::exchange(tasks, {})) task();
+    EXPECT_EQ(table.Describe().search_recall, estimate);
+  }
+  EXPECT_GE(found, 0.9 - kTolerance);
+  // A write since the call shows whether an audit runs, which renews the index.
+  Delivered(table, Clustered(1000, 50), asked, true);
+  const int64_t before = table.Describe().index_bytes;
+  table.Assign(Range(kSize, kSize + 9000), Clustered(9000, 51));
+  for (const auto& task : std::exchange(tasks, {})) task();
+  EXPECT_GT(table.Describe().index_bytes, before + int64_t{9000 * kColumns});
+}
+
+TEST(RecallTest, AnIndexForTheCosineGoesOnToServeTheDotProduct) {
+  NumberedTable table(kColumns, TrainedRows());
+  const Floats queries = Clustered(800, 2);
+  for (bool cosine : {true, false, true}) {
+    Settle(table, {20, cosine, 0.9});
+    EXPECT_GE(Delivered(table, queries, {20, cosine, 0.9}), 0.9 - kTolerance);
+    EXPECT_TRUE(SearchesExactly(table, Clustered(8, 3), {20, cosine}));
+  }
+}
+
+TEST(RecallTest, SearchesAfterAWriteAreRightAndDoNotWaitForALongBatch) {
+  WithSettledTables([&](NumberedTable& table, Asked asked) {
+    const Floats queries = Clustered(300, 2), batch = Clustered(1000, 3);
+    const Asked exact = {20, asked.cosine};
+    const Ids before = table.Search(batch, exact).ids;
+    bool interrupted = false;
+    // The batch stands still in here, so to wait for it would be for ever.
+    Cancellation midway([&] {
+      if (std::exchange(interrupted, true)) return false;
+      std::thread([&] {
+        table.Assign(Range(0, 300), queries);
+        table.Assign(Range(kSize, kSize + 300), Clustered(300, 4));
+        EXPECT_TRUE(SearchesExactly(table, Clustered(8, 2), exact));
+        table.Remove(Range(1000, kSize, 40));
+        EXPECT_TRUE(SearchesExactly(table, Clustered(40, 2), exact));
+        EXPECT_GE(Delivered(table, queries, asked, true), 0.9 - kTolerance);
+      }).join();
+      return false;
+    });
+    table.threads = Threads().With(&midway);
+    EXPECT_EQ(table.Search(batch, exact).ids, before);
+    EXPECT_TRUE(interrupted);
+    EXPECT_TRUE(SearchesExactly(table, Clustered(8, 2), exact));
+  });
 }
 
 TEST(RecallTest, FiltersGetItAndPassNoOtherKey) {

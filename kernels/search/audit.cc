@@ -21,8 +21,9 @@ void Learn(const Ranking& ranking, const Cells& cells, const Outlook& outlook,
   std::vector<Audit> outcomes;
   for (size_t q = 0; q < queries.size(); ++q) {
     const std::vector<Scored>& best = answers.at(queries[q]);
-    const Audit audit =
-        outlook.AuditOf(*queries[q], probes.products(q), best, [&](RowId row) {
+    const Audit audit = outlook.AuditOf(
+        *queries[q], probes.products(q), probes.visited(q), best,
+        [&](RowId row) {
           return probes.scanner().Notices(cells, q, row,
                                           best.back().score / queries[q]->unit);
         });
@@ -46,6 +47,7 @@ void Learn(const Ranking& ranking, const Cells& cells, const Outlook& outlook,
         std::count_if(best.begin(), best.end(),
                       [&](Scored scored) { return scored.score >= last; });
     evidence.Compare(probes.kind(q), missed, 1 - found / ranking.k);
+    evidence.Check(probes.kind(q), 1 - found / ranking.k);
   }
 }
 

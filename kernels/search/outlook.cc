@@ -15,18 +15,19 @@ Outlook::Outlook(const Ranking& ranking, const Cells& cells)
   // Under the dot product, rows of half the length of the longest few rarely
   // win.
   int64_t longer_rows = 0;
-  double least_leading = 0;
+  parts_.reserve(cells.bands().size());
   for (const auto& [level, band] : cells.bands()) {
-    if (256 * longer_rows < ranking.rows.size()) least_leading = band.most / 2;
+    if (2048 * longer_rows < ranking.rows.size()) long_norm_ = band.most;
     longer_rows += band.size;
     // Rows of a rare norm are the much trained ones, which win far more often
     // than their number says. They also cost little to visit.
-    const float favour = std::pow(1.0 * ranking.rows.size() / band.size, 0.05);
+    const float favour =
+        std::pow(1.0f * ranking.rows.size() / band.size, 0.05f);
     parts_.push_back({&band, size_,
                       static_cast<float>(std::min<double>(band.unit, FLT_MAX)),
                       favour});
     size_ += band.cells.size();
-    if (ranking.cosine || band.most >= least_leading) leading_ = size_;
+    if (ranking.cosine || band.most >= long_norm_ / 2) leading_ = size_;
   }
 }
 
@@ -73,19 +74,24 @@ Evidence::Kind Outlook::KindOf(const Query& query, float recall,
       query.filter->share() * ranking_.k / (ranking_.k + query.excluded.size());
   const auto [values, count] = products;
   const float most = simd::Max(values, count);
+  const size_t nearest = std::find(values, values + count, most) - values;
   const bool skewed =
-      !query.filter->passes_all() &&
-      IsSkewed(*query.filter,
-               cell(std::find(values, values + count, most) - values));
-  return {ranking_.cosine,        ranking_.k,        recall, passing,
-          threshold / query.norm, most / query.norm, skewed};
+      !query.filter->passes_all() && IsSkewed(*query.filter, cell(nearest));
+  const double best =
+      ranking_.cosine || long_norm_ == 0 ? query.norm : query.norm * long_norm_;
+  Evidence::Kind kind(ranking_.cosine, ranking_.k, recall, passing,
+                      threshold / best, most / query.norm, skewed);
+  kind.topic = nearest;
+  return kind;
 }
 
 bool Outlook::IsSkewed(const Filter& filter, const Cell& nearest) const {
-  const simd::Tile tile = cells_.TileOf(nearest, 0, simd::kMostTileRows);
+  simd::Tile tile;
+  cells_.CutTile(nearest, 0, simd::kMostTileRows, tile);
   const Instant::Reader reader(ranking_.rows);
   double passed = 0;
-  for (size_t i = 0; i < tile.rows; ++i) passed += filter.Passes(tile.id(i));
+  for (size_t i = 0; i < tile.rows; ++i)
+    passed += !ranking_.IsOutdated(tile.id(i)) && filter.Passes(tile.id(i));
   const double expected = filter.share() * tile.rows;
   return passed <= expected / 2 || passed > 2 * expected + 2;
 }
@@ -139,6 +145,7 @@ size_t Outlook::CountBelow(const Query& query, Products products, float caution,
 }
 
 Audit Outlook::AuditOf(const Query& query, Products products,
+                       absl::Span<const int32_t> first_cells,
                        absl::Span<const Scored> answer,
                        absl::FunctionRef<bool(RowId)> is_noticed) const {
   Audit audit;
@@ -150,12 +157,14 @@ Audit Outlook::AuditOf(const Query& query, Products products,
   const double threshold = answer.back().score / query.unit;
   Extend(query, threshold, products);
   std::vector<int> steps(size_, kCautionSteps);
+  for (int32_t cell : first_cells) steps[cell] = 0;
   double in_reach = 0;
   for (const Part& part : parts_) {
     if (part.first == products.count) break;
     for (size_t c = 0; c < part.band->cells.size(); ++c) {
       const float caution = CautionFor(query, products, part, c, threshold);
-      const int step = steps[part.first + c] = StepFor(caution);
+      int& step = steps[part.first + c];
+      step = std::min(step, StepFor(caution));
       if (caution == INFINITY) continue;
       audit.visited[step] += part.band->cells[c]->size;
       in_reach += part.band->cells[c]->size;

@@ -43,8 +43,9 @@ class Outlook {
                     absl::Span<const Scored> rows, float threshold) const;
 
   // What the exact answer to a query shows. A row that the coarse codes would
-  // not notice is found by no step.
+  // not notice is found by no step. All steps visit the `first_cells`.
   Audit AuditOf(const Query& query, Products products,
+                absl::Span<const int32_t> first_cells,
                 absl::Span<const Scored> answer,
                 absl::FunctionRef<bool(RowId)> is_noticed) const;
 
@@ -70,6 +71,8 @@ class Outlook {
   size_t size_ = 0;
   // The cells that most queries need.
   size_t leading_ = 0;
+  // About the norm of the longest rows but a few.
+  double long_norm_ = 0;
 };
 
 }  // namespace carls

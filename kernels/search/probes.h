@@ -21,6 +21,9 @@ class Probes {
 
   const Evidence::Kind& kind(size_t query) const { return kinds_[query]; }
   Products products(size_t query) const { return products_[query]; }
+  absl::Span<const int32_t> visited(size_t query) const {
+    return routes_[query].visited();
+  }
   Scanner& scanner() { return scanner_; }
 
   // A query that does not get a step goes no further.

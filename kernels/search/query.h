@@ -8,20 +8,32 @@
 #include "kernels/model/keys.h"
 #include "kernels/rows/instant.h"
 #include "kernels/search/filter.h"
+#include "kernels/search/outdated_rows.h"
 
 namespace carls {
 
+struct Scored {
+  double score;
+  RowId row;
+};
+
 // What all queries of a search have in common.
 struct Ranking {
-  // Needs a reader of the rows.
+  // These two need a reader of the rows.
+  bool Before(Scored a, Scored b) const {
+    return a.score != b.score ? a.score > b.score : KeyBefore(a.row, b.row);
+  }
   bool KeyBefore(RowId a, RowId b) const {
     return KeyLess(key_type, rows.key(a), rows.key(b));
   }
+  bool IsOutdated(RowId row) const { return outdated && outdated->Has(row); }
 
   const Instant& rows;
   KeyType key_type;
   size_t k;
   bool cosine;
+  // The rows to pass over in the cells, if there are any.
+  const OutdatedRows* outdated = nullptr;
 };
 
 struct Query {
@@ -45,11 +57,6 @@ struct Query {
 };
 
 using Queries = absl::Span<const Query* const>;
-
-struct Scored {
-  double score;
-  RowId row;
-};
 
 // Takes a query's result: at most k rows, best first, with the scores of the
 // original input. It is called from several threads at once.

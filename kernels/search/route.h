@@ -28,6 +28,8 @@ class Route {
   Route(const Ranking& ranking, const Outlook& outlook, const Query& query,
         Products products);
 
+  absl::Span<const int32_t> visited() const { return visited_; }
+
   // It ends after its first round, unless this gives it a step to go on at.
   void Proceed(int step, float most_on_rim);
 

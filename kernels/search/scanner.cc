@@ -35,6 +35,7 @@ Scanner::Scanner(const Ranking& ranking, Queries queries,
       threads_(threads),
       exact_(exact),
       scratch_(simd::ScratchBytes(ranking.rows.dim())),
+      reached_(simd::kMostReports * queries.size()),
       all_(queries.size()),
       // What well-coded rows need, too.
       least_regret_(-kScatteredCost * (8 * ranking.k + 256) * queries.size()) {
@@ -90,11 +91,12 @@ simd::Screen Scanner::ScreenFor(const Band& band, bool coarse) const {
           cosine ? 1 : band.unit,
           cosine && band.centred,
           coarse,
-          coarse && !exact_ ? std::min(likely, 1.0f) : 1};
+          coarse && !exact_ ? std::min(likely, 1.0f) : 1,
+          reached_.data()};
 }
 
-void Scanner::ScreenCodes(const Band& band, const simd::Tile& tile,
-                          const simd::Tile& next) {
+size_t Scanner::ScreenCodes(const Band& band, const simd::Tile& tile,
+                            const simd::Tile& next) {
   const size_t rows = ranking_.rows.size();
   if (exact_ && (aimed_.size() > kMostCoarseQueries ||
                  rows < kLeastCoarseRowsPerResult * ranking_.k))
@@ -111,10 +113,11 @@ void Scanner::ScreenCodes(const Band& band, const simd::Tile& tile,
   const double passing_cost = (64 + dim) / 4;
   const double saved = tile.rows * dim / 25, before = passed();
   const bool coarse = coarse_regret_ <= 0;
-  simd::ScreenTile(ScreenFor(band, coarse), tile, next);
+  const size_t reached = simd::ScreenTile(ScreenFor(band, coarse), tile, next);
   coarse_regret_ +=
       coarse ? (passed() - before) * passing_cost - saved : -saved / 8;
   coarse_regret_ = std::max(coarse_regret_, least_regret_);
+  return reached;
 }
 
 bool Scanner::Notices(const Cells& cells, size_t query, RowId row,
@@ -137,18 +140,22 @@ void Scanner::Screen(const Band& band, const simd::Tile& tile,
   const double in_order =
       tile.rows * (kStreamedCost + kCachedCost * aimed_.size());
   work_ += tile.rows * (kReadingCost + aimed_.size());
+  size_t reached = aimed_.size();
   if (regret_ > 0) {
+    std::iota(reached_.data(), reached_.data() + reached, 0);
     RowId rows[simd::kMostTileRows];
-    for (size_t i = 0; i < tile.rows; ++i) rows[i] = tile.id(i);
-    Score({rows, tile.rows}, aimed_);
+    size_t count = 0;
+    for (size_t i = 0; i < tile.rows; ++i)
+      count += !ranking_.IsOutdated(rows[count] = tile.id(i));
+    Score({rows, count}, aimed_);
     regret_ -= in_order / 8;
   } else {
-    ScreenCodes(band, tile, next);
+    reached = ScreenCodes(band, tile, next);
     // A shortlist scores its rows in bursts, which good tiles must save up for.
     constexpr double kBursts = 16;
     regret_ = std::max(regret_ - in_order, kBursts * least_regret_);
   }
-  for (size_t t = 0; t < aimed_.size(); ++t) {
+  for (uint32_t t : reached_.span().first(reached)) {
     Shortlist& shortlist = shortlists_[aimed_[t]];
     regret_ += kScatteredCost * shortlist.Review();
     targets_[t].threshold = shortlist.threshold();
@@ -170,34 +177,41 @@ void Scanner::EncodeQueries(const Frame& frame) {
 void Scanner::Scan(const Cells& cells, absl::Span<const Visit> visits) {
   EncodeQueries(cells.frame());
   const size_t tile_rows = simd::TileRows(ranking_.rows.dim());
-  const auto tile_of = [&](const Visit* visit, size_t first) {
-    return cells.TileOf(*visit->cell, first,
-                        std::min(tile_rows, visit->end - first));
+  const auto cut = [&](const Visit* visit, size_t first, simd::Tile& tile) {
+    cells.CutTile(*visit->cell, first, std::min(tile_rows, visit->end - first),
+                  tile);
   };
+  // The tile that is screened, and the next, which is fetched meanwhile.
+  simd::Tile both[2];
+  simd::Tile *tile = both, *next = both + 1;
+  for (const Visit& visit : visits.subspan(0, 3))
+    simd::PrefetchRow(visit.cell->blocks.data(), 2 * simd::kCacheLine);
   size_t tiles = 0;
   for (const Visit* visit = visits.begin(); visit != visits.end(); ++visit) {
-    if (visit + 2 < visits.end())
-      simd::PrefetchLine(visit[2].cell->blocks.data());
+    if (visit + 3 < visits.end())
+      simd::PrefetchRow(visit[3].cell->blocks.data(), 2 * simd::kCacheLine);
     Aim(*visit);
-    if (aimed_.empty()) continue;
-    simd::Tile tile = tile_of(visit, visit->begin), next;
-    for (size_t row = visit->begin; row < visit->end; tile = next) {
+    if (aimed_.empty()) {
+      tile->rows = 0;
+      continue;
+    }
+    if (tile->rows == 0) cut(visit, visit->begin, *tile);
+    for (size_t row = visit->begin; row < visit->end; std::swap(tile, next)) {
       if (tiles++ % 16 == 0) threads_.ThrowIfCancelled();
-      if ((row += tile.rows) < visit->end) {
-        next = tile_of(visit, row);
+      if ((row += tile->rows) < visit->end) {
+        cut(visit, row, *next);
       } else {
-        next.rows = 0;
-        if (visit + 1 != visits.end())
-          next = tile_of(visit + 1, visit[1].begin);
+        next->rows = 0;
+        if (visit + 1 != visits.end()) cut(visit + 1, visit[1].begin, *next);
       }
-      Screen(*visit->cell->band, tile, next);
+      Screen(*visit->cell->band, *tile, *next);
     }
   }
 }
 
 void Scanner::ScanInParts(const Cells& cells, absl::Span<const Visit> visits,
                           size_t parts) {
-  constexpr size_t kLeastPartBytes = 256 << 10;
+  constexpr size_t kLeastPartBytes = 1 << 20;
   size_t rows = 0;
   for (const Visit& visit : visits) rows += visit.end - visit.begin;
   parts = std::min(

@@ -59,8 +59,9 @@ class Scanner {
   void Aim(const Visit& visit);
   simd::Screen ScreenFor(const Band& band, bool coarse) const;
   // Screens by the coarse codes or by the whole, whichever has been quicker.
-  void ScreenCodes(const Band& band, const simd::Tile& tile,
-                   const simd::Tile& next);
+  // Returns how many targets it has listed in `reached_`.
+  size_t ScreenCodes(const Band& band, const simd::Tile& tile,
+                     const simd::Tile& next);
   void Screen(const Band& band, const simd::Tile& tile, const simd::Tile& next);
   void Score(absl::Span<const RowId> rows, absl::Span<const uint32_t> queries);
 
@@ -69,6 +70,7 @@ class Scanner {
   const Threads& threads_;
   const bool exact_;
   const Buffer<uint8_t> scratch_;
+  const Buffer<uint32_t> reached_;
   std::vector<Shortlist> shortlists_;
   std::vector<uint32_t> all_;
   std::vector<Framed> framed_;

@@ -13,6 +13,7 @@
 #include "kernels/search/approximate.h"
 #include "kernels/search/exact.h"
 #include "kernels/search/filter.h"
+#include "kernels/search/later_audit.h"
 #include "kernels/search/query.h"
 
 namespace carls {
@@ -50,29 +51,45 @@ class Dispatcher {
   const Instant& rows() const { return rows_; }
   // Needs the table's lock.
   bool IsCurrent() const { return version_ == table_.index.version(); }
+  SearchIndex::Use use() const {
+    constexpr size_t kManyQueries = 64;
+    return {request_.recall < 1, ranking_.cosine,
+            request_.is_audit || request_.query_count() >= kManyQueries};
+  }
   bool NeedsCells() const { return !scanned_.empty(); }
 
-  // The cells are those of its instant.
-  void Scan(const Cells& cells) {
-    if (!approximate_) {
-      ScanCells(ranking_, cells, scanned_, *this, threads_);
-      return;
-    }
-    // In parts, so that each gains from the audits of those before.
-    constexpr size_t kAtOnce = 2048;
-    for (size_t first = 0; first < scanned_.size(); first += kAtOnce) {
-      const Queries part = Queries(scanned_).subspan(first, kAtOnce);
-      missed_ +=
-          part.size() - ProbeCells(ranking_, cells, table_.index.evidence(),
-                                   request_.recall, part, *this, threads_);
-    }
+  // But for their lag, the cells are those of its instant.
+  void Scan(const Cells& cells, const SearchIndex::Lag* lag) {
+    if (lag == nullptr) return Scan(ranking_, cells, *this);
+    std::vector<std::vector<Scored>> of_lag(request_.query_count());
+    const auto keep = [&](const Query& query, absl::Span<const Scored> best) {
+      of_lag[query.number].assign(best.begin(), best.end());
+    };
+    ScanList(ranking_, lag->rows, scanned_, keep, threads_);
+    const OutdatedRows outdated(*lag, rows_.size());
+    Ranking of_cells = ranking_;
+    of_cells.outdated = &outdated;
+    Scan(of_cells, cells,
+         [&](const Query& query, absl::Span<const Scored> best) {
+           const std::vector<Scored>& others = of_lag[query.number];
+           std::vector<Scored> all(best.size() + others.size());
+           const Instant::Reader reader(rows_);
+           std::merge(best.begin(), best.end(), others.begin(), others.end(),
+                      all.begin(), [&](Scored a, Scored b) {
+                        return ranking_.Before(a, b);
+                      });
+           (*this)(query, absl::MakeSpan(all).subspan(0, ranking_.k));
+         });
   }
 
   // Answers the queries that need no cells.
   void Finish() {
+    if (request_.is_audit) return;
     threads_.For(jobs_.size(), 1, [&](size_t job, size_t) { Do(jobs_[job]); });
     if (request_.recall < 1)
       table_.index.set_recall(1 - missed_ / queries_.size());
+    if (audited_later_ != nullptr)
+      AuditLater(table_, request_, ranking_, *audited_later_, threads_);
   }
 
   // An Answer.
@@ -95,6 +112,35 @@ class Dispatcher {
  private:
   // Queries that share a list of rows. All are zero, or none is.
   using Job = std::vector<const Query*>;
+
+  void Scan(const Ranking& ranking, const Cells& cells, Answer answer) {
+    if (!approximate_)
+      return void(ScanCells(ranking, cells, scanned_, answer, threads_));
+    // In parts, so that each gains from the audits of those before.
+    constexpr size_t kAtOnce = 2048;
+    for (size_t first = 0; first < scanned_.size(); first += kAtOnce)
+      Probe(ranking, cells, Queries(scanned_).subspan(first, kAtOnce), answer);
+  }
+
+  void Probe(const Ranking& ranking, const Cells& cells, Queries queries,
+             Answer answer) {
+    Evidence& evidence = table_.index.evidence();
+    size_t due = 0;
+    if (request_.is_audit) {
+      due = queries.size();
+    } else if (!IsAuditedLater(request_, threads_)) {
+      due = evidence.TakeAudits(queries.size());
+    } else if (!table_.auditor.IsBusy() && evidence.TakeAudits(1) > 0) {
+      audited_later_ = queries[Fingerprint(BytesOf(queries[0]->values.data())) %
+                               queries.size()];
+    }
+    // The queries that are due an audit are spread over the batch.
+    Job audited, others;
+    for (size_t i = 0; i < queries.size(); ++i)
+      (i * due % queries.size() < due ? audited : others).push_back(queries[i]);
+    missed_ += ProbeCells(ranking, cells, evidence, request_.recall, audited,
+                          others, answer, threads_);
+  }
 
   bool HasOwnLists() const {
     return request_.filters.among && request_.filters.among->size() != 1;
@@ -211,6 +257,7 @@ class Dispatcher {
   std::deque<Query> queries_;
   std::vector<const Query*> scanned_;
   std::vector<Job> jobs_;
+  const Query* audited_later_ = nullptr;
   double missed_ = 0;
 };
 
@@ -233,8 +280,10 @@ absl::Status Search(const Searched& table, const SearchRequest& request,
   // A write may come before its turn at the index does. It then starts anew.
   if (search->NeedsCells())
     CARLS_RETURN_IF_ERROR(
-        table.index.Read(table.mutex, now, request.recall < 1, threads,
-                         [&](const Cells& cells) { search->Scan(cells); }));
+        table.index.Read(table.mutex, now, search->use(), threads,
+                         [&](const Cells& cells, const SearchIndex::Lag* lag) {
+                           search->Scan(cells, lag);
+                         }));
   search->Finish();
   return absl::OkStatus();
 }

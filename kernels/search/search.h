@@ -1,6 +1,7 @@
 #pragma once
 
 #include "absl/status/status.h"
+#include "kernels/base/background_job.h"
 #include "kernels/base/threads.h"
 #include "kernels/index/search_index.h"
 #include "kernels/model/keys.h"
@@ -20,6 +21,7 @@ struct Searched {
   const TableOptions& options;
   SearchIndex& index;
   Popularity& popularity;
+  BackgroundJob& auditor;
 };
 
 // calls::Search, for finite queries. Codes only rule rows out: every score

@@ -49,8 +49,9 @@ void SortByScore(std::vector<Scored>& list, const Better& better) {
 
 void Shortlist::SetBacklog(size_t backlog) {
   backlog_ = std::max(backlog, LeastBacklog(ranking_.k));
-  const size_t room =
-      std::min<size_t>(backlog_ + simd::kMostTileRows, ranking_.rows.size());
+  const size_t room = std::min<size_t>(
+      backlog_ + simd::kMostTileRows,
+      ranking_.outdated ? ranking_.outdated->placed() : ranking_.rows.size());
   if (room <= rows_.size()) return;
   Buffer<RowId> rows(room);
   Buffer<float> bounds(room);
@@ -61,19 +62,14 @@ void Shortlist::SetBacklog(size_t backlog) {
   waiting_ = {rows_.data(), bounds_.data(), waiting_.count};
 }
 
-bool Shortlist::Better(Scored a, Scored b) const {
-  if (a.score != b.score) return a.score > b.score;
-  return ranking_.KeyBefore(a.row, b.row);
-}
-
 void Shortlist::Sift() {
-  if (query_.filter->passes_all()) return;
+  if (query_.filter->passes_all() && !ranking_.outdated) return;
   const Instant::Reader reader(ranking_.rows);
   size_t kept = sifted_;
   for (size_t i = sifted_; i < waiting_.count; ++i) {
     const RowId row = waiting_.rows[kept] = waiting_.rows[i];
     waiting_.bounds[kept] = waiting_.bounds[i];
-    kept += query_.filter->Passes(row);
+    kept += !ranking_.IsOutdated(row) && query_.filter->Passes(row);
   }
   sifted_ = waiting_.count = kept;
 }

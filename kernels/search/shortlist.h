@@ -59,7 +59,7 @@ class Shortlist {
  private:
   static constexpr float kNoBound = std::numeric_limits<float>::infinity();
 
-  bool Better(Scored a, Scored b) const;
+  bool Better(Scored a, Scored b) const { return ranking_.Before(a, b); }
   // Drops the waiting rows that the filter does not pass.
   void Sift();
   // Scores the waiting rows whose bound is at least `least`, and then drops

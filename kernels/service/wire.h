@@ -100,6 +100,11 @@ inline void Carry(Codec& codec, calls::Score& call, pb::ScoreReply& reply) {
   codec.Result(reply.scores, call.scores, call.keys.keys.size());
 }
 
+inline void Carry(Codec& codec, calls::BuildIndex& call,
+                  pb::BuildIndexRequest& request) {
+  CarrySimilarity(codec, call.cosine, request);
+}
+
 inline void Carry(Codec& codec, calls::MostCommon& call,
                   pb::MostCommonRequest& request) {
   codec.Value(request.n, call.n);

@@ -164,6 +164,7 @@ CodedQuery EncodeQuery(const float* query, size_t dim) {
             [&](size_t group, uint32_t word)
                 CARLS_INLINE_LAMBDA { coded.codes[group] = word; });
   coded.scale = rounding.scale;
+  coded.per_scale = 1 / coded.scale;
   coded.norm = (rounding.norm + rounding.error) / coded.scale;
   coded.error =
       (rounding.error + RoundingSlack(dim) * rounding.norm) / coded.scale;

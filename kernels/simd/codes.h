@@ -15,9 +15,9 @@ inline constexpr size_t kBlockRows = 16;
 // Each word of `scales` and `norms` holds the upper halves of two floats. Read
 // as one float, it is an upper bound on the first.
 struct BlockHeader {
+  int32_t ids[kBlockRows];
   // What turns a row's product into a cosine.
   float cosine_factors[kBlockRows];
-  int32_t ids[kBlockRows];
   // The norm of the coarse codes' error, and what a code's step is worth.
   uint32_t scales[kBlockRows];
   // The row's norm, and that of the whole codes' error.
@@ -63,7 +63,7 @@ struct CodedQuery {
   absl::InlinedVector<int32_t, 32> codes;  // Four signed bytes each.
   // Where each segment's sum starts, with the rows' whole and coarse codes.
   absl::InlinedVector<int32_t, 2> offsets[2];
-  float scale;
+  float scale, per_scale;
   // In multiples of the scale. With both at zero, a screen's bounds are
   // estimates.
   float norm;

@@ -24,6 +24,10 @@ constexpr size_t kPassVectors = kLanes == 16 ? 4 : kBlockVectors;
 constexpr size_t kPassRows = kPassVectors * kLanes;
 constexpr size_t kPassQueries = kLanes == 16 ? 6 : 8 / kBlockVectors;
 
+// Fetching goes in steps this short, since a burst would hold up the
+// arithmetic.
+constexpr size_t kStepGroups = kNarrow ? kSegmentGroups : 8;
+
 using RowTag = hn::Repartition<uint8_t, IntTag>;
 using QueryTag = hn::Repartition<int8_t, IntTag>;
 
@@ -79,7 +83,11 @@ class Sums {
 class Fetcher {
  public:
   Fetcher(const Screen& screen, const Tile& tile, size_t steps) {
-    const size_t skipped = screen.cosine ? 0 : offsetof(BlockHeader, ids);
+    // With few queries, few blocks have a row to report.
+    const size_t skipped = screen.target_count > 4 ? 0
+                           : screen.cosine
+                               ? offsetof(BlockHeader, cosine_factors)
+                               : offsetof(BlockHeader, scales);
     const size_t coarse = CoarseBytes(screen.dim) - skipped;
     const size_t fine = screen.coarse ? 0 : FineBytes(screen.dim);
     const size_t blocks = (tile.rows + kBlockRows - 1) / kBlockRows;
@@ -116,13 +124,21 @@ class Fetcher {
 
 // What all passes over a tile share.
 struct Work {
+  Work(const Screen& screen, const Tile& tile, const Tile& next, size_t steps)
+      : screen(screen),
+        rows(tile.rows),
+        groups(CodeGroups(screen.dim)),
+        fetcher(screen, next, steps) {}
+
   const Screen& screen;
   size_t rows;
   size_t groups;
+  double per_unit = 1 / screen.unit;
   Fetcher fetcher;
   // Of each block. The last is repeated, up to a multiple of kPassRows.
-  const BlockHeader* headers[kMostTileBlocks] = {};
-  const uint8_t* codes[kMostTileBlocks] = {};
+  const BlockHeader* headers[kMostTileBlocks];
+  const uint8_t* codes[kMostTileBlocks];
+  size_t reached = 0;
 };
 
 HWY_INLINE Ints LoadWords(const void* from) {
@@ -206,7 +222,6 @@ HWY_NOINLINE void MultiplySegment(Work& work, size_t segment,
     offsets[q] = targets[q].query->offsets[kCoarse][segment];
   }
   for (size_t row = 0; row < tile_rows; row += kPassRows) {
-    work.fetcher.Step();
     // Vector v's part of each line of its block.
     const uint8_t* starts[kPassVectors];
     CARLS_UNROLL for (size_t v = 0; v < kPassVectors; ++v) {
@@ -241,11 +256,16 @@ HWY_NOINLINE void MultiplySegment(Work& work, size_t segment,
     };
     // Unrolled whole or not at all: in between, GCC copies the sums about.
     if (kNarrow && groups == kSegmentGroups) {
+      work.fetcher.Step();
       CARLS_UNROLL for (size_t i = 0; i < kSegmentGroups >> kCoarse; ++i)
           add_line(i);
     } else {
       const size_t lines = (groups + kCoarse) >> kCoarse;
-      _Pragma("GCC unroll 1") for (size_t i = 0; i < lines; ++i) add_line(i);
+      for (size_t i = 0; i < lines;) {
+        work.fetcher.Step();
+        const size_t end = std::min(lines, i + (kStepGroups >> kCoarse));
+        _Pragma("GCC unroll 1") for (; i < end; ++i) add_line(i);
+      }
     }
     const auto total = [&](size_t q, size_t v) CARLS_INLINE_LAMBDA {
       if (!kNarrow || segment == 0) return sums[q][v].Total();
@@ -321,10 +341,10 @@ HWY_INLINE void Report(const Work& work, const Target& target,
 template <size_t kQueries, bool kCoarse>
 HWY_INLINE void ScreenPass(Work& work, const Target* targets) {
   Findings found;
-  const double per_unit = 1 / work.screen.unit;
+  const double per_unit = work.per_unit;
   for (size_t q = 0; q < kQueries; ++q) {
     const Target& target = targets[q];
-    const float per_scale = 1 / target.query->scale;
+    const float per_scale = target.query->per_scale;
     // Scores past the end of float32 may yet differ.
     found.thresholds[q] =
         (std::min(target.threshold, FLT_MAX) * per_unit - target.margin) *
@@ -357,12 +377,14 @@ HWY_INLINE void ScreenPass(Work& work, const Target* targets) {
   for (size_t i = 0; i < count; ++i) {
     const auto [bits, q, row] = hits[i];
     Report(work, targets[q], found.bounds[q], row, bits);
+    if (work.screen.reached)
+      work.screen.reached[work.reached++] = targets + q - work.screen.targets;
   }
 }
 
 template <bool kCoarse>
-HWY_INLINE void ScreenCodes(const Screen& screen, const Tile& tile,
-                            const Tile& next) {
+HWY_INLINE size_t ScreenCodes(const Screen& screen, const Tile& tile,
+                              const Tile& next) {
   // Splitting the coarse codes takes registers.
   constexpr size_t kQueries =
       kCoarse ? std::min<size_t>(kPassQueries, 4) : kPassQueries;
@@ -370,18 +392,14 @@ HWY_INLINE void ScreenCodes(const Screen& screen, const Tile& tile,
   // All steps of all passes share the fetching of the next tile.
   const size_t groups = CodeGroups(screen.dim);
   const size_t steps = (screen.target_count + kQueries - 1) / kQueries *
-                       ((groups + kSegmentGroups - 1) / kSegmentGroups) *
+                       ((groups + kStepGroups - 1) / kStepGroups) *
                        ((tile.rows + kPassRows - 1) / kPassRows);
-  if (steps == 0) return;
-  Work work = {screen,
-               tile.rows,
-               groups,
-               {screen, next, kCoarse ? steps : steps + blocks}};
+  if (steps == 0) return 0;
+  Work work(screen, tile, next, steps);
   for (size_t b = 0; b < blocks; ++b) {
     work.headers[b] = &tile.blocks[b].header();
     work.codes[b] = tile.blocks[b].coarse + sizeof(BlockHeader);
     if (kCoarse) continue;
-    work.fetcher.Step();
     uint8_t* whole = screen.scratch + b * groups * kLineBytes;
     Assemble(tile.blocks[b], groups, whole);
     work.codes[b] = whole;
@@ -397,13 +415,15 @@ HWY_INLINE void ScreenCodes(const Screen& screen, const Tile& tile,
       ScreenPass<size, kCoarse>(work, screen.targets + q);
   };
   pass(Constant<kQueries>());
+  if constexpr (kQueries > 4) pass(Constant<4>());
   pass(Constant<2>());
   pass(Constant<1>());
+  return work.reached;
 }
 
-void ScreenTile(const Screen& screen, const Tile& tile, const Tile& next) {
-  screen.coarse ? ScreenCodes<true>(screen, tile, next)
-                : ScreenCodes<false>(screen, tile, next);
+size_t ScreenTile(const Screen& screen, const Tile& tile, const Tile& next) {
+  return screen.coarse ? ScreenCodes<true>(screen, tile, next)
+                       : ScreenCodes<false>(screen, tile, next);
 }
 
 }  // namespace carls::simd::HWY_NAMESPACE
@@ -413,8 +433,8 @@ HWY_AFTER_NAMESPACE();
 namespace carls::simd {
 
 HWY_EXPORT(ScreenTile);
-void ScreenTile(const Screen& screen, const Tile& tile, const Tile& next) {
-  HWY_DYNAMIC_DISPATCH(ScreenTile)(screen, tile, next);
+size_t ScreenTile(const Screen& screen, const Tile& tile, const Tile& next) {
+  return HWY_DYNAMIC_DISPATCH(ScreenTile)(screen, tile, next);
 }
 
 }  // namespace carls::simd

@@ -17,6 +17,7 @@ namespace carls::simd {
 
 inline constexpr size_t kMostTileBlocks = 16;
 inline constexpr size_t kMostTileRows = kMostTileBlocks * kBlockRows;
+inline constexpr size_t kMostReports = kMostTileRows / 64;
 
 // The rows of a tile, which stays in the first-level cache while all queries
 // pass over it. Long rows make do with the second.
@@ -67,10 +68,14 @@ struct Screen {
   bool coarse = false;
   // The share of the largest possible rounding error that the bounds allow for.
   float sureness = 1;
+  // Unless it is null, it gets the number of each target that is given rows, up
+  // to kMostReports times.
+  uint32_t* reached = nullptr;
 };
 
 // Appends the ids and bounds of the rows that reach each target's threshold to
-// its candidates, in order. Fetches `next` meanwhile.
-void ScreenTile(const Screen& screen, const Tile& tile, const Tile& next);
+// its candidates, in order. Fetches `next` meanwhile. Returns how many numbers
+// it has put in `reached`.
+size_t ScreenTile(const Screen& screen, const Tile& tile, const Tile& next);
 
 }  // namespace carls::simd

@@ -189,8 +189,16 @@ void Scale(const float* from, float factor, size_t count, float* to) {
 
 void ScaleRows(const float* from, size_t from_stride, const float* factors,
                size_t count, size_t dim, float* to, size_t to_stride) {
-  for (size_t r = 0; r < count; ++r)
+  // The hardware does not follow long strides.
+  const size_t ahead = PrefetchDistance(4 * dim);
+  for (size_t r = 0; r < count; ++r) {
+    const size_t coming = std::min(r + ahead, count - 1);
+    if (from_stride > dim)
+      PrefetchRow(from + coming * from_stride, dim * sizeof(float));
+    for (size_t i = 0; i < dim; i += kCacheLine / sizeof(float))
+      PrefetchToWrite(to + coming * to_stride + i);
     Scale(from + r * from_stride, factors[r], dim, to + r * to_stride);
+  }
 }
 
 void AddScaled(const float* from, float factor, size_t count, float* to) {

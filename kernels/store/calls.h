@@ -110,7 +110,9 @@ struct MostCommon {
 };
 
 // Does now what the first searches for less than full recall would.
-struct BuildIndex {};
+struct BuildIndex {
+  std::optional<bool> cosine = {};  // Without it, the table's own similarity.
+};
 
 // Each key's tags, sorted.
 struct ListTags {

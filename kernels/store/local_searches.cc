@@ -11,15 +11,18 @@
 
 namespace carls {
 
+Searched LocalStore::AsSearched() {
+  return {mutex_, rows_,       progress_.cosine, options_,
+          index_, popularity_, auditor_};
+}
+
 absl::Status LocalStore::Do(const calls::Search& call, const Threads& threads) {
   const auto& [request, keys, scores] = call;
   CARLS_RETURN_IF_ERROR(
       FiniteMagnitude("inputs", request.queries, dim_).status());
   CARLS_RETURN_IF_ERROR(CheckShare("recall", request.recall));
   if (!request.temperature)
-    return carls::Search(
-        {mutex_, rows_, progress_.cosine, options_, index_, popularity_},
-        request, keys, scores, threads);
+    return carls::Search(AsSearched(), request, keys, scores, threads);
   CARLS_RETURN_IF_ERROR(CheckPositive("temperature", *request.temperature));
   std::optional<SharedLock> lock(std::in_place, mutex_);
   mutex_.AssertReaderHeld();  // Clang does not see into an optional.
@@ -36,8 +39,8 @@ absl::Status LocalStore::Do(const calls::Search& call, const Threads& threads) {
 
 absl::Status LocalStore::Do(const calls::Score& call, const Threads& threads) {
   CARLS_RETURN_IF_ERROR(FiniteMagnitude("inputs", call.queries, dim_).status());
-  ScoreKeys({mutex_, rows_, progress_.cosine, options_, index_, popularity_},
-            call.queries, call.keys, call.cosine, call.scores, threads);
+  ScoreKeys(AsSearched(), call.queries, call.keys, call.cosine, call.scores,
+            threads);
   return absl::OkStatus();
 }
 
@@ -55,11 +58,16 @@ absl::Status LocalStore::Do(const calls::MostCommon& call, const Threads&) {
   return absl::OkStatus();
 }
 
-absl::Status LocalStore::Do(const calls::BuildIndex&, const Threads& threads) {
+absl::Status LocalStore::Do(const calls::BuildIndex& call,
+                            const Threads& threads) {
+  const bool cosine = [&] {
+    absl::ReaderMutexLock lock(mutex_);
+    return call.cosine.value_or(progress_.cosine);
+  }();
   std::optional<Instant> now;
   return index_.Read(
       mutex_, [&]() -> const Instant& { return now.emplace(rows_, mutex_); },
-      true, threads, [](const Cells&) {});
+      {true, cosine}, threads, [](const Cells&, const SearchIndex::Lag*) {});
 }
 
 }  // namespace carls

@@ -10,7 +10,7 @@
 #include "kernels/rows/live_rows.h"
 #include "kernels/rows/removal_log.h"
 #include "kernels/sampling/sampler.h"
-#include "kernels/search/popularity.h"
+#include "kernels/search/search.h"
 #include "kernels/simd/activations.h"
 #include "kernels/store/store.h"
 
@@ -95,6 +95,9 @@ class LocalStore final : public Store {
   // In local_restores.cc.
   absl::Status Do(const calls::Restore& call, const Threads& threads);
 
+  // A search takes the lock for itself.
+  Searched AsSearched() ABSL_NO_THREAD_SAFETY_ANALYSIS;
+
   // The rows are distinct, and fall.
   absl::Status RemoveRows(Keys keys, absl::Span<RemovedRow> removed)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -138,6 +141,8 @@ class LocalStore final : public Store {
   absl::Mutex lineage_mutex_ ABSL_ACQUIRED_AFTER(mutex_);
   Lineage lineage_;
   LiveRows rows_;
+  // It is the last, so that its work ends before anything goes.
+  BackgroundJob auditor_;
 };
 
 }  // namespace carls

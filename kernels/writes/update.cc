@@ -90,15 +90,21 @@ class Update::Batcher {
 
     const RowStorage* const storage = update_.storage_;
     const uint32_t counted_end = terms.counted_end();
+    // Rows with one term go first, so that their loops can be predicted.
+    size_t single = 0, other = count;
     for (size_t r = 0, begin = 0; r < count; begin = ends[r++]) {
       const auto own = entries.subspan(begin, ends[r] - begin);
-      simd::RowUpdate& update = updates_[r] =
+      const size_t is_single = own.size() == 1;
+      other -= 1 - is_single;
+      const size_t place = other + (-is_single & (single - other));
+      single += is_single;
+      simd::RowUpdate& update = updates_[place] =
           storage ? storage->UpdateOf(own[0].row) : simd::RowUpdate();
       update.vectors = vectors + begin;
       update.coefficients = coefficients + begin;
       uint32_t uses = update.term_count = own.size();
       while (uses > 0 && own[uses - 1].number >= counted_end) --uses;
-      uses_[r] = uses;
+      uses_[place] = uses;
       if (least_vector < 0) TakeRadial(own, begin, update);
     }
     return {updates_.span().first(count), uses_.data()};

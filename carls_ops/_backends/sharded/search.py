@@ -52,8 +52,8 @@ class Searches(Shards):
         return keys, counts
 
     @in_parallel
-    def build_index(self) -> None:
-        self._each(ops.carls_build_index)
+    def build_index(self, similarity: str) -> None:
+        self._each(ops.carls_build_index, similarity=similarity)
 
     def tag(self, keys: tf.Tensor, tags: KeyLists) -> tf.Tensor:
         """Every shard gets all keys, so that bad input changes none of them."""
