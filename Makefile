@@ -56,10 +56,12 @@ lite-wheel: $(VENV)-lite/ready
 lite-test: lite-wheel build $(VENV)/test.installed
 	tools/test_lite_wheel.sh $(VENV) $(ARGS)
 
-benchmark: build $(VENV)/benchmark.installed
-	$(BIN)/python -m benchmarks $(ARGS)
+# These peers do not import beside TensorFlow, so each has its own environment.
+PEERS = fbgemm scann rabitq
+benchmark: build $(VENV)/benchmark.installed $(PEERS:%=$(VENV)-%/ready)
+	$(BIN)/python -m benchmarks $(foreach peer,$(PEERS),--$(peer)-python $(VENV)-$(peer)/bin/python) $(ARGS)
 
-# Downloads a model. ScaNN does not import beside TensorFlow, so it has its own environment.
+# Downloads a model.
 benchmark-learned: build $(VENV)/benchmark.installed $(VENV)-scann/ready
 	$(BIN)/python -m benchmarks learned --scann-python $(VENV)-scann/bin/python
 
@@ -67,7 +69,6 @@ benchmark-learned: build $(VENV)/benchmark.installed $(VENV)-scann/ready
 benchmark-recall: build $(VENV)/benchmark.installed $(VENV)-scann/ready
 	$(BIN)/python -m benchmarks recall --scann-python $(VENV)-scann/bin/python $(ARGS)
 
-# FBGEMM needs PyTorch, and has its own environment too.
 benchmark-ranking: build $(VENV)/benchmark.installed $(VENV)-fbgemm/ready
 	$(BIN)/python -m benchmarks ranking features half --fbgemm-python $(VENV)-fbgemm/bin/python $(ARGS)
 
@@ -95,6 +96,11 @@ $(VENV)-fbgemm/ready:
 $(VENV)-scann/ready:
 	$(PYTHON) -m venv $(VENV)-scann
 	$(VENV)-scann/bin/python -m pip install --quiet scann==1.4.2
+	@touch $@
+
+$(VENV)-rabitq/ready:
+	$(PYTHON) -m venv $(VENV)-rabitq
+	$(VENV)-rabitq/bin/python -m pip install --quiet rabitqlib==0.9.0 numpy
 	@touch $@
 
 lint: CXXFLAGS = -Werror

@@ -25,6 +25,7 @@ from benchmarks import (
     growth,
     half,
     harness,
+    headlines,
     live_search,
     live_table,
     lookup,
@@ -37,6 +38,7 @@ from benchmarks import (
     scaling,
     search,
     serving,
+    single,
     soak,
     stream,
     sweep,
@@ -111,6 +113,19 @@ def run_recall(args: argparse.Namespace) -> dict[str, Any]:
     return results
 
 
+def run_single(args: argparse.Namespace) -> dict[str, Any]:
+    pythons = {"ScaNN": args.scann_python}
+    pythons |= dict.fromkeys(("IVF-RaBitQ", "SymphonyQG"), args.rabitq_python)
+    results = {}
+    for similarity in real_tables.RECIPES:
+        for part, every in (("a tenth", 10), ("whole", 1)):
+            if args.only in (name := f"{similarity}, {part}"):
+                print(f"identifiers, {name}")
+                subject = real_tables.identifiers(similarity, args.source, args.output)
+                results[name] = single.run(subject, every, pythons, args.output)
+    return results
+
+
 def run_live(args: argparse.Namespace) -> dict[str, Any]:
     results = {}
     for similarity in real_tables.RECIPES:
@@ -153,6 +168,7 @@ SUITES = {
     "awkward": lambda args: harness.run_all(awkward_rows.RACES, args.only, args.seconds or 1),
     "learned": lambda args: approximate.run(real_tables.tokens(), args.scann_python, args.output),
     "recall": run_recall,
+    "single": run_single,
     "live": run_live,
     "day": lambda args: live_table.run(args.output, args.only, args.seconds or 10),
 }
@@ -170,27 +186,34 @@ def describe_machine() -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "suites", nargs="*", help=f"of {', '.join(SUITES)}; by default the first five"
+        "suites", nargs="*", help=f"of {', '.join(SUITES)}; by default those of the README"
     )
     parser.add_argument("--only", default="", help="run only the races whose name has this")
     parser.add_argument("--seconds", type=float, help="the least time for each race")
     parser.add_argument("--instruction-set", choices=kernels.supported_instruction_sets())
     parser.add_argument("--output", type=Path, default=Path("build/benchmarks"))
     parser.add_argument("--scann-python", type=Path, help="a Python with ScaNN")
+    parser.add_argument("--rabitq-python", type=Path, help="a Python with rabitqlib")
     parser.add_argument("--fbgemm-python", type=Path, help="a Python with FBGEMM")
     parser.add_argument(
         "--source",
         type=Path,
         default=Path("/usr/src/linux-source-6.1.tar.xz"),
-        help="a tar archive of C files, for `recall`, `live` and `hardest`",
+        help="a tar archive of C files, for `recall`, `single`, `live` and `hardest`",
     )
     parser.add_argument("--data", type=Path, help="holds gowalla/, beauty/ and movietweetings/")
     args = parser.parse_args()
-    suites = args.suites or ["workloads", "saving", "remote", "optimizers", "cosine"]
+    suites = args.suites or ["workloads", "ranking"]
+    if not args.suites and args.source.exists():
+        suites += ["recall", "single"]
+    elif not args.suites:
+        print(f"Approximate search is left out: it needs {args.source}, from linux-source-6.1.")
     if unknown := set(suites) - set(SUITES):
         parser.error(f"no such suite: {', '.join(unknown)}")
     if {"learned", "recall"} & set(suites) and args.scann_python is None:
         parser.error("ScaNN needs --scann-python. `make benchmark-recall` sets one up.")
+    if "single" in suites and None in (args.scann_python, args.rabitq_python):
+        parser.error("This needs --scann-python and --rabitq-python, as `make benchmark` gives.")
     if {"ranking", "ranking-sweep"} & set(suites) and args.fbgemm_python is None:
         parser.error("FBGEMM needs --fbgemm-python. `make benchmark-ranking` sets one up.")
     if "quality" in suites and args.data is None:
@@ -200,11 +223,14 @@ def main() -> None:
 
     args.output.mkdir(parents=True, exist_ok=True)
     print(describe_machine())
+    results = {}
     for suite in suites:
         print(f"\n{suite}")
-        figures = {"machine": describe_machine(), "results": SUITES[suite](args)}
+        results[suite] = SUITES[suite](args)
+        figures = {"machine": describe_machine(), "results": results[suite]}
         (args.output / f"{suite}.json").write_text(json.dumps(figures, indent=2))
         search.release()
+    headlines.show(results)
     print(f"\nThe figures are in {args.output}.")
 
 

@@ -1,7 +1,6 @@
 """Recall against speed on real tables, beside ScaNN and Faiss."""
 
 import contextlib
-import itertools
 import json
 import statistics
 import subprocess
@@ -26,8 +25,8 @@ DEPTHS = (3, 6, 10, 18, 30, 60)
 
 # Answers all queries, and returns the seconds and the rows found.
 Search = Callable[[], tuple[float, Any]]
-# The same, for some leaves, a depth of rescoring, and whether the queries come singly.
-Peer = Callable[[int, int, bool], tuple[float, Any]]
+# The same, for some leaves and a depth of rescoring.
+Peer = Callable[[int, int], tuple[float, Any]]
 
 
 class Point(NamedTuple):
@@ -42,19 +41,16 @@ def recall_of(found: Any, exact: np.ndarray) -> float:
     )
 
 
-def our_search(subject: Subject, recall: float, singly: bool = False, **filters: Any) -> Search:
-    """Single queries are eager calls, which cost less than a `tf.function`'s."""
+def our_search(subject: Subject, recall: float, **filters: Any) -> Search:
     top_k = partial(
         subject.table.top_k, k=subject.k, similarity=subject.similarity, recall=recall, **filters
     )
-    batches = [
-        tf.constant(batch) for batch in (subject.queries[:, None] if singly else [subject.queries])
-    ]
+    batch = tf.constant(subject.queries)
 
     def search() -> tuple[float, np.ndarray]:
         start = time.perf_counter()
-        found = [top_k(batch).keys for batch in batches]
-        return time.perf_counter() - start, harness.ids_of(tf.concat(found, 0))
+        found = top_k(batch).keys
+        return time.perf_counter() - start, harness.ids_of(found)
 
     return search
 
@@ -80,7 +76,7 @@ def _faiss(rows: np.ndarray, queries: np.ndarray, k: int, leaves: int) -> tuple[
     index.train(rows[np.random.default_rng(0).choice(len(rows), 50 * leaves, replace=False)])
     index.add(rows)
 
-    def search(probes: int, depth: int, _singly: bool) -> tuple[float, np.ndarray]:
+    def search(probes: int, depth: int) -> tuple[float, np.ndarray]:
         faiss.extract_index_ivf(index).nprobe, index.k_factor = probes, depth / k
         begin = time.perf_counter()
         found = index.search(queries, k)[1]
@@ -96,7 +92,7 @@ def _sweep(peer: Peer, leaves: int, exact: np.ndarray) -> list[Point]:
         before = 0.0
         for share in SHARES:
             setting = max(1, leaves * share // 1000), depth * exact.shape[1]
-            seconds, found = peer(*setting, False)
+            seconds, found = peer(*setting)
             points.append(point := Point(recall_of(found, exact), len(exact) / seconds, setting))
             enough = [other.speed for other in points if other.recall >= max(TARGETS)]
             if point.speed <= max(enough, default=300) or 0 < point.recall - before < 0.001:
@@ -156,17 +152,19 @@ def run(subject: Subject, scann_python: Path, directory: Path) -> dict[str, Any]
         curves["ScaNN"] = _sweep(by_key(peer), leaves, exact)
         ours = {str(recall): our_search(subject, recall) for recall in OUR_RECALLS}
         curves[harness.OURS] = list(_in_turns(ours, exact, 3).values())
-        for target, singly in itertools.product(TARGETS, (False, True)):
+        results["ratios"] = []
+        for target in TARGETS:
             reaching = [point for point in curves["ScaNN"] if point.recall >= target]
             best = max(reaching, key=lambda point: point.speed, default=max(curves["ScaNN"]))
             searches = {
-                harness.OURS: our_search(subject, target, singly),
-                "ScaNN": partial(by_key(peer), *best.setting, singly),
+                harness.OURS: our_search(subject, target),
+                "ScaNN": partial(by_key(peer), *best.setting),
             }
-            if target == TARGETS[0] and not singly:
+            if target == TARGETS[0]:
                 searches["exact"] = ours["1.0"]
-            race = _in_turns(searches, exact, 3 if singly else 5)
-            name = f"recall {target}, {'one query at a time' if singly else 'one batch'}"
+            race = _in_turns(searches, exact, 5)
+            name = f"recall {target}"
+            results["ratios"].append(race[harness.OURS].speed / race["ScaNN"].speed)
             results[name] = race | {"setting": best.setting}
             print(f"{name}; ScaNN with {best.setting[0]} leaves, rescoring {best.setting[1]}")
             for contender, point in race.items():

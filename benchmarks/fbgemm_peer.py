@@ -13,7 +13,8 @@ from fbgemm_gpu import split_table_batched_embeddings_ops_training as fbgemm
 def main() -> None:
     folder = Path(sys.argv[1])
     data = np.load(folder / "task.npz")
-    torch.set_num_threads(len(os.sched_getaffinity(0)))
+    # OpenMP has bound this thread to one core by now.
+    torch.set_num_threads(len(os.sched_getaffinity(os.getppid())))
     dim = int(data["dim"])
     where = fbgemm.EmbeddingLocation.HOST, fbgemm.ComputeDevice.CPU
     tables = fbgemm.SplitTableBatchedEmbeddingBagsCodegen(

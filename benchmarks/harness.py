@@ -74,7 +74,10 @@ def lite_copy(table: carls.Table) -> carls_lite.Table:
 
 
 def run(race: Race, seconds: float) -> Result:
-    """Warms up, then gives the contenders turns for at least `seconds` and three rounds."""
+    """Warms up, then gives the contenders turns for at least `seconds` and three rounds.
+
+    Some are faster without a pause, so each also runs alone, and gets the better of its medians.
+    """
     contenders = {OURS: race.ours, **race.peers}
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for call in contenders.values():
@@ -84,16 +87,21 @@ def run(race: Race, seconds: float) -> Result:
     while rounds < 3 or time.perf_counter() < deadline:
         rounds += 1
         for name, call in contenders.items():
-            _take_turn(call, times[name])
-    medians = {name: 1000 * statistics.median(values) for name, values in times.items()}
+            _take_turn(call, times[name], 0.15, 4 * BATCHES)
+    medians = {}
+    for name, call in contenders.items():
+        _take_turn(call, alone := [], seconds / 6, 100_000)
+        medians[name] = 1000 * min(map(statistics.median, (times[name], alone)))
     return Result(medians.pop(OURS), medians)
 
 
-def _take_turn(call: Callable[[int], object], times: list[float]) -> None:
+def _take_turn(
+    call: Callable[[int], object], times: list[float], seconds: float, most: int
+) -> None:
     # The last contender's threads spin for a moment before they sleep.
     time.sleep(0.02)
-    turn_end = time.perf_counter() + 0.15
-    for _ in range(4 * BATCHES):
+    turn_end = time.perf_counter() + seconds
+    for _ in range(most):
         start = time.perf_counter()
         result = call(len(times))
         times.append(result if isinstance(result, Seconds) else time.perf_counter() - start)
@@ -154,7 +162,9 @@ def gaussian(random: np.random.Generator, *shape: int, deviation: float = 1.0) -
     return values
 
 
-def table_of(values: np.ndarray, key_dtype: str = "string", **options: Any) -> carls.Table:
+def table_of(
+    values: np.ndarray, key_dtype: str = "string", spacing: int = 1, **options: Any
+) -> carls.Table:
     table = carls.Table(values.shape[1], key_dtype=key_dtype, seed=0, **options)
-    table.assign(keys_of(np.arange(len(values)), key_dtype), values)
+    table.assign(keys_of(spacing * np.arange(len(values)), key_dtype), values)
     return table

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 import subprocess
 import tempfile
 import weakref
@@ -20,6 +21,12 @@ RATE = 0.01
 EPSILON = 1e-4
 # The keys in a bag of each feature of MLPerf's DLRM-DCNv2.
 LENGTHS = (3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100, 27, 10, 3, 1, 1)
+# Else FBGEMM maps its buffers anew in each step, and its two threads may spin on one core.
+PEER_SETTINGS = {
+    "MALLOC_MMAP_THRESHOLD_": str(2**32),
+    "MALLOC_TRIM_THRESHOLD_": str(2**32),
+    "OMP_PROC_BIND": "true",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +38,8 @@ class Shape:
     batch: int = 2048
     dim: int = 64
     key_dtype: str = "int64"
+    # Our keys are the row numbers times this.
+    spacing: int = 1
 
 
 MANY = Shape(
@@ -65,7 +74,8 @@ class Task:
     def ours(self, **options: Any) -> dict[str, Callable[[int], Any]]:
         """Returns the forward pass and the step, on new tables."""
         options.setdefault("optimizer", carls.optimizers.rowwise_adagrad(RATE, 0, EPSILON))
-        tables = [harness.table_of(rows, self.shape.key_dtype, **options) for rows in self.rows]
+        key_dtype, spacing = self.shape.key_dtype, self.shape.spacing
+        tables = [harness.table_of(rows, key_dtype, spacing, **options) for rows in self.rows]
         features = {str(n): carls.Feature(table, combiner="sum") for n, table in enumerate(tables)}
         layer = carls.layers.FeatureEmbedding(features, concatenate=True)
         upstream = tf.constant(self.upstream)
@@ -81,7 +91,7 @@ class Task:
             tape.gradient(pooled, [table.trainable_variables for table in tables], upstream)
 
         batches = [
-            [harness.keys_of(ids, self.shape.key_dtype) for ids in own] for own in self.batches
+            [harness.keys_of(spacing * ids, key_dtype) for ids in own] for own in self.batches
         ]
         return {work.__name__: harness.on_batches(work, batches) for work in (forward, step)}
 
@@ -110,7 +120,11 @@ class Fbgemm:
             )
             command = [python, Path(__file__).with_name("fbgemm_peer.py"), folder]
             self._process = subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+                command,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                text=True,
+                env=os.environ | PEER_SETTINGS,
             )
             weakref.finalize(self, self._process.communicate)
             self._read()
@@ -153,6 +167,7 @@ def sweep(python: Path) -> dict[str, Callable[[], harness.Race]]:
         "bags of 1,000, batch 256": Shape(lengths=[1000], batch=256),
         **{f"dim {dim}": Shape(dim=dim) for dim in (1, 16, 100, 256)},
         "1,000 rows": Shape(sizes=[1000]),
+        "large int64 keys": Shape(spacing=10**12 + 1),
         "string keys": Shape(key_dtype="string"),
     }
     return {

@@ -24,12 +24,9 @@ def main() -> None:
     searcher.set_num_threads(cores)
     print(time.perf_counter() - start, flush=True)
     for line in sys.stdin:
-        leaves, depth, singly = json.loads(line)
+        leaves, depth = json.loads(line)
         start = time.perf_counter()
-        if singly:
-            ids = [searcher.search(query, k, depth, leaves)[0] for query in queries]
-        else:
-            ids = searcher.search_batched_parallel(queries, k, depth, leaves)[0]
+        ids = searcher.search_batched_parallel(queries, k, depth, leaves)[0]
         seconds = time.perf_counter() - start
         print(json.dumps([seconds, [own.tolist() for own in ids]]), flush=True)
 
