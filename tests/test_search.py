@@ -1,4 +1,4 @@
-"""top_k against brute force in float64. kernels/search/exact_test.cc has the hard cases."""
+"""top_k against brute force in float64. kernels/scan/exact_test.cc has the hard cases."""
 
 import numpy as np
 import pytest

@@ -20,9 +20,9 @@ from tools.toolchain import Toolchain, tensorflows_toolchain
 ROOT = Path(__file__).absolute().parent.parent
 # Each includes only those before it.
 FOLDERS = [
-    *("simd", "base", "model", "rows", "writes", "sampling", "loss", "index", "search", "format"),
-    *("platform", "store", "client", "config", "io", "service", "grpc", "remote", "table"),
-    *("server", "shards", "ops", "python"),
+    *("simd", "base", "model", "rows", "writes", "sampling", "loss", "index", "scan", "search"),
+    *("format", "platform", "store", "client", "config", "io", "service", "grpc", "remote"),
+    *("table", "server", "shards", "ops", "python"),
 ]
 FLAGS = ["-std=c++17", "-DNDEBUG", "-fvisibility=hidden", "-Wall", "-Wextra", "-I."]
 # This one is about unnamed namespaces in what the compiler takes for headers.

@@ -18,6 +18,13 @@ std::atomic<int> generation = 1;
 void CloseGate() ABSL_NO_THREAD_SAFETY_ANALYSIS { fork_gate.lock(); }
 void OpenGate() ABSL_NO_THREAD_SAFETY_ANALYSIS { fork_gate.unlock(); }
 
+// Not on first use, which may come while a fork waits for the caller.
+[[maybe_unused]] const int gate_registered =
+    pthread_atfork(CloseGate, OpenGate, [] {
+      ++generation;
+      OpenGate();
+    });
+
 }  // namespace
 
 struct BackgroundJob::Shared {
@@ -48,11 +55,6 @@ bool BackgroundJob::IsBusy() const {
 
 void BackgroundJob::Start(const Threads& pool,
                           std::function<void(const Threads&)> work) {
-  [[maybe_unused]] static const int registered =
-      pthread_atfork(CloseGate, OpenGate, [] {
-        ++generation;
-        OpenGate();
-      });
   if (shared_->busy_in_generation.exchange(generation) == generation) return;
   try {
     pool.Start([shared = shared_, work = std::move(work)] {

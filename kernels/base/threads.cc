@@ -81,7 +81,11 @@ void Threads::For(size_t total, size_t grain,
     return;
   }
   const auto loop = std::make_shared<Loop>(total, grain, body);
-  for (size_t i = 1; i < workers; ++i) schedule_([loop] { loop->Help(); });
+  try {
+    for (size_t i = 1; i < workers; ++i) schedule_([loop] { loop->Help(); });
+  } catch (const std::bad_alloc&) {
+    // Some helpers may be at work already, and are enough.
+  }
   loop->Work();
   loop->Finish();
 }

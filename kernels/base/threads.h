@@ -47,7 +47,8 @@ class Threads {
   // For work that changes nothing, to call every few milliseconds.
   void ThrowIfCancelled() const;
 
-  // For BackgroundJob. It needs more than one thread.
+  // For BackgroundJob, whose task may outlast the call. It needs more than one
+  // thread.
   void Start(std::function<void()> task) const { schedule_(std::move(task)); }
 
   // Calls body(begin, end) on the pieces of [0, total), each `grain` long but

@@ -57,10 +57,9 @@ bool SearchIndex::IsCurrent(const News& news, RowId size, bool divide) const {
          news.changed.empty() && news.kept == placed_ && placed_ == size;
 }
 
-std::optional<SearchIndex::Lag> SearchIndex::LagIfBusy(RowId size,
-                                                       bool divide) const {
-  if (long_readers_ == 0 || !cells_ || replaced_ || unfinished_ ||
-      (divide && !divided_))
+std::optional<SearchIndex::Lag> SearchIndex::SmallLag(RowId size,
+                                                      bool divide) const {
+  if (!cells_ || replaced_ || unfinished_ || (divide && !divided_))
     return std::nullopt;
   Lag lag = {placed_, std::min(kept_, placed_), {}};
   lag.rows = stale_.List(lag.kept);
@@ -68,7 +67,6 @@ std::optional<SearchIndex::Lag> SearchIndex::LagIfBusy(RowId size,
   if (lag.rows.size() + (size - lag.kept) > 1024 + size / size_t{16})
     return std::nullopt;
   for (RowId row = lag.kept; row < size; ++row) lag.rows.push_back(row);
-  if (lag.rows.empty() && placed_ == size) return std::nullopt;
   return lag;
 }
 
@@ -81,7 +79,10 @@ absl::Status SearchIndex::Read(absl::Mutex& mutex,
   const bool divide = wanted.divided && IsWorthDividing(rows.size());
   serves_dot_ |= !wanted.cosine;
   replaced_ |= serves_dot_ && cells_ && cells_->frame().wide_bands;
-  const std::optional<Lag> lag = LagIfBusy(rows.size(), divide);
+  std::optional<Lag> lag;
+  if (long_readers_ > 0 || wanted.is_optional)
+    lag = SmallLag(rows.size(), divide);
+  if (!lag && wanted.is_optional) return absl::OkStatus();
   News news = lag ? News() : TakeNews(rows.size());
   table.reset();
   if (!lag && !IsCurrent(news, rows.size(), divide)) {
@@ -89,6 +90,7 @@ absl::Status SearchIndex::Read(absl::Mutex& mutex,
     CARLS_RETURN_IF_ERROR(Refresh(rows, std::move(news), divide, threads));
     if (unfinished_ || placed_ < rows.size()) throw Cancelled();
   }
+  if (lag && lag->rows.empty() && lag->placed == rows.size()) lag.reset();
   absl::ReaderMutexLock shared(cells_mutex_);
   long_readers_ += wanted.is_long;
   const absl::Cleanup leave = [&] { long_readers_ -= wanted.is_long; };

@@ -32,6 +32,8 @@ class SearchIndex final : public RowObserver {
     bool cosine;
     // Whether others should rather not wait for its end.
     bool is_long = false;
+    // Whether it would rather not be called than bring the cells up to date.
+    bool is_optional = false;
   };
 
   // What the cells have not followed, as a long reader is using them.
@@ -73,7 +75,7 @@ class SearchIndex final : public RowObserver {
   };
 
   News TakeNews(RowId size);
-  std::optional<Lag> LagIfBusy(RowId size, bool divide) const;
+  std::optional<Lag> SmallLag(RowId size, bool divide) const;
   bool IsCurrent(const News& news, RowId size, bool divide) const;
   absl::Status Refresh(const Instant& rows, News news, bool divide,
                        const Threads& threads);

@@ -13,8 +13,8 @@ namespace carls {
 // is not synchronised.
 class DirectIndex {
  public:
-  // Covers two to four times as many keys as there are rows. Memory for those
-  // that a table does not use is never touched.
+  // Covers two to four times as many keys as there are rows. In a large
+  // table, wide ranges of keys that it does not use cost no memory.
   void Reserve(size_t rows) {
     if (4 * rows < 2 * limit_ || rows < kLeastRows) return;
     const size_t limit = absl::bit_floor(4 * rows);

@@ -5,8 +5,8 @@
 
 #include "absl/synchronization/mutex.h"
 #include "kernels/base/memory.h"
+#include "kernels/scan/exact.h"
 #include "kernels/search/audit.h"
-#include "kernels/search/exact.h"
 #include "kernels/search/probes.h"
 
 namespace carls {

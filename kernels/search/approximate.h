@@ -3,7 +3,7 @@
 #include "kernels/base/threads.h"
 #include "kernels/index/cells.h"
 #include "kernels/index/evidence.h"
-#include "kernels/search/query.h"
+#include "kernels/scan/query.h"
 
 namespace carls {
 

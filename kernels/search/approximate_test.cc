@@ -116,50 +116,75 @@ TEST(RecallTest, QueriesOfANewKindGetItAtOnce) {
   }
 }
 
-TEST(RecallTest, ItReturnsSoonAfterTheTrafficNarrowsToHardTopics) {
-  WithSettledTables([&](NumberedTable& table, Asked asked) {
+// Gives a table a second thread, which works only when it is told to.
+class LaterThread {
+ public:
+  explicit LaterThread(NumberedTable& table) {
+    table.threads = Threads(2, [this](auto task) { tasks_.push_back(task); });
+  }
+  void Work() {
+    for (const auto& task : std::exchange(tasks_, {})) task();
+  }
+
+ private:
+  std::vector<std::function<void()>> tasks_;
+};
+
+// Makes queries near the ten of a thousand that the table answers worst.
+class HardTopics {
+ public:
+  HardTopics(NumberedTable& table, const Asked& asked) {
     table.Search(Clustered(20'000, 2), asked);
     const Floats tried = Clustered(1000, 3);
-    std::vector<std::pair<double, Floats>> topics;
     for (auto row = tried.begin(); row != tried.end(); row += kColumns) {
       const Floats query(row, row + kColumns);
-      topics.emplace_back(Delivered(table, query, asked), query);
+      topics_.emplace_back(Delivered(table, query, asked), query);
     }
-    std::sort(topics.begin(), topics.end());
-    const auto narrow = [&](size_t count, uint64_t seed) {
-      Floats queries = Gaussian(count * kColumns, seed, 0.01);
-      for (size_t i = 0; i < queries.size(); ++i)
-        queries[i] += topics[i / kColumns % 10].second[i % kColumns];
-      return queries;
-    };
-    EXPECT_LT(Delivered(table, narrow(100, 4), asked, true), 0.85);
-    Delivered(table, narrow(1400, 5), asked, true);
-    EXPECT_GE(Delivered(table, narrow(500, 6), asked, true), 0.9 - kTolerance);
+    std::sort(topics_.begin(), topics_.end());
+  }
+  Floats Next(size_t count) {
+    Floats queries = Gaussian(count * kColumns, ++seed_, 0.01);
+    for (size_t i = 0; i < queries.size(); ++i)
+      queries[i] += topics_[i / kColumns % 10].second[i % kColumns];
+    return queries;
+  }
+
+ private:
+  std::vector<std::pair<double, Floats>> topics_;
+  uint64_t seed_ = 0;
+};
+
+TEST(RecallTest, ItReturnsSoonAfterTheTrafficNarrowsToHardTopics) {
+  WithSettledTables([&](NumberedTable& table, Asked asked) {
+    HardTopics hard(table, asked);
+    EXPECT_LT(Delivered(table, hard.Next(100), asked, true), 0.85);
+    Delivered(table, hard.Next(1400), asked, true);
+    EXPECT_GE(Delivered(table, hard.Next(500), asked, true), 0.9 - kTolerance);
   });
 }
 
-TEST(RecallTest, ASingleQueryIsAuditedAfterItsCallWithItsOwnFilters) {
+TEST(RecallTest, SingleQueriesAreAuditedAfterTheirCallsWithTheirFilters) {
   NumberedTable table(kColumns, TrainedRows());
   table.Tag(Range(0, kSize, 2), "half");
   Asked asked = {20, true, 0.9};
   asked.with_tags = TagLists{{"half"}};
-  Settle(table, asked);
-  std::vector<std::function<void()>> tasks;
-  table.threads = Threads(2, [&](auto task) { tasks.push_back(task); });
-  double found = 0;
-  for (int turn = 0; turn < 40; ++turn) {
-    found += Delivered(table, Clustered(50, turn), asked, true) / 40;
-    const float estimate = table.Describe().search_recall;
-    for (const auto& task : std::exchange(tasks, {})) task();
-    EXPECT_EQ(table.Describe().search_recall, estimate);
+  HardTopics hard(table, asked);
+  LaterThread later(table);
+  Delivered(table, hard.Next(1500), asked, true);
+  EXPECT_LT(Delivered(table, hard.Next(500), asked, true), 0.87);
+  for (int turn = 0; turn < 150; ++turn) {
+    Delivered(table, hard.Next(10), asked, true);
+    table.Assign(Range(turn, turn + 1), Clustered(1, turn));
+    later.Work();
   }
-  EXPECT_GE(found, 0.9 - kTolerance);
-  // A write since the call shows whether an audit runs, which renews the index.
-  Delivered(table, Clustered(1000, 50), asked, true);
-  const int64_t before = table.Describe().index_bytes;
-  table.Assign(Range(kSize, kSize + 9000), Clustered(9000, 51));
-  for (const auto& task : std::exchange(tasks, {})) task();
-  EXPECT_GT(table.Describe().index_bytes, before + int64_t{9000 * kColumns});
+  EXPECT_GE(Delivered(table, hard.Next(500), asked, true), 0.9 - kTolerance);
+
+  // One thread would keep all searches waiting for long.
+  Delivered(table, Clustered(1000, 4), asked, true);
+  table.Assign(Range(kSize, kSize + 9000), Clustered(9000, 5));
+  const int64_t bytes = table.Describe().index_bytes;
+  later.Work();
+  EXPECT_EQ(table.Describe().index_bytes, bytes) << "An audit made an index.";
 }
 
 TEST(RecallTest, AnIndexForTheCosineGoesOnToServeTheDotProduct) {

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "kernels/search/exact.h"
+#include "kernels/scan/exact.h"
 #include "kernels/search/probes.h"
 
 namespace carls {

@@ -3,8 +3,8 @@
 #include "kernels/base/threads.h"
 #include "kernels/index/cells.h"
 #include "kernels/index/evidence.h"
+#include "kernels/scan/query.h"
 #include "kernels/search/outlook.h"
-#include "kernels/search/query.h"
 
 namespace carls {
 

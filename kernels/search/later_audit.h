@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/search/query.h"
+#include "kernels/scan/query.h"
 #include "kernels/search/search.h"
 
 namespace carls {

@@ -7,7 +7,7 @@
 #include "kernels/base/memory.h"
 #include "kernels/index/cells.h"
 #include "kernels/index/evidence.h"
-#include "kernels/search/query.h"
+#include "kernels/scan/query.h"
 
 namespace carls {
 

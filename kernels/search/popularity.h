@@ -5,8 +5,8 @@
 
 #include "absl/synchronization/mutex.h"
 #include "kernels/rows/observer.h"
-#include "kernels/search/filter.h"
-#include "kernels/search/query.h"
+#include "kernels/scan/filter.h"
+#include "kernels/scan/query.h"
 
 namespace carls {
 

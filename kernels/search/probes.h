@@ -5,9 +5,9 @@
 #include "absl/functional/function_ref.h"
 #include "kernels/base/memory.h"
 #include "kernels/index/evidence.h"
+#include "kernels/scan/scanner.h"
 #include "kernels/search/outlook.h"
 #include "kernels/search/route.h"
-#include "kernels/search/scanner.h"
 
 namespace carls {
 

@@ -5,9 +5,9 @@
 
 #include "absl/types/span.h"
 #include "kernels/base/memory.h"
+#include "kernels/scan/query.h"
+#include "kernels/scan/shortlist.h"
 #include "kernels/search/outlook.h"
-#include "kernels/search/query.h"
-#include "kernels/search/shortlist.h"
 
 namespace carls {
 

@@ -10,11 +10,11 @@
 #include "kernels/base/float_mode.h"
 #include "kernels/base/memory.h"
 #include "kernels/base/status.h"
+#include "kernels/scan/exact.h"
+#include "kernels/scan/filter.h"
+#include "kernels/scan/query.h"
 #include "kernels/search/approximate.h"
-#include "kernels/search/exact.h"
-#include "kernels/search/filter.h"
 #include "kernels/search/later_audit.h"
-#include "kernels/search/query.h"
 
 namespace carls {
 namespace {
@@ -54,7 +54,8 @@ class Dispatcher {
   SearchIndex::Use use() const {
     constexpr size_t kManyQueries = 64;
     return {request_.recall < 1, ranking_.cosine,
-            request_.is_audit || request_.query_count() >= kManyQueries};
+            request_.is_audit || request_.query_count() >= kManyQueries,
+            request_.is_audit};
   }
   bool NeedsCells() const { return !scanned_.empty(); }
 

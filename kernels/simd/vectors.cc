@@ -96,9 +96,10 @@ template <class Stored, size_t kWide, class Access>
 HWY_NOINLINE void SumColumns(const BagStretch& bags, size_t first,
                              Access access, float* sums) {
   using Element = typename Stored::Element;
-  const auto [stored, weights, offset, count, starts] = bags;
-  const void* const* const rows = stored.rows;
-  const size_t dim = stored.dim;
+  const void* const* const rows = bags.rows.rows;
+  const float* const weights = bags.weights;
+  const int64_t* const starts = bags.starts;
+  const size_t dim = bags.rows.dim, offset = bags.first, count = bags.count;
   // The first columns fetch whole rows, so that each is opened once.
   const size_t fetched = first == 0 ? dim * sizeof(Element) : 0;
   const size_t distance = PrefetchDistance(2 * dim);

@@ -109,7 +109,7 @@ struct MostCommon {
   absl::Span<int64_t> counts;
 };
 
-// Does now what the first searches for less than full recall would.
+// Does now what the next search for less than full recall would.
 struct BuildIndex {
   std::optional<bool> cosine = {};  // Without it, the table's own similarity.
 };

@@ -6,8 +6,8 @@
 #include "absl/types/span.h"
 #include "kernels/base/threads.h"
 #include "kernels/index/cells.h"
-#include "kernels/search/query.h"
-#include "kernels/search/shortlist.h"
+#include "kernels/scan/query.h"
+#include "kernels/scan/shortlist.h"
 #include "kernels/simd/screen.h"
 
 namespace carls {

@@ -7,8 +7,8 @@
 #include "absl/types/span.h"
 #include "kernels/model/keys.h"
 #include "kernels/rows/instant.h"
-#include "kernels/search/filter.h"
-#include "kernels/search/outdated_rows.h"
+#include "kernels/scan/filter.h"
+#include "kernels/scan/outdated_rows.h"
 
 namespace carls {
 

@@ -1,4 +1,4 @@
-#include "kernels/search/scanner.h"
+#include "kernels/scan/scanner.h"
 
 #include <algorithm>
 #include <cfloat>

@@ -7,7 +7,7 @@
 #include "absl/types/span.h"
 #include "kernels/base/memory.h"
 #include "kernels/model/keys.h"
-#include "kernels/search/query.h"
+#include "kernels/scan/query.h"
 #include "kernels/simd/candidates.h"
 
 namespace carls {

@@ -1,4 +1,4 @@
-#include "kernels/search/exact.h"
+#include "kernels/scan/exact.h"
 
 #include <algorithm>
 #include <atomic>
@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "kernels/base/memory.h"
-#include "kernels/search/scanner.h"
+#include "kernels/scan/scanner.h"
 
 namespace carls {
 namespace {

@@ -4,7 +4,7 @@
 #include "absl/types/span.h"
 #include "kernels/base/threads.h"
 #include "kernels/index/cells.h"
-#include "kernels/search/query.h"
+#include "kernels/scan/query.h"
 
 namespace carls {
 

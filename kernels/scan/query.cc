@@ -1,4 +1,4 @@
-#include "kernels/search/query.h"
+#include "kernels/scan/query.h"
 
 #include <cmath>
 #include <utility>

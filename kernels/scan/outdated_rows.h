@@ -1,7 +1,7 @@
 #pragma once
 
 #include "kernels/index/search_index.h"
-#include "kernels/search/filter.h"
+#include "kernels/scan/filter.h"
 
 namespace carls {
 

@@ -1,4 +1,4 @@
-#include "kernels/search/filter.h"
+#include "kernels/scan/filter.h"
 
 #include <algorithm>
 #include <map>

@@ -1,4 +1,4 @@
-#include "kernels/search/shortlist.h"
+#include "kernels/scan/shortlist.h"
 
 #include <algorithm>
 #include <cmath>
