@@ -170,7 +170,7 @@ absl::Status User::TrainFeatures() {
   const auto column = [&](size_t which) -> Column {
     const auto [keys, starts] = lists[which].lists();
     if (options.key_type == KeyType::kString)
-      return {options.key_type, {}, keys, starts};
+      return {options.key_type, {}, {keys.views(), keys.size()}, starts};
     integers[which].resize(keys.size());
     std::transform(keys.begin(), keys.end(), integers[which].begin(),
                    Int64Value);
