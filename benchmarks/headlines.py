@@ -9,12 +9,12 @@ PEERS_IN_TRAINING = ("ScaNN", "IVF-RaBitQ")
 
 
 def _single_ratios(tables: Mapping[str, Any], peers: Iterable[str]) -> list[float]:
-    """Over the best of the peers that reach the recall, or of all if none does."""
+    """Over the best of the peers that reach the recall, where one does."""
     ratios = []
     for table in tables.values():
         for race in table["races"].values():
             rivals = [race[peer] for peer in peers if peer in race]
-            if rivals := [own for own in rivals if own["is_enough"]] or rivals:
+            if rivals := [own for own in rivals if own["is_enough"]]:
                 ratios.append(min(own["mean_us"] for own in rivals) / race[OURS]["mean_us"])
     return ratios
 
