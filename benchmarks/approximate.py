@@ -1,11 +1,8 @@
 """Recall against speed on real tables, beside ScaNN and Faiss."""
 
-import contextlib
-import json
 import statistics
-import subprocess
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -53,20 +50,6 @@ def our_search(subject: Subject, recall: float, **filters: Any) -> Search:
         return time.perf_counter() - start, harness.ids_of(found)
 
     return search
-
-
-@contextlib.contextmanager
-def _scann(python: Path, data: Path) -> Iterator[tuple[float, Peer]]:
-    command = [python, Path(__file__).with_name("scann_peer.py"), data]
-    with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
-    ) as peer:
-
-        def search(*setting: int) -> Any:
-            print(json.dumps(setting), file=peer.stdin, flush=True)
-            return json.loads(peer.stdout.readline())
-
-        yield float(peer.stdout.readline()), search
 
 
 def _faiss(rows: np.ndarray, queries: np.ndarray, k: int, leaves: int) -> tuple[float, Peer]:
@@ -147,7 +130,8 @@ def run(subject: Subject, scann_python: Path, directory: Path) -> dict[str, Any]
 
     results["build_seconds"]["Faiss"], peer = _faiss(rows, queries, subject.k, leaves)
     curves = results["curves"] = {"Faiss": _sweep(by_key(peer), leaves, exact)}
-    with _scann(scann_python, data) as (results["build_seconds"]["ScaNN"], peer):
+    with harness.index_peer(scann_python, "scann_peer.py", data) as (seconds, peer):
+        results["build_seconds"]["ScaNN"] = seconds
         data.unlink()
         curves["ScaNN"] = _sweep(by_key(peer), leaves, exact)
         ours = {str(recall): our_search(subject, recall) for recall in OUR_RECALLS}

@@ -1,12 +1,15 @@
 """Times contenders that take turns."""
 
+import contextlib
 import ctypes
 import dataclasses
 import gc
+import json
 import statistics
+import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -71,6 +74,21 @@ def lite_copy(table: carls.Table) -> carls_lite.Table:
     with tempfile.TemporaryDirectory() as folder:
         table.save(f"{folder}/table")
         return carls_lite.open(f"{folder}/table")
+
+
+@contextlib.contextmanager
+def index_peer(python: Path, script: str, *arguments: Any) -> Iterator[tuple[float, Any]]:
+    """Starts a script of this folder. Gives its build's seconds, and a function that asks it."""
+    command = [python, Path(__file__).with_name(script), *arguments]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as peer:
+
+        def ask(*setting: float) -> Any:
+            print(json.dumps(setting), file=peer.stdin, flush=True)
+            return json.loads(peer.stdout.readline())
+
+        yield float(peer.stdout.readline()), ask
 
 
 def run(race: Race, seconds: float) -> Result:

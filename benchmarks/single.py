@@ -2,10 +2,8 @@
 
 import contextlib
 import itertools
-import json
-import subprocess
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,9 +12,9 @@ import numpy as np
 
 import carls_lite
 from benchmarks import harness, single_peers
+from benchmarks.approximate import TARGETS
 from benchmarks.real_tables import Subject
 
-TARGETS = (0.95, 0.99)
 DEPTHS = (10, 100)
 # SymphonyQG takes too long to build more.
 MOST_GRAPH_ROWS = 500_000
@@ -24,20 +22,6 @@ TURNS = 3
 
 # Takes k and the target. Returns the recall, and each query's seconds.
 Contender = Callable[[int, float], tuple[float, list[float]]]
-
-
-@contextlib.contextmanager
-def _peer(name: str, python: Path, data: Path) -> Iterator[tuple[float, Contender]]:
-    command = [python, Path(single_peers.__file__), name, data]
-    with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
-    ) as process:
-
-        def search(k: int, target: float) -> Any:
-            print(json.dumps([k, target]), file=process.stdin, flush=True)
-            return json.loads(process.stdout.readline())
-
-        yield float(process.stdout.readline()), search
 
 
 def _race(contenders: Mapping[str, Contender], k: int, target: float) -> dict[str, Any]:
@@ -85,7 +69,8 @@ def run(subject: Subject, every: int, pythons: Mapping[str, Path], folder: Path)
     with contextlib.ExitStack() as stack:
         for name, python in pythons.items():
             if name != "SymphonyQG" or len(rows) <= MOST_GRAPH_ROWS:
-                builds[name], contenders[name] = stack.enter_context(_peer(name, python, data))
+                peer = harness.index_peer(python, "single_peers.py", name, data)
+                builds[name], contenders[name] = stack.enter_context(peer)
         data.unlink()
         print(f"{len(rows):,} rows; builds:", *(f"{n} {s:.1f} s" for n, s in builds.items()))
         for k, target in itertools.product(DEPTHS, TARGETS):

@@ -10,6 +10,7 @@
 #include "absl/strings/str_format.h"
 #include "kernels/base/machine.h"
 #include "kernels/base/threads.h"
+#include "kernels/simd/prefetch.h"
 
 #ifdef ABSL_HAVE_ADDRESS_SANITIZER
 #include <sanitizer/asan_interface.h>
@@ -63,13 +64,14 @@ void ReleaseFreedMemory() {
 // The library's aligned allocations bypass its caches, and take many times as
 // long. The byte before the lines says where their allocation starts.
 void* AllocateLines(size_t bytes) {
-  constexpr size_t kLine = 64;
+  using simd::kCacheLine;
   if (bytes > PTRDIFF_MAX) throw std::bad_alloc();
-  auto* const start = static_cast<uint8_t*>(::operator new(bytes + kLine));
-  const size_t before = kLine - reinterpret_cast<uintptr_t>(start) % kLine;
+  auto* const start = static_cast<uint8_t*>(::operator new(bytes + kCacheLine));
+  const size_t before =
+      kCacheLine - reinterpret_cast<uintptr_t>(start) % kCacheLine;
   start[before - 1] = before;
   ASAN_POISON_MEMORY_REGION(start, before);
-  ASAN_POISON_MEMORY_REGION(start + before + bytes, kLine - before);
+  ASAN_POISON_MEMORY_REGION(start + before + bytes, kCacheLine - before);
   return start + before;
 }
 

@@ -90,8 +90,7 @@ void AddWeightedSum(const StoredRows& rows, const float* weights, size_t count,
   });
 }
 
-// Sums kWide vectors of each row, from the column `first` on. It prefetches the
-// same of later rows.
+// Sums kWide vectors of each row, from the column `first` on.
 template <class Stored, size_t kWide, class Access>
 HWY_NOINLINE void SumColumns(const BagStretch& bags, size_t first,
                              Access access, float* sums) {

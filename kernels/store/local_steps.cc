@@ -110,9 +110,11 @@ absl::Status LocalStore::Do(const calls::Apply& step, const Threads& threads) {
   edit.changes.recounted = edit.changes.used = update.counted();
   // Only under max_size does the order of use matter.
   std::vector<RowId> in_order;
-  for (const PlacedTerms& part : terms) {
-    if (!options_.max_size || !part.counted) continue;
-    in_order.insert(in_order.end(), part.rows.begin(), part.rows.end());
+  if (options_.max_size) {
+    for (const PlacedTerms& part : terms) {
+      if (part.counted)
+        in_order.insert(in_order.end(), part.rows.begin(), part.rows.end());
+    }
     edit.changes.used = in_order;
   }
   return edit.Commit([&](Rows& rows) {
