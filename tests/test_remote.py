@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from servers import add_one, counter, value_of
-from support import both_modes, gaussian, names, rows_of, state_of, train
+from support import both_modes, gaussian, names, rows_of, run_python, state_of, train
 
 import carls_ops as carls
 from carls_lite import _cli
@@ -40,20 +40,26 @@ def test_training_equals_a_local_table_bit_for_bit(server, sampler):
     assert states[0] == states[1]
 
 
-def test_a_batch_of_256_mb(server):
-    table = carls.Table(
-        1024,
-        name="t",
-        key_dtype="int64",
-        service_address=server.address,
-        optimizer=carls.optimizers.sgd(1),
-    )
-    keys, values = np.arange(65536), gaussian(65536, 1024)
-    table.assign(keys, values)
-    train(table, lambda: table.lookup(keys))
-    np.testing.assert_array_equal(table.lookup(keys), values - 1)
-    table.restore(table.snapshot())
-    np.testing.assert_array_equal(table.to_tensors()[1], values - 1)
+@pytest.mark.gigabytes(3.5)
+def test_a_batch_of_256_mb():
+    run_python(code="import test_remote; test_remote.send_a_batch_of_256_mb()")
+
+
+def send_a_batch_of_256_mb():
+    with carls.Server() as server:
+        table = carls.Table(
+            1024,
+            name="t",
+            key_dtype="int64",
+            service_address=server.address,
+            optimizer=carls.optimizers.sgd(1),
+        )
+        keys, values = np.arange(65536), gaussian(65536, 1024)
+        table.assign(keys, values)
+        train(table, lambda: table.lookup(keys))
+        np.testing.assert_array_equal(table.lookup(keys), values - 1)
+        table.restore(table.snapshot())
+        np.testing.assert_array_equal(table.to_tensors()[1], values - 1)
 
 
 def test_a_waiting_step_belongs_to_its_client(server):
