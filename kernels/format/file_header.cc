@@ -39,7 +39,9 @@ struct Extension {
   // From version 5 on.
   uint64_t value_type = 0;
   int64_t sketch_size = kDefaultSketchBytes;
-  uint64_t cosine = 0;  // From version 6 on.
+  // From version 6 on.
+  uint64_t cosine = 0;
+  uint64_t noted_rows = 0;
 };
 
 size_t ExtensionBytes(uint32_t version) {
@@ -69,13 +71,16 @@ absl::Status ReadExtension(const ByteSource& source, uint32_t version,
   CARLS_ASSIGN_OR_RETURN(const std::string bytes, ReadNext(source, offset));
   Extension extension = {};
   bytes.copy(reinterpret_cast<char*>(&extension), sizeof(extension));
-  const uint64_t whole_order = header.rows * sizeof(RowId);
+  const uint64_t whole_order =
+      (header.rows + extension.noted_rows) * sizeof(RowId);
   const auto is_count = [](int64_t n) { return n >= 0 && n <= kLargestCount; };
   if (bytes.size() != ExtensionBytes(version) ||
       !is_count(extension.admissions) || !is_count(extension.evictions) ||
       extension.auto_apply > 1 || extension.cosine > 1 ||
       extension.clock < -1 || extension.clock > kMaxClock ||
       extension.rows_after < -1 || extension.rows_after > kMaxRows ||
+      extension.noted_rows > static_cast<uint64_t>(std::max<int64_t>(
+                                 extension.rows_after - header.rows, 0)) ||
       extension.value_type > static_cast<uint64_t>(ValueType::kLast) ||
       !IsSketchSize(extension.sketch_size) ||
       extension.order_bytes % sizeof(RowId) != 0 ||
@@ -92,7 +97,8 @@ absl::Status ReadExtension(const ByteSource& source, uint32_t version,
   header.value_type = static_cast<ValueType>(extension.value_type);
   header.sketch_size = extension.sketch_size;
   if (extension.rows_after >= 0)
-    header.base = {extension.base_mark, extension.rows_after};
+    header.base = {extension.base_mark, extension.rows_after,
+                   static_cast<int64_t>(extension.noted_rows)};
   header.order_bytes = extension.order_bytes;
   header.sketch_bytes = extension.sketch_bytes;
   header.tag_bytes = extension.tag_bytes;
@@ -120,20 +126,22 @@ absl::Status WriteHeader(const FileHeader& header, RecordWriter& writer) {
                              header.name.size()};
   CARLS_RETURN_IF_ERROR(
       writer.Write({BytesOf(&fixed), header.name, header.config}));
-  const Extension extension = {SavedCount(progress.admissions),
-                               SavedCount(progress.evictions),
-                               header.client.auto_apply,
-                               header.client.waiting.size(),
-                               header.order_bytes,
-                               header.sketch_bytes,
-                               header.tag_bytes,
-                               progress.clock.value_or(-1),
-                               header.mark,
-                               header.base ? header.base->mark : 0,
-                               header.base ? header.base->rows_after : -1,
-                               static_cast<uint64_t>(header.value_type),
-                               header.sketch_size,
-                               progress.cosine};
+  const Extension extension = {
+      SavedCount(progress.admissions),
+      SavedCount(progress.evictions),
+      header.client.auto_apply,
+      header.client.waiting.size(),
+      header.order_bytes,
+      header.sketch_bytes,
+      header.tag_bytes,
+      progress.clock.value_or(-1),
+      header.mark,
+      header.base ? header.base->mark : 0,
+      header.base ? header.base->rows_after : -1,
+      static_cast<uint64_t>(header.value_type),
+      header.sketch_size,
+      progress.cosine,
+      static_cast<uint64_t>(header.numbered_rows() - header.rows)};
   CARLS_RETURN_IF_ERROR(writer.Write({BytesOf(&extension)}));
   return writer.WriteSection(header.client.waiting);
 }

@@ -11,11 +11,21 @@ namespace carls {
 
 inline constexpr uint32_t kFormatVersion = 6;
 
+// A row of which only the count, the date or the tags differ from a base.
+struct NotedRow {
+  RowId row;
+  uint32_t last_seen;
+  int64_t count;
+};
+
 struct FileHeader {
   size_t state_floats() const { return Optimizer{rule}.StateFloats(dim); }
   size_t RowBytes() const {
     return dim * SizeOf(value_type) + state_floats() * sizeof(float);
   }
+
+  // The rows that the sections may name.
+  int64_t numbered_rows() const { return rows + (base ? base->noted_rows : 0); }
 
   int64_t rows;
   int64_t dim;
@@ -35,6 +45,7 @@ struct FileHeader {
   struct Base {
     int64_t mark;
     int64_t rows_after;  // The size of the table, with these changes.
+    int64_t noted_rows = 0;
   };
   std::optional<Base> base = std::nullopt;
   ValueType value_type = ValueType::kFloat32;

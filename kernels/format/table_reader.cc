@@ -30,10 +30,11 @@ bool TakeArray(absl::string_view& bytes, std::vector<T>& array) {
   return true;
 }
 
-std::vector<RowId> RowsIn(absl::string_view bytes) {
-  std::vector<RowId> rows(bytes.size() / sizeof(RowId));
-  TakeArray(bytes, rows);
-  return rows;
+template <class T>
+std::vector<T> ArrayIn(absl::string_view bytes) {
+  std::vector<T> array(bytes.size() / sizeof(T));
+  TakeArray(bytes, array);
+  return array;
 }
 
 absl::Status ParseKeys(const ByteSource& source, const FileHeader& header,
@@ -65,6 +66,7 @@ struct Body {
   std::string sketch;
   std::string tags;
   std::string places;
+  std::string notes;
 };
 
 // One thread passes all blocks to `in_order`, while the others start to `take`.
@@ -135,6 +137,10 @@ absl::StatusOr<Body> ReadBody(const ByteSource& source,
   CARLS_ASSIGN_OR_RETURN(
       body.places, ReadSection(source, offset,
                                header.base ? header.rows * sizeof(RowId) : 0));
+  CARLS_ASSIGN_OR_RETURN(
+      body.notes,
+      ReadSection(source, offset,
+                  (header.numbered_rows() - header.rows) * sizeof(NotedRow)));
   if (offset != source.size())
     return source.Damaged(
         absl::StrCat(source.size() - offset, " bytes follow its end"));
@@ -218,14 +224,25 @@ class Loader {
         CheckGrowth(body.tags.size() / sizeof(RowId) * TagIndex::kLinkBytes,
                     "Loading the tags"));
     if (!AddTags(body.tags)) return source_.Damaged("its tags are impossible");
-    loaded_.places = RowsIn(body.places);
+    loaded_.places = ArrayIn<RowId>(body.places);
+    loaded_.notes = ArrayIn<NotedRow>(body.notes);
+    for (NotedRow& noted : loaded_.notes) {
+      if (noted.count < 0 || noted.count > kLargestCount ||
+          noted.last_seen > header_.progress.clock.value_or(UINT32_MAX))
+        return source_.Damaged("its counts or dates are impossible");
+      if (!keeps_times) noted.last_seen = 0;
+    }
     return Order(body.order);
   }
 
  private:
   bool IsWhole() const { return options_.shard.count == 1; }
+  bool IsNumbered(RowId row) const {
+    return row >= 0 && row < header_.numbered_rows();
+  }
   RowId RowOf(size_t saved_row) const {
-    return IsWhole() ? first_ + saved_row : places_[saved_row];
+    if (IsWhole()) return first_ + saved_row;
+    return saved_row < places_.size() ? places_[saved_row] : kNoRow;
   }
 
   absl::Status Append(Keys keys, absl::Span<const int64_t> counts,
@@ -273,7 +290,7 @@ class Loader {
       const Key name = bytes.substr(0, length);
       bytes.remove_prefix(length);
       for (RowId row; count-- > 0;) {
-        if (!Take(bytes, row) || row < 0 || row >= header_.rows) return false;
+        if (!Take(bytes, row) || !IsNumbered(row)) return false;
         if (RowOf(row) != kNoRow) rows_.tags().Add(RowOf(row), name);
       }
     }
@@ -331,9 +348,9 @@ class Loader {
   }
 
   absl::StatusOr<std::vector<RowId>> Order(absl::string_view bytes) const {
-    std::vector<RowId> order = RowsIn(bytes);
+    std::vector<RowId> order = ArrayIn<RowId>(bytes);
     for (RowId& row : order) {
-      if (row < 0 || row >= header_.rows)
+      if (!IsNumbered(row))
         return source_.Damaged("the order of its rows' use is impossible");
       row = RowOf(row);
     }

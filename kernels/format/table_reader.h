@@ -33,6 +33,8 @@ struct LoadedTable {
   // `order` is then the end of the table's.
   std::optional<FileHeader::Base> base = std::nullopt;
   std::vector<RowId> places = {};
+  // In `order` and in the tags of `rows`, these are numbered after `rows`.
+  std::vector<NotedRow> notes = {};
 };
 
 // The error for a save of changes, to a table that is not at their base.

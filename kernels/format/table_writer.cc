@@ -17,7 +17,7 @@ RowId PlaceOf(const SaveContents& contents, size_t i) {
 std::string PackTags(const SaveContents& contents, const Instant& rows) {
   absl::flat_hash_map<std::string, std::vector<RowId>> tagged;
   rows.ForTags(
-      contents.has_tags ? contents.header.rows : 0,
+      contents.has_tags ? contents.header.numbered_rows() : 0,
       [&](size_t i) { return PlaceOf(contents, i); },
       [&](size_t i, Keys tags) {
         for (Key tag : tags) tagged[tag].push_back(i);
@@ -34,6 +34,19 @@ std::string PackTags(const SaveContents& contents, const Instant& rows) {
                     BytesOf(own.data(), own.size()));
   }
   return bytes;
+}
+
+std::vector<NotedRow> NotesOf(absl::Span<const RowId> list,
+                              const Instant& rows) {
+  constexpr size_t kAtOnce = 1 << 16;
+  std::vector<NotedRow> notes;
+  notes.reserve(list.size());
+  while (notes.size() < list.size()) {
+    const Instant::Reader reader(rows);
+    for (RowId row : list.subspan(notes.size(), kAtOnce))
+      notes.push_back({row, rows.last_seen(row), SavedCount(rows.count(row))});
+  }
+  return notes;
 }
 
 // A copy of some rows, so that no writer waits for the sink.
@@ -102,10 +115,16 @@ class BlockCopy {
 absl::Status WriteTable(SaveContents contents, Instant& rows, ByteSink sink,
                         const Threads& threads) {
   auto& [header, places, order, sketch, has_tags] = contents;
+  const auto whole = absl::MakeSpan(places).subspan(0, header.rows);
+  const auto noted = absl::MakeSpan(places).subspan(whole.size());
   // A save numbers its own rows.
-  for (size_t i = 0; header.base && i < order.size(); ++i)
-    order[i] = std::lower_bound(places.begin(), places.end(), order[i]) -
-               places.begin();
+  for (size_t i = 0; header.base && i < order.size(); ++i) {
+    const RowId* own = std::lower_bound(whole.begin(), whole.end(), order[i]);
+    if (own == whole.end() || *own != order[i])
+      own = std::lower_bound(noted.begin(), noted.end(), order[i]);
+    order[i] = own - places.data();
+  }
+  const std::vector<NotedRow> notes = NotesOf(noted, rows);
   const std::string tags = PackTags(contents, rows);
   header.order_bytes = order.size() * sizeof(RowId);
   header.sketch_bytes = sketch.size();
@@ -119,7 +138,8 @@ absl::Status WriteTable(SaveContents contents, Instant& rows, ByteSink sink,
   }
   for (absl::string_view section : std::initializer_list<absl::string_view>{
            BytesOf(order.data(), order.size()), sketch, tags,
-           BytesOf(places.data(), places.size())})
+           BytesOf(whole.data(), whole.size()),
+           BytesOf(notes.data(), notes.size())})
     CARLS_RETURN_IF_ERROR(writer.WriteSection(section));
   return absl::OkStatus();
 }

@@ -11,7 +11,8 @@ namespace carls {
 struct SaveContents {
   // Without the sizes of its sections.
   FileHeader header;
-  // With a base: the rows that differ from it, rising.
+  // With a base: the rows that it writes whole, rising, and then those that it
+  // notes, rising.
   std::vector<RowId> places = {};
   // That of the rows' use, oldest first, or empty. With a base, only its end.
   std::vector<RowId> order = {};

@@ -26,7 +26,7 @@ struct MovedRow {
 struct ChangeSet {
   // Calls visit(list) on lists that cover the rows of which anything changes in
   // place, in a table of `size` rows. Those that are new or recounted are also
-  // used or rewritten.
+  // used, rewritten or retagged.
   template <class Visit>
   void ForChanged(RowId size, const Visit& visit) const {
     std::for_each(rewritten.begin(), rewritten.end(), visit);

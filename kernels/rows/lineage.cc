@@ -5,13 +5,20 @@ namespace {
 
 void Note(const Rows& rows, const ChangeSet& changes, Lineage::Changes& since) {
   since.rows.Reserve(rows.size());
-  const auto add = [&](RowId row) {
-    if (row != kNoRow && row < rows.size()) since.rows.Add(row);
+  since.rewritten.Reserve(rows.size());
+  const auto add = [&](absl::Span<const RowId> list, RowBits& bits) {
+    for (RowId row : list) {
+      if (row != kNoRow && row < rows.size()) bits.Add(row);
+    }
   };
-  changes.ForChanged(rows.size(), [&](absl::Span<const RowId> list) {
-    std::for_each(list.begin(), list.end(), add);
-  });
-  for (const RemovedRow& removed : changes.removed) add(removed.row);
+  const auto replace = [&](RowId row) {
+    add({row}, since.rows);
+    add({row}, since.rewritten);
+  };
+  changes.ForChanged(rows.size(), [&](auto list) { add(list, since.rows); });
+  for (const auto list : changes.rewritten) add(list, since.rewritten);
+  for (RowId i = 1; i <= changes.created; ++i) replace(rows.size() - i);
+  for (const RemovedRow& removed : changes.removed) replace(removed.row);
   for (RowId line : changes.sketched) since.sketch_lines.Add(line);
   const size_t lines = changes.all_sketched ? rows.sketch().line_count() : 0;
   for (size_t line = 0; line < lines; ++line) since.sketch_lines.Add(line);
@@ -47,11 +54,13 @@ void Lineage::Mark(int64_t mark, int64_t parent, const Rows& rows) {
   if (own == marks_.end()) {
     Changes fresh = {mark, parent, rows.size()};
     fresh.rows.Reserve(rows.size());
+    fresh.rewritten.Reserve(rows.size());
     fresh.sketch_lines.Reserve(rows.sketch().line_count());
     own = marks_.insert(own, std::move(fresh));
   }
   own->size = rows.size();
   own->rows.Clear();
+  own->rewritten.Clear();
   own->sketch_lines.Clear();
   marks_.splice(marks_.end(), marks_, own);
   if (marks_.size() > kMostMarks)

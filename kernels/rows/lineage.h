@@ -8,8 +8,8 @@
 namespace carls {
 
 // Knows what has changed since some earlier states of a table, each of which
-// has a mark: a number that a save of it carries. A mark costs a bit for each
-// row. Not synchronised.
+// has a mark: a number that a save of it carries. A mark costs two bits for
+// each row. Not synchronised.
 class Lineage final : public RowObserver {
  public:
   // That of the state which a server's log has reached. No other mark is 0.
@@ -20,6 +20,8 @@ class Lineage final : public RowObserver {
     int64_t parent;
     RowId size;  // At the mark.
     RowBits rows = {}, sketch_lines = {};
+    // Those of `rows` that differ in more than their count, date and tags.
+    RowBits rewritten = {};
   };
 
   // Null if the table does not descend from that state, as far as it knows.

@@ -67,27 +67,37 @@ absl::Status LocalStore::Patch(const ByteSource& source, LoadedTable& loaded,
                                bool optimizer_state, const Threads& threads) {
   Rows& changed = *loaded.rows;
   const RowId size = loaded.base->rows_after;
-  const auto plan = PlanOverwrite(*rows_, changed, loaded.places, size,
-                                  loaded.order, threads);
+  std::vector<RowId>& places = loaded.places;
+  for (const NotedRow& noted : loaded.notes) places.push_back(noted.row);
+  const auto plan =
+      PlanOverwrite(*rows_, changed, places, size, loaded.order, threads);
   if (!plan) return source.Damaged("its changes do not fit the version before");
   Edit edit(rows_);
   CARLS_RETURN_IF_ERROR(edit.PrepareSize(size));
-  edit.changes.rewritten = {edit.changes.recounted = loaded.places};
+  const auto whole = absl::MakeConstSpan(places).first(changed.size());
+  edit.changes.rewritten = {whole};
+  edit.changes.recounted = places;
+  edit.changes.retagged = absl::MakeConstSpan(places).subspan(whole.size());
   edit.changes.moved = plan->moved;
   edit.changes.entered = plan->entered;
   edit.changes.sketched = loaded.sketch_lines;
   std::exception_ptr lost_tags;
   const absl::Status status = edit.Commit([&](Rows& rows) {
     rows.sketch().Open(loaded.sketch_lines);
-    rows.Overwrite(changed, loaded.places, size);
+    rows.Overwrite(changed, whole, size);
+    for (const NotedRow& noted : loaded.notes) {
+      rows.set_count(noted.row, noted.count);
+      rows.set_last_seen(noted.row, noted.last_seen);
+      rows.tags().Clear(noted.row);
+    }
     rows.sketch().Copy(changed.sketch(), loaded.sketch_lines,
                        loaded.sketch_is_folded);
     magnitudes_.Cover(loaded.magnitudes);
     TakeProgress(loaded.progress, optimizer_state);
     try {
-      for (RowId row = 0; row < changed.size(); ++row) {
+      for (size_t row = 0; row < places.size(); ++row) {
         for (const TagIndex::Link& link : changed.tags().LinksOf(row))
-          rows.tags().Add(loaded.places[row], changed.tags().name(link.tag));
+          rows.tags().Add(places[row], changed.tags().name(link.tag));
       }
     } catch (const std::bad_alloc&) {
       lost_tags = std::current_exception();  // The rest must be committed.

@@ -33,15 +33,20 @@ void ChooseChanges(const Lineage::Changes& changes, const LiveRows& rows,
                    SaveContents& contents) {
   FileHeader& header = contents.header;
   std::vector<RowId> places = changes.rows.List(rows->size());
+  const auto noted = std::stable_partition(
+      places.begin(), places.end(),
+      [&](RowId row) { return changes.rewritten.Has(row); });
   const std::vector<RowId> lines =
       changes.sketch_lines.List(rows->sketch().line_count());
   // About the bytes of each, which errs towards a whole save.
   const double row_bytes = 16 + header.RowBytes();
   double bytes = 256 + header.config.size() + 68.0 * lines.size();
-  for (RowId row : places) bytes += row_bytes + 8 + rows->key(row).size();
+  for (auto row = places.begin(); row != noted; ++row)
+    bytes += row_bytes + 8 + rows->key(*row).size();
+  bytes += sizeof(NotedRow) * (places.end() - noted);
   if (succession.spent + bytes >= row_bytes * rows->size()) return;
-  header.rows = places.size();
-  header.base = {succession.since, rows->size()};
+  header.rows = noted - places.begin();
+  header.base = {succession.since, rows->size(), places.end() - noted};
   contents.places = std::move(places);
   contents.order = rows.recency().LatestAmong(changes.rows);
   contents.sketch = rows->sketch().Pack(lines);

@@ -241,6 +241,33 @@ TEST(LineageTest, ASaveIsWholeUnlessItsBaseIsKnownAndChangesAreSmaller) {
   EXPECT_FALSE(HoldsChanges(store.Save({0, 1})));
 }
 
+TEST(LineageTest, TagsCountsAndDatesCostSixteenBytesARow) {
+  constexpr size_t kRows = 1000;
+  TestStore store(Bounded(1, 2 * kRows, StoreOptions(256)));
+  TestStore follower(Bounded(1, 2 * kRows, StoreOptions(256)));
+  const Strings keys = Numbered(kRows);
+  store.Add(keys);
+  store.Count(keys);
+  int64_t mark = 1;
+  ASSERT_EQ(follower.TryRestoreSeries({store.Save({mark})}), absl::OkStatus());
+  const auto expect_cheap = [&] {
+    ++mark;
+    const std::string save = store.Save({mark, mark - 1});
+    // Four more for its place in the order of use, and for its tag.
+    EXPECT_LT(save.size(), kRows * 24 + 1000);
+    ASSERT_EQ(follower.TryRestoreSeries({save}), absl::OkStatus());
+    EXPECT_TRUE(follower.Save() == store.Save());
+  };
+  store.Tag(keys, {"stocked"});
+  expect_cheap();
+  store.Add(Strings(keys.rbegin(), keys.rend()));
+  expect_cheap();
+  store.Run(calls::ScaleCounts{3});
+  expect_cheap();
+  store.Run(calls::SetClock{7});
+  expect_cheap();
+}
+
 TEST(LogTest, AReplayGivesTheSameTableAndCanBeLoggedOnFrom) {
   for (const TableOptions& options : VariedOptions()) {
     TestStore store(options), replayed(options);

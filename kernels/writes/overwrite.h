@@ -11,8 +11,9 @@ struct Rearrangement {
   std::vector<RowId> entered;
 };
 
-// Nothing unless the arguments are fit for Rows::Overwrite. `latest` are the
-// rows of `source` that end the order of use.
+// Nothing unless the arguments are fit for Rows::Overwrite. `places` may go
+// on with rows that stay where they are. `latest` are the entries of `places`
+// that end the order of use.
 std::optional<Rearrangement> PlanOverwrite(const Rows& rows, const Rows& source,
                                            absl::Span<const RowId> places,
                                            RowId size,
