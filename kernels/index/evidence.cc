@@ -174,19 +174,15 @@ int Evidence::UsualStep(const Kind& kind) {
   return member.together.step;
 }
 
-void Evidence::Compare(const Kind& kind, float foretold, float missed) {
-  absl::MutexLock lock(mutex_);
-  Family& family = families_[kind.family];
-  family.members[kind.nearness].tally.Compare(foretold, missed, kind.recall);
-}
-
 // This is Page's cumulative sum test.
-void Evidence::Check(const Kind& kind, float missed) {
+void Evidence::Check(const Kind& kind, float foretold, float missed) {
   constexpr float kAuditsKept = kLeastAudits / 4;
   absl::MutexLock lock(mutex_);
   Family& family = families_[kind.family];
   const float allowed = 1 - kind.recall, slack = 0.01f + allowed / 2;
-  const float expected = family.members[kind.nearness].together.missed;
+  Member& own = family.members[kind.nearness];
+  own.tally.Compare(foretold, missed, kind.recall);
+  const float expected = own.together.missed;
   // No one search reaches this, and chance less than once in a thousand audits.
   const float alarm = 1 + 3.5f * family.variance / slack;
   family.surprise = std::max(

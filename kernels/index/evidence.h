@@ -53,11 +53,10 @@ class Evidence {
   void Record(const Kind& kind, const Audit& audit);
   // The step that its queries are mostly given, or kCautionSteps for a scan.
   int UsualStep(const Kind& kind);
-  // See Tally::Compare.
-  void Compare(const Kind& kind, float foretold, float missed);
-  // Notes what a search at the usual step missed. If recent ones have missed
-  // much more than was expected, the earlier audits of the family fade.
-  void Check(const Kind& kind, float missed);
+  // Notes what a search at the usual step missed, beside what its audit had
+  // foretold. If recent ones have missed much more than was expected, the
+  // earlier audits of the family fade.
+  void Check(const Kind& kind, float foretold, float missed);
   // Evidence fades as the rows change. `share` is of all rows.
   void Age(double share);
   void Forget();
@@ -104,7 +103,7 @@ class Evidence {
     // one's part in that.
     float surprise = 0, variance = 0.02;
     // The misses that its queries were allowed, less those that they risked. No
-    // query may overdraw it, so a change of traffic cannot break the target.
+    // query may overdraw it, so a run of hard kinds cannot break the target.
     float savings = 0;
   };
 

@@ -57,7 +57,7 @@ TEST(EvidenceTest, RealSearchesCorrectWhatAuditsForetell) {
     Evidence evidence;
     for (int i = 0; i < 400; ++i) {
       evidence.Record(kind, AuditCosting(0.2));
-      evidence.Compare(kind, 0.1, really_missed);
+      evidence.Check(kind, 0.1, really_missed);
     }
     return evidence.Judge(kind).step;
   };
@@ -89,10 +89,10 @@ TEST(EvidenceTest, AFewBadSearchesOutweighManyOldAudits) {
   for (int i = 0; i < 2000; ++i) {
     evidence.Record(kind, AuditCosting(0.2));
     evidence.UsualStep(kind);
-    if (i >= 32) evidence.Check(kind, i % 2 * 0.2);
+    if (i >= 32) evidence.Check(kind, i % 2 * 0.2, i % 2 * 0.2);
   }
   EXPECT_EQ(evidence.Judge(kind).action, Verdict::kProbe);
-  for (int i = 0; i < 16; ++i) evidence.Check(kind, 0.35);
+  for (int i = 0; i < 16; ++i) evidence.Check(kind, 0.35, 0.35);
   EXPECT_EQ(evidence.Judge(kind).action, Verdict::kAudit);
 }
 

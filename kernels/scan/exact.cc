@@ -132,12 +132,13 @@ bool IsBetterListed(const Ranking& ranking, const Filter& filter,
                     size_t queries, bool approximate) {
   if (filter.share() > 0.25) return false;
   // In about nanoseconds. The fewer rows pass, the further a search that skips
-  // rows must go.
+  // rows must go. It shares less of its reading in a batch than a scan does.
   const double rows = ranking.rows.size();
   const double each =
       queries < kQueriesToCode ? 20 + 4.0 * queries : 90.0 + queries;
-  const double visited =
-      approximate ? std::min(1.0, 1 / (32 * std::sqrt(filter.share()))) : 1;
+  const double probed = 50.0 * std::min<size_t>(queries, 6) /
+                        std::sqrt(filter.share() * rows + 1);
+  const double visited = approximate ? std::min(1.0, probed) : 1;
   return 3.0 * filter.source_size() + each * filter.share() * rows <=
          visited * rows * (kReadingCost + queries);
 }

@@ -5,6 +5,7 @@
 
 #include "absl/synchronization/mutex.h"
 #include "kernels/base/memory.h"
+#include "kernels/base/random.h"
 #include "kernels/scan/exact.h"
 #include "kernels/search/audit.h"
 #include "kernels/search/probes.h"
@@ -93,6 +94,35 @@ class Prober {
 };
 
 }  // namespace
+
+bool FollowsCells(const Ranking& ranking, const Cells& cells,
+                  const Filter& filter) {
+  if (filter.passes_all()) return false;
+  // How many pass of the rows that share a cell with one that does.
+  constexpr size_t kSamples = 16, kMates = 32, kMostTries = 1 << 14;
+  const Instant::Reader reader(ranking.rows);
+  const auto passes = [&](RowId row) {
+    return !ranking.IsOutdated(row) && filter.Passes(row);
+  };
+  const size_t placed =
+      ranking.outdated ? ranking.outdated->placed() : ranking.rows.size();
+  Random random(0);
+  double mates = 0, passed = 0;
+  for (size_t i = 0, samples = 0; i < kMostTries && samples < kSamples; ++i) {
+    const RowId row =
+        random.Bits() % std::min<size_t>(placed, ranking.rows.size());
+    if (!passes(row)) continue;
+    ++samples;
+    simd::Tile tile;
+    cells.CutTile(cells.CellOf(row), 0, kMates, tile);
+    for (size_t mate = 0; mate < tile.rows; ++mate) {
+      mates += tile.id(mate) != row;
+      passed += tile.id(mate) != row && passes(tile.id(mate));
+    }
+  }
+  const double share = filter.share();
+  return passed > mates * (share + (1 - share) / 8);
+}
 
 double ProbeCells(const Ranking& ranking, const Cells& cells,
                   Evidence& evidence, float recall, Queries audited,

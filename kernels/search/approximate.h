@@ -7,6 +7,10 @@
 
 namespace carls {
 
+// Whether the rows that pass lie together, as those of a topic do.
+bool FollowsCells(const Ranking& ranking, const Cells& cells,
+                  const Filter& filter);
+
 // Searches the most promising of divided cells, for queries that are not zero.
 // The `audited` get an exact answer, and so does any of the others for which
 // `evidence` cannot vouch; those add to the evidence. Returns the sum of the

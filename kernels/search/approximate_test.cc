@@ -187,6 +187,26 @@ TEST(RecallTest, SingleQueriesAreAuditedAfterTheirCallsWithTheirFilters) {
   EXPECT_EQ(table.Describe().index_bytes, bytes) << "An audit made an index.";
 }
 
+TEST(RecallTest, ABatchOfDotProductsWithinATopicIsSearchedExactly) {
+  WithSettledTables([](NumberedTable& table, Asked asked) {
+    Ids topic;
+    for (size_t row = 0; row < kSize; ++row) {
+      const float* values = &TrainedRows()[row * kColumns];
+      if (values[0] > 0.2) topic.push_back(row);
+    }
+    ASSERT_GT(topic.size(), kSize / 4) << "Fewer are searched as a list.";
+    table.Tag(topic, "topic");
+    table.Tag(Range(0, kSize, 2), "half");
+    for (const char* tag : {"topic", "half"}) {
+      asked.with_tags = TagLists{{tag}};
+      for (int seed : {1, 2, 3}) table.Search(Clustered(700, seed), asked);
+      EXPECT_EQ(table.Describe().search_recall == 1,
+                *tag == 't' && !asked.cosine)
+          << tag;
+    }
+  });
+}
+
 TEST(RecallTest, AnIndexForTheCosineGoesOnToServeTheDotProduct) {
   NumberedTable table(kColumns, TrainedRows());
   const Floats queries = Clustered(800, 2);

@@ -46,8 +46,7 @@ void Learn(const Ranking& ranking, const Cells& cells, const Outlook& outlook,
     const float found =
         std::count_if(best.begin(), best.end(),
                       [&](Scored scored) { return scored.score >= last; });
-    evidence.Compare(probes.kind(q), missed, 1 - found / ranking.k);
-    evidence.Check(probes.kind(q), 1 - found / ranking.k);
+    evidence.Check(probes.kind(q), missed, 1 - found / ranking.k);
   }
 }
 

@@ -117,10 +117,28 @@ class Dispatcher {
   void Scan(const Ranking& ranking, const Cells& cells, Answer answer) {
     if (!approximate_)
       return void(ScanCells(ranking, cells, scanned_, answer, threads_));
+    Job probed, exact;
+    for (auto first = scanned_.begin(), last = first; first != scanned_.end();
+         first = last) {
+      const Filter& filter = *(*first)->filter;
+      last = std::find_if(first, scanned_.end(), [&](const Query* query) {
+        return query->filter != &filter;
+      });
+      // Most queries are far from a topic's rows, and would each visit much of
+      // the table in an order of their own. An exact search shares that.
+      constexpr int kLeastSharing = 4;
+      const bool listed = IsBetterListed(ranking, filter, last - first, false);
+      const bool shares = last - first >= kLeastSharing &&
+                          (listed || !ranking.cosine) &&
+                          FollowsCells(ranking, cells, filter);
+      Job& job = !shares ? probed : listed ? jobs_.emplace_back() : exact;
+      job.insert(job.end(), first, last);
+    }
+    ScanCells(ranking, cells, exact, answer, threads_);
     // In parts, so that each gains from the audits of those before.
     constexpr size_t kAtOnce = 2048;
-    for (size_t first = 0; first < scanned_.size(); first += kAtOnce)
-      Probe(ranking, cells, Queries(scanned_).subspan(first, kAtOnce), answer);
+    for (size_t first = 0; first < probed.size(); first += kAtOnce)
+      Probe(ranking, cells, Queries(probed).subspan(first, kAtOnce), answer);
   }
 
   void Probe(const Ranking& ranking, const Cells& cells, Queries queries,
