@@ -56,14 +56,20 @@ Buffer<RowId> LiveRows::FindAndRead(Keys keys, Unknown unknown, float* values,
                                     const Threads& threads) const {
   const size_t dim = options_.dim;
   Buffer<RowId> found(keys.size());
-  const size_t distance = simd::PrefetchDistance(dim);
+  // A result that no cache would keep need not be read before it is written.
+  const bool streams = keys.size() * dim * sizeof(float) >= 8 << 20;
   threads.For(keys.size(), Grain(dim), [&](size_t begin, size_t end) {
-    rows_->FindInto(keys.subspan(begin, end - begin), &found[begin]);
-    for (size_t i = begin, fetched = begin; i < end; ++i) {
-      for (; fetched < std::min(end, i + distance); ++fetched) {
-        if (found[fetched] != kNoRow) rows_->storage().Prefetch(found[fetched]);
-      }
-      Read(keys[i], found[i], unknown, values + i * dim);
+    const auto own = found.span().subspan(begin, end - begin);
+    size_t missing =
+        rows_->FindInto(keys.subspan(begin, own.size()), own.data());
+    if (missing < own.size()) {
+      const Buffer<const void*> stored(own.size());
+      rows_->storage().Locate(own, stored.data());
+      simd::WidenRows(rows_->storage().View(stored.data()), own.size(),
+                      values + begin * dim, streams);
+    }
+    for (size_t i = begin; missing > 0; missing -= found[i++] == kNoRow) {
+      if (found[i] == kNoRow) ReadUnknown(keys[i], unknown, values + i * dim);
     }
   });
   return found;

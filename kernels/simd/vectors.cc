@@ -4,6 +4,7 @@
 #include <cmath>
 #include <limits>
 
+#include "hwy/cache_control.h"
 #include "kernels/simd/prefetch.h"
 #include "kernels/simd/targets.h"
 
@@ -173,6 +174,26 @@ void Widen(ValueType type, const void* from, size_t count, float* to) {
   });
 }
 
+void WidenRows(const StoredRows& rows, size_t count, float* to, bool streams) {
+  const size_t dim = rows.dim, distance = PrefetchDistance(dim);
+  streams &= dim * sizeof(float) % kCacheLine == 0 &&
+             reinterpret_cast<uintptr_t>(to) % kCacheLine == 0;
+  WithStored(rows.type, [&](auto stored) CARLS_INLINE_LAMBDA {
+    const size_t bytes = dim * sizeof(typename decltype(stored)::Element);
+    for (size_t r = 0, fetched = 0; r < count; ++r, to += dim) {
+      for (; fetched < std::min(count, r + distance); ++fetched)
+        PrefetchRow(rows.rows[fetched], bytes);
+      const void* const row = rows.rows[r];
+      ForVectors(0, dim, [&](size_t i, auto access) CARLS_INLINE_LAMBDA {
+        const Floats values = stored.Load(access, row, i);
+        streams ? hn::Stream(values, kFloat, to + i)
+                : access.Store(values, to + i);
+      });
+    }
+  });
+  if (streams) hwy::FlushStream();
+}
+
 void Narrow(ValueType type, const float* from, size_t count, void* to) {
   WithStored(type, [&](auto stored) CARLS_INLINE_LAMBDA {
     ForVectors(0, count, [&](size_t i, auto access) CARLS_INLINE_LAMBDA {
@@ -329,6 +350,11 @@ bool Contains(const int64_t* values, size_t count, int64_t wanted) {
 HWY_EXPORT(Widen);
 void Widen(ValueType type, const void* from, size_t count, float* to) {
   HWY_DYNAMIC_DISPATCH(Widen)(type, from, count, to);
+}
+
+HWY_EXPORT(WidenRows);
+void WidenRows(const StoredRows& rows, size_t count, float* to, bool streams) {
+  HWY_DYNAMIC_DISPATCH(WidenRows)(rows, count, to, streams);
 }
 
 HWY_EXPORT(Narrow);

@@ -27,6 +27,8 @@ void StoredDots(const float* x, const StoredRows& rows, size_t count,
 
 // Exact.
 void Widen(ValueType type, const void* from, size_t count, float* to);
+// The same for many rows. One that `streams` writes past the caches if it can.
+void WidenRows(const StoredRows& rows, size_t count, float* to, bool streams);
 // Rounds to the nearest, and to the even one of two.
 void Narrow(ValueType type, const float* from, size_t count, void* to);
 

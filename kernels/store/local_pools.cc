@@ -85,10 +85,17 @@ absl::Status LocalStore::Do(calls::Pool& call, const Threads& threads) {
 absl::Status LocalStore::Do(const calls::BagDots& call,
                             const Threads& threads) {
   const auto multiply = [&](size_t bag, simd::BagStretch stretch) {
+    const size_t distance = simd::PrefetchDistance(dim_);
+    const size_t bytes = dim_ * SizeOf(stretch.rows.type);
     for (size_t i = stretch.first, end = i + stretch.count; i < end; ++bag) {
       const size_t own = std::min<size_t>(call.bags.starts[bag + 1], end) - i;
-      simd::StoredDots(&call.vectors[bag * dim_], stretch.rows, own, end - i,
-                       &call.products[i]);
+      // A long bag fetches its own rows, and short ones those of later bags.
+      const bool is_long = own > distance;
+      for (size_t r = distance;
+           !is_long && r < std::min(own + distance, end - i); ++r)
+        simd::PrefetchRow(stretch.rows.rows[r], bytes);
+      simd::StoredDots(&call.vectors[bag * dim_], stretch.rows, own,
+                       is_long ? end - i : 0, &call.products[i]);
       stretch.rows.rows += own;
       i += own;
     }
