@@ -85,7 +85,7 @@ std::string StateAfter(FileHeader header) {
 // Whether a file of changes leaves a table as the file before it did.
 bool ChangesNothing(const std::string& path, const std::string& path_before) {
   const FileHeader header = HeaderOf(path);
-  return header.rows == 0 && header.sketch_bytes == 0 &&
+  return header.numbered_rows() == 0 && header.sketch_bytes == 0 &&
          StateAfter(header) == StateAfter(HeaderOf(path_before));
 }
 
