@@ -166,7 +166,7 @@ class Table:
             return given.arranged(self._view.lookup(given, initial_values))
         _checks.choice("combiner", combiner, ("sum", "mean", "sqrtn"))
         factors = None if weights is None else _arguments.weights(weights, given)
-        rows = self._view.pool(given, factors, combiner, initial_values)
+        rows = self._view.pool([given], factors, combiner, initial_values, b"", 0)
         return rows.reshape(*given.shape, self.dim) if given.starts else rows
 
     def contains(self, keys: Any) -> np.ndarray:

@@ -43,6 +43,9 @@ class Threads {
   Threads With(Cancellation* cancellation) const {
     return Threads(count_, schedule_, cancellation);
   }
+  Threads Half() const {
+    return Threads(CeilDiv(count_, 2), schedule_, cancellation_);
+  }
   bool IsCancelled() const;
   // For work that changes nothing, to call every few milliseconds.
   void ThrowIfCancelled() const;

@@ -77,7 +77,7 @@ absl::Status SearchIndex::Read(absl::Mutex& mutex,
   std::optional<SharedLock> table(std::in_place, mutex);
   const Instant& rows = now();
   const bool divide = wanted.divided && IsWorthDividing(rows.size());
-  serves_dot_ |= !wanted.cosine;
+  if (!wanted.cosine) serves_dot_ = true;
   replaced_ |= serves_dot_ && cells_ && cells_->frame().wide_bands;
   std::optional<Lag> lag;
   if (long_readers_ > 0 || wanted.is_optional)

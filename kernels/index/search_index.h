@@ -59,6 +59,7 @@ class SearchIndex final : public RowObserver {
   absl::Status Read(absl::Mutex& mutex, absl::FunctionRef<const Instant&()> now,
                     Use wanted, const Threads& threads, User use);
 
+  bool serves_dot() const { return serves_dot_; }
   Evidence& evidence() { return evidence_; }
   int64_t bytes() const { return bytes_ + evidence_.bytes(); }
   // The estimate for the latest search that was asked for less than all.
@@ -91,8 +92,8 @@ class SearchIndex final : public RowObserver {
   RowBits stale_;
   bool replaced_ = false;
 
-  // Guarded by `turn_`.
-  bool serves_dot_ = false;
+  // Written under `turn_`.
+  std::atomic<bool> serves_dot_ = false;
 
   // What follows is written under this and `turn_`, and read under either.
   absl::Mutex cells_mutex_ ABSL_ACQUIRED_AFTER(turn_);

@@ -105,6 +105,15 @@ absl::Status RestoreChains(const std::vector<Chain>& chains,
   return RestoreJointly(tables, read, threads);
 }
 
+absl::Status MergeFiles(const TableOptions& options, const ShardFiles& paths,
+                        const std::string& path, calls::Succession succession,
+                        const Threads& threads) {
+  Client shard(options, std::make_unique<LocalStore>(options), false);
+  CARLS_RETURN_IF_ERROR(
+      RestoreChains({{&shard, paths, succession.optimizer_state}}, threads));
+  return SavePieces({{&shard, path, succession}}, threads);
+}
+
 absl::StatusOr<absl::Cord> JoinShards(const TableOptions& options,
                                       const std::vector<ShardFiles>& shards,
                                       bool optimizer_state,

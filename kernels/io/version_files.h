@@ -35,6 +35,11 @@ struct Chain {
 absl::Status RestoreChains(const std::vector<Chain>& chains,
                            const Threads& threads);
 
+// Writes the state that a shard's files lead to as one whole file.
+absl::Status MergeFiles(const TableOptions& options, const ShardFiles& paths,
+                        const std::string& path, calls::Succession succession,
+                        const Threads& threads);
+
 // Returns one whole save, which a table in any number of shards can restore.
 absl::StatusOr<absl::Cord> JoinShards(const TableOptions& options,
                                       const std::vector<ShardFiles>& shards,

@@ -154,6 +154,15 @@ void BindArchive(py::module_& module) {
              [](const std::string& path) { return !HeaderOf(path).base; });
   module.def("changes_nothing", ChangesNothing);
   module.def("join_shards", JoinedShards);
+  module.def("merge_files",
+             [](const std::string& name, const std::string& config,
+                const ShardFiles& paths, const std::string& path, int64_t mark,
+                bool optimizer_state) {
+               RunOrRaise(Work::kLong, [&](const Threads& threads) {
+                 return MergeFiles(NamedOptions(name, config), paths, path,
+                                   {mark, 0, 0, optimizer_state}, threads);
+               });
+             });
   module.def("save_pieces", SaveViews);
   module.def("restore_chains", RestoreViews);
   module.def("restore_parts", RestoreParts);

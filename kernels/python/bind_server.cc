@@ -45,6 +45,15 @@ py::dict TallyOf(const Server& server) {
 // All that uses the server's catalog must have ended before `stop`.
 void BindServer(py::module_& module) {
   module.attr("BUCKET_SECONDS") = CallTally::kBucketSeconds;
+  module.def(
+      "check_listener",
+      [](std::string host, int port, std::string certificate,
+         std::optional<std::string> token, bool insecure) {
+        Raise(Server::CheckAccess(
+            {host, port, "", certificate, "", token, insecure}));
+      },
+      py::arg("host"), py::arg("port"), py::arg("certificate") = "",
+      py::arg("token") = py::none(), py::arg("insecure") = false);
   py::class_<Server, std::unique_ptr<Server, DeleteUnlessForked>>(
       module, "Server", py::release_gil_before_calling_cpp_dtor())
       .def(py::init([](std::string host, int port, std::string data_dir,
@@ -96,6 +105,8 @@ void BindServer(py::module_& module) {
             return views;
           },
           py::call_guard<py::gil_scoped_release>())
+      .def("set_healthy", &Server::SetHealthy,
+           py::call_guard<py::gil_scoped_release>())
       .def("tally", TallyOf)
       .def("seconds_since_sync",
            [](const Server& server) {

@@ -86,12 +86,26 @@ py::array StoredRows(const View& view, GivenKeys given) {
   return rows;
 }
 
-py::array PoolKeys(const View& view, GivenKeys given,
+// Several columns are crossed. Those, and one with a prefix, are integers or
+// strings as their arrays are.
+py::array PoolKeys(const View& view, std::vector<GivenKeys> columns,
                    const std::optional<Floats>& weights,
-                   const std::string& combiner, bool initial_values) {
+                   const std::string& combiner, bool initial_values,
+                   const std::string& prefix, size_t weighted_column) {
   ViewCall call(view);
-  const NumpyKeys keys = call.KeysOf(std::move(given));
-  FeatureArrays feature = {"This lookup", {keys.array()}, CombinerOf(combiner)};
+  Raise(CheckRange("weighted_column", weighted_column, 0, columns.size() - 1));
+  FeatureArrays feature = {"This lookup",   {},    CombinerOf(combiner), {},
+                           weighted_column, prefix};
+  std::vector<NumpyKeys> copies;
+  for (GivenKeys& given : columns) {
+    const KeyType type = std::get<0>(given).dtype().kind() == 'O'
+                             ? KeyType::kString
+                             : KeyType::kInt64;
+    copies.push_back(columns.size() == 1 && prefix.empty()
+                         ? call.KeysOf(std::move(given))
+                         : NumpyKeys("keys", std::move(given), type));
+    feature.columns.push_back(copies.back().array());
+  }
   if (weights) feature.weights = ArrayOf(*weights);
   return call
       .Read(Work::kBrief, &Table::Pool, feature, UnknownAs(initial_values))

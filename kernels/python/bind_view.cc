@@ -1,5 +1,6 @@
 // The ways to a View, and to a server's list of tables.
 
+#include "absl/time/clock.h"
 #include "kernels/base/status.h"
 #include "kernels/config/config.h"
 #include "kernels/python/bridge.h"
@@ -8,6 +9,7 @@
 #include "kernels/remote/connection.h"
 #include "kernels/remote/remote_store.h"
 #include "kernels/service/access.h"
+#include "kernels/store/local_store.h"
 #include "kernels/table/replicas.h"
 
 namespace carls {
@@ -125,6 +127,30 @@ py::object PaddingOf(const View& view) {
   return py::bytes(options.padding_key);
 }
 
+LocalStore& LocalOf(const View& view) {
+  if (!view.table()->local()) Refuse("The table is on a server.");
+  return *view.table()->local();
+}
+
+py::dict MissesOf(const View& view) {
+  using namespace py::literals;
+  const Misses& misses = LocalOf(view).misses();
+  return py::dict("unknown_keys"_a = misses.unknown_keys.load(),
+                  "fallbacks"_a = misses.fallbacks.load(),
+                  "empty_results"_a = misses.empty_results.load());
+}
+
+// Freeing a large table takes long. So it is done here, without the GIL, and as
+// a rule not by the last request that reads it. No other thread may use `view`.
+void Retire(View& view) {
+  std::shared_ptr<Table> old = view.table();
+  view = View(Table::Replica(view.options()));
+  const py::gil_scoped_release release;
+  for (int i = 0; i < 100 && old.use_count() > 1; ++i)
+    absl::SleepFor(absl::Milliseconds(1));
+  old.reset();
+}
+
 }  // namespace
 
 void BindView(py::module_& module) {
@@ -175,18 +201,31 @@ void BindView(py::module_& module) {
       .def_property_readonly(
           "combined_searches",
           [](const View& view) { return view.table()->combined_searches(); })
+      .def_property_readonly("misses", MissesOf)
+      .def_property_readonly(
+          "serves_dot",
+          [](const View& view) { return LocalOf(view).serves_dot(); })
+      .def("borrow_tags",
+           [](const View& view, const View& other) {
+             RunOrRaise(Work::kBrief, [&](const Threads&) {
+               LocalOf(view).BorrowTags(LocalOf(other));
+               return absl::OkStatus();
+             });
+           })
+      .def("retire", Retire)
       .def("cancel", &View::Cancel);
 
   py::class_<ReplicaChange>(module, "Change")
-      .def(
-          py::init([](const View& view, const std::string& path, int64_t mark) {
-            ReplicaChange change;
-            RunOrRaise(Work::kLong, [&](const Threads& threads) {
-              change = ReadChange(view.table(), path, mark, threads);
-              return absl::OkStatus();
-            });
-            return change;
-          }));
+      .def(py::init([](const View& view, const std::string& path, int64_t mark,
+                       int64_t shard, int64_t shards) {
+        ReplicaChange change;
+        RunOrRaise(Work::kLong, [&](const Threads& threads) {
+          change = ReadChange(view.table(), path, mark, threads);
+          return absl::OkStatus();
+        });
+        change.shard = {shard, shards};
+        return change;
+      }));
   module.def("apply_changes", [](const std::vector<ReplicaChange>& changes) {
     RunOrRaise(Work::kBrief, [&](const Threads& threads) {
       return ApplyChanges(changes, threads);

@@ -128,6 +128,7 @@ PYBIND11_MODULE(_kernels, module) {
     return std::pair(py::bytes(found.token),
                      py::bytes(found.root_certificates));
   });
+  module.def("spare_threads", [](bool spares) { spares_threads = spares; });
   module.def("release_library_pages", ReleaseLibraryPages);
   module.def(
       "send_last_steps",

@@ -66,7 +66,8 @@ void RunOrRaise(Work work, absl::FunctionRef<absl::Status(const Threads&)> body,
     if (work != Work::kBrief && cancellation == nullptr)
       cancellation = &interruptible.emplace().cancellation();
     const Threads threads = own.pool.threads().With(cancellation);
-    return Guarded([&] { return body(threads); });
+    return Guarded(
+        [&] { return body(spares_threads ? threads.Half() : threads); });
   }));
 }
 

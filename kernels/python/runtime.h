@@ -20,6 +20,9 @@ enum class Work {
 void RunOrRaise(Work work, absl::FunctionRef<absl::Status(const Threads&)> body,
                 Cancellation* cancellation = nullptr);
 
+// Whether the calls of this thread leave half of the pool to others.
+inline thread_local bool spares_threads = false;
+
 // Loading TensorFlow's libraries maps in hundreds of megabytes of code that
 // only its own runtime would use. Pages that are needed after all come back.
 void ReleaseLibraryPages();

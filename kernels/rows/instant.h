@@ -97,6 +97,7 @@ class Instant final : private Rows::Witness {
   }
   std::vector<RowId> OldRows() const;
   // They say nothing of the old rows.
+  const Rows& live() const { return *rows_; }
   const TagIndex& live_tags() const { return rows_->tags(); }
 
   Key key(RowId row) const {

@@ -45,6 +45,7 @@ void LiveRows::ReadUnknown(Key key, Unknown unknown, float* values) const {
   const absl::Span<float> row(values, options_.dim);
   if (key == options_.padding_key)
     return std::fill(row.begin(), row.end(), 0.0f);
+  if (unknown == Unknown::kMean) ++misses_.unknown_keys;
   if (unknown == Unknown::kNaN) return std::fill(row.begin(), row.end(), NAN);
   unknown == Unknown::kInitialValue
       ? options_.initializer.Fill(progress_.seed, Fingerprint(key), row)

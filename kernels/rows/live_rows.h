@@ -8,6 +8,12 @@
 
 namespace carls {
 
+// The reads that have found nothing, for an operator to watch. Any thread may
+// count one.
+struct Misses {
+  std::atomic<int64_t> unknown_keys = 0, fallbacks = 0, empty_results = 0;
+};
+
 // Rows that instants read and observers follow. It gives them out as const, so
 // nothing but an Edit can change them. Not synchronised.
 class LiveRows {
@@ -20,6 +26,7 @@ class LiveRows {
   const Rows* operator->() const { return rows_.get(); }
   operator std::shared_ptr<const Rows>() const { return rows_; }
   const Recency& recency() const { return recency_; }
+  Misses& misses() const { return misses_; }
   bool trains_when_full() const { return share_.trains_when_full(); }
 
   // Writes what `key`, whose row is `row` or kNoRow, reads as.
@@ -43,6 +50,7 @@ class LiveRows {
   Recency recency_;
   Budget::Share share_;
   std::vector<RowObserver*> observers_;
+  mutable Misses misses_;
 };
 
 // One write. It may add rows, lists in `changes` what else it will change, and

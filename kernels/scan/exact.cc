@@ -139,7 +139,7 @@ bool IsBetterListed(const Ranking& ranking, const Filter& filter,
   const double probed = 50.0 * std::min<size_t>(queries, 6) /
                         std::sqrt(filter.share() * rows + 1);
   const double visited = approximate ? std::min(1.0, probed) : 1;
-  return 3.0 * filter.source_size() + each * filter.share() * rows <=
+  return 3.0 * filter.listing_cost() + each * filter.share() * rows <=
          visited * rows * (kReadingCost + queries);
 }
 

@@ -22,22 +22,31 @@ bool Satisfies(FilterRule rule, size_t held, size_t listed) {
   return false;
 }
 
-Filter::Tags TagsOf(const TagIndex& index, const SearchFilters& filters,
-                    size_t query) {
+// Turns an outside tag's number into that in a TagList, and back.
+TagId Mirrored(TagId tag) { return 2 * kNoTag - tag; }
+
+Filter::Tags TagsOf(const TagIndex& index, const Rows* outside,
+                    const SearchFilters& filters, size_t query) {
   Filter::Tags conditions;
   for (const FilterKind& kind : kFilterKinds) {
     const std::optional<KeyLists>& lists = filters.*kind.lists;
     if (!kind.has_tags() || !lists) continue;
     Filter::TagList tags;
     for (Key tag : (*lists)[query]) {
-      if (!tag.empty()) tags.push_back(index.Find(tag));
+      if (tag.empty()) continue;
+      const size_t before = tags.size();
+      for (TagId id : {outside ? Mirrored(outside->tags().Find(tag)) : kNoTag,
+                       index.Find(tag)}) {
+        if (id != kNoTag) tags.push_back(id);
+      }
+      if (kind.rule != FilterRule::kAll || tags.size() == before + 1) continue;
+      if (tags.size() == before) return {{FilterRule::kAny, {}}};  // No row.
+      // A row may have it from either side.
+      conditions.push_back({FilterRule::kAny, {tags[before], tags.back()}});
+      tags.resize(before);
     }
     std::sort(tags.begin(), tags.end());
     tags.erase(std::unique(tags.begin(), tags.end()), tags.end());
-    const bool has_unknown = !tags.empty() && tags[0] == kNoTag;
-    if (has_unknown && kind.rule == FilterRule::kAll)
-      return {{FilterRule::kAny, {}}};  // No row passes.
-    tags.erase(tags.begin(), tags.begin() + has_unknown);
     if (!tags.empty() || !kind.passes_if_empty())
       conditions.emplace_back(kind.rule, std::move(tags));
   }
@@ -60,18 +69,19 @@ RowSet::RowSet(RowId table_size, absl::Span<const RowId> found) {
 }
 
 Filter::Filter(const Instant& rows, std::vector<const RowSet*> within,
-               const RowSet* denied, Tags tags)
+               const RowSet* denied, Tags tags, const Rows* outside)
     : rows_(rows),
       within_(std::move(within)),
       denied_(denied),
       tags_(std::move(tags)),
+      outside_(outside),
       source_size_(rows.size()) {
   const TagIndex& index = rows.live_tags();
   const double size = std::max(rows.size(), 1);
   // As if the conditions were independent.
   const auto require = [&](const RowSet* set, const TagList& any) {
     size_t total = set ? set->rows().size() : 0;
-    for (TagId tag : any) total += index.RowsOf(tag).size();
+    for (TagId tag : any) total += SizeOf(tag);
     share_ *= std::min(total / size, 1.0);
     if (total >= source_size_) return;
     source_size_ = total;
@@ -85,18 +95,34 @@ Filter::Filter(const Instant& rows, std::vector<const RowSet*> within,
     conditions_ += std::max<size_t>(listed.size(), 1);
     if (rule == FilterRule::kAny) require(nullptr, listed);
     for (TagId tag : listed) {
-      names_[tag] = index.name(tag);
+      if (tag > kNoTag) names_[tag] = index.name(tag);
       if (rule == FilterRule::kAll) require(nullptr, {tag});
       if (rule == FilterRule::kNone)
-        share_ *= 1 - index.RowsOf(tag).size() / size;
+        share_ *= 1 - std::min(SizeOf(tag) / size, 1.0);
     }
   }
 }
 
-inline size_t Filter::CountOf(RowId row, const TagList& wanted) const {
+size_t Filter::SizeOf(TagId tag) const {
+  return tag > kNoTag ? rows_.live_tags().RowsOf(tag).size()
+                      : outside_->tags().RowsOf(Mirrored(tag)).size();
+}
+
+size_t Filter::listing_cost() const {
+  // The rows of an outside tag must be found by their keys.
+  const bool by_keys = !source_tags_.empty() && source_tags_[0] < kNoTag;
+  return source_size_ * (by_keys ? 8 : 1);
+}
+
+inline size_t Filter::CountOf(RowId row, absl::Span<const TagId> wanted) const {
   constexpr size_t kFew = 4;
   const TagIndex& index = rows_.live_tags();
   size_t count = 0;
+  if (!wanted.empty() && wanted[0] < kNoTag) {
+    const RowId twin = outside_->FindFingerprint(Fingerprint(rows_.key(row)));
+    for (; !wanted.empty() && wanted[0] < kNoTag; wanted.remove_prefix(1))
+      count += outside_->tags().Has(twin, Mirrored(wanted[0]));
+  }
   if (const Instant::Old* old = rows_.OldOf(row)) {
     for (TagId tag : wanted)
       count += std::count(old->tags.begin(), old->tags.end(), names_.at(tag));
@@ -141,8 +167,16 @@ std::pair<std::vector<RowId>, bool> Filter::Source() const {
   RowMap seen;
   seen.Reset(source_tags_.size() > 1 ? source_size_ : 0);
   for (TagId tag : source_tags_) {
-    for (RowId row : rows_.live_tags().RowsOf(tag)) {
-      if (row < rows_.size() && !rows_.OldOf(row) &&
+    Buffer<RowId> found;
+    if (tag < kNoTag) {
+      std::vector<Key> keys;
+      for (RowId twin : outside_->tags().RowsOf(Mirrored(tag)))
+        keys.push_back(outside_->key(twin));
+      found = rows_.live().Find(keys, {});
+    }
+    for (RowId row :
+         tag < kNoTag ? found.span() : rows_.live_tags().RowsOf(tag)) {
+      if (row != kNoRow && row < rows_.size() && !rows_.OldOf(row) &&
           (source_tags_.size() == 1 || seen.Insert(row)))
         list.push_back(row);
     }
@@ -164,8 +198,10 @@ std::vector<RowId> Filter::List() const {
   return std::move(list);
 }
 
-Filters::Filters(const Rows& rows, const Instant& now,
-                 const SearchRequest& request, const Threads& threads) {
+Filters::Filters(const Instant& now, std::shared_ptr<const Rows> outside,
+                 const SearchRequest& request, const Threads& threads)
+    : outside_(std::move(outside)) {
+  const Rows& rows = now.live();
   const auto set_of = [&](Keys keys) {
     return &sets_.emplace_back(rows.size(), rows.Find(keys, threads).span());
   };
@@ -186,11 +222,11 @@ Filters::Filters(const Rows& rows, const Instant& now,
   Group* group = nullptr;
   for (size_t q = 0; q < request.query_count(); ++q) {
     if (q == 0 || tags_vary) {
-      Filter::Tags tags = TagsOf(rows.tags(), filters, q);
+      Filter::Tags tags = TagsOf(rows.tags(), outside_.get(), filters, q);
       Group*& found = known[tags];
       if (found == nullptr)
-        found = &groups_.emplace_back(
-            Group{Filter(now, within, denied, std::move(tags)), {}});
+        found = &groups_.emplace_back(Group{
+            Filter(now, within, denied, std::move(tags), outside_.get()), {}});
       group = found;
     }
     group->queries.push_back(q);

@@ -38,15 +38,16 @@ class RowSet {
 // Which rows some queries may have. Making one does not visit the table.
 class Filter {
  public:
-  // Sorted and distinct.
+  // Sorted and distinct. The numbers below kNoTag are those of outside tags.
   using TagList = std::vector<TagId>;
   // Each list has only tags that some row has.
   using Tags = std::vector<std::pair<FilterRule, TagList>>;
 
   // The sets must outlive it. `denied` may be null. The caller has shared the
-  // table's lock since the instant.
+  // table's lock since the instant. A row also has the tags of its key in
+  // `outside`.
   Filter(const Instant& rows, std::vector<const RowSet*> within,
-         const RowSet* denied, Tags tags);
+         const RowSet* denied, Tags tags, const Rows* outside = nullptr);
 
   bool passes_all() const { return conditions_ == 0; }
   // Needs a reader of the rows.
@@ -54,12 +55,13 @@ class Filter {
   // An estimate of how many of the rows pass, from 0 to 1.
   double share() const { return share_; }
 
-  // The rows that pass. Finding them tests `source_size` rows.
+  // The rows that pass. Finding them is like testing `listing_cost` rows.
   std::vector<RowId> List() const;
-  size_t source_size() const { return source_size_; }
+  size_t listing_cost() const;
 
  private:
-  size_t CountOf(RowId row, const TagList& wanted) const;
+  size_t CountOf(RowId row, absl::Span<const TagId> wanted) const;
+  size_t SizeOf(TagId tag) const;
   // Distinct rows, among which are all that pass, and whether all of them do.
   std::pair<std::vector<RowId>, bool> Source() const;
 
@@ -67,6 +69,7 @@ class Filter {
   const std::vector<const RowSet*> within_;
   const RowSet* const denied_;
   const Tags tags_;
+  const Rows* const outside_;
   size_t conditions_;
   double share_ = 1;
   // The tags' numbers may lapse, and old rows know only names.
@@ -87,13 +90,14 @@ class Filters {
     std::vector<size_t> queries;
   };
 
-  // `now` is the instant of `rows` as they are.
-  Filters(const Rows& rows, const Instant& now, const SearchRequest& request,
-          const Threads& threads);
+  // `now` is the instant of the rows as they are. `outside` may be null.
+  Filters(const Instant& now, std::shared_ptr<const Rows> outside,
+          const SearchRequest& request, const Threads& threads);
 
   const std::deque<Group>& groups() const { return groups_; }
 
  private:
+  const std::shared_ptr<const Rows> outside_;
   std::deque<RowSet> sets_;
   std::deque<Group> groups_;
 };

@@ -50,7 +50,7 @@ std::vector<RowId> Popularity::TopOf(const Ranking& ranking,
 std::vector<RowId> Popularity::Top(const Ranking& ranking, const Filter& filter,
                                    size_t count) {
   const Instant& rows = ranking.rows;
-  if (filter.source_size() <= count * kRunRows / 4)
+  if (filter.listing_cost() <= count * kRunRows / 4)
     return TopOf(ranking, filter.List(), count, true);
   std::vector<std::pair<int64_t, RowId>> runs;
   {

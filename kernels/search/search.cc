@@ -38,7 +38,7 @@ class Dispatcher {
                  request.cosine.value_or(table.cosine)},
         approximate_(request.recall < 1 &&
                      SearchIndex::IsWorthDividing(rows_.size())),
-        filters_(*table.rows, rows_, request, threads),
+        filters_(rows_, table.outside_tags, request, threads),
         excluded_(table.rows->Find(request.filters.exclude->keys, threads)),
         own_(table.rows->Find(request.own, threads)),
         among_(table.rows->Find(
@@ -96,6 +96,11 @@ class Dispatcher {
   // An Answer.
   void operator()(const Query& query, absl::Span<const Scored> best) const {
     constexpr size_t kAhead = 8;
+    if (!request_.is_audit) {
+      Misses& misses = table_.rows.misses();
+      if (best.empty()) ++misses.empty_results;
+      if (query.norm == 0 && request_.popular) ++misses.fallbacks;
+    }
     const Instant::Reader reader(rows_);
     for (size_t i = 0, place = query.number * ranking_.k; i < ranking_.k;
          ++i, ++place) {

@@ -14,10 +14,11 @@ namespace carls {
 
 // A table as its searches see it.
 struct Searched {
-  // Guards the next two. A search takes it for itself, a moment at a time.
+  // Guards the next three. A search takes it for itself, a moment at a time.
   absl::Mutex& mutex;
   const LiveRows& rows;
   const bool& cosine;
+  const std::shared_ptr<const Rows>& outside_tags;
   const TableOptions& options;
   SearchIndex& index;
   Popularity& popularity;

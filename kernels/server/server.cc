@@ -52,6 +52,10 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(
   return server;
 }
 
+absl::Status Server::CheckAccess(const ServerOptions& options) {
+  return ListenerOptionsFor(options).status();
+}
+
 absl::Status Server::Listen(const ServerOptions& options) {
   CARLS_ASSIGN_OR_RETURN(const ListenerOptions listener,
                          ListenerOptionsFor(options));

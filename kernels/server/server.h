@@ -39,6 +39,8 @@ class Server {
   // Returns once the tables are loaded and calls are answered.
   static absl::StatusOr<std::unique_ptr<Server>> Start(
       const ServerOptions& options);
+  // Whether Start would allow this host, with this protection.
+  static absl::Status CheckAccess(const ServerOptions& options);
   ~Server();
 
   int port() const { return port_; }
@@ -48,6 +50,11 @@ class Server {
   Catalog& catalog() { return *catalog_; }
   std::optional<absl::Time> last_synced() const {
     return keeper_ ? keeper_->log().last_synced() : std::nullopt;
+  }
+  // What gRPC's health service says, until a data directory has other news.
+  void SetHealthy(bool healthy) {
+    absl::MutexLock lock(stop_mutex_);
+    if (listener_) listener_->SetHealthy(healthy);
   }
   const CallTally& tally() const { return tally_; }
 

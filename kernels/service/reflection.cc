@@ -5,6 +5,7 @@
 #include "absl/strings/str_cat.h"
 #include "google/protobuf/descriptor.h"
 #include "google/protobuf/descriptor.pb.h"
+#include "google/protobuf/text_format.h"
 #include "google/protobuf/unknown_field_set.h"
 #include "kernels/config/proto.h"
 #include "kernels/io/guarded.h"
@@ -51,14 +52,42 @@ std::string WithImports(const FileDescriptor& file) {
   return files;
 }
 
+// gRPC implements this service, but does not describe it.
+constexpr char kHealthService[] = "grpc.health.v1.Health";
+constexpr char kHealthFile[] = R"(
+  name: "grpc/health/v1/health.proto" package: "grpc.health.v1" syntax: "proto3"
+  message_type { name: "HealthCheckRequest"
+    field { name: "service" number: 1 label: LABEL_OPTIONAL type: TYPE_STRING } }
+  message_type { name: "HealthCheckResponse"
+    field { name: "status" number: 1 label: LABEL_OPTIONAL type_name: "ServingStatus" }
+    enum_type { name: "ServingStatus"
+      value { name: "UNKNOWN" number: 0 } value { name: "SERVING" number: 1 }
+      value { name: "NOT_SERVING" number: 2 } value { name: "SERVICE_UNKNOWN" number: 3 } } }
+  service { name: "Health"
+    method { name: "Check" input_type: "HealthCheckRequest" output_type: "HealthCheckResponse" }
+    method { name: "Watch" input_type: "HealthCheckRequest" output_type: "HealthCheckResponse"
+             server_streaming: true } })";
+
+const google::protobuf::DescriptorPool& PoolWithHealth() {
+  static const auto* const pool = [] {
+    auto* made = new google::protobuf::DescriptorPool(&ProtoPool());
+    google::protobuf::FileDescriptorProto file;
+    if (google::protobuf::TextFormat::ParseFromString(kHealthFile, &file))
+      made->BuildFile(file);
+    return made;
+  }();
+  return *pool;
+}
+
 std::pair<Answer, std::string> AnswerTo(const Fields& request) {
-  const auto& pool = ProtoPool();
+  const auto& pool = PoolWithHealth();
   for (int i = 0; i < request.field_count(); ++i) {
     const auto& field = request.field(i);
     if (field.type() != field.TYPE_LENGTH_DELIMITED) continue;
     const std::string name(field.length_delimited());
     if (field.number() == kListServices)
-      return {kServices, InFirstField(InFirstField(kServiceName))};
+      return {kServices, InFirstField(InFirstField(kServiceName)) +
+                             InFirstField(InFirstField(kHealthService))};
     if (field.number() == kExtensionsOf && pool.FindMessageTypeByName(name))
       return {kExtensions, InFirstField(name)};
     const FileDescriptor* file = field.number() == kFileNamed

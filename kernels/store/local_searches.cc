@@ -12,8 +12,8 @@
 namespace carls {
 
 Searched LocalStore::AsSearched() {
-  return {mutex_, rows_,       progress_.cosine, options_,
-          index_, popularity_, auditor_};
+  return {mutex_,   rows_,  progress_.cosine, outside_tags_,
+          options_, index_, popularity_,      auditor_};
 }
 
 absl::Status LocalStore::Do(const calls::Search& call, const Threads& threads) {

@@ -29,6 +29,10 @@ class LocalStore final : public Store {
   RemovalLog& removals() { return removals_; }
 
   int64_t turned_away() const { return turned_away_; }
+  const Misses& misses() const ABSL_NO_THREAD_SAFETY_ANALYSIS {
+    return rows_.misses();
+  }
+  bool serves_dot() const { return index_.serves_dot(); }
   // Rows times dim.
   size_t value_count() const {
     absl::ReaderMutexLock lock(mutex_);
@@ -45,6 +49,14 @@ class LocalStore final : public Store {
   // The caller has checked the marks.
   absl::Status Replay(const ByteSource& source, const calls::Apply* step,
                       const Threads& threads);
+
+  // These two are a replica's. The first takes the changes of one of the shards
+  // that it was joined from. It must have had no other write.
+  absl::Status MergeShard(const ByteSource& changes, Shard shard,
+                          const Threads& threads);
+  // Until the next call, each row also has the tags of its key in `other`,
+  // which must never change. No save holds those.
+  void BorrowTags(const LocalStore& other);
 
   // These two are a shard's parts of a draw and of ExactLoss.
   absl::Status DrawWithTimes(const DrawRequest& request,
@@ -134,6 +146,9 @@ class LocalStore final : public Store {
   mutable absl::Mutex mutex_;  // Guards all that follows.
   Progress progress_;
   Magnitudes magnitudes_ = InitialMagnitudes(options_);
+  std::shared_ptr<const Rows> outside_tags_;
+  // After a MergeShard: the fingerprints of each shard's rows, in its order.
+  std::vector<std::vector<uint64_t>> shard_rows_;
   FrequencyTrees trees_;
   SearchIndex index_;
   Popularity popularity_;

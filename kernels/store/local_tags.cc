@@ -20,7 +20,12 @@ absl::Status LocalStore::Do(calls::ListTags& call, const Threads& threads) {
   call.starts = {0};
   for (RowId row : found) {
     index.AppendNames(row, names);
-    std::sort(names.begin() + call.starts.back(), names.end());
+    if (outside_tags_ && row != kNoRow)
+      outside_tags_->tags().AppendNames(
+          outside_tags_->FindFingerprint(rows_->ref(row).fingerprint), names);
+    const auto own = names.begin() + call.starts.back();
+    std::sort(own, names.end());
+    names.erase(std::unique(own, names.end()), names.end());
     call.starts.push_back(names.size());
   }
   call.tags = OwnedKeys(names);

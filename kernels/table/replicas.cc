@@ -5,6 +5,7 @@
 #include "kernels/io/files.h"
 #include "kernels/io/sharded_files.h"
 #include "kernels/service/codec.h"
+#include "kernels/store/local_store.h"
 
 namespace carls {
 
@@ -50,10 +51,14 @@ ReplicaChange ReadChange(std::shared_ptr<Table> replica,
 
 absl::Status ApplyChanges(const std::vector<ReplicaChange>& changes,
                           const Threads& threads) {
-  for (const auto& [replica, bytes] : changes)
-    CARLS_RETURN_IF_ERROR(replica->store().Run(
-        calls::Restore{*bytes, false, {{bytes->name(), bytes->size()}}},
-        threads));
+  for (const auto& [replica, bytes, shard] : changes)
+    CARLS_RETURN_IF_ERROR(
+        shard.count > 1
+            ? replica->local()->MergeShard(*bytes, shard, threads)
+            : replica->store().Run(
+                  calls::Restore{
+                      *bytes, false, {{bytes->name(), bytes->size()}}},
+                  threads));
   return absl::OkStatus();
 }
 

@@ -16,11 +16,12 @@ std::shared_ptr<Table> ReplicaOfVersion(const TableOptions& trained,
                                         const std::vector<ShardFiles>& shards,
                                         const Threads& threads);
 
-// A file of changes for a replica of one shard. It is in memory and verified,
+// A file of changes for a replica. It is in memory and verified,
 // so those who wait while it is applied do not wait for a file system.
 struct ReplicaChange {
   std::shared_ptr<Table> replica;
   std::shared_ptr<const ByteSource> bytes;
+  Shard shard = {};  // That of the saved table which they are for.
 };
 
 ReplicaChange ReadChange(std::shared_ptr<Table> replica,
