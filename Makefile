@@ -20,7 +20,7 @@ demo: build
 # One process more than there are cores, since many tests wait for a server. NumPy's idle threads
 # would spin on those cores.
 test: export OPENBLAS_NUM_THREADS ?= 1
-test: build $(VENV)/test.installed
+test: build $(VENV)/test.installed $(if $(shell command -v micromamba),$(VENV)-s3/ready)
 	$(BIN)/python -m pytest --numprocesses $$(($$(nproc) + 1)) --maxprocesses 4 --dist worksteal $(ARGS)
 
 test-quick: export OPENBLAS_NUM_THREADS ?= 1
@@ -86,6 +86,13 @@ $(VENV)-lite/ready:
 	  --channel conda-forge python=$(LITE_PYTHON) pip gxx_$(CONDA_PLATFORM)=14 \
 	  sysroot_$(CONDA_PLATFORM)=2.28 libgrpc=1.83 libhwy=1.4 'patchelf>=0.19'
 	$(VENV)-lite/bin/python -m pip install --quiet --root-user-action ignore --group lite
+	@touch $@
+
+# The tests' S3 server. Without micromamba, they take `weed` from the PATH, or else are skipped.
+export WEED ?= $(abspath $(VENV)-s3/bin/weed)
+$(VENV)-s3/ready:
+	micromamba create --quiet --yes --prefix $(abspath $(VENV)-s3) --override-channels \
+	  --channel conda-forge 'seaweedfs>=4.18'
 	@touch $@
 
 $(VENV)-fbgemm/ready:

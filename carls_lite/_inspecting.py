@@ -7,7 +7,8 @@ from typing import Any
 
 from carls_lite import _paths
 from carls_lite._archive.directory import MANIFEST, Directory
-from carls_lite._archive.versions import ROWS, File, listed
+from carls_lite._archive.versions import LISTED, File, listed
+from carls_lite._folders import is_in_bucket
 from carls_lite._native import kernels
 
 
@@ -20,16 +21,18 @@ def print_tables(address: str, client: Any) -> list[object]:
 
 
 def print_files(place: str) -> list[object]:
+    if is_in_bucket(place) and Directory(place).numbers():
+        return _print_versions(Directory(place))
     files, archives = [place], []
     if _paths.is_directory(place):
         found = [os.path.split(file) for file in _paths.files_under(place)]
         archives = sorted(
-            {folder for folder, name in found if MANIFEST.fullmatch(name) or ROWS.fullmatch(name)}
+            {folder for folder, name in found if MANIFEST.fullmatch(name) or LISTED.fullmatch(name)}
         )
         files = [
             os.path.join(folder, name)
             for folder, name in found
-            if name.endswith(".carls") and not ROWS.fullmatch(name)
+            if name.endswith(".carls") and not LISTED.fullmatch(name)
         ]
     problems: list[object] = [] if files or archives else [f"{place} holds no file named *.carls."]
     for file in files:
@@ -65,10 +68,13 @@ def _print_versions(directory: Directory) -> list[object]:
             found = [error]
         if not found:
             names, size = listed(version.tables), sum(f.size for f in version.files())
+            names += f"; endpoints {listed(version.endpoints)}" * bool(version.endpoints)
             print(f"{directory.path}: version {number}: checksums verified: {names}, {size} bytes")
         elif number in directory.numbers():  # Else its writer has dropped it meanwhile.
             print(f"{directory.path}: version {number}: cannot be restored: {found[0]}")
             problems += [problem for problem in found if problem not in problems]
+    for label, number in directory.labels().items():
+        print(f"{directory.path}: label {label}: version {number}")
     return problems
 
 

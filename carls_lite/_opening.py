@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from carls_lite import _checks, _paths, _progress
-from carls_lite._archive.directory import Directory
+from carls_lite._archive.directory import Directory, is_archive
 from carls_lite._archive.replicas import Replica
 from carls_lite._credentials import Credentials, Place
 from carls_lite._errors import NotFoundError
@@ -13,7 +13,7 @@ from carls_lite._table import Source, Table
 
 
 def open(
-    path: str | os.PathLike[str], table: str | None = None, version: int | None = None
+    path: str | os.PathLike[str], table: str | None = None, version: int | str | None = None
 ) -> Table:
     """Loads a save, or a table of an archive, read-only and without the optimizer's state.
 
@@ -27,13 +27,13 @@ def open(
     Args:
         path: What `Table.save` wrote, or the directory of an `Archive`.
         table: The table's name, which an archive of several tables needs.
-        version: The archive's version, at which it then stays. By default it takes the latest, now
-            and at each `refresh`.
+        version: The archive's version, at which it then stays, or a label. It takes the label's
+            version, or by default the latest, now and at each `refresh`.
     """
     path = _paths.checked("path", path)
     if table is not None:
         _checks.table_name("table", table)
-    if _paths.is_directory(path):
+    if is_archive(path):
         return Table._of(Replica(Directory(path), table, version).load)
     if version is not None and kernels.exists(os.fsencode(path)):
         raise ValueError(f"version is {version!r}, but {path} is no archive.")

@@ -5,7 +5,7 @@ import re
 import tensorflow as tf
 
 from carls_lite import _paths
-from carls_lite._archive.directory import Directory
+from carls_lite._archive.directory import Directory, is_archive
 from carls_ops import _archive
 from carls_ops._table.table import Table
 
@@ -14,9 +14,9 @@ _WORD2VEC = re.compile(r"\.(bin|txt|vec|w2v)(\.(gz|bz2|xz|zst|zip))?$")
 
 def convert(source: str, target: str, key_dtype: str | None, name: str | None) -> str:
     """Returns a line about what it wrote."""
-    is_archive = _paths.is_directory(source) and Directory(source).numbers()
-    source_kind = "archive" if is_archive else _kind_of(source) or _kind_by_contents(source)
-    if name is not None and not is_archive:
+    has_versions = is_archive(source) and Directory(source).numbers()
+    source_kind = "archive" if has_versions else _kind_of(source) or _kind_by_contents(source)
+    if name is not None and not has_versions:
         raise ValueError(f"--table is {name!r}, but {source} is no archive.")
     if (target_kind := _kind_of(target)) is None:
         raise ValueError(
@@ -25,7 +25,7 @@ def convert(source: str, target: str, key_dtype: str | None, name: str | None) -
     if key_dtype and source_kind in ("archive", "carls", "parquet"):
         raise ValueError(f"--key-dtype is {key_dtype}, but {source} knows the type of its keys.")
     try:
-        if is_archive:
+        if has_versions:
             table = _archive.load(Directory(source), name)
         elif source_kind == "carls":
             table = Table.load(source)

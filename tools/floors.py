@@ -4,12 +4,15 @@
 OF_LITE = [
     "aiohttp>=3.13.3",
     "numpy>=2.0",
+    "obstore>=0.8.2",
+    "onnxruntime>=1.22",
+    "orjson>=3.10",
     "prometheus-client>=0.20",
     "protobuf>=6.31.1",
     "tqdm>=4.66",
     "webencodings>=0.5.1",
 ]
-OF_OPS = [*OF_LITE, "keras>=3.12", "xopen>=2.1"]
+OF_OPS = [*OF_LITE, "keras>=3.12", "tf2onnx>=1.17", "xopen>=2.1"]
 
 if __name__ == "__main__":
     print(*(floor.replace(">=", "==") for floor in OF_OPS))

@@ -3,17 +3,19 @@
 import contextlib
 import logging
 import os
+import time
 from collections.abc import Collection, Iterator, Mapping, Set
 from typing import Any, ClassVar, Generic, TypeVar
 
 from carls_lite import _checks, _progress
-from carls_lite._archive import descent
+from carls_lite._archive import compacting, descent
 from carls_lite._archive.directory import Directory, refusal
-from carls_lite._archive.following import following
+from carls_lite._archive.following import Follower, polling
+from carls_lite._archive.parts import Parts, Receiver
 from carls_lite._archive.restoring import Restorer, Tables
 from carls_lite._archive.shards import Shards
 from carls_lite._archive.versions import GENERATED_NAME, Version, files_of, listed
-from carls_lite._archive.writing import write_tables
+from carls_lite._archive.writing import write_parts, write_tables
 from carls_lite._errors import DataLossError
 
 _log = logging.getLogger("carls_ops")
@@ -24,6 +26,7 @@ _Table = TypeVar("_Table")
 class ArchiveOf(Generic[_Table]):
     _PACKAGE: ClassVar[str]
     _TABLE: ClassVar[type]
+    _KINDS: ClassVar[str] = "a Table, or a dict of them by name"
     _SHARDS: ClassVar[type]  # It makes the `Shards` of a table.
 
     # The tables of its last save. An earlier release's pickle lacks this.
@@ -54,23 +57,22 @@ class ArchiveOf(Generic[_Table]):
         """Returns a block for each public method, which gives errors the package's classes."""
         return contextlib.nullcontext()
 
-    def save(self, tables: _Table | Mapping[str, _Table], *, replace: bool = False) -> int:
+    def save(self, model: _Table | Mapping[str, _Table], *, replace: bool = False) -> int:
         """Writes a new version with all these tables, or none, and returns its number.
 
-        The archive's other tables are carried over. Training goes on meanwhile. It is a
+        All else that the archive holds is carried over. Training goes on meanwhile. It is a
         `FailedPreconditionError` if a table would replace one that it does not descend from, as
         when a trainer has not restored; or if another writer is saving, or has saved since this
         archive last saved or restored. It is a `DataLossError` if damage hides what the archive
         holds.
 
         Args:
-            tables: Each descends from the tables that it was saved as or restored from.
+            model: A table, or a dict of them by name. Each descends from the tables that it was
+                saved as or restored from.
             replace: The new version holds just these tables, wherever they come from.
         """
         with self._call():
-            given, replace = self._checked(tables), _checks.flag("replace", replace)
-            with self._directory.writing():
-                return self._save(given, replace)
+            return self._save(self._checked(model), replace, Parts())
 
     def versions(self) -> list[int]:
         """Returns the versions whose files are all there, oldest first."""
@@ -82,63 +84,111 @@ class ArchiveOf(Generic[_Table]):
                     whole.append(number)
         return whole
 
-    def restore(self, tables: _Table | Mapping[str, _Table], version: int | None = None) -> int:
-        """Makes these tables what they were at a version, by default the latest, and returns it.
+    def restore(self, model: Any, version: int | str | None = None) -> int:
+        """Makes what `save` takes as it was at a version, and returns that version's number.
 
-        A missing or damaged file is a `DataLossError`, and no table is changed. A version that the
+        A missing or damaged file is a `DataLossError`, and nothing is changed. A version that the
         archive does not have is a `NotFoundError`.
+
+        Args:
+            model: As for `save`.
+            version: A number or a label. By default it is the latest.
         """
         with self._call():
-            given, latest = self._checked(tables), self._directory.latest()
-            restorer = Restorer(self._directory, given, self._optimizer_state)
+            (given, receiver), latest = self._unpacked(model), self._directory.latest()
+            restorer = Restorer(self._directory, given, self._optimizer_state, receiver)
             restorer.go_to(version)
             descent.tell_other_clients(self._directory, given.values())
         self._known, self._last_saved = restorer.version if version is None else latest, set()
         return restorer.version
 
     def follow(
-        self, tables: _Table | Mapping[str, _Table], every: float = 1.0
+        self, model: Any, every: float = 1.0, version: int | str | None = None
     ) -> contextlib.AbstractContextManager[None]:
-        """Returns a block in which a thread keeps these tables at the latest version.
+        """Returns a block in which a thread keeps what `save` takes at the latest whole version.
 
-        They are at that version, if there is one, when the block starts. The tables of one
+        It is at that version, if there is one, when the block starts. The tables of one
         process change together, and no reader waits for the directory. If a version cannot be
-        read, the logger `carls_ops` says why, and the tables stay as they are.
+        read, the logger `carls_ops` says why.
 
         Args:
-            tables: Your own changes to one are lost when a version next changes it.
+            model: As for `save`. Your changes to a table are lost when a version next changes it.
             every: The seconds between looks at the directory.
+            version: A label to follow instead, or a number to stay at.
         """
         if not _checks.number("every", every) > 0:
             raise ValueError(f"every is {every}, but must be above 0.")
         with self._call():
-            restorer = Restorer(self._directory, self._checked(tables), self._optimizer_state)
-        return self._following(restorer, every)
+            given, receiver = self._unpacked(model)
+            restorer = Restorer(self._directory, given, self._optimizer_state, receiver)
+        return self._following(Follower(restorer, version), every)
+
+    def label(self, name: str, version: int | str | None = None) -> int:
+        """Points a label at a version, and returns its number. That is kept until the label moves.
+
+        Any process may call this at any time, and followers of the label then go to that version.
+
+        Args:
+            name: A letter, and then up to 63 letters, digits, dots, hyphens and underscores.
+            version: A number or another label. By default it is the latest.
+        """
+        with self._call():
+            return self._directory.label(name, version)
+
+    def labels(self) -> dict[str, int]:
+        """Returns each label's version."""
+        with self._call():
+            return self._directory.labels()
+
+    def compact(self) -> None:
+        """Rewrites the files, so that none holds a key that is in no version.
+
+        It counts as a writer while it runs, and needs the memory of the largest table or shard.
+        On an object store it adds a version that equals the latest.
+        """
+        with self._call():
+            if not self._directory.numbers():
+                return
+            with self._directory.writing():
+                # Another's `keep` may only be the default.
+                self._directory.tidy(self._keep if self._last_saved else None)
+                is_current = self._known == self._directory.latest()
+                compacting.compact(self._directory)
+                self._known = self._directory.latest() if is_current else self._known
+                self._directory.tidy(None, thorough=True)
 
     @contextlib.contextmanager
-    def _following(self, restorer: Restorer, every: float) -> Iterator[None]:
-        with contextlib.ExitStack() as block:
-            with self._call():
-                block.enter_context(following(restorer, every, DataLossError))
+    def _following(self, follower: Follower, every: float) -> Iterator[None]:
+        with self._call():
+            follower.catch_up(DataLossError)
+        with polling(follower.catch_up, every):
             yield
+
+    def _unpacked(self, model: Any) -> tuple[Tables, Receiver | None]:
+        return self._checked(model), None
 
     def _checked(self, tables: Any) -> Tables:
         hint = f" from {self._PACKAGE}"
         if isinstance(tables, self._TABLE):
             return {None: self._SHARDS(tables)}
         if not isinstance(tables, Mapping):
-            raise _checks.wrong_type("tables", tables, f"a Table, or a dict of them by name,{hint}")
+            raise _checks.wrong_type("model", tables, f"{self._KINDS},{hint}")
         if not tables:
-            raise ValueError("tables is {}, but must hold a table.")
+            raise ValueError("model is {}, but must hold a table.")
         names: dict[int, str] = {}
         for name, table in tables.items():
-            _checks.table_name("A name in tables", name)
-            _checks.instance(f"tables[{name!r}]", table, self._TABLE, hint)
+            _checks.table_name("A name in model", name)
+            _checks.instance(f"model[{name!r}]", table, self._TABLE, hint)
             if (first := names.setdefault(id(table), name)) != name:
-                raise ValueError(f"tables has the same table as {first!r} and as {name!r}.")
+                raise ValueError(f"model has the same table as {first!r} and as {name!r}.")
         return {name: self._SHARDS(table) for name, table in tables.items()}
 
-    def _save(self, given: Tables, replace: bool) -> int:
+    def _save(self, given: Tables, replace: bool, parts: Parts) -> int:
+        replace = _checks.flag("replace", replace)
+        with self._directory.writing(), self._directory.folder.spooling():
+            return self._write(given, replace, parts)
+
+    def _write(self, given: Tables, replace: bool, parts: Parts) -> int:
         latest, last = self._directory.latest(), next(self._directory.readable(), None)
         if not replace:
             self._check_readable(latest, last)
@@ -158,13 +208,16 @@ class ArchiveOf(Generic[_Table]):
             self._check_state_kept(tables, last)
             self._check_kind_kept(tables, last)
             self._check_carried(last.tables.keys() - tables.keys(), last, verify)
+            self._check_parts_carried(parts, last, verify)
             saved = dict(last.tables)
         try:
             if not (latest or self._directory.has_lost_versions()):
                 self._directory.begin()
             with _progress.of_files(f"Saving to {self._directory.path}"):
                 saved |= write_tables(self._directory, tables, number, last, state, verify)
-            self._directory.commit(Version(number, self._writer, state, saved))
+            parts.check()
+            files = write_parts(self._directory, parts, number, last, replace)
+            self._directory.commit(Version(number, self._writer, state, saved, *files, time.time()))
             self._known, self._last_saved = number, set(saved)
         finally:
             self._tidy(number, tables)
@@ -261,6 +314,17 @@ class ArchiveOf(Generic[_Table]):
                 self._directory.check(files if verify else [], verify)
             except DataLossError as error:
                 raise DataLossError(f"{error} {remedy}") from None
+
+    def _check_parts_carried(self, parts: Parts, last: Version, verify: bool) -> None:
+        if parts.variables is not None and parts.endpoints is None and last.endpoints:
+            raise refusal(
+                f"The archive {self._directory.path} has the endpoints {listed(last.endpoints)}, "
+                "whose weights would no longer fit the model's tables. Nothing was saved. Pass "
+                "them as endpoints=, or drop them with endpoints={}."
+            )
+        carried = [last.variables] if last.variables and parts.variables is None else []
+        carried += last.endpoints.values() if parts.endpoints is None else ()
+        self._directory.check(carried, verify)
 
     def _tidy(self, number: int, tables: Mapping[str, Shards]) -> None:
         """If that version's save has failed, no other is dropped."""

@@ -4,7 +4,7 @@ import abc
 from collections.abc import Callable
 from typing import TypeVar
 
-from carls_lite import _checks, _progress
+from carls_lite import _progress
 from carls_lite._archive.directory import Directory
 from carls_lite._archive.versions import File, Saved, Version, files_of, listed
 from carls_lite._errors import DataLossError, NotFoundError
@@ -49,33 +49,40 @@ class Reader(abc.ABC):
     def version(self) -> int:
         return self._version.number if self._version else 0
 
-    def go_to(self, version: int | None) -> None:
+    def go_to(self, version: int | str | None) -> None:
         """Reads the version that a user has asked for, by default the latest."""
         if version is None:
             return at_latest(self.directory, self.read)
-        if _checks.integer("version", version) not in (numbers := self.directory.numbers()):
-            raise NotFoundError(
-                f"The archive {self.directory.path} has no version {version}. It has {numbers}."
-            )
-        return self.read(int(version))
+        return self.read(self.directory.resolve(version))
 
     def read(self, number: int) -> None:
         if not number:
             raise NotFoundError(f"The archive {self.directory.path} has no version.")
         version = self.directory.read(number)
+        try:
+            self._read(version)
+        except DataLossError:
+            if (compacted := self.directory.read(number)) == version:
+                raise
+            self._read(compacted)
+
+    def _read(self, version: Version) -> None:
         if self._held and version == self._version:
             return
         missing = {}
         for name, shards in self._wanted(version).items():
             if name not in version.tables:
                 raise self._NO_SUCH_TABLE(
-                    f"Version {number} of {self.directory.path} has no table {name!r}. It has "
-                    f"{listed(version.tables)}."
+                    f"Version {version.number} of {self.directory.path} has no table {name!r}. "
+                    f"It has {listed(version.tables)}."
                 )
             missing[name] = _missing(self._held.get(name), version.tables[name], shards)
             self.directory.check(files_of(missing[name]), verify=False)
         try:
-            with _progress.of_files(f"Loading {self.directory.path}"):
+            with (
+                _progress.of_files(f"Loading {self.directory.path}"),
+                self.directory.folder.spooling(),
+            ):
                 self._take(version, missing)
         except NotFoundError as error:  # The writer has just dropped that version.
             raise DataLossError(str(error)) from None
@@ -91,12 +98,12 @@ class Reader(abc.ABC):
 
 
 def _missing(held: Saved | None, saved: Saved, shards: int) -> list[list[File]]:
-    if held and held.shards == saved.shards:
-        return [[] for _ in saved.shards]
-    # Changes go by row numbers, which only a table with just that shard's rows has.
-    if not held or not len(held.shards) == len(saved.shards) == shards:
+    if not held or len(held.shards) != len(saved.shards):
         return saved.shards
-    return [
-        new[len(old) :] if new[: len(old)] == old else new
-        for old, new in zip(held.shards, saved.shards, strict=True)
-    ]
+    # By marks, which compacting keeps.
+    missing = []
+    for old, new in zip(held.shards, saved.shards, strict=True):
+        marks = [file.mark for file in new]
+        missing.append(new[marks.index(old[-1].mark) + 1 :] if old[-1].mark in marks else new)
+    # Changes go by row numbers, which only a table with just that shard's rows has.
+    return missing if len(saved.shards) == shards or not any(missing) else saved.shards

@@ -2,11 +2,13 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import NamedTuple
 
 from carls_lite._archive import descent
 from carls_lite._archive.directory import Directory
+from carls_lite._archive.parts import Receiver
 from carls_lite._archive.reading import Missing, Reader
 from carls_lite._archive.shards import Chain, Shards
 from carls_lite._archive.versions import File, Saved, Version, files_of
@@ -26,14 +28,21 @@ class _Step(NamedTuple):
 
     own: Shards
     missing: Chain
-    whole: Chain
+    whole: Callable[[], Chain]
 
 
 class Restorer(Reader):
     _NO_SUCH_TABLE = ValueError
 
-    def __init__(self, directory: Directory, tables: Tables, optimizer_state: bool) -> None:
+    def __init__(
+        self,
+        directory: Directory,
+        tables: Tables,
+        optimizer_state: bool,
+        receiver: Receiver | None = None,
+    ) -> None:
         super().__init__(directory)
+        self._receiver = receiver
         self._tables = tables
         self._optimizer_state = optimizer_state
 
@@ -49,6 +58,10 @@ class Restorer(Reader):
     def _take(self, version: Version, missing: Missing) -> None:
         tables = self._by_name(version)
         with contextlib.ExitStack() as receiving:
+            assign = self._receiver and self._receiver(
+                version.variables and self.directory.read_part(version.variables),
+                self._optimizer_state,
+            )
             changing = {}
             for name in filter(lambda name: any(missing[name]), tables):
                 saved, state = version.tables[name], self._takes_state(version, name)
@@ -59,6 +72,8 @@ class Restorer(Reader):
                     self._check_fit(name, saved, own, "the optimizer {optimizer}", advice)
                 changing[name] = own
             self._change(changing, version, missing)
+            if assign:
+                assign()
         for name, own in tables.items():
             descent.adopt(own, version.tables[name])
 
@@ -78,8 +93,10 @@ class Restorer(Reader):
             for (handle, place), *files in zip(
                 own.shards(), missing[name], saved.shards, strict=True
             ):
-                chains = (Chain(handle, self.directory.paths_of(part), state) for part in files)
-                if (step := _Step(own, *chains)).missing.paths:
+                lacking, whole = (
+                    partial(self._chain, handle, place, state, part) for part in files
+                )
+                if (step := _Step(own, lacking(), whole)).missing.paths:
                     (remote if own.server_id else by_place[place]).append(step)
         if len(remote) + len(resharded) + len(by_place) > 1:  # None may start before all can.
             for name, own in tables.items():
@@ -92,6 +109,9 @@ class Restorer(Reader):
             own.restore(kernels.join_shards(saved.config, paths, state), state)
         for steps in by_place.values():
             _restore(steps)
+
+    def _chain(self, handle: object, place: object, state: bool, files: list[File]) -> Chain:
+        return Chain(handle, self.directory.paths_of(files, place), state)
 
     def _check_fit(self, name: str, saved: Saved, own: Shards, what: str, advice: str = "") -> None:
         """Refuses early what the table would, so that no other is changed first."""
@@ -123,4 +143,4 @@ def _restore(steps: list[_Step]) -> None:
     except Error as error:
         if error.code != "FAILED_PRECONDITION":  # That says that one has been changed meanwhile.
             raise
-        restore([step.whole for step in steps])
+        restore([step.whole() for step in steps])

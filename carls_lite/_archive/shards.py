@@ -11,6 +11,11 @@ class Shard(NamedTuple):
     place: Hashable
 
 
+def is_here(place: object) -> bool:
+    """Whether a shard's files are read and written by this process, and not by a cluster's task."""
+    return place is None or "/job:localhost" in str(place)
+
+
 class Piece(NamedTuple):
     """A file for a shard to write. The numbers are those of `calls::Succession`."""
 

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from carls_lite._errors import DataLossError, with_code
 
 FORMAT = 1
-ROWS = re.compile(r"([1-9][0-9]{0,17})-[0-9]+-[0-9]+-[0-9a-f]+\.carls")
+# The name of a file that a version lists. It starts with the version that wrote it.
+LISTED = re.compile(r"([1-9][0-9]{0,17})-(?:[0-9]+-[0-9]+-[0-9a-f]+\.carls|[0-9a-f]+\.zip)")
 
 # That of a table that was given none.
 GENERATED_NAME = re.compile(r"table_[0-9]+")
@@ -20,7 +21,7 @@ GENERATED_NAME = re.compile(r"table_[0-9]+")
 class File(NamedTuple):
     name: str
     size: int
-    mark: int  # Names the state that it leads to.
+    mark: int  # Names the state that a table's file leads to, or is another's hash.
 
 
 class Saved(NamedTuple):
@@ -37,9 +38,16 @@ class Version(NamedTuple):
     writer: str
     optimizer_state: bool
     tables: dict[str, Saved]
+    variables: File | None
+    endpoints: dict[str, File]
+    saved_at: float | None  # In Unix seconds.
+
+    def parts(self) -> list[File]:
+        return [*filter(None, [self.variables]), *self.endpoints.values()]
 
     def files(self) -> list[File]:
-        return [file for saved in self.tables.values() for file in files_of(saved.shards)]
+        rows = [file for saved in self.tables.values() for file in files_of(saved.shards)]
+        return rows + self.parts()
 
     def has_state(self, name: str) -> bool:
         return self.optimizer_state and self.tables[name].has_optimizer
@@ -68,7 +76,13 @@ def parse(text: bytes, number: int, path: str) -> Version:
         if found.pop("checksum") != checksum(found) or found["number"] != number:
             raise ValueError("it fails its checksum")
         tables = {name: _parse_table(found, name) for name in found["tables"]}
-        return Version(number, found["writer"], found["optimizer_state"], tables)
+        variables = found.get("variables") and File(*found["variables"])
+        endpoints = {name: File(*file) for name, file in found.get("endpoints", {}).items()}
+        facts = number, found["writer"], found["optimizer_state"]
+        version = Version(*facts, tables, variables, endpoints, found.get("saved_at"))
+        if not all(LISTED.fullmatch(file.name) for file in version.files()):
+            raise ValueError("it names a file that is not an archive's")
+        return version
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise DataLossError(f"{path} is damaged: {error}.") from None
 
@@ -76,8 +90,6 @@ def parse(text: bytes, number: int, path: str) -> Version:
 def _parse_table(found: dict[str, Any], name: str) -> Saved:
     config, lists = found["tables"][name]
     shards = [[File(*file) for file in files] for files in lists]
-    if not all(ROWS.fullmatch(file.name) for file in files_of(shards)):
-        raise ValueError("it names a file that is not an archive's")
     # Where a version names no origin, the mark of the table's first file stands for one.
     origins = found.get("origins", {}).get(name, [shards[0][0].mark])
     has_optimizer = name not in found.get("no_optimizer", ())

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 
 from carls_lite._archive import descent
 from carls_lite._archive.directory import Directory
-from carls_lite._archive.shards import Piece, Shards
+from carls_lite._archive.parts import Parts
+from carls_lite._archive.shards import Piece, Shards, is_here
 from carls_lite._archive.versions import File, Saved, Version, new_number
 from carls_lite._errors import DataLossError
 
@@ -36,13 +37,30 @@ def write_tables(
         saved[name] = Saved(config, chains, descent.origins_of(own), own.has_optimizer)
         for shard, ((handle, place), files) in enumerate(zip(shards, chains, strict=True)):
             mark = new_number()
-            written.append((files, file := f"{number}-{index}-{shard}-{mark:x}.carls", mark))
+            path_of = directory.folder.to_write if is_here(place) else directory.folder.path_of
+            written.append(
+                (files, path := path_of(f"{number}-{index}-{shard}-{mark:x}.carls"), mark)
+            )
             since, spent = files[-1].mark if files else 0, sum(link.size for link in files[1:])
-            places[place].append(Piece(handle, directory.path_of(file), mark, since, spent, state))
+            places[place].append(Piece(handle, path, mark, since, spent, state))
     own.save_jointly(list(places.values()))
-    for files, file, mark in written:
-        files[:] = directory.extended(files, file, mark)
+    for files, path, mark in written:
+        files[:] = directory.extended(files, path, mark)
     return saved
+
+
+def write_parts(
+    directory: Directory, parts: Parts, number: int, last: Version | None, replace: bool
+) -> tuple[File | None, dict[str, File]]:
+    """Returns the version's variables and endpoints."""
+    variables, endpoints = (last.variables, last.endpoints) if last and not replace else (None, {})
+    earlier = last.parts() if last else []
+    if parts.variables is not None:
+        variables = directory.write_part(number, parts.variables, earlier)
+    if parts.endpoints is not None:
+        given = parts.endpoints.items()
+        endpoints = {name: directory.write_part(number, data, earlier) for name, data in given}
+    return variables, endpoints
 
 
 def _to_build_on(directory: Directory, files: list[File], verify: bool) -> list[File]:
