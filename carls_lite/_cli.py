@@ -2,21 +2,25 @@
 
 import argparse
 import importlib.util
+import logging
 import os
 import re
 import signal
 import sys
+import threading
 import time
 from collections.abc import Sequence
 from typing import Any
 
-from carls_lite import _frames, _inspecting, _opening, _paths
+from carls_lite import _checks, _frames, _inspecting, _opening, _paths
+from carls_lite._archive.light import Archive
 from carls_lite._credentials import Credentials, Place
 from carls_lite._server import Server
 from carls_lite._table import Table
 from carls_lite._version import VERSION
 
 _TIMEOUT_MS = 10_000
+_LONGEST_STOP_SECONDS = 10
 _CREDENTIALS = "A server's credentials come from CARLS_TOKEN and CARLS_ROOT_CERTIFICATES."
 
 
@@ -51,7 +55,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="carls-ops")
     parser.add_argument("--version", action="version", version=f"carls-ops {VERSION}")
     commands = parser.add_subparsers(
-        required=True, metavar="{serve,inspect,drop,neighbors,convert}"
+        required=True, metavar="{serve,label,inspect,drop,neighbors,convert}"
     )
 
     # An option that is left out takes Server's default.
@@ -84,7 +88,32 @@ def _parser() -> argparse.ArgumentParser:
     )
     serve.add_argument("--follow", metavar="ARCHIVE", help="serve its latest version, read-only")
     serve.add_argument(
+        "--at", metavar="LABEL_OR_NUMBER", type=_version, help="in place of the latest"
+    )
+    serve.add_argument(
+        "--follow-every", type=float, metavar="SECONDS", help="by default 0.2, or 2 for S3 and GCS"
+    )
+    serve.add_argument(
+        "--tags",
+        action="append",
+        metavar="TABLE=FILE",
+        help="a CSV or Parquet file with the columns key and tag; replace it at any time",
+    )
+    serve.add_argument("--threads", type=int, metavar="N", help="the most that one call may use")
+    serve.add_argument(
         "--http-port", type=int, metavar="PORT", help="also serve JSON and /metrics; 0 for any port"
+    )
+
+    label = commands.add_parser("label", help="point a label at a version of an archive")
+    label.set_defaults(command=_label)
+    label.add_argument("archive", metavar="ARCHIVE")
+    label.add_argument("name", metavar="NAME")
+    label.add_argument(
+        "version",
+        metavar="VERSION",
+        nargs="?",
+        type=_version,
+        help="or a label; by default the latest",
     )
 
     inspect = commands.add_parser(
@@ -129,24 +158,66 @@ def _complain(problem: object) -> None:
     print(f"carls-ops: {problem}", file=sys.stderr)
 
 
-def _serve(in_memory: bool = False, **options: Any) -> int:
+def _version(text: str) -> int | str:
+    return int(text) if re.fullmatch(r"[-+]?[0-9]{1,18}", text) else text
+
+
+def _label(archive: str, name: str, version: int | str | None) -> int:
+    print(f"{name} is at version {Archive(archive).label(name, version)}")
+    return 0
+
+
+def _tag_files(pairs: list[str]) -> dict[str, str]:
+    files: dict[str, str] = {}
+    for table, _, file in (pair.partition("=") for pair in pairs):
+        if not (table and file) or table in files:
+            raise ValueError(f"--tags got {pairs}, but takes TABLE=FILE, once for each table.")
+        files[table] = file
+    return files
+
+
+def _serve(in_memory: bool = False, threads: int | None = None, **options: Any) -> int:
     if in_memory == ("data_dir" in options or "follow" in options):
         raise ValueError(
             "serve needs exactly one of --data-dir DIR, which keeps the tables on disk; --follow "
             "ARCHIVE, which serves an archive's; and --in-memory, which loses them when it stops."
         )
-    # A signal during the start or the last save must not end the process either.
-    signals: list[int] = []
-    # Under nohup, the end of the terminal is to be ignored.
-    hangup = [] if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else [signal.SIGHUP]
-    for number in (signal.SIGTERM, signal.SIGINT, *hangup):
-        signal.signal(number, lambda received, _: signals.append(received))
+    if threads is not None:
+        os.environ["CARLS_NUM_THREADS"] = str(_checks.integer("--threads", threads, 1, 1 << 16))
+    if "tags" in options:
+        options["tags"] = _tag_files(options["tags"])
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("carls_ops").setLevel(logging.INFO)
+    sys.setswitchinterval(0.0005)  # How long a request may keep the GIL from the others.
+    signalled = _await_signals(_LONGEST_STOP_SECONDS if "follow" in options else None)
     with Server(**options) as server:
         http = f"HTTP on {server.http_url}\n" * bool(server.http_url)
         print(f"listening on {server.address}\n{http}", end="", flush=True)
-        while not signals:
+        while not signalled:
             time.sleep(0.05)
+        server._drain()
     return 0
+
+
+def _await_signals(patience: float | None) -> list[int]:
+    """Returns a list that takes them, so that none ends the start or the last save.
+
+    A follower has nothing to save, so a slow archive may not keep it for longer than `patience`.
+    """
+    signals: list[int] = []
+
+    def take(number: int, _: object) -> None:
+        signals.append(number)
+        if patience:
+            timer = threading.Timer(patience, os._exit, [0])
+            timer.daemon = True
+            timer.start()
+
+    # Under nohup, the end of the terminal is to be ignored.
+    hangup = [] if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else [signal.SIGHUP]
+    for number in (signal.SIGTERM, signal.SIGINT, *hangup):
+        signal.signal(number, take)
+    return signals
 
 
 def _client(address: str) -> Any:

@@ -6,19 +6,26 @@ import logging
 import os
 import re
 import threading
+import time
 import weakref
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from carls_lite import _checks, _paths, _server_files
-from carls_lite._archive.directory import Directory
-from carls_lite._archive.following import following
-from carls_lite._archive.replicas import Replicas
+from carls_lite._archive.directory import checked_label
+from carls_lite._archive.following import polling
+from carls_lite._errors import NotFoundError
+from carls_lite._following.mirror import Mirror
+from carls_lite._http.host import Host
 from carls_lite._native import kernels, load_grpc
 
 _Path = str | os.PathLike[str]
 _Self = TypeVar("_Self", bound="Server")
 _log = logging.getLogger("carls_ops")
-_FOLLOW_EVERY_SECONDS = 0.2
+# The seconds between looks. An object store charges for each.
+_FOLLOW_EVERY_SECONDS, _FOLLOW_BUCKET_EVERY_SECONDS, _TAGS_EVERY_SECONDS = 0.2, 2.0, 0.5
+# A server that drains ends once it has had no call for the first, or else after the second.
+_QUIET_SECONDS, _DRAIN_SECONDS = 1.0, 5.0
 
 
 class Server:
@@ -39,6 +46,9 @@ class Server:
         max_memory: int | str | None = None,
         train_when_full: bool = False,
         follow: _Path | None = None,
+        at: int | str | None = None,
+        follow_every: float | None = None,
+        tags: Mapping[str, _Path] | None = None,
         http_port: int | None = None,
     ) -> None:
         if not _checks.number("save_every", save_every) > 0:
@@ -52,10 +62,16 @@ class Server:
                 raise ValueError(
                     f"{name} is {value!r}, but a server that follows an archive takes no writes."
                 )
+        for name, given in {"at": at, "follow_every": follow_every, "tags": tags}.items():
+            if follow is None and given is not None:
+                raise ValueError(f"{name} is {given!r}, but there is no archive to follow.")
+        if follow_every is not None and not _checks.number("follow_every", follow_every) > 0:
+            raise ValueError(f"follow_every is {follow_every}, but must be above 0.")
         self._start(
             _checks.instance("host", host, str).removeprefix("[").removesuffix("]"),
             port,
-            None if follow is None else Replicas(Directory(_paths.checked("follow", follow))),
+            None if follow is None else _mirror_of(follow, at, tags or {}),
+            follow_every,
             None if http_port is None else _checks.integer("http_port", http_port, 0, 65535),
             data_dir=b"" if data_dir is None else _directory(data_dir),
             save_every=save_every,
@@ -71,34 +87,45 @@ class Server:
         self,
         host: str,
         port: int,
-        replicas: Replicas | None = None,
+        mirror: Mirror | None = None,
+        every: float | None = None,
         http_port: int | None = None,
         **options: Any,
     ) -> None:
         port = _checks.integer("port", port, 0, 65535)
         load_grpc()
-        if replicas and replicas.directory.numbers():
-            replicas.go_to(None)
-        elif replicas:
-            _log.warning("%s has no version yet, so there is no table.", replicas.directory.path)
-        views = replicas and list(replicas.views.values())
-        self._server = kernels.Server(host, port, replicas=views, **options)
+        self._host = own = Host(mirror)
         self._http_url: str | None = None
-        parts = contextlib.ExitStack()
-        self._stop = functools.partial(_stop, self._server, parts, threading.RLock(), os.getpid())
+        parts, polls = contextlib.ExitStack(), contextlib.ExitStack()
+        parts.push(polls)  # Requests end first, since a look may take long.
+        self._stop = functools.partial(_stop, own, parts, threading.RLock(), os.getpid())
         weakref.finalize(self, self._stop)
         try:
-            if replicas:
-                replicas.server = self._server
-                parts.enter_context(following(replicas, _FOLLOW_EVERY_SECONDS))
-            if http_port is not None:
-                from carls_lite._http import serving  # Its libraries take a while to import.
+            if http_port is not None:  # Its probes answer while the tables load.
+                from carls_lite._http.listener import serving  # It takes a while to import.
 
-                http = serving(self._server, replicas, host, http_port, options)
-                self._http_url = parts.enter_context(http)
+                kernels.check_listener(host, port, **_access_of(options))
+                self._http_url = parts.enter_context(serving(own, host, http_port, options))
+            if mirror:
+                mirror.follower.catch_up(NotFoundError)
+            views = mirror and list(mirror.views.values())
+            self._server = own.server = kernels.Server(host, port, replicas=views, **options)
+            if mirror:
+                _follow(mirror, self._server, every, polls)
         except BaseException:
             self._stop()
             raise
+
+    def _drain(self) -> None:
+        """Says that it is stopping, and goes on answering until its clients have gone elsewhere."""
+        start, self._host.is_stopping = time.monotonic(), True
+        if self._host.mirror:
+            self._host.mirror.is_stopping = True
+        self._server.set_healthy(False)
+        while self._http_url and (now := time.monotonic()) < start + _DRAIN_SECONDS:
+            if now > max(self._host.busy_at, start) + _QUIET_SECONDS:
+                return
+            time.sleep(0.02)
 
     @property
     def address(self) -> str:
@@ -135,11 +162,38 @@ class Server:
         self.stop()
 
 
-def _stop(server: Any, parts: contextlib.ExitStack, lock: Any, process: int) -> None:
+def _mirror_of(follow: _Path, at: int | str | None, tags: Mapping[str, _Path]) -> Mirror:
+    if at is not None:
+        checked_label("at", at) if isinstance(at, str) else _checks.integer("at", at, 1)
+    if not isinstance(tags, Mapping):
+        raise _checks.wrong_type("tags", tags, "a dict of paths by their tables' names")
+    files = {name: _paths.checked(f"tags[{name!r}]", path) for name, path in tags.items()}
+    return Mirror(_paths.checked("follow", follow), at, files)
+
+
+def _follow(mirror: Mirror, server: Any, every: float | None, polls: contextlib.ExitStack) -> None:
+    mirror.server = server
+    if not mirror.served.number:
+        _log.warning("%s has no version yet, so there is no table.", mirror.directory.path)
+        server.set_healthy(False)
+    is_far = mirror.directory.folder.is_spooled
+    every = every or (_FOLLOW_BUCKET_EVERY_SECONDS if is_far else _FOLLOW_EVERY_SECONDS)
+    polls.enter_context(polling(mirror.follower.catch_up, every))
+    for file in mirror.tag_files.values():
+        polls.enter_context(polling(file.look, min(every, _TAGS_EVERY_SECONDS)))
+
+
+def _access_of(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: options[name] for name in ("certificate", "token", "insecure") if name in options}
+
+
+def _stop(host: Host, parts: contextlib.ExitStack, lock: Any, process: int) -> None:
+    host.is_stopping = True
     if os.getpid() == process:  # A forked child has none of their threads.
         with lock:  # No caller may go on to the tables while the parts use them.
             parts.close()
-    server.stop()
+    if host.server:
+        host.server.stop()
 
 
 def _directory(value: Any) -> bytes:

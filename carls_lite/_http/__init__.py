@@ -1,5 +1,1 @@
-"""A server's tables and metrics over HTTP."""
-
-from carls_lite._http.listener import serving
-
-__all__ = ["serving"]
+"""A server's tables, endpoints, probes and metrics over HTTP."""

@@ -1,85 +1,100 @@
-"""The calls of a table, in JSON. They run on the workers' threads."""
+"""The calls of a table or a model, in JSON. They run on the workers' threads."""
 
+import contextlib
 import functools
 import inspect
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
+import orjson
 
-from carls_lite import _arguments, _checks
-from carls_lite._archive.replicas import Replicas
-from carls_lite._http import json_keys, limits
-from carls_lite._native import kernels
+from carls_lite import _arguments, _checks, _filters
+from carls_lite._errors import NotFoundError, with_code
+from carls_lite._following.endpoint import Run
+from carls_lite._following.inputs import count
+from carls_lite._http import json_keys, limits, replies
+from carls_lite._http.host import Host
 from carls_lite._table import Table
 
 METHODS = ("lookup", "top_k", "neighbors", "score")
 _BYTES_A_NUMBER = 16
 
 
-def describe(server: Any, replicas: Replicas | None) -> list[dict[str, Any]]:
-    def entry(table: Table) -> dict[str, Any]:
-        facts = {name: getattr(table, name) for name in ("name", "dim", "key_dtype", "dtype")}
-        return facts | table.stats()
-
-    return _at_one_version(replicas, lambda: [entry(_table_of(view)) for view in server.tables()])
-
-
-def _at_one_version(replicas: Replicas | None, read: Callable[[], Any]) -> Any:
-    return replicas.switches.between(read) if replicas else read()
-
-
 class Call:
     """One request. `take` is told of the bytes that its reply will need."""
 
-    def __init__(self, server: Any, replicas: Replicas | None, take: Callable[[int], None]) -> None:
-        self._server = server
-        self._replicas = replicas
+    def __init__(self, host: Host, take: Callable[[int], None]) -> None:
+        self._host = host
         self._take = take
         self._needed = self._taken = 0
         self._views: list[Any] = []
         self._cancelled = False
+        # That which a follower has answered from.
+        self.version: int | None = None
 
     def cancel(self) -> None:
         self._cancelled = True
         for view in self._views:
             view.cancel()
 
-    def answer(self, name: str, method: str, body: bytes) -> bytes:
-        try:
-            fields = json.loads(body)
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"The body is not JSON: {error}.") from None
-        _check_fields("The body", fields, method)
-        reads_once = method != "neighbors" and not isinstance(fields.get("inputs"), dict)
-        read = functools.partial(self._reply, name, method, fields)
-        reply = read() if reads_once else _at_one_version(self._replicas, read)
-        return json.dumps(reply, allow_nan=False).encode()
+    def answer(self, name: str, route: str, body: bytes) -> bytes:
+        fields = {} if route == "tables" else _parsed(body)
 
-    def _reply(self, name: str, method: str, given: dict[str, Any]) -> dict[str, Any]:
-        self._needed = 0
+        def read() -> Any:
+            self._needed, self.version = 0, self._host.version
+            if route == "tables":
+                return {"tables": [_facts_of(_table_of(own)) for own in self._host.server.tables()]}
+            return (
+                self._of_model(name, fields)
+                if route == "endpoint"
+                else self._of_table(name, route, fields)
+            )
+
+        mirror = self._host.mirror
+        return replies.text_of(mirror.switches.between(read) if mirror else read(), self._check)
+
+    def _check(self) -> None:
+        if self._cancelled:
+            raise with_code("CANCELLED", "The request was given up.")
+
+    def _of_model(self, name: str, fields: Any) -> dict[str, Any]:
+        endpoints = self._host.mirror.served.endpoints if self._host.mirror else {}
+        if (endpoint := endpoints.get(name)) is None:
+            raise NotFoundError(f"The server has no endpoint {name!r}. It has {list(endpoints)}.")
+        known = ("inputs", "k", *_filters.KINDS) if endpoint.searched else ("inputs",)
+        _check_fields("The body", fields, f"endpoint {name!r}", {"inputs"}, known)
+        run = Run(endpoint, self._table, self._reserve)
+        if not endpoint.searched:
+            return {"outputs": _with_lists(run.outputs(fields["inputs"], None, {}))}
+        filters = json_keys.read(fields, table := self._table(endpoint.searched))
+        keys, scores = run.outputs(filters.pop("inputs"), filters.pop("k", None), filters)
+        return replies.without_padding(keys, scores, table.padding_key, self._check)
+
+    def _of_table(self, name: str, method: str, given: Any) -> dict[str, Any]:
+        _check_fields("The body", given, method, *_fields_of(method))
         fields = json_keys.read(given, table := self._table(name))
         if isinstance(fields.get("inputs"), dict):
             fields["inputs"] = self._looked_up(dict(fields["inputs"]))
         if method == "lookup":
-            found = {"vectors": _numbers(self._lookup(table, fields))}
+            found = {"vectors": self._lookup(table, fields)}
         elif method == "score":
-            found = {"scores": _numbers(table.score(**fields))}
+            found = {"scores": table.score(**fields)}
         else:
             return self._search(table, method, fields)
         return {"keys": json_keys.written(given["keys"])} | found
 
     def _table(self, name: str) -> Table:
-        self._views.append(view := self._server.table(name.encode(errors="backslashreplace")))
+        self._views.append(view := self._host.server.table(name.encode(errors="backslashreplace")))
         if self._cancelled:
             view.cancel()
         return _table_of(view)
 
     def _looked_up(self, fields: dict[str, Any]) -> np.ndarray:
         name = _checks.table_name("inputs.table", fields.pop("table", None))
-        _check_fields("inputs", fields, "lookup")
+        _check_fields("inputs", fields, "lookup", *_fields_of("lookup"))
         return self._lookup(table := self._table(name), json_keys.read(fields, table))
 
     def _lookup(self, table: Table, fields: dict[str, Any]) -> np.ndarray:
@@ -95,10 +110,9 @@ class Call:
         else:
             queries = len(_arguments.keys("keys", fields["keys"]).flat)
             self._reserve(queries * table.dim)
-        self._reserve(queries * _checks.integer("k", fields["k"], 1, kernels.MAX_COUNT))
-        found = getattr(table, method)(**fields)
-        keys, scores = _without_padding(found.keys, found.scores, table.padding_key)
-        return {"keys": keys, "scores": scores}
+        self._reserve(queries * count("k", fields["k"]))
+        keys, scores = getattr(table, method)(**fields)
+        return replies.without_padding(keys, scores, table.padding_key, self._check)
 
     def _reserve(self, numbers: int) -> None:
         if numbers > limits.REPLY_NUMBERS:
@@ -123,32 +137,34 @@ def _fields_of(method: str) -> tuple[set[str], set[str]]:
     return needed, {parameter.name for parameter in parameters}
 
 
-def _check_fields(what: str, fields: Any, method: str) -> None:
+def _check_fields(
+    what: str, fields: Any, taker: str, needed: set[str], known: Collection[str]
+) -> None:
     if not isinstance(fields, dict):
         raise _checks.wrong_type(what, fields, "a JSON object")
-    needed, known = _fields_of(method)
     for name in sorted(fields.keys() - known):
         listed = ", ".join(sorted(known))
-        raise ValueError(f"{what} has the field {name[:80]!r}, but {method} takes {listed}.")
+        raise ValueError(f"{what} has the field {name[:80]!r}, but {taker} takes {listed}.")
     for name in sorted(needed - fields.keys()):
         raise ValueError(f"{what} lacks the field {name!r}.")
 
 
-def _numbers(values: np.ndarray) -> Any:
-    """Returns nested lists, with null for what JSON cannot hold."""
-    if values.dtype == object:
-        return [_numbers(part) for part in values]
-    finite = np.isfinite(values)
-    return (values if finite.all() else np.where(finite, values.astype(object), None)).tolist()  # type: ignore[call-overload]
+def _parsed(body: bytes) -> Any:
+    # It is several times as fast, but takes neither NaN nor the surrogates that stand for bytes.
+    with contextlib.suppress(orjson.JSONDecodeError):
+        return orjson.loads(body)
+    try:
+        return json.loads(body)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"The body is not JSON: {error}.") from None
 
 
-def _without_padding(keys: np.ndarray, scores: np.ndarray, padding: bytes | int) -> tuple[Any, Any]:
-    if scores.ndim > 1 or scores.dtype == object:
-        lists = [_without_padding(*pair, padding) for pair in zip(keys, scores, strict=True)]
-        return [pair[0] for pair in lists], [pair[1] for pair in lists]
-    found = [key for key in keys.tolist() if key != padding]
-    if isinstance(padding, bytes):
-        found = [key.decode(errors="surrogateescape") for key in found]
-    else:
-        found = json_keys.written(found)
-    return found, _numbers(scores[: len(found)])
+def _facts_of(table: Table) -> dict[str, Any]:
+    facts = {name: getattr(table, name) for name in ("name", "dim", "key_dtype", "dtype")}
+    return facts | table.stats()
+
+
+def _with_lists(outputs: Any) -> Any:
+    if isinstance(outputs, dict):
+        return {name: _with_lists(part) for name, part in outputs.items()}
+    return replies.Lists(map(_with_lists, outputs)) if isinstance(outputs, list) else outputs

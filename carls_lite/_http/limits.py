@@ -9,10 +9,15 @@ BODY_BYTES = 8 << 20
 REPLY_NUMBERS = 1 << 20
 # For a body to arrive, and for the client to take the reply.
 SLOW_SECONDS = 10.0
-# For a connection's next request to get to the end of its head.
-IDLE_SECONDS = 10.0
+# For a connection's next request to get to the end of its head. A proxy must be the one to close
+# an idle connection, and Google's load balancers wait 600 s.
+IDLE_SECONDS = 620.0
+# For the calls under way when the server stops.
+GRACE_SECONDS = 3.0
 CONNECTIONS = 4096
 WORKERS = 64
+# For the requests with more than FREE_BYTES, which so cannot take all workers or much of the GIL.
+LARGE_WORKERS = 2
 # Those that a worker has, and those that wait for one.
 CALLS = 512
 # For all bodies and replies at once. Each request has some bytes free, so small ones still pass.

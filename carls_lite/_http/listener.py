@@ -13,13 +13,12 @@ from typing import Any
 from aiohttp import web
 
 from carls_lite import _server_files
-from carls_lite._archive.replicas import Replicas
 from carls_lite._errors import with_code
 from carls_lite._http import limits
 from carls_lite._http.door import Door
+from carls_lite._http.host import Host
 from carls_lite._http.routes import Routes
 
-_GRACE_SECONDS = 2
 # aiohttp would log a traceback for each request that is not HTTP.
 _unheard = logging.Logger("carls_ops.http", logging.CRITICAL)
 
@@ -72,9 +71,7 @@ class _Server(web.Server):
 
 
 @contextlib.contextmanager
-def serving(
-    server: Any, replicas: Replicas | None, host: str, port: int, options: Mapping[str, Any]
-) -> Iterator[str]:
+def serving(own: Host, host: str, port: int, options: Mapping[str, Any]) -> Iterator[str]:
     """Returns a block in which it serves, with its URL. `options` are those of the gRPC side."""
     tls: dict[str, Any] = {}
     if "certificate" in options:
@@ -84,9 +81,10 @@ def serving(
     with (
         _listening(host, port) as listener,
         ThreadPoolExecutor(limits.WORKERS, "carls http") as workers,
+        ThreadPoolExecutor(limits.LARGE_WORKERS, "carls http") as large_workers,
     ):
         door = Door(host, listener.getsockname()[0], options.get("token"))
-        routes = Routes(server, replicas, workers, door)
+        routes = Routes(own, (workers, large_workers), door)
 
         async def serve() -> None:
             http = _Server(routes)
@@ -96,9 +94,10 @@ def serving(
             listener.shutdown(socket.SHUT_RDWR)  # Else a forked child would keep the port.
             accepting.close()
             http.pre_shutdown()
-            await http.shutdown(_GRACE_SECONDS)
+            await http.shutdown(limits.GRACE_SECONDS / 2)  # It waits twice.
 
-        url = f"http{'s' * bool(tls)}://{server.address.rpartition(':')[0]}:{listener.getsockname()[1]}"
+        name = f"[{host}]" if ":" in host else host
+        url = f"http{'s' * bool(tls)}://{name}:{listener.getsockname()[1]}"
         thread = threading.Thread(
             target=asyncio.run, args=[serve()], name="carls http", daemon=True
         )
@@ -112,9 +111,8 @@ def serving(
 
 def _listening(host: str, port: int) -> socket.socket:
     try:
-        return socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
-        )
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family, dualstack_ipv6=host == "::")
     except OSError as error:
         message = f"Cannot listen for HTTP on port {port} of {host}: {error.strerror}."
         raise with_code("UNAVAILABLE", message) from None

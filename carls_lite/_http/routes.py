@@ -6,22 +6,26 @@ import json
 import logging
 import time
 import urllib.parse
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
-from typing import Any
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from carls_lite._archive.replicas import Replicas
 from carls_lite._errors import Error
 from carls_lite._http import calls, limits
 from carls_lite._http.door import Door
+from carls_lite._http.host import Host
 from carls_lite._http.limits import Refusal
 from carls_lite._http.metrics import Metrics
 
 _log = logging.getLogger("carls_ops")
-_ROUTES = f"GET /v1/tables, POST /v1/tables/NAME/{{{','.join(calls.METHODS)}}} and GET /metrics"
+_ROUTES = (
+    f"POST /v1/endpoints/NAME, POST /v1/tables/NAME/{{{','.join(calls.METHODS)}}}, "
+    "and GET /v1/tables, /metrics, /healthz and /readyz"
+)
+_CALLS, _PROBES = {*calls.METHODS, "tables", "endpoint"}, ("healthz", "readyz")
+_GIVEN_UP = 499  # As nginx counts a request whose client has hung up.
 _STATUS_OF_CODE = {"NOT_FOUND": 404, "RESOURCE_EXHAUSTED": 503, "CANCELLED": 503}
 _HEADERS_OF_STATUS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 _JSON = {"Content-Type": "application/json"}
@@ -30,72 +34,82 @@ _Take = Callable[[int], None]
 
 
 class Routes:
-    def __init__(
-        self, server: Any, replicas: Replicas | None, workers: Executor, door: Door
-    ) -> None:
-        self._server = server
-        self._replicas = replicas
-        self._metrics = Metrics(server, replicas)
+    """`workers` are those for small requests, and those for large ones."""
+
+    def __init__(self, host: Host, workers: Sequence[Executor], door: Door) -> None:
+        self._host = host
+        self._metrics = Metrics(host)
         self._workers = workers
         self._door = door
         self._budget = limits.Budget()
         self._calls = 0
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        start = time.perf_counter()
-        route, table = _route_of(request.rel_url.raw_path)
+        start = time.monotonic()
+        route, name = _route_of(request.rel_url.raw_path)
+        if route in _CALLS:
+            self._host.busy_at = start
         with self._budget.account() as take:
+            call, status = calls.Call(self._host, take), _GIVEN_UP
             try:
-                response = await self._answer(request, route, table, take)
+                response = await self._answer(request, route, name, call, take)
+                status = response.status
             except Exception as error:
-                response = _refusal_of(error)
-            self._metrics.note_request(route, response.status, time.perf_counter() - start)
+                status = (response := _refusal_of(error)).status
+            except asyncio.CancelledError:  # The client has gone.
+                call.cancel()
+                raise
+            finally:
+                self._metrics.note_request(route, status, time.monotonic() - start)
+            if (version := call.version or self._host.version) is not None:
+                response.headers["Carls-Version"] = str(version)
+            if self._host.is_stopping:  # So the client's next request goes elsewhere.
+                response.force_close()
             await _send(request, response)
         return response
 
     async def _answer(
-        self, request: web.BaseRequest, route: str, table: str, take: _Take
+        self, request: web.BaseRequest, route: str, name: str, call: calls.Call, take: _Take
     ) -> web.Response:
-        self._door.check(request.headers)
+        if route not in _PROBES:
+            self._door.check(request.headers)
         if route == "other":
             raise Refusal(404, f"There is no {request.path[:200]}. The routes are {_ROUTES}.")
-        verbs = ("POST",) if route in calls.METHODS else ("GET", "HEAD")
+        verbs = ("POST",) if route in _CALLS and route != "tables" else ("GET", "HEAD")
         if request.method not in verbs:
             response = _refusal_of(Refusal(405, f"This takes {verbs[0]}, not {request.method}."))
             response.headers["Allow"] = ", ".join(verbs)
             return response
+        if route != "healthz" and (cause := self._host.why_not_ready()):
+            is_empty = self._host.version == 0 and route not in ("metrics", "tables")
+            if route == "readyz" or is_empty or self._host.server is None:
+                raise Refusal(503, cause)
+        if route in _PROBES:
+            return web.Response(body=b"{}", headers=_JSON)
         # The metrics skip the queue, since they matter most under overload.
         if route == "metrics":
             text = await asyncio.to_thread(self._metrics.text)
             return web.Response(body=text, headers=_PROMETHEUS)
         if query := request.query_string:
             raise Refusal(400, f"The URL has the query {query[:200]!r}, but takes none.")
-        if route == "tables":
-            tables = await self._run(calls.describe, self._server, self._replicas)
-            return web.json_response({"tables": tables})
-        body, call = await _read_body(request, take), calls.Call(self._server, self._replicas, take)
-        try:
-            return web.Response(
-                body=await self._run(call.answer, table, route, body), headers=_JSON
-            )
-        except asyncio.CancelledError:  # The client has gone.
-            call.cancel()
-            raise
-
-    async def _run(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        body = await _read_body(request, take)
         if self._calls >= limits.CALLS:
             raise limits.overloaded()
         self._calls += 1
         try:
-            return await asyncio.wrap_future(self._workers.submit(function, *arguments))
+            workers = self._workers[len(body) > limits.FREE_BYTES]
+            reply = await asyncio.wrap_future(workers.submit(call.answer, name, route, body))
         finally:
             self._calls -= 1
+        return web.Response(body=reply, headers=_JSON)
 
 
 def _route_of(path: str) -> tuple[str, str]:
-    """Returns its label, of which there are few, and the table that it names."""
-    if path in ("/metrics", "/v1/tables"):
+    """Returns its label, of which there are few, and the table or endpoint that it names."""
+    if path in ("/metrics", "/v1/tables", "/healthz", "/readyz"):
         return path.rpartition("/")[2], ""
+    if (name := path.removeprefix("/v1/endpoints/")) != path:
+        return "endpoint", urllib.parse.unquote(name, errors="surrogateescape")
     table, _, method = path.removeprefix("/v1/tables/").rpartition("/")
     if path.startswith("/v1/tables/") and method in calls.METHODS:
         return method, urllib.parse.unquote(table, errors="surrogateescape")

@@ -32,8 +32,12 @@ class Server(_server.Server):
         train_when_full: At `max_memory`, a step trains the rows that exist and leaves its new keys
             out. Otherwise it is refused.
         follow: The directory of an `Archive`. The server then holds just its tables, read-only, and
-            keeps them at its latest version.
-        http_port: Also serves JSON and metrics over HTTP, on this port. With 0, on any free one.
+            keeps them at its latest whole version.
+        at: A label to follow in place of that, or the number of a version to stay at.
+        follow_every: The seconds between looks at the archive: by default 0.2, or 2 on S3 and GCS.
+        tags: For some tables' names, a CSV or Parquet file with the columns `key` and `tag`. Its
+            tags add to the table's own, and it may be replaced at any time.
+        http_port: Also serves JSON, probes and metrics over HTTP, on this port, or any with 0.
     """
 
     __init__ = as_tensorflows()(_server.Server.__init__)

@@ -20,7 +20,7 @@ def command_server():
         command = [sys.executable, "-m", "carls_lite", "serve", "--http-port", "0", *options]
         processes.append(process := subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
         address, http_url = (process.stdout.readline().split()[-1] for _ in range(2))
-        return types.SimpleNamespace(address=address, http_url=http_url)
+        return types.SimpleNamespace(address=address, http_url=http_url, process=process)
 
     yield start
     for process in processes:

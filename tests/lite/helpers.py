@@ -86,6 +86,19 @@ def ask(server, path, body=None, context=None, **headers):
         return reply.status, json.load(reply) if is_json else reply.read().decode()
 
 
+def version_of(server, path="/healthz", body=None):
+    """Returns the reply's header Carls-Version."""
+    connection = http.client.HTTPConnection(server.http_url.partition("//")[2], timeout=60)
+    with contextlib.closing(connection):
+        connection.request("GET" if body is None else "POST", path, body and json.dumps(body))
+        return int(connection.getresponse().headers["Carls-Version"])
+
+
+def replace_file(path, text):
+    (new := path.with_name("new")).write_text(text)
+    new.replace(path)
+
+
 def metrics(server):
     return {
         (sample.name, *sample.labels.values()): sample.value

@@ -12,7 +12,7 @@ import pytest
 import trustme
 
 import carls_lite
-from carls_lite import Archive, DataLossError, Table
+from carls_lite import Archive, Table
 from carls_lite._http import calls, limits
 from carls_lite._server import Server
 
@@ -273,7 +273,7 @@ def test_a_follower_mirrors_its_archive_and_takes_no_writes(tmp_path, caplog):
         (tmp_path / "archive/version-9.json").write_text("{")
         wait_until(lambda: "version-9.json is damaged" in caplog.text)
         assert "jam" in lite
-    with pytest.raises(DataLossError, match="version-9"):
-        Server(follow=tmp_path / "archive")
+    with Server(follow=tmp_path / "archive") as server:
+        assert "jam" in carls_lite.connect(server.address, "t")
     with pytest.raises(ValueError, match="takes no writes"):
         Server(follow=tmp_path / "archive", data_dir=tmp_path)

@@ -1,0 +1,1 @@
+"""What a server that follows an archive has beside its tables."""

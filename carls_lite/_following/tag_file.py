@@ -1,0 +1,114 @@
+"""A file of tags that another job replaces, whose tags a table's rows have beside their own."""
+
+import logging
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from typing import Any
+
+from carls_lite._errors import Error
+from carls_lite._folders import folder_at
+from carls_lite._native import kernels
+
+_log = logging.getLogger("carls_ops")
+# A file that is written in place is not taken until it has been left alone for so long.
+_SETTLING_SECONDS = 0.2
+
+
+class TagFile:
+    """Safe to call from many threads."""
+
+    def __init__(self, path: str) -> None:
+        folder, self._name = os.path.split(path)
+        self._folder = folder_at(folder or ".")
+        self.path = path
+        self.failures = 0
+        self._lock = threading.Lock()
+        self._views: list[Any] = []
+        # A table with just the file's keys and tags, for each padding key, and so each type of key.
+        self._tags: dict[bytes | int, Any] = {}
+        self._stamp: object = None
+        self._complaint = ""
+
+    def attach(self, view: Any) -> None:
+        """Raises if there is no good file yet: filters without its tags would pass too much."""
+        with self._lock:
+            while view.padding_key not in self._tags:
+                stamp = self._folder.stamp(self._name)
+                if (tags := self._read(stamp, [view.padding_key])) is not None:
+                    self._stamp, self._tags = self._stamp or stamp, self._tags | tags
+            view.borrow_tags(self._tags[view.padding_key])
+            # Any but the first belongs to a switch that has failed.
+            self._views = [*self._views[:1], view]
+
+    def detach(self, view: Any) -> None:
+        with self._lock:
+            self._views.remove(view)
+
+    def look(self) -> None:
+        """Takes the file if it is new. A bad one is counted once, and the last good one stays."""
+        stamp = None
+        try:
+            paddings = list({view.padding_key for view in list(self._views)})
+            if not paddings or (stamp := self._folder.stamp(self._name)) == self._stamp:
+                return
+            if (tags := self._read(stamp, paddings)) is not None:
+                self._take(stamp, tags)
+        except (OSError, ValueError) as error:
+            if isinstance(error, ValueError):  # Trying that file again would not help.
+                self._stamp = stamp
+            elif str(error) == self._complaint:
+                return
+            self.failures, self._complaint = self.failures + 1, str(error)
+            _log.error("Could not take the tags of %s, so the last ones stay: %s", self.path, error)
+
+    def _take(self, stamp: object, tags: dict[bytes | int, Any]) -> None:
+        with self._lock:
+            if any(view.padding_key not in tags for view in self._views):
+                return
+            for view in self._views:
+                view.borrow_tags(tags[view.padding_key])
+            old, self._tags, self._stamp, self._complaint = self._tags, tags, stamp, ""
+        for own in old.values():
+            own.retire()
+        _log.info("Serving the tags of %s.", self.path)
+
+    def _read(self, stamp: object, paddings: list[bytes | int]) -> dict[bytes | int, Any] | None:
+        """Returns `None` if the file has changed meanwhile."""
+        settled_at = time.monotonic() + _SETTLING_SECONDS
+        try:
+            with self._folder.spooling():
+                source = self._folder.to_read(self._name)
+                tags = {padding: _table_of(source, padding) for padding in paddings}
+        except ValueError:
+            if self._is_still(stamp, settled_at):
+                raise
+            return None
+        return tags if self._is_still(stamp, settled_at) else None
+
+    def _is_still(self, stamp: object, when: float) -> bool:
+        time.sleep(max(when - time.monotonic(), 0))
+        return self._folder.stamp(self._name) == stamp
+
+
+def _table_of(source: bytes, padding: bytes | int) -> Any:
+    """Another process reads the file, since a million lines would hold the GIL for seconds."""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "CARLS_NUM_THREADS": "1"}
+    with tempfile.TemporaryDirectory(prefix="carls-") as folder:
+        target = f"{folder}/tags.carls"
+        arguments = os.fsdecode(source), target, repr(padding)
+        command = [sys.executable, "-m", "carls_lite._following.tag_reader", *arguments]
+        result = subprocess.run(command, capture_output=True, env=environment)
+        cause = result.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        if result.returncode == os.EX_DATAERR:
+            raise ValueError(cause)
+        if result.returncode:
+            raise Error(f"The reader of {arguments[0]} ended with {result.returncode}. {cause}")
+        kernels.spare_threads(True)
+        try:
+            return kernels.View.of_save(os.fsencode(target))
+        finally:
+            kernels.spare_threads(False)
