@@ -1,19 +1,26 @@
 """The archive of carls_lite, for this package's tables and with TensorFlow's errors."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
+import keras
 import tensorflow as tf
 
-from carls_lite import _errors
+from carls_lite import _checks, _errors
 from carls_lite._archive.archive import ArchiveOf
-from carls_lite._archive.directory import Directory
+from carls_lite._archive.directory import Directory, refusal
+from carls_lite._archive.parts import Parts, Receiver
 from carls_lite._archive.reading import at_latest
-from carls_lite._archive.restoring import MisfitError, Restorer
+from carls_lite._archive.restoring import MisfitError, Restorer, Tables
 from carls_lite._archive.shards import Chain, Piece, Shard
-from carls_lite._archive.versions import listed
+from carls_lite._archive.versions import GENERATED_NAME, listed
+from carls_ops._base import keras_steps
 from carls_ops._base.errors import as_tensorflows
 from carls_ops._base.remote import Place
+from carls_ops._models.parts import parts_of, tables, tables_in
+from carls_ops._publishing.endpoints import convert
+from carls_ops._publishing.variables import Variables
 from carls_ops._table.table import Table
 from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
 
@@ -63,9 +70,9 @@ class _Shards:
 
 
 class Archive(ArchiveOf[Table]):
-    """Numbered versions of some tables in a directory. Each holds only what has changed.
+    """Numbered versions of a model or of some tables. Each holds only the rows that have changed.
 
-    Its methods run eagerly, and take a `Table` or a dict of them by name, as `carls.tables` gives.
+    Its methods run eagerly.
 
     >>> import tempfile
     >>> archive, table = carls.Archive(tempfile.mkdtemp()), carls.Table(2)
@@ -79,13 +86,80 @@ class Archive(ArchiveOf[Table]):
     (1, 1)
 
     Args:
-        directory: In any of TensorFlow's file systems. The first save creates it.
-        keep: How many of the latest versions a save leaves, or `None` for all.
+        directory: A path, an `s3://` or `gs://` URL, or one of TensorFlow's other file systems. The
+            first save creates it.
+        keep: How many of the latest versions a save leaves, or `None` for all. It also leaves those
+            with a label.
         optimizer_state: With `False`, saves leave the optimizer's state out, as for serving, and
             tables with any optimizer can restore and follow.
     """
 
     _PACKAGE, _TABLE, _SHARDS = "carls", Table, _Shards
+    _KINDS = "a Keras model, a tf.Module, a Table, or a dict of Tables by name"
+
+    def save(
+        self,
+        model: Any,
+        *,
+        endpoints: Mapping[str, keras.Model] | None = None,
+        replace: bool = False,
+    ) -> int:
+        """Writes a new version, whole or not at all, and returns its number.
+
+        A model's version holds its tables, its other variables and its optimizer's. What else the
+        archive holds is carried over. Tables go on training meanwhile, but a model's `fit` waits.
+
+        It is a `FailedPreconditionError` if a table would replace one that it does not descend
+        from, as when a trainer has not restored; or if another writer is saving, or has saved since
+        this archive last saved or restored. It is a `DataLossError` if damage hides what the
+        archive holds.
+
+        Args:
+            model: A Keras model, a `tf.Module`, a `Table`, or a dict of tables by name.
+            endpoints: Keras models by name, for a server to run. Their tables are saved too. One
+                that cannot be served is a `ValueError` that names the layer.
+            replace: The new version holds just what is given, wherever that comes from.
+        """
+        with self._call(), contextlib.ExitStack() as at_rest:
+            served = _checked_endpoints({} if endpoints is None else endpoints)
+            given, is_model = self._unpacked(model)
+            parts = Parts()
+            if is_model:
+                fitted = [own for own in parts_of(model) if isinstance(own, keras.Model)]
+                for own in sorted(fitted, key=id):
+                    at_rest.enter_context(keras_steps.lock_of(own))
+                parts = _parts_of(Variables(model), self._optimizer_state)
+            if served:
+                given = self._with_tables_of(served, given)
+            if endpoints is not None:
+                named = {str(name): own.table for name, own in given.items()}
+                plans = {name: convert(own, named) for name, own in served.items()}
+                parts = parts._replace(endpoints=plans)
+            return self._save(given, replace, parts)
+
+    def _unpacked(self, model: Any) -> tuple[Tables, Receiver | None]:
+        if isinstance(model, Table) or not isinstance(model, keras.Model | tf.Module):
+            return self._checked(model), None
+        if not (found := tables(model)):
+            raise ValueError(f"model is {model!r}, which holds no Table.")
+        # A model that is made again must give its unnamed tables the same names.
+        unnamed = sorted(filter(GENERATED_NAME.fullmatch, found), key=lambda own: (len(own), own))
+        names = {name: f"table_{place}" for place, name in enumerate(unnamed, 1)}
+        named = {names.get(name, name): table for name, table in found.items()}
+        return self._checked(named), Variables(model).receive
+
+    def _with_tables_of(self, served: Mapping[str, keras.Model], given: Tables) -> Tables:
+        last = next(self._directory.readable(), None)
+        named = {name or self._name_of(own, last, True): own.table for name, own in given.items()}
+        for name, model in served.items():
+            for table in (own for own in tables_in(model) if own not in named.values()):
+                if GENERATED_NAME.fullmatch(table.name) or table.name in named:
+                    raise ValueError(
+                        f'Endpoint {name!r} uses the table "{table.name}", which is not in the '
+                        "model. Give it a name= of its own."
+                    )
+                named[table.name] = table
+        return self._checked(named)
 
     @contextlib.contextmanager
     def _call(self) -> Iterator[None]:
@@ -96,6 +170,28 @@ class Archive(ArchiveOf[Table]):
                 yield
         except MisfitError as error:
             raise tf.errors.InvalidArgumentError(None, None, str(error)) from None
+
+
+def _checked_endpoints(endpoints: Any) -> Mapping[str, keras.Model]:
+    if not isinstance(endpoints, Mapping):
+        raise _checks.wrong_type("endpoints", endpoints, "a dict of Keras models by name")
+    for name, model in endpoints.items():
+        _checks.table_name("A name in endpoints", name)
+        _checks.instance(f"endpoints[{name!r}]", model, keras.Model)
+    return endpoints
+
+
+def _parts_of(variables: Variables, optimizer_state: bool) -> Parts:
+    data = variables.read(optimizer_state)
+
+    def check() -> None:
+        if not variables.is_in_cluster() and variables.read(optimizer_state) != data:
+            raise refusal(
+                "Another thread has trained the model while it was saved, so its weights would not "
+                "fit its tables. Nothing was saved. Call save between two steps of the loop."
+            )
+
+    return Parts(data, None, check)
 
 
 def load(directory: Directory, name: str | None) -> Table:

@@ -102,6 +102,7 @@ def main() -> None:
         choices=["float32", "float16", "bfloat16", "stock"],
         help="a model for each; stock is Keras's layers with exact vocabularies",
     )
+    parser.add_argument("--archive", help="where to publish the endpoint `rank`")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     tf.get_logger().setLevel("ERROR")  # Each model is traced, which it would warn of.
@@ -126,6 +127,8 @@ def main() -> None:
         model.fit(batches(*train, BATCH), verbose=0, shuffle=False)
         scores = model.evaluate(batches(*test, 16 * BATCH), verbose=0, return_dict=True)
         print(f"AUC on {rows} rows: {scores['auc']:.4f}")
+        if args.archive and rows != "stock":
+            carls.Archive(args.archive).save(model, endpoints={"rank": model}, replace=True)
 
 
 def batches(columns: Columns, labels: tf.Tensor, size: int) -> tf.data.Dataset:

@@ -36,6 +36,34 @@ class Encoder(keras.layers.Layer):
         return x + self.project(self.expand(self.norms[1](x)))
 
 
+class LastState(keras.layers.Layer):
+    """Takes the state at each example's last movie."""
+
+    def call(self, states: tf.Tensor, mask: tf.Tensor | None = None) -> tf.Tensor:
+        last = tf.maximum(tf.math.count_nonzero(mask, 1) - 1, 0)
+        return tf.gather(states, last, batch_dims=1)
+
+    def compute_output_shape(self, shape: tuple[int | None, ...]) -> tuple[int | None, ...]:
+        return shape[0], shape[-1]
+
+    def compute_mask(self, states: tf.Tensor, mask: tf.Tensor) -> None:
+        return None
+
+
+def make_models(table: carls.Table) -> tuple[keras.Model, keras.Model]:
+    """Returns one to train, and one that recommends what is not among the `seen` movies."""
+    movies = keras.Input([LENGTH], dtype="string", name="movies")
+    labels = keras.Input([LENGTH], dtype="string", name="labels")
+    seen = keras.Input([None], dtype="string", name="seen")
+    states = Encoder()(carls.layers.DynamicEmbedding(table)(movies))
+    # A loss at every position that has a label.
+    loss = carls.layers.SampledSoftmax(table, NUM_SAMPLES, similarity="cosine", temperature=0.1)
+    trainer = keras.Model({"movies": movies, "labels": labels}, loss(states, labels))
+    trainer.compile(optimizer="adam")
+    best = carls.layers.TopK(table, K, similarity="cosine")(LastState()(states), exclude=seen)
+    return trainer, keras.Model({"movies": movies, "seen": seen}, best)
+
+
 def windows(sequences: list[list[str]]) -> tf.data.Dataset:
     """Cuts the training events into runs, in which each movie's label is the one after it."""
     runs = []
@@ -51,6 +79,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("ratings_file", type=Path, help="lines of user::movie::rating::time")
     parser.add_argument("--epochs", type=int, default=5)
+    parser.add_argument("--archive", help="where to publish the endpoint `recommend`")
     args = parser.parse_args()
     keras.utils.set_random_seed(0)
     try:
@@ -60,19 +89,13 @@ def main() -> None:
         parser.error(str(error))
 
     table = carls.Table(DIM, name="movies")
-    movies = keras.Input([LENGTH], dtype="string", name="movies")
-    labels = keras.Input([LENGTH], dtype="string", name="labels")
-    states = Encoder()(carls.layers.DynamicEmbedding(table)(movies))
-    # A loss at every position that has a label.
-    loss = carls.layers.SampledSoftmax(table, NUM_SAMPLES, similarity="cosine", temperature=0.1)
-    trainer = keras.Model({"movies": movies, "labels": labels}, loss(states, labels))
-    trainer.compile(optimizer="adam")
+    trainer, endpoint = make_models(table)
     trainer.fit(windows(sequences), epochs=args.epochs, verbose=2, shuffle=False)
 
-    history = task.test.history
-    last = tf.math.count_nonzero(history != "", 1) - 1
-    queries = tf.gather(keras.Model(movies, states)(history, training=False), last, batch_dims=1)
-    best = table.top_k(queries, K, similarity="cosine", exclude=task.seen).keys
+    if args.archive:
+        carls.Archive(args.archive).save(trainer, endpoints={"recommend": endpoint}, replace=True)
+
+    best, _ = endpoint({"movies": task.test.history, "seen": task.seen}, training=False)
     baseline = movie_data.recall(task, movie_data.most_popular(task, K))
     print(f"recall@{K} of the most popular movies: {baseline:.3f}")
     print(f"recall@{K}: {movie_data.recall(task, best):.3f}")

@@ -45,7 +45,9 @@ class ItemTower:
 
 class TwoTowers:
     def __init__(self, movies: dict[str, tuple[str, str]]) -> None:
-        self.watched = carls.layers.DynamicEmbedding(carls.Table(DIM), combiner="mean")
+        self.watched = carls.layers.DynamicEmbedding(
+            carls.Table(DIM, name="watched"), combiner="mean"
+        )
         self.items = ItemTower(movies)
 
     @tf.function(reduce_retracing=True)
@@ -64,6 +66,12 @@ class TwoTowers:
         table = carls.Table(DIM, name="index")
         table.assign(movies, self.items(movies, self.items.ids.lookup(movies, False), False))
         return table
+
+    def endpoint(self, index: carls.Table) -> keras.Model:
+        """Returns what a server runs: from a user's movies to the best others."""
+        history = keras.Input([None], dtype="string", name="history")
+        best = carls.layers.TopK(index, K)(self.watched(history), exclude=history)
+        return keras.Model(history, best)
 
 
 def report(model: TwoTowers, task: movie_data.Task, movies: tf.Tensor) -> None:
@@ -85,6 +93,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("ratings_file", type=Path, help="features come from movies.dat beside it")
     parser.add_argument("--epochs", type=int, default=3)
+    parser.add_argument("--archive", help="where to publish the endpoint `recommend`")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument(
         "--validation", action="store_true", help="leave the test events out, to choose settings"
@@ -104,6 +113,10 @@ def main() -> None:
         losses = [model.train_step(*batch) for batch in movie_data.shuffled(task.train, BATCH)]
         print(f"epoch {epoch}: loss {np.mean(losses):.4f}")
     report(model, task, tf.constant(list(movies)))
+    if args.archive:
+        index = model.index(tf.constant(list(movies)))
+        endpoints = {"recommend": model.endpoint(index)}
+        carls.Archive(args.archive).save(index, endpoints=endpoints, replace=True)
 
 
 if __name__ == "__main__":

@@ -68,6 +68,7 @@ class ServerProcess:
         assert line.startswith("listening on 127.0.0.1:"), self.log()
         self.address = line.split()[-1]
         self.port = int(self.address.split(":")[1])
+        self.http_url = read(output).split()[-1]
         return self
 
     def log(self):

@@ -12,7 +12,8 @@ pytestmark = pytest.mark.one_store
 PARTS = [
     *("dynamic_embedding_config_pb2", "_base", "candidate_sampling"),
     *("initializers", "optimizers", "samplers", "_arguments", "_backends", "_training", "_files"),
-    *("_table", "_archive", "_models", "callbacks", "_keras", "layers", "_carls", "context"),
+    *("_table", "_models", "callbacks", "_keras", "layers", "_publishing", "_archive"),
+    *("_carls", "context"),
     *("candidate_sampling_ops", "dynamic_embedding_ops", "io_ops", "kbs_server_helper_pybind"),
     *("_converting", "_moved", "_quick_command", "__main__"),
 ]

@@ -6,6 +6,7 @@ the few functions that know. Each wrapper only passes the call on unless a table
 Importing this checks the functions and classes, so a release that moves one fails here.
 """
 
+import contextlib
 import functools
 import inspect
 import pkgutil
@@ -145,6 +146,10 @@ error_of_code = _find(f"{_TF}.framework.errors_impl:exception_type_from_error_co
 save_context = _find(f"{_TF}.saved_model.save_context:save_context")
 register_checkpoint_saver = _find(f"{_TF}.saved_model.registration:register_checkpoint_saver")
 _find(f"{_TF}.saved_model.registration:validate_restore_function")
+TensorProto = _find("tensorflow.core.framework.tensor_pb2:TensorProto")
+with_constants = _find(f"{_TF}.framework.convert_to_constants:convert_variables_to_constants_v2")
+pruned = _find(f"{_TF}.framework.graph_util_impl:extract_sub_graph.__wrapped__")
+_op_callbacks = _find(f"{_TF}.framework.op_callbacks")
 # Our code branches on no tensor, and AutoGraph would take seconds to convert it.
 _autograph = _find(f"{_TF}.autograph.core.config")
 _autograph.CONVERSION_RULES += (_find(f"{_autograph.__name__}:DoNotConvert")("carls_ops"),)
@@ -244,6 +249,21 @@ def calling_layers() -> Iterator[keras.Layer]:
     for scope in reversed(_keras_state("name_scope_stack") or ()):
         if isinstance(scope.caller, keras.Layer):
             yield scope.caller
+
+
+@contextlib.contextmanager
+def noting_layers(layer_of: dict[str, str]) -> Iterator[None]:
+    """Returns a block that notes the layer which makes each op of a graph, by their names."""
+
+    def note(*_: Any, op_name: str | None = None, graph: Any = None) -> None:
+        if op_name and (layer := next(calling_layers(), None)):
+            layer_of.setdefault(op_name, layer.name)
+
+    _op_callbacks.add_op_callback(note)
+    try:
+        yield
+    finally:
+        _op_callbacks.remove_op_callback(note)
 
 
 def all_layers(layer: keras.Layer) -> list[keras.Layer]:

@@ -1,6 +1,8 @@
 """Which step of `fit`, `evaluate` or `predict` is running. Keras does not tell a layer."""
 
 import contextvars
+import threading
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,6 +18,12 @@ class Step(NamedTuple):
 
 
 _step: contextvars.ContextVar[Step | None] = contextvars.ContextVar("step", default=None)
+_locks: "weakref.WeakKeyDictionary[keras.Model, threading.RLock]" = weakref.WeakKeyDictionary()
+
+
+def lock_of(model: keras.Model) -> "threading.RLock":
+    """Returns what is held during each step of its training."""
+    return _locks.setdefault(model, threading.RLock())
 
 
 def running() -> Step | None:
@@ -32,4 +40,10 @@ def _make_function(
         with setting(_step, step):
             return step_function(data)
 
-    return proceed(model, run)
+    function, lock = proceed(model, run), lock_of(model)
+
+    def train(*arguments: Any) -> Any:
+        with lock:
+            return function(*arguments)
+
+    return train if step.trains else function

@@ -43,7 +43,7 @@ def _inputs_behind(keys: keras.KerasTensor) -> Iterator[keras.layers.InputLayer]
         waiting += [parent for parent in parents if is_cast or parent.dtype == tensor.dtype]
 
 
-def _paddings_of(model: keras.Model) -> list[Padding | None]:
+def paddings_of(model: keras.Model) -> list[Padding | None]:
     """Returns one for each input of a Functional model."""
     if model not in _searched:
         _searched.add(model)
@@ -54,7 +54,7 @@ def _paddings_of(model: keras.Model) -> list[Padding | None]:
                 for keys in (own for own in given if own.dtype.startswith("int")):
                     mark(keys, table.padding_key, overwrite=False)
             if inner := internals.functional_of(operation):
-                for keys, padding in zip(given, _paddings_of(inner), strict=False):
+                for keys, padding in zip(given, paddings_of(inner), strict=False):
                     if padding is not None:
                         mark(keys, padding)
     origins = (internals.origin_of(tensor)[0] for tensor in model.inputs)
@@ -66,7 +66,7 @@ def _convert(proceed: Callable[..., Any], model: keras.Model, flat_inputs: list[
     flat_inputs = [
         data if padding is None or data is None else _as_keys(data, wanted, padding)
         for data, wanted, padding in zip(
-            flat_inputs, model.inputs, _paddings_of(model), strict=False
+            flat_inputs, model.inputs, paddings_of(model), strict=False
         )
     ]
     return proceed(model, flat_inputs)
@@ -77,7 +77,7 @@ def _build(proceed: Callable[..., Any], model: keras.Sequential, input_shape: An
     """A Sequential would cast floats to its input's dtype even before `_convert` sees them."""
     result = proceed(model, input_shape)
     inner = internals.functional_of(model)
-    if inner and any(padding is not None for padding in _paddings_of(inner)):
+    if inner and any(padding is not None for padding in paddings_of(inner)):
         model.autocast = False
     return result
 

@@ -1,0 +1,1 @@
+"""Turns what a model has beside its tables into the parts of an archive's version."""
