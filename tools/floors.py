@@ -2,7 +2,7 @@
 
 # TensorFlow admits NumPy 1.26, but crashes on it.
 OF_LITE = [
-    "aiohttp>=3.13.3",
+    "httptools>=0.6.4",
     "numpy>=2.0",
     "obstore>=0.8.2",
     "onnxruntime>=1.22",

@@ -21,4 +21,5 @@ echo "Testing on ${oldest[*]}"
 # Local tables are enough, since the stores differ only below Python.
 left_out="remote or sharded or gigabytes or gensim or cannot_be_imported"
 PYTHONPATH=$PWD "$environment/bin/python" -m pytest --quiet -k "not ($left_out)" "$@" \
-  tests/test_{layers,features,export,named_tables,keys,vector_files,http}.py tests/lite/test_http.py
+  tests/test_{layers,features,export,named_tables,keys,vector_files,http,endpoints}.py \
+  tests/lite/test_{http,buckets}.py

@@ -1,4 +1,4 @@
-"""The calls of a table or a model, in JSON. They run on the workers' threads."""
+"""The calls of a table or a model, in JSON."""
 
 import contextlib
 import functools
@@ -41,6 +41,7 @@ class Call:
             view.cancel()
 
     def answer(self, name: str, route: str, body: bytes) -> bytes:
+        self._check()
         fields = {} if route == "tables" else _parsed(body)
 
         def read() -> Any:

@@ -4,7 +4,7 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator
 
-BODY_BYTES = 8 << 20
+HEAD_BYTES, BODY_BYTES = 64 << 10, 8 << 20
 # The keys of a search, or the values of a lookup.
 REPLY_NUMBERS = 1 << 20
 # For a body to arrive, and for the client to take the reply.
@@ -15,11 +15,9 @@ IDLE_SECONDS = 620.0
 # For the calls under way when the server stops.
 GRACE_SECONDS = 3.0
 CONNECTIONS = 4096
-WORKERS = 64
-# For the requests with more than FREE_BYTES, which so cannot take all workers or much of the GIL.
-LARGE_WORKERS = 2
-# Those that a worker has, and those that wait for one.
 CALLS = 512
+# Of those, so many with more than FREE_BYTES run at once. Each takes the GIL for milliseconds.
+LARGE_CALLS = 2
 # For all bodies and replies at once. Each request has some bytes free, so small ones still pass.
 SHARED_BYTES = 64 << 20
 FREE_BYTES = 64 << 10

@@ -1,118 +1,128 @@
-"""Runs aiohttp on a thread of its own, and bounds its connections."""
+"""Accepts connections, and bounds their number and their time."""
 
-import asyncio
 import contextlib
-import logging
 import resource
+import select
 import socket
+import ssl
 import threading
+import time
 from collections.abc import Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
-
-from aiohttp import web
 
 from carls_lite import _server_files
 from carls_lite._errors import with_code
 from carls_lite._http import limits
+from carls_lite._http.connection import Connection
 from carls_lite._http.door import Door
 from carls_lite._http.host import Host
 from carls_lite._http.routes import Routes
 
-# aiohttp would log a traceback for each request that is not HTTP.
-_unheard = logging.Logger("carls_ops.http", logging.CRITICAL)
+_WATCH_EVERY_SECONDS = 0.05
 
 
-class _Server(web.Server):
-    """Drops the connections that wait too long for a request, or longest if there are too many."""
-
-    def __init__(self, routes: Routes) -> None:
-        super().__init__(self._handle, handler_cancellation=True, access_log=None, logger=_unheard)
-        self._routes = routes
-        self._transports: dict[Any, asyncio.Transport] = {}
-        self._idle: dict[Any, asyncio.TimerHandle] = {}
+class _Listener:
+    def __init__(
+        self, listening: socket.socket, tls: ssl.SSLContext | None, routes: Routes
+    ) -> None:
+        self._listening, self._tls, self._routes = listening, tls, routes
+        # Also keeps a socket from being closed, and its number from being reused, during a look.
+        self._lock = threading.Lock()
+        self._threads: dict[Connection, threading.Thread] = {}
         # The log and gRPC need file descriptors too.
         self._most = min(limits.CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
+        self.is_stopping = False
 
-    def connection_made(self, handler: Any, transport: asyncio.Transport) -> None:
-        super().connection_made(handler, transport)
-        self._transports[handler] = transport
-        self._await_request(handler)
-        if len(self._transports) > self._most:
-            self._drop(next(iter(self._idle)))
+    def run(self) -> None:
+        (arrivals := select.poll()).register(self._listening, select.POLLIN)
+        watch_at = 0.0
+        while not self.is_stopping:
+            if arrivals.poll(1000 * _WATCH_EVERY_SECONDS) and not self.is_stopping:
+                try:
+                    self._accept()
+                except (OSError, RuntimeError):  # Out of descriptors or of threads, for now.
+                    time.sleep(_WATCH_EVERY_SECONDS)
+            if (now := time.monotonic()) > watch_at:
+                watch_at = now + _WATCH_EVERY_SECONDS
+                self._watch(now)
+        self._end_all()
 
-    def connection_lost(self, handler: Any, exc: BaseException | None = None) -> None:
-        super().connection_lost(handler, exc)
-        self._forget(handler)
+    def _accept(self) -> None:
+        client = self._listening.accept()[0]
+        client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if self._tls:
+            client = self._tls.wrap_socket(client, server_side=True, do_handshake_on_connect=False)
+        new = Connection(client)
+        thread = threading.Thread(target=self._serve, args=[new], name="carls http", daemon=True)
+        with self._lock:
+            if len(self._threads) >= self._most:
+                idle = (own for own in self._threads if own.is_idle and not own.is_gone)
+                if (longest := min(idle, key=lambda own: own.deadline, default=None)) is None:
+                    return client.close()
+                longest.give_up()
+                longest.shut()
+            thread.start()
+            self._threads[new] = thread
 
-    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        self._end_wait(request.protocol)
+    def _serve(self, connection: Connection) -> None:
         try:
-            return await self._routes.handle(request)
+            with contextlib.suppress(OSError):
+                self._routes.serve(connection)
         finally:
-            self._await_request(request.protocol)
+            with self._lock:
+                del self._threads[connection]
+                connection.shut()  # A forked child may hold it too.
+                connection.socket.close()
 
-    def _await_request(self, handler: Any) -> None:
-        if handler in self._transports:
-            loop = asyncio.get_running_loop()
-            self._idle[handler] = loop.call_later(limits.IDLE_SECONDS, self._drop, handler)
+    def _watch(self, now: float) -> None:
+        hangups, working = select.poll(), {}
+        with self._lock:
+            for connection in self._threads:
+                if connection.deadline < now:
+                    connection.expire()
+                elif connection.cancel:
+                    hangups.register(connection.socket, select.POLLRDHUP)
+                    working[connection.socket.fileno()] = connection
+            for descriptor, _ in hangups.poll(0):
+                working[descriptor].give_up()
 
-    def _end_wait(self, handler: Any) -> None:
-        if timer := self._idle.pop(handler, None):
-            timer.cancel()
-
-    def _forget(self, handler: Any) -> asyncio.Transport | None:
-        self._end_wait(handler)
-        return self._transports.pop(handler, None)
-
-    def _drop(self, handler: Any) -> None:
-        if transport := self._forget(handler):
-            transport.abort()
+    def _end_all(self) -> None:
+        grace_ends = time.monotonic() + limits.GRACE_SECONDS
+        while True:
+            with self._lock:
+                if not (threads := list(self._threads.values())):
+                    return
+                for connection in self._threads:
+                    if connection.is_idle or time.monotonic() > grace_ends:
+                        connection.give_up()
+                        connection.shut()
+            threads[0].join(_WATCH_EVERY_SECONDS)
 
 
 @contextlib.contextmanager
 def serving(own: Host, host: str, port: int, options: Mapping[str, Any]) -> Iterator[str]:
     """Returns a block in which it serves, with its URL. `options` are those of the gRPC side."""
-    tls: dict[str, Any] = {}
+    tls = None
     if "certificate" in options:
-        context = _server_files.tls_context(options["certificate"], options["private_key"])
-        tls = {"ssl": context, "ssl_handshake_timeout": limits.SLOW_SECONDS}
-    stopping: Future[None] = Future()
-    with (
-        _listening(host, port) as listener,
-        ThreadPoolExecutor(limits.WORKERS, "carls http") as workers,
-        ThreadPoolExecutor(limits.LARGE_WORKERS, "carls http") as large_workers,
-    ):
-        door = Door(host, listener.getsockname()[0], options.get("token"))
-        routes = Routes(own, (workers, large_workers), door)
-
-        async def serve() -> None:
-            http = _Server(routes)
-            loop = asyncio.get_running_loop()
-            accepting = await loop.create_server(http, sock=listener, backlog=256, **tls)
-            await asyncio.wrap_future(stopping)
-            listener.shutdown(socket.SHUT_RDWR)  # Else a forked child would keep the port.
-            accepting.close()
-            http.pre_shutdown()
-            await http.shutdown(limits.GRACE_SECONDS / 2)  # It waits twice.
-
-        name = f"[{host}]" if ":" in host else host
-        url = f"http{'s' * bool(tls)}://{name}:{listener.getsockname()[1]}"
-        thread = threading.Thread(
-            target=asyncio.run, args=[serve()], name="carls http", daemon=True
-        )
-        thread.start()
+        tls = _server_files.tls_context(options["certificate"], options["private_key"])
+    with _listening(host, port) as listening:
+        address, port = listening.getsockname()[:2]
+        listener = _Listener(listening, tls, Routes(own, Door(host, address, options.get("token"))))
+        (thread := threading.Thread(target=listener.run, name="carls http", daemon=True)).start()
         try:
-            yield url
+            yield f"http{'s' * bool(tls)}://{f'[{host}]' if ':' in host else host}:{port}"
         finally:
-            stopping.set_result(None)
+            listener.is_stopping = True
+            listening.shutdown(socket.SHUT_RDWR)  # Else a forked child would keep the port.
             thread.join()
 
 
 def _listening(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family, dualstack_ipv6=host == "::")
+        return socket.create_server(
+            (host, port), family=family, backlog=1024, dualstack_ipv6=host == "::"
+        )
     except OSError as error:
         message = f"Cannot listen for HTTP on port {port} of {host}: {error.strerror}."
         raise with_code("UNAVAILABLE", message) from None

@@ -11,6 +11,9 @@ import orjson
 from carls_lite._http import json_keys
 
 _PIECE_NUMBERS = 2048
+_ENCODER = json.JSONEncoder(
+    separators=(",", ":"), allow_nan=False, default=lambda key: key.decode(errors="surrogateescape")
+)
 
 
 class Lists(list[Any]):
@@ -19,41 +22,48 @@ class Lists(list[Any]):
 
 def text_of(value: Any, check: Callable[[], None]) -> bytes:
     """`check` is called between the pieces, and may raise."""
-    if isinstance(value, dict):
-        fields = (_plain(name) + b":" + text_of(own, check) for name, own in value.items())
-        return b"{" + b",".join(fields) + b"}"
-    if isinstance(value, Lists):
-        return _joined((text_of(own, check) for own in value), len(value) > 64, check)
-    if not isinstance(value, np.ndarray):
-        return _plain(value)
-    if value.dtype == object and value.size and isinstance(value.flat[0], np.ndarray):
-        return text_of(Lists(value), check)
-    if value.size <= _PIECE_NUMBERS:
-        return _of_array(value)
-    step = max(_PIECE_NUMBERS * len(value) // value.size, 1)
-    if step == 1:
-        return _joined((text_of(own, check) for own in value), True, check)
-    pieces = (_of_array(value[at : at + step])[1:-1] for at in range(0, len(value), step))
-    return _joined(pieces, True, check)
-
-
-def _joined(pieces: Iterator[bytes], is_long: bool, check: Callable[[], None]) -> bytes:
-    found = []
-    for piece in pieces:
-        found.append(piece)
-        if is_long:
+    pieces, unbroken = [], 0
+    for piece in _pieces_of(value):
+        pieces.append(piece)
+        if (unbroken := unbroken + len(piece) + 64) > 8 * _PIECE_NUMBERS:
+            unbroken = 0
             check()
             time.sleep(0)  # Gives up the GIL.
-    return b"[" + b",".join(found) + b"]"
+    return b"".join(pieces)
+
+
+def _pieces_of(value: Any) -> Iterator[bytes]:
+    if isinstance(value, dict):
+        for place, (name, own) in enumerate(value.items()):
+            yield (b"," if place else b"{") + _plain(name) + b":"
+            yield from _pieces_of(own)
+        yield b"}" if value else b"{}"
+    elif not isinstance(value, np.ndarray | Lists):
+        yield _plain(value)
+    elif isinstance(value, Lists) or _has_long_rows(value):
+        for place, own in enumerate(value):
+            yield b"," if place else b"["
+            yield from _pieces_of(own)
+        yield b"]" if len(value) else b"[]"
+    elif value.size <= _PIECE_NUMBERS:
+        yield _of_array(value)
+    else:
+        step = _PIECE_NUMBERS * len(value) // value.size
+        for at in range(0, len(value), step):
+            yield (b"," if at else b"[") + _of_array(value[at : at + step])[1:-1]
+        yield b"]"
+
+
+def _has_long_rows(array: np.ndarray) -> bool:
+    """Or ragged ones."""
+    if not (array.ndim and array.size):
+        return False
+    return array.size > _PIECE_NUMBERS * len(array) or isinstance(array.flat[0], np.ndarray)
 
 
 def _plain(value: Any) -> bytes:
     """orjson would refuse the surrogates that stand for bytes."""
-    return json.dumps(value, separators=(",", ":"), allow_nan=False, default=_decoded).encode()
-
-
-def _decoded(key: bytes) -> str:
-    return key.decode(errors="surrogateescape")
+    return _ENCODER.encode(value).encode()
 
 
 def _of_array(array: np.ndarray) -> bytes:

@@ -1,19 +1,17 @@
-"""Answers requests. It runs on the event loop, and leaves all that may be slow to workers."""
+"""Answers requests, each on the thread of its connection."""
 
-import asyncio
 import contextlib
 import json
 import logging
+import ssl
+import threading
 import time
 import urllib.parse
-from collections.abc import Callable, Sequence
-from concurrent.futures import Executor
-
-from aiohttp import web
-from aiohttp.http import HttpProcessingError
+from collections.abc import Callable
 
 from carls_lite._errors import Error
 from carls_lite._http import calls, limits
+from carls_lite._http.connection import Connection, Reply, Request
 from carls_lite._http.door import Door
 from carls_lite._http.host import Host
 from carls_lite._http.limits import Refusal
@@ -34,74 +32,91 @@ _Take = Callable[[int], None]
 
 
 class Routes:
-    """`workers` are those for small requests, and those for large ones."""
-
-    def __init__(self, host: Host, workers: Sequence[Executor], door: Door) -> None:
+    def __init__(self, host: Host, door: Door) -> None:
         self._host = host
         self._metrics = Metrics(host)
-        self._workers = workers
         self._door = door
         self._budget = limits.Budget()
-        self._calls = 0
+        self._calls: set[calls.Call] = set()
+        self._large_calls = threading.Semaphore(limits.LARGE_CALLS)
 
-    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+    def serve(self, connection: Connection) -> None:
+        try:
+            while (request := connection.next_request()) and self._handle(request, connection):
+                pass
+        except Refusal as refusal:
+            if connection.is_idle:  # Else that request has had its reply.
+                connection.send(_refusal_of(refusal), has_body=True, is_last=True)
+
+    def _handle(self, request: Request, connection: Connection) -> bool:
+        """Returns whether the connection goes on."""
         start = time.monotonic()
-        route, name = _route_of(request.rel_url.raw_path)
+        route, name = _route_of(request.path)
         if route in _CALLS:
             self._host.busy_at = start
         with self._budget.account() as take:
-            call, status = calls.Call(self._host, take), _GIVEN_UP
+            call = calls.Call(self._host, take)
             try:
-                response = await self._answer(request, route, name, call, take)
-                status = response.status
+                reply = self._refuse_or_probe(request, route)
+                reply = reply or self._run(call, name, route, request, connection, take)
             except Exception as error:
-                status = (response := _refusal_of(error)).status
-            except asyncio.CancelledError:  # The client has gone.
-                call.cancel()
-                raise
-            finally:
-                self._metrics.note_request(route, status, time.monotonic() - start)
+                connection.is_gone |= isinstance(error, ConnectionError | ssl.SSLError)
+                reply = Reply(_GIVEN_UP, b"", {}) if connection.is_gone else _refusal_of(error)
+            status = _GIVEN_UP if connection.is_gone else reply.status
+            self._metrics.note_request(route, status, time.monotonic() - start)
+            if status == _GIVEN_UP:
+                return False
             if (version := call.version or self._host.version) is not None:
-                response.headers["Carls-Version"] = str(version)
-            if self._host.is_stopping:  # So the client's next request goes elsewhere.
-                response.force_close()
-            await _send(request, response)
-        return response
+                reply = reply._replace(headers=reply.headers | {"Carls-Version": str(version)})
+            # A server that stops sends the client's next request elsewhere.
+            goes_on = request.keeps_alive and not self._host.is_stopping
+            # A body that was refused may be too large, or never come.
+            goes_on &= status == 200 or not (status in (408, 413) or "Expect" in request.headers)
+            connection.send(reply, request.method != "HEAD", not goes_on)
+        return goes_on
 
-    async def _answer(
-        self, request: web.BaseRequest, route: str, name: str, call: calls.Call, take: _Take
-    ) -> web.Response:
+    def _refuse_or_probe(self, request: Request, route: str) -> Reply | None:
+        """Probes and metrics wait for no call, since they matter most under overload."""
         if route not in _PROBES:
             self._door.check(request.headers)
         if route == "other":
             raise Refusal(404, f"There is no {request.path[:200]}. The routes are {_ROUTES}.")
         verbs = ("POST",) if route in _CALLS and route != "tables" else ("GET", "HEAD")
         if request.method not in verbs:
-            response = _refusal_of(Refusal(405, f"This takes {verbs[0]}, not {request.method}."))
-            response.headers["Allow"] = ", ".join(verbs)
-            return response
+            reply = _refusal_of(Refusal(405, f"This takes {verbs[0]}, not {request.method}."))
+            return reply._replace(headers=reply.headers | {"Allow": ", ".join(verbs)})
         if route != "healthz" and (cause := self._host.why_not_ready()):
             is_empty = self._host.version == 0 and route not in ("metrics", "tables")
             if route == "readyz" or is_empty or self._host.server is None:
                 raise Refusal(503, cause)
         if route in _PROBES:
-            return web.Response(body=b"{}", headers=_JSON)
-        # The metrics skip the queue, since they matter most under overload.
+            return Reply(200, b"{}", _JSON)
         if route == "metrics":
-            text = await asyncio.to_thread(self._metrics.text)
-            return web.Response(body=text, headers=_PROMETHEUS)
-        if query := request.query_string:
-            raise Refusal(400, f"The URL has the query {query[:200]!r}, but takes none.")
-        body = await _read_body(request, take)
-        if self._calls >= limits.CALLS:
+            return Reply(200, self._metrics.text(), _PROMETHEUS)
+        if request.query:
+            raise Refusal(400, f"The URL has the query {request.query[:200]!r}, but takes none.")
+        return None
+
+    def _run(
+        self,
+        call: calls.Call,
+        name: str,
+        route: str,
+        request: Request,
+        connection: Connection,
+        take: _Take,
+    ) -> Reply:
+        body = connection.read_body(request, take)
+        if len(self._calls) >= limits.CALLS:
             raise limits.overloaded()
-        self._calls += 1
+        self._calls.add(call)
+        connection.cancel = call.cancel
         try:
-            workers = self._workers[len(body) > limits.FREE_BYTES]
-            reply = await asyncio.wrap_future(workers.submit(call.answer, name, route, body))
+            with self._large_calls if len(body) > limits.FREE_BYTES else contextlib.nullcontext():
+                return Reply(200, call.answer(name, route, body), _JSON)
         finally:
-            self._calls -= 1
-        return web.Response(body=reply, headers=_JSON)
+            connection.cancel = None
+            self._calls.remove(call)
 
 
 def _route_of(path: str) -> tuple[str, str]:
@@ -116,48 +131,7 @@ def _route_of(path: str) -> tuple[str, str]:
     return "other", ""
 
 
-async def _read_body(request: web.BaseRequest, take: _Take) -> bytes:
-    def check(size: int) -> None:
-        if size > limits.BODY_BYTES:
-            raise Refusal(
-                413, f"The body has {size} bytes or more, but may have {limits.BODY_BYTES}."
-            )
-
-    async def read() -> bytes:
-        body = bytearray()
-        while chunk := await request.content.readany():
-            check(len(body) + len(chunk))
-            take(len(chunk))
-            body += chunk
-        return bytes(body)
-
-    check(request.content_length or 0)
-    if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
-        request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-    try:
-        if request.content.is_eof():
-            return await read()
-        return await asyncio.wait_for(read(), limits.SLOW_SECONDS)
-    except asyncio.TimeoutError:
-        raise Refusal(408, f"The body did not arrive within {limits.SLOW_SECONDS:g} s.") from None
-    except (HttpProcessingError, web.RequestPayloadError, ConnectionError) as error:
-        raise Refusal(400, f"The body cannot be read: {error}") from None
-
-
-async def _send(request: web.BaseRequest, response: web.Response) -> None:
-    """Waits for the client here, so that the reply's bytes stay counted."""
-    if (transport := request.transport) is None:
-        return
-    deadline = asyncio.get_running_loop().call_later(limits.SLOW_SECONDS, transport.abort)
-    try:
-        with contextlib.suppress(ConnectionError):
-            await response.prepare(request)
-            await response.write_eof()
-    finally:
-        deadline.cancel()
-
-
-def _refusal_of(error: Exception) -> web.Response:
+def _refusal_of(error: Exception) -> Reply:
     if isinstance(error, Refusal):
         status = error.status
     elif isinstance(error, Error):
@@ -167,7 +141,4 @@ def _refusal_of(error: Exception) -> web.Response:
     if status == 500:
         _log.error("A request over HTTP failed.", exc_info=error)
     headers = _JSON | _HEADERS_OF_STATUS.get(status, {})
-    response = web.Response(text=json.dumps({"error": str(error)}), status=status, headers=headers)
-    if status in (408, 413):
-        response.force_close()
-    return response
+    return Reply(status, json.dumps({"error": str(error)}).encode(), headers)

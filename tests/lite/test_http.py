@@ -1,9 +1,12 @@
 """JSON and metrics over HTTP."""
 
 import http.client
+import json
+import re
 import socket
 import ssl
 import threading
+import time
 import urllib.parse
 from concurrent.futures import ThreadPoolExecutor
 
@@ -174,6 +177,41 @@ def test_a_bad_request_gets_a_clear_refusal(server):
         with send(server, data) as connection:
             assert connection.recv(99).split()[1] == status
     assert ask(server, top_k, SEARCH)[0] == 200
+
+
+def test_the_ways_in_which_clients_send(server):
+    body = json.dumps(SEARCH).encode()
+    plain, start = head(len(body)) + body, head(0).partition(b"Content")[0]
+    chunks = b"Transfer-Encoding: chunked\r\n\r\n3\r\n%s\r\n%x\r\n%s\r\n0\r\n\r\n"
+    chunks %= body[:3], len(body) - 3, body[3:]
+    offer = b"Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\n"
+    requests = [
+        (plain, 200),
+        (start + chunks, 200),
+        (start + offer + plain.removeprefix(start), 200),
+        (start + offer + chunks, 200),
+        (plain.replace(b"top_k", b"top_j"), 404),
+        (plain.replace(b"POST ", b"POST http://localhost"), 200),
+        (plain.replace(b"HTTP/1.1", b"HTTP/1.0"), 200),
+    ]
+    everything = b"".join(request for request, _ in requests)
+    for size in (len(everything), 7):
+        with send(server, b"") as connection, connection.makefile("rb") as replies:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            for at in range(0, len(everything), size):
+                connection.sendall(everything[at : at + size])
+                time.sleep(0.0005)
+            found = re.findall(rb"HTTP/1.1 (\d+)", text := replies.read())
+        assert list(map(int, found)) == [status for _, status in requests]
+        assert text.count(b'{"keys":[["tea"]],"scores":[[4.0]]}') == 6
+    with send(
+        server, start + b"Expect: 100-continue\r\n" + head(len(body))[len(start) :]
+    ) as waiting:
+        assert waiting.recv(99).split()[1] == b"100"
+        waiting.sendall(body)
+        assert waiting.recv(99).split()[1] == b"200"
+    with send(server, start + b"Cookie: " + b"a" * 200_000) as endless:
+        assert endless.recv(99).split()[1] == b"431"
 
 
 def test_slow_clients_are_cut_off_and_harm_no_other(server, monkeypatch):

@@ -126,7 +126,15 @@ def test_an_archive_is_written_and_opened_without_the_heavy_libraries(tmp_path):
         carls_lite.open(sys.argv[1])
         print(*sys.modules)
         """
-    heavy = {"tensorflow", "carls_ops", "google.protobuf", "aiohttp", "pandas", "tqdm"}
+    heavy = {
+        "tensorflow",
+        "carls_ops",
+        "google.protobuf",
+        "obstore",
+        "onnxruntime",
+        "pandas",
+        "tqdm",
+    }
     assert not heavy & set(run_code(code, tmp_path).split())
 
 

@@ -235,15 +235,16 @@ def test_metrics_count_what_was_not_found_across_versions(tmp_path):
 
 def test_a_request_whose_client_gives_up_is_counted(tmp_path, monkeypatch):
     Writer(tmp_path).save()
-    begun, go = threading.Event(), threading.Event()
-    monkeypatch.setattr(calls.Call, "answer", lambda *_: begun.set() or go.wait(60))
+    begun = threading.Event()
+    monkeypatch.setattr(
+        calls.Call, "answer", lambda call, *_: begun.set() or wait_until(lambda: call._cancelled)
+    )
     with following(tmp_path) as server:
         connection = http.client.HTTPConnection(server.http_url.partition("//")[2])
         connection.request("POST", LOOKUP[0], json.dumps(LOOKUP[1]))
         assert begun.wait(60)
         connection.close()
         wait_until(lambda: ("carls_http_requests_total", "lookup", "499") in metrics(server))
-        go.set()
 
 
 def test_floats_have_the_digits_of_a_float32_also_in_a_large_reply(tmp_path):
