@@ -111,7 +111,9 @@ def http(folder: Path) -> Iterator[tuple[str, dict[str, float]]]:
 
 def run(output: Path, only: str) -> dict[str, Any]:
     results = {}
-    for part in (part for part in (start, load, http, *disturbances.PARTS) if only in part.__name__):
+    for part in (
+        part for part in (start, load, http, *disturbances.PARTS) if only in part.__name__
+    ):
         with tempfile.TemporaryDirectory(dir=output) as folder:
             for name, figures in part(Path(folder)):
                 results[title := f"{part.__name__}: {name}"] = figures

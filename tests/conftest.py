@@ -19,6 +19,7 @@ def pytest_addoption(parser):
     parser.addoption("--ps-tasks", action="store_true", help="put the shards on real ps processes")
     parser.addoption("--every-case", action="store_true", help="repeat all cases on every store")
     parser.addoption("--kills", type=int, default=8, help="of servers; half as many of writers")
+    parser.addoption("--publishes", type=int, default=14, help="that two replicas go through")
     parser.addoption("--server-command", help="another installation's carls-ops, to start servers")
 
 

@@ -65,7 +65,7 @@ class Run:
         self.client = self.passes = 0
         self.log = []
         self.recalls = []  # What share of the best keys each approximate search found.
-        self.archive = carls.Archive(f"{directory}/archive")
+        self.archive = carls.Archive(f"{directory}/archive", keep=2)
         self.lite = None  # It follows the archive.
         self.last_save = None  # What to restore from, and the model as it was then.
         self.before_step = None  # The model before a clipped step that is yet to be compared.
@@ -508,6 +508,10 @@ class Run:
     @action(1)
     def save_a_version(self):
         self.archive.save({"t": self.table}, replace=True)  # It may be a new table by now.
+        if (number := self.archive.versions()[-1]) % 2 == 0:
+            self.archive.compact()
+        if number % 3 == 1:
+            self.archive.label("kept")
         self.compare()
         restored = self.new_clients(Client, len(self.log))[0].table
         self.archive.restore({"t": restored})
