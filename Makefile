@@ -88,11 +88,11 @@ $(VENV)-lite/ready:
 	$(VENV)-lite/bin/python -m pip install --quiet --root-user-action ignore --group lite
 	@touch $@
 
-# The tests' S3 server. Without micromamba, they take `weed` from the PATH, or else are skipped.
+# The tests' S3 server and its backups. Without micromamba, they look on the PATH, or are skipped.
 export WEED ?= $(abspath $(VENV)-s3/bin/weed)
 $(VENV)-s3/ready:
 	micromamba create --quiet --yes --prefix $(abspath $(VENV)-s3) --override-channels \
-	  --channel conda-forge 'seaweedfs>=4.18'
+	  --channel conda-forge 'seaweedfs>=4.18' rclone
 	@touch $@
 
 $(VENV)-fbgemm/ready:

@@ -43,7 +43,7 @@ def test_a_trainer_reads_a_follower_but_cannot_write_to_it(tmp_path):
     archive.save(table)
     with carls.Server(follow=tmp_path / "archive") as server:
         reader = carls.Table.connect(server.address, "t")
-        table.scale_counts(0.5)  # The next version is a whole one.
+        table.scale_counts(0.5)
         table.remove(["tea"])
         archive.save(table)
         wait_until(lambda: len(reader) == 1)
