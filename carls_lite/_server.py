@@ -174,7 +174,7 @@ def _mirror_of(follow: _Path, at: int | str | None, tags: Mapping[str, _Path]) -
 def _follow(mirror: Mirror, server: Any, every: float | None, polls: contextlib.ExitStack) -> None:
     mirror.server = server
     if not mirror.served.number:
-        _log.warning("%s has no version yet, so there is no table.", mirror.directory.path)
+        _log.warning("%s has no version to serve yet, so there is no table.", mirror.directory.path)
         server.set_healthy(False)
     is_far = mirror.directory.folder.is_spooled
     every = every or (_FOLLOW_BUCKET_EVERY_SECONDS if is_far else _FOLLOW_EVERY_SECONDS)

@@ -95,10 +95,13 @@ class ArchiveOf(Generic[_Table]):
             version: A number or a label. By default it is the latest.
         """
         with self._call():
-            (given, receiver), latest = self._unpacked(model), self._directory.latest()
-            restorer = Restorer(self._directory, given, self._optimizer_state, receiver)
-            restorer.go_to(version)
-            descent.tell_other_clients(self._directory, given.values())
+            return self._restore(*self._unpacked(model), version)
+
+    def _restore(self, given: Tables, receiver: Receiver | None, version: int | str | None) -> int:
+        latest = self._directory.latest()
+        restorer = Restorer(self._directory, given, self._optimizer_state, receiver)
+        restorer.go_to(version)
+        descent.tell_other_clients(self._directory, given.values())
         self._known, self._last_saved = restorer.version if version is None else latest, set()
         return restorer.version
 
@@ -339,7 +342,7 @@ class ArchiveOf(Generic[_Table]):
 def _remedies(others: Collection[str]) -> str:
     return (
         "Nothing was saved. To go on from the archive, call archive.restore(tables) before "
-        f"training. {_starting_anew(others)}"
+        f"training, with any endpoints= of this save. {_starting_anew(others)}"
     )
 
 

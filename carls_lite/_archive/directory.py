@@ -121,7 +121,9 @@ class Directory:
         except NotFoundError:
             return 0
         if not re.fullmatch(rb"[1-9][0-9]{0,17}\s*", text):
-            raise DataLossError(f"{self.path}/{_LABELS}/{name} is damaged: it holds no number.")
+            raise DataLossError(
+                f"{self.path}/{_LABELS}/{name} holds no number. Set that label, or delete the file."
+            )
         return int(text)
 
     def resolve(self, version: int | str) -> int:

@@ -64,7 +64,7 @@ class Follower:
 
     def _take_earlier(self) -> bool:
         """Takes the newest whole version before the latest, if that is newer than its own."""
-        with contextlib.suppress(OSError, ValueError):
+        with contextlib.suppress(Exception):  # The caller reports the latest's fault.
             for number in reversed(self._directory.numbers() if self._wanted is None else []):
                 if self._held[0] < number < self._latest[0]:
                     with contextlib.suppress(DataLossError):

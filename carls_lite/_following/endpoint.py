@@ -109,7 +109,8 @@ class Run:
     def _search(self, step: Step, k: Any = None, filters: dict[str, Any] | None = None) -> Any:
         queries, given = self._values[step["queries"]], dict(filters or {})
         for name, source in step["filters"].items():
-            given[name] = inputs.joined(name, self._values[source], given.get(name))
+            if source in self._values:  # Else it is an optional input that was left out.
+                given[name] = inputs.joined(name, self._values[source], given.get(name))
         k = inputs.count("k", step["k"] if k is None else k)
         self._reserve(math.prod(queries.shape[:-1]) * k)
         options = {name: step[name] for name in ("similarity", "recall", "fallback")}

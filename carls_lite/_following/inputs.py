@@ -17,15 +17,17 @@ def read(given: Any, specs: dict[str, Spec], reserve: Callable[[int], None]) -> 
     """Returns each input by its value's name in the plan."""
     if not isinstance(given, dict):
         raise _checks.wrong_type("inputs", given, f"an object with the fields {list(specs)}")
-    if given.keys() != specs.keys():
+    if given.keys() - specs.keys() or not all(
+        specs[own]["optional"] for own in specs - given.keys()
+    ):
         names = [name[:80] for name in given][:50]
         raise ValueError(f"inputs has the fields {names}, but the model takes {list(specs)}.")
     values = {}
-    for name, spec in specs.items():
-        label, batch = f"inputs.{name}", given[name]
+    for name in (names := [own for own in specs if own in given]):
+        label, spec, batch = f"inputs.{name}", specs[name], given[name]
         if not (isinstance(batch, list) and batch):
             raise _checks.wrong_type(label, batch, "a list with an entry for each example")
-        if len(batch) != len(given[first := next(iter(specs))]):
+        if len(batch) != len(given[first := names[0]]):
             raise ValueError(
                 f"{label} has {len(batch)} examples, but inputs.{first} has {len(given[first])}."
             )

@@ -115,7 +115,7 @@ class Mirror(Replicas):
         for name, view in new.items():
             _build_index(view, old.get(name), served)
             if name in self.tag_files:
-                self.tag_files[name].attach(view)
+                self.tag_files[name].attach(view, old.get(name))
         self._held = {}
         with self.switches.switch():
             if self.server:

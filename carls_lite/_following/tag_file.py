@@ -7,6 +7,7 @@ import sys
 import tempfile
 import threading
 import time
+from pathlib import Path
 from typing import Any
 
 from carls_lite._errors import Error
@@ -33,16 +34,15 @@ class TagFile:
         self._stamp: object = None
         self._complaint = ""
 
-    def attach(self, view: Any) -> None:
+    def attach(self, view: Any, served: Any) -> None:
         """Raises if there is no good file yet: filters without its tags would pass too much."""
         with self._lock:
             while view.padding_key not in self._tags:
                 stamp = self._folder.stamp(self._name)
-                if (tags := self._read(stamp, [view.padding_key])) is not None:
+                if (tags := self._read([view.padding_key])) is not None:
                     self._stamp, self._tags = self._stamp or stamp, self._tags | tags
             view.borrow_tags(self._tags[view.padding_key])
-            # Any but the first belongs to a switch that has failed.
-            self._views = [*self._views[:1], view]
+            self._views = [view] if served is None else [served, view]
 
     def detach(self, view: Any) -> None:
         with self._lock:
@@ -55,7 +55,7 @@ class TagFile:
             paddings = list({view.padding_key for view in list(self._views)})
             if not paddings or (stamp := self._folder.stamp(self._name)) == self._stamp:
                 return
-            if (tags := self._read(stamp, paddings)) is not None:
+            if (tags := self._read(paddings)) is not None:
                 self._take(stamp, tags)
         except (OSError, ValueError) as error:
             if isinstance(error, ValueError):  # Trying that file again would not help.
@@ -76,37 +76,34 @@ class TagFile:
             own.retire()
         _log.info("Serving the tags of %s.", self.path)
 
-    def _read(self, stamp: object, paddings: list[bytes | int]) -> dict[bytes | int, Any] | None:
-        """Returns `None` if the file has changed meanwhile."""
-        settled_at = time.monotonic() + _SETTLING_SECONDS
-        try:
-            with self._folder.spooling():
-                source = self._folder.to_read(self._name)
-                tags = {padding: _table_of(source, padding) for padding in paddings}
-        except ValueError:
-            if self._is_still(stamp, settled_at):
-                raise
-            return None
-        return tags if self._is_still(stamp, settled_at) else None
-
-    def _is_still(self, stamp: object, when: float) -> bool:
-        time.sleep(max(when - time.monotonic(), 0))
-        return self._folder.stamp(self._name) == stamp
+    def _read(self, paddings: list[bytes | int]) -> dict[bytes | int, Any] | None:
+        """Returns `None` while the file is being written. One that is replaced meanwhile counts."""
+        if self._folder.is_spooled:
+            data = self._folder.read(self._name)
+        else:
+            with open(self._folder.path_of(self._name), "rb") as file:
+                before, data = os.fstat(file.fileno()), file.read()
+                time.sleep(_SETTLING_SECONDS)
+                after = os.fstat(file.fileno())
+            if (before.st_size, before.st_mtime_ns) != (after.st_size, after.st_mtime_ns):
+                return None
+        return {padding: _table_of(self.path, data, padding) for padding in paddings}
 
 
-def _table_of(source: bytes, padding: bytes | int) -> Any:
+def _table_of(path: str, data: bytes, padding: bytes | int) -> Any:
     """Another process reads the file, since a million lines would hold the GIL for seconds."""
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "CARLS_NUM_THREADS": "1"}
     with tempfile.TemporaryDirectory(prefix="carls-") as folder:
-        target = f"{folder}/tags.carls"
-        arguments = os.fsdecode(source), target, repr(padding)
+        source, target = f"{folder}/copy{Path(path).suffix}", f"{folder}/tags.carls"
+        Path(source).write_bytes(data)
+        arguments = source, target, repr(padding)
         command = [sys.executable, "-m", "carls_lite._following.tag_reader", *arguments]
         result = subprocess.run(command, capture_output=True, env=environment)
         cause = result.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         if result.returncode == os.EX_DATAERR:
-            raise ValueError(cause)
+            raise ValueError(f"{path} cannot be read: {cause}.")
         if result.returncode:
-            raise Error(f"The reader of {arguments[0]} ended with {result.returncode}. {cause}")
+            raise Error(f"The reader of {path} ended with {result.returncode}. {cause}")
         kernels.spare_threads(True)
         try:
             return kernels.View.of_save(os.fsencode(target))

@@ -17,8 +17,9 @@ import webencodings
 
 from carls_lite._table import Table
 
-# A column with gaps comes out of pandas as floats.
-_WHOLE_NUMBER = re.compile(r"([-+]?[0-9]{1,20})(?:[.,]0*)?")
+# A column with gaps comes out of pandas as floats. But 17.000 may mean thousands.
+_WHOLE_NUMBER = re.compile(r"([-+]?[0-9]{1,20})(?:[.,](?!000$)0*)?")
+_SEPARATORS = ",;\t|"
 _MOST_TITLE_LINES = 20
 Pairs = Iterator[tuple[int, Any, Any]]  # Each after the number of its row.
 
@@ -34,9 +35,10 @@ def _places_in(header: list[str]) -> tuple[int, int] | None:
 
 def _of_text(path: str) -> Pairs:
     text = webencodings.decode(Path(path).read_bytes(), "utf-8", errors="strict")[0]
-    lines = io.StringIO(text, newline="")
+    # Files that were joined repeat their byte order mark, and their header.
+    lines = io.StringIO(text.replace("\n\ufeff", "\n"), newline="")
     for skipped, line in zip(range(1, _MOST_TITLE_LINES + 1), lines, strict=False):
-        for delimiter in ",;\t|":
+        for delimiter in _SEPARATORS:
             header = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
             if places := _places_in(header):
                 rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
@@ -52,9 +54,15 @@ def _of_rows(rows: Any, header: list[str], places: tuple[int, int], skipped: int
                 f"line {skipped + rows.line_num} has {len(row)} cells, but the header has {width}. "
                 "Give each tag a line, and quote a cell that holds the separator"
             )
-        # Files that were joined repeat their header.
-        if len(row) >= needed and (row[key].lower(), row[tag].lower()) != ("key", "tag"):
-            yield skipped + rows.line_num, row[key].strip(), row[tag].strip()
+        if len(row) == 1 and not set(row[0]).isdisjoint(_SEPARATORS):
+            raise ValueError(
+                f"line {skipped + rows.line_num} is the one cell {row[0][:60]!r}. Separate its "
+                "cells as in the header"
+            )
+        if len(row) >= needed:
+            pair = row[key].strip(), row[tag].strip()
+            if (pair[0].lower(), pair[1].lower()) != ("key", "tag"):
+                yield skipped + rows.line_num, *pair
 
 
 def _of_parquet(path: str) -> Pairs:
@@ -104,7 +112,6 @@ if __name__ == "__main__":
     try:
         tagged = read(source, ast.literal_eval(padding_key))
     except (ValueError, TypeError, csv.Error) as error:
-        problem = " ".join(str(error).split()).rstrip(".")
-        print(f"{source} cannot be read: {problem}.", file=sys.stderr)
+        print(" ".join(str(error).split()).rstrip("."), file=sys.stderr)
         sys.exit(os.EX_DATAERR)
     tagged.save(target)

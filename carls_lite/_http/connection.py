@@ -96,7 +96,7 @@ class Connection:
         self.deadline = time.monotonic() + limits.IDLE_SECONDS
         # While a request is worked on: what ends that work.
         self.cancel: Callable[[], None] | None = None
-        self.is_gone = self._is_late = self._in_body = False
+        self.is_gone = self.is_garbled = self._is_late = self._in_body = False
         self._parser = _Parser()
 
     def expire(self) -> None:
@@ -172,7 +172,9 @@ class Connection:
             if not (data := self.socket.recv(1 << 16)):
                 return False
             most_bytes -= len(data)
+            self.is_garbled = True  # Unless the parser takes it.
             self._parser.feed(data)
+            self.is_garbled = False
         return True
 
 

@@ -1,6 +1,7 @@
 """Accepts connections, and bounds their number and their time."""
 
 import contextlib
+import errno
 import resource
 import select
 import socket
@@ -19,6 +20,8 @@ from carls_lite._http.host import Host
 from carls_lite._http.routes import Routes
 
 _WATCH_EVERY_SECONDS = 0.05
+# After any other failure to accept, it is out of descriptors or of threads for now.
+_CLIENTS_FAULTS = errno.ECONNABORTED, errno.ECONNRESET, errno.ENOTCONN
 
 
 class _Listener:
@@ -40,8 +43,9 @@ class _Listener:
             if arrivals.poll(1000 * _WATCH_EVERY_SECONDS) and not self.is_stopping:
                 try:
                     self._accept()
-                except (OSError, RuntimeError):  # Out of descriptors or of threads, for now.
-                    time.sleep(_WATCH_EVERY_SECONDS)
+                except (OSError, RuntimeError) as error:
+                    if getattr(error, "errno", None) not in _CLIENTS_FAULTS:
+                        time.sleep(_WATCH_EVERY_SECONDS)
             if (now := time.monotonic()) > watch_at:
                 watch_at = now + _WATCH_EVERY_SECONDS
                 self._watch(now)

@@ -70,6 +70,7 @@ class Routes:
                 reply = reply._replace(headers=reply.headers | {"Carls-Version": str(version)})
             # A server that stops sends the client's next request elsewhere.
             goes_on = request.keeps_alive and not self._host.is_stopping
+            goes_on &= not connection.is_garbled
             # A body that was refused may be too large, or never come.
             goes_on &= status == 200 or not (status in (408, 413) or "Expect" in request.headers)
             connection.send(reply, request.method != "HEAD", not goes_on)

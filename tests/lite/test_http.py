@@ -210,6 +210,8 @@ def test_the_ways_in_which_clients_send(server):
         assert waiting.recv(99).split()[1] == b"100"
         waiting.sendall(body)
         assert waiting.recv(99).split()[1] == b"200"
+    with send(server, start + chunks.replace(b"3\r", b"z\r", 1)) as garbled:
+        assert b"Connection: close" in garbled.recv(999)
     with send(server, start + b"Cookie: " + b"a" * 200_000) as endless:
         assert endless.recv(99).split()[1] == b"431"
 
@@ -298,7 +300,7 @@ def test_a_follower_mirrors_its_archive_and_takes_no_writes(tmp_path, caplog):
         wait_until(lambda: metrics(server)["carls_followed_version",] == version)
 
     with Server(follow=tmp_path / "archive", http_port=0) as server:
-        assert "has no version yet" in caplog.text
+        assert "has no version to serve yet" in caplog.text
         publish({"t": table, "old": Table(3)})
         lite = carls_lite.connect(server.address, "t")
         table.assign(["jam"], [[2, 0]])

@@ -91,7 +91,7 @@ def test_a_damaged_label_drops_no_version(tmp_path, caplog):
     writer.archive.label("stable")
     (tmp_path / "labels/stable").write_text("")
     assert writer.save().archive.versions() == [1, 2]
-    assert "labels/stable is damaged" in caplog.text
+    assert "labels/stable holds no number" in caplog.text
     assert writer.archive.label("stable") == 2
 
 

@@ -5,7 +5,7 @@ import pytest
 
 import carls_lite
 from carls_lite import Archive, Table, _cli
-from carls_lite._following import tag_reader
+from carls_lite._following import tag_file, tag_reader
 from carls_lite._server import Server
 
 from .helpers import (
@@ -34,6 +34,7 @@ def tags_in(path, padding=b""):
         CLEAN.encode(),
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
         CLEAN.replace("\n", "\r").encode(),
+        CLEAN.encode("utf-8-sig") * 2,
         "KEY\tTag\r\n007\tin stock\r\ncafé\tin stock\r\n007\tde, at".encode("utf-16"),
         "sep=;\nStock\n\ntag;n;key;\nin stock;1;007;\n;;;\nin stock;2;café\nde, at;;007".encode(),
         f'key , tag\n007, in stock \n{CLEAN}007, "de, at"\nnone,\nTotal\n'.encode(),
@@ -65,6 +66,9 @@ def test_parquet(tmp_path):
         (b"key,tag,tag\n7,a,b\n", "key and tag once each"),
         (b"key,tag\n7,a\n8,a,b\n", "line 3 has 3 cells"),
         (b"key,tag\n1.23457E+12,a\n", r"row 2 has the key '1.23457E\+12'"),
+        (b"key;tag\n12.000;a\n", "row 2 has the key '12.000'"),
+        (b"key;tag\n7,a\n", "line 2 is the one cell '7,a'"),
+        (b'key,tag\n"7,a"\n', "line 2 is the one cell '7,a'"),
         (b"key,tag\n7,caf\xe9\n", "can't decode byte 0xe9"),
         (b'key,tag\n7,"cut sho', "unexpected end of data"),
     ],
@@ -113,6 +117,31 @@ def test_they_outlast_versions_and_bad_files_and_make_no_row(tmp_path, caplog):
         archive.label("live", 1)
         wait_until(lambda: version_of(server) == 1)
         assert stocked() == ["tea", "oil"]
+
+
+def test_a_file_is_taken_though_it_is_replaced_during_every_read(tmp_path, monkeypatch):
+    Archive(tmp_path / "a").save(table_of([[1], [2]], ["tea", "jam"], name="t"))
+    file, read, next_key = tmp_path / "tags.csv", tag_file._table_of, ["tea"]
+
+    def replace_and_read(*arguments):
+        replace_file(file, f"key,tag\n{next_key[0]},in\n")
+        return read(*arguments)
+
+    monkeypatch.setattr(tag_file, "_table_of", replace_and_read)
+    file.write_text("key,tag\ntea,in\n")
+    with Server(follow=tmp_path / "a", tags={"t": file}) as server:
+        remote, next_key[0] = carls_lite.connect(server.address, "t"), "jam"
+        wait_until(lambda: list(remote.top_k([1], 1, with_tags="in").keys) == [b"jam"])
+
+
+def test_a_view_whose_switch_failed_is_forgotten(tmp_path):
+    (tmp_path / "tags.csv").write_text("key,tag\ntea,in\n")
+    file = tag_file.TagFile(str(tmp_path / "tags.csv"))
+    failed, first, second = (Table(1)._view for _ in range(3))
+    for view, served in (failed, None), (first, None), (second, first):
+        file.attach(view, served)
+    file.detach(first)
+    assert file._views == [second]
 
 
 def test_every_filter_sees_them_as_the_tables_own(tmp_path):
