@@ -17,8 +17,8 @@ constexpr float kMostUnfairness = 4;
 constexpr float kMostSavings = 0.6;
 // A plan takes as long as several searches.
 constexpr int64_t kLeastPlanQueries = 128, kMostPlanQueries = 1024;
-// Enough to show that queries miss several times what they may.
-constexpr size_t kAuditsAfterShift = 16;
+// Enough to show whether queries miss several times what they may.
+constexpr size_t kAuditsOnSuspicion = 8;
 
 int NearnessOf(bool cosine, float score) {
   if (!(score > 0)) return score == -INFINITY ? -2 : -1;
@@ -122,6 +122,14 @@ void Evidence::Family::Plan(float recall) {
   until_plan = std::clamp(queries / 4, kLeastPlanQueries, kMostPlanQueries);
 }
 
+void Evidence::Family::Doubt() {
+  constexpr float kAuditsKept = kLeastAudits / 4;
+  for (auto& [nearness, member] : members)
+    member.tally.Fade(kAuditsKept /
+                      std::max(member.tally.audits(), kAuditsKept));
+  surprise = until_plan = 0;
+}
+
 void Evidence::Family::PlanIfDue(float recall) {
   if (--until_plan < 0 || planned_recall != recall) Plan(recall);
 }
@@ -135,10 +143,10 @@ Evidence::Verdict Evidence::Judge(const Kind& kind, size_t batch) {
   const float scan_cost = 0.5f + 1.0f / batch;
   family.scan_cost += (scan_cost - family.scan_cost) /
                       std::min(++family.queries, kMostPlanQueries);
-  if (family.traffic.Shifts(kind.topic)) {
-    owed_audits_ = kAuditsAfterShift;
-    family.until_plan = 0;
-  }
+  // Queries that are far from all cells share no topic, but do share a kind.
+  const bool has_other_kinds =
+      family.kinds.Shifts(16 * kind.nearness.first + kind.nearness.second);
+  if (family.topics.Shifts(kind.topic) || has_other_kinds) family.Doubt();
   const float audits = member.tally.audits();
   if (audits < kLeastAudits) return {Verdict::kAudit};
   family.PlanIfDue(kind.recall);
@@ -176,7 +184,6 @@ int Evidence::UsualStep(const Kind& kind) {
 
 // This is Page's cumulative sum test.
 void Evidence::Check(const Kind& kind, float foretold, float missed) {
-  constexpr float kAuditsKept = kLeastAudits / 4;
   absl::MutexLock lock(mutex_);
   Family& family = families_[kind.family];
   const float allowed = 1 - kind.recall, slack = 0.01f + allowed / 2;
@@ -189,13 +196,8 @@ void Evidence::Check(const Kind& kind, float foretold, float missed) {
       family.surprise + missed - std::max(expected, allowed) - slack, 0.0f);
   const float square = (missed - expected) * (missed - expected);
   family.variance += (square - family.variance) / 512;
-  if (family.surprise > alarm / 2)
-    owed_audits_ = std::max<size_t>(owed_audits_, kAuditsAfterShift / 2);
-  if (family.surprise <= alarm) return;
-  for (auto& [nearness, member] : family.members)
-    member.tally.Fade(kAuditsKept /
-                      std::max(member.tally.audits(), kAuditsKept));
-  family.surprise = family.until_plan = 0;
+  if (family.surprise > alarm / 2) owed_audits_ = kAuditsOnSuspicion;
+  if (family.surprise > alarm) family.Doubt();
 }
 
 void Evidence::Age(double share) {

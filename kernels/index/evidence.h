@@ -91,12 +91,14 @@ class Evidence {
   struct Family {
     void Plan(float recall);
     void PlanIfDue(float recall);
+    // Lets new audits soon outweigh the old ones.
+    void Doubt();
 
     std::map<Nearness, Member> members;
     float planned_recall = 0;
     int until_plan = 0;
     int64_t queries = 0;
-    Traffic traffic;
+    Traffic topics, kinds;
     // For recent queries, in that of visiting all cells.
     float scan_cost = 0.5;
     // What recent searches have missed beyond the expected, and the variance of

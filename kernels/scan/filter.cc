@@ -98,7 +98,7 @@ Filter::Filter(const Instant& rows, std::vector<const RowSet*> within,
       if (tag > kNoTag) names_[tag] = index.name(tag);
       if (rule == FilterRule::kAll) require(nullptr, {tag});
       if (rule == FilterRule::kNone)
-        share_ *= 1 - std::min(SizeOf(tag) / size, 1.0);
+        share_ *= 1 - std::min(SizeOf(tag) * ShareWithRows(tag) / size, 1.0);
     }
   }
 }
@@ -106,6 +106,17 @@ Filter::Filter(const Instant& rows, std::vector<const RowSet*> within,
 size_t Filter::SizeOf(TagId tag) const {
   return tag > kNoTag ? rows_.live_tags().RowsOf(tag).size()
                       : outside_->tags().RowsOf(Mirrored(tag)).size();
+}
+
+double Filter::ShareWithRows(TagId tag) const {
+  if (tag >= kNoTag) return 1;
+  const auto twins = outside_->tags().RowsOf(Mirrored(tag));
+  double tried = 0, found = 0;
+  for (size_t i = 0; i < twins.size(); i += twins.size() / 32 + 1, ++tried) {
+    const uint64_t fingerprint = Fingerprint(outside_->key(twins[i]));
+    found += rows_.live().FindFingerprint(fingerprint) != kNoRow;
+  }
+  return found / std::max(tried, 1.0);
 }
 
 size_t Filter::listing_cost() const {

@@ -62,6 +62,8 @@ class Filter {
  private:
   size_t CountOf(RowId row, absl::Span<const TagId> wanted) const;
   size_t SizeOf(TagId tag) const;
+  // An outside tag may name keys that have no row. This is an estimate.
+  double ShareWithRows(TagId tag) const;
   // Distinct rows, among which are all that pass, and whether all of them do.
   std::pair<std::vector<RowId>, bool> Source() const;
 
