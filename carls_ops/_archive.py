@@ -10,7 +10,7 @@ import tensorflow as tf
 from carls_lite import _checks, _errors
 from carls_lite._archive.archive import ArchiveOf
 from carls_lite._archive.directory import Directory, refusal
-from carls_lite._archive.parts import Parts, Receiver
+from carls_lite._archive.parts import Parts, Receiver, unzipped
 from carls_lite._archive.reading import at_latest
 from carls_lite._archive.restoring import MisfitError, Restorer, Tables
 from carls_lite._archive.shards import Chain, Piece, Shard
@@ -96,6 +96,8 @@ class Archive(ArchiveOf[Table]):
 
     _PACKAGE, _TABLE, _SHARDS = "carls", Table, _Shards
     _KINDS = "a Keras model, a tf.Module, a Table, or a dict of Tables by name"
+    # The variables of endpoints that its last restore was not given.
+    _left_out: Mapping[str, bytes] = {}
 
     def save(
         self,
@@ -121,21 +123,52 @@ class Archive(ArchiveOf[Table]):
             replace: The new version holds just what is given, wherever that comes from.
         """
         with self._call(), contextlib.ExitStack() as at_rest:
-            served = _checked_endpoints({} if endpoints is None else endpoints)
+            served = _checked_endpoints(endpoints)
             given, is_model = self._unpacked(model)
             parts = Parts()
             if is_model:
                 fitted = [own for own in parts_of(model) if isinstance(own, keras.Model)]
                 for own in sorted(fitted, key=id):
                     at_rest.enter_context(keras_steps.lock_of(own))
-                parts = _parts_of(Variables(model), self._optimizer_state)
+                parts = _parts_of(Variables(model, served), self._optimizer_state)
+            if self._left_out and parts.variables and not replace:
+                _check_restored(self._left_out, unzipped(parts.variables))
             if served:
                 given = self._with_tables_of(served, given)
             if endpoints is not None:
                 named = {str(name): own.table for name, own in given.items()}
                 plans = {name: convert(own, named) for name, own in served.items()}
                 parts = parts._replace(endpoints=plans)
-            return self._save(given, replace, parts)
+            number = self._save(given, replace, parts)
+            self._left_out = {} if is_model else self._left_out
+            return number
+
+    def restore(
+        self,
+        model: Any,
+        version: int | str | None = None,
+        *,
+        endpoints: Mapping[str, keras.Model] | None = None,
+    ) -> int:
+        """Makes what `save` takes as it was at a version, and returns that version's number.
+
+        A missing or damaged file is a `DataLossError`, and nothing is changed. A version that the
+        archive does not have is a `NotFoundError`.
+
+        Args:
+            model: As for `save`.
+            version: A number or a label. By default it is the latest.
+            endpoints: As for `save`. They are needed if they have weights or tables of their own.
+        """
+        with self._call():
+            given, is_model = self._unpacked(model)
+            variables = Variables(model, served := _checked_endpoints(endpoints))
+            if served and not is_model:
+                raise ValueError("With endpoints, model must be a Keras model or a tf.Module.")
+            given = self._with_tables_of(served, given) if served else given
+            number = self._restore(given, is_model and variables.receive, version)
+            self._left_out = variables.left_out
+            return number
 
     def _unpacked(self, model: Any) -> tuple[Tables, Receiver | None]:
         if isinstance(model, Table) or not isinstance(model, keras.Model | tf.Module):
@@ -146,7 +179,7 @@ class Archive(ArchiveOf[Table]):
         unnamed = sorted(filter(GENERATED_NAME.fullmatch, found), key=lambda own: (len(own), own))
         names = {name: f"table_{place}" for place, name in enumerate(unnamed, 1)}
         named = {names.get(name, name): table for name, table in found.items()}
-        return self._checked(named), Variables(model).receive
+        return self._checked(named), Variables(model, {}).receive
 
     def _with_tables_of(self, served: Mapping[str, keras.Model], given: Tables) -> Tables:
         last = next(self._directory.readable(), None)
@@ -173,12 +206,20 @@ class Archive(ArchiveOf[Table]):
 
 
 def _checked_endpoints(endpoints: Any) -> Mapping[str, keras.Model]:
-    if not isinstance(endpoints, Mapping):
+    if not isinstance(endpoints := {} if endpoints is None else endpoints, Mapping):
         raise _checks.wrong_type("endpoints", endpoints, "a dict of Keras models by name")
     for name, model in endpoints.items():
         _checks.table_name("A name in endpoints", name)
         _checks.instance(f"endpoints[{name!r}]", model, keras.Model)
     return endpoints
+
+
+def _check_restored(left_out: Mapping[str, bytes], new: Mapping[str, bytes]) -> None:
+    for path in (path for path, value in left_out.items() if new.get(path, value) != value):
+        raise refusal(
+            f"Endpoint {path.split('/')[1]!r} has weights that the model lacks, and they were not "
+            "restored. Nothing was saved. Pass endpoints= to restore too, or replace=True to save."
+        )
 
 
 def _parts_of(variables: Variables, optimizer_state: bool) -> Parts:

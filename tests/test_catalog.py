@@ -65,7 +65,7 @@ def test_reflection_describes_the_service():
     options = [("grpc.enable_http_proxy", 0)]
     with carls.Server() as server, grpc.insecure_channel(server.address, options) as channel:
         database = ProtoReflectionDescriptorDatabase(channel)
-        assert list(database.get_services()) == ["carls.service.Tables"]
+        assert list(database.get_services()) == ["carls.service.Tables", "grpc.health.v1.Health"]
         service = descriptor_pool.DescriptorPool(database).FindServiceByName("carls.service.Tables")
         assert "queries" in service.methods_by_name["Search"].input_type.fields_by_name
         with pytest.raises(KeyError):

@@ -188,6 +188,47 @@ def test_integer_and_ragged_inputs_and_a_search_that_is_ranked_again(served):
     assert "int32 does not hold" in call(given | {"shop": [1, 2**31]}, status=400)["error"]
 
 
+@pytest.mark.parametrize("dtype", ["int32", "int64", "float32"])
+def test_arithmetic_on_negative_and_large_numbers(served, dtype):
+    values = [-7, -6, -1, 0, 5, 9, 10**6 + 1]
+    if dtype != "float32":
+        values += [np.iinfo(dtype).min + 9, np.iinfo(dtype).max - 9, np.iinfo(dtype).max // 3]
+    x = keras.Input([], dtype=dtype, name="x")
+    outputs = {
+        "mod": [x % 5, x % -5],
+        "floor": [x // 3, x // -3],
+        "bounds": [ops.maximum(x, 1), ops.minimum(x, 1), ops.clip(x, -2, 2), ops.abs(x)],
+        "others": [ops.sign(x), -x, x > 1, ops.max(ops.stack([x, x - 1]), 0)],
+        "log": [ops.log1p(ops.abs(ops.cast(x, "float32")))],
+    }
+    model = keras.Model(x, outputs)
+    found = served(items(), it=model)({"x": values})["outputs"]
+    expected = model(tf.constant(values, dtype))
+    assert_close(found.pop("log"), expected.pop("log"))
+    for name, parts in expected.items():
+        assert [[int(own) for own in part] for part in found[name]] == [
+            [int(own) for own in part] for part in parts
+        ], name
+
+
+def test_constant_and_optional_filters(served):
+    table, key = items(), keras.Input([], dtype="string", name="key")
+    seen = keras.Input([None], dtype="string", name="seen", optional=True)
+    table.tag(names(50)[::2], "even")
+    query = DynamicEmbedding(table)(key)
+    filters = [{"with_tags": "even"}, {"allow": names(5)}, {"deny": tf.constant(names(40))}]
+    models = {
+        f"e{n}": keras.Model(key, TopK(table, 3)(query, **own)) for n, own in enumerate(filters)
+    }
+    call = served(table, it=keras.Model([key, seen], TopK(table, 3)(query, exclude=seen)), **models)
+    for name, model in models.items():
+        assert_same_search(call({"key": ["k1"]}, name), model(tf.constant(["k1"])))
+    row = table.lookup(["k1"])
+    assert_same_search(call({"key": ["k1"]}), table.top_k(row, 3))
+    assert_same_search(call({"key": ["k1"], "seen": [["k1"]]}), table.top_k(row, 3, deny=["k1"]))
+    assert "the model takes" in call({"seen": [["k1"]]}, status=400)["error"]
+
+
 class Calling(layers.Layer):
     def __init__(self, table, function):
         super().__init__(name="odd_one")

@@ -58,7 +58,7 @@ def test_rows_from_after_the_clock_show_the_seam_in_an_earlier_format(tmp_path):
     table.save(path)
     records = split_records(path.read_bytes())
     struct.pack_into("<I", records[0], 12, 5)
-    del records[2][-8:]
+    del records[2][-16:]
     path.write_bytes(join_records(records, chained=False))
     assert carls.Table.load(path).last_seen("a") == 7
     struct.pack_into("<q", records[2], 56, 6)

@@ -136,6 +136,38 @@ def test_what_does_not_fit_or_is_damaged_changes_nothing(tmp_path):
         carls.Archive(tmp_path).save(keras.Sequential())
 
 
+def test_named_layers_are_not_swapped(tmp_path):
+    def with_heads(*names):
+        model = new_model()
+        return keras.Model(
+            model.input, [keras.layers.Dense(1, name=n)(model.output) for n in names]
+        )
+
+    carls.Archive(tmp_path).save(with_heads("click", "buy"))
+    with pytest.raises(tf.errors.InvalidArgumentError, match="layer 'buy' at another place"):
+        carls.Archive(tmp_path).restore(with_heads("buy", "click"))
+    assert carls.Archive(tmp_path).restore(with_heads("click", "renamed")) == 1
+
+
+def test_what_only_an_endpoint_uses_is_restored_or_its_loss_refused(tmp_path):
+    def built(seed):
+        model, table = new_model(seed), carls.Table(1, name="own")
+        rows = carls.layers.DynamicEmbedding(table, combiner="sum")(model.input)
+        head = keras.Model(model.input, keras.layers.Dense(1)(model.output) + rows)
+        return model, {"head": head}, table
+
+    model, endpoints, table = built(0)
+    table.assign(["k0"], [[5]])
+    carls.Archive(tmp_path).save(model, endpoints=endpoints)
+    (resumed, again, _), archive = built(1), carls.Archive(tmp_path)
+    archive.restore(resumed)
+    with pytest.raises(Refused, match="'head' has weights that the model lacks"):
+        archive.save(resumed, endpoints=again)
+    archive.restore(resumed, endpoints=again)
+    np.testing.assert_array_equal(again["head"](KEYS), endpoints["head"](KEYS))
+    assert archive.save(resumed, endpoints=again) == 2
+
+
 def test_a_save_beside_fit_is_of_one_instant(tmp_path):
     archive, model = carls.Archive(tmp_path, keep=None), steps(new_model(), 1)
     data = tf.data.Dataset.from_tensors((KEYS, LABELS)).repeat(10**6)

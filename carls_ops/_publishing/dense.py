@@ -5,12 +5,12 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from carls_lite._following.endpoint import Step, session_of
 from carls_ops._base import internals
 from carls_ops._publishing.cutting import unservable
+from carls_ops._publishing.onnx_ops import HANDLERS
 
 _OPSET = 18
 # They only move or compare strings, and so work as well on numbers that stand for those.
@@ -51,6 +51,7 @@ class DenseParts:
     def step_for(self, tensors: list[tf.Tensor], known: set[str]) -> Step:
         """Returns one that computes these from the values that are `known`."""
         feeds = [op.outputs[0].name for op in ancestors(tensors) if f"{op.name}:0" in known]
+        feeds = feeds or [min(known)]  # The converter wants one even for a constant.
         names = [tensor.name for tensor in tensors]
         try:
             model = _converted(self._graph_for(names, feeds), feeds, names)
@@ -84,7 +85,7 @@ class DenseParts:
             self._frozen = frozen.graph.as_graph_def()
             for node in self._frozen.node:  # They only lead to checks and to reads of variables.
                 node.input[:] = [own for own in node.input if not own.startswith("^")]
-        nodes = [name.partition(":")[0] for name in names]
+        nodes = [name.partition(":")[0] for name in names + feeds]
         graph = internals.pruned(self._frozen, nodes)
         for node in graph.node:
             if f"{node.name}:0" in feeds:
@@ -109,47 +110,9 @@ def _converted(graph: Any, feeds: list[str], fetches: list[str]) -> bytes:
     level = log.level
     log.setLevel(logging.CRITICAL)  # What it cannot convert, the session reports.
     try:
-        handlers: Any = {"Erfc": (_erfc, []), "Expm1": (_expm1, []), "Bucketize": (_bucketize, [])}
         model, _ = tf2onnx.convert.from_graph_def(
-            graph, "endpoint", feeds, fetches, _OPSET, custom_op_handlers=handlers
+            graph, "endpoint", feeds, fetches, _OPSET, custom_op_handlers=HANDLERS
         )
     finally:
         log.setLevel(level)
     return model.SerializeToString()
-
-
-# tf2onnx lacks these ops, which gelu and Discretization are made of.
-
-
-def _constant(graph: Any, node: Any, value: Any, like: str | None = None) -> str:
-    made = graph.make_const(f"{node.name}/constant_{len(graph.get_nodes())}", value).output[0]
-    return made if like is None else graph.make_node("CastLike", [made, like]).output[0]
-
-
-def _become(graph: Any, node: Any, kind: str, inputs: list[str], **attributes: int) -> Any:
-    node.type, node.domain = kind, ""
-    node.attr.clear()
-    graph.replace_inputs(node, inputs)
-    for name, value in attributes.items():
-        node.set_attr(name, value)
-    return node
-
-
-def _erfc(graph: Any, node: Any, *_: Any) -> Any:
-    one = _constant(graph, node, np.array(1, np.float32), node.input[0])
-    return _become(graph, node, "Sub", [one, graph.make_node("Erf", node.input[:1]).output[0]])
-
-
-def _expm1(graph: Any, node: Any, *_: Any) -> Any:
-    one = _constant(graph, node, np.array(1, np.float32), node.input[0])
-    return _become(graph, node, "Sub", [graph.make_node("Exp", node.input[:1]).output[0], one])
-
-
-def _bucketize(graph: Any, node: Any, *_: Any) -> Any:
-    bounds = _constant(graph, node, np.array(node.get_attr_value("boundaries"), np.float64))
-    last = _constant(graph, node, np.array([-1]))
-    made = graph.make_node("Cast", node.input[:1], {"to": 11}).output[0]  # ONNX's float64.
-    made = graph.make_node("Unsqueeze", [made, last]).output[0]
-    made = graph.make_node("GreaterOrEqual", [made, bounds]).output[0]
-    made = graph.make_node("Cast", [made], {"to": 6}).output[0]  # Its int32.
-    return _become(graph, node, "ReduceSum", [made, last], keepdims=0)

@@ -48,7 +48,7 @@ def convert(model: keras.Model, tables: Mapping[str, Table]) -> bytes:
     compute(outputs)
     last = steps[-1] if steps else {"kind": ""}
     plan = {
-        "inputs": _specs_of(functional, trace.inputs, steps, tables),
+        "inputs": _specs_of(functional, trace.inputs, steps, _named(outputs), tables),
         "strings": [text.decode("latin-1") for text in dense.strings],
         "steps": steps,
         "outputs": _named(trace.outputs),
@@ -84,6 +84,8 @@ class _Trace:
 
 
 def _source_of(value: Any) -> Any:
+    if isinstance(value, tf.Tensor) and not tf.is_symbolic_tensor(value):
+        return tf.constant(value.numpy(), value.dtype)
     while isinstance(value, tf.Tensor) and value.op.type in ("Identity", "StopGradient"):
         value = value.op.inputs[0]
     return value
@@ -110,6 +112,7 @@ def _specs_of(
     model: keras.Model,
     tensors: list[tf.Tensor],
     steps: list[Step],
+    outputs: list[str],
     tables: Mapping[str, Table],
 ) -> dict[str, Any]:
     is_dict = isinstance(model.input, dict) and len(model.input) == len(tensors)
@@ -124,6 +127,7 @@ def _specs_of(
             paddings[step["weights"]] = 0.0
             weighs[step["weights"]] = name_of.get(step["keys"][step["weighted"]])
         unpooled.update(() if step["combiner"] else step["keys"])
+    needed = tf.nest.flatten([step | {"filters": None} for step in steps] + [outputs])
     specs = {}
     for given, tensor in zip(model.inputs, tensors, strict=True):
         if (given.ragged or given.sparse) and (tensor.name in unpooled or len(given.shape) > 2):
@@ -131,7 +135,7 @@ def _specs_of(
                 f"Input {given.name!r} cannot be served, since it is ragged or sparse. That works "
                 "only for one list an example, which is pooled. Make it a padded input."
             )
-        padding = paddings[tensor.name]
+        padding, layer = paddings[tensor.name], internals.origin_of(given)[0]
         if tensor.dtype == tf.string:
             padding = padding.decode("latin-1") if isinstance(padding, bytes) else ""
         specs[name_of[tensor.name]] = {
@@ -140,5 +144,7 @@ def _specs_of(
             "shape": tensor.shape.as_list(),
             "padding": padding,
             "weighs": weighs.get(tensor.name),
+            # Only of a filter is it known what the model does without it.
+            "optional": getattr(layer, "optional", False) and tensor.name not in needed,
         }
     return specs

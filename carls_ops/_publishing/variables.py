@@ -1,6 +1,8 @@
 """A model's variables and those of its optimizers, by their places in it."""
 
-from collections.abc import Callable, Iterator
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import keras
@@ -11,7 +13,7 @@ from carls_lite._archive.restoring import MisfitError
 from carls_ops._base import internals
 from carls_ops._table.table import Table
 
-_OPTIMIZERS = "optimizers"
+_OPTIMIZERS, _ENDPOINTS, _LAYERS = "optimizers", "endpoints", "layers.json"
 _Found = Iterator[tuple[str, Any]]
 
 
@@ -38,8 +40,26 @@ def _found_in(part: Any, path: str, seen: set[int]) -> _Found:
 
 
 class Variables:
-    def __init__(self, model: Any) -> None:
-        self._model = model
+    def __init__(self, model: Any, endpoints: Mapping[str, keras.Model]) -> None:
+        self._model, self._endpoints = model, endpoints
+        # The saved variables that only endpoints use, and that `receive` had no endpoint for.
+        self.left_out: dict[str, bytes] = {}
+
+    def _only_in(self, endpoint: str) -> dict[str, Any]:
+        seen: set[int] = set()
+        list(_found_in(self._model, "", seen))
+        found = _found_in(self._endpoints[endpoint], f"{_ENDPOINTS}/{endpoint}", seen)
+        return {path: own for path, own in found if not isinstance(own, keras.Optimizer)}
+
+    def _layer_names(self) -> list[str]:
+        """Of those with weights. It is "" where Keras made it up, since that varies by run."""
+        models = [self._model, *getattr(self._model, "__dict__", {}).values()]
+        tops = [own for own in models if isinstance(own, keras.Layer)]
+        layers = [own for top in tops for own in internals.all_layers(top) if own.weights]
+        return [
+            own.name * (re.sub(r"_\d+$|_", "", own.name) != type(own).__name__.lower())
+            for own in layers
+        ]
 
     def _split(self) -> tuple[dict[str, Any], list[keras.Optimizer]]:
         found = dict(_found_in(self._model, "weights", set()))
@@ -51,8 +71,11 @@ class Variables:
         variables, optimizers = self._split()
         for place, optimizer in enumerate(optimizers if optimizer_state else ()):
             variables |= _of_optimizer(place, optimizer)
+        for name in self._endpoints:
+            variables |= self._only_in(name)
         values = {path: tf.convert_to_tensor(own) for path, own in variables.items()}
-        return zipped({path: tf.io.serialize_tensor(own).numpy() for path, own in values.items()})
+        entries = {path: tf.io.serialize_tensor(own).numpy() for path, own in values.items()}
+        return zipped(entries | {_LAYERS: json.dumps(self._layer_names()).encode()})
 
     def is_in_cluster(self) -> bool:
         """Whether workers train them, each at its own pace."""
@@ -70,6 +93,16 @@ class Variables:
         saved = {} if data is None else unzipped(data)
         advice = "Restore into a model that is made and built as the saved one was."
         pairs = _matched(weights, saved, "weights/", advice)
+        names, saved_names = self._layer_names(), json.loads(saved.get(_LAYERS, "[]"))
+        for name, there in zip(names, saved_names, strict=False):
+            if name and name != there and name in saved_names:
+                raise MisfitError(f"The version has the layer {name!r} at another place. {advice}")
+        self.left_out = {path: saved[path] for path in saved if path.startswith(_ENDPOINTS)}
+        for name in self._endpoints:
+            start = f"{_ENDPOINTS}/{name}/"
+            if paths := [path for path in self.left_out if path.startswith(start)]:
+                own = {path: self.left_out.pop(path) for path in paths}
+                pairs += _matched(self._only_in(name), own, start, advice)
         for place, optimizer in enumerate(optimizers if optimizer_state else ()):
             pairs += self._match_optimizer(place, optimizer, saved)
 
@@ -96,7 +129,8 @@ class Variables:
             source = type(optimizer).from_config(optimizer.get_config())
         advice = (
             "Give the model the same optimizer, and call its build(variables) unless it is that of "
-            "compile. Or open the archive with optimizer_state=False."
+            "compile. Freeze layers after the restore. Or open the archive with "
+            "optimizer_state=False."
         )
         pairs = _matched(_of_optimizer(place, source), saved, start, advice)
         if source is optimizer:
