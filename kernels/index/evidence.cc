@@ -17,8 +17,8 @@ constexpr float kMostUnfairness = 4;
 constexpr float kMostSavings = 0.6;
 // A plan takes as long as several searches.
 constexpr int64_t kLeastPlanQueries = 128, kMostPlanQueries = 1024;
-// Enough to show whether queries miss several times what they may.
-constexpr size_t kAuditsOnSuspicion = 8;
+// Enough to show that queries miss several times what they may.
+constexpr size_t kAuditsAfterShift = 16;
 
 int NearnessOf(bool cosine, float score) {
   if (!(score > 0)) return score == -INFINITY ? -2 : -1;
@@ -143,10 +143,13 @@ Evidence::Verdict Evidence::Judge(const Kind& kind, size_t batch) {
   const float scan_cost = 0.5f + 1.0f / batch;
   family.scan_cost += (scan_cost - family.scan_cost) /
                       std::min(++family.queries, kMostPlanQueries);
-  // Queries that are far from all cells share no topic, but do share a kind.
-  const bool has_other_kinds =
-      family.kinds.Shifts(16 * kind.nearness.first + kind.nearness.second);
-  if (family.topics.Shifts(kind.topic) || has_other_kinds) family.Doubt();
+  if (family.topics.Shifts(kind.topic)) {
+    owed_audits_ = kAuditsAfterShift;
+    family.until_plan = 0;
+  }
+  // A kind that was rare was audited on queries unlike those that now fill it.
+  if (family.kinds.Shifts(16 * kind.nearness.first + kind.nearness.second))
+    family.Doubt();
   const float audits = member.tally.audits();
   if (audits < kLeastAudits) return {Verdict::kAudit};
   family.PlanIfDue(kind.recall);
@@ -196,7 +199,8 @@ void Evidence::Check(const Kind& kind, float foretold, float missed) {
       family.surprise + missed - std::max(expected, allowed) - slack, 0.0f);
   const float square = (missed - expected) * (missed - expected);
   family.variance += (square - family.variance) / 512;
-  if (family.surprise > alarm / 2) owed_audits_ = kAuditsOnSuspicion;
+  if (family.surprise > alarm / 2)
+    owed_audits_ = std::max<size_t>(owed_audits_, kAuditsAfterShift / 2);
   if (family.surprise > alarm) family.Doubt();
 }
 

@@ -83,6 +83,23 @@ TEST(EvidenceTest, AShiftOfTopicsBuysAuditsAndASteadyMixDoesNot) {
   }
 }
 
+TEST(EvidenceTest, ARareKindThatBecomesTheTrafficIsAuditedAnew) {
+  const Evidence::Kind usual(true, 100, 0.8, 1, 0.8),
+      rare(true, 100, 0.8, 1, 0.3);
+  Evidence evidence;
+  for (int i = 0; i < 200; ++i) {
+    evidence.Record(usual, AuditCosting(0.2));
+    evidence.Record(rare, AuditCosting(0.2));
+  }
+  Random random(0);
+  for (int i = 0; i < 100'000; ++i) {
+    ASSERT_EQ(evidence.Judge(random.Bits() % 20 ? usual : rare).action,
+              Verdict::kProbe);
+  }
+  for (int i = 0; i < 512; ++i) evidence.Judge(rare);
+  EXPECT_EQ(evidence.Judge(rare).action, Verdict::kAudit);
+}
+
 TEST(EvidenceTest, AFewBadSearchesOutweighManyOldAudits) {
   const Evidence::Kind kind(true, 100, 0.88, 1, 0.8);
   Evidence evidence;
