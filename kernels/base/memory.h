@@ -90,4 +90,9 @@ absl::string_view BytesOf(const T* values, size_t count = 1) {
   return {reinterpret_cast<const char*>(values), count * sizeof(T)};
 }
 
+template <class Array>
+absl::string_view BytesIn(const Array& array) {
+  return BytesOf(array.data(), array.size());
+}
+
 }  // namespace carls

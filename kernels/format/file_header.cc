@@ -52,20 +52,6 @@ size_t ExtensionBytes(uint32_t version) {
                        : sizeof(Extension);
 }
 
-absl::StatusOr<uint32_t> ReadVersion(const ByteSource& source,
-                                     uint64_t& offset) {
-  CARLS_ASSIGN_OR_RETURN(const bool is_table, StartsWithMagic(source, kMagic));
-  if (!is_table) return source.Damaged("it does not start as one does");
-  CARLS_ASSIGN_OR_RETURN(const std::string first, ReadNext(source, offset));
-  uint32_t version = 0;
-  if (first.size() == kMagic.size() + sizeof(version)) {
-    std::memcpy(&version, &first[kMagic.size()], sizeof(version));
-  }
-  if (version == 0) return source.Damaged("it has no format version");
-  CARLS_RETURN_IF_ERROR(CheckVersion(source, version, kFormatVersion));
-  return version;
-}
-
 absl::Status ReadExtension(const ByteSource& source, uint32_t version,
                            uint64_t& offset, FileHeader& header) {
   CARLS_ASSIGN_OR_RETURN(const std::string bytes, ReadNext(source, offset));
@@ -147,18 +133,26 @@ absl::Status WriteHeader(const FileHeader& header, RecordWriter& writer) {
 }
 
 absl::StatusOr<FileHeader> ReadHeader(const ByteSource& source) {
+  CARLS_ASSIGN_OR_RETURN(const bool is_table, StartsWithMagic(source, kMagic));
+  if (!is_table) return source.Damaged("it does not start as one does");
   uint64_t offset = 0;
-  CARLS_ASSIGN_OR_RETURN(const uint32_t version, ReadVersion(source, offset));
+  CARLS_ASSIGN_OR_RETURN(const std::string first, ReadNext(source, offset));
+  absl::string_view rest = absl::ClippedSubstr(first, kMagic.size());
+  uint32_t version;
+  if (!Take(rest, version) || !rest.empty() || version == 0)
+    return source.Damaged("it has no format version");
+  CARLS_RETURN_IF_ERROR(CheckVersion(source, version, kFormatVersion));
+
   CARLS_ASSIGN_OR_RETURN(const std::string bytes, ReadNext(source, offset));
-  FixedHeader fixed = {};
-  if (bytes.size() >= sizeof(fixed))
-    std::memcpy(&fixed, bytes.data(), sizeof(fixed));
-  if (fixed.dim < 1 || fixed.dim > kMaxDim || fixed.rows < 0 ||
-      fixed.rows > kMaxRows || fixed.step < 0 || fixed.step > kLargestCount ||
+  FixedHeader fixed;
+  if (rest = bytes;
+      !Take(rest, fixed) || fixed.dim < 1 || fixed.dim > kMaxDim ||
+      fixed.rows < 0 || fixed.rows > kMaxRows || fixed.step < 0 ||
+      fixed.step > kLargestCount ||
       fixed.key_type > static_cast<uint32_t>(KeyType::kInt64) ||
       fixed.rule > static_cast<uint32_t>(Optimizer::Rule::kLast) ||
       !Check(Optimizer{{}, fixed.learning_rate}).ok() ||
-      fixed.name_bytes > bytes.size() - sizeof(fixed)) {
+      fixed.name_bytes > rest.size()) {
     return source.Damaged("its header is impossible");
   }
   FileHeader header = {fixed.rows,

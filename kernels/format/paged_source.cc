@@ -7,14 +7,11 @@
 namespace carls {
 namespace {
 
-class PagedSource : public ByteSource {
+class PagedSource : public FixedSource {
  public:
   explicit PagedSource(std::unique_ptr<ByteSource> inner)
-      : inner_(std::move(inner)) {}
-
-  std::string name() const override { return inner_->name(); }
-  uint64_t size() const override { return inner_->size(); }
-  bool IsSequential() const override { return true; }
+      : FixedSource(inner->name(), inner->size(), /*sequential=*/true),
+        inner_(std::move(inner)) {}
 
   absl::Status Read(uint64_t offset, absl::Span<char> out) const override {
     absl::MutexLock lock(mutex_);

@@ -39,47 +39,44 @@ absl::Status ReadNumber(const ByteSource& source, uint64_t offset, T& number) {
                      {reinterpret_cast<char*>(&number), sizeof(number)});
 }
 
-class Slice : public ByteSource {
+class Slice : public FixedSource {
  public:
   Slice(const ByteSource& whole, uint64_t begin, uint64_t size,
         std::string name)
-      : whole_(whole), begin_(begin), size_(size), name_(std::move(name)) {}
+      : FixedSource(std::move(name), size, whole.IsSequential()),
+        whole_(whole),
+        begin_(begin) {}
 
-  std::string name() const override { return name_; }
-  uint64_t size() const override { return size_; }
   absl::Status Read(uint64_t offset, absl::Span<char> out) const override {
     return whole_.Read(begin_ + offset, out);
   }
-  bool IsSequential() const override { return whole_.IsSequential(); }
 
  private:
   const ByteSource& whole_;
   const uint64_t begin_;
-  const uint64_t size_;
-  const std::string name_;
 };
 
-class CordSource : public ByteSource {
+class CordSource : public FixedSource {
  public:
   CordSource(absl::Cord bytes, std::string name)
-      : bytes_(std::move(bytes)), name_(std::move(name)) {}
+      : FixedSource(std::move(name), bytes.size()), bytes_(std::move(bytes)) {}
 
-  std::string name() const override { return name_; }
-  uint64_t size() const override { return bytes_.size(); }
   absl::Status Read(uint64_t offset, absl::Span<char> out) const override {
-    const absl::Cord part = bytes_.Subcord(offset, out.size());
-    char* to = out.data();
-    for (absl::string_view chunk : part.Chunks())
-      to = std::copy(chunk.begin(), chunk.end(), to);
+    CopyBytes(bytes_.Subcord(offset, out.size()), out.data());
     return absl::OkStatus();
   }
 
  private:
   const absl::Cord bytes_;
-  const std::string name_;
 };
 
 }  // namespace
+
+void CopyBytes(const absl::Cord& from, void* to) {
+  char* next = static_cast<char*>(to);
+  for (absl::string_view chunk : from.Chunks())
+    next = std::copy(chunk.begin(), chunk.end(), next);
+}
 
 std::unique_ptr<ByteSource> SliceOf(const ByteSource& whole, uint64_t begin,
                                     uint64_t size, std::string name) {

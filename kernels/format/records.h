@@ -34,6 +34,24 @@ class ByteSource {
   absl::Status Damaged(absl::string_view how) const;
 };
 
+// A source that knows all but its bytes from the start.
+class FixedSource : public ByteSource {
+ public:
+  FixedSource(std::string name, uint64_t size, bool sequential = false)
+      : name_(std::move(name)), size_(size), sequential_(sequential) {}
+
+  std::string name() const final { return name_; }
+  uint64_t size() const final { return size_; }
+  bool IsSequential() const final { return sequential_; }
+
+ private:
+  const std::string name_;
+  const uint64_t size_;
+  const bool sequential_;
+};
+
+void CopyBytes(const absl::Cord& from, void* to);
+
 // A part of `whole`, which must outlive it.
 std::unique_ptr<ByteSource> SliceOf(const ByteSource& whole, uint64_t begin,
                                     uint64_t size, std::string name);

@@ -128,19 +128,15 @@ absl::StatusOr<Body> ReadBody(const ByteSource& source,
     blocks.push_back({begin, begin + count, keys, values, state});
     if (source.IsSequential()) CARLS_RETURN_IF_ERROR(take_block(blocks.back()));
   }
-  CARLS_ASSIGN_OR_RETURN(body.order,
-                         ReadSection(source, offset, header.order_bytes));
-  CARLS_ASSIGN_OR_RETURN(body.sketch,
-                         ReadSection(source, offset, header.sketch_bytes));
-  CARLS_ASSIGN_OR_RETURN(body.tags,
-                         ReadSection(source, offset, header.tag_bytes));
-  CARLS_ASSIGN_OR_RETURN(
-      body.places, ReadSection(source, offset,
-                               header.base ? header.rows * sizeof(RowId) : 0));
-  CARLS_ASSIGN_OR_RETURN(
-      body.notes,
-      ReadSection(source, offset,
-                  (header.numbered_rows() - header.rows) * sizeof(NotedRow)));
+  const std::pair<std::string*, uint64_t> sections[] = {
+      {&body.order, header.order_bytes},
+      {&body.sketch, header.sketch_bytes},
+      {&body.tags, header.tag_bytes},
+      {&body.places, header.base ? header.rows * sizeof(RowId) : 0},
+      {&body.notes, (header.numbered_rows() - header.rows) * sizeof(NotedRow)}};
+  for (const auto& [bytes, size] : sections) {
+    CARLS_ASSIGN_OR_RETURN(*bytes, ReadSection(source, offset, size));
+  }
   if (offset != source.size())
     return source.Damaged(
         absl::StrCat(source.size() - offset, " bytes follow its end"));

@@ -30,8 +30,7 @@ std::string PackTags(const SaveContents& contents, const Instant& rows) {
     const std::vector<RowId>& own = tagged.at(name);
     const uint32_t sizes[] = {static_cast<uint32_t>(name.size()),
                               static_cast<uint32_t>(own.size())};
-    absl::StrAppend(&bytes, BytesOf(&sizes), name,
-                    BytesOf(own.data(), own.size()));
+    absl::StrAppend(&bytes, BytesOf(&sizes), name, BytesIn(own));
   }
   return bytes;
 }
@@ -49,26 +48,23 @@ std::vector<NotedRow> NotesOf(absl::Span<const RowId> list,
   return notes;
 }
 
-// A copy of some rows, so that no writer waits for the sink.
-class BlockCopy {
- public:
-  BlockCopy(const Instant& rows, size_t total)
-      : widths_{rows.bytes(RowStorage::kValues),
-                rows.bytes(RowStorage::kState)},
-        row_bytes_(sizeof(int64_t) + 2 * sizeof(uint32_t) + widths_[0] +
-                   widths_[1]) {
-    const size_t most = std::min(total, CeilDiv(kBlockBytes, row_bytes_));
-    for (int part : {0, 1}) parts_[part] = Buffer<char>(most * widths_[part]);
-  }
-
-  size_t size() const { return counts_.size(); }
-
-  // Takes the save's rows from the `first` on, until it is full.
-  void Fill(const SaveContents& contents, Instant& rows, size_t first) {
-    constexpr size_t kAhead = 8;
-    const size_t total = contents.header.rows;
-    counts_.clear();
-    times_.clear();
+// Copies each block first, so that no writer waits for the sink.
+absl::Status WriteBlocks(const SaveContents& contents, Instant& rows,
+                         RecordWriter& writer) {
+  constexpr size_t kAhead = 8;
+  const size_t total = contents.header.rows;
+  const size_t widths[] = {rows.bytes(RowStorage::kValues),
+                           rows.bytes(RowStorage::kState)};
+  const size_t row_bytes =
+      sizeof(int64_t) + 2 * sizeof(uint32_t) + widths[0] + widths[1];
+  const size_t most = std::min(total, CeilDiv(kBlockBytes, row_bytes));
+  const Buffer<char> parts[] = {Buffer<char>(most * widths[0]),
+                                Buffer<char>(most * widths[1])};
+  std::vector<int64_t> counts;
+  std::vector<uint32_t> times;
+  const auto copy_from = [&](size_t first) {
+    counts.clear();
+    times.clear();
     std::vector<Key> keys;
     const Instant::Reader reader(rows);
     for (size_t i = first, bytes = 0; i < total && bytes < kBlockBytes; ++i) {
@@ -78,37 +74,28 @@ class BlockCopy {
       }
       const RowId row = PlaceOf(contents, i);
       for (const auto part : {RowStorage::kValues, RowStorage::kState}) {
-        std::copy_n(reader.Stored(row, part), widths_[part],
-                    parts_[part].data() + size() * widths_[part]);
+        std::copy_n(reader.Stored(row, part), widths[part],
+                    parts[part].data() + keys.size() * widths[part]);
       }
-      counts_.push_back(SavedCount(rows.count(row)));
-      times_.push_back(rows.last_seen(row));
-      bytes += row_bytes_ + keys.emplace_back(rows.key(row)).size();
+      counts.push_back(SavedCount(rows.count(row)));
+      times.push_back(rows.last_seen(row));
+      bytes += row_bytes + keys.emplace_back(rows.key(row)).size();
     }
-    keys_.emplace(keys);
-    rows.ForgetBefore(PlaceOf(contents, first + size() - 1));
-  }
-
-  absl::Status Write(RecordWriter& writer) const {
-    const auto& [lengths, joined] = *keys_;
-    CARLS_RETURN_IF_ERROR(writer.Write(
-        {BytesOf(counts_.data(), size()), BytesOf(times_.data(), size()),
-         BytesOf(lengths.data(), size()),
-         BytesOf(joined.data(), joined.size())}));
+    JoinedKeys joined(keys);
+    rows.ForgetBefore(PlaceOf(contents, first + keys.size() - 1));
+    return joined;
+  };
+  for (size_t done = 0; done < total; done += counts.size()) {
+    const JoinedKeys keys = copy_from(done);
+    CARLS_RETURN_IF_ERROR(
+        writer.Write({BytesIn(counts), BytesIn(times), BytesIn(keys.lengths),
+                      BytesIn(keys.bytes)}));
     for (int part : {0, 1})
-      CARLS_RETURN_IF_ERROR(
-          writer.Write({BytesOf(parts_[part].data(), size() * widths_[part])}));
-    return absl::OkStatus();
+      CARLS_RETURN_IF_ERROR(writer.Write(
+          {BytesOf(parts[part].data(), counts.size() * widths[part])}));
   }
-
- private:
-  const size_t widths_[2];  // In bytes.
-  const size_t row_bytes_;
-  std::vector<int64_t> counts_;
-  std::vector<uint32_t> times_;
-  std::optional<JoinedKeys> keys_;
-  Buffer<char> parts_[2];
-};
+  return absl::OkStatus();
+}
 
 }  // namespace
 
@@ -131,15 +118,10 @@ absl::Status WriteTable(SaveContents contents, Instant& rows, ByteSink sink,
   header.tag_bytes = tags.size();
   RecordWriter writer(sink, threads);
   CARLS_RETURN_IF_ERROR(WriteHeader(header, writer));
-  BlockCopy block(rows, header.rows);
-  for (int64_t done = 0; done < header.rows; done += block.size()) {
-    block.Fill(contents, rows, done);
-    CARLS_RETURN_IF_ERROR(block.Write(writer));
-  }
-  for (absl::string_view section : std::initializer_list<absl::string_view>{
-           BytesOf(order.data(), order.size()), sketch, tags,
-           BytesOf(whole.data(), whole.size()),
-           BytesOf(notes.data(), notes.size())})
+  CARLS_RETURN_IF_ERROR(WriteBlocks(contents, rows, writer));
+  for (absl::string_view section :
+       {BytesIn(order), BytesIn(sketch), BytesIn(tags), BytesIn(whole),
+        BytesIn(notes)})
     CARLS_RETURN_IF_ERROR(writer.WriteSection(section));
   return absl::OkStatus();
 }

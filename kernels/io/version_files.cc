@@ -20,33 +20,24 @@ struct OpenLink {
   std::shared_ptr<ByteSource> file;
 };
 
-class LinkSource : public ByteSource {
+class LinkSource : public FixedSource {
  public:
   LinkSource(const ByteSource& file, std::shared_ptr<OpenLink> open)
-      : path_(file.name()),
-        size_(file.size()),
-        is_sequential_(file.IsSequential()),
+      : FixedSource(file.name(), file.size(), file.IsSequential()),
         open_(std::move(open)) {}
-
-  std::string name() const override { return path_; }
-  uint64_t size() const override { return size_; }
-  bool IsSequential() const override { return is_sequential_; }
 
   absl::Status Read(uint64_t offset, absl::Span<char> out) const override {
     absl::ReleasableMutexLock lock(open_->mutex);
-    if (open_->file == nullptr || open_->file->name() != path_) {
-      CARLS_ASSIGN_OR_RETURN(open_->file, OpenFile(path_));
+    if (open_->file == nullptr || open_->file->name() != name()) {
+      CARLS_ASSIGN_OR_RETURN(open_->file, OpenFile(name()));
     }
     const std::shared_ptr<ByteSource> file = open_->file;
     lock.Release();
-    if (file->size() != size_) return Damaged("it changed while it was read");
+    if (file->size() != size()) return Damaged("it changed while it was read");
     return file->Read(offset, out);
   }
 
  private:
-  const std::string path_;
-  const uint64_t size_;
-  const bool is_sequential_;
   const std::shared_ptr<OpenLink> open_;
 };
 

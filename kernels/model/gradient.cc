@@ -131,9 +131,6 @@ absl::Status Gradient::CheckAndMeasure(const TableOptions& options,
 
 std::string PackGradients(absl::Span<const Gradient> gradients) {
   std::string bytes;
-  const auto append = [&](const auto& array) {
-    bytes.append(BytesOf(array.data(), array.size()));
-  };
   for (const Gradient& gradient : gradients) {
     const auto [lengths, keys] = JoinedKeys(gradient.keys.keys());
     std::vector<RowRef> refs(gradient.refs.begin(), gradient.refs.end());
@@ -144,13 +141,10 @@ std::string PackGradients(absl::Span<const Gradient> gradients) {
                                lengths.size(),
                                keys.size(),
                                refs.size()};
-    bytes.append(BytesOf(&sizes));
-    append(gradient.vectors);
-    append(lengths);
-    append(keys);
-    append(gradient.key_terms);
-    append(refs);
-    append(gradient.ref_terms);
+    absl::StrAppend(&bytes, BytesOf(&sizes), BytesIn(gradient.vectors),
+                    BytesIn(lengths), BytesIn(keys),
+                    BytesIn(gradient.key_terms), BytesIn(refs),
+                    BytesIn(gradient.ref_terms));
   }
   return bytes;
 }

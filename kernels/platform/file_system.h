@@ -7,7 +7,6 @@
 #include <memory>
 #include <optional>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -19,22 +18,16 @@ namespace carls {
 inline std::atomic<int64_t> file_traffic = 0;
 
 // A file as it was when it was opened.
-class ReadableFile : public ByteSource {
+class ReadableFile : public FixedSource {
  public:
-  ReadableFile(std::string path, uint64_t size)
-      : path_(std::move(path)), size_(size) {}
+  using FixedSource::FixedSource;
 
-  std::string name() const final { return path_; }
-  uint64_t size() const final { return size_; }
   absl::Status Read(uint64_t offset, absl::Span<char> out) const final;
 
  private:
   // Returns how many bytes it has read. That is 0 only at the file's end.
   virtual absl::StatusOr<size_t> ReadSome(uint64_t offset,
                                           absl::Span<char> out) const = 0;
-
-  const std::string path_;
-  const uint64_t size_;
 };
 
 // For one thread at a time, but Sync may run beside Append and Flush.

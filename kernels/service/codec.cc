@@ -1,6 +1,5 @@
 #include "kernels/service/codec.h"
 
-#include <algorithm>
 #include <random>
 
 #include "absl/strings/str_cat.h"
@@ -31,12 +30,6 @@ absl::Status CheckMessageSize(double bytes, absl::string_view what) {
       absl::StrFormat("%s would have %.0f bytes or more, but a message to or "
                       "from a server may have %d. Use smaller batches.",
                       what, bytes, kMaxMessageBytes));
-}
-
-void CopyBytes(const absl::Cord& from, void* to) {
-  char* next = static_cast<char*>(to);
-  for (absl::string_view chunk : from.Chunks())
-    next = std::copy(chunk.begin(), chunk.end(), next);
 }
 
 bool Codec::Fits(const BytesField& field, Shape shape) {

@@ -14,6 +14,7 @@
 #include "generated/protos.h"
 #include "kernels/base/memory.h"
 #include "kernels/config/proto.h"
+#include "kernels/format/records.h"
 #include "kernels/model/keys.h"
 #include "kernels/model/options.h"
 
@@ -28,18 +29,16 @@ int64_t NewId();
 // ResourceExhausted if a message of this size could not be sent.
 absl::Status CheckMessageSize(double bytes, absl::string_view what);
 
-void CopyBytes(const absl::Cord& from, void* to);
-
 // Hands an array over to a message.
 template <class T>
 absl::Cord Give(Buffer<T> array) {
-  const absl::string_view bytes = BytesOf(array.data(), array.size());
+  const absl::string_view bytes = BytesIn(array);
   return absl::MakeCordFromExternal(bytes, [array = std::move(array)] {});
 }
 
 template <class Array>
 absl::Cord CopyOf(const Array& array) {
-  return Give(Buffer<char>::CopyOf(BytesOf(array.data(), array.size())));
+  return Give(Buffer<char>::CopyOf(BytesIn(array)));
 }
 
 // Moves values between a message's fields and our own types, in either
@@ -132,8 +131,8 @@ class Codec {
     if (mode == Mode::kReserve && Reserve(size * sizeof(T)))
       room = Keep<Buffer<T>>(size).span();
     if (writing())
-      field.bytes = absl::MakeCordFromExternal(
-          BytesOf(room.data(), room.size()), [kept = kept_] {});
+      field.bytes =
+          absl::MakeCordFromExternal(BytesIn(room), [kept = kept_] {});
     if (reading() && Fits(field, {sizeof(T), room.size()}))
       CopyBytes(field.bytes, room.data());
   }
