@@ -16,8 +16,7 @@ using grpc::ByteBuffer;
 
 std::shared_ptr<grpc::Channel> MakeChannel(const ChannelOptions& options) {
   grpc::ChannelArguments arguments;
-  for (auto [name, value] : kBulkSettings) arguments.SetInt(name, value);
-  for (auto [name, value] : kPingSettings) arguments.SetInt(name, value);
+  for (auto [name, value] : kSharedSettings) arguments.SetInt(name, value);
   // A server that is back is found within a second.
   arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1000);
@@ -123,11 +122,11 @@ class GrpcChannel final : public Channel {
   absl::Time made_ ABSL_GUARDED_BY(mutex_) = absl::Now();
 };
 
-}  // namespace
-
 std::unique_ptr<Channel> Connect(const ChannelOptions& options) {
   return std::make_unique<GrpcChannel>(options);
 }
+
+}  // namespace
 
 extern "C" __attribute__((visibility("default")))
 const Transport kCarlsTransport = {Connect, Listen};

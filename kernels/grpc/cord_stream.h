@@ -10,23 +10,20 @@
 
 namespace carls {
 
-// Lets HTTP/2 move a large message in few frames, and without waiting.
-inline constexpr std::pair<const char*, int> kBulkSettings[] = {
-    {GRPC_ARG_HTTP2_MAX_FRAME_SIZE, (1 << 24) - 1},
-    {GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, 8 << 20},
-    {GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, kMaxMessageBytes},
-};
-
 // Each side pings the other, and hangs up after kLongestSilence.
 inline constexpr int kPingEveryMs = 10'000;
 inline constexpr int kPingTimeoutMs =
     absl::ToInt64Milliseconds(kLongestSilence) - kPingEveryMs;
-inline constexpr std::pair<const char*, int> kPingSettings[] = {
+inline constexpr std::pair<const char*, int> kSharedSettings[] = {
     {GRPC_ARG_KEEPALIVE_TIME_MS, kPingEveryMs},
     {GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kPingTimeoutMs},
     {"grpc.http2.ping_timeout_ms", kPingTimeoutMs},
     {GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0},
     {GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, kPingEveryMs / 2},
+    // These let HTTP/2 move a large message in few frames, and without waiting.
+    {GRPC_ARG_HTTP2_MAX_FRAME_SIZE, (1 << 24) - 1},
+    {GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, 8 << 20},
+    {GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, kMaxMessageBytes},
 };
 
 inline constexpr char kTokenHeader[] = "authorization";
@@ -107,7 +104,6 @@ class CordStream final : public MessageStream {
   bool ended_ = false;
 };
 
-std::unique_ptr<Channel> Connect(const ChannelOptions& options);
 std::unique_ptr<Listener> Listen(const ListenerOptions& options,
                                  std::vector<Method> methods);
 

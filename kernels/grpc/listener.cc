@@ -42,9 +42,7 @@ class GrpcListener final : public Listener, private grpc::Service {
     for (Method& method : methods_) Add(method);
     grpc::EnableDefaultHealthCheckService(true);
     grpc::ServerBuilder builder;
-    for (auto [name, value] : kBulkSettings)
-      builder.AddChannelArgument(name, value);
-    for (auto [name, value] : kPingSettings)
+    for (auto [name, value] : kSharedSettings)
       builder.AddChannelArgument(name, value);
     // Else a second server on the port would take some of the calls.
     builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);

@@ -10,12 +10,6 @@
 #include "kernels/service/forks.h"
 
 namespace carls {
-namespace {
-
-constexpr absl::Duration kFirstPause = absl::Milliseconds(20);
-constexpr absl::Duration kLongestPause = absl::Seconds(1);
-
-}  // namespace
 
 absl::Status StreamEnded() {
   return absl::InternalError("The call ended before it was complete.");
@@ -45,6 +39,8 @@ absl::StatusOr<std::unique_ptr<Connection>> Connection::Create(
 absl::Status Connection::Call(absl::string_view method, Send send,
                               Receive receive, TimeLimits limits,
                               Cancellation* cancellation) const {
+  constexpr absl::Duration kFirstPause = absl::Milliseconds(20);
+  constexpr absl::Duration kLongestPause = absl::Seconds(1);
   Cancellation never;
   if (cancellation == nullptr) cancellation = &never;
   bool received = false;

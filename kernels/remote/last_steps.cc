@@ -2,7 +2,6 @@
 
 #include <string>
 #include <thread>
-#include <utility>
 
 #include "absl/base/no_destructor.h"
 #include "absl/container/flat_hash_map.h"

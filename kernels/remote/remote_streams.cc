@@ -117,9 +117,7 @@ absl::Status RemoteStore::Do(calls::Export& call, const Threads& threads) {
 }
 
 absl::Status RemoteStore::Do(calls::Save& call, const Threads& threads) {
-  pb::SaveRequest request = {NewHeader()};
-  Codec codec(Codec::Mode::kWrite, options_);
-  Carry(codec, call, request);
+  const pb::SaveRequest request = RequestOf(call);
   call.at_instant();
   bool empty = true;
   const auto take = [&](const pb::Piece& piece) {
@@ -135,11 +133,9 @@ absl::Status RemoteStore::Do(calls::Save& call, const Threads& threads) {
 
 absl::Status RemoteStore::Do(calls::Restore& call, const Threads& threads) {
   const uint64_t size = call.source.size();
-  pb::RestoreRequest first = {NewHeader()};
+  pb::RestoreRequest first = RequestOf(call);
   first.size = size;
   first.source = call.source.name();
-  Codec codec(Codec::Mode::kWrite, options_);
-  Carry(codec, call, first);
   const auto send = [&](MessageStream& stream) {
     bool open = stream.Write(Serialize(first), size == 0);
     for (uint64_t offset = 0; open && offset < size;) {

@@ -11,7 +11,6 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
-#include "absl/strings/strip.h"
 #include "kernels/base/limits.h"
 #include "kernels/base/status.h"
 #include "kernels/io/files.h"

@@ -56,10 +56,8 @@ class Codec {
 
   // Any number of rows of `width` elements, or exactly `rows`.
   struct Shape {
-    Shape(size_t width, std::optional<size_t> rows = {})
-        : width(width), rows(rows) {}
     size_t width;
-    std::optional<size_t> rows;
+    std::optional<size_t> rows = {};
   };
 
   // What is read into a span or a pointer lives as long as the codec.
@@ -142,10 +140,9 @@ class Codec {
 
   template <class T, class... Arguments>
   T& Keep(Arguments&&... arguments) {
-    return *static_cast<T*>(kept_
-                                .emplace_back(std::make_shared<T>(
-                                    std::forward<Arguments>(arguments)...))
-                                .get());
+    auto kept = std::make_shared<T>(std::forward<Arguments>(arguments)...);
+    kept_.push_back(kept);
+    return *kept;
   }
 
   Mode mode;

@@ -61,6 +61,28 @@ void Carry(Codec& codec, SearchRequest& search, pb::SearchOptions& options,
                              queries, queries));
 }
 
+void Carry(Codec& codec, const Positives*& positives, pb::Keys& field) {
+  KeyLists lists;
+  if (codec.writing())
+    lists = {positives->keys,
+             codec.Keep<std::vector<int64_t>>(positives->starts.begin(),
+                                              positives->starts.end())};
+  codec.Lists(field, lists);
+  if (codec.reading())
+    positives = &codec.Keep<Positives>(lists, codec.options.padding_key);
+}
+
+void Carry(Codec& codec, DrawRequest& request, pb::Draw& field,
+           const Positives* positives) {
+  Carry(codec, request.sampler, field.sampler);
+  codec.Value(field.num_samples, request.num_samples);
+  codec.Value(field.fill_masked, request.fill_masked);
+  codec.Value(field.inference, request.inference);
+  if (codec.reading() &&
+      codec.Require(CheckRange("num_samples", field.num_samples, 1, kMaxCount)))
+    codec.Require(CheckSlots(*positives, request.num_samples));
+}
+
 }  // namespace
 
 void Carry(Codec& codec, Stats& stats, pb::TableInfo& info) {
@@ -85,37 +107,6 @@ void Carry(Codec& codec, Sampler& sampler, pb::NegativeSamplerConfig& field) {
     sampler = *found;
 }
 
-void Carry(Codec& codec, const Positives*& positives, pb::Keys& field) {
-  KeyLists lists;
-  if (codec.writing())
-    lists = {positives->keys,
-             codec.Keep<std::vector<int64_t>>(positives->starts.begin(),
-                                              positives->starts.end())};
-  codec.Lists(field, lists);
-  if (codec.reading())
-    positives = &codec.Keep<Positives>(lists, codec.options.padding_key);
-}
-
-void Carry(Codec& codec, DrawRequest& request, pb::Draw& field,
-           const Positives* positives) {
-  Carry(codec, request.sampler, field.sampler);
-  codec.Value(field.num_samples, request.num_samples);
-  codec.Value(field.fill_masked, request.fill_masked);
-  codec.Value(field.inference, request.inference);
-  if (codec.reading() &&
-      codec.Require(CheckRange("num_samples", field.num_samples, 1, kMaxCount)))
-    codec.Require(CheckSlots(*positives, request.num_samples));
-}
-
-void Carry(Codec& codec, Objective& objective, pb::LossRequest& request) {
-  codec.Choice(request.sigmoid, objective.kind, Objective::Kind::kSigmoid,
-               Objective::Kind::kSoftmax);
-  codec.Value(request.correct, objective.correct);
-  codec.Value(request.offset, objective.offset);
-  codec.Value(request.divide_labels, objective.divide_labels);
-  codec.Require(Check(objective));
-}
-
 void Carry(Codec& codec, Batch& batch, pb::LossRequest& request) {
   Carry(codec, batch.positives, request.positives);
   if (!codec.status().ok()) return;
@@ -133,7 +124,28 @@ void Carry(Codec& codec, Batch& batch, pb::LossRequest& request) {
   batch.positives = &marked;
 }
 
-void Carry(Codec& codec, SearchRequest& search, pb::SearchRequest& request) {
+void Carry(Codec& codec, calls::PerExampleLoss& call,
+           pb::LossRequest& request) {
+  Carry(codec, call.batch, request);
+  Carry(codec, call.request, request.draw, call.batch.positives);
+  Objective& objective = call.objective;
+  codec.Choice(request.sigmoid, objective.kind, Objective::Kind::kSigmoid,
+               Objective::Kind::kSoftmax);
+  codec.Value(request.correct, objective.correct);
+  codec.Value(request.offset, objective.offset);
+  codec.Value(request.divide_labels, objective.divide_labels);
+  codec.Require(Check(objective));
+  if (call.request.sampler.shared)
+    codec.Require(absl::InvalidArgumentError(
+        "The sampler is shared, but must be per example."));
+  if (codec.reading() && objective.kind == Objective::Kind::kSigmoid &&
+      call.batch.positives->hard_total() > 0)
+    codec.Require(
+        absl::InvalidArgumentError("The sigmoid loss takes no hard_counts."));
+}
+
+void Carry(Codec& codec, calls::Search& call, pb::SearchRequest& request) {
+  SearchRequest& search = call.request;
   codec.Value(request.k, search.k);
   codec.Require(CheckRange("k", request.k, 1, kMaxCount));
   CarrySimilarity(codec, search.cosine, request);
@@ -154,7 +166,8 @@ void Carry(Codec& codec, SearchRequest& search, pb::SearchRequest& request) {
         "A search with a temperature takes no allow, and no options."));
 }
 
-void Carry(Codec& codec, Assignment& assignment, pb::AssignRequest& request) {
+void Carry(Codec& codec, calls::Assign& call, pb::AssignRequest& request) {
+  Assignment& assignment = call.assignment;
   codec.KeyArray(request.keys, assignment.keys);
   const size_t count = assignment.keys.size();
   codec.Array(request.values, assignment.values, {codec.dim(), count});
@@ -162,6 +175,13 @@ void Carry(Codec& codec, Assignment& assignment, pb::AssignRequest& request) {
               {1, request.counts.bytes.empty() ? 0 : count});
   if (count > 0) codec.Array(request.slots, assignment.state, {count});
   codec.Value(request.first_slot, assignment.first_state);
+}
+
+void Carry(Codec& codec, calls::DrawSample& call, pb::DrawRequest& request) {
+  Carry(codec, call.positives, request.positives);
+  Carry(codec, call.request, request.draw, call.positives);
+  codec.Value(request.with_keys, call.contents.keys);
+  codec.Choice(request.without_values, call.contents.values, false, true);
 }
 
 void Carry(Codec& codec, calls::DrawSample& call, pb::Sample& reply) {
@@ -215,11 +235,17 @@ void Carry(Codec& codec, StepReport& report, pb::ApplyReply& reply) {
   codec.Array(reply.updates, report.updates, {codec.dim()});
 }
 
-void Carry(Codec& codec, ClientState& client, pb::SaveRequest& request) {
+void Carry(Codec& codec, calls::Save& call, pb::SaveRequest& request) {
+  ClientState& client = call.client;
   codec.Choice(request.manual, client.auto_apply, false, true);
   if (codec.writing()) request.waiting.bytes = CopyOf(client.waiting);
   if (codec.reading()) client.waiting = std::string(request.waiting.bytes);
   codec.Array(request.last_removals, client.last_removals);
+  codec.Value(request.mark, call.succession.mark);
+  codec.Value(request.since, call.succession.since);
+  codec.Value(request.spent, call.succession.spent);
+  codec.Choice(request.without_optimizer_state, call.succession.optimizer_state,
+               false, true);
 }
 
 }  // namespace carls

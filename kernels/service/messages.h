@@ -1,4 +1,4 @@
-// How the values that calls are made of travel in service.proto. Client and
+// How the larger calls and their values travel in service.proto. Client and
 // server share one description of each; see Codec.
 #pragma once
 
@@ -24,18 +24,16 @@ void CarrySimilarity(Codec& codec, std::optional<bool>& cosine,
 
 void Carry(Codec& codec, Stats& stats, pb::TableInfo& info);
 void Carry(Codec& codec, Sampler& sampler, pb::NegativeSamplerConfig& field);
-void Carry(Codec& codec, const Positives*& positives, pb::Keys& field);
-void Carry(Codec& codec, DrawRequest& request, pb::Draw& field,
-           const Positives* positives);
-void Carry(Codec& codec, Objective& objective, pb::LossRequest& request);
 void Carry(Codec& codec, Batch& batch, pb::LossRequest& request);
-void Carry(Codec& codec, SearchRequest& search, pb::SearchRequest& request);
-void Carry(Codec& codec, Assignment& assignment, pb::AssignRequest& request);
+void Carry(Codec& codec, calls::PerExampleLoss& call, pb::LossRequest& request);
+void Carry(Codec& codec, calls::Search& call, pb::SearchRequest& request);
+void Carry(Codec& codec, calls::Assign& call, pb::AssignRequest& request);
+void Carry(Codec& codec, calls::DrawSample& call, pb::DrawRequest& request);
 void Carry(Codec& codec, calls::DrawSample& call, pb::Sample& reply);
 void Carry(Codec& codec, calls::CopyRows& call, pb::Sample& reply);
 // What is read has yet to pass Gradient::CheckAndMeasure.
 void Carry(Codec& codec, Gradient& gradient, pb::ApplyRequest& request);
 void Carry(Codec& codec, StepReport& report, pb::ApplyReply& reply);
-void Carry(Codec& codec, ClientState& client, pb::SaveRequest& request);
+void Carry(Codec& codec, calls::Save& call, pb::SaveRequest& request);
 
 }  // namespace carls

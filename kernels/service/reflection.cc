@@ -121,15 +121,12 @@ absl::Status Reflect(MessageStream& stream) {
 }  // namespace
 
 std::vector<Method> ReflectionMethods() {
-  std::vector<Method> methods;
-  for (const char* version : {"v1", "v1alpha"}) {
-    methods.push_back({absl::StrCat("/grpc.reflection.", version,
-                                    ".ServerReflection/ServerReflectionInfo"),
-                       [](MessageStream& stream) {
-                         return Guarded([&] { return Reflect(stream); });
-                       }});
-  }
-  return methods;
+  const auto serve = [](MessageStream& stream) {
+    return Guarded([&] { return Reflect(stream); });
+  };
+  const std::string method = ".ServerReflection/ServerReflectionInfo";
+  return {{"/grpc.reflection.v1" + method, serve},
+          {"/grpc.reflection.v1alpha" + method, serve}};
 }
 
 }  // namespace carls

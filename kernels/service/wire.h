@@ -79,11 +79,6 @@ inline void Carry(Codec& codec, calls::Slots& call, pb::Rows& reply) {
       call.keys.size() * codec.options.optimizer.StateFloats(codec.dim()));
 }
 
-inline void Carry(Codec& codec, calls::Search& call,
-                  pb::SearchRequest& request) {
-  Carry(codec, call.request, request);
-}
-
 inline void Carry(Codec& codec, calls::Search& call, pb::SearchReply& reply) {
   const size_t places = call.request.query_count() * call.request.k;
   codec.Result(reply.scores, call.scores, places);
@@ -141,11 +136,6 @@ inline void Carry(Codec& codec, calls::Untag& call, pb::TagRequest& request) {
   codec.Lists(request.tags, call.tags, call.keys.size(), KeyType::kString);
 }
 
-inline void Carry(Codec& codec, calls::Assign& call,
-                  pb::AssignRequest& request) {
-  Carry(codec, call.assignment, request);
-}
-
 inline void Carry(Codec& codec, calls::SetLearningRate& call,
                   pb::LearningRateRequest& request) {
   codec.Value(request.learning_rate, call.rate);
@@ -176,15 +166,6 @@ inline void Carry(Codec& codec, calls::ScaleCounts& call,
   if (codec.reading()) call.factor = factor[0];
 }
 
-inline void Carry(Codec& codec, calls::Save& call, pb::SaveRequest& request) {
-  Carry(codec, call.client, request);
-  codec.Value(request.mark, call.succession.mark);
-  codec.Value(request.since, call.succession.since);
-  codec.Value(request.spent, call.succession.spent);
-  codec.Choice(request.without_optimizer_state, call.succession.optimizer_state,
-               false, true);
-}
-
 // All but the bytes and their name.
 inline void Carry(Codec& codec, calls::Restore& call,
                   pb::RestoreRequest& request) {
@@ -212,28 +193,6 @@ inline void Carry(Codec& codec, calls::Weigh& call, pb::WeighReply& reply) {
   absl::Span<const double> total(&call.total, 1);
   codec.Array(reply.total, total, {1, 1});
   if (codec.reading()) call.total = total[0];
-}
-
-inline void Carry(Codec& codec, calls::DrawSample& call,
-                  pb::DrawRequest& request) {
-  Carry(codec, call.positives, request.positives);
-  Carry(codec, call.request, request.draw, call.positives);
-  codec.Value(request.with_keys, call.contents.keys);
-  codec.Choice(request.without_values, call.contents.values, false, true);
-}
-
-inline void Carry(Codec& codec, calls::PerExampleLoss& call,
-                  pb::LossRequest& request) {
-  Carry(codec, call.batch, request);
-  Carry(codec, call.request, request.draw, call.batch.positives);
-  Carry(codec, call.objective, request);
-  if (call.request.sampler.shared)
-    codec.Require(absl::InvalidArgumentError(
-        "The sampler is shared, but must be per example."));
-  if (codec.reading() && call.objective.kind == Objective::Kind::kSigmoid &&
-      call.batch.positives->hard_total() > 0)
-    codec.Require(
-        absl::InvalidArgumentError("The sigmoid loss takes no hard_counts."));
 }
 
 inline void Carry(Codec& codec, calls::PerExampleLoss& call,
