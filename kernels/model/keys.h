@@ -231,8 +231,6 @@ class OwnedKeys {
   // `views` refer to `bytes`.
   OwnedKeys(Buffer<char> bytes, std::vector<Key> views)
       : bytes_(std::move(bytes)), views_(std::move(views)) {}
-  OwnedKeys(OwnedKeys&&) = default;
-  OwnedKeys& operator=(OwnedKeys&&) = default;
 
   Keys keys() const {
     return integers_.data() ? Keys::Of(integers_.span()) : views_;

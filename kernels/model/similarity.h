@@ -2,8 +2,6 @@
 // and takes a gradient back through the scaling.
 #pragma once
 
-#include <cmath>
-
 #include "kernels/base/memory.h"
 #include "kernels/base/threads.h"
 

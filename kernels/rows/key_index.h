@@ -75,9 +75,6 @@ class KeyIndex {
                                      segment.mask + 1 - Window::kEntries);
     return window;
   }
-  void Prefetch(uint64_t fingerprint) const {
-    WindowOf(fingerprint).Prefetch();
-  }
 
   // Changes nothing if it throws.
   void Insert(uint64_t fingerprint, RowId row);

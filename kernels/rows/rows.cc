@@ -50,7 +50,7 @@ void Rows::AppendMissing(Keys keys, Key padding, RowId* rows) {
       if (rows[next] != kNoRow || keys[next] == padding) continue;
       missing[count] = next;
       fingerprints[count] = Fingerprint(keys[next]);
-      index_.Prefetch(fingerprints[count++]);
+      index_.WindowOf(fingerprints[count++]).Prefetch();
     }
     for (size_t i = 0; i < count; ++i) {
       // An earlier duplicate may have added it.

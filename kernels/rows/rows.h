@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cstring>
 #include <random>
 
 #include "absl/synchronization/mutex.h"

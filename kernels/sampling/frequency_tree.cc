@@ -168,11 +168,10 @@ void FrequencyTrees::Observe(const Rows& rows, const ChangeSet& changes) {
     trees_.clear();
   // A tree goes once keeping it unused has cost more than building it anew.
   constexpr size_t kLeastWork = 1 << 16;
-  trees_.erase(std::remove_if(trees_.begin(), trees_.end(),
-                              [&](const Kept& kept) {
-                                return kept.idle_work >
-                                       kLeastWork + rows.size();
-                              }),
+  const auto is_idle = [&](const Kept& kept) {
+    return kept.idle_work > kLeastWork + rows.size();
+  };
+  trees_.erase(std::remove_if(trees_.begin(), trees_.end(), is_idle),
                trees_.end());
   if (trees_.empty()) return;
   try {

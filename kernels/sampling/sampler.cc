@@ -1,7 +1,6 @@
 #include "kernels/sampling/sampler.h"
 
 #include "kernels/model/row_map.h"
-#include "kernels/rows/budget.h"
 
 namespace carls {
 

@@ -17,8 +17,8 @@ void Catalog::Adopt(Entry table) {
 absl::Status Catalog::Mirror(const std::vector<Entry>& replicas,
                              const std::vector<ReplicaChange>& changes,
                              const Threads& threads) {
-  std::map<std::string, Entry>
-      tables;  // The old ones are freed without the lock.
+  // The old ones are freed without the lock.
+  std::map<std::string, Entry> tables;
   for (const Entry& table : replicas) tables[table->options().name] = table;
   absl::MutexLock lock(mutex_);
   CARLS_RETURN_IF_ERROR(ApplyChanges(changes, threads));

@@ -4,7 +4,6 @@
 
 #include "absl/log/log.h"
 #include "absl/strings/ascii.h"
-#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "kernels/base/status.h"
@@ -27,18 +26,6 @@ constexpr char kLedgerEnding[] = ".ledger";
 constexpr char kMarkEnding[] = ".dropped";
 
 }  // namespace
-
-absl::Status DataDirectory::Lock() {
-  auto lock = LockDirectory(path_);
-  if (!lock.ok())
-    return absl::Status(
-        lock.status().code(),
-        absl::StrCat("Cannot use ", path_,
-                     " as a data directory: ", lock.status().message()));
-  if ((lock_ = *std::move(lock))) return absl::OkStatus();
-  return absl::FailedPreconditionError(
-      absl::StrCat("Another server is using the data directory ", path_, "."));
-}
 
 std::string DataDirectory::StemOf(absl::string_view name) const {
   constexpr size_t kLongest = 200;
@@ -93,7 +80,15 @@ absl::Status DataDirectory::RemoveDropped(bool marks) const {
 }
 
 absl::Status DataDirectory::Open() {
-  CARLS_RETURN_IF_ERROR(Lock());
+  auto lock = LockDirectory(path_);
+  if (!lock.ok())
+    return absl::Status(
+        lock.status().code(),
+        absl::StrCat("Cannot use ", path_,
+                     " as a data directory: ", lock.status().message()));
+  if (!(lock_ = *std::move(lock)))
+    return absl::FailedPreconditionError(
+        "Another server is using the data directory " + path_ + ".");
   CARLS_RETURN_IF_ERROR(RemoveDropped(false));
   CARLS_ASSIGN_OR_RETURN(const auto names, files_.List(path_));
   for (const std::string& name : names) {
@@ -198,25 +193,22 @@ absl::Status DataDirectory::LoadTable(const std::string& file) const {
 
 absl::Status DataDirectory::SaveChanged() const {
   absl::Status saved;
-  for (const Catalog::Entry& table : catalog_.All())
-    saved.Update(Guarded([&] { return SaveIfChanged(*table); }));
+  for (const Catalog::Entry& table : catalog_.All()) {
+    const auto save = [&](HostedTable::SaveRows rows, const Ledger& ledger) {
+      const std::string stem = StemOf(table->options().name);
+      return WriteAtomically(stem + kTableEnding, [&](ByteSink sink) {
+        CARLS_RETURN_IF_ERROR(rows(sink));
+        // No table may get ahead of the others' log. If that has failed, it is
+        // these files that mend it.
+        log_.Sync().IgnoreError();
+        // In this order, a crash between the two cannot make a repeated write
+        // count twice.
+        return WriteLedger(stem + kLedgerEnding, ledger);
+      });
+    };
+    saved.Update(Guarded([&] { return table->SaveIfChanged(save, threads_); }));
+  }
   return saved;
-}
-
-absl::Status DataDirectory::SaveIfChanged(HostedTable& table) const {
-  const std::string stem = StemOf(table.options().name);
-  const auto save = [&](HostedTable::SaveRows save_rows, const Ledger& ledger) {
-    return WriteAtomically(stem + kTableEnding, [&](ByteSink sink) {
-      CARLS_RETURN_IF_ERROR(save_rows(sink));
-      // No table may get ahead of the others' log. If that has failed, it is
-      // these files that mend it.
-      log_.Sync().IgnoreError();
-      // In this order, a crash between the two cannot make a repeated write
-      // count twice.
-      return WriteLedger(stem + kLedgerEnding, ledger);
-    });
-  };
-  return table.SaveIfChanged(save, threads_);
 }
 
 }  // namespace carls

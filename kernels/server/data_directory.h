@@ -40,11 +40,9 @@ class DataDirectory {
   // The path of a table's files, less their endings.
   std::string StemOf(absl::string_view name) const;
   std::string MarkOf(absl::string_view name, int64_t id) const;
-  absl::Status Lock();
   absl::Status LoadTable(const std::string& file) const;
   // Returns the number of the entry that would come next, or 0 without a log.
   absl::StatusOr<int64_t> Replay() const;
-  absl::Status SaveIfChanged(HostedTable& table) const;
 
   const std::string path_;
   FileSystem& files_ = FileSystemOf(path_);

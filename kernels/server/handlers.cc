@@ -106,18 +106,6 @@ absl::Status Drop(const ServerCall& call) {
   return call.Send(pb::Empty());
 }
 
-absl::Status RunPart(absl::string_view method, const ServerCall& call) {
-  if (method == Rpc<calls::Apply>::kName) return OnTable<calls::Apply>(call);
-  if (method == Rpc<calls::Pool>::kName) return OnTable<calls::Pool>(call);
-  return absl::InvalidArgumentError(
-      absl::StrCat("A part's method is \"", method.substr(0, 64),
-                   "\", but must be Apply or Pool."));
-}
-
-absl::Status Together(const ServerCall& call) {
-  return HandleTogether(call, RunPart);
-}
-
 using Handler = absl::Status (*)(const ServerCall&);
 
 template <class... Calls>
@@ -127,11 +115,19 @@ std::vector<std::pair<const char*, Handler>> HandlersOf(
           {Rpc<calls::List>::kName, List},
           {Rpc<calls::Open>::kName, Open},
           {Rpc<calls::Drop>::kName, Drop},
-          {Rpc<calls::Together>::kName, Together},
+          {Rpc<calls::Together>::kName, HandleTogether},
           {Rpc<Calls>::kName, OnTable<Calls>}...};
 }
 
 }  // namespace
+
+absl::Status HandlePart(absl::string_view method, const ServerCall& call) {
+  if (method == Rpc<calls::Apply>::kName) return OnTable<calls::Apply>(call);
+  if (method == Rpc<calls::Pool>::kName) return OnTable<calls::Pool>(call);
+  return absl::InvalidArgumentError(
+      absl::StrCat("A part's method is \"", method.substr(0, 64),
+                   "\", but must be Apply or Pool."));
+}
 
 std::vector<Method> ServiceMethods(Catalog& catalog, CallTally& tally,
                                    const Threads& threads) {

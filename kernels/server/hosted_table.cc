@@ -83,8 +83,8 @@ absl::Status HostedTable::CheckAcknowledged(const pb::Header& header) {
       "The server has lost this client's last writes to table \"",
       options_.name,
       "\", as it may if its machine crashes within --sync-every seconds of "
-      "them. "
-      "This call was not run. Later ones see the table as it was before."));
+      "them. This call was not run. Later ones see the table as it was "
+      "before."));
 }
 
 absl::Status HostedTable::Write(
@@ -166,12 +166,11 @@ absl::Status HostedTable::Replay(const pb::LogEntry& logged,
   CARLS_ASSIGN_OR_RETURN(const FileHeader header, ReadHeader(rows));
   if (entry.table_id != id_ || (logged.follows && logged.follows != follows_) ||
       (header.base && header.base->mark != mark_)) {
-    return absl::DataLossError(
-        absl::StrCat(rows.name(), " does not follow from the files of table \"",
-                     options_.name,
-                     "\". They were replaced after a crash. To start from them "
-                     "and lose the writes "
-                     "in the log, remove the *.log files."));
+    return absl::DataLossError(absl::StrCat(
+        rows.name(), " does not follow from the files of table \"",
+        options_.name,
+        "\". They were replaced after a crash. To start from them "
+        "and lose the writes in the log, remove the *.log files."));
   }
   follows_ = mark_ = entry.position;
   ++writes_;

@@ -134,11 +134,10 @@ absl::StatusOr<uint64_t> ReadEntries(const ByteSource& file, int64_t& next,
       CARLS_RETURN_IF_ERROR(whole.status());
     }
     if (!whole.ok() || whole->entry.ledger.position != next) {
-      return absl::DataLossError(
-          absl::StrCat(file.name(), " is damaged in the entry at byte ", offset,
-                       ". To start without that write and all later ones, cut "
-                       "the file to that "
-                       "size and remove any later log files."));
+      return absl::DataLossError(absl::StrCat(
+          file.name(), " is damaged in the entry at byte ", offset,
+          ". To start without that write and all later ones, cut "
+          "the file to that size and remove any later log files."));
     }
     const auto rows =
         OpenCord(std::move(whole->rows),

@@ -4,11 +4,6 @@
 #include <utility>
 
 namespace carls {
-namespace {
-
-constexpr size_t kRemembered = 1 << 16;
-
-}  // namespace
 
 Receipts::Receipt Receipts::Open(int64_t client) {
   absl::MutexLock lock(mutex_);

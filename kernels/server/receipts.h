@@ -30,6 +30,8 @@ class Receipts {
   void Add(const std::vector<Ledger::LastWrite>& writes);
 
  private:
+  static constexpr size_t kRemembered = 1 << 16;
+
   struct Entry {
     Receipt receipt;
     uint64_t used;

@@ -65,11 +65,10 @@ absl::Status Server::Listen(const ServerOptions& options) {
     const std::string path = std::filesystem::absolute(options.data_dir, error);
     CARLS_RETURN_IF_ERROR(absl::ErrnoToStatus(
         error.value(), "Cannot find the full path of " + options.data_dir));
-    auto keeper = std::make_unique<Keeper>(
-        path,
-        Keeper::Periods{absl::Seconds(options.sync_every_seconds),
-                        absl::Seconds(options.save_every_seconds)},
-        *catalog_, pool_.threads());
+    const Keeper::Periods periods = {absl::Seconds(options.sync_every_seconds),
+                                     absl::Seconds(options.save_every_seconds)};
+    auto keeper =
+        std::make_unique<Keeper>(path, periods, *catalog_, pool_.threads());
     CARLS_RETURN_IF_ERROR(keeper->Start());
     keeper_ = std::move(keeper);
   }

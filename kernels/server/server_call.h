@@ -40,8 +40,7 @@ absl::Status Handle(Rpc<calls::Save>, const ServerCall& call,
 absl::Status Handle(Rpc<calls::Restore>, const ServerCall& call,
                     HostedTable& table, pb::RestoreRequest& request);
 
-using PartHandler = absl::Status (*)(absl::string_view method,
-                                     const ServerCall& call);
-absl::Status HandleTogether(const ServerCall& call, PartHandler handle);
+absl::Status HandleTogether(const ServerCall& call);
+absl::Status HandlePart(absl::string_view method, const ServerCall& call);
 
 }  // namespace carls

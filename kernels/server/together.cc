@@ -37,7 +37,7 @@ class PartStream final : public MessageStream {
 
 }  // namespace
 
-absl::Status HandleTogether(const ServerCall& call, PartHandler handle) {
+absl::Status HandleTogether(const ServerCall& call) {
   CARLS_ASSIGN_OR_RETURN(const auto request, call.Receive<pb::Parts>());
   const absl::Span<const pb::Part> parts = request.parts;
   // Each call's first part, and the first call of each chain that runs in turn.
@@ -64,8 +64,8 @@ absl::Status HandleTogether(const ServerCall& call, PartHandler handle) {
       PartStream stream(
           call.stream, parts.subspan(calls[c], calls[c + 1] - calls[c]), reply);
       const absl::Status status = Guarded([&] {
-        return handle(parts[calls[c]].method,
-                      {stream, call.catalog, call.threads});
+        return HandlePart(parts[calls[c]].method,
+                          {stream, call.catalog, call.threads});
       });
       // The client will send that one again, so no later one may pass it.
       if (IsUnanswered(status)) results[chain] = status;

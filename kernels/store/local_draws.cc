@@ -72,9 +72,8 @@ absl::Status LocalStore::Do(calls::DrawSample& call, const Threads& threads) {
   sample.log_counts = std::move(draw.log_counts);
   sample.positive_log_counts = std::move(draw.positive_log_counts);
   sample.positive_places = Buffer<int32_t>(positive_rows.size());
-  std::transform(positive_rows.begin(), positive_rows.end(),
-                 sample.positive_places.begin(),
-                 [&](RowId row) { return places.Find(row); });
+  for (size_t i = 0; i < positive_rows.size(); ++i)
+    sample.positive_places[i] = places.Find(positive_rows[i]);
 
   std::vector<Key> keys = positives.keys;
   for (size_t i = positive_rows.size(); i < needed.size(); ++i) {

@@ -10,13 +10,11 @@ template <class Body>
 void ForBags(KeyLists bags, size_t dim, const Threads& threads,
              const Body& body) {
   const auto first_from = [&](size_t work) -> size_t {
-    return std::partition_point(
-               bags.starts.begin(), bags.starts.end(),
-               [&](const int64_t& start) {
-                 return static_cast<size_t>(
-                            start + (&start - bags.starts.data())) < work;
-               }) -
-           bags.starts.begin();
+    const int64_t* const starts = bags.starts.data();
+    const auto is_before = [&](const int64_t& start) {
+      return static_cast<size_t>(start + (&start - starts)) < work;
+    };
+    return std::partition_point(starts, bags.starts.end(), is_before) - starts;
   };
   // No sum depends on how they are divided, and long runs hide more misses.
   const size_t work = bags.keys.size() + bags.size();

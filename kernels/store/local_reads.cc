@@ -34,11 +34,9 @@ absl::Status LocalStore::Do(const calls::Lookup& call, const Threads& threads) {
 
 absl::Status LocalStore::Do(const calls::Counts& call, const Threads& threads) {
   absl::ReaderMutexLock lock(mutex_);
-  const Buffer<RowId> found = rows_->Find(call.keys, threads);
-  std::transform(found.begin(), found.end(), call.counts.begin(),
-                 [&](RowId row) {
-                   return row == kNoRow ? call.kNoRowCount : rows_->count(row);
-                 });
+  int64_t* out = call.counts.data();
+  for (RowId row : rows_->Find(call.keys, threads))
+    *out++ = row == kNoRow ? call.kNoRowCount : rows_->count(row);
   return absl::OkStatus();
 }
 

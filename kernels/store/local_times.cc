@@ -7,11 +7,9 @@ namespace carls {
 absl::Status LocalStore::Do(const calls::LastSeen& call,
                             const Threads& threads) {
   absl::ReaderMutexLock lock(mutex_);
-  const Buffer<RowId> found = rows_->Find(call.keys, threads);
-  std::transform(found.begin(), found.end(), call.times.begin(),
-                 [&](RowId row) {
-                   return row == kNoRow ? -1 : int64_t{rows_->last_seen(row)};
-                 });
+  int64_t* out = call.times.data();
+  for (RowId row : rows_->Find(call.keys, threads))
+    *out++ = row == kNoRow ? -1 : int64_t{rows_->last_seen(row)};
   return absl::OkStatus();
 }
 
