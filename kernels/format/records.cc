@@ -1,5 +1,7 @@
 #include "kernels/format/records.h"
 
+#include <utility>
+
 #include "absl/strings/str_cat.h"
 #include "kernels/base/memory.h"
 #include "kernels/base/status.h"
@@ -128,7 +130,8 @@ absl::Status RecordWriter::WriteSection(absl::string_view bytes) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<Record> Record::At(const ByteSource& source, uint64_t offset) {
+absl::StatusOr<Record> Record::Next(const ByteSource& source,
+                                    uint64_t& offset) {
   const uint64_t left = source.size() - offset;
   Head head = {};
   if (left >= kFraming) CARLS_RETURN_IF_ERROR(ReadNumber(source, offset, head));
@@ -155,10 +158,9 @@ absl::StatusOr<Record> Record::At(const ByteSource& source, uint64_t offset) {
           "while it was copied"));
     }
   }
-  return Record(source, offset, head.length, head.link);
+  const uint64_t start = std::exchange(offset, offset + kFraming + length);
+  return Record(source, start, head.length, head.link);
 }
-
-uint64_t Record::end() const { return offset_ + kFraming + length_; }
 
 absl::Status Record::ReadInto(absl::Span<const absl::Span<char>> pieces) const {
   uint64_t at = offset_ + sizeof(length_) + sizeof(link_);
@@ -197,15 +199,9 @@ absl::Status CheckVersion(const ByteSource& source, uint32_t version,
                    " that this release reads. Upgrade carls-ops."));
 }
 
-absl::StatusOr<Record> NextRecord(const ByteSource& source, uint64_t& offset) {
-  CARLS_ASSIGN_OR_RETURN(const Record record, Record::At(source, offset));
-  offset = record.end();
-  return record;
-}
-
 absl::StatusOr<std::string> ReadNext(const ByteSource& source,
                                      uint64_t& offset) {
-  CARLS_ASSIGN_OR_RETURN(const Record record, NextRecord(source, offset));
+  CARLS_ASSIGN_OR_RETURN(const Record record, Record::Next(source, offset));
   return record.Read();
 }
 

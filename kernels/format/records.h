@@ -82,11 +82,11 @@ class RecordWriter {
 // A record that lies within its source. Its contents are unchecked until read.
 class Record {
  public:
-  static absl::StatusOr<Record> At(const ByteSource& source, uint64_t offset);
+  // The one at `offset`, which it moves past that.
+  static absl::StatusOr<Record> Next(const ByteSource& source,
+                                     uint64_t& offset);
 
   uint64_t length() const { return length_; }
-  // Where the next record starts.
-  uint64_t end() const;
 
   // `pieces` have length() bytes together.
   absl::Status ReadInto(absl::Span<const absl::Span<char>> pieces) const;
@@ -120,7 +120,6 @@ bool Take(absl::string_view& bytes, T& number) {
 }
 
 // These move `offset` past what they return.
-absl::StatusOr<Record> NextRecord(const ByteSource& source, uint64_t& offset);
 absl::StatusOr<std::string> ReadNext(const ByteSource& source,
                                      uint64_t& offset);
 absl::StatusOr<std::string> ReadSection(const ByteSource& source,

@@ -9,18 +9,13 @@ namespace {
 constexpr absl::string_view kIndexMagic = "CARLS shards\n";
 constexpr uint32_t kIndexVersion = 1;
 
-struct Start {
-  uint32_t version;
-  uint32_t count;
-};
-
 }  // namespace
 
 absl::Status WriteIndex(const ShardIndex& index, ByteSink sink) {
   RecordWriter writer(sink, {});
-  const Start start = {kIndexVersion,
-                       static_cast<uint32_t>(index.entries.size())};
-  CARLS_RETURN_IF_ERROR(writer.Write({kIndexMagic, BytesOf(&start)}));
+  const uint32_t count = index.entries.size();
+  CARLS_RETURN_IF_ERROR(
+      writer.Write({kIndexMagic, BytesOf(&kIndexVersion), BytesOf(&count)}));
   for (const auto& [size, file] : index.entries)
     CARLS_RETURN_IF_ERROR(writer.Write({BytesOf(&size), file}));
   return absl::OkStatus();
@@ -35,12 +30,11 @@ absl::StatusOr<std::optional<ShardIndex>> ReadIndex(const ByteSource& source) {
   ShardIndex index;
   CARLS_ASSIGN_OR_RETURN(std::string record, ReadNext(source, index.end));
   absl::string_view bytes = absl::ClippedSubstr(record, kIndexMagic.size());
-  Start start;
-  if (!Take(bytes, start.version) || start.version == 0) return impossible;
-  CARLS_RETURN_IF_ERROR(CheckVersion(source, start.version, kIndexVersion));
-  if (!Take(bytes, start.count) || start.count < 1 || start.count > kMaxShards)
-    return impossible;
-  index.entries.resize(start.count);
+  uint32_t version, count;
+  if (!Take(bytes, version) || version == 0) return impossible;
+  CARLS_RETURN_IF_ERROR(CheckVersion(source, version, kIndexVersion));
+  if (!Take(bytes, count) || count < 1 || count > kMaxShards) return impossible;
+  index.entries.resize(count);
   for (auto& [size, file] : index.entries) {
     CARLS_ASSIGN_OR_RETURN(record, ReadNext(source, index.end));
     if (bytes = record; !Take(bytes, size) || absl::StrContains(bytes, '/'))

@@ -108,13 +108,13 @@ absl::StatusOr<Body> ReadBody(const ByteSource& source,
   for (size_t begin = 0; begin < static_cast<size_t>(header.rows);
        begin = blocks.back().end) {
     threads.ThrowIfCancelled();
-    CARLS_ASSIGN_OR_RETURN(const Record keys, NextRecord(source, offset));
+    CARLS_ASSIGN_OR_RETURN(const Record keys, Record::Next(source, offset));
     std::string key_bytes;
     if (keys_first) {
       CARLS_ASSIGN_OR_RETURN(key_bytes, keys.Read());
     }
-    CARLS_ASSIGN_OR_RETURN(const Record values, NextRecord(source, offset));
-    CARLS_ASSIGN_OR_RETURN(const Record state, NextRecord(source, offset));
+    CARLS_ASSIGN_OR_RETURN(const Record values, Record::Next(source, offset));
+    CARLS_ASSIGN_OR_RETURN(const Record state, Record::Next(source, offset));
     const size_t row_bytes = header.dim * SizeOf(header.value_type);
     const size_t count = values.length() / row_bytes;
     if (count == 0 || count > header.rows - begin ||

@@ -58,6 +58,7 @@ class CordStream final : public MessageStream {
   bool ended() const { return ended_; }
 
   bool Read(absl::Cord& message) override {
+    constexpr size_t kWorthSharing = 512;
     grpc::ByteBuffer buffer;
     std::vector<grpc::Slice> slices;
     if (!Note(inner_.Read(&buffer) && buffer.Dump(&slices).ok())) return false;
@@ -92,8 +93,6 @@ class CordStream final : public MessageStream {
   }
 
  private:
-  static constexpr size_t kWorthSharing = 512;
-
   bool Note(bool passed) {
     ended_ |= !passed;
     return passed;

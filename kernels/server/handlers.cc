@@ -7,7 +7,6 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "kernels/io/guarded.h"
-#include "kernels/server/server_call.h"
 #include "kernels/service/reflection.h"
 #include "kernels/service/wire.h"
 

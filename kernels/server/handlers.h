@@ -5,6 +5,7 @@
 #include "kernels/base/threads.h"
 #include "kernels/server/call_tally.h"
 #include "kernels/server/catalog.h"
+#include "kernels/service/codec.h"
 #include "kernels/service/transport.h"
 
 namespace carls {
@@ -12,5 +13,42 @@ namespace carls {
 // The handler of each method of the service. The arguments must outlive them.
 std::vector<Method> ServiceMethods(Catalog& catalog, CallTally& tally,
                                    const Threads& threads);
+
+// The server's side of one call.
+struct ServerCall {
+  template <class Request>
+  absl::StatusOr<Request> Receive() const {
+    absl::Cord bytes;
+    if (!stream.Read(bytes))
+      return absl::InvalidArgumentError("The call lacks a request.");
+    return Parse<Request>(bytes);
+  }
+
+  template <class Reply>
+  absl::Status Send(const Reply& reply, bool last = true) const {
+    const absl::Cord bytes = Serialize(reply);
+    CARLS_RETURN_IF_ERROR(CheckMessageSize(bytes.size(), "The reply"));
+    return stream.Write(bytes, last)
+               ? absl::OkStatus()
+               : absl::CancelledError("The client has gone.");
+  }
+
+  MessageStream& stream;
+  Catalog& catalog;
+  const Threads& threads;
+};
+
+// The handlers of the calls that stream, from their first request on.
+absl::Status Handle(Rpc<calls::Export>, const ServerCall& call,
+                    HostedTable& table, pb::TableRequest& request);
+absl::Status Handle(Rpc<calls::Apply>, const ServerCall& call,
+                    HostedTable& table, pb::ApplyRequest& request);
+absl::Status Handle(Rpc<calls::Save>, const ServerCall& call,
+                    HostedTable& table, pb::SaveRequest& request);
+absl::Status Handle(Rpc<calls::Restore>, const ServerCall& call,
+                    HostedTable& table, pb::RestoreRequest& request);
+
+absl::Status HandleTogether(const ServerCall& call);
+absl::Status HandlePart(absl::string_view method, const ServerCall& call);
 
 }  // namespace carls

@@ -50,10 +50,10 @@ absl::Status WriteLedger(const std::string& path, Ledger ledger) {
 absl::StatusOr<Ledger> ReadLedger(const std::string& path) {
   CARLS_ASSIGN_OR_RETURN(const auto file, OpenFile(path));
   const auto read = [&]() -> absl::StatusOr<Ledger> {
-    CARLS_ASSIGN_OR_RETURN(const Record record, Record::At(*file, 0));
-    CARLS_ASSIGN_OR_RETURN(const std::string bytes, record.Read());
+    uint64_t end = 0;
+    CARLS_ASSIGN_OR_RETURN(const std::string bytes, ReadNext(*file, end));
     CARLS_ASSIGN_OR_RETURN(auto message, Parse<pb::Ledger>(absl::Cord(bytes)));
-    if (record.end() != file->size()) return absl::DataLossError("");
+    if (end != file->size()) return absl::DataLossError("");
     return LedgerOf(message);
   };
   absl::StatusOr<Ledger> ledger = read();

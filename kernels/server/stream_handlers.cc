@@ -8,7 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "kernels/base/limits.h"
 #include "kernels/base/memory.h"
-#include "kernels/server/server_call.h"
+#include "kernels/server/handlers.h"
 #include "kernels/service/wire.h"
 
 namespace carls {

@@ -5,7 +5,7 @@
 
 #include "kernels/base/limits.h"
 #include "kernels/io/guarded.h"
-#include "kernels/server/server_call.h"
+#include "kernels/server/handlers.h"
 
 namespace carls {
 namespace {

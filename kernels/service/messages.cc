@@ -144,8 +144,7 @@ void Carry(Codec& codec, calls::PerExampleLoss& call,
         absl::InvalidArgumentError("The sigmoid loss takes no hard_counts."));
 }
 
-void Carry(Codec& codec, calls::Search& call, pb::SearchRequest& request) {
-  SearchRequest& search = call.request;
+void Carry(Codec& codec, SearchRequest& search, pb::SearchRequest& request) {
   codec.Value(request.k, search.k);
   codec.Require(CheckRange("k", request.k, 1, kMaxCount));
   CarrySimilarity(codec, search.cosine, request);

@@ -26,7 +26,7 @@ void Carry(Codec& codec, Stats& stats, pb::TableInfo& info);
 void Carry(Codec& codec, Sampler& sampler, pb::NegativeSamplerConfig& field);
 void Carry(Codec& codec, Batch& batch, pb::LossRequest& request);
 void Carry(Codec& codec, calls::PerExampleLoss& call, pb::LossRequest& request);
-void Carry(Codec& codec, calls::Search& call, pb::SearchRequest& request);
+void Carry(Codec& codec, SearchRequest& search, pb::SearchRequest& request);
 void Carry(Codec& codec, calls::Assign& call, pb::AssignRequest& request);
 void Carry(Codec& codec, calls::DrawSample& call, pb::DrawRequest& request);
 void Carry(Codec& codec, calls::DrawSample& call, pb::Sample& reply);

@@ -79,6 +79,11 @@ inline void Carry(Codec& codec, calls::Slots& call, pb::Rows& reply) {
       call.keys.size() * codec.options.optimizer.StateFloats(codec.dim()));
 }
 
+inline void Carry(Codec& codec, calls::Search& call,
+                  pb::SearchRequest& request) {
+  Carry(codec, call.request, request);
+}
+
 inline void Carry(Codec& codec, calls::Search& call, pb::SearchReply& reply) {
   const size_t places = call.request.query_count() * call.request.k;
   codec.Result(reply.scores, call.scores, places);
