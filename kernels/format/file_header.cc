@@ -138,13 +138,13 @@ absl::StatusOr<FileHeader> ReadHeader(const ByteSource& source) {
   uint64_t offset = 0;
   CARLS_ASSIGN_OR_RETURN(const std::string first, ReadNext(source, offset));
   absl::string_view rest = absl::ClippedSubstr(first, kMagic.size());
-  uint32_t version;
+  uint32_t version = 0;
   if (!Take(rest, version) || !rest.empty() || version == 0)
     return source.Damaged("it has no format version");
   CARLS_RETURN_IF_ERROR(CheckVersion(source, version, kFormatVersion));
 
   CARLS_ASSIGN_OR_RETURN(const std::string bytes, ReadNext(source, offset));
-  FixedHeader fixed;
+  FixedHeader fixed = {};
   if (rest = bytes;
       !Take(rest, fixed) || fixed.dim < 1 || fixed.dim > kMaxDim ||
       fixed.rows < 0 || fixed.rows > kMaxRows || fixed.step < 0 ||
