@@ -40,7 +40,7 @@ struct ServerCall {
 
 // The handlers of the calls that stream, from their first request on.
 absl::Status Handle(Rpc<calls::Export>, const ServerCall& call,
-                    HostedTable& table, pb::TableRequest& request);
+                    HostedTable& table, pb::ExportRequest& request);
 absl::Status Handle(Rpc<calls::Apply>, const ServerCall& call,
                     HostedTable& table, pb::ApplyRequest& request);
 absl::Status Handle(Rpc<calls::Save>, const ServerCall& call,
