@@ -8,7 +8,6 @@
 #include "absl/algorithm/container.h"
 #include "absl/strings/str_cat.h"
 #include "kernels/base/memory.h"
-#include "kernels/client/waiting_norm.h"
 #include "kernels/format/file_header.h"
 #include "kernels/format/saved_tables.h"
 #include "kernels/format/table_reader.h"
@@ -39,11 +38,9 @@ absl::Status Client::ApplyWaiting(float scale, const Threads& threads,
   for (auto& [gradients, steering] : steps) {
     rate_factor_ = steering.rate_factor;
     if (steering.rate_factor == 0) continue;
-    const size_t joint = absl::c_stable_partition(gradients,
-                                                  [](const Gradient& gradient) {
-                                                    return gradient.round != 0;
-                                                  }) -
-                         gradients.begin();
+    const auto is_joint = [](const Gradient& one) { return one.round != 0; };
+    const size_t joint =
+        absl::c_stable_partition(gradients, is_joint) - gradients.begin();
     const auto all = absl::MakeSpan(gradients);
     for (const auto& [part, group] :
          {std::pair(all.first(joint), group_),
@@ -103,23 +100,6 @@ absl::Status Client::QueueJoint(absl::string_view taken,
   return absl::OkStatus();
 }
 
-absl::StatusOr<double> Client::WaitingNorm(const Threads& threads) {
-  absl::StatusOr<double> norm;
-  waiting_.ReadWaiting([&](absl::Span<const Gradient> gradients) {
-    norm = NormOfSum(gradients, options_.dim, *store_, threads);
-  });
-  return norm;
-}
-
-absl::StatusOr<double> Client::GatheredNorm(int64_t optimizer,
-                                            const Threads& threads) {
-  absl::StatusOr<double> norm;
-  waiting_.ReadGathered(optimizer, [&](absl::Span<const Gradient> gradients) {
-    norm = NormOfSum(gradients, options_.dim, *store_, threads);
-  });
-  return norm;
-}
-
 absl::StatusOr<StepReport> Client::TakeReport(bool want_next,
                                               const Threads& threads) {
   CARLS_RETURN_IF_ERROR(Flush(threads));
@@ -139,7 +119,7 @@ absl::Status Client::Save(calls::Save call, const Threads& threads) {
     return given(bytes);
   };
   ClientState client = {false, {}};
-  waiting_.ReadWaiting([&](absl::Span<const Gradient> gradients) {
+  waiting_.Read(std::nullopt, [&](absl::Span<const Gradient> gradients) {
     if (!call.succession.optimizer_state) return;
     client.waiting = PackGradients(gradients);
     for (const Gradient& gradient : gradients)

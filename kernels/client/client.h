@@ -1,17 +1,12 @@
 #pragma once
 
-#include <atomic>
 #include <memory>
 #include <utility>
 
-#include "absl/base/thread_annotations.h"
 #include "absl/status/statusor.h"
-#include "absl/synchronization/mutex.h"
 #include "kernels/base/status.h"
-#include "kernels/base/threads.h"
 #include "kernels/client/waiting_step.h"
 #include "kernels/format/records.h"
-#include "kernels/model/gradient.h"
 #include "kernels/model/options.h"
 #include "kernels/model/step_report.h"
 #include "kernels/store/store.h"
@@ -64,9 +59,9 @@ class Client {
   absl::Status ApplyWaiting(float scale, const Threads& threads,
                             bool may_wait = false);
   // Of the waiting gradients summed by key, whether or not the key has a row.
-  absl::StatusOr<double> WaitingNorm(const Threads& threads);
-  absl::StatusOr<double> GatheredNorm(int64_t optimizer,
-                                      const Threads& threads);
+  // With an `optimizer`, of those that it has gathered.
+  absl::StatusOr<double> WaitingNorm(const Threads& threads,
+                                     std::optional<int64_t> optimizer = {});
 
   // Replicas in several processes make one step together in two moves. Each
   // takes out the gradients that it alone has, and then each is given what all

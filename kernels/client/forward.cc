@@ -2,12 +2,7 @@
 
 #include <vector>
 
-#include "absl/types/span.h"
 #include "kernels/base/memory.h"
-#include "kernels/base/status.h"
-#include "kernels/model/batch.h"
-#include "kernels/model/draw.h"
-#include "kernels/model/positives.h"
 #include "kernels/store/calls.h"
 
 namespace carls {

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "absl/status/status.h"
-#include "kernels/base/threads.h"
 #include "kernels/client/client.h"
 #include "kernels/loss/exact_loss.h"
 #include "kernels/loss/logits.h"

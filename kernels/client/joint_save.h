@@ -3,7 +3,6 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/types/span.h"
-#include "kernels/base/threads.h"
 #include "kernels/client/client.h"
 
 namespace carls {

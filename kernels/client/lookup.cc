@@ -4,7 +4,6 @@
 #include <vector>
 
 #include "kernels/base/memory.h"
-#include "kernels/base/status.h"
 
 namespace carls {
 namespace {

@@ -1,11 +1,8 @@
 // The forward and backward passes of a lookup that trains.
 #pragma once
 
-#include "kernels/base/threads.h"
 #include "kernels/client/client.h"
-#include "kernels/model/gradient.h"
 #include "kernels/model/keys.h"
-#include "kernels/model/options.h"
 #include "kernels/model/packed_arrays.h"
 
 namespace carls {

@@ -1,16 +1,13 @@
 // What becomes of the staged gradients when a backward pass ends.
 #pragma once
 
-#include <cstdint>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "absl/types/span.h"
-#include "kernels/base/threads.h"
 #include "kernels/client/client.h"
 #include "kernels/client/ticket.h"
-#include "kernels/model/gradient.h"
 
 namespace carls {
 

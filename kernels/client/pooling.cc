@@ -4,7 +4,6 @@
 #include <vector>
 
 #include "kernels/base/memory.h"
-#include "kernels/base/status.h"
 #include "kernels/simd/vectors.h"
 #include "kernels/store/calls.h"
 

@@ -4,12 +4,9 @@
 #include <cstdint>
 #include <optional>
 
-#include "absl/status/statusor.h"
 #include "absl/types/span.h"
-#include "kernels/base/threads.h"
 #include "kernels/client/client.h"
 #include "kernels/model/feature.h"
-#include "kernels/model/gradient.h"
 #include "kernels/model/packed_arrays.h"
 
 namespace carls {

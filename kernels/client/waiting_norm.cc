@@ -1,18 +1,17 @@
-#include "kernels/client/waiting_norm.h"
+// The norm of a client's waiting gradients.
 
 #include <cmath>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "kernels/base/memory.h"
-#include "kernels/base/status.h"
-#include "kernels/model/keys.h"
-#include "kernels/model/options.h"
+#include "kernels/client/client.h"
 #include "kernels/simd/vectors.h"
 #include "kernels/store/calls.h"
 #include "kernels/writes/update.h"
 
 namespace carls {
+namespace {
 
 absl::StatusOr<double> NormOfSum(absl::Span<const Gradient> gradients,
                                  size_t dim, Store& store,
@@ -62,6 +61,17 @@ absl::StatusOr<double> NormOfSum(absl::Span<const Gradient> gradients,
         {copies.data(), own_terms, Buffer<RowId>::CopyOf(own_rows)});
   }
   return Update(nullptr, dim, numbers.size(), terms, threads).Norm();
+}
+
+}  // namespace
+
+absl::StatusOr<double> Client::WaitingNorm(const Threads& threads,
+                                           std::optional<int64_t> optimizer) {
+  absl::StatusOr<double> norm;
+  waiting_.Read(optimizer, [&](absl::Span<const Gradient> gradients) {
+    norm = NormOfSum(gradients, options_.dim, *store_, threads);
+  });
+  return norm;
 }
 
 }  // namespace carls

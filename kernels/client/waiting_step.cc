@@ -37,11 +37,8 @@ void WaitingStep::Stage(Ticket ticket, Gradient gradient,
   Staged& staged = staged_[ticket.id()];
   staged.gradients.push_back(std::move(gradient));
   staged.latest = TheClock().Now();
-  DropAbandoned();
-}
 
-// A graph that fails in its backward pass never comes to the end of it.
-void WaitingStep::DropAbandoned() {
+  // A graph that fails in its backward pass never comes to the end of it.
   constexpr size_t kAlwaysKept = 64;
   if (staged_.size() <= kAlwaysKept) return;
   const auto limit = TheClock().Now() - absl::Minutes(5);
@@ -108,14 +105,6 @@ void WaitingStep::Gather(int64_t optimizer, Owners owners, float scale,
   }
 }
 
-void WaitingStep::ReadGathered(int64_t optimizer, Reader read) {
-  absl::MutexLock lock(mutex_);
-  const auto found = gathered_.find(optimizer);
-  if (found == gathered_.end()) return read({});
-  SortByPass(found->second);
-  read(found->second);
-}
-
 void WaitingStep::ReleaseGathered(int64_t optimizer, Steering steering) {
   absl::MutexLock lock(mutex_);
   if (auto node = gathered_.extract(optimizer))
@@ -136,10 +125,12 @@ std::vector<Step> WaitingStep::TakeSteps(float scale_of_waiting) {
   return steps;
 }
 
-void WaitingStep::ReadWaiting(Reader read) {
+void WaitingStep::Read(std::optional<int64_t> optimizer, Reader read) {
   absl::MutexLock lock(mutex_);
-  SortByPass(waiting_);
-  read(waiting_);
+  if (optimizer && gathered_.count(*optimizer) == 0) return read({});
+  auto& gradients = optimizer ? gathered_[*optimizer] : waiting_;
+  SortByPass(gradients);
+  read(gradients);
 }
 
 void WaitingStep::ReplaceWaiting(std::vector<Gradient> others) {

@@ -1,8 +1,8 @@
 #pragma once
 
 #include <atomic>
-#include <cstdint>
 #include <map>
+#include <optional>
 #include <vector>
 
 #include "absl/base/thread_annotations.h"
@@ -60,14 +60,14 @@ class WaitingStep {
   // `optimizer` is any number that tells it from others.
   void Gather(int64_t optimizer, Owners owners, float scale,
               const Threads& threads);
-  void ReadGathered(int64_t optimizer, Reader read);
   void ReleaseGathered(int64_t optimizer, Steering steering);
   void DiscardUngathered(Owners owners);
 
   // The ready steps, and then what waits and is not held, as one more. A step
   // has its gradients in the order of their forward passes.
   std::vector<Step> TakeSteps(float scale_of_waiting = 1);
-  void ReadWaiting(Reader read);
+  // What `optimizer` has gathered, or without one what waits and is not held.
+  void Read(std::optional<int64_t> optimizer, Reader read);
   void ReplaceWaiting(std::vector<Gradient> others);
   // What waits, and no other replica has.
   std::vector<Gradient> TakeOwn();
@@ -78,7 +78,6 @@ class WaitingStep {
     absl::Time latest;
   };
 
-  void DropAbandoned() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   std::vector<Gradient> TakeOf(Owners owners)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 

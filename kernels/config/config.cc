@@ -1,6 +1,6 @@
 #include "kernels/config/config.h"
 
-#include "kernels/base/status.h"
+#include "absl/algorithm/container.h"
 #include "kernels/config/proto.h"
 
 namespace carls {
@@ -130,8 +130,7 @@ absl::StatusOr<Sampler> ParseSampler(absl::string_view bytes) {
 }
 
 absl::StatusOr<Sampler> ReadSampler(const pb::NegativeSamplerConfig& proto) {
-  const auto found = std::find(std::begin(kDistributions),
-                               std::end(kDistributions), proto.sampler);
+  const auto found = absl::c_find(kDistributions, proto.sampler);
   if (found == std::end(kDistributions))
     return UnknownChoice("sampler", proto.sampler == proto.UNKNOWN
                                         ? "UNKNOWN"

@@ -49,97 +49,92 @@ absl::Status Reflected::Parse(const absl::Cord& bytes) {
 
 absl::Cord Reflected::Serialize() const { return message_->SerializeAsCord(); }
 
+const protobuf::Reflection& Reflected::access() const {
+  return *message_->GetReflection();
+}
+
 const protobuf::FieldDescriptor* Reflected::Field(int number) const {
   return message_->GetDescriptor()->FindFieldByNumber(number);
 }
 
 bool Reflected::Has(int number) const {
-  return message_->GetReflection()->HasField(*message_, Field(number));
+  return access().HasField(*message_, Field(number));
 }
 
 Reflected Reflected::Child(int number) {
-  return Reflected(std::shared_ptr<protobuf::Message>(
-      message_, message_->GetReflection()->MutableMessage(message_.get(),
-                                                          Field(number))));
+  return {*this, access().MutableMessage(message_.get(), Field(number))};
 }
 
 int Reflected::Count(int number) const {
-  return message_->GetReflection()->FieldSize(*message_, Field(number));
+  return access().FieldSize(*message_, Field(number));
 }
 
 Reflected Reflected::ChildAt(int number, int index) {
-  return Reflected(std::shared_ptr<protobuf::Message>(
-      message_, message_->GetReflection()->MutableRepeatedMessage(
-                    message_.get(), Field(number), index)));
+  return {*this, access().MutableRepeatedMessage(message_.get(), Field(number),
+                                                 index)};
 }
 
 Reflected Reflected::NewChild(int number) {
-  return Reflected(std::shared_ptr<protobuf::Message>(
-      message_,
-      message_->GetReflection()->AddMessage(message_.get(), Field(number))));
+  return {*this, access().AddMessage(message_.get(), Field(number))};
 }
 
 void Reflected::Get(int number, int64_t& value) {
-  const protobuf::Reflection& access = *message_->GetReflection();
   const protobuf::FieldDescriptor* field = Field(number);
-  value = field->enum_type() ? access.GetEnumValue(*message_, field)
+  value = field->enum_type() ? access().GetEnumValue(*message_, field)
           : field->cpp_type() == field->CPPTYPE_INT32
-              ? access.GetInt32(*message_, field)
-              : access.GetInt64(*message_, field);
+              ? access().GetInt32(*message_, field)
+              : access().GetInt64(*message_, field);
 }
 
 void Reflected::Set(int number, int64_t value) {
-  const protobuf::Reflection& access = *message_->GetReflection();
   const protobuf::FieldDescriptor* field = Field(number);
-  field->enum_type() ? access.SetEnumValue(message_.get(), field, value)
+  field->enum_type() ? access().SetEnumValue(message_.get(), field, value)
   : field->cpp_type() == field->CPPTYPE_INT32
-      ? access.SetInt32(message_.get(), field, value)
-      : access.SetInt64(message_.get(), field, value);
+      ? access().SetInt32(message_.get(), field, value)
+      : access().SetInt64(message_.get(), field, value);
 }
 
 void Reflected::Set(int number, const std::vector<float>& values) {
   for (float value : values)
-    message_->GetReflection()->AddFloat(message_.get(), Field(number), value);
+    access().AddFloat(message_.get(), Field(number), value);
 }
 
 void Reflected::Get(int number, std::vector<float>& values) {
-  const protobuf::Reflection& access = *message_->GetReflection();
   values.resize(Count(number));
   for (size_t i = 0; i < values.size(); ++i)
-    values[i] = access.GetRepeatedFloat(*message_, Field(number), i);
+    values[i] = access().GetRepeatedFloat(*message_, Field(number), i);
 }
 
 void Reflected::Get(int number, bool& value) {
-  value = message_->GetReflection()->GetBool(*message_, Field(number));
+  value = access().GetBool(*message_, Field(number));
 }
 
 void Reflected::Set(int number, bool value) {
-  message_->GetReflection()->SetBool(message_.get(), Field(number), value);
+  access().SetBool(message_.get(), Field(number), value);
 }
 
 void Reflected::Get(int number, float& value) {
-  value = message_->GetReflection()->GetFloat(*message_, Field(number));
+  value = access().GetFloat(*message_, Field(number));
 }
 
 void Reflected::Set(int number, float value) {
-  message_->GetReflection()->SetFloat(message_.get(), Field(number), value);
+  access().SetFloat(message_.get(), Field(number), value);
 }
 
 void Reflected::Get(int number, std::string& value) {
-  value = message_->GetReflection()->GetString(*message_, Field(number));
+  value = access().GetString(*message_, Field(number));
 }
 
 void Reflected::Set(int number, const std::string& value) {
-  message_->GetReflection()->SetString(message_.get(), Field(number), value);
+  access().SetString(message_.get(), Field(number), value);
 }
 
 void Reflected::Get(int number, BytesField& value) {
-  value.bytes = message_->GetReflection()->GetCord(*message_, Field(number));
+  value.bytes = access().GetCord(*message_, Field(number));
 }
 
 void Reflected::Set(int number, const BytesField& value) {
-  message_->GetReflection()->SetString(message_.get(), Field(number),
-                                       value.bytes);
+  access().SetString(message_.get(), Field(number), value.bytes);
 }
 
 }  // namespace carls

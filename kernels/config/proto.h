@@ -18,6 +18,7 @@ namespace google::protobuf {
 class DescriptorPool;
 class FieldDescriptor;
 class Message;
+class Reflection;
 }  // namespace google::protobuf
 
 namespace carls {
@@ -61,8 +62,9 @@ class Reflected {
   }
 
  private:
-  explicit Reflected(std::shared_ptr<google::protobuf::Message> message)
-      : message_(std::move(message)) {}
+  // A part, which keeps the whole alive.
+  Reflected(const Reflected& whole, google::protobuf::Message* part)
+      : message_(whole.message_, part) {}
 
   explicit Reflected(const google::protobuf::Message& prototype);
   static const google::protobuf::Message& PrototypeOf(absl::string_view type);
@@ -91,6 +93,7 @@ class Reflected {
     return unset;
   }
 
+  const google::protobuf::Reflection& access() const;
   const google::protobuf::FieldDescriptor* Field(int number) const;
   bool Has(int number) const;
   Reflected Child(int number);

@@ -1,7 +1,5 @@
 #include "kernels/config/saved_options.h"
 
-#include "generated/protos.h"
-#include "kernels/base/status.h"
 #include "kernels/config/config.h"
 #include "kernels/config/proto.h"
 

@@ -1,8 +1,6 @@
 #pragma once
 
 #include "kernels/loss/losses.h"
-#include "kernels/model/batch.h"
-#include "kernels/model/draw.h"
 #include "kernels/rows/instant.h"
 #include "kernels/simd/activations.h"
 

@@ -200,16 +200,14 @@ absl::Status SampledLogitsGradient(const TableOptions& options,
         [](size_t) { return 1.0f; });
   });
   std::vector<Term> positive_terms;
+  for (size_t p = 0; p < positive_count; ++p)
+    positive_terms.push_back({static_cast<int32_t>(p), 1});
   rows->refs = Buffer<RowRef>(negatives.size());
   rows->ref_terms = Buffer<Term>(negatives.size());
-  for (int32_t place = 0; place < row_count; ++place) {
-    if (static_cast<size_t>(place) < positive_count) {
-      positive_terms.push_back({place, 1});
-    } else {
-      const size_t i = place - positive_count;
-      rows->refs[i] = touched[place] ? negatives[i] : kNoRowRef;
-      rows->ref_terms[i] = {place, 1};
-    }
+  for (size_t i = 0; i < negatives.size(); ++i) {
+    const int32_t place = positive_count + i;
+    rows->refs[i] = touched[place] ? negatives[i] : kNoRowRef;
+    rows->ref_terms[i] = {place, 1};
   }
   rows->SetPositives(memo.keys.lists(), options.padding_key, positives,
                      positive_terms);

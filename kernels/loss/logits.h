@@ -4,11 +4,6 @@
 
 #include "kernels/loss/loss_gradient.h"
 #include "kernels/loss/losses.h"
-#include "kernels/model/draw.h"
-#include "kernels/model/gradient.h"
-#include "kernels/model/options.h"
-#include "kernels/model/packed_arrays.h"
-#include "kernels/model/positives.h"
 
 namespace carls {
 

@@ -4,8 +4,6 @@
 #include "kernels/loss/losses.h"
 #include "kernels/loss/shared_loss.h"
 #include "kernels/loss/sweep.h"
-#include "kernels/model/packed_arrays.h"
-#include "kernels/model/similarity.h"
 #include "kernels/simd/vectors.h"
 
 namespace carls {

@@ -1,6 +1,5 @@
 #include "kernels/loss/losses.h"
 
-#include "kernels/loss/example_loss.h"
 #include "kernels/loss/shared_loss.h"
 
 namespace carls {

@@ -43,12 +43,11 @@ std::vector<simd::ExpSum> ScanScores(const Instant& rows, simd::Panels inputs,
   const size_t columns = inputs.columns;
   const size_t dim = rows.dim();
   const size_t part_rows = PartRows(rows);
-  constexpr float kLowest = std::numeric_limits<float>::lowest();
   std::vector<simd::ExpSum> partial(PartCount(rows) * columns);
   threads.For(rows.size(), part_rows, [&](size_t begin, size_t end) {
     const Buffer<float> scores(kTileRows * columns),
         units(unit_rows ? kTileRows * dim : 0);
-    std::vector<float> shifts(columns, kLowest);
+    std::vector<float> shifts(columns, simd::ExpSum().shift);
     std::vector<double> sums(columns);
     auto hole = std::lower_bound(holes.begin(), holes.end(), Hole(begin, 0));
     for (size_t row = begin, count; row < end; row += count) {

@@ -3,7 +3,6 @@
 #include "kernels/base/packed_matrix.h"
 #include "kernels/loss/example_loss.h"
 #include "kernels/loss/score_scan.h"
-#include "kernels/simd/matrix.h"
 #include "kernels/simd/vectors.h"
 
 namespace carls {

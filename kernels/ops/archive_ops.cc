@@ -3,7 +3,6 @@
 
 #include "kernels/io/version_files.h"
 #include "kernels/ops/table_op.h"
-#include "kernels/remote/remote_store.h"
 
 namespace carls {
 namespace {

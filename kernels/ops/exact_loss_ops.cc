@@ -11,32 +11,21 @@
 namespace carls {
 namespace {
 
-struct ExactOp : LongTableOp {
-  using LongTableOp::LongTableOp;
-  const bool cosine = CosineAttr(def());
-};
-
 CARLS_TABLE_OP("CarlsSoftmaxLoss")
     .CARLS_EXAMPLES_INPUTS.Input("temperature: float")
     .Output("loss: float")
     .Output("positive_counts: float")
-    .Attr("key_type: {string, int64}")
     .Attr("reduction: {'mean', 'sum', 'none'}")
     .Attr("similarity: {'dot', 'cosine'}")
     .SetShapeFn(Shapes(LossOf(3), LeadingOf(3)));
 
-struct SoftmaxLossOp : ExactOp {
-  using ExactOp::ExactOp;
+CARLS_KERNEL(CarlsSoftmaxLoss, LongTableOp) {
   const Reduction reduction = ReductionAttr(def());
-
-  void Run(const Call& call) const override {
-    const ExamplesInput input(call, 1);
-    Raise(FullSoftmaxLoss(
-        call.client(), input.examples(call.ReadSimilarity(4, cosine)),
-        reduction, OutputLoss(call, input.shape, reduction), call.threads()));
-  }
-};
-CARLS_REGISTER_KERNEL(CarlsSoftmaxLoss, SoftmaxLossOp);
+  const ExamplesInput input(call, 1);
+  Raise(FullSoftmaxLoss(
+      call.client(), input.examples(call.ReadSimilarity(4, CosineAttr(def()))),
+      reduction, OutputLoss(call, input.shape, reduction), call.threads()));
+}
 
 // Its gradient op is CarlsSampledLossGradient.
 CARLS_TABLE_OP("CarlsTrainedSoftmaxLoss")
@@ -46,7 +35,6 @@ CARLS_TABLE_OP("CarlsTrainedSoftmaxLoss")
     .Output("positive_counts: float")
     .Output("memo: uint8")
     .Output("probe: float")
-    .Attr("key_type: {string, int64}")
     .Attr("reduction: {'mean', 'sum', 'none'}")
     .Attr("similarity: {'dot', 'cosine'}")
     .Attr("train: bool")
@@ -54,21 +42,17 @@ CARLS_TABLE_OP("CarlsTrainedSoftmaxLoss")
     .CARLS_TICKET_INPUT.SetShapeFn(Shapes(LossOf(4), LeadingOf(4), kVector,
                                           kScalar));
 
-struct TrainedSoftmaxLossOp : SoftmaxLossOp {
-  using SoftmaxLossOp::SoftmaxLossOp;
-  const bool train = Attr<bool>(def(), "train");
-
-  void Run(const Call& call) const override {
-    const ExamplesInput input(call, 2);
-    call.OutputScalars(3, 0.0f);
-    Raise(TrainedSoftmaxLoss(
-        call.client(),
-        {input.examples(call.ReadSimilarity(5, cosine)), reduction, train,
-         OutputLoss(call, input.shape, reduction), call.MemoOutput(2)},
-        call.threads()));
-  }
-};
-CARLS_REGISTER_KERNEL(CarlsTrainedSoftmaxLoss, TrainedSoftmaxLossOp);
+CARLS_KERNEL(CarlsTrainedSoftmaxLoss, LongTableOp) {
+  const Reduction reduction = ReductionAttr(def());
+  const ExamplesInput input(call, 2);
+  call.OutputScalars(3, 0.0f);
+  Raise(TrainedSoftmaxLoss(
+      call.client(),
+      {input.examples(call.ReadSimilarity(5, CosineAttr(def()))), reduction,
+       Attr<bool>(def(), "train"), OutputLoss(call, input.shape, reduction),
+       call.MemoOutput(2)},
+      call.threads()));
+}
 
 // For each example, log Σ exp(score) over a shard's rows but its positives.
 CARLS_KEYS_OP("CarlsLogSums")
@@ -79,7 +63,8 @@ CARLS_KEYS_OP("CarlsLogSums")
     .Attr("similarity: {'dot', 'cosine'}")
     .SetShapeFn(Shapes(kVector));
 
-CARLS_KERNEL(CarlsLogSums, ExactOp) {
+CARLS_KERNEL(CarlsLogSums, LongTableOp) {
+  const bool cosine = CosineAttr(def());
   const ExamplesInput input(call, 1);
   const Positives positives(input.positives.lists(),
                             call.options().padding_key);
@@ -117,35 +102,27 @@ CARLS_ROW_LOG_SUMS_OP("CarlsRowLogSumsGradient")
     .Output("to_temperature: float")
     .SetShapeFn(Shapes(AsInput(0), AsInput(1), kScalar));
 
-struct RowLogSumsOp : OptionsOp {
-  using OptionsOp::OptionsOp;
-  const bool cosine = CosineAttr(def());
-  const bool is_forward = type_string() == "CarlsRowLogSums";
-
-  void Run(const Tensors& call) const override {
-    const size_t dim = call.options().dim;
-    const auto keys = call.ReadKeys(3, "row_keys");
-    const ListedPositives lists(call, 4);
-    const int64_t examples = lists.positives.examples();
-    const Scoring scoring = {lists.positives,
-                             call.Values(0, "inputs", examples * dim),
-                             keys.span(),
-                             call.Values(1, "rows", keys.size() * dim),
-                             dim,
-                             call.ReadSimilarity(2, cosine)};
-    Raise(CheckMemory(SweepBytes(keys.size(), dim) + 8.0 * keys.size() * dim,
-                      "This loss"));
-    if (is_forward)
-      return LogSums(scoring, call.Output<float>(0, {examples}),
-                     call.threads());
-    call.OutputScalars<float>(
-        2, LogSumGradients(scoring, call.Values(7, "upstream", examples),
-                           call.OutputLike(0, 0), call.OutputLike(1, 1),
-                           call.threads()));
-  }
-};
-CARLS_REGISTER_KERNEL(CarlsRowLogSums, RowLogSumsOp);
-CARLS_REGISTER_KERNEL(CarlsRowLogSumsGradient, RowLogSumsOp);
+CARLS_KERNEL(CarlsRowLogSums, OptionsOp) {
+  const size_t dim = call.options().dim;
+  const auto keys = call.ReadKeys(3, "row_keys");
+  const ListedPositives lists(call, 4);
+  const int64_t examples = lists.positives.examples();
+  const Scoring scoring = {lists.positives,
+                           call.Values(0, "inputs", examples * dim),
+                           keys.span(),
+                           call.Values(1, "rows", keys.size() * dim),
+                           dim,
+                           call.ReadSimilarity(2, CosineAttr(def()))};
+  Raise(CheckMemory(SweepBytes(keys.size(), dim) + 8.0 * keys.size() * dim,
+                    "This loss"));
+  if (type_string() == "CarlsRowLogSums")
+    return LogSums(scoring, call.Output<float>(0, {examples}), call.threads());
+  call.OutputScalars<float>(
+      2, LogSumGradients(scoring, call.Values(7, "upstream", examples),
+                         call.OutputLike(0, 0), call.OutputLike(1, 1),
+                         call.threads()));
+}
+CARLS_REGISTER_KERNEL(CarlsRowLogSumsGradient, CarlsRowLogSumsKernel);
 
 }  // namespace
 }  // namespace carls

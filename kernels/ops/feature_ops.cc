@@ -1,7 +1,6 @@
 // Ops that look up and pool many features, on many tables.
 
 #include <algorithm>
-#include <atomic>
 
 #include "absl/algorithm/container.h"
 #include "absl/synchronization/mutex.h"

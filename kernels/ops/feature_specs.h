@@ -1,7 +1,6 @@
 // How an op's attributes and inputs describe features.
 #pragma once
 
-#include <string>
 #include <vector>
 
 #include "kernels/ops/tensors.h"

@@ -1,6 +1,5 @@
 // Ops that make a table, connect it, and describe it.
 
-#include "kernels/config/config.h"
 #include "kernels/ops/table_op.h"
 #include "tensorflow/core/framework/resource_mgr.h"
 
@@ -10,7 +9,9 @@ namespace {
 // Makes the table, or the shard of it, that its attributes name.
 struct MakingOp : PlainOp {
   using PlainOp::PlainOp;
-  const bool auto_apply = Attr<bool>(def(), "auto_apply");
+  const Table::Role role = Attr<bool>(def(), "auto_apply")
+                               ? Table::Role::kTrainer
+                               : Table::Role::kManualTrainer;
   const Shard shard = {Attr<int64_t>(def(), "shard"),
                        Attr<int64_t>(def(), "shards")};
 
@@ -20,7 +21,7 @@ struct MakingOp : PlainOp {
     Raise(CheckRange("shard", shard.index, 0, shard.count - 1));
     options.shard = shard;
     if (options.max_size) options.max_size = shard.ShareOf(*options.max_size);
-    return new TableResource(options, auto_apply, address, timeout_ms);
+    return new TableResource(options, role, address, timeout_ms);
   }
 
   // The resource manager also lists the table, for copies of the handle that
@@ -48,7 +49,8 @@ REGISTER_OP("CarlsTable")
 
 struct CreateOp : MakingOp {
   using MakingOp::MakingOp;
-  const TableOptions options = OptionsAttrs(def());
+  const TableOptions options =
+      NamedOptions(Attr(def(), "table_name"), Attr(def(), "config"));
   const std::string shared_name = Attr(def(), "shared_name");
   const std::string address = Attr(def(), "service_address");
   const int64_t timeout_ms = Attr<int64_t>(def(), "timeout_ms");
@@ -82,9 +84,8 @@ REGISTER_OP("CarlsNewTable")
     .SetShapeFn(Shapes(kScalar));
 
 CARLS_KERNEL(CarlsNewTable, MakingOp) {
-  TableOptions options =
-      ValueOf(ParseTableOptions(call.ReadString(0, "config")));
-  options.name = call.ReadString(1, "table_name");
+  const std::string config = call.ReadString(0, "config");
+  const auto options = NamedOptions(call.ReadString(1, "table_name"), config);
   OutputOwner(call, Make(options, call.ReadString(2, "service_address"),
                          call.ReadScalar<int64_t>(3, "timeout_ms")));
 }

@@ -30,7 +30,8 @@ struct ExamplesInput {
 #define CARLS_EXAMPLES_INPUTS          \
   Input("positive_keys: key_type")     \
       .Input("positive_splits: int64") \
-      .Input("inputs: float")
+      .Input("inputs: float")          \
+      .Attr("key_type: {string, int64}")
 
 inline Reduction ReductionAttr(const tf::NodeDef& op) {
   const std::string name = Attr(op, "reduction");

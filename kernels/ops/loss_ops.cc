@@ -18,7 +18,6 @@ CARLS_TABLE_OP("CarlsSampledLoss")
     .Output("positive_counts: float")
     .Output("memo: uint8")
     .Output("probe: float")
-    .Attr("key_type: {string, int64}")
     .Attr("sampler: string")
     .Attr("similarity: {'dot', 'cosine'}")
     .CARLS_LOSS_ATTRS.Attr("train: bool")
@@ -63,7 +62,6 @@ CARLS_TABLE_OP("CarlsSampledLogits")
     .Output("log_expected_counts: float")
     .Output("weights: float")
     .Output("memo: uint8")
-    .Attr("key_type: {string, int64}")
     .Attr("dim: int")
     .Attr("sampler: string")
     .Attr("similarity: {'dot', 'cosine'}")
@@ -161,7 +159,6 @@ CARLS_REGISTER_KERNEL(CarlsSampledLogitsGradient, GradientOp);
 // Adds the positives of a draw, but only if that draw's arguments are good.
 CARLS_TABLE_OP("CarlsAddPositives")
     .CARLS_EXAMPLES_INPUTS.Input("num_samples: int64")
-    .Attr("key_type: {string, int64}")
     .SetShapeFn(Shapes());
 
 CARLS_KERNEL(CarlsAddPositives, TableOp) {

@@ -49,34 +49,29 @@ std::vector<Use> ReadUses(const Call& call) {
   return uses;
 }
 
-struct EndPassOp : TableOp {
-  using TableOp::TableOp;
+CARLS_KERNEL(CarlsEndPass, TableOp) {
   const std::string phase = Attr(def(), "phase");
-
-  void Run(const Call& call) const override {
-    const int next = 2 * table_count() + 2;
-    const std::vector<Use> uses = ReadUses(call);
-    const float loss_scale = call.ReadScalar<float>(next, "loss_scale");
-    const bool others_pass = call.ReadScalar<bool>(next + 1, "others_pass");
-    Raise(CheckPositive("The loss scale", loss_scale));
-    PassEnd end(uses, call.threads());
-    const bool passes = others_pass && end.problem().empty();
-    const bool raises =
-        end.is_refused() || (loss_scale == 1 && !end.problem().empty());
-    call.OutputScalars(0, passes, tf::tstring(raises ? end.problem() : ""));
-    if (phase == "check") {
-      end.Restage();
-    } else if (passes) {
-      end.Train(loss_scale);
-      return call.FlushAll(
-          [&](size_t i) { return uses[i].verdict == Verdict::kStep; });
-    } else if (!end.is_refused()) {
-      end.Discard();
-    }
-    if (raises && phase == "whole") Refuse(end.problem());
+  const int next = 2 * table_count() + 2;
+  const std::vector<Use> uses = ReadUses(call);
+  const float loss_scale = call.ReadScalar<float>(next, "loss_scale");
+  const bool others_pass = call.ReadScalar<bool>(next + 1, "others_pass");
+  Raise(CheckPositive("The loss scale", loss_scale));
+  PassEnd end(uses, call.threads());
+  const bool passes = others_pass && end.problem().empty();
+  const bool raises =
+      end.is_refused() || (loss_scale == 1 && !end.problem().empty());
+  call.OutputScalars(0, passes, tf::tstring(raises ? end.problem() : ""));
+  if (phase == "check") {
+    end.Restage();
+  } else if (passes) {
+    end.Train(loss_scale);
+    return call.FlushAll(
+        [&](size_t i) { return uses[i].verdict == Verdict::kStep; });
+  } else if (!end.is_refused()) {
+    end.Discard();
   }
-};
-CARLS_REGISTER_KERNEL(CarlsEndPass, EndPassOp);
+  if (raises && phase == "whole") Refuse(end.problem());
+}
 
 // The same for the tables of loaded SavedModels, which Python does not know.
 REGISTER_OP("CarlsEndStrays")
@@ -85,26 +80,21 @@ REGISTER_OP("CarlsEndStrays")
     .SetIsStateful()
     .SetShapeFn(Shapes());
 
-struct EndStraysOp : PlainOp {
-  using PlainOp::PlainOp;
+CARLS_KERNEL(CarlsEndStrays, PlainOp) {
+  const TableResources resources = TakeTablesWithStrays();
+  if (resources.empty()) return;
+  const float loss_scale = call.ReadScalar<float>(0, "loss_scale");
   const Verdict verdict =
       Attr<bool>(def(), "train") ? Verdict::kStep : Verdict::kDrop;
-
-  void Run(const Tensors& call) const override {
-    const TableResources resources = TakeTablesWithStrays();
-    if (resources.empty()) return;
-    const float loss_scale = call.ReadScalar<float>(0, "loss_scale");
-    std::vector<Use> uses;
-    for (const auto& resource : resources)
-      uses.push_back({&resource->table.client(), {}, verdict});
-    PassEnd end(uses, call.threads());
-    if (!end.problem().empty() && loss_scale == 1) Refuse(end.problem());
-    if (!end.problem().empty()) return;
-    end.Train(loss_scale);
-    Call(call.context(), resources, nullptr).FlushAll();
-  }
-};
-CARLS_REGISTER_KERNEL(CarlsEndStrays, EndStraysOp);
+  std::vector<Use> uses;
+  for (const auto& resource : resources)
+    uses.push_back({&resource->table.client(), {}, verdict});
+  PassEnd end(uses, call.threads());
+  if (!end.problem().empty() && loss_scale == 1) Refuse(end.problem());
+  if (!end.problem().empty()) return;
+  end.Train(loss_scale);
+  Call(call.context(), resources, nullptr).FlushAll();
+}
 
 // Does an optimizer's `action` on the tables of one device: see WaitingStep.
 // All but "discard" first gather, and multiply what they gather by `unscale`.
@@ -121,38 +111,33 @@ REGISTER_OP("CarlsSteer")
     .Attr("action: {'gather', 'norm', 'step', 'discard'}")
     .SetShapeFn(Shapes(kVector));
 
-struct SteerOp : TableOp {
-  using TableOp::TableOp;
+CARLS_KERNEL(CarlsSteer, TableOp) {
   const std::string action = Attr(def(), "action");
-
-  void Run(const Call& call) const override {
-    const int64_t count = table_count();
-    const int64_t optimizer = call.ReadScalar<int64_t>(count, "optimizer");
-    const auto owners = call.Values<int64_t>(count + 1);
-    const float unscale = call.ReadScalar<float>(count + 2, "unscale");
-    const auto steering =
-        call.Values(count + 3, "steering", action == "step" ? 3 * count : 0);
-    const auto norms = call.Output<double>(0, {count});
-    for (int64_t t = 0; t < count; ++t) {
-      Client& client = call.table(t).client();
-      norms[t] = 0;
-      if (action == "discard") {
-        client.waiting().DiscardUngathered(owners);
-        continue;
-      }
-      client.waiting().Gather(optimizer, owners, unscale, call.threads());
-      if (action == "norm") {
-        norms[t] = ValueOf(client.GatheredNorm(optimizer, call.threads()));
-        norms[t] *= norms[t];
-      } else if (action == "step") {
-        const auto own = steering.subspan(3 * t, 3);
-        client.waiting().ReleaseGathered(optimizer, {own[0], own[1], own[2]});
-      }
+  const int64_t count = table_count();
+  const int64_t optimizer = call.ReadScalar<int64_t>(count, "optimizer");
+  const auto owners = call.Values<int64_t>(count + 1);
+  const float unscale = call.ReadScalar<float>(count + 2, "unscale");
+  const auto steering =
+      call.Values(count + 3, "steering", action == "step" ? 3 * count : 0);
+  const auto norms = call.Output<double>(0, {count});
+  for (int64_t t = 0; t < count; ++t) {
+    Client& client = call.table(t).client();
+    norms[t] = 0;
+    if (action == "discard") {
+      client.waiting().DiscardUngathered(owners);
+      continue;
     }
-    if (action == "step") call.FlushAll();
+    client.waiting().Gather(optimizer, owners, unscale, call.threads());
+    if (action == "norm") {
+      norms[t] = ValueOf(client.WaitingNorm(call.threads(), optimizer));
+      norms[t] *= norms[t];
+    } else if (action == "step") {
+      const auto own = steering.subspan(3 * t, 3);
+      client.waiting().ReleaseGathered(optimizer, {own[0], own[1], own[2]});
+    }
   }
-};
-CARLS_REGISTER_KERNEL(CarlsSteer, SteerOp);
+  if (action == "step") call.FlushAll();
+}
 
 // Passes on a result that has no gradient. Its gradient in Python says so, and
 // `anchor` and `inputs` make a tape ask for that.

@@ -134,32 +134,26 @@ CARLS_TABLE_OP("CarlsContents")
     .SetShapeFn(Shapes(kVector, RowsIn(kVector), kVector, kVector, kVector,
                        kScalar));
 
-struct ExportOp : TableOp {
-  using TableOp::TableOp;
-  const int64_t most_bytes = Attr<int64_t>(def(), "most_bytes");
+CARLS_KERNEL(CarlsToTensors, TableOp) {
+  const auto most_bytes = Attr<int64_t>(def(), "most_bytes");
   const bool has_more = type_string() == "CarlsContents";
-  const bool with_tags = has_more && Attr<bool>(def(), "with_tags");
-
-  void Run(const Call& call) const override {
-    const Tensors outputs = call.Sending(most_bytes);
-    calls::Export rows;
-    rows.most = has_more ? call.ReadScalar<int64_t>(1, "most") : 0;
-    rows.with_counts = has_more;
-    rows.with_tags = with_tags;
-    call.table().Export(rows, outputs, call.threads());
-    if (has_more) {
-      outputs.OutputCopy<int64_t>(2, rows.counts);
-      outputs.OutputTags(3, rows.tags.keys());
-      outputs.OutputCopy<int64_t>(4, rows.tag_starts);
-      outputs.OutputScalars(5, rows.cosine);
-    }
-    // The size of strings is known only now.
-    for (int i = 0; most_bytes >= 0 && i < call.output_count(); ++i)
-      outputs.CheckSendable(call.context()->mutable_output(i)->TotalBytes());
+  const Tensors outputs = call.Sending(most_bytes);
+  calls::Export rows;
+  rows.most = has_more ? call.ReadScalar<int64_t>(1, "most") : 0;
+  rows.with_counts = has_more;
+  rows.with_tags = has_more && Attr<bool>(def(), "with_tags");
+  call.table().Export(rows, outputs, call.threads());
+  if (has_more) {
+    outputs.OutputCopy<int64_t>(2, rows.counts);
+    outputs.OutputTags(3, rows.tags.keys());
+    outputs.OutputCopy<int64_t>(4, rows.tag_starts);
+    outputs.OutputScalars(5, rows.cosine);
   }
-};
-CARLS_REGISTER_KERNEL(CarlsToTensors, ExportOp);
-CARLS_REGISTER_KERNEL(CarlsContents, ExportOp);
+  // The size of strings is known only now.
+  for (int i = 0; most_bytes >= 0 && i < call.output_count(); ++i)
+    outputs.CheckSendable(call.context()->mutable_output(i)->TotalBytes());
+}
+CARLS_REGISTER_KERNEL(CarlsContents, CarlsToTensorsKernel);
 
 }  // namespace
 }  // namespace carls

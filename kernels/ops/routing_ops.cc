@@ -49,28 +49,23 @@ REGISTER_OP("CarlsStitch")
     .Attr("shards: int >= 1")
     .SetShapeFn(Shapes(OfRank<2>, kScalar));
 
-struct StitchOp : OptionsOp {
-  using OptionsOp::OptionsOp;
-  const int64_t width = Attr<int64_t>(def(), "width");
-
-  void Run(const Tensors& call) const override {
-    const int64_t size = call.ReadScalar<int64_t>(0, "size");
-    Raise(CheckRange("width", width, 1, kMaxDim));
-    const auto rows = call.Output<float>(0, {size, width});
-    std::fill(rows.begin(), rows.end(), 0.0f);
-    const int shards = call.input_count() / 3;
-    for (int shard = 1; shard <= shards; ++shard) {
-      const auto places = call.Values<int32_t>(shards + shard);
-      const auto part = call.Values(shard, "A part", places.size() * width);
-      for (size_t i = 0; i < places.size(); ++i) {
-        Raise(CheckRange("A place", places[i], 0, size - 1));
-        std::copy_n(&part[i * width], width, &rows[places[i] * width]);
-      }
+CARLS_KERNEL(CarlsStitch, OptionsOp) {
+  const auto width = Attr<int64_t>(def(), "width");
+  const int64_t size = call.ReadScalar<int64_t>(0, "size");
+  Raise(CheckRange("width", width, 1, kMaxDim));
+  const auto rows = call.Output<float>(0, {size, width});
+  std::fill(rows.begin(), rows.end(), 0.0f);
+  const int shards = call.input_count() / 3;
+  for (int shard = 1; shard <= shards; ++shard) {
+    const auto places = call.Values<int32_t>(shards + shard);
+    const auto part = call.Values(shard, "A part", places.size() * width);
+    for (size_t i = 0; i < places.size(); ++i) {
+      Raise(CheckRange("A place", places[i], 0, size - 1));
+      std::copy_n(&part[i * width], width, &rows[places[i] * width]);
     }
-    call.OutputScalars(1, 0.0f);
   }
-};
-CARLS_REGISTER_KERNEL(CarlsStitch, StitchOp);
+  call.OutputScalars(1, 0.0f);
+}
 
 // Stored graphs pass a table's anchor to its shards through this.
 REGISTER_OP("CarlsFanOut")

@@ -13,11 +13,14 @@ auto SearchShapes() {
   return Shapes(best, best, AnyShape);
 }
 
+std::optional<bool> CosineUnlessOwn(const tf::NodeDef& op) {
+  if (Attr(op, "similarity") == "own") return std::nullopt;
+  return CosineAttr(op);
+}
+
 struct SearchingOp : LongTableOp {
   using LongTableOp::LongTableOp;
-  const std::optional<bool> cosine = Attr(def(), "similarity") == "own"
-                                         ? std::nullopt
-                                         : std::optional(CosineAttr(def()));
+  const std::optional<bool> cosine = CosineUnlessOwn(def());
 
   SearchArrays Start(const Call& call, absl::string_view k_name) const {
     return {call.ArrayOf(1), call.ReadScalar<int64_t>(2, k_name), cosine};
@@ -97,19 +100,14 @@ CARLS_TABLE_OP("CarlsTopK")
     .Attr("has_allow: bool")
     .SetShapeFn(SearchShapes());
 
-struct TopKOp : SearchingOp {
-  using SearchingOp::SearchingOp;
-  const bool has_exclude = Attr<bool>(def(), "has_exclude");
-  const bool has_allow = Attr<bool>(def(), "has_allow");
-
-  void Run(const Call& call) const override {
-    SearchArrays search = Start(call, "k");
-    if (has_exclude) search.filters.emplace_back("exclude", call.ListsOf(3));
-    if (has_allow) search.filters.emplace_back("allow", call.KeyArrayOf(5));
-    Finish(call, search);
-  }
-};
-CARLS_REGISTER_KERNEL(CarlsTopK, TopKOp);
+CARLS_KERNEL(CarlsTopK, SearchingOp) {
+  SearchArrays search = Start(call, "k");
+  if (Attr<bool>(def(), "has_exclude"))
+    search.filters.emplace_back("exclude", call.ListsOf(3));
+  if (Attr<bool>(def(), "has_allow"))
+    search.filters.emplace_back("allow", call.KeyArrayOf(5));
+  Finish(call, search);
+}
 
 // The last two outputs are empty without `sharded`. See SearchRequest.
 CARLS_TABLE_OP("CarlsSample")
@@ -128,23 +126,17 @@ CARLS_TABLE_OP("CarlsSample")
     .Attr("has_exclude: bool")
     .SetShapeFn(SearchShapes());
 
-struct SampleOp : SearchingOp {
-  using SearchingOp::SearchingOp;
-  const bool has_exclude = Attr<bool>(def(), "has_exclude");
-  const bool sharded = Attr<bool>(def(), "sharded");
-
-  void Run(const Call& call) const override {
-    SearchArrays search = Start(call, "n");
-    search.temperature = call.ReadScalar<float>(5, "temperature");
-    search.is_shard = sharded;
-    if (has_exclude) search.filters.emplace_back("exclude", call.ListsOf(3));
-    Finish(call, search);
-    if (sharded) return;
-    call.Output<double>(2, {0, search.k});
-    call.Output<double>(3, {0});
-  }
-};
-CARLS_REGISTER_KERNEL(CarlsSample, SampleOp);
+CARLS_KERNEL(CarlsSample, SearchingOp) {
+  SearchArrays search = Start(call, "n");
+  search.temperature = call.ReadScalar<float>(5, "temperature");
+  search.is_shard = Attr<bool>(def(), "sharded");
+  if (Attr<bool>(def(), "has_exclude"))
+    search.filters.emplace_back("exclude", call.ListsOf(3));
+  Finish(call, search);
+  if (search.is_shard) return;
+  call.Output<double>(2, {0, search.k});
+  call.Output<double>(3, {0});
+}
 
 // A score for each of `keys`, in their shape.
 CARLS_TABLE_OP("CarlsScore")
@@ -156,16 +148,10 @@ CARLS_TABLE_OP("CarlsScore")
     .Attr(kSimilarityAttr)
     .SetShapeFn(Shapes(AsInput(2)));
 
-struct ScoreOp : SearchingOp {
-  using SearchingOp::SearchingOp;
-  bool IsLong(const TableOptions&) const override { return false; }
-
-  void Run(const Call& call) const override {
-    call.table().Score(call.ArrayOf(1), call.ListsOf(2), cosine, call,
-                       call.threads());
-  }
-};
-CARLS_REGISTER_KERNEL(CarlsScore, ScoreOp);
+CARLS_KERNEL(CarlsScore, TableOp) {
+  call.table().Score(call.ArrayOf(1), call.ListsOf(2), CosineUnlessOwn(def()),
+                     call, call.threads());
+}
 
 // Both outputs have n entries. See calls::MostCommon.
 CARLS_TABLE_OP("CarlsMostCommon")

@@ -1,7 +1,6 @@
 // Ops that find the negatives of a loss among a table's shards.
 
 #include <algorithm>
-#include <vector>
 
 #include "kernels/loss/logits.h"
 #include "kernels/ops/loss_arguments.h"
@@ -14,7 +13,7 @@ namespace {
 // example's start. For each distinct positive, `sources` has its place in that
 // list and `examples` its example.
 REGISTER_OP("CarlsListPositives")
-    .CARLS_EXAMPLES_INPUTS.Input("num_samples: int64")
+    .CARLS_OPTIONS_ATTRS.CARLS_EXAMPLES_INPUTS.Input("num_samples: int64")
     .Input("temperature: float")
     .Input("offset: float")
     .Output("keys: key_type")
@@ -22,7 +21,6 @@ REGISTER_OP("CarlsListPositives")
     .Output("sources: int32")
     .Output("examples: int32")
     .Output("counts: int32")
-    .CARLS_OPTIONS_ATTRS.Attr("key_type: {string, int64}")
     .Attr("sampled: bool")
     .Attr("hardest: int = 0")
     .SetShapeFn(Shapes(kVector));

@@ -87,31 +87,27 @@ CARLS_KERNEL(CarlsFetchedLossGradient, OptionsOp) {
       .CARLS_OPTIONS_ATTRS.Attr("similarity: {'dot', 'cosine'}") \
       .Attr("shards: int >= 0")
 
-struct PairsOp : OptionsOp {
-  using OptionsOp::OptionsOp;
-  const bool cosine = CosineAttr(def());
-
-  Pairs ReadPairs(const Tensors& call) const {
-    call.ReadRows(0, "inputs");
-    call.ReadRows(1, "rows");
-    const Pairs pairs = {static_cast<size_t>(call.options().dim),
-                         call.Values(0),
-                         call.Values(1),
-                         call.Values<int32_t>(3),
-                         call.Values<int32_t>(4),
-                         call.ReadSimilarity(2, cosine)};
-    Raise(pairs.Check());
-    return pairs;
-  }
-};
+Pairs ReadPairs(const Tensors& call, bool cosine) {
+  call.ReadRows(0, "inputs");
+  call.ReadRows(1, "rows");
+  const Pairs pairs = {static_cast<size_t>(call.options().dim),
+                       call.Values(0),
+                       call.Values(1),
+                       call.Values<int32_t>(3),
+                       call.Values<int32_t>(4),
+                       call.ReadSimilarity(2, cosine)};
+  Raise(pairs.Check());
+  return pairs;
+}
 
 CARLS_PAIRS_OP("CarlsPairScores")
     .Input("beside: shards * resource")
     .Output("scores: float")
     .SetShapeFn(Shapes(AsInput(3)));
 
-CARLS_KERNEL(CarlsPairScores, PairsOp) {
-  ScorePairs(ReadPairs(call), call.OutputLike(0, 3), call.threads());
+CARLS_KERNEL(CarlsPairScores, OptionsOp) {
+  ScorePairs(ReadPairs(call, CosineAttr(def())), call.OutputLike(0, 3),
+             call.threads());
 }
 
 CARLS_PAIRS_OP("CarlsPairScoresGradient")
@@ -122,8 +118,8 @@ CARLS_PAIRS_OP("CarlsPairScoresGradient")
     .Output("to_temperature: float")
     .SetShapeFn(Shapes(AsInput(0), AsInput(1), kScalar));
 
-CARLS_KERNEL(CarlsPairScoresGradient, PairsOp) {
-  const Pairs pairs = ReadPairs(call);
+CARLS_KERNEL(CarlsPairScoresGradient, OptionsOp) {
+  const Pairs pairs = ReadPairs(call, CosineAttr(def()));
   call.OutputScalars<float>(
       2, PairGradients(pairs, call.Values(5, "upstream", pairs.places.size()),
                        call.OutputLike(0, 0), call.OutputLike(1, 1),

@@ -17,8 +17,18 @@
 namespace carls {
 namespace {
 
-Table::Role TrainerRole(bool auto_apply) {
-  return auto_apply ? Table::Role::kTrainer : Table::Role::kManualTrainer;
+// Those of an op's first inputs.
+TableResources FindTables(tf::OpKernelContext* context, int count) {
+  TableResources resources(count);
+  for (int i = 0; i < count; ++i) {
+    const tf::Tensor& handle = context->input(i);
+    if (handle.NumElements() != 1)
+      Refuse("table has shape ", handle.shape().DebugString(),
+             ", but must be one handle.");
+    Raise(tf::LookupResource(context, handle.flat<tf::ResourceHandle>()(0),
+                             &resources[i]));
+  }
+  return resources;
 }
 
 bool AnyIsRemote(const TableResources& resources) {
@@ -63,29 +73,15 @@ TableResources& Strays() {
 
 }  // namespace
 
-TableResource::TableResource(const TableOptions& options, bool auto_apply,
+TableResource::TableResource(const TableOptions& options, Table::Role role,
                              const std::string& address, int64_t timeout_ms)
-    : table(address.empty() ? Table(options, TrainerRole(auto_apply))
-                            : Table(options, TrainerRole(auto_apply), address,
-                                    timeout_ms)) {
+    : table(address.empty() ? Table(options, role)
+                            : Table(options, role, address, timeout_ms)) {
   if (table.remote()) any_was_remote = true;
 }
 
 std::string TableResource::DebugString() const {
   return absl::StrCat("Table \"", table.options().name, "\"");
-}
-
-TableResources FindTables(tf::OpKernelContext* context, int count) {
-  TableResources resources(count);
-  for (int i = 0; i < count; ++i) {
-    const tf::Tensor& handle = context->input(i);
-    if (handle.NumElements() != 1)
-      Refuse("table has shape ", handle.shape().DebugString(),
-             ", but must be one handle.");
-    Raise(tf::LookupResource(context, handle.flat<tf::ResourceHandle>()(0),
-                             &resources[i]));
-  }
-  return resources;
 }
 
 void Call::FlushAll(absl::FunctionRef<bool(size_t table)> wanted) const {

@@ -33,7 +33,7 @@ namespace carls {
 // What a table's handle refers to.
 struct TableResource : tf::ResourceBase {
   // An empty address means this process.
-  TableResource(const TableOptions& options, bool auto_apply,
+  TableResource(const TableOptions& options, Table::Role role,
                 const std::string& address, int64_t timeout_ms);
   std::string DebugString() const override;
 
@@ -92,9 +92,6 @@ class Call : public Tensors {
 // The tables that hold a staged gradient whose ticket has no id. They leave
 // the list.
 TableResources TakeTablesWithStrays();
-
-// Those of an op's first inputs.
-TableResources FindTables(tf::OpKernelContext* context, int count);
 
 // An op whose first input is a table, or `table_count` of them. In a graph, a
 // call to a server waits on a thread of ours and holds none of TensorFlow's.

@@ -21,38 +21,16 @@ Threads IntraOpThreads(tf::OpKernelContext* context,
       cancellation);
 }
 
-// Writes keys into a tensor. Serves as a KeySink.
-class KeyOutput {
- public:
-  KeyOutput(const Tensors& call, int index, const Shape& shape) {
-    const bool strings =
-        call.context()->expected_output_dtype(index) == tf::DT_STRING;
-    call.arguments().CheckKeyType(strings ? KeyType::kString : KeyType::kInt64,
-                                  "The output");
-    if (strings) strings_ = call.Output<tf::tstring>(index, shape).data();
-    if (!strings) integers_ = call.Output<int64_t>(index, shape).data();
-  }
-
-  void operator()(size_t place, Key key) const {
-    if (strings_ != nullptr) {
-      strings_[place].assign(key.data(), key.size());
-    } else {
-      integers_[place] = Int64Value(key);
-    }
-  }
-
- private:
-  tf::tstring* strings_ = nullptr;
-  int64_t* integers_ = nullptr;
-};
+// Whether an output takes strings. It must have the table's key type.
+bool TakesStrings(const Tensors& call, int index) {
+  const bool strings =
+      call.context()->expected_output_dtype(index) == tf::DT_STRING;
+  call.arguments().CheckKeyType(strings ? KeyType::kString : KeyType::kInt64,
+                                "The output");
+  return strings;
+}
 
 }  // namespace
-
-TableOptions OptionsAttrs(const tf::NodeDef& op) {
-  TableOptions options = ValueOf(ParseTableOptions(Attr(op, "config")));
-  options.name = Attr(op, "table_name");
-  return options;
-}
 
 Sampler SamplerAttr(const tf::NodeDef& op) {
   return ValueOf(ParseSampler(Attr(op, "sampler")));
@@ -127,12 +105,19 @@ void* Tensors::Allocate(int index, const Shape& sizes, const std::type_info&,
 }
 
 KeySink Tensors::OutputKeys(int index, const Shape& shape) const {
-  return KeyOutput(*this, index, shape);
+  if (TakesStrings(*this, index))
+    return [to = Output<tf::tstring>(index, shape).data()](size_t i, Key key) {
+      to[i] = key;
+    };
+  return [to = Output<int64_t>(index, shape).data()](size_t i, Key key) {
+    to[i] = Int64Value(key);
+  };
 }
 
 void Tensors::OutputKeyList(int index, Keys keys) const {
-  const KeyOutput output(*this, index, {static_cast<int64_t>(keys.size())});
-  for (size_t i = 0; i < keys.size(); ++i) output(i, keys[i]);
+  if (TakesStrings(*this, index)) return OutputTags(index, keys);
+  const auto to = Output<int64_t>(index, {static_cast<int64_t>(keys.size())});
+  for (size_t i = 0; i < keys.size(); ++i) to[i] = Int64Value(keys[i]);
 }
 
 void Tensors::OutputTags(int index, Keys tags) const {

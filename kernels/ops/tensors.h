@@ -2,14 +2,11 @@
 // becomes the op's status.
 #pragma once
 
-#include <string>
-
 #include "kernels/base/cancellation.h"
 #include "kernels/base/status.h"
 #include "kernels/model/similarity.h"
 #include "kernels/ops/shapes.h"
 #include "kernels/table/arguments.h"
-#include "kernels/table/failure.h"
 #include "tensorflow/core/framework/op.h"
 #include "tensorflow/core/framework/op_kernel.h"
 
@@ -23,8 +20,6 @@ T Attr(const tf::NodeDef& op, absl::string_view name) {
   Raise(tf::GetNodeAttr(op, name, &value));
   return value;
 }
-// From the attributes "config" and "table_name".
-TableOptions OptionsAttrs(const tf::NodeDef& op);
 // The attribute "sampler", a serialized NegativeSamplerConfig.
 Sampler SamplerAttr(const tf::NodeDef& op);
 // Whether the attribute "similarity" is "cosine".
@@ -158,7 +153,7 @@ class PlainOp : public tf::OpKernel {
 // task.
 struct OptionsOp : PlainOp {
   explicit OptionsOp(tf::OpKernelConstruction* context) : PlainOp(context) {
-    options_ = OptionsAttrs(def());
+    options_ = NamedOptions(Attr(def(), "table_name"), Attr(def(), "config"));
   }
 };
 // Its part of an op's definition.

@@ -32,31 +32,23 @@ CARLS_KERNEL(CarlsAssign, TableOp) {
 
 // `tags` and `splits` are one list for all of `keys`, or one for each. They are
 // not read to "clear". `skipped` is that of calls::Tag, if `reports` is 1.
-CARLS_TABLE_OP("CarlsChangeTags")
-    .Input("keys: key_type")
+CARLS_KEYS_OP("CarlsChangeTags")
     .Input("tags: string")
     .Input("splits: int64")
     .Output("skipped: reports * int64")
     .Attr("reports: int >= 0 = 0")
-    .Attr("key_type: {string, int64}")
     .Attr("change: {'add', 'remove', 'clear'}")
     .SetShapeFn(Shapes(kScalar));
 
-struct ChangeTagsOp : TableOp {
-  using TableOp::TableOp;
+CARLS_KERNEL(CarlsChangeTags, TableOp) {
   const std::string change = Attr(def(), "change");
-
-  void Run(const Call& call) const override {
-    Raise(CheckRange("reports", call.output_count(), 0, change == "add"));
-    const KeyArray keys = call.KeyArrayOf(1), tags = call.ListsOf(2);
-    if (change == "clear") return call.table().Untag(keys, {}, call.threads());
-    if (change == "remove")
-      return call.table().Untag(keys, tags, call.threads());
-    const int64_t skipped = call.table().Tag(keys, tags, call.threads());
-    if (call.output_count() > 0) call.OutputScalars(0, skipped);
-  }
-};
-CARLS_REGISTER_KERNEL(CarlsChangeTags, ChangeTagsOp);
+  Raise(CheckRange("reports", call.output_count(), 0, change == "add"));
+  const KeyArray keys = call.KeyArrayOf(1), tags = call.ListsOf(2);
+  if (change == "clear") return call.table().Untag(keys, {}, call.threads());
+  if (change == "remove") return call.table().Untag(keys, tags, call.threads());
+  const int64_t skipped = call.table().Tag(keys, tags, call.threads());
+  if (call.output_count() > 0) call.OutputScalars(0, skipped);
+}
 
 CARLS_TABLE_OP("CarlsSetClock").Input("value: int64").SetShapeFn(Shapes());
 

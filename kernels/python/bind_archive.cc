@@ -7,7 +7,6 @@
 #include "kernels/io/files.h"
 #include "kernels/io/version_files.h"
 #include "kernels/python/bridge.h"
-#include "kernels/python/runtime.h"
 #include "kernels/python/view.h"
 
 namespace carls {
@@ -44,8 +43,7 @@ py::bytes AdoptedConfig(const std::string& own_bytes, const std::string& saved,
 
 void CheckVersionFile(const std::string& path, int64_t mark, bool verify) {
   RunOrRaise(Work::kLong, [&](const Threads& threads) {
-    CARLS_ASSIGN_OR_RETURN(const auto file, OpenFile(path));
-    return CheckMark(*file, mark, verify, threads);
+    Raise(CheckMark(*ValueOf(OpenFile(path)), mark, verify, threads));
   });
 }
 
@@ -55,16 +53,13 @@ void CheckRows(const std::string& name, const std::string& config,
   const TableOptions options = NamedOptions(name, config);
   for (const std::string& path : paths)
     RunOrRaise(Work::kLong, [&](const Threads& threads) {
-      CARLS_ASSIGN_OR_RETURN(const auto file, OpenFile(path));
-      return ReadTable(*file, options, false, threads).status();
+      ValueOf(ReadTable(*ValueOf(OpenFile(path)), options, false, threads));
     });
 }
 
 FileHeader HeaderOf(const std::string& path) {
-  return ValueOf(WithoutGil([&]() -> absl::StatusOr<FileHeader> {
-    CARLS_ASSIGN_OR_RETURN(const auto file, OpenFile(path));
-    return ReadHeader(*file);
-  }));
+  return ValueOf(
+      WithoutGil([&] { return ReadHeader(*ValueOf(OpenFile(path))); }));
 }
 
 // All that a header says of the table after its file, and nothing of the file.
@@ -95,11 +90,8 @@ py::list JoinedShards(const std::string& config,
                       bool optimizer_state) {
   constexpr size_t kPartBytes = 32 << 20;
   const TableOptions options = ValueOf(ParseTableOptions(config));
-  absl::Cord joined;
-  RunOrRaise(Work::kLong, [&](const Threads& threads) {
-    CARLS_ASSIGN_OR_RETURN(
-        joined, JoinShards(options, shards, optimizer_state, threads));
-    return absl::OkStatus();
+  absl::Cord joined = ResultOf(Work::kLong, [&](const Threads& threads) {
+    return ValueOf(JoinShards(options, shards, optimizer_state, threads));
   });
   py::list parts;
   while (!joined.empty()) {
@@ -118,7 +110,7 @@ void SaveViews(const std::vector<std::tuple<View&, std::string, int64_t,
     pieces.push_back(
         {&view.table()->client(), path, {mark, since, spent, state}});
   RunOrRaise(Work::kLong, [&](const Threads& threads) {
-    return SavePieces(pieces, threads);
+    Raise(SavePieces(pieces, threads));
   });
 }
 
@@ -129,7 +121,7 @@ void RestoreViews(
     chains.push_back({&view.table()->client(), paths, state});
   // Once one table has changed, all must, so Ctrl-C does not end it.
   RunOrRaise(Work::kBrief, [&](const Threads& threads) {
-    return RestoreChains(chains, threads);
+    Raise(RestoreChains(chains, threads));
   });
 }
 
@@ -139,7 +131,7 @@ void RestoreParts(const View& view, const std::vector<py::bytes>& parts,
       OpenParts({parts.begin(), parts.end()},
                 absl::StrCat("The shards of \"", view.options().name, "\""));
   RunOrRaise(Work::kLong, [&](const Threads& threads) {
-    return view.table()->client().Restore(*source, optimizer_state, threads);
+    Raise(view.table()->client().Restore(*source, optimizer_state, threads));
   });
 }
 
@@ -159,8 +151,8 @@ void BindArchive(py::module_& module) {
                 const ShardFiles& paths, const std::string& path, int64_t mark,
                 bool optimizer_state) {
                RunOrRaise(Work::kLong, [&](const Threads& threads) {
-                 return MergeFiles(NamedOptions(name, config), paths, path,
-                                   {mark, 0, 0, optimizer_state}, threads);
+                 Raise(MergeFiles(NamedOptions(name, config), paths, path,
+                                  {mark, 0, 0, optimizer_state}, threads));
                });
              });
   module.def("save_pieces", SaveViews);

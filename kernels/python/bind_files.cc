@@ -1,30 +1,27 @@
 // Files, for Python that cannot count on TensorFlow's.
 
-#include "kernels/base/status.h"
 #include "kernels/config/saved_options.h"
 #include "kernels/format/table_reader.h"
 #include "kernels/io/files.h"
 #include "kernels/io/sharded_files.h"
 #include "kernels/python/bridge.h"
-#include "kernels/python/runtime.h"
 
 namespace carls {
 namespace {
 
 py::bytes ReadWholeFile(const std::string& path) {
-  std::string bytes;
-  RunOrRaise(Work::kBrief, [&](const Threads&) {
-    CARLS_ASSIGN_OR_RETURN(const auto file, OpenFile(path));
-    CARLS_RETURN_IF_ERROR(CheckMemory(2.0 * file->size(), path));
-    bytes.resize(file->size());
-    return file->Read(0, absl::MakeSpan(bytes));
+  return ResultOf(Work::kBrief, [&](const Threads&) {
+    const auto file = ValueOf(OpenFile(path));
+    Raise(CheckMemory(2.0 * file->size(), path));
+    std::string bytes(file->size(), '\0');
+    Raise(file->Read(0, absl::MakeSpan(bytes)));
+    return bytes;
   });
-  return bytes;
 }
 
 void WriteWholeFile(const std::string& path, const std::string& bytes) {
   RunOrRaise(Work::kBrief, [&](const Threads&) {
-    return WriteAtomically(path, [&](ByteSink sink) { return sink(bytes); });
+    Raise(WriteAtomically(path, [&](ByteSink sink) { return sink(bytes); }));
   });
 }
 
@@ -46,13 +43,11 @@ bool Exists(const std::string& path) {
 
 // Verifies all checksums.
 py::tuple InspectSave(const std::string& path) {
-  FileHeader header;
-  uint64_t size = 0;
-  RunOrRaise(Work::kLong, [&](const Threads& threads) {
-    CARLS_ASSIGN_OR_RETURN(const auto source, OpenSave(path));
-    CARLS_ASSIGN_OR_RETURN(header, InspectTable(*source, true, threads));
-    size = source->size();
-    return SavedOptions(*source, header).status();
+  const auto [header, size] = ResultOf(Work::kLong, [&](auto& threads) {
+    const auto source = ValueOf(OpenSave(path));
+    const FileHeader found = ValueOf(InspectTable(*source, true, threads));
+    Raise(SavedOptions(*source, found).status());
+    return std::pair(found, source->size());
   });
   return py::make_tuple(py::bytes(header.name), py::bytes(header.config),
                         header.rows, size, header.progress.step,

@@ -1,6 +1,5 @@
 #include "kernels/platform/clock.h"
 #include "kernels/python/bridge.h"
-#include "kernels/python/runtime.h"
 #include "kernels/python/view.h"
 #include "kernels/server/server.h"
 #include "kernels/service/forks.h"
@@ -85,7 +84,7 @@ void BindServer(py::module_& module) {
               const std::vector<ReplicaChange>& changes) {
              const auto replicas = TablesOf(views);
              RunOrRaise(Work::kBrief, [&](const Threads& threads) {
-               return server.catalog().Mirror(replicas, changes, threads);
+               Raise(server.catalog().Mirror(replicas, changes, threads));
              });
            })
       .def("table",

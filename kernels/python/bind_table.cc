@@ -4,7 +4,6 @@
 #include <map>
 
 #include "kernels/python/numpy_arrays.h"
-#include "kernels/python/runtime.h"
 #include "kernels/python/view.h"
 #include "kernels/service/forks.h"
 
@@ -24,21 +23,20 @@ struct ViewCall {
     return {name, std::move(given), options.key_type, options.padding_key};
   }
 
-  void Run(absl::FunctionRef<void(const Threads&)> body,
-           Work work = Work::kBrief) const {
+  // Calls a method of the table that ends in the threads.
+  template <class Method, class... Given>
+  auto Run(Work work, Method method, Given&&... given) const {
     if (table.remote()) Raise(ClaimGrpc());
-    const auto run = [&](const Threads& threads) {
-      body(threads);
-      return absl::OkStatus();
-    };
-    RunOrRaise(table.remote() ? Work::kRemote : work, run, view.cancellation());
+    return ResultOf(
+        table.remote() ? Work::kRemote : work,
+        [&](auto& threads) { return (table.*method)(given..., threads); },
+        view.cancellation());
   }
 
-  // For a method that ends in the results and the threads.
+  // The same for one that takes the results before them.
   template <class Method, class... Given>
   NumpyResults& Read(Work work, Method method, Given&&... given) {
-    Run([&](auto& threads) { (table.*method)(given..., results, threads); },
-        work);
+    Run(work, method, given..., results);
     return results;
   }
 
@@ -53,9 +51,7 @@ Unknown UnknownAs(bool initial_values) {
 
 py::dict DescribeView(const View& view) {
   using namespace py::literals;
-  Stats stats;
-  ViewCall call(view);
-  call.Run([&](auto& threads) { stats = call.table.Describe(threads); });
+  const Stats stats = ViewCall(view).Run(Work::kBrief, &Table::Describe);
   return py::dict("rows"_a = stats.rows, "bytes"_a = stats.bytes,
                   "index_bytes"_a = stats.index_bytes,
                   "search_recall"_a = stats.search_recall);
@@ -73,11 +69,8 @@ py::array LookupKeys(const View& view, GivenKeys keys, bool initial_values) {
 py::array StoredRows(const View& view, GivenKeys given) {
   ViewCall call(view);
   const NumpyKeys copy = call.KeysOf(std::move(given));
-  ViewedKeys keys;
-  call.Run([&](auto& threads) {
-    keys =
-        call.table.Lookup(copy.array(), Unknown::kNaN, call.results, threads);
-  });
+  const ViewedKeys keys = call.Run(Work::kBrief, &Table::Lookup, copy.array(),
+                                   Unknown::kNaN, call.results);
   Floats rows = call.results.Take(0);
   for (size_t i = 0; i < keys.size(); ++i) {
     if (keys[i] == view.options().padding_key)
@@ -157,24 +150,19 @@ void AssignRows(const View& view, GivenKeys given, const Floats& values,
   const NumpyKeys keys = call.KeysOf(std::move(given));
   AssignmentArrays rows = {keys.array(), ArrayOf(values)};
   if (counts) rows.counts = ArrayOf(*counts);
-  call.Run([&](auto& threads) { call.table.Assign(rows, threads); });
+  call.Run(Work::kBrief, &Table::Assign, rows);
 }
 
 void RemoveKeys(const View& view, GivenKeys given) {
   const ViewCall call(view);
-  const NumpyKeys keys = call.KeysOf(std::move(given));
-  call.Run([&](auto& threads) { call.table.Remove(keys.array(), threads); });
+  call.Run(Work::kBrief, &Table::Remove, call.KeysOf(std::move(given)).array());
 }
 
 int64_t TagKeys(const View& view, GivenKeys given, GivenKeys given_tags) {
   const ViewCall call(view);
   const NumpyKeys keys = call.KeysOf(std::move(given));
   const NumpyKeys tags("tags", std::move(given_tags));
-  int64_t skipped;
-  call.Run([&](auto& threads) {
-    skipped = call.table.Tag(keys.array(), tags.array(), threads);
-  });
-  return skipped;
+  return call.Run(Work::kBrief, &Table::Tag, keys.array(), tags.array());
 }
 
 void UntagKeys(const View& view, GivenKeys given,
@@ -184,8 +172,7 @@ void UntagKeys(const View& view, GivenKeys given,
   std::optional<NumpyKeys> copy;
   std::optional<KeyArray> tags;
   if (given_tags) tags = copy.emplace("tags", *std::move(given_tags)).array();
-  call.Run(
-      [&](auto& threads) { call.table.Untag(keys.array(), tags, threads); });
+  call.Run(Work::kBrief, &Table::Untag, keys.array(), tags);
 }
 
 }  // namespace
@@ -212,15 +199,11 @@ void BindTable(py::class_<View>& view) {
         .TakePair();
   });
   view.def("build_index", [](const View& view, std::optional<bool> cosine) {
-    ViewCall(view).Run(
-        [&](auto& threads) {
-          view.table()->Run(calls::BuildIndex{cosine}, threads);
-        },
-        Work::kLong);
+    ViewCall(view).Run(Work::kLong, &Table::Run<calls::BuildIndex&>,
+                       calls::BuildIndex{cosine});
   });
   view.def("save", [](const View& view, const std::string& path) {
-    ViewCall(view).Run(
-        [&](auto& threads) { view.table()->Save(path, threads); }, Work::kLong);
+    ViewCall(view).Run(Work::kLong, &Table::Save, path);
   });
 }
 

@@ -1,10 +1,8 @@
 // The ways to a View, and to a server's list of tables.
 
 #include "absl/time/clock.h"
-#include "kernels/base/status.h"
 #include "kernels/config/config.h"
 #include "kernels/python/bridge.h"
-#include "kernels/python/runtime.h"
 #include "kernels/python/view.h"
 #include "kernels/remote/connection.h"
 #include "kernels/remote/remote_store.h"
@@ -15,14 +13,17 @@
 namespace carls {
 namespace {
 
-template <class Load>
-View Loaded(const Load& load) {
-  std::shared_ptr<Table> table;
-  RunOrRaise(Work::kLong, [&](const Threads& threads) {
-    table = load(threads);
-    return absl::OkStatus();
+View ViewOfSave(const std::string& path) {
+  return ResultOf(Work::kLong, [&](const Threads& threads) {
+    return View(ReplicaOfSave(path, threads));
   });
-  return View(std::move(table));
+}
+
+View ViewOfVersion(const std::string& name, const std::string& config,
+                   const std::vector<ShardFiles>& shards) {
+  return ResultOf(Work::kLong, [&](const Threads& threads) {
+    return View(ReplicaOfVersion(NamedOptions(name, config), shards, threads));
+  });
 }
 
 // What carls_ops.Table makes of these arguments and of its defaults, for a
@@ -63,10 +64,7 @@ class ServerClient {
 
   py::list List() const {
     py::list tables;
-    for (const pb::TableInfo& info : Ask<std::vector<pb::TableInfo>>(
-             [&](const Connection& server, Cancellation* cancellation) {
-               return server.List(limits_, cancellation);
-             })) {
+    for (const pb::TableInfo& info : ValueOf(Ask(&Connection::List))) {
       tables.append(py::make_tuple(py::bytes(info.name), py::bytes(info.config),
                                    info.rows, info.bytes, info.step, info.seed,
                                    py::bytes(info.disk_error)));
@@ -75,11 +73,7 @@ class ServerClient {
   }
 
   std::string Config(const std::string& name) const {
-    return Ask<pb::TableInfo>(
-               [&](const Connection& server, Cancellation* cancellation) {
-                 return server.Describe(name, limits_, cancellation);
-               })
-        .config;
+    return ValueOf(Ask(&Connection::Describe, name)).config;
   }
 
   View Connect(const std::string& name) const {
@@ -87,31 +81,24 @@ class ServerClient {
         std::make_shared<Table>(NamedOptions(name, Config(name)),
                                 Table::Role::kReader, address_, timeout_ms_);
     RunOrRaise(Work::kRemote, [&](const Threads& threads) {
-      return table->remote()->Open(credentials_, threads, false).status();
+      Raise(table->remote()->Open(credentials_, threads, false).status());
     });
     return View(table);
   }
 
   void Drop(const std::string& name) const {
-    RunOrRaise(Work::kRemote, [&](const Threads& threads) {
-      CARLS_ASSIGN_OR_RETURN(const auto server,
-                             Connection::Create(address_, credentials_));
-      return server->Drop(name, limits_, threads.cancellation());
-    });
+    Raise(Ask(&Connection::Drop, name));
   }
 
  private:
-  template <class T>
-  T Ask(absl::FunctionRef<absl::StatusOr<T>(const Connection&, Cancellation*)>
-            ask) const {
-    T answer;
-    RunOrRaise(Work::kRemote, [&](const Threads& threads) {
-      CARLS_ASSIGN_OR_RETURN(const auto server,
-                             Connection::Create(address_, credentials_));
-      CARLS_ASSIGN_OR_RETURN(answer, ask(*server, threads.cancellation()));
-      return absl::OkStatus();
+  // For a method that ends in the time limits and a cancellation.
+  template <class Result, class... Parameters, class... Given>
+  Result Ask(Result (Connection::*method)(Parameters...) const,
+             const Given&... given) const {
+    return ResultOf(Work::kRemote, [&](const Threads& threads) {
+      const auto server = ValueOf(Connection::Create(address_, credentials_));
+      return (*server.*method)(given..., limits_, threads.cancellation());
     });
-    return answer;
   }
 
   const std::string address_;
@@ -161,74 +148,53 @@ void BindView(py::module_& module) {
         return View(std::make_shared<Table>(NamedOptions(name, config),
                                             Table::Role::kWriter));
       }))
-      .def_static("of_save",
-                  [](const std::string& path) {
-                    return Loaded([&](const Threads& threads) {
-                      return ReplicaOfSave(path, threads);
-                    });
-                  })
-      .def_static("of_version",
-                  [](const std::string& name, const std::string& config,
-                     const std::vector<ShardFiles>& shards) {
-                    return Loaded([&](const Threads& threads) {
-                      return ReplicaOfVersion(NamedOptions(name, config),
-                                              shards, threads);
-                    });
-                  })
-      .def_property_readonly(
-          "name", [](const View& view) { return view.options().name; })
-      .def_property_readonly(
-          "dim", [](const View& view) { return view.options().dim; })
-      .def_property_readonly(
-          "value_type",
-          [](const View& view) {
-            return static_cast<int>(view.options().value_type);
-          })
-      .def_property_readonly("padding_key", PaddingOf)
-      .def_property_readonly("has_integers",
-                             [](const View& view) {
-                               return view.options().key_type ==
-                                      KeyType::kInt64;
-                             })
-      .def_property_readonly(
-          "config",
-          [](const View& view) { return py::bytes(view.table()->config()); })
-      .def_property_readonly(
-          "is_local", [](const View& view) { return !view.table()->remote(); })
-      .def_property_readonly(
-          "is_read_only",
-          [](const View& view) { return view.table()->is_read_only(); })
-      .def_property_readonly(
-          "combined_searches",
-          [](const View& view) { return view.table()->combined_searches(); })
-      .def_property_readonly("misses", MissesOf)
-      .def_property_readonly(
-          "serves_dot",
-          [](const View& view) { return LocalOf(view).serves_dot(); })
+      .def_static("of_save", ViewOfSave)
+      .def_static("of_version", ViewOfVersion)
       .def("borrow_tags",
            [](const View& view, const View& other) {
              RunOrRaise(Work::kBrief, [&](const Threads&) {
                LocalOf(view).BorrowTags(LocalOf(other));
-               return absl::OkStatus();
              });
            })
       .def("retire", Retire)
       .def("cancel", &View::Cancel);
 
+  const auto property = [&](const char* name, auto get) {
+    view.def_property_readonly(name, get);
+  };
+  property("name", [](const View& view) { return view.options().name; });
+  property("dim", [](const View& view) { return view.options().dim; });
+  property("value_type", [](const View& view) {
+    return static_cast<int>(view.options().value_type);
+  });
+  property("padding_key", PaddingOf);
+  property("has_integers", [](const View& view) {
+    return view.options().key_type == KeyType::kInt64;
+  });
+  property("config",
+           [](const View& view) { return py::bytes(view.table()->config()); });
+  property("is_local",
+           [](const View& view) { return !view.table()->remote(); });
+  property("is_read_only",
+           [](const View& view) { return view.table()->is_read_only(); });
+  property("combined_searches",
+           [](const View& view) { return view.table()->combined_searches(); });
+  property("misses", MissesOf);
+  property("serves_dot",
+           [](const View& view) { return LocalOf(view).serves_dot(); });
+
   py::class_<ReplicaChange>(module, "Change")
       .def(py::init([](const View& view, const std::string& path, int64_t mark,
                        int64_t shard, int64_t shards) {
-        ReplicaChange change;
-        RunOrRaise(Work::kLong, [&](const Threads& threads) {
-          change = ReadChange(view.table(), path, mark, threads);
-          return absl::OkStatus();
+        ReplicaChange change = ResultOf(Work::kLong, [&](auto& threads) {
+          return ReadChange(view.table(), path, mark, threads);
         });
         change.shard = {shard, shards};
         return change;
       }));
   module.def("apply_changes", [](const std::vector<ReplicaChange>& changes) {
     RunOrRaise(Work::kBrief, [&](const Threads& threads) {
-      return ApplyChanges(changes, threads);
+      Raise(ApplyChanges(changes, threads));
     });
   });
 

@@ -2,6 +2,10 @@
 // carls_lite._errors makes of its status.
 #pragma once
 
+#include <optional>
+#include <type_traits>
+
+#include "kernels/base/threads.h"
 #include "kernels/table/failure.h"
 #include "pybind11/numpy.h"
 #include "pybind11/pybind11.h"
@@ -17,6 +21,39 @@ auto WithoutGil(const Body& body) {
   const py::gil_scoped_release release;
   return body();
 }
+
+enum class Work {
+  kBrief,
+  kLong,    // Ctrl-C ends it.
+  kRemote,  // The same, and a fork does not wait for it.
+};
+
+// Runs `body` without the GIL, lends it a pool of threads, and raises its
+// Failure. A fork waits for it, so that the child finds no lock taken.
+// `cancellation` takes the place of Ctrl-C.
+void RunOrRaise(Work work, absl::FunctionRef<void(const Threads&)> body,
+                Cancellation* cancellation = nullptr);
+
+// The same, and returns what `body` does.
+template <class Body>
+auto ResultOf(Work work, Body body, Cancellation* cancellation = nullptr) {
+  using Result = std::invoke_result_t<Body, const Threads&>;
+  if constexpr (std::is_void_v<Result>) {
+    RunOrRaise(work, body, cancellation);
+  } else {
+    std::optional<Result> result;
+    const auto keep = [&](auto& threads) { result.emplace(body(threads)); };
+    RunOrRaise(work, keep, cancellation);
+    return *std::move(result);
+  }
+}
+
+// Whether the calls of this thread leave half of the pool to others.
+inline thread_local bool spares_threads = false;
+
+// Loading TensorFlow's libraries maps in hundreds of megabytes of code that
+// only its own runtime would use. Pages that are needed after all come back.
+void ReleaseLibraryPages();
 
 void BindFiles(py::module_& module);
 void BindView(py::module_& module);

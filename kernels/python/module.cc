@@ -11,7 +11,6 @@
 #include "kernels/loss/logits.h"
 #include "kernels/model/search_request.h"
 #include "kernels/python/bridge.h"
-#include "kernels/python/runtime.h"
 #include "kernels/remote/last_steps.h"
 #include "kernels/remote/remote_store.h"
 #include "kernels/service/access.h"
@@ -24,6 +23,11 @@ namespace {
 template <class T>
 auto Checker(absl::StatusOr<T> parse(absl::string_view)) {
   return [parse](const std::string& bytes) { Raise(parse(bytes).status()); };
+}
+
+template <auto kCheck>
+void CheckNumber(const std::string& name, float value) {
+  Raise(kCheck(name, value));
 }
 
 bool IsInterpreters(void (*handler)(int)) {
@@ -102,18 +106,10 @@ PYBIND11_MODULE(_kernels, module) {
   module.def("check_initializer", Checker(ParseInitializer));
   module.def("check_optimizer", Checker(ParseOptimizer));
   module.def("check_sampler", Checker(ParseSampler));
-  module.def("unasked_gradient_message", [](const std::string& table_name) {
-    return UnaskedGradientMessage(table_name);
-  });
-  module.def("check_finite", [](const std::string& name, float value) {
-    Raise(CheckFinite(name, value));
-  });
-  module.def("check_share", [](const std::string& name, float value) {
-    Raise(CheckShare(name, value));
-  });
-  module.def("check_positive", [](const std::string& name, float value) {
-    Raise(CheckPositive(name, value));
-  });
+  module.def("unasked_gradient_message", UnaskedGradientMessage);
+  module.def("check_finite", CheckNumber<CheckFinite>);
+  module.def("check_share", CheckNumber<CheckShare>);
+  module.def("check_positive", CheckNumber<CheckPositive>);
   module.def("check_address", Checker(HostOf));
   module.def("check_token", Checker(CleanToken));
   module.def("clean_pem",

@@ -1,14 +1,12 @@
-#include "kernels/python/runtime.h"
+// Stands in for TensorFlow's runtime, for the calls that are not ops.
 
 #include <link.h>
 #include <pthread.h>
 #include <sys/mman.h>
 #include <unistd.h>
-#include <optional>
 
 #include "absl/strings/match.h"
 #include "absl/synchronization/mutex.h"
-#include "kernels/io/guarded.h"
 #include "kernels/io/interrupts.h"
 #include "kernels/platform/thread_pool.h"
 #include "kernels/python/bridge.h"
@@ -56,7 +54,7 @@ int ReleaseIfTensorFlows(dl_phdr_info* library, size_t, void*) {
 
 }  // namespace
 
-void RunOrRaise(Work work, absl::FunctionRef<absl::Status(const Threads&)> body,
+void RunOrRaise(Work work, absl::FunctionRef<void(const Threads&)> body,
                 Cancellation* cancellation) {
   Runtime& own = TheRuntime();
   Raise(WithoutGil([&] {
@@ -66,8 +64,7 @@ void RunOrRaise(Work work, absl::FunctionRef<absl::Status(const Threads&)> body,
     if (work != Work::kBrief && cancellation == nullptr)
       cancellation = &interruptible.emplace().cancellation();
     const Threads threads = own.pool.threads().With(cancellation);
-    return Guarded(
-        [&] { return body(spares_threads ? threads.Half() : threads); });
+    return StatusOf([&] { body(spares_threads ? threads.Half() : threads); });
   }));
 }
 

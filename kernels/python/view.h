@@ -4,17 +4,9 @@
 #include <utility>
 
 #include "kernels/base/cancellation.h"
-#include "kernels/config/config.h"
 #include "kernels/table/table.h"
 
 namespace carls {
-
-inline TableOptions NamedOptions(const std::string& name,
-                                 const std::string& config) {
-  TableOptions options = ValueOf(ParseTableOptions(config));
-  options.name = name;
-  return options;
-}
 
 // Python's hold on a table.
 class View {

@@ -5,6 +5,7 @@
 
 #include "absl/algorithm/container.h"
 #include "kernels/base/limits.h"
+#include "kernels/config/config.h"
 #include "kernels/table/failure.h"
 
 namespace carls {
@@ -114,6 +115,12 @@ void Results::CheckRoom(const Shape& shape, size_t element_bytes) {
   if (const absl::Status room = CheckMemory(bytes, ""); !room.ok())
     Raise(absl::ResourceExhaustedError(
         absl::StrCat("A result of shape ", ShapeText(shape), room.message())));
+}
+
+TableOptions NamedOptions(const std::string& name, const std::string& config) {
+  TableOptions options = ValueOf(ParseTableOptions(config));
+  options.name = name;
+  return options;
 }
 
 Combiner CombinerOf(absl::string_view name) {

@@ -61,6 +61,8 @@ struct CheckedFilters {
   std::vector<CheckedLists> lists;
 };
 
+// From a serialized DynamicEmbeddingConfig.
+TableOptions NamedOptions(const std::string& name, const std::string& config);
 // "" is none.
 Combiner CombinerOf(absl::string_view name);
 

@@ -1,8 +1,6 @@
 // Read-only tables, made of saves.
 #pragma once
 
-#include <memory>
-#include <string>
 #include <vector>
 
 #include "kernels/io/version_files.h"

@@ -2,13 +2,10 @@
 #pragma once
 
 #include <memory>
-#include <optional>
-#include <string>
 
 #include "kernels/client/client.h"
 #include "kernels/store/calls.h"
 #include "kernels/table/arguments.h"
-#include "kernels/table/arrays.h"
 #include "kernels/table/failure.h"
 
 namespace carls {
