@@ -1,5 +1,6 @@
 """Converts the parts of a traced model that use no table to ONNX."""
 
+import contextlib
 import logging
 import re
 from collections.abc import Iterable, Mapping
@@ -106,13 +107,11 @@ class DenseParts:
 def _converted(graph: Any, feeds: list[str], fetches: list[str]) -> bytes:
     import tf2onnx  # It takes a second to import.
 
-    log = logging.getLogger("tf2onnx")
-    level = log.level
-    log.setLevel(logging.CRITICAL)  # What it cannot convert, the session reports.
-    try:
+    with contextlib.ExitStack() as quiet:  # What it cannot convert, the session reports.
+        for log in map(logging.getLogger, ("tf2onnx", "tensorflow")):
+            quiet.callback(log.setLevel, log.level)
+            log.setLevel(logging.CRITICAL)
         model, _ = tf2onnx.convert.from_graph_def(
             graph, "endpoint", feeds, fetches, _OPSET, custom_op_handlers=HANDLERS
         )
-    finally:
-        log.setLevel(level)
     return model.SerializeToString()
