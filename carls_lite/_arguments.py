@@ -47,7 +47,7 @@ def keys(name: str, given: Any, integers: bool = False) -> Keys:
     for part in flat:
         if _is_list(type(part)):
             joined.extend(_plain(part))
-        elif not _is_missing(part):
+        elif not is_missing(part):
             raise _checks.wrong_type(f"One of {name}", part, "a list, as others are")
         starts.append(len(joined))
     return Keys(np.fromiter(joined, object, len(joined)), array.shape, starts)
@@ -81,8 +81,9 @@ def _is_list(kind: type) -> bool:
     return hasattr(kind, "__len__") and not issubclass(kind, str | bytes | bytearray | Mapping)
 
 
-def _is_missing(value: Any) -> bool:
+def is_missing(value: Any) -> bool:
     is_nan = isinstance(value, float | np.floating) and math.isnan(value)
+    # pandas.NA is told by name, so that pandas need not be installed.
     return value is None or is_nan or type(value).__name__ == "NAType"
 
 

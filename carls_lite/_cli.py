@@ -27,7 +27,7 @@ _CREDENTIALS = "A server's credentials come from CARLS_TOKEN and CARLS_ROOT_CERT
 def main(arguments: Sequence[str] | None = None) -> int:
     options = vars(_parser().parse_args(arguments))
     try:
-        return options.pop("command")(**options)
+        return options.pop("command")(**options) or 0
     except (ValueError, OSError, ImportError) as error:
         _complain(error)
         return 1
@@ -162,9 +162,8 @@ def _version(text: str) -> int | str:
     return int(text) if re.fullmatch(r"[-+]?[0-9]{1,18}", text) else text
 
 
-def _label(archive: str, name: str, version: int | str | None) -> int:
+def _label(archive: str, name: str, version: int | str | None) -> None:
     print(f"{name} is at version {Archive(archive).label(name, version)}")
-    return 0
 
 
 def _tag_files(pairs: list[str]) -> dict[str, str]:
@@ -176,7 +175,7 @@ def _tag_files(pairs: list[str]) -> dict[str, str]:
     return files
 
 
-def _serve(in_memory: bool = False, threads: int | None = None, **options: Any) -> int:
+def _serve(in_memory: bool = False, threads: int | None = None, **options: Any) -> None:
     if in_memory == ("data_dir" in options or "follow" in options):
         raise ValueError(
             "serve needs exactly one of --data-dir DIR, which keeps the tables on disk; --follow "
@@ -196,7 +195,6 @@ def _serve(in_memory: bool = False, threads: int | None = None, **options: Any) 
         while not signalled:
             time.sleep(0.05)
         server._drain()
-    return 0
 
 
 def _await_signals(patience: float | None) -> list[int]:
@@ -238,13 +236,12 @@ def _inspect(place: str) -> int:
     return 1 if problems else 0
 
 
-def _drop(address: str, name: str) -> int:
+def _drop(address: str, name: str) -> None:
     _client(address).drop(name.encode())
     print(f"dropped {name!r}")
-    return 0
 
 
-def _neighbors(place: str, key: str, table: str | None, k: int) -> int:
+def _neighbors(place: str, key: str, table: str | None, k: int) -> None:
     rows = _connect(place, table) if _is_address(place) else _opening.open(place, table)
     if rows.key_dtype == "int64" and not re.fullmatch(r"[-+]?[0-9]{1,20}", key):
         raise ValueError(f"KEY is {key!r}, but table {rows.name!r} has int64 keys.")
@@ -255,7 +252,6 @@ def _neighbors(place: str, key: str, table: str | None, k: int) -> int:
     for found, score in zip(keys[0].tolist(), scores[0], strict=True):
         if found != rows.padding_key:
             print(f"{_frames.one_line(found)}\t{score:.6f}")
-    return 0
 
 
 def _connect(address: str, name: str | None) -> Table:
@@ -265,11 +261,10 @@ def _connect(address: str, name: str | None) -> Table:
     return _opening.connect(address, names[0], credentials=Credentials._from_environment())
 
 
-def _convert(source: str, target: str, key_dtype: str | None, table: str | None) -> int:
+def _convert(source: str, target: str, key_dtype: str | None, table: str | None) -> None:
     if not all(map(importlib.util.find_spec, ("tensorflow", "carls_ops"))):
         raise ImportError(
             "convert needs TensorFlow. Install carls-ops, which brings it, in place of carls-lite."
         )
     converting = importlib.import_module("carls_ops._converting")
     print(converting.convert(source, target, key_dtype, table))
-    return 0

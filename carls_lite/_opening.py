@@ -1,6 +1,7 @@
 """The ways to a table."""
 
 import os
+from functools import partial
 from typing import Any
 
 from carls_lite import _checks, _paths, _progress
@@ -9,7 +10,7 @@ from carls_lite._archive.replicas import Replica
 from carls_lite._credentials import Credentials, Place
 from carls_lite._errors import NotFoundError
 from carls_lite._native import kernels
-from carls_lite._table import Source, Table
+from carls_lite._table import Table
 
 
 def open(
@@ -39,7 +40,7 @@ def open(
         raise ValueError(f"version is {version!r}, but {path} is no archive.")
     # The process may move to another directory before a refresh.
     local = _paths.local_path(path)
-    return Table._of(_from_save(str(local.absolute()) if local else path, table))
+    return Table._of(partial(_load_save, str(local.absolute()) if local else path, table))
 
 
 def connect(
@@ -58,12 +59,9 @@ def connect(
     return Table._of(lambda: (view, None))
 
 
-def _from_save(path: str, name: str | None) -> Source:
-    def load() -> tuple[Any, None]:
-        with _progress.of_files(f"Loading {path}"):
-            view = kernels.View.of_save(os.fsencode(path))
-        if name not in (None, view.name):
-            raise NotFoundError(f"{path} has no table {name!r}. It has {view.name!r}.")
-        return view, None
-
-    return load
+def _load_save(path: str, name: str | None) -> tuple[Any, None]:
+    with _progress.of_files(f"Loading {path}"):
+        view = kernels.View.of_save(os.fsencode(path))
+    if name not in (None, view.name):
+        raise NotFoundError(f"{path} has no table {name!r}. It has {view.name!r}.")
+    return view, None

@@ -13,8 +13,8 @@ META_FILE = "embedding_store_meta_data.pbtxt"
 DATA_FILE = "table.carls"
 
 
-def checked(name: str, value: Any) -> str:
-    if not isinstance(value, str | bytes | os.PathLike):
+def checked(name: str, value: Any, *, takes_bytes: bool = True) -> str:
+    if not isinstance(value, str | os.PathLike) and not (takes_bytes and isinstance(value, bytes)):
         raise _checks.wrong_type(name, value, "a path")
     if not (path := os.fsdecode(value)):
         raise ValueError(f"{name} is '', but must be a path.")

@@ -10,18 +10,14 @@ from typing import Any
 
 import webencodings
 
-from carls_lite import _checks
+from carls_lite import _paths
 from carls_lite._native import kernels
 
 _Path = str | os.PathLike[str]
 
 
 def path(name: str, value: Any) -> Path:
-    if not isinstance(value, str | os.PathLike):
-        raise _checks.wrong_type(name, value, "a path")
-    if not os.fspath(value):
-        raise ValueError(f"{name} is '', but must be a path.")
-    return Path(value)
+    return Path(_paths.checked(name, value, takes_bytes=False))
 
 
 def read_token(file: _Path) -> bytes:

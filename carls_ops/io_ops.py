@@ -75,12 +75,10 @@ def restore_knowledge_bank(
     if tf.is_tensor(saved_path) and saved_path.shape == [1]:
         saved_path = saved_path[0]
     table = registry.get_table(var_name, config, service_address, timeout_ms)
-    table.restore(_data_path(conversions.path("saved_path", saved_path)))
-
-
-def _data_path(path: tf.Tensor) -> tf.Tensor:
-    """Returns the data beside a meta file, and any other path as it is."""
-    return tf.strings.regex_replace(path, re.escape(_paths.META_FILE) + "$", _paths.DATA_FILE)
+    path = conversions.path("saved_path", saved_path)
+    # A meta file stands for the data beside it.
+    meta_file = re.escape(_paths.META_FILE) + "$"
+    table.restore(tf.strings.regex_replace(path, meta_file, _paths.DATA_FILE))
 
 
 def _new_directory_name() -> tf.Tensor:

@@ -153,7 +153,7 @@ def test_a_search_sees_every_kind_of_change():
 @pytest.mark.one_store
 def test_the_op_in_older_graphs_still_searches():
     table = table_of([[1], [2], [3], [4]])
-    handle = table._backend._resource.resource_handle
+    handle = table._backend.handles[0]
     options = {"similarity": "dot", "has_exclude": True, "has_allow": True}
     found = ops.carls_top_k(handle, [[1.0]], 2, [["k2"]], [], ["k0", "k1", "k2"], **options)
     assert found.keys.numpy().tolist() == [[b"k1", b"k0"]]

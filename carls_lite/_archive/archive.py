@@ -7,7 +7,7 @@ import time
 from collections.abc import Collection, Iterator, Mapping, Set
 from typing import Any, ClassVar, Generic, TypeVar
 
-from carls_lite import _checks, _progress
+from carls_lite import _checks, _paths, _progress
 from carls_lite._archive import compacting, descent
 from carls_lite._archive.directory import Directory, refusal
 from carls_lite._archive.following import Follower, polling
@@ -39,11 +39,7 @@ class ArchiveOf(Generic[_Table]):
         keep: int | None = 10,
         optimizer_state: bool = True,
     ) -> None:
-        if not isinstance(directory, str | os.PathLike):
-            raise _checks.wrong_type("directory", directory, "a path")
-        if not (path := os.fsdecode(directory)):
-            raise ValueError("directory is '', but must be a path.")
-        self._directory = Directory(path)
+        self._directory = Directory(_paths.checked("directory", directory, takes_bytes=False))
         self._keep = None if keep is None else _checks.integer("keep", keep, 1)
         self._optimizer_state = _checks.flag("optimizer_state", optimizer_state)
         self._writer = os.urandom(16).hex()

@@ -8,6 +8,7 @@ import tensorflow as tf
 from google.protobuf.message import Message
 
 from carls_lite import _checks
+from carls_lite._table import DTYPES
 from carls_ops import initializers, optimizers, samplers
 from carls_ops._base.native import kernels
 from carls_ops.candidate_sampling import candidate_sampler_config_pb2 as sampler_pb2
@@ -18,64 +19,28 @@ from carls_ops.candidate_sampling.candidate_sampler_config_pb2 import (
 )
 from carls_ops.dynamic_embedding_config_pb2 import (
     DynamicEmbeddingConfig,
-    EmbeddingInitializer,
     GradientDescentConfig,
     InProtoKnowledgeBankConfig,
 )
 
-_DTYPES = ("float32", "float16", "bfloat16")  # By their numbers in the proto.
 _M = TypeVar("_M", bound=Message)
 
 
-def from_options(
-    dim: int,
-    key_dtype: Any,
-    padding_key: str | bytes | int | None,
-    initializer: EmbeddingInitializer | None,
-    optimizer: GradientDescentConfig | None,
-    seed: int | None,
-) -> DynamicEmbeddingConfig:
-    """Returns the config that `Table`'s arguments stand for."""
-    config = DynamicEmbeddingConfig(
-        embedding_dimension=_checks.integer("dim", dim, 1, kernels.MAX_DIM)
-    )
-    dtype_name = key_dtype.name if isinstance(key_dtype, tf.DType) else key_dtype
-    if _checks.choice("key_dtype", dtype_name, ("string", "int64")) == "int64":
-        config.key_type = DynamicEmbeddingConfig.INT64
-        if padding_key is not None:
-            config.int64_padding_key = _checks.integer("padding_key", padding_key)
-    elif isinstance(padding_key, str | bytes):
-        config.string_padding_key = tf.compat.as_bytes(padding_key)
-    elif padding_key is not None:
-        raise _checks.wrong_type("padding_key", padding_key, "a string, as key_dtype is 'string'")
-    if initializer is not None:
-        _checks.instance(
-            "initializer", initializer, EmbeddingInitializer, " from carls.initializers"
-        )
-        config.knowledge_bank_config.initializer.CopyFrom(initializer)
-    if optimizer is not None:
-        _checks.instance("optimizer", optimizer, GradientDescentConfig, " from carls.optimizers")
-        config.gradient_descent_config.CopyFrom(optimizer)
-    if seed is not None:
-        config.seed = _checks.integer("seed", seed)
-    return config
+def set_keys(config: DynamicEmbeddingConfig, key_dtype: Any, padding_key: Any) -> None:
+    padding = _checks.padding_key(padding_key, _name_of(key_dtype))
+    if isinstance(padding, bytes):
+        config.string_padding_key = padding
+    else:
+        config.key_type, config.int64_padding_key = DynamicEmbeddingConfig.INT64, padding
 
 
-def set_sizes(
-    config: DynamicEmbeddingConfig,
-    dtype: str | tf.DType,
-    min_count: int,
-    max_size: int | None,
-    sketch_bytes: int | None,
-) -> None:
-    """Enters those of `Table`'s arguments that decide its memory."""
-    name = _checks.choice("dtype", dtype.name if isinstance(dtype, tf.DType) else dtype, _DTYPES)
+def set_dtype(config: DynamicEmbeddingConfig, dtype: str | tf.DType) -> None:
+    name = _checks.choice("dtype", _name_of(dtype), DTYPES)
     config.value_type = getattr(DynamicEmbeddingConfig, name.upper())
-    config.min_count = _checks.integer("min_count", min_count)
-    if max_size is not None:
-        config.max_size = _checks.integer("max_size", max_size)
-    if sketch_bytes is not None:
-        config.sketch_bytes = _checks.integer("sketch_bytes", sketch_bytes)
+
+
+def _name_of(dtype: Any) -> Any:
+    return dtype.name if isinstance(dtype, tf.DType) else dtype
 
 
 def set_optimizer(config: DynamicEmbeddingConfig, optimizer: GradientDescentConfig | None) -> bool:
@@ -169,7 +134,7 @@ def slots(config: DynamicEmbeddingConfig) -> dict[str, range]:
 
 
 def dtype(config: DynamicEmbeddingConfig) -> str:
-    return _DTYPES[config.value_type]
+    return DTYPES[config.value_type]
 
 
 def key_dtype(config: DynamicEmbeddingConfig) -> tf.DType:

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import math
 import numbers
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -11,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from carls_lite import _checks
+from carls_lite._arguments import is_missing
 
 _NARROW_INTEGERS = (tf.int8, tf.int16, tf.int32, tf.uint8, tf.uint16, tf.uint32)
 _UNSIGNED_END = 2**64
@@ -63,7 +63,7 @@ class Converter:
                 return keys.encode()
         if isinstance(keys, str | bytes):
             return keys
-        if _is_missing(keys):
+        if is_missing(keys):
             return self.padding_key
         if isinstance(keys, numbers.Integral) and not isinstance(keys, bool):
             return self._signed(int(keys))
@@ -76,7 +76,7 @@ class Converter:
             return keys
         parts = [self._clean(part) for part in keys]
         if any(isinstance(part, list) for part in parts):  # What is missing is then a whole list.
-            return [[] if _is_missing(key) else part for key, part in zip(keys, parts, strict=True)]
+            return [[] if is_missing(key) else part for key, part in zip(keys, parts, strict=True)]
         return parts
 
     def _signed(self, key: int) -> int:
@@ -170,10 +170,3 @@ def _as_dense(keys: Any) -> tf.Tensor | None:
         ):
             return tensor
     return None
-
-
-def _is_missing(key: Any) -> bool:
-    if isinstance(key, float | np.floating):
-        return math.isnan(key)
-    # pandas.NA, which is told by name so that pandas need not be installed.
-    return key is None or type(key).__name__ == "NAType"

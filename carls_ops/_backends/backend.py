@@ -1,6 +1,5 @@
 """What `Table` asks of its rows, once it has checked and converted its arguments."""
 
-import abc
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -220,7 +219,7 @@ class StepReport(NamedTuple):
     updates: tf.Tensor
 
 
-class Backend(abc.ABC):
+class Backend:
     """Each method runs one op on a table in one piece. Shards and exports override what differs.
 
     Where a method has no docstring, `Table`'s of that name describes it.
@@ -228,15 +227,16 @@ class Backend(abc.ABC):
 
     # Whether a gradient or a write can reach the rows.
     is_live = True
+    _resources: Sequence[LocalResource | RemoteResource]
 
     def __init__(self, arguments: Arguments) -> None:
         self._dim, self._key_dtype = arguments.dim, arguments.key_dtype
         self._padding = arguments.padding_key
 
     @property
-    @abc.abstractmethod
     def resources(self) -> Sequence[LocalResource | RemoteResource]:
         """That of each shard, or of the whole."""
+        return self._resources
 
     @property
     def handles(self) -> list[tf.Tensor]:

@@ -121,12 +121,6 @@ class State(tf.__internal__.tracking.Trackable):
         return self.tensors
 
 
-def _table_ids(op: tf.Operation) -> list[str]:
-    many = op.type == "CarlsLookupFeatures"
-    ids = op.get_attr("table_ids") if many else [op.get_attr("table_id")]
-    return [tf.compat.as_str(table_id) for table_id in ids]
-
-
 def gradient_handles(op: tf.Operation, table: int = 0) -> tuple[tf.Tensor, tf.Tensor]:
     """Returns the `table` and `order` inputs for the gradient of `op`.
 
@@ -136,7 +130,9 @@ def gradient_handles(op: tf.Operation, table: int = 0) -> tuple[tf.Tensor, tf.Te
     given = op.inputs[table]
     if tf.executing_eagerly():
         return given, given
-    table_id = _table_ids(op)[table]
+    many = op.type == "CarlsLookupFeatures"
+    ids = op.get_attr("table_ids") if many else [op.get_attr("table_id")]
+    table_id = tf.compat.as_str(ids[table])
     if (identity := _Identity.by_id.get(table_id)) is None:
         return given, given
     own = internals.capture_handle(tf.compat.v1.get_default_graph(), identity.handle)

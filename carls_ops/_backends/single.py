@@ -24,18 +24,14 @@ class SingleBackend(Backend):
         workers: tf.distribute.Strategy | None,
     ) -> None:
         super().__init__(arguments)
-        self._resource = resource
+        self._resources = [resource]
         self._workers = workers
-
-    @property
-    def resources(self) -> list[LocalResource | RemoteResource]:
-        return [self._resource]
 
     def _each(self, op: Callable[..., T], *inputs: Any, **attributes: Any) -> list[T]:
         return [self._run(op, *inputs, **attributes)]
 
     def _run(self, op: Callable[..., T], *inputs: Any, **attributes: Any) -> T:
-        handle = self._resource.resource_handle
+        handle = self._resources[0].resource_handle
         strategies.meet()
         if op in (ops.carls_apply_gradients, ops.carls_gradient_norm):  # They need the whole step.
             strategies.share_gradients(handle, self._workers)

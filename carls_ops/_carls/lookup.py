@@ -87,5 +87,5 @@ class DynamicEmbeddingLookup(LookupLayer):
         if given is None:
             return cls(**options)
         layer = cls(**options, service_address=given._address)
-        keras_saving.keep_rows(layer.table)
+        keras_saving.attached.add(layer.table)
         return layer

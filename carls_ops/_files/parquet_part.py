@@ -8,7 +8,7 @@ import re
 import uuid
 import warnings
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -28,12 +28,6 @@ def metadata_of(table: Core) -> dict[bytes, str]:
     padding = table.padding_key
     stored = padding.hex() if isinstance(padding, bytes) else padding
     return {_OPTIONS: json.dumps({table.key_dtype: stored})}
-
-
-class Rows(NamedTuple):
-    keys: tf.Tensor
-    values: np.ndarray
-    counts: np.ndarray | None
 
 
 class Part:
@@ -121,8 +115,8 @@ class Part:
         if self._done != (promised := self._file.metadata.num_rows):
             raise ValueError(f"{self._path} is damaged: it has {self._done} of {promised} rows.")
 
-    def rows(self, batch: Any, table: Core) -> Rows:
-        """Returns a batch that is not empty, checked for this table."""
+    def rows(self, batch: Any, table: Core) -> tuple[tf.Tensor, np.ndarray, np.ndarray | None]:
+        """Returns the keys, values and counts of a batch that is not empty, checked."""
         if (key_dtype := self.options["key_dtype"]) != table.key_dtype:
             raise ValueError(
                 f"{self._path} has {key_dtype} keys, but the table has {table.key_dtype} keys."
@@ -135,7 +129,7 @@ class Part:
         counts = batch["count"].to_numpy().astype(np.int64) if self._has_counts else None
         self._refuse([] if counts is None else counts < 0, "its count is negative")
         self._done += len(batch)
-        return Rows(keys, values, counts)
+        return keys, values, counts
 
     def _keys(self, batch: Any) -> Any:
         if self._range is not None:

@@ -80,10 +80,6 @@ class LossLayer(TrainingLayer):
     def _cutoffs(self, measure: str) -> tuple[int, ...]:
         return tuple(metric.k for metric in self._recalls if metric.measure == measure)
 
-    @property
-    def _objective(self) -> Objective:
-        raise NotImplementedError
-
     def call(
         self,
         inputs: NumbersLike,
@@ -170,8 +166,7 @@ class LossLayer(TrainingLayer):
         listed[place] = added.loss
 
     def _losses_of(self, examples: Examples, training: Training, inference: bool) -> Loss:
-        draw = Draw(self.num_samples, self._sampler, inference)
-        return self.table._backend.sampled_loss(examples, draw, self._objective, training)
+        raise NotImplementedError
 
     def compute_output_spec(
         self,
@@ -259,10 +254,6 @@ class SampledSoftmax(LossLayer):
         mined = Hardest(hardest, hardest_recall).checked(self.num_samples)
         self.hardest, self.hardest_recall = mined
 
-    @property
-    def _objective(self) -> Objective:
-        return Objective("softmax", "none", hardest=self.hardest)
-
     def _losses_of(self, examples: Examples, training: Training, inference: bool) -> Loss:
         backend = self.table._backend
         if inference:
@@ -270,9 +261,10 @@ class SampledSoftmax(LossLayer):
         if self.num_samples is None:
             return backend.trained_softmax_loss(examples, "none", training)
         mined = Hardest(self.hardest, self.hardest_recall)
-        return super()._losses_of(
-            mined.appended(examples, backend, self.table._args), training, inference
-        )
+        examples = mined.appended(examples, backend, self.table._args)
+        draw = Draw(self.num_samples, self._sampler)
+        objective = Objective("softmax", "none", hardest=self.hardest)
+        return backend.sampled_loss(examples, draw, objective, training)
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | self._config_of("hardest", "hardest_recall")
@@ -318,9 +310,10 @@ class SampledSigmoid(LossLayer):
         self.offset = None if offset is None else _checks.number("offset", offset)
         self.correct = _checks.flag("correct", correct)
 
-    @property
-    def _objective(self) -> Objective:
-        return Objective("sigmoid", "none", self.offset, self.correct)
+    def _losses_of(self, examples: Examples, training: Training, inference: bool) -> Loss:
+        draw = Draw(self.num_samples, self._sampler, inference)
+        objective = Objective("sigmoid", "none", self.offset, self.correct)
+        return self.table._backend.sampled_loss(examples, draw, objective, training)
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | self._config_of("offset", "correct")

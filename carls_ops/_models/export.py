@@ -1,5 +1,6 @@
 """Exports a model as a SavedModel of stock TensorFlow ops."""
 
+import functools
 import inspect
 import itertools
 import os
@@ -63,8 +64,9 @@ def export(
             traces["serve"] = _trace_function(main, input_signature, copies)
             functions.pop("serve" if hasattr(model, "serve") else "__call__", None)
         traces |= _trace_others(functions, traces, copies)
-        input_names = _input_names(model) if input_signature is None else []
-        _save(model, traces, input_names, copies, os.fspath(path))
+        # A ragged input's spec cannot hold its name.
+        inputs = tf.nest.flatten(_keras_inputs(model)) if input_signature is None else []
+        _save(model, traces, [tensor.name for tensor in inputs], copies, os.fspath(path))
     finally:
         for copy in copies.values():
             copy.release()
@@ -90,11 +92,7 @@ def _at_inference(model: keras.Model) -> Callable[..., Any]:
         raise ValueError(
             f"Model {model.name!r} has not been built. Call it once before exporting it."
         )
-
-    def call(*args: Any) -> Any:
-        return model(*args, training=False)
-
-    return call
+    return functools.partial(model, training=False)
 
 
 def _functions_with_signatures(model: Any) -> dict[str, Any]:
@@ -126,11 +124,6 @@ def _keras_inputs(model: Any) -> Any:
     if not (isinstance(model, keras.Model) and getattr(model, "inputs", None)):
         return []
     return [model.inputs[0] if isinstance(model, keras.Sequential) else model.input]
-
-
-def _input_names(model: Any) -> list[str]:
-    """A ragged input's spec cannot hold its name."""
-    return [tensor.name for tensor in tf.nest.flatten(_keras_inputs(model))]
 
 
 def _keras_signatures(model: keras.Model) -> Iterator[Signature]:

@@ -1,13 +1,11 @@
 """Puts a table's state in Keras's weight files."""
 
-import contextlib
 import contextvars
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from carls_ops._arguments import configs
@@ -23,9 +21,10 @@ from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
 _RESTORE_ADVICE = "Restore with optimizer_state=False"
 _LOAD_WEIGHTS_ADVICE = "Pass skip_mismatch=True to load_weights"
 
-_attached: "weakref.WeakSet[Saveable]" = weakref.WeakSet()
+# Loading a whole model does not overwrite these tables. `load_weights` still does.
+attached: "weakref.WeakSet[Saveable]" = weakref.WeakSet()
 # A table for each open `keep_learning_rate` block.
-_keeping_rate: list[Saveable] = []
+keeping_rate: list[Saveable] = []
 # For each open file, the errors so far, by the id of the table.
 _failures: "weakref.WeakKeyDictionary[Any, dict[int, Exception]]" = weakref.WeakKeyDictionary()
 # The argument of the running `load_weights`, and the cache of the running `clone_model`.
@@ -75,11 +74,6 @@ def check_checkpoint(callback: keras.callbacks.ModelCheckpoint) -> None:
         )
 
 
-def write(table: Files, store: Any) -> None:
-    for number, part in enumerate(saved_parts.of(table)):
-        store[str(number)] = np.frombuffer(part, np.uint8)
-
-
 def place_of(table: Files) -> dict[str, bool]:
     """Returns what a config says of the table's server. The address stays out of the file."""
     return {"remote": True} if table._address else {}
@@ -110,22 +104,8 @@ def attached_table(name: str, saved: DynamicEmbeddingConfig, was_remote: bool) -
     return None
 
 
-def keep_rows(table: Saveable) -> None:
-    """Loading a whole model will not overwrite this table. `load_weights` still does."""
-    _attached.add(table)
-
-
-@contextlib.contextmanager
-def rate_is_kept(table: Saveable) -> Iterator[None]:
-    _keeping_rate.append(table)
-    try:
-        yield
-    finally:
-        _keeping_rate.remove(table)
-
-
 def read(table: Files, store: Any) -> None:
-    if table in _attached and _skips_mismatch.get() is None:
+    if table in attached and _skips_mismatch.get() is None:
         return
     # After a failure Keras tries the table's other paths, and reports only the last error.
     failures = _failures.setdefault(store, {})
@@ -157,7 +137,7 @@ def _restore(table: Files, source: tf.Tensor) -> None:
             "loaded, and its optimizer starts anew."
         )
     else:
-        if table not in _keeping_rate and _skips_mismatch.get() is not None:
+        if table not in keeping_rate and _skips_mismatch.get() is not None:
             _announce_rate(table, source, before)
 
 

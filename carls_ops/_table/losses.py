@@ -128,13 +128,8 @@ class Losses(Core):
         reduction = _checks.choice("reduction", reduction, conversions.REDUCTIONS)
         if training is not None and not _checks.flag("training", training):
             return self._backend.softmax_loss(examples, reduction).loss
-        return self._trained_if_recorded(examples, reduction, always=training is not None)
-
-    def _trained_if_recorded(self, examples: Examples, reduction: str, always: bool) -> tf.Tensor:
-        own = self._training(examples)
-
-        backend = self._backend
-        if always or tickets.is_recorded():
+        own, backend = self._training(examples), self._backend
+        if training is not None or tickets.is_recorded():
             return backend.trained_softmax_loss(examples, reduction, own).loss
         if own.ticket is None:
             return backend.softmax_loss(examples, reduction).loss

@@ -138,8 +138,9 @@ class Steps(Core):
         0.25
         """
         rate = self._backend.stats().learning_rate
+        keras_saving.keeping_rate.append(self)
         try:
-            with keras_saving.rate_is_kept(self):
-                yield
+            yield
         finally:
+            keras_saving.keeping_rate.remove(self)
             self._backend.set_learning_rate(rate)

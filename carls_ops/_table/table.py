@@ -8,16 +8,17 @@ import os
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from carls_lite import _checks, _paths
 from carls_ops._arguments import configs, conversions
 from carls_ops._arguments.conversions import PathLike
 from carls_ops._base import errors
-from carls_ops._base.native import ops
+from carls_ops._base.native import kernels, ops
 from carls_ops._base.remote import Credentials, Place
 from carls_ops._files import parquet, word2vec
-from carls_ops._table import keras_saving
+from carls_ops._table import keras_saving, saved_parts
 from carls_ops._table.files import Files, showing_progress
 from carls_ops._table.losses import Losses
 from carls_ops._table.rows import Rows
@@ -90,8 +91,25 @@ class Table(Files, Steps, Times, Searches, Losses, Rows):
         timeout_ms: int = -1,
         credentials: Credentials | None = None,
     ) -> None:
-        config = configs.from_options(dim, key_dtype, padding_key, initializer, optimizer, seed)
-        configs.set_sizes(config, dtype, min_count, max_size, sketch_bytes)
+        dim = _checks.integer("dim", dim, 1, kernels.MAX_DIM)
+        config = DynamicEmbeddingConfig(embedding_dimension=dim)
+        configs.set_keys(config, key_dtype, padding_key)
+        if initializer is not None:
+            hint = " from carls.initializers"
+            _checks.instance("initializer", initializer, EmbeddingInitializer, hint)
+            config.knowledge_bank_config.initializer.CopyFrom(initializer)
+        if optimizer is not None:
+            hint = " from carls.optimizers"
+            _checks.instance("optimizer", optimizer, GradientDescentConfig, hint)
+            config.gradient_descent_config.CopyFrom(optimizer)
+        if seed is not None:
+            config.seed = _checks.integer("seed", seed)
+        configs.set_dtype(config, dtype)
+        config.min_count = _checks.integer("min_count", min_count)
+        if max_size is not None:
+            config.max_size = _checks.integer("max_size", max_size)
+        if sketch_bytes is not None:
+            config.sketch_bytes = _checks.integer("sketch_bytes", sketch_bytes)
         self._create(config, name, Place(service_address, timeout_ms, credentials), auto_apply)
 
     @classmethod
@@ -220,7 +238,8 @@ class Table(Files, Steps, Times, Searches, Losses, Rows):
 
     def save_own_variables(self, store: Any) -> None:
         """Keras calls this to save the table."""
-        keras_saving.write(self, store)
+        for number, part in enumerate(saved_parts.of(self)):
+            store[str(number)] = np.frombuffer(part, np.uint8)
 
     def load_own_variables(self, store: Any) -> None:
         """Keras calls this to restore the table."""
@@ -256,7 +275,7 @@ class Table(Files, Steps, Times, Searches, Losses, Rows):
         proto = configs.from_text(DynamicEmbeddingConfig, config["config"])
         given = keras_saving.attached_table(config["name"], proto, config.get("remote", False))
         if given is not None:
-            keras_saving.keep_rows(given)
+            keras_saving.attached.add(given)
             return given
         table = cls.from_proto(
             proto, name=config["name"], auto_apply=config.get("auto_apply", True)

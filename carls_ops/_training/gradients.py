@@ -1,13 +1,15 @@
 """The ops' gradients. Each stages the rows' gradient on the table and gives its anchor a zero."""
 
+from typing import Any
+
 import tensorflow as tf
 
 from carls_ops._backends.resource import gradient_handles
-from carls_ops._backends.sharded.gradients import Gradients, padded
 from carls_ops._base import internals
 from carls_ops._base.native import ops
 from carls_ops._training import passes
 
+Gradients = list[tf.Tensor | None]
 # What the gradient op takes over from the forward one.
 _SHARED_ATTRIBUTES = (
     *("names", "feature_tables", "combiners", "prefixes", "column_counts", "weighted_columns"),
@@ -15,16 +17,20 @@ _SHARED_ATTRIBUTES = (
 )
 
 
+def _padded(op: tf.Operation, *gradients: tf.Tensor | None) -> Gradients:
+    return [*gradients, *[None] * (len(op.inputs) - len(gradients))]
+
+
 @tf.RegisterGradient("CarlsLookup")
 def _lookup_gradient(
     op: tf.Operation, upstream: tf.Tensor | None, *_: tf.Tensor | None
 ) -> Gradients:
     if upstream is None:
-        return padded(op)
+        return _padded(op)
     if not (ticket := passes.ticket_for_gradient(op)):
-        return padded(op, None, tf.zeros([]))
+        return _padded(op, None, tf.zeros([]))
     inputs = *gradient_handles(op), op.outputs[1], upstream
-    return padded(op, None, ops.carls_lookup_gradient(*inputs, 1.0, [], ticket))
+    return _padded(op, None, ops.carls_lookup_gradient(*inputs, 1.0, [], ticket))
 
 
 @tf.RegisterGradient("CarlsLookupFeatures")
@@ -37,7 +43,7 @@ def _features_gradient(op: tf.Operation, *upstream: tf.Tensor | None) -> Gradien
     # A tape says which inputs it has no use for.
     skipped = getattr(op, "skip_input_indices", None) or ()
     wanted = [place not in skipped for place in range(first_weights, end)]
-    gradients = padded(op)
+    gradients = _padded(op)
     if all(part is None for part in upstream[:values]):
         return gradients
     ticket = passes.ticket_for_gradient(op) if any(train) else []
@@ -72,21 +78,21 @@ def _features_gradient(op: tf.Operation, *upstream: tf.Tensor | None) -> Gradien
 @tf.RegisterGradient("CarlsTrainedSoftmaxLoss")
 def _loss_gradient(op: tf.Operation, upstream: tf.Tensor | None, *_: tf.Tensor | None) -> Gradients:
     if upstream is None:
-        return padded(op)
+        return _padded(op)
     ticket = passes.ticket_for_gradient(op) if op.get_attr("train") else []
     inputs = *gradient_handles(op), op.outputs[2], op.inputs[4], upstream
     to_inputs, zero, to_temperature, to_offset = ops.carls_sampled_loss_gradient(
         *inputs, 1.0, [], ticket, train=bool(ticket)
     )
     of_draw = [None, to_offset] if op.type == "CarlsSampledLoss" else []
-    return padded(op, None, zero, None, None, to_inputs, *of_draw, to_temperature)
+    return _padded(op, None, zero, None, None, to_inputs, *of_draw, to_temperature)
 
 
 @tf.RegisterGradient("CarlsSampledLogits")
 def _logits_gradient(op: tf.Operation, *upstream: tf.Tensor | None) -> Gradients:
     to_logits, to_weights = upstream[0], upstream[5]
     if to_logits is None and to_weights is None:
-        return padded(op)
+        return _padded(op)
     ticket = passes.ticket_for_gradient(op) if op.get_attr("train") else []
     to_inputs, zero, to_temperature = ops.carls_sampled_logits_gradient(
         *gradient_handles(op),
@@ -99,7 +105,7 @@ def _logits_gradient(op: tf.Operation, *upstream: tf.Tensor | None) -> Gradients
         ticket,
         train=bool(ticket),
     )
-    return padded(op, None, zero, None, None, to_inputs, None, to_temperature)
+    return _padded(op, None, zero, None, None, to_inputs, None, to_temperature)
 
 
 @tf.RegisterGradient("CarlsUndifferentiated")
@@ -107,7 +113,7 @@ def _missing_gradient(op: tf.Operation, upstream: tf.Tensor) -> Gradients:
     message = op.get_attr("message").decode()
     if tf.executing_eagerly():
         if op.inputs[2].shape.rank == 0 and passes.asks_only_for_tensors():
-            return padded(op)  # It has no inputs, and nobody wants the rows' gradient.
+            return _padded(op)  # It has no inputs, and nobody wants the rows' gradient.
         raise ValueError(message)
     # A function sends zeros back for a result that the loss does not use.
     return [None, *_refusal(op, message, tf.reduce_all(tf.equal(upstream, 0)))[1:]]
@@ -116,7 +122,7 @@ def _missing_gradient(op: tf.Operation, upstream: tf.Tensor) -> Gradients:
 @tf.RegisterGradient("CarlsLookupFeaturesGradient")
 def _second_pooled_gradient(op: tf.Operation, *upstream: tf.Tensor | None) -> Gradients:
     if all(part is None for part in upstream[1:]) or not any(op.get_attr("wanted")):
-        return [None] * len(op.inputs)
+        return _padded(op)
     return _refusal(op, "The weights of a pooled lookup have no second derivative.")
 
 
@@ -134,6 +140,70 @@ def _refusal(op: tf.Operation, message: str, unless: tf.Tensor | bool = False) -
     refusal = tf.debugging.Assert(unless, [message])
     with tf.control_dependencies([refusal]):
         return [tf.zeros_like(part) if part.dtype == tf.float32 else None for part in op.inputs]
+
+
+# The ops that join a table's shards.
+
+
+def _options(op: tf.Operation, *more: str) -> dict[str, Any]:
+    return {name: op.get_attr(name) for name in ("config", "table_name", *more)}
+
+
+@tf.RegisterGradient("CarlsStitch")
+def _stitch_gradient(op: tf.Operation, upstream: tf.Tensor | None, _: Any) -> Gradients:
+    if upstream is None:
+        return _padded(op)
+    shards = op.get_attr("shards")
+    places = op.inputs[1 + shards : 1 + 2 * shards]
+    return _padded(op, None, *(tf.gather(upstream, own) for own in places))
+
+
+@tf.RegisterGradient("CarlsFanOut")
+def _fan_out_gradient(_: tf.Operation, upstream: tf.Tensor) -> Gradients:
+    return [upstream]
+
+
+@tf.RegisterGradient("CarlsFetchedLoss")
+def _fetched_loss_gradient(op: tf.Operation, upstream: tf.Tensor | None, *_: Any) -> Gradients:
+    if upstream is None:
+        return _padded(op)
+    with tf.device("/CPU:0"):
+        found = ops.carls_fetched_loss_gradient(
+            *op.inputs[3:6], op.outputs[2], upstream, **_options(op)
+        )
+    return _padded(op, None, None, None, *found)
+
+
+@tf.RegisterGradient("CarlsPairScores")
+def _pair_scores_gradient(op: tf.Operation, upstream: tf.Tensor) -> Gradients:
+    with tf.device("/CPU:0"):
+        found = ops.carls_pair_scores_gradient(
+            *op.inputs[:5], upstream, list(op.inputs[5:]), **_options(op, "similarity")
+        )
+    return _padded(op, *found)
+
+
+@tf.RegisterGradient("CarlsRowLogSums")
+def _log_sums_gradient(op: tf.Operation, upstream: tf.Tensor) -> Gradients:
+    with tf.device("/CPU:0"):
+        found = ops.carls_row_log_sums_gradient(*op.inputs, upstream, **_options(op, "similarity"))
+    return _padded(op, *found)
+
+
+@tf.RegisterGradient("CarlsScoreLoss")
+def _score_loss_gradient(op: tf.Operation, upstream: tf.Tensor | None, *_: Any) -> Gradients:
+    if upstream is None:
+        return _padded(op)
+    positives, negatives, offsets = op.outputs[2:]
+    weights = tf.broadcast_to(upstream, tf.shape(offsets))
+    # A masked example's weight may be anything.
+    weights = tf.where(op.outputs[1] > 0, weights, 0.0)
+    return _padded(
+        op,
+        positives * tf.gather(weights, op.inputs[7]),
+        negatives * weights[:, None],
+        tf.reduce_sum(offsets * weights),
+    )
 
 
 # No other op has a gradient.

@@ -154,7 +154,7 @@ def _graph_gradient(
 @internals.around("scale", "dynamic scale")
 def _scale_loss(proceed: Callable[..., Any], optimizer: Any, loss: Any) -> Any:
     scaled = proceed(optimizer, loss)
-    if scaled is not loss and (tickets.any_issued() or _has_loaded_ops):
+    if scaled is not loss and (tickets.any_issued or _has_loaded_ops):
 
         def measure() -> tf.Tensor:
             return tf.cast(proceed(optimizer, tf.constant(1.0)), tf.float32)

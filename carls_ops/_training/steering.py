@@ -72,8 +72,8 @@ class _Driver:
             is_latest = id(given) in trace.returned and not strategies.is_replica()
             trace.claims.setdefault(owner.number, _OF_LATEST if is_latest else _OF_ALL)
 
-    def _as_called(self) -> tf.Tensor:
-        """Returns whether a callback sets each table's rate, and notes that the optimizer came."""
+    def arrive(self) -> None:
+        """Notes that the optimizer came, and whether a callback sets each table's rate."""
         owners, tables = self._owners, self.tables
 
         def read() -> list[int]:
@@ -81,7 +81,7 @@ class _Driver:
                 owner.is_unclaimed = False
             return [int(id(table) in _scheduled) for table in tables]
 
-        return tickets.as_called(read, [0] * len(tables))
+        self._scheduled = tickets.as_called(read, [0] * len(tables))
 
     def run(self, action: str, steering: tf.Tensor | None = None) -> list[Any]:
         """Runs CarlsSteer on each device. Returns its results, with the places of their tables."""
@@ -130,11 +130,7 @@ class _Driver:
         self.has_stepped = True
         return gradients
 
-    def begin(self) -> None:
-        self._scheduled = self._as_called()
-        self._find_reference()
-
-    def _find_reference(self) -> None:
+    def find_reference(self) -> None:
         """Finds the rate at which tables run at their own: the highest that the optimizer has had.
 
         The anchors keep it, so that a model that is loaded goes on where it was.
@@ -267,7 +263,8 @@ def _apply(
         driver.run("discard")
         raise
     driver.claim(grads)
-    driver.begin()
+    driver.arrive()
+    driver.find_reference()
     if accumulates := optimizer.gradient_accumulation_steps:
         driver.run("gather")
     with setting(_active, driver):

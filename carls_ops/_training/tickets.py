@@ -87,11 +87,7 @@ class _Thread(threading.local):
 
 _threads, _calls = itertools.count(), itertools.count(1)
 _thread = _Thread()
-_any_issued = False
-
-
-def any_issued() -> bool:
-    return _any_issued
+any_issued = False
 
 
 def open_records(graph: tf.Graph | None) -> list[Record]:
@@ -136,8 +132,8 @@ def _stop(proceed: Callable[..., None], tape: tf.GradientTape) -> None:
 
 def issue(use: Use, flags: Sequence[int] | None = None) -> tf.Tensor:
     """Returns a ticket for each table. `flags` are those that an inner function has set."""
-    global _any_issued
-    _any_issued, graph = True, internals.current_graph()
+    global any_issued
+    any_issued, graph = True, internals.current_graph()
     records = open_records(graph)
     common = (RECORDED if records else 0) | (FROZEN if graph is None and use.is_layer_frozen else 0)
     flags = [

@@ -1,13 +1,12 @@
 """A sharded table in checkpoints and SavedModels."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from carls_ops._arguments.conversions import Arguments
 from carls_ops._backends.resource import CHECKPOINT_KEY, LocalResource, RemoteResource, State
-from carls_ops._backends.sharded import saving
 from carls_ops._backends.sharded.losses import Losses
 from carls_ops._backends.sharded.search import Searches
 from carls_ops._backends.sharded.shards import in_parallel
@@ -17,8 +16,43 @@ from carls_ops._base.remote import Place
 from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
 
 
-class ShardedBackend(Losses, Searches, saving.Saving):
-    """The backend of a sharded table."""
+class ShardedBackend(Losses, Searches):
+    """The backend of a sharded table. Each shard is saved and restored on its own task."""
+
+    @in_parallel
+    def save(self, path: tf.Tensor) -> None:
+        """The shards write new files, and then the index that names them replaces the old one."""
+        paths = tf.unstack(ops.carls_plan_shards(self.handles[0], path), len(self.devices))
+        with tf.control_dependencies(self._map(ops.carls_save, paths)):
+            committed = ops.carls_commit_shards(self.handles[0], path, paths)
+        with tf.control_dependencies([committed]):
+            self.flush()  # A later restore waits for these.
+
+    def snapshot(self) -> tf.Tensor:
+        return _joined(self._each(ops.carls_snapshot, most_bytes=self._most_bytes))
+
+    def restore(self, source: tf.Tensor, optimizer_state: bool) -> None:
+        size = tf.reduce_sum(tf.cast(tf.strings.length(source), tf.int64))
+        with self._unless_too_large("The snapshot", size, "Use save, and restore from its path."):
+            _restore_all(self.handles, [source] * len(self.devices), optimizer_state)
+
+
+@in_parallel
+def _restore_all(
+    handles: Sequence[tf.Tensor], sources: Sequence[tf.Tensor], optimizer_state: bool
+) -> None:
+    """Restores all shards or none."""
+    pairs = list(zip(handles, sources, strict=True))
+    checks = [ops.carls_restore(*pair, optimizer_state, check_only=True) for pair in pairs]
+    with tf.control_dependencies(checks):
+        for pair in pairs:
+            ops.carls_restore(*pair, optimizer_state)
+
+
+def _joined(snapshots: Sequence[tf.Tensor]) -> tf.Tensor:
+    """Returns one snapshot, of a table with these shards."""
+    sizes = [tf.reduce_sum(tf.cast(tf.strings.length(parts), tf.int64)) for parts in snapshots]
+    return tf.concat([[ops.carls_shard_index(sizes)], *snapshots], 0)
 
 
 class ShardedResource(tf.__internal__.tracking.Trackable):
@@ -98,14 +132,14 @@ def _restore(trackables: Mapping[str, Any], merged_prefix: tf.Tensor) -> None:
     for name, resource in trackables.items():
         keys = _saved_keys(merged_prefix, name)
         if not isinstance(resource, ShardedResource):
-            snapshot = saving.joined([_load(merged_prefix, key, tf.string) for key in keys])
+            snapshot = _joined([_load(merged_prefix, key, tf.string) for key in keys])
             resource._restore_from_tensors({CHECKPOINT_KEY: snapshot})
             continue
         handles, sources = resource.backend.handles, []
         for index, device in enumerate(resource.backend.devices):
             with tf.device(device):
                 sources.append(_source(merged_prefix, keys, handles, index))
-        saving.restore_all(handles, sources, True)
+        _restore_all(handles, sources, True)
 
 
 def _source(prefix: tf.Tensor, keys: list[str], handles: list[tf.Tensor], index: int) -> tf.Tensor:
@@ -119,7 +153,7 @@ def _source(prefix: tf.Tensor, keys: list[str], handles: list[tf.Tensor], index:
             continue
         with tf.control_dependencies(pieces[-1:]):
             pieces.append(ops.carls_select(handles[index], _load(prefix, key, tf.string)))
-    return saving.joined(pieces)
+    return _joined(pieces)
 
 
 def _is_ours(trackable: Any) -> bool:

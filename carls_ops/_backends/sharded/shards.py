@@ -27,14 +27,10 @@ class Shards(Backend):
         devices: Sequence[str],
     ) -> None:
         super().__init__(arguments)
-        self._shards = shards
+        self._resources = shards
         self.devices = devices
         self._options = {"config": config.SerializeToString(), "table_name": arguments.table_name}
         self._most_bytes = MOST_BYTES_SENT if "/job:" in devices[0] else -1
-
-    @property
-    def resources(self) -> Sequence[LocalResource]:
-        return self._shards
 
     def _map(self, op: Callable[..., T], *parts: Iterable[Any], **attributes: Any) -> list[T]:
         """As `_each`, with inputs of each shard's own."""
