@@ -17,7 +17,6 @@ from carls_ops import (
     samplers,
 )
 from carls_ops._archive import Archive
-from carls_ops._base.clusters import join
 from carls_ops._base.native import build_info
 from carls_ops._base.remote import Credentials
 from carls_ops._base.results import (
@@ -29,6 +28,7 @@ from carls_ops._base.results import (
     TopKResult,
 )
 from carls_ops._base.server import Server
+from carls_ops._base.strategies import join
 from carls_ops._models.counter import Counter
 from carls_ops._models.evaluation import evaluate
 from carls_ops._models.export import export

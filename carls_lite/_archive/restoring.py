@@ -10,7 +10,7 @@ from carls_lite._archive import descent
 from carls_lite._archive.directory import Directory
 from carls_lite._archive.parts import Receiver
 from carls_lite._archive.reading import Missing, Reader
-from carls_lite._archive.shards import Chain, Shards
+from carls_lite._archive.shards import Chain, Shard, Shards
 from carls_lite._archive.versions import File, Saved, Version, files_of
 from carls_lite._errors import Error
 from carls_lite._native import kernels
@@ -90,14 +90,11 @@ class Restorer(Reader):
             if len(own.shards()) != len(saved.shards):
                 resharded.append((own, saved, state))
                 continue
-            for (handle, place), *files in zip(
-                own.shards(), missing[name], saved.shards, strict=True
-            ):
-                lacking, whole = (
-                    partial(self._chain, handle, place, state, part) for part in files
-                )
-                if (step := _Step(own, lacking(), whole)).missing.paths:
-                    (remote if own.server_id else by_place[place]).append(step)
+            for shard, new, whole in zip(own.shards(), missing[name], saved.shards, strict=True):
+                if new:
+                    chain = partial(self._chain, shard, state)
+                    step = _Step(own, chain(new), partial(chain, whole))
+                    (remote if own.server_id else by_place[shard.place]).append(step)
         if len(remote) + len(resharded) + len(by_place) > 1:  # None may start before all can.
             for name, own in tables.items():
                 self._verify(version.tables[name], files_of(missing[name]), own)
@@ -110,8 +107,8 @@ class Restorer(Reader):
         for steps in by_place.values():
             _restore(steps)
 
-    def _chain(self, handle: object, place: object, state: bool, files: list[File]) -> Chain:
-        return Chain(handle, self.directory.paths_of(files, place), state)
+    def _chain(self, shard: Shard, state: bool, files: list[File]) -> Chain:
+        return Chain(shard.handle, self.directory.paths_of(files, shard.place), state)
 
     def _check_fit(self, name: str, saved: Saved, own: Shards, what: str, advice: str = "") -> None:
         """Refuses early what the table would, so that no other is changed first."""

@@ -166,11 +166,6 @@ class Core(tf.Module, Saveable):
             )
         return copies[id(self)]
 
-    @property
-    def _placed_handles(self) -> list[tuple[str, tf.Tensor]]:
-        """The resource of each shard, or of the whole, beside its device."""
-        return [(handle.device, handle) for handle in self._own_backend.handles]
-
     def __bool__(self) -> bool:
         return True
 

@@ -22,10 +22,6 @@ class _Identity:
     id: str
     handle: tf.Tensor
 
-    def renew(self) -> None:
-        self.id = uuid.uuid4().hex
-        self.by_id[self.id] = self
-
 
 class Handle(tf.saved_model.experimental.TrackableResource):
     """Owns a table's handle. A SavedModel makes it anew, and contacts no server to do so."""
@@ -61,7 +57,8 @@ class Handle(tf.saved_model.experimental.TrackableResource):
     def _create_resource(self) -> tf.Tensor:
         # A SavedModel calls this too. Once loaded, its ops have our ids but another table, so an
         # id that may have been saved is no longer the current one.
-        self._identity.renew()
+        self._identity.id = uuid.uuid4().hex
+        _Identity.by_id[self._identity.id] = self._identity
         # Eagerly, the rows are freed with the last tensor that holds the handle.
         if tf.executing_eagerly():
             return ops.carls_new_table(**self._attributes)

@@ -1,9 +1,11 @@
 """What a table does under each of `tf.distribute`'s strategies."""
 
+import time
 from collections.abc import Callable
 
 import tensorflow as tf
 
+from carls_lite import _checks
 from carls_ops._base import internals
 from carls_ops._base.native import ops
 
@@ -15,6 +17,20 @@ def shard_devices() -> list[str]:
         return []
     tasks = internals.ps_task_count(strategy)
     return [f"/job:ps/replica:0/task:{task}/device:CPU:0" for task in range(tasks)]
+
+
+def join(coordinator: tf.distribute.coordinator.ClusterCoordinator) -> None:
+    """As `coordinator.join()`, but raises `UnavailableError` whenever a `ps` task has died.
+
+    TensorFlow's own `join` and `fetch` may wait for ever on a step that began after that.
+    """
+    _checks.instance("coordinator", coordinator, tf.distribute.coordinator.ClusterCoordinator)
+    devices = [cpu.name for cpu in tf.config.list_logical_devices("CPU") if "/job:ps/" in cpu.name]
+    while not coordinator.done():
+        for device in devices:
+            with tf.device(device):
+                tf.raw_ops.Add(x=0.0, y=0.0).numpy()  # Raises if the task is gone.
+        time.sleep(0.1)
 
 
 def multi_worker() -> tf.distribute.Strategy | None:

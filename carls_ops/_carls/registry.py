@@ -10,7 +10,7 @@ from carls_ops._table.table import Table
 from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class _Entry:
     name: str
     # None while the name is only registered. Its table then serves to compare configs.
@@ -60,7 +60,7 @@ def _find(name: str, config: DynamicEmbeddingConfig, address: str | None, timeou
         )
 
     with _lock:
-        for number, entry in enumerate(_entries):
+        for entry in _entries:
             is_here = entry.address == address or None in (entry.address, address)
             if entry.name != name or not is_here:
                 continue
@@ -68,9 +68,8 @@ def _find(name: str, config: DynamicEmbeddingConfig, address: str | None, timeou
                 table = entry.table
                 configs.check_same(config, table._config, table.config.seed, f'Table "{name}"')
             if entry.address is None and address is not None:
-                table = make() if address else entry.table
-                _entries[number] = dataclasses.replace(entry, address=address, table=table)
-            return _entries[number].table
+                entry.table, entry.address = make() if address else entry.table, address
+            return entry.table
         _entries.append(_Entry(name, address, given, make()))
         return _entries[-1].table
 

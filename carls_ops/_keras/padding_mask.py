@@ -27,7 +27,8 @@ def mask_of(table: Arguments, name: str, keys: KeysLike, pooled: bool) -> Any:
     if isinstance(given, tf.RaggedTensor) or (is_symbolic and given.ragged):
         return None
     if is_symbolic:
-        return PaddingMask.of(table.padding_key, pooled)(given)
+        key = table.padding_key  # A config is JSON, which has no bytes.
+        return PaddingMask(key.hex() if isinstance(key, bytes) else key, pooled)(given)
     return padding_mask(given, table.padding_key, pooled)
 
 
@@ -41,10 +42,6 @@ class PaddingMask(keras.Operation):
     def __init__(self, padding: str | int, pooled: bool, name: str | None = None) -> None:
         super().__init__(name=name)
         self.padding, self.pooled = padding, pooled
-
-    @classmethod
-    def of(cls, key: bytes | int, pooled: bool) -> "PaddingMask":
-        return cls(key.hex() if isinstance(key, bytes) else key, pooled)  # A config is JSON.
 
     def call(self, keys: KeysLike) -> tf.Tensor | None:
         key = bytes.fromhex(self.padding) if isinstance(self.padding, str) else self.padding

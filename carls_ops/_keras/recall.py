@@ -14,13 +14,10 @@ class Ranking(keras.metrics.Mean):
 
     def __init__(self, measure: str, k: int) -> None:
         self.measure, self.k = measure, k
+        self.plain_name = f"{measure}_at_{k}"
         super().__init__(name=self.plain_name, dtype="float32")
         # Whether the step that is being traced updates it.
         self.traced = False
-
-    @property
-    def plain_name(self) -> str:
-        return f"{self.measure}_at_{self.k}"
 
     def result(self) -> Any:
         measured = bool(self.count.value != 0) if tf.executing_eagerly() else self.traced

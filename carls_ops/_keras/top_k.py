@@ -56,7 +56,7 @@ class TopK(TableLayer):
     ) -> tuple[tf.Tensor, ...]:
         self._check_xla()
         given: Any = dict(zip(Filters.__annotations__, by_position, strict=False))
-        options: Any = {name: getattr(self, name) for name in ("similarity", "recall", "fallback")}
+        options = self._config_of("similarity", "recall", "fallback")
         return tuple(self.table.top_k(inputs, self.k, **options, **given, **filters))
 
     def compute_mask(self, inputs: NumbersLike, previous_mask: Any = None) -> None:
@@ -71,7 +71,7 @@ class TopK(TableLayer):
         return keras.KerasTensor(shape, self.table.key_dtype), keras.KerasTensor(shape, "float32")
 
     def get_config(self) -> dict[str, Any]:
-        own = {name: getattr(self, name) for name in ("k", "similarity", "recall")}
+        own = self._config_of("k", "similarity", "recall")
         return super().get_config() | own | {"fallback": self.fallback or False}
 
     @classmethod

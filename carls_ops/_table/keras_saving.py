@@ -57,14 +57,6 @@ def memo() -> dict[Any, Any]:
     return _cloned.get() or ({} if loaded is None else loaded)
 
 
-def refuse_legacy_format(table_name: str) -> None:
-    if internals.is_saving_legacy_format():
-        raise ValueError(
-            f'The legacy .h5 format cannot hold the rows of table "{table_name}". Save to a path '
-            "that ends in .keras or .weights.h5."
-        )
-
-
 def check_checkpoint(callback: keras.callbacks.ModelCheckpoint) -> None:
     if not callback.save_weights_only and str(callback.filepath).endswith((".h5", ".hdf5")):
         raise ValueError(

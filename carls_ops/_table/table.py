@@ -14,7 +14,7 @@ import tensorflow as tf
 from carls_lite import _checks, _paths
 from carls_ops._arguments import configs, conversions
 from carls_ops._arguments.conversions import PathLike
-from carls_ops._base import errors
+from carls_ops._base import errors, internals
 from carls_ops._base.native import kernels, ops
 from carls_ops._base.remote import Credentials, Place
 from carls_ops._files import parquet, word2vec
@@ -24,7 +24,6 @@ from carls_ops._table.losses import Losses
 from carls_ops._table.rows import Rows
 from carls_ops._table.searches import Searches
 from carls_ops._table.steps import Steps
-from carls_ops._table.times import Times
 from carls_ops._training import gradients  # noqa: F401 - registers them.
 from carls_ops.dynamic_embedding_config_pb2 import (
     DynamicEmbeddingConfig,
@@ -36,7 +35,7 @@ _HERE = Place()
 
 
 @keras.saving.register_keras_serializable(package="carls_ops")
-class Table(Files, Steps, Times, Searches, Losses, Rows):
+class Table(Files, Steps, Searches, Losses, Rows):
     """Maps keys to trainable rows, and grows as it is trained.
 
     A `tape.gradient` that is asked for its `trainable_variables` trains it with its own optimizer:
@@ -257,7 +256,11 @@ class Table(Files, Steps, Times, Searches, Losses, Rows):
 
     def get_config(self) -> dict[str, Any]:
         """Returns the name and options for Keras, without the rows."""
-        keras_saving.refuse_legacy_format(self.name)
+        if internals.is_saving_legacy_format():
+            raise ValueError(
+                f'The legacy .h5 format cannot hold the rows of table "{self.name}". Save to a '
+                "path that ends in .keras or .weights.h5."
+            )
         return {
             "name": self.name,
             "config": configs.to_text(self._config),

@@ -1,5 +1,6 @@
 """The ops' gradients. Each stages the rows' gradient on the table and gives its anchor a zero."""
 
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -145,8 +146,11 @@ def _refusal(op: tf.Operation, message: str, unless: tf.Tensor | bool = False) -
 # The ops that join a table's shards.
 
 
-def _options(op: tf.Operation, *more: str) -> dict[str, Any]:
-    return {name: op.get_attr(name) for name in ("config", "table_name", *more)}
+def _here(gradient: Callable[..., Any], op: tf.Operation, inputs: Any, *attributes: str) -> Any:
+    """Runs the gradient op of `op` on the caller's CPU, with these of its attributes."""
+    options = {name: op.get_attr(name) for name in ("config", "table_name", *attributes)}
+    with tf.device("/CPU:0"):
+        return gradient(*inputs, **options)
 
 
 @tf.RegisterGradient("CarlsStitch")
@@ -167,27 +171,20 @@ def _fan_out_gradient(_: tf.Operation, upstream: tf.Tensor) -> Gradients:
 def _fetched_loss_gradient(op: tf.Operation, upstream: tf.Tensor | None, *_: Any) -> Gradients:
     if upstream is None:
         return _padded(op)
-    with tf.device("/CPU:0"):
-        found = ops.carls_fetched_loss_gradient(
-            *op.inputs[3:6], op.outputs[2], upstream, **_options(op)
-        )
-    return _padded(op, None, None, None, *found)
+    inputs = *op.inputs[3:6], op.outputs[2], upstream
+    return _padded(op, None, None, None, *_here(ops.carls_fetched_loss_gradient, op, inputs))
 
 
 @tf.RegisterGradient("CarlsPairScores")
 def _pair_scores_gradient(op: tf.Operation, upstream: tf.Tensor) -> Gradients:
-    with tf.device("/CPU:0"):
-        found = ops.carls_pair_scores_gradient(
-            *op.inputs[:5], upstream, list(op.inputs[5:]), **_options(op, "similarity")
-        )
-    return _padded(op, *found)
+    inputs = *op.inputs[:5], upstream, list(op.inputs[5:])
+    return _padded(op, *_here(ops.carls_pair_scores_gradient, op, inputs, "similarity"))
 
 
 @tf.RegisterGradient("CarlsRowLogSums")
 def _log_sums_gradient(op: tf.Operation, upstream: tf.Tensor) -> Gradients:
-    with tf.device("/CPU:0"):
-        found = ops.carls_row_log_sums_gradient(*op.inputs, upstream, **_options(op, "similarity"))
-    return _padded(op, *found)
+    inputs = *op.inputs, upstream
+    return _padded(op, *_here(ops.carls_row_log_sums_gradient, op, inputs, "similarity"))
 
 
 @tf.RegisterGradient("CarlsScoreLoss")

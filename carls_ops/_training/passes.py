@@ -237,13 +237,20 @@ def _is_float(value: Any) -> bool:
 def _run_ends(rulings: Sequence[Ruling], scale: Any, others_pass: Any) -> Any:
     """Returns whether the pass trained."""
     by_device = collections.defaultdict(list)
-    placed = [(ruling, *own) for ruling in rulings for own in ruling.table._placed_handles]
-    for place, (ruling, device, handle) in enumerate(placed):
-        by_device[device].append((place, handle, ruling))
-    claims = steering.claims([ruling.owner for ruling, _, _ in placed])
+    placed = [(own, handle) for own in rulings for handle in own.table._own_backend.handles]
+    for place, (ruling, handle) in enumerate(placed):
+        by_device[handle.device].append((place, handle, ruling))
+    claims = steering.claims([ruling.owner for ruling, _ in placed])
 
-    def run(phase: str, others_pass: Any) -> list[Any]:
-        return [_run_end(own, claims, scale, others_pass, phase) for own in by_device.values()]
+    def run(phase: str, passing: Any) -> list[Any]:
+        results = []
+        for entries in by_device.values():
+            places, handles, own = zip(*entries, strict=True)
+            issued = [ruling.note.ticket for ruling in own]
+            claimed = tf.gather(claims, places) if len(places) != claims.shape[0] else claims
+            plan = tf.convert_to_tensor([n for ruling in own for n in _plan_of(ruling)], tf.int64)
+            results += [ops.carls_end_pass(handles, issued, plan, claimed, scale, passing, phase)]
+        return results
 
     if len(by_device) <= 1:
         return next((found.finite for found in run("whole", others_pass)), True)
@@ -256,23 +263,9 @@ def _run_ends(rulings: Sequence[Ruling], scale: Any, others_pass: Any) -> Any:
             return tf.identity(ended[0].finite)
 
 
-def _run_end(
-    entries: Sequence[tuple[int, tf.Tensor, Ruling]],
-    claims: tf.Tensor,
-    scale: Any,
-    others_pass: Any,
-    phase: str,
-) -> Any:
-    places, handles, rulings = zip(*entries, strict=True)
-    owners = [ruling.owner.number if ruling.owner else 0 for ruling in rulings]
-    plan = [
-        (ruling.verdict.value, owner, _COSINE[ruling.note.use.similarity])
-        for ruling, owner in zip(rulings, owners, strict=True)
-    ]
-    issued = [ruling.note.ticket for ruling in rulings]
-    own_claims = tf.gather(claims, places) if len(places) != claims.shape[0] else claims
-    flat_plan = tf.convert_to_tensor([number for row in plan for number in row], tf.int64)
-    return ops.carls_end_pass(handles, issued, flat_plan, own_claims, scale, others_pass, phase)
+def _plan_of(ruling: Ruling) -> tuple[int, int, int]:
+    owner = ruling.owner.number if ruling.owner else 0
+    return ruling.verdict.value, owner, _COSINE[ruling.note.use.similarity]
 
 
 def _step_together(rulings: Sequence[Ruling]) -> None:

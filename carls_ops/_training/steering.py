@@ -54,13 +54,10 @@ class _Driver:
             for key, table in owner.tables.items()
             if table._auto_apply
         }
+        self.tables = [table for table, _ in self._tables.values()]
         self._places = [at for at, weight in enumerate(weights) if verdicts.owner_of(weight)]
         self.has_stepped = False
         self.reference: tf.Tensor | None = None
-
-    @property
-    def tables(self) -> list[Core]:
-        return [table for table, _ in self._tables.values()]
 
     def claim(self, gradients: Sequence[Any]) -> None:
         """Tells the passes of this trace that their gradients are for an optimizer."""
@@ -87,8 +84,8 @@ class _Driver:
         """Runs CarlsSteer on each device. Returns its results, with the places of their tables."""
         by_device = collections.defaultdict(list)
         for place, table in enumerate(self.tables):
-            for device, handle in table._placed_handles:
-                by_device[device].append((place, handle))
+            for handle in table._own_backend.handles:
+                by_device[handle.device].append((place, handle))
         scale = _outer_scale.get() or (lambda: self.optimizer.loss_scale_factor or 1.0)
         unscale = 1 / scale() if any(owner.may_be_scaled for owner in self._owners) else 1.0
         known = self._known.number, [owner.number for owner in self._owners], unscale
