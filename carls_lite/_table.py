@@ -243,7 +243,8 @@ class Table:
     ) -> TopKResult:
         """Returns the `k` best keys for each row of `inputs`. See `carls_ops.Table.top_k`."""
         queries, given = _arguments.floats("inputs", inputs), self._conditions("top_k", filters)
-        return self._search(queries, k, similarity, recall, fallback, given)
+        options = _search_options(k, similarity, recall, fallback)
+        return TopKResult(*self._view.search(queries, *options, given, None))
 
     @_filters.spelled_out
     def neighbors(
@@ -260,8 +261,8 @@ class Table:
         own, given = self._keys(keys), self._conditions("neighbors", filters)
         # The search reads the rows itself, so these only give the queries their shape.
         queries = np.zeros((*own.result_shape, self.dim), np.float32)
-        found = self._search(queries, k, similarity, recall, fallback, given, own)
-        return TopKResult(*map(own.arranged, found))
+        options = _search_options(k, similarity, recall, fallback)
+        return TopKResult(*map(own.arranged, self._view.search(queries, *options, given, own)))
 
     def score(self, inputs: ArrayLike, keys: Any, *, similarity: str | None = None) -> np.ndarray:
         """Returns the score that `top_k` would give each key, or -inf without a row.
@@ -284,19 +285,12 @@ class Table:
             for name, value in _filters.given(method, filters).items()
         }
 
-    def _search(
-        self,
-        queries: np.ndarray,
-        k: int,
-        similarity: str | None,
-        recall: float,
-        fallback: str | None,
-        filters: dict[str, Keys],
-        own: Keys | None = None,
-    ) -> TopKResult:
-        k, recall = _checks.integer("k", k, 1, kernels.MAX_COUNT), _checks.number("recall", recall)
-        cosine, popular = _is_cosine(similarity), _checks.is_popular(fallback)
-        return TopKResult(*self._view.search(queries, k, cosine, recall, popular, filters, own))
+
+def _search_options(
+    k: int, similarity: str | None, recall: float, fallback: str | None
+) -> tuple[int, bool | None, float, bool]:
+    k, recall = _checks.integer("k", k, 1, kernels.MAX_COUNT), _checks.number("recall", recall)
+    return k, _is_cosine(similarity), recall, _checks.is_popular(fallback)
 
 
 def _is_cosine(similarity: str | None) -> bool | None:

@@ -47,6 +47,5 @@ for _place, _values in _FORMER_PLACES.items():
         setattr(_module, _value.__name__, _value)
         # New pickles and Keras files get the public path, which no move changes.
         if isinstance(_value, type) and _value.__module__.startswith("carls_ops."):
-            _value.__module__ = (
-                layers.__name__ if _value.__name__ in layers.__all__ else "carls_ops"
-            )
+            _is_layer = _value.__name__ in layers.__all__
+            _value.__module__ = layers.__name__ if _is_layer else "carls_ops"

@@ -53,14 +53,12 @@ def save_knowledge_bank(
     paths = []
     for name, config in configs.items():
         directory = root + f"/{_escape(name)}/"
-        registry.get_table(name, config, service_address, timeout_ms).save(
-            directory + _paths.DATA_FILE
-        )
+        table = registry.get_table(name, config, service_address, timeout_ms)
+        table.save(directory + _paths.DATA_FILE)
         # Always the same text, so that replacing the data replaces the save in one move.
-        ops.carls_write_file(
-            directory + _paths.META_FILE, f'checkpoint_saved_path: "{_paths.DATA_FILE}"\n'
-        )
-        paths.append(tf.reshape(directory + _paths.META_FILE, [1]))
+        meta_file = directory + _paths.META_FILE
+        ops.carls_write_file(meta_file, f'checkpoint_saved_path: "{_paths.DATA_FILE}"\n')
+        paths.append(tf.reshape(meta_file, [1]))
     return paths
 
 

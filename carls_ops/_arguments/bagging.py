@@ -275,9 +275,8 @@ def pool(
         safe = tf.where(totals == 0, 1.0, totals)
         factors = tf.where(totals == 0, 0.0, 1 / safe if bags.combiner == "mean" else safe**-0.5)
     # So a bad weight reaches the gradient of every shard, and an empty bag's reaches none.
-    factors = tf.where(
-        by_bag(tf.cast(~tf.math.is_finite(weights), tf.int32)) > 0, float("nan"), factors
-    )
+    spoiled = by_bag(tf.cast(~tf.math.is_finite(weights), tf.int32)) > 0
+    factors = tf.where(spoiled, float("nan"), factors)
     filled = by_bag(tf.cast(present, tf.int32)) > 0
     rows = tf.where(filled[:, None], add_up(weights, owners) * factors[:, None], 0.0)
     return tf.reshape(rows, tf.concat([bags.shape(), tf.shape(rows)[1:]], 0))

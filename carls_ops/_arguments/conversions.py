@@ -237,9 +237,8 @@ def factor(name: str, value: Scalar) -> tf.Tensor:
 
 def _widened(single: tf.Tensor) -> tf.Tensor:
     """Takes a float32 for the short decimal that it was written as."""
-    return tf.strings.to_number(
-        tf.strings.as_string(single, precision=7, shortest=True), tf.float64
-    )
+    text = tf.strings.as_string(single, precision=7, shortest=True)
+    return tf.strings.to_number(text, tf.float64)
 
 
 def count(name: str, value: Count) -> Count:

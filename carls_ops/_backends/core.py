@@ -16,7 +16,7 @@ from carls_ops._backends import stock
 from carls_ops._backends.backend import Backend
 from carls_ops._backends.freezing import Freezing
 from carls_ops._backends.resource import Handle, LocalResource, RemoteResource
-from carls_ops._backends.sharded.resource import ShardedResource
+from carls_ops._backends.sharded.resource import ShardedBackend, ShardedResource
 from carls_ops._backends.single import SingleBackend
 from carls_ops._base import strategies
 from carls_ops._base.eager import outside_traces
@@ -71,11 +71,17 @@ class Core(tf.Module, Saveable):
             self._resource = RemoteResource(Handle(*arguments))
             self._own_backend = SingleBackend(self._args, self._resource, workers)
             self._open(self._resource, given, place)
-        elif shard_devices:
-            self._resource = ShardedResource(
-                self._config, self._args, place, self._auto_apply, shard_devices
-            )
-            self._own_backend = self._resource.backend
+        elif count := len(shard_devices):
+            if given.HasField("max_size") and given.max_size < count:
+                raise ValueError(
+                    f"max_size is {given.max_size}, but each of {count} shards needs a row."
+                )
+            shards = [
+                LocalResource(*arguments, device, shard=index, shards=count)
+                for index, device in enumerate(shard_devices)
+            ]
+            self._own_backend = ShardedBackend(self._args, self._config, shards, shard_devices)
+            self._resource = ShardedResource(self._own_backend)
         else:
             self._resource = LocalResource(*arguments)
             self._own_backend = SingleBackend(self._args, self._resource, workers)
@@ -101,9 +107,8 @@ class Core(tf.Module, Saveable):
             create=place.creates,
         )
         existing = configs.with_defaults(DynamicEmbeddingConfig.FromString(found.config.numpy()))
-        configs.check_same(
-            given, existing, int(found.seed), f'Table "{self.name}" at {place.address}'
-        )
+        what = f'Table "{self.name}" at {place.address}'
+        configs.check_same(given, existing, int(found.seed), what)
         self._config.seed = existing.seed
 
     @property

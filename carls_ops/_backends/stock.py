@@ -220,9 +220,8 @@ class StockBackend(Backend, tf.Module):
         if not cosine:
             return queries
         wide = tf.cast(queries, tf.float64)
-        return tf.cast(
-            tf.math.divide_no_nan(wide, tf.norm(wide, axis=1, keepdims=True)), tf.float32
-        )
+        norms = tf.norm(wide, axis=1, keepdims=True)
+        return tf.cast(tf.math.divide_no_nan(wide, norms), tf.float32)
 
     @contextlib.contextmanager
     def _beside_values(self) -> Iterator[tf.Tensor]:
@@ -253,11 +252,8 @@ class StockBackend(Backend, tf.Module):
         uniform = stock_keys.uniform_pairs(self._seed, keys, (dim + 1) // 2)
         if kind == "random_uniform_initializer":
             bounds = self._initializer.random_uniform_initializer
-            pairs = tf.cast(
-                tf.cast(uniform, tf.float64) * np.float64(bounds.high - bounds.low)
-                + np.float64(bounds.low),
-                tf.float32,
-            )
+            width, low = np.float64(bounds.high - bounds.low), np.float64(bounds.low)
+            pairs = tf.cast(tf.cast(uniform, tf.float64) * width + low, tf.float32)
         else:
             normal = self._initializer.random_normal_initializer
             radius = normal.stddev * tf.sqrt(-2 * tf.math.log(uniform[..., :1]))

@@ -158,12 +158,8 @@ class Reader(contextlib.AbstractContextManager["Reader"]):
             # A key may end in a number, so one line cannot be trusted.
             widths = collections.Counter(_trailing_numbers(line) for _, line in early)
             most = max(widths.values())
-            self._take_dim(
-                min(width for width, times in widths.items() if times == most)
-                if most > 1
-                else _trailing_numbers(line),
-                where,
-            )
+            commonest = min(width for width, times in widths.items() if times == most)
+            self._take_dim(commonest if most > 1 else _trailing_numbers(line), where)
         return itertools.starmap(self._parse_line, itertools.chain(early, lines))
 
     def _take_header(self, header: re.Match[bytes], where: str) -> None:
@@ -299,9 +295,8 @@ def _is_binary(body: bytes, dim: int) -> bool:
 
 
 def _trailing_numbers(line: bytes) -> int:
-    return len(
-        list(itertools.takewhile(_NUMBER.fullmatch, reversed(_split(line.lstrip(_BLANKS))[1])))
-    )
+    _, fields = _split(line.lstrip(_BLANKS))
+    return len(list(itertools.takewhile(_NUMBER.fullmatch, reversed(fields))))
 
 
 def _batches(items: Iterator[Any], dim: int, title: str, total: int | None) -> Iterator[list[Any]]:

@@ -9,8 +9,7 @@ import keras
 
 from carls_ops._base import internals
 from carls_ops._keras import row_weights
-from carls_ops._keras.losses import LossLayer
-from carls_ops._keras.recall import Ranking
+from carls_ops._keras.losses import LossLayer, Ranking
 from carls_ops._table import keras_saving
 from carls_ops._training import steering
 from carls_ops.callbacks import LearningRateSchedule

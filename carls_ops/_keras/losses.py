@@ -1,4 +1,4 @@
-"""The layers that compute a loss."""
+"""The layers that compute a loss, and their ranking metrics."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from carls_ops._arguments.conversions import KeysLike, NumbersLike
 from carls_ops._backends.backend import UNTRAINED, Draw, Examples, Loss, Objective, Training
 from carls_ops._base import internals
 from carls_ops._base.native import kernels
-from carls_ops._keras import key_casts, recall
+from carls_ops._keras import key_casts
 from carls_ops._keras.base import TrainingLayer, register
 from carls_ops._models import ranks
 from carls_ops._table.hardest import Hardest
@@ -22,6 +22,24 @@ from carls_ops._table.table import Table
 from carls_ops._training import tickets
 from carls_ops._training.forward import Trainee
 from carls_ops.candidate_sampling.candidate_sampler_config_pb2 import CandidateSamplerConfig
+
+
+class Ranking(keras.metrics.Mean):
+    """The weighted mean of one of `ranks.MEASURES` over an example's best `k` keys.
+
+    It is computed at inference alone, and elsewhere reports nothing in place of a zero.
+    """
+
+    def __init__(self, measure: str, k: int) -> None:
+        self.measure, self.k = measure, k
+        self.plain_name = f"{measure}_at_{k}"
+        super().__init__(name=self.plain_name, dtype="float32")
+        # Whether the step that is being traced updates it.
+        self.traced = False
+
+    def result(self) -> Any:
+        measured = bool(self.count.value != 0) if tf.executing_eagerly() else self.traced
+        return super().result() if measured else {}
 
 
 @dataclasses.dataclass(eq=False)
@@ -59,7 +77,7 @@ class LossLayer(TrainingLayer):
         self._given_sampler = sampler and configs.to_text(sampler)
         # Keras's weight files know the metrics by this attribute's name, and by their order.
         self._recalls = [
-            recall.Ranking(measure, k)
+            Ranking(measure, k)
             for measure, given in zip(ranks.MEASURES, cutoffs, strict=True)
             for k in ranks.cutoffs(f"{measure}_at", given)
         ]

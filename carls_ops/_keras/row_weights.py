@@ -140,9 +140,8 @@ def _get_state(proceed: Callable[..., Any], model: keras.Model, *rest: Any, **ke
 
 @internals.around("set state")
 def _set_state(proceed: Callable[..., Any], model: keras.Model, state_tree: Any) -> Any:
-    weights = (
-        of(model) if {"trainable_variables", "non_trainable_variables"} & set(state_tree) else []
-    )
+    has_weights = {"trainable_variables", "non_trainable_variables"} & set(state_tree)
+    weights = of(model) if has_weights else []
     saves = state_tree.get("non_trainable_variables", {}).get(_STATE_KEY, {})
     if weights and len(saves) != len(weights):
         raise ValueError(

@@ -123,9 +123,8 @@ def _exclusions(
     keys = args.keys("exclude", exclude)
     if keys.shape.rank == 2 and keys.shape[0] == 1:
         return tf.reshape(args.flat_keys("exclude", keys), [-1]), None
-    return None, args.listed(
-        args.key_lists("exclude", keys, queries, "queries"), queries, "exclude"
-    )
+    lists = args.key_lists("exclude", keys, queries, "queries")
+    return None, args.listed(lists, queries, "exclude")
 
 
 def _warn(name: str, count: int, figures: dict[str, float], recall: str) -> None:

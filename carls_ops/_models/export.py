@@ -132,10 +132,13 @@ def _keras_signatures(model: keras.Model) -> Iterator[Signature]:
         yield keras.tree.map_structure(_spec_of, inputs)
         return
     shapes: list[Sequence[int | None]] = []
+
+    def place_of(shape: Sequence[int | None]) -> int:
+        shapes.append(shape)
+        return len(shapes) - 1
+
     built = internals.built_shapes(model)
-    places = [
-        keras.tree.map_shape_structure(lambda shape: _append(shapes, shape), part) for part in built
-    ]
+    places = [keras.tree.map_shape_structure(place_of, part) for part in built]
     dtypes = ["float32", *sorted({table.key_dtype for table in tables_in(model)})]
     # float32 goes first, since floats never pass for keys but integers may for floats.
     guesses = itertools.product(dtypes, repeat=len(shapes))
@@ -145,11 +148,6 @@ def _keras_signatures(model: keras.Model) -> Iterator[Signature]:
             for shape, dtype in zip(shapes, guess, strict=True)
         ]
         yield keras.tree.map_structure(specs.__getitem__, places)
-
-
-def _append(items: list[Any], item: Any) -> int:
-    items.append(item)
-    return len(items) - 1
 
 
 def _spec_of(tensor: keras.KerasTensor) -> tf.TypeSpec:

@@ -28,12 +28,9 @@ class Traced:
         def serve(*args: Any) -> Any:
             return self.concrete(*args)
 
-        serve.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
-            [
-                inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD)
-                for name in self.names
-            ]
-        )
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        parameters = [inspect.Parameter(name, kind) for name in self.names]
+        serve.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         return tf.function(serve, input_signature=self.specs, autograph=False)
 
     def signature(self, input_names: Sequence[str]) -> Any:

@@ -150,9 +150,8 @@ class Losses(Core):
         self, positive_keys: KeysLike, inputs: NumbersLike, similarity: Similarity
     ) -> Examples:
         inputs = self._args.rows("inputs", inputs)
-        return Examples(
-            self._args.key_lists("positive_keys", positive_keys, inputs), inputs, similarity
-        )
+        positives = self._args.key_lists("positive_keys", positive_keys, inputs)
+        return Examples(positives, inputs, similarity)
 
     def _training(self, examples: Examples, trainee: Trainee = BARE) -> Training:
         return trainee.of([self], examples.similarity.name, examples.inputs)
@@ -190,9 +189,8 @@ class Losses(Core):
             n: At most 2**20.
             sampler: From `carls.samplers`. By default the config's, else `frequency()`.
         """
-        return self._backend.sample_negatives(
-            Draw(conversions.count("n", n), self._sampler_of(sampler))
-        )
+        draw = Draw(conversions.count("n", n), self._sampler_of(sampler))
+        return self._backend.sample_negatives(draw)
 
     def log_expected_counts(
         self, keys: KeysLike, n: Count, *, sampler: CandidateSamplerConfig | None = None

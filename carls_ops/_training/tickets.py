@@ -216,8 +216,7 @@ def probe(anchor: keras.Variable) -> tf.Tensor:
 
 def may_be_recorded() -> bool:
     """Whether a tape records now, or may record a call of the function that is being traced."""
-    graph = internals.current_graph()
-    return graph is not None or bool(open_records(graph))
+    return not tf.executing_eagerly() or bool(open_records(None))
 
 
 def is_recorded() -> bool:

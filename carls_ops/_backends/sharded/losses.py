@@ -20,20 +20,10 @@ from carls_ops._backends.backend import (
     Reading,
     Training,
 )
-from carls_ops._backends.sharded.rows import Rows
-from carls_ops._backends.sharded.shards import shaped_as
+from carls_ops._backends.sharded.shards import Shards, shaped_as
 from carls_ops._base.native import kernels, ops
 from carls_ops._base.results import SampledLogits, SampledNegatives
 from carls_ops.candidate_sampling.candidate_sampler_config_pb2 import NegativeSamplerConfig
-
-
-class _Drawn(NamedTuple):
-    """The arguments of a draw's ops, each shard's own draw, and the result of CarlsChoose."""
-
-    inputs: tuple[Any, ...]
-    attributes: dict[str, Any]
-    offers: list[tf.Tensor]
-    chosen: Any
 
 
 class _Batch(NamedTuple):
@@ -50,7 +40,7 @@ class _Batch(NamedTuple):
         return Reading(self.training if trains else UNTRAINED, self.initial_values, count)
 
 
-class Losses(Rows):
+class Losses(Shards):
     def sampled_loss(
         self, examples: Examples, draw: Draw, objective: Objective, training: Training
     ) -> Loss:
@@ -58,8 +48,7 @@ class Losses(Rows):
         batch = self._batch(examples, draw.num_samples, offset, objective.hardest)
         batch = batch._replace(training=training, initial_values=not draw.inference)
         listed = batch.listed
-        drawn = self._draw(listed.keys, listed.starts, draw)
-        chosen = drawn.chosen
+        offers, chosen = self._draw(listed.keys, listed.starts, draw)
         own_rows = self._listed_rows(batch, objective.hardest)
         sampler = NegativeSamplerConfig.FromString(draw.sampler)
         if sampler.shared:
@@ -67,9 +56,12 @@ class Losses(Rows):
             similarity, temperature = examples.similarity
             result = self._here(
                 ops.carls_fetched_loss,
-                *(*drawn.inputs, batch.inputs, own_rows, rows, offset, temperature, drawn.offers),
+                *(listed.keys, listed.starts, draw.num_samples),
+                *(batch.inputs, own_rows, rows, offset, temperature, offers),
                 similarity=similarity,
-                **drawn.attributes,
+                sampler=draw.sampler,
+                fill_masked=False,
+                inference=draw.inference,
                 **objective.attributes,
             )
         else:
@@ -89,9 +81,8 @@ class Losses(Rows):
         listed, (similarity, temperature) = batch.listed, batch.similarity
         inputs = listed.keys, listed.starts, batch.inputs, temperature
         others = self._each(ops.carls_log_sums, *inputs, similarity=similarity)
-        scores = self._scores(
-            batch, self._rows(batch, listed.keys), listed.examples, listed.sources
-        )
+        own_rows = self._rows(batch, listed.keys)
+        scores = self._scores(batch, own_rows, listed.examples, listed.sources)
         result = self._loss_of_sums(batch, tf.stop_gradient(scores), tf.stack(others), reduction)
         return _shaped_loss(result, examples.inputs, reduction)
 
@@ -144,20 +135,14 @@ class Losses(Rows):
         inputs, num_samples = examples.inputs, draw.num_samples
         batch = self._batch(examples, num_samples)._replace(training=training, initial_values=True)
         listed = batch.listed
-        chosen = self._draw(listed.keys, listed.starts, draw, lay_out=True).chosen
+        _, chosen = self._draw(listed.keys, listed.starts, draw, lay_out=True)
         trained = self._rows(batch, self._only(chosen.negatives, chosen.trained))
         others = self._rows(
             batch._replace(training=UNTRAINED), self._only(chosen.negatives, ~chosen.trained)
         )
+        own_rows = self._rows(batch, listed.keys, count=True)
         # A void slot takes the first row.
-        rows = tf.concat(
-            [
-                tf.zeros([1, self._dim]),
-                self._rows(batch, listed.keys, count=True),
-                trained + others,
-            ],
-            0,
-        )
+        rows = tf.concat([tf.zeros([1, self._dim]), own_rows, trained + others], 0)
         places = chosen.slots + 1
         places.set_shape([None, num_samples if isinstance(num_samples, int) else None])
         owners = tf.broadcast_to(tf.range(tf.shape(places)[0])[:, None], tf.shape(places))
@@ -186,7 +171,7 @@ class Losses(Rows):
         sampler = NegativeSamplerConfig.FromString(draw.sampler)
         sampler.shared = True
         shared = draw._replace(sampler=sampler.SerializeToString())
-        chosen = self._draw(tf.constant([], self._key_dtype), [0], shared).chosen
+        _, chosen = self._draw(tf.constant([], self._key_dtype), [0], shared)
         keys = tf.gather(self._after_padding(chosen.negatives), chosen.slots + 1)
         return SampledNegatives(
             *(tf.reshape(part, [draw.num_samples]) for part in (keys, chosen.log_counts))
@@ -209,12 +194,12 @@ class Losses(Rows):
 
     def _draw(
         self, keys: tf.Tensor, starts: tf.Tensor, draw: Draw, lay_out: bool = False
-    ) -> _Drawn:
+    ) -> tuple[list[tf.Tensor], Any]:
+        """Returns each shard's own draw, and the result of CarlsChoose."""
         inputs = keys, starts, draw.num_samples
         attributes = {"sampler": draw.sampler, "fill_masked": lay_out, "inference": draw.inference}
         offers = self._each(ops.carls_offer, *inputs, **attributes)
-        chosen = self._here(ops.carls_choose, *inputs, offers, lay_out=lay_out, **attributes)
-        return _Drawn(inputs, attributes, offers, chosen)
+        return offers, self._here(ops.carls_choose, *inputs, offers, lay_out=lay_out, **attributes)
 
     def _rows(self, batch: _Batch, keys: tf.Tensor, count: bool = False) -> tf.Tensor:
         return batch.training.of_rows(self.lookup(keys, batch.reading(count)))

@@ -5,15 +5,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from carls_ops._arguments.conversions import Arguments
 from carls_ops._backends.resource import CHECKPOINT_KEY, LocalResource, RemoteResource, State
 from carls_ops._backends.sharded.losses import Losses
 from carls_ops._backends.sharded.search import Searches
 from carls_ops._backends.sharded.shards import in_parallel
 from carls_ops._base import internals
 from carls_ops._base.native import ops
-from carls_ops._base.remote import Place
-from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
 
 
 class ShardedBackend(Losses, Searches):
@@ -58,24 +55,8 @@ def _joined(snapshots: Sequence[tf.Tensor]) -> tf.Tensor:
 class ShardedResource(tf.__internal__.tracking.Trackable):
     """Stands where a `LocalResource` does in a checkpoint, and can restore one."""
 
-    def __init__(
-        self,
-        config: DynamicEmbeddingConfig,
-        arguments: Arguments,
-        place: Place,
-        auto_apply: bool,
-        devices: list[str],
-    ) -> None:
-        if config.HasField("max_size") and config.max_size < len(devices):
-            raise ValueError(
-                f"max_size is {config.max_size}, but each of {len(devices)} shards needs a row."
-            )
-        name = arguments.table_name
-        shards = [
-            LocalResource(config, name, place, auto_apply, device, shard=index, shards=len(devices))
-            for index, device in enumerate(devices)
-        ]
-        self.backend = ShardedBackend(arguments, config, shards, devices)
+    def __init__(self, backend: ShardedBackend) -> None:
+        self.backend = backend
 
     def for_saved_model(self) -> Any:
         """A SavedModel holds the shards as tables of their own, and loads them in one process."""

@@ -51,9 +51,7 @@ class Searches(Shards):
         keys, counts = self._best(keys, tf.cast(counts, tf.float64), counts)
         return keys, counts
 
-    @in_parallel
-    def build_index(self, similarity: str) -> None:
-        self._each(ops.carls_build_index, similarity=similarity)
+    build_index = in_parallel(Shards.build_index)
 
     def tag(self, keys: tf.Tensor, tags: KeyLists) -> tf.Tensor:
         """Every shard gets all keys, so that bad input changes none of them."""
