@@ -268,7 +268,9 @@ def test_other_refusals(tmp_path):
     table, keys = items(), keras.Input([None], dtype="string", ragged=True, name="lists")
     word = keras.Input([], dtype="string")
     known = layers.StringLookup(vocabulary=["a"], name="words")(word)
+    count = keras.Input([], dtype="int64")
     for endpoint, match in [
+        (keras.Model(count, 7 // count), "divides integers by what may be 0 or -1"),
         (keras.Model(keys, DynamicEmbedding(table)(keys)), "Input 'lists' cannot be served"),
         (keras.Model(word, known), "Layer 'words' cannot be served"),
         (keras.Model(word, DynamicEmbedding(carls.Table(2))(word)), "Give it a name="),

@@ -14,6 +14,7 @@ from carls_ops._publishing.cutting import unservable
 from carls_ops._publishing.onnx_ops import HANDLERS
 
 _OPSET = 18
+_DIVISIONS = "Div", "FloorDiv", "FloorMod", "Mod", "TruncateDiv", "TruncateMod"
 # They only move or compare strings, and so work as well on numbers that stand for those.
 _BLIND_TO_TEXT = re.compile(
     "Const|Identity|StopGradient|Equal|NotEqual|Reshape|Squeeze|ExpandDims|ConcatV2|Pack|Unpack|"
@@ -48,6 +49,12 @@ class DenseParts:
                 raise self._refusal(op.name, f"its {op.type} needs TensorFlow.")
             if has_text and not _BLIND_TO_TEXT.fullmatch(op.type):
                 raise self._refusal(op.name, f"its {op.type} reads the text of strings.")
+            if op.type in _DIVISIONS and op.inputs[1].dtype.is_integer:
+                # The processor would end the server on some quotients.
+                divisor = tf.get_static_value(op.inputs[1])
+                if divisor is None or (divisor == 0).any() or (divisor == -1).any():
+                    cause = "it divides integers by what may be 0 or -1. Cast them to floats."
+                    raise self._refusal(op.name, cause)
 
     def step_for(self, tensors: list[tf.Tensor], known: set[str]) -> Step:
         """Returns one that computes these from the values that are `known`."""
