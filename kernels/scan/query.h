@@ -27,6 +27,13 @@ struct Ranking {
     return KeyLess(key_type, rows.key(a), rows.key(b));
   }
   bool IsOutdated(RowId row) const { return outdated && outdated->Has(row); }
+  // Whether a row of the cells may be in an answer.
+  bool Admits(const Filter& filter, RowId row) const {
+    return !IsOutdated(row) && filter.Passes(row);
+  }
+  size_t rows_in_cells() const {
+    return outdated ? outdated->placed() : rows.size();
+  }
 
   const Instant& rows;
   KeyType key_type;

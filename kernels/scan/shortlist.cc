@@ -49,9 +49,8 @@ void SortByScore(std::vector<Scored>& list, const Better& better) {
 
 void Shortlist::SetBacklog(size_t backlog) {
   backlog_ = std::max(backlog, LeastBacklog(ranking_.k));
-  const size_t room = std::min<size_t>(
-      backlog_ + simd::kMostTileRows,
-      ranking_.outdated ? ranking_.outdated->placed() : ranking_.rows.size());
+  const size_t room =
+      std::min(backlog_ + simd::kMostTileRows, ranking_.rows_in_cells());
   if (room <= rows_.size()) return;
   Buffer<RowId> rows(room);
   Buffer<float> bounds(room);
@@ -69,7 +68,7 @@ void Shortlist::Sift() {
   for (size_t i = sifted_; i < waiting_.count; ++i) {
     const RowId row = waiting_.rows[kept] = waiting_.rows[i];
     waiting_.bounds[kept] = waiting_.bounds[i];
-    kept += !ranking_.IsOutdated(row) && query_.filter->Passes(row);
+    kept += ranking_.Admits(*query_.filter, row);
   }
   sifted_ = waiting_.count = kept;
 }

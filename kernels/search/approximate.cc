@@ -101,23 +101,19 @@ bool FollowsCells(const Ranking& ranking, const Cells& cells,
   // How many pass of the rows that share a cell with one that does.
   constexpr size_t kSamples = 16, kMates = 32, kMostTries = 1 << 14;
   const Instant::Reader reader(ranking.rows);
-  const auto passes = [&](RowId row) {
-    return !ranking.IsOutdated(row) && filter.Passes(row);
-  };
-  const size_t placed =
-      ranking.outdated ? ranking.outdated->placed() : ranking.rows.size();
+  const size_t rows =
+      std::min<size_t>(ranking.rows_in_cells(), ranking.rows.size());
   Random random(0);
   double mates = 0, passed = 0;
   for (size_t i = 0, samples = 0; i < kMostTries && samples < kSamples; ++i) {
-    const RowId row =
-        random.Bits() % std::min<size_t>(placed, ranking.rows.size());
-    if (!passes(row)) continue;
+    const RowId row = random.Bits() % rows;
+    if (!ranking.Admits(filter, row)) continue;
     ++samples;
     simd::Tile tile;
     cells.CutTile(cells.CellOf(row), 0, kMates, tile);
     for (size_t mate = 0; mate < tile.rows; ++mate) {
       mates += tile.id(mate) != row;
-      passed += tile.id(mate) != row && passes(tile.id(mate));
+      passed += tile.id(mate) != row && ranking.Admits(filter, tile.id(mate));
     }
   }
   const double share = filter.share();

@@ -91,7 +91,7 @@ bool Outlook::IsSkewed(const Filter& filter, const Cell& nearest) const {
   const Instant::Reader reader(ranking_.rows);
   double passed = 0;
   for (size_t i = 0; i < tile.rows; ++i)
-    passed += !ranking_.IsOutdated(tile.id(i)) && filter.Passes(tile.id(i));
+    passed += ranking_.Admits(filter, tile.id(i));
   const double expected = filter.share() * tile.rows;
   return passed <= expected / 2 || passed > 2 * expected + 2;
 }
