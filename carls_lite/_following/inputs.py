@@ -17,17 +17,16 @@ def read(given: Any, specs: dict[str, Spec], reserve: Callable[[int], None]) -> 
     """Returns each input by its value's name in the plan."""
     if not isinstance(given, dict):
         raise _checks.wrong_type("inputs", given, f"an object with the fields {list(specs)}")
-    if given.keys() - specs.keys() or not all(
-        specs[own]["optional"] for own in specs - given.keys()
-    ):
+    needed = {name for name, spec in specs.items() if not spec["optional"]}
+    if not needed <= given.keys() <= specs.keys():
         names = [name[:80] for name in given][:50]
         raise ValueError(f"inputs has the fields {names}, but the model takes {list(specs)}.")
     values = {}
-    for name in (names := [own for own in specs if own in given]):
+    for name in (present := [own for own in specs if own in given]):
         label, spec, batch = f"inputs.{name}", specs[name], given[name]
         if not (isinstance(batch, list) and batch):
             raise _checks.wrong_type(label, batch, "a list with an entry for each example")
-        if len(batch) != len(given[first := names[0]]):
+        if len(batch) != len(given[first := present[0]]):
             raise ValueError(
                 f"{label} has {len(batch)} examples, but inputs.{first} has {len(given[first])}."
             )
@@ -91,10 +90,13 @@ def _text(label: str, value: Any) -> bytes:
 
 def _integer(label: str, value: Any) -> int:
     """An unsigned id keeps its bits, as a table's key does."""
-    if isinstance(value, str) and _DECIMAL.fullmatch(value):
-        value = int(value)
-    number = _checks.integer(f"One of {label}", value, _checks.INT64_MIN, 2**64 - 1)
+    number = _checks.integer(f"One of {label}", unquoted(value), _checks.INT64_MIN, 2**64 - 1)
     return number - 2**64 if number > _checks.INT64_MAX else number
+
+
+def unquoted(value: Any) -> Any:
+    """Returns an integer that was sent as a string as its number, and all else as it is."""
+    return int(value) if isinstance(value, str) and _DECIMAL.fullmatch(value) else value
 
 
 def count(name: str, value: Any) -> int:

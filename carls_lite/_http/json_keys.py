@@ -1,13 +1,12 @@
 """Keys in JSON, whose readers may hold every number as a double."""
 
-import re
 from typing import Any
 
 from carls_lite import _filters
+from carls_lite._following.inputs import unquoted
 from carls_lite._table import Table
 
 _FIELDS = ("keys", *_filters.OF_KEYS)
-_DECIMAL = re.compile(r"-?[0-9]{1,20}")
 # JavaScript's Number.MAX_SAFE_INTEGER.
 _LARGEST_SAFE = 2**53 - 1
 # NumPy's most axes. What lies deeper is no list of keys, and is left for the table to refuse.
@@ -23,7 +22,7 @@ def read(fields: dict[str, Any], table: Table) -> dict[str, Any]:
 def _integers(keys: Any, depth: int) -> Any:
     if isinstance(keys, list) and depth < _DEEPEST and set(map(type, keys)) != {int}:
         return [_integers(key, depth + 1) for key in keys]
-    return int(keys) if isinstance(keys, str) and _DECIMAL.fullmatch(keys) else keys
+    return unquoted(keys)
 
 
 def written(keys: Any) -> Any:
