@@ -124,7 +124,7 @@ class TableSummary(keras.callbacks.Callback):
     def _write(self) -> None:
         while self._watched:
             table = self._watched.pop()
-            report = table._backend.take_report(False)._asdict()
+            report = table._backend.take_report(False)
             stats = table.stats()
             step = stats.pop("step")
             stats = {name: own for name, own in stats.items() if isinstance(own, int | float)}

@@ -1,6 +1,7 @@
 """What `Table` asks of its rows, once it has checked and converted its arguments."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -10,7 +11,8 @@ from carls_lite._archive.shards import Chain, Piece, Shard
 from carls_ops._arguments import bagging
 from carls_ops._arguments.bagging import Bags, Flat
 from carls_ops._arguments.conversions import Arguments, Count, KeyLists, Scalar, Similarity
-from carls_ops._backends.resource import LocalResource, RemoteResource
+from carls_ops._backends.resource import Handle, LocalResource
+from carls_ops._base import strategies
 from carls_ops._base.native import ops
 from carls_ops._base.results import SampledLogits, SampledNegatives, SampleResult, TopKResult
 
@@ -211,30 +213,35 @@ class Stats(NamedTuple):
     shard_rows: tf.Tensor | None = None
 
 
-class StepReport(NamedTuple):
-    """A selection of rows before a step, and of its gradients and updates."""
-
-    values: tf.Tensor
-    gradients: tf.Tensor
-    updates: tf.Tensor
-
-
 class Backend:
-    """Each method runs one op on a table in one piece. Shards and exports override what differs.
+    """Runs the ops of a table in one piece. Shards and exports override what differs.
 
-    Where a method has no docstring, `Table`'s of that name describes it.
+    `Table` passes an op that needs no method here to `on_each` or `by_key`. Where a method has no
+    docstring, `Table`'s of that name describes it.
     """
 
     # Whether a gradient or a write can reach the rows.
     is_live = True
-    _resources: Sequence[LocalResource | RemoteResource]
+    # What a shard may send in one tensor, or -1 for any size.
+    _most_bytes = -1
 
-    def __init__(self, arguments: Arguments) -> None:
+    def __init__(
+        self,
+        arguments: Arguments,
+        resources: Sequence[Handle] = (),
+        workers: tf.distribute.Strategy | None = None,
+    ) -> None:
         self._dim, self._key_dtype = arguments.dim, arguments.key_dtype
         self._padding = arguments.padding_key
+        self._resources, self._workers = resources, workers
 
     @property
-    def resources(self) -> Sequence[LocalResource | RemoteResource]:
+    def is_whole(self) -> bool:
+        """Whether one op can reach all rows, in this process or on a server."""
+        return type(self) is Backend
+
+    @property
+    def resources(self) -> Sequence[Handle]:
         """That of each shard, or of the whole."""
         return self._resources
 
@@ -246,14 +253,23 @@ class Backend:
     def _table_id(self) -> str:
         return self.resources[0].id
 
-    def _each(self, op: Callable[..., T], *inputs: Any, **attributes: Any) -> list[T]:
-        """Runs an op on every shard. In a graph, nothing makes one wait for another."""
-        return [op(handle, *inputs, **attributes) for handle in self.handles]
-
     def _run(self, op: Callable[..., T], *inputs: Any, **attributes: Any) -> T:
         """Runs an op that needs the whole table."""
-        (handle,) = self.handles
-        return op(handle, *inputs, **attributes)
+        (resource,) = self.resources
+        strategies.meet()
+        if op in (ops.carls_apply_gradients, ops.carls_gradient_norm):  # They need the whole step.
+            strategies.share_gradients(resource.resource_handle, self._workers)
+        result = op(resource.resource_handle, *inputs, **attributes)
+        strategies.meet()
+        return result
+
+    def on_each(self, op: Callable[..., T], *inputs: Any, **attributes: Any) -> list[T]:
+        """Runs an op on the whole, or on every shard. In a graph, none waits for another."""
+        return [self._run(op, *inputs, **attributes)]
+
+    def by_key(self, op: Callable[..., T], keys: tf.Tensor, **attributes: Any) -> T:
+        """Runs an op that answers for each key, and with zeros for padding, where its row is."""
+        return self._run(op, keys, **attributes)
 
     def stats(self) -> Stats:
         return Stats(*self._run(ops.carls_stats_v2))
@@ -262,7 +278,7 @@ class Backend:
         return self.stats().rows
 
     def contains(self, keys: tf.Tensor) -> tf.Tensor:
-        return self.counts(keys)[1]
+        return self.by_key(ops.carls_counts, keys)[1]
 
     def lookup(self, keys: tf.Tensor, reading: Reading) -> tf.Tensor:
         attributes = {"dim": self._dim, "table_id": self._table_id}
@@ -275,7 +291,7 @@ class Backend:
             return Flat(*ops.carls_feature_keys(padding_key, **bagging.op_arguments([bags], [0])))
 
     def pool(self, bags: Bags, reading: Reading) -> tf.Tensor:
-        """Returns a row for each bag. Whole tables have the quicker `single.pool_together`."""
+        """Returns a row for each bag. Whole tables have the quicker `pool_together`."""
         if bags.combiner is None:
             keys = bags.columns[0].keys
             if bags.makes_keys:
@@ -292,16 +308,10 @@ class Backend:
         rows = self.lookup(flat.keys, reading) * weights[:, None]
         return tf.math.unsorted_segment_sum(rows, owners, tf.size(flat.splits) - 1)
 
-    def counts(self, keys: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """Returns each key's count, and whether it has a row."""
-        return self._run(ops.carls_counts, keys)
-
-    def slots(self, keys: tf.Tensor) -> tf.Tensor:
-        """Returns all of each key's optimizer state."""
-        return self._run(ops.carls_slots, keys)
-
     def to_tensors(self) -> tuple[tf.Tensor, tf.Tensor]:
-        return self._run(ops.carls_to_tensors, key_type=self._key_dtype, dim=self._dim)
+        attributes = {"key_type": self._key_dtype, "dim": self._dim, "most_bytes": self._most_bytes}
+        keys, values = zip(*self.on_each(ops.carls_to_tensors, **attributes), strict=True)
+        return tf.concat(keys, 0), tf.concat(values, 0)
 
     def contents(self, most: int = 0, with_tags: bool = False) -> Contents:
         """Returns all rows as `to_tensors` orders them, or the `most` counted. It is eager."""
@@ -311,7 +321,7 @@ class Backend:
 
     def stored_rows(self, keys: tf.Tensor) -> tf.Tensor:
         """Returns each key's row, or NaNs if it has none. Padding reads as zeros."""
-        return self._run(ops.carls_stored_rows, keys, dim=self._dim)
+        return self.by_key(ops.carls_stored_rows, keys, dim=self._dim)
 
     def add(self, keys: tf.Tensor) -> None:
         self._run(ops.carls_add, keys)
@@ -324,16 +334,6 @@ class Backend:
 
     def last_seen(self, keys: tf.Tensor) -> tf.Tensor:
         return self._run(ops.carls_last_seen, keys)
-
-    def set_clock(self, value: Count) -> None:
-        self._each(ops.carls_set_clock, value)
-
-    def prune(self, before: Count, min_count: Count) -> tf.Tensor:
-        """Removes the rows that fall short of either. Returns how many."""
-        return self._run(ops.carls_prune, before, min_count)
-
-    def scale_counts(self, factor: tf.Tensor) -> None:
-        self._each(ops.carls_scale_counts, factor)
 
     def sampled_loss(
         self, examples: Examples, draw: Draw, objective: Objective, training: Training
@@ -406,45 +406,34 @@ class Backend:
         return SampleResult(drawn.keys, drawn.log_probs)
 
     def score(self, inputs: tf.Tensor, keys: KeyLists, similarity: str) -> tf.Tensor:
-        return self._run(ops.carls_score, inputs, *keys, similarity=similarity)
+        """A shard that lacks a key gives it -inf."""
+        found = self.on_each(ops.carls_score, inputs, *keys, similarity=similarity)
+        return functools.reduce(lambda a, b: tf.where(a == -math.inf, b, a), found)
 
     def most_common(self, n: Count) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns `n` keys and counts, which end in padding and -1 if the table has fewer."""
         return self._run(ops.carls_most_common, n, key_type=self._key_dtype)
 
     def build_index(self, similarity: str) -> None:
-        self._each(ops.carls_build_index, similarity=similarity)
-
-    def tag(self, keys: tf.Tensor, tags: KeyLists) -> tf.Tensor:
-        return self._run(ops.carls_change_tags, keys, *tags, change="add", reports=1)[0]
-
-    def untag(self, keys: tf.Tensor, tags: KeyLists, change: str) -> None:
-        """`change` is "remove" or "clear"."""
-        self._each(ops.carls_change_tags, keys, *tags, change=change)
+        self.on_each(ops.carls_build_index, similarity=similarity)
 
     def tags(self, keys: tf.Tensor) -> tf.RaggedTensor:
         """Returns a list for each of the flattened keys."""
-        return tf.RaggedTensor.from_row_splits(*self._run(ops.carls_tags, keys), validate=False)
+        found = self.on_each(ops.carls_tags, keys)
+        lists = [tf.RaggedTensor.from_row_splits(*own, validate=False) for own in found]
+        return tf.concat(lists, 1)
 
     def flush(self) -> None:
-        self._each(ops.carls_flush)
-
-    def apply_gradients(self, scale: tf.Tensor) -> None:
-        self._each(ops.carls_apply_gradients, scale)
+        self.on_each(ops.carls_flush)
 
     def gradient_norm(self) -> tf.Tensor:
         return self._run(ops.carls_gradient_norm)
 
-    def rate_factor(self) -> tf.Tensor:
-        """Returns the share of its rate at which a model's optimizer last stepped it."""
-        return self._run(ops.carls_rate_factor)
-
-    def set_learning_rate(self, rate: tf.Tensor) -> None:
-        self._each(ops.carls_set_learning_rate, rate)
-
-    def take_report(self, want_next: bool) -> StepReport:
-        """Returns the report that the last call asked for, or an empty one."""
-        return StepReport(*self._run(ops.carls_exchange_report, want_next))
+    def take_report(self, want_next: bool) -> dict[str, tf.Tensor]:
+        """Returns the selection from a step that the last call asked for, or an empty one."""
+        reports = self.on_each(ops.carls_exchange_report, want_next)
+        joined = (tf.concat(parts, 0) for parts in zip(*reports, strict=True))
+        return dict(zip(("values", "gradients", "updates"), joined, strict=True))
 
     def save(self, path: tf.Tensor) -> None:
         self._run(ops.carls_save, path)
@@ -461,8 +450,8 @@ class Backend:
 
     def server_id(self) -> int:
         """Returns what names the table on its server, or 0 if it is on none."""
-        is_remote = isinstance(self.resources[0], RemoteResource)
-        return int(ops.carls_server_table_id(self.handles[0])) if is_remote else 0
+        is_local = isinstance(self.resources[0], LocalResource)
+        return 0 if is_local else int(ops.carls_server_table_id(self.handles[0]))
 
     def save_jointly(self, places: list[list[Piece]]) -> None:
         """Writes the pieces of each place at one instant. They may be of any tables."""
@@ -479,6 +468,22 @@ class Backend:
         handles, paths, states = map(list, zip(*chains, strict=True))
         ops.carls_restore_jointly(handles, states, list(map(tf.constant, paths)))
 
-    def set_timeout(self, timeout_ms: int) -> None:
-        """Sets the deadline of the calls to a server."""
-        ops.carls_set_timeout(self.handles[0], timeout_ms)
+
+def pool_together(
+    resources: Sequence[Handle],
+    trained: Sequence[bool],
+    features: Sequence[Bags],
+    tables: Sequence[int],
+    reading: Reading,
+    concatenate: bool = False,
+) -> list[tf.Tensor]:
+    """Reads features in one op. `tables` has each feature's place in `resources`."""
+    return ops.carls_lookup_features(
+        [resource.resource_handle for resource in resources],
+        value_count=1 if concatenate else len(features),
+        table_ids=[resource.id for resource in resources],
+        concatenate=concatenate,
+        train=trained,
+        **bagging.op_arguments(features, tables),
+        **reading.op_arguments,
+    ).values

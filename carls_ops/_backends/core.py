@@ -17,7 +17,6 @@ from carls_ops._backends.backend import Backend
 from carls_ops._backends.freezing import Freezing
 from carls_ops._backends.resource import Handle, LocalResource, RemoteResource
 from carls_ops._backends.sharded.resource import ShardedBackend, ShardedResource
-from carls_ops._backends.single import SingleBackend
 from carls_ops._base import strategies
 from carls_ops._base.eager import outside_traces
 from carls_ops._base.internals import Saveable
@@ -65,11 +64,10 @@ class Core(tf.Module, Saveable):
         workers: tf.distribute.Strategy | None,
     ) -> None:
         self._resource: LocalResource | RemoteResource | ShardedResource
-        self._own_backend: Backend
         arguments = self._config, self.name, place, self._auto_apply
         if place.address:
             self._resource = RemoteResource(Handle(*arguments))
-            self._own_backend = SingleBackend(self._args, self._resource, workers)
+            self._own_backend = Backend(self._args, [self._resource.handle], workers)
             self._open(self._resource, given, place)
         elif count := len(shard_devices):
             if given.HasField("max_size") and given.max_size < count:
@@ -84,7 +82,7 @@ class Core(tf.Module, Saveable):
             self._resource = ShardedResource(self._own_backend)
         else:
             self._resource = LocalResource(*arguments)
-            self._own_backend = SingleBackend(self._args, self._resource, workers)
+            self._own_backend = Backend(self._args, [self._resource])
         # A tape records only what depends on a variable. This one stays zero.
         with tf.device("/CPU:0"):  # Where the table's ops are.
             if keras.backend.backend() == "tensorflow":

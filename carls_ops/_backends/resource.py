@@ -98,10 +98,6 @@ class RemoteResource(_Checkpointed, tf.__internal__.tracking.AutoTrackable):
         self.handle = handle
 
     @property
-    def id(self) -> str:
-        return self.handle.id
-
-    @property
     def resource_handle(self) -> tf.Tensor:
         return self.handle.resource_handle
 

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from carls_ops._arguments import configs
 from carls_ops._arguments.bagging import Bags, Flat
-from carls_ops._arguments.conversions import Arguments, Count, KeyLists
+from carls_ops._arguments.conversions import Arguments, Count, KeyLists, checked_count
 from carls_ops._backends import stock_filters, stock_keys
 from carls_ops._backends.backend import Backend, Contents, Reading, Search
 from carls_ops._base.eager import outside_traces
@@ -112,9 +112,6 @@ class StockBackend(Backend, tf.Module):
     def build_index(self, similarity: str) -> None:
         """An export's searches are exact."""
 
-    def set_timeout(self, timeout_ms: int) -> None:
-        """An export calls no server."""
-
     def feature_keys(self, bags: Bags) -> Flat:
         return stock_keys.flatten(bags, self._args)
 
@@ -144,7 +141,7 @@ class StockBackend(Backend, tf.Module):
 
     @_on_copy
     def most_common(self, n: Count) -> tuple[tf.Tensor, tf.Tensor]:
-        places = self._popular[: _checked("n", n)]
+        places = self._popular[: checked_count("n", n)]
         return tf.gather(self._keys, places), tf.gather(self._counts, places)
 
     @_on_copy
@@ -180,7 +177,7 @@ class StockBackend(Backend, tf.Module):
         if own is not None and not search.popular:
             scores = tf.where(self.contains(tf.reshape(own.keys, [-1, 1])), scores, -math.inf)
 
-        k = _checked("k", search.k)
+        k = tf.cast(checked_count("k", search.k), tf.int32)
         best, places = tf.math.top_k(scores, tf.minimum(k, self._size))
         if self._size > 0 and (search.popular or own is not None):
             places = self._popular_for_zeros(queries, scores, places)
@@ -261,12 +258,6 @@ class StockBackend(Backend, tf.Module):
             pairs = normal.mean + radius * tf.concat([tf.cos(angle), tf.sin(angle)], -1)
         rows = tf.reshape(pairs, [-1, dim + dim % 2])[:, :dim]
         return tf.reshape(rows, tf.concat([tf.shape(keys), [dim]], 0))
-
-
-def _checked(name: str, count: Count) -> tf.Tensor:
-    count = tf.cast(count, tf.int32)
-    tf.debugging.assert_positive(count, message=f"{name} must be at least 1")
-    return count
 
 
 def _cosines(products: tf.Tensor, norms: tf.Tensor) -> tf.Tensor:

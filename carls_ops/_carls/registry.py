@@ -5,6 +5,7 @@ import threading
 
 from carls_lite import _checks
 from carls_ops._arguments import configs
+from carls_ops._base.native import ops
 from carls_ops._base.remote import Credentials, Place
 from carls_ops._table.table import Table
 from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
@@ -41,8 +42,8 @@ def get_table(
     """
     address = Place(service_address, timeout_ms).address
     table = _find(var_name, de_config, address, timeout_ms)
-    if address:
-        table._backend.set_timeout(timeout_ms)
+    if address and table._backend.is_live:  # An export calls no server.
+        ops.carls_set_timeout(table._backend.handles[0], timeout_ms)
     return table
 
 

@@ -9,9 +9,8 @@ from carls_lite import _checks
 from carls_ops._arguments import bagging
 from carls_ops._arguments.bagging import Bags, Column
 from carls_ops._arguments.conversions import Keys, KeysLike
-from carls_ops._backends.backend import Reading
+from carls_ops._backends.backend import Reading, pool_together
 from carls_ops._backends.core import Core
-from carls_ops._backends.single import SingleBackend, pool_together
 from carls_ops._base import strategies
 
 
@@ -31,7 +30,7 @@ def read(table: Core, keys: Keys, reading: Reading) -> Keys:
 def look_up(requests: Sequence[Request], reading: Reading, concatenate: bool = False) -> Any:
     """Returns each request's rows, or one matrix of all."""
     requests = [_with_combinations(request, concatenate) for request in requests]
-    fused = [n for n, own in enumerate(requests) if isinstance(own.table._backend, SingleBackend)]
+    fused = [n for n, own in enumerate(requests) if own.table._backend.is_whole]
     if concatenate and len(fused) == len(requests):
         (joined,) = _in_one_op(requests, reading, True)
         batch = requests[0].bags.static_shape[:1].with_rank(1)

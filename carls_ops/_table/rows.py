@@ -10,7 +10,7 @@ from carls_ops._arguments import conversions, filtering, row_state
 from carls_ops._arguments.conversions import Count, KeysLike, NumbersLike, Scalar
 from carls_ops._backends.backend import UNTRAINED, Assignment, Reading
 from carls_ops._backends.core import Core
-from carls_ops._base.native import kernels
+from carls_ops._base.native import kernels, ops
 from carls_ops._base.results import MostCommon
 from carls_ops._table import pooling
 from carls_ops._training import forward, tickets
@@ -127,7 +127,7 @@ class Rows(Core):
 
     def counts(self, keys: KeysLike) -> tf.Tensor | tf.RaggedTensor:
         """Returns how often each key was trained as a lookup or a positive; 0 without a row."""
-        return self._map_keys(lambda flat: self._backend.counts(flat)[0], keys)
+        return self._map_keys(lambda flat: self._backend.by_key(ops.carls_counts, flat)[0], keys)
 
     def most_common(self, n: Count) -> MostCommon:
         """Returns the `n` most counted keys and their counts, or all if the table has fewer.
@@ -158,7 +158,8 @@ class Rows(Core):
         >>> int(table.expire(before=1))
         1
         """
-        self._backend.set_clock(conversions.integer("value", value, 0, kernels.MAX_CLOCK))
+        value = conversions.integer("value", value, 0, kernels.MAX_CLOCK)
+        self._backend.on_each(ops.carls_set_clock, value)
 
     def last_seen(self, keys: KeysLike) -> tf.Tensor | tf.RaggedTensor:
         """Returns the clock when each key was last counted, added or assigned; -1 without a row."""
@@ -169,18 +170,20 @@ class Rows(Core):
 
         A time beyond `clock + 1` is refused, since it is most likely in other units.
         """
-        return self._backend.prune(conversions.integer("before", before), 0)
+        before = conversions.integer("before", before)
+        return tf.add_n(self._backend.on_each(ops.carls_prune, before, 0))
 
     def prune(self, min_count: Count) -> tf.Tensor:
         """Removes the rows that were counted less often than this. Returns how many."""
-        return self._backend.prune(0, conversions.integer("min_count", min_count, 0))
+        min_count = conversions.integer("min_count", min_count, 0)
+        return tf.add_n(self._backend.on_each(ops.carls_prune, 0, min_count))
 
     def scale_counts(self, factor: Scalar) -> None:
         """Multiplies all counts and rounds them down, so that recent ones weigh more.
 
         That includes the counts of keys that have yet to reach `min_count`.
         """
-        self._backend.scale_counts(conversions.factor("factor", factor))
+        self._backend.on_each(ops.carls_scale_counts, conversions.factor("factor", factor))
 
     def tag(self, keys: KeysLike, tags: KeysLike) -> tf.Tensor:
         """Adds tags to rows, for `top_k` to filter by. Returns how many keys it skipped.
@@ -200,12 +203,16 @@ class Rows(Core):
             tags: Strings of up to 64 KiB: one for all keys, one for each key, or a padded or ragged
                 list for each. Shape `[1, n]` is one list for all. `""` is padding.
         """
-        return self._backend.tag(*filtering.tagged(self._args, keys, tags))
+        keys, lists = filtering.tagged(self._args, keys, tags)
+        # Every shard gets all keys, so that bad input changes none of them.
+        found = self._backend.on_each(ops.carls_change_tags, keys, *lists, change="add", reports=1)
+        return tf.add_n([skipped for (skipped,) in found])
 
     def untag(self, keys: KeysLike, tags: KeysLike | None = None) -> None:
         """Takes these tags off the keys' rows, or all of their tags. See `tag`."""
-        given = filtering.tagged(self._args, keys, "" if tags is None else tags)
-        self._backend.untag(*given, "clear" if tags is None else "remove")
+        keys, lists = filtering.tagged(self._args, keys, "" if tags is None else tags)
+        change = "clear" if tags is None else "remove"
+        self._backend.on_each(ops.carls_change_tags, keys, *lists, change=change)
 
     def tags(self, keys: KeysLike) -> tf.Tensor | tf.RaggedTensor:
         """Returns each key's tags, ragged and sorted. A single key gets a plain list."""
@@ -219,8 +226,7 @@ class Rows(Core):
         Keys are int64, so unsigned ids from 2**63 on are negative. `tf.bitcast(keys, tf.uint64)`
         turns them back, here and in every other result.
         """
-        keys, values = self._backend.to_tensors()
-        return keys, values
+        return self._backend.to_tensors()
 
 
 def _require_eager(what: str, instead: str) -> None:

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import tensorflow as tf
 
-from carls_ops._backends.single import SingleBackend
 from carls_ops._table.files import Files
 
 PART_BYTES = 32 << 20
@@ -18,7 +17,7 @@ _LARGE_BYTES = 128 << 20
 
 def _takes_a_file(table: Files, size: int) -> bool:
     # Shards may be on machines that cannot see it.
-    is_wanted = size > _LARGE_BYTES and isinstance(table._backend, SingleBackend)
+    is_wanted = size > _LARGE_BYTES and table._backend.is_whole
     return is_wanted and shutil.disk_usage(tempfile.gettempdir()).free > 3 * size
 
 

@@ -10,7 +10,7 @@ from carls_lite import _checks
 from carls_ops._arguments import configs, conversions
 from carls_ops._arguments.conversions import KeysLike, Scalar
 from carls_ops._backends.core import Core
-from carls_ops._base.native import kernels
+from carls_ops._base.native import kernels, ops
 from carls_ops._table import keras_saving
 
 _STATS = (
@@ -56,7 +56,8 @@ class Steps(Core):
         [-2.0]
         """
         self._require_manual("apply_gradients")
-        self._backend.apply_gradients(conversions.number("scale", scale, kernels.check_finite))
+        scale = conversions.number("scale", scale, kernels.check_finite)
+        self._backend.on_each(ops.carls_apply_gradients, scale)
 
     def gradient_norm(self) -> tf.Tensor:
         """Returns the Euclidean norm of the waiting gradients, summed by key."""
@@ -66,12 +67,12 @@ class Steps(Core):
     @property
     def learning_rate(self) -> tf.Tensor:
         """Its own rate, less what the Keras optimizer that last stepped it has taken off."""
-        return self._backend.stats().learning_rate * self._backend.rate_factor()
+        return self._backend.stats().learning_rate * self._backend.on_each(ops.carls_rate_factor)[0]
 
     def set_learning_rate(self, value: Scalar) -> None:
         """Sets the rate of the steps to come, for all the table's clients. `config` stays."""
         rate = conversions.number("learning_rate", value, kernels.check_positive)
-        self._backend.set_learning_rate(rate)
+        self._backend.on_each(ops.carls_set_learning_rate, rate)
 
     @property
     def slot_names(self) -> list[str]:
@@ -89,7 +90,7 @@ class Steps(Core):
         columns = slots[_checks.choice("name", name, slots)]
 
         def read(flat: tf.Tensor) -> tf.Tensor:
-            found = self._backend.slots(flat)[..., columns.start : columns.stop]
+            found = self._backend.by_key(ops.carls_slots, flat)[..., columns.start : columns.stop]
             return tf.ensure_shape(found, flat.shape.concatenate([len(columns)]))
 
         return self._map_keys(read, keys)
@@ -143,4 +144,4 @@ class Steps(Core):
             yield
         finally:
             keras_saving.keeping_rate.remove(self)
-            self._backend.set_learning_rate(rate)
+            self._backend.on_each(ops.carls_set_learning_rate, rate)

@@ -80,7 +80,7 @@ class Losses(Shards):
         batch = self._batch(examples, None)
         listed, (similarity, temperature) = batch.listed, batch.similarity
         inputs = listed.keys, listed.starts, batch.inputs, temperature
-        others = self._each(ops.carls_log_sums, *inputs, similarity=similarity)
+        others = self.on_each(ops.carls_log_sums, *inputs, similarity=similarity)
         own_rows = self._rows(batch, listed.keys)
         scores = self._scores(batch, own_rows, listed.examples, listed.sources)
         result = self._loss_of_sums(batch, tf.stop_gradient(scores), tf.stack(others), reduction)
@@ -105,11 +105,9 @@ class Losses(Shards):
             with tf.device(device):
                 rows = batch.training.of_rows(lookup)
                 inputs = batch.inputs, rows, temperature, keys, listed.keys, listed.starts, handle
-                found = ops.carls_row_log_sums(*inputs, similarity=similarity, **self._options)
-            sums.append(found[:, None])
-        others = self._stack(sums, tf.size(listed.counts), 1)
+                sums += [ops.carls_row_log_sums(*inputs, similarity=similarity, **self._options)]
         scores = self._scores(batch, own_rows, listed.examples, listed.sources)
-        result = self._loss_of_sums(batch, scores, others[..., 0], reduction)
+        result = self._loss_of_sums(batch, scores, tf.stack(sums), reduction)
         return _shaped_loss(result, examples.inputs, reduction)
 
     def _all_keys(self, handle: tf.Tensor) -> tf.Tensor:
@@ -198,7 +196,7 @@ class Losses(Shards):
         """Returns each shard's own draw, and the result of CarlsChoose."""
         inputs = keys, starts, draw.num_samples
         attributes = {"sampler": draw.sampler, "fill_masked": lay_out, "inference": draw.inference}
-        offers = self._each(ops.carls_offer, *inputs, **attributes)
+        offers = self.on_each(ops.carls_offer, *inputs, **attributes)
         return offers, self._here(ops.carls_choose, *inputs, offers, lay_out=lay_out, **attributes)
 
     def _rows(self, batch: _Batch, keys: tf.Tensor, count: bool = False) -> tf.Tensor:

@@ -26,7 +26,7 @@ class ShardedBackend(Losses, Searches):
             self.flush()  # A later restore waits for these.
 
     def snapshot(self) -> tf.Tensor:
-        return _joined(self._each(ops.carls_snapshot, most_bytes=self._most_bytes))
+        return _joined(self.on_each(ops.carls_snapshot, most_bytes=self._most_bytes))
 
     def restore(self, source: tf.Tensor, optimizer_state: bool) -> None:
         size = tf.reduce_sum(tf.cast(tf.strings.length(source), tf.int64))

@@ -1,6 +1,5 @@
 """Searches all shards, and merges their answers."""
 
-import functools
 import math
 from collections.abc import Sequence
 
@@ -26,13 +25,13 @@ class Searches(Shards):
                     "own": KeyLists.padded(tf.where(known, own.keys, self._padding)),
                 },
             )
-        found = self._each(ops.carls_search, sharded=1, **search.top_k_arguments(self._key_dtype))
+        found = self.on_each(ops.carls_search, sharded=1, **search.top_k_arguments(self._key_dtype))
         keys, scores, ranks = _stacked([(keys, scores, ranks) for keys, scores, (ranks,) in found])
         return TopKResult(*self._best(keys, ranks, scores))
 
     def contents(self, most: int = 0, with_tags: bool = False) -> Contents:
         attributes = {"key_type": self._key_dtype, "dim": self._dim, "most_bytes": self._most_bytes}
-        found = self._each(ops.carls_contents, most, with_tags=with_tags, **attributes)
+        found = self.on_each(ops.carls_contents, most, with_tags=with_tags, **attributes)
         keys, values, counts, tags, cosines = zip(*map(Contents.of, found), strict=True)
         joined = [tf.concat(parts, 0) for parts in (keys, values, counts, tags)[: 3 + with_tags]]
         if most:
@@ -41,32 +40,16 @@ class Searches(Shards):
             joined = [tf.gather(column, order) for column in joined]
         return Contents._make([*joined[:3], joined[3] if with_tags else None, cosines[0]])
 
-    def score(self, inputs: tf.Tensor, keys: KeyLists, similarity: str) -> tf.Tensor:
-        """The shards that lack a key give it -inf."""
-        found = self._each(ops.carls_score, inputs, *keys, similarity=similarity)
-        return functools.reduce(lambda a, b: tf.where(a == -math.inf, b, a), found)
-
     def most_common(self, n: Count) -> tuple[tf.Tensor, tf.Tensor]:
-        keys, counts = _stacked(self._each(ops.carls_most_common, n, key_type=self._key_dtype))
+        keys, counts = _stacked(self.on_each(ops.carls_most_common, n, key_type=self._key_dtype))
         keys, counts = self._best(keys, tf.cast(counts, tf.float64), counts)
         return keys, counts
 
     build_index = in_parallel(Shards.build_index)
 
-    def tag(self, keys: tf.Tensor, tags: KeyLists) -> tf.Tensor:
-        """Every shard gets all keys, so that bad input changes none of them."""
-        skipped = self._each(ops.carls_change_tags, keys, *tags, change="add", reports=1)
-        return tf.add_n([count for (count,) in skipped])
-
-    def tags(self, keys: tf.Tensor) -> tf.RaggedTensor:
-        found = self._each(ops.carls_tags, keys)
-        return tf.concat(
-            [tf.RaggedTensor.from_row_splits(*own, validate=False) for own in found], 1
-        )
-
     def sample(self, search: Search) -> SampleResult:
         """A draw is the best keys by logit plus Gumbel noise, so draws merge as searches do."""
-        found = self._each(
+        found = self.on_each(
             ops.carls_sample, sharded=True, **search.sample_arguments(self._key_dtype)
         )
         keys, log_probs, ranks, log_totals = _stacked(found)

@@ -8,10 +8,9 @@ from typing import Any, TypeVar
 import tensorflow as tf
 
 from carls_ops._arguments.bagging import Bags, Column, Flat
-from carls_ops._arguments.conversions import Arguments, Count
-from carls_ops._backends.backend import Assignment, Backend, Reading, Stats, StepReport
+from carls_ops._arguments.conversions import Arguments
+from carls_ops._backends.backend import Assignment, Backend, Reading, Stats, pool_together
 from carls_ops._backends.resource import LocalResource
-from carls_ops._backends.single import pool_together
 from carls_ops._base.native import ops
 from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
 
@@ -28,14 +27,16 @@ class Shards(Backend):
         shards: Sequence[LocalResource],
         devices: Sequence[str],
     ) -> None:
-        super().__init__(arguments)
-        self._resources = shards
+        super().__init__(arguments, shards)
         self.devices = devices
         self._options = {"config": config.SerializeToString(), "table_name": arguments.table_name}
         self._most_bytes = MOST_BYTES_SENT if "/job:" in devices[0] else -1
 
+    def on_each(self, op: Callable[..., T], *inputs: Any, **attributes: Any) -> list[T]:
+        return [op(handle, *inputs, **attributes) for handle in self.handles]
+
     def _map(self, op: Callable[..., T], *parts: Iterable[Any], **attributes: Any) -> list[T]:
-        """As `_each`, with inputs of each shard's own."""
+        """As `on_each`, with inputs of each shard's own."""
         return [op(*inputs, **attributes) for inputs in zip(self.handles, *parts, strict=True)]
 
     def _here(self, op: Callable[..., T], *inputs: Any, **attributes: Any) -> T:
@@ -59,15 +60,13 @@ class Shards(Backend):
         """Returns each shard's keys, and their places in the flattened `keys`."""
         return self._here(ops.carls_route, keys, shards=len(self.devices))
 
-    def _by_key(
-        self, op: Callable[..., tf.Tensor], keys: tf.Tensor, **attributes: Any
-    ) -> tf.Tensor:
-        """Returns each key's answer from its own shard."""
+    def by_key(self, op: Callable[..., T], keys: tf.Tensor, **attributes: Any) -> T:
         parts, places = self._route(keys)
-        return _unroute(keys, self._map(op, parts, **attributes), places)
+        found = self._map(op, parts, **attributes)
+        return tf.nest.map_structure(lambda *answers: _unroute(keys, answers, places), *found)
 
     def stats(self) -> Stats:
-        shards = Stats(*zip(*self._each(ops.carls_stats_v2), strict=True))
+        shards = Stats(*zip(*self.on_each(ops.carls_stats_v2), strict=True))
         summed = ("rows", "bytes", "admissions", "evictions", "index_bytes", "turned_away")
         return Stats(
             step=tf.reduce_max(tf.stack(shards.step)),
@@ -103,12 +102,7 @@ class Shards(Backend):
             bags = Bags("keys", [column], "sum", weights=tf.gather(weights, places))
             trains = reading.training.ticket is not None
             parts += pool_together([shard], [trains], [bags], [0], reading)
-        return tf.reduce_sum(self._stack(parts, tf.size(flat.splits) - 1, self._dim), 0)
-
-    def _stack(self, parts: list[tf.Tensor], rows: tf.Tensor, width: int) -> tf.Tensor:
-        """Stacks a matrix from each shard."""
-        places = tf.reshape(tf.range(len(parts) * rows), [len(parts), rows])
-        return self._stitch(places, parts, tf.unstack(places, len(parts)), width)
+        return tf.reduce_sum(tf.stack(parts), 0)
 
     def _stitch(
         self, keys: tf.Tensor, parts: list[tf.Tensor], places: list[tf.Tensor], width: int
@@ -118,27 +112,10 @@ class Shards(Backend):
         rows.set_shape([None, width])
         return shaped_as(rows, keys)
 
-    def counts(self, keys: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        parts, places = self._route(keys)
-        counts, stored = zip(*self._map(ops.carls_counts, parts), strict=True)
-        flags = [tf.cast(part, tf.int32) for part in stored]
-        return _unroute(keys, counts, places), _unroute(keys, flags, places) > 0
-
-    def slots(self, keys: tf.Tensor) -> tf.Tensor:
-        return self._by_key(ops.carls_slots, keys)
-
-    def stored_rows(self, keys: tf.Tensor) -> tf.Tensor:
-        return self._by_key(ops.carls_stored_rows, keys, dim=self._dim)
-
     def weigh(self, keys: tf.Tensor, sampler: bytes) -> tuple[tf.Tensor, tf.Tensor]:
         parts, places = self._route(keys)
         weights, totals = zip(*self._map(ops.carls_weigh, parts, sampler=sampler), strict=True)
         return _unroute(keys, weights, places), tf.add_n(totals)
-
-    def to_tensors(self) -> tuple[tf.Tensor, tf.Tensor]:
-        attributes = {"key_type": self._key_dtype, "dim": self._dim, "most_bytes": self._most_bytes}
-        keys, values = zip(*self._each(ops.carls_to_tensors, **attributes), strict=True)
-        return tf.concat(keys, 0), tf.concat(values, 0)
 
     def add(self, keys: tf.Tensor) -> None:
         self._map(ops.carls_add, self._route(keys)[0])
@@ -165,19 +142,9 @@ class Shards(Backend):
         times = self._map(ops.carls_last_seen, parts)
         return _unroute(keys, [own + 1 for own in times], places) - 1
 
-    def prune(self, before: Count, min_count: Count) -> tf.Tensor:
-        return tf.add_n(self._each(ops.carls_prune, before, min_count))
-
-    def rate_factor(self) -> tf.Tensor:
-        return ops.carls_rate_factor(self.handles[0])
-
     def gradient_norm(self) -> tf.Tensor:
-        norms = tf.stack(self._each(ops.carls_gradient_norm))
+        norms = tf.stack(self.on_each(ops.carls_gradient_norm))
         return tf.cast(tf.norm(tf.cast(norms, tf.float64)), tf.float32)
-
-    def take_report(self, want_next: bool) -> StepReport:
-        reports = self._each(ops.carls_exchange_report, want_next)
-        return StepReport._make(tf.concat(parts, 0) for parts in zip(*reports, strict=True))
 
 
 def _divide(
