@@ -111,7 +111,7 @@ class Server:
             views = mirror and list(mirror.views.values())
             self._server = own.server = kernels.Server(host, port, replicas=views, **options)
             if mirror:
-                _follow(mirror, self._server, every, polls)
+                _follow(mirror, own, every, polls)
         except BaseException:
             self._stop()
             raise
@@ -119,8 +119,6 @@ class Server:
     def _drain(self) -> None:
         """Says that it is stopping, and goes on answering until its clients have gone elsewhere."""
         start, self._host.is_stopping = time.monotonic(), True
-        if self._host.mirror:
-            self._host.mirror.is_stopping = True
         self._server.set_healthy(False)
         while self._http_url and (now := time.monotonic()) < start + _DRAIN_SECONDS:
             if now > max(self._host.busy_at, start) + _QUIET_SECONDS:
@@ -171,11 +169,11 @@ def _mirror_of(follow: _Path, at: int | str | None, tags: Mapping[str, _Path]) -
     return Mirror(_paths.checked("follow", follow), at, files)
 
 
-def _follow(mirror: Mirror, server: Any, every: float | None, polls: contextlib.ExitStack) -> None:
-    mirror.server = server
+def _follow(mirror: Mirror, host: Host, every: float | None, polls: contextlib.ExitStack) -> None:
+    mirror.host = host
     if not mirror.served.number:
         _log.warning("%s has no version to serve yet, so there is no table.", mirror.directory.path)
-        server.set_healthy(False)
+        host.server.set_healthy(False)
     is_far = mirror.directory.folder.is_spooled
     every = every or (_FOLLOW_BUCKET_EVERY_SECONDS if is_far else _FOLLOW_EVERY_SECONDS)
     polls.enter_context(polling(mirror.follower.catch_up, every))

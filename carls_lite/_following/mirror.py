@@ -65,12 +65,11 @@ class _Switches:
 
 
 class Mirror(Replicas):
-    """Once it has a `server`, that holds just its tables."""
+    """Once it has a `host`, the server of that holds just its tables."""
 
     def __init__(self, path: str, at: int | str | None, tags: Mapping[str, str]) -> None:
         super().__init__(Directory(path))
-        self.server: Any = None
-        self.is_stopping = False
+        self.host: Any = None
         self.follower = Follower(self, at)
         self.switches = _Switches()
         self.served = Served()
@@ -82,11 +81,9 @@ class Mirror(Replicas):
 
     def _read(self, version: Version) -> None:
         self._start = time.monotonic()
+        # Later versions are read on a thread of their own, beside the requests.
         kernels.spare_threads(bool(self.served.number))
-        try:
-            super()._read(version)
-        finally:
-            kernels.spare_threads(False)
+        super()._read(version)
 
     def _loads_anew(self, saved: Saved, missing: list[list[File]]) -> bool:
         changed, whole = (
@@ -118,9 +115,9 @@ class Mirror(Replicas):
                 self.tag_files[name].attach(view, old.get(name))
         self._held = {}
         with self.switches.switch():
-            if self.server:
-                self.server.mirror(list(views.values()), changes)
-                self.server.set_healthy(not self.is_stopping)
+            if self.host:
+                self.host.server.mirror(list(views.values()), changes)
+                self.host.server.set_healthy(not self.host.is_stopping)
             self.views, self.served, self._endpoints = views, served, loaded
         for name, view in old.items():
             if view is views.get(name):

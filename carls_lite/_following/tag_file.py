@@ -50,6 +50,7 @@ class TagFile:
 
     def look(self) -> None:
         """Takes the file if it is new. A bad one is counted once, and the last good one stays."""
+        kernels.spare_threads(True)  # It runs on a thread of its own, beside the requests.
         stamp = None
         try:
             paddings = list({view.padding_key for view in list(self._views)})
@@ -104,8 +105,4 @@ def _table_of(path: str, data: bytes, padding: bytes | int) -> Any:
             raise ValueError(f"{path} cannot be read: {cause}.")
         if result.returncode:
             raise Error(f"The reader of {path} ended with {result.returncode}. {cause}")
-        kernels.spare_threads(True)
-        try:
-            return kernels.View.of_save(os.fsencode(target))
-        finally:
-            kernels.spare_threads(False)
+        return kernels.View.of_save(os.fsencode(target))

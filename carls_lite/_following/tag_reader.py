@@ -3,7 +3,6 @@
 import ast
 import collections
 import csv
-import importlib
 import io
 import os
 import re
@@ -15,6 +14,7 @@ from typing import Any
 import numpy as np
 import webencodings
 
+from carls_lite import _frames
 from carls_lite._table import Table
 
 # A column with gaps comes out of pandas as floats. But 17.000 may mean thousands.
@@ -66,11 +66,7 @@ def _of_rows(rows: Any, header: list[str], places: tuple[int, int], skipped: int
 
 
 def _of_parquet(path: str) -> Pairs:
-    try:
-        parquet = importlib.import_module("pyarrow.parquet")
-    except ImportError:
-        raise ValueError("a Parquet file needs pyarrow. Run `pip install pyarrow`") from None
-    file = parquet.ParquetFile(path)
+    file = _frames.extra("pyarrow.parquet").ParquetFile(path)
     if not (places := _places_in(names := file.schema_arrow.names)):
         raise ValueError(f"its columns are {names}, but must include key and tag")
     columns = file.read([names[place] for place in places])
@@ -111,7 +107,7 @@ if __name__ == "__main__":
     source, target, padding_key = sys.argv[1:]
     try:
         tagged = read(source, ast.literal_eval(padding_key))
-    except (ValueError, TypeError, csv.Error) as error:
+    except (ValueError, TypeError, ImportError, csv.Error) as error:
         print(" ".join(str(error).split()).rstrip("."), file=sys.stderr)
         sys.exit(os.EX_DATAERR)
     tagged.save(target)

@@ -24,10 +24,10 @@ _BYTES_A_NUMBER = 16
 
 
 class Call:
-    """One request. `take` is told of the bytes that its reply will need."""
+    """One request, to the table or endpoint `name`. `take` is told of its reply's bytes."""
 
-    def __init__(self, host: Host, take: Callable[[int], None]) -> None:
-        self._host = host
+    def __init__(self, host: Host, route: str, name: str, take: Callable[[int], None]) -> None:
+        self._host, self._route, self._name = host, route, name
         self._take = take
         self._needed = self._taken = 0
         self._views: list[Any] = []
@@ -40,19 +40,17 @@ class Call:
         for view in self._views:
             view.cancel()
 
-    def answer(self, name: str, route: str, body: bytes) -> bytes:
+    def answer(self, body: bytes) -> bytes:
         self._check()
-        fields = {} if route == "tables" else _parsed(body)
+        fields = {} if self._route == "tables" else _parsed(body)
 
         def read() -> Any:
             self._needed, self.version = 0, self._host.version
-            if route == "tables":
+            if self._route == "tables":
                 return {"tables": [_facts_of(_table_of(own)) for own in self._host.server.tables()]}
-            return (
-                self._of_model(name, fields)
-                if route == "endpoint"
-                else self._of_table(name, route, fields)
-            )
+            if self._route == "endpoint":
+                return self._of_model(self._name, fields)
+            return self._of_table(self._name, self._route, fields)
 
         mirror = self._host.mirror
         return replies.text_of(mirror.switches.between(read) if mirror else read(), self._check)
@@ -69,7 +67,7 @@ class Call:
         _check_fields("The body", fields, f"endpoint {name!r}", {"inputs"}, known)
         run = Run(endpoint, self._table, self._reserve)
         if not endpoint.searched:
-            return {"outputs": _with_lists(run.outputs(fields["inputs"], None, {}))}
+            return {"outputs": run.outputs(fields["inputs"], None, {})}
         filters = json_keys.read(fields, table := self._table(endpoint.searched))
         keys, scores = run.outputs(filters.pop("inputs"), filters.pop("k", None), filters)
         return replies.without_padding(keys, scores, table.padding_key, self._check)
@@ -85,7 +83,7 @@ class Call:
             found = {"scores": table.score(**fields)}
         else:
             return self._search(table, method, fields)
-        return {"keys": json_keys.written(given["keys"])} | found
+        return {"keys": replies.of_keys(given["keys"])} | found
 
     def _table(self, name: str) -> Table:
         self._views.append(view := self._host.server.table(name.encode(errors="backslashreplace")))
@@ -163,9 +161,3 @@ def _parsed(body: bytes) -> Any:
 def _facts_of(table: Table) -> dict[str, Any]:
     facts = {name: getattr(table, name) for name in ("name", "dim", "key_dtype", "dtype")}
     return facts | table.stats()
-
-
-def _with_lists(outputs: Any) -> Any:
-    if isinstance(outputs, dict):
-        return {name: _with_lists(part) for name, part in outputs.items()}
-    return replies.Lists(map(_with_lists, outputs)) if isinstance(outputs, list) else outputs

@@ -43,13 +43,13 @@ class Budget:
     @contextlib.contextmanager
     def account(self) -> Iterator[Callable[[int], None]]:
         """Returns a block with a function that takes bytes until its end, or else refuses."""
-        own, ended = -FREE_BYTES, False
+        own = -FREE_BYTES
 
         def take(size: int) -> None:
             nonlocal own
             with self._lock:
                 more = max(own + size, 0) - max(own, 0)
-                if ended or self._used + more > SHARED_BYTES:
+                if self._used + more > SHARED_BYTES:
                     raise overloaded()
                 own, self._used = own + size, self._used + more
 
@@ -57,4 +57,4 @@ class Budget:
             yield take
         finally:
             with self._lock:
-                ended, self._used = True, self._used - max(own, 0)
+                self._used -= max(own, 0)

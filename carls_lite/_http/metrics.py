@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Iterator
+from typing import Any
 
 import prometheus_client
 from prometheus_client.core import (
@@ -23,7 +24,8 @@ _TABLE_GAUGES = {
     "index_bytes": "The memory that search keeps beside them.",
     "search_recall": "The estimate for its last search with a recall below 1.",
 }
-_MISSES = {
+_TABLE_COUNTERS = {
+    "combined_searches": "The searches that shared a scan.",
     "unknown_keys": "The keys without a row that were looked up.",
     "fallbacks": "The queries of zeros that got the popular keys.",
     "empty_results": "The queries for which no key passed.",
@@ -78,28 +80,23 @@ class Metrics:
         yield from (calls, times)
 
     def _of_tables(self) -> Iterator[Metric]:
-        gauges = {
-            name: GaugeMetricFamily(f"carls_table_{name}", meaning, labels=["table"])
-            for name, meaning in _TABLE_GAUGES.items()
-        }
-        combined = CounterMetricFamily(
-            "carls_table_combined_searches", "The searches that shared a scan.", labels=["table"]
-        )
-        misses = {
-            name: CounterMetricFamily(f"carls_table_{name}", meaning, labels=["table"])
-            for name, meaning in _MISSES.items()
-        }
+        gauges = _by_table(GaugeMetricFamily, _TABLE_GAUGES)
+        counters = _by_table(CounterMetricFamily, _TABLE_COUNTERS)
         earlier = self._host.mirror.earlier_misses if self._host.mirror else {}
         for view in self._host.server.tables():
             for name, count in view.misses.items():
                 # Just after a switch, `earlier` lacks the old table's.
                 key, total = (view.name, name), count + earlier.get(view.name, {}).get(name, 0)
                 self._shown[key] = max(total, self._shown.get(key, 0))
-                misses[name].add_metric([view.name], self._shown[key])
+                counters[name].add_metric([view.name], self._shown[key])
             for name, value in view.describe().items():
                 gauges[name].add_metric([view.name], value)
-            combined.add_metric([view.name], view.combined_searches)
-        yield from (*gauges.values(), combined, *misses.values())
+            counters["combined_searches"].add_metric([view.name], view.combined_searches)
+        yield from (*gauges.values(), *counters.values())
+
+
+def _by_table(kind: Any, texts: dict[str, str]) -> dict[str, Any]:
+    return {name: kind(f"carls_table_{name}", texts[name], labels=["table"]) for name in texts}
 
 
 def _of_follower(mirror: Mirror) -> Iterator[Metric]:

@@ -16,12 +16,8 @@ _ENCODER = json.JSONEncoder(
 )
 
 
-class Lists(list[Any]):
-    """A list that may hold arrays, where any other is plain JSON."""
-
-
 def text_of(value: Any, check: Callable[[], None]) -> bytes:
-    """`check` is called between the pieces, and may raise."""
+    """Bytes in `value` are JSON already. `check` is called between the pieces, and may raise."""
     pieces, unbroken = [], 0
     for piece in _pieces_of(value):
         pieces.append(piece)
@@ -38,9 +34,9 @@ def _pieces_of(value: Any) -> Iterator[bytes]:
             yield (b"," if place else b"{") + _plain(name) + b":"
             yield from _pieces_of(own)
         yield b"}" if value else b"{}"
-    elif not isinstance(value, np.ndarray | Lists):
-        yield _plain(value)
-    elif isinstance(value, Lists) or _has_long_rows(value):
+    elif not isinstance(value, np.ndarray | list):
+        yield value if isinstance(value, bytes) else _plain(value)
+    elif isinstance(value, list) or _has_long_rows(value):
         for place, own in enumerate(value):
             yield b"," if place else b"["
             yield from _pieces_of(own)
@@ -66,12 +62,14 @@ def _plain(value: Any) -> bytes:
     return _ENCODER.encode(value).encode()
 
 
+def of_keys(keys: Any) -> bytes:
+    return _plain(json_keys.written(keys))
+
+
 def _of_array(array: np.ndarray) -> bytes:
     """A float has the fewest digits that give it back, and is null if JSON cannot hold it."""
     if array.dtype.kind != "f":
-        return _plain(
-            array.tolist() if array.dtype == object else json_keys.written(array.tolist())
-        )
+        return (_plain if array.dtype == object else of_keys)(array.tolist())
     return orjson.dumps(
         array.copy() if array.ndim else array[()], option=orjson.OPT_SERIALIZE_NUMPY
     )
@@ -86,6 +84,6 @@ def without_padding(
         return {"keys": keys, "scores": scores}
     if scores.ndim > 1 or scores.dtype == object:
         lists = [without_padding(*pair, padding, check) for pair in zip(keys, scores, strict=True)]
-        return {name: Lists(own[name] for own in lists) for name in ("keys", "scores")}
+        return {name: [own[name] for own in lists] for name in ("keys", "scores")}
     count = sum(key != padding for key in keys.tolist())
     return {"keys": keys[:count], "scores": scores[:count]}

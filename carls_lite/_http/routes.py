@@ -7,7 +7,6 @@ import ssl
 import threading
 import time
 import urllib.parse
-from collections.abc import Callable
 
 from carls_lite._errors import Error
 from carls_lite._http import calls, limits
@@ -28,7 +27,6 @@ _STATUS_OF_CODE = {"NOT_FOUND": 404, "RESOURCE_EXHAUSTED": 503, "CANCELLED": 503
 _HEADERS_OF_STATUS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 _JSON = {"Content-Type": "application/json"}
 _PROMETHEUS = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
-_Take = Callable[[int], None]
 
 
 class Routes:
@@ -55,10 +53,10 @@ class Routes:
         if route in _CALLS:
             self._host.busy_at = start
         with self._budget.account() as take:
-            call = calls.Call(self._host, take)
+            call = calls.Call(self._host, route, name, take)
             try:
                 reply = self._refuse_or_probe(request, route)
-                reply = reply or self._run(call, name, route, request, connection, take)
+                reply = reply or self._run(call, connection.read_body(request, take), connection)
             except Exception as error:
                 connection.is_gone |= isinstance(error, ConnectionError | ssl.SSLError)
                 reply = Reply(_GIVEN_UP, b"", {}) if connection.is_gone else _refusal_of(error)
@@ -98,23 +96,14 @@ class Routes:
             raise Refusal(400, f"The URL has the query {request.query[:200]!r}, but takes none.")
         return None
 
-    def _run(
-        self,
-        call: calls.Call,
-        name: str,
-        route: str,
-        request: Request,
-        connection: Connection,
-        take: _Take,
-    ) -> Reply:
-        body = connection.read_body(request, take)
+    def _run(self, call: calls.Call, body: bytes, connection: Connection) -> Reply:
         if len(self._calls) >= limits.CALLS:
             raise limits.overloaded()
         self._calls.add(call)
         connection.cancel = call.cancel
         try:
             with self._large_calls if len(body) > limits.FREE_BYTES else contextlib.nullcontext():
-                return Reply(200, call.answer(name, route, body), _JSON)
+                return Reply(200, call.answer(body), _JSON)
         finally:
             connection.cancel = None
             self._calls.remove(call)
