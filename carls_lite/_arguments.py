@@ -46,7 +46,7 @@ def keys(name: str, given: Any, integers: bool = False) -> Keys:
     starts, joined = [0], []
     for part in flat:
         if _is_list(type(part)):
-            joined.extend(_plain(part))
+            joined.extend(unpacked(part))
         elif not is_missing(part):
             raise _checks.wrong_type(f"One of {name}", part, "a list, as others are")
         starts.append(len(joined))
@@ -56,14 +56,14 @@ def keys(name: str, given: Any, integers: bool = False) -> Keys:
 def _objects(given: Any) -> np.ndarray:
     if type(given) is np.ndarray:
         return given.astype(object, order="C", copy=False)
-    given = _plain(given)
+    given = unpacked(given)
     try:
         return np.array(given, object, order="C")
     except ValueError:  # Arrays of which only the first axes agree.
         return np.fromiter(given, object)
 
 
-def _plain(given: Any) -> Any:
+def unpacked(given: Any) -> Any:
     """Unpacks a container without rounding, which NumPy does to integers beside a missing value."""
     if isinstance(given, list | tuple | str | bytes):
         return given

@@ -22,8 +22,9 @@ class TopKResult(NamedTuple):
             index: A label for each query. By default they are numbered.
             as_bytes: Leaves string keys as bytes, which those that are not UTF-8 need.
         """
-        keys, scores = self
-        if scores.dtype == object:  # The neighbours of ragged keys.
+        # The neighbours of ragged keys are ragged tensors, or here arrays of arrays.
+        keys, scores = (np.asarray(getattr(part, "flat_values", part)) for part in self)
+        if scores.dtype == object:
             keys, scores = (np.concatenate(part.reshape(-1)) for part in self)
         return _frames.of_search(keys, scores, index, as_bytes)
 

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from carls_lite import _checks
+from carls_lite import _checks, _paths
 from carls_ops._models.parts import save_model, tables_in
 from carls_ops._table import keras_saving
 from carls_ops._table.table import Table
@@ -94,9 +94,7 @@ class TableSummary(keras.callbacks.Callback):
 
     def __init__(self, log_dir: str | os.PathLike[str], *, every: int = 100) -> None:
         super().__init__()
-        if not isinstance(log_dir, str | os.PathLike):
-            raise _checks.wrong_type("log_dir", log_dir, "a path")
-        self.log_dir = os.fspath(log_dir)
+        self.log_dir = _paths.checked("log_dir", log_dir, takes_bytes=False)
         self.every = _checks.integer("every", every, 1)
         self._batches = 0
         self._watched: list[Table] = []

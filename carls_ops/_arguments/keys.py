@@ -3,14 +3,14 @@
 import contextlib
 import dataclasses
 import numbers
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from carls_lite import _checks
-from carls_lite._arguments import is_missing
+from carls_lite._arguments import is_missing, unpacked
 
 _NARROW_INTEGERS = (tf.int8, tf.int16, tf.int32, tf.uint8, tf.uint16, tf.uint32)
 _UNSIGNED_END = 2**64
@@ -139,24 +139,14 @@ class Converter:
 
 
 def _array_or_lists(keys: Any) -> Any:
-    """Unpacks a container without rounding, which NumPy does to integers beside a missing value."""
+    """Unpacks a container, unless it is an array that TensorFlow can take as it is."""
     if isinstance(keys, list | tuple | str | bytes | Mapping | np.generic):
         return keys
     if isinstance(getattr(keys, "dtype", None), np.dtype) and keys.dtype.kind in "biufSU":
         return keys.tolist() if np.ma.is_masked(keys) else np.asarray(keys)
-    if hasattr(keys, "itertuples"):  # A pandas frame, whose columns may differ in type.
-        rows = list(keys.itertuples(index=False, name=None))
-        return rows or np.zeros(keys.shape)
-    if isinstance(keys, np.ndarray) and keys.size == 0:
-        return np.zeros(keys.shape)
-    for method in ("tolist", "to_pylist", "to_list"):  # NumPy and pandas, Arrow, Polars.
-        if hasattr(keys, method):
-            return getattr(keys, method)()
-    if tf.is_symbolic_tensor(keys):
-        return keys
-    if hasattr(keys, "__array__"):
-        return np.asarray(keys)
-    return list(keys) if isinstance(keys, Collection) else keys
+    if getattr(keys, "size", None) == 0:  # Lists would lose the shape of an empty array or frame.
+        return np.zeros(np.shape(keys))
+    return keys if tf.is_symbolic_tensor(keys) else unpacked(keys)
 
 
 def _as_dense(keys: Any) -> tf.Tensor | None:

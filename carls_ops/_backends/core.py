@@ -175,10 +175,7 @@ class Core(tf.Module, Saveable):
     def _map_keys(
         self, function: Callable[[tf.Tensor], tf.Tensor], keys: KeysLike
     ) -> tf.Tensor | tf.RaggedTensor:
-        keys = self._args.keys("keys", keys)
-        if isinstance(keys, tf.RaggedTensor):
-            return keys.with_flat_values(function(keys.flat_values))
-        return function(keys)
+        return tf.ragged.map_flat_values(function, self._args.keys("keys", keys))
 
     @property
     def trainable(self) -> bool:

@@ -1,11 +1,10 @@
 """The named tuples that a table returns."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
 import tensorflow as tf
 
-from carls_lite import _frames
+import carls_lite
 
 
 class SampledLogits(NamedTuple):
@@ -25,23 +24,12 @@ class SampledNegatives(NamedTuple):
     log_expected_counts: tf.Tensor
 
 
-class TopKResult(NamedTuple):
+class TopKResult(carls_lite.TopKResult):
     """The best keys and their scores, best first."""
 
+    __slots__ = ()
     keys: tf.Tensor
     scores: tf.Tensor
-
-    def to_pandas(self, index: Any = None, *, as_bytes: bool = False) -> Any:
-        """Returns a frame of `query`, `rank` (from 1), `key` and `score`, without the padding.
-
-        Integer keys are int64. `frame["key"].astype("uint64")` turns unsigned ids back.
-
-        Args:
-            index: A label for each query. By default they are numbered.
-            as_bytes: Leaves string keys as bytes, which those that are not UTF-8 need.
-        """
-        keys, scores = (getattr(part, "flat_values", part) for part in self)
-        return _frames.of_search(np.asarray(keys), np.asarray(scores), index, as_bytes)
 
 
 class MostCommon(NamedTuple):

@@ -9,7 +9,7 @@ import tensorflow as tf
 from carls_lite import _checks
 from carls_ops._backends.backend import UNTRAINED, Reading
 from carls_ops._base import internals, keras_steps
-from carls_ops._keras import row_weights
+from carls_ops._keras import key_casts, row_weights
 from carls_ops._table import keras_saving
 from carls_ops._table.table import Table
 from carls_ops._training import tickets, verdicts
@@ -162,4 +162,7 @@ def _build(proceed: Callable[..., Any], model: keras.Sequential, input_shape: An
         input_shape = tuple(input_shape)
         first = keras.layers.InputLayer(batch_shape=input_shape, dtype=layers[0].table.key_dtype)
         layers.insert(0, first)
-    return proceed(model, input_shape)
+    result, inner = proceed(model, input_shape), internals.functional_of(model)
+    if inner and any(padding is not None for padding in key_casts.paddings_of(inner)):
+        model.autocast = False  # It would cast floats to its input's dtype before we check them.
+    return result

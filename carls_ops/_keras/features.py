@@ -144,10 +144,9 @@ class FeatureEmbedding(Trains):
         return keras.KerasTensor((shapes[0][0], sum(own[-1] for own in shapes)), self.compute_dtype)
 
     def get_config(self) -> dict[str, Any]:
-        places = {id(table): place for place, table in enumerate(self.tables)}
         # A list, since Keras may sort a dict.
         features = [
-            {"name": name, "table": places[id(feature.table)]}
+            {"name": name, "table": self.tables.index(feature.table)}
             | {option: getattr(feature, option) for option in _OPTIONS}
             for name, feature in self.features.items()
         ]

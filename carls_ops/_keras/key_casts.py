@@ -72,16 +72,6 @@ def _convert(proceed: Callable[..., Any], model: keras.Model, flat_inputs: list[
     return proceed(model, flat_inputs)
 
 
-@internals.around("sequential build")
-def _build(proceed: Callable[..., Any], model: keras.Sequential, input_shape: Any = None) -> Any:
-    """A Sequential would cast floats to its input's dtype even before `_convert` sees them."""
-    result = proceed(model, input_shape)
-    inner = internals.functional_of(model)
-    if inner and any(padding is not None for padding in paddings_of(inner)):
-        model.autocast = False
-    return result
-
-
 def _as_keys(data: Any, wanted: keras.KerasTensor, padding: Padding) -> Any:
     """Returns data that Keras's cast to `wanted` leaves as it is."""
     if isinstance(data, tf.SparseTensor):

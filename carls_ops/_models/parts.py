@@ -69,9 +69,7 @@ def save_model(model: keras.Model, path: str | os.PathLike[str]) -> None:
             may be in any of TensorFlow's file systems.
     """
     _checks.instance("model", model, keras.Model)
-    if not isinstance(path, str | os.PathLike):
-        raise _checks.wrong_type("path", path, "a path")
-    path = os.fspath(path)
+    path = _paths.checked("path", path, takes_bytes=False)
     if not path.endswith((".keras", ".weights.h5")):
         raise ValueError(f"path is {path!r}, but must end in .keras or .weights.h5.")
     local = _paths.local_path(path)

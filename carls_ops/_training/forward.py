@@ -59,7 +59,5 @@ def without_gradient(table: Core, values: Any, message: str, inputs: Any = 0.0) 
         return values
     if not tf.is_tensor(inputs) and BARE.of([table]).ticket is None:
         return values  # A frozen table's rows are constants.
-    if isinstance(values, tf.RaggedTensor):
-        return values.with_flat_values(without_gradient(table, values.flat_values, message, inputs))
     with tf.device("/CPU:0"):
         return ops.carls_undifferentiated(values, table._anchor_value, inputs, message)
