@@ -8,23 +8,16 @@ namespace carls {
 namespace {
 
 // The other inputs have an entry for each table. See calls::Succession.
-REGISTER_OP("CarlsSaveVersion")
-    .Input("tables: table_count * resource")
-    .Input("paths: string")
-    .Input("marks: int64")
-    .Input("since: int64")
-    .Input("spent: int64")
-    .Input("optimizer_state: bool")
-    .Attr("table_count: int >= 1")
-    .SetShapeFn(Shapes());
-
-CARLS_KERNEL(CarlsSaveVersion, LongTableOp) {
+CARLS_OP(CarlsSaveVersion, LongTableOp,
+         Inputs(kTables, "paths: string", "marks: int64", "since: int64",
+                "spent: int64", "optimizer_state: bool"),
+         Attrs(kTableCount)) {
   const size_t count = call.table_count();
-  const auto paths = call.Values<tf::tstring>(count, "paths", count);
-  const auto marks = call.Values<int64_t>(count + 1, "marks", count),
-             since = call.Values<int64_t>(count + 2, "since", count),
-             spent = call.Values<int64_t>(count + 3, "spent", count);
-  const auto state = call.Values<bool>(count + 4, "optimizer_state", count);
+  const auto paths = call.Values<tf::tstring>("paths", count);
+  const auto marks = call.Values<int64_t>("marks", count),
+             since = call.Values<int64_t>("since", count),
+             spent = call.Values<int64_t>("spent", count);
+  const auto state = call.Values<bool>("optimizer_state", count);
   std::vector<Piece> pieces;
   for (size_t t = 0; t < count; ++t)
     pieces.push_back({&call.table(t).client(),
@@ -34,35 +27,26 @@ CARLS_KERNEL(CarlsSaveVersion, LongTableOp) {
 }
 
 // Each table has an entry in `optimizer_state`, and a vector of paths.
-REGISTER_OP("CarlsRestoreJointly")
-    .Input("tables: table_count * resource")
-    .Input("optimizer_state: bool")
-    .Input("paths: table_count * string")
-    .Attr("table_count: int >= 1")
-    .SetShapeFn(Shapes());
-
-CARLS_KERNEL(CarlsRestoreJointly, TableOp) {
+CARLS_OP(CarlsRestoreJointly, TableOp,
+         Inputs(kTables, "optimizer_state: bool",
+                "paths: table_count * string"),
+         Attrs(kTableCount)) {
   const size_t count = call.table_count();
-  const auto state = call.Values<bool>(count, "optimizer_state", count);
+  const auto state = call.Values<bool>("optimizer_state", count);
   std::vector<Chain> chains;
   for (size_t t = 0; t < count; ++t) {
     if (count > 1 && call.table(t).remote())
       Refuse("The tables must be local.");
-    const auto paths = call.Values<tf::tstring>(count + 1 + t);
     chains.push_back(
-        {&call.table(t).client(), {paths.begin(), paths.end()}, state[t]});
+        {&call.table(t).client(), call.Strings({"paths", t}), state[t]});
   }
   Raise(RestoreChains(chains, call.threads()));
 }
 
 // What names the table on its server, for all clients and through restarts. It
 // is 0 for a table in this process.
-REGISTER_OP("CarlsServerTableId")
-    .Input("table: resource")
-    .Output("id: int64")
-    .SetShapeFn(Shapes(kScalar));
-
-CARLS_KERNEL(CarlsServerTableId, TableOp) {
+CARLS_OP(CarlsServerTableId, TableOp, Inputs(kTable), Outputs("id: int64"),
+         Shapes(kScalar)) {
   const RemoteStore* remote = call.table().remote();
   call.OutputScalars<int64_t>(0, remote ? remote->table_id() : 0);
 }

@@ -13,6 +13,7 @@ FeatureSpecs::FeatureSpecs(const tf::NodeDef& op, int table_count) {
   const auto columns = ListAttr<int>(op, "column_counts", names.size());
   const auto weighted = ListAttr<int>(op, "weighted_columns", names.size());
   const auto ragged = Attr<std::vector<bool>>(op, "ragged");
+  int key_count = 0, ragged_count = 0;
   for (size_t f = 0; f < names.size(); ++f) {
     Raise(CheckRange("A feature's table", tables[f], 0, table_count - 1));
     Raise(CheckRange("A feature's number of columns", columns[f], 1,
@@ -32,27 +33,21 @@ FeatureSpecs::FeatureSpecs(const tf::NodeDef& op, int table_count) {
   }
   Raise(CheckRange("weighted_count", Attr<int>(op, "weighted_count"),
                    weighted_count, weighted_count));
-  if (!tf::HasNodeAttr(op, "key_types")) return;  // A gradient has no keys.
-  ListAttr<tf::DataType>(op, "key_types", key_count);
-  Raise(CheckRange("ragged_count", Attr<int>(op, "ragged_count"), ragged_count,
-                   ragged_count));
 }
 
-CheckedFeature FeatureSpecs::Read(const Tensors& call, size_t feature,
-                                  int first) const {
+CheckedFeature FeatureSpecs::Read(const Tensors& call, size_t feature) const {
   const FeatureSpec& spec = all[feature];
   FeatureArrays arrays = {
       spec.name, {}, spec.combiner, {}, spec.weighted_column, spec.prefix};
   for (const auto [keys, splits] : spec.columns) {
     KeyArray& column =
-        arrays.columns.emplace_back(call.KeyArrayOf(first + keys));
+        arrays.columns.emplace_back(call.KeyArrayOf(Input("keys", keys)));
     if (splits < 0) continue;
-    column.splits = call.Values<int64_t>(first + key_count + splits);
+    column.splits = call.Values<int64_t>(Input("splits", splits));
     if (!column.is_ragged()) Refuse(spec.name, " has no row splits.");
   }
   if (spec.weights >= 0)
-    arrays.weights =
-        call.ArrayOf(first + key_count + ragged_count + spec.weights);
+    arrays.weights = call.ArrayOf(Input("weights", spec.weights));
   return call.arguments().ReadFeature(arrays);
 }
 

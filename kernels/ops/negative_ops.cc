@@ -5,23 +5,11 @@
 namespace carls {
 namespace {
 
-struct SamplerOp : TableOp {
-  using TableOp::TableOp;
-  const Sampler sampler = SamplerAttr(def());
-};
-
-CARLS_TABLE_OP("CarlsSampleNegatives")
-    .Input("n: int64")
-    .Output("keys: key_type")
-    .Output("log_expected_counts: float")
-    .Attr("key_type: {string, int64}")
-    .Attr("sampler: string")
-    .SetShapeFn(Shapes(SizedBy(1)));
-
-CARLS_KERNEL(CarlsSampleNegatives, SamplerOp) {
+CARLS_OP(CarlsSampleNegatives, TableOp, Inputs(kTable, "n: int64"),
+         Outputs("keys: key_type", "log_expected_counts: float"),
+         Attrs(kKeyType, "sampler: string"), Shapes(SizedBy(1))) {
   // The shared negatives of an empty batch.
-  DrawRequest request = {sampler, 0, false};
-  request.num_samples = call.ReadCount(1, "n");
+  DrawRequest request = {call.ReadSampler(), call.ReadCount("n"), false};
   request.sampler.shared = true;
   const Key padding = call.options().padding_key;
   const Positives none({{}, {0}}, padding);
@@ -36,16 +24,12 @@ CARLS_KERNEL(CarlsSampleNegatives, SamplerOp) {
 }
 
 // See calls::Weigh.
-CARLS_KEYS_OP("CarlsWeigh")
-    .Output("weights: double")
-    .Output("total: double")
-    .Attr("sampler: string")
-    .SetShapeFn(Shapes(AsInput(1), kScalar));
-
-CARLS_KERNEL(CarlsWeigh, SamplerOp) {
-  const auto keys = call.ReadKeys(1);
-  calls::Weigh weigh = {sampler, keys.span(),
-                        call.Output<double>(0, call.shape(1))};
+CARLS_OP(CarlsWeigh, TableOp, Inputs(kTable, kKeys),
+         Outputs("weights: double", "total: double"),
+         Attrs(kKeyType, "sampler: string"), Shapes(AsInput("keys"), kScalar)) {
+  const auto keys = call.ReadKeys();
+  calls::Weigh weigh = {call.ReadSampler(), keys.span(),
+                        call.Output<double>(0, call.shape("keys"))};
   call.Run(weigh);
   call.OutputScalars(1, weigh.total);
 }

@@ -6,35 +6,13 @@
 namespace carls {
 namespace {
 
-// Ends a pass on the tables of one device. `tables` has one for each Use, and a
-// row of `plan` its verdict, its owner, and `cosine` or -1.
-//
-// Under a `loss_scale` other than 1, a gradient that is not finite is routine:
-// nothing trains, and `finite` is false. Else that is the `problem`.
-//
-// If the pass has other devices, all first run with `phase` "check", and then
-// with "end" and what all found. The caller then raises the problem, which here
-// could keep the others from ending.
-REGISTER_OP("CarlsEndPass")
-    .Input("tables: table_count * resource")
-    .Input("tickets: table_count * int64")
-    .Input("plan: int64")
-    .Input("claims: int64")
-    .Input("loss_scale: float")
-    .Input("others_pass: bool")
-    .Output("finite: bool")
-    .Output("problem: string")
-    .Attr("table_count: int >= 1")
-    .Attr("phase: {'whole', 'check', 'end'}")
-    .SetShapeFn(Shapes(kScalar));
-
 std::vector<Use> ReadUses(const Call& call) {
   const size_t count = call.table_count();
-  const auto plan = call.Values<int64_t>(2 * count, "plan", 3 * count);
-  const auto claims = call.Values<int64_t>(2 * count + 1, "claims", count);
+  const auto plan = call.Values<int64_t>("plan", 3 * count);
+  const auto claims = call.Values<int64_t>("claims", count);
   std::vector<Use> uses;
   for (size_t i = 0; i < count; ++i) {
-    const auto tickets = call.Values<int64_t>(count + i);
+    const auto tickets = call.Values<int64_t>({"tickets", i});
     const auto row = plan.subspan(3 * i, 3);
     if (tickets.empty()) Refuse("A ticket is empty.");
     Raise(CheckRange("A claim", claims[i], 0, 3));
@@ -49,12 +27,25 @@ std::vector<Use> ReadUses(const Call& call) {
   return uses;
 }
 
-CARLS_KERNEL(CarlsEndPass, TableOp) {
-  const std::string phase = Attr(def(), "phase");
-  const int next = 2 * table_count() + 2;
+// Ends a pass on the tables of one device. `tables` has one for each Use, and a
+// row of `plan` its verdict, its owner, and `cosine` or -1.
+//
+// Under a `loss_scale` other than 1, a gradient that is not finite is routine:
+// nothing trains, and `finite` is false. Else that is the `problem`.
+//
+// If the pass has other devices, all first run with `phase` "check", and then
+// with "end" and what all found. The caller then raises the problem, which here
+// could keep the others from ending.
+CARLS_OP(CarlsEndPass, TableOp,
+         Inputs(kTables, "tickets: table_count * int64", "plan: int64",
+                "claims: int64", "loss_scale: float", "others_pass: bool"),
+         Outputs("finite: bool", "problem: string"),
+         Attrs(kTableCount, "phase: {'whole', 'check', 'end'}"),
+         Shapes(kScalar)) {
+  const std::string phase = call.Attr("phase");
   const std::vector<Use> uses = ReadUses(call);
-  const float loss_scale = call.ReadScalar<float>(next, "loss_scale");
-  const bool others_pass = call.ReadScalar<bool>(next + 1, "others_pass");
+  const float loss_scale = call.ReadScalar("loss_scale");
+  const bool others_pass = call.ReadScalar<bool>("others_pass");
   Raise(CheckPositive("The loss scale", loss_scale));
   PassEnd end(uses, call.threads());
   const bool passes = others_pass && end.problem().empty();
@@ -74,18 +65,13 @@ CARLS_KERNEL(CarlsEndPass, TableOp) {
 }
 
 // The same for the tables of loaded SavedModels, which Python does not know.
-REGISTER_OP("CarlsEndStrays")
-    .Input("loss_scale: float")
-    .Attr("train: bool")
-    .SetIsStateful()
-    .SetShapeFn(Shapes());
-
-CARLS_KERNEL(CarlsEndStrays, PlainOp) {
+CARLS_OP(CarlsEndStrays, PlainOp, Inputs("loss_scale: float"),
+         Attrs("train: bool"), Stateful) {
   const TableResources resources = TakeTablesWithStrays();
   if (resources.empty()) return;
-  const float loss_scale = call.ReadScalar<float>(0, "loss_scale");
+  const float loss_scale = call.ReadScalar("loss_scale");
   const Verdict verdict =
-      Attr<bool>(def(), "train") ? Verdict::kStep : Verdict::kDrop;
+      call.Attr<bool>("train") ? Verdict::kStep : Verdict::kDrop;
   std::vector<Use> uses;
   for (const auto& resource : resources)
     uses.push_back({&resource->table.client(), {}, verdict});
@@ -100,25 +86,19 @@ CARLS_KERNEL(CarlsEndStrays, PlainOp) {
 // All but "discard" first gather, and multiply what they gather by `unscale`.
 // "norm" gives each table's squared norm. "step" takes a Steering for each from
 // the rows of `steering`.
-REGISTER_OP("CarlsSteer")
-    .Input("tables: table_count * resource")
-    .Input("optimizer: int64")
-    .Input("owners: int64")
-    .Input("unscale: float")
-    .Input("steering: float")
-    .Output("squared_norms: double")
-    .Attr("table_count: int >= 1")
-    .Attr("action: {'gather', 'norm', 'step', 'discard'}")
-    .SetShapeFn(Shapes(kVector));
-
-CARLS_KERNEL(CarlsSteer, TableOp) {
-  const std::string action = Attr(def(), "action");
+CARLS_OP(CarlsSteer, TableOp,
+         Inputs(kTables, "optimizer: int64", "owners: int64", "unscale: float",
+                "steering: float"),
+         Outputs("squared_norms: double"),
+         Attrs(kTableCount, "action: {'gather', 'norm', 'step', 'discard'}"),
+         Shapes(kVector)) {
+  const std::string action = call.Attr("action");
   const int64_t count = table_count();
-  const int64_t optimizer = call.ReadScalar<int64_t>(count, "optimizer");
-  const auto owners = call.Values<int64_t>(count + 1);
-  const float unscale = call.ReadScalar<float>(count + 2, "unscale");
+  const int64_t optimizer = call.ReadScalar<int64_t>("optimizer");
+  const auto owners = call.Values<int64_t>("owners");
+  const float unscale = call.ReadScalar("unscale");
   const auto steering =
-      call.Values(count + 3, "steering", action == "step" ? 3 * count : 0);
+      call.Values("steering", action == "step" ? 3 * count : 0);
   const auto norms = call.Output<double>(0, {count});
   for (int64_t t = 0; t < count; ++t) {
     Client& client = call.table(t).client();
@@ -141,16 +121,11 @@ CARLS_KERNEL(CarlsSteer, TableOp) {
 
 // Passes on a result that has no gradient. Its gradient in Python says so, and
 // `anchor` and `inputs` make a tape ask for that.
-REGISTER_OP("CarlsUndifferentiated")
-    .Input("values: float")
-    .Input("anchor: float")
-    .Input("inputs: float")
-    .Output("same: float")
-    .Attr("message: string")
-    .SetShapeFn(Shapes(AsInput(0)));
-
-CARLS_KERNEL(CarlsUndifferentiated, PlainOp) {
-  call.context()->set_output(0, call.input(0));
+CARLS_OP(CarlsUndifferentiated, PlainOp,
+         Inputs("values: float", "anchor: float", "inputs: float"),
+         Outputs("same: float"), Attrs("message: string"),
+         Shapes(AsInput("values"))) {
+  call.context()->set_output(0, call.tensor("values"));
 }
 
 }  // namespace

@@ -16,11 +16,11 @@
 namespace carls {
 namespace {
 
-std::unique_ptr<ByteSource> OpenSource(const Tensors& call, int index) {
-  if (call.input(index).dims() == 0)
-    return ValueOf(OpenSave(call.ReadString(index, "source")));
+std::unique_ptr<ByteSource> OpenSource(const Tensors& call) {
+  if (call.tensor("source").dims() == 0)
+    return ValueOf(OpenSave(call.ReadString("source")));
   const std::string& name = call.options().name;
-  const auto parts = call.Values<tf::tstring>(index);
+  const auto parts = call.Values<tf::tstring>("source");
   return OpenParts({parts.begin(), parts.end()},
                    name.empty()
                        ? "The snapshot"
@@ -62,22 +62,14 @@ void OutputSnapshot(const Tensors& call, Client& client) {
   std::move(parts.begin(), parts.end() - 1, output.begin());
 }
 
-CARLS_TABLE_OP("CarlsSave").Input("path: string").SetShapeFn(Shapes());
-
-CARLS_KERNEL(CarlsSave, LongTableOp) {
-  call.table().Save(call.ReadString(1, "path"), call.threads());
+CARLS_OP(CarlsSave, LongTableOp, Inputs(kTable, "path: string")) {
+  call.table().Save(call.ReadString("path"), call.threads());
 }
 
-// See Tensors::Sending for `most_bytes`.
-CARLS_TABLE_OP("CarlsSnapshot")
-    .Output("parts: string")
-    .Attr("most_bytes: int = -1")
-    .SetShapeFn(Shapes(kVector));
-
-CARLS_KERNEL(CarlsSnapshot, LongTableOp) {
-  const auto most_bytes = Attr<int64_t>(def(), "most_bytes");
-  const Tensors outputs = call.Sending(most_bytes);
-  if (most_bytes >= 0) {  // Most refusals need no copy first.
+CARLS_OP(CarlsSnapshot, LongTableOp, Inputs(kTable), Outputs("parts: string"),
+         Attrs(kMostBytes), Shapes(kVector)) {
+  const Tensors outputs = call.Sending();
+  if (outputs.is_sending()) {  // Most refusals need no copy first.
     const int64_t dim = call.options().dim;
     outputs.CheckSendable(4 * call.table().Describe(call.threads()).rows *
                           (dim + call.options().optimizer.StateFloats(dim)));
@@ -85,41 +77,29 @@ CARLS_KERNEL(CarlsSnapshot, LongTableOp) {
   OutputSnapshot(outputs, call.client());
 }
 
-// With `check_only` it changes nothing, so that all shards restore or none.
-CARLS_TABLE_OP("CarlsRestore")
-    .Input("source: string")
-    .Attr("optimizer_state: bool")
-    .Attr("check_only: bool = false")
-    .SetShapeFn(Shapes());
-
 struct RestoreOp : TableOp {
   using TableOp::TableOp;
-  const bool with_state = Attr<bool>(def(), "optimizer_state");
-  const bool check_only = Attr<bool>(def(), "check_only");
-
   // Once one shard has restored, all must.
   bool IsLong(const TableOptions& options) const override {
-    return check_only || options.shard.count == 1;
-  }
-
-  void Run(const Call& call) const override {
-    const auto source = OpenSource(call, 1);
-    Raise(check_only
-              ? call.client().CheckRestore(*source, with_state, call.threads())
-              : call.client().Restore(*source, with_state, call.threads()));
+    return Attr<bool>(def(), "check_only") || options.shard.count == 1;
   }
 };
-CARLS_REGISTER_KERNEL(CarlsRestore, RestoreOp);
+
+// With `check_only` it changes nothing, so that all shards restore or none.
+CARLS_OP(CarlsRestore, RestoreOp, Inputs(kTable, "source: string"),
+         Attrs("optimizer_state: bool", "check_only: bool = false")) {
+  const auto source = OpenSource(call);
+  const bool with_state = call.Attr<bool>("optimizer_state");
+  Raise(call.Attr<bool>("check_only")
+            ? call.client().CheckRestore(*source, with_state, call.threads())
+            : call.client().Restore(*source, with_state, call.threads()));
+}
 
 // A snapshot of this shard's keys in `source`, so that it need never hold all
 // of another sharding's.
-CARLS_TABLE_OP("CarlsSelect")
-    .Input("source: string")
-    .Output("parts: string")
-    .SetShapeFn(Shapes(kVector));
-
-CARLS_KERNEL(CarlsSelect, TableOp) {
-  const auto source = OpenSource(call, 1);
+CARLS_OP(CarlsSelect, TableOp, Inputs(kTable, "source: string"),
+         Outputs("parts: string"), Shapes(kVector)) {
+  const auto source = OpenSource(call);
   // It evicts nothing, and has an order of use only if the source has.
   TableOptions options = call.options();
   options.max_size = ValueOf(SavedTables::Open(*source)).has_order()
@@ -131,40 +111,27 @@ CARLS_KERNEL(CarlsSelect, TableOp) {
 }
 
 // See PlanShards. It takes a shard so as to run where they can see the files.
-CARLS_TABLE_OP("CarlsPlanShards")
-    .Input("path: string")
-    .Output("shard_paths: string")
-    .SetShapeFn(Shapes(kVector));
-
-CARLS_KERNEL(CarlsPlanShards, TableOp) {
-  const std::vector<std::string> paths = ValueOf(
-      PlanShards(call.ReadString(1, "path"), call.options().shard.count));
+CARLS_OP(CarlsPlanShards, TableOp, Inputs(kTable, "path: string"),
+         Outputs("shard_paths: string"), Shapes(kVector)) {
+  const std::vector<std::string> paths =
+      ValueOf(PlanShards(call.ReadString("path"), call.options().shard.count));
   call.OutputCopy<tf::tstring>(
       0, std::vector<tf::tstring>(paths.begin(), paths.end()));
 }
 
 // See CommitShards.
-CARLS_TABLE_OP("CarlsCommitShards")
-    .Input("path: string")
-    .Input("shard_paths: string")
-    .SetShapeFn(Shapes());
-
-CARLS_KERNEL(CarlsCommitShards, TableOp) {
-  const auto paths = call.Values<tf::tstring>(2);
+CARLS_OP(CarlsCommitShards, TableOp,
+         Inputs(kTable, "path: string", "shard_paths: string")) {
+  const std::vector<std::string> paths = call.Strings("shard_paths");
   Raise(CheckRange("The number of shards", paths.size(), 1, kMaxShards));
-  Raise(CommitShards(call.ReadString(1, "path"),
-                     std::vector<std::string>(paths.begin(), paths.end())));
+  Raise(CommitShards(call.ReadString("path"), paths));
 }
 
 // What goes before the snapshots of shards, which have these sizes.
-REGISTER_OP("CarlsShardIndex")
-    .Input("sizes: int64")
-    .Output("index: string")
-    .SetShapeFn(Shapes(kScalar));
-
-CARLS_KERNEL(CarlsShardIndex, PlainOp) {
+CARLS_OP(CarlsShardIndex, PlainOp, Inputs("sizes: int64"),
+         Outputs("index: string"), Shapes(kScalar)) {
   ShardIndex index;
-  for (uint64_t size : call.Values<int64_t>(0))
+  for (uint64_t size : call.Values<int64_t>("sizes"))
     index.entries.push_back({size, ""});
   tf::tstring& all = call.Output<tf::tstring>(0, {})[0];
   Raise(WriteIndex(index, [&](absl::string_view bytes) {
@@ -173,24 +140,15 @@ CARLS_KERNEL(CarlsShardIndex, PlainOp) {
   }));
 }
 
-REGISTER_OP("CarlsInspect")
-    .Input("source: string")
-    .Output("name: string")
-    .Output("config: string")
-    .Output("rows: int64")
-    .Output("bytes: int64")
-    .Output("step: int64")
-    .Output("seed: int64")
-    .Output("auto_apply: bool")
-    .Attr("verify: bool")
-    .SetIsStateful()
-    .SetShapeFn(Shapes(kScalar));
-
-CARLS_KERNEL(CarlsInspect, PlainOp) {
-  const auto source = OpenSource(call, 0);
+CARLS_OP(CarlsInspect, PlainOp, Inputs("source: string"),
+         Outputs("name: string", "config: string", "rows: int64",
+                 "bytes: int64", "step: int64", "seed: int64",
+                 "auto_apply: bool"),
+         Attrs("verify: bool"), Shapes(kScalar), Stateful) {
+  const auto source = OpenSource(call);
   Interruptible work(IsInGraph(call.context()));
   const FileHeader header =
-      ValueOf(InspectTable(*source, Attr<bool>(def(), "verify"),
+      ValueOf(InspectTable(*source, call.Attr<bool>("verify"),
                            call.threads().With(&work.cancellation())));
   Raise(SavedOptions(*source, header).status());
   call.OutputScalars<tf::tstring, tf::tstring>(0, header.name, header.config);
@@ -203,27 +161,18 @@ CARLS_KERNEL(CarlsInspect, PlainOp) {
 // The Unix time in microseconds, and a random number: for a name that must be
 // new. TensorFlow's own ops would repeat under a seed, or refuse under
 // enable_op_determinism.
-REGISTER_OP("CarlsFreshNumbers")
-    .Output("microseconds: int64")
-    .Output("random: int64")
-    .SetIsStateful()
-    .SetShapeFn(Shapes(kScalar));
-
-CARLS_KERNEL(CarlsFreshNumbers, PlainOp) {
+CARLS_OP(CarlsFreshNumbers, PlainOp,
+         Outputs("microseconds: int64", "random: int64"), Shapes(kScalar),
+         Stateful) {
   call.OutputScalars(0, absl::ToUnixMicros(absl::Now()), NewId());
 }
 
 // As WriteFile, but a reader or a crash sees the old contents or the new.
-REGISTER_OP("CarlsWriteFile")
-    .Input("path: string")
-    .Input("parts: string")
-    .SetIsStateful()
-    .SetShapeFn(Shapes());
-
-CARLS_KERNEL(CarlsWriteFile, PlainOp) {
-  const tf::tstring& path = call.Values<tf::tstring>(0, "path", 1)[0];
+CARLS_OP(CarlsWriteFile, PlainOp, Inputs("path: string", "parts: string"),
+         Stateful) {
+  const tf::tstring& path = call.Values<tf::tstring>("path", 1)[0];
   Raise(WriteAtomically(path, [&](ByteSink sink) {
-    for (const tf::tstring& part : call.Values<tf::tstring>(1))
+    for (const tf::tstring& part : call.Values<tf::tstring>("parts"))
       CARLS_RETURN_IF_ERROR(sink(part));
     return absl::OkStatus();
   }));

@@ -42,10 +42,7 @@ bool AnyIsRemote(const TableResources& resources) {
 // negative scale if any shard's part is not finite, and leaves the error to the
 // caller, since it could keep the others from discarding theirs.
 float QueueWithoutTicket(const Call& call, Gradient gradient) {
-  const tf::Tensor* given;
-  Raise(call.context()->input("loss_scale", &given));
-  if (given->NumElements() != 1) Refuse("loss_scale must be a scalar.");
-  const float scale = given->flat<float>()(0);
+  const float scale = call.Values("loss_scale", 1)[0];
   if (scale > 1) gradient.Scale(1 / scale);
   gradient.Measure(call.threads());
   const absl::Status finite = gradient.CheckFinite(call.options().name);
@@ -120,15 +117,14 @@ RemoteStore& Call::remote() const {
 }
 
 std::optional<Ticket> Call::ReadTicket(size_t place) const {
-  tf::OpInputList given;
-  Raise(context()->input_list("ticket", &given));
-  if (given.size() == 0) return std::nullopt;
-  const auto tickets = given[0].flat<int64_t>();
-  if (tickets.size() == 0) Refuse("ticket is empty.");
-  return Ticket{tickets(std::min<size_t>(place, tickets.size() - 1))};
+  if (list("ticket").size() == 0) return std::nullopt;
+  const auto tickets = Values<int64_t>("ticket");
+  if (tickets.empty()) Refuse("ticket is empty.");
+  return Ticket{tickets[std::min(place, tickets.size() - 1)]};
 }
 
-Unknown Call::ReadUnknown(absl::string_view attribute) const {
+Unknown Call::ReadUnknown() const {
+  const std::string attribute = Attr("unknown");
   const bool initial = attribute == "by_ticket"
                            ? ReadTicket().value_or(Ticket()).recorded()
                            : attribute == "initial_value";

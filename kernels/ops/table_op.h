@@ -14,21 +14,18 @@
 
 namespace carls {
 
-// These begin the definition of an op on a table, and of one on some of its
-// keys.
-#define CARLS_TABLE_OP(name) REGISTER_OP(name).Input("table: resource")
-#define CARLS_KEYS_OP(name) \
-  CARLS_TABLE_OP(name).Input("keys: key_type").Attr("key_type: {string, int64}")
+// The first input of a TableOp is one of these two.
+inline const Specs kTable = {"table: resource"};
+inline const Specs kTables = {"tables: table_count * resource"};
+inline const Specs kTableCount = {"table_count: int >= 1"};
 
 // The last input of an op that may train: a Ticket for each table that it
 // trains. Graphs from before there were tickets have none.
-#define CARLS_TICKET_INPUT \
-  Input("ticket: tickets * int64").Attr("tickets: int >= 0 = 0")
-// Only those graphs use `thread` and `loss_scale`.
-#define CARLS_GRADIENT_INPUTS        \
-  Input("thread: threads * int64")   \
-      .Attr("threads: int >= 0 = 0") \
-      .CARLS_TICKET_INPUT
+inline const Specs kTicket = {"ticket: tickets * int64"};
+inline const Specs kTicketCount = {"tickets: int >= 0 = 0"};
+// A gradient op's. Only those graphs use its `thread` and `loss_scale`.
+inline const Specs kGradientInputs = {"thread: threads * int64", kTicket[0]};
+inline const Specs kGradientAttrs = {"threads: int >= 0 = 0", kTicketCount[0]};
 
 // What a table's handle refers to.
 struct TableResource : tf::ResourceBase {
@@ -77,7 +74,7 @@ class Call : public Tensors {
   RemoteStore& remote() const;
 
   // What unknown keys read as, by the attribute `unknown`.
-  Unknown ReadUnknown(absl::string_view attribute) const;
+  Unknown ReadUnknown() const;
   // Hands a gradient to the table. Returns the anchor's gradient, which is zero
   // if there is a ticket.
   float Queue(Gradient gradient, size_t ticket = 0) const;

@@ -3,6 +3,7 @@
 #include "kernels/base/limits.h"
 #include "kernels/config/config.h"
 #include "kernels/platform/thread_pool.h"
+#include "tensorflow/core/framework/common_shape_fns.h"
 #include "tensorflow/core/platform/threadpool.h"
 #include "tensorflow/core/util/work_sharder.h"
 
@@ -32,12 +33,20 @@ bool TakesStrings(const Tensors& call, int index) {
 
 }  // namespace
 
-Sampler SamplerAttr(const tf::NodeDef& op) {
-  return ValueOf(ParseSampler(Attr(op, "sampler")));
-}
-
-bool CosineAttr(const tf::NodeDef& op) {
-  return Attr(op, "similarity") == "cosine";
+bool RegisterOp(const char* name, std::initializer_list<SignaturePart> parts,
+                tf::OpKernel* (*make_kernel)(tf::OpKernelConstruction*)) {
+  tf::OpDefBuilder op(name);
+  for (const SignaturePart& part : parts) part(op);
+  tf::OpRegistry::Global()->Register([op](tf::OpRegistrationData* data) {
+    const absl::Status status = op.Finalize(data);
+    if (!data->shape_inference_fn)
+      data->shape_inference_fn = tf::shape_inference::UnknownShape;
+    return status;
+  });
+  const tf::kernel_factory::OpKernelRegistrar kernel(
+      tf::KernelDefBuilder(name).Device(tf::DEVICE_CPU).Build(), name,
+      make_kernel);
+  return true;
 }
 
 bool IsInGraph(tf::OpKernelContext* context) {
@@ -50,48 +59,65 @@ Tensors::Tensors(tf::OpKernelContext* context, const TableOptions& options,
       options_(options),
       threads_(IntraOpThreads(context, cancellation)) {}
 
-Shape Tensors::shape(int index) const {
-  return input(index).shape().dim_sizes();
+Sampler Tensors::ReadSampler() const {
+  return ValueOf(ParseSampler(Attr("sampler")));
 }
 
-KeyArray Tensors::KeyArrayOf(int index) const {
-  return input(index).dtype() == tf::DT_STRING
-             ? KeyArray::OfStrings(Values<tf::tstring>(index), shape(index))
-             : KeyArray::Of(Values<int64_t>(index), shape(index));
+tf::OpInputList Tensors::list(const char* name) const {
+  tf::OpInputList tensors;
+  Raise(context_->input_list(name, &tensors));
+  return tensors;
 }
 
-KeyArray Tensors::ListsOf(int index) const {
-  KeyArray keys = KeyArrayOf(index);
-  keys.splits = Values<int64_t>(index + 1);
-  if (keys.is_ragged()) keys.shape.clear();
-  return keys;
+const tf::Tensor& Tensors::tensor(Input input) const {
+  const tf::OpInputList tensors = list(input.name);
+  if (input.place >= static_cast<size_t>(tensors.size()))
+    Refuse(input.name, " has ", tensors.size(), " tensors, which is too few.");
+  return tensors[input.place];
 }
 
-AssignmentArrays Tensors::AssignmentOf(int index) const {
-  AssignmentArrays rows = {KeyArrayOf(index), ArrayOf(index + 1)};
-  if (input(index + 2).NumElements() > 0)
-    rows.counts = ArrayOf<int64_t>(index + 2);
-  if (input(index + 3).NumElements() > 0) rows.slots = ArrayOf(index + 3);
-  rows.first_slot = ReadScalar<int64_t>(index + 4, "first_slot");
+std::vector<std::string> Tensors::Strings(Input input) const {
+  const auto strings = Values<tf::tstring>(input);
+  return {strings.begin(), strings.end()};
+}
+
+KeyArray Tensors::KeyArrayOf(Input input) const {
+  return tensor(input).dtype() == tf::DT_STRING
+             ? KeyArray::OfStrings(Values<tf::tstring>(input), shape(input))
+             : KeyArray::Of(Values<int64_t>(input), shape(input));
+}
+
+KeyArray Tensors::ListsOf(Input keys, Input splits) const {
+  KeyArray lists = KeyArrayOf(keys);
+  lists.splits = Values<int64_t>(splits);
+  if (lists.is_ragged()) lists.shape.clear();
+  return lists;
+}
+
+AssignmentArrays Tensors::ReadAssignment() const {
+  AssignmentArrays rows = {KeyArrayOf("keys"), ArrayOf("values")};
+  if (!Bytes("counts").empty()) rows.counts = ArrayOf<int64_t>("counts");
+  if (!Bytes("slots").empty()) rows.slots = ArrayOf("slots");
+  rows.first_slot = ReadScalar<int64_t>("first_slot");
   return rows;
 }
 
-void Tensors::CheckScalar(int index, absl::string_view name) const {
-  if (input(index).dims() != 0)
-    Refuse(name, " has shape ", ShapeText(shape(index)),
+void Tensors::CheckScalar(Input input) const {
+  if (tensor(input).dims() != 0)
+    Refuse(input.name, " has shape ", ShapeText(shape(input)),
            ", but must be a scalar.");
 }
 
-int64_t Tensors::ReadCount(int index, absl::string_view name) const {
-  const int64_t count = ReadScalar<int64_t>(index, name);
-  Raise(CheckRange(name, count, 1, kMaxCount));
+size_t Tensors::ReadCount(Input input) const {
+  const int64_t count = ReadScalar<int64_t>(input);
+  Raise(CheckRange(input.name, count, 1, kMaxCount));
   return count;
 }
 
-Similarity Tensors::ReadSimilarity(int index, bool cosine) const {
-  const float temperature = ReadScalar<float>(index, "temperature");
+Similarity Tensors::ReadSimilarity() const {
+  const float temperature = ReadScalar("temperature");
   Raise(CheckPositive("temperature", temperature));
-  return {cosine, temperature};
+  return {Attr("similarity") == "cosine", temperature};
 }
 
 void* Tensors::Allocate(int index, const Shape& sizes, const std::type_info&,
@@ -131,14 +157,14 @@ size_t Tensors::KeyBytes() const {
                                                : sizeof(int64_t);
 }
 
-Tensors Tensors::Sending(int64_t most_bytes) const {
+Tensors Tensors::Sending() const {
   Tensors limited = *this;
-  limited.most_bytes_ = most_bytes;
+  limited.most_bytes_ = Attr<int64_t>("most_bytes");
   return limited;
 }
 
 void Tensors::CheckSendable(int64_t bytes) const {
-  if (most_bytes_ < 0 || bytes <= most_bytes_) return;
+  if (!is_sending() || bytes <= most_bytes_) return;
   Raise(absl::ResourceExhaustedError(absl::StrCat(
       "A shard of table \"", options_.name, "\" holds ", bytes,
       " bytes or more, but TensorFlow can send ", most_bytes_,

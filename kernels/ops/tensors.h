@@ -5,14 +5,11 @@
 #include "kernels/base/cancellation.h"
 #include "kernels/base/status.h"
 #include "kernels/model/similarity.h"
-#include "kernels/ops/shapes.h"
+#include "kernels/ops/signature.h"
 #include "kernels/table/arguments.h"
-#include "tensorflow/core/framework/op.h"
 #include "tensorflow/core/framework/op_kernel.h"
 
 namespace carls {
-
-namespace tf = tensorflow;
 
 template <class T = std::string>
 T Attr(const tf::NodeDef& op, absl::string_view name) {
@@ -20,13 +17,16 @@ T Attr(const tf::NodeDef& op, absl::string_view name) {
   Raise(tf::GetNodeAttr(op, name, &value));
   return value;
 }
-// The attribute "sampler", a serialized NegativeSamplerConfig.
-Sampler SamplerAttr(const tf::NodeDef& op);
-// Whether the attribute "similarity" is "cosine".
-bool CosineAttr(const tf::NodeDef& op);
 
-// Those of one execution of an op. Inputs and outputs go by their index; `name`
-// is the argument's name in Python, for errors.
+// An input by its name in the signature, and its place if that is a list.
+struct Input {
+  Input(const char* name, size_t place = 0) : name(name), place(place) {}
+
+  const char* name;
+  size_t place;
+};
+
+// Those of one execution of an op. Outputs go by their index.
 class Tensors : public Results {
  public:
   Tensors(tf::OpKernelContext* context, const TableOptions& options,
@@ -37,56 +37,65 @@ class Tensors : public Results {
   const Threads& threads() const { return threads_; }
   Arguments arguments() const { return {options_, threads_}; }
 
-  const tf::Tensor& input(int index) const { return context_->input(index); }
-  int input_count() const { return context_->num_inputs(); }
-  Shape shape(int index) const;
+  template <class T = std::string>
+  T Attr(absl::string_view name) const {
+    return carls::Attr<T>(context_->op_kernel().def(), name);
+  }
+  // The attribute "sampler", a serialized NegativeSamplerConfig.
+  Sampler ReadSampler() const;
+
+  tf::OpInputList list(const char* name) const;
+  const tf::Tensor& tensor(Input input) const;
+  Shape shape(Input input) const { return tensor(input).shape().dim_sizes(); }
   template <class T = float>
-  absl::Span<const T> Values(int index) const {
-    const auto flat = input(index).flat<T>();
-    return absl::Span<const T>(flat.data(), flat.size());
+  absl::Span<const T> Values(Input input) const {
+    const tf::Tensor& given = tensor(input);
+    if (given.dtype() != tf::DataTypeToEnum<T>::value)
+      Refuse(input.name, " must not be ", DataTypeString(given.dtype()), ".");
+    return absl::Span<const T>(given.flat<T>().data(), given.NumElements());
   }
   // The same, of which there must be `size`.
   template <class T = float>
-  absl::Span<const T> Values(int index, absl::string_view name,
-                             size_t size) const {
-    const absl::Span<const T> values = Values<T>(index);
+  absl::Span<const T> Values(Input input, size_t size) const {
+    const absl::Span<const T> values = Values<T>(input);
     if (values.size() != size)
-      Refuse(name, " has ", values.size(), " elements, but must have ", size,
-             ".");
+      Refuse(input.name, " has ", values.size(), " elements, but must have ",
+             size, ".");
     return values;
   }
+  std::vector<std::string> Strings(Input input) const;
   template <class T = float>
-  Array<T> ArrayOf(int index) const {
-    return {Values<T>(index), shape(index)};
+  Array<T> ArrayOf(Input input) const {
+    return {Values<T>(input), shape(input)};
   }
-  KeyArray KeyArrayOf(int index) const;
-  // The next input has their row splits, or is empty if they are dense.
-  KeyArray ListsOf(int index) const;
-  // Five inputs in a row, as CarlsAssign has them.
-  AssignmentArrays AssignmentOf(int index) const;
+  KeyArray KeyArrayOf(Input input) const;
+  // `splits` is empty if they are dense.
+  KeyArray ListsOf(Input keys, Input splits) const;
+  // From kAssignment.
+  AssignmentArrays ReadAssignment() const;
 
-  template <class T>
-  const T& ReadScalar(int index, absl::string_view name) const {
-    CheckScalar(index, name);
-    return Values<T>(index)[0];
+  template <class T = float>
+  const T& ReadScalar(Input input) const {
+    CheckScalar(input);
+    return Values<T>(input)[0];
   }
-  std::string ReadString(int index, absl::string_view name) const {
-    return ReadScalar<tf::tstring>(index, name);
+  std::string ReadString(Input input) const {
+    return ReadScalar<tf::tstring>(input);
   }
-  void CheckScalar(int index, absl::string_view name) const;
+  void CheckScalar(Input input) const;
   // A scalar such as k.
-  int64_t ReadCount(int index, absl::string_view name) const;
-  // `index` is that of the temperature.
-  Similarity ReadSimilarity(int index, bool cosine) const;
-  ViewedKeys ReadKeys(int index, absl::string_view name = "keys") const {
-    return arguments().ReadKeys(KeyArrayOf(index), name);
+  size_t ReadCount(Input input) const;
+  // From the attribute of that name and the input "temperature".
+  Similarity ReadSimilarity() const;
+  ViewedKeys ReadKeys(Input input = "keys") const {
+    return arguments().ReadKeys(KeyArrayOf(input), input.name);
   }
   // Returns their shape, less the last axis.
-  Shape ReadRows(int index, absl::string_view name) const {
-    return arguments().ReadRows(ArrayOf(index), name);
+  Shape ReadRows(Input input) const {
+    return arguments().ReadRows(ArrayOf(input), input.name);
   }
-  absl::string_view ReadMemo(int index) const {
-    return input(index).tensor_data();
+  absl::string_view Bytes(Input input) const {
+    return tensor(input).tensor_data();
   }
 
   int output_count() const { return context_->num_outputs(); }
@@ -97,7 +106,7 @@ class Tensors : public Results {
     ((Output<T>(index++, {})[0] = values), ...);
   }
   // A result in the shape of an input.
-  absl::Span<float> OutputLike(int index, int input) const {
+  absl::Span<float> OutputLike(int index, Input input) const {
     return Output<float>(index, shape(input));
   }
   KeySink OutputKeys(int index, const Shape& shape) const final;
@@ -115,8 +124,9 @@ class Tensors : public Results {
   }
 
   // For a shard, whose outputs go to another task. TensorFlow ends the process
-  // if a tensor is too large to send. A negative `most_bytes` is no limit.
-  Tensors Sending(int64_t most_bytes) const;
+  // if a tensor is too large to send. The limit is the attribute kMostBytes.
+  Tensors Sending() const;
+  bool is_sending() const { return most_bytes_ >= 0; }
   void CheckSendable(int64_t bytes) const;
 
  private:
@@ -156,8 +166,16 @@ struct OptionsOp : PlainOp {
     options_ = NamedOptions(Attr(def(), "table_name"), Attr(def(), "config"));
   }
 };
-// Its part of an op's definition.
-#define CARLS_OPTIONS_ATTRS Attr("config: string").Attr("table_name: string")
+inline const Specs kOptions = {"config: string", "table_name: string"};
+
+inline const Specs kKeys = {"keys: key_type"};
+inline const Specs kKeyType = {"key_type: {string, int64}"};
+inline const Specs kSimilarity = {"similarity: {'dot', 'cosine'}"};
+inline const Specs kMostBytes = {"most_bytes: int = -1"};
+// `counts` and `slots` may be empty. See Assignment.
+inline const Specs kAssignment = {"keys: key_type", "values: float",
+                                  "counts: int64", "slots: float",
+                                  "first_slot: int64"};
 
 // A kernel's members read their attributes as they are made, and may throw.
 template <class Kernel>
@@ -167,18 +185,18 @@ tf::OpKernel* MakeKernel(tf::OpKernelConstruction* context) {
   return kernel;
 }
 
-#define CARLS_REGISTER_KERNEL(op, Kernel)                                \
-  const tf::kernel_factory::OpKernelRegistrar op##Registrar(             \
-      tf::KernelDefBuilder(#op).Device(tf::DEVICE_CPU).Build(), #Kernel, \
-      MakeKernel<Kernel>)
+bool RegisterOp(const char* name, std::initializer_list<SignaturePart> parts,
+                tf::OpKernel* (*make_kernel)(tf::OpKernelConstruction*));
 
-// For a kernel without attributes of its own. The body of its Run follows.
-#define CARLS_KERNEL(op, Base)                      \
-  struct op##Kernel : Base {                        \
-    using Base::Base;                               \
-    void Run(const Execution& call) const override; \
-  };                                                \
-  CARLS_REGISTER_KERNEL(op, op##Kernel);            \
-  void op##Kernel::Run(const Execution& call) const
+// Defines an op by the parts of its signature. Its kernel derives from `Base`,
+// and the body of its Run follows.
+#define CARLS_OP(name, Base, ...)                                 \
+  struct name##Kernel : Base {                                    \
+    using Base::Base;                                             \
+    void Run(const Execution& call) const override;               \
+  };                                                              \
+  [[maybe_unused]] const bool name##IsRegistered =                \
+      RegisterOp(#name, {__VA_ARGS__}, MakeKernel<name##Kernel>); \
+  void name##Kernel::Run(const Execution& call) const
 
 }  // namespace carls
