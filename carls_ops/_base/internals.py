@@ -39,85 +39,67 @@ def _find(name: str) -> Any:
 
 _HAS_KERAS = keras.backend.backend() == "tensorflow"
 _TF = "tensorflow.python"
-_OPTIMIZER, _MODEL = "keras:Optimizer", "keras:Model"
-# The functions that `around` can wrap: their owner, their name, and their first parameters.
+_FUNCTIONS = f"{_TF}.eager.polymorphic_function.concrete_function"
+# The functions that `around` can wrap.
 _SEAMS = {
-    "tape starts": ("tensorflow:GradientTape", "_push_tape", "self"),
-    "tape stops": ("tensorflow:GradientTape", "_pop_tape", "self"),
-    "gradient": ("tensorflow:GradientTape", "gradient", "self target sources"),
-    "jacobian": ("tensorflow:GradientTape", "jacobian", "self"),
-    "batch jacobian": ("tensorflow:GradientTape", "batch_jacobian", "self"),
-    "graph gradient": (
-        f"{_TF}.ops.gradients_util",
-        "_GradientsHelper",
-        "ys xs grad_ys name colocate_gradients_with_ops gate_gradients aggregation_method "
-        "stop_gradients unconnected_gradients src_graph",
-    ),
-    "function call": (
-        f"{_TF}.eager.polymorphic_function.concrete_function:ConcreteFunction",
-        "_call_flat",
-        "self tensor_inputs captured_inputs",
-    ),
-    "new optimizer": (
-        "keras.src.optimizers.base_optimizer:BaseOptimizer",
-        "__init__",
-        "self learning_rate",
-    ),
-    "apply": (_OPTIMIZER, "apply", "self grads trainable_variables"),
-    "clip": (_OPTIMIZER, "_clip_gradients", "self grads"),
-    "scale": (_OPTIMIZER, "scale_loss", "self loss"),
-    "scaled apply": ("keras.optimizers:LossScaleOptimizer", "apply", "self grads"),
-    "dynamic scale": ("keras.optimizers:LossScaleOptimizer", "scale_loss", "self loss"),
-    "fit": (_MODEL, "fit", "self x y"),
-    "evaluate": (_MODEL, "evaluate", "self x y"),
-    "step function": (_MODEL, "_make_function", "self step_function"),
-    "loss": (_MODEL, "compute_loss", "self x y y_pred sample_weight"),
-    "metrics": (_MODEL, "metrics", "self"),
-    "monitor": ("keras.callbacks:EarlyStopping", "_set_monitor_op", "self"),
-    "inputs": (
-        "keras.src.models.functional:Functional",
-        "_convert_inputs_to_tensors",
-        "self flat_inputs",
-    ),
-    "sequential build": ("keras:Sequential", "build", "self input_shape"),
-    "weights": ("keras:Layer", "weights", "self"),
-    "children": ("keras:Layer", "_trackable_children", "self save_type"),
-    "get state": (_MODEL, "get_state_tree", "self"),
-    "set state": (_MODEL, "set_state_tree", "self state_tree"),
-    "clone function": (
-        "keras.src.models.cloning",
-        "_wrap_clone_function",
-        "clone_function call_function recursive cache",
-    ),
-    "load weights": (
-        "keras.src.saving.saving_lib",
-        "load_weights_only",
-        "model filepath skip_mismatch",
-    ),
+    "tape starts": "tensorflow:GradientTape._push_tape",
+    "tape stops": "tensorflow:GradientTape._pop_tape",
+    "gradient": "tensorflow:GradientTape.gradient",
+    "jacobian": "tensorflow:GradientTape.jacobian",
+    "batch jacobian": "tensorflow:GradientTape.batch_jacobian",
+    "graph gradient": f"{_TF}.ops.gradients_util._GradientsHelper",
+    "function call": f"{_FUNCTIONS}:ConcreteFunction._call_flat",
+    "new optimizer": "keras.src.optimizers.base_optimizer:BaseOptimizer.__init__",
+    "apply": "keras:Optimizer.apply",
+    "clip": "keras:Optimizer._clip_gradients",
+    "scale": "keras:Optimizer.scale_loss",
+    "scaled apply": "keras.optimizers:LossScaleOptimizer.apply",
+    "dynamic scale": "keras.optimizers:LossScaleOptimizer.scale_loss",
+    "fit": "keras:Model.fit",
+    "evaluate": "keras:Model.evaluate",
+    "step function": "keras:Model._make_function",
+    "loss": "keras:Model.compute_loss",
+    "metrics": "keras:Model.metrics",
+    "monitor": "keras.callbacks:EarlyStopping._set_monitor_op",
+    "inputs": "keras.src.models.functional:Functional._convert_inputs_to_tensors",
+    "sequential build": "keras:Sequential.build",
+    "weights": "keras:Layer.weights",
+    "children": "keras:Layer._trackable_children",
+    "get state": "keras:Model.get_state_tree",
+    "set state": "keras:Model.set_state_tree",
+    "clone function": "keras.src.models.cloning._wrap_clone_function",
+    "load weights": "keras.src.saving.saving_lib.load_weights_only",
 }
 
 
 def around(*seams: str) -> Callable[[F], F]:
-    """Has the decorated function called in their place, with the original as its first argument."""
+    """Has the decorated function called in their place, with the original as its first argument.
+
+    Its parameters after the next, which as a rule is `self`, must have the original's names.
+    """
 
     def install(wrapper: F) -> F:
         # Our layers refuse Keras's other backends, whose models have other functions.
-        for seam in (own for own in seams if _HAS_KERAS or "keras" not in _SEAMS[own][0]):
-            _wrap(*_SEAMS[seam], wrapper)
+        for seam in (own for own in seams if _HAS_KERAS or "keras" not in _SEAMS[own]):
+            _wrap(_SEAMS[seam], wrapper)
         return wrapper
 
     return install
 
 
-def _wrap(owner_name: str, name: str, parameters: str, wrapper: Callable[..., Any]) -> None:
-    owner, expected = _find(owner_name), parameters.split()
+def _parameters_of(function: Callable[..., Any]) -> list[str]:
+    return list(inspect.signature(function).parameters)
+
+
+def _wrap(path: str, wrapper: Callable[..., Any]) -> None:
+    owner_name, _, name = path.rpartition(".")
+    owner = _find(owner_name)
     owner = next((base for base in getattr(owner, "__mro__", ()) if name in vars(base)), owner)
     found = vars(owner).get(name)
     original = found.fget if isinstance(found, property) else found
-    if not callable(original) or (
-        list(inspect.signature(original).parameters)[: len(expected)] != expected
-    ):
-        raise _moved(f"{owner_name}.{name}({', '.join(expected)})")
+    expected = inspect.getfullargspec(wrapper).args[2:]
+    if not callable(original) or _parameters_of(original)[1:][: len(expected)] != expected:
+        raise _moved(f"{path}({', '.join(['...', *expected])})")
 
     # With the original's module, AutoGraph leaves it alone too.
     @functools.wraps(original)
@@ -150,6 +132,8 @@ TensorProto = _find("tensorflow.core.framework.tensor_pb2:TensorProto")
 with_constants = _find(f"{_TF}.framework.convert_to_constants:convert_variables_to_constants_v2")
 pruned = _find(f"{_TF}.framework.graph_util_impl:extract_sub_graph.__wrapped__")
 _op_callbacks = _find(f"{_TF}.framework.op_callbacks")
+if "src_graph" not in _parameters_of(_find(_SEAMS["graph gradient"])):
+    raise _moved(f"{_SEAMS['graph gradient']}(..., src_graph)")
 # Our code branches on no tensor, and AutoGraph would take seconds to convert it.
 _autograph = _find(f"{_TF}.autograph.core.config")
 _autograph.CONVERSION_RULES += (_find(f"{_autograph.__name__}:DoNotConvert")("carls_ops"),)

@@ -34,10 +34,10 @@ _cloned: contextvars.ContextVar[Any] = contextvars.ContextVar("cloned", default=
 
 @internals.around("load weights")
 def _load_weights(
-    proceed: Callable[..., Any], model: Any, path: Any, skip_mismatch: bool = False, **keywords: Any
+    proceed: Callable[..., Any], model: Any, filepath: Any, skip_mismatch: bool = False, **rest: Any
 ) -> Any:
     with setting(_skips_mismatch, bool(skip_mismatch)):
-        return proceed(model, path, skip_mismatch, **keywords)
+        return proceed(model, filepath, skip_mismatch, **rest)
 
 
 @internals.around("clone function")
