@@ -123,6 +123,15 @@ def rows(given: Any, owners: Keys, dim: int) -> np.ndarray:
     return values.copy() if values is given else values
 
 
+def with_biases(values: np.ndarray, given: Any, owners: Keys) -> np.ndarray:
+    """Ends each row in its bias. There is one for each of `owners`, or one for all."""
+    biases = floats("biases", _flat(given, owners, 1))
+    _checks.finite("biases", biases)
+    if biases.shape not in ((), needed := values.shape[:-1]):
+        raise ValueError(f"biases has shape {biases.shape}, but these rows need {needed}.")
+    return np.concatenate([values, np.broadcast_to(biases, needed)[..., None]], -1)
+
+
 def counts(given: Any, owners: Keys) -> np.ndarray | None:
     """Converts one count for each of `owners`, or one for all."""
     if given is None or len(owners.flat) == 0:

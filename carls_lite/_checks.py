@@ -65,6 +65,16 @@ def table_name(name: str, value: Any) -> str:
     return text
 
 
+def finite(name: str, values: np.ndarray) -> None:
+    for bad in np.extract(~np.isfinite(values), values)[:1]:
+        raise ValueError(f"{name} holds {bad}, but must be finite.")
+
+
+def has_biases(table: str, has: bool) -> None:
+    if not has:
+        raise ValueError(f'Table "{table}" has no biases. Make it with bias=True.')
+
+
 def is_popular(fallback: str | None) -> bool:
     return fallback is not None and bool(choice("fallback", fallback, ["popular"]))
 

@@ -43,6 +43,7 @@ class Table:
         name: Appears in error messages, and is saved with it.
         key_dtype: `"string"` (any bytes, up to 64 KiB) or `"int64"`.
         dtype: How values are stored: `"float32"`, `"float16"` or `"bfloat16"`.
+        bias: Gives each row a number that is added to its scores.
         padding_key: The key that reads as zeros and is never stored. By default `""` or -1.
     """
 
@@ -56,6 +57,7 @@ class Table:
         name: str | None = None,
         key_dtype: str = "string",
         dtype: str = "float32",
+        bias: bool = False,
         padding_key: str | bytes | int | None = None,
     ) -> None:
         config = kernels.default_config(
@@ -63,6 +65,7 @@ class Table:
             DTYPES.index(_checks.choice("dtype", dtype, DTYPES)),
             _checks.padding_key(padding_key, key_dtype),
             random.getrandbits(63),
+            _checks.flag("bias", bias),
         )
         name = f"table_{next(_unnamed)}" if name is None else _checks.table_name("name", name)
         self._view = kernels.View(name.encode(), config)
@@ -163,11 +166,17 @@ class Table:
         if combiner is None:
             if weights is not None:
                 raise ValueError("weights are given, but there is no combiner to use them.")
-            return given.arranged(self._view.lookup(given, initial_values))
+            return given.arranged(self._view.lookup(given, initial_values, False))
         _checks.choice("combiner", combiner, ("sum", "mean", "sqrtn"))
         factors = None if weights is None else _arguments.weights(weights, given)
         rows = self._view.pool([given], factors, combiner, initial_values, b"", 0)
         return rows.reshape(*given.shape, self.dim) if given.starts else rows
+
+    def biases(self, keys: Any) -> np.ndarray:
+        """Returns each key's bias, or 0 without a row."""
+        _checks.has_biases(self.name, self._view.bias)
+        given = self._keys(keys)
+        return given.arranged(self._view.lookup(given, True, True)[..., -1].copy())
 
     def contains(self, keys: Any) -> np.ndarray:
         """Returns whether each key has a row."""
@@ -204,17 +213,28 @@ class Table:
         with _progress.of_files(f"Saving {path}"):
             self._view.save(os.fsencode(path))
 
-    def assign(self, keys: Any, values: ArrayLike, counts: ArrayLike | None = None) -> None:
+    def assign(
+        self,
+        keys: Any,
+        values: ArrayLike,
+        counts: ArrayLike | None = None,
+        *,
+        biases: ArrayLike | None = None,
+    ) -> None:
         """Creates or overwrites rows. Of duplicates the last wins.
 
         Args:
             keys: Of any shape, or ragged.
             values: A finite row for each key.
             counts: An integer for each key, or one for all. Without it, a row keeps its count.
+            biases: The same of finite numbers, for a table with `bias=True`.
         """
         given = self._keys(keys)
         rows = _arguments.rows(values, given, self.dim)
-        self._view.assign(given, rows, _arguments.counts(counts, given))
+        if biases is not None:
+            _checks.has_biases(self.name, self._view.bias)
+            rows = _arguments.with_biases(rows, biases, given)
+        self._view.assign(given, rows, _arguments.counts(counts, given), biases is not None)
 
     def remove(self, keys: Any) -> None:
         """Removes these keys' rows, with their counts and tags. Ignores unknown keys."""

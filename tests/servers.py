@@ -156,7 +156,7 @@ def add_one(table, key="a", flush=True):
         train(table, lambda: -table.lookup([key]))
         return
     (handle,) = table._backend.handles
-    rows, memo, _ = ops.carls_lookup(handle, 0.0, [key], [], table.dim, "mean", True, "")
+    rows, memo, _ = ops.carls_lookup(handle, 0.0, [key], [], [], table.dim, "mean", True, "")
     ops.carls_lookup_gradient(handle, handle, memo, -tf.ones_like(rows), 1.0, [], [])
 
 

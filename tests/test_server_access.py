@@ -230,7 +230,7 @@ def test_plain_grpc_can_look_up(served):
 
 @pytest.mark.parametrize(
     ("protocol", "agent", "text"),
-    [(3, "other", "client has protocol 3.* server"), (0, "grpc-c++/1", "protocol 1.* client")],
+    [(4, "other", "client has protocol 4.* server"), (0, "grpc-c++/1", "protocol 1.* client")],
 )
 def test_a_client_of_another_protocol_is_refused(protocol, agent, text):
     options = [("grpc.enable_http_proxy", 0), ("grpc.primary_user_agent", agent)]
@@ -239,7 +239,7 @@ def test_a_client_of_another_protocol_is_refused(protocol, agent, text):
         call, header = PlainClient(server.address), {"table": "t", "client": 7}
         assert call("Describe", pb.TableRequest(header=header))[0].name == "t"
         call.channel = grpc.insecure_channel(server.address, options)
-        with pytest.raises(grpc.RpcError, match=f"server has protocol 2.*{text}"):
+        with pytest.raises(grpc.RpcError, match=f"server has protocol 3.*{text}"):
             call("Describe", pb.TableRequest(header=header | {"protocol": protocol}))
 
 
@@ -248,7 +248,7 @@ def test_a_server_without_a_protocol_is_refused():
     address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
     server.start()
     try:
-        with pytest.raises(tf.errors.UnimplementedError, match=r"protocol 1.*protocol 2.*server"):
+        with pytest.raises(tf.errors.UnimplementedError, match=r"protocol 1.*protocol 3.*server"):
             carls.Table(2, name="t", service_address=address)
     finally:
         server.stop(None).wait()

@@ -155,7 +155,7 @@ def test_resharding_keeps_the_recent_rows_and_takes_the_largest_step():
     source.add(KEYS)
     count(source, KEYS[:10])
     handle = source._backend.handles[1]
-    found = ops.carls_lookup(handle, 0.0, [""], [], 1, "mean", True, "")
+    found = ops.carls_lookup(handle, 0.0, [""], [], [], 1, "mean", True, "")
     ops.carls_lookup_gradient(handle, handle, found.memo, found.values, 1.0, [], [])
     target.restore(source.snapshot())
     assert np.all(target.contains(KEYS[:10]))

@@ -66,6 +66,7 @@ class Restorer(Reader):
             for name in filter(lambda name: any(missing[name]), tables):
                 saved, state = version.tables[name], self._takes_state(version, name)
                 self._check_fit(name, saved, tables[name], "dim {dim} and {key_dtype} keys")
+                self._check_fit(name, saved, tables[name], "bias={bias}")
                 own = receiving.enter_context(tables[name].receiving(saved.config, state))
                 if state:
                     advice = " To take the rows alone, open the archive with optimizer_state=False."

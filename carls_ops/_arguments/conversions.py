@@ -64,6 +64,7 @@ class Arguments:
     key_dtype: tf.DType
     padding_key: bytes | int
     noun: str = "keys"
+    bias: bool = False
 
     def for_tags(self) -> "Arguments":
         """Returns the conversions that take tags for keys."""

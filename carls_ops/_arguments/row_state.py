@@ -1,4 +1,4 @@
-"""Converts the counts and slots that `Table.assign` is given."""
+"""Converts the biases, counts and slots that `Table.assign` is given."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -26,6 +26,14 @@ def counts(given: Any, keys: tf.Tensor) -> tf.Tensor:
         for extreme in (np.min(known), np.max(known)):
             _checks.integer("One of counts", extreme, 0, kernels.LARGEST_ROW_COUNT)
     return _for_each("counts", tf.cast(tensor, tf.int64), keys, [])
+
+
+def biases(given: Any, keys: tf.Tensor) -> tf.Tensor:
+    """Returns a bias for each key."""
+    tensor = conversions.floats("biases", _flat(given))
+    if (known := tf.get_static_value(tensor)) is not None:
+        _checks.finite("biases", known)
+    return _for_each("biases", tensor, keys, [])
 
 
 def slots(

@@ -23,7 +23,7 @@ class Examples(NamedTuple):
     """A loss's batch, and how it is scored."""
 
     positives: KeyLists
-    inputs: tf.Tensor
+    inputs: tf.Tensor  # For a table with biases, each ends in a 1.
     similarity: Similarity
 
     @property
@@ -115,6 +115,8 @@ class Reading(NamedTuple):
     # With `None`, only in the calls that a tape records. That needs a ticket.
     initial_values: bool | None
     counted: bool = True
+    # With a loss's temperature here, each row ends in its bias. Not for features.
+    biased: tuple[Scalar, ...] = ()
 
     @property
     def op_arguments(self) -> dict[str, Any]:
@@ -137,6 +139,8 @@ class Search(NamedTuple):
     filters: Mapping[str, KeyLists]
     recall: Scalar = 1.0
     popular: bool = False
+    # In place of the temperature that a table with biases remembers.
+    loss_temperature: tuple[Scalar, ...] = ()
 
     def top_k_arguments(self, key_dtype: tf.DType) -> dict[str, Any]:
         """For CarlsSearch."""
@@ -146,6 +150,7 @@ class Search(NamedTuple):
             "recall": self.recall,
             "filters": [tensor for lists in self.filters.values() for tensor in lists],
             "filter_names": list(self.filters),
+            "loss_temperature": self.loss_temperature,
             "key_type": key_dtype,
             "similarity": self.similarity.name,
             "popular": self.popular,
@@ -173,23 +178,25 @@ class Assignment(NamedTuple):
     counts: tf.Tensor
     state: tf.Tensor
     first_state: int
+    biased: bool  # Whether each row of `values` ends in its bias.
 
 
 class Contents(NamedTuple):
-    """Rows, and the table's similarity, as they were at one instant."""
+    """Rows, which end in any bias, and the table's similarity, as they were at one instant."""
 
     keys: tf.Tensor
     values: tf.Tensor
     counts: tf.Tensor
     tags: tf.RaggedTensor | None
     cosine: tf.Tensor
+    temperature: tf.Tensor
 
     @classmethod
     def of(cls, outputs: Any) -> "Contents":
         """Takes those of CarlsContents, in eager mode."""
-        keys, values, counts, names, splits, cosine = outputs
+        keys, values, counts, names, splits, *scoring = outputs
         tags = tf.RaggedTensor.from_row_splits(names, splits) if len(splits) > len(keys) else None
-        return cls(keys, values, counts, tags, cosine)
+        return cls(keys, values, counts, tags, *scoring)
 
 
 class Loss(NamedTuple):
@@ -232,7 +239,7 @@ class Backend:
         workers: tf.distribute.Strategy | None = None,
     ) -> None:
         self._dim, self._key_dtype = arguments.dim, arguments.key_dtype
-        self._padding = arguments.padding_key
+        self._padding, self._width = arguments.padding_key, arguments.dim + arguments.bias
         self._resources, self._workers = resources, workers
 
     @property
@@ -281,8 +288,15 @@ class Backend:
         return self.by_key(ops.carls_counts, keys)[1]
 
     def lookup(self, keys: tf.Tensor, reading: Reading) -> tf.Tensor:
-        attributes = {"dim": self._dim, "table_id": self._table_id}
-        return self._run(ops.carls_lookup, keys=keys, **attributes, **reading.op_arguments).values
+        arguments = self._of_lookup(reading)
+        return self._run(ops.carls_lookup, keys=keys, table_id=self._table_id, **arguments).values
+
+    def _of_lookup(self, reading: Reading) -> dict[str, Any]:
+        dim = self._dim + len(reading.biased)
+        return {"dim": dim, "temperature": reading.biased, **reading.op_arguments}
+
+    def biases(self, keys: tf.Tensor) -> tf.Tensor:
+        return self.lookup(keys, Reading(UNTRAINED, True, biased=(1.0,)))[..., -1]
 
     def feature_keys(self, bags: Bags) -> Flat:
         """Returns the table's keys of a feature, with their prefix and crossed."""
@@ -353,7 +367,7 @@ class Backend:
         """Also returns each slot's row, `with_weights`."""
         *slots, weights, _ = self._run(
             ops.carls_sampled_logits,
-            dim=self._dim,
+            dim=self._width,
             with_weights=with_weights,
             **self._of_draw(examples, draw, training),
         )

@@ -45,6 +45,7 @@ class Core(tf.Module, Saveable):
             self._config.embedding_dimension,
             configs.key_dtype(self._config),
             configs.padding_key(self._config),
+            bias=self._config.bias,
         )
         self._answers = functools.partial(place.answers_for, name)
         workers = strategies.multi_worker()

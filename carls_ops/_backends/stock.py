@@ -74,7 +74,7 @@ class StockBackend(Backend, tf.Module):
         self.is_filled = True
 
     def _copy(self, config: DynamicEmbeddingConfig, contents: Contents) -> None:
-        keys, values, counts, tags, cosine = contents
+        keys, values, counts, tags, cosine, temperature = contents
         self._similarity = "cosine" if cosine else "dot"
         self._seed = config.seed
         self._dtype = configs.dtype(config)
@@ -86,6 +86,12 @@ class StockBackend(Backend, tf.Module):
         # One more place, for keys that have no row.
         padding = tf.constant([self._padding], keys.dtype)
         self._keys = tf.Variable(tf.concat([keys, padding], 0), trainable=False)
+        if self._args.bias:
+            values, biases = values[:, :-1], tf.pad(tf.gather(values[:, -1], order), [[0, 1]])
+            self._biases, self._temperature = (
+                tf.Variable(biases, trainable=False),
+                float(temperature),
+            )
         in_order = (order[1:] > order[:-1]).all()  # Then a second copy can be spared.
         self._values = tf.Variable(
             values if in_order else tf.gather(values, order), trainable=False
@@ -127,6 +133,10 @@ class StockBackend(Backend, tf.Module):
     def lookup(self, keys: tf.Tensor, reading: Reading) -> tf.Tensor:
         return self._rows(keys, bool(reading.initial_values))
 
+    @_on_copy
+    def biases(self, keys: tf.Tensor) -> tf.Tensor:
+        return tf.gather(self._biases.value(), self._find(keys))
+
     def _rows(self, keys: tf.Tensor, initial_values: bool = False) -> tf.Tensor:
         unknown = self._initial_values(keys) if initial_values else self._mean()
         unknown = tf.cast(tf.cast(unknown, self._dtype), tf.float32)
@@ -158,6 +168,8 @@ class StockBackend(Backend, tf.Module):
         places = self._find(flat)
         if cosine:
             scores = _cosines(scores, tf.gather(tf.pad(self._norms, [[0, 1]]), places))
+        if self._args.bias:
+            scores = scores / self._temperature + self.biases(flat)
         return tf.reshape(tf.where(places < self._size, scores, -math.inf), tf.shape(keys.keys))
 
     @_on_copy
@@ -171,6 +183,9 @@ class StockBackend(Backend, tf.Module):
             scores = tf.matmul(queries, values, transpose_b=True)
         if cosine:
             scores = _cosines(scores, self._norms)
+        if self._args.bias and own is None:
+            by_count = tf.reduce_all(queries == 0, 1, keepdims=True) & search.popular
+            scores = tf.where(by_count, 0.0, scores / self._temperature + self._biases.value()[:-1])
         for name, lists in search.filters.items():
             passes = stock_filters.passing(name, lists, search.inputs, self._find, self._tags)
             scores = tf.where(passes, scores, -math.inf)

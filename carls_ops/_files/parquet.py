@@ -15,24 +15,26 @@ from carls_ops._files.parquet_part import Part, metadata_of
 _FLOATS_AT_ONCE = 1 << 22
 
 
-def _columns(table: Core, as_bytes: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _columns(table: Core, as_bytes: bool) -> dict[str, np.ndarray]:
     rows = table._backend.contents()
-    return _frames.column(rows.keys.numpy(), as_bytes), rows.counts.numpy(), np.asarray(rows.values)
+    keys, values = _frames.column(rows.keys.numpy(), as_bytes), np.asarray(rows.values)
+    columns = {"key": keys, "count": rows.counts.numpy(), "vector": values[:, : table.dim]}
+    return columns | ({"bias": values[:, -1]} if table._args.bias else {})
 
 
 def to_pandas(table: Core, as_bytes: bool) -> Any:
-    pandas = _frames.extra("pandas")
-    keys, counts, values = _columns(table, as_bytes)
-    vectors = np.fromiter(values.copy(), object, len(values))
-    return pandas.DataFrame({"key": keys, "count": counts, "vector": vectors})
+    pandas, columns = _frames.extra("pandas"), _columns(table, as_bytes)
+    vectors = np.fromiter(columns["vector"].copy(), object, len(columns["key"]))
+    return pandas.DataFrame(columns | {"vector": vectors})
 
 
 def write(table: Core, path: str, as_bytes: bool) -> None:
     arrow, parquet = _frames.extra("pyarrow"), _frames.extra("pyarrow.parquet")
-    keys, counts, values = _columns(table, as_bytes)
+    keys, counts, values, *biases = _columns(table, as_bytes).values()
     kind = "int64" if table.key_dtype == "int64" else "binary" if as_bytes else "string"
     vector = arrow.list_(arrow.float32(), table.dim)
-    schema = arrow.schema({"key": kind, "count": "int64", "vector": vector}, metadata_of(table))
+    types = [("key", kind), ("count", "int64"), ("vector", vector), ("bias", "float32")]
+    schema = arrow.schema(types[: 3 + len(biases)], metadata_of(table))
     size = max(1, _FLOATS_AT_ONCE // (table.dim + 32))
     with (
         streams.replacing(path) as sink,
@@ -44,7 +46,8 @@ def write(table: Core, path: str, as_bytes: bool) -> None:
         for start in range(0, len(keys), size):
             own = slice(start, start + size)
             rows = arrow.FixedSizeListArray.from_arrays(values[own].reshape(-1), table.dim)
-            writer.write_table(arrow.table([keys[own], counts[own], rows], schema=schema))
+            columns = [keys[own], counts[own], rows, *(column[own] for column in biases)]
+            writer.write_table(arrow.table(columns, schema=schema))
             bar.update(len(rows))
 
 
@@ -61,13 +64,13 @@ def read(
         with _progress.bar(f"{'Loading' if assigns else 'Checking'} {path}", " rows") as bar:
             for file in files:
                 with _opened(file) as opened:
-                    part = Part(file, opened, *names)
+                    part = Part(file, opened, *names, options.get("bias", True))
                     for dim, batch in part.batches():
                         table = make(dim, **part.options | options) if table is None else table
                         if len(batch):
-                            keys, values, counts = part.rows(batch, table)
+                            keys, values, counts, biases = part.rows(batch, table)
                             if assigns:
-                                table.assign(keys, values, counts=counts)
+                                table.assign(keys, values, biases=biases, counts=counts)
                             seen.append(keys)
                             bar.update(len(batch))
         _refuse_repeats(path, seen)

@@ -33,7 +33,7 @@ def metadata_of(table: Core) -> dict[bytes, str]:
 class Part:
     """One file. Its `options` are those of a table for its keys."""
 
-    def __init__(self, path: str, file: Any, key: str, vector: str) -> None:
+    def __init__(self, path: str, file: Any, key: str, vector: str, bias: bool) -> None:
         self._path, self._file, self._key, self._vector = path, file, key, vector
         self._done = 0
         types, schema = _frames.extra("pyarrow").types, file.schema_arrow
@@ -55,6 +55,10 @@ class Part:
         if self._has_counts and not types.is_integer(counts := schema.field("count").type):
             warnings.warn(f"{path}: ignored 'count', which holds {counts}.", stacklevel=4)
             self._has_counts = False
+        self.options["bias"] = bias and "bias" in set(schema.names) - {key, vector}
+        if self.options["bias"] and not types.is_floating(biases := schema.field("bias").type):
+            warnings.warn(f"{path}: ignored 'bias', which holds {biases}.", stacklevel=4)
+            self.options["bias"] = False
 
     @contextlib.contextmanager
     def _reading_metadata(self) -> Iterator[None]:
@@ -102,6 +106,7 @@ class Part:
     def batches(self) -> Iterator[tuple[int, Any]]:
         """Yields each with the length of its first vector."""
         names = [self._key] * (self._range is None) + [self._vector] + ["count"] * self._has_counts
+        names += ["bias"] * self.options["bias"]
         if self._fixed_dim and not self._file.metadata.num_rows:
             yield self._fixed_dim, []
         for batch in self._file.iter_batches(_ROWS_AT_ONCE, columns=names):
@@ -115,8 +120,8 @@ class Part:
         if self._done != (promised := self._file.metadata.num_rows):
             raise ValueError(f"{self._path} is damaged: it has {self._done} of {promised} rows.")
 
-    def rows(self, batch: Any, table: Core) -> tuple[tf.Tensor, np.ndarray, np.ndarray | None]:
-        """Returns the keys, values and counts of a batch that is not empty, checked."""
+    def rows(self, batch: Any, table: Core) -> tuple[tf.Tensor, np.ndarray, Any, Any]:
+        """Returns the keys, values, counts and biases of a batch that is not empty, checked."""
         if (key_dtype := self.options["key_dtype"]) != table.key_dtype:
             raise ValueError(
                 f"{self._path} has {key_dtype} keys, but the table has {table.key_dtype} keys."
@@ -128,8 +133,10 @@ class Part:
         self._refuse(keys == table.padding_key, f"the key {table.padding_key!r} {cause}")
         counts = batch["count"].to_numpy().astype(np.int64) if self._has_counts else None
         self._refuse([] if counts is None else counts < 0, "its count is negative")
+        biases = batch["bias"].to_numpy().astype(np.float32) if self.options["bias"] else None
+        self._refuse([] if biases is None else ~np.isfinite(biases), "its bias is not finite")
         self._done += len(batch)
-        return keys, values, counts
+        return keys, values, counts, biases
 
     def _keys(self, batch: Any) -> Any:
         if self._range is not None:

@@ -20,7 +20,7 @@ def write(table: Core, log_dir: str, most: int) -> None:
     if len(rows.keys) == 0:
         raise ValueError(f'Table "{table.name}" has no row to show.')
     layout = b"\t".join([b"%.9g"] * table.dim) + b"\n"
-    vectors = [layout % tuple(row.tolist()) for row in rows.values.numpy()]
+    vectors = [layout % tuple(row.tolist()) for row in rows.values.numpy()[:, : table.dim]]
     labels = [
         f"{_frames.one_line(key)}\t{count}\n".encode()
         for key, count in zip(rows.keys.numpy().tolist(), rows.counts.numpy().tolist(), strict=True)

@@ -10,7 +10,7 @@ from carls_ops._base.internals import Saveable
 from carls_ops._base.results import MostCommon
 from carls_ops._table.table import Table
 
-_NOT_FOR_COUNTS = ("dim", "dtype", "initializer", "optimizer", "auto_apply")
+_NOT_FOR_COUNTS = ("dim", "dtype", "bias", "initializer", "optimizer", "auto_apply")
 
 
 # Not a tf.Module, whose owner would list a variable that never gets a gradient.

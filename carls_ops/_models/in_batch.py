@@ -82,13 +82,16 @@ def in_batch_softmax_loss(
         assert tower is not None
         vectors = tower(keys)
     else:
-        reading = Reading(BARE.of([table], scoring.name, inputs), initial_values=True)
+        biased = (scoring.temperature,) * table._args.bias
+        reading = Reading(BARE.of([table], scoring.name, inputs), True, biased=biased)
         uncounted = reading._replace(counted=False)
         rows = tf.concat(
             [pooling.read(table, own, reading), pooling.read(table, drawn, uncounted)], 0
         )
         first = tf.math.unsorted_segment_min(tf.range(tf.size(places)), places, tf.size(keys))
         rows = _take(rows, first)
+        if biased:
+            rows, biases = rows[:, :-1], biases + rows[:, -1]
         vectors = rows if tower is None else tower(keys, rows)
         if tower is not None:  # The tower's own tables feed this loss too.
             BARE.of([table], inputs=conversions.floats("The tower's result", vectors))

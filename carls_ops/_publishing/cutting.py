@@ -44,6 +44,8 @@ class CuttingBackend(Backend):
         _refuse(f"{bags.name} crosses lists of keys without a combiner.")
 
     def lookup(self, keys: tf.Tensor, reading: Reading) -> tf.Tensor:
+        if reading.biased:
+            _refuse("only the scores of a search can have a table's biases.")
         return self.pool(Bags("keys", [Column(keys, None, self._padding)], None), reading)
 
     def pool(self, bags: Bags, reading: Reading) -> tf.Tensor:

@@ -17,7 +17,7 @@ from carls_ops._table.rows import Rows
 
 class Files(Rows):
     def to_pandas(self, *, as_bytes: bool = False) -> Any:
-        """Returns a frame of `key`, `count` and `vector`, in the order of `to_tensors`.
+        """Returns a frame of `key`, `count`, `vector` and any `bias`, in the order of `to_tensors`.
 
         String keys are `str`. One that is not UTF-8 needs `as_bytes`, which leaves all as bytes.
         Integer keys are int64: `frame["key"].astype("uint64")` gives unsigned ids back.
@@ -58,7 +58,7 @@ class Files(Rows):
             self._backend.restore(source, optimizer_state=optimizer_state)
 
     def save_word2vec(self, path: str | os.PathLike[str], *, binary: bool = False) -> None:
-        """Writes the keys and rows in word2vec's format.
+        """Writes the keys and rows in word2vec's format, which has no place for biases.
 
         A `path` that ends in `.gz`, `.bz2`, `.xz`, `.zst` or `.zip` is compressed so. The suffix of
         another compression is a `ValueError`. So is a key that is empty or holds a space, a tab or
@@ -75,8 +75,8 @@ class Files(Rows):
     def save_projector(self, log_dir: str | os.PathLike[str], *, most: int = 100_000) -> None:
         """Writes the `most` counted keys for TensorBoard's projector, beside any other tables.
 
-        Integer keys are shown as int64. The files of an earlier save stay, since a TensorBoard that
-        is running still reads them.
+        Integer keys are shown as int64. Biases are left out, as in `neighbors`. The files of an
+        earlier save stay, since a TensorBoard that is running still reads them.
         """
         projector.write(self, _paths.checked("log_dir", log_dir), most)
 

@@ -35,7 +35,8 @@ class Hardest(NamedTuple):
         inputs = examples.inputs
         own = args.listed(examples.positives, inputs).to_tensor(args.padding_key)
         unmasked = tf.reduce_any(tf.not_equal(own, args.padding_key), 1)
-        queries = tf.boolean_mask(tf.reshape(tf.stop_gradient(inputs), [-1, args.dim]), unmasked)
+        matrix = tf.reshape(tf.stop_gradient(inputs), [-1, args.dim + args.bias])
+        queries = tf.boolean_mask(matrix[:, :-1] if args.bias else matrix, unmasked)
         search = Search(
             # The loss of such an input is NaN, which loss scaling must get to see.
             tf.where(tf.math.is_finite(queries), queries, 0.0),
@@ -43,6 +44,7 @@ class Hardest(NamedTuple):
             Similarity(examples.similarity.name),
             {"exclude": KeyLists.padded(tf.boolean_mask(own, unmasked))},
             self.recall,
+            loss_temperature=(examples.similarity.temperature,) * args.bias,
         )
         nothing = tf.fill([1, self.keys], tf.constant(args.padding_key, args.key_dtype))
         found = tf.concat([nothing, backend.top_k(search).keys], 0)

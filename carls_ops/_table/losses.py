@@ -41,7 +41,8 @@ class Losses(Core):
             sampler: From `carls.samplers`. By default the config's, else `frequency()`.
             reduction: `"mean"` over the examples with positives, `"sum"`, or `"none"`.
             similarity: A key's score is the `"dot"` product or `"cosine"` of the input and its row.
-            temperature: Divides the scores. It may be a variable, which then gets a gradient.
+            temperature: Divides the scores, before any biases are added. It may be a variable,
+                which then gets a gradient.
             hardest: This many of the slots go to each example's best-scoring keys, which a search
                 finds. They count once each, and the drawn negatives estimate the rest.
             hardest_recall: That search's `recall`. Below 1 it is faster on a large table and the
@@ -151,6 +152,8 @@ class Losses(Core):
     ) -> Examples:
         inputs = self._args.rows("inputs", inputs)
         positives = self._args.key_lists("positive_keys", positive_keys, inputs)
+        if self._args.bias:
+            inputs = tf.concat([inputs, tf.ones_like(inputs[..., :1])], -1)
         return Examples(positives, inputs, similarity)
 
     def _training(self, examples: Examples, trainee: Trainee = BARE) -> Training:

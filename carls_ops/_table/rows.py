@@ -99,23 +99,39 @@ class Rows(Core):
         keys: KeysLike,
         values: NumbersLike,
         *,
+        biases: NumbersLike | None = None,
         counts: NumbersLike | None = None,
         slots: Mapping[str, NumbersLike] | None = None,
     ) -> None:
         """Creates or overwrites rows. Of duplicates the last wins.
 
-        An existing row keeps its count and its optimizer state, unless they are given.
+        An existing row keeps its bias, its count and its optimizer state, unless they are given.
 
         Args:
             keys: Of any shape, or ragged.
             values: A finite row for each key.
+            biases: For a table with `bias=True`, a finite number for each key, or one for all.
             counts: An integer for each key, or one for all.
             slots: For some of `slot_names`, what `slot` would return, or one number for all.
         """
         keys, values = self._args.keyed_rows(keys, values)
         counted = row_state.counts(counts, keys)
         state, first = row_state.slots(slots, keys, self._config)
-        self._backend.assign(Assignment(keys, values, counted, state, first))
+        if biases is not None:
+            _checks.has_biases(self.name, self._args.bias)
+            values = tf.concat([values, row_state.biases(biases, keys)[..., None]], -1)
+        self._backend.assign(Assignment(keys, values, counted, state, first, biases is not None))
+
+    def biases(self, keys: KeysLike) -> tf.Tensor | tf.RaggedTensor:
+        """Returns each key's bias, or 0 without a row. It has no gradient.
+
+        >>> table = carls.Table(2, bias=True)
+        >>> table.assign(["tea", "jam"], [[1, 0], [2, 0]], biases=[3, 0])
+        >>> table.biases(["tea", "soap"]).numpy().tolist(), table.top_k([1, 0], 2).scores.numpy()
+        ([3.0, 0.0], array([4., 2.], dtype=float32))
+        """
+        _checks.has_biases(self.name, self._args.bias)
+        return self._map_keys(self._backend.biases, keys)
 
     def remove(self, keys: KeysLike) -> None:
         """Removes these keys' rows, with their counts and optimizer state. Ignores unknown keys."""

@@ -49,6 +49,9 @@ class Searches(Rows):
         Of equal scores the smaller key is first. Filters combine, and apply before the best are
         taken. If fewer than `k` keys pass, the result ends in the padding key and -inf.
 
+        With `bias=True`, a score is the similarity over the temperature of the last loss that
+        trained the table, or over 1 if none has, plus the key's bias.
+
         >>> table = carls.Table(2)
         >>> table.assign(["tea", "mate", "soap"], [[3, 0], [2, 1], [1, 2]])
         >>> skipped = table.tag(["mate", "soap"], "in stock")
@@ -63,7 +66,8 @@ class Searches(Rows):
             recall: The mean share of the exact result to find. Below 1, the table may use an index
                 that it builds and keeps up by itself. Scores are always those of the stored rows.
             fallback: With `"popular"`, a query of zeros, as an unknown user's is, gets the most
-                counted keys that pass, at score 0. With `None` it gets the smallest keys.
+                counted keys that pass, at score 0. With `None` it gets the smallest keys, or
+                those of the highest biases.
         """
         inputs = self._args.rows("inputs", inputs)
         given = filtering.filters(self._args, inputs, "top_k", filters)
@@ -80,7 +84,7 @@ class Searches(Rows):
         fallback: str | None = None,
         **filters: "Unpack[Filters]",
     ) -> TopKResult:
-        """Returns `top_k` for each key's row, without that key itself.
+        """Returns `top_k` for each key's row, without that key itself, and without biases.
 
         A key without a row gets padding, or with a `fallback` the popular keys. For ragged keys,
         the lists of a filter go by their flat order.
@@ -158,8 +162,9 @@ class Searches(Rows):
     ) -> SampleResult:
         """Draws `n` distinct keys for each row of `inputs`, from `softmax(scores / temperature)`.
 
-        The draw is exact, has no gradient, and leaves training's random numbers alone. A short
-        result ends in the padding key and -inf. The other arguments are those of `top_k`.
+        Any biases are added after this temperature, as in a loss. The draw is exact, has no
+        gradient, and leaves training's random numbers alone. A short result ends in the padding
+        key and -inf. The other arguments are those of `top_k`.
         """
         inputs = self._args.rows("inputs", inputs)
         name = similarity_name(similarity)

@@ -56,6 +56,8 @@ class Table(Files, Steps, Searches, Losses, Rows):
         key_dtype: `"string"` (any bytes, up to 64 KiB) or `"int64"`.
         dtype: How values are stored: `"float32"`, `"float16"` or `"bfloat16"`. All that goes in or
             out is float32. A step rounds at random, so that small updates add up.
+        bias: Gives each row one more trained number, which starts at 0. A key's score is then its
+            similarity over the temperature, plus its bias. `lookup` and `neighbors` ignore it.
         padding_key: The key that reads as zeros and is never stored. By default `""` or -1.
         initializer: From `carls.initializers`. By default `uniform()`.
         optimizer: From `carls.optimizers`. By default `adagrad()`.
@@ -78,6 +80,7 @@ class Table(Files, Steps, Searches, Losses, Rows):
         name: str | None = None,
         key_dtype: str | tf.DType = "string",
         dtype: str | tf.DType = "float32",
+        bias: bool = False,
         padding_key: str | bytes | int | None = None,
         initializer: EmbeddingInitializer | None = None,
         optimizer: GradientDescentConfig | None = None,
@@ -91,7 +94,7 @@ class Table(Files, Steps, Searches, Losses, Rows):
         credentials: Credentials | None = None,
     ) -> None:
         dim = _checks.integer("dim", dim, 1, kernels.MAX_DIM)
-        config = DynamicEmbeddingConfig(embedding_dimension=dim)
+        config = DynamicEmbeddingConfig(embedding_dimension=dim, bias=_checks.flag("bias", bias))
         configs.set_keys(config, key_dtype, padding_key)
         if initializer is not None:
             hint = " from carls.initializers"
@@ -209,7 +212,8 @@ class Table(Files, Steps, Searches, Losses, Rows):
         Args:
             path: As pandas, Polars, Spark or `save_parquet` write it. It needs PyArrow.
             key: The column of the keys, which are distinct. Its type decides `key_dtype`.
-            vector: The column of lists of numbers. A column `count` gives the counts.
+            vector: The column of lists of numbers. A column `count` gives the counts, and one
+                named `bias` the biases, unless `bias=False` is among the options.
             **table_options: `Table`'s, but for `dim`.
         """
         return parquet.read(_paths.checked("path", path), key, vector, cls, table_options)

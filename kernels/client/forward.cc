@@ -9,7 +9,7 @@ namespace carls {
 
 absl::Status SampledLoss(Client& table, const LossCall& call,
                          const Threads& threads) {
-  const size_t dim = table.options().dim;
+  const size_t dim = table.options().width();
   const DrawRequest& request = call.request;
   const Positives positives(call.examples.positives,
                             table.options().padding_key, call.examples.hardest);
@@ -59,7 +59,7 @@ absl::Status FullSoftmaxLoss(Client& table, Examples examples,
   std::vector<float> losses(positives.unmasked.size());
   CARLS_RETURN_IF_ERROR(table.Run(
       calls::ExactLoss{
-          ScaledBatch(examples, positives, table.options().dim, threads)
+          ScaledBatch(examples, positives, table.options().width(), threads)
               .batch(),
           absl::MakeSpan(losses)},
       threads));
@@ -74,7 +74,7 @@ absl::Status TrainedSoftmaxLoss(Client& table, const ExactCall& call,
   calls::CopyRows copy = {positives.keys};
   if (!positives.unmasked.empty())
     CARLS_RETURN_IF_ERROR(table.Run(copy, threads));
-  return LossOfAllRows(copy.all, positives, table.options().dim,
+  return LossOfAllRows(copy.all, positives, table.options().width(),
                        table.NextOrigin(), call, threads);
 }
 

@@ -10,7 +10,8 @@ namespace {
 
 struct LookupHeader {
   Origin origin;
-  int64_t counted;
+  int32_t counted;
+  float temperature;  // Unless it is 0, the rows end in their biases.
 };
 
 using LookupMemo = PackedArrays<LookupHeader>;
@@ -18,9 +19,10 @@ using LookupMemo = PackedArrays<LookupHeader>;
 }  // namespace
 
 absl::Status WriteLookupMemo(Client& table, Keys keys, bool counted,
-                             AllocateMemo allocate) {
+                             float temperature, AllocateMemo allocate) {
   const int64_t starts[] = {0, static_cast<int64_t>(keys.size())};
-  return LookupMemo::Create(allocate, {table.NextOrigin(), counted},
+  return LookupMemo::Create(allocate,
+                            {table.NextOrigin(), counted, temperature},
                             {keys, starts}, {})
       .status();
 }
@@ -29,9 +31,10 @@ absl::StatusOr<Gradient> LookupGradient(const TableOptions& options,
                                         absl::string_view memo,
                                         absl::Span<const float> upstream,
                                         const Threads& threads) {
-  const size_t dim = options.dim;
   CARLS_ASSIGN_OR_RETURN(auto contents,
                          LookupMemo::Open(memo, options.key_type));
+  const float temperature = contents.header.temperature;
+  const size_t dim = options.width(temperature > 0), width = options.width();
   const Keys keys = contents.keys.lists().keys;
   if (upstream.size() != keys.size() * dim) return ForeignMemoError();
   CARLS_RETURN_IF_ERROR(CheckMemory(4.0 * upstream.size(), "This gradient"));
@@ -39,6 +42,7 @@ absl::StatusOr<Gradient> LookupGradient(const TableOptions& options,
   Gradient gradient;
   gradient.origin = contents.header.origin;
   gradient.counted = contents.header.counted != 0;
+  if (temperature > 0) gradient.temperature = temperature;
   std::vector<size_t> sources;
   sources.reserve(keys.size());
   gradient.key_terms.reserve(keys.size());
@@ -54,10 +58,12 @@ absl::StatusOr<Gradient> LookupGradient(const TableOptions& options,
     for (size_t i = 0; i < kept.size(); ++i) kept[i] = keys[sources[i]];
     gradient.keys = OwnedKeys(kept);
   }
-  gradient.vectors = Buffer<float>(sources.size() * dim);
+  gradient.vectors = Buffer<float>(sources.size() * width);
   threads.For(sources.size(), Grain(dim), [&](size_t begin, size_t end) {
     for (size_t i = begin; i < end; ++i) {
-      std::copy_n(&upstream[sources[i] * dim], dim, &gradient.vectors[i * dim]);
+      gradient.vectors[(i + 1) * width - 1] = 0;
+      std::copy_n(&upstream[sources[i] * dim], dim,
+                  &gradient.vectors[i * width]);
     }
   });
   return gradient;

@@ -9,7 +9,7 @@ namespace carls {
 
 // With `counted`, the gradient counts its keys and creates their rows.
 absl::Status WriteLookupMemo(Client& table, Keys keys, bool counted,
-                             AllocateMemo allocate);
+                             float temperature, AllocateMemo allocate);
 
 // `upstream` has a row for each key.
 absl::StatusOr<Gradient> LookupGradient(const TableOptions& options,

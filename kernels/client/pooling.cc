@@ -44,16 +44,16 @@ absl::Status WriteWeightGradients(const FeatureGradient& feature,
 
 // Writes the vectors of one feature's bags, where the terms of their keys say.
 void WriteVectors(BagRows<const float> upstream, const int64_t* starts,
-                  const float* factors, size_t dim, const Gradient& gradient,
-                  const Threads& threads) {
+                  const float* factors, size_t dim, size_t width,
+                  const Gradient& gradient, const Threads& threads) {
   threads.For(upstream.count, 4 * Grain(dim), [&](size_t begin, size_t end) {
     for (size_t bag = begin; bag < end; begin = ++bag) {
       while (bag < end && starts[bag] < starts[bag + 1]) ++bag;
       if (bag == begin) continue;
       simd::ScaleRows(
           upstream[begin], upstream.stride, factors + begin, bag - begin, dim,
-          &gradient.vectors[gradient.key_terms[starts[begin]].vector * dim],
-          dim);
+          &gradient.vectors[gradient.key_terms[starts[begin]].vector * width],
+          width);
     }
   });
 }
@@ -98,7 +98,7 @@ absl::Status WritePoolMemo(PoolHeader header, const Bags& bags,
 absl::StatusOr<Gradient> PoolGradient(
     Client& table, absl::string_view bytes,
     absl::Span<const FeatureGradient> features, const Threads& threads) {
-  const size_t dim = table.options().dim;
+  const size_t dim = table.options().dim, width = table.options().width();
   CARLS_ASSIGN_OR_RETURN(PoolMemo::Contents memo,
                          PoolMemo::Open(bytes, table.options().key_type));
   const auto [factors, weights, sources, known] = memo.arrays;
@@ -123,7 +123,10 @@ absl::StatusOr<Gradient> PoolGradient(
   gradient.origin = memo.header.origin;
   gradient.counted = memo.header.counted != 0;
   gradient.known = {Buffer<RowId>::CopyOf(known), memo.header.numbering};
-  gradient.vectors = Buffer<float>((starts.size() - 1) * dim);
+  gradient.vectors = Buffer<float>((starts.size() - 1) * width);
+  for (size_t at = dim; width > dim && at < gradient.vectors.size();
+       at += width)
+    gradient.vectors[at] = 0;
   gradient.key_terms.resize(bags.keys.size());
   for (int32_t v = 0; v + size_t{1} < starts.size(); ++v)
     std::fill_n(&gradient.key_terms[starts[v]], starts[v + 1] - starts[v],
@@ -133,7 +136,7 @@ absl::StatusOr<Gradient> PoolGradient(
   size_t bag = 0;
   for (const FeatureGradient& feature : features) {
     WriteVectors(feature.upstream, &bags.starts[bag], factors.data() + bag, dim,
-                 gradient, threads);
+                 width, gradient, threads);
     bag += feature.upstream.count;
   }
 

@@ -14,8 +14,9 @@ namespace carls {
 namespace {
 
 absl::StatusOr<double> NormOfSum(absl::Span<const Gradient> gradients,
-                                 size_t dim, Store& store,
+                                 const TableOptions& options, Store& store,
                                  const Threads& threads) {
+  const size_t dim = options.width();
   // Numbers for fingerprints stand in for rows.
   absl::flat_hash_map<uint64_t, RowId> numbers;
   const auto number = [&](uint64_t fingerprint) {
@@ -51,9 +52,11 @@ absl::StatusOr<double> NormOfSum(absl::Span<const Gradient> gradients,
   const Buffer<float> copies(copied.size() * dim);
   if (!copied.empty()) {
     CARLS_RETURN_IF_ERROR(store.Run(
-        calls::Lookup{{}, Unknown::kMean, copies.span(), copied}, threads));
+        calls::Lookup{{}, Unknown::kMean, copies.span(), copied, true},
+        threads));
     for (Term& term : own_terms) {
-      const float* row = &copies[term.vector * dim];
+      float* row = &copies[term.vector * dim];
+      if (options.bias) row[options.dim] = 0;  // It is no part of a direction.
       const double norm = std::sqrt(simd::WideDot(row, row, dim));
       if (norm > 0) term.coefficient /= norm;
     }
@@ -69,7 +72,7 @@ absl::StatusOr<double> Client::WaitingNorm(const Threads& threads,
                                            std::optional<int64_t> optimizer) {
   absl::StatusOr<double> norm;
   waiting_.Read(optimizer, [&](absl::Span<const Gradient> gradients) {
-    norm = NormOfSum(gradients, options_.dim, *store_, threads);
+    norm = NormOfSum(gradients, options_, *store_, threads);
   });
   return norm;
 }

@@ -78,6 +78,7 @@ absl::StatusOr<TableOptions> ReadTableOptions(
   options.seed = proto.seed.value_or(0);
   options.min_count = proto.min_count.value_or(1);
   options.max_size = proto.max_size;
+  options.bias = proto.bias;
   options.sketch_bytes = proto.sketch_bytes.value_or(kDefaultSketchBytes);
   if (proto.value_type < proto.FLOAT32 || proto.value_type > proto.BFLOAT16)
     return UnknownChoice("value_type", absl::StrCat(proto.value_type));

@@ -42,6 +42,7 @@ struct Extension {
   // From version 6 on.
   uint64_t cosine = 0;
   uint64_t noted_rows = 0;
+  double temperature = 0;  // From version 7 on. It is 0 without biases.
 };
 
 size_t ExtensionBytes(uint32_t version) {
@@ -49,6 +50,7 @@ size_t ExtensionBytes(uint32_t version) {
          : version < 4 ? offsetof(Extension, clock)
          : version < 5 ? offsetof(Extension, value_type)
          : version < 6 ? offsetof(Extension, cosine)
+         : version < 7 ? offsetof(Extension, temperature)
                        : sizeof(Extension);
 }
 
@@ -69,6 +71,8 @@ absl::Status ReadExtension(const ByteSource& source, uint32_t version,
                                  extension.rows_after - header.rows, 0)) ||
       extension.value_type > static_cast<uint64_t>(ValueType::kLast) ||
       !IsSketchSize(extension.sketch_size) ||
+      (extension.temperature != 0 &&
+       !CheckPositive("", extension.temperature).ok()) ||
       extension.order_bytes % sizeof(RowId) != 0 ||
       extension.order_bytes > whole_order ||
       (extension.rows_after < 0 && extension.order_bytes != 0 &&
@@ -79,6 +83,8 @@ absl::Status ReadExtension(const ByteSource& source, uint32_t version,
   header.progress.evictions = extension.evictions;
   if (extension.clock >= 0) header.progress.clock = extension.clock;
   header.progress.cosine = extension.cosine;
+  header.bias = extension.temperature != 0;
+  if (header.bias) header.progress.temperature = extension.temperature;
   header.mark = extension.mark;
   header.value_type = static_cast<ValueType>(extension.value_type);
   header.sketch_size = extension.sketch_size;
@@ -98,7 +104,8 @@ absl::Status ReadExtension(const ByteSource& source, uint32_t version,
 
 absl::Status WriteHeader(const FileHeader& header, RecordWriter& writer) {
   const Progress& progress = header.progress;
-  CARLS_RETURN_IF_ERROR(writer.Write({kMagic, BytesOf(&kFormatVersion)}));
+  const uint32_t version = kFormatVersion - !header.bias;
+  CARLS_RETURN_IF_ERROR(writer.Write({kMagic, BytesOf(&version)}));
   writer.Chain();
   const FixedHeader fixed = {header.rows,
                              SavedCount(progress.step),
@@ -127,8 +134,10 @@ absl::Status WriteHeader(const FileHeader& header, RecordWriter& writer) {
       static_cast<uint64_t>(header.value_type),
       header.sketch_size,
       progress.cosine,
-      static_cast<uint64_t>(header.numbered_rows() - header.rows)};
-  CARLS_RETURN_IF_ERROR(writer.Write({BytesOf(&extension)}));
+      static_cast<uint64_t>(header.numbered_rows() - header.rows),
+      progress.temperature};
+  CARLS_RETURN_IF_ERROR(
+      writer.Write({BytesOf(&extension).substr(0, ExtensionBytes(version))}));
   return writer.WriteSection(header.client.waiting);
 }
 
@@ -196,6 +205,9 @@ absl::Status CheckFit(const ByteSource& source, const FileHeader& header,
   if (header.dim != options.dim)
     return mismatch(absl::StrCat("dim ", header.dim),
                     absl::StrCat("dim ", options.dim));
+  if (header.bias != options.bias)
+    return header.bias ? mismatch("biases", "none")
+                       : mismatch("no biases", "them");
   if (header.key_type != options.key_type)
     return mismatch(keys(header.key_type), keys(options.key_type));
   if (optimizer_state && header.rule != options.optimizer.rule) {

@@ -9,7 +9,8 @@
 
 namespace carls {
 
-inline constexpr uint32_t kFormatVersion = 6;
+// Only a table with biases needs it. The others are saved in the one before.
+inline constexpr uint32_t kFormatVersion = 7;
 
 // A row of which only the count, the date or the tags differ from a base.
 struct NotedRow {
@@ -19,9 +20,10 @@ struct NotedRow {
 };
 
 struct FileHeader {
-  size_t state_floats() const { return Optimizer{rule}.StateFloats(dim); }
+  size_t state_floats() const { return Optimizer{rule}.StateFloats(dim, bias); }
+  size_t ValueBytes() const { return (dim + bias) * SizeOf(value_type); }
   size_t RowBytes() const {
-    return dim * SizeOf(value_type) + state_floats() * sizeof(float);
+    return ValueBytes() + state_floats() * sizeof(float);
   }
 
   // The rows that the sections may name.
@@ -51,6 +53,7 @@ struct FileHeader {
   ValueType value_type = ValueType::kFloat32;
   // The table's sketch_bytes.
   int64_t sketch_size = kDefaultSketchBytes;
+  bool bias = false;
   // Set by ReadHeader: the version, and where the rows start.
   uint32_t version = kFormatVersion;
   uint64_t end = 0;

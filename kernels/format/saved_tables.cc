@@ -85,7 +85,7 @@ absl::Status SavedTables::Merge(const ByteSource& source) {
   for (const Saved& saved : absl::MakeConstSpan(all_).subspan(1)) {
     const FileHeader& next = saved.header;
     if (next.dim != header_.dim || next.key_type != header_.key_type ||
-        next.rule != header_.rule || next.base)
+        next.rule != header_.rule || next.bias != header_.bias || next.base)
       return source.Damaged("its shards are of different tables");
     header_.rows += next.rows;
     header_.client.waiting += next.client.waiting;

@@ -115,7 +115,7 @@ absl::StatusOr<Body> ReadBody(const ByteSource& source,
     }
     CARLS_ASSIGN_OR_RETURN(const Record values, Record::Next(source, offset));
     CARLS_ASSIGN_OR_RETURN(const Record state, Record::Next(source, offset));
-    const size_t row_bytes = header.dim * SizeOf(header.value_type);
+    const size_t row_bytes = header.ValueBytes();
     const size_t count = values.length() / row_bytes;
     if (count == 0 || count > header.rows - begin ||
         values.length() != count * row_bytes ||
@@ -155,7 +155,8 @@ absl::StatusOr<Body> ReadBody(const ByteSource& source,
 absl::StatusOr<double> ReadNumbers(const ByteSource& source,
                                    const Record& record, ValueType type,
                                    const std::vector<absl::Span<char>>& pieces,
-                                   size_t width, size_t squares) {
+                                   size_t width, size_t squares,
+                                   size_t of_bias) {
   CARLS_RETURN_IF_ERROR(record.ReadInto(pieces));
   double largest = 0;
   for (absl::Span<char> piece : pieces) {
@@ -164,8 +165,10 @@ absl::StatusOr<double> ReadNumbers(const ByteSource& source,
     const float magnitude = simd::MaxAbs(type, piece.data(), count);
     size_t negative = 0;
     for (size_t end = width; squares > 0 && end <= count; end += width)
-      negative += std::count_if(floats + end - squares, floats + end,
-                                [](float x) { return x < 0; });
+      negative +=
+          (floats[end - 1] < 0) +
+          std::count_if(floats + end - of_bias - squares,
+                        floats + end - of_bias, [](float x) { return x < 0; });
     if (!std::isfinite(magnitude) || negative > 0) {
       return source.Damaged("it holds a value that no table can");
     }
@@ -301,15 +304,16 @@ class Loader {
     const ValueType saved = values ? header_.value_type : ValueType::kFloat32;
     RowStorage& storage = rows_.storage();
     const size_t width = storage.width(part);
+    const size_t of_bias = options_.bias * options_.optimizer.StateFloats(1);
     if (IsWhole() && saved == storage.type(part))
       return ReadNumbers(
           source_, record, saved,
           storage.MutableBytes(part, RowOf(block.begin), RowOf(block.end)),
-          width, squares);
+          width, squares, of_bias);
     const Buffer<char> all(record.length());
-    CARLS_ASSIGN_OR_RETURN(
-        const double largest,
-        ReadNumbers(source_, record, saved, {all.span()}, width, squares));
+    CARLS_ASSIGN_OR_RETURN(const double largest,
+                           ReadNumbers(source_, record, saved, {all.span()},
+                                       width, squares, of_bias));
     CARLS_RETURN_IF_ERROR(
         CheckHeld(absl::StrCat(source_.name(), " has the value"), largest,
                   storage.type(part)));

@@ -68,7 +68,7 @@ TEST_F(TableReaderTest, FetchesEachByteOfAnObjectStoreOnce) {
   Save(256, 100'000);
   const LoadedTable loaded = Load().value();
   std::vector<float> last(256);
-  loaded.rows->storage().Read(RowStorage::kValues, 99'999, last.data());
+  loaded.rows->storage().Read(99'999, last.data());
   EXPECT_THAT(last, testing::Each(99'999));
   EXPECT_EQ(fetched_, bytes_.size());
 }

@@ -27,6 +27,11 @@ double LogNormAt(double level, const Frame& frame) {
   return OriginOf(frame) + level * DoublingsOf(frame);
 }
 
+// A level spans half a unit of bias, and more where biases are large.
+double BiasLevelOf(float bias, const Frame& frame) {
+  return frame.bias_bands ? 16 * std::asinh(bias / 8) : 0;
+}
+
 // Grows by an eighth, since what search keeps has little room to spare.
 template <class T>
 void PushBack(std::vector<T>& list, T value) {
@@ -37,24 +42,32 @@ void PushBack(std::vector<T>& list, T value) {
 
 }  // namespace
 
-Band::Band(int level, size_t dim, const Frame& frame)
+Band::Band(Level level, size_t dim, const Frame& frame)
     : level(level),
-      unit(level == kZeroLevel
+      unit(level.first == kZeroLevel
                ? 1
-               : std::exp2(std::floor(LogNormAt(level + 0.5, frame)))),
-      least(level == kZeroLevel
+               : std::exp2(std::floor(LogNormAt(level.first + 0.5, frame)))),
+      least(level.first == kZeroLevel
                 ? 0
-                : std::exp2(LogNormAt(level, frame)) / kBandOverlap),
+                : std::exp2(LogNormAt(level.first, frame)) / kBandOverlap),
       most(least * std::exp2(DoublingsOf(frame)) * kBandOverlap * kBandOverlap),
       centred(!frame.centre.empty() && 2 * most > frame.centre_norm),
       centres(dim) {}
 
-int Band::LevelOf(double norm, const Frame& frame) {
-  if (norm == 0) return kZeroLevel;
-  return std::floor((std::log2(norm) - OriginOf(frame)) / DoublingsOf(frame));
+Band::Level Band::LevelOf(double norm, float bias, const Frame& frame) {
+  return {norm == 0 ? kZeroLevel
+                    : std::floor((std::log2(norm) - OriginOf(frame)) /
+                                 DoublingsOf(frame)),
+          std::round(BiasLevelOf(bias, frame))};
 }
 
-void Band::Cover(const Cell& cell, double norm) {
+bool Band::Holds(double norm, float bias, const Frame& frame) const {
+  return norm >= least && norm <= most &&
+         std::abs(BiasLevelOf(bias, frame) - level.second) < 0.625;
+}
+
+void Band::Cover(const Cell& cell, double norm, float bias) {
+  top_bias = std::max(top_bias, bias);
   float& own = reaches[cell.number];
   own = std::max<float>(own, norm / unit);
 }
@@ -62,14 +75,22 @@ void Band::Cover(const Cell& cell, double norm) {
 Cells::Cells(const Instant& rows, Frame frame, bool follow)
     : rows_(&rows),
       dim_(rows.dim()),
+      has_bias_(rows.has_bias()),
       frame_(std::move(frame)),
       follow_(follow),
-      coarse_(simd::CoarseBytes(dim_)),
+      coarse_(simd::CoarseBytes(dim_) + has_bias_ * simd::kLineBytes),
       fine_(simd::FineBytes(dim_)) {}
 
+float Cells::BiasIn(const float* row) const {
+  if (!has_bias_) return 0;
+  return std::clamp<double>(row[dim_] + 0x1p-20 * std::abs(row[dim_]), -1e18,
+                            FLT_MAX);
+}
+
 size_t Cells::bytes() const {
-  size_t total = owners_.size() * (simd::BlockBytes(dim_) + sizeof(uint32_t)) +
-                 owners_.capacity() * sizeof(Cell*);
+  size_t total =
+      owners_.size() * (coarse_.width() + fine_.width() + sizeof(uint32_t)) +
+      owners_.capacity() * sizeof(Cell*);
   for (const auto& [level, band] : bands_) {
     total += sizeof(Band) + band.size * sizeof(Place) + band.centres.bytes() +
              band.cells.capacity() * (sizeof(Cell*) + 2 * sizeof(float)) +
@@ -122,6 +143,7 @@ void Cells::Erase(RowId row) {
   --cell.band->size;
   simd::CopyRow(BlockOf(last), last % kBlockRows, dim_, BlockOf(place),
                 place % kBlockRows);
+  if (has_bias_) BiasAt(place) = BiasAt(last);
   *places_[RowAt(place)] = place;
   if (cell.size % kBlockRows > 0) return;
   free_blocks_.push_back(cell.blocks.back());
@@ -141,6 +163,7 @@ std::vector<RowId> Cells::Empty(Cell& cell) {
 
 void Cells::Encode(const Band& band, const float* row, double norm, Place place,
                    float* scratch) {
+  if (has_bias_) BiasAt(place) = BiasIn(row);
   const double per_unit = 1 / band.unit;
   if (band.centred) {
     for (size_t d = 0; d < dim_; ++d)
@@ -181,23 +204,24 @@ void Cells::Add(Band& band, absl::Span<const RowId> list,
     }
   });
   for (size_t i = 0; i < list.size(); ++i)
-    band.Cover(*band.cells[sorted[i].first], norms[i]);
+    band.Cover(*band.cells[sorted[i].first], norms[i],
+               has_bias_ ? BiasAt(places[i]) : 0);
 }
 
 void Cells::Insert(absl::Span<const RowId> list, const Threads& threads) {
   constexpr size_t kAhead = 4;
   for (size_t first = 0; first < list.size(); first += kSliceFloats / dim_) {
     const auto slice = list.subspan(first, kSliceFloats / dim_);
-    std::vector<int> levels(slice.size());
+    std::vector<Band::Level> levels(slice.size());
     threads.For(slice.size(), Grain(dim_), [&](size_t begin, size_t end) {
       const Instant::Reader reader(*rows_);
       for (size_t i = begin; i < end; ++i) {
         if (i + kAhead < end) reader.Prefetch(slice[i + kAhead]);
-        levels[i] =
-            Band::LevelOf(simd::Norm(reader.Row(slice[i]), dim_), frame_);
+        const float* row = reader.Row(slice[i]);
+        levels[i] = Band::LevelOf(simd::Norm(row, dim_), BiasIn(row), frame_);
       }
     });
-    std::map<int, std::vector<RowId>> by_level;
+    std::map<Band::Level, std::vector<RowId>> by_level;
     for (size_t i = 0; i < slice.size(); ++i)
       by_level[levels[i]].push_back(slice[i]);
     for (const auto& [level, own] : by_level) {
@@ -230,7 +254,8 @@ std::vector<Cells::Rewritten> Cells::Rewrite(absl::Span<const RowId> list,
       const Place place = *places_[list[i]];
       const Band& band = *owners_[place / kBlockRows]->band;
       const float* row = reader.Row(list[i]);
-      if (!band.Holds(results[i].norm = simd::Norm(row, dim_))) continue;
+      results[i] = {simd::Norm(row, dim_), BiasIn(row), 0};
+      if (!band.Holds(results[i].norm, results[i].bias, frame_)) continue;
       const bool divided = band.cells.size() > 1;
       if (divided)
         simd::DecodeRow(BlockOf(place), place % kBlockRows, dim_,

@@ -36,15 +36,17 @@ struct Cell {
 // The rows of about one norm. Under the dot product, a search stops at the
 // first band whose rows are too short to win. Without an index it is one cell.
 struct Band {
-  Band(int level, size_t dim, const Frame& frame);
+  using Level = std::pair<int, int>;  // Of norms, and of biases.
 
-  static int LevelOf(double norm, const Frame& frame);
+  Band(Level level, size_t dim, const Frame& frame);
+
+  static Level LevelOf(double norm, float bias, const Frame& frame);
   // A little wider than the levels are, so that a row at the edge stays put.
-  bool Holds(double norm) const { return norm >= least && norm <= most; }
-  // Widens what is known of a cell's norms to one more.
-  void Cover(const Cell& cell, double norm);
+  bool Holds(double norm, float bias, const Frame& frame) const;
+  // Widens what is known of a cell's rows to one more.
+  void Cover(const Cell& cell, double norm, float bias);
 
-  const int level;
+  const Level level;
   // Rows are coded in multiples of this power of two, which makes them
   // moderate.
   const double unit;
@@ -60,13 +62,14 @@ struct Band {
   Centres centres;
   std::vector<float> spreads;
   size_t size = 0;
+  float top_bias = -FLT_MAX;  // No row's is higher.
 };
 
 // A copy of rows at a byte a value, by bands and cells. Not synchronised.
 class Cells {
  public:
   // The longest rows first.
-  using Bands = std::map<int, Band, std::greater<>>;
+  using Bands = std::map<Band::Level, Band, std::greater<>>;
 
   // Only cells that `follow` their rows can find, rewrite or erase one.
   Cells(const Instant& rows, Frame frame, bool follow);
@@ -103,6 +106,7 @@ class Cells {
   // What became of a row whose values have changed.
   struct Rewritten {
     double norm;
+    float bias;
     // About the angle between its old codes and its new, if its band has
     // several cells.
     float turn;
@@ -130,6 +134,14 @@ class Cells {
   RowId& RowAt(Place place) const {
     return BlockOf(place).header().ids[place % simd::kBlockRows];
   }
+  float& BiasAt(Place place) const {
+    return reinterpret_cast<float*>(
+        BlockOf(place).coarse +
+        simd::CoarseBytes(dim_))[place % simd::kBlockRows];
+  }
+  // That of a row from a reader, or 0. It is raised by what a screen may round
+  // off, and to where a screen cannot overflow.
+  float BiasIn(const float* row) const;
   static Place PlaceIn(const Cell& cell, size_t i) {
     return cell.blocks[i / simd::kBlockRows] * simd::kBlockRows +
            i % simd::kBlockRows;
@@ -141,6 +153,7 @@ class Cells {
 
   const Instant* rows_;
   const size_t dim_;
+  const bool has_bias_;
   const Frame frame_;
   const bool follow_;
   Bands bands_;

@@ -39,7 +39,8 @@ Frame Frame::Fit(const Instant& rows, bool wide_bands) {
   for (size_t i = 0; i < kFrameSample; ++i)
     reader.Read(random.Bits() % rows.size(), &sample[i * dim]);
 
-  Frame frame = {false, std::vector<float>(dim), std::vector<float>(dim, 1)};
+  Frame frame = {false, rows.has_bias(), std::vector<float>(dim),
+                 std::vector<float>(dim, 1)};
   std::vector<double> column(kFrameSample), deviations(dim);
   for (size_t d = 0; d < dim; ++d) {
     for (size_t i = 0; i < kFrameSample; ++i) column[i] = sample[i * dim + d];
@@ -78,7 +79,7 @@ bool Frame::Outdates(const Frame& old) const {
     moved = std::hypot(
         moved, (ValueOr(centre, d, 0) - ValueOr(old.centre, d, 0)) / own);
   }
-  return moved > 2 * kLargeOffset * scatter;
+  return bias_bands > old.bias_bands || moved > 2 * kLargeOffset * scatter;
 }
 
 }  // namespace carls

@@ -20,6 +20,8 @@ struct Frame {
   // Whether a band takes rows of very different norms. The cosine has no use
   // for bands, and is served best by cells that go by direction alone.
   bool wide_bands = false;
+  // Whether a band takes rows of about one bias.
+  bool bias_bands = false;
   // Each is empty, or as long as a row.
   std::vector<float> centre;
   std::vector<float> stretch;  // Powers of two.

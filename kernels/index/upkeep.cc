@@ -100,15 +100,15 @@ double FollowChanges(Cells& cells, absl::Span<const RowId> changed,
                      Random& random, const Threads& threads) {
   const std::vector<Cells::Rewritten> results = cells.Rewrite(changed, threads);
   std::vector<RowId> homeless;
-  std::map<int, std::vector<RowId>> turned;
+  std::map<Band::Level, std::vector<RowId>> turned;
   double change = 0;
   for (size_t i = 0; i < changed.size(); ++i) {
     Cell& cell = cells.CellOf(changed[i]);
-    if (!cell.band->Holds(results[i].norm)) {
+    if (!cell.band->Holds(results[i].norm, results[i].bias, cells.frame())) {
       homeless.push_back(changed[i]);
       continue;
     }
-    cell.band->Cover(cell, results[i].norm);
+    cell.band->Cover(cell, results[i].norm, results[i].bias);
     // A band of one cell does not measure its turns.
     const bool divided = cell.band->cells.size() > 1;
     const float share =

@@ -28,7 +28,7 @@ std::vector<simd::ExpSum> SumOverOthers(const Instant& rows, Batch batch,
                                         absl::Span<const RowId> positive_rows,
                                         const Threads& threads) {
   const Positives& positives = *batch.positives;
-  const size_t dim = rows.dim();
+  const size_t dim = rows.width();
   std::vector<simd::ExpSum> sums(positives.unmasked.size());
   threads.For(sums.size(), kExamplesAtOnce, [&](size_t begin, size_t end) {
     const size_t columns = end - begin;
@@ -49,7 +49,8 @@ void ExactLoss(Batch batch, size_t dim, absl::Span<const float> positive_values,
                absl::Span<const simd::ExpSum> others,
                absl::Span<float> losses) {
   const Positives& positives = *batch.positives;
-  const ScaledRows own(positive_values, dim, {batch.unit_rows}, {});
+  const ScaledRows own(positive_values, dim, {batch.unit_rows, 1, batch.bias},
+                       {});
   std::vector<float> scores;
   for (size_t i = 0; i < losses.size(); ++i) {
     const size_t example = positives.unmasked[i];

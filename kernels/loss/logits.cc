@@ -48,7 +48,7 @@ absl::Status LogitsOfSample(const Sample& sample, const Positives& positives,
                             const LogitsCall& call, const Threads& threads) {
   const Examples& examples = call.examples;
   const LogitsOutputs& outputs = call.outputs;
-  const size_t dim = options.dim;
+  const size_t dim = options.width();
   const Key padding = options.padding_key;
   const size_t width = call.request.num_samples;
   const Similarity similarity = examples.similarity;
@@ -111,7 +111,7 @@ absl::Status SampledLogitsGradient(const TableOptions& options,
                                    const Backward& pass,
                                    absl::Span<const float> weights_upstream,
                                    const Threads& threads) {
-  const size_t dim = options.dim;
+  const size_t dim = options.width();
   CARLS_ASSIGN_OR_RETURN(const auto memo,
                          LogitsMemo::Open(pass.memo, options.key_type));
   const auto values = std::get<0>(memo.arrays);
@@ -140,7 +140,7 @@ absl::Status SampledLogitsGradient(const TableOptions& options,
   };
 
   const Similarity similarity = {memo.header.cosine != 0,
-                                 memo.header.temperature};
+                                 memo.header.temperature, options.bias};
   const ScaledRows inputs(pass.inputs, dim, similarity, threads);
   const ScaledRows scaled(values, dim, similarity.OfRows(), threads);
   std::vector<float> to_temperature(positives.examples());
@@ -174,6 +174,7 @@ absl::Status SampledLogitsGradient(const TableOptions& options,
   // A vector for each row read. Each task sums its own rows, in slot order.
   rows->origin = memo.header.origin;
   rows->cosine = similarity.cosine;
+  if (similarity.bias) rows->temperature = similarity.temperature;
   rows->vectors = Buffer<float>(values.size());
   std::vector<char> touched(row_count);
   const size_t grain =

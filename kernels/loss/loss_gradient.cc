@@ -17,9 +17,9 @@ class LossGradient {
         lists_(memo.keys.lists()),
         padding_(options.padding_key),
         positives_(lists_, padding_, header_.hardest),
-        dim_(options.dim),
+        dim_(options.width()),
         count_(positives_.unmasked.size()),
-        similarity_{header_.cosine != 0, header_.temperature},
+        similarity_{header_.cosine != 0, header_.temperature, options.bias},
         pass_(pass),
         threads_(threads) {
     std::tie(input_slopes_, offset_slopes_, positive_slopes_, negative_slopes_,
@@ -52,14 +52,16 @@ class LossGradient {
     if (pass_.rows == nullptr) return ToInputs(nullptr);
 
     // The weighted inputs, the shared negatives' gradients, and for a cosine
-    // the positives'.
+    // the positives'. One more serves ToOwnNegatives for biases.
     const bool per_example = header_.negatives == Negatives::kPerExample;
     const size_t shared = per_example || count_ == 0 ? 0 : negatives_.size();
     const size_t own = similarity_.cosine ? positives_.keys.size() : 0;
     Gradient& rows = *pass_.rows;
     rows.origin = header_.origin;
     rows.cosine = similarity_.cosine;
-    rows.vectors = Buffer<float>((count_ + shared + own) * dim_);
+    if (similarity_.bias) rows.temperature = similarity_.temperature;
+    rows.vectors = Buffer<float>(
+        (count_ + shared + own + (per_example && HasBiasTerms())) * dim_);
     rows.refs = Buffer<RowRef>(
         positives_.hard_total() +
         (per_example ? negatives_.size() + own_slopes_.size() : shared));
@@ -106,7 +108,9 @@ class LossGradient {
     switch (header_.negatives) {
       case Negatives::kPerExample:
         return slopes == count_ * header_.stride && slopes == count &&
-               holds(own) && own_slopes_.size() == similarity_.cosine * count;
+               holds(own) &&
+               own_slopes_.size() ==
+                   (similarity_.cosine + HasBiasTerms()) * count;
       case Negatives::kShared:
         return slopes == count_ * header_.stride &&
                header_.stride == SharedStride(count) &&
@@ -119,6 +123,10 @@ class LossGradient {
     }
     return false;
   }
+
+  // Under a cosine, the coefficient of a negative's term is over its row's
+  // norm. So its bias needs a term of its own.
+  bool HasBiasTerms() const { return similarity_.cosine && similarity_.bias; }
 
   float* vector(size_t number) const {
     return pass_.rows->vectors.data() + number * dim_;
@@ -201,8 +209,13 @@ class LossGradient {
   void ToOwnNegatives() const {
     Gradient& rows = *pass_.rows;
     const size_t stride = header_.stride;
+    const int32_t last = rows.vectors.size() / dim_ - 1;
+    if (HasBiasTerms()) {
+      for (size_t i = 0; i < count_; ++i) vector(i)[dim_ - 1] = 0;
+      *std::fill_n(vector(last), dim_ - 1, 0.0f) = 1;
+    }
     threads_.For(count_, Grain(8 * stride), [&](size_t begin, size_t end) {
-      size_t term = begin * stride * (similarity_.cosine ? 2 : 1);
+      size_t term = begin * stride * (1 + similarity_.cosine + HasBiasTerms());
       for (size_t i = begin; i < end; ++i) {
         for (size_t slot = i * stride; slot < (i + 1) * stride; ++slot) {
           rows.refs[term] = negatives_[slot];
@@ -212,6 +225,10 @@ class LossGradient {
           rows.refs[term] = negatives_[slot];
           rows.ref_terms[term++] = {Term::kOwnDirection,
                                     weights_[i] * own_slopes_[slot]};
+          if (!similarity_.bias) continue;
+          rows.refs[term] = negatives_[slot];
+          rows.ref_terms[term++] = {
+              last, weights_[i] * own_slopes_[negatives_.size() + slot]};
         }
       }
     });
@@ -262,8 +279,10 @@ absl::Status FetchedRowsGradient(const TableOptions& options, Backward pass,
   pass.rows = &rows;
   LossGradient gradient(memo, options, pass, threads);
   if (memo.header.negatives != Negatives::kShared || !gradient.Fits() ||
-      to_listed_rows.size() != memo.keys.lists().keys.size() * options.dim ||
-      to_negative_rows.size() != std::get<4>(memo.arrays).size() * options.dim)
+      to_listed_rows.size() !=
+          memo.keys.lists().keys.size() * options.width() ||
+      to_negative_rows.size() !=
+          std::get<4>(memo.arrays).size() * options.width())
     return ForeignMemoError();
   gradient.Run(offset_gradient);
   gradient.WriteOut(to_listed_rows, to_negative_rows);

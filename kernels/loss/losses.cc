@@ -9,7 +9,7 @@ absl::StatusOr<LossParts> LayOutLoss(const LossCall& call,
                                      size_t columns, absl::Span<float> losses,
                                      LossHeader** header) {
   const bool shared = call.request.sampler.shared;
-  const auto [cosine, temperature] = call.examples.similarity;
+  const auto [cosine, temperature, bias] = call.examples.similarity;
   const size_t count = positives.unmasked.size();
   const size_t stride = shared ? SharedStride(columns) : columns;
   const size_t own = positives.keys.size();
@@ -27,7 +27,7 @@ absl::StatusOr<LossParts> LayOutLoss(const LossCall& call,
                        {count * dim, count, own, count * stride,
                         shared ? columns : count * stride,
                         cosine ? (own + (shared ? columns : 0)) * dim : 0,
-                        cosine && !shared ? count * stride : 0, 0},
+                        cosine && !shared ? (1 + bias) * count * stride : 0, 0},
                        header));
   const auto [inputs, offsets, positive_slopes, negative_slopes, negatives,
               rows, own_slopes, places] = arrays;

@@ -52,7 +52,8 @@ class ScaledBatch {
   ScaledBatch(Examples examples, const Positives& positives, size_t dim,
               const Threads& threads)
       : inputs_(examples.inputs, dim, examples.similarity, threads),
-        batch_{&positives, inputs_.span(), examples.similarity.cosine} {}
+        batch_{&positives, inputs_.span(), examples.similarity.cosine,
+               examples.similarity.bias} {}
 
   Batch batch() const { return batch_; }
 

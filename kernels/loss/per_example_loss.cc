@@ -44,7 +44,7 @@ void PerExampleLoss(const Rows& rows, const Draw& draw,
                     Batch batch, const LossParts& parts,
                     const Threads& threads) {
   const Positives& positives = *batch.positives;
-  const size_t dim = rows.dim();
+  const size_t dim = rows.width();
   const size_t width = draw.width;
   std::copy_n(positive_values, parts.positive_values.size(),
               parts.positive_values.begin());
@@ -98,6 +98,8 @@ void PerExampleLoss(const Rows& rows, const Draw& draw,
           } else {
             simd::StoredDots(input, own_rows, filled, known, scores.data());
           }
+          for (size_t s = 0; batch.bias && s < filled; ++s)
+            scores[s] += storage.BiasOf(own_rows.rows[s]);
           RowRef* refs = &parts.negatives[i * width];
           for (size_t n = 0; n < negatives; ++n) {
             biases[n] = loss.Bias(draw.log_counts[example * width + n]);
@@ -117,6 +119,12 @@ void PerExampleLoss(const Rows& rows, const Draw& draw,
           parts.losses[i] = result.loss;
           parts.offset_gradients[i] = result.offset_gradient;
           std::copy_n(scores.data(), own, &parts.positive_coefficients[first]);
+          if (batch.unit_rows && batch.bias) {
+            float* to_biases =
+                &parts.own_coefficients[parts.negatives.size() + i * width];
+            std::fill(std::copy_n(scores.data() + own, negatives, to_biases),
+                      to_biases + width, 0.0f);
+          }
           if (batch.unit_rows)
             norms.Differentiate(
                 {scores.data(), filled}, own,

@@ -41,7 +41,7 @@ std::vector<simd::ExpSum> ScanScores(const Instant& rows, simd::Panels inputs,
                                      VisitScores visit,
                                      const Threads& threads) {
   const size_t columns = inputs.columns;
-  const size_t dim = rows.dim();
+  const size_t dim = rows.width();
   const size_t part_rows = PartRows(rows);
   std::vector<simd::ExpSum> partial(PartCount(rows) * columns);
   threads.For(rows.size(), part_rows, [&](size_t begin, size_t end) {
@@ -61,7 +61,8 @@ std::vector<simd::ExpSum> ScanScores(const Instant& rows, simd::Panels inputs,
            ++i)
         reader.Prefetch(i);
       for (size_t i = 0; unit_rows && i < count; ++i)
-        ScaleRow(tile + i * dim, dim, {true}, &units[i * dim]);
+        ScaleRow(tile + i * dim, dim, {true, 1, rows.has_bias()},
+                 &units[i * dim]);
       simd::Multiply({unit_rows ? units.data() : tile, count, dim, 1}, inputs,
                      scores.data(), columns);
       for (; hole != holes.end() && hole->first - row < count; ++hole) {

@@ -39,7 +39,8 @@ void SharedLoss(const Sample& sample, const ExampleLoss& loss, Batch batch,
   for (int32_t twin : sample.positive_places)
     hits.push_back(twin == Sample::kVoid ? 0 : multiplicities[twin]);
 
-  const ScaledRows rows(sample.values.span(), dim, {batch.unit_rows}, threads);
+  const ScaledRows rows(sample.values.span(), dim,
+                        {batch.unit_rows, 1, batch.bias}, threads);
   const float* negatives = rows[positives.keys.size()];
   const auto by_column =
       PackedMatrix::TransposeOf(negatives, columns, dim, threads);

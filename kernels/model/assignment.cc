@@ -38,9 +38,9 @@ absl::StatusOr<Magnitudes> CheckAssignment(const Assignment& assignment,
     }
   }
   Magnitudes magnitudes;
-  CARLS_ASSIGN_OR_RETURN(
-      magnitudes.values,
-      FiniteMagnitude("values", assignment.values, options.dim));
+  CARLS_ASSIGN_OR_RETURN(magnitudes.values,
+                         FiniteMagnitude("values", assignment.values,
+                                         options.width(assignment.biased)));
   CARLS_RETURN_IF_ERROR(
       CheckHeld("values reaches", magnitudes.values, options.value_type));
   CARLS_ASSIGN_OR_RETURN(magnitudes.state,

@@ -31,9 +31,12 @@ struct Assignment {
   }
 
   Assignment WithoutFirst(size_t count, size_t dim) const {
-    return {keys.subspan(count), values.subspan(count * dim),
+    return {keys.subspan(count),
+            values.subspan(count * (dim + biased)),
             counts.subspan(counts.empty() ? 0 : count),
-            state.subspan(count * state_width()), first_state};
+            state.subspan(count * state_width()),
+            first_state,
+            biased};
   }
 
   Keys keys;
@@ -42,6 +45,7 @@ struct Assignment {
   // For each key, the same run of its state's floats, from `first_state` on.
   absl::Span<const float> state = {};
   int64_t first_state = 0;
+  bool biased = false;  // Whether each row of `values` ends in its bias.
 };
 
 // The largest magnitude in `values`, which has rows of `width`, if all are

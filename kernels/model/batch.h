@@ -11,6 +11,7 @@ struct Batch {
   absl::Span<const float> inputs;
   // Whether the table's rows are scored as if they had norm 1.
   bool unit_rows = false;
+  bool bias = false;  // As in Similarity.
 };
 
 // The losses of a batch's unmasked examples, and their derivatives by the
@@ -27,7 +28,7 @@ struct LossParts {
   absl::Span<RowRef> negatives;
   // These two are empty but for PerExampleLoss with unit_rows: the positives'
   // rows, and what multiple of its own direction each negative's gradient
-  // holds.
+  // holds. With biases, the derivatives by those follow.
   absl::Span<float> positive_values = {};
   absl::Span<float> own_coefficients = {};
 };

@@ -34,7 +34,9 @@ absl::Status CheckTerms(absl::Span<const Term> terms, int32_t least,
 
 struct PackedSizes {
   uint32_t counted;
-  uint32_t similarity;  // 0 for none, 1 for the dot product, 2 for the cosine.
+  // 0 for none, 1 for the dot product, 2 for the cosine. 4 more if a
+  // temperature follows.
+  uint32_t similarity;
   uint64_t floats;
   uint64_t keys;
   uint64_t key_bytes;
@@ -118,9 +120,10 @@ void Gradient::SetPositives(KeyLists lists, Key padding,
 
 absl::Status Gradient::CheckAndMeasure(const TableOptions& options,
                                        const Threads& threads) {
-  CARLS_RETURN_IF_ERROR(CheckTerms(key_terms, 0, vectors.size() / options.dim));
-  CARLS_RETURN_IF_ERROR(
-      CheckTerms(ref_terms, Term::kOwnDirection, vectors.size() / options.dim));
+  const int64_t count = vectors.size() / options.width();
+  CARLS_RETURN_IF_ERROR(CheckTerms(key_terms, 0, count));
+  CARLS_RETURN_IF_ERROR(CheckTerms(ref_terms, Term::kOwnDirection, count));
+  CARLS_RETURN_IF_ERROR(CheckPositive("temperature", temperature.value_or(1)));
   if (const Keys all = keys.keys();
       std::find(all.begin(), all.end(), options.padding_key) != all.end())
     return absl::InvalidArgumentError(
@@ -136,13 +139,15 @@ std::string PackGradients(absl::Span<const Gradient> gradients) {
     std::vector<RowRef> refs(gradient.refs.begin(), gradient.refs.end());
     for (RowRef& ref : refs) ref.numbering = 0;
     const PackedSizes sizes = {gradient.counted,
-                               gradient.cosine ? 1u + *gradient.cosine : 0,
+                               (gradient.cosine ? 1u + *gradient.cosine : 0) +
+                                   (gradient.temperature ? 4 : 0),
                                gradient.vectors.size(),
                                lengths.size(),
                                keys.size(),
                                refs.size()};
-    absl::StrAppend(&bytes, BytesOf(&sizes), BytesIn(gradient.vectors),
-                    BytesIn(lengths), BytesIn(keys),
+    absl::StrAppend(&bytes, BytesOf(&sizes),
+                    gradient.temperature ? BytesOf(&*gradient.temperature) : "",
+                    BytesIn(gradient.vectors), BytesIn(lengths), BytesIn(keys),
                     BytesIn(gradient.key_terms), BytesIn(refs),
                     BytesIn(gradient.ref_terms));
   }
@@ -161,7 +166,9 @@ absl::StatusOr<std::vector<Gradient>> UnpackGradients(
     Gradient& gradient = gradients.emplace_back();
     gradient.origin.pass_number = -1;
     gradient.counted = sizes[0].counted != 0;
-    if (sizes[0].similarity != 0) gradient.cosine = sizes[0].similarity == 2;
+    if (const int kind = sizes[0].similarity % 4) gradient.cosine = kind == 2;
+    for (float own : Take<float>(bytes, sizes[0].similarity / 4, whole))
+      gradient.temperature = own;
     gradient.vectors = Take<float>(bytes, sizes[0].floats, whole);
     const auto lengths = Take<uint32_t>(bytes, sizes[0].keys, whole);
     auto key_bytes = Take<char>(bytes, sizes[0].key_bytes, whole);

@@ -48,7 +48,8 @@ struct Gradient {
   // Whether its loss scored by the cosine or by the dot product, if it scored
   // at all. Once applied, that is the table's similarity.
   std::optional<bool> cosine;
-  // Row-major, with the table's dim.
+  std::optional<float> temperature;  // The same, if the table has biases.
+  // Row-major, with the table's width.
   Buffer<float> vectors;
 
   // A term for each key, none of them padding. With `counted`, each counts its

@@ -14,10 +14,13 @@ using simd::Optimizer;
 using simd::ValueType;
 
 struct TableOptions {
+  // The numbers in a row: its values and then, if it is `biased`, any bias. So
+  // are rows stored, and so do losses and gradients have them.
+  int64_t width(bool biased = true) const { return dim + (biased && bias); }
   // What a row's values and optimizer state take.
   size_t RowBytes() const {
-    return dim * SizeOf(value_type) +
-           optimizer.StateFloats(dim) * sizeof(float);
+    return width() * SizeOf(value_type) +
+           optimizer.StateFloats(dim, bias) * sizeof(float);
   }
 
   std::string name;
@@ -37,6 +40,7 @@ struct TableOptions {
   int64_t sketch_bytes = kDefaultSketchBytes;
   // Whether a restore leaves the saved optimizer state unread, and unchecked.
   bool skips_saved_state = false;
+  bool bias = false;
 };
 
 struct Objective {

@@ -87,6 +87,8 @@ struct SearchRequest {
   bool reads_own = false;
   // Set on a table's own repetition of a search, which only adds to its audits.
   bool is_audit = false;
+  // For a table with biases, in place of that of the loss that last trained it.
+  std::optional<float> loss_temperature = {};
 };
 
 }  // namespace carls

@@ -19,6 +19,7 @@ void Multiply(const float* from, double factor, size_t dim, float* to) {
 }  // namespace
 
 void ScaleRow(const float* from, size_t dim, Similarity similarity, float* to) {
+  if (dim -= similarity.bias; similarity.bias) to[dim] = from[dim];
   const double inverse =
       similarity.cosine ? simd::InverseNorm(from, dim, Dot(from, from, dim))
                         : 1;
@@ -28,6 +29,7 @@ void ScaleRow(const float* from, size_t dim, Similarity similarity, float* to) {
 void UnscaleGradient(const float* row, size_t dim, Similarity similarity,
                      float* gradient) {
   if (similarity.IsPlain()) return;
+  dim -= similarity.bias;
   double inverse = 1;
   if (similarity.cosine) {
     // A move along the row changes no cosine.
@@ -71,7 +73,7 @@ ScaledRows::ScaledRows(absl::Span<const float> rows, size_t dim,
 float UnscaleInputGradient(const float* input, const float* scaled, size_t dim,
                            Similarity similarity, float* gradient) {
   const float to_temperature =
-      -Dot(scaled, gradient, dim) / similarity.temperature;
+      -Dot(scaled, gradient, dim - similarity.bias) / similarity.temperature;
   UnscaleGradient(input, dim, similarity, gradient);
   return to_temperature;
 }

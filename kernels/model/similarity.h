@@ -9,11 +9,13 @@ namespace carls {
 
 struct Similarity {
   // The temperature divides the inputs alone.
-  Similarity OfRows() const { return {cosine, 1}; }
+  Similarity OfRows() const { return {cosine, 1, bias}; }
   bool IsPlain() const { return !cosine && temperature == 1; }
 
   bool cosine = false;
   float temperature = 1;
+  // Whether rows end in a bias, and inputs in a 1. Neither is scaled.
+  bool bias = false;
 };
 
 // to = from / temperature, and over |from| for a cosine. They may be one array.

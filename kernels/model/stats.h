@@ -20,6 +20,7 @@ struct Progress {
   std::optional<int64_t> clock = std::nullopt;
   // Whether the last loss that trained it scored by the cosine.
   bool cosine = false;
+  float temperature = 1;  // That loss's, if the table has biases.
 
   uint32_t Now() const { return clock.value_or(std::min(step, kMaxClock)); }
 };

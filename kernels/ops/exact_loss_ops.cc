@@ -47,10 +47,11 @@ CARLS_OP(CarlsLogSums, LongTableOp,
   const Positives positives(input.positives.lists(),
                             call.options().padding_key);
   const Similarity similarity = call.ReadSimilarity();
-  const ScaledRows inputs(input.inputs, call.options().dim, similarity,
+  const ScaledRows inputs(input.inputs, call.options().width(), similarity,
                           call.threads());
   const auto sums = call.local().SumOverOthers(
-      {&positives, inputs.span(), similarity.cosine}, call.threads());
+      {&positives, inputs.span(), similarity.cosine, similarity.bias},
+      call.threads());
   std::vector<float> logs(positives.examples());
   for (size_t i = 0; i < sums.size(); ++i)
     logs[positives.unmasked[i]] = sums[i].shift + std::log(sums[i].sum);
@@ -66,7 +67,7 @@ const Specs kScoring = {"inputs: float",      "rows: float",
 // The result refers to `lists` and `keys`.
 Scoring ReadScoring(const Tensors& call, const ListedPositives& lists,
                     const ViewedKeys& keys) {
-  const size_t dim = call.options().dim;
+  const size_t dim = call.options().width();
   Raise(CheckMemory(SweepBytes(keys.size(), dim) + 8.0 * keys.size() * dim,
                     "This loss"));
   return {lists.positives,

@@ -50,7 +50,7 @@ CARLS_OP(CarlsSampledLogits, TableOp,
                 kSlotsShape, WeightsShape, kVector)) {
   const ExamplesInput input(call);
   const size_t width = call.ReadCount("num_samples");
-  const int64_t dim = call.options().dim;
+  const int64_t dim = call.options().width();
   const bool with_weights = call.Attr<bool>("with_weights");
   // Three outputs, the memo's places and the draw, at four bytes each.
   const double slot_bytes = 24 + call.KeyBytes() + (with_weights ? 4 * dim : 0);

@@ -8,19 +8,26 @@ namespace {
 
 // `anchor` is a scalar variable, which makes a tape record the op. `table_id`
 // is for the gradient function in Python. `probe` is a zero, which only stored
-// graphs use.
-CARLS_OP(CarlsLookup, TableOp, Inputs(kTable, "anchor: float", kKeys, kTicket),
+// graphs use. With a loss's `temperature`, the rows end in their biases.
+CARLS_OP(CarlsLookup, TableOp,
+         Inputs(kTable, "anchor: float", kKeys, "temperature: biased * float",
+                kTicket),
          Outputs("values: float", "memo: uint8", "probe: float"),
          Attrs(kKeyType, "dim: int",
                "unknown: {'initial_value', 'mean', 'by_ticket'}", "count: bool",
-               "table_id: string", "sharded: bool = false", kTicketCount),
+               "table_id: string", "sharded: bool = false", kTicketCount,
+               "biased: int >= 0 = 0"),
          Shapes(RowsIn(AsInput("keys")), kVector, kScalar)) {
-  const ViewedKeys keys = call.table().Lookup(
-      call.KeyArrayOf("keys"), call.ReadUnknown(), call, call.threads());
+  const bool biased = call.list("temperature").size() > 0;
+  const float temperature = biased ? call.ReadScalar("temperature") : 0;
+  if (biased) Raise(CheckPositive("temperature", temperature));
+  const ViewedKeys keys =
+      call.table().Lookup(call.KeyArrayOf("keys"), call.ReadUnknown(), biased,
+                          call, call.threads());
   call.OutputScalars(2, 0.0f);
   if (!call.IsNeeded(1)) return Raise(call.MemoOutput(1)(0).status());
   Raise(WriteLookupMemo(call.client(), keys.span(), call.Attr<bool>("count"),
-                        call.MemoOutput(1)));
+                        temperature, call.MemoOutput(1)));
 }
 
 // In every gradient op, `order` is not read: it is the handle that later reads
@@ -41,7 +48,7 @@ CARLS_OP(CarlsLookupGradient, TableOp,
 CARLS_OP(CarlsStoredRows, TableOp, Inputs(kTable, kKeys),
          Outputs("values: float"), Attrs(kKeyType, "dim: int"),
          Shapes(RowsIn(AsInput("keys")))) {
-  call.table().Lookup(call.KeyArrayOf("keys"), Unknown::kNaN, call,
+  call.table().Lookup(call.KeyArrayOf("keys"), Unknown::kNaN, false, call,
                       call.threads());
 }
 
@@ -93,7 +100,7 @@ CARLS_OP(CarlsToTensors, TableOp, Inputs(kTable),
 // The same with more of calls::Export, all from one instant.
 CARLS_OP(CarlsContents, TableOp, Inputs(kTable, "most: int64"),
          Outputs(kKeys, "values: float", "counts: int64", "tags: string",
-                 "tag_splits: int64", "cosine: bool"),
+                 "tag_splits: int64", "cosine: bool", "temperature: float"),
          Attrs(kKeyType, "dim: int", "with_tags: bool", kMostBytes),
          Shapes(kVector, RowsIn(kVector), kVector, kVector, kVector, kScalar)) {
   const Tensors outputs = call.Sending();
@@ -105,7 +112,7 @@ CARLS_OP(CarlsContents, TableOp, Inputs(kTable, "most: int64"),
   outputs.OutputCopy<int64_t>(2, rows.counts);
   outputs.OutputTags(3, rows.tags.keys());
   outputs.OutputCopy<int64_t>(4, rows.tag_starts);
-  outputs.OutputScalars(5, rows.cosine);
+  outputs.OutputScalars(5, rows.cosine, rows.temperature);
   CheckAllSendable(outputs);
 }
 

@@ -40,7 +40,7 @@ CARLS_OP(CarlsStitch, OptionsOp,
          Shapes(OfRank<2>, kScalar)) {
   const auto width = call.Attr<int64_t>("width");
   const int64_t size = call.ReadScalar<int64_t>("size");
-  Raise(CheckRange("width", width, 1, kMaxDim));
+  Raise(CheckRange("width", width, 1, kMaxDim + 1));
   const auto rows = call.Output<float>(0, {size, width});
   std::fill(rows.begin(), rows.end(), 0.0f);
   const size_t shards = call.Attr<int>("shards");
@@ -63,7 +63,7 @@ CARLS_OP(CarlsFanOut, OptionsOp, Inputs("anchor: float"),
 
 // Fails where CarlsAssign would, before any shard has changed.
 CARLS_OP(CarlsCheckAssignment, OptionsOp, Inputs(kAssignment),
-         Attrs(kOptions, kKeyType), Stateful) {
+         Attrs(kOptions, kKeyType, "biased: bool = false"), Stateful) {
   const auto checked = call.arguments().ReadAssignment(call.ReadAssignment());
   Raise(CheckAssignment(checked.assignment, call.options()).status());
 }

@@ -33,12 +33,13 @@ void RunSearch(const Call& call, const SearchArrays& search) {
 // SearchRequest::own. A shard sets `sharded` to 1.
 CARLS_OP(CarlsSearch, LongTableOp,
          Inputs(kTable, "inputs: float", "k: int64", "recall: float",
-                "filters: filter_types"),
+                "filters: filter_types",
+                "loss_temperature: temperatures * float"),
          Outputs(kKeys, "scores: float", "ranks: sharded * double"),
          Attrs(kKeyType, kSimilarityOrOwn, "popular: bool",
                "filter_types: list({string, int64}) >= 0",
                "filter_names: list(string) >= 0", "reads_own: bool = false",
-               "sharded: int >= 0 = 0"),
+               "sharded: int >= 0 = 0", "temperatures: int >= 0 = 0"),
          Shapes(kBestShape, kBestShape, AnyShape)) {
   const auto names = call.Attr<std::vector<std::string>>("filter_names");
   Raise(CheckRange("The number of filters", call.list("filters").size(),
@@ -47,6 +48,8 @@ CARLS_OP(CarlsSearch, LongTableOp,
   SearchArrays search = StartSearch(call, "k");
   search.recall = call.ReadScalar("recall");
   search.popular = call.Attr<bool>("popular");
+  if (call.list("loss_temperature").size() > 0)
+    search.loss_temperature = call.ReadScalar("loss_temperature");
   search.reads_own = call.Attr<bool>("reads_own");
   search.is_shard = call.output_count() > 2;
   for (size_t f = 0; f < names.size(); ++f) {

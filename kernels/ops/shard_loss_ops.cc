@@ -21,7 +21,8 @@ CARLS_OP(CarlsFetchedLoss, OptionsOp,
          Shapes(LossOf("inputs"), LeadingOf("inputs"), kVector)) {
   const size_t hardest = ReadHardest(call);
   const DrawInput draw(call, hardest);
-  const size_t dim = call.options().dim, examples = draw.positives.examples();
+  const size_t dim = call.options().width(),
+               examples = draw.positives.examples();
   const Shape shape = call.ReadRows("inputs");
   Raise(CheckMemory(4.0 * examples * draw.request.num_samples, "This loss"));
   const Examples batch = {draw.listed.lists(),
@@ -59,7 +60,7 @@ const Specs kPairs = {"inputs: float", "rows: float", "temperature: float",
 Pairs ReadPairs(const Tensors& call) {
   call.ReadRows("inputs");
   call.ReadRows("rows");
-  const Pairs pairs = {static_cast<size_t>(call.options().dim),
+  const Pairs pairs = {static_cast<size_t>(call.options().width()),
                        call.Values("inputs"),
                        call.Values("rows"),
                        call.Values<int32_t>("examples"),

@@ -103,7 +103,7 @@ inline ShapeRule Joined(ShapeRule first, ShapeRule last) {
 inline ShapeRule RowsIn(ShapeRule leading) {
   return Joined(leading, [](InferenceContext* c) {
     const auto dim = Attr<int64_t>(c, "dim");
-    Raise(CheckRange("dim", dim, 1, kMaxDim));
+    Raise(CheckRange("dim", dim, 1, kMaxDim + 1));
     return c->Vector(dim);
   });
 }

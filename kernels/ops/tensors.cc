@@ -99,6 +99,7 @@ AssignmentArrays Tensors::ReadAssignment() const {
   if (!Bytes("counts").empty()) rows.counts = ArrayOf<int64_t>("counts");
   if (!Bytes("slots").empty()) rows.slots = ArrayOf("slots");
   rows.first_slot = ReadScalar<int64_t>("first_slot");
+  rows.biased = Attr<bool>("biased");
   return rows;
 }
 
@@ -117,7 +118,7 @@ size_t Tensors::ReadCount(Input input) const {
 Similarity Tensors::ReadSimilarity() const {
   const float temperature = ReadScalar("temperature");
   Raise(CheckPositive("temperature", temperature));
-  return {Attr("similarity") == "cosine", temperature};
+  return {Attr("similarity") == "cosine", temperature, options_.bias};
 }
 
 void* Tensors::Allocate(int index, const Shape& sizes, const std::type_info&,

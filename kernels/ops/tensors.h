@@ -90,9 +90,9 @@ class Tensors : public Results {
   ViewedKeys ReadKeys(Input input = "keys") const {
     return arguments().ReadKeys(KeyArrayOf(input), input.name);
   }
-  // Returns their shape, less the last axis.
+  // Those of a loss. Returns their shape, less the last axis.
   Shape ReadRows(Input input) const {
-    return arguments().ReadRows(ArrayOf(input), input.name);
+    return arguments().ReadRows(ArrayOf(input), input.name, true);
   }
   absl::string_view Bytes(Input input) const {
     return tensor(input).tensor_data();

@@ -14,7 +14,8 @@ CARLS_OP(CarlsRemove, TableOp, Inputs(kTable, kKeys), Attrs(kKeyType)) {
   call.table().Remove(call.KeyArrayOf("keys"), call.threads());
 }
 
-CARLS_OP(CarlsAssign, TableOp, Inputs(kTable, kAssignment), Attrs(kKeyType)) {
+CARLS_OP(CarlsAssign, TableOp, Inputs(kTable, kAssignment),
+         Attrs(kKeyType, "biased: bool = false")) {
   call.table().Assign(call.ReadAssignment(), call.threads());
 }
 

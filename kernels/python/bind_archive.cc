@@ -20,7 +20,7 @@ py::dict TraitsOf(const std::string& config) {
   using py::operator""_a;
   const TableOptions options = ValueOf(ParseTableOptions(config));
   return py::dict(
-      "dim"_a = options.dim,
+      "dim"_a = options.dim, "bias"_a = options.bias,
       "key_dtype"_a = options.key_type == KeyType::kInt64 ? "int64" : "string",
       "dtype"_a = kTypes[static_cast<int>(options.value_type)],
       "padding"_a = py::bytes(options.padding_key),

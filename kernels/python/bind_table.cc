@@ -57,11 +57,12 @@ py::dict DescribeView(const View& view) {
                   "search_recall"_a = stats.search_recall);
 }
 
-py::array LookupKeys(const View& view, GivenKeys keys, bool initial_values) {
+py::array LookupKeys(const View& view, GivenKeys keys, bool initial_values,
+                     bool biased) {
   ViewCall call(view);
   return call
       .Read(Work::kBrief, &Table::Lookup, call.KeysOf(std::move(keys)).array(),
-            UnknownAs(initial_values))
+            UnknownAs(initial_values), biased)
       .Take(0);
 }
 
@@ -70,7 +71,7 @@ py::array StoredRows(const View& view, GivenKeys given) {
   ViewCall call(view);
   const NumpyKeys copy = call.KeysOf(std::move(given));
   const ViewedKeys keys = call.Run(Work::kBrief, &Table::Lookup, copy.array(),
-                                   Unknown::kNaN, call.results);
+                                   Unknown::kNaN, false, call.results);
   Floats rows = call.results.Take(0);
   for (size_t i = 0; i < keys.size(); ++i) {
     if (keys[i] == view.options().padding_key)
@@ -145,10 +146,10 @@ py::array ScoreView(const View& view, const Floats& inputs, GivenKeys keys,
 }
 
 void AssignRows(const View& view, GivenKeys given, const Floats& values,
-                const std::optional<NumpyArray<int64_t>>& counts) {
+                const std::optional<NumpyArray<int64_t>>& counts, bool biased) {
   const ViewCall call(view);
   const NumpyKeys keys = call.KeysOf(std::move(given));
-  AssignmentArrays rows = {keys.array(), ArrayOf(values)};
+  AssignmentArrays rows = {keys.array(), ArrayOf(values), {}, {}, 0, biased};
   if (counts) rows.counts = ArrayOf(*counts);
   call.Run(Work::kBrief, &Table::Assign, rows);
 }

@@ -30,8 +30,9 @@ View ViewOfVersion(const std::string& name, const std::string& config,
 // process that has not imported protobuf. The padding key has the keys' type.
 py::bytes DefaultConfig(int64_t dim, int64_t value_type,
                         std::variant<int64_t, std::string> padding_key,
-                        int64_t seed) {
+                        int64_t seed, bool bias) {
   pb::DynamicEmbeddingConfig config = {dim};
+  config.bias = bias;
   config.value_type = value_type;
   config.seed = seed;
   config.min_count = 1;
@@ -167,6 +168,7 @@ void BindView(py::module_& module) {
   property("value_type", [](const View& view) {
     return static_cast<int>(view.options().value_type);
   });
+  property("bias", [](const View& view) { return view.options().bias; });
   property("padding_key", PaddingOf);
   property("has_integers", [](const View& view) {
     return view.options().key_type == KeyType::kInt64;

@@ -53,13 +53,13 @@ absl::StatusOr<pb::TableInfo> RemoteStore::Join(bool create,
   // Whoever opens a table compares the whole config, but a saved graph cannot.
   CARLS_ASSIGN_OR_RETURN(const TableOptions found,
                          ParseTableOptions(info.config));
-  if (!create &&
-      (found.dim != options_.dim || found.key_type != options_.key_type ||
-       found.padding_key != options_.padding_key)) {
+  if (!create && (found.dim != options_.dim || found.bias != options_.bias ||
+                  found.key_type != options_.key_type ||
+                  found.padding_key != options_.padding_key)) {
     return connection->WithAddress(absl::FailedPreconditionError(absl::StrCat(
         "Table \"", options_.name, "\" has dim ", found.dim,
         ", but this graph needs dim ", options_.dim,
-        " and the key type and padding key that it was saved with.")));
+        " and the bias, key type and padding key that it was saved with.")));
   }
   connection_ = std::move(connection);
   table_id_ = info.id;

@@ -91,10 +91,11 @@ absl::Status RemoteStore::Do(calls::Export& call, const Threads& threads) {
     codec.KeyArray(reply.keys, keys);
     CARLS_RETURN_IF_ERROR(
         CheckRange("The number of rows sent", done + keys.size(), 0, total));
-    absl::Span<float> room(values + done * codec.dim(),
-                           keys.size() * codec.dim());
+    const size_t width = codec.width(call.with_counts);
+    absl::Span<float> room(values + done * width, keys.size() * width);
     codec.Result(reply.values, room, room.size());
     call.cosine = reply.cosine;
+    call.temperature = reply.temperature;
     if (call.with_counts) {
       auto counts = absl::MakeSpan(call.counts).subspan(done, keys.size());
       codec.Result(reply.counts, counts, counts.size());

@@ -15,13 +15,14 @@ const float* Instant::Reader::Run(RowId first, size_t& count) const {
   while (same < count && !instant_.OldOf(first + same)) ++same;
   if (same == count) return AsFloats(live_.Stored(first), count);
   float* run = Room(count);
-  for (size_t i = 0; i < count; ++i) Read(first + i, run + i * instant_.dim());
+  for (size_t i = 0; i < count; ++i)
+    Read(first + i, run + i * instant_.width(), true);
   return run;
 }
 
 float* Instant::Reader::Room(size_t rows) const {
-  if (floats_.size() < rows * instant_.dim())
-    floats_ = Buffer<float>(rows * instant_.dim());
+  if (floats_.size() < rows * instant_.width())
+    floats_ = Buffer<float>(rows * instant_.width());
   return floats_.data();
 }
 

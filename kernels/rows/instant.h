@@ -40,7 +40,8 @@ class Instant final : private Rows::Witness {
     simd::StoredRows View(const void* const* rows) const {
       return live_.View(rows);
     }
-    // These two give values as floats, which are good until the next call.
+    float BiasOf(const void* stored) const { return live_.BiasOf(stored); }
+    // These two give values and any bias as floats, good until the next call.
     const float* Row(RowId row) const { return AsFloats(Stored(row), 1); }
     // Consecutive rows from `first` on: at least one, and at most `count`,
     // which becomes their number.
@@ -48,15 +49,16 @@ class Instant final : private Rows::Witness {
     void Prefetch(RowId row) const {
       if (!instant_.OldOf(row)) live_.Prefetch(row);
     }
-    void Read(RowId row, float* to) const {
-      simd::Widen(live_.type(), Stored(row), instant_.dim(), to);
+    void Read(RowId row, float* to, bool biased = false) const {
+      simd::Widen(live_.type(), Stored(row),
+                  biased ? instant_.width() : instant_.dim(), to);
     }
 
    private:
     const float* AsFloats(const char* stored, size_t rows) const {
       if (live_.type() == ValueType::kFloat32)
         return reinterpret_cast<const float*>(stored);
-      simd::Widen(live_.type(), stored, rows * instant_.dim(), Room(rows));
+      simd::Widen(live_.type(), stored, rows * instant_.width(), Room(rows));
       return floats_.data();
     }
     float* Room(size_t rows) const;
@@ -73,6 +75,8 @@ class Instant final : private Rows::Witness {
   ~Instant();
 
   size_t dim() const { return rows_->dim(); }
+  size_t width() const { return rows_->width(); }
+  bool has_bias() const { return width() > dim(); }
   // Of a part of a row, as it is stored.
   size_t bytes(RowStorage::Part part) const {
     return part == RowStorage::kValues || with_state_

@@ -41,7 +41,9 @@ LiveRows::LiveRows(const TableOptions& options, Progress& progress,
   observers_.insert(observers_.end(), {&recency_, &share_});
 }
 
-void LiveRows::ReadUnknown(Key key, Unknown unknown, float* values) const {
+void LiveRows::ReadUnknown(Key key, Unknown unknown, bool biased,
+                           float* values) const {
+  if (biased && options_.bias) values[options_.dim] = 0;
   const absl::Span<float> row(values, options_.dim);
   if (key == options_.padding_key)
     return std::fill(row.begin(), row.end(), 0.0f);
@@ -53,9 +55,10 @@ void LiveRows::ReadUnknown(Key key, Unknown unknown, float* values) const {
   simd::Round(options_.value_type, values, options_.dim);
 }
 
-Buffer<RowId> LiveRows::FindAndRead(Keys keys, Unknown unknown, float* values,
+Buffer<RowId> LiveRows::FindAndRead(Keys keys, Unknown unknown, bool biased,
+                                    float* values,
                                     const Threads& threads) const {
-  const size_t dim = options_.dim;
+  const size_t dim = options_.width(biased);
   Buffer<RowId> found(keys.size());
   // A result that no cache would keep need not be read before it is written.
   const bool streams = keys.size() * dim * sizeof(float) >= 8 << 20;
@@ -66,11 +69,12 @@ Buffer<RowId> LiveRows::FindAndRead(Keys keys, Unknown unknown, float* values,
     if (missing < own.size()) {
       const Buffer<const void*> stored(own.size());
       rows_->storage().Locate(own, stored.data());
-      simd::WidenRows(rows_->storage().View(stored.data()), own.size(),
+      simd::WidenRows({options_.value_type, dim, stored.data()}, own.size(),
                       values + begin * dim, streams);
     }
     for (size_t i = begin; missing > 0; missing -= found[i++] == kNoRow) {
-      if (found[i] == kNoRow) ReadUnknown(keys[i], unknown, values + i * dim);
+      if (found[i] == kNoRow)
+        ReadUnknown(keys[i], unknown, biased, values + i * dim);
     }
   });
   return found;
@@ -105,8 +109,12 @@ absl::StatusOr<Buffer<RowId>> Edit::FindOrAdd(Keys keys, const Threads& threads,
                                     absl::StrCat("Adding ", added, " rows")));
   threads.For(rows.size() - before, Grain(rows.state_floats()),
               [&](size_t begin, size_t end) {
-                for (size_t row = before + begin; row < before + end; ++row)
+                for (size_t row = before + begin; row < before + end; ++row) {
                   rows.storage().ResetState(row, options.optimizer);
+                  if (options.bias)
+                    rows.storage().Write(RowStorage::kValues, row, {0.0f},
+                                         options.dim);
+                }
               });
   return found;
 }

@@ -29,20 +29,22 @@ class LiveRows {
   Misses& misses() const { return misses_; }
   bool trains_when_full() const { return share_.trains_when_full(); }
 
-  // Writes what `key`, whose row is `row` or kNoRow, reads as.
-  void Read(Key key, RowId row, Unknown unknown, float* values) const {
-    row != kNoRow ? rows_->storage().Read(RowStorage::kValues, row, values)
-                  : ReadUnknown(key, unknown, values);
+  // Writes what `key`, whose row is `row` or kNoRow, reads as. See
+  // TableOptions::width for `biased`.
+  void Read(Key key, RowId row, Unknown unknown, bool biased,
+            float* values) const {
+    row != kNoRow ? rows_->storage().Read(row, values, biased)
+                  : ReadUnknown(key, unknown, biased, values);
   }
   // Finds and reads keys. `values` has room for them.
-  Buffer<RowId> FindAndRead(Keys keys, Unknown unknown, float* values,
-                            const Threads& threads) const;
+  Buffer<RowId> FindAndRead(Keys keys, Unknown unknown, bool biased,
+                            float* values, const Threads& threads) const;
 
  private:
   friend class Edit;
 
   // Rounded as a row would be. Padding reads as zeros.
-  void ReadUnknown(Key key, Unknown unknown, float* values) const;
+  void ReadUnknown(Key key, Unknown unknown, bool biased, float* values) const;
 
   const TableOptions& options_;
   Progress& progress_;
@@ -63,7 +65,8 @@ class Edit {
   Edit& operator=(const Edit&) = delete;
   ~Edit() { Close(); }
 
-  // Each key's row, or kNoRow for padding. New rows have state but no values.
+  // Each key's row, or kNoRow for padding. New rows have state, but no values
+  // other than a bias of 0.
   absl::StatusOr<Buffer<RowId>> FindOrAdd(Keys keys, const Threads& threads,
                                           const KnownRows& known = {});
   // Gives all new rows their initial values.

@@ -6,12 +6,35 @@ float RowStorage::Ratio(RowId row, const Optimizer& optimizer) const {
   if (optimizer.rule != Optimizer::Rule::kAdam || type() != ValueType::kFloat16)
     return 0;
   const auto* m = reinterpret_cast<const float*>(Stored(row, kState));
-  const float* v = m + width(kValues);
-  float most = 0;
-  for (size_t i = 0; i < width(kValues); ++i)
-    most =
-        std::max(most, std::abs(m[i]) / (std::sqrt(v[i]) + optimizer.epsilon));
+  const auto ratio = [&](size_t i, size_t to_v) {
+    return std::abs(m[i]) / (std::sqrt(m[i + to_v]) + optimizer.epsilon);
+  };
+  float most = has_bias() ? ratio(2 * dim_, 1) : 0;
+  for (size_t i = 0; i < dim_; ++i) most = std::max(most, ratio(i, dim_));
   return most;
+}
+
+float RowStorage::Descend(const simd::Descent& descent,
+                          absl::Span<const simd::RowUpdate> updates) {
+  float largest[2] = {
+      simd::UpdateRows(descent, type(), updates.data(), updates.size(), dim_)};
+  if (!has_bias()) return largest[0];
+  Optimizer undecayed = descent.optimizer;
+  undecayed.weight_decay = 0;
+  static constexpr float kOne = 1;
+  static constexpr const float* kVectors[] = {&kOne};
+  std::vector<simd::RowUpdate> biases;
+  biases.reserve(updates.size());
+  for (const simd::RowUpdate& row : updates) {
+    if (row.bias == 0) continue;
+    biases.push_back({static_cast<char*>(row.values) + dim_ * SizeOf(type()),
+                      row.state + undecayed.StateFloats(dim_), kVectors,
+                      &row.bias, 1, row.number});
+  }
+  largest[1] =
+      simd::UpdateRows({undecayed, descent.step, descent.scale, ~descent.noise},
+                       type(), biases.data(), biases.size(), 1);
+  return simd::MaxAbs(largest, 2);
 }
 
 std::vector<absl::Span<char>> RowStorage::MutableBytes(Part part, RowId begin,

@@ -13,15 +13,18 @@ namespace carls {
 // synchronised.
 class RowStorage {
  public:
-  // They lie apart, so that a scan reads values alone.
+  // They lie apart, so that a scan reads values alone. Each ends in any bias's.
   enum Part { kValues, kState };
 
-  RowStorage(size_t dim, ValueType type, size_t state_floats)
-      : types_{type, ValueType::kFloat32},
-        widths_{dim, state_floats},
-        parts_{ChunkedArray<char>(dim * SizeOf(type)),
+  RowStorage(size_t dim, ValueType type, size_t state_floats, bool bias = false)
+      : dim_(dim),
+        types_{type, ValueType::kFloat32},
+        widths_{dim + bias, state_floats},
+        parts_{ChunkedArray<char>((dim + bias) * SizeOf(type)),
                ChunkedArray<char>(state_floats * sizeof(float))} {}
 
+  size_t dim() const { return dim_; }
+  bool has_bias() const { return width(kValues) > dim_; }
   ValueType type(Part part = kValues) const { return types_[part]; }
   // The numbers that a row has of this part, and their bytes.
   size_t width(Part part) const { return widths_[part]; }
@@ -39,14 +42,22 @@ class RowStorage {
   }
   // For pointers that these gave.
   simd::StoredRows View(const void* const* rows) const {
-    return {type(), width(kValues), rows};
+    return {type(), dim_, rows};
+  }
+  float BiasOf(const void* stored) const {
+    float bias;
+    simd::Widen(type(),
+                static_cast<const char*>(stored) + dim_ * SizeOf(type()), 1,
+                &bias);
+    return bias;
   }
 
   void Prefetch(RowId row) const {
     simd::PrefetchRow(Stored(row), bytes(kValues));
   }
-  void Read(Part part, RowId row, float* to) const {
-    simd::Widen(type(part), Stored(row, part), width(part), to);
+  // Reads a row's values and then, if it is `biased`, any bias.
+  void Read(RowId row, float* to, bool biased = false) const {
+    simd::Widen(type(), Stored(row), biased ? width(kValues) : dim_, to);
   }
   // Replaces the part's numbers from the `first` on, by the nearest that its
   // type has.
@@ -56,7 +67,9 @@ class RowStorage {
                  parts_[part][row] + first * SizeOf(type(part)));
   }
   void ResetState(RowId row, const Optimizer& optimizer) {
-    optimizer.FillInitialState(width(kValues), StateOf(row));
+    optimizer.FillInitialState(dim_, StateOf(row));
+    if (has_bias())
+      optimizer.FillInitialState(1, StateOf(row) + optimizer.StateFloats(dim_));
   }
   // The row's part in Magnitudes::ratio.
   float Ratio(RowId row, const Optimizer& optimizer) const;
@@ -72,19 +85,16 @@ class RowStorage {
     return {parts_[kValues][row],      StateOf(row), nullptr, nullptr, 0,
             static_cast<uint32_t>(row)};
   }
-  // As simd::UpdateRows.
+  // As simd::UpdateRows. A bias does not decay, nor move without a gradient.
   float Descend(const simd::Descent& descent,
-                absl::Span<const simd::RowUpdate> updates) {
-    return simd::UpdateRows(descent, type(), updates.data(), updates.size(),
-                            width(kValues));
-  }
+                absl::Span<const simd::RowUpdate> updates);
   // Does to rows of `copies`, from the first on, what Descend would do to
   // these, and leaves these as they are.
   float Preview(const simd::Descent& descent,
                 absl::Span<const simd::RowUpdate> updates,
                 RowStorage& copies) const;
   // An empty storage for such rows as this has.
-  RowStorage Like() const { return {width(kValues), type(), width(kState)}; }
+  RowStorage Like() const { return {dim_, type(), width(kState), has_bias()}; }
 
   // New rows hold anything.
   void Reserve(size_t rows) {
@@ -105,6 +115,7 @@ class RowStorage {
     return reinterpret_cast<float*>(parts_[kState][row]);
   }
 
+  const size_t dim_;
   const ValueType types_[2];
   const size_t widths_[2];
   ChunkedArray<char> parts_[2];

@@ -6,7 +6,8 @@ Rows::Rows(const TableOptions& options)
     : key_type_(options.key_type),
       max_size_(options.max_size),
       storage_(options.dim, options.value_type,
-               options.optimizer.StateFloats(options.dim)),
+               options.optimizer.StateFloats(options.dim, options.bias),
+               options.bias),
       sketch_(options) {}
 
 int64_t Rows::bytes() const {

@@ -38,7 +38,8 @@ class Rows {
   Rows& operator=(const Rows&) = delete;
   ~Rows();
 
-  size_t dim() const { return storage_.width(RowStorage::kValues); }
+  size_t dim() const { return storage_.dim(); }
+  size_t width() const { return storage_.width(RowStorage::kValues); }
   size_t state_floats() const { return storage_.width(RowStorage::kState); }
   RowId size() const { return size_; }
   // About the memory in use, less that of the rows past max_size. It depends on

@@ -25,7 +25,7 @@ class RowsTest : public testing::Test {
     std::string keys;
     for (RowId row : order) {
       float value;
-      rows_.storage().Read(RowStorage::kValues, row, &value);
+      rows_.storage().Read(row, &value);
       EXPECT_EQ(rows_.key(row), absl::StrCat(value));
       EXPECT_EQ(rows_.Find({rows_.key(row)}, Threads())[0], row);
       keys += rows_.key(row);

@@ -100,7 +100,9 @@ double ScanCells(const Ranking& ranking, const Cells& cells, Queries queries,
                          2 * band.size > rows_before;
       const auto is_done = [&](uint32_t q) {
         if (raise) scanner.shortlist(q).Raise();
-        return !scanner.IsInReach(q, band, band.most / band.unit);
+        // A later band may have higher biases.
+        return ranking.temperature == 0 &&
+               !scanner.IsInReach(q, band, band.most / band.unit);
       };
       active.erase(std::remove_if(active.begin(), active.end(), is_done),
                    active.end());

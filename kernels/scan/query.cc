@@ -8,7 +8,8 @@
 namespace carls {
 
 Query::Query(size_t number, absl::Span<const float> input, bool cosine,
-             const Filter& filter, std::vector<RowId> excluded_rows)
+             const Filter& filter, std::vector<RowId> excluded_rows,
+             float temperature)
     : number(number),
       values(input.size()),
       filter(&filter),
@@ -16,10 +17,14 @@ Query::Query(size_t number, absl::Span<const float> input, bool cosine,
   std::sort(excluded.begin(), excluded.end());
   const double given =
       std::sqrt(simd::WideDot(input.data(), input.data(), input.size()));
+  const bool biased = temperature > 0;
+  const double divisor =
+      (cosine && given > 0 ? given : 1) * (biased ? temperature : 1);
   int exponent;
-  std::frexp(given, &exponent);
-  unit = cosine ? 1 : std::ldexp(1.0, exponent);
-  const double factor = cosine && given > 0 ? 1 / given : 1 / unit;
+  std::frexp(given / divisor, &exponent);
+  unit = cosine && !biased ? 1 : std::ldexp(1.0, exponent);
+  bias_weight = biased / unit;
+  const double factor = 1 / (divisor * unit);
   for (size_t i = 0; i < input.size(); ++i) values[i] = input[i] * factor;
   norm = given * factor;
 }
@@ -43,6 +48,8 @@ void RowTile::Score(const Query& query, double* scores) {
   } else {
     simd::StoredDots(x, reader_.View(values_), count, known_, products);
   }
+  for (size_t i = 0; query.bias_weight > 0 && known_ > 0 && i < count; ++i)
+    biases_[i] = reader_.BiasOf(values_[i]);
   known_ = 0;  // They are in cache now.
 
   int unusual = 0;
@@ -72,6 +79,11 @@ void RowTile::Score(const Query& query, double* scores) {
       scores[i] = std::clamp<float>(
           scores[i] / std::sqrt(simd::WideDot(row, row, dim)), -1, 1);
   }
+  // Rounded as the result will be, so that keys break the same ties.
+  for (size_t i = 0; query.bias_weight > 0 && i < count; ++i)
+    scores[i] = query.bias_weight *
+                static_cast<float>(std::clamp<double>(
+                    scores[i] * query.unit + biases_[i], -FLT_MAX, FLT_MAX));
 }
 
 }  // namespace carls

@@ -39,6 +39,8 @@ struct Ranking {
   KeyType key_type;
   size_t k;
   bool cosine;
+  // Unless it is 0, a score is the similarity over this, plus the row's bias.
+  float temperature = 0;
   // The rows to pass over in the cells, if there are any.
   const OutdatedRows* outdated = nullptr;
 };
@@ -47,7 +49,8 @@ struct Query {
   // Scales a finite `input` to a norm of zero or from 0.5 to 1, so that the
   // screens work on any size of it.
   Query(size_t number, absl::Span<const float> input, bool cosine,
-        const Filter& filter, std::vector<RowId> excluded);
+        const Filter& filter, std::vector<RowId> excluded,
+        float temperature = 0);
 
   bool Excludes(RowId row) const {
     return std::binary_search(excluded.begin(), excluded.end(), row);
@@ -59,6 +62,7 @@ struct Query {
   // Turns a score of `values` into one of the input. For dot products it is a
   // power of two, so the scaling rounds nothing.
   double unit;
+  double bias_weight;  // What a bias of 1 adds to a score of `values`.
   const Filter* filter;
   std::vector<RowId> excluded;  // Sorted.
 };
@@ -90,7 +94,7 @@ class RowTile {
   size_t known_;
   bool measured_ = false;
   const void* values_[2 * kMostRows];
-  float norms_[kMostRows];
+  float norms_[kMostRows], biases_[kMostRows];
 };
 
 }  // namespace carls

@@ -49,7 +49,8 @@ bool Scanner::IsInReach(size_t query, const Band& band, float reach) const {
   const size_t dim = ranking_.rows.dim();
   const double most = queries_[query]->norm * band.unit * reach *
                           (1 + 2 * simd::RoundingSlack(dim)) +
-                      UnderflowSlack(dim);
+                      UnderflowSlack(dim) +
+                      queries_[query]->bias_weight * band.top_bias;
   return ranking_.cosine ||
          most >= std::min(shortlists_[query].threshold(), FLT_MAX);
 }
@@ -74,6 +75,10 @@ void Scanner::Aim(const Visit& visit) {
       target.margin = target.margin * reach * queries_[q]->norm + shift +
                       UnderflowSlack(dim) * per_unit;
     }
+    target.bias_weight =
+        queries_[q]->bias_weight * (ranking_.cosine ? 1 : per_unit);
+    // The bounds could overflow, so all rows are scored from here on.
+    if (target.bias_weight > 1e10) regret_ = HUGE_VAL;
     targets_.push_back(target);
     aimed_.push_back(q);
   }
@@ -89,10 +94,11 @@ simd::Screen Scanner::ScreenFor(const Band& band, bool coarse) const {
           targets_.size(),
           scratch_.data(),
           cosine ? 1 : band.unit,
-          cosine && band.centred,
+          (cosine && band.centred) || ranking_.temperature > 0,
           coarse,
           coarse && !exact_ ? std::min(likely, 1.0f) : 1,
-          reached_.data()};
+          reached_.data(),
+          ranking_.temperature > 0};
 }
 
 size_t Scanner::ScreenCodes(const Band& band, const simd::Tile& tile,

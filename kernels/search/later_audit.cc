@@ -8,9 +8,13 @@ namespace {
 // A request for one query, with all that it refers to.
 class OwnedRequest {
  public:
-  OwnedRequest(const SearchRequest& given, bool cosine, const Query& query)
-      : values_(query.values), request_{values_, given.k, cosine} {
-    for (float& value : values_) value *= query.unit;
+  OwnedRequest(const SearchRequest& given, const Ranking& ranking,
+               const Query& query)
+      : values_(query.values), request_{values_, given.k, ranking.cosine} {
+    if (ranking.temperature > 0)
+      request_.loss_temperature = ranking.temperature;
+    for (float& value : values_)
+      value *= query.unit * request_.loss_temperature.value_or(1);
     request_.recall = given.recall;
     request_.is_audit = true;
     if (!given.own.empty())
@@ -51,8 +55,7 @@ bool IsAuditedLater(const SearchRequest& request, const Threads& threads) {
 void AuditLater(const Searched& table, const SearchRequest& request,
                 const Ranking& ranking, const Query& query,
                 const Threads& threads) {
-  const auto copy =
-      std::make_shared<OwnedRequest>(request, ranking.cosine, query);
+  const auto copy = std::make_shared<OwnedRequest>(request, ranking, query);
   table.auditor.Start(threads, [table, copy](const Threads& own) {
     std::vector<float> scores(copy->request().k);
     Search(

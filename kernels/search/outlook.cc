@@ -27,7 +27,9 @@ Outlook::Outlook(const Ranking& ranking, const Cells& cells)
                       static_cast<float>(std::min<double>(band.unit, FLT_MAX)),
                       favour});
     size_ += band.cells.size();
-    if (ranking.cosine || band.most >= long_norm_ / 2) leading_ = size_;
+    if (ranking.cosine || ranking.temperature > 0 ||
+        band.most >= long_norm_ / 2)
+      leading_ = size_;
   }
 }
 
@@ -82,6 +84,7 @@ Evidence::Kind Outlook::KindOf(const Query& query, float recall,
   Evidence::Kind kind(ranking_.cosine, ranking_.k, recall, passing,
                       threshold / best, most / query.norm, skewed);
   kind.topic = nearest;
+  kind.family |= (ranking_.temperature > 0) << 25;
   return kind;
 }
 
@@ -118,6 +121,9 @@ void Outlook::Promise(const Query& query, Products products, float caution,
       const float score = (own[c] < norm ? own[c] : norm) * reaches[c] * unit;
       own[c] = score < FLT_MAX ? score : FLT_MAX;
     }
+    const double lift = query.bias_weight * band->top_bias;
+    for (size_t c = 0; lift != 0 && c < count; ++c)
+      own[c] = std::clamp<double>(own[c] + lift, -FLT_MAX, FLT_MAX);
   }
 }
 
@@ -126,6 +132,7 @@ inline float Outlook::CautionFor(const Query& query, Products products,
                                  double threshold) const {
   const double reach =
       ranking_.cosine ? 1 : double{part.band->reaches[cell]} * part.unit;
+  threshold -= query.bias_weight * part.band->top_bias;
   const double needed = threshold == 0 ? 0 : threshold / reach;
   if (part.first >= products.count || (!ranking_.cosine && needed > query.norm))
     return INFINITY;

@@ -34,8 +34,13 @@ class Dispatcher {
         threads_(threads),
         version_(table.index.version()),
         rows_(table.rows, table.mutex),
-        ranking_{rows_, table.options.key_type, request.k,
-                 request.cosine.value_or(table.cosine)},
+        ranking_{
+            rows_, table.options.key_type, request.k,
+            request.cosine.value_or(table.progress.cosine),
+            // Neighbours are alike in their values alone.
+            table.options.bias && request.own.empty()
+                ? request.loss_temperature.value_or(table.progress.temperature)
+                : 0},
         approximate_(request.recall < 1 &&
                      SearchIndex::IsWorthDividing(rows_.size())),
         filters_(rows_, table.outside_tags, request, threads),
@@ -188,8 +193,7 @@ class Dispatcher {
     if (own_[q] == kNoRow) {
       std::fill(own_values_.begin(), own_values_.end(), 0.0f);
     } else {
-      table_.rows->storage().Read(RowStorage::kValues, own_[q],
-                                  own_values_.data());
+      table_.rows->storage().Read(own_[q], own_values_.data());
     }
     return own_values_.span();
   }
@@ -225,7 +229,7 @@ class Dispatcher {
     excluded.erase(std::remove(excluded.begin(), excluded.end(), kNoRow),
                    excluded.end());
     return queries_.emplace_back(q, InputOf(q), ranking_.cosine, filter,
-                                 std::move(excluded));
+                                 std::move(excluded), ranking_.temperature);
   }
 
   std::vector<RowId> ListFor(const Query& query) const {
@@ -244,7 +248,7 @@ class Dispatcher {
   void Do(const Job& job) const {
     threads_.ThrowIfCancelled();
     const Query& first = *job[0];
-    if (first.norm > 0)
+    if (first.norm > 0 || (ranking_.temperature > 0 && !ZerosGoByCount()))
       return ScanList(ranking_, ListFor(first), job, *this, threads_);
     // A query of zeros ties with every row, which no screen can help with.
     size_t needed = 0;
@@ -320,10 +324,11 @@ void ScoreKeys(const Searched& table, absl::Span<const float> queries,
   const Instant now(table.rows, table.mutex);
   const Filter any(now, {}, nullptr, {});
   const Buffer<RowId> found = table.rows->Find(keys.keys, threads);
-  const bool cosine = asked.value_or(table.cosine);
+  const Ranking ranking = {now, table.options.key_type, 1,
+                           asked.value_or(table.progress.cosine),
+                           table.options.bias * table.progress.temperature};
   lock.reset();
   const size_t dim = now.dim();
-  const Ranking ranking = {now, table.options.key_type, 1, cosine};
   std::fill(scores.begin(), scores.end(), -INFINITY);
   // By keys and not by queries, since one query may have them all.
   threads.For(found.size(), Grain(dim), [&](size_t begin, size_t end) {
@@ -333,7 +338,8 @@ void ScoreKeys(const Searched& table, absl::Span<const float> queries,
       const size_t q =
           std::upper_bound(keys.starts.begin(), keys.starts.end(), place) -
           keys.starts.begin() - 1;
-      const Query query(q, queries.subspan(q * dim, dim), cosine, any, {});
+      const Query query(q, queries.subspan(q * dim, dim), ranking.cosine, any,
+                        {}, ranking.temperature);
       rows.clear();
       places.clear();
       for (; place < std::min<size_t>(end, keys.starts[q + 1]); ++place) {

@@ -17,7 +17,7 @@ struct Searched {
   // Guards the next three. A search takes it for itself, a moment at a time.
   absl::Mutex& mutex;
   const LiveRows& rows;
-  const bool& cosine;
+  const Progress& progress;
   const std::shared_ptr<const Rows>& outside_tags;
   const TableOptions& options;
   SearchIndex& index;

@@ -63,11 +63,13 @@ class Reservoir {
 
 // Queries [begin, end), scaled so that their scores are logits.
 PackedMatrix PackQueries(const SearchRequest& request, size_t begin, size_t end,
-                         size_t dim) {
-  const ScaledRows scaled(
-      request.queries.subspan(begin * dim, (end - begin) * dim), dim,
-      {*request.cosine, *request.temperature}, {});
-  return PackedMatrix::TransposeOf(scaled[0], end - begin, dim);
+                         size_t dim, size_t width) {
+  std::vector<float> scaled((end - begin) * width, 1);  // A bias counts once.
+  for (size_t q = begin; q < end; ++q)
+    ScaleRow(&request.queries[q * dim], dim,
+             {*request.cosine, *request.temperature},
+             &scaled[(q - begin) * width]);
+  return PackedMatrix::TransposeOf(scaled.data(), end - begin, width);
 }
 
 std::vector<Hole> HolesOf(const RowId* excluded,
@@ -103,7 +105,8 @@ absl::Status SampleFromSoftmax(const Instant& rows, Key padding,
       reservoirs.emplace_back(
           random.Fork(begin + i % columns).Fork(i / columns));
     const auto totals = ScanScores(
-        rows, PackQueries(request, begin, end, rows.dim()).panels(),
+        rows,
+        PackQueries(request, begin, end, rows.dim(), rows.width()).panels(),
         *request.cosine,
         HolesOf(excluded.data(),
                 request.filters.exclude->starts.subspan(begin, columns + 1)),

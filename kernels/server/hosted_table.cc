@@ -49,8 +49,9 @@ std::shared_ptr<HostedTable> HostedTable::Replica(
   const TableOptions& options = replica->options();
   // Clients go on through a restart or a new version, unless their calls would
   // no longer fit.
-  const uint64_t id = Fingerprint(absl::StrCat(
-      options.dim, " ", options.key_type, " ", options.padding_key));
+  const uint64_t id =
+      Fingerprint(absl::StrCat(options.dim, options.bias ? "+" : " ",
+                               options.key_type, " ", options.padding_key));
   auto table = std::make_shared<HostedTable>(
       replica, Ledger{static_cast<int64_t>(id >> 1 | 1), {}}, nullptr);
   table->RefuseWrites(absl::FailedPreconditionError(

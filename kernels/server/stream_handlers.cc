@@ -17,14 +17,14 @@ namespace carls {
 absl::Status Handle(Rpc<calls::Export>, const ServerCall& call,
                     HostedTable& table, pb::ExportRequest& request) {
   Codec codec(Codec::Mode::kRead, table.options());
-  const size_t row_bytes = codec.dim() * sizeof(float);
+  const size_t row_bytes = codec.width(request.with_counts) * sizeof(float);
   Buffer<float> values;
   std::vector<std::string> keys;
   const auto allocate = [&](int64_t rows) -> absl::StatusOr<float*> {
     CARLS_RETURN_IF_ERROR(
         CheckMemory(rows * (row_bytes + 64.0), "A copy of the table"));
     keys.resize(rows);
-    return (values = Buffer<float>(rows * codec.dim())).data();
+    return (values = Buffer<float>(rows * row_bytes / sizeof(float))).data();
   };
   calls::Export rows = {allocate,
                         [&](size_t place, Key key) { keys[place] = key; }};
@@ -46,6 +46,7 @@ absl::Status Handle(Rpc<calls::Export>, const ServerCall& call,
     }
     pb::Rows reply;
     reply.cosine = rows.cosine;
+    reply.temperature = rows.temperature;
     if (rows.with_counts)
       reply.counts.bytes =
           CopyOf(absl::MakeSpan(rows.counts).subspan(begin, end - begin));

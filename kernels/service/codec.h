@@ -67,6 +67,7 @@ class Codec {
       : mode(mode), options(options) {}
 
   size_t dim() const { return options.dim; }
+  size_t width(bool biased = true) const { return options.width(biased); }
   bool writing() const { return mode == Mode::kWrite; }
   bool reading() const { return mode == Mode::kRead && status_.ok(); }
   const absl::Status& status() const { return status_; }

@@ -56,6 +56,7 @@ void Carry(Codec& codec, SearchRequest& search, pb::SearchOptions& options,
   });
   codec.KeyArray(options.own, search.own);
   codec.Value(options.reads_own, search.reads_own);
+  codec.Value(options.loss_temperature, search.loss_temperature);
   if (!search.own.empty() || search.reads_own)
     codec.Require(CheckRange("The number of keys in own", search.own.size(),
                              queries, queries));
@@ -111,8 +112,9 @@ void Carry(Codec& codec, Batch& batch, pb::LossRequest& request) {
   Carry(codec, batch.positives, request.positives);
   if (!codec.status().ok()) return;
   codec.Array(request.inputs, batch.inputs,
-              {codec.dim(), batch.positives->examples()});
+              {codec.width(), batch.positives->examples()});
   codec.Value(request.unit_rows, batch.unit_rows);
+  batch.bias = codec.options.bias;
   if (codec.writing())
     request.hard_counts.bytes = CopyOf(batch.positives->hard_counts);
   if (!codec.reading() || request.hard_counts.bytes.empty()) return;
@@ -169,7 +171,10 @@ void Carry(Codec& codec, calls::Assign& call, pb::AssignRequest& request) {
   Assignment& assignment = call.assignment;
   codec.KeyArray(request.keys, assignment.keys);
   const size_t count = assignment.keys.size();
-  codec.Array(request.values, assignment.values, {codec.dim(), count});
+  codec.Value(request.biased, assignment.biased);
+  assignment.biased &= codec.options.bias;
+  codec.Array(request.values, assignment.values,
+              {codec.width(assignment.biased), count});
   codec.Array(request.counts, assignment.counts,
               {1, request.counts.bytes.empty() ? 0 : count});
   if (count > 0) codec.Array(request.slots, assignment.state, {count});
@@ -188,14 +193,14 @@ void Carry(Codec& codec, calls::DrawSample& call, pb::Sample& reply) {
   sample.width = call.request.Width(*call.positives);
   const size_t own = call.positives->keys.size();
   const size_t slots = call.request.Lists(*call.positives) * sample.width;
-  codec.Reserve(8.0 * slots + 4.0 * own * codec.dim());
+  codec.Reserve(8.0 * slots + 4.0 * own * codec.width());
   codec.Value(reply.last_removal, codec.last_removal);
   codec.Value(reply.table_size, sample.table_size);
   codec.Array(reply.negatives, sample.negatives);
   const size_t drawn = sample.negatives.size();
   codec.KeyArray(reply.keys, sample.keys, call.contents.keys ? drawn : 0);
   codec.Array(reply.values, sample.values,
-              {codec.dim(), call.contents.values ? own + drawn : 0});
+              {codec.width(), call.contents.values ? own + drawn : 0});
   codec.Array(reply.slots, sample.slots, {1, slots});
   codec.Array(reply.log_counts, sample.log_counts, {1, slots});
   codec.Array(reply.positive_places, sample.positive_places, {1, own});
@@ -209,7 +214,7 @@ void Carry(Codec& codec, calls::CopyRows& call, pb::Sample& reply) {
   codec.Value(reply.last_removal, codec.last_removal);
   codec.Array(reply.negatives, all.refs);
   codec.Array(reply.values, all.values,
-              {codec.dim(), call.keys.size() + all.refs.size()});
+              {codec.width(), call.keys.size() + all.refs.size()});
   codec.Array(reply.positive_places, all.places, {1, call.keys.size()});
   CheckPlaces(codec, reply.positive_places, all.places, all.refs.size());
 }
@@ -217,9 +222,10 @@ void Carry(Codec& codec, calls::CopyRows& call, pb::Sample& reply) {
 void Carry(Codec& codec, Gradient& gradient, pb::ApplyRequest& request) {
   codec.Value(request.counted, gradient.counted);
   codec.Value(request.cosine, gradient.cosine);
+  codec.Value(request.temperature, gradient.temperature);
   if (codec.writing()) request.last_removal = gradient.origin.last_removal;
   gradient.origin.last_removal = request.last_removal.value_or(INT64_MAX);
-  codec.Array(request.vectors, gradient.vectors, {codec.dim()});
+  codec.Array(request.vectors, gradient.vectors, {codec.width()});
   codec.KeyArray(request.keys, gradient.keys);
   codec.Array(request.key_terms, gradient.key_terms,
               {1, gradient.keys.keys().size()});

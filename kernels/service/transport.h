@@ -18,7 +18,7 @@
 namespace carls {
 
 // Raise it when the two ends would read a message differently.
-inline constexpr int64_t kProtocol = 2;
+inline constexpr int64_t kProtocol = 3;
 // That of the releases whose servers, or whose clients, name none.
 inline constexpr int64_t kFirstProtocol = 1;
 // Unimplemented unless they are the same. The error says which end to upgrade.

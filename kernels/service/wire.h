@@ -24,6 +24,7 @@ inline void Carry(Codec& codec, calls::Lookup& call,
                   pb::LookupRequest& request) {
   codec.KeyArray(request.keys, call.keys);
   codec.Array(request.references, call.refs);
+  codec.Value(request.biased, call.biased);
   codec.Choice(request.initial_values, call.unknown, Unknown::kInitialValue,
                Unknown::kMean);
   codec.Choice(request.nan_if_unknown, call.unknown, Unknown::kNaN,
@@ -32,8 +33,9 @@ inline void Carry(Codec& codec, calls::Lookup& call,
 
 inline void Carry(Codec& codec, calls::Lookup& call, pb::Rows& reply) {
   codec.Value(reply.last_removal, codec.last_removal);
-  codec.Result(reply.values, call.values,
-               (call.keys.size() + call.refs.size()) * codec.dim());
+  codec.Result(
+      reply.values, call.values,
+      (call.keys.size() + call.refs.size()) * codec.width(call.biased));
 }
 
 inline void Carry(Codec& codec, calls::Pool& call, pb::PoolRequest& request) {
@@ -52,7 +54,7 @@ inline void Carry(Codec& codec, calls::Pool& call, pb::Rows& reply) {
 inline void Carry(Codec& codec, calls::BagDots& call,
                   pb::PoolRequest& request) {
   codec.Lists(request.bags, call.bags);
-  codec.Array(request.vectors, call.vectors, {codec.dim(), call.bags.size()});
+  codec.Array(request.vectors, call.vectors, {codec.width(), call.bags.size()});
   codec.Choice(request.initial_values, call.unknown, Unknown::kInitialValue,
                Unknown::kMean);
 }
@@ -214,13 +216,14 @@ inline void Carry(Codec& codec, calls::PerExampleLoss& call,
   codec.Result(reply.negatives, parts.negatives, slots);
   codec.Result(reply.losses, parts.losses, count);
   codec.Result(reply.input_gradients, parts.input_gradients,
-               count * codec.dim());
+               count * codec.width());
   codec.Result(reply.offset_gradients, parts.offset_gradients, count);
   codec.Result(reply.positive_coefficients, parts.positive_coefficients, own);
   codec.Result(reply.negative_coefficients, parts.negative_coefficients, slots);
   codec.Result(reply.positive_values, parts.positive_values,
-               cosine * own * codec.dim());
-  codec.Result(reply.own_coefficients, parts.own_coefficients, cosine * slots);
+               cosine * own * codec.width());
+  codec.Result(reply.own_coefficients, parts.own_coefficients,
+               cosine * (1 + codec.options.bias) * slots);
 }
 
 inline void Carry(Codec& codec, calls::ExactLoss& call,

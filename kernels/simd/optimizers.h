@@ -38,10 +38,11 @@ struct Optimizer {
   Ftrl ftrl = {};
 
   // The floats of state that go with a row of `dim` values. Adam's are m, then
-  // v, and FTRL's the linear terms, then the accumulators.
-  size_t StateFloats(size_t dim) const {
+  // v, and FTRL's the linear terms, then the accumulators. Those of a `bias`
+  // follow, as if it were a row of one value.
+  size_t StateFloats(size_t dim, bool bias = false) const {
     const size_t by_rule[] = {0, dim, 1, 2 * dim, 2 * dim};
-    return by_rule[static_cast<int>(rule)];
+    return by_rule[static_cast<int>(rule)] + (bias ? StateFloats(1) : 0);
   }
 
   // How many of those, at the end, are sums of squares.
@@ -71,6 +72,7 @@ struct RowUpdate {
   // Gives the row random numbers of its own.
   uint32_t number = 0;
   float radial = 0;
+  float bias = 0;  // The gradient of its bias, which is not for UpdateRows.
 };
 
 // One step of an optimizer, on gradients that are first multiplied by `scale`.

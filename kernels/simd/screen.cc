@@ -88,7 +88,8 @@ class Fetcher {
                            : screen.cosine
                                ? offsetof(BlockHeader, cosine_factors)
                                : offsetof(BlockHeader, scales);
-    const size_t coarse = CoarseBytes(screen.dim) - skipped;
+    const size_t coarse =
+        CoarseBytes(screen.dim) + screen.biased * kLineBytes - skipped;
     const size_t fine = screen.coarse ? 0 : FineBytes(screen.dim);
     const size_t blocks = (tile.rows + kBlockRows - 1) / kBlockRows;
     for (size_t b = blocks; b-- > 0;) {
@@ -182,6 +183,7 @@ struct alignas(kCacheLine) Findings {
   uint64_t ruled_out[kPassQueries][kMostTileRows / 64];
   float thresholds[kPassQueries];
   float shifts[kPassQueries];
+  float bias_weights[kPassQueries];
   float norms[kPassQueries];
   float errors[kPassQueries];
 };
@@ -215,6 +217,8 @@ HWY_NOINLINE void MultiplySegment(Work& work, size_t segment,
   const size_t groups = std::min(kSegmentGroups, work.groups - first);
   const size_t tile_rows = work.rows;
   const bool cosine = work.screen.cosine, shifted = work.screen.shifted;
+  const size_t to_biases =
+      work.screen.biased * CoarseBytes(work.screen.dim) / sizeof(float);
   const int32_t* codes[kQueries];
   int32_t offsets[kQueries];
   for (size_t q = 0; q < kQueries; ++q) {
@@ -301,8 +305,14 @@ HWY_NOINLINE void MultiplySegment(Work& work, size_t segment,
                        hn::Mul(norms, Splat(found->errors[q])));
         Floats bounds =
             hn::MulAdd(hn::ConvertTo(kFloat, total(q, v)), scales, slack);
-        if (HWY_UNLIKELY(shifted))
+        if (HWY_UNLIKELY(shifted)) {
           bounds = hn::MulAdd(factors, Splat(found->shifts[q]), bounds);
+          if (to_biases > 0)
+            bounds = hn::MulAdd(
+                Whole{}.Load(reinterpret_cast<const float*>(&header) +
+                             to_biases + lane),
+                Splat(found->bias_weights[q]), bounds);
+        }
         Whole{}.Store(bounds, found->bounds[q] + row + v * kLanes);
         StoreBits(hn::Lt(bounds, Splat(found->thresholds[q])), row, v,
                   found->ruled_out[q]);
@@ -350,6 +360,7 @@ HWY_INLINE void ScreenPass(Work& work, const Target* targets) {
         (std::min(target.threshold, FLT_MAX) * per_unit - target.margin) *
         per_scale;
     found.shifts[q] = target.shift * per_scale;
+    found.bias_weights[q] = target.bias_weight * per_scale;
     found.norms[q] = work.screen.sureness * target.query->norm;
     found.errors[q] = work.screen.sureness * target.query->error;
   }

@@ -45,13 +45,15 @@ struct Tile {
 
 // A query that a tile is screened for. The bound on a row's score is
 // unit · (product + margin), or as a cosine
-// (product + shift) · cosine factor + margin.
+// (product + shift) · cosine factor + margin. In a biased screen, the margin
+// also has bias_weight · bias.
 struct Target {
   const CodedQuery* query;
   Candidates* candidates;
   float threshold;
   float margin = 0;
   float shift = 0;
+  float bias_weight = 0;
 };
 
 struct Screen {
@@ -62,7 +64,7 @@ struct Screen {
   uint8_t* scratch;
   // A power of two. It is 1 for cosines.
   double unit = 1;
-  // Whether any target has a shift.
+  // Whether any target has a shift or a bias_weight.
   bool shifted = false;
   // Whether to read the coarse codes alone, which lets more rows pass.
   bool coarse = false;
@@ -71,6 +73,8 @@ struct Screen {
   // Unless it is null, it gets the number of each target that is given rows, up
   // to kMostReports times.
   uint32_t* reached = nullptr;
+  // Whether to add the biases, a line of which follows a block's coarse codes.
+  bool biased = false;
 };
 
 // Appends the ids and bounds of the rows that reach each target's threshold to

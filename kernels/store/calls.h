@@ -34,6 +34,7 @@ struct Lookup {
   // More rows, which follow those of the keys. One that has gone reads as
   // zeros.
   absl::Span<const RowRef> refs = {};
+  bool biased = false;  // See TableOptions::width.
 };
 
 // The weighted sum of the rows of each list. Without `weights` each is 1.
@@ -50,7 +51,7 @@ struct Pool {
 // gradient of its weight in a Pool.
 struct BagDots {
   KeyLists bags;
-  absl::Span<const float> vectors;
+  absl::Span<const float> vectors;  // Of the table's width.
   Unknown unknown = Unknown::kMean;
   absl::Span<float> products;
 };
@@ -75,11 +76,13 @@ struct Export {
   KeySink keys;
   // Unless it is 0, only so many rows, as MostCommon orders them.
   int64_t most = 0;
-  // Whether to fill in `counts` and `cosine`, and whether the tags.
+  // Whether to fill in `counts` and the similarity, and to end each row in any
+  // bias; and whether to fill in the tags.
   bool with_counts = false;
   bool with_tags = false;
   std::vector<int64_t> counts = {};
   bool cosine = false;
+  float temperature = 1;
   OwnedKeys tags = {};
   std::vector<int64_t> tag_starts = {};
 };

@@ -24,8 +24,9 @@ bool CanJoin(const SearchRequest& a, const SearchRequest& b) {
                                        (b.filters.*kind.lists).has_value())
       return false;
   }
-  return a.cosine == b.cosine && a.popular == b.popular &&
-         a.own.empty() == b.own.empty() && a.reads_own == b.reads_own;
+  return a.cosine == b.cosine && a.loss_temperature == b.loss_temperature &&
+         a.popular == b.popular && a.own.empty() == b.own.empty() &&
+         a.reads_own == b.reads_own;
 }
 
 // Several requests as one, with the largest k. All keys that their filters list

@@ -83,17 +83,17 @@ absl::Status LocalStore::Do(calls::DrawSample& call, const Threads& threads) {
   if (call.contents.keys)
     sample.keys = OwnedKeys(Keys(keys).subspan(positive_rows.size()));
   if (!call.contents.values) return absl::OkStatus();
-  CARLS_RETURN_IF_ERROR(CheckMemory(4.0 * needed.size() * dim_, "This draw"));
-  sample.values = Buffer<float>(needed.size() * dim_);
-  threads.For(needed.size(), Grain(dim_), [&](size_t begin, size_t end) {
-    const size_t distance = simd::PrefetchDistance(dim_);
+  CARLS_RETURN_IF_ERROR(CheckMemory(4.0 * needed.size() * width_, "This draw"));
+  sample.values = Buffer<float>(needed.size() * width_);
+  threads.For(needed.size(), Grain(width_), [&](size_t begin, size_t end) {
+    const size_t distance = simd::PrefetchDistance(width_);
     for (size_t i = begin, fetched = begin; i < end; ++i) {
       for (; fetched < std::min(end, i + distance); ++fetched) {
         if (needed[fetched] != kNoRow)
           rows_->storage().Prefetch(needed[fetched]);
       }
-      rows_.Read(keys[i], needed[i], UnknownFor(call.request),
-                 &sample.values[i * dim_]);
+      rows_.Read(keys[i], needed[i], UnknownFor(call.request), true,
+                 &sample.values[i * width_]);
     }
   });
   return absl::OkStatus();
@@ -103,11 +103,11 @@ absl::Status LocalStore::Do(const calls::PerExampleLoss& call,
                             const Threads& threads) {
   const auto& [request, objective, batch, parts] = call;
   const Keys keys = batch.positives->keys;
-  CARLS_RETURN_IF_ERROR(CheckMemory(4.0 * keys.size() * dim_, "This loss"));
-  const Buffer<float> values(keys.size() * dim_);
+  CARLS_RETURN_IF_ERROR(CheckMemory(4.0 * keys.size() * width_, "This loss"));
+  const Buffer<float> values(keys.size() * width_);
   absl::ReaderMutexLock lock(mutex_);
-  const Buffer<RowId> found =
-      rows_.FindAndRead(keys, UnknownFor(request), values.data(), threads);
+  const Buffer<RowId> found = rows_.FindAndRead(keys, UnknownFor(request), true,
+                                                values.data(), threads);
   const Draw draw =
       DrawNegatives(request, DistributionOf(request.sampler), *batch.positives,
                     found, NextRandom(request.inference), threads);
@@ -122,14 +122,14 @@ absl::Status LocalStore::Do(const calls::ExactLoss& call,
                             const Threads& threads) {
   const auto& [batch, losses] = call;
   const Keys keys = batch.positives->keys;
-  CARLS_RETURN_IF_ERROR(CheckMemory(4.0 * keys.size() * dim_, "This loss"));
-  const Buffer<float> values(keys.size() * dim_);
+  CARLS_RETURN_IF_ERROR(CheckMemory(4.0 * keys.size() * width_, "This loss"));
+  const Buffer<float> values(keys.size() * width_);
   std::optional<SharedLock> lock(std::in_place, mutex_);
   const Instant now(rows_, mutex_);
   const Buffer<RowId> found =
-      rows_.FindAndRead(keys, Unknown::kMean, values.data(), threads);
+      rows_.FindAndRead(keys, Unknown::kMean, true, values.data(), threads);
   lock.reset();
-  carls::ExactLoss(batch, dim_, values.span(),
+  carls::ExactLoss(batch, width_, values.span(),
                    carls::SumOverOthers(now, batch, found.span(), threads),
                    losses);
   return absl::OkStatus();
@@ -139,17 +139,16 @@ absl::Status LocalStore::Do(calls::CopyRows& call, const Threads& threads) {
   absl::ReaderMutexLock lock(mutex_);
   const size_t own = call.keys.size(), count = rows_->size();
   CARLS_RETURN_IF_ERROR(
-      CheckMemory((4.0 * dim_ + 16) * (own + count), "This loss"));
+      CheckMemory((4.0 * width_ + 16) * (own + count), "This loss"));
   AllRows& all = call.all;
   all.refs.resize(count);
-  all.values = Buffer<float>((own + count) * dim_);
-  all.places = rows_.FindAndRead(call.keys, Unknown::kInitialValue,
+  all.values = Buffer<float>((own + count) * width_);
+  all.places = rows_.FindAndRead(call.keys, Unknown::kInitialValue, true,
                                  all.values.data(), threads);
-  threads.For(count, Grain(dim_), [&](size_t begin, size_t end) {
+  threads.For(count, Grain(width_), [&](size_t begin, size_t end) {
     for (size_t row = begin; row < end; ++row) {
       all.refs[row] = rows_->ref(row);
-      rows_->storage().Read(RowStorage::kValues, row,
-                            &all.values[(own + row) * dim_]);
+      rows_->storage().Read(row, &all.values[(own + row) * width_], true);
     }
   });
   return absl::OkStatus();

@@ -49,7 +49,7 @@ void ForStretches(const LiveRows& rows, KeyLists bags, size_t begin, size_t end,
     for (size_t i = 0, place = 0; place < missing; ++i) {
       if (own[i] != kNoRow) continue;
       if (values.size() == 0) values = Buffer<float>(rows->dim());
-      rows.Read(keys[i], kNoRow, unknown, values.data());
+      rows.Read(keys[i], kNoRow, unknown, false, values.data());
       absent.Write(RowStorage::kValues, place, values.span());
       stored[i] = absent.Stored(place++);
     }
@@ -92,7 +92,7 @@ absl::Status LocalStore::Do(const calls::BagDots& call,
       for (size_t r = distance;
            !is_long && r < std::min(own + distance, end - i); ++r)
         simd::PrefetchRow(stretch.rows.rows[r], bytes);
-      simd::StoredDots(&call.vectors[bag * dim_], stretch.rows, own,
+      simd::StoredDots(&call.vectors[bag * width_], stretch.rows, own,
                        is_long ? end - i : 0, &call.products[i]);
       stretch.rows.rows += own;
       i += own;

@@ -24,11 +24,12 @@ absl::Status LocalStore::Do(calls::Describe& call, const Threads&) {
 
 absl::Status LocalStore::Do(const calls::Lookup& call, const Threads& threads) {
   absl::ReaderMutexLock lock(mutex_);
-  rows_.FindAndRead(call.keys, call.unknown, call.values.data(), threads);
+  rows_.FindAndRead(call.keys, call.unknown, call.biased, call.values.data(),
+                    threads);
   size_t place = call.keys.size();
   for (RowId row : rows_->Find(call.refs, threads))
-    rows_.Read(options_.padding_key, row, call.unknown,
-               &call.values[place++ * dim_]);
+    rows_.Read(options_.padding_key, row, call.unknown, call.biased,
+               &call.values[place++ * options_.width(call.biased)]);
   return absl::OkStatus();
 }
 
@@ -42,12 +43,14 @@ absl::Status LocalStore::Do(const calls::Counts& call, const Threads& threads) {
 
 absl::Status LocalStore::Do(const calls::Slots& call, const Threads& threads) {
   absl::ReaderMutexLock lock(mutex_);
-  const size_t width = rows_->state_floats();
+  const size_t width = options_.optimizer.StateFloats(dim_);
   const Buffer<RowId> found = rows_->Find(call.keys, threads);
   for (size_t i = 0; i < found.size(); ++i) {
     float* out = call.state.data() + i * width;
     if (found[i] != kNoRow) {
-      rows_->storage().Read(RowStorage::kState, found[i], out);
+      simd::Widen(ValueType::kFloat32,
+                  rows_->storage().Stored(found[i], RowStorage::kState), width,
+                  out);
     } else if (call.keys[i] == options_.padding_key) {
       std::fill_n(out, width, 0.0f);
     } else {
@@ -61,6 +64,7 @@ absl::Status LocalStore::Do(calls::Export& call, const Threads& threads) {
   std::optional<SharedLock> lock(std::in_place, mutex_);
   const Instant now(rows_, mutex_);
   call.cosine = progress_.cosine;
+  call.temperature = progress_.temperature;
   std::vector<RowId> top;
   if (call.most > 0) {
     const size_t most = call.most;
@@ -78,7 +82,8 @@ absl::Status LocalStore::Do(calls::Export& call, const Threads& threads) {
     const Instant::Reader reader(now);
     for (size_t i = begin; i < end; ++i) {
       call.keys(i, now.key(row_at(i)));
-      reader.Read(row_at(i), values + i * dim_);
+      reader.Read(row_at(i), values + i * options_.width(call.with_counts),
+                  call.with_counts);
       if (call.with_counts) call.counts[i] = now.count(row_at(i));
     }
   });

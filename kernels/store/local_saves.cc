@@ -68,6 +68,7 @@ FileHeader LocalStore::HeaderFor(RowId rows,
   header.progress.inference_draws = inference_draws_;
   header.mark = succession.mark;
   header.value_type = options_.value_type;
+  header.bias = options_.bias;
   header.sketch_size = options_.sketch_bytes;
   return header;
 }

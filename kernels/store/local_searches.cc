@@ -12,8 +12,8 @@
 namespace carls {
 
 Searched LocalStore::AsSearched() {
-  return {mutex_,   rows_,  progress_.cosine, outside_tags_,
-          options_, index_, popularity_,      auditor_};
+  return {mutex_,   rows_,  progress_,   outside_tags_,
+          options_, index_, popularity_, auditor_};
 }
 
 absl::Status LocalStore::Do(const calls::Search& call, const Threads& threads) {
@@ -21,6 +21,8 @@ absl::Status LocalStore::Do(const calls::Search& call, const Threads& threads) {
   CARLS_RETURN_IF_ERROR(
       FiniteMagnitude("inputs", request.queries, dim_).status());
   CARLS_RETURN_IF_ERROR(CheckShare("recall", request.recall));
+  CARLS_RETURN_IF_ERROR(
+      CheckPositive("temperature", request.loss_temperature.value_or(1)));
   if (!request.temperature)
     return carls::Search(AsSearched(), request, keys, scores, threads);
   CARLS_RETURN_IF_ERROR(CheckPositive("temperature", *request.temperature));

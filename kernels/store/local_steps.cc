@@ -42,8 +42,7 @@ Buffer<float> SpreadRows(const Rows& rows) {
   const size_t count = StepReport::RowsOf(rows.size(), rows.dim());
   Buffer<float> values(count * rows.dim());
   for (size_t i = 0; i < count; ++i)
-    rows.storage().Read(RowStorage::kValues, i * rows.size() / count,
-                        &values[i * rows.dim()]);
+    rows.storage().Read(i * rows.size() / count, &values[i * rows.dim()]);
   return values;
 }
 
@@ -123,8 +122,11 @@ absl::Status LocalStore::Do(const calls::Apply& step, const Threads& threads) {
     progress_.admissions += edit.changes.created;
     turned_away_ += edit.turned_away();
     ++progress_.step;
-    for (const Gradient& gradient : step.gradients)
+    for (const Gradient& gradient : step.gradients) {
       progress_.cosine = gradient.cosine.value_or(progress_.cosine);
+      progress_.temperature =
+          gradient.temperature.value_or(progress_.temperature);
+    }
     if (admission) admission->Count(rows, edit.changes);
     return absl::OkStatus();
   });

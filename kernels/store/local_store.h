@@ -137,7 +137,7 @@ class LocalStore final : public Store {
 
   // As given. The seed and the learning rate of now are in `progress_`.
   const TableOptions options_;
-  const size_t dim_ = options_.dim;
+  const size_t dim_ = options_.dim, width_ = options_.width();
   RemovalLog removals_;
   std::atomic<int64_t> turned_away_ = 0;  // It is not saved.
   // Readers count these, so `progress_` does not.

@@ -35,7 +35,7 @@ Surplus FindSurplus(Keys keys, const Rows& rows, const TableOptions& options) {
 void WriteAssignment(const Assignment& assignment,
                      absl::Span<const RowId> found, Rows& rows,
                      const Threads& threads) {
-  const size_t dim = rows.dim();
+  const size_t dim = rows.dim() + assignment.biased;
   const size_t width = assignment.state_width();
   // A row belongs to one task, which goes in order.
   const size_t tasks =

@@ -171,17 +171,19 @@ Buffer<Key> Arguments::ReadTagNames(const KeyArray& tags,
   return ReadStrings(tags, name, "a tag");
 }
 
-Shape Arguments::ReadRows(const Array<float>& rows,
-                          absl::string_view name) const {
+Shape Arguments::ReadRows(const Array<float>& rows, absl::string_view name,
+                          bool biased) const {
   const Shape& shape = rows.shape;
+  // The caller has added the column of biases, and the user has not.
+  const int64_t added = options_.width(biased) - options_.dim;
   if (shape.empty())
     Refuse(name, " has shape []. It is a scalar, but must have shape [..., ",
            options_.dim, "].");
-  if (shape.back() != options_.dim)
+  if (shape.back() - added != options_.dim)
     Refuse(name, " has shape ", ShapeText(shape), ", with last dimension ",
-           shape.back(), ", but that must be ", options_.dim,
+           shape.back() - added, ", but that must be ", options_.dim,
            ", the dim of table \"", options_.name, "\".");
-  CheckBatch(rows.values.size() / options_.dim, name, " rows");
+  CheckBatch(rows.values.size() / shape.back(), name, " rows");
   return WithoutLastAxis(shape);
 }
 
@@ -250,7 +252,7 @@ CheckedFilters Arguments::ReadFilters(const FilterArrays& given,
 
 CheckedAssignment Arguments::ReadAssignment(
     const AssignmentArrays& given) const {
-  const auto& [keys, values, counts, slots, first_slot] = given;
+  const auto& [keys, values, counts, slots, first_slot, biased] = given;
   const Shape needed = keys.result_shape();
   const auto check = [&](absl::string_view name, const Shape& shape,
                          bool has_rows) {
@@ -262,9 +264,10 @@ CheckedAssignment Arguments::ReadAssignment(
              has_rows ? ". The rows are its last axis." : ".");
   };
   ViewedKeys checked = ReadKeys(keys, "keys");
-  ReadRows(values, "values");
+  ReadRows(values, "values", biased);
   check("values", values.shape, true);
-  Assignment assignment = {checked.span(), values.values, {}, {}, first_slot};
+  Assignment assignment = {checked.span(), values.values,          {}, {},
+                           first_slot,     biased && options_.bias};
   if (counts) {
     check("counts", counts->shape, false);
     assignment.counts = counts->values;

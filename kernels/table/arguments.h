@@ -24,6 +24,7 @@ struct AssignmentArrays {
   std::optional<Array<int64_t>> counts = {};
   std::optional<Array<float>> slots = {};
   int64_t first_slot = 0;
+  bool biased = false;
 };
 
 // See Feature. A dense column has its lists along the last axis, but a crossed
@@ -74,8 +75,9 @@ class Arguments {
 
   void CheckKeyType(KeyType type, absl::string_view name) const;
   ViewedKeys ReadKeys(const KeyArray& keys, absl::string_view name) const;
-  // Returns the shape of rows of the table's dim, less their last axis.
-  Shape ReadRows(const Array<float>& rows, absl::string_view name) const;
+  // Returns the shape of rows of the table's width, less their last axis.
+  Shape ReadRows(const Array<float>& rows, absl::string_view name,
+                 bool biased = false) const;
   // A list for each example of `leading`. Dense keys have that shape, with or
   // without one more axis.
   CheckedLists ReadLists(const KeyArray& keys, absl::string_view name,

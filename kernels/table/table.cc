@@ -76,12 +76,12 @@ Stats Table::Describe(const Threads& threads) {
   return call.stats;
 }
 
-ViewedKeys Table::Lookup(const KeyArray& given, Unknown unknown,
+ViewedKeys Table::Lookup(const KeyArray& given, Unknown unknown, bool biased,
                          const Results& results, const Threads& threads) {
   ViewedKeys keys = Arguments(options(), threads).ReadKeys(given, "keys");
-  const auto rows =
-      results.Output<float>(0, WithAxis(given.result_shape(), options().dim));
-  Run(calls::Lookup{keys.span(), unknown, rows}, threads);
+  const auto rows = results.Output<float>(
+      0, WithAxis(given.result_shape(), options().width(biased)));
+  Run(calls::Lookup{keys.span(), unknown, rows, {}, biased}, threads);
   return keys;
 }
 
@@ -131,6 +131,7 @@ void Table::Search(const SearchArrays& search, const Results& results,
                            search.cosine, checked.filters, search.temperature};
   request.recall = search.recall;
   request.popular = search.popular;
+  request.loss_temperature = search.loss_temperature;
   request.reads_own = search.reads_own;
   ViewedKeys own;
   if (search.own) own = arguments.ReadKeys(*search.own, "keys");
@@ -175,7 +176,9 @@ void Table::Export(calls::Export& rows, const Results& results,
   rows.allocate = [&](int64_t count) -> absl::StatusOr<float*> {
     float* values = nullptr;
     CARLS_RETURN_IF_ERROR(StatusOf([&] {
-      values = results.Output<float>(1, {count, options().dim}).data();
+      values =
+          results.Output<float>(1, {count, options().width(rows.with_counts)})
+              .data();
       rows.keys = results.OutputKeys(0, {count});
     }));
     return values;

@@ -27,6 +27,7 @@ struct SearchArrays {
   std::optional<float> temperature = {};
   // With this, the results go on with the ranks, and a draw's log totals.
   bool is_shard = false;
+  std::optional<float> loss_temperature = {};
 };
 
 // Rows by key, in this process or on a server. A method checks its arrays, runs
@@ -61,7 +62,7 @@ class Table {
 
   Stats Describe(const Threads& threads);
   // The rows. Returns the keys, checked.
-  ViewedKeys Lookup(const KeyArray& keys, Unknown unknown,
+  ViewedKeys Lookup(const KeyArray& keys, Unknown unknown, bool biased,
                     const Results& results, const Threads& threads);
   // A row for each of the feature's lists.
   void Pool(const FeatureArrays& feature, Unknown unknown,

@@ -110,12 +110,13 @@ class TableTest : public testing::Test {
 
 TEST_F(TableTest, ALookupHasTheShapeOfItsKeysAndViewsTheirBytes) {
   const KeyArray keys = Dense({"c", "", "a", "b"}, {2, 2});
-  const ViewedKeys seen = table_.Lookup(keys, Unknown::kMean, results_, {});
+  const ViewedKeys seen =
+      table_.Lookup(keys, Unknown::kMean, false, results_, {});
   EXPECT_THAT(results_.shapes[0], ElementsAre(2, 2, 2));
   EXPECT_THAT(results_.Numbers<float>(0), ElementsAre(1, 0, 0, 0, 3, 0, 2, 0));
   EXPECT_EQ(seen[2].data(),
             static_cast<const std::string*>(keys.data)[2].data());
-  table_.Lookup(Ragged({"a"}, {0, 0, 1}), Unknown::kMean, results_, {});
+  table_.Lookup(Ragged({"a"}, {0, 0, 1}), Unknown::kMean, false, results_, {});
   EXPECT_THAT(results_.shapes[0], ElementsAre(1, 2));
 }
 
@@ -237,7 +238,7 @@ TEST_F(TableTest, AScoreNeedsAListForEachQuery) {
 TEST_F(TableTest, APoolNeedsListsAndAWeightForEachKey) {
   const auto pool = [&](KeyArray keys, std::optional<Array<float>> weights) {
     table_.Pool({"bags", {keys}, Combiner::kMean, weights}, Unknown::kMean,
-                results_, {});
+                false, results_, {});
   };
   pool(Ragged({"a", "c"}, {0, 2, 2}), Floats({3, 1}, {2}));
   EXPECT_THAT(results_.Numbers<float>(0), ElementsAre(2.5, 0, 0, 0));

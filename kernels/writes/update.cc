@@ -66,7 +66,8 @@ class Update::Batcher {
 
   Batch Make(size_t number) {
     const SortedTerms& terms = update_.terms_;
-    const size_t dim = update_.dim_, start = update_.starts_[number];
+    const size_t dim = update_.dim_, width = update_.width_,
+                 start = update_.starts_[number];
     const auto entries =
         terms.entries().subspan(start, update_.starts_[number + 1] - start);
     const float** const vectors = vectors_.data();
@@ -81,7 +82,8 @@ class Update::Batcher {
     for (size_t i = 0; i < entries.size(); ++i) {
       const Term term = terms.TermOf(entries[i]);
       least_vector = std::min(least_vector, term.vector);
-      vectors[i] = terms.VectorsOf(entries[i]) + std::max(term.vector, 0) * dim;
+      vectors[i] =
+          terms.VectorsOf(entries[i]) + std::max(term.vector, 0) * width;
       coefficients[i] = term.coefficient;
       ends[count] = i;
       count += std::exchange(last, entries[i].row) != entries[i].row;
@@ -106,6 +108,8 @@ class Update::Batcher {
       while (uses > 0 && own[uses - 1].number >= counted_end) --uses;
       uses_[place] = uses;
       if (least_vector < 0) TakeRadial(own, begin, update);
+      for (uint32_t t = 0; width > dim && t < update.term_count; ++t)
+        update.bias += update.coefficients[t] * update.vectors[t][dim];
     }
     return {updates_.span().first(count), uses_.data()};
   }
@@ -137,6 +141,7 @@ Update::Update(const RowStorage* storage, size_t dim, size_t row_count,
     : storage_(storage),
       threads_(threads),
       dim_(dim),
+      width_(dim + (storage && storage->has_bias())),
       terms_(terms, row_count, threads) {
   const absl::Span<const SortedTerms::Entry> entries = terms_.entries();
   most_rows_ = std::min(entries.size(), Grain(dim));
@@ -180,6 +185,8 @@ double Update::Norm() const {
       sums[b] = simd::SumSquaredGradients(
           storage_ ? storage_->type() : ValueType::kFloat32,
           batch.updates.data(), batch.updates.size(), dim_, scale);
+      for (size_t r = 0; width_ > dim_ && r < batch.updates.size(); ++r)
+        sums[b] += std::pow(double{batch.updates[r].bias} * scale, 2);
     });
     return std::sqrt(std::accumulate(sums.begin(), sums.end(), 0.0)) / scale;
   };
@@ -253,12 +260,12 @@ void Update::Report(const simd::Descent& descent, StepReport& report) const {
     float* gradient = &report.gradients[i * dim_];
     simd::WeightedSum(update.vectors, update.coefficients, update.term_count,
                       dim_, gradient);
-    storage_->Read(RowStorage::kValues, update.number, before.data());
+    storage_->Read(update.number, before.data());
     ScaleRow(before.data(), dim_, {true}, unit.data());
     simd::AddScaled(unit.data(), update.radial, dim_, gradient);
     simd::Scale(gradient, descent.scale, dim_, gradient);
     storage_->Preview(descent, {&update, 1}, copy);
-    copy.Read(RowStorage::kValues, 0, &report.updates[i * dim_]);
+    copy.Read(0, &report.updates[i * dim_]);
     simd::AddScaled(before.data(), -1, dim_, &report.updates[i * dim_]);
   }
 }

@@ -55,7 +55,7 @@ class Update {
 
   const RowStorage* const storage_;
   const Threads& threads_;
-  const size_t dim_;
+  const size_t dim_, width_;  // The second is that of the terms' vectors.
   const SortedTerms terms_;
   // Where each batch's terms start, which does not depend on the threads.
   std::vector<size_t> starts_ = {0};

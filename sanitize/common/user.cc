@@ -155,7 +155,7 @@ absl::Status User::TrainLookup() {
       calls::Lookup{keys.keys(), unknown, absl::MakeSpan(values)}, threads_));
   const MemoBytes memo;
   CARLS_RETURN_IF_ERROR(
-      WriteLookupMemo(table_, keys.keys(), !dice_.OneIn(4), memo));
+      WriteLookupMemo(table_, keys.keys(), !dice_.OneIn(4), 0, memo));
   CARLS_ASSIGN_OR_RETURN(Gradient gradient,
                          LookupGradient(table_.options(), memo.view(),
                                         SomeFloats(values.size()), threads_));

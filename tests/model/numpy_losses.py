@@ -39,11 +39,22 @@ class Loss(NamedTuple):
 class Scores:
     """The score of each input for each row, in `matrix`."""
 
-    def __init__(self, inputs, rows, similarity, temperature=1.0):
+    def __init__(self, inputs, rows, similarity, temperature=1.0, biases=0):
         self.cosine, self.temperature = similarity == "cosine", float32(temperature)
         self.inputs, self.input_norms = self._scaled(Rounded(inputs))
         self.rows, self.row_norms = self._scaled(Rounded(rows))
-        self.matrix = self.inputs @ self.rows.T / self.temperature
+        self.unbiased = self.inputs @ self.rows.T / self.temperature
+        self.matrix = self.unbiased + biases if np.any(biases) else self.unbiased
+
+    @classmethod
+    def of_loss(cls, table, inputs, keys=slice(None), rows=None):
+        options, rows = table.scenario, table.values.value[keys] if rows is None else rows
+        return cls(inputs, rows, options.similarity, options.temperature, table.biases[keys])
+
+    @classmethod
+    def of_search(cls, table, queries, similarity):
+        rows, similarity = table.values.value, similarity or table.similarity
+        return cls(queries, rows, similarity, table.temperature, table.biases)
 
     def _scaled(self, vectors):
         if not self.cosine:
@@ -56,7 +67,7 @@ class Scores:
         """Returns those of the inputs, temperature and rows, and `Gradient.radial`."""
         to_inputs = slopes @ self.rows / self.temperature
         to_rows = slopes.T @ self.inputs / self.temperature
-        pulls = slopes * self.matrix
+        pulls = slopes * self.unbiased
         radial = np.zeros(len(to_rows.value))
         if self.cosine:
             to_inputs = (to_inputs - pulls.sum(1)[:, None] * self.inputs) / self.input_norms
@@ -134,7 +145,7 @@ def sampled_loss(table, positives, inputs, draw, weights):
     keys, places = np.unique(draw.keys, return_inverse=True)
     examples, places = np.indices(draw.keys.shape)[0], places.reshape(draw.keys.shape)
     rows = table.lookup(keys)
-    scores = Scores(inputs, rows, options.similarity, options.temperature)
+    scores = Scores.of_loss(table, inputs, keys, rows)
     slot_scores = scores.matrix[examples, places]
     trained = draw.filled & draw.mask[:, None]
 
@@ -158,15 +169,21 @@ def sampled_loss(table, positives, inputs, draw, weights):
     radial *= not options.shared
     terms = np.bincount(places[trained], minlength=len(keys))
     gradient = Gradient(*(part[terms > 0] for part in (keys, counts, to_rows, terms, rows, radial)))
-    gradient.similarity = table.scenario.similarity
+    _note_loss(gradient, table.scenario, slopes.sum(0)[terms > 0])
     return Loss(result, to_inputs, to_temperature, gradient)
+
+
+def _note_loss(gradient, scenario, to_biases):
+    gradient.similarity = scenario.similarity
+    if scenario.bias:
+        gradient.temperature, gradient.to_biases = scenario.temperature, to_biases
 
 
 def margins_to_the_hardest(table, positives, inputs, hardest):
     """Returns how far each positive scores above the last of its example's `hardest` keys."""
-    options, examples = table.scenario, np.arange(len(inputs))[:, None]
+    examples = np.arange(len(inputs))[:, None]
     last = hardest[examples, np.maximum((hardest != PADDING).sum(-1, keepdims=True) - 1, 0)]
-    scores = Scores(inputs, table.values.value, options.similarity, options.temperature).matrix
+    scores = Scores.of_loss(table, inputs).matrix
     return scores[examples, positives] - scores[examples, last]
 
 
@@ -181,10 +198,10 @@ def with_hardest(table, inputs, hardest, draw):
 
 
 def exact_softmax_losses(table, positives, inputs):
-    options, keys = table.scenario, np.arange(len(table.stored) - 1)
+    keys = np.arange(len(table.stored) - 1)
     labels = (positives[:, :, None] == keys).any(1)
     rows = table.lookup(keys, training=False)
-    scores = Scores(inputs, rows, options.similarity, options.temperature).matrix
+    scores = Scores.of_loss(table, inputs, keys, rows).matrix
     examples, places = np.nonzero(labels)
     live = labels | table.stored[keys]
     terms = -log_softmax(scores[examples], live[examples])[np.arange(len(places)), places]
@@ -193,10 +210,10 @@ def exact_softmax_losses(table, positives, inputs):
 
 def exact_softmax_loss(table, positives, inputs, weights):
     """Returns each example's loss as it trains, with the gradients of their weighted sum."""
-    options, keys = table.scenario, np.arange(len(table.stored) - 1)
+    keys = np.arange(len(table.stored) - 1)
     counts = (positives[:, :, None] == keys).sum(1)
     labels, rows = counts > 0, table.lookup(keys)
-    scores = Scores(inputs, rows, options.similarity, options.temperature)
+    scores = Scores.of_loss(table, inputs, keys, rows)
     mask = labels.any(-1, keepdims=True)
     live = labels | table.stored[keys] | ~mask
     log_probs = log_softmax(scores.matrix, live) * live
@@ -206,7 +223,7 @@ def exact_softmax_loss(table, positives, inputs, weights):
     terms = (live & mask).sum(0)
     parts = keys, counts.sum(0), to_rows, terms, rows, 0 * terms
     gradient = Gradient(*(part[terms > 0] for part in parts))
-    gradient.similarity = table.scenario.similarity
+    _note_loss(gradient, table.scenario, slopes.sum(0)[terms > 0])
     return Loss(-(log_probs * targets).sum(-1), to_inputs, to_temperature, gradient)
 
 

@@ -7,8 +7,8 @@ from model.numpy_table import PADDING, TAGS
 
 
 def check_top_k(table, queries, similarity, filters, keys, scores):
-    rows = table.values.value
-    expected = Scores(queries, rows, similarity or table.similarity).matrix
+    rows = np.c_[table.values.value, table.biases]
+    expected = Scores.of_search(table, queries, similarity).matrix
     popular = filters.pop("fallback", "popular")
     for i, eligible in enumerate(_eligible(table, **filters)):
         found, found_scores = _results(eligible, keys[i], scores[i])
@@ -29,7 +29,7 @@ def check_top_k(table, queries, similarity, filters, keys, scores):
 
 def recall_of(table, queries, similarity, filters, keys, scores):
     """Checks all that an approximate search promises of each query, and returns its mean recall."""
-    expected, recalls = Scores(queries, table.values.value, similarity).matrix, []
+    expected, recalls = Scores.of_search(table, queries, similarity).matrix, []
     for i, eligible in enumerate(_eligible(table, **filters)):
         found, found_scores = _results(eligible, keys[i], scores[i])
         expected[i, found].check(found_scores, "top_k's scores")
@@ -41,8 +41,7 @@ def recall_of(table, queries, similarity, filters, keys, scores):
 
 
 def check_sample(table, queries, exclude, keys, log_probs):
-    options = table.scenario
-    scores = Scores(queries, table.values.value, options.similarity, options.temperature).matrix
+    scores = Scores.of_loss(table, queries).matrix
     for i, eligible in enumerate(_eligible(table, exclude)):
         found, found_log_probs = _results(eligible, keys[i], log_probs[i])
         if found.size:

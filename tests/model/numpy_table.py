@@ -33,6 +33,9 @@ class Gradient:
     restored: bool = False
     # That of its loss. A lookup has none.
     similarity: str | None = None
+    # These two are those of a loss on a table with biases.
+    temperature: float | None = None
+    to_biases: Rounded | None = None
 
     def __post_init__(self):
         self.stale = np.zeros(len(self.keys), bool)
@@ -45,7 +48,10 @@ class Gradient:
 
     def vectors_at(self, rows):
         drift = self.radial[:, None] * abs(_unit(rows[self.keys]) - _unit(self.rows))
-        return Rounded(self.vectors.value, self.vectors.error + drift)
+        to_biases = (self.to_biases or Rounded(0 * self.terms))[:, None]
+        return concatenate(
+            [Rounded(self.vectors.value, self.vectors.error + drift).T, to_biases.T]
+        ).T
 
 
 class NumpyTable:
@@ -63,7 +69,10 @@ class NumpyTable:
         self.clock, self.seen = None, np.zeros(size, int)
         self.order = np.zeros(0, int)
         self.admissions = self.evictions = 0
-        self.similarity = "dot"
+        self.similarity, self.temperature = "dot", 1.0
+        # Biases step as rows of one value do. Without the option they stay zero.
+        single = dataclasses.replace(scenario, dim=1, weight_decay=0.0, bias=False)
+        self.as_rows = scenario.bias and NumpyTable(single, np.zeros((size, 1)), shard_of)
         self._start_optimizer()
 
     def _start_optimizer(self):
@@ -73,6 +82,12 @@ class NumpyTable:
             for name, initial in self._initial_slots().items()
         }
         self.waiting = [[] for _ in range(self.scenario.clients)]
+        if self.as_rows:
+            self.as_rows._start_optimizer()
+
+    @property
+    def biases(self):
+        return self.as_rows.values.value[:, 0] if self.as_rows else np.zeros(len(self.stored))
 
     def _initial_slots(self):
         dim, first = self.scenario.dim, float32(self.scenario.initial_accumulator)
@@ -126,9 +141,11 @@ class NumpyTable:
         self.used_at[keys] = self.used_at.max() + 1
         self.seen[keys] = self.now()
 
-    def assign(self, keys, values, counts=None, slots=None):
+    def assign(self, keys, values, biases=None, counts=None, slots=None):
         self.add(keys)
         values = self.scenario.rounded(values)
+        if biases is not None:
+            self.as_rows.assign(keys, biases[:, None])
         for place in np.flatnonzero(keys != PADDING):
             self.values[keys[place]] = values[place]
             if counts is not None:
@@ -166,6 +183,8 @@ class NumpyTable:
         self.values[keys] = self.initial_values[keys]
         self.counts[keys] = 0
         self.tags[keys] = False
+        if self.as_rows:
+            self.as_rows._forget(keys)
         for name, initial in self._initial_slots().items():
             self.slots[name][keys] = initial
         if np.isin(keys, self.order).any():
@@ -217,13 +236,29 @@ class NumpyTable:
         self.step += 1
         for gradient in gradients:
             self.similarity = gradient.similarity or self.similarity
+            self.temperature = gradient.temperature or self.temperature
         keys, counts, vectors, terms, stale = _joined(gradients, self.values.value)
         self._count(np.bincount(keys, counts * ~stale, len(self.stored)).astype(int))
         live = self.stored[keys] & ~stale
         touched, places = np.unique(keys[live], return_inverse=True)
         sums = vectors[live].sum_by(places, len(touched), terms[live]) * float32(scale)
+        scored = np.isin(touched, [key for g in gradients if g.to_biases for key in g.keys])
         for shard in self.shards():
-            self._update(touched[shard[touched]], self._clipped(sums[shard[touched]]))
+            own = shard[touched]
+            clipped = self._clipped(sums[own])
+            self._update(touched[own], clipped[:, :-1])
+            if self.as_rows:
+                self._update_biases(touched[own & scored], clipped[scored[own], -1:])
+
+    def _update_biases(self, keys, g):
+        """One whose gradient may be zero may also stay as it is."""
+        rows, unsure = self.as_rows, keys[(abs(g.value) <= g.error)[:, 0]]
+        rows.step, rows.learning_rate = self.step, self.learning_rate
+        arrays = rows.values, *rows.slots.values()
+        before = [array[unsure] for array in arrays]
+        rows._update(keys, g)
+        for array, old in zip(arrays, before, strict=True):
+            array.error[unsure] += abs(array.value[unsure] - old.value) + old.error
 
     def _count(self, counts):
         self.early_counts += counts * ~self.stored

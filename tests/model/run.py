@@ -40,6 +40,7 @@ def state_of(table):
     return {
         "keys": keys,
         "values": values.numpy(),
+        **({"biases": table.biases(keys).numpy()[:, None]} if table.config.bias else {}),
         "counts": table.counts(keys).numpy(),
         "last_seen": table.last_seen(keys).numpy(),
         **{name: table.slot(name, keys).numpy() for name in table.slot_names},
@@ -150,7 +151,8 @@ class Run:
         model, state = self.model, state_of(self.table)
         order = self.keys.numbers(state["keys"])
         model.follow(order)
-        for name, array in {"values": model.values, **model.slots}.items():
+        biases = {"biases": model.as_rows.values} if model.as_rows else {}
+        for name, array in {"values": model.values, **biases, **model.slots}.items():
             array[order].check(state[name], name)
             array[order] = state[name]
         assert np.array_equal(state["values"], self.scenario.rounded(state["values"]))
@@ -222,6 +224,8 @@ class Run:
         """A copy of the table shows the draw, which leaves those keys out as it does positives."""
         self.tame_rows()
         self.compare()
+        if self.scenario.bias and self.model.temperature != self.scenario.temperature:
+            return  # A search would not show them yet.
         count = self.data.choice([1, 3])
         slots = self.scenario.num_samples + count
         options = dataclasses.replace(
@@ -452,7 +456,10 @@ class Run:
         }
         if self.scenario.dtype == "float16" and len(slots) < len(self.model.slots):
             slots = {}  # An m over a v of zero is a true overflow.
-        self.write("assign", keys, self.data.vectors(len(keys)), counts=counts, slots=slots or None)
+        options = {"counts": counts, "slots": slots or None}
+        if self.scenario.bias and self.data.chance(0.5):
+            options["biases"] = self.data.floats(len(keys))
+        self.write("assign", keys, self.data.vectors(len(keys)), **options)
 
     @action(3)
     def tag(self):
@@ -534,13 +541,14 @@ class Run:
 
     def pass_through_a_light_table(self, restored, expected):
         options = {name: getattr(restored, name) for name in ("key_dtype", "dtype", "padding_key")}
-        light = carls_lite.Table(restored.dim, **options)
+        light = carls_lite.Table(restored.dim, bias=self.scenario.bias, **options)
         carls_lite.Archive(f"{self.directory}/archive").restore(light)
         carls_lite.Archive(path := f"{self.directory}/light", keep=1).save(light, replace=True)
         restored.remove(expected["keys"][:1])
         carls.Archive(path).restore(restored)
         found = state_of(restored)
-        for name in ("keys", "values", "counts", "last_seen", "step", *restored.slot_names):
+        kept = ("keys", "values", "biases", "counts", "last_seen", "step", *restored.slot_names)
+        for name in set(kept) & set(expected):
             assert np.array_equal(found[name], expected[name]), f"A light table lost the {name}."
 
     @action(0.5)
@@ -659,8 +667,10 @@ class Run:
     def search_for(self, queries, k, similarity, exclude):
         """Returns the keys, which must be the best."""
         exclusions = self.keys.tensor(exclude)
-        found = self.table.top_k(queries, k, similarity=similarity, exclude=exclusions)
-        keys, filters = self.keys.numbers(found.keys), {"exclude": exclude}
+        found = self.table.top_k(
+            queries, k, similarity=similarity, exclude=exclusions, fallback=None
+        )
+        keys, filters = self.keys.numbers(found.keys), {"exclude": exclude, "fallback": None}
         numpy_search.check_top_k(
             self.model, queries, similarity, filters, keys, found.scores.numpy()
         )

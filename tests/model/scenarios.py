@@ -36,6 +36,7 @@ class Scenario:
     dim: int = one_of(1, 3, 8, 17, 33, 64, 67)
     key_dtype: str = one_of("string", "int64")
     dtype: str = one_of("float32", "float32", "float16", "bfloat16")
+    bias: bool = one_of(False, True)
     own_padding_key: bool = one_of(False, True)
     initializer: str = one_of("uniform", "uniform", "normal", "constant", "zeros")
     min_count: int = one_of(1, 1, 1, 2, 5)
@@ -163,6 +164,7 @@ class Scenario:
             self.dim,
             key_dtype=self.key_dtype,
             dtype=self.dtype,
+            bias=self.bias,
             padding_key=Keys.padding_of(self),
             initializer=getattr(carls.initializers, self.initializer)(*initializer),
             optimizer=getattr(carls.optimizers, self.optimizer)(

@@ -32,12 +32,13 @@ class _Batch(NamedTuple):
     listed: Any
     inputs: tf.Tensor  # A matrix.
     similarity: Similarity
+    biased: tuple[Scalar, ...]
     training: Training = UNTRAINED
     initial_values: bool = False
 
     def reading(self, count: bool = False) -> Reading:
-        trains = self.training.ticket is not None
-        return Reading(self.training if trains else UNTRAINED, self.initial_values, count)
+        training = UNTRAINED if self.training.ticket is None else self.training
+        return Reading(training, self.initial_values, count, self.biased)
 
 
 class Losses(Shards):
@@ -140,7 +141,7 @@ class Losses(Shards):
         )
         own_rows = self._rows(batch, listed.keys, count=True)
         # A void slot takes the first row.
-        rows = tf.concat([tf.zeros([1, self._dim]), own_rows, trained + others], 0)
+        rows = tf.concat([tf.zeros([1, self._width]), own_rows, trained + others], 0)
         places = chosen.slots + 1
         places.set_shape([None, num_samples if isinstance(num_samples, int) else None])
         owners = tf.broadcast_to(tf.range(tf.shape(places)[0])[:, None], tf.shape(places))
@@ -188,7 +189,9 @@ class Losses(Shards):
             ops.carls_list_positives, *positives, inputs, *scalars, sampled=sampled, hardest=hardest
         )
         # The number of rows comes from the op, so that its errors come first.
-        return _Batch(listed, tf.reshape(inputs, [tf.size(listed.counts), self._dim]), similarity)
+        matrix = tf.reshape(inputs, [tf.size(listed.counts), self._width])
+        biased = (similarity.temperature,) * (self._width - self._dim)
+        return _Batch(listed, matrix, similarity, biased)
 
     def _draw(
         self, keys: tf.Tensor, starts: tf.Tensor, draw: Draw, lay_out: bool = False

@@ -81,14 +81,16 @@ class Shards(Backend):
 
     def lookup(self, keys: tf.Tensor, reading: Reading) -> tf.Tensor:
         parts, places = self._route(keys)
-        return self._stitch(keys, self._read(parts, reading), places, self._dim)
+        return self._stitch(
+            keys, self._read(parts, reading), places, self._dim + len(reading.biased)
+        )
 
     def _read(self, parts: list[tf.Tensor], reading: Reading) -> list[tf.Tensor]:
         """Returns each shard's rows."""
         found = []
         for shard, keys in zip(self.resources, parts, strict=True):
-            own = {"keys": keys, "dim": self._dim, "table_id": shard.id}
-            found.append(ops.carls_lookup(shard.resource_handle, **own, **reading.op_arguments))
+            own = {"keys": keys, "table_id": shard.id, **self._of_lookup(reading)}
+            found.append(ops.carls_lookup(shard.resource_handle, **own))
         return [own.values for own in found]
 
     def _add_up(
@@ -124,18 +126,18 @@ class Shards(Backend):
         self._map(ops.carls_remove, self._route(keys)[0])
 
     def assign(self, assignment: Assignment) -> None:
-        keys, values, counts, state, first_state = assignment
-        check = self._here(ops.carls_check_assignment, *assignment)
+        keys, values, counts, state, first_state, biased = assignment
+        check = self._here(ops.carls_check_assignment, *assignment[:-1], biased=biased)
         with tf.control_dependencies([check]):
             parts, places = self._route(keys)
             divided = (
-                _divide(values, keys, places, self._dim),
+                _divide(values, keys, places, self._dim + biased),
                 _divide(counts, keys, places),
                 _divide(state, keys, places, state.shape[-1]),
             )
             floats = tf.reduce_max([tf.size(part, tf.int64) for part in (*divided[0], *divided[2])])
             with self._unless_too_large("A shard's part", 4 * floats, "Assign in batches."):
-                self._map(ops.carls_assign, parts, *divided, first_slot=first_state)
+                self._map(ops.carls_assign, parts, *divided, first_slot=first_state, biased=biased)
 
     def last_seen(self, keys: tf.Tensor) -> tf.Tensor:
         parts, places = self._route(keys)
