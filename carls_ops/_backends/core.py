@@ -176,7 +176,10 @@ class Core(tf.Module, Saveable):
     def _map_keys(
         self, function: Callable[[tf.Tensor], tf.Tensor], keys: KeysLike
     ) -> tf.Tensor | tf.RaggedTensor:
-        return tf.ragged.map_flat_values(function, self._args.keys("keys", keys))
+        keys = self._args.keys("keys", keys)
+        if isinstance(keys, tf.RaggedTensor):
+            return keys.with_flat_values(function(keys.flat_values))
+        return function(keys)
 
     @property
     def trainable(self) -> bool:
