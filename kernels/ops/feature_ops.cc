@@ -99,18 +99,9 @@ std::vector<BagRows<float>> OutputValues(
   return results;
 }
 
-// Python sets the shapes of all other outputs.
-void ScalarLast(tf::OpDefBuilder& op) {
-  op.SetShapeFn([](InferenceContext* c) {
-    for (int i = 0; i < c->num_outputs(); ++i)
-      c->set_output(i, i + 1 < c->num_outputs() ? AnyShape(c) : c->Scalar());
-    return absl::OkStatus();
-  });
-}
-
 // `values` has each feature's result, or with `concatenate` one matrix of all.
-// The gradient trains the tables that `train` marks. See CarlsLookup for the
-// rest.
+// Python sets their shapes. The gradient trains the tables that `train` marks.
+// See CarlsLookup for the rest.
 CARLS_OP(CarlsLookupFeatures, FeaturesOp,
          Inputs(kTables, "anchor: float", kFeatureInputs, kTicket),
          Outputs("values: value_count * float", "memos: table_count * uint8",
@@ -119,8 +110,7 @@ CARLS_OP(CarlsLookupFeatures, FeaturesOp,
                "value_count: int >= 1", "concatenate: bool",
                "unknown: {'initial_value', 'mean', 'by_ticket'}", "count: bool",
                "train: list(bool)", "table_ids: list(string)",
-               "sharded: bool = false", kTicketCount),
-         ScalarLast) {
+               "sharded: bool = false", kTicketCount)) {
   std::vector<CheckedFeature> inputs(specs.all.size());
   size_t keys = 0;
   for (size_t f = 0; f < inputs.size(); ++f) {

@@ -189,7 +189,7 @@ bool RegisterOp(const char* name, std::initializer_list<SignaturePart> parts,
                 tf::OpKernel* (*make_kernel)(tf::OpKernelConstruction*));
 
 // Defines an op by the parts of its signature. Its kernel derives from `Base`,
-// and the body of its Run follows.
+// and the body of its Run follows. Without Shapes, the shapes are unknown.
 #define CARLS_OP(name, Base, ...)                                 \
   struct name##Kernel : Base {                                    \
     using Base::Base;                                             \
