@@ -93,6 +93,7 @@ class Server:
         **options: Any,
     ) -> None:
         port = _checks.integer("port", port, 0, 65535)
+        settings = kernels.ServerOptions(host, port, **options)
         load_grpc()
         self._host = own = Host(mirror)
         self._http_url: str | None = None
@@ -104,12 +105,12 @@ class Server:
             if http_port is not None:  # Its probes answer while the tables load.
                 from carls_lite._http.listener import serving  # It takes a while to import.
 
-                kernels.check_listener(host, port, **_access_of(options))
+                settings.check_access()
                 self._http_url = parts.enter_context(serving(own, host, http_port, options))
             if mirror:
                 mirror.follower.catch_up(NotFoundError)
             views = mirror and list(mirror.views.values())
-            self._server = own.server = kernels.Server(host, port, replicas=views, **options)
+            self._server = own.server = kernels.Server(settings, views)
             if mirror:
                 _follow(mirror, own, every, polls)
         except BaseException:
@@ -179,10 +180,6 @@ def _follow(mirror: Mirror, host: Host, every: float | None, polls: contextlib.E
     polls.enter_context(polling(mirror.follower.catch_up, every))
     for file in mirror.tag_files.values():
         polls.enter_context(polling(file.look, min(every, _TAGS_EVERY_SECONDS)))
-
-
-def _access_of(options: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: options[name] for name in ("certificate", "token", "insecure") if name in options}
 
 
 def _stop(host: Host, parts: contextlib.ExitStack, lock: Any, process: int) -> None:

@@ -90,9 +90,8 @@ py::list JoinedShards(const std::string& config,
                       bool optimizer_state) {
   constexpr size_t kPartBytes = 32 << 20;
   const TableOptions options = ValueOf(ParseTableOptions(config));
-  absl::Cord joined = ResultOf(Work::kLong, [&](const Threads& threads) {
-    return ValueOf(JoinShards(options, shards, optimizer_state, threads));
-  });
+  absl::Cord joined =
+      ValueOf(RunAs(Work::kLong, JoinShards, options, shards, optimizer_state));
   py::list parts;
   while (!joined.empty()) {
     const std::string part(joined.Subcord(0, kPartBytes));
@@ -102,6 +101,13 @@ py::list JoinedShards(const std::string& config,
   return parts;
 }
 
+void MergeVersionFiles(const std::string& name, const std::string& config,
+                       const ShardFiles& paths, const std::string& path,
+                       int64_t mark, bool optimizer_state) {
+  Raise(RunAs(Work::kLong, MergeFiles, NamedOptions(name, config), paths, path,
+              calls::Succession{mark, 0, 0, optimizer_state}));
+}
+
 // These two take the tuples of carls_lite/_archive/shards.py.
 void SaveViews(const std::vector<std::tuple<View&, std::string, int64_t,
                                             int64_t, int64_t, bool>>& given) {
@@ -109,9 +115,7 @@ void SaveViews(const std::vector<std::tuple<View&, std::string, int64_t,
   for (const auto& [view, path, mark, since, spent, state] : given)
     pieces.push_back(
         {&view.table()->client(), path, {mark, since, spent, state}});
-  RunOrRaise(Work::kLong, [&](const Threads& threads) {
-    Raise(SavePieces(pieces, threads));
-  });
+  Raise(RunAs(Work::kLong, SavePieces, pieces));
 }
 
 void RestoreViews(
@@ -120,9 +124,7 @@ void RestoreViews(
   for (const auto& [view, paths, state] : given)
     chains.push_back({&view.table()->client(), paths, state});
   // Once one table has changed, all must, so Ctrl-C does not end it.
-  RunOrRaise(Work::kBrief, [&](const Threads& threads) {
-    Raise(RestoreChains(chains, threads));
-  });
+  Raise(RunAs(Work::kBrief, RestoreChains, chains));
 }
 
 void RestoreParts(const View& view, const std::vector<py::bytes>& parts,
@@ -146,15 +148,7 @@ void BindArchive(py::module_& module) {
              [](const std::string& path) { return !HeaderOf(path).base; });
   module.def("changes_nothing", ChangesNothing);
   module.def("join_shards", JoinedShards);
-  module.def("merge_files",
-             [](const std::string& name, const std::string& config,
-                const ShardFiles& paths, const std::string& path, int64_t mark,
-                bool optimizer_state) {
-               RunOrRaise(Work::kLong, [&](const Threads& threads) {
-                 Raise(MergeFiles(NamedOptions(name, config), paths, path,
-                                  {mark, 0, 0, optimizer_state}, threads));
-               });
-             });
+  module.def("merge_files", MergeVersionFiles);
   module.def("save_pieces", SaveViews);
   module.def("restore_chains", RestoreViews);
   module.def("restore_parts", RestoreParts);

@@ -14,6 +14,7 @@ struct DeleteUnlessForked {
     if (!IsForkedFromGrpc()) delete server;
   }
 };
+using ServerHolder = std::unique_ptr<Server, DeleteUnlessForked>;
 
 std::vector<Catalog::Entry> TablesOf(const std::vector<const View*>& views) {
   std::vector<Catalog::Entry> tables;
@@ -39,92 +40,77 @@ py::dict TallyOf(const Server& server) {
   return methods;
 }
 
+ServerHolder StartServer(ServerOptions options,
+                         const std::optional<std::vector<const View*>>& views) {
+  if (views) options.replicas = TablesOf(*views);
+  return ServerHolder(
+      ValueOf(WithoutGil([&] { return Server::Start(options); })).release());
+}
+
+void MirrorViews(Server& server, const std::vector<const View*>& views,
+                 const std::vector<ReplicaChange>& changes) {
+  Raise(RunAs(Work::kBrief, &Catalog::Mirror, server.catalog(), TablesOf(views),
+              changes));
+}
+
+View FindView(Server& server, const std::string& name) {
+  const auto found = server.catalog().Find(name, 0);
+  if (!found.ok()) Raise(absl::NotFoundError(found.status().message()));
+  return View((*found)->table(), true);
+}
+
+std::vector<View> AllViews(Server& server) {
+  std::vector<View> views;
+  for (Catalog::Entry& table : server.catalog().All())
+    views.emplace_back(table->table());
+  return views;
+}
+
+std::optional<double> SecondsSinceSync(const Server& server) {
+  const std::optional<absl::Time> last = server.last_synced();
+  if (!last) return std::nullopt;
+  return absl::ToDoubleSeconds(TheClock().Now() - *last);
+}
+
+void StopServer(Server& server) {
+  if (!IsForkedFromGrpc()) Raise(server.Stop());
+}
+
+bool AwaitStop(Server& server, double seconds) {
+  return server.AwaitStop(absl::Seconds(seconds));
+}
+
 }  // namespace
 
 // All that uses the server's catalog must have ended before `stop`.
 void BindServer(py::module_& module) {
+  using py::operator""_a;
+  using std::string;
   module.attr("BUCKET_SECONDS") = CallTally::kBucketSeconds;
-  module.def(
-      "check_listener",
-      [](std::string host, int port, std::string certificate,
-         std::optional<std::string> token, bool insecure) {
-        Raise(Server::CheckAccess(
-            {host, port, "", certificate, "", token, insecure}));
-      },
-      py::arg("host"), py::arg("port"), py::arg("certificate") = "",
-      py::arg("token") = py::none(), py::arg("insecure") = false);
-  py::class_<Server, std::unique_ptr<Server, DeleteUnlessForked>>(
-      module, "Server", py::release_gil_before_calling_cpp_dtor())
-      .def(py::init([](std::string host, int port, std::string data_dir,
-                       std::string certificate, std::string private_key,
-                       std::optional<std::string> token, bool insecure,
-                       double save_every, int64_t max_memory, int threads,
-                       double sync_every, bool train_when_full,
-                       const std::optional<std::vector<const View*>>& views) {
-             const auto replicas =
-                 views ? std::optional(TablesOf(*views)) : std::nullopt;
-             return ValueOf(WithoutGil([&] {
-                      return Server::Start(
-                          {host, port, data_dir, certificate, private_key,
-                           token, insecure, save_every, max_memory, threads,
-                           sync_every, train_when_full, replicas});
-                    }))
-                 .release();
-           }),
-           py::arg("host"), py::arg("port"), py::arg("data_dir") = "",
-           py::arg("certificate") = "", py::arg("private_key") = "",
-           py::arg("token") = py::none(), py::arg("insecure") = false,
-           py::arg("save_every") = 0, py::arg("max_memory") = 0,
-           py::arg("threads") = 0, py::arg("sync_every") = 1,
-           py::arg("train_when_full") = false, py::arg("replicas") = py::none())
+  py::class_<ServerOptions>(module, "ServerOptions")
+      .def(py::init<string, int, string, string, string, std::optional<string>,
+                    bool, double, int64_t, int, double, bool>(),
+           "host"_a, "port"_a, "data_dir"_a = "", "certificate"_a = "",
+           "private_key"_a = "", "token"_a = py::none(), "insecure"_a = false,
+           "save_every"_a = 0, "max_memory"_a = 0, "threads"_a = 0,
+           "sync_every"_a = 1, "train_when_full"_a = false)
+      .def("check_access", [](const ServerOptions& options) {
+        Raise(Server::CheckAccess(options));
+      });
+  const py::call_guard<py::gil_scoped_release> without_gil;
+  py::class_<Server, ServerHolder>(module, "Server",
+                                   py::release_gil_before_calling_cpp_dtor())
+      .def(py::init(&StartServer))
       .def_property_readonly("port", &Server::port)
       .def_property_readonly("address", &Server::address)
-      .def("mirror",
-           [](Server& server, const std::vector<const View*>& views,
-              const std::vector<ReplicaChange>& changes) {
-             const auto replicas = TablesOf(views);
-             RunOrRaise(Work::kBrief, [&](const Threads& threads) {
-               Raise(server.catalog().Mirror(replicas, changes, threads));
-             });
-           })
-      .def("table",
-           [](Server& server, const std::string& name) {
-             const auto found =
-                 WithoutGil([&] { return server.catalog().Find(name, 0); });
-             if (!found.ok())
-               Raise(absl::NotFoundError(found.status().message()));
-             return View((*found)->table(), true);
-           })
-      .def(
-          "tables",
-          [](Server& server) {
-            std::vector<View> views;
-            for (Catalog::Entry& table : server.catalog().All())
-              views.emplace_back(table->table());
-            return views;
-          },
-          py::call_guard<py::gil_scoped_release>())
-      .def("set_healthy", &Server::SetHealthy,
-           py::call_guard<py::gil_scoped_release>())
+      .def("mirror", MirrorViews)
+      .def("table", FindView, without_gil)
+      .def("tables", AllViews, without_gil)
+      .def("set_healthy", &Server::SetHealthy, without_gil)
       .def("tally", TallyOf)
-      .def("seconds_since_sync",
-           [](const Server& server) {
-             const std::optional<absl::Time> last = server.last_synced();
-             return last ? std::optional(
-                               absl::ToDoubleSeconds(TheClock().Now() - *last))
-                         : std::nullopt;
-           })
-      .def("stop",
-           [](Server& server) {
-             if (!IsForkedFromGrpc())
-               Raise(WithoutGil([&] { return server.Stop(); }));
-           })
-      .def(
-          "await_stop",
-          [](Server& server, double seconds) {
-            return server.AwaitStop(absl::Seconds(seconds));
-          },
-          py::call_guard<py::gil_scoped_release>());
+      .def("seconds_since_sync", SecondsSinceSync)
+      .def("stop", StopServer, without_gil)
+      .def("await_stop", AwaitStop, without_gil);
 }
 
 }  // namespace carls

@@ -13,14 +13,19 @@ namespace {
 using Floats = NumpyArray<float>;
 using GivenKeys = NumpyKeys::Given;
 
-// One call on a view's table.
+// One call on a view's table. Its copies of keys and tags last as long as it.
 struct ViewCall {
   explicit ViewCall(const View& view)
       : view(view), table(*view.table()), results(table.options().key_type) {}
 
-  NumpyKeys KeysOf(GivenKeys given, absl::string_view name = "keys") const {
+  KeyArray KeysOf(const GivenKeys& given, absl::string_view name = "keys") {
     const TableOptions& options = table.options();
-    return {name, std::move(given), options.key_type, options.padding_key};
+    return Copy(given, name, options.key_type, options.padding_key);
+  }
+  // By default they are tags.
+  KeyArray Copy(const GivenKeys& given, absl::string_view name = "tags",
+                KeyType type = KeyType::kString, Key padding = {}) {
+    return copies.emplace_back(name, given, type, padding).array();
   }
 
   // Calls a method of the table that ends in the threads.
@@ -33,16 +38,17 @@ struct ViewCall {
         view.cancellation());
   }
 
-  // The same for one that takes the results before them.
+  // The same for one that takes the results before them. Returns those.
   template <class Method, class... Given>
-  NumpyResults& Read(Work work, Method method, Given&&... given) {
+  py::object Read(Work work, Method method, Given&&... given) {
     Run(work, method, given..., results);
-    return results;
+    return results.Take();
   }
 
   const View& view;
   Table& table;
   NumpyResults results;
+  std::vector<NumpyKeys> copies;
 };
 
 Unknown UnknownAs(bool initial_values) {
@@ -57,22 +63,20 @@ py::dict DescribeView(const View& view) {
                   "search_recall"_a = stats.search_recall);
 }
 
-py::array LookupKeys(const View& view, GivenKeys keys, bool initial_values,
-                     bool biased) {
+py::object LookupKeys(const View& view, GivenKeys keys, bool initial_values,
+                      bool biased) {
   ViewCall call(view);
-  return call
-      .Read(Work::kBrief, &Table::Lookup, call.KeysOf(std::move(keys)).array(),
-            UnknownAs(initial_values), biased)
-      .Take(0);
+  return call.Read(Work::kBrief, &Table::Lookup, call.KeysOf(keys),
+                   UnknownAs(initial_values), biased);
 }
 
 // A row starts with NaN if its key has none, as the padding key has not.
-py::array StoredRows(const View& view, GivenKeys given) {
+py::object StoredRows(const View& view, GivenKeys given) {
   ViewCall call(view);
-  const NumpyKeys copy = call.KeysOf(std::move(given));
-  const ViewedKeys keys = call.Run(Work::kBrief, &Table::Lookup, copy.array(),
-                                   Unknown::kNaN, false, call.results);
-  Floats rows = call.results.Take(0);
+  const ViewedKeys keys =
+      call.Run(Work::kBrief, &Table::Lookup, call.KeysOf(given), Unknown::kNaN,
+               false, call.results);
+  Floats rows = call.results.Take();
   for (size_t i = 0; i < keys.size(); ++i) {
     if (keys[i] == view.options().padding_key)
       rows.mutable_data()[i * view.options().dim] = NAN;
@@ -82,98 +86,86 @@ py::array StoredRows(const View& view, GivenKeys given) {
 
 // Several columns are crossed. Those, and one with a prefix, are integers or
 // strings as their arrays are.
-py::array PoolKeys(const View& view, std::vector<GivenKeys> columns,
-                   const std::optional<Floats>& weights,
-                   const std::string& combiner, bool initial_values,
-                   const std::string& prefix, size_t weighted_column) {
+py::object PoolKeys(const View& view, std::vector<GivenKeys> columns,
+                    const std::optional<Floats>& weights,
+                    const std::string& combiner, bool initial_values,
+                    const std::string& prefix, size_t weighted_column) {
   ViewCall call(view);
   Raise(CheckRange("weighted_column", weighted_column, 0, columns.size() - 1));
   FeatureArrays feature = {"This lookup",   {},    CombinerOf(combiner), {},
                            weighted_column, prefix};
-  std::vector<NumpyKeys> copies;
   for (GivenKeys& given : columns) {
     const KeyType type = std::get<0>(given).dtype().kind() == 'O'
                              ? KeyType::kString
                              : KeyType::kInt64;
-    copies.push_back(columns.size() == 1 && prefix.empty()
-                         ? call.KeysOf(std::move(given))
-                         : NumpyKeys("keys", std::move(given), type));
-    feature.columns.push_back(copies.back().array());
+    feature.columns.push_back(columns.size() == 1 && prefix.empty()
+                                  ? call.KeysOf(given)
+                                  : call.Copy(given, "keys", type));
   }
   if (weights) feature.weights = ArrayOf(*weights);
-  return call
-      .Read(Work::kBrief, &Table::Pool, feature, UnknownAs(initial_values))
-      .Take(0);
+  return call.Read(Work::kBrief, &Table::Pool, feature,
+                   UnknownAs(initial_values));
 }
 
 // For Counts and Tags.
 template <auto kMethod>
-py::tuple PairForKeys(const View& view, GivenKeys keys) {
+py::object PairForKeys(const View& view, GivenKeys keys) {
   ViewCall call(view);
-  return call.Read(Work::kBrief, kMethod, call.KeysOf(std::move(keys)).array())
-      .TakePair();
+  return call.Read(Work::kBrief, kMethod, call.KeysOf(keys));
 }
 
 // With `own`, the queries are those keys' rows.
-py::tuple SearchView(const View& view, const Floats& inputs, int64_t k,
-                     std::optional<bool> cosine, float recall, bool popular,
-                     std::map<std::string, GivenKeys, std::less<>> filters,
-                     std::optional<GivenKeys> own) {
+py::object SearchView(const View& view, const Floats& inputs, int64_t k,
+                      std::optional<bool> cosine, float recall, bool popular,
+                      std::map<std::string, GivenKeys, std::less<>> filters,
+                      std::optional<GivenKeys> own) {
   ViewCall call(view);
   SearchArrays search = {ArrayOf(inputs), k, cosine, {}, recall, popular};
-  std::vector<NumpyKeys> copies;
   for (const FilterKind& kind : kFilterKinds) {
     const auto found = filters.find(kind.name);
     if (found == filters.end()) continue;
-    GivenKeys& given = found->second;
-    copies.push_back(kind.has_tags()
-                         ? NumpyKeys(kind.name, std::move(given))
-                         : call.KeysOf(std::move(given), kind.name));
-    search.filters.emplace_back(kind.name, copies.back().array());
+    auto& [name, given] = *found;
+    search.filters.emplace_back(name, kind.has_tags()
+                                          ? call.Copy(given, name)
+                                          : call.KeysOf(given, name));
   }
-  if ((search.reads_own = own.has_value()))
-    search.own = copies.emplace_back(call.KeysOf(*std::move(own))).array();
-  return call.Read(Work::kLong, &Table::Search, search).TakePair();
+  if ((search.reads_own = own.has_value())) search.own = call.KeysOf(*own);
+  return call.Read(Work::kLong, &Table::Search, search);
 }
 
-py::array ScoreView(const View& view, const Floats& inputs, GivenKeys keys,
-                    std::optional<bool> cosine) {
+py::object ScoreView(const View& view, const Floats& inputs, GivenKeys keys,
+                     std::optional<bool> cosine) {
   ViewCall call(view);
-  return call
-      .Read(Work::kBrief, &Table::Score, ArrayOf(inputs),
-            call.KeysOf(std::move(keys)).array(), cosine)
-      .Take(0);
+  return call.Read(Work::kBrief, &Table::Score, ArrayOf(inputs),
+                   call.KeysOf(keys), cosine);
 }
 
-void AssignRows(const View& view, GivenKeys given, const Floats& values,
+void AssignRows(const View& view, GivenKeys keys, const Floats& values,
                 const std::optional<NumpyArray<int64_t>>& counts, bool biased) {
-  const ViewCall call(view);
-  const NumpyKeys keys = call.KeysOf(std::move(given));
-  AssignmentArrays rows = {keys.array(), ArrayOf(values), {}, {}, 0, biased};
+  ViewCall call(view);
+  AssignmentArrays rows = {
+      call.KeysOf(keys), ArrayOf(values), {}, {}, 0, biased};
   if (counts) rows.counts = ArrayOf(*counts);
   call.Run(Work::kBrief, &Table::Assign, rows);
 }
 
-void RemoveKeys(const View& view, GivenKeys given) {
-  const ViewCall call(view);
-  call.Run(Work::kBrief, &Table::Remove, call.KeysOf(std::move(given)).array());
+void RemoveKeys(const View& view, GivenKeys keys) {
+  ViewCall call(view);
+  call.Run(Work::kBrief, &Table::Remove, call.KeysOf(keys));
 }
 
-int64_t TagKeys(const View& view, GivenKeys given, GivenKeys given_tags) {
-  const ViewCall call(view);
-  const NumpyKeys keys = call.KeysOf(std::move(given));
-  const NumpyKeys tags("tags", std::move(given_tags));
-  return call.Run(Work::kBrief, &Table::Tag, keys.array(), tags.array());
+int64_t TagKeys(const View& view, GivenKeys given, GivenKeys tags) {
+  ViewCall call(view);
+  const KeyArray keys = call.KeysOf(given);
+  return call.Run(Work::kBrief, &Table::Tag, keys, call.Copy(tags));
 }
 
 void UntagKeys(const View& view, GivenKeys given,
-               std::optional<GivenKeys> given_tags) {
-  const ViewCall call(view);
-  const NumpyKeys keys = call.KeysOf(std::move(given));
-  std::optional<NumpyKeys> copy;
-  std::optional<KeyArray> tags;
-  if (given_tags) tags = copy.emplace("tags", *std::move(given_tags)).array();
-  call.Run(Work::kBrief, &Table::Untag, keys.array(), tags);
+               std::optional<GivenKeys> tags) {
+  ViewCall call(view);
+  const KeyArray keys = call.KeysOf(given);
+  call.Run(Work::kBrief, &Table::Untag, keys,
+           tags ? std::optional(call.Copy(*tags)) : std::nullopt);
 }
 
 }  // namespace
@@ -192,12 +184,10 @@ void BindTable(py::class_<View>& view) {
       .def("tag", TagKeys)
       .def("untag", UntagKeys);
   view.def("most_common", [](const View& view, int64_t n) {
-    return ViewCall(view).Read(Work::kBrief, &Table::MostCommon, n).TakePair();
+    return ViewCall(view).Read(Work::kBrief, &Table::MostCommon, n);
   });
   view.def("export", [](const View& view) {
-    return ViewCall(view)
-        .Read(Work::kBrief, &Table::Export, calls::Export())
-        .TakePair();
+    return ViewCall(view).Read(Work::kBrief, &Table::Export, calls::Export());
   });
   view.def("build_index", [](const View& view, std::optional<bool> cosine) {
     ViewCall(view).Run(Work::kLong, &Table::Run<calls::BuildIndex&>,

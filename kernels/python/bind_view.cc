@@ -14,16 +14,13 @@ namespace carls {
 namespace {
 
 View ViewOfSave(const std::string& path) {
-  return ResultOf(Work::kLong, [&](const Threads& threads) {
-    return View(ReplicaOfSave(path, threads));
-  });
+  return View(RunAs(Work::kLong, ReplicaOfSave, path));
 }
 
 View ViewOfVersion(const std::string& name, const std::string& config,
                    const std::vector<ShardFiles>& shards) {
-  return ResultOf(Work::kLong, [&](const Threads& threads) {
-    return View(ReplicaOfVersion(NamedOptions(name, config), shards, threads));
-  });
+  return View(
+      RunAs(Work::kLong, ReplicaOfVersion, NamedOptions(name, config), shards));
 }
 
 // What carls_ops.Table makes of these arguments and of its defaults, for a
@@ -73,7 +70,7 @@ class ServerClient {
     return tables;
   }
 
-  std::string Config(const std::string& name) const {
+  py::bytes Config(const std::string& name) const {
     return ValueOf(Ask(&Connection::Describe, name)).config;
   }
 
@@ -188,25 +185,19 @@ void BindView(py::module_& module) {
   py::class_<ReplicaChange>(module, "Change")
       .def(py::init([](const View& view, const std::string& path, int64_t mark,
                        int64_t shard, int64_t shards) {
-        ReplicaChange change = ResultOf(Work::kLong, [&](auto& threads) {
-          return ReadChange(view.table(), path, mark, threads);
-        });
+        ReplicaChange change =
+            RunAs(Work::kLong, ReadChange, view.table(), path, mark);
         change.shard = {shard, shards};
         return change;
       }));
   module.def("apply_changes", [](const std::vector<ReplicaChange>& changes) {
-    RunOrRaise(Work::kBrief, [&](const Threads& threads) {
-      Raise(ApplyChanges(changes, threads));
-    });
+    Raise(RunAs(Work::kBrief, ApplyChanges, changes));
   });
 
   py::class_<ServerClient>(module, "Client")
       .def(py::init<std::string, std::string, std::string, int64_t, bool>())
       .def("list", &ServerClient::List)
-      .def("config",
-           [](const ServerClient& client, const std::string& name) {
-             return py::bytes(client.Config(name));
-           })
+      .def("config", &ServerClient::Config)
       .def("connect", &ServerClient::Connect)
       .def("drop", &ServerClient::Drop);
 }

@@ -2,6 +2,7 @@
 // carls_lite._errors makes of its status.
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <type_traits>
 
@@ -46,6 +47,14 @@ auto ResultOf(Work work, Body body, Cancellation* cancellation = nullptr) {
     RunOrRaise(work, keep, cancellation);
     return *std::move(result);
   }
+}
+
+// The same for a function, or a method, whose last argument is the threads.
+template <class Function, class... Given>
+auto RunAs(Work work, Function function, Given&&... given) {
+  return ResultOf(work, [&](const Threads& threads) {
+    return std::invoke(function, given..., threads);
+  });
 }
 
 // Whether the calls of this thread leave half of the pool to others.

@@ -98,9 +98,9 @@ py::array ObjectsOf(const std::vector<std::string>& strings,
 
 }  // namespace
 
-NumpyKeys::NumpyKeys(absl::string_view name, Given given, KeyType type,
+NumpyKeys::NumpyKeys(absl::string_view name, const Given& given, KeyType type,
                      Key padding) {
-  auto& [flat, sizes, splits] = given;
+  const auto& [flat, sizes, splits] = given;
   const size_t count = flat.size();
   const Shape shape(sizes.begin(), sizes.end());
   const bool plain =
@@ -134,7 +134,7 @@ NumpyKeys::NumpyKeys(absl::string_view name, Given given, KeyType type,
       next = CopyKey(std::exchange(key, Key(next, key.size())), next);
     array_ = KeyArray::OfStrings<Key>(strings_.span(), shape);
   }
-  if (splits) array_.splits = splits_ = *std::move(splits);
+  if (splits) array_.splits = splits_ = *splits;
 }
 
 void* NumpyResults::Allocate(int place, const Shape& shape,

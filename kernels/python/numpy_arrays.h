@@ -31,9 +31,9 @@ class NumpyKeys {
   using Given = std::tuple<py::array, std::vector<int64_t>,
                            std::optional<std::vector<int64_t>>>;
 
-  // A missing value becomes `padding`. By default they are tags.
-  NumpyKeys(absl::string_view name, Given given,
-            KeyType type = KeyType::kString, Key padding = {});
+  // A missing value becomes `padding`.
+  NumpyKeys(absl::string_view name, const Given& given, KeyType type,
+            Key padding);
 
   const KeyArray& array() const { return array_; }
 
@@ -55,9 +55,11 @@ class NumpyResults final : public Results {
   // As a string here, as a Python object and in its array.
   size_t KeyBytes() const override { return 124; }
 
-  // These need the GIL. Strings become an array of bytes objects.
-  py::array Take(int place);
-  py::tuple TakePair() { return py::make_tuple(Take(0), Take(1)); }
+  // The one array, or the pair. It needs the GIL.
+  py::object Take() {
+    if (results_[1].type == nullptr) return Take(0);
+    return py::make_tuple(Take(0), Take(1));
+  }
 
  private:
   struct Result {
@@ -67,6 +69,8 @@ class NumpyResults final : public Results {
     std::vector<std::string> strings;
   };
 
+  // Strings become an array of bytes objects. They are never the second.
+  py::array Take(int place);
   void* Allocate(int place, const Shape& shape, const std::type_info& type,
                  size_t element_bytes) const override;
 
