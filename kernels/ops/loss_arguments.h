@@ -103,8 +103,9 @@ inline const Specs kDraw = {kKeyType[0], "sampler: string", "fill_masked: bool",
 struct DrawInput : ListedPositives {
   explicit DrawInput(const Tensors& call, size_t hardest = 0)
       : ListedPositives(call, hardest),
-        request{call.ReadSampler(), call.ReadCount("num_samples"),
-                call.Attr<bool>("fill_masked"), call.Attr<bool>("inference")} {
+        request{SamplerAttr(call.context()->op_kernel().def()),
+                call.ReadCount("num_samples"), call.Attr<bool>("fill_masked"),
+                call.Attr<bool>("inference")} {
     Raise(CheckSlots(positives, request.num_samples));
   }
 

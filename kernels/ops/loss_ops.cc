@@ -9,7 +9,7 @@
 namespace carls {
 namespace {
 
-CARLS_OP(CarlsSampledLoss, TableOp,
+CARLS_OP(CarlsSampledLoss, SamplingOp,
          Inputs(kTable, "anchor: float", kExamples, "num_samples: int64",
                 "offset: float", "temperature: float", kTicket),
          Outputs(kLoss, "memo: uint8", "probe: float"),
@@ -18,8 +18,7 @@ CARLS_OP(CarlsSampledLoss, TableOp,
                kTicketCount),
          Shapes(LossOf("inputs"), LeadingOf("inputs"), kVector, kScalar)) {
   const ExamplesInput input(call);
-  const DrawRequest request = {call.ReadSampler(),
-                               call.ReadCount("num_samples"), false,
+  const DrawRequest request = {sampler, call.ReadCount("num_samples"), false,
                                call.Attr<bool>("inference")};
   call.OutputScalars(3, 0.0f);
   Raise(SampledLoss(call.client(),
@@ -37,7 +36,7 @@ ShapeHandle WeightsShape(InferenceContext* c) {
 }
 
 // `weights` is empty without `with_weights`.
-CARLS_OP(CarlsSampledLogits, TableOp,
+CARLS_OP(CarlsSampledLogits, SamplingOp,
          Inputs(kTable, "anchor: float", kExamples, "num_samples: int64",
                 "temperature: float", kTicket),
          Outputs("logits: float", "labels: float", "keys: key_type",
@@ -63,7 +62,7 @@ CARLS_OP(CarlsSampledLogits, TableOp,
   float* weights = floats(5, with_weights ? WithAxis(slots, dim) : Shape{0});
   Raise(SampledLogits(call.client(),
                       {input.examples(call.ReadSimilarity()),
-                       {call.ReadSampler(), width, true},
+                       {sampler, width, true},
                        {floats(0, slots), floats(1, slots),
                         call.OutputKeys(2, slots), floats(3, input.shape),
                         floats(4, slots), with_weights ? weights : nullptr},

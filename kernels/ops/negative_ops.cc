@@ -5,11 +5,11 @@
 namespace carls {
 namespace {
 
-CARLS_OP(CarlsSampleNegatives, TableOp, Inputs(kTable, "n: int64"),
+CARLS_OP(CarlsSampleNegatives, SamplingOp, Inputs(kTable, "n: int64"),
          Outputs("keys: key_type", "log_expected_counts: float"),
          Attrs(kKeyType, "sampler: string"), Shapes(SizedBy(1))) {
   // The shared negatives of an empty batch.
-  DrawRequest request = {call.ReadSampler(), call.ReadCount("n"), false};
+  DrawRequest request = {sampler, call.ReadCount("n"), false};
   request.sampler.shared = true;
   const Key padding = call.options().padding_key;
   const Positives none({{}, {0}}, padding);
@@ -24,11 +24,11 @@ CARLS_OP(CarlsSampleNegatives, TableOp, Inputs(kTable, "n: int64"),
 }
 
 // See calls::Weigh.
-CARLS_OP(CarlsWeigh, TableOp, Inputs(kTable, kKeys),
+CARLS_OP(CarlsWeigh, SamplingOp, Inputs(kTable, kKeys),
          Outputs("weights: double", "total: double"),
          Attrs(kKeyType, "sampler: string"), Shapes(AsInput("keys"), kScalar)) {
   const auto keys = call.ReadKeys();
-  calls::Weigh weigh = {call.ReadSampler(), keys.span(),
+  calls::Weigh weigh = {sampler, keys.span(),
                         call.Output<double>(0, call.shape("keys"))};
   call.Run(weigh);
   call.OutputScalars(1, weigh.total);

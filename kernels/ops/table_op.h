@@ -127,4 +127,10 @@ struct LongTableOp : TableOp {
   bool IsLong(const TableOptions&) const override { return true; }
 };
 
+// One that draws rows. Parsing its sampler would show in a small call.
+struct SamplingOp : TableOp {
+  using TableOp::TableOp;
+  const Sampler sampler = SamplerAttr(def());
+};
+
 }  // namespace carls

@@ -59,8 +59,8 @@ Tensors::Tensors(tf::OpKernelContext* context, const TableOptions& options,
       options_(options),
       threads_(IntraOpThreads(context, cancellation)) {}
 
-Sampler Tensors::ReadSampler() const {
-  return ValueOf(ParseSampler(Attr("sampler")));
+Sampler SamplerAttr(const tf::NodeDef& op) {
+  return ValueOf(ParseSampler(Attr(op, "sampler")));
 }
 
 tf::OpInputList Tensors::list(const char* name) const {

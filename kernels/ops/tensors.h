@@ -17,6 +17,8 @@ T Attr(const tf::NodeDef& op, absl::string_view name) {
   Raise(tf::GetNodeAttr(op, name, &value));
   return value;
 }
+// The attribute "sampler", a serialized NegativeSamplerConfig.
+Sampler SamplerAttr(const tf::NodeDef& op);
 
 // An input by its name in the signature, and its place if that is a list.
 struct Input {
@@ -41,8 +43,6 @@ class Tensors : public Results {
   T Attr(absl::string_view name) const {
     return carls::Attr<T>(context_->op_kernel().def(), name);
   }
-  // The attribute "sampler", a serialized NegativeSamplerConfig.
-  Sampler ReadSampler() const;
 
   tf::OpInputList list(const char* name) const;
   const tf::Tensor& tensor(Input input) const;
