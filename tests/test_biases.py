@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 import tensorflow as tf
 from dense_model import DenseModel
+from lite.helpers import ask
 from support import assert_close, gaussian, names, saved_bytes, table_of, train
 
 import carls_lite
@@ -324,8 +325,10 @@ def test_a_light_table_assigns_biases(tmp_path):
 def test_a_server_serves_the_biases_and_replays_them(tmp_path):
     with carls.Server(data_dir=tmp_path) as server:
         trained(name="t", service_address=server.address).flush()
-    with carls.Server(data_dir=tmp_path) as server:
+    with carls.Server(data_dir=tmp_path, http_port=0) as server:
         assert_same(carls_lite.connect(server.address, "t"), trained())
+        answer = ask(server, "/v1/tables/t/top_k", {"inputs": QUERIES.tolist(), "k": 5})[1]
+        assert_close(answer["scores"], trained().top_k(QUERIES, 5).scores)
         with pytest.raises(ValueError, match="bias is False, not True"):
             carls.Table(DIM, name="t", service_address=server.address)
 

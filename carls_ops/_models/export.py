@@ -33,7 +33,7 @@ def export(
     It has an endpoint `serve`, and that function as the signatures `serve` and `serving_default`.
     Each other public `tf.function` with an `input_signature` is an endpoint and a signature too.
     The model may call its tables' `lookup`, `top_k`, `neighbors`, `score`, `most_common`, `tags`,
-    `contains` and `size`. Its searches are exact, whatever `recall` they ask for.
+    `biases`, `contains` and `size`. Its searches are exact, whatever `recall` they ask for.
 
     >>> table = carls.Table(2)
     >>> table.assign(["tea"], [[1, 2]])

@@ -27,9 +27,10 @@ double LogNormAt(double level, const Frame& frame) {
   return OriginOf(frame) + level * DoublingsOf(frame);
 }
 
-// A level spans half a unit of bias, and more where biases are large.
+// A level spans half a unit of bias, and more where biases are large. Narrow
+// bands of norm take fewer levels, as each band costs a search some time.
 double BiasLevelOf(float bias, const Frame& frame) {
-  return frame.bias_bands ? 16 * std::asinh(bias / 8) : 0;
+  return frame.bias_bands * (frame.wide_bands ? 16 : 5) * std::asinh(bias / 8);
 }
 
 // Grows by an eighth, since what search keeps has little room to spare.

@@ -278,11 +278,10 @@ absl::Status FetchedRowsGradient(const TableOptions& options, Backward pass,
   Gradient rows;
   pass.rows = &rows;
   LossGradient gradient(memo, options, pass, threads);
+  const size_t dim = options.width();
   if (memo.header.negatives != Negatives::kShared || !gradient.Fits() ||
-      to_listed_rows.size() !=
-          memo.keys.lists().keys.size() * options.width() ||
-      to_negative_rows.size() !=
-          std::get<4>(memo.arrays).size() * options.width())
+      to_listed_rows.size() != memo.keys.lists().keys.size() * dim ||
+      to_negative_rows.size() != std::get<4>(memo.arrays).size() * dim)
     return ForeignMemoError();
   gradient.Run(offset_gradient);
   gradient.WriteOut(to_listed_rows, to_negative_rows);

@@ -84,7 +84,9 @@ Evidence::Kind Outlook::KindOf(const Query& query, float recall,
   Evidence::Kind kind(ranking_.cosine, ranking_.k, recall, passing,
                       threshold / best, most / query.norm, skewed);
   kind.topic = nearest;
-  kind.family |= (ranking_.temperature > 0) << 25;
+  // Audits hold only while the biases weigh about the same.
+  if (ranking_.temperature > 0)
+    kind.family |= (std::ilogb(ranking_.temperature) % 32 + 64u) << 25;
   return kind;
 }
 
