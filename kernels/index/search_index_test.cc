@@ -21,7 +21,7 @@ void ExpectEachRowOnceAndWithinReach(const Rows& rows, const Cells& cells) {
             reinterpret_cast<const float*>(rows.storage().Stored(row)),
             rows.dim());
         ASSERT_EQ(&cells.CellOf(row), cell.get());
-        ASSERT_TRUE(band.Holds(norm));
+        ASSERT_TRUE(band.Holds(norm, 0, cells.frame()));
         ASSERT_LE(static_cast<float>(norm / band.unit),
                   band.reaches[cell->number]);
       }
