@@ -1,6 +1,7 @@
 #include "kernels/config/config.h"
 
 #include "absl/algorithm/container.h"
+#include "kernels/base/status.h"
 #include "kernels/config/proto.h"
 
 namespace carls {

@@ -3,7 +3,6 @@
 // inside TensorFlow; descriptors work with any.
 #pragma once
 
-#include <cmath>
 #include <memory>
 #include <optional>
 #include <string>
@@ -11,21 +10,15 @@
 
 #include "absl/status/statusor.h"
 #include "absl/strings/cord.h"
-#include "absl/strings/string_view.h"
-#include "kernels/base/status.h"
-
-namespace google::protobuf {
-class DescriptorPool;
-class FieldDescriptor;
-class Message;
-class Reflection;
-}  // namespace google::protobuf
+#include "absl/strings/str_cat.h"
+#include "google/protobuf/message.h"
 
 namespace carls {
 
 // A serialized FileDescriptorSet of protos/. The build defines it.
 extern const absl::string_view kProtoDescriptors;
 const google::protobuf::DescriptorPool& ProtoPool();
+const google::protobuf::Message& PrototypeOf(absl::string_view type);
 
 // A field of the kind CORD. It shares the memory of what was parsed.
 struct BytesField {
@@ -37,127 +30,123 @@ struct BytesField {
 template <class Call>
 struct Rpc;
 
-// A protobuf message, whose fields are copied to and from a generated struct.
-class Reflected {
+// A field of a protobuf message, which it copies to or from the member that a
+// generated struct has for it.
+class ReflectedField {
+  using Message = google::protobuf::Message;
+
  public:
-  template <class Message>
-  static Reflected New() {
-    static const auto& prototype = PrototypeOf(Message::kType);
-    return Reflected(prototype);
+  template <class Struct>
+  static void GetAll(Message& from, Struct& to) {
+    to.ForFields(to, [&](int number, auto& member) {
+      ReflectedField(from, number).Get(member);
+    });
   }
-
-  absl::Status Parse(const absl::Cord& bytes);
-  absl::Cord Serialize() const;
-
-  template <class Message>
-  void CopyTo(Message& message) {
-    message.ForFields(message,
-                      [&](int number, auto& field) { Get(number, field); });
-  }
-  template <class Message>
-  void CopyFrom(const Message& message) {
-    message.ForFields(message, [&](int number, auto& field) {
-      if (!IsUnset(field)) Set(number, field);
+  template <class Struct>
+  static void SetAll(const Struct& from, Message& to) {
+    from.ForFields(from, [&](int number, auto& member) {
+      ReflectedField(to, number).Set(member);
     });
   }
 
  private:
-  // A part, which keeps the whole alive.
-  Reflected(const Reflected& whole, google::protobuf::Message* part)
-      : message_(whole.message_, part) {}
+  ReflectedField(Message& message, int number)
+      : message_(message),
+        access_(*message.GetReflection()),
+        field_(message.GetDescriptor()->FindFieldByNumber(number)) {}
 
-  explicit Reflected(const google::protobuf::Message& prototype);
-  static const google::protobuf::Message& PrototypeOf(absl::string_view type);
+  bool is_int32() const { return field_->cpp_type() == field_->CPPTYPE_INT32; }
+  Message& Child() { return *access_.MutableMessage(&message_, field_); }
 
-  // Whether a field is left out of the bytes.
-  static bool IsUnset(bool value) { return !value; }
-  static bool IsUnset(int64_t value) { return value == 0; }
-  static bool IsUnset(float value) {
-    return value == 0 && !std::signbit(value);
+  void Get(bool& value) { value = access_.GetBool(message_, field_); }
+  void Get(float& value) { value = access_.GetFloat(message_, field_); }
+  void Get(std::string& value) { value = access_.GetString(message_, field_); }
+  void Get(BytesField& own) { own.bytes = access_.GetCord(message_, field_); }
+  void Get(int64_t& value) {
+    value = field_->enum_type() ? access_.GetEnumValue(message_, field_)
+            : is_int32()        ? access_.GetInt32(message_, field_)
+                                : access_.GetInt64(message_, field_);
   }
-  static bool IsUnset(const std::string& value) { return value.empty(); }
-  static bool IsUnset(const BytesField& value) { return value.bytes.empty(); }
+  void Get(std::vector<float>& values) {
+    for (int i = 0; i < access_.FieldSize(message_, field_); ++i)
+      values.push_back(access_.GetRepeatedFloat(message_, field_, i));
+  }
   template <class T>
-  static bool IsUnset(const std::optional<T>& value) {
-    return !value;
+  void Get(std::optional<T>& value) {
+    if (access_.HasField(message_, field_)) Get(value.emplace());
+  }
+  template <class Struct>
+  void Get(std::vector<Struct>& children) {
+    for (int i = 0; i < access_.FieldSize(message_, field_); ++i)
+      GetAll(*access_.MutableRepeatedMessage(&message_, field_, i),
+             children.emplace_back());
+  }
+  template <class Struct>
+  void Get(Struct& child) {
+    if (access_.HasField(message_, field_)) GetAll(Child(), child);
+  }
+
+  void Set(bool value) { access_.SetBool(&message_, field_, value); }
+  void Set(float value) { access_.SetFloat(&message_, field_, value); }
+  void Set(const std::string& value) {
+    access_.SetString(&message_, field_, value);
+  }
+  void Set(const BytesField& own) {
+    if (!own.bytes.empty()) access_.SetString(&message_, field_, own.bytes);
+  }
+  void Set(int64_t value) {
+    field_->enum_type() ? access_.SetEnumValue(&message_, field_, value)
+    : is_int32()        ? access_.SetInt32(&message_, field_, value)
+                        : access_.SetInt64(&message_, field_, value);
+  }
+  void Set(const std::vector<float>& values) {
+    for (float value : values) access_.AddFloat(&message_, field_, value);
   }
   template <class T>
-  static bool IsUnset(const std::vector<T>& values) {
-    return values.empty();
+  void Set(const std::optional<T>& value) {
+    if (value) Set(*value);
   }
-  template <class Message>
-  static bool IsUnset(const Message& message) {
-    bool unset = true;
-    message.ForFields(
-        message, [&](int, auto& field) { unset = unset && IsUnset(field); });
-    return unset;
+  template <class Struct>
+  void Set(const std::vector<Struct>& children) {
+    for (const Struct& child : children)
+      SetAll(child, *access_.AddMessage(&message_, field_));
   }
-
-  const google::protobuf::Reflection& access() const;
-  const google::protobuf::FieldDescriptor* Field(int number) const;
-  bool Has(int number) const;
-  Reflected Child(int number);
-  // Of a repeated field.
-  int Count(int number) const;
-  Reflected ChildAt(int number, int index);
-  Reflected NewChild(int number);
-
-  void Get(int number, bool& value);
-  void Get(int number, int64_t& value);
-  void Get(int number, float& value);
-  void Get(int number, std::vector<float>& values);
-  void Get(int number, std::string& value);
-  void Get(int number, BytesField& value);
-  template <class T>
-  void Get(int number, std::optional<T>& value) {
-    if (Has(number)) Get(number, value.emplace());
-  }
-  template <class Message>
-  void Get(int number, std::vector<Message>& children) {
-    for (int i = 0; i < Count(number); ++i)
-      ChildAt(number, i).CopyTo(children.emplace_back());
-  }
-  template <class Message>
-  void Get(int number, Message& child) {
-    if (Has(number)) Child(number).CopyTo(child);
+  template <class Struct>
+  void Set(const Struct& child) {
+    SetAll(child, Child());
+    // An empty one is left out, unless it is a choice that was made.
+    if (!field_->containing_oneof() && Child().ByteSizeLong() == 0)
+      access_.ClearField(&message_, field_);
   }
 
-  void Set(int number, bool value);
-  void Set(int number, int64_t value);
-  void Set(int number, float value);
-  void Set(int number, const std::vector<float>& values);
-  void Set(int number, const std::string& value);
-  void Set(int number, const BytesField& value);
-  template <class T>
-  void Set(int number, const std::optional<T>& value) {
-    Set(number, *value);
-  }
-  template <class Message>
-  void Set(int number, const std::vector<Message>& children) {
-    for (const Message& child : children) NewChild(number).CopyFrom(child);
-  }
-  template <class Message>
-  void Set(int number, const Message& child) {
-    Child(number).CopyFrom(child);
-  }
-
-  std::shared_ptr<google::protobuf::Message> message_;
+  Message& message_;
+  const google::protobuf::Reflection& access_;
+  const google::protobuf::FieldDescriptor* const field_;
 };
 
-template <class Message>
-absl::StatusOr<Message> Parse(const absl::Cord& bytes) {
-  auto reflected = Reflected::New<Message>();
-  CARLS_RETURN_IF_ERROR(reflected.Parse(bytes));
-  Message message;
-  reflected.CopyTo(message);
-  return message;
+template <class Struct>
+std::unique_ptr<google::protobuf::Message> NewMessageFor() {
+  static const auto& prototype = PrototypeOf(Struct::kType);
+  return std::unique_ptr<google::protobuf::Message>(prototype.New());
 }
 
-template <class Message>
-absl::Cord Serialize(const Message& message) {
-  auto reflected = Reflected::New<Message>();
-  reflected.CopyFrom(message);
-  return reflected.Serialize();
+template <class Struct>
+absl::StatusOr<Struct> Parse(const absl::Cord& bytes) {
+  const auto message = NewMessageFor<Struct>();
+  if (!message->ParseFromString(bytes))
+    return absl::InvalidArgumentError(
+        absl::StrCat("These ", bytes.size(), " bytes are not a serialized ",
+                     Struct::kType, "."));
+  Struct parsed;
+  ReflectedField::GetAll(*message, parsed);
+  return parsed;
+}
+
+template <class Struct>
+absl::Cord Serialize(const Struct& value) {
+  const auto message = NewMessageFor<Struct>();
+  ReflectedField::SetAll(value, *message);
+  return message->SerializeAsCord();
 }
 
 }  // namespace carls

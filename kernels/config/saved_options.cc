@@ -1,5 +1,6 @@
 #include "kernels/config/saved_options.h"
 
+#include "kernels/base/status.h"
 #include "kernels/config/config.h"
 #include "kernels/config/proto.h"
 

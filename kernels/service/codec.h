@@ -13,6 +13,7 @@
 #include "absl/types/span.h"
 #include "generated/protos.h"
 #include "kernels/base/memory.h"
+#include "kernels/base/status.h"
 #include "kernels/config/proto.h"
 #include "kernels/format/records.h"
 #include "kernels/model/keys.h"
