@@ -136,9 +136,9 @@ absl::StatusOr<std::vector<Gradient>> Client::ReadWaiting(
   CARLS_ASSIGN_OR_RETURN(const SavedTables tables,
                          SavedTables::Open(source, options_.shard));
   CARLS_RETURN_IF_ERROR(
-      CheckFit(source, tables.header(), options_, optimizer_state));
+      CheckFit(source, tables.header, options_, optimizer_state));
   auto saved = UnpackGradients(
-      optimizer_state ? tables.header().client.waiting : "", options_, threads);
+      optimizer_state ? tables.header.client.waiting : "", options_, threads);
   if (!saved.ok())
     return source.Damaged(
         absl::StrCat("its waiting gradients cannot be applied (",

@@ -145,16 +145,14 @@ absl::StatusOr<FileHeader> ReadHeader(const ByteSource& source) {
   CARLS_ASSIGN_OR_RETURN(const bool is_table, StartsWithMagic(source, kMagic));
   if (!is_table) return source.Damaged("it does not start as one does");
   uint64_t offset = 0;
-  CARLS_ASSIGN_OR_RETURN(const std::string first, ReadNext(source, offset));
-  absl::string_view rest = absl::ClippedSubstr(first, kMagic.size());
-  uint32_t version = 0;
-  if (!Take(rest, version) || !rest.empty() || version == 0)
-    return source.Damaged("it has no format version");
-  CARLS_RETURN_IF_ERROR(CheckVersion(source, version, kFormatVersion));
+  CARLS_ASSIGN_OR_RETURN(const Opening first,
+                         ReadOpening(source, offset, kMagic, kFormatVersion));
+  if (!first.rest.empty()) return source.Damaged("it has no format version");
+  const uint32_t version = first.version;
 
   CARLS_ASSIGN_OR_RETURN(const std::string bytes, ReadNext(source, offset));
   FixedHeader fixed = {};
-  if (rest = bytes;
+  if (absl::string_view rest = bytes;
       !Take(rest, fixed) || fixed.dim < 1 || fixed.dim > kMaxDim ||
       fixed.rows < 0 || fixed.rows > kMaxRows || fixed.step < 0 ||
       fixed.step > kLargestCount ||

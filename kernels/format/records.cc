@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
 #include "kernels/base/memory.h"
 #include "kernels/base/status.h"
 #include "kernels/format/crc.h"
@@ -41,58 +42,7 @@ absl::Status ReadNumber(const ByteSource& source, uint64_t offset, T& number) {
                      {reinterpret_cast<char*>(&number), sizeof(number)});
 }
 
-class Slice : public FixedSource {
- public:
-  Slice(const ByteSource& whole, uint64_t begin, uint64_t size,
-        std::string name)
-      : FixedSource(std::move(name), size, whole.IsSequential()),
-        whole_(whole),
-        begin_(begin) {}
-
-  absl::Status Read(uint64_t offset, absl::Span<char> out) const override {
-    return whole_.Read(begin_ + offset, out);
-  }
-
- private:
-  const ByteSource& whole_;
-  const uint64_t begin_;
-};
-
-class CordSource : public FixedSource {
- public:
-  CordSource(absl::Cord bytes, std::string name)
-      : FixedSource(std::move(name), bytes.size()), bytes_(std::move(bytes)) {}
-
-  absl::Status Read(uint64_t offset, absl::Span<char> out) const override {
-    CopyBytes(bytes_.Subcord(offset, out.size()), out.data());
-    return absl::OkStatus();
-  }
-
- private:
-  const absl::Cord bytes_;
-};
-
 }  // namespace
-
-void CopyBytes(const absl::Cord& from, void* to) {
-  char* next = static_cast<char*>(to);
-  for (absl::string_view chunk : from.Chunks())
-    next = std::copy(chunk.begin(), chunk.end(), next);
-}
-
-std::unique_ptr<ByteSource> SliceOf(const ByteSource& whole, uint64_t begin,
-                                    uint64_t size, std::string name) {
-  return std::make_unique<Slice>(whole, begin, size, std::move(name));
-}
-
-std::unique_ptr<ByteSource> OpenCord(absl::Cord bytes, std::string name) {
-  return std::make_unique<CordSource>(std::move(bytes), std::move(name));
-}
-
-absl::Status ByteSource::Damaged(absl::string_view how) const {
-  return absl::DataLossError(
-      absl::StrCat(name(), " is not a whole saved table: ", how, "."));
-}
 
 absl::Status RecordWriter::Write(absl::Span<const absl::string_view> pieces) {
   threads_.ThrowIfCancelled();
@@ -184,15 +134,20 @@ absl::StatusOr<std::string> Record::Read() const {
 
 absl::StatusOr<bool> StartsWithMagic(const ByteSource& source,
                                      absl::string_view magic) {
-  std::string start(magic.size(), 0);
-  if (source.size() < sizeof(uint64_t) + start.size()) return false;
-  CARLS_RETURN_IF_ERROR(source.Read(sizeof(uint64_t), absl::MakeSpan(start)));
+  CARLS_ASSIGN_OR_RETURN(const std::string start,
+                         source.ReadUpTo(sizeof(Head), magic.size()));
   return start == magic;
 }
 
-absl::Status CheckVersion(const ByteSource& source, uint32_t version,
-                          uint32_t newest) {
-  if (version <= newest) return absl::OkStatus();
+absl::StatusOr<Opening> ReadOpening(const ByteSource& source, uint64_t& offset,
+                                    absl::string_view magic, uint32_t newest) {
+  CARLS_ASSIGN_OR_RETURN(const std::string bytes, ReadNext(source, offset));
+  absl::string_view rest = bytes;
+  uint32_t version;
+  if (!absl::ConsumePrefix(&rest, magic) || !Take(rest, version) ||
+      version == 0)
+    return source.Damaged("it has no format version");
+  if (version <= newest) return Opening{version, std::string(rest)};
   return absl::UnimplementedError(
       absl::StrCat(source.name(), " has format version ", version,
                    ", which is newer than version ", newest,

@@ -2,60 +2,15 @@
 #pragma once
 
 #include <cstring>
-#include <memory>
 #include <string>
 
-#include "absl/status/statusor.h"
-#include "absl/strings/cord.h"
-#include "absl/strings/string_view.h"
-#include "absl/types/span.h"
 #include "kernels/base/threads.h"
+#include "kernels/format/sources.h"
 
 namespace carls {
 
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__,
               "Numbers are stored as they lie in memory.");
-
-// Takes the next bytes. It is called by one thread at a time.
-using ByteSink = absl::FunctionRef<absl::Status(absl::string_view)>;
-
-class ByteSource {
- public:
-  virtual ~ByteSource() = default;
-
-  // For error messages.
-  virtual std::string name() const = 0;
-  virtual uint64_t size() const = 0;
-  // Fills `out`, which ends within size(). Safe to call from many threads.
-  virtual absl::Status Read(uint64_t offset, absl::Span<char> out) const = 0;
-  // Whether it should be read once and in order, as an object store's file.
-  virtual bool IsSequential() const { return false; }
-
-  absl::Status Damaged(absl::string_view how) const;
-};
-
-// A source that knows all but its bytes from the start.
-class FixedSource : public ByteSource {
- public:
-  FixedSource(std::string name, uint64_t size, bool sequential = false)
-      : name_(std::move(name)), size_(size), sequential_(sequential) {}
-
-  std::string name() const final { return name_; }
-  uint64_t size() const final { return size_; }
-  bool IsSequential() const final { return sequential_; }
-
- private:
-  const std::string name_;
-  const uint64_t size_;
-  const bool sequential_;
-};
-
-void CopyBytes(const absl::Cord& from, void* to);
-
-// A part of `whole`, which must outlive it.
-std::unique_ptr<ByteSource> SliceOf(const ByteSource& whole, uint64_t begin,
-                                    uint64_t size, std::string name);
-std::unique_ptr<ByteSource> OpenCord(absl::Cord bytes, std::string name);
 
 class RecordWriter {
  public:
@@ -106,9 +61,12 @@ class Record {
 // Whether the first record starts so. It may yet be damaged.
 absl::StatusOr<bool> StartsWithMagic(const ByteSource& source,
                                      absl::string_view magic);
-// Unimplemented if `version` is above `newest`.
-absl::Status CheckVersion(const ByteSource& source, uint32_t version,
-                          uint32_t newest);
+
+// The record that begins a table, an index of shards or an entry of a log.
+struct Opening {
+  uint32_t version;
+  std::string rest;  // What follows the magic and the version.
+};
 
 // Takes a number off the front of `bytes`, if it is there.
 template <class T>
@@ -124,5 +82,8 @@ absl::StatusOr<std::string> ReadNext(const ByteSource& source,
                                      uint64_t& offset);
 absl::StatusOr<std::string> ReadSection(const ByteSource& source,
                                         uint64_t& offset, uint64_t size);
+// Unimplemented if its version is above `newest`.
+absl::StatusOr<Opening> ReadOpening(const ByteSource& source, uint64_t& offset,
+                                    absl::string_view magic, uint32_t newest);
 
 }  // namespace carls

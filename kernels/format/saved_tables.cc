@@ -9,6 +9,24 @@ namespace {
 constexpr absl::string_view kIndexMagic = "CARLS shards\n";
 constexpr uint32_t kIndexVersion = 1;
 
+// Adds a shard to the header of the whole. False if it is another table's.
+bool Merge(const FileHeader& shard, FileHeader& whole) {
+  if (shard.dim != whole.dim || shard.key_type != whole.key_type ||
+      shard.rule != whole.rule || shard.bias != whole.bias || shard.base)
+    return false;
+  whole.rows += shard.rows;
+  whole.client.waiting += shard.client.waiting;
+  const Progress& own = shard.progress;
+  Progress& all = whole.progress;
+  all.step = std::max(all.step, own.step);
+  all.clock = std::max(all.clock, own.clock);
+  all.training_draws = std::max(all.training_draws, own.training_draws);
+  all.inference_draws = std::max(all.inference_draws, own.inference_draws);
+  all.admissions += std::min(own.admissions, kLargestCount - all.admissions);
+  all.evictions += std::min(own.evictions, kLargestCount - all.evictions);
+  return true;
+}
+
 }  // namespace
 
 absl::Status WriteIndex(const ShardIndex& index, ByteSink sink) {
@@ -28,18 +46,18 @@ absl::StatusOr<std::optional<ShardIndex>> ReadIndex(const ByteSource& source) {
   const absl::Status impossible =
       source.Damaged("its index of shards is impossible");
   ShardIndex index;
-  CARLS_ASSIGN_OR_RETURN(std::string record, ReadNext(source, index.end));
-  absl::string_view bytes = absl::ClippedSubstr(record, kIndexMagic.size());
-  uint32_t version, count;
-  if (!Take(bytes, version) || version == 0) return impossible;
-  CARLS_RETURN_IF_ERROR(CheckVersion(source, version, kIndexVersion));
+  CARLS_ASSIGN_OR_RETURN(
+      const Opening first,
+      ReadOpening(source, index.end, kIndexMagic, kIndexVersion));
+  absl::string_view bytes = first.rest;
+  uint32_t count;
   if (!Take(bytes, count) || count < 1 || count > kMaxShards) return impossible;
   index.entries.resize(count);
   for (auto& [size, file] : index.entries) {
-    CARLS_ASSIGN_OR_RETURN(record, ReadNext(source, index.end));
-    if (bytes = record; !Take(bytes, size) || absl::StrContains(bytes, '/'))
+    CARLS_ASSIGN_OR_RETURN(file, ReadNext(source, index.end));
+    if (bytes = file; !Take(bytes, size) || absl::StrContains(bytes, '/'))
       return impossible;
-    file = bytes;
+    file.erase(0, sizeof(size));
   }
   return index;
 }
@@ -62,43 +80,22 @@ absl::StatusOr<SavedTables> SavedTables::Open(const ByteSource& source,
                 found ? absl::StrCat("Shard ", i, " of ", source.name())
                       : source.name());
     CARLS_ASSIGN_OR_RETURN(FileHeader header, ReadHeader(*slice));
-    tables.all_.push_back({std::move(slice), std::move(header)});
+    tables.has_order |= header.order_bytes > 0;
+    tables.all.push_back({std::move(slice), std::move(header)});
   }
   if (begin != source.size())
     return source.Damaged(
         absl::StrCat(source.size() - begin, " bytes follow its end"));
-  CARLS_RETURN_IF_ERROR(tables.Merge(source));
-  tables.own_rows_ =
-      tables.header_.rows / (count == shard.count ? 1 : shard.count);
+  FileHeader& whole = tables.header = tables.all[0].header;
+  for (size_t i = 1; i < tables.all.size(); ++i) {
+    if (!Merge(tables.all[i].header, whole))
+      return source.Damaged("its shards are of different tables");
+  }
+  tables.own_rows = whole.rows / (count == shard.count ? 1 : shard.count);
   // Totals that cannot be divided stay with the first shard.
   if (count != shard.count && shard.index > 0)
-    tables.header_.progress.admissions = tables.header_.progress.evictions = 0;
+    whole.progress.admissions = whole.progress.evictions = 0;
   return tables;
-}
-
-absl::Status SavedTables::Merge(const ByteSource& source) {
-  header_ = all_[0].header;
-  Progress& progress = header_.progress;
-  const auto add = [](int64_t& sum, int64_t more) {
-    sum += std::min(more, kLargestCount - sum);
-  };
-  for (const Saved& saved : absl::MakeConstSpan(all_).subspan(1)) {
-    const FileHeader& next = saved.header;
-    if (next.dim != header_.dim || next.key_type != header_.key_type ||
-        next.rule != header_.rule || next.bias != header_.bias || next.base)
-      return source.Damaged("its shards are of different tables");
-    header_.rows += next.rows;
-    header_.client.waiting += next.client.waiting;
-    progress.step = std::max(progress.step, next.progress.step);
-    progress.clock = std::max(progress.clock, next.progress.clock);
-    progress.training_draws =
-        std::max(progress.training_draws, next.progress.training_draws);
-    progress.inference_draws =
-        std::max(progress.inference_draws, next.progress.inference_draws);
-    add(progress.admissions, next.progress.admissions);
-    add(progress.evictions, next.progress.evictions);
-  }
-  return absl::OkStatus();
 }
 
 }  // namespace carls

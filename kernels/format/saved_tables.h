@@ -26,8 +26,7 @@ absl::Status WriteIndex(const ShardIndex& index, ByteSink sink);
 absl::StatusOr<std::optional<ShardIndex>> ReadIndex(const ByteSource& source);
 
 // The tables of a save that hold keys of one shard. Refers to the source.
-class SavedTables {
- public:
+struct SavedTables {
   struct Saved {
     std::unique_ptr<ByteSource> source;
     FileHeader header;
@@ -36,27 +35,14 @@ class SavedTables {
   static absl::StatusOr<SavedTables> Open(const ByteSource& source,
                                           Shard shard = {});
 
-  const std::vector<Saved>& all() const { return all_; }
+  std::vector<Saved> all;
   // As if they were one table. Its rows and waiting gradients may include those
   // of other shards, and its sections mean nothing.
-  const FileHeader& header() const { return header_; }
-
-  // Whether they hold the order in which their rows were used.
-  bool has_order() const {
-    return std::any_of(all_.begin(), all_.end(), [](const Saved& saved) {
-      return saved.header.order_bytes > 0;
-    });
-  }
-
+  FileHeader header;
   // About how many of those rows are the shard's.
-  int64_t own_rows() const { return own_rows_; }
-
- private:
-  absl::Status Merge(const ByteSource& source);
-
-  std::vector<Saved> all_;
-  FileHeader header_;
-  int64_t own_rows_ = 0;
+  int64_t own_rows = 0;
+  // Whether they hold the order in which their rows were used.
+  bool has_order = false;
 };
 
 }  // namespace carls

@@ -404,17 +404,17 @@ absl::Status NotAtBase(const ByteSource& source) {
 absl::StatusOr<FileHeader> InspectTable(const ByteSource& source, bool verify,
                                         const Threads& threads) {
   CARLS_ASSIGN_OR_RETURN(const SavedTables tables, SavedTables::Open(source));
-  if (!verify) return tables.header();
+  if (!verify) return tables.header;
   const auto skip = [](Keys, auto, auto) { return absl::OkStatus(); };
   const auto check = [](const Block& block) {
     CARLS_RETURN_IF_ERROR(block.values.Read().status());
     return block.state.Read().status();
   };
-  for (const SavedTables::Saved& saved : tables.all())
+  for (const SavedTables::Saved& saved : tables.all)
     CARLS_RETURN_IF_ERROR(
         ReadBody(*saved.source, saved.header, false, skip, check, threads)
             .status());
-  return tables.header();
+  return tables.header;
 }
 
 absl::Status CheckMark(const ByteSource& source, int64_t mark, bool verify,
@@ -431,15 +431,15 @@ absl::StatusOr<LoadedTable> ReadTable(const ByteSource& source,
                                       const Threads& threads) {
   CARLS_ASSIGN_OR_RETURN(const SavedTables tables,
                          SavedTables::Open(source, options.shard));
-  const FileHeader& header = tables.header();
+  const FileHeader& header = tables.header;
   CARLS_RETURN_IF_ERROR(CheckFit(source, header, options, optimizer_state));
   CARLS_RETURN_IF_ERROR(
-      CheckGrowth(Rows::BytesFor(tables.own_rows(), options.RowBytes()),
+      CheckGrowth(Rows::BytesFor(tables.own_rows, options.RowBytes()),
                   absl::StrCat("Loading ", source.name())));
   LoadedTable loaded = {header.progress, std::make_shared<Rows>(options),
                         InitialMagnitudes(options)};
   std::vector<std::vector<RowId>> orders;
-  for (const SavedTables::Saved& saved : tables.all()) {
+  for (const SavedTables::Saved& saved : tables.all) {
     CARLS_ASSIGN_OR_RETURN(
         orders.emplace_back(),
         Loader(saved, options, loaded).Load(optimizer_state, threads));
@@ -450,7 +450,7 @@ absl::StatusOr<LoadedTable> ReadTable(const ByteSource& source,
     loaded.order = std::move(orders[0]);
   } else if (options.max_size) {
     loaded.order =
-        tables.has_order() ? MergeInTurns(orders) : OrderByCount(*loaded.rows);
+        tables.has_order ? MergeInTurns(orders) : OrderByCount(*loaded.rows);
   }
   return loaded;
 }

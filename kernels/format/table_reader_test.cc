@@ -2,7 +2,7 @@
 
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
-#include "kernels/format/paged_source.h"
+#include "kernels/format/sources.h"
 #include "kernels/format/table_writer.h"
 #include "kernels/rows/row_storage.h"
 
@@ -14,10 +14,10 @@ namespace {
 class CountedSource final : public ByteSource {
  public:
   CountedSource(const std::string& bytes, size_t& fetched)
-      : bytes_(bytes), fetched_(fetched) {}
+      : ByteSource("the save", bytes.size()),
+        bytes_(bytes),
+        fetched_(fetched) {}
 
-  std::string name() const override { return "the save"; }
-  uint64_t size() const override { return bytes_.size(); }
   absl::Status Read(uint64_t offset, absl::Span<char> out) const override {
     fetched_ += bytes_.copy(out.data(), out.size(), offset);
     return absl::OkStatus();

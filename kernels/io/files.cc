@@ -1,6 +1,5 @@
 #include "kernels/io/files.h"
 
-#include <algorithm>
 #include <filesystem>
 #include <random>
 #include <utility>
@@ -55,39 +54,6 @@ absl::Status WriteAndRename(const std::string& path,
   std::move(remover).Cancel();
   return files.Sync(DirectoryOf(path));
 }
-
-class PartsSource : public ByteSource {
- public:
-  PartsSource(std::vector<std::unique_ptr<ByteSource>> parts, std::string name)
-      : parts_(std::move(parts)), name_(std::move(name)) {
-    for (const auto& part : parts_)
-      starts_.push_back(starts_.back() + part->size());
-  }
-
-  std::string name() const override { return name_; }
-  uint64_t size() const override { return starts_.back(); }
-  bool IsSequential() const override {
-    return !parts_.empty() && parts_[0]->IsSequential();
-  }
-
-  absl::Status Read(uint64_t offset, absl::Span<char> out) const override {
-    size_t part = std::upper_bound(starts_.begin(), starts_.end(), offset) -
-                  starts_.begin() - 1;
-    for (; !out.empty(); offset = starts_[++part]) {
-      const size_t count =
-          std::min<uint64_t>(out.size(), starts_[part + 1] - offset);
-      CARLS_RETURN_IF_ERROR(
-          parts_[part]->Read(offset - starts_[part], out.first(count)));
-      out.remove_prefix(count);
-    }
-    return absl::OkStatus();
-  }
-
- private:
-  const std::vector<std::unique_ptr<ByteSource>> parts_;
-  const std::string name_;
-  std::vector<uint64_t> starts_ = {0};
-};
 
 }  // namespace
 
@@ -177,19 +143,6 @@ bool IsTemporaryFile(absl::string_view name) {
 absl::StatusOr<std::unique_ptr<ByteSource>> OpenFile(const std::string& path) {
   CARLS_RETURN_IF_ERROR(CheckPath(path));
   return FileSystemOf(path).Open(path);
-}
-
-std::unique_ptr<ByteSource> Concatenate(
-    std::vector<std::unique_ptr<ByteSource>> parts, std::string name) {
-  return std::make_unique<PartsSource>(std::move(parts), std::move(name));
-}
-
-std::unique_ptr<ByteSource> OpenParts(
-    const std::vector<absl::string_view>& parts, std::string name) {
-  absl::Cord all;
-  for (absl::string_view part : parts)
-    all.Append(absl::MakeCordFromExternal(part, [] {}));
-  return OpenCord(std::move(all), std::move(name));
 }
 
 }  // namespace carls

@@ -3,7 +3,6 @@
 
 #include <memory>
 #include <string>
-#include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
@@ -38,11 +37,5 @@ absl::StatusOr<std::unique_ptr<FileLock>> LockDirectory(
     const std::string& path);
 
 absl::StatusOr<std::unique_ptr<ByteSource>> OpenFile(const std::string& path);
-
-std::unique_ptr<ByteSource> Concatenate(
-    std::vector<std::unique_ptr<ByteSource>> parts, std::string name);
-// The concatenation of `parts`, whose bytes must outlive it.
-std::unique_ptr<ByteSource> OpenParts(
-    const std::vector<absl::string_view>& parts, std::string name);
 
 }  // namespace carls

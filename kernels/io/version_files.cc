@@ -14,43 +14,28 @@
 namespace carls {
 namespace {
 
-// The file of a chain that was read last.
-struct OpenLink {
-  absl::Mutex mutex;
-  std::shared_ptr<ByteSource> file;
-};
-
-class LinkSource : public FixedSource {
- public:
-  LinkSource(const ByteSource& file, std::shared_ptr<OpenLink> open)
-      : FixedSource(file.name(), file.size(), file.IsSequential()),
-        open_(std::move(open)) {}
-
-  absl::Status Read(uint64_t offset, absl::Span<char> out) const override {
-    absl::ReleasableMutexLock lock(open_->mutex);
-    if (open_->file == nullptr || open_->file->name() != name()) {
-      CARLS_ASSIGN_OR_RETURN(open_->file, OpenFile(name()));
-    }
-    const std::shared_ptr<ByteSource> file = open_->file;
-    lock.Release();
-    if (file->size() != size()) return Damaged("it changed while it was read");
-    return file->Read(offset, out);
-  }
-
- private:
-  const std::shared_ptr<OpenLink> open_;
-};
-
 absl::Status ReadChain(const Chain& chain, RestoreOne restore) {
   if (chain.paths.empty())
     return absl::DataLossError("A shard of this version has no file.");
-  const auto open = std::make_shared<OpenLink>();
+  absl::Mutex mutex;
+  std::shared_ptr<ByteSource> last_read;
   std::vector<std::unique_ptr<ByteSource>> parts;
   std::vector<calls::Restore::Link> links;
   for (const std::string& path : chain.paths) {
     CARLS_ASSIGN_OR_RETURN(const auto file, OpenFile(path));
-    parts.push_back(std::make_unique<LinkSource>(*file, open));
-    links.push_back({path, file->size()});
+    const uint64_t size = file->size();
+    const auto read = [&, path, size](uint64_t offset, absl::Span<char> out) {
+      absl::ReleasableMutexLock lock(mutex);
+      if (last_read == nullptr || last_read->name() != path) {
+        CARLS_ASSIGN_OR_RETURN(last_read, OpenFile(path));
+      }
+      const std::shared_ptr<ByteSource> own = last_read;
+      lock.Release();
+      return own->size() == size ? own->Read(offset, out)
+                                 : own->Damaged("it changed while it was read");
+    };
+    parts.push_back(MakeSource(path, size, file->IsSequential(), read));
+    links.push_back({path, size});
   }
   const auto source = Concatenate(std::move(parts), chain.paths.back());
   return restore({*source, chain.optimizer_state, links});

@@ -102,7 +102,7 @@ CARLS_OP(CarlsSelect, TableOp, Inputs(kTable, "source: string"),
   const auto source = OpenSource(call);
   // It evicts nothing, and has an order of use only if the source has.
   TableOptions options = call.options();
-  options.max_size = ValueOf(SavedTables::Open(*source)).has_order()
+  options.max_size = ValueOf(SavedTables::Open(*source)).has_order
                          ? std::optional(kMaxRows)
                          : std::nullopt;
   const Table selection(options, Table::Role::kManualTrainer);

@@ -5,7 +5,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
 #include "kernels/base/status.h"
-#include "kernels/format/paged_source.h"
+#include "kernels/format/sources.h"
 #include "kernels/platform/file_system.h"
 #include "tensorflow/core/platform/env.h"
 

@@ -18,9 +18,9 @@ namespace carls {
 inline std::atomic<int64_t> file_traffic = 0;
 
 // A file as it was when it was opened.
-class ReadableFile : public FixedSource {
+class ReadableFile : public ByteSource {
  public:
-  using FixedSource::FixedSource;
+  using ByteSource::ByteSource;
 
   absl::Status Read(uint64_t offset, absl::Span<char> out) const final;
 

@@ -16,10 +16,8 @@ namespace {
 absl::StatusOr<int64_t> FingerprintOf(const ByteSource& file) {
   constexpr uint64_t kAtOnce = 1 << 20;
   uint64_t fingerprint = 0;
-  std::string bytes;
   for (uint64_t offset = 0; offset < file.size(); offset += kAtOnce) {
-    bytes.resize(std::min(kAtOnce, file.size() - offset));
-    CARLS_RETURN_IF_ERROR(file.Read(offset, absl::MakeSpan(bytes)));
+    CARLS_ASSIGN_OR_RETURN(std::string bytes, file.ReadUpTo(offset, kAtOnce));
     fingerprint = Fingerprint(bytes.append(BytesOf(&fingerprint)));
   }
   return fingerprint;

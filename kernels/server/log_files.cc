@@ -1,6 +1,5 @@
 #include "kernels/server/log_files.h"
 
-#include <algorithm>
 #include <optional>
 #include <utility>
 
@@ -29,13 +28,9 @@ struct WholeEntry {
 };
 
 absl::StatusOr<WholeEntry> ReadEntry(const ByteSource& file, uint64_t offset) {
-  CARLS_ASSIGN_OR_RETURN(const std::string first, ReadNext(file, offset));
-  absl::string_view bytes = first;
-  uint32_t version;
-  if (!absl::ConsumePrefix(&bytes, kMagic) || !Take(bytes, version))
-    return absl::DataLossError("");
-  CARLS_RETURN_IF_ERROR(CheckVersion(file, version, kVersion));
-  const auto message = Parse<pb::LogEntry>(absl::Cord(bytes));
+  CARLS_ASSIGN_OR_RETURN(const Opening first,
+                         ReadOpening(file, offset, kMagic, kVersion));
+  const auto message = Parse<pb::LogEntry>(absl::Cord(first.rest));
   const auto ledger =
       message.ok() ? LedgerOf(message->ledger) : message.status();
   if (!ledger.ok()) return absl::DataLossError("");
@@ -54,8 +49,8 @@ absl::StatusOr<bool> HasHole(const ByteSource& file, uint64_t begin,
   constexpr uint64_t kSector = 512;
   for (uint64_t next; (next = (begin / kSector + 1) * kSector) <= end;
        begin = next) {
-    std::string bytes(next - begin, 0);
-    CARLS_RETURN_IF_ERROR(file.Read(begin, absl::MakeSpan(bytes)));
+    CARLS_ASSIGN_OR_RETURN(const auto bytes,
+                           file.ReadUpTo(begin, next - begin));
     if (bytes.find_first_not_of('\0') == bytes.npos) return true;
   }
   return false;
@@ -69,10 +64,9 @@ absl::StatusOr<bool> IsTorn(const ByteSource& file, uint64_t bad) {
   std::optional<uint64_t> next_whole;
   for (uint64_t offset = bad + 1; offset + sizeof(uint64_t) < file.size();
        offset += kAtOnce) {
-    const uint64_t start = offset + sizeof(uint64_t);
-    std::string bytes(std::min(kAtOnce + kMagic.size(), file.size() - start),
-                      0);
-    CARLS_RETURN_IF_ERROR(file.Read(start, absl::MakeSpan(bytes)));
+    CARLS_ASSIGN_OR_RETURN(
+        const std::string bytes,
+        file.ReadUpTo(offset + sizeof(uint64_t), kAtOnce + kMagic.size()));
     for (size_t at = 0; (at = bytes.find(kMagic, at)) != bytes.npos; ++at) {
       const auto later = ReadEntry(file, offset + at);
       if (absl::IsDataLoss(later.status())) continue;

@@ -27,8 +27,7 @@ absl::StatusOr<std::string> ReadCertificates(const std::string& given) {
   const bool is_path = given.find_first_of("\r\n") == given.npos;
   if (is_path) {
     CARLS_ASSIGN_OR_RETURN(const auto file, OpenFile(given));
-    text.resize(std::min<uint64_t>(file->size(), 16 << 20));
-    CARLS_RETURN_IF_ERROR(file->Read(0, absl::MakeSpan(text)));
+    CARLS_ASSIGN_OR_RETURN(text, file->ReadUpTo(0, 16 << 20));
     if (text = CleanPem(text); absl::StrContains(text, kPemStart)) return text;
   }
   return absl::InvalidArgumentError(

@@ -15,10 +15,9 @@ namespace carls::sanitize {
 
 class StringSource final : public ByteSource {
  public:
-  explicit StringSource(std::string bytes) : bytes_(std::move(bytes)) {}
+  explicit StringSource(std::string bytes)
+      : ByteSource("the save", bytes.size()), bytes_(std::move(bytes)) {}
 
-  std::string name() const override { return "the save"; }
-  uint64_t size() const override { return bytes_.size(); }
   absl::Status Read(uint64_t offset, absl::Span<char> out) const override {
     Expect(offset <= size() && out.size() <= size() - offset,
            "a read ends within its source");
