@@ -23,10 +23,11 @@ class Catalog {
 
   const std::shared_ptr<Budget>& budget() const { return budget_; }
 
-  // These two come before the first Open, if the tables are to outlast the
-  // server.
-  void set_log(WriteLog* log) { log_ = log; }
-  void set_eraser(Eraser eraser) { eraser_ = std::move(eraser); }
+  // Comes before the first Open, if the tables are to outlast the server.
+  void KeepIn(WriteLog& log, Eraser eraser) {
+    log_ = &log;
+    eraser_ = std::move(eraser);
+  }
   // Adds a table whose name is new.
   void Adopt(Entry table);
   // From now on it holds just these, and clients create and drop none.

@@ -2,6 +2,7 @@
 
 #include <filesystem>
 
+#include "absl/functional/bind_front.h"
 #include "absl/log/log.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
@@ -43,11 +44,6 @@ std::string DataDirectory::StemOf(absl::string_view name) const {
 
 std::string DataDirectory::MarkOf(absl::string_view name, int64_t id) const {
   return absl::StrCat(StemOf(name), ".", id, kMarkEnding);
-}
-
-absl::Status DataDirectory::MarkDropped(const HostedTable& table) const {
-  return WriteAtomically(MarkOf(table.options().name, table.id()),
-                         [](ByteSink) { return absl::OkStatus(); });
 }
 
 absl::StatusOr<bool> DataDirectory::IsDropped(absl::string_view name,
@@ -103,7 +99,7 @@ absl::Status DataDirectory::Open() {
   for (const Catalog::Entry& table : catalog_.All())
     least = std::max(least, table->position() + 1);
   log_.StartAt(std::max(next, least));
-  catalog_.set_log(&log_);
+  catalog_.KeepIn(log_, absl::bind_front(&DataDirectory::Erase, this));
   if (next == 0 || next >= least) return absl::OkStatus();
   // Checkpoints are ahead of a log that had failed, and would leave a gap in
   // it.
@@ -209,6 +205,39 @@ absl::Status DataDirectory::SaveChanged() const {
     saved.Update(Guarded([&] { return table->SaveIfChanged(save, threads_); }));
   }
   return saved;
+}
+
+absl::Status DataDirectory::Erase(HostedTable& table,
+                                  absl::FunctionRef<void()> forget) {
+  absl::MutexLock lock(files_mutex_);
+  // The drop must not get ahead of the other tables' writes.
+  log_.Sync().IgnoreError();
+  const std::string& name = table.options().name;
+  const absl::Status marked = WriteAtomically(
+      MarkOf(name, table.id()), [](ByteSink) { return absl::OkStatus(); });
+  // A mark that is there, though perhaps not synced, drops it at the next
+  // start.
+  if (marked.ok() || IsDropped(name, table.id()).value_or(false)) forget();
+  CARLS_RETURN_IF_ERROR(marked);
+  return RemoveDropped(false);
+}
+
+absl::Status DataDirectory::Compact() {
+  absl::MutexLock lock(files_mutex_);
+  const absl::Status status = Guarded([&] {
+    // First, since a new table may have the name of a dropped one.
+    CARLS_RETURN_IF_ERROR(RemoveDropped(false));
+    // No write has begun since such a failure, so the tables' files will hold
+    // all.
+    const bool has_failed = !log_.failure().ok();
+    const int64_t next = log_.Roll();
+    CARLS_RETURN_IF_ERROR(SaveChanged());
+    CARLS_RETURN_IF_ERROR(log_.DropBefore(has_failed ? INT64_MAX : next));
+    if (has_failed) log_.Recover();
+    return RemoveDropped(true);
+  });
+  log_.NoteCompaction(status);
+  return status;
 }
 
 }  // namespace carls

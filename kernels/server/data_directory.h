@@ -28,15 +28,17 @@ class DataDirectory {
   absl::Status Open();
   // Saves each table that has changed, even if another fails.
   absl::Status SaveChanged() const;
+  // The same, and then drops the entries of the log that those files hold.
+  absl::Status Compact();
 
+ private:
   // A table is dropped once it has a mark, a file that outlasts its own files
   // and its entries in the log.
-  absl::Status MarkDropped(const HostedTable& table) const;
+  absl::Status Erase(HostedTable& table, absl::FunctionRef<void()> forget);
   absl::StatusOr<bool> IsDropped(absl::string_view name, int64_t id) const;
   // Removes the files of the marked tables, and with `marks` those too.
   absl::Status RemoveDropped(bool marks) const;
 
- private:
   // The path of a table's files, less their endings.
   std::string StemOf(absl::string_view name) const;
   std::string MarkOf(absl::string_view name, int64_t id) const;
@@ -50,6 +52,7 @@ class DataDirectory {
   WriteLog& log_;
   const Threads& threads_;
   std::unique_ptr<FileLock> lock_;
+  absl::Mutex files_mutex_;  // Held while the tables' files change.
 };
 
 }  // namespace carls

@@ -1,5 +1,6 @@
 #include "kernels/server/handlers.h"
 
+#include <atomic>
 #include <utility>
 #include <variant>
 
@@ -105,6 +106,80 @@ absl::Status Drop(const ServerCall& call) {
   return call.Send(pb::Empty());
 }
 
+// One of the calls of a Together.
+class PartStream final : public MessageStream {
+ public:
+  PartStream(const MessageStream& whole, absl::Span<const pb::Part> requests,
+             pb::Part& reply)
+      : whole_(whole), requests_(requests), reply_(reply) {}
+
+  bool Read(absl::Cord& message) override {
+    if (requests_.empty()) return false;
+    message = requests_.front().message.bytes;
+    requests_.remove_prefix(1);
+    return true;
+  }
+  bool Write(const absl::Cord& message, bool) override {
+    reply_.message.bytes = message;
+    return true;
+  }
+  absl::string_view UserAgent() const override { return whole_.UserAgent(); }
+
+ private:
+  const MessageStream& whole_;
+  absl::Span<const pb::Part> requests_;
+  pb::Part& reply_;
+};
+
+absl::Status HandlePart(absl::string_view method, const ServerCall& call) {
+  if (method == Rpc<calls::Apply>::kName) return OnTable<calls::Apply>(call);
+  if (method == Rpc<calls::Pool>::kName) return OnTable<calls::Pool>(call);
+  return absl::InvalidArgumentError(
+      absl::StrCat("A part's method is \"", method.substr(0, 64),
+                   "\", but must be Apply or Pool."));
+}
+
+absl::Status Together(const ServerCall& call) {
+  CARLS_ASSIGN_OR_RETURN(const auto request, call.Receive<pb::Parts>());
+  const absl::Span<const pb::Part> parts = request.parts;
+  // Each call's first part, and the first call of each chain that runs in turn.
+  std::vector<size_t> calls, chains;
+  for (size_t i = 0; i < parts.size(); ++i) {
+    if (i > 0 && parts[i].method.empty()) continue;
+    if (i == 0 || parts[i].independent) chains.push_back(calls.size());
+    calls.push_back(i);
+  }
+  CARLS_RETURN_IF_ERROR(
+      CheckRange("The number of calls", calls.size(), 0, kMaxCount));
+  pb::Parts replies = {std::vector<pb::Part>(calls.size())};
+  chains.push_back(calls.size());
+  calls.push_back(parts.size());
+  std::atomic<int64_t> bytes = 0;
+  std::vector<absl::Status> results(chains.size() - 1);
+  call.threads.For(results.size(), 1, [&](size_t chain, size_t) {
+    for (size_t c = chains[chain]; c < chains[chain + 1] && results[chain].ok();
+         ++c) {
+      if (results[chain] = CheckMessageSize(bytes, "The reply");
+          !results[chain].ok())
+        return;
+      pb::Part& reply = replies.parts[c];
+      PartStream stream(
+          call.stream, parts.subspan(calls[c], calls[c + 1] - calls[c]), reply);
+      const absl::Status status = Guarded([&] {
+        return HandlePart(parts[calls[c]].method,
+                          {stream, call.catalog, call.threads});
+      });
+      // The client will send that one again, so no later one may pass it.
+      if (IsUnanswered(status)) results[chain] = status;
+      reply.code = status.raw_code();
+      reply.error = status.message();
+      bytes += reply.message.bytes.size() + reply.error.size();
+    }
+  });
+  for (const absl::Status& result : results) CARLS_RETURN_IF_ERROR(result);
+  return call.Send(replies);
+}
+
 using Handler = absl::Status (*)(const ServerCall&);
 
 template <class... Calls>
@@ -114,19 +189,11 @@ std::vector<std::pair<const char*, Handler>> HandlersOf(
           {Rpc<calls::List>::kName, List},
           {Rpc<calls::Open>::kName, Open},
           {Rpc<calls::Drop>::kName, Drop},
-          {Rpc<calls::Together>::kName, HandleTogether},
+          {Rpc<calls::Together>::kName, Together},
           {Rpc<Calls>::kName, OnTable<Calls>}...};
 }
 
 }  // namespace
-
-absl::Status HandlePart(absl::string_view method, const ServerCall& call) {
-  if (method == Rpc<calls::Apply>::kName) return OnTable<calls::Apply>(call);
-  if (method == Rpc<calls::Pool>::kName) return OnTable<calls::Pool>(call);
-  return absl::InvalidArgumentError(
-      absl::StrCat("A part's method is \"", method.substr(0, 64),
-                   "\", but must be Apply or Pool."));
-}
 
 std::vector<Method> ServiceMethods(Catalog& catalog, CallTally& tally,
                                    const Threads& threads) {

@@ -48,7 +48,4 @@ absl::Status Handle(Rpc<calls::Save>, const ServerCall& call,
 absl::Status Handle(Rpc<calls::Restore>, const ServerCall& call,
                     HostedTable& table, pb::RestoreRequest& request);
 
-absl::Status HandleTogether(const ServerCall& call);
-absl::Status HandlePart(absl::string_view method, const ServerCall& call);
-
 }  // namespace carls

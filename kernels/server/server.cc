@@ -89,7 +89,7 @@ absl::Status Server::Listen(const ServerOptions& options) {
   port_ = listener_->port();
   address_ = JoinAddress(options.host, port_);
   if (keeper_)
-    keeper_->ReportHealthTo(
+    keeper_->log().ReportHealthTo(
         [this](bool healthy) { listener_->SetHealthy(healthy); });
   return absl::OkStatus();
 }
@@ -104,7 +104,7 @@ absl::Status Server::Stop() {
       return ids.contains(store.table_id());
     });
   }
-  if (keeper_) keeper_->ReportHealthTo(nullptr);
+  if (keeper_) keeper_->log().ReportHealthTo(nullptr);
   listener_.reset();
   const absl::Status status = keeper_ ? keeper_->Finish() : absl::OkStatus();
   if (status.ok()) {

@@ -80,7 +80,10 @@ absl::StatusOr<int64_t> WriteLog::Append(
   return failure();
 }
 
-absl::Status WriteLog::Sync(const std::shared_ptr<File>& file) {
+absl::Status WriteLog::Sync() {
+  absl::ReleasableMutexLock briefly(mutex_);
+  const std::shared_ptr<File> file = file_;
+  briefly.Release();
   if (file == nullptr) return failure();
   const bool had_news = file->is_dirty();
   Fail(file->Sync());
@@ -94,19 +97,12 @@ std::optional<absl::Time> WriteLog::last_synced() const {
   return last_synced_;
 }
 
-absl::Status WriteLog::Sync() {
-  absl::ReleasableMutexLock lock(mutex_);
-  const std::shared_ptr<File> file = file_;
-  lock.Release();
-  return Sync(file);
-}
-
 int64_t WriteLog::Roll() {
   // A file is whole before the next begins. Writers wait only for the last
   // bytes.
   Sync().IgnoreError();
   absl::MutexLock lock(append_mutex_);
-  Sync(file_).IgnoreError();
+  Sync().IgnoreError();
   absl::MutexLock own(mutex_);
   file_ = nullptr;
   size_ = 0;
@@ -124,10 +120,9 @@ absl::Status WriteLog::DropBefore(int64_t number) {
 }
 
 void WriteLog::Recover() {
-  absl::ReleasableMutexLock lock(mutex_);
+  absl::MutexLock lock(mutex_);
   failure_ = absl::OkStatus();
-  lock.Release();
-  on_news_();
+  ReportHealth();
 }
 
 absl::Status WriteLog::failure() const {
@@ -141,14 +136,13 @@ void WriteLog::Fail(const absl::Status& cause) {
   // retry.
   const bool is_full =
       absl::IsResourceExhausted(cause) || absl::IsOutOfRange(cause);
-  absl::ReleasableMutexLock lock(mutex_);
+  absl::MutexLock lock(mutex_);
   failure_.Update(absl::Status(
       is_full ? absl::StatusCode::kResourceExhausted
               : absl::StatusCode::kInternal,
       absl::StrCat("The server takes no writes until its disk works again. ",
                    cause.message())));
-  lock.Release();
-  on_news_();
+  ReportHealth();
 }
 
 absl::Status WriteLog::trouble() const {
@@ -157,10 +151,19 @@ absl::Status WriteLog::trouble() const {
 }
 
 void WriteLog::NoteCompaction(const absl::Status& result) {
-  absl::ReleasableMutexLock lock(mutex_);
+  absl::MutexLock lock(mutex_);
   compaction_ = result;
-  lock.Release();
-  on_news_();
+  ReportHealth();
+}
+
+void WriteLog::ReportHealthTo(std::function<void(bool)> report) {
+  absl::MutexLock lock(mutex_);
+  report_ = std::move(report);
+  ReportHealth();
+}
+
+void WriteLog::ReportHealth() {
+  if (report_) report_(failure_.ok() && compaction_.ok());
 }
 
 }  // namespace carls

@@ -22,11 +22,8 @@ namespace carls {
 // too. Safe to call from many threads.
 class WriteLog {
  public:
-  // `on_news` is called whenever `trouble` may have changed.
-  WriteLog(std::string directory, bool sync_each, std::function<void()> on_news)
-      : directory_(std::move(directory)),
-        sync_each_(sync_each),
-        on_news_(std::move(on_news)) {}
+  WriteLog(std::string directory, bool sync_each)
+      : directory_(std::move(directory)), sync_each_(sync_each) {}
 
   // Before the first entry, which gets this number.
   void StartAt(int64_t next);
@@ -58,15 +55,17 @@ class WriteLog {
   // The same, or else why the log cannot be compacted.
   absl::Status trouble() const;
   void NoteCompaction(const absl::Status& result);
+  // Tells `report` whether there is no trouble, now and at each change. It may
+  // be null.
+  void ReportHealthTo(std::function<void(bool)> report);
 
  private:
   class File;
 
-  absl::Status Sync(const std::shared_ptr<File>& file);
+  void ReportHealth() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const std::string directory_;
   const bool sync_each_;
-  const std::function<void()> on_news_;
 
   absl::Mutex append_mutex_;
   int64_t next_ ABSL_GUARDED_BY(append_mutex_) = 1;
@@ -78,6 +77,7 @@ class WriteLog {
   absl::Status failure_ ABSL_GUARDED_BY(mutex_);
   absl::Status compaction_ ABSL_GUARDED_BY(mutex_);
   std::optional<absl::Time> last_synced_ ABSL_GUARDED_BY(mutex_);
+  std::function<void(bool)> report_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace carls

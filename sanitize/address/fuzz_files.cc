@@ -87,7 +87,7 @@ void FuzzChanges(Round& round, Input& input) {
 // A server's files, without its threads.
 struct Kept {
   explicit Kept(const std::string& path)
-      : log(path, false, [] {}), directory(path, catalog, log, threads) {}
+      : log(path, false), directory(path, catalog, log, threads) {}
 
   const Threads threads = {};
   Catalog catalog;

@@ -155,7 +155,7 @@ struct Loaded {
 
   const Threads threads;
   Catalog catalog;
-  WriteLog log{"/data", false, [] {}};
+  WriteLog log{"/data", false};
   DataDirectory directory{"/data", catalog, log, threads};
   const absl::Status status = directory.Open();
 };
