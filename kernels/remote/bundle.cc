@@ -59,20 +59,16 @@ absl::Status Bundle::RunOnOneServer(absl::Span<const Task> tasks,
     for (const absl::Status& result : results) status.Update(result);
     return status;
   };
-  CARLS_RETURN_IF_ERROR(for_tables([&](size_t t) {
-    CARLS_RETURN_IF_ERROR(tasks[t].table->HandOver(threads));
-    shares[t].AddSteps(*tasks[t].store);
-    if (tasks[t].pool != nullptr)
-      shares[t].AddPool(*tasks[t].store, *tasks[t].pool);
-    return absl::OkStatus();
-  }));
+  CARLS_RETURN_IF_ERROR(
+      for_tables([&](size_t t) { return shares[t].Fill(tasks[t], threads); }));
   pb::Parts request;
   std::vector<size_t> first_calls = {0};
   double bytes = 0;
-  for (Bundle& share : shares) {
-    absl::c_move(share.requests_, std::back_inserter(request.parts));
-    first_calls.push_back(first_calls.back() + share.takes_.size());
-    bytes += share.bytes_;
+  for (size_t t = 0; t < tasks.size(); ++t) {
+    absl::c_move(shares[t].requests_, std::back_inserter(request.parts));
+    first_calls.push_back(first_calls[t] + shares[t].steps_ +
+                          (tasks[t].pool != nullptr));
+    bytes += shares[t].bytes_;
   }
   if (request.parts.empty()) return absl::OkStatus();
   if (bytes > kMostBundleBytes) return RunInTurn(tasks, threads);
@@ -84,18 +80,34 @@ absl::Status Bundle::RunOnOneServer(absl::Span<const Task> tasks,
                                      replies.parts.size(), first_calls.back(),
                                      first_calls.back()));
     refusal = for_tables([&](size_t t) {
-      return shares[t].TakeAll(replies.parts.data() + first_calls[t]);
+      return shares[t].Take(tasks[t], replies.parts.data() + first_calls[t]);
     });
     return absl::OkStatus();
   };
-  const absl::Status status = connection.Ask<Rpc<calls::Together>>(
-      request, take, limits, threads.cancellation());
+  const absl::Status status = connection.Ask<calls::Together>(
+      Sending(request), take, limits, threads.cancellation());
   for (const Task& task : tasks) task.store->Note(status).IgnoreError();
   return status.ok() ? connection.WithAddress(refusal) : status;
 }
 
+absl::Status Bundle::Fill(const Task& task, const Threads& threads) {
+  const auto [table, store, pool] = task;
+  CARLS_RETURN_IF_ERROR(table->HandOver(threads));
+  if (store->has_unanswered_steps_) {
+    absl::MutexLock lock(store->write_mutex_);
+    first_step_ = store->ended_steps_;
+    steps_ = store->unanswered_steps_.size();
+    for (const RemoteStore::Step& step : store->unanswered_steps_)
+      Add(Rpc<calls::Apply>::kName, step.requests);
+  }
+  if (pool == nullptr) return absl::OkStatus();
+  bytes_ += pool->sums.size() * sizeof(float);
+  Add(Rpc<calls::Pool>::kName, {Serialize(store->RequestOf(*pool))});
+  return absl::OkStatus();
+}
+
 void Bundle::Add(absl::string_view method,
-                 absl::Span<const absl::Cord> requests, Take take) {
+                 absl::Span<const absl::Cord> requests) {
   for (const absl::Cord& request : requests) {
     pb::Part& part = requests_.emplace_back();
     part.independent = requests_.size() == 1;
@@ -103,45 +115,26 @@ void Bundle::Add(absl::string_view method,
     part.message.bytes = request;
     bytes_ += request.size();
   }
-  takes_.push_back(std::move(take));
 }
 
-absl::Status Bundle::TakeAll(const pb::Part* replies) const {
+absl::Status Bundle::Take(const Task& task, const pb::Part* replies) const {
+  const auto answer = [&](int64_t call) {
+    return absl::Status(static_cast<absl::StatusCode>(replies[call].code),
+                        replies[call].error);
+  };
+  RemoteStore& store = *task.store;
   absl::Status status;
-  for (const Take& take : takes_) {
-    const pb::Part& reply = *replies++;
-    status.Update(take(
-        absl::Status(static_cast<absl::StatusCode>(reply.code), reply.error),
-        reply.message.bytes));
+  for (int64_t i = 0; i < steps_; ++i) {
+    status.Update(answer(i));
+    // Another thread may have sent it meanwhile. The server takes each once.
+    absl::MutexLock lock(store.write_mutex_);
+    if (store.ended_steps_ == first_step_ + i) store.EndStep(answer(i));
   }
-  return status;
-}
-
-// Another thread may send the same steps meanwhile. The server takes each once.
-void Bundle::AddSteps(RemoteStore& store) {
-  if (!store.has_unanswered_steps_) return;
-  absl::MutexLock lock(store.write_mutex_);
-  int64_t number = store.ended_steps_;
-  for (const RemoteStore::Step& step : store.unanswered_steps_) {
-    Add(Rpc<calls::Apply>::kName, step.requests,
-        [&store, number = number++](const absl::Status& answer,
-                                    const absl::Cord&) {
-          absl::MutexLock lock(store.write_mutex_);
-          if (store.ended_steps_ == number) store.EndStep(answer);
-          return answer;
-        });
-  }
-}
-
-void Bundle::AddPool(RemoteStore& store, calls::Pool& pool) {
-  bytes_ += pool.sums.size() * sizeof(float);
-  Add(Rpc<calls::Pool>::kName, {Serialize(store.RequestOf(pool))},
-      [&store, &pool](const absl::Status& answer,
-                      const absl::Cord& bytes) -> absl::Status {
-        CARLS_RETURN_IF_ERROR(answer);
-        CARLS_ASSIGN_OR_RETURN(auto reply, Parse<pb::Rows>(bytes));
-        return store.TakeReply(pool, reply);
-      });
+  if (!status.ok() || task.pool == nullptr) return status;
+  CARLS_RETURN_IF_ERROR(answer(steps_));
+  CARLS_ASSIGN_OR_RETURN(auto reply,
+                         Parse<pb::Rows>(replies[steps_].message.bytes));
+  return store.TakeReply(*task.pool, reply);
 }
 
 }  // namespace carls

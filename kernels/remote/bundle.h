@@ -1,6 +1,5 @@
 #pragma once
 
-#include <functional>
 #include <vector>
 
 #include "kernels/client/client.h"
@@ -24,21 +23,17 @@ class Bundle {
                              const Threads& threads);
 
  private:
-  // Takes the answer to one call.
-  using Take =
-      std::function<absl::Status(const absl::Status&, const absl::Cord& reply)>;
-
   static absl::Status RunOnOneServer(absl::Span<const Task> tasks,
                                      const Threads& threads);
-  void Add(absl::string_view method, absl::Span<const absl::Cord> requests,
-           Take take);
-  void AddSteps(RemoteStore& store);
-  void AddPool(RemoteStore& store, calls::Pool& pool);
-  absl::Status TakeAll(const pb::Part* replies) const;
 
-  // An object is one table's share.
+  // An object is one table's share: its unanswered steps, and then any pool.
+  absl::Status Fill(const Task& task, const Threads& threads);
+  void Add(absl::string_view method, absl::Span<const absl::Cord> requests);
+  absl::Status Take(const Task& task, const pb::Part* replies) const;
+
   std::vector<pb::Part> requests_;
-  std::vector<Take> takes_;
+  // The steps, as RemoteStore::ended_steps_ counts them.
+  int64_t first_step_ = 0, steps_ = 0;
   // Of the request and the reply.
   double bytes_ = 0;
 };

@@ -36,9 +36,10 @@ absl::StatusOr<std::unique_ptr<Connection>> Connection::Create(
       new Connection(address, transport->connect(options)));
 }
 
-absl::Status Connection::Call(absl::string_view method, Send send,
-                              Receive receive, TimeLimits limits,
-                              Cancellation* cancellation) const {
+absl::Status Connection::Retry(
+    absl::string_view method, Send send,
+    absl::FunctionRef<absl::Status(const absl::Cord&)> receive,
+    TimeLimits limits, Cancellation* cancellation) const {
   constexpr absl::Duration kFirstPause = absl::Milliseconds(20);
   constexpr absl::Duration kLongestPause = absl::Seconds(1);
   Cancellation never;
@@ -93,7 +94,7 @@ absl::Status Connection::Call(absl::string_view method, Send send,
 
 absl::Status Connection::Greet(TimeLimits limits,
                                Cancellation* cancellation) const {
-  auto greeting = AskOnce<Rpc<calls::Greet>>({}, limits, cancellation);
+  auto greeting = AskOnce<calls::Greet>({}, limits, cancellation);
   if (absl::IsUnimplemented(greeting.status()))
     greeting = pb::Greeting{kFirstProtocol};
   CARLS_RETURN_IF_ERROR(greeting.status());
@@ -108,14 +109,14 @@ absl::StatusOr<std::vector<pb::TableInfo>> Connection::List(
     return absl::OkStatus();
   };
   CARLS_RETURN_IF_ERROR(
-      Ask<Rpc<calls::List>>({}, take, limits, cancellation, true));
+      Ask<calls::List>(Sending(pb::Empty()), take, limits, cancellation));
   return tables;
 }
 
 absl::StatusOr<pb::TableInfo> Connection::Describe(
     const std::string& table, TimeLimits limits,
     Cancellation* cancellation) const {
-  auto info = AskOnce<Rpc<calls::Describe>>({{table}}, limits, cancellation);
+  auto info = AskOnce<calls::Describe>({{table}}, limits, cancellation);
   if (!absl::IsFailedPrecondition(info.status())) return info;
   return absl::NotFoundError(info.status().message());
 }
@@ -127,7 +128,7 @@ absl::Status Connection::Drop(const std::string& table, TimeLimits limits,
                          Describe(table, limits, cancellation));
   // It waits for a save that is under way.
   limits.timeout = absl::InfiniteDuration();
-  return AskOnce<Rpc<calls::Drop>>({{table, info.id}}, limits, cancellation)
+  return AskOnce<calls::Drop>({{table, info.id}}, limits, cancellation)
       .status();
 }
 

@@ -14,9 +14,15 @@
 
 namespace carls {
 
-// Serves as Connection::Send.
+// These two serve as Connection::Send.
 absl::Status SendAll(absl::Span<const absl::Cord> requests,
                      MessageStream& stream);
+template <class Request>
+auto Sending(const Request& request) {
+  return [bytes = Serialize(request)](MessageStream& stream) {
+    return SendAll({&bytes, 1}, stream);
+  };
+}
 // What Send returns when its stream has ended. The true cause replaces it.
 absl::Status StreamEnded();
 
@@ -33,47 +39,40 @@ class Connection {
  public:
   // Writes a call's requests, and may be asked to do so again.
   using Send = absl::FunctionRef<absl::Status(MessageStream&)>;
-  // Takes each reply. There is no retry once it has been called.
-  using Receive = absl::FunctionRef<absl::Status(const absl::Cord&)>;
 
   // Contacts nobody yet.
   static absl::StatusOr<std::unique_ptr<Connection>> Create(
       const std::string& address, const Credentials& credentials);
 
-  absl::Status Call(absl::string_view method, Send send, Receive receive,
-                    TimeLimits limits, Cancellation* cancellation) const;
-  // Sends one request, and gives each reply to `take`. There must be one,
-  // unless `may_be_empty`.
-  template <class Method, class Take>
-  absl::Status Ask(const typename Method::Request& request, const Take& take,
-                   TimeLimits limits, Cancellation* cancellation,
-                   bool may_be_empty = false) const {
-    const absl::Cord bytes = Serialize(request);
-    bool complete = may_be_empty;
-    CARLS_RETURN_IF_ERROR(Call(
-        Method::kName,
-        [&](MessageStream& stream) { return SendAll({&bytes, 1}, stream); },
-        [&](const absl::Cord& sent) -> absl::Status {
-          CARLS_ASSIGN_OR_RETURN(auto reply,
-                                 Parse<typename Method::Reply>(sent));
-          complete = true;
-          return take(reply);
-        },
-        limits, cancellation));
+  // Gives each reply to `take`, after which there is no retry. Only a List may
+  // have none.
+  template <class Call, class Take>
+  absl::Status Ask(Send send, const Take& take, TimeLimits limits,
+                   Cancellation* cancellation) const {
+    bool complete = std::is_same_v<Call, calls::List>;
+    const auto receive = [&](const absl::Cord& bytes) -> absl::Status {
+      CARLS_ASSIGN_OR_RETURN(auto reply,
+                             Parse<typename Rpc<Call>::Reply>(bytes));
+      complete = true;
+      return take(reply);
+    };
+    CARLS_RETURN_IF_ERROR(
+        Retry(Rpc<Call>::kName, send, receive, limits, cancellation));
     return complete ? absl::OkStatus() : WithAddress(StreamEnded());
   }
 
-  // The same, for a method of one reply.
-  template <class Method>
-  absl::StatusOr<typename Method::Reply> AskOnce(
-      const typename Method::Request& request, TimeLimits limits,
-      Cancellation* cancellation) const {
-    typename Method::Reply answer;
-    const auto take = [&](auto& reply) {
+  // The same, for a method of one request and one reply.
+  template <class Call, class Reply = typename Rpc<Call>::Reply>
+  absl::StatusOr<Reply> AskOnce(const typename Rpc<Call>::Request& request,
+                                TimeLimits limits,
+                                Cancellation* cancellation) const {
+    Reply answer;
+    const auto take = [&](Reply& reply) {
       answer = std::move(reply);
       return absl::OkStatus();
     };
-    CARLS_RETURN_IF_ERROR(Ask<Method>(request, take, limits, cancellation));
+    CARLS_RETURN_IF_ERROR(
+        Ask<Call>(Sending(request), take, limits, cancellation));
     return answer;
   }
 
@@ -97,6 +96,9 @@ class Connection {
   Connection(std::string address, std::unique_ptr<Channel> channel)
       : address_(std::move(address)), channel_(std::move(channel)) {}
 
+  absl::Status Retry(absl::string_view method, Send send,
+                     absl::FunctionRef<absl::Status(const absl::Cord&)> receive,
+                     TimeLimits limits, Cancellation* cancellation) const;
   absl::Status Unreachable(const absl::Status& last,
                            absl::Duration tried) const;
 

@@ -46,10 +46,10 @@ absl::StatusOr<pb::TableInfo> RemoteStore::Join(bool create,
   CARLS_RETURN_IF_ERROR(connection->Greet(limits(), cancellation));
   CARLS_ASSIGN_OR_RETURN(
       const pb::TableInfo info,
-      create ? connection->AskOnce<Rpc<calls::Open>>(
-                   {NewHeader(), options_.config}, limits(), cancellation)
-             : connection->AskOnce<Rpc<calls::Describe>>(
-                   {NewHeader()}, limits(), cancellation));
+      create ? connection->AskOnce<calls::Open>({NewHeader(), options_.config},
+                                                limits(), cancellation)
+             : connection->AskOnce<calls::Describe>({NewHeader()}, limits(),
+                                                    cancellation));
   // Whoever opens a table compares the whole config, but a saved graph cannot.
   CARLS_ASSIGN_OR_RETURN(const TableOptions found,
                          ParseTableOptions(info.config));
@@ -68,22 +68,10 @@ absl::StatusOr<pb::TableInfo> RemoteStore::Join(bool create,
 
 template <class Call>
 absl::Status RemoteStore::Do(Call& call, const Threads& threads) {
-  using Reply = typename Rpc<Call>::Reply;
   auto request = RequestOf(call);
-  const auto take = [&](Reply& reply) { return TakeReply(call, reply); };
-  if (!calls::kWrites<Call>)
-    return Note(connection_->Ask<Rpc<Call>>(request, take, limits(),
-                                            threads.cancellation()));
-  return Write(
-      Rpc<Call>::kName, request.header,
-      [&](MessageStream& stream) {
-        return SendAll({Serialize(request)}, stream);
-      },
-      [&](const absl::Cord& bytes) -> absl::Status {
-        CARLS_ASSIGN_OR_RETURN(Reply reply, Parse<Reply>(bytes));
-        return take(reply);
-      },
-      threads);
+  const auto take = [&](auto& reply) { return TakeReply(call, reply); };
+  const auto ask = [&] { return Ask<Call>(Sending(request), take, threads); };
+  return calls::kWrites<Call> ? Write(request.header, ask, threads) : ask();
 }
 
 absl::Status RemoteStore::JoinIfNew(const Threads& threads) {
@@ -97,15 +85,13 @@ absl::Status RemoteStore::Dispatch(calls::Any call, const Threads& threads) {
   return std::visit([&](auto* chosen) { return Do(*chosen, threads); }, call);
 }
 
-absl::Status RemoteStore::Write(absl::string_view method, pb::Header& header,
-                                Connection::Send send,
-                                Connection::Receive receive,
+absl::Status RemoteStore::Write(pb::Header& header,
+                                absl::FunctionRef<absl::Status()> ask,
                                 const Threads& threads) {
   absl::MutexLock lock(write_mutex_);
   CARLS_RETURN_IF_ERROR(SendSteps(threads));
   header.sequence = ++sequence_;
-  CARLS_RETURN_IF_ERROR(Note(connection_->Call(method, send, receive, limits(),
-                                               threads.cancellation())));
+  CARLS_RETURN_IF_ERROR(ask());
   acknowledged_ = header.sequence;
   return absl::OkStatus();
 }

@@ -70,10 +70,15 @@ class RemoteStore final : public Store {
     return {options_.name, table_id_, client_id_, 0, acknowledged_, kProtocol};
   }
 
-  // Numbers the write that `header` is part of, and sends it after the
+  template <class Call, class Take>
+  absl::Status Ask(Connection::Send send, const Take& take,
+                   const Threads& threads) const {
+    return Note(
+        connection_->Ask<Call>(send, take, limits(), threads.cancellation()));
+  }
+  // Numbers the write that `header` is part of, and has `ask` send it after the
   // unanswered steps.
-  absl::Status Write(absl::string_view method, pb::Header& header,
-                     Connection::Send send, Connection::Receive receive,
+  absl::Status Write(pb::Header& header, absl::FunctionRef<absl::Status()> ask,
                      const Threads& threads);
   // The last step fills `report`, unless that is null.
   absl::Status SendSteps(const Threads& threads, StepReport* report = nullptr)

@@ -11,21 +11,16 @@ namespace carls {
 
 absl::Status RemoteStore::SendSteps(const Threads& threads,
                                     StepReport* report) {
-  const auto send = [&](MessageStream& stream) {
-    write_mutex_.AssertHeld();
-    return SendAll(unanswered_steps_.front().requests, stream);
-  };
-  const auto receive = [&](const absl::Cord& bytes) -> absl::Status {
-    CARLS_ASSIGN_OR_RETURN(auto reply, Parse<pb::ApplyReply>(bytes));
+  const auto take = [&](pb::ApplyReply& reply) {
     Codec codec(Codec::Mode::kRead, options_);
     if (report != nullptr) Carry(codec, *report, reply);
     return codec.status();
   };
   absl::Status refusal;
   while (!unanswered_steps_.empty()) {
-    const absl::Status status =
-        Note(connection_->Call(Rpc<calls::Apply>::kName, send, receive,
-                               limits(), threads.cancellation()));
+    const auto& requests = unanswered_steps_.front().requests;
+    const auto send = [&](auto& stream) { return SendAll(requests, stream); };
+    const absl::Status status = Ask<calls::Apply>(send, take, threads);
     if (IsUnanswered(status)) {
       has_unanswered_steps_ = true;
       return refusal.ok() ? status : refusal;
@@ -110,8 +105,8 @@ absl::Status RemoteStore::Do(calls::Export& call, const Threads& threads) {
     for (Key key : keys) call.keys(done++, key);
     return codec.status();
   };
-  CARLS_RETURN_IF_ERROR(Note(connection_->Ask<Rpc<calls::Export>>(
-      RequestOf(call), take, limits(), threads.cancellation())));
+  CARLS_RETURN_IF_ERROR(
+      Ask<calls::Export>(Sending(RequestOf(call)), take, threads));
   call.tags = OwnedKeys(std::vector<Key>(tags.begin(), tags.end()));
   return done == total ? absl::OkStatus()
                        : connection_->WithAddress(StreamEnded());
@@ -127,8 +122,7 @@ absl::Status RemoteStore::Do(calls::Save& call, const Threads& threads) {
       CARLS_RETURN_IF_ERROR(call.sink(chunk));
     return absl::OkStatus();
   };
-  CARLS_RETURN_IF_ERROR(Note(connection_->Ask<Rpc<calls::Save>>(
-      request, take, limits(), threads.cancellation())));
+  CARLS_RETURN_IF_ERROR(Ask<calls::Save>(Sending(request), take, threads));
   return empty ? connection_->WithAddress(StreamEnded()) : absl::OkStatus();
 }
 
@@ -149,9 +143,9 @@ absl::Status RemoteStore::Do(calls::Restore& call, const Threads& threads) {
     }
     return open ? absl::OkStatus() : StreamEnded();
   };
-  return Write(
-      Rpc<calls::Restore>::kName, first.header, send,
-      [](const absl::Cord&) { return absl::OkStatus(); }, threads);
+  const auto take = [](pb::Empty) { return absl::OkStatus(); };
+  const auto ask = [&] { return Ask<calls::Restore>(send, take, threads); };
+  return Write(first.header, ask, threads);
 }
 
 }  // namespace carls
