@@ -4,7 +4,8 @@
 #include <vector>
 
 #include "grpcpp/server_context.h"
-#include "grpcpp/support/byte_buffer.h"
+#include "grpcpp/support/proto_buffer_reader.h"
+#include "grpcpp/support/proto_buffer_writer.h"
 #include "grpcpp/support/sync_stream.h"
 #include "kernels/service/transport.h"
 
@@ -58,38 +59,20 @@ class CordStream final : public MessageStream {
   bool ended() const { return ended_; }
 
   bool Read(absl::Cord& message) override {
-    constexpr size_t kWorthSharing = 512;
     grpc::ByteBuffer buffer;
-    std::vector<grpc::Slice> slices;
-    if (!Note(inner_.Read(&buffer) && buffer.Dump(&slices).ok())) return false;
     message.Clear();
-    for (grpc::Slice& slice : slices) {
-      const absl::string_view bytes(
-          reinterpret_cast<const char*>(slice.begin()), slice.size());
-      // A short slice holds its bytes inside itself.
-      if (bytes.size() < kWorthSharing) {
-        message.Append(bytes);
-      } else {
-        message.Append(absl::MakeCordFromExternal(bytes, [slice] {}));
-      }
-    }
-    return true;
+    return Note(
+        inner_.Read(&buffer) &&
+        grpc::ProtoBufferReader(&buffer).ReadCord(&message, buffer.Length()));
   }
 
   bool Write(const absl::Cord& message, bool last) override {
-    // gRPC may keep a slice after the call has ended.
-    const auto owner = std::make_shared<const absl::Cord>(message);
-    using Share = std::shared_ptr<const absl::Cord>;
-    std::vector<grpc::Slice> slices;
-    for (absl::string_view chunk : owner->Chunks()) {
-      slices.emplace_back(
-          const_cast<char*>(chunk.data()), chunk.size(),
-          [](void* share) { delete static_cast<Share*>(share); },
-          new Share(owner));
-    }
-    return Note(inner_.Write(
-        grpc::ByteBuffer(slices.data(), slices.size()),
-        last ? grpc::WriteOptions().set_last_message() : grpc::WriteOptions()));
+    grpc::ByteBuffer buffer;
+    grpc::ProtoBufferWriter(&buffer, message.size(), message.size())
+        .WriteCord(message);
+    return Note(
+        inner_.Write(buffer, last ? grpc::WriteOptions().set_last_message()
+                                  : grpc::WriteOptions()));
   }
 
  private:
