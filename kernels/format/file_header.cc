@@ -7,178 +7,144 @@ namespace {
 
 constexpr absl::string_view kMagic = "CARLS table\n";
 
+// Moves numbers to a record or from it, so that one function describes the
+// record for its writer and its reader.
+struct Numbers {
+  template <class Stored, class T>
+  void Carry(T& value) {
+    Stored number = static_cast<Stored>(value);
+    if (!unread) written.append(BytesOf(&number));
+    if (unread && Require(Take(*unread, number)))
+      value = static_cast<T>(number);
+  }
+  // A reader refuses a number outside this range.
+  template <class Stored, class T>
+  void Carry(T& value, std::decay_t<T> low, std::decay_t<T> high) {
+    Stored number = static_cast<Stored>(value);
+    Carry<Stored>(number);
+    if (Require(number >= Stored(low) && number <= Stored(high)))
+      value = static_cast<T>(number);
+  }
+  bool Require(bool holds) { return ok &= holds; }
+
+  std::optional<absl::string_view> unread = {};  // Without it, it writes.
+  std::string written = {};
+  bool ok = true;
+};
+
 // The start of the header record. The name and the config follow.
-struct FixedHeader {
-  int64_t rows;
-  int64_t step;
-  uint64_t seed;
-  uint64_t training_draws;
-  uint64_t inference_draws;
-  uint32_t dim;
-  uint32_t key_type;
-  uint32_t rule;
-  float learning_rate;
-  uint64_t name_bytes;
-};
-static_assert(sizeof(FixedHeader) == 64);
-
-// The record after the header, from version 2 on.
-struct Extension {
-  int64_t admissions;
-  int64_t evictions;
-  uint64_t auto_apply;
-  uint64_t waiting_bytes;
-  uint64_t order_bytes;
-  uint64_t sketch_bytes;
-  uint64_t tag_bytes;  // From version 3 on.
-  // From version 4 on. The first and the last may be -1, for none.
-  int64_t clock = -1;
-  int64_t mark = 0;
-  int64_t base_mark = 0;
-  int64_t rows_after = -1;
-  // From version 5 on.
-  uint64_t value_type = 0;
-  int64_t sketch_size = kDefaultSketchBytes;
-  // From version 6 on.
-  uint64_t cosine = 0;
-  uint64_t noted_rows = 0;
-  double temperature = 0;  // From version 7 on. It is 0 without biases.
-};
-
-size_t ExtensionBytes(uint32_t version) {
-  return version < 3   ? offsetof(Extension, tag_bytes)
-         : version < 4 ? offsetof(Extension, clock)
-         : version < 5 ? offsetof(Extension, value_type)
-         : version < 6 ? offsetof(Extension, cosine)
-         : version < 7 ? offsetof(Extension, temperature)
-                       : sizeof(Extension);
+void CarryStart(Numbers& numbers, FileHeader& header, uint64_t& name_bytes) {
+  Progress& progress = header.progress;
+  numbers.Carry<int64_t>(header.rows, 0, kMaxRows);
+  numbers.Carry<int64_t>(progress.step, 0, kLargestCount);
+  numbers.Carry<uint64_t>(progress.seed);
+  numbers.Carry<uint64_t>(progress.training_draws);
+  numbers.Carry<uint64_t>(progress.inference_draws);
+  numbers.Carry<uint32_t>(header.dim, 1, kMaxDim);
+  numbers.Carry<uint32_t>(header.key_type, {}, KeyType::kInt64);
+  numbers.Carry<uint32_t>(header.rule, {}, Optimizer::Rule::kLast);
+  numbers.Carry<float>(progress.learning_rate);
+  numbers.Require(Check(Optimizer{{}, progress.learning_rate}).ok());
+  numbers.Carry<uint64_t>(name_bytes);
 }
 
-absl::Status ReadExtension(const ByteSource& source, uint32_t version,
-                           uint64_t& offset, FileHeader& header) {
-  CARLS_ASSIGN_OR_RETURN(const std::string bytes, ReadNext(source, offset));
-  Extension extension = {};
-  bytes.copy(reinterpret_cast<char*>(&extension), sizeof(extension));
-  const uint64_t whole_order =
-      (header.rows + extension.noted_rows) * sizeof(RowId);
-  const auto is_count = [](int64_t n) { return n >= 0 && n <= kLargestCount; };
-  if (bytes.size() != ExtensionBytes(version) ||
-      !is_count(extension.admissions) || !is_count(extension.evictions) ||
-      extension.auto_apply > 1 || extension.cosine > 1 ||
-      extension.clock < -1 || extension.clock > kMaxClock ||
-      extension.rows_after < -1 || extension.rows_after > kMaxRows ||
-      extension.noted_rows > static_cast<uint64_t>(std::max<int64_t>(
-                                 extension.rows_after - header.rows, 0)) ||
-      extension.value_type > static_cast<uint64_t>(ValueType::kLast) ||
-      !IsSketchSize(extension.sketch_size) ||
-      (extension.temperature != 0 &&
-       !CheckPositive("", extension.temperature).ok()) ||
-      extension.order_bytes % sizeof(RowId) != 0 ||
-      extension.order_bytes > whole_order ||
-      (extension.rows_after < 0 && extension.order_bytes != 0 &&
-       extension.order_bytes != whole_order)) {
-    return source.Damaged("its header is impossible");
+// The record after the header, from version 2 on.
+void CarryExtension(Numbers& numbers, FileHeader& header,
+                    uint64_t& waiting_bytes) {
+  Progress& progress = header.progress;
+  // A clock or a rows_after of -1 stands for none, as a temperature of 0 does.
+  int64_t clock = progress.clock.value_or(-1);
+  FileHeader::Base base = header.base.value_or(FileHeader::Base{0, -1});
+  double temperature = header.bias ? progress.temperature : 0;
+  numbers.Carry<int64_t>(progress.admissions, 0, kLargestCount);
+  numbers.Carry<int64_t>(progress.evictions, 0, kLargestCount);
+  numbers.Carry<uint64_t>(header.client.auto_apply, false, true);
+  numbers.Carry<uint64_t>(waiting_bytes);
+  numbers.Carry<uint64_t>(header.order_bytes);
+  numbers.Carry<uint64_t>(header.sketch_bytes);
+  if (header.version >= 3) numbers.Carry<uint64_t>(header.tag_bytes);
+  if (header.version >= 4) {
+    numbers.Carry<int64_t>(clock, -1, kMaxClock);
+    numbers.Carry<int64_t>(header.mark);
+    numbers.Carry<int64_t>(base.mark);
+    numbers.Carry<int64_t>(base.rows_after, -1, kMaxRows);
   }
-  header.progress.admissions = extension.admissions;
-  header.progress.evictions = extension.evictions;
-  if (extension.clock >= 0) header.progress.clock = extension.clock;
-  header.progress.cosine = extension.cosine;
-  header.bias = extension.temperature != 0;
-  if (header.bias) header.progress.temperature = extension.temperature;
-  header.mark = extension.mark;
-  header.value_type = static_cast<ValueType>(extension.value_type);
-  header.sketch_size = extension.sketch_size;
-  if (extension.rows_after >= 0)
-    header.base = {extension.base_mark, extension.rows_after,
-                   static_cast<int64_t>(extension.noted_rows)};
-  header.order_bytes = extension.order_bytes;
-  header.sketch_bytes = extension.sketch_bytes;
-  header.tag_bytes = extension.tag_bytes;
-  header.client.auto_apply = extension.auto_apply;
-  CARLS_ASSIGN_OR_RETURN(header.client.waiting,
-                         ReadSection(source, offset, extension.waiting_bytes));
-  return absl::OkStatus();
+  if (header.version >= 5) {
+    numbers.Carry<uint64_t>(header.value_type, {}, ValueType::kLast);
+    numbers.Carry<int64_t>(header.sketch_size);
+    numbers.Require(IsSketchSize(header.sketch_size));
+  }
+  if (header.version >= 6) {
+    numbers.Carry<uint64_t>(progress.cosine, false, true);
+    numbers.Carry<int64_t>(base.noted_rows, 0,
+                           std::max<int64_t>(base.rows_after - header.rows, 0));
+  }
+  if (header.version >= 7) numbers.Carry<double>(temperature);
+  if (clock >= 0) progress.clock = clock;
+  if (base.rows_after >= 0) header.base = base;
+  header.bias = temperature != 0;
+  if (header.bias && numbers.Require(CheckPositive("", temperature).ok()))
+    progress.temperature = temperature;
+  // Only a save of changes has a part of the order.
+  const uint64_t order = header.order_bytes;
+  const uint64_t whole = header.numbered_rows() * sizeof(RowId);
+  numbers.Require(header.base ? order <= whole && order % sizeof(RowId) == 0
+                              : order == 0 || order == whole);
 }
 
 }  // namespace
 
-absl::Status WriteHeader(const FileHeader& header, RecordWriter& writer) {
-  const Progress& progress = header.progress;
-  const uint32_t version = kFormatVersion - !header.bias;
-  CARLS_RETURN_IF_ERROR(writer.Write({kMagic, BytesOf(&version)}));
+absl::Status WriteHeader(FileHeader header, RecordWriter& writer) {
+  Progress& progress = header.progress;
+  for (auto* count :
+       {&progress.step, &progress.admissions, &progress.evictions})
+    *count = SavedCount(*count);
+  header.version = kFormatVersion - !header.bias;
+  uint64_t name_bytes = header.name.size();
+  uint64_t waiting_bytes = header.client.waiting.size();
+  Numbers start, extension;
+  CarryStart(start, header, name_bytes);
+  CarryExtension(extension, header, waiting_bytes);
+  CARLS_RETURN_IF_ERROR(writer.Write({kMagic, BytesOf(&header.version)}));
   writer.Chain();
-  const FixedHeader fixed = {header.rows,
-                             SavedCount(progress.step),
-                             progress.seed,
-                             progress.training_draws,
-                             progress.inference_draws,
-                             static_cast<uint32_t>(header.dim),
-                             static_cast<uint32_t>(header.key_type),
-                             static_cast<uint32_t>(header.rule),
-                             progress.learning_rate,
-                             header.name.size()};
   CARLS_RETURN_IF_ERROR(
-      writer.Write({BytesOf(&fixed), header.name, header.config}));
-  const Extension extension = {
-      SavedCount(progress.admissions),
-      SavedCount(progress.evictions),
-      header.client.auto_apply,
-      header.client.waiting.size(),
-      header.order_bytes,
-      header.sketch_bytes,
-      header.tag_bytes,
-      progress.clock.value_or(-1),
-      header.mark,
-      header.base ? header.base->mark : 0,
-      header.base ? header.base->rows_after : -1,
-      static_cast<uint64_t>(header.value_type),
-      header.sketch_size,
-      progress.cosine,
-      static_cast<uint64_t>(header.numbered_rows() - header.rows),
-      progress.temperature};
-  CARLS_RETURN_IF_ERROR(
-      writer.Write({BytesOf(&extension).substr(0, ExtensionBytes(version))}));
+      writer.Write({start.written, header.name, header.config}));
+  CARLS_RETURN_IF_ERROR(writer.Write({extension.written}));
   return writer.WriteSection(header.client.waiting);
 }
 
 absl::StatusOr<FileHeader> ReadHeader(const ByteSource& source) {
   CARLS_ASSIGN_OR_RETURN(const bool is_table, StartsWithMagic(source, kMagic));
   if (!is_table) return source.Damaged("it does not start as one does");
-  uint64_t offset = 0;
-  CARLS_ASSIGN_OR_RETURN(const Opening first,
-                         ReadOpening(source, offset, kMagic, kFormatVersion));
+  FileHeader header = {};
+  CARLS_ASSIGN_OR_RETURN(
+      const Opening first,
+      ReadOpening(source, header.end, kMagic, kFormatVersion));
   if (!first.rest.empty()) return source.Damaged("it has no format version");
-  const uint32_t version = first.version;
+  header.version = first.version;
 
-  CARLS_ASSIGN_OR_RETURN(const std::string bytes, ReadNext(source, offset));
-  FixedHeader fixed = {};
-  if (absl::string_view rest = bytes;
-      !Take(rest, fixed) || fixed.dim < 1 || fixed.dim > kMaxDim ||
-      fixed.rows < 0 || fixed.rows > kMaxRows || fixed.step < 0 ||
-      fixed.step > kLargestCount ||
-      fixed.key_type > static_cast<uint32_t>(KeyType::kInt64) ||
-      fixed.rule > static_cast<uint32_t>(Optimizer::Rule::kLast) ||
-      !Check(Optimizer{{}, fixed.learning_rate}).ok() ||
-      fixed.name_bytes > rest.size()) {
+  uint64_t name_bytes = 0, waiting_bytes = 0;
+  CARLS_ASSIGN_OR_RETURN(std::string record, ReadNext(source, header.end));
+  Numbers start = {record};
+  CarryStart(start, header, name_bytes);
+  if (!start.ok || name_bytes > start.unread->size())
     return source.Damaged("its header is impossible");
+  header.name = start.unread->substr(0, name_bytes);
+  header.config = start.unread->substr(name_bytes);
+  if (header.version >= 2) {
+    CARLS_ASSIGN_OR_RETURN(record, ReadNext(source, header.end));
+    Numbers extension = {record};
+    CarryExtension(extension, header, waiting_bytes);
+    if (!extension.ok || !extension.unread->empty())
+      return source.Damaged("its header is impossible");
   }
-  FileHeader header = {fixed.rows,
-                       fixed.dim,
-                       static_cast<KeyType>(fixed.key_type),
-                       static_cast<Optimizer::Rule>(fixed.rule),
-                       {fixed.seed, fixed.training_draws, fixed.inference_draws,
-                        fixed.step, fixed.learning_rate},
-                       bytes.substr(sizeof(fixed), fixed.name_bytes),
-                       bytes.substr(sizeof(fixed) + fixed.name_bytes)};
-  if (version >= 2)
-    CARLS_RETURN_IF_ERROR(ReadExtension(source, version, offset, header));
+  CARLS_ASSIGN_OR_RETURN(header.client.waiting,
+                         ReadSection(source, header.end, waiting_bytes));
   if (header.rows * header.RowBytes() > source.size()) {
     return source.Damaged(absl::StrCat("it is cut short: ", source.size(),
                                        " bytes cannot hold ", header.rows,
                                        " rows"));
   }
-  header.version = version;
-  header.end = offset;
   return header;
 }
 

@@ -59,7 +59,7 @@ struct FileHeader {
   uint64_t end = 0;
 };
 
-absl::Status WriteHeader(const FileHeader& header, RecordWriter& writer);
+absl::Status WriteHeader(FileHeader header, RecordWriter& writer);
 
 // DataLoss if the bytes are damaged, and Unimplemented if they are of a newer
 // version.

@@ -117,7 +117,7 @@ absl::Status LocalStore::Log(int64_t mark, int64_t since,
     header.base = {since, rows_->size()};
     header.client.waiting = PackGradients(step->gradients);
     RecordWriter writer(sink, {});
-    CARLS_RETURN_IF_ERROR(WriteHeader(header, writer));
+    CARLS_RETURN_IF_ERROR(WriteHeader(std::move(header), writer));
   }
   absl::MutexLock lineage(lineage_mutex_);
   lineage_.Mark(Lineage::kLogged, Lineage::kLogged, *rows_);
