@@ -37,8 +37,11 @@ std::vector<T> ArrayIn(absl::string_view bytes) {
   return array;
 }
 
-absl::Status ParseKeys(const ByteSource& source, const FileHeader& header,
-                       absl::string_view bytes, size_t count, TakeKeys take) {
+absl::Status ReadKeys(const ByteSource& source, const FileHeader& header,
+                      const Block& block, TakeKeys take) {
+  CARLS_ASSIGN_OR_RETURN(const std::string record, block.keys.Read());
+  absl::string_view bytes = record;
+  const size_t count = block.end - block.begin;
   const absl::Status impossible =
       source.Damaged("a block of its keys is impossible");
   std::vector<int64_t> counts(count);
@@ -109,10 +112,6 @@ absl::StatusOr<Body> ReadBody(const ByteSource& source,
        begin = blocks.back().end) {
     threads.ThrowIfCancelled();
     CARLS_ASSIGN_OR_RETURN(const Record keys, Record::Next(source, offset));
-    std::string key_bytes;
-    if (keys_first) {
-      CARLS_ASSIGN_OR_RETURN(key_bytes, keys.Read());
-    }
     CARLS_ASSIGN_OR_RETURN(const Record values, Record::Next(source, offset));
     CARLS_ASSIGN_OR_RETURN(const Record state, Record::Next(source, offset));
     const size_t row_bytes = header.ValueBytes();
@@ -123,9 +122,9 @@ absl::StatusOr<Body> ReadBody(const ByteSource& source,
       return source.Damaged(
           absl::StrCat("the block at row ", begin, " has the wrong size"));
     }
-    if (keys_first)
-      CARLS_RETURN_IF_ERROR(ParseKeys(source, header, key_bytes, count, take));
     blocks.push_back({begin, begin + count, keys, values, state});
+    if (keys_first)
+      CARLS_RETURN_IF_ERROR(ReadKeys(source, header, blocks.back(), take));
     if (source.IsSequential()) CARLS_RETURN_IF_ERROR(take_block(blocks.back()));
   }
   const std::pair<std::string*, uint64_t> sections[] = {
@@ -140,10 +139,9 @@ absl::StatusOr<Body> ReadBody(const ByteSource& source,
   if (offset != source.size())
     return source.Damaged(
         absl::StrCat(source.size() - offset, " bytes follow its end"));
-  const auto take_keys = [&](const Block& block) -> absl::Status {
-    if (keys_first) return absl::OkStatus();
-    CARLS_ASSIGN_OR_RETURN(const std::string bytes, block.keys.Read());
-    return ParseKeys(source, header, bytes, block.end - block.begin, take);
+  const auto take_keys = [&](const Block& block) {
+    return keys_first ? absl::OkStatus()
+                      : ReadKeys(source, header, block, take);
   };
   if (!source.IsSequential())
     CARLS_RETURN_IF_ERROR(ForBlocks(blocks, threads, take_keys, take_block));
