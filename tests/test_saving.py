@@ -197,9 +197,9 @@ def test_an_impossible_waiting_step_is_data_loss(tmp_path):
 
 
 def test_a_newer_format_says_so(saved):
-    saved.write_bytes(join_records([b"CARLS table\n" + struct.pack("<I", 7), b"anything"]))
+    saved.write_bytes(join_records([b"CARLS table\n" + struct.pack("<I", 8), b"anything"]))
     with pytest.raises(
-        tf.errors.UnimplementedError, match=r"small\.carls has format version 7.*newer"
+        tf.errors.UnimplementedError, match=r"small\.carls has format version 8.*newer"
     ):
         carls.Table.load(saved)
 
