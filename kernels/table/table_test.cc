@@ -238,7 +238,7 @@ TEST_F(TableTest, AScoreNeedsAListForEachQuery) {
 TEST_F(TableTest, APoolNeedsListsAndAWeightForEachKey) {
   const auto pool = [&](KeyArray keys, std::optional<Array<float>> weights) {
     table_.Pool({"bags", {keys}, Combiner::kMean, weights}, Unknown::kMean,
-                false, results_, {});
+                results_, {});
   };
   pool(Ragged({"a", "c"}, {0, 2, 2}), Floats({3, 1}, {2}));
   EXPECT_THAT(results_.Numbers<float>(0), ElementsAre(2.5, 0, 0, 0));
