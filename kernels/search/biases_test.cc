@@ -16,6 +16,7 @@ class BiasedTable : public NumberedTable {
         }()) {}
 
   void Put(const Ids& ids, const Floats& values, const Floats& biases) {
+    end_ = std::max(end_, ids.back() + 1);
     Floats rows;
     for (size_t i = 0; i < ids.size(); ++i) {
       rows.insert(rows.end(), &values[i * dim()], &values[i * dim()] + dim());
@@ -33,7 +34,7 @@ class BiasedTable : public NumberedTable {
   // The search against the score of every key, which no screen has seen.
   void ExpectExact(const Floats& queries, const Asked& asked) {
     const Found found = Search(queries, asked);
-    const Ids ids = asked.allow ? asked.allow->front() : Export().ids;
+    const Ids ids = asked.allow ? asked.allow->front() : Range(0, end_);
     for (size_t q = 0; q < queries.size() / dim(); ++q) {
       const Floats query(&queries[q * dim()], &queries[q * dim()] + dim());
       const Floats scores = Score(query, ids, asked.cosine);
@@ -57,6 +58,9 @@ class BiasedTable : public NumberedTable {
                          &found[i - i % asked.k] + asked.k, exact[i]);
     return hits / exact.size();
   }
+
+ private:
+  int64_t end_ = 0;  // Of the keys so far.
 };
 
 TEST(BiasedSearchTest, AScoreIsTheSimilarityOverTheTemperaturePlusTheBias) {
