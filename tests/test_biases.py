@@ -363,3 +363,10 @@ def test_keras_trains_saves_and_exports_the_biases(tmp_path):
     results = loaded.serve(queries), Serving().serve(queries)
     for served, live in zip(*map(tf.nest.flatten, results), strict=True):
         (assert_close if live.dtype == tf.float32 else np.testing.assert_array_equal)(served, live)
+
+
+def test_the_largest_dim_has_room_for_a_bias():
+    table, inputs = carls.Table(16_384, bias=True), gaussian(2, 16_384)
+    table.add(["a", "b"])
+    train(table, lambda: table.sampled_logits(["a", "b"], inputs, 3).logits[:, 0])
+    assert (pickle.loads(pickle.dumps(table)).biases(["a", "b"]) < 0).numpy().all()
