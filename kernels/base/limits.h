@@ -4,9 +4,8 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "absl/status/status.h"
-#include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
+#include "kernels/base/failure.h"
 
 namespace carls {
 
@@ -45,11 +44,11 @@ inline int64_t ScaledCount(int64_t count, double factor) {
   return std::min<double>(count * factor * (1 + 0x1p-51), kLargestCount);
 }
 
-inline absl::Status CheckRange(absl::string_view name, int64_t value,
-                               int64_t low, int64_t high) {
-  if (value >= low && value <= high) return absl::OkStatus();
-  return absl::InvalidArgumentError(absl::StrCat(
-      name, " is ", value, ", but must be between ", low, " and ", high, "."));
+inline void CheckRange(absl::string_view name, int64_t value, int64_t low,
+                       int64_t high) {
+  if (value >= low && value <= high) return;
+  Refuse(name, " is ", value, ", but must be between ", low, " and ", high,
+         ".");
 }
 
 }  // namespace carls

@@ -8,6 +8,7 @@
 #include <cstring>
 
 #include "absl/strings/str_format.h"
+#include "kernels/base/failure.h"
 #include "kernels/base/machine.h"
 #include "kernels/base/threads.h"
 #include "kernels/simd/prefetch.h"
@@ -28,31 +29,29 @@ constexpr double kReserveBytes = 64 << 20;
 // What may still be taken without asking the system, which is slow.
 std::atomic<int64_t> allowance = 0;
 
-absl::Status CheckRoom(double bytes, double reserve,
-                       absl::string_view purpose) {
+void CheckRoom(double bytes, double reserve, absl::string_view purpose) {
   constexpr double kMostUnasked = 256 << 20;
-  if (bytes < kMostUnasked && allowance.fetch_sub(bytes) >= bytes)
-    return absl::OkStatus();
+  if (bytes < kMostUnasked && allowance.fetch_sub(bytes) >= bytes) return;
   const double available = AvailableBytes();
   // Half, since the rest of the process allocates too.
   allowance =
       std::clamp((available - bytes - kReserveBytes) / 2, 0.0, kMostUnasked);
-  if (bytes + reserve <= available) return absl::OkStatus();
-  return absl::ResourceExhaustedError(absl::StrFormat(
-      "%s needs %.1f MB of memory, but %.1f MB are available.", purpose,
-      bytes / 1e6, std::max(available - reserve, 0.0) / 1e6));
+  if (bytes + reserve <= available) return;
+  Fail(Code::kResourceExhausted,
+       absl::StrFormat("%s needs %.1f MB of memory, but %.1f MB are available.",
+                       purpose, bytes / 1e6,
+                       std::max(available - reserve, 0.0) / 1e6));
 }
 
 }  // namespace
 
-absl::Status CheckMemory(double bytes, absl::string_view purpose) {
+void CheckMemory(double bytes, absl::string_view purpose) {
   constexpr double kNegligible = 64 << 10;
-  return bytes < kNegligible ? absl::OkStatus() : CheckRoom(bytes, 0, purpose);
+  if (bytes >= kNegligible) CheckRoom(bytes, 0, purpose);
 }
 
-absl::Status CheckGrowth(double bytes, absl::string_view purpose) {
-  return bytes == 0 ? absl::OkStatus()
-                    : CheckRoom(bytes, kReserveBytes, purpose);
+void CheckGrowth(double bytes, absl::string_view purpose) {
+  if (bytes != 0) CheckRoom(bytes, kReserveBytes, purpose);
 }
 
 void ReleaseFreedMemory() {

@@ -8,7 +8,6 @@
 #include <new>
 #include <type_traits>
 
-#include "absl/status/status.h"
 #include "absl/strings/string_view.h"
 #include "absl/types/span.h"
 
@@ -18,9 +17,9 @@ inline constexpr size_t kHugePage = 2 << 20;
 
 // ResourceExhausted if `bytes` more would not fit. Linux grants memory that it
 // does not have and kills the process that then uses it, so ask first.
-absl::Status CheckMemory(double bytes, absl::string_view purpose);
+void CheckMemory(double bytes, absl::string_view purpose);
 // The same for memory that outlasts the call. It leaves room for other calls.
-absl::Status CheckGrowth(double bytes, absl::string_view purpose);
+void CheckGrowth(double bytes, absl::string_view purpose);
 
 // Hands what the allocator holds unused back to the system.
 void ReleaseFreedMemory();

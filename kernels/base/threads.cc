@@ -6,9 +6,11 @@
 #include <exception>
 #include <memory>
 #include <thread>
+#include <vector>
 
 #include "absl/synchronization/notification.h"
 #include "kernels/base/cancellation.h"
+#include "kernels/base/failure.h"
 #include "kernels/base/float_mode.h"
 
 namespace carls {
@@ -88,6 +90,18 @@ void Threads::For(size_t total, size_t grain,
   }
   loop->Work();
   loop->Finish();
+}
+
+absl::Status Threads::TryEach(size_t total, size_t grain,
+                              absl::FunctionRef<void(size_t)> work) const {
+  std::vector<absl::Status> results(total);
+  For(total, grain, [&](size_t begin, size_t end) {
+    for (size_t i = begin; i < end; ++i)
+      results[i] = StatusOf([&] { work(i); });
+  });
+  absl::Status first;
+  for (const absl::Status& result : results) first.Update(result);
+  return first;
 }
 
 }  // namespace carls

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
 
 namespace carls {
 
@@ -60,6 +61,11 @@ class Threads {
   // caller's floating-point mode, and an exception reaches the caller.
   void For(size_t total, size_t grain,
            absl::FunctionRef<void(size_t begin, size_t end)> body) const;
+
+  // Calls work(i) for each i of [0, total), even if some throw a Failure.
+  // Returns that of the lowest i, so the error does not depend on the threads.
+  absl::Status TryEach(size_t total, size_t grain,
+                       absl::FunctionRef<void(size_t)> work) const;
 
  private:
   size_t count_ = 1;

@@ -27,13 +27,11 @@ struct TakenHeader {
 
 }  // namespace
 
-absl::Status Client::ApplyWaiting(float scale, const Threads& threads,
-                                  bool may_wait) {
-  CARLS_RETURN_IF_ERROR(CheckFinite("scale", scale));
+void Client::ApplyWaiting(float scale, const Threads& threads, bool may_wait) {
+  CheckFinite("scale", scale);
   absl::MutexLock lock(apply_mutex_);
   std::vector<Step> steps = waiting_.TakeSteps(scale);
-  if (steps.empty())
-    return may_wait ? absl::OkStatus() : store_->Settle(threads);
+  if (steps.empty() && !may_wait) store_->Settle(threads);
   absl::Status status;
   for (auto& [gradients, steering] : steps) {
     rate_factor_ = steering.rate_factor;
@@ -52,10 +50,10 @@ absl::Status Client::ApplyWaiting(float scale, const Threads& threads,
           may_wait};
       apply.rate_factor = steering.rate_factor;
       apply.decay = steering.decay;
-      status.Update(store_->Run(apply, threads));
+      status.Update(StatusOf([&] { store_->Run(apply, threads); }));
     }
   }
-  return status;
+  Raise(status);
 }
 
 std::string Client::TakeOwn(int64_t id) {
@@ -70,8 +68,7 @@ std::string Client::TakeOwn(int64_t id) {
   return taken;
 }
 
-absl::Status Client::QueueJoint(absl::string_view taken,
-                                const Threads& threads) {
+void Client::QueueJoint(absl::string_view taken, const Threads& threads) {
   std::string packed;
   int64_t first_id = 0, last_removal = INT64_MAX;
   while (!taken.empty()) {
@@ -79,15 +76,13 @@ absl::Status Client::QueueJoint(absl::string_view taken,
     std::memcpy(&header, taken.data(), std::min(taken.size(), sizeof(header)));
     if (header.size > taken.size() ||
         sizeof(header) + RoundUp(header.size, 8) > taken.size())
-      return absl::InvalidArgumentError(
-          "These bytes are not what the replicas took.");
+      Refuse("These bytes are not what the replicas took.");
     if (first_id == 0) first_id = header.id;
     last_removal = std::min(last_removal, header.last_removal);
     packed.append(taken.substr(sizeof(header), header.size));
     taken.remove_prefix(sizeof(header) + RoundUp(header.size, 8));
   }
-  CARLS_ASSIGN_OR_RETURN(std::vector<Gradient> gradients,
-                         UnpackGradients(packed, options_, threads));
+  std::vector<Gradient> gradients = UnpackGradients(packed, options_, threads);
   absl::MutexLock lock(apply_mutex_);
   // Like no single client's number, and the same for all replicas.
   group_ = ~first_id;
@@ -97,19 +92,17 @@ absl::Status Client::QueueJoint(absl::string_view taken,
     gradient.origin.last_removal = last_removal;
   }
   waiting_.Wait(std::move(gradients));
-  return absl::OkStatus();
 }
 
-absl::StatusOr<StepReport> Client::TakeReport(bool want_next,
-                                              const Threads& threads) {
-  CARLS_RETURN_IF_ERROR(Flush(threads));
+StepReport Client::TakeReport(bool want_next, const Threads& threads) {
+  Flush(threads);
   absl::MutexLock lock(apply_mutex_);
   wants_report_ = want_next;
   return std::exchange(report_, {});
 }
 
-absl::Status Client::Save(calls::Save call, const Threads& threads) {
-  CARLS_RETURN_IF_ERROR(Flush(threads));
+void Client::Save(calls::Save call, const Threads& threads) {
+  Flush(threads);
   if (auto_apply_) return store_->Run(call, threads);
   // No step may come between these gradients and the save's instant, which has
   // passed once there are bytes.
@@ -125,63 +118,58 @@ absl::Status Client::Save(calls::Save call, const Threads& threads) {
     for (const Gradient& gradient : gradients)
       client.last_removals.push_back(gradient.origin.last_removal);
   });
-  return store_->Run(
+  store_->Run(
       calls::Save{std::move(client), sink, call.succession, call.at_instant},
       threads);
 }
 
-absl::StatusOr<std::vector<Gradient>> Client::ReadWaiting(
-    const ByteSource& source, bool optimizer_state,
-    const Threads& threads) const {
-  CARLS_ASSIGN_OR_RETURN(const SavedTables tables,
-                         SavedTables::Open(source, options_.shard));
-  CARLS_RETURN_IF_ERROR(
-      CheckFit(source, tables.header, options_, optimizer_state));
-  auto saved = UnpackGradients(
-      optimizer_state ? tables.header.client.waiting : "", options_, threads);
-  if (!saved.ok())
-    return source.Damaged(
-        absl::StrCat("its waiting gradients cannot be applied (",
-                     saved.status().message(), ")"));
-  for (Gradient& gradient : *saved)
+std::vector<Gradient> Client::ReadWaiting(const ByteSource& source,
+                                          bool optimizer_state,
+                                          const Threads& threads) const {
+  const SavedTables tables = SavedTables::Open(source, options_.shard);
+  CheckFit(source, tables.header, options_, optimizer_state);
+  std::vector<Gradient> saved;
+  try {
+    saved = UnpackGradients(optimizer_state ? tables.header.client.waiting : "",
+                            options_, threads);
+  } catch (const Failure& failure) {
+    source.Reject("its waiting gradients cannot be applied (",
+                  failure.message(), ")");
+  }
+  for (Gradient& gradient : saved)
     gradient.Keep([&](uint64_t fingerprint) {
       return options_.shard.Holds(fingerprint);
     });
   return saved;
 }
 
-absl::Status Client::CheckRestore(const ByteSource& source,
-                                  bool optimizer_state,
-                                  const Threads& threads) const {
-  CARLS_RETURN_IF_ERROR(ReadWaiting(source, optimizer_state, threads).status());
-  CARLS_ASSIGN_OR_RETURN(const LoadedTable loaded,
-                         ReadTable(source, options_, optimizer_state, threads));
-  return loaded.base ? NotAtBase(source) : absl::OkStatus();
+void Client::CheckRestore(const ByteSource& source, bool optimizer_state,
+                          const Threads& threads) const {
+  ReadWaiting(source, optimizer_state, threads);
+  if (ReadTable(source, options_, optimizer_state, threads).base)
+    FailNotAtBase(source);
 }
 
-absl::Status Client::Restore(const calls::Restore& call,
-                             const Threads& threads) {
+void Client::Restore(const calls::Restore& call, const Threads& threads) {
   const auto& [source, optimizer_state, links, when_read, at_instant] = call;
-  CARLS_RETURN_IF_ERROR(Flush(threads));
+  Flush(threads);
   const auto last = links.empty()
                         ? nullptr
                         : SliceOf(source, source.size() - links.back().size,
                                   links.back().size, links.back().name);
-  CARLS_ASSIGN_OR_RETURN(
-      std::vector<Gradient> saved,
-      ReadWaiting(last ? *last : source, optimizer_state, threads));
+  std::vector<Gradient> saved =
+      ReadWaiting(last ? *last : source, optimizer_state, threads);
   // With auto_apply, readers take this lock, and there is nothing to replace.
   absl::MutexLockMaybe lock(auto_apply_ ? nullptr : &apply_mutex_);
-  CARLS_RETURN_IF_ERROR(store_->Run(calls::Restore(call), threads));
-  CARLS_RETURN_IF_ERROR(
-      ConvertOwnRows(absl::MakeSpan(saved), options_.dim, *store_, threads));
+  store_->Run(calls::Restore(call), threads);
+  ConvertOwnRows(absl::MakeSpan(saved), options_.dim, *store_, threads);
   // Any read brings a remote store's LastRemoval up to date.
-  if (!saved.empty()) store_->Run(calls::Describe(), threads).IgnoreError();
+  if (!saved.empty())
+    StatusOf([&] { store_->Run(calls::Describe(), threads); }).IgnoreError();
   for (Gradient& gradient : saved)
     gradient.origin.last_removal = store_->LastRemoval();
   if (!auto_apply_ || !saved.empty()) waiting_.ReplaceWaiting(std::move(saved));
   rate_factor_ = 1;
-  return absl::OkStatus();
 }
 
 }  // namespace carls

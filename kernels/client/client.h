@@ -3,8 +3,6 @@
 #include <memory>
 #include <utility>
 
-#include "absl/status/statusor.h"
-#include "kernels/base/status.h"
 #include "kernels/client/waiting_step.h"
 #include "kernels/format/records.h"
 #include "kernels/model/options.h"
@@ -35,64 +33,63 @@ class Client {
   std::atomic<float>& rate_factor() { return rate_factor_; }
 
   // Applies every step that is due.
-  absl::Status Flush(const Threads& threads) {
-    return auto_apply_ ? ApplyWaiting(1, threads) : store_->Settle(threads);
+  void Flush(const Threads& threads) {
+    auto_apply_ ? ApplyWaiting(1, threads) : store_->Settle(threads);
   }
   // Then runs one of store/calls.h.
   template <class Call>
-  absl::Status Run(Call&& call, const Threads& threads) {
-    CARLS_RETURN_IF_ERROR(Flush(threads));
-    return store_->Run(call, threads);
+  void Run(Call&& call, const Threads& threads) {
+    Flush(threads);
+    store_->Run(call, threads);
   }
 
   // Runs a read that leaves the step waiting, as a backward pass must.
   template <class Call>
-  absl::Status Peek(Call&& call, const Threads& threads) {
-    return store_->Run(call, threads);
+  void Peek(Call&& call, const Threads& threads) {
+    store_->Run(call, threads);
   }
   // As Flush, but a remote store may keep the step for its next call.
-  absl::Status HandOver(const Threads& threads) {
-    return auto_apply_ ? ApplyWaiting(1, threads, true) : absl::OkStatus();
+  void HandOver(const Threads& threads) {
+    if (auto_apply_) ApplyWaiting(1, threads, true);
   }
 
   // A step that the store refuses is discarded.
-  absl::Status ApplyWaiting(float scale, const Threads& threads,
-                            bool may_wait = false);
+  void ApplyWaiting(float scale, const Threads& threads, bool may_wait = false);
   // Of the waiting gradients summed by key, whether or not the key has a row.
   // With an `optimizer`, of those that it has gathered.
-  absl::StatusOr<double> WaitingNorm(const Threads& threads,
-                                     std::optional<int64_t> optimizer = {});
+  double WaitingNorm(const Threads& threads,
+                     std::optional<int64_t> optimizer = {});
 
   // Replicas in several processes make one step together in two moves. Each
   // takes out the gradients that it alone has, and then each is given what all
   // took, in one order. `id` tells the replicas apart, and is not 0.
   std::string TakeOwn(int64_t id);
-  absl::Status QueueJoint(absl::string_view taken, const Threads& threads);
+  void QueueJoint(absl::string_view taken, const Threads& threads);
 
   // Returns the report of the first step since the last call, which is empty
   // unless that call asked for one.
-  absl::StatusOr<StepReport> TakeReport(bool want_next, const Threads& threads);
+  StepReport TakeReport(bool want_next, const Threads& threads);
 
   // As the store's, with the gradients that wait without `auto_apply`. They
   // come back with the optimizer's state, and replace those that wait now.
-  absl::Status Save(calls::Save call, const Threads& threads);
-  absl::Status Save(ByteSink sink, const Threads& threads) {
-    return Save(calls::Save{{}, sink}, threads);
+  void Save(calls::Save call, const Threads& threads);
+  void Save(ByteSink sink, const Threads& threads) {
+    Save(calls::Save{{}, sink}, threads);
   }
-  absl::Status Restore(const calls::Restore& call, const Threads& threads);
-  absl::Status Restore(const ByteSource& source, bool optimizer_state,
-                       const Threads& threads) {
-    return Restore({source, optimizer_state}, threads);
+  void Restore(const calls::Restore& call, const Threads& threads);
+  void Restore(const ByteSource& source, bool optimizer_state,
+               const Threads& threads) {
+    Restore({source, optimizer_state}, threads);
   }
 
   // Fails as Restore would, but changes nothing.
-  absl::Status CheckRestore(const ByteSource& source, bool optimizer_state,
-                            const Threads& threads) const;
+  void CheckRestore(const ByteSource& source, bool optimizer_state,
+                    const Threads& threads) const;
 
  private:
-  absl::StatusOr<std::vector<Gradient>> ReadWaiting(
-      const ByteSource& source, bool optimizer_state,
-      const Threads& threads) const;
+  std::vector<Gradient> ReadWaiting(const ByteSource& source,
+                                    bool optimizer_state,
+                                    const Threads& threads) const;
   const TableOptions options_;
   const std::shared_ptr<Store> store_;
   const bool auto_apply_;

@@ -1,7 +1,6 @@
 // The forward passes of a table's losses, over any store.
 #pragma once
 
-#include "absl/status/status.h"
 #include "kernels/client/client.h"
 #include "kernels/loss/exact_loss.h"
 #include "kernels/loss/logits.h"
@@ -9,16 +8,14 @@
 
 namespace carls {
 
-absl::Status SampledLoss(Client& table, const LossCall& call,
-                         const Threads& threads);
-absl::Status SampledLogits(Client& table, const LogitsCall& call,
-                           const Threads& threads);
-absl::Status FullSoftmaxLoss(Client& table, Examples examples,
-                             Reduction reduction, LossOutputs outputs,
-                             const Threads& threads);
+void SampledLoss(Client& table, const LossCall& call, const Threads& threads);
+void SampledLogits(Client& table, const LogitsCall& call,
+                   const Threads& threads);
+void FullSoftmaxLoss(Client& table, Examples examples, Reduction reduction,
+                     LossOutputs outputs, const Threads& threads);
 
 // The same loss, with a memo for its gradient.
-absl::Status TrainedSoftmaxLoss(Client& table, const ExactCall& call,
-                                const Threads& threads);
+void TrainedSoftmaxLoss(Client& table, const ExactCall& call,
+                        const Threads& threads);
 
 }  // namespace carls

@@ -12,6 +12,7 @@
 #include "absl/synchronization/blocking_counter.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/synchronization/notification.h"
+#include "kernels/platform/guarded.h"
 
 namespace carls {
 namespace {
@@ -25,12 +26,11 @@ ABSL_CONST_INIT absl::Mutex one_at_a_time(absl::kConstInit);
 
 // A table's thread calls `ready` before it locks its table, and `locked` after.
 // Each waits for all other threads. The second tells whether none has failed.
-using Part = absl::FunctionRef<absl::Status(
-    size_t, absl::FunctionRef<void()> ready, absl::FunctionRef<bool()> locked)>;
+using Part = absl::FunctionRef<void(size_t, absl::FunctionRef<void()> ready,
+                                    absl::FunctionRef<bool()> locked)>;
 
 // `turn` is of one_at_a_time. It is taken here unless the caller has.
-absl::Status AtOneInstant(int count, std::unique_lock<absl::Mutex> turn,
-                          Part part) {
+void AtOneInstant(int count, std::unique_lock<absl::Mutex> turn, Part part) {
   absl::BlockingCounter unready(count), unlocked(count);
   absl::Notification lock_now, all_locked;
   std::atomic<bool> has_failed = false;
@@ -48,7 +48,7 @@ absl::Status AtOneInstant(int count, std::unique_lock<absl::Mutex> turn,
       all_locked.WaitForNotification();
       return !has_failed;
     };
-    results[i] = part(i, ready, locked);
+    results[i] = Guarded([&] { part(i, ready, locked); });
     if (!is_locked) has_failed = true;
     if (!is_ready) unready.DecrementCount();
     if (!is_locked) unlocked.DecrementCount();
@@ -77,43 +77,41 @@ absl::Status AtOneInstant(int count, std::unique_lock<absl::Mutex> turn,
     if (failure.ok() || (absl::IsAborted(failure) && !result.ok()))
       failure = result;
   }
-  return failure;
+  Raise(failure);
 }
 
 }  // namespace
 
-absl::Status SaveJointly(absl::Span<Client* const> tables,
-                         absl::FunctionRef<absl::Status(size_t, SaveOne)> run,
-                         const Threads& threads) {
+void SaveJointly(absl::Span<Client* const> tables,
+                 absl::FunctionRef<void(size_t, SaveOne)> run,
+                 const Threads& threads) {
   // No table's writers should wait while another takes its step, or opens a
   // file.
-  for (Client* table : tables) CARLS_RETURN_IF_ERROR(table->Flush(threads));
+  for (Client* table : tables) table->Flush(threads);
   const auto save = [&](size_t i, auto ready, auto locked) {
-    return run(i, [&](calls::Succession succession, ByteSink sink) {
+    run(i, [&](calls::Succession succession, ByteSink sink) {
       ready();
-      return tables[i]->Save(
-          calls::Save{{}, sink, succession, [&] { locked(); }}, threads);
+      tables[i]->Save(calls::Save{{}, sink, succession, [&] { locked(); }},
+                      threads);
     });
   };
-  return AtOneInstant(tables.size(), {one_at_a_time, std::defer_lock}, save);
+  AtOneInstant(tables.size(), {one_at_a_time, std::defer_lock}, save);
 }
 
-absl::Status RestoreJointly(
-    absl::Span<Client* const> tables,
-    absl::FunctionRef<absl::Status(size_t, RestoreOne)> run,
-    const Threads& threads) {
+void RestoreJointly(absl::Span<Client* const> tables,
+                    absl::FunctionRef<void(size_t, RestoreOne)> run,
+                    const Threads& threads) {
   const auto restore = [&](size_t i, auto ready, auto locked) {
-    return run(i, [&](calls::Restore call) {
+    run(i, [&](calls::Restore call) {
       call.when_read = ready;
       call.at_instant = [&] {
-        return locked() ? absl::OkStatus()
-                        : absl::AbortedError("Another table has failed.");
+        if (!locked()) Fail(Code::kAborted, "Another table has failed.");
       };
-      return tables[i]->Restore(call, threads);
+      tables[i]->Restore(call, threads);
     });
   };
   // From the start, since a table without auto_apply is held while it reads.
-  return AtOneInstant(tables.size(), std::unique_lock(one_at_a_time), restore);
+  AtOneInstant(tables.size(), std::unique_lock(one_at_a_time), restore);
 }
 
 }  // namespace carls

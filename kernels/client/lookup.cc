@@ -18,26 +18,22 @@ using LookupMemo = PackedArrays<LookupHeader>;
 
 }  // namespace
 
-absl::Status WriteLookupMemo(Client& table, Keys keys, bool counted,
-                             float temperature, AllocateMemo allocate) {
+void WriteLookupMemo(Client& table, Keys keys, bool counted, float temperature,
+                     AllocateMemo allocate) {
   const int64_t starts[] = {0, static_cast<int64_t>(keys.size())};
-  return LookupMemo::Create(allocate,
-                            {table.NextOrigin(), counted, temperature},
-                            {keys, starts}, {})
-      .status();
+  LookupMemo::Create(allocate, {table.NextOrigin(), counted, temperature},
+                     {keys, starts}, {});
 }
 
-absl::StatusOr<Gradient> LookupGradient(const TableOptions& options,
-                                        absl::string_view memo,
-                                        absl::Span<const float> upstream,
-                                        const Threads& threads) {
-  CARLS_ASSIGN_OR_RETURN(auto contents,
-                         LookupMemo::Open(memo, options.key_type));
+Gradient LookupGradient(const TableOptions& options, absl::string_view memo,
+                        absl::Span<const float> upstream,
+                        const Threads& threads) {
+  auto contents = LookupMemo::Open(memo, options.key_type);
   const float temperature = contents.header.temperature;
   const size_t dim = options.width(temperature > 0), width = options.width();
   const Keys keys = contents.keys.lists().keys;
-  if (upstream.size() != keys.size() * dim) return ForeignMemoError();
-  CARLS_RETURN_IF_ERROR(CheckMemory(4.0 * upstream.size(), "This gradient"));
+  if (upstream.size() != keys.size() * dim) RefuseForeignMemo();
+  CheckMemory(4.0 * upstream.size(), "This gradient");
 
   Gradient gradient;
   gradient.origin = contents.header.origin;

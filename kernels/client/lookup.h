@@ -8,13 +8,12 @@
 namespace carls {
 
 // With `counted`, the gradient counts its keys and creates their rows.
-absl::Status WriteLookupMemo(Client& table, Keys keys, bool counted,
-                             float temperature, AllocateMemo allocate);
+void WriteLookupMemo(Client& table, Keys keys, bool counted, float temperature,
+                     AllocateMemo allocate);
 
 // `upstream` has a row for each key.
-absl::StatusOr<Gradient> LookupGradient(const TableOptions& options,
-                                        absl::string_view memo,
-                                        absl::Span<const float> upstream,
-                                        const Threads& threads);
+Gradient LookupGradient(const TableOptions& options, absl::string_view memo,
+                        absl::Span<const float> upstream,
+                        const Threads& threads);
 
 }  // namespace carls

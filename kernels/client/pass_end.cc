@@ -16,7 +16,8 @@ PassEnd::PassEnd(absl::Span<const Use> uses, const Threads& threads)
     const std::string& name = use.table->options().name;
     for (const Gradient& gradient : own) {
       if (use.verdict != Verdict::kRefuse) {
-        if (problem_.empty()) problem_ = gradient.CheckFinite(name).message();
+        if (problem_.empty())
+          problem_ = StatusOf([&] { gradient.CheckFinite(name); }).message();
       } else if (gradient.bound != 0) {
         // Zeros are what a function sends back for a result that goes unused.
         refused_ = true;

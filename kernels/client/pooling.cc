@@ -15,10 +15,9 @@ using PoolMemo = PackedArrays<PoolHeader, float, float, uint32_t, RowId>;
 
 // `products` are those of the bags' rows with their upstream gradients, times
 // their factors. A factor depends on the weights too.
-absl::Status WriteWeightGradients(const FeatureGradient& feature,
-                                  size_t first_bag,
-                                  const PoolMemo::Contents& memo,
-                                  absl::Span<const float> products) {
+void WriteWeightGradients(const FeatureGradient& feature, size_t first_bag,
+                          const PoolMemo::Contents& memo,
+                          absl::Span<const float> products) {
   const auto& [factors, weights, sources, known] = memo.arrays;
   const absl::Span<float> gradients = *feature.to_weights;
   std::fill(gradients.begin(), gradients.end(), 0.0f);
@@ -30,7 +29,7 @@ absl::Status WriteWeightGradients(const FeatureGradient& feature,
     for (size_t i = begin; i < end; ++i)
       result += double{weights[i]} * products[i];
     for (size_t i = begin; i < end; ++i) {
-      if (sources[i] >= gradients.size()) return ForeignMemoError();
+      if (sources[i] >= gradients.size()) RefuseForeignMemo();
       const double through_factor = feature.combiner == Combiner::kMean
                                         ? result * factor
                                     : feature.combiner == Combiner::kSqrtn
@@ -39,7 +38,6 @@ absl::Status WriteWeightGradients(const FeatureGradient& feature,
       gradients[sources[i]] += products[i] - through_factor;
     }
   }
-  return absl::OkStatus();
 }
 
 // Writes the vectors of one feature's bags, where the terms of their keys say.
@@ -79,28 +77,24 @@ void FinishBags(const Bags& bags, const float* sums, size_t dim,
   }
 }
 
-absl::Status WritePoolMemo(PoolHeader header, const Bags& bags,
-                           const KnownRows& known, AllocateMemo allocate) {
+void WritePoolMemo(PoolHeader header, const Bags& bags, const KnownRows& known,
+                   AllocateMemo allocate) {
   header.numbering = known.numbering;
-  CARLS_ASSIGN_OR_RETURN(
-      const auto arrays,
+  const auto [factors, weights, sources, rows] =
       PoolMemo::Create(allocate, header, bags.lists(),
                        {bags.factors().size(), bags.weights().size(),
-                        bags.sources().size(), known.rows.size()}));
-  const auto& [factors, weights, sources, rows] = arrays;
+                        bags.sources().size(), known.rows.size()});
   std::copy(known.rows.begin(), known.rows.end(), rows.begin());
   std::copy(bags.factors().begin(), bags.factors().end(), factors.begin());
   std::copy(bags.weights().begin(), bags.weights().end(), weights.begin());
   std::copy(bags.sources().begin(), bags.sources().end(), sources.begin());
-  return absl::OkStatus();
 }
 
-absl::StatusOr<Gradient> PoolGradient(
-    Client& table, absl::string_view bytes,
-    absl::Span<const FeatureGradient> features, const Threads& threads) {
+Gradient PoolGradient(Client& table, absl::string_view bytes,
+                      absl::Span<const FeatureGradient> features,
+                      const Threads& threads) {
   const size_t dim = table.options().dim, width = table.options().width();
-  CARLS_ASSIGN_OR_RETURN(PoolMemo::Contents memo,
-                         PoolMemo::Open(bytes, table.options().key_type));
+  PoolMemo::Contents memo = PoolMemo::Open(bytes, table.options().key_type);
   const auto [factors, weights, sources, known] = memo.arrays;
   const KeyLists bags = memo.keys.lists();
   size_t bag_count = 0;
@@ -112,10 +106,9 @@ absl::StatusOr<Gradient> PoolGradient(
   if (bag_count != bags.size() || factors.size() != bag_count ||
       sources.size() != weights.size() ||
       ((reads_rows || !weights.empty()) && weights.size() != bags.keys.size()))
-    return ForeignMemoError();
+    RefuseForeignMemo();
 
-  CARLS_RETURN_IF_ERROR(CheckMemory(
-      4.0 * bag_count * dim + 24.0 * bags.keys.size(), "This gradient"));
+  CheckMemory(4.0 * bag_count * dim + 24.0 * bags.keys.size(), "This gradient");
   // An empty bag gets no vector: its upstream gradient may be anything.
   std::vector<int64_t> starts(bags.starts.begin(), bags.starts.end());
   starts.erase(std::unique(starts.begin(), starts.end()), starts.end());
@@ -142,16 +135,15 @@ absl::StatusOr<Gradient> PoolGradient(
 
   if (reads_rows) {
     const Buffer<float> products(bags.keys.size());
-    CARLS_RETURN_IF_ERROR(table.Peek(calls::BagDots{{bags.keys, starts},
-                                                    gradient.vectors.span(),
-                                                    memo.header.unknown,
-                                                    products.span()},
-                                     threads));
+    table.Peek(calls::BagDots{{bags.keys, starts},
+                              gradient.vectors.span(),
+                              memo.header.unknown,
+                              products.span()},
+               threads);
     bag = 0;
     for (const FeatureGradient& feature : features) {
       if (feature.to_weights)
-        CARLS_RETURN_IF_ERROR(
-            WriteWeightGradients(feature, bag, memo, products.span()));
+        WriteWeightGradients(feature, bag, memo, products.span());
       bag += feature.upstream.count;
     }
   }

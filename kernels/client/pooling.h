@@ -35,8 +35,8 @@ struct PoolHeader {
   uint32_t numbering = 0;
 };
 
-absl::Status WritePoolMemo(PoolHeader header, const Bags& bags,
-                           const KnownRows& known, AllocateMemo allocate);
+void WritePoolMemo(PoolHeader header, const Bags& bags, const KnownRows& known,
+                   AllocateMemo allocate);
 
 // What the backward pass is given for one feature.
 struct FeatureGradient {
@@ -48,8 +48,8 @@ struct FeatureGradient {
 
 // Returns the gradient of the rows. That of weights is by the rows as they are
 // now, without the waiting step.
-absl::StatusOr<Gradient> PoolGradient(
-    Client& table, absl::string_view memo,
-    absl::Span<const FeatureGradient> features, const Threads& threads);
+Gradient PoolGradient(Client& table, absl::string_view memo,
+                      absl::Span<const FeatureGradient> features,
+                      const Threads& threads);
 
 }  // namespace carls

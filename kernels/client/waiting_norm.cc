@@ -13,9 +13,9 @@
 namespace carls {
 namespace {
 
-absl::StatusOr<double> NormOfSum(absl::Span<const Gradient> gradients,
-                                 const TableOptions& options, Store& store,
-                                 const Threads& threads) {
+double NormOfSum(absl::Span<const Gradient> gradients,
+                 const TableOptions& options, Store& store,
+                 const Threads& threads) {
   const size_t dim = options.width();
   // Numbers for fingerprints stand in for rows.
   absl::flat_hash_map<uint64_t, RowId> numbers;
@@ -48,12 +48,11 @@ absl::StatusOr<double> NormOfSum(absl::Span<const Gradient> gradients,
     terms.push_back(
         {gradient.vectors.data(), gradient.ref_terms, std::move(others)});
   }
-  CARLS_RETURN_IF_ERROR(CheckMemory(4.0 * copied.size() * dim, "This norm"));
+  CheckMemory(4.0 * copied.size() * dim, "This norm");
   const Buffer<float> copies(copied.size() * dim);
   if (!copied.empty()) {
-    CARLS_RETURN_IF_ERROR(store.Run(
-        calls::Lookup{{}, Unknown::kMean, copies.span(), copied, true},
-        threads));
+    store.Run(calls::Lookup{{}, Unknown::kMean, copies.span(), copied, true},
+              threads);
     for (Term& term : own_terms) {
       float* row = &copies[term.vector * dim];
       if (options.bias) row[options.dim] = 0;  // It is no part of a direction.
@@ -68,9 +67,9 @@ absl::StatusOr<double> NormOfSum(absl::Span<const Gradient> gradients,
 
 }  // namespace
 
-absl::StatusOr<double> Client::WaitingNorm(const Threads& threads,
-                                           std::optional<int64_t> optimizer) {
-  absl::StatusOr<double> norm;
+double Client::WaitingNorm(const Threads& threads,
+                           std::optional<int64_t> optimizer) {
+  double norm = 0;
   waiting_.Read(optimizer, [&](absl::Span<const Gradient> gradients) {
     norm = NormOfSum(gradients, options_, *store_, threads);
   });

@@ -1,15 +1,14 @@
 #include "kernels/config/config.h"
 
 #include "absl/algorithm/container.h"
-#include "kernels/base/status.h"
 #include "kernels/config/proto.h"
 
 namespace carls {
 namespace {
 
-absl::Status UnknownChoice(absl::string_view field, absl::string_view value) {
-  return absl::InvalidArgumentError(absl::StrCat(
-      field, " is ", value, ", which is none of the choices in its proto."));
+[[noreturn]] void RefuseChoice(absl::string_view field,
+                               const absl::AlphaNum& value) {
+  Refuse(field, " is ", value, ", which is none of the choices in its proto.");
 }
 
 // By Sampler::Distribution.
@@ -17,13 +16,12 @@ constexpr int64_t kDistributions[] = {pb::NegativeSamplerConfig::UNIFORM,
                                       pb::NegativeSamplerConfig::LOG_UNIFORM,
                                       pb::NegativeSamplerConfig::FREQUENCY};
 
-absl::StatusOr<Initializer> ReadInitializer(
-    const pb::EmbeddingInitializer& proto) {
+Initializer ReadInitializer(const pb::EmbeddingInitializer& proto) {
   Initializer initializer;
   if (proto.default_embedding) {
     initializer.values = proto.default_embedding->value;
     if (initializer.values.empty()) {
-      return absl::InvalidArgumentError(
+      Refuse(
           "The constant initializer has 0 values, but needs one for each "
           "column.");
     }
@@ -36,13 +34,12 @@ absl::StatusOr<Initializer> ReadInitializer(
     initializer.mean = normal->mean;
     initializer.stddev = normal->stddev;
   } else if (!proto.zero_initializer) {
-    return UnknownChoice("initializer", "unset");
+    RefuseChoice("initializer", "unset");
   }
   return initializer;
 }
 
-absl::StatusOr<Optimizer> ReadOptimizer(
-    const pb::GradientDescentConfig& proto) {
+Optimizer ReadOptimizer(const pb::GradientDescentConfig& proto) {
   Optimizer optimizer;
   optimizer.learning_rate = proto.learning_rate;
   optimizer.weight_decay = proto.weight_decay.value_or(0);
@@ -67,13 +64,12 @@ absl::StatusOr<Optimizer> ReadOptimizer(
                       ftrl->l2_shrinkage_regularization_strength.value_or(0),
                       ftrl->beta.value_or(0)};
   } else if (!proto.sgd) {
-    return UnknownChoice("optimizer", "unset");
+    RefuseChoice("optimizer", "unset");
   }
   return optimizer;
 }
 
-absl::StatusOr<TableOptions> ReadTableOptions(
-    const pb::DynamicEmbeddingConfig& proto) {
+TableOptions ReadTableOptions(const pb::DynamicEmbeddingConfig& proto) {
   TableOptions options;
   options.dim = proto.embedding_dimension;
   options.seed = proto.seed.value_or(0);
@@ -82,7 +78,7 @@ absl::StatusOr<TableOptions> ReadTableOptions(
   options.bias = proto.bias;
   options.sketch_bytes = proto.sketch_bytes.value_or(kDefaultSketchBytes);
   if (proto.value_type < proto.FLOAT32 || proto.value_type > proto.BFLOAT16)
-    return UnknownChoice("value_type", absl::StrCat(proto.value_type));
+    RefuseChoice("value_type", proto.value_type);
   options.value_type = static_cast<ValueType>(proto.value_type);
   if (proto.key_type == proto.INT64) {
     options.key_type = KeyType::kInt64;
@@ -90,57 +86,51 @@ absl::StatusOr<TableOptions> ReadTableOptions(
   } else if (proto.key_type.value_or(proto.STRING) == proto.STRING) {
     options.padding_key = proto.string_padding_key.value_or("");
   } else {
-    return UnknownChoice("key_type", absl::StrCat(*proto.key_type));
+    RefuseChoice("key_type", *proto.key_type);
   }
-  CARLS_ASSIGN_OR_RETURN(
-      options.initializer,
-      ReadInitializer(proto.knowledge_bank_config.initializer));
-  CARLS_ASSIGN_OR_RETURN(options.optimizer,
-                         ReadOptimizer(proto.gradient_descent_config));
+  options.initializer =
+      ReadInitializer(proto.knowledge_bank_config.initializer);
+  options.optimizer = ReadOptimizer(proto.gradient_descent_config);
   return options;
 }
 
 template <class T, class Message>
-absl::StatusOr<T> ParseAndCheck(absl::string_view bytes,
-                                absl::StatusOr<T> read(const Message&)) {
-  CARLS_ASSIGN_OR_RETURN(const Message proto,
-                         Parse<Message>(absl::Cord(bytes)));
-  CARLS_ASSIGN_OR_RETURN(T value, read(proto));
-  CARLS_RETURN_IF_ERROR(Check(value));
+T ParseAndCheck(absl::string_view bytes, T read(const Message&)) {
+  T value = read(Parse<Message>(absl::Cord(bytes)));
+  Check(value);
   return value;
 }
 
 }  // namespace
 
-absl::StatusOr<TableOptions> ParseTableOptions(absl::string_view bytes) {
-  CARLS_ASSIGN_OR_RETURN(TableOptions options,
-                         ParseAndCheck(bytes, ReadTableOptions));
+TableOptions ParseTableOptions(absl::string_view bytes) {
+  TableOptions options = ParseAndCheck(bytes, ReadTableOptions);
   options.config = bytes;
   return options;
 }
 
-absl::StatusOr<Initializer> ParseInitializer(absl::string_view bytes) {
+Initializer ParseInitializer(absl::string_view bytes) {
   return ParseAndCheck(bytes, ReadInitializer);
 }
 
-absl::StatusOr<Optimizer> ParseOptimizer(absl::string_view bytes) {
+Optimizer ParseOptimizer(absl::string_view bytes) {
   return ParseAndCheck(bytes, ReadOptimizer);
 }
 
-absl::StatusOr<Sampler> ParseSampler(absl::string_view bytes) {
+Sampler ParseSampler(absl::string_view bytes) {
   return ParseAndCheck(bytes, ReadSampler);
 }
 
-absl::StatusOr<Sampler> ReadSampler(const pb::NegativeSamplerConfig& proto) {
+Sampler ReadSampler(const pb::NegativeSamplerConfig& proto) {
   const auto found = absl::c_find(kDistributions, proto.sampler);
   if (found == std::end(kDistributions))
-    return UnknownChoice("sampler", proto.sampler == proto.UNKNOWN
-                                        ? "UNKNOWN"
-                                        : absl::StrCat(proto.sampler));
+    RefuseChoice("sampler", proto.sampler == proto.UNKNOWN
+                                ? "UNKNOWN"
+                                : absl::StrCat(proto.sampler));
   const Sampler sampler = {
       static_cast<Sampler::Distribution>(found - kDistributions),
       proto.power.value_or(0), proto.shared.value_or(false), proto.unique};
-  CARLS_RETURN_IF_ERROR(Check(sampler));
+  Check(sampler);
   return sampler;
 }
 

@@ -8,10 +8,9 @@
 #include <string>
 #include <vector>
 
-#include "absl/status/statusor.h"
 #include "absl/strings/cord.h"
-#include "absl/strings/str_cat.h"
 #include "google/protobuf/message.h"
+#include "kernels/base/failure.h"
 
 namespace carls {
 
@@ -131,12 +130,11 @@ std::unique_ptr<google::protobuf::Message> NewMessageFor() {
 }
 
 template <class Struct>
-absl::StatusOr<Struct> Parse(const absl::Cord& bytes) {
+Struct Parse(const absl::Cord& bytes) {
   const auto message = NewMessageFor<Struct>();
   if (!message->ParseFromString(bytes))
-    return absl::InvalidArgumentError(
-        absl::StrCat("These ", bytes.size(), " bytes are not a serialized ",
-                     Struct::kType, "."));
+    Refuse("These ", bytes.size(), " bytes are not a serialized ",
+           Struct::kType, ".");
   Struct parsed;
   ReflectedField::GetAll(*message, parsed);
   return parsed;

@@ -1,7 +1,5 @@
 #include "kernels/format/file_header.h"
 
-#include "kernels/base/status.h"
-
 namespace carls {
 namespace {
 
@@ -44,7 +42,7 @@ void CarryStart(Numbers& numbers, FileHeader& header, uint64_t& name_bytes) {
   numbers.Carry<uint32_t>(header.key_type, {}, KeyType::kInt64);
   numbers.Carry<uint32_t>(header.rule, {}, Optimizer::Rule::kLast);
   numbers.Carry<float>(progress.learning_rate);
-  numbers.Require(Check(Optimizer{{}, progress.learning_rate}).ok());
+  numbers.Require(IsPositive(progress.learning_rate));
   numbers.Carry<uint64_t>(name_bytes);
 }
 
@@ -83,7 +81,7 @@ void CarryExtension(Numbers& numbers, FileHeader& header,
   if (clock >= 0) progress.clock = clock;
   if (base.rows_after >= 0) header.base = base;
   header.bias = temperature != 0;
-  if (header.bias && numbers.Require(CheckPositive("", temperature).ok()))
+  if (header.bias && numbers.Require(IsPositive(temperature)))
     progress.temperature = temperature;
   // Only a save of changes has a part of the order.
   const uint64_t order = header.order_bytes;
@@ -94,7 +92,7 @@ void CarryExtension(Numbers& numbers, FileHeader& header,
 
 }  // namespace
 
-absl::Status WriteHeader(FileHeader header, RecordWriter& writer) {
+void WriteHeader(FileHeader header, RecordWriter& writer) {
   Progress& progress = header.progress;
   for (auto* count :
        {&progress.step, &progress.admissions, &progress.evictions})
@@ -105,56 +103,50 @@ absl::Status WriteHeader(FileHeader header, RecordWriter& writer) {
   Numbers start, extension;
   CarryStart(start, header, name_bytes);
   CarryExtension(extension, header, waiting_bytes);
-  CARLS_RETURN_IF_ERROR(writer.Write({kMagic, BytesOf(&header.version)}));
+  writer.Write({kMagic, BytesOf(&header.version)});
   writer.Chain();
-  CARLS_RETURN_IF_ERROR(
-      writer.Write({start.written, header.name, header.config}));
-  CARLS_RETURN_IF_ERROR(writer.Write({extension.written}));
-  return writer.WriteSection(header.client.waiting);
+  writer.Write({start.written, header.name, header.config});
+  writer.Write({extension.written});
+  writer.WriteSection(header.client.waiting);
 }
 
-absl::StatusOr<FileHeader> ReadHeader(const ByteSource& source) {
-  CARLS_ASSIGN_OR_RETURN(const bool is_table, StartsWithMagic(source, kMagic));
-  if (!is_table) return source.Damaged("it does not start as one does");
+FileHeader ReadHeader(const ByteSource& source) {
+  if (!StartsWithMagic(source, kMagic))
+    source.Reject("it does not start as one does");
   FileHeader header = {};
-  CARLS_ASSIGN_OR_RETURN(
-      const Opening first,
-      ReadOpening(source, header.end, kMagic, kFormatVersion));
-  if (!first.rest.empty()) return source.Damaged("it has no format version");
+  const Opening first = ReadOpening(source, header.end, kMagic, kFormatVersion);
+  if (!first.rest.empty()) source.Reject("it has no format version");
   header.version = first.version;
 
   uint64_t name_bytes = 0, waiting_bytes = 0;
-  CARLS_ASSIGN_OR_RETURN(std::string record, ReadNext(source, header.end));
+  std::string record = ReadNext(source, header.end);
   Numbers start = {record};
   CarryStart(start, header, name_bytes);
   if (!start.ok || name_bytes > start.unread->size())
-    return source.Damaged("its header is impossible");
+    source.Reject("its header is impossible");
   header.name = start.unread->substr(0, name_bytes);
   header.config = start.unread->substr(name_bytes);
   if (header.version >= 2) {
-    CARLS_ASSIGN_OR_RETURN(record, ReadNext(source, header.end));
+    record = ReadNext(source, header.end);
     Numbers extension = {record};
     CarryExtension(extension, header, waiting_bytes);
     if (!extension.ok || !extension.unread->empty())
-      return source.Damaged("its header is impossible");
+      source.Reject("its header is impossible");
   }
-  CARLS_ASSIGN_OR_RETURN(header.client.waiting,
-                         ReadSection(source, header.end, waiting_bytes));
+  header.client.waiting = ReadSection(source, header.end, waiting_bytes);
   if (header.rows * header.RowBytes() > source.size()) {
-    return source.Damaged(absl::StrCat("it is cut short: ", source.size(),
-                                       " bytes cannot hold ", header.rows,
-                                       " rows"));
+    source.Reject("it is cut short: ", source.size(), " bytes cannot hold ",
+                  header.rows, " rows");
   }
   return header;
 }
 
-absl::Status CheckFit(const ByteSource& source, const FileHeader& header,
-                      const TableOptions& options, bool optimizer_state) {
+void CheckFit(const ByteSource& source, const FileHeader& header,
+              const TableOptions& options, bool optimizer_state) {
   const auto mismatch = [&](absl::string_view saved, absl::string_view own,
                             absl::string_view advice = "") {
-    return absl::InvalidArgumentError(
-        absl::StrCat(source.name(), " has ", saved, ", but table \"",
-                     options.name, "\" has ", own, ".", advice));
+    Refuse(source.name(), " has ", saved, ", but table \"", options.name,
+           "\" has ", own, ".", advice);
   };
   const auto keys = [](KeyType type) {
     return type == KeyType::kString ? "string keys" : "int64 keys";
@@ -167,19 +159,16 @@ absl::Status CheckFit(const ByteSource& source, const FileHeader& header,
     return kByRule[static_cast<int>(rule)];
   };
   if (header.dim != options.dim)
-    return mismatch(absl::StrCat("dim ", header.dim),
-                    absl::StrCat("dim ", options.dim));
+    mismatch(absl::StrCat("dim ", header.dim),
+             absl::StrCat("dim ", options.dim));
   if (header.bias != options.bias)
-    return header.bias ? mismatch("biases", "none")
-                       : mismatch("no biases", "them");
+    header.bias ? mismatch("biases", "none") : mismatch("no biases", "them");
   if (header.key_type != options.key_type)
-    return mismatch(keys(header.key_type), keys(options.key_type));
+    mismatch(keys(header.key_type), keys(options.key_type));
   if (optimizer_state && header.rule != options.optimizer.rule) {
-    return mismatch(
-        slots(header.rule), slots(options.optimizer.rule),
-        " Restore with optimizer_state=False to take the rows alone.");
+    mismatch(slots(header.rule), slots(options.optimizer.rule),
+             " Restore with optimizer_state=False to take the rows alone.");
   }
-  return absl::OkStatus();
 }
 
 }  // namespace carls

@@ -1,7 +1,6 @@
 // What a saved table holds before its rows. docs/file-format.md defines it.
 #pragma once
 
-#include "absl/status/statusor.h"
 #include "kernels/format/records.h"
 #include "kernels/model/gradient.h"
 #include "kernels/model/options.h"
@@ -59,14 +58,14 @@ struct FileHeader {
   uint64_t end = 0;
 };
 
-absl::Status WriteHeader(FileHeader header, RecordWriter& writer);
+void WriteHeader(FileHeader header, RecordWriter& writer);
 
 // DataLoss if the bytes are damaged, and Unimplemented if they are of a newer
 // version.
-absl::StatusOr<FileHeader> ReadHeader(const ByteSource& source);
+FileHeader ReadHeader(const ByteSource& source);
 
 // InvalidArgument if a table with `options` cannot take what was saved.
-absl::Status CheckFit(const ByteSource& source, const FileHeader& header,
-                      const TableOptions& options, bool optimizer_state);
+void CheckFit(const ByteSource& source, const FileHeader& header,
+              const TableOptions& options, bool optimizer_state);
 
 }  // namespace carls

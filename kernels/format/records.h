@@ -22,9 +22,9 @@ class RecordWriter {
   // part of one file cannot pass for the rest of another.
   void Chain() { chained_ = true; }
   // One record of all `pieces`.
-  absl::Status Write(absl::Span<const absl::string_view> pieces);
+  void Write(absl::Span<const absl::string_view> pieces);
   // Any number of bytes, in as many records as they need, or none.
-  absl::Status WriteSection(absl::string_view bytes);
+  void WriteSection(absl::string_view bytes);
 
  private:
   const ByteSink sink_;
@@ -38,14 +38,13 @@ class RecordWriter {
 class Record {
  public:
   // The one at `offset`, which it moves past that.
-  static absl::StatusOr<Record> Next(const ByteSource& source,
-                                     uint64_t& offset);
+  static Record Next(const ByteSource& source, uint64_t& offset);
 
   uint64_t length() const { return length_; }
 
   // `pieces` have length() bytes together.
-  absl::Status ReadInto(absl::Span<const absl::Span<char>> pieces) const;
-  absl::StatusOr<std::string> Read() const;
+  void ReadInto(absl::Span<const absl::Span<char>> pieces) const;
+  std::string Read() const;
 
  private:
   Record(const ByteSource& source, uint64_t offset, uint32_t length,
@@ -59,8 +58,7 @@ class Record {
 };
 
 // Whether the first record starts so. It may yet be damaged.
-absl::StatusOr<bool> StartsWithMagic(const ByteSource& source,
-                                     absl::string_view magic);
+bool StartsWithMagic(const ByteSource& source, absl::string_view magic);
 
 // The record that begins a table, an index of shards or an entry of a log.
 struct Opening {
@@ -78,12 +76,11 @@ bool Take(absl::string_view& bytes, T& number) {
 }
 
 // These move `offset` past what they return.
-absl::StatusOr<std::string> ReadNext(const ByteSource& source,
-                                     uint64_t& offset);
-absl::StatusOr<std::string> ReadSection(const ByteSource& source,
-                                        uint64_t& offset, uint64_t size);
+std::string ReadNext(const ByteSource& source, uint64_t& offset);
+std::string ReadSection(const ByteSource& source, uint64_t& offset,
+                        uint64_t size);
 // Unimplemented if its version is above `newest`.
-absl::StatusOr<Opening> ReadOpening(const ByteSource& source, uint64_t& offset,
-                                    absl::string_view magic, uint32_t newest);
+Opening ReadOpening(const ByteSource& source, uint64_t& offset,
+                    absl::string_view magic, uint32_t newest);
 
 }  // namespace carls

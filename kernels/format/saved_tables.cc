@@ -1,7 +1,6 @@
 #include "kernels/format/saved_tables.h"
 
 #include "absl/strings/match.h"
-#include "kernels/base/status.h"
 
 namespace carls {
 namespace {
@@ -29,43 +28,36 @@ bool Merge(const FileHeader& shard, FileHeader& whole) {
 
 }  // namespace
 
-absl::Status WriteIndex(const ShardIndex& index, ByteSink sink) {
+void WriteIndex(const ShardIndex& index, ByteSink sink) {
   RecordWriter writer(sink, {});
   const uint32_t count = index.entries.size();
-  CARLS_RETURN_IF_ERROR(
-      writer.Write({kIndexMagic, BytesOf(&kIndexVersion), BytesOf(&count)}));
+  writer.Write({kIndexMagic, BytesOf(&kIndexVersion), BytesOf(&count)});
   for (const auto& [size, file] : index.entries)
-    CARLS_RETURN_IF_ERROR(writer.Write({BytesOf(&size), file}));
-  return absl::OkStatus();
+    writer.Write({BytesOf(&size), file});
 }
 
-absl::StatusOr<std::optional<ShardIndex>> ReadIndex(const ByteSource& source) {
-  CARLS_ASSIGN_OR_RETURN(const bool is_index,
-                         StartsWithMagic(source, kIndexMagic));
-  if (!is_index) return std::nullopt;
-  const absl::Status impossible =
-      source.Damaged("its index of shards is impossible");
+std::optional<ShardIndex> ReadIndex(const ByteSource& source) {
+  if (!StartsWithMagic(source, kIndexMagic)) return std::nullopt;
+  constexpr char kImpossible[] = "its index of shards is impossible";
   ShardIndex index;
-  CARLS_ASSIGN_OR_RETURN(
-      const Opening first,
-      ReadOpening(source, index.end, kIndexMagic, kIndexVersion));
+  const Opening first =
+      ReadOpening(source, index.end, kIndexMagic, kIndexVersion);
   absl::string_view bytes = first.rest;
   uint32_t count;
-  if (!Take(bytes, count) || count < 1 || count > kMaxShards) return impossible;
+  if (!Take(bytes, count) || count < 1 || count > kMaxShards)
+    source.Reject(kImpossible);
   index.entries.resize(count);
   for (auto& [size, file] : index.entries) {
-    CARLS_ASSIGN_OR_RETURN(file, ReadNext(source, index.end));
+    file = ReadNext(source, index.end);
     if (bytes = file; !Take(bytes, size) || absl::StrContains(bytes, '/'))
-      return impossible;
+      source.Reject(kImpossible);
     file.erase(0, sizeof(size));
   }
   return index;
 }
 
-absl::StatusOr<SavedTables> SavedTables::Open(const ByteSource& source,
-                                              Shard shard) {
-  CARLS_ASSIGN_OR_RETURN(const std::optional<ShardIndex> found,
-                         ReadIndex(source));
+SavedTables SavedTables::Open(const ByteSource& source, Shard shard) {
+  const std::optional<ShardIndex> found = ReadIndex(source);
   const ShardIndex index = found.value_or(ShardIndex{{{source.size(), ""}}});
   const int64_t count = index.entries.size();
   SavedTables tables;
@@ -73,23 +65,22 @@ absl::StatusOr<SavedTables> SavedTables::Open(const ByteSource& source,
   for (int64_t i = 0; i < count; begin += index.entries[i++].size) {
     const uint64_t size = index.entries[i].size;
     if (size > source.size() - begin)
-      return source.Damaged(absl::StrCat("it is cut short, in shard ", i));
+      source.Reject("it is cut short, in shard ", i);
     if (count == shard.count && i != shard.index) continue;
     auto slice =
         SliceOf(source, begin, size,
                 found ? absl::StrCat("Shard ", i, " of ", source.name())
                       : source.name());
-    CARLS_ASSIGN_OR_RETURN(FileHeader header, ReadHeader(*slice));
+    FileHeader header = ReadHeader(*slice);
     tables.has_order |= header.order_bytes > 0;
     tables.all.push_back({std::move(slice), std::move(header)});
   }
   if (begin != source.size())
-    return source.Damaged(
-        absl::StrCat(source.size() - begin, " bytes follow its end"));
+    source.Reject(source.size() - begin, " bytes follow its end");
   FileHeader& whole = tables.header = tables.all[0].header;
   for (size_t i = 1; i < tables.all.size(); ++i) {
     if (!Merge(tables.all[i].header, whole))
-      return source.Damaged("its shards are of different tables");
+      source.Reject("its shards are of different tables");
   }
   tables.own_rows = whole.rows / (count == shard.count ? 1 : shard.count);
   // Totals that cannot be divided stay with the first shard.

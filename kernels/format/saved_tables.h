@@ -2,7 +2,6 @@
 // docs/file-format.md defines the index.
 #pragma once
 
-#include "absl/status/statusor.h"
 #include "kernels/format/file_header.h"
 #include "kernels/format/records.h"
 #include "kernels/model/shard.h"
@@ -21,9 +20,9 @@ struct ShardIndex {
   uint64_t end = 0;
 };
 
-absl::Status WriteIndex(const ShardIndex& index, ByteSink sink);
+void WriteIndex(const ShardIndex& index, ByteSink sink);
 // Nothing if `source` does not start as an index does.
-absl::StatusOr<std::optional<ShardIndex>> ReadIndex(const ByteSource& source);
+std::optional<ShardIndex> ReadIndex(const ByteSource& source);
 
 // The tables of a save that hold keys of one shard. Refers to the source.
 struct SavedTables {
@@ -32,8 +31,7 @@ struct SavedTables {
     FileHeader header;
   };
 
-  static absl::StatusOr<SavedTables> Open(const ByteSource& source,
-                                          Shard shard = {});
+  static SavedTables Open(const ByteSource& source, Shard shard = {});
 
   std::vector<Saved> all;
   // As if they were one table. Its rows and waiting gradients may include those

@@ -1,9 +1,7 @@
 #include "kernels/format/sources.h"
 
-#include "absl/strings/str_cat.h"
 #include "absl/synchronization/mutex.h"
 #include "kernels/base/memory.h"
-#include "kernels/base/status.h"
 
 namespace carls {
 namespace {
@@ -14,8 +12,8 @@ class FunctionSource : public ByteSource {
                  ReadBytes read)
       : ByteSource(std::move(name), size, sequential), read_(std::move(read)) {}
 
-  absl::Status Read(uint64_t offset, absl::Span<char> out) const override {
-    return read_(offset, out);
+  void Read(uint64_t offset, absl::Span<char> out) const override {
+    read_(offset, out);
   }
 
  private:
@@ -28,16 +26,15 @@ class PagedSource : public ByteSource {
       : ByteSource(inner->name(), inner->size(), /*sequential=*/true),
         inner_(std::move(inner)) {}
 
-  absl::Status Read(uint64_t offset, absl::Span<char> out) const override {
+  void Read(uint64_t offset, absl::Span<char> out) const override {
     absl::MutexLock lock(mutex_);
     while (!out.empty()) {
-      CARLS_ASSIGN_OR_RETURN(const auto page, Fetch(offset / kPageBytes));
+      const auto page = Fetch(offset / kPageBytes);
       const auto bytes = page.subspan(offset % kPageBytes, out.size());
       std::copy(bytes.begin(), bytes.end(), out.begin());
       offset += bytes.size();
       out.remove_prefix(bytes.size());
     }
-    return absl::OkStatus();
   }
 
  private:
@@ -49,13 +46,13 @@ class PagedSource : public ByteSource {
     Buffer<char> bytes;
   };
 
-  absl::StatusOr<absl::Span<char>> Fetch(uint64_t number) const
+  absl::Span<char> Fetch(uint64_t number) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     Page& page = pages_[number % 2];
     if (page.number != number) {
       const uint64_t start = number * kPageBytes;
       Buffer<char> bytes(std::min(kPageBytes, size() - start));
-      CARLS_RETURN_IF_ERROR(inner_->Read(start, bytes.span()));
+      inner_->Read(start, bytes.span());
       page = {number, std::move(bytes)};
     }
     return page.bytes.span();
@@ -68,17 +65,11 @@ class PagedSource : public ByteSource {
 
 }  // namespace
 
-absl::StatusOr<std::string> ByteSource::ReadUpTo(uint64_t offset,
-                                                 uint64_t most) const {
+std::string ByteSource::ReadUpTo(uint64_t offset, uint64_t most) const {
   if (offset >= size()) return "";
   std::string bytes(std::min(most, size() - offset), 0);
-  CARLS_RETURN_IF_ERROR(Read(offset, absl::MakeSpan(bytes)));
+  Read(offset, absl::MakeSpan(bytes));
   return bytes;
-}
-
-absl::Status ByteSource::Damaged(absl::string_view how) const {
-  return absl::DataLossError(
-      absl::StrCat(name(), " is not a whole saved table: ", how, "."));
 }
 
 void CopyBytes(const absl::Cord& from, void* to) {
@@ -97,14 +88,13 @@ std::unique_ptr<ByteSource> SliceOf(const ByteSource& whole, uint64_t begin,
                                     uint64_t size, std::string name) {
   return MakeSource(name, size, whole.IsSequential(),
                     [&whole, begin](uint64_t offset, absl::Span<char> out) {
-                      return whole.Read(begin + offset, out);
+                      whole.Read(begin + offset, out);
                     });
 }
 
 std::unique_ptr<ByteSource> OpenCord(absl::Cord bytes, std::string name) {
   const auto read = [bytes](uint64_t offset, absl::Span<char> out) {
     CopyBytes(bytes.Subcord(offset, out.size()), out.data());
-    return absl::OkStatus();
   };
   return MakeSource(name, bytes.size(), false, read);
 }
@@ -128,10 +118,9 @@ std::unique_ptr<ByteSource> Concatenate(
                   starts.begin() - 1;
     for (; !out.empty(); offset = starts[++part]) {
       const auto own = out.subspan(0, starts[part + 1] - offset);
-      CARLS_RETURN_IF_ERROR(parts[part]->Read(offset - starts[part], own));
+      parts[part]->Read(offset - starts[part], own);
       out.remove_prefix(own.size());
     }
-    return absl::OkStatus();
   };
   return MakeSource(name, starts.back(), sequential, std::move(read));
 }

@@ -7,14 +7,14 @@
 
 #include "absl/functional/any_invocable.h"
 #include "absl/functional/function_ref.h"
-#include "absl/status/statusor.h"
 #include "absl/strings/cord.h"
 #include "absl/types/span.h"
+#include "kernels/base/failure.h"
 
 namespace carls {
 
 // Takes the next bytes. It is called by one thread at a time.
-using ByteSink = absl::FunctionRef<absl::Status(absl::string_view)>;
+using ByteSink = absl::FunctionRef<void(absl::string_view)>;
 
 class ByteSource {
  public:
@@ -29,11 +29,15 @@ class ByteSource {
   bool IsSequential() const { return sequential_; }
 
   // Fills `out`, which ends within size(). Safe to call from many threads.
-  virtual absl::Status Read(uint64_t offset, absl::Span<char> out) const = 0;
+  virtual void Read(uint64_t offset, absl::Span<char> out) const = 0;
   // `most` bytes, or as many as follow `offset`.
-  absl::StatusOr<std::string> ReadUpTo(uint64_t offset, uint64_t most) const;
+  std::string ReadUpTo(uint64_t offset, uint64_t most) const;
 
-  absl::Status Damaged(absl::string_view how) const;
+  // Fails with DataLoss, and says how the bytes are damaged.
+  template <class... Parts>
+  [[noreturn]] void Reject(const Parts&... how) const {
+    Fail(Code::kDataLoss, name_, " is not a whole saved table: ", how..., ".");
+  }
 
  private:
   const std::string name_;
@@ -44,8 +48,7 @@ class ByteSource {
 void CopyBytes(const absl::Cord& from, void* to);
 
 // A source whose Read is this function.
-using ReadBytes =
-    absl::AnyInvocable<absl::Status(uint64_t, absl::Span<char>) const>;
+using ReadBytes = absl::AnyInvocable<void(uint64_t, absl::Span<char>) const>;
 std::unique_ptr<ByteSource> MakeSource(std::string name, uint64_t size,
                                        bool sequential, ReadBytes read);
 

@@ -1,7 +1,6 @@
 #include "kernels/format/table_reader.h"
 
 #include "absl/strings/escaping.h"
-#include "kernels/base/status.h"
 #include "kernels/format/saved_tables.h"
 
 namespace carls {
@@ -17,9 +16,9 @@ struct Block {
 };
 
 using TakeKeys =
-    absl::FunctionRef<absl::Status(Keys keys, absl::Span<const int64_t> counts,
-                                   absl::Span<const uint32_t> times)>;
-using TakeBlock = absl::FunctionRef<absl::Status(const Block&)>;
+    absl::FunctionRef<void(Keys keys, absl::Span<const int64_t> counts,
+                           absl::Span<const uint32_t> times)>;
+using TakeBlock = absl::FunctionRef<void(const Block&)>;
 
 template <class T>
 bool TakeArray(absl::string_view& bytes, std::vector<T>& array) {
@@ -37,30 +36,26 @@ std::vector<T> ArrayIn(absl::string_view bytes) {
   return array;
 }
 
-absl::Status ReadKeys(const ByteSource& source, const FileHeader& header,
-                      const Block& block, TakeKeys take) {
-  CARLS_ASSIGN_OR_RETURN(const std::string record, block.keys.Read());
+void ReadKeys(const ByteSource& source, const FileHeader& header,
+              const Block& block, TakeKeys take) {
+  const std::string record = block.keys.Read();
   absl::string_view bytes = record;
   const size_t count = block.end - block.begin;
-  const absl::Status impossible =
-      source.Damaged("a block of its keys is impossible");
   std::vector<int64_t> counts(count);
   std::vector<uint32_t> times(count, header.progress.Now()), lengths(count);
+  std::vector<Key> keys;
   if (!TakeArray(bytes, counts) ||
       (header.version >= 4 && !TakeArray(bytes, times)) ||
-      !TakeArray(bytes, lengths))
-    return impossible;
-  std::vector<Key> keys;
-  if (!SplitKeys(bytes, lengths, header.key_type, keys) ||
+      !TakeArray(bytes, lengths) ||
+      !SplitKeys(bytes, lengths, header.key_type, keys) ||
       std::any_of(counts.begin(), counts.end(),
-                  [](int64_t n) { return n < 0 || n > kLargestCount; })) {
-    return impossible;
-  }
+                  [](int64_t n) { return n < 0 || n > kLargestCount; }))
+    source.Reject("a block of its keys is impossible");
   // Files before version 6 have no chain, and only this may show a seam.
   if (header.progress.clock &&
       *std::max_element(times.begin(), times.end()) > *header.progress.clock)
-    return source.Damaged("it holds rows of a later save than its start");
-  return take(keys, counts, times);
+    source.Reject("it holds rows of a later save than its start");
+  take(keys, counts, times);
 }
 
 // The sections after the rows.
@@ -73,37 +68,32 @@ struct Body {
 };
 
 // One thread passes all blocks to `in_order`, while the others start to `take`.
-absl::Status ForBlocks(absl::Span<const Block> blocks, const Threads& threads,
-                       TakeBlock in_order, TakeBlock take) {
+void ForBlocks(absl::Span<const Block> blocks, const Threads& threads,
+               TakeBlock in_order, TakeBlock take) {
   // Neighbours share huge pages, which two threads would wait on each other
   // for.
   constexpr size_t kRun = 8;
   const auto pass = [&](absl::Span<const Block> run, TakeBlock to) {
     for (const Block& block : run) {
       threads.ThrowIfCancelled();
-      CARLS_RETURN_IF_ERROR(to(block));
+      to(block);
     }
-    return absl::OkStatus();
   };
-  std::vector<absl::Status> results(1 + CeilDiv(blocks.size(), kRun));
+  const auto work = [&](size_t task) {
+    task == 0 ? pass(blocks, in_order)
+              : pass(blocks.subspan((task - 1) * kRun, kRun), take);
+  };
   const Threads one_thread;
-  (blocks.size() > 1 ? threads : one_thread)
-      .For(results.size(), 1, [&](size_t task, size_t) {
-        results[task] =
-            task == 0 ? pass(blocks, in_order)
-                      : pass(blocks.subspan((task - 1) * kRun, kRun), take);
-      });
-  for (const absl::Status& result : results) CARLS_RETURN_IF_ERROR(result);
-  return absl::OkStatus();
+  Raise((blocks.size() > 1 ? threads : one_thread)
+            .TryEach(1 + CeilDiv(blocks.size(), kRun), 1, work));
 }
 
 // Walks to the end of the file, and hands on the keys in order, and the blocks.
 // Those come from many threads, unless the source is sequential, and only with
 // `keys_first` do they wait for their keys.
-absl::StatusOr<Body> ReadBody(const ByteSource& source,
-                              const FileHeader& header, bool keys_first,
-                              TakeKeys take, TakeBlock take_block,
-                              const Threads& threads) {
+Body ReadBody(const ByteSource& source, const FileHeader& header,
+              bool keys_first, TakeKeys take, TakeBlock take_block,
+              const Threads& threads) {
   keys_first |= source.IsSequential();
   uint64_t offset = header.end;
   Body body;
@@ -111,21 +101,19 @@ absl::StatusOr<Body> ReadBody(const ByteSource& source,
   for (size_t begin = 0; begin < static_cast<size_t>(header.rows);
        begin = blocks.back().end) {
     threads.ThrowIfCancelled();
-    CARLS_ASSIGN_OR_RETURN(const Record keys, Record::Next(source, offset));
-    CARLS_ASSIGN_OR_RETURN(const Record values, Record::Next(source, offset));
-    CARLS_ASSIGN_OR_RETURN(const Record state, Record::Next(source, offset));
+    const Record keys = Record::Next(source, offset);
+    const Record values = Record::Next(source, offset);
+    const Record state = Record::Next(source, offset);
     const size_t row_bytes = header.ValueBytes();
     const size_t count = values.length() / row_bytes;
     if (count == 0 || count > header.rows - begin ||
         values.length() != count * row_bytes ||
         state.length() != count * header.state_floats() * sizeof(float)) {
-      return source.Damaged(
-          absl::StrCat("the block at row ", begin, " has the wrong size"));
+      source.Reject("the block at row ", begin, " has the wrong size");
     }
     blocks.push_back({begin, begin + count, keys, values, state});
-    if (keys_first)
-      CARLS_RETURN_IF_ERROR(ReadKeys(source, header, blocks.back(), take));
-    if (source.IsSequential()) CARLS_RETURN_IF_ERROR(take_block(blocks.back()));
+    if (keys_first) ReadKeys(source, header, blocks.back(), take);
+    if (source.IsSequential()) take_block(blocks.back());
   }
   const std::pair<std::string*, uint64_t> sections[] = {
       {&body.order, header.order_bytes},
@@ -133,29 +121,23 @@ absl::StatusOr<Body> ReadBody(const ByteSource& source,
       {&body.tags, header.tag_bytes},
       {&body.places, header.base ? header.rows * sizeof(RowId) : 0},
       {&body.notes, (header.numbered_rows() - header.rows) * sizeof(NotedRow)}};
-  for (const auto& [bytes, size] : sections) {
-    CARLS_ASSIGN_OR_RETURN(*bytes, ReadSection(source, offset, size));
-  }
+  for (const auto& [bytes, size] : sections)
+    *bytes = ReadSection(source, offset, size);
   if (offset != source.size())
-    return source.Damaged(
-        absl::StrCat(source.size() - offset, " bytes follow its end"));
+    source.Reject(source.size() - offset, " bytes follow its end");
   const auto take_keys = [&](const Block& block) {
-    return keys_first ? absl::OkStatus()
-                      : ReadKeys(source, header, block, take);
+    if (!keys_first) ReadKeys(source, header, block, take);
   };
-  if (!source.IsSequential())
-    CARLS_RETURN_IF_ERROR(ForBlocks(blocks, threads, take_keys, take_block));
+  if (!source.IsSequential()) ForBlocks(blocks, threads, take_keys, take_block);
   return body;
 }
 
 // Returns the largest magnitude read. Of each row of `width` numbers, the last
 // `squares` cannot be negative.
-absl::StatusOr<double> ReadNumbers(const ByteSource& source,
-                                   const Record& record, ValueType type,
-                                   const std::vector<absl::Span<char>>& pieces,
-                                   size_t width, size_t squares,
-                                   size_t of_bias) {
-  CARLS_RETURN_IF_ERROR(record.ReadInto(pieces));
+double ReadNumbers(const ByteSource& source, const Record& record,
+                   ValueType type, const std::vector<absl::Span<char>>& pieces,
+                   size_t width, size_t squares, size_t of_bias) {
+  record.ReadInto(pieces);
   double largest = 0;
   for (absl::Span<char> piece : pieces) {
     const size_t count = piece.size() / SizeOf(type);
@@ -167,9 +149,8 @@ absl::StatusOr<double> ReadNumbers(const ByteSource& source,
           (floats[end - 1] < 0) +
           std::count_if(floats + end - of_bias - squares,
                         floats + end - of_bias, [](float x) { return x < 0; });
-    if (!std::isfinite(magnitude) || negative > 0) {
-      return source.Damaged("it holds a value that no table can");
-    }
+    if (!std::isfinite(magnitude) || negative > 0)
+      source.Reject("it holds a value that no table can");
     largest = std::max<double>(largest, magnitude);
   }
   return largest;
@@ -188,45 +169,39 @@ class Loader {
         first_(rows_.size()) {}
 
   // Returns the new rows, least recently used first, if the table has an order.
-  absl::StatusOr<std::vector<RowId>> Load(bool optimizer_state,
-                                          const Threads& threads) {
+  std::vector<RowId> Load(bool optimizer_state, const Threads& threads) {
     // A clock that is the step starts anew with the optimizer.
     const bool keeps_times = optimizer_state || header_.progress.clock;
     const auto append = [&](Keys keys, auto counts, auto times) {
-      return Append(keys, counts, keeps_times ? times : times.first(0));
+      Append(keys, counts, keeps_times ? times : times.first(0));
     };
     absl::Mutex mutex;
     const auto fill = [&](const Block& block) {
-      Magnitudes found;
-      const absl::Status status = Fill(block, optimizer_state, found);
+      const Magnitudes found = Fill(block, optimizer_state);
       absl::MutexLock lock(mutex);
       loaded_.magnitudes.Cover(found);
-      return status;
     };
     if (IsWhole()) {
-      CARLS_RETURN_IF_ERROR(
-          CheckRange("The number of rows", first_ + header_.rows, 0, kMaxRows));
+      CheckRange("The number of rows", first_ + header_.rows, 0, kMaxRows);
       rows_.MakeRoomFor(first_ + header_.rows);
     }
     // A shard learns from the keys where its rows go.
-    CARLS_ASSIGN_OR_RETURN(
-        const Body body,
-        ReadBody(source_, header_, !IsWhole(), append, fill, threads));
+    const Body body =
+        ReadBody(source_, header_, !IsWhole(), append, fill, threads);
     if (options_.min_count > 1 &&
         !rows_.sketch().Unpack(body.sketch,
                                Sketch::LinesOf(header_.sketch_size),
                                loaded_.sketch_lines))
-      return source_.Damaged("its counts of keys without rows are impossible");
-    CARLS_RETURN_IF_ERROR(
-        CheckGrowth(body.tags.size() / sizeof(RowId) * TagIndex::kLinkBytes,
-                    "Loading the tags"));
-    if (!AddTags(body.tags)) return source_.Damaged("its tags are impossible");
+      source_.Reject("its counts of keys without rows are impossible");
+    CheckGrowth(body.tags.size() / sizeof(RowId) * TagIndex::kLinkBytes,
+                "Loading the tags");
+    if (!AddTags(body.tags)) source_.Reject("its tags are impossible");
     loaded_.places = ArrayIn<RowId>(body.places);
     loaded_.notes = ArrayIn<NotedRow>(body.notes);
     for (NotedRow& noted : loaded_.notes) {
       if (noted.count < 0 || noted.count > kLargestCount ||
           noted.last_seen > header_.progress.clock.value_or(UINT32_MAX))
-        return source_.Damaged("its counts or dates are impossible");
+        source_.Reject("its counts or dates are impossible");
       if (!keeps_times) noted.last_seen = 0;
     }
     return Order(body.order);
@@ -242,16 +217,15 @@ class Loader {
     return saved_row < places_.size() ? places_[saved_row] : kNoRow;
   }
 
-  absl::Status Append(Keys keys, absl::Span<const int64_t> counts,
-                      absl::Span<const uint32_t> times) {
+  void Append(Keys keys, absl::Span<const int64_t> counts,
+              absl::Span<const uint32_t> times) {
     const Key padding = options_.padding_key;
     if (std::find(keys.begin(), keys.end(), padding) != keys.end()) {
-      return absl::InvalidArgumentError(absl::StrCat(
-          source_.name(), " has a row for the key ",
-          options_.key_type == KeyType::kInt64
-              ? absl::StrCat(Int64Value(padding))
-              : absl::StrCat("\"", absl::CHexEscape(padding), "\""),
-          ", which is the padding key of table \"", options_.name, "\"."));
+      Refuse(source_.name(), " has a row for the key ",
+             options_.key_type == KeyType::kInt64
+                 ? absl::StrCat(Int64Value(padding))
+                 : absl::StrCat("\"", absl::CHexEscape(padding), "\""),
+             ", which is the padding key of table \"", options_.name, "\".");
     }
     int64_t expected = rows_.size() + keys.size();
     std::vector<Key> own;
@@ -263,19 +237,16 @@ class Loader {
       }
       keys = own;
     }
-    CARLS_RETURN_IF_ERROR(
-        CheckRange("The number of rows", expected, 0, kMaxRows));
+    CheckRange("The number of rows", expected, 0, kMaxRows);
     std::vector<RowId> added(keys.size(), kNoRow);
     rows_.AppendMissing(keys, padding, added.data());
-    if (rows_.size() != expected)
-      return source_.Damaged("it holds a key twice");
+    if (rows_.size() != expected) source_.Reject("it holds a key twice");
     for (size_t i = 0; i < added.size(); ++i) {
       if (added[i] == kNoRow) continue;
       rows_.set_count(added[i], counts[i]);
       rows_.set_last_seen(added[i], times.empty() ? 0 : times[i]);
     }
     if (!IsWhole()) places_.insert(places_.end(), added.begin(), added.end());
-    return absl::OkStatus();
   }
 
   // False if the bytes are impossible.
@@ -295,8 +266,7 @@ class Loader {
   }
 
   // Reads one part of a block's rows, as ReadNumbers does.
-  absl::StatusOr<double> Read(const Block& block, RowStorage::Part part,
-                              size_t squares) const {
+  double Read(const Block& block, RowStorage::Part part, size_t squares) const {
     const bool values = part == RowStorage::kValues;
     const Record& record = values ? block.values : block.state;
     const ValueType saved = values ? header_.value_type : ValueType::kFloat32;
@@ -309,12 +279,10 @@ class Loader {
           storage.MutableBytes(part, RowOf(block.begin), RowOf(block.end)),
           width, squares, of_bias);
     const Buffer<char> all(record.length());
-    CARLS_ASSIGN_OR_RETURN(const double largest,
-                           ReadNumbers(source_, record, saved, {all.span()},
-                                       width, squares, of_bias));
-    CARLS_RETURN_IF_ERROR(
-        CheckHeld(absl::StrCat(source_.name(), " has the value"), largest,
-                  storage.type(part)));
+    const double largest = ReadNumbers(source_, record, saved, {all.span()},
+                                       width, squares, of_bias);
+    CheckHeld(absl::StrCat(source_.name(), " has the value"), largest,
+              storage.type(part));
     const Buffer<float> row(width);
     for (size_t i = block.begin; i < block.end && width > 0; ++i) {
       if (RowOf(i) == kNoRow) continue;
@@ -325,14 +293,13 @@ class Loader {
     return largest;
   }
 
-  absl::Status Fill(const Block& block, bool optimizer_state,
-                    Magnitudes& found) const {
+  Magnitudes Fill(const Block& block, bool optimizer_state) const {
     const Optimizer& optimizer = options_.optimizer;
-    CARLS_ASSIGN_OR_RETURN(found.values, Read(block, RowStorage::kValues, 0));
+    Magnitudes found;
+    found.values = Read(block, RowStorage::kValues, 0);
     if (optimizer_state) {
-      CARLS_ASSIGN_OR_RETURN(
-          found.state,
-          Read(block, RowStorage::kState, optimizer.SquareFloats(rows_.dim())));
+      found.state =
+          Read(block, RowStorage::kState, optimizer.SquareFloats(rows_.dim()));
     }
     for (size_t i = block.begin; rows_.state_floats() > 0 && i < block.end;
          ++i) {
@@ -341,15 +308,16 @@ class Loader {
           ? found.Cover({0, 0, rows_.storage().Ratio(RowOf(i), optimizer)})
           : rows_.storage().ResetState(RowOf(i), optimizer);
     }
-    if (optimizer_state || options_.skips_saved_state) return absl::OkStatus();
-    return block.state.Read().status();  // Unused, but damage is damage.
+    // Unused, but damage is damage.
+    if (!optimizer_state && !options_.skips_saved_state) block.state.Read();
+    return found;
   }
 
-  absl::StatusOr<std::vector<RowId>> Order(absl::string_view bytes) const {
+  std::vector<RowId> Order(absl::string_view bytes) const {
     std::vector<RowId> order = ArrayIn<RowId>(bytes);
     for (RowId& row : order) {
       if (!IsNumbered(row))
-        return source_.Damaged("the order of its rows' use is impossible");
+        source_.Reject("the order of its rows' use is impossible");
       row = RowOf(row);
     }
     order.erase(std::remove(order.begin(), order.end(), kNoRow), order.end());
@@ -392,54 +360,44 @@ std::vector<RowId> OrderByCount(const Rows& rows) {
 
 }  // namespace
 
-absl::Status NotAtBase(const ByteSource& source) {
-  return absl::FailedPreconditionError(
-      absl::StrCat(source.name(),
-                   " holds only the changes to an earlier version of a table. "
-                   "Restore it through its carls.Archive."));
+void FailNotAtBase(const ByteSource& source) {
+  Fail(Code::kFailedPrecondition, source.name(),
+       " holds only the changes to an earlier version of a table. "
+       "Restore it through its carls.Archive.");
 }
 
-absl::StatusOr<FileHeader> InspectTable(const ByteSource& source, bool verify,
-                                        const Threads& threads) {
-  CARLS_ASSIGN_OR_RETURN(const SavedTables tables, SavedTables::Open(source));
+FileHeader InspectTable(const ByteSource& source, bool verify,
+                        const Threads& threads) {
+  const SavedTables tables = SavedTables::Open(source);
   if (!verify) return tables.header;
-  const auto skip = [](Keys, auto, auto) { return absl::OkStatus(); };
+  const auto skip = [](Keys, auto, auto) {};
   const auto check = [](const Block& block) {
-    CARLS_RETURN_IF_ERROR(block.values.Read().status());
-    return block.state.Read().status();
+    block.values.Read();
+    block.state.Read();
   };
   for (const SavedTables::Saved& saved : tables.all)
-    CARLS_RETURN_IF_ERROR(
-        ReadBody(*saved.source, saved.header, false, skip, check, threads)
-            .status());
+    ReadBody(*saved.source, saved.header, false, skip, check, threads);
   return tables.header;
 }
 
-absl::Status CheckMark(const ByteSource& source, int64_t mark, bool verify,
-                       const Threads& threads) {
-  CARLS_ASSIGN_OR_RETURN(const FileHeader header,
-                         InspectTable(source, verify, threads));
-  return header.mark == mark ? absl::OkStatus()
-                             : source.Damaged("it is of another version");
+void CheckMark(const ByteSource& source, int64_t mark, bool verify,
+               const Threads& threads) {
+  if (InspectTable(source, verify, threads).mark != mark)
+    source.Reject("it is of another version");
 }
 
-absl::StatusOr<LoadedTable> ReadTable(const ByteSource& source,
-                                      const TableOptions& options,
-                                      bool optimizer_state,
-                                      const Threads& threads) {
-  CARLS_ASSIGN_OR_RETURN(const SavedTables tables,
-                         SavedTables::Open(source, options.shard));
+LoadedTable ReadTable(const ByteSource& source, const TableOptions& options,
+                      bool optimizer_state, const Threads& threads) {
+  const SavedTables tables = SavedTables::Open(source, options.shard);
   const FileHeader& header = tables.header;
-  CARLS_RETURN_IF_ERROR(CheckFit(source, header, options, optimizer_state));
-  CARLS_RETURN_IF_ERROR(
-      CheckGrowth(Rows::BytesFor(tables.own_rows, options.RowBytes()),
-                  absl::StrCat("Loading ", source.name())));
+  CheckFit(source, header, options, optimizer_state);
+  CheckGrowth(Rows::BytesFor(tables.own_rows, options.RowBytes()),
+              absl::StrCat("Loading ", source.name()));
   LoadedTable loaded = {header.progress, std::make_shared<Rows>(options),
                         InitialMagnitudes(options)};
   std::vector<std::vector<RowId>> orders;
   for (const SavedTables::Saved& saved : tables.all) {
-    CARLS_ASSIGN_OR_RETURN(
-        orders.emplace_back(),
+    orders.push_back(
         Loader(saved, options, loaded).Load(optimizer_state, threads));
   }
   loaded.sketch_is_folded = header.sketch_size > options.sketch_bytes;

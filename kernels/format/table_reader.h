@@ -2,7 +2,6 @@
 // and with Unimplemented if they are of a newer version.
 #pragma once
 
-#include "absl/status/statusor.h"
 #include "kernels/format/file_header.h"
 #include "kernels/format/records.h"
 #include "kernels/model/assignment.h"
@@ -12,12 +11,12 @@
 namespace carls {
 
 // With `verify`, checks the rest of the save too, without keeping it.
-absl::StatusOr<FileHeader> InspectTable(const ByteSource& source, bool verify,
-                                        const Threads& threads);
+FileHeader InspectTable(const ByteSource& source, bool verify,
+                        const Threads& threads);
 
 // The same, and it is damaged unless it has this mark.
-absl::Status CheckMark(const ByteSource& source, int64_t mark, bool verify,
-                       const Threads& threads);
+void CheckMark(const ByteSource& source, int64_t mark, bool verify,
+               const Threads& threads);
 
 struct LoadedTable {
   Progress progress;
@@ -37,15 +36,13 @@ struct LoadedTable {
   std::vector<NotedRow> notes = {};
 };
 
-// The error for a save of changes, to a table that is not at their base.
-absl::Status NotAtBase(const ByteSource& source);
+// For a save of changes, to a table that is not at their base.
+[[noreturn]] void FailNotAtBase(const ByteSource& source);
 
 // Reads the rows of a table or shard with `options`, however the save was
 // sharded. Without `optimizer_state` the state has its initial value.
 // InvalidArgument if the save does not fit the table.
-absl::StatusOr<LoadedTable> ReadTable(const ByteSource& source,
-                                      const TableOptions& options,
-                                      bool optimizer_state,
-                                      const Threads& threads);
+LoadedTable ReadTable(const ByteSource& source, const TableOptions& options,
+                      bool optimizer_state, const Threads& threads);
 
 }  // namespace carls

@@ -18,9 +18,8 @@ class CountedSource final : public ByteSource {
         bytes_(bytes),
         fetched_(fetched) {}
 
-  absl::Status Read(uint64_t offset, absl::Span<char> out) const override {
+  void Read(uint64_t offset, absl::Span<char> out) const override {
     fetched_ += bytes_.copy(out.data(), out.size(), offset);
-    return absl::OkStatus();
   }
 
  private:
@@ -41,19 +40,16 @@ class TableReaderTest : public testing::Test {
       rows.storage().Write(RowStorage::kValues, row,
                            std::vector<float>(dim, key));
     }
-    const auto sink = [&](absl::string_view more) {
-      bytes_ += more;
-      return absl::OkStatus();
-    };
+    const auto sink = [&](absl::string_view more) { bytes_ += more; };
     absl::Mutex mutex;
     Instant now(shared, mutex);
     const FileHeader header = {
         count, dim, KeyType::kInt64, Optimizer::Rule::kSgd, {0, 0, 0, 0, 1},
         "",    ""};
-    ASSERT_TRUE(WriteTable({header}, now, sink, {}).ok());
+    WriteTable({header}, now, sink, {});
   }
 
-  absl::StatusOr<LoadedTable> Load() {
+  LoadedTable Load() {
     return ReadTable(
         *InPages(std::make_unique<CountedSource>(bytes_, fetched_)), options_,
         true, {});
@@ -66,7 +62,7 @@ class TableReaderTest : public testing::Test {
 
 TEST_F(TableReaderTest, FetchesEachByteOfAnObjectStoreOnce) {
   Save(256, 100'000);
-  const LoadedTable loaded = Load().value();
+  const LoadedTable loaded = Load();
   std::vector<float> last(256);
   loaded.rows->storage().Read(99'999, last.data());
   EXPECT_THAT(last, testing::Each(99'999));
@@ -75,10 +71,11 @@ TEST_F(TableReaderTest, FetchesEachByteOfAnObjectStoreOnce) {
 
 TEST_F(TableReaderTest, EveryChangedByteIsDamage) {
   Save(2, 3);
-  ASSERT_TRUE(Load().ok());
+  Load();
   for (char& byte : bytes_) {
     byte ^= 1;
-    EXPECT_TRUE(absl::IsDataLoss(Load().status())) << &byte - bytes_.data();
+    EXPECT_TRUE(absl::IsDataLoss(StatusOf([&] { Load(); })))
+        << &byte - bytes_.data();
     byte ^= 1;
   }
 }

@@ -1,7 +1,5 @@
 #include "kernels/format/table_writer.h"
 
-#include "kernels/base/status.h"
-
 namespace carls {
 namespace {
 
@@ -49,8 +47,8 @@ std::vector<NotedRow> NotesOf(absl::Span<const RowId> list,
 }
 
 // Copies each block first, so that no writer waits for the sink.
-absl::Status WriteBlocks(const SaveContents& contents, Instant& rows,
-                         RecordWriter& writer) {
+void WriteBlocks(const SaveContents& contents, Instant& rows,
+                 RecordWriter& writer) {
   constexpr size_t kAhead = 8;
   const size_t total = contents.header.rows;
   const size_t widths[] = {rows.bytes(RowStorage::kValues),
@@ -87,20 +85,17 @@ absl::Status WriteBlocks(const SaveContents& contents, Instant& rows,
   };
   for (size_t done = 0; done < total; done += counts.size()) {
     const JoinedKeys keys = copy_from(done);
-    CARLS_RETURN_IF_ERROR(
-        writer.Write({BytesIn(counts), BytesIn(times), BytesIn(keys.lengths),
-                      BytesIn(keys.bytes)}));
+    writer.Write({BytesIn(counts), BytesIn(times), BytesIn(keys.lengths),
+                  BytesIn(keys.bytes)});
     for (int part : {0, 1})
-      CARLS_RETURN_IF_ERROR(writer.Write(
-          {BytesOf(parts[part].data(), counts.size() * widths[part])}));
+      writer.Write({BytesOf(parts[part].data(), counts.size() * widths[part])});
   }
-  return absl::OkStatus();
 }
 
 }  // namespace
 
-absl::Status WriteTable(SaveContents contents, Instant& rows, ByteSink sink,
-                        const Threads& threads) {
+void WriteTable(SaveContents contents, Instant& rows, ByteSink sink,
+                const Threads& threads) {
   auto& [header, places, order, sketch, has_tags] = contents;
   const auto whole = absl::MakeSpan(places).subspan(0, header.rows);
   const auto noted = absl::MakeSpan(places).subspan(whole.size());
@@ -117,13 +112,12 @@ absl::Status WriteTable(SaveContents contents, Instant& rows, ByteSink sink,
   header.sketch_bytes = sketch.size();
   header.tag_bytes = tags.size();
   RecordWriter writer(sink, threads);
-  CARLS_RETURN_IF_ERROR(WriteHeader(header, writer));
-  CARLS_RETURN_IF_ERROR(WriteBlocks(contents, rows, writer));
+  WriteHeader(header, writer);
+  WriteBlocks(contents, rows, writer);
   for (absl::string_view section :
        {BytesIn(order), BytesIn(sketch), BytesIn(tags), BytesIn(whole),
         BytesIn(notes)})
-    CARLS_RETURN_IF_ERROR(writer.WriteSection(section));
-  return absl::OkStatus();
+    writer.WriteSection(section);
 }
 
 }  // namespace carls

@@ -20,7 +20,7 @@ struct SaveContents {
   bool has_tags = false;
 };
 
-absl::Status WriteTable(SaveContents contents, Instant& rows, ByteSink sink,
-                        const Threads& threads);
+void WriteTable(SaveContents contents, Instant& rows, ByteSink sink,
+                const Threads& threads);
 
 }  // namespace carls

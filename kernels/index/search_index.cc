@@ -9,7 +9,6 @@
 #include "absl/cleanup/cleanup.h"
 #include "kernels/base/float_mode.h"
 #include "kernels/base/memory.h"
-#include "kernels/base/status.h"
 #include "kernels/index/upkeep.h"
 
 namespace carls {
@@ -70,9 +69,9 @@ std::optional<SearchIndex::Lag> SearchIndex::SmallLag(RowId size,
   return lag;
 }
 
-absl::Status SearchIndex::Read(absl::Mutex& mutex,
-                               absl::FunctionRef<const Instant&()> now,
-                               Use wanted, const Threads& threads, User use) {
+void SearchIndex::Read(absl::Mutex& mutex,
+                       absl::FunctionRef<const Instant&()> now, Use wanted,
+                       const Threads& threads, User use) {
   absl::ReleasableMutexLock turn(turn_);
   std::optional<SharedLock> table(std::in_place, mutex);
   const Instant& rows = now();
@@ -82,12 +81,12 @@ absl::Status SearchIndex::Read(absl::Mutex& mutex,
   std::optional<Lag> lag;
   if (long_readers_ > 0 || wanted.is_optional)
     lag = SmallLag(rows.size(), divide);
-  if (!lag && wanted.is_optional) return absl::OkStatus();
+  if (!lag && wanted.is_optional) return;
   News news = lag ? News() : TakeNews(rows.size());
   table.reset();
   if (!lag && !IsCurrent(news, rows.size(), divide)) {
     absl::MutexLock alone(cells_mutex_);
-    CARLS_RETURN_IF_ERROR(Refresh(rows, std::move(news), divide, threads));
+    Refresh(rows, std::move(news), divide, threads);
     if (unfinished_ || placed_ < rows.size()) throw Cancelled();
   }
   if (lag && lag->rows.empty() && lag->placed == rows.size()) lag.reset();
@@ -96,11 +95,10 @@ absl::Status SearchIndex::Read(absl::Mutex& mutex,
   const absl::Cleanup leave = [&] { long_readers_ -= wanted.is_long; };
   turn.Release();
   use(*cells_, lag ? &*lag : nullptr);
-  return absl::OkStatus();
 }
 
-absl::Status SearchIndex::Refresh(const Instant& rows, News news, bool divide,
-                                  const Threads& threads) {
+void SearchIndex::Refresh(const Instant& rows, News news, bool divide,
+                          const Threads& threads) {
   // Work that fails leaves nothing half done.
   absl::Cleanup start_over = [this] { Reset(); };
   if (news.replaced) Reset();
@@ -108,10 +106,10 @@ absl::Status SearchIndex::Refresh(const Instant& rows, News news, bool divide,
   // Beside their codes: their places, and the lists that dividing them takes.
   constexpr double kRowBytes = 4, kDividingBytes = 32;
   const size_t added = rows.size() - kept;
-  CARLS_RETURN_IF_ERROR(CheckGrowth(
+  CheckGrowth(
       added * (simd::BlockBytes(rows.dim()) / simd::kBlockRows + kRowBytes) +
           (divide && !divided_) * kDividingBytes * rows.size(),
-      "Searching this table"));
+      "Searching this table");
   // A row of denormals still has a direction.
   const ScopedFloatMode keep_denormals(FE_DFL_ENV);
 
@@ -145,7 +143,6 @@ absl::Status SearchIndex::Refresh(const Instant& rows, News news, bool divide,
   evidence_.Age(change / (rows.size() + 1));
   bytes_ = cells_->bytes() + rows.size() / 8;  // With `stale_`.
   std::move(start_over).Cancel();
-  return absl::OkStatus();
 }
 
 }  // namespace carls

@@ -5,7 +5,6 @@
 #include <vector>
 
 #include "absl/functional/function_ref.h"
-#include "absl/status/status.h"
 #include "absl/synchronization/mutex.h"
 #include "kernels/base/random.h"
 #include "kernels/base/threads.h"
@@ -56,8 +55,8 @@ class SearchIndex final : public RowObserver {
   // call that wants them `divided` on, the bands of a large table are divided
   // into cells of like direction. They suit the cosine alone until a reader
   // comes for the dot product. Safe to call from many threads.
-  absl::Status Read(absl::Mutex& mutex, absl::FunctionRef<const Instant&()> now,
-                    Use wanted, const Threads& threads, User use);
+  void Read(absl::Mutex& mutex, absl::FunctionRef<const Instant&()> now,
+            Use wanted, const Threads& threads, User use);
 
   bool serves_dot() const { return serves_dot_; }
   Evidence& evidence() { return evidence_; }
@@ -78,8 +77,8 @@ class SearchIndex final : public RowObserver {
   News TakeNews(RowId size);
   std::optional<Lag> SmallLag(RowId size, bool divide) const;
   bool IsCurrent(const News& news, RowId size, bool divide) const;
-  absl::Status Refresh(const Instant& rows, News news, bool divide,
-                       const Threads& threads);
+  void Refresh(const Instant& rows, News news, bool divide,
+               const Threads& threads);
   void Reset();
 
   // One reader at a time takes the news and acts on it.

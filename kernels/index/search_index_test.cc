@@ -63,17 +63,15 @@ TEST(SearchIndexTest, CellsFollowGrowthChangeAndRemoval) {
     removal.removed = removed;
     index.Observe(rows, removal);
     const Instant now(shared, mutex);
-    ASSERT_TRUE(index
-                    .Read(
-                        mutex, [&]() -> const Instant& { return now; },
-                        {turn > 3, turn < 20}, {},
-                        [&](const Cells& cells, const SearchIndex::Lag*) {
-                          ExpectEachRowOnceAndWithinReach(rows, cells);
-                          cells_now = 0;
-                          for (const auto& [level, band] : cells.bands())
-                            cells_now += band.cells.size();
-                        })
-                    .ok());
+    index.Read(
+        mutex, [&]() -> const Instant& { return now; }, {turn > 3, turn < 20},
+        {},
+        [&](const Cells& cells, const SearchIndex::Lag*) {
+          ExpectEachRowOnceAndWithinReach(rows, cells);
+          cells_now = 0;
+          for (const auto& [level, band] : cells.bands())
+            cells_now += band.cells.size();
+        });
     most_cells = std::max(most_cells, cells_now);
   }
   EXPECT_GT(most_cells, 100u);

@@ -8,7 +8,6 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "kernels/base/status.h"
 
 namespace carls {
 namespace {
@@ -16,11 +15,9 @@ namespace {
 constexpr char kTemporaryStart[] = "carls-";
 constexpr char kTemporaryEnd[] = ".tmp";
 
-absl::Status CheckPath(const std::string& path) {
-  if (!path.empty() && path.find('\0') == std::string::npos)
-    return absl::OkStatus();
-  return absl::InvalidArgumentError(absl::StrCat(
-      "path is \"", absl::CHexEscape(path), "\", but must name a file."));
+void CheckPath(const std::string& path) {
+  if (!path.empty() && path.find('\0') == std::string::npos) return;
+  Refuse("path is \"", absl::CHexEscape(path), "\", but must name a file.");
 }
 
 std::string DirectoryOf(absl::string_view path) {
@@ -29,64 +26,69 @@ std::string DirectoryOf(absl::string_view path) {
   return above.empty() ? "." : above;
 }
 
-absl::Status WriteAndRename(const std::string& path,
-                            absl::FunctionRef<absl::Status(ByteSink)> write) {
+void WriteAndRename(const std::string& path,
+                    absl::FunctionRef<void(ByteSink)> write) {
   FileSystem& files = FileSystemOf(path);
-  CARLS_RETURN_IF_ERROR(CreateDirectories(DirectoryOf(path)));
+  CreateDirectories(DirectoryOf(path));
   std::random_device random;
   const std::string temporary =
       Beside(path, absl::StrCat(kTemporaryStart, absl::Hex(random()),
                                 absl::Hex(random()), kTemporaryEnd));
   // A file that its owner made private stays so.
   std::optional<int> permissions;
-  if (LocalPath(path)) {
-    if (const auto old = files.Stat(path); old.ok())
-      permissions = old->permissions | 0400;
-  }
-  absl::Cleanup remover = [&] { files.Remove(temporary).IgnoreError(); };
-  CARLS_ASSIGN_OR_RETURN(const auto file, files.Create(temporary, permissions));
-  CARLS_RETURN_IF_ERROR(
-      write([&](absl::string_view bytes) { return file->Append(bytes); }));
-  CARLS_RETURN_IF_ERROR(file->Flush());
-  CARLS_RETURN_IF_ERROR(file->Close());
-  CARLS_RETURN_IF_ERROR(files.Sync(temporary));
-  CARLS_RETURN_IF_ERROR(files.Rename(temporary, path));
+  if (const auto old = LocalPath(path) ? TryStat(path) : std::nullopt)
+    permissions = old->permissions | 0400;
+  absl::Cleanup remover = [&] { TryRemove(temporary); };
+  const auto file = files.Create(temporary, permissions);
+  write([&](absl::string_view bytes) { file->Append(bytes); });
+  file->Flush();
+  file->Close();
+  files.Sync(temporary);
+  files.Rename(temporary, path);
   std::move(remover).Cancel();
-  return files.Sync(DirectoryOf(path));
+  files.Sync(DirectoryOf(path));
 }
 
 }  // namespace
 
-absl::Status RemoveLastingly(const std::string& path) {
-  FileSystem& files = FileSystemOf(path);
-  const absl::Status removed = files.Remove(path);
-  if (!absl::IsNotFound(removed)) CARLS_RETURN_IF_ERROR(removed);
-  return files.Sync(DirectoryOf(path));
+std::optional<FileInfo> TryStat(const std::string& path) {
+  return Attempt([&] { return FileSystemOf(path).Stat(path); });
 }
 
-absl::Status CreateDirectories(const std::string& path) {
+void TryRemove(const std::string& path) {
+  StatusOf([&] { FileSystemOf(path).Remove(path); }).IgnoreError();
+}
+
+void RemoveLastingly(const std::string& path) {
+  FileSystem& files = FileSystemOf(path);
+  const absl::Status removed = StatusOf([&] { files.Remove(path); });
+  if (!absl::IsNotFound(removed)) Raise(removed);
+  files.Sync(DirectoryOf(path));
+}
+
+void CreateDirectories(const std::string& path) {
   FileSystem& files = FileSystemOf(path);
   const std::string above = DirectoryOf(path);
-  absl::Status created = files.CreateDirectory(path);
+  const auto create = [&] { files.CreateDirectory(path); };
+  absl::Status created = StatusOf(create);
   if (absl::IsNotFound(created) && above != path) {
-    CARLS_RETURN_IF_ERROR(CreateDirectories(above));
-    created = files.CreateDirectory(path);
+    CreateDirectories(above);
+    created = StatusOf(create);
   }
   if (!created.ok()) {
-    const auto found = files.Stat(path);
-    if (!found.ok())
-      return absl::IsAlreadyExists(created) ? found.status() : created;
-    if (found->is_directory) return absl::OkStatus();
-    return absl::FailedPreconditionError(path + " is not a directory.");
+    const auto found =
+        absl::IsAlreadyExists(created) ? files.Stat(path) : TryStat(path);
+    if (!found) Raise(created);
+    if (found->is_directory) return;
+    Fail(Code::kFailedPrecondition, path, " is not a directory.");
   }
   // A directory may take new names from a user who cannot open it.
-  const absl::Status synced = files.Sync(above);
-  return absl::IsPermissionDenied(synced) ? absl::OkStatus() : synced;
+  const absl::Status synced = StatusOf([&] { files.Sync(above); });
+  if (!absl::IsPermissionDenied(synced)) Raise(synced);
 }
 
-absl::StatusOr<std::unique_ptr<FileLock>> LockDirectory(
-    const std::string& path) {
-  CARLS_RETURN_IF_ERROR(CreateDirectories(path));
+std::unique_ptr<FileLock> LockDirectory(const std::string& path) {
+  CreateDirectories(path);
   return FileSystemOf(path).Lock(path + "/LOCK");
 }
 
@@ -109,30 +111,30 @@ std::string FollowLinks(const std::string& path) {
   return target;
 }
 
-absl::StatusOr<std::string> FileToReplace(const std::string& path) {
-  CARLS_RETURN_IF_ERROR(CheckPath(path));
+std::string FileToReplace(const std::string& path) {
+  CheckPath(path);
   const std::string target = FollowLinks(path);
   // Renaming onto a device or a pipe would put a file in its place.
   const auto is_no_file = [&](FileSystem& files) {
-    const auto old = files.Stat(target);
-    return old.ok() ? !old->is_file : files.ReadLink(target).has_value();
+    const auto old = TryStat(target);
+    return old ? !old->is_file : files.ReadLink(target).has_value();
   };
   if (NameOf(target).empty() ||
       (LocalPath(target) && is_no_file(FileSystemOf(target)))) {
-    return absl::FailedPreconditionError(
-        absl::StrCat("Could not write ", path,
-                     ": it is a directory, a device or a pipe, not a file."));
+    Fail(Code::kFailedPrecondition, "Could not write ", path,
+         ": it is a directory, a device or a pipe, not a file.");
   }
   return target;
 }
 
-absl::Status WriteAtomically(const std::string& path,
-                             absl::FunctionRef<absl::Status(ByteSink)> write) {
-  CARLS_ASSIGN_OR_RETURN(const std::string target, FileToReplace(path));
-  const absl::Status status = WriteAndRename(target, write);
-  if (status.ok()) return status;
-  return absl::Status(status.code(), absl::StrCat("Could not write ", path,
-                                                  ": ", status.message()));
+void WriteAtomically(const std::string& path,
+                     absl::FunctionRef<void(ByteSink)> write) {
+  const std::string target = FileToReplace(path);
+  try {
+    WriteAndRename(target, write);
+  } catch (const Failure& failure) {
+    Fail(failure.code(), "Could not write ", path, ": ", failure.message());
+  }
 }
 
 bool IsTemporaryFile(absl::string_view name) {
@@ -140,9 +142,14 @@ bool IsTemporaryFile(absl::string_view name) {
          absl::EndsWith(name, kTemporaryEnd);
 }
 
-absl::StatusOr<std::unique_ptr<ByteSource>> OpenFile(const std::string& path) {
-  CARLS_RETURN_IF_ERROR(CheckPath(path));
+std::unique_ptr<ByteSource> OpenFile(const std::string& path) {
+  CheckPath(path);
   return FileSystemOf(path).Open(path);
+}
+
+std::unique_ptr<ByteSource> OpenIfThere(const std::string& path) {
+  return Attempt([&] { return OpenFile(path); }, Code::kNotFound)
+      .value_or(nullptr);
 }
 
 }  // namespace carls

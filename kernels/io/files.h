@@ -5,7 +5,6 @@
 #include <string>
 
 #include "absl/functional/function_ref.h"
-#include "absl/status/statusor.h"
 #include "kernels/format/records.h"
 #include "kernels/platform/file_system.h"
 
@@ -18,24 +17,29 @@ std::string NameOf(absl::string_view path);
 // The path that a symbolic link leads to, even if no file is there yet.
 std::string FollowLinks(const std::string& path);
 // The same, if a file can be written there.
-absl::StatusOr<std::string> FileToReplace(const std::string& path);
+std::string FileToReplace(const std::string& path);
 
 // Replaces the file at `path` by what `write` produces, or else leaves it as it
 // was, even if the process or the machine dies. Creates missing directories.
-absl::Status WriteAtomically(const std::string& path,
-                             absl::FunctionRef<absl::Status(ByteSink)> write);
+void WriteAtomically(const std::string& path,
+                     absl::FunctionRef<void(ByteSink)> write);
 // Whether a file of this name is one that WriteAtomically has yet to rename.
 bool IsTemporaryFile(absl::string_view name);
 
+// These two pass over any failure.
+std::optional<FileInfo> TryStat(const std::string& path);
+void TryRemove(const std::string& path);
+
 // Removes a file, if it is there, so that no crash brings it back.
-absl::Status RemoveLastingly(const std::string& path);
+void RemoveLastingly(const std::string& path);
 // Creates a directory and any above it, so that they outlast a crash.
-absl::Status CreateDirectories(const std::string& path);
+void CreateDirectories(const std::string& path);
 // Keeps all other owners out of a local directory, which it creates if need be.
 // Null if another owner has it.
-absl::StatusOr<std::unique_ptr<FileLock>> LockDirectory(
-    const std::string& path);
+std::unique_ptr<FileLock> LockDirectory(const std::string& path);
 
-absl::StatusOr<std::unique_ptr<ByteSource>> OpenFile(const std::string& path);
+std::unique_ptr<ByteSource> OpenFile(const std::string& path);
+// The same, but null if there is no such file.
+std::unique_ptr<ByteSource> OpenIfThere(const std::string& path);
 
 }  // namespace carls

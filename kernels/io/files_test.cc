@@ -8,7 +8,7 @@ namespace carls::test {
 namespace {
 
 absl::Status WriteText(const std::string& path, const std::string& text) {
-  return WriteAtomically(path, [&](ByteSink sink) { return sink(text); });
+  return STATUS_OF(WriteAtomically(path, [&](ByteSink sink) { sink(text); }));
 }
 
 TEST(WriteAtomically, LeavesTheOldFileOrTheNewWhateverFailsOrCrashes) {
@@ -36,15 +36,15 @@ TEST(WriteAtomically, LeavesTheOldFileOrTheNewWhateverFailsOrCrashes) {
 
 TEST(WriteAtomically, KeepsAFilePrivate) {
   MemoryFileSystem disk;
-  Must(disk.Create("/t", 0600));
+  disk.Create("/t", 0600);
   Must(WriteText("/t", "new"));
-  EXPECT_EQ(Must(disk.Stat("/t")).permissions, 0600);
+  EXPECT_EQ(disk.Stat("/t").permissions, 0600);
 }
 
 TEST(CreateDirectories, OutlastACrash) {
   MemoryFileSystem disk;
   Must(WriteText("/a/b/t", "text"));
-  Must(LockDirectory("/c/d/"));
+  LockDirectory("/c/d/");
   const DiskImage all = {{"/a/", ""},
                          {"/a/b/", ""},
                          {"/a/b/t", "text"},
@@ -52,7 +52,7 @@ TEST(CreateDirectories, OutlastACrash) {
                          {"/c/d/", ""}};
   EXPECT_THAT(disk.Crashes(), testing::ElementsAre(all));
   EXPECT_THAT(
-      CreateDirectories("/a/b/t"),
+      STATUS_OF(CreateDirectories("/a/b/t")),
       FailsWith(Code::kFailedPrecondition, "/a/b/t is not a directory"));
 }
 

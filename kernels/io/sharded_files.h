@@ -5,22 +5,20 @@
 #include <string>
 #include <vector>
 
-#include "absl/status/statusor.h"
 #include "absl/types/span.h"
 #include "kernels/format/records.h"
 
 namespace carls {
 
 // As OpenFile, but an index is followed by the files that it names.
-absl::StatusOr<std::unique_ptr<ByteSource>> OpenSave(const std::string& path);
+std::unique_ptr<ByteSource> OpenSave(const std::string& path);
 
 // New paths for the shards of a save to `path`, if one can be written there.
-absl::StatusOr<std::vector<std::string>> PlanShards(const std::string& path,
-                                                    int64_t count);
+std::vector<std::string> PlanShards(const std::string& path, int64_t count);
 
 // Makes `path` the index of the files that were written at those paths. Then
 // deletes the files of the index that was there.
-absl::Status CommitShards(const std::string& path,
-                          absl::Span<const std::string> shard_paths);
+void CommitShards(const std::string& path,
+                  absl::Span<const std::string> shard_paths);
 
 }  // namespace carls

@@ -4,7 +4,6 @@
 #include <string>
 #include <vector>
 
-#include "absl/status/statusor.h"
 #include "absl/strings/cord.h"
 #include "kernels/client/client.h"
 
@@ -17,8 +16,7 @@ struct Piece {
 };
 
 // Of distinct tables, at one instant as SaveJointly describes it.
-absl::Status SavePieces(const std::vector<Piece>& pieces,
-                        const Threads& threads);
+void SavePieces(const std::vector<Piece>& pieces, const Threads& threads);
 
 // The links of calls::Restore. Only the one that is being read is open, so
 // there may be any number.
@@ -32,18 +30,16 @@ struct Chain {
 
 // Of one table, or of distinct local ones, which change at one instant or not
 // at all.
-absl::Status RestoreChains(const std::vector<Chain>& chains,
-                           const Threads& threads);
+void RestoreChains(const std::vector<Chain>& chains, const Threads& threads);
 
 // Writes the state that a shard's files lead to as one whole file.
-absl::Status MergeFiles(const TableOptions& options, const ShardFiles& paths,
-                        const std::string& path, calls::Succession succession,
-                        const Threads& threads);
+void MergeFiles(const TableOptions& options, const ShardFiles& paths,
+                const std::string& path, calls::Succession succession,
+                const Threads& threads);
 
 // Returns one whole save, which a table in any number of shards can restore.
-absl::StatusOr<absl::Cord> JoinShards(const TableOptions& options,
-                                      const std::vector<ShardFiles>& shards,
-                                      bool optimizer_state,
-                                      const Threads& threads);
+absl::Cord JoinShards(const TableOptions& options,
+                      const std::vector<ShardFiles>& shards,
+                      bool optimizer_state, const Threads& threads);
 
 }  // namespace carls

@@ -62,21 +62,20 @@ void ExactLoss(Batch batch, size_t dim, absl::Span<const float> positive_values,
   }
 }
 
-absl::Status LossOfAllRows(const AllRows& all, const Positives& positives,
-                           size_t dim, Origin origin, const ExactCall& call,
-                           const Threads& threads) {
+void LossOfAllRows(const AllRows& all, const Positives& positives, size_t dim,
+                   Origin origin, const ExactCall& call,
+                   const Threads& threads) {
   const Similarity similarity = call.examples.similarity;
   const size_t count = positives.unmasked.size(), own = positives.keys.size();
   const size_t trained = call.trains_rows && count > 0 ? all.refs.size() : 0;
   // Under a reduction all examples weigh the same, so the rows' gradient can be
   // summed now, while the scores are at hand.
   const bool summed = call.reduction != Reduction::kNone || trained == 0;
-  CARLS_RETURN_IF_ERROR(CheckMemory(
-      SweepBytes(all.refs.size(), dim) +
-          4.0 * (trained * dim + similarity.cosine * all.values.size()),
-      "This loss"));
-  CARLS_ASSIGN_OR_RETURN(
-      const auto arrays,
+  CheckMemory(SweepBytes(all.refs.size(), dim) +
+                  4.0 * (trained * dim + similarity.cosine * all.values.size()),
+              "This loss");
+  const auto [to_inputs, to_offset, own_slopes, slopes, refs, values, unused,
+              places] =
       LossMemo::Create(
           call.allocate,
           {origin, 0, call.reduction,
@@ -85,9 +84,7 @@ absl::Status LossOfAllRows(const AllRows& all, const Positives& positives,
           call.examples.positives,
           {count * dim, count, own, summed ? trained * dim : count, trained,
            (similarity.cosine * own + !summed * trained) * dim, 0,
-           summed ? 0 : own}));
-  const auto [to_inputs, to_offset, own_slopes, slopes, refs, values, unused,
-              places] = arrays;
+           summed ? 0 : own});
   const auto stored = all.values.span().subspan(own * dim);
   std::fill(to_offset.begin(), to_offset.end(), 0.0f);
   std::copy_n(all.refs.begin(), trained, refs.begin());
@@ -123,7 +120,6 @@ absl::Status LossOfAllRows(const AllRows& all, const Positives& positives,
     std::copy(factors.begin(), factors.end(), slopes.begin());
   }
   Reduce(losses, positives, call.reduction, call.outputs);
-  return absl::OkStatus();
 }
 
 }  // namespace carls

@@ -27,8 +27,8 @@ struct ExactCall {
 };
 
 // Leaves a LossMemo. `all` was read for the keys of these `positives`.
-absl::Status LossOfAllRows(const AllRows& all, const Positives& positives,
-                           size_t dim, Origin origin, const ExactCall& call,
-                           const Threads& threads);
+void LossOfAllRows(const AllRows& all, const Positives& positives, size_t dim,
+                   Origin origin, const ExactCall& call,
+                   const Threads& threads);
 
 }  // namespace carls

@@ -43,24 +43,20 @@ void PlaceSlots(const Sample& sample, const Positives& positives, bool shared,
   }
 }
 
-absl::Status LogitsOfSample(const Sample& sample, const Positives& positives,
-                            const TableOptions& options, Origin origin,
-                            const LogitsCall& call, const Threads& threads) {
+void LogitsOfSample(const Sample& sample, const Positives& positives,
+                    const TableOptions& options, Origin origin,
+                    const LogitsCall& call, const Threads& threads) {
   const Examples& examples = call.examples;
   const LogitsOutputs& outputs = call.outputs;
   const size_t dim = options.width();
   const Key padding = options.padding_key;
   const size_t width = call.request.num_samples;
   const Similarity similarity = examples.similarity;
-  CARLS_ASSIGN_OR_RETURN(
-      const auto arrays,
-      LogitsMemo::Create(
-          call.allocate,
-          {origin, width, similarity.cosine, similarity.temperature},
-          examples.positives,
-          {sample.values.size(), sample.negatives.size(),
-           positives.examples() * width}));
-  const auto [values, negatives, all_places] = arrays;
+  const auto [values, negatives, all_places] = LogitsMemo::Create(
+      call.allocate, {origin, width, similarity.cosine, similarity.temperature},
+      examples.positives,
+      {sample.values.size(), sample.negatives.size(),
+       positives.examples() * width});
   std::copy(sample.values.begin(), sample.values.end(), values.begin());
   std::copy(sample.negatives.begin(), sample.negatives.end(),
             negatives.begin());
@@ -104,16 +100,13 @@ absl::Status LogitsOfSample(const Sample& sample, const Positives& positives,
           }
         }
       });
-  return absl::OkStatus();
 }
 
-absl::Status SampledLogitsGradient(const TableOptions& options,
-                                   const Backward& pass,
-                                   absl::Span<const float> weights_upstream,
-                                   const Threads& threads) {
+void SampledLogitsGradient(const TableOptions& options, const Backward& pass,
+                           absl::Span<const float> weights_upstream,
+                           const Threads& threads) {
   const size_t dim = options.width();
-  CARLS_ASSIGN_OR_RETURN(const auto memo,
-                         LogitsMemo::Open(pass.memo, options.key_type));
+  const auto memo = LogitsMemo::Open(pass.memo, options.key_type);
   const auto values = std::get<0>(memo.arrays);
   const auto negatives = std::get<1>(memo.arrays);
   const auto places = std::get<2>(memo.arrays);
@@ -131,7 +124,7 @@ absl::Status SampledLogitsGradient(const TableOptions& options,
       std::any_of(places.begin(), places.end(), [&](int32_t place) {
         return place < Sample::kVoid || place >= row_count;
       })) {
-    return ForeignMemoError();
+    RefuseForeignMemo();
   }
   const auto for_slots = [&](size_t example, const auto& visit) {
     for (size_t slot = example * width; slot < (example + 1) * width; ++slot) {
@@ -169,7 +162,7 @@ absl::Status SampledLogitsGradient(const TableOptions& options,
   pass.temperature_gradient =
       std::accumulate(to_temperature.begin(), to_temperature.end(), 0.0);
   Gradient* rows = pass.rows;
-  if (rows == nullptr) return absl::OkStatus();
+  if (rows == nullptr) return;
 
   // A vector for each row read. Each task sums its own rows, in slot order.
   rows->origin = memo.header.origin;
@@ -212,7 +205,6 @@ absl::Status SampledLogitsGradient(const TableOptions& options,
   }
   rows->SetPositives(memo.keys.lists(), options.padding_key, positives,
                      positive_terms);
-  return absl::OkStatus();
 }
 
 }  // namespace carls

@@ -31,14 +31,13 @@ struct LogitsCall {
 };
 
 // `sample` has its keys and values.
-absl::Status LogitsOfSample(const Sample& sample, const Positives& positives,
-                            const TableOptions& options, Origin origin,
-                            const LogitsCall& call, const Threads& threads);
+void LogitsOfSample(const Sample& sample, const Positives& positives,
+                    const TableOptions& options, Origin origin,
+                    const LogitsCall& call, const Threads& threads);
 
 // `weights_upstream` may be empty.
-absl::Status SampledLogitsGradient(const TableOptions& options,
-                                   const Backward& pass,
-                                   absl::Span<const float> weights_upstream,
-                                   const Threads& threads);
+void SampledLogitsGradient(const TableOptions& options, const Backward& pass,
+                           absl::Span<const float> weights_upstream,
+                           const Threads& threads);
 
 }  // namespace carls

@@ -1,6 +1,5 @@
 #include "kernels/loss/loss_gradient.h"
 
-#include "kernels/base/status.h"
 #include "kernels/loss/losses.h"
 #include "kernels/loss/shared_loss.h"
 #include "kernels/loss/sweep.h"
@@ -256,25 +255,21 @@ class LossGradient {
 
 }  // namespace
 
-absl::Status SampledLossGradient(const TableOptions& options,
-                                 const Backward& pass, float& offset_gradient,
-                                 const Threads& threads) {
-  CARLS_ASSIGN_OR_RETURN(const auto memo,
-                         LossMemo::Open(pass.memo, options.key_type));
+void SampledLossGradient(const TableOptions& options, const Backward& pass,
+                         float& offset_gradient, const Threads& threads) {
+  const auto memo = LossMemo::Open(pass.memo, options.key_type);
   LossGradient gradient(memo, options, pass, threads);
-  if (!gradient.Fits()) return ForeignMemoError();
+  if (!gradient.Fits()) RefuseForeignMemo();
   gradient.Run(offset_gradient);
   if (pass.rows != nullptr) gradient.NameListed();
-  return absl::OkStatus();
 }
 
-absl::Status FetchedRowsGradient(const TableOptions& options, Backward pass,
-                                 float& offset_gradient,
-                                 absl::Span<float> to_listed_rows,
-                                 absl::Span<float> to_negative_rows,
-                                 const Threads& threads) {
-  CARLS_ASSIGN_OR_RETURN(const auto memo,
-                         LossMemo::Open(pass.memo, options.key_type));
+void FetchedRowsGradient(const TableOptions& options, Backward pass,
+                         float& offset_gradient,
+                         absl::Span<float> to_listed_rows,
+                         absl::Span<float> to_negative_rows,
+                         const Threads& threads) {
+  const auto memo = LossMemo::Open(pass.memo, options.key_type);
   Gradient rows;
   pass.rows = &rows;
   LossGradient gradient(memo, options, pass, threads);
@@ -282,10 +277,9 @@ absl::Status FetchedRowsGradient(const TableOptions& options, Backward pass,
   if (memo.header.negatives != Negatives::kShared || !gradient.Fits() ||
       to_listed_rows.size() != memo.keys.lists().keys.size() * dim ||
       to_negative_rows.size() != std::get<4>(memo.arrays).size() * dim)
-    return ForeignMemoError();
+    RefuseForeignMemo();
   gradient.Run(offset_gradient);
   gradient.WriteOut(to_listed_rows, to_negative_rows);
-  return absl::OkStatus();
 }
 
 }  // namespace carls

@@ -17,16 +17,15 @@ struct Backward {
   Gradient* rows;  // Null if the table is frozen.
 };
 
-absl::Status SampledLossGradient(const TableOptions& options,
-                                 const Backward& pass, float& offset_gradient,
-                                 const Threads& threads);
+void SampledLossGradient(const TableOptions& options, const Backward& pass,
+                         float& offset_gradient, const Threads& threads);
 
 // As SampledLossGradient, for shared negatives, but writes the rows' gradients
 // out. `to_listed_rows` has a row for each key of the examples' lists.
-absl::Status FetchedRowsGradient(const TableOptions& options, Backward pass,
-                                 float& offset_gradient,
-                                 absl::Span<float> to_listed_rows,
-                                 absl::Span<float> to_negative_rows,
-                                 const Threads& threads);
+void FetchedRowsGradient(const TableOptions& options, Backward pass,
+                         float& offset_gradient,
+                         absl::Span<float> to_listed_rows,
+                         absl::Span<float> to_negative_rows,
+                         const Threads& threads);
 
 }  // namespace carls

@@ -4,17 +4,16 @@
 
 namespace carls {
 
-absl::StatusOr<LossParts> LayOutLoss(const LossCall& call,
-                                     const Positives& positives, size_t dim,
-                                     size_t columns, absl::Span<float> losses,
-                                     LossHeader** header) {
+LossParts LayOutLoss(const LossCall& call, const Positives& positives,
+                     size_t dim, size_t columns, absl::Span<float> losses,
+                     LossHeader** header) {
   const bool shared = call.request.sampler.shared;
   const auto [cosine, temperature, bias] = call.examples.similarity;
   const size_t count = positives.unmasked.size();
   const size_t stride = shared ? SharedStride(columns) : columns;
   const size_t own = positives.keys.size();
-  CARLS_ASSIGN_OR_RETURN(
-      const auto arrays,
+  const auto [inputs, offsets, positive_slopes, negative_slopes, negatives,
+              rows, own_slopes, places] =
       LossMemo::Create(call.allocate,
                        {{},
                         stride,
@@ -28,9 +27,7 @@ absl::StatusOr<LossParts> LayOutLoss(const LossCall& call,
                         shared ? columns : count * stride,
                         cosine ? (own + (shared ? columns : 0)) * dim : 0,
                         cosine && !shared ? (1 + bias) * count * stride : 0, 0},
-                       header));
-  const auto [inputs, offsets, positive_slopes, negative_slopes, negatives,
-              rows, own_slopes, places] = arrays;
+                       header);
   return LossParts{losses, inputs,    offsets, positive_slopes, negative_slopes,
                    stride, negatives, rows,    own_slopes};
 }
@@ -55,19 +52,16 @@ void Reduce(absl::Span<const float> losses, const Positives& positives,
     outputs.loss[positives.unmasked[i]] = losses[i];
 }
 
-absl::Status LossOfSample(const Sample& sample, const Positives& positives,
-                          size_t dim, Origin origin, const LossCall& call,
-                          const Threads& threads) {
+void LossOfSample(const Sample& sample, const Positives& positives, size_t dim,
+                  Origin origin, const LossCall& call, const Threads& threads) {
   const size_t columns = sample.negatives.size();
   // The negatives are packed twice, and for a cosine scaled and kept too.
-  CARLS_RETURN_IF_ERROR(CheckMemory(
-      (call.examples.similarity.cosine ? 16.0 : 8.0) * columns * dim,
-      "This loss"));
+  CheckMemory((call.examples.similarity.cosine ? 16.0 : 8.0) * columns * dim,
+              "This loss");
   std::vector<float> losses(positives.unmasked.size());
   LossHeader* header;
-  CARLS_ASSIGN_OR_RETURN(const LossParts parts,
-                         LayOutLoss(call, positives, dim, columns,
-                                    absl::MakeSpan(losses), &header));
+  const LossParts parts = LayOutLoss(call, positives, dim, columns,
+                                     absl::MakeSpan(losses), &header);
   header->origin = origin;
   std::copy_n(sample.values.begin(), parts.positive_values.size(),
               parts.positive_values.begin());
@@ -77,7 +71,6 @@ absl::Status LossOfSample(const Sample& sample, const Positives& positives,
              ScaledBatch(call.examples, positives, dim, threads).batch(), dim,
              parts, threads);
   Reduce(losses, positives, call.reduction, call.outputs);
-  return absl::OkStatus();
 }
 
 }  // namespace carls

@@ -1,7 +1,6 @@
 // The parts of a sampled loss that need no table.
 #pragma once
 
-#include "absl/status/statusor.h"
 #include "kernels/model/batch.h"
 #include "kernels/model/draw.h"
 #include "kernels/model/gradient.h"
@@ -92,14 +91,12 @@ using LossMemo = PackedArrays<LossHeader, float, float, float, float, RowRef,
 
 // Room in the memo for a loss's derivatives, with `columns` negatives an
 // example.
-absl::StatusOr<LossParts> LayOutLoss(const LossCall& call,
-                                     const Positives& positives, size_t dim,
-                                     size_t columns, absl::Span<float> losses,
-                                     LossHeader** header);
+LossParts LayOutLoss(const LossCall& call, const Positives& positives,
+                     size_t dim, size_t columns, absl::Span<float> losses,
+                     LossHeader** header);
 
 // With shared negatives that were drawn already, for these `positives`.
-absl::Status LossOfSample(const Sample& sample, const Positives& positives,
-                          size_t dim, Origin origin, const LossCall& call,
-                          const Threads& threads);
+void LossOfSample(const Sample& sample, const Positives& positives, size_t dim,
+                  Origin origin, const LossCall& call, const Threads& threads);
 
 }  // namespace carls

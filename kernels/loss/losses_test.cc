@@ -143,16 +143,15 @@ class Twins {
     Floats logits(total), marks(total), log_counts(total), mask(drawn.size());
     Ids ids(total);
     const Memo memo;
-    ExpectOk(
-        LogitsOfSample(table_.Draw(request, labels.positives), labels.positives,
-                       table_.options(), {},
-                       {{labels.views.lists(), inputs, options.similarity},
-                        request,
-                        {logits.data(), marks.data(),
-                         [&](size_t i, Key key) { ids[i] = Int64Value(key); },
-                         mask.data(), log_counts.data(), nullptr},
-                        memo},
-                       {}));
+    LogitsOfSample(table_.Draw(request, labels.positives), labels.positives,
+                   table_.options(), {},
+                   {{labels.views.lists(), inputs, options.similarity},
+                    request,
+                    {logits.data(), marks.data(),
+                     [&](size_t i, Key key) { ids[i] = Int64Value(key); },
+                     mask.data(), log_counts.data(), nullptr},
+                    memo},
+                   {});
 
     Start(inputs, options.similarity);
     const Floats upstream = Gaussian(total, 4);
@@ -176,11 +175,11 @@ class Twins {
       EXPECT_EQ(filled, own.size() + negatives.size());
     }
     Passes found = {{}, Floats(inputs.size())};
-    ExpectOk(SampledLogitsGradient(
+    SampledLogitsGradient(
         table_.options(),
         {memo.view(), inputs, upstream, absl::MakeSpan(found.to_inputs),
          found.to_temperature, &found.to_rows},
-        {}, {}));
+        {}, {});
     Finish(positives, found);
   }
 

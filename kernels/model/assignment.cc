@@ -1,50 +1,42 @@
 #include "kernels/model/assignment.h"
 
-#include "kernels/base/status.h"
 #include "kernels/simd/vectors.h"
 
 namespace carls {
 
-absl::StatusOr<float> FiniteMagnitude(absl::string_view name,
-                                      absl::Span<const float> values,
-                                      size_t width) {
+float FiniteMagnitude(absl::string_view name, absl::Span<const float> values,
+                      size_t width) {
   const float largest = simd::MaxAbs(values.data(), values.size());
   if (std::isfinite(largest)) return largest;
   const auto bad = std::find_if(values.begin(), values.end(),
                                 [](float x) { return !std::isfinite(x); });
-  return absl::InvalidArgumentError(
-      absl::StrCat(name, " holds ", *bad, " in row ",
-                   (bad - values.begin()) / width, ", but must be finite."));
+  Refuse(name, " holds ", *bad, " in row ", (bad - values.begin()) / width,
+         ", but must be finite.");
 }
 
-absl::StatusOr<Magnitudes> CheckAssignment(const Assignment& assignment,
-                                           const TableOptions& options) {
+Magnitudes CheckAssignment(const Assignment& assignment,
+                           const TableOptions& options) {
   for (int64_t count : assignment.counts)
-    CARLS_RETURN_IF_ERROR(CheckRange("One of counts", count, 0, kLargestCount));
+    CheckRange("One of counts", count, 0, kLargestCount);
   const int64_t all = options.optimizer.StateFloats(options.dim);
   const int64_t width = assignment.state_width();
-  CARLS_RETURN_IF_ERROR(CheckRange("The width of slots", width, 0, all));
-  CARLS_RETURN_IF_ERROR(
-      CheckRange("first_slot", assignment.first_state, 0, all - width));
+  CheckRange("The width of slots", width, 0, all);
+  CheckRange("first_slot", assignment.first_state, 0, all - width);
   const int64_t first_square =
       all - options.optimizer.SquareFloats(options.dim);
   for (size_t i = 0; i < assignment.state.size(); ++i) {
     if (assignment.state[i] < 0 &&
         assignment.first_state + static_cast<int64_t>(i % width) >=
             first_square) {
-      return absl::InvalidArgumentError(absl::StrCat(
-          "slots holds ", assignment.state[i], " in row ", i / width,
-          ", but a sum of squares cannot be negative."));
+      Refuse("slots holds ", assignment.state[i], " in row ", i / width,
+             ", but a sum of squares cannot be negative.");
     }
   }
   Magnitudes magnitudes;
-  CARLS_ASSIGN_OR_RETURN(magnitudes.values,
-                         FiniteMagnitude("values", assignment.values,
-                                         options.width(assignment.biased)));
-  CARLS_RETURN_IF_ERROR(
-      CheckHeld("values reaches", magnitudes.values, options.value_type));
-  CARLS_ASSIGN_OR_RETURN(magnitudes.state,
-                         FiniteMagnitude("slots", assignment.state, width));
+  magnitudes.values = FiniteMagnitude("values", assignment.values,
+                                      options.width(assignment.biased));
+  CheckHeld("values reaches", magnitudes.values, options.value_type);
+  magnitudes.state = FiniteMagnitude("slots", assignment.state, width);
   return magnitudes;
 }
 

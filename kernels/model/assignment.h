@@ -1,6 +1,5 @@
 #pragma once
 
-#include "absl/status/statusor.h"
 #include "kernels/model/options.h"
 
 namespace carls {
@@ -50,12 +49,11 @@ struct Assignment {
 
 // The largest magnitude in `values`, which has rows of `width`, if all are
 // finite.
-absl::StatusOr<float> FiniteMagnitude(absl::string_view name,
-                                      absl::Span<const float> values,
-                                      size_t width);
+float FiniteMagnitude(absl::string_view name, absl::Span<const float> values,
+                      size_t width);
 
 // The magnitudes of what is assigned, if a table with `options` can hold it.
-absl::StatusOr<Magnitudes> CheckAssignment(const Assignment& assignment,
-                                           const TableOptions& options);
+Magnitudes CheckAssignment(const Assignment& assignment,
+                           const TableOptions& options);
 
 }  // namespace carls

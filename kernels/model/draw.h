@@ -58,7 +58,7 @@ struct DrawRequest {
 };
 
 // Checks that the positives fit in the slots.
-absl::Status CheckSlots(const Positives& positives, int64_t num_samples);
+void CheckSlots(const Positives& positives, int64_t num_samples);
 
 // Which of Sample::keys and Sample::values a caller wants.
 struct SampleContents {

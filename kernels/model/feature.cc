@@ -3,7 +3,6 @@
 #include <charconv>
 
 #include "absl/algorithm/container.h"
-#include "kernels/base/status.h"
 #include "kernels/simd/vectors.h"
 
 namespace carls {
@@ -106,8 +105,8 @@ bool NextCombination(const std::vector<std::vector<size_t>>& lists,
 
 }  // namespace
 
-absl::StatusOr<Bags> Bags::Of(absl::Span<const Feature> features,
-                              const TableOptions& options, bool keep_padding) {
+Bags Bags::Of(absl::Span<const Feature> features, const TableOptions& options,
+              bool keep_padding) {
   Bags bags;
   double keys = 0;
   size_t count = 0;
@@ -117,11 +116,10 @@ absl::StatusOr<Bags> Bags::Of(absl::Span<const Feature> features,
     bags.weighted_ |= feature.weights.has_value();
   }
   if (std::max<double>(keys, count) > kMaxBatch) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        "The features of table \"", options.name, "\" have ", keys, " keys in ",
-        count, " lists, but may have ", kMaxBatch, " of each."));
+    Refuse("The features of table \"", options.name, "\" have ", keys,
+           " keys in ", count, " lists, but may have ", kMaxBatch, " of each.");
   }
-  CARLS_RETURN_IF_ERROR(CheckMemory(40 * keys + 12.0 * count, "This lookup"));
+  CheckMemory(40 * keys + 12.0 * count, "This lookup");
   bags.starts_.reserve(count + 1);
   bags.factors_.reserve(count);
   if (features.size() == 1 &&
@@ -134,7 +132,7 @@ absl::StatusOr<Bags> Bags::Of(absl::Span<const Feature> features,
   }
   for (const Feature& feature : features) {
     if (feature.MakesKeys()) {
-      CARLS_RETURN_IF_ERROR(bags.AppendMade(feature, options, keep_padding));
+      bags.AppendMade(feature, options, keep_padding);
     } else {
       bags.AppendGiven(feature, options.padding_key, keep_padding);
     }
@@ -190,8 +188,8 @@ void Bags::AppendGiven(const Feature& feature, Key padding, bool keep_padding) {
   }
 }
 
-absl::Status Bags::AppendMade(const Feature& feature,
-                              const TableOptions& options, bool keep_padding) {
+void Bags::AppendMade(const Feature& feature, const TableOptions& options,
+                      bool keep_padding) {
   const std::vector<Column>& columns = feature.columns;
   KeyMaker maker(options.key_type, feature.prefix, columns.size() > 1);
   // Of each column, which keys the bag takes, and which of those is next.
@@ -220,12 +218,11 @@ absl::Status Bags::AppendMade(const Feature& feature,
       }
       const Key key = padding ? options.padding_key : maker.key();
       if (!keep_padding && SameKey(key, options.padding_key)) continue;
-      CARLS_RETURN_IF_ERROR(Keep(key, count++));
+      Keep(key, count++);
       const size_t c = feature.weighted_column;
       if (weighted_) AppendWeight(feature, lists[c][places[c]]);
     }
   }
-  return absl::OkStatus();
 }
 
 void Bags::AppendWeight(const Feature& feature, size_t source) {
@@ -245,24 +242,23 @@ void Bags::AppendFactors(const Feature& feature) {
   }
 }
 
-absl::Status Bags::Keep(Key made, size_t place) {
+void Bags::Keep(Key made, size_t place) {
   if (keys_.integers()) {
     integers_[place] = Int64Value(made);
-    return absl::OkStatus();
+    return;
   }
   if (made.size() > kMaxKeyBytes)
-    return CheckRange("The length of a key with its prefix or cross",
-                      made.size(), 0, kMaxKeyBytes);
+    CheckRange("The length of a key with its prefix or cross", made.size(), 0,
+               kMaxKeyBytes);
   if (made.size() > room_.size()) {
     const size_t bytes = std::max(
         made.size(), size_t{4096} << std::min<size_t>(blocks_.size(), 8));
-    CARLS_RETURN_IF_ERROR(CheckMemory(bytes, "Making these keys"));
+    CheckMemory(bytes, "Making these keys");
     room_ = blocks_.emplace_back(bytes).span();
   }
   strings_[place] = Key(room_.data(), made.size());
   CopyKey(made, room_.data());
   room_.remove_prefix(made.size());
-  return absl::OkStatus();
 }
 
 }  // namespace carls

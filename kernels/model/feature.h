@@ -1,7 +1,6 @@
 // What a model asks to have looked up, and the lists of keys that this makes.
 #pragma once
 
-#include "absl/status/statusor.h"
 #include "kernels/model/options.h"
 
 namespace carls {
@@ -47,9 +46,8 @@ struct Feature {
 class Bags {
  public:
   // Leaves padding out, unless `keep_padding`.
-  static absl::StatusOr<Bags> Of(absl::Span<const Feature> features,
-                                 const TableOptions& options,
-                                 bool keep_padding = false);
+  static Bags Of(absl::Span<const Feature> features,
+                 const TableOptions& options, bool keep_padding = false);
 
   KeyLists lists() const { return {keys_.first(starts_.back()), starts_}; }
   absl::Span<const float> factors() const { return factors_; }
@@ -62,11 +60,11 @@ class Bags {
   // Whether the feature's keys serve as they lie. If so, it takes them.
   bool Adopt(const Feature& feature, Key padding, bool keep_padding);
   void AppendGiven(const Feature& feature, Key padding, bool keep_padding);
-  absl::Status AppendMade(const Feature& feature, const TableOptions& options,
-                          bool keep_padding);
+  void AppendMade(const Feature& feature, const TableOptions& options,
+                  bool keep_padding);
   void AppendWeight(const Feature& feature, size_t source);
   void AppendFactors(const Feature& feature);
-  absl::Status Keep(Key made, size_t place);
+  void Keep(Key made, size_t place);
 
   bool weighted_ = false;
   // Unless they were adopted, they are in the buffer of the table's type.

@@ -1,6 +1,5 @@
 #include "kernels/model/gradient.h"
 
-#include "kernels/base/status.h"
 #include "kernels/simd/vectors.h"
 
 namespace carls {
@@ -23,13 +22,11 @@ double SumOfMagnitudes(absl::Span<const Term> terms) {
   return std::accumulate(sums, sums + kSums, 0.0);
 }
 
-absl::Status CheckTerms(absl::Span<const Term> terms, int32_t least,
-                        int64_t vectors) {
+void CheckTerms(absl::Span<const Term> terms, int32_t least, int64_t vectors) {
   for (Term term : terms) {
     if (term.vector < least || term.vector >= vectors)
-      return CheckRange("A term's vector", term.vector, least, vectors - 1);
+      CheckRange("A term's vector", term.vector, least, vectors - 1);
   }
-  return absl::OkStatus();
 }
 
 struct PackedSizes {
@@ -90,12 +87,11 @@ void Gradient::Measure(const Threads& threads) {
           SumOfMagnitudes<false>(ref_terms);
 }
 
-absl::Status Gradient::CheckFinite(absl::string_view table_name) const {
-  if (std::isfinite(bound)) return absl::OkStatus();
-  return absl::InvalidArgumentError(absl::StrCat(
-      "The gradient of table \"", table_name, "\" is not finite: it holds ",
-      std::isnan(bound) ? "NaN" : "infinity",
-      ". The whole step was discarded, and the table is as it was."));
+void Gradient::CheckFinite(absl::string_view table_name) const {
+  if (std::isfinite(bound)) return;
+  Refuse("The gradient of table \"", table_name, "\" is not finite: it holds ",
+         std::isnan(bound) ? "NaN" : "infinity",
+         ". The whole step was discarded, and the table is as it was.");
 }
 
 void Gradient::SetPositives(KeyLists lists, Key padding,
@@ -118,18 +114,17 @@ void Gradient::SetPositives(KeyLists lists, Key padding,
   keys = OwnedKeys(listed);
 }
 
-absl::Status Gradient::CheckAndMeasure(const TableOptions& options,
-                                       const Threads& threads) {
+void Gradient::CheckAndMeasure(const TableOptions& options,
+                               const Threads& threads) {
   const int64_t count = vectors.size() / options.width();
-  CARLS_RETURN_IF_ERROR(CheckTerms(key_terms, 0, count));
-  CARLS_RETURN_IF_ERROR(CheckTerms(ref_terms, Term::kOwnDirection, count));
-  CARLS_RETURN_IF_ERROR(CheckPositive("temperature", temperature.value_or(1)));
+  CheckTerms(key_terms, 0, count);
+  CheckTerms(ref_terms, Term::kOwnDirection, count);
+  CheckPositive("temperature", temperature.value_or(1));
   if (const Keys all = keys.keys();
       std::find(all.begin(), all.end(), options.padding_key) != all.end())
-    return absl::InvalidArgumentError(
-        "A gradient's keys hold the padding key.");
+    Refuse("A gradient's keys hold the padding key.");
   Measure(threads);
-  return CheckFinite(options.name);
+  CheckFinite(options.name);
 }
 
 std::string PackGradients(absl::Span<const Gradient> gradients) {
@@ -154,15 +149,14 @@ std::string PackGradients(absl::Span<const Gradient> gradients) {
   return bytes;
 }
 
-absl::StatusOr<std::vector<Gradient>> UnpackGradients(
-    absl::string_view bytes, const TableOptions& options,
-    const Threads& threads) {
-  const absl::Status impossible =
-      absl::InvalidArgumentError("Their sizes do not fit.");
+std::vector<Gradient> UnpackGradients(absl::string_view bytes,
+                                      const TableOptions& options,
+                                      const Threads& threads) {
+  constexpr char kImpossible[] = "Their sizes do not fit.";
   std::vector<Gradient> gradients;
   for (bool whole = true; !bytes.empty();) {
     const auto sizes = Take<PackedSizes>(bytes, 1, whole);
-    if (!whole) return impossible;
+    if (!whole) Refuse(kImpossible);
     Gradient& gradient = gradients.emplace_back();
     gradient.origin.pass_number = -1;
     gradient.counted = sizes[0].counted != 0;
@@ -178,10 +172,10 @@ absl::StatusOr<std::vector<Gradient>> UnpackGradients(
     std::vector<Key> keys;
     if (!whole || !SplitKeys({key_bytes.data(), key_bytes.size()}, lengths,
                              options.key_type, keys))
-      return impossible;
+      Refuse(kImpossible);
     gradient.keys = OwnedKeys(std::move(key_bytes), std::move(keys));
     gradient.key_terms.assign(key_terms.begin(), key_terms.end());
-    CARLS_RETURN_IF_ERROR(gradient.CheckAndMeasure(options, threads));
+    gradient.CheckAndMeasure(options, threads);
   }
   return gradients;
 }

@@ -1,6 +1,5 @@
 #pragma once
 
-#include "absl/status/statusor.h"
 #include "kernels/base/threads.h"
 #include "kernels/model/options.h"
 #include "kernels/model/positives.h"
@@ -78,12 +77,11 @@ struct Gradient {
   }
   void Measure(const Threads& threads);
   // Of a measured gradient. The error says that its step is discarded.
-  absl::Status CheckFinite(absl::string_view table_name) const;
+  void CheckFinite(absl::string_view table_name) const;
 
   // For a gradient from a file or a client: whether a store could apply it.
   // Also measures it.
-  absl::Status CheckAndMeasure(const TableOptions& options,
-                               const Threads& threads);
+  void CheckAndMeasure(const TableOptions& options, const Threads& threads);
 
   // Fills `keys` and `key_terms` with each key of `lists` but padding and the
   // hardest negatives. The first occurrence of positives.keys[i] in its list
@@ -104,8 +102,8 @@ struct ClientState {
 // The bytes that a save holds, as docs/file-format.md defines them. Unpacked
 // gradients are measured, and come before those of any forward pass.
 std::string PackGradients(absl::Span<const Gradient> gradients);
-absl::StatusOr<std::vector<Gradient>> UnpackGradients(
-    absl::string_view bytes, const TableOptions& options,
-    const Threads& threads);
+std::vector<Gradient> UnpackGradients(absl::string_view bytes,
+                                      const TableOptions& options,
+                                      const Threads& threads);
 
 }  // namespace carls

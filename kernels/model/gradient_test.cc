@@ -37,11 +37,11 @@ TEST_F(GradientTest, KeepDropsKeysAndNegativesAlike) {
 
 TEST_F(GradientTest, OnlyAllOfItsPackedBytesUnpack) {
   const std::string packed = PackGradients({&gradient_, 1});
-  EXPECT_EQ(PackGradients(UnpackGradients(packed, options_, {}).value()),
-            packed);
+  EXPECT_EQ(PackGradients(UnpackGradients(packed, options_, {})), packed);
   for (size_t size = 1; size < packed.size(); ++size)
-    EXPECT_FALSE(UnpackGradients(packed.substr(0, size), options_, {}).ok())
-        << size;
+    EXPECT_FALSE(Succeeds([&] {
+      UnpackGradients(packed.substr(0, size), options_, {});
+    })) << size;
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 // What a table and its calls can be asked to do, as plain values.
 #pragma once
 
+#include <cmath>
 #include <string>
 
 #include "kernels/model/initializer.h"
@@ -73,16 +74,20 @@ struct Sampler {
 };
 
 // Each names the first bad value. Everything else takes checked options.
-absl::Status Check(const Initializer& initializer);
-absl::Status Check(const Optimizer& optimizer);
-absl::Status Check(const TableOptions& options);
-absl::Status Check(const Sampler& sampler);
-absl::Status Check(const Objective& objective);
+void Check(const Initializer& initializer);
+void Check(const Optimizer& optimizer);
+void Check(const TableOptions& options);
+void Check(const Sampler& sampler);
+void Check(const Objective& objective);
 // Whether the type can hold `value`, which is finite.
-absl::Status CheckHeld(absl::string_view what, double value, ValueType type);
-absl::Status CheckFinite(absl::string_view name, float value);
-absl::Status CheckPositive(absl::string_view name, float value);
-absl::Status CheckShare(absl::string_view name, float value);
+void CheckHeld(absl::string_view what, double value, ValueType type);
+void CheckFinite(absl::string_view name, float value);
+void CheckPositive(absl::string_view name, float value);
+void CheckShare(absl::string_view name, float value);
+// Finite too. TensorFlow's threads take a denormal for zero.
+inline bool IsPositive(float value) {
+  return std::isnormal(value) && value > 0;
+}
 
 // What a key without a row reads as. No row holds a NaN, so that tells which
 // keys had rows at the instant of the read.

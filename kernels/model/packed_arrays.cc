@@ -5,9 +5,8 @@ namespace carls {
 // Packed keys are the number of lists, whether the keys are integers side by
 // side, KeyLists::starts, each key's length unless they are, and their bytes.
 
-absl::Status ForeignMemoError() {
-  return absl::InvalidArgumentError(
-      "memo does not come from the forward pass of this gradient.");
+void RefuseForeignMemo() {
+  Refuse("memo does not come from the forward pass of this gradient.");
 }
 
 OwnedKeys UnpackedKeys::Own() && {
@@ -43,22 +42,20 @@ void PackKeys(KeyLists lists, char* out) {
   }
 }
 
-absl::StatusOr<UnpackedKeys> UnpackKeys(absl::Span<const char> packed,
-                                        KeyType type) {
+UnpackedKeys UnpackKeys(absl::Span<const char> packed, KeyType type) {
   const auto* numbers = reinterpret_cast<const int64_t*>(packed.data());
   const int64_t room = packed.size() / sizeof(int64_t);
-  if (room < 3 || numbers[0] < 0 || numbers[0] > room - 3)
-    return ForeignMemoError();
+  if (room < 3 || numbers[0] < 0 || numbers[0] > room - 3) RefuseForeignMemo();
   UnpackedKeys keys;
   keys.starts = absl::MakeSpan(numbers + 2, numbers[0] + 1);
   packed.remove_prefix(sizeof(int64_t) * (2 + keys.starts.size()));
   const size_t count = keys.starts.back();
   if (!AreRowSplits(keys.starts, count) ||
       count > packed.size() / sizeof(uint32_t))
-    return ForeignMemoError();
+    RefuseForeignMemo();
   if (numbers[1] != 0) {
     if (type != KeyType::kInt64 || packed.size() != sizeof(int64_t) * count)
-      return ForeignMemoError();
+      RefuseForeignMemo();
     keys.integers = Keys::Of({keys.starts.end(), count});
     return keys;
   }
@@ -66,7 +63,7 @@ absl::StatusOr<UnpackedKeys> UnpackKeys(absl::Span<const char> packed,
       reinterpret_cast<const uint32_t*>(packed.data()), count);
   packed.remove_prefix(sizeof(uint32_t) * count);
   if (!SplitKeys({packed.data(), packed.size()}, lengths, type, keys.views))
-    return ForeignMemoError();
+    RefuseForeignMemo();
   return keys;
 }
 

@@ -10,17 +10,15 @@
 #include <cstring>
 #include <tuple>
 
-#include "absl/status/statusor.h"
-#include "kernels/base/status.h"
 #include "kernels/base/threads.h"
 #include "kernels/model/keys.h"
 
 namespace carls {
 
 // Returns room for a memo of that many bytes, starting on a cache line.
-using AllocateMemo = absl::FunctionRef<absl::StatusOr<char*>(size_t bytes)>;
+using AllocateMemo = absl::FunctionRef<char*(size_t bytes)>;
 
-absl::Status ForeignMemoError();
+[[noreturn]] void RefuseForeignMemo();
 
 // It refers to the packed keys.
 struct UnpackedKeys {
@@ -37,8 +35,7 @@ struct UnpackedKeys {
 
 size_t PackedSize(KeyLists lists);
 void PackKeys(KeyLists lists, char* out);
-absl::StatusOr<UnpackedKeys> UnpackKeys(absl::Span<const char> packed,
-                                        KeyType type);
+UnpackedKeys UnpackKeys(absl::Span<const char> packed, KeyType type);
 
 // A header, lists of keys, and an array of each T.
 template <class Header, class... T>
@@ -52,7 +49,7 @@ class PackedArrays {
 
   // Returns the arrays, for the caller to fill. `placed`, unless it is null, is
   // set to the memo's copy of the header.
-  static absl::StatusOr<std::tuple<absl::Span<T>...>> Create(
+  static std::tuple<absl::Span<T>...> Create(
       AllocateMemo allocate, const Header& header, KeyLists keys,
       const std::array<size_t, sizeof...(T)>& sizes,
       Header** placed = nullptr) {
@@ -64,7 +61,7 @@ class PackedArrays {
       end =
           start.sections[i].offset + start.sections[i].size * kElementBytes[i];
     }
-    CARLS_ASSIGN_OR_RETURN(char* memo, allocate(end));
+    char* memo = allocate(end);
     std::memcpy(memo, &start, sizeof(start));
     if (placed) *placed = reinterpret_cast<Header*>(memo);
     PackKeys(keys, memo + start.sections[0].offset);
@@ -72,25 +69,23 @@ class PackedArrays {
   }
 
   // Checks that all of the contents lie within `memo`.
-  static absl::StatusOr<Contents> Open(absl::string_view memo, KeyType type) {
+  static Contents Open(absl::string_view memo, KeyType type) {
     Start start;
-    if (memo.size() < sizeof(start)) return ForeignMemoError();
+    if (memo.size() < sizeof(start)) RefuseForeignMemo();
     std::memcpy(&start, memo.data(), sizeof(start));
     for (size_t i = 0; i < start.sections.size(); ++i) {
       const auto [offset, size] = start.sections[i];
       if (offset > memo.size() ||
           size > (memo.size() - offset) / kElementBytes[i] ||
           reinterpret_cast<uintptr_t>(memo.data() + offset) % 8 != 0) {
-        return ForeignMemoError();
+        RefuseForeignMemo();
       }
     }
     const Section packed = start.sections[0];
-    CARLS_ASSIGN_OR_RETURN(
-        UnpackedKeys keys,
-        UnpackKeys({memo.data() + packed.offset, packed.size}, type));
-    return Contents{start.header, std::move(keys),
-                    Arrays<const T...>(memo.data(), start,
-                                       std::index_sequence_for<T...>())};
+    return {start.header,
+            UnpackKeys({memo.data() + packed.offset, packed.size}, type),
+            Arrays<const T...>(memo.data(), start,
+                               std::index_sequence_for<T...>())};
   }
 
  private:

@@ -23,7 +23,7 @@ CARLS_OP(CarlsSaveVersion, LongTableOp,
     pieces.push_back({&call.table(t).client(),
                       paths[t],
                       {marks[t], since[t], spent[t], state[t]}});
-  Raise(SavePieces(pieces, call.threads()));
+  SavePieces(pieces, call.threads());
 }
 
 // Each table has an entry in `optimizer_state`, and a vector of paths.
@@ -40,7 +40,7 @@ CARLS_OP(CarlsRestoreJointly, TableOp,
     chains.push_back(
         {&call.table(t).client(), call.Strings({"paths", t}), state[t]});
   }
-  Raise(RestoreChains(chains, call.threads()));
+  RestoreChains(chains, call.threads());
 }
 
 // What names the table on its server, for all clients and through restarts. It

@@ -16,9 +16,9 @@ CARLS_OP(CarlsSoftmaxLoss, LongTableOp,
          Attrs(kKeyType, kReduction, kSimilarity),
          Shapes(LossOf("inputs"), LeadingOf("inputs"))) {
   const ExamplesInput input(call);
-  Raise(FullSoftmaxLoss(call.client(), input.examples(call.ReadSimilarity()),
-                        ReadReduction(call), OutputLoss(call, input.shape),
-                        call.threads()));
+  FullSoftmaxLoss(call.client(), input.examples(call.ReadSimilarity()),
+                  ReadReduction(call), OutputLoss(call, input.shape),
+                  call.threads());
 }
 
 // Its gradient op is CarlsSampledLossGradient.
@@ -31,11 +31,11 @@ CARLS_OP(CarlsTrainedSoftmaxLoss, LongTableOp,
          Shapes(LossOf("inputs"), LeadingOf("inputs"), kVector, kScalar)) {
   const ExamplesInput input(call);
   call.OutputScalars(3, 0.0f);
-  Raise(TrainedSoftmaxLoss(call.client(),
-                           {input.examples(call.ReadSimilarity()),
-                            ReadReduction(call), call.Attr<bool>("train"),
-                            OutputLoss(call, input.shape), call.MemoOutput(2)},
-                           call.threads()));
+  TrainedSoftmaxLoss(call.client(),
+                     {input.examples(call.ReadSimilarity()),
+                      ReadReduction(call), call.Attr<bool>("train"),
+                      OutputLoss(call, input.shape), call.MemoOutput(2)},
+                     call.threads());
 }
 
 // For each example, log Σ exp(score) over a shard's rows but its positives.
@@ -68,8 +68,8 @@ const Specs kScoring = {"inputs: float",      "rows: float",
 Scoring ReadScoring(const Tensors& call, const ListedPositives& lists,
                     const ViewedKeys& keys) {
   const size_t dim = call.options().width();
-  Raise(CheckMemory(SweepBytes(keys.size(), dim) + 8.0 * keys.size() * dim,
-                    "This loss"));
+  CheckMemory(SweepBytes(keys.size(), dim) + 8.0 * keys.size() * dim,
+              "This loss");
   return {lists.positives,
           call.Values("inputs", lists.positives.examples() * dim),
           keys.span(),

@@ -7,6 +7,7 @@
 #include "kernels/client/pooling.h"
 #include "kernels/ops/feature_specs.h"
 #include "kernels/ops/table_op.h"
+#include "kernels/platform/guarded.h"
 #include "kernels/remote/bundle.h"
 
 namespace carls {
@@ -16,13 +17,9 @@ namespace {
 void ForTables(const Call& call, size_t keys,
                absl::FunctionRef<void(const Call&, size_t table)> work) {
   const size_t count = call.table_count();
-  std::vector<absl::Status> results(count);
-  call.threads().For(count, keys < 2 * Grain(0) ? count : 1,
-                     [&](size_t begin, size_t end) {
-                       for (size_t t = begin; t < end; ++t)
-                         results[t] = StatusOf([&] { work(call.On(t), t); });
-                     });
-  for (const absl::Status& result : results) Raise(result);
+  Raise(call.threads().TryEach(
+      count, keys < 2 * Grain(0) ? count : 1,
+      [&](size_t t) { Raise(Guarded([&] { work(call.On(t), t); })); }));
 }
 
 // What a lookup of features and its gradient share. With many features, it
@@ -34,8 +31,8 @@ struct FeaturesOp : TableOp {
   const int value_count = concatenate ? 1 : specs.all.size();
 
   explicit FeaturesOp(tf::OpKernelConstruction* context) : TableOp(context) {
-    Raise(CheckRange("value_count", Attr<int>(def(), "value_count"),
-                     value_count, value_count));
+    CheckRange("value_count", Attr<int>(def(), "value_count"), value_count,
+               value_count);
   }
 
   // Where each feature starts in a row of all, and then the row's width.
@@ -57,13 +54,13 @@ struct TableLookup {
 };
 
 void Prepare(const Call& call, Unknown unknown, TableLookup& lookup) {
-  lookup.bags = ValueOf(Bags::Of(lookup.features, call.options()));
+  lookup.bags = Bags::Of(lookup.features, call.options());
   const size_t dim = call.options().dim,
                floats = lookup.bags.lists().size() * dim;
   const bool in_place =
       lookup.results.size() == 1 && lookup.results[0].stride == dim;
   if (!in_place) {
-    Raise(CheckMemory(4.0 * floats, "This lookup"));
+    CheckMemory(4.0 * floats, "This lookup");
     lookup.sums = Buffer<float>(floats);
   }
   lookup.pool = {
@@ -138,10 +135,12 @@ CARLS_OP(CarlsLookupFeatures, FeaturesOp,
       return own.MemoOutput(value_count + t)(bytes);
     };
     if (!own.IsNeeded(value_count + t) ||
-        (!train[t] && specs.weighted_count == 0))
-      return Raise(allocate(0).status());
-    Raise(WritePoolMemo({own.client().NextOrigin(), unknown, count},
-                        lookup.bags, lookup.pool.known, allocate));
+        (!train[t] && specs.weighted_count == 0)) {
+      allocate(0);
+      return;
+    }
+    WritePoolMemo({own.client().NextOrigin(), unknown, count}, lookup.bags,
+                  lookup.pool.known, allocate);
   };
   // A local table finishes while its bags are in cache.
   ForTables(call, keys, [&](const Call& own, size_t t) {
@@ -156,7 +155,7 @@ CARLS_OP(CarlsLookupFeatures, FeaturesOp,
       remote.push_back({&table.client(), table.remote(), &lookups[t].pool});
   }
   if (remote.empty()) return;
-  Raise(Bundle::RunAll(remote, call.threads()));
+  Bundle::RunAll(remote, call.threads());
   ForTables(call, keys, [&](const Call& own, size_t t) {
     if (own.table().remote()) finish(own, t);
   });
@@ -174,7 +173,7 @@ std::vector<std::vector<FeatureGradient>> ReadGradients(const FeaturesOp& op,
     const auto upstream = call.Values({"upstream", op.concatenate ? 0 : f});
     const size_t width =
         op.concatenate ? offsets.back() : offsets[f + 1] - offsets[f];
-    if (upstream.size() % width != 0) Raise(ForeignMemoError());
+    if (upstream.size() % width != 0) RefuseForeignMemo();
     FeatureGradient& feature = features[spec.table].emplace_back();
     feature.upstream = {
         upstream.data() +
@@ -218,8 +217,8 @@ CARLS_OP(CarlsLookupFeaturesGradient, FeaturesOp,
       return feature.to_weights.has_value();
     };
     if (!train[t] && absl::c_none_of(features[t], has_weights)) return;
-    Gradient gradient = ValueOf(PoolGradient(
-        own.client(), own.Bytes({"memos", t}), features[t], own.threads()));
+    Gradient gradient = PoolGradient(own.client(), own.Bytes({"memos", t}),
+                                     features[t], own.threads());
     if (!train[t]) return;
     const size_t ticket = std::count(train.begin(), train.begin() + t, true);
     if (const float zero = own.Queue(std::move(gradient), ticket); zero != 0)
@@ -243,8 +242,8 @@ CARLS_OP(CarlsFeatureKeys, PlainOp,
   typed.CheckScalar("padding_key");
   options.padding_key = typed.ReadKeys("padding_key")[0];
   const CheckedFeature input = specs.Read(typed, 0);
-  const Bags bags = ValueOf(Bags::Of(
-      {&input.feature, 1}, options, input.feature.combiner == Combiner::kNone));
+  const Bags bags = Bags::Of({&input.feature, 1}, options,
+                             input.feature.combiner == Combiner::kNone);
   typed.OutputKeyList(0, bags.lists().keys);
   typed.OutputCopy<int64_t>(1, bags.lists().starts);
   typed.OutputCopy<int64_t>(

@@ -15,11 +15,10 @@ FeatureSpecs::FeatureSpecs(const tf::NodeDef& op, int table_count) {
   const auto ragged = Attr<std::vector<bool>>(op, "ragged");
   int key_count = 0, ragged_count = 0;
   for (size_t f = 0; f < names.size(); ++f) {
-    Raise(CheckRange("A feature's table", tables[f], 0, table_count - 1));
-    Raise(CheckRange("A feature's number of columns", columns[f], 1,
-                     ragged.size() - key_count));
-    Raise(CheckRange("A feature's weighted column", weighted[f], -1,
-                     columns[f] - 1));
+    CheckRange("A feature's table", tables[f], 0, table_count - 1);
+    CheckRange("A feature's number of columns", columns[f], 1,
+               ragged.size() - key_count);
+    CheckRange("A feature's weighted column", weighted[f], -1, columns[f] - 1);
     all.push_back({names[f],
                    tables[f],
                    CombinerOf(combiners[f]),
@@ -31,8 +30,8 @@ FeatureSpecs::FeatureSpecs(const tf::NodeDef& op, int table_count) {
       all.back().columns.push_back(
           {key_count, ragged[key_count] ? ragged_count++ : -1});
   }
-  Raise(CheckRange("weighted_count", Attr<int>(op, "weighted_count"),
-                   weighted_count, weighted_count));
+  CheckRange("weighted_count", Attr<int>(op, "weighted_count"), weighted_count,
+             weighted_count);
 }
 
 CheckedFeature FeatureSpecs::Read(const Tensors& call, size_t feature) const {

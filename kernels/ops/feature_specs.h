@@ -57,8 +57,7 @@ template <class T>
 std::vector<T> ListAttr(const tf::NodeDef& op, absl::string_view name,
                         size_t size) {
   auto list = Attr<std::vector<T>>(op, name);
-  Raise(CheckRange(absl::StrCat("The length of ", name), list.size(), size,
-                   size));
+  CheckRange(absl::StrCat("The length of ", name), list.size(), size, size);
   return list;
 }
 

@@ -1,6 +1,7 @@
 // Ops that make a table, connect it, and describe it.
 
 #include "kernels/ops/table_op.h"
+#include "kernels/platform/guarded.h"
 #include "tensorflow/core/framework/resource_mgr.h"
 
 namespace carls {
@@ -13,8 +14,8 @@ TableResource* MakeTable(const Tensors& call, TableOptions options,
                          const std::string& address, int64_t timeout_ms) {
   const Shard shard = {call.Attr<int64_t>("shard"),
                        call.Attr<int64_t>("shards")};
-  Raise(CheckRange("shards", shard.count, 1, kMaxShards));
-  Raise(CheckRange("shard", shard.index, 0, shard.count - 1));
+  CheckRange("shards", shard.count, 1, kMaxShards);
+  CheckRange("shard", shard.index, 0, shard.count - 1);
   options.shard = shard;
   if (options.max_size) options.max_size = shard.ShareOf(*options.max_size);
   const auto role = call.Attr<bool>("auto_apply") ? Table::Role::kTrainer
@@ -51,7 +52,7 @@ CARLS_OP(CarlsTable, OptionsOp, Outputs(kTable),
   tf::core::RefCountPtr<TableResource> found;
   Raise(tf::LookupOrCreateResource<TableResource>(
       call.context(), handle, &found,
-      [&](TableResource** made) { return StatusOf([&] { *made = make(); }); }));
+      [&](TableResource** made) { return Guarded([&] { *made = make(); }); }));
 }
 
 // CarlsTable for eager calls. TensorFlow keeps a kernel for each set of
@@ -99,9 +100,9 @@ CARLS_OP(CarlsOpen, TableOp,
          Inputs(kTable, "token: string", "root_certificates: string"),
          Outputs("config: string", "seed: int64"), Attrs("create: bool = true"),
          Shapes(kScalar)) {
-  const pb::TableInfo info = ValueOf(call.remote().Open(
+  const pb::TableInfo info = call.remote().Open(
       {call.ReadString("token"), call.ReadString("root_certificates")},
-      call.threads(), call.Attr<bool>("create")));
+      call.threads(), call.Attr<bool>("create"));
   call.OutputScalars(0, tf::tstring(info.config), info.seed);
 }
 

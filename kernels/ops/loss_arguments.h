@@ -52,7 +52,7 @@ inline LossOutputs OutputLoss(const Tensors& call, const Shape& shape) {
 // How many entries at the end of each list of positives are not. See Positives.
 inline size_t ReadHardest(const Tensors& call) {
   const auto hardest = call.Attr<int64_t>("hardest");
-  Raise(CheckRange("hardest", hardest, 0, kMaxCount));
+  CheckRange("hardest", hardest, 0, kMaxCount);
   return hardest;
 }
 
@@ -73,7 +73,7 @@ inline Objective ReadObjective(const Tensors& call) {
   }
   if (call.Attr<bool>("has_offset"))
     objective.offset = call.ReadScalar("offset");
-  Raise(Check(objective));
+  Check(objective);
   return objective;
 }
 
@@ -88,7 +88,7 @@ struct ListedPositives {
   static CheckedLists Read(const Tensors& call) {
     const KeyArray keys = call.ListsOf("keys", "starts");
     const int64_t starts = keys.splits.size();
-    Raise(CheckRange("The size of starts", starts, 1, kMaxBatch));
+    CheckRange("The size of starts", starts, 1, kMaxBatch);
     return call.arguments().ReadLists(keys, "positive_keys", {starts - 1});
   }
 
@@ -106,14 +106,14 @@ struct DrawInput : ListedPositives {
         request{SamplerAttr(call.context()->op_kernel().def()),
                 call.ReadCount("num_samples"), call.Attr<bool>("fill_masked"),
                 call.Attr<bool>("inference")} {
-    Raise(CheckSlots(positives, request.num_samples));
+    CheckSlots(positives, request.num_samples);
   }
 
   Sample ChooseFromOffers(const Tensors& call) const {
     std::vector<absl::string_view> offers;
     for (const tf::Tensor& offer : call.list("offers"))
       offers.push_back(offer.tensor_data());
-    return ValueOf(Choose(offers, call.options().key_type, request, positives));
+    return Choose(offers, call.options().key_type, request, positives);
   }
 
   const DrawRequest request;

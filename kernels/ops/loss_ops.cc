@@ -21,11 +21,11 @@ CARLS_OP(CarlsSampledLoss, SamplingOp,
   const DrawRequest request = {sampler, call.ReadCount("num_samples"), false,
                                call.Attr<bool>("inference")};
   call.OutputScalars(3, 0.0f);
-  Raise(SampledLoss(call.client(),
-                    {input.examples(call.ReadSimilarity(), ReadHardest(call)),
-                     request, ReadObjective(call), ReadReduction(call),
-                     OutputLoss(call, input.shape), call.MemoOutput(2)},
-                    call.threads()));
+  SampledLoss(call.client(),
+              {input.examples(call.ReadSimilarity(), ReadHardest(call)),
+               request, ReadObjective(call), ReadReduction(call),
+               OutputLoss(call, input.shape), call.MemoOutput(2)},
+              call.threads());
 }
 
 const ShapeRule kSlotsShape = Joined(LeadingOf("inputs"), SizedBy(5));
@@ -53,21 +53,21 @@ CARLS_OP(CarlsSampledLogits, SamplingOp,
   const bool with_weights = call.Attr<bool>("with_weights");
   // Three outputs, the memo's places and the draw, at four bytes each.
   const double slot_bytes = 24 + call.KeyBytes() + (with_weights ? 4 * dim : 0);
-  Raise(CheckMemory(slot_bytes * ElementCount(input.shape) * width,
-                    absl::StrCat("The result for num_samples = ", width)));
+  CheckMemory(slot_bytes * ElementCount(input.shape) * width,
+              absl::StrCat("The result for num_samples = ", width));
   const Shape slots = WithAxis(input.shape, width);
   const auto floats = [&](int index, const Shape& shape) {
     return call.Output<float>(index, shape).data();
   };
   float* weights = floats(5, with_weights ? WithAxis(slots, dim) : Shape{0});
-  Raise(SampledLogits(call.client(),
-                      {input.examples(call.ReadSimilarity()),
-                       {sampler, width, true},
-                       {floats(0, slots), floats(1, slots),
-                        call.OutputKeys(2, slots), floats(3, input.shape),
-                        floats(4, slots), with_weights ? weights : nullptr},
-                       call.MemoOutput(6)},
-                      call.threads()));
+  SampledLogits(call.client(),
+                {input.examples(call.ReadSimilarity()),
+                 {sampler, width, true},
+                 {floats(0, slots), floats(1, slots), call.OutputKeys(2, slots),
+                  floats(3, input.shape), floats(4, slots),
+                  with_weights ? weights : nullptr},
+                 call.MemoOutput(6)},
+                call.threads());
 }
 
 const Specs kBackwardInputs = {"order: resource", "memo: uint8",
@@ -80,12 +80,12 @@ const Specs kBackwardOutputs = {"inputs_gradient: float",
 // A backward pass that gives the inputs their gradient and, with `train`,
 // queues that of the rows.
 void RunBackward(const Call& call,
-                 absl::FunctionRef<absl::Status(const Backward&)> compute) {
+                 absl::FunctionRef<void(const Backward&)> compute) {
   const bool train = call.Attr<bool>("train");
   Gradient rows;
-  Raise(compute({call.Bytes("memo"), call.Values("inputs"),
-                 call.Values("upstream"), call.OutputLike(0, "inputs"),
-                 call.Output<float>(2, {})[0], train ? &rows : nullptr}));
+  compute({call.Bytes("memo"), call.Values("inputs"), call.Values("upstream"),
+           call.OutputLike(0, "inputs"), call.Output<float>(2, {})[0],
+           train ? &rows : nullptr});
   call.OutputScalars(1, train ? call.Queue(std::move(rows)) : 0.0f);
 }
 
@@ -95,8 +95,8 @@ CARLS_OP(CarlsSampledLossGradient, TableOp,
          Attrs("train: bool", kGradientAttrs),
          Shapes(AsInput("inputs"), kScalar)) {
   RunBackward(call, [&](const Backward& pass) {
-    return SampledLossGradient(call.options(), pass,
-                               call.Output<float>(3, {})[0], call.threads());
+    SampledLossGradient(call.options(), pass, call.Output<float>(3, {})[0],
+                        call.threads());
   });
 }
 
@@ -106,8 +106,8 @@ CARLS_OP(CarlsSampledLogitsGradient, TableOp,
          Outputs(kBackwardOutputs), Attrs("train: bool", kGradientAttrs),
          Shapes(AsInput("inputs"), kScalar)) {
   RunBackward(call, [&](const Backward& pass) {
-    return SampledLogitsGradient(
-        call.options(), pass, call.Values("weights_upstream"), call.threads());
+    SampledLogitsGradient(call.options(), pass, call.Values("weights_upstream"),
+                          call.threads());
   });
 }
 
@@ -117,7 +117,7 @@ CARLS_OP(CarlsAddPositives, TableOp,
   const ExamplesInput input(call);
   const Positives positives(input.positives.lists(),
                             call.options().padding_key);
-  Raise(CheckSlots(positives, call.ReadCount("num_samples")));
+  CheckSlots(positives, call.ReadCount("num_samples"));
   call.Run(calls::Add{positives.keys});
 }
 

@@ -15,8 +15,8 @@ std::vector<Use> ReadUses(const Call& call) {
     const auto tickets = call.Values<int64_t>({"tickets", i});
     const auto row = plan.subspan(3 * i, 3);
     if (tickets.empty()) Refuse("A ticket is empty.");
-    Raise(CheckRange("A claim", claims[i], 0, 3));
-    Raise(CheckRange("A verdict", row[0], 0, 3));
+    CheckRange("A claim", claims[i], 0, 3);
+    CheckRange("A verdict", row[0], 0, 3);
     uses.push_back({&call.table(i).client(),
                     {tickets[0]},
                     Verdict{row[0]},
@@ -46,7 +46,7 @@ CARLS_OP(CarlsEndPass, TableOp,
   const std::vector<Use> uses = ReadUses(call);
   const float loss_scale = call.ReadScalar("loss_scale");
   const bool others_pass = call.ReadScalar<bool>("others_pass");
-  Raise(CheckPositive("The loss scale", loss_scale));
+  CheckPositive("The loss scale", loss_scale);
   PassEnd end(uses, call.threads());
   const bool passes = others_pass && end.problem().empty();
   const bool raises =
@@ -109,7 +109,7 @@ CARLS_OP(CarlsSteer, TableOp,
     }
     client.waiting().Gather(optimizer, owners, unscale, call.threads());
     if (action == "norm") {
-      norms[t] = ValueOf(client.WaitingNorm(call.threads(), optimizer));
+      norms[t] = client.WaitingNorm(call.threads(), optimizer);
       norms[t] *= norms[t];
     } else if (action == "step") {
       const auto own = steering.subspan(3 * t, 3);

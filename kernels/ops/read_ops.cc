@@ -20,14 +20,17 @@ CARLS_OP(CarlsLookup, TableOp,
          Shapes(RowsIn(AsInput("keys")), kVector, kScalar)) {
   const bool biased = call.list("temperature").size() > 0;
   const float temperature = biased ? call.ReadScalar("temperature") : 0;
-  if (biased) Raise(CheckPositive("temperature", temperature));
+  if (biased) CheckPositive("temperature", temperature);
   const ViewedKeys keys =
       call.table().Lookup(call.KeyArrayOf("keys"), call.ReadUnknown(), biased,
                           call, call.threads());
   call.OutputScalars(2, 0.0f);
-  if (!call.IsNeeded(1)) return Raise(call.MemoOutput(1)(0).status());
-  Raise(WriteLookupMemo(call.client(), keys.span(), call.Attr<bool>("count"),
-                        temperature, call.MemoOutput(1)));
+  if (!call.IsNeeded(1)) {
+    call.MemoOutput(1)(0);
+    return;
+  }
+  WriteLookupMemo(call.client(), keys.span(), call.Attr<bool>("count"),
+                  temperature, call.MemoOutput(1));
 }
 
 // In every gradient op, `order` is not read: it is the handle that later reads
@@ -38,9 +41,8 @@ CARLS_OP(CarlsLookupGradient, TableOp,
                 "loss_scale: float", kGradientInputs),
          Outputs("anchor_gradient: float"),
          Attrs("sharded: bool = false", kGradientAttrs), Shapes(kScalar)) {
-  Gradient gradient =
-      ValueOf(LookupGradient(call.options(), call.Bytes("memo"),
-                             call.Values("upstream"), call.threads()));
+  Gradient gradient = LookupGradient(call.options(), call.Bytes("memo"),
+                                     call.Values("upstream"), call.threads());
   call.OutputScalars(0, call.Queue(std::move(gradient)));
 }
 

@@ -40,7 +40,7 @@ CARLS_OP(CarlsStitch, OptionsOp,
          Shapes(OfRank<2>, kScalar)) {
   const auto width = call.Attr<int64_t>("width");
   const int64_t size = call.ReadScalar<int64_t>("size");
-  Raise(CheckRange("width", width, 1, kMaxDim + 1));
+  CheckRange("width", width, 1, kMaxDim + 1);
   const auto rows = call.Output<float>(0, {size, width});
   std::fill(rows.begin(), rows.end(), 0.0f);
   const size_t shards = call.Attr<int>("shards");
@@ -48,7 +48,7 @@ CARLS_OP(CarlsStitch, OptionsOp,
     const auto places = call.Values<int32_t>({"places", shard});
     const auto part = call.Values({"parts", shard}, places.size() * width);
     for (size_t i = 0; i < places.size(); ++i) {
-      Raise(CheckRange("A place", places[i], 0, size - 1));
+      CheckRange("A place", places[i], 0, size - 1);
       std::copy_n(&part[i * width], width, &rows[places[i] * width]);
     }
   }
@@ -65,7 +65,7 @@ CARLS_OP(CarlsFanOut, OptionsOp, Inputs("anchor: float"),
 CARLS_OP(CarlsCheckAssignment, OptionsOp, Inputs(kAssignment),
          Attrs(kOptions, kKeyType, "biased: bool = false"), Stateful) {
   const auto checked = call.arguments().ReadAssignment(call.ReadAssignment());
-  Raise(CheckAssignment(checked.assignment, call.options()).status());
+  CheckAssignment(checked.assignment, call.options());
 }
 
 ShapeHandle OfOneShard(InferenceContext* c) {

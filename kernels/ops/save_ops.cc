@@ -18,7 +18,7 @@ namespace {
 
 std::unique_ptr<ByteSource> OpenSource(const Tensors& call) {
   if (call.tensor("source").dims() == 0)
-    return ValueOf(OpenSave(call.ReadString("source")));
+    return OpenSave(call.ReadString("source"));
   const std::string& name = call.options().name;
   const auto parts = call.Values<tf::tstring>("source");
   return OpenParts({parts.begin(), parts.end()},
@@ -33,7 +33,7 @@ void AppendToParts(absl::string_view bytes, std::deque<tf::tstring>& parts) {
     if (parts.empty() || parts.back().size() == kPartBytes) {
       // The size is not known ahead, so stop while there is a margin.
       if (!parts.empty())
-        Raise(CheckMemory(8 * kPartBytes, "Going on with a snapshot"));
+        CheckMemory(8 * kPartBytes, "Going on with a snapshot");
       // A tstring does not notice a failed allocation until it writes to it.
       ::operator delete(::operator new(kPartBytes));
       parts.emplace_back().reserve(kPartBytes);
@@ -49,12 +49,10 @@ void OutputSnapshot(const Tensors& call, Client& client) {
   std::deque<tf::tstring> parts;
   int64_t total = 0;
   const auto append = [&](absl::string_view bytes) {
-    return StatusOf([&] {
-      call.CheckSendable(total += bytes.size());
-      AppendToParts(bytes, parts);
-    });
+    call.CheckSendable(total += bytes.size());
+    AppendToParts(bytes, parts);
   };
-  Raise(client.Save(append, call.threads()));
+  client.Save(append, call.threads());
   const auto output =
       call.Output<tf::tstring>(0, {static_cast<int64_t>(parts.size())});
   // A copy of the last part drops the room that it has left.
@@ -90,9 +88,9 @@ CARLS_OP(CarlsRestore, RestoreOp, Inputs(kTable, "source: string"),
          Attrs("optimizer_state: bool", "check_only: bool = false")) {
   const auto source = OpenSource(call);
   const bool with_state = call.Attr<bool>("optimizer_state");
-  Raise(call.Attr<bool>("check_only")
-            ? call.client().CheckRestore(*source, with_state, call.threads())
-            : call.client().Restore(*source, with_state, call.threads()));
+  call.Attr<bool>("check_only")
+      ? call.client().CheckRestore(*source, with_state, call.threads())
+      : call.client().Restore(*source, with_state, call.threads());
 }
 
 // A snapshot of this shard's keys in `source`, so that it need never hold all
@@ -102,11 +100,11 @@ CARLS_OP(CarlsSelect, TableOp, Inputs(kTable, "source: string"),
   const auto source = OpenSource(call);
   // It evicts nothing, and has an order of use only if the source has.
   TableOptions options = call.options();
-  options.max_size = ValueOf(SavedTables::Open(*source)).has_order
+  options.max_size = SavedTables::Open(*source).has_order
                          ? std::optional(kMaxRows)
                          : std::nullopt;
   const Table selection(options, Table::Role::kManualTrainer);
-  Raise(selection.client().Restore(*source, true, call.threads()));
+  selection.client().Restore(*source, true, call.threads());
   OutputSnapshot(call, selection.client());
 }
 
@@ -114,7 +112,7 @@ CARLS_OP(CarlsSelect, TableOp, Inputs(kTable, "source: string"),
 CARLS_OP(CarlsPlanShards, TableOp, Inputs(kTable, "path: string"),
          Outputs("shard_paths: string"), Shapes(kVector)) {
   const std::vector<std::string> paths =
-      ValueOf(PlanShards(call.ReadString("path"), call.options().shard.count));
+      PlanShards(call.ReadString("path"), call.options().shard.count);
   call.OutputCopy<tf::tstring>(
       0, std::vector<tf::tstring>(paths.begin(), paths.end()));
 }
@@ -123,8 +121,8 @@ CARLS_OP(CarlsPlanShards, TableOp, Inputs(kTable, "path: string"),
 CARLS_OP(CarlsCommitShards, TableOp,
          Inputs(kTable, "path: string", "shard_paths: string")) {
   const std::vector<std::string> paths = call.Strings("shard_paths");
-  Raise(CheckRange("The number of shards", paths.size(), 1, kMaxShards));
-  Raise(CommitShards(call.ReadString("path"), paths));
+  CheckRange("The number of shards", paths.size(), 1, kMaxShards);
+  CommitShards(call.ReadString("path"), paths);
 }
 
 // What goes before the snapshots of shards, which have these sizes.
@@ -134,10 +132,9 @@ CARLS_OP(CarlsShardIndex, PlainOp, Inputs("sizes: int64"),
   for (uint64_t size : call.Values<int64_t>("sizes"))
     index.entries.push_back({size, ""});
   tf::tstring& all = call.Output<tf::tstring>(0, {})[0];
-  Raise(WriteIndex(index, [&](absl::string_view bytes) {
+  WriteIndex(index, [&](absl::string_view bytes) {
     all.append(bytes.data(), bytes.size());
-    return absl::OkStatus();
-  }));
+  });
 }
 
 CARLS_OP(CarlsInspect, PlainOp, Inputs("source: string"),
@@ -148,9 +145,9 @@ CARLS_OP(CarlsInspect, PlainOp, Inputs("source: string"),
   const auto source = OpenSource(call);
   Interruptible work(IsInGraph(call.context()));
   const FileHeader header =
-      ValueOf(InspectTable(*source, call.Attr<bool>("verify"),
-                           call.threads().With(&work.cancellation())));
-  Raise(SavedOptions(*source, header).status());
+      InspectTable(*source, call.Attr<bool>("verify"),
+                   call.threads().With(&work.cancellation()));
+  SavedOptions(*source, header);
   call.OutputScalars<tf::tstring, tf::tstring>(0, header.name, header.config);
   call.OutputScalars<int64_t, int64_t, int64_t, int64_t>(
       2, header.rows, source->size(), header.progress.step,
@@ -171,11 +168,10 @@ CARLS_OP(CarlsFreshNumbers, PlainOp,
 CARLS_OP(CarlsWriteFile, PlainOp, Inputs("path: string", "parts: string"),
          Stateful) {
   const tf::tstring& path = call.Values<tf::tstring>("path", 1)[0];
-  Raise(WriteAtomically(path, [&](ByteSink sink) {
+  WriteAtomically(path, [&](ByteSink sink) {
     for (const tf::tstring& part : call.Values<tf::tstring>("parts"))
-      CARLS_RETURN_IF_ERROR(sink(part));
-    return absl::OkStatus();
-  }));
+      sink(part);
+  });
 }
 
 }  // namespace

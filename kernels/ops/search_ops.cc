@@ -42,9 +42,9 @@ CARLS_OP(CarlsSearch, LongTableOp,
                "sharded: int >= 0 = 0", "temperatures: int >= 0 = 0"),
          Shapes(kBestShape, kBestShape, AnyShape)) {
   const auto names = call.Attr<std::vector<std::string>>("filter_names");
-  Raise(CheckRange("The number of filters", call.list("filters").size(),
-                   2 * names.size(), 2 * names.size()));
-  Raise(CheckRange("sharded", call.output_count() - 2, 0, 1));
+  CheckRange("The number of filters", call.list("filters").size(),
+             2 * names.size(), 2 * names.size());
+  CheckRange("sharded", call.output_count() - 2, 0, 1);
   SearchArrays search = StartSearch(call, "k");
   search.recall = call.ReadScalar("recall");
   search.popular = call.Attr<bool>("popular");

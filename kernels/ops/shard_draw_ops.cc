@@ -23,9 +23,9 @@ CARLS_OP(CarlsListPositives, OptionsOp,
   const Positives positives(lists, call.options().padding_key,
                             ReadHardest(call));
   const int64_t slots = call.ReadCount("num_samples");
-  Raise(CheckPositive("temperature", call.ReadScalar("temperature")));
-  Raise(CheckFinite("offset", call.ReadScalar("offset")));
-  if (call.Attr<bool>("sampled")) Raise(CheckSlots(positives, slots));
+  CheckPositive("temperature", call.ReadScalar("temperature"));
+  CheckFinite("offset", call.ReadScalar("offset"));
+  if (call.Attr<bool>("sampled")) CheckSlots(positives, slots);
   std::vector<int32_t> examples, counts;
   for (size_t i = 0; i < positives.examples(); ++i)
     examples.insert(examples.end(), counts.emplace_back(positives.count(i)), i);
@@ -39,11 +39,11 @@ CARLS_OP(CarlsListPositives, OptionsOp,
 CARLS_OP(CarlsOffer, TableOp, Inputs(kTable, kListed, "num_samples: int64"),
          Outputs("offer: uint8"), Attrs(kDraw), Shapes(kVector)) {
   const DrawInput draw(call);
-  Raise(CheckMemory(80.0 * draw.request.Lists(draw.positives) *
-                        draw.request.Width(draw.positives),
-                    "This draw"));
-  Raise(call.local().DrawWithTimes(draw.request, draw.positives,
-                                   call.MemoOutput(0), call.threads()));
+  CheckMemory(80.0 * draw.request.Lists(draw.positives) *
+                  draw.request.Width(draw.positives),
+              "This draw");
+  call.local().DrawWithTimes(draw.request, draw.positives, call.MemoOutput(0),
+                             call.threads());
 }
 
 void OutputTrained(const Tensors& call, const DrawInput& draw,

@@ -24,16 +24,16 @@ CARLS_OP(CarlsFetchedLoss, OptionsOp,
   const size_t dim = call.options().width(),
                examples = draw.positives.examples();
   const Shape shape = call.ReadRows("inputs");
-  Raise(CheckMemory(4.0 * examples * draw.request.num_samples, "This loss"));
+  CheckMemory(4.0 * examples * draw.request.num_samples, "This loss");
   const Examples batch = {draw.listed.lists(),
                           call.Values("inputs", examples * dim),
                           call.ReadSimilarity(), hardest};
-  Raise(LossOfFetchedRows(
+  LossOfFetchedRows(
       draw.ChooseFromOffers(call), draw.positives, dim,
       call.Values("listed_rows"), call.Values("negative_rows"),
       {batch, draw.request, ReadObjective(call), ReadReduction(call),
        OutputLoss(call, shape), call.MemoOutput(2)},
-      call.threads()));
+      call.threads());
 }
 
 CARLS_OP(CarlsFetchedLossGradient, OptionsOp,
@@ -45,12 +45,12 @@ CARLS_OP(CarlsFetchedLossGradient, OptionsOp,
          Attrs(kOptions),
          Shapes(AsInput("inputs"), AsInput("listed_rows"),
                 AsInput("negative_rows"), kScalar)) {
-  Raise(FetchedRowsGradient(
+  FetchedRowsGradient(
       call.options(),
       {call.Bytes("memo"), call.Values("inputs"), call.Values("upstream"),
        call.OutputLike(0, "inputs"), call.Output<float>(4, {})[0], nullptr},
       call.Output<float>(3, {})[0], call.OutputLike(1, "listed_rows"),
-      call.OutputLike(2, "negative_rows"), call.threads()));
+      call.OutputLike(2, "negative_rows"), call.threads());
 }
 
 // See Pairs.
@@ -66,7 +66,7 @@ Pairs ReadPairs(const Tensors& call) {
                        call.Values<int32_t>("examples"),
                        call.Values<int32_t>("places"),
                        call.ReadSimilarity()};
-  Raise(pairs.Check());
+  pairs.Check();
   return pairs;
 }
 

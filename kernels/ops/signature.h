@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "kernels/base/limits.h"
-#include "kernels/table/failure.h"
+#include "kernels/platform/guarded.h"
 #include "tensorflow/core/framework/op_def_builder.h"
 #include "tensorflow/core/framework/shape_inference.h"
 
@@ -50,7 +50,7 @@ template <class... Rules>
 SignaturePart Shapes(Rules... given) {
   return [rules = std::vector<ShapeRule>{given...}](tf::OpDefBuilder& op) {
     op.SetShapeFn([rules](InferenceContext* c) {
-      return StatusOf([&] {
+      return Guarded([&] {
         for (int i = 0; i < c->num_outputs(); ++i)
           c->set_output(i, rules[std::min<size_t>(i, rules.size() - 1)](c));
       });
@@ -103,7 +103,7 @@ inline ShapeRule Joined(ShapeRule first, ShapeRule last) {
 inline ShapeRule RowsIn(ShapeRule leading) {
   return Joined(leading, [](InferenceContext* c) {
     const auto dim = Attr<int64_t>(c, "dim");
-    Raise(CheckRange("dim", dim, 1, kMaxDim + 1));
+    CheckRange("dim", dim, 1, kMaxDim + 1);
     return c->Vector(dim);
   });
 }

@@ -15,12 +15,12 @@ CARLS_OP(CarlsConfirmAll, TableOp, Inputs(kTables),
 }
 
 CARLS_OP(CarlsApplyGradients, TableOp, Inputs(kTable, "scale: float")) {
-  Raise(call.client().ApplyWaiting(call.ReadScalar("scale"), call.threads()));
+  call.client().ApplyWaiting(call.ReadScalar("scale"), call.threads());
 }
 
 CARLS_OP(CarlsGradientNorm, TableOp, Inputs(kTable), Outputs("norm: float"),
          Shapes(kScalar)) {
-  const float norm = ValueOf(call.client().WaitingNorm(call.threads()));
+  const float norm = call.client().WaitingNorm(call.threads());
   call.OutputScalars(0, norm);
 }
 
@@ -46,15 +46,15 @@ CARLS_OP(CarlsTakeOwn, TableOp, Inputs(kTable), Outputs("taken: int64"),
 }
 
 CARLS_OP(CarlsQueueJoint, TableOp, Inputs(kTable, "taken: int64")) {
-  Raise(call.client().QueueJoint(call.Bytes("taken"), call.threads()));
+  call.client().QueueJoint(call.Bytes("taken"), call.threads());
 }
 
 // See Client::TakeReport.
 CARLS_OP(CarlsExchangeReport, TableOp, Inputs(kTable, "want_next: bool"),
          Outputs("values: float", "gradients: float", "updates: float"),
          Shapes(AnyShape)) {
-  const StepReport report = ValueOf(call.client().TakeReport(
-      call.ReadScalar<bool>("want_next"), call.threads()));
+  const StepReport report = call.client().TakeReport(
+      call.ReadScalar<bool>("want_next"), call.threads());
   call.OutputCopy<float>(0, report.values.span());
   call.OutputCopy<float>(1, report.gradients.span());
   call.OutputCopy<float>(2, report.updates.span());

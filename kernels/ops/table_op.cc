@@ -8,6 +8,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/container/flat_hash_set.h"
 #include "kernels/io/interrupts.h"
+#include "kernels/platform/guarded.h"
 #include "kernels/remote/bundle.h"
 #include "kernels/service/forks.h"
 #include "tensorflow/core/framework/cancellation.h"
@@ -45,7 +46,8 @@ float QueueWithoutTicket(const Call& call, Gradient gradient) {
   const float scale = call.Values("loss_scale", 1)[0];
   if (scale > 1) gradient.Scale(1 / scale);
   gradient.Measure(call.threads());
-  const absl::Status finite = gradient.CheckFinite(call.options().name);
+  const absl::Status finite =
+      StatusOf([&] { gradient.CheckFinite(call.options().name); });
   bool sharded = false;
   tf::TryGetNodeAttr(call.context()->op_kernel().def(), "sharded", &sharded);
   const bool discards = sharded && scale < 0;
@@ -58,7 +60,7 @@ float QueueWithoutTicket(const Call& call, Gradient gradient) {
   call.client().waiting().DiscardOf(0);
   if (scale > 1 || (discards && scale < -1)) return NAN;
   if (discards) return INFINITY;
-  throw Failure{finite};
+  throw Failure(finite);
 }
 
 ABSL_CONST_INIT absl::Mutex strays_mutex(absl::kConstInit);
@@ -96,17 +98,16 @@ void Call::FlushAll(absl::FunctionRef<bool(size_t table)> wanted) const {
   }
   // A few tables use the threads better one at a time.
   constexpr size_t kTablesWorthAThread = 4;
-  std::vector<absl::Status> results(local.size());
-  threads().For(local.size(), kTablesWorthAThread, [&](size_t t, size_t end) {
-    for (; t < end; ++t) results[t] = local[t]->Flush(threads());
-  });
-  Raise(Bundle::RunAll(remote, threads()));
-  for (const absl::Status& result : results) Raise(result);
+  const absl::Status flushed =
+      threads().TryEach(local.size(), kTablesWorthAThread,
+                        [&](size_t t) { local[t]->Flush(threads()); });
+  Bundle::RunAll(remote, threads());
+  Raise(flushed);
 }
 
 LocalStore& Call::local() const {
   if (!table().local()) Refuse(resource_.DebugString(), " is on a server.");
-  Raise(client().Flush(threads()));
+  client().Flush(threads());
   return *table().local();
 }
 
@@ -158,7 +159,7 @@ void TableOp::RunOn(tf::OpKernelContext* context,
   const bool remote = AnyIsRemote(resources);
   if (!remote && !IsLong(resources[0]->table.options()))
     return Run(Call(context, resources, nullptr));
-  if (remote) Raise(ClaimGrpc());
+  if (remote) ClaimGrpc();
   Interruptible interruptible(IsInGraph(context));
   Cancellation& cancellation = interruptible.cancellation();
   const Call call(context, resources, &cancellation);
@@ -173,16 +174,16 @@ void TableOp::RunOn(tf::OpKernelContext* context,
 
 void TableOp::Compute(tf::OpKernelContext* context) {
   context->SetStatus(
-      StatusOf([&] { RunOn(context, FindTables(context, table_count_)); }));
+      Guarded([&] { RunOn(context, FindTables(context, table_count_)); }));
 }
 
 void TableOp::ComputeAsync(tf::OpKernelContext* context, DoneCallback done) {
   const auto resources = std::make_shared<TableResources>();
   OP_REQUIRES_OK_ASYNC(
-      context,
-      StatusOf([&] { *resources = FindTables(context, table_count_); }), done);
+      context, Guarded([&] { *resources = FindTables(context, table_count_); }),
+      done);
   const auto run = [this, context, resources, done = std::move(done)] {
-    context->SetStatus(StatusOf([&] { RunOn(context, *resources); }));
+    context->SetStatus(Guarded([&] { RunOn(context, *resources); }));
     resources->clear();
     done();
   };

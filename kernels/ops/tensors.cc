@@ -60,7 +60,7 @@ Tensors::Tensors(tf::OpKernelContext* context, const TableOptions& options,
       threads_(IntraOpThreads(context, cancellation)) {}
 
 Sampler SamplerAttr(const tf::NodeDef& op) {
-  return ValueOf(ParseSampler(Attr(op, "sampler")));
+  return ParseSampler(Attr(op, "sampler"));
 }
 
 tf::OpInputList Tensors::list(const char* name) const {
@@ -111,13 +111,13 @@ void Tensors::CheckScalar(Input input) const {
 
 size_t Tensors::ReadCount(Input input) const {
   const int64_t count = ReadScalar<int64_t>(input);
-  Raise(CheckRange(input.name, count, 1, kMaxCount));
+  CheckRange(input.name, count, 1, kMaxCount);
   return count;
 }
 
 Similarity Tensors::ReadSimilarity() const {
   const float temperature = ReadScalar("temperature");
-  Raise(CheckPositive("temperature", temperature));
+  CheckPositive("temperature", temperature);
   return {Attr("similarity") == "cosine", temperature, options_.bias};
 }
 
@@ -166,11 +166,11 @@ Tensors Tensors::Sending() const {
 
 void Tensors::CheckSendable(int64_t bytes) const {
   if (!is_sending() || bytes <= most_bytes_) return;
-  Raise(absl::ResourceExhaustedError(absl::StrCat(
-      "A shard of table \"", options_.name, "\" holds ", bytes,
-      " bytes or more, but TensorFlow can send ", most_bytes_,
-      " between tasks. Use save or a checkpoint, which each shard writes for "
-      "itself, and Table.load to read that.")));
+  Fail(Code::kResourceExhausted, "A shard of table \"", options_.name,
+       "\" holds ", bytes, " bytes or more, but TensorFlow can send ",
+       most_bytes_,
+       " between tasks. Use save or a checkpoint, which each shard writes for "
+       "itself, and Table.load to read that.");
 }
 
 }  // namespace carls

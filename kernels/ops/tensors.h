@@ -3,9 +3,9 @@
 #pragma once
 
 #include "kernels/base/cancellation.h"
-#include "kernels/base/status.h"
 #include "kernels/model/similarity.h"
 #include "kernels/ops/signature.h"
+#include "kernels/platform/guarded.h"
 #include "kernels/table/arguments.h"
 #include "tensorflow/core/framework/op_kernel.h"
 
@@ -115,11 +115,8 @@ class Tensors : public Results {
   size_t KeyBytes() const final;
   // Serves as AllocateMemo.
   auto MemoOutput(int index) const {
-    return [this, index](int64_t bytes) -> absl::StatusOr<char*> {
-      char* memo = nullptr;
-      CARLS_RETURN_IF_ERROR(
-          StatusOf([&] { memo = Output<char>(index, {bytes}).data(); }));
-      return memo;
+    return [this, index](int64_t bytes) {
+      return Output<char>(index, {bytes}).data();
     };
   }
 
@@ -149,7 +146,7 @@ class PlainOp : public tf::OpKernel {
 
   using OpKernel::OpKernel;
   void Compute(tf::OpKernelContext* context) final {
-    context->SetStatus(StatusOf([&] { Run(Tensors(context, options_)); }));
+    context->SetStatus(Guarded([&] { Run(Tensors(context, options_)); }));
   }
 
  protected:
@@ -181,7 +178,7 @@ inline const Specs kAssignment = {"keys: key_type", "values: float",
 template <class Kernel>
 tf::OpKernel* MakeKernel(tf::OpKernelConstruction* context) {
   tf::OpKernel* kernel = nullptr;
-  context->SetStatus(StatusOf([&] { kernel = new Kernel(context); }));
+  context->SetStatus(Guarded([&] { kernel = new Kernel(context); }));
   return kernel;
 }
 

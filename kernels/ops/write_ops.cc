@@ -28,7 +28,7 @@ CARLS_OP(CarlsChangeTags, TableOp,
                "change: {'add', 'remove', 'clear'}"),
          Shapes(kScalar)) {
   const std::string change = call.Attr("change");
-  Raise(CheckRange("reports", call.output_count(), 0, change == "add"));
+  CheckRange("reports", call.output_count(), 0, change == "add");
   const KeyArray keys = call.KeyArrayOf("keys"),
                  tags = call.ListsOf("tags", "splits");
   if (change == "clear") return call.table().Untag(keys, {}, call.threads());

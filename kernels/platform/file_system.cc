@@ -3,9 +3,8 @@
 #include <algorithm>
 
 #include "absl/base/no_destructor.h"
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/ascii.h"
-#include "absl/strings/str_cat.h"
-#include "kernels/base/status.h"
 
 namespace carls {
 namespace {
@@ -22,41 +21,38 @@ absl::string_view SchemeOf(absl::string_view path) {
 
 }  // namespace
 
-absl::Status ReadableFile::Read(uint64_t offset, absl::Span<char> out) const {
+void ReadableFile::Read(uint64_t offset, absl::Span<char> out) const {
   file_traffic += out.size();
   while (!out.empty()) {
-    CARLS_ASSIGN_OR_RETURN(const size_t count, ReadSome(offset, out));
-    if (count == 0) return Damaged("it was cut short while it was read");
+    const size_t count = ReadSome(offset, out);
+    if (count == 0) Reject("it was cut short while it was read");
     offset += count;
     out.remove_prefix(count);
   }
-  return absl::OkStatus();
 }
 
-absl::Status WritableFile::Append(absl::string_view bytes) {
+void WritableFile::Append(absl::string_view bytes) {
   constexpr size_t kWorthWriting = 64 << 10;
   file_traffic += bytes.size();
   if (bytes.size() >= kWorthWriting) {
-    CARLS_RETURN_IF_ERROR(Flush());
+    Flush();
     return Write(bytes);
   }
   waiting_.append(bytes);
-  return waiting_.size() < 2 * kWorthWriting ? absl::OkStatus() : Flush();
+  if (waiting_.size() >= 2 * kWorthWriting) Flush();
 }
 
-absl::Status WritableFile::Flush() {
-  const absl::Status status =
-      waiting_.empty() ? absl::OkStatus() : Write(waiting_);
-  waiting_.clear();
-  return status;
+void WritableFile::Flush() {
+  // Also after a failure, which may have written some of them.
+  const absl::Cleanup forget = [&] { waiting_.clear(); };
+  if (!waiting_.empty()) Write(waiting_);
 }
 
-absl::Status FileSystem::Refusal(absl::string_view path) {
-  return absl::UnimplementedError(absl::StrCat(
-      "Cannot use ", path, ": no file system here can do that for the scheme '",
-      SchemeOf(path),
-      "'. carls-lite takes local paths and file://, and carls-ops also those "
-      "of TensorFlow."));
+void FileSystem::FailUnsupported(absl::string_view path) {
+  Fail(Code::kUnimplemented, "Cannot use ", path,
+       ": no file system here can do that for the scheme '", SchemeOf(path),
+       "'. carls-lite takes local paths and file://, and carls-ops also those "
+       "of TensorFlow.");
 }
 
 std::optional<std::string> LocalPath(absl::string_view path) {

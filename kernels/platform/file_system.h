@@ -9,7 +9,6 @@
 #include <string>
 #include <vector>
 
-#include "absl/status/statusor.h"
 #include "kernels/format/records.h"
 
 namespace carls {
@@ -22,12 +21,11 @@ class ReadableFile : public ByteSource {
  public:
   using ByteSource::ByteSource;
 
-  absl::Status Read(uint64_t offset, absl::Span<char> out) const final;
+  void Read(uint64_t offset, absl::Span<char> out) const final;
 
  private:
   // Returns how many bytes it has read. That is 0 only at the file's end.
-  virtual absl::StatusOr<size_t> ReadSome(uint64_t offset,
-                                          absl::Span<char> out) const = 0;
+  virtual size_t ReadSome(uint64_t offset, absl::Span<char> out) const = 0;
 };
 
 // For one thread at a time, but Sync may run beside Append and Flush.
@@ -36,15 +34,15 @@ class WritableFile {
   virtual ~WritableFile() = default;
 
   // Small pieces wait in memory for more, or for Flush.
-  absl::Status Append(absl::string_view bytes);
-  absl::Status Flush();
+  void Append(absl::string_view bytes);
+  void Flush();
   // Returns once the disk has all that was flushed.
-  virtual absl::Status Sync() { return absl::OkStatus(); }
+  virtual void Sync() {}
   // Comes after Flush, and reports what an earlier write could not.
-  virtual absl::Status Close() { return absl::OkStatus(); }
+  virtual void Close() {}
 
  private:
-  virtual absl::Status Write(absl::string_view bytes) = 0;
+  virtual void Write(absl::string_view bytes) = 0;
 
   std::string waiting_;
 };
@@ -67,50 +65,44 @@ class FileSystem {
  public:
   virtual ~FileSystem() = default;
 
-  virtual absl::StatusOr<std::unique_ptr<ByteSource>> Open(
-      const std::string& path) {
-    return Refusal(path);
+  virtual std::unique_ptr<ByteSource> Open(const std::string& path) {
+    FailUnsupported(path);
   }
   // An empty file, in place of any that is there.
-  virtual absl::StatusOr<std::unique_ptr<WritableFile>> Create(
+  virtual std::unique_ptr<WritableFile> Create(
       const std::string& path, std::optional<int> /*permissions*/) {
-    return Refusal(path);
+    FailUnsupported(path);
   }
   // Creates the file if need be. Null if another owner, in any process, has it.
-  virtual absl::StatusOr<std::unique_ptr<FileLock>> Lock(
-      const std::string& path) {
-    return Refusal(path);
+  virtual std::unique_ptr<FileLock> Lock(const std::string& path) {
+    FailUnsupported(path);
   }
 
   // Of what a symbolic link leads to.
-  virtual absl::StatusOr<FileInfo> Stat(const std::string& path) {
-    return Refusal(path);
-  }
+  virtual FileInfo Stat(const std::string& path) { FailUnsupported(path); }
   // Nothing, unless it is a symbolic link.
   virtual std::optional<std::string> ReadLink(const std::string&) { return {}; }
   // The names in a directory, in any order.
-  virtual absl::StatusOr<std::vector<std::string>> List(
-      const std::string& path) {
-    return Refusal(path);
+  virtual std::vector<std::string> List(const std::string& path) {
+    FailUnsupported(path);
   }
 
   // It may be a NotFound if the directory above is missing.
-  virtual absl::Status CreateDirectory(const std::string& path) {
-    return Refusal(path);
+  virtual void CreateDirectory(const std::string& path) {
+    FailUnsupported(path);
   }
-  virtual absl::Status Rename(const std::string& from,
-                              const std::string& /*to*/) {
-    return Refusal(from);
+  virtual void Rename(const std::string& from, const std::string& /*to*/) {
+    FailUnsupported(from);
   }
-  virtual absl::Status Remove(const std::string& path) { return Refusal(path); }
-  virtual absl::Status Truncate(const std::string& path, uint64_t /*size*/) {
-    return Refusal(path);
+  virtual void Remove(const std::string& path) { FailUnsupported(path); }
+  virtual void Truncate(const std::string& path, uint64_t /*size*/) {
+    FailUnsupported(path);
   }
   // Returns once the disk has a file, or a directory's list of names.
-  virtual absl::Status Sync(const std::string&) { return absl::OkStatus(); }
+  virtual void Sync(const std::string&) {}
 
  private:
-  static absl::Status Refusal(absl::string_view path);
+  [[noreturn]] static void FailUnsupported(absl::string_view path);
 };
 
 // The path for the system's own calls, if it is plain or starts with file://.

@@ -23,9 +23,9 @@ TEST(FileSystemOf, RefusesASchemeThatNobodyServesByItsName) {
   const std::string path = "s3://bucket/t";
   FileSystem& files = FileSystemOf(path);
   for (const absl::Status& status :
-       {files.Open(path).status(), files.Create(path, {}).status(),
-        files.Stat(path).status(), files.List(path).status(),
-        files.CreateDirectory(path), files.Remove(path)})
+       {STATUS_OF(files.Open(path)), STATUS_OF(files.Create(path, {})),
+        STATUS_OF(files.Stat(path)), STATUS_OF(files.List(path)),
+        STATUS_OF(files.CreateDirectory(path)), STATUS_OF(files.Remove(path))})
     EXPECT_THAT(status,
                 FailsWith(Code::kUnimplemented, path + ".*the scheme 's3'"));
 }
@@ -41,15 +41,15 @@ class BothFileSystems : public testing::TestWithParam<bool> {
 
   FileSystem& files() { return FileSystemOf(root_); }
   void Write(const std::string& path, const std::vector<std::string>& pieces) {
-    const auto file = Must(files().Create(path, 0600));
-    for (const std::string& piece : pieces) Must(file->Append(piece));
-    Must(file->Flush());
-    Must(file->Sync());
-    Must(file->Close());
+    const auto file = files().Create(path, 0600);
+    for (const std::string& piece : pieces) file->Append(piece);
+    file->Flush();
+    file->Sync();
+    file->Close();
   }
   static std::string Read(const ByteSource& file) {
     std::string bytes(file.size(), 0);
-    Must(file.Read(0, absl::MakeSpan(bytes)));
+    file.Read(0, absl::MakeSpan(bytes));
     return bytes;
   }
 
@@ -64,8 +64,8 @@ TEST_P(BothFileSystems, SmallAndLargePiecesArriveInOrder) {
   for (size_t size : {1, 70'000, 0, 60'000, 60'000, 60'000, 3})
     all += pieces.emplace_back(size, 'a' + pieces.size());
   Write(root_ + "/a", pieces);
-  EXPECT_EQ(Read(*Must(files().Open("file://" + root_ + "/a"))), all);
-  const FileInfo info = Must(files().Stat(root_ + "/a"));
+  EXPECT_EQ(Read(*files().Open("file://" + root_ + "/a")), all);
+  const FileInfo info = files().Stat(root_ + "/a");
   EXPECT_TRUE(info.is_file && !info.is_directory);
   EXPECT_EQ(info.size, all.size());
   EXPECT_EQ(info.permissions, 0600);
@@ -74,32 +74,35 @@ TEST_P(BothFileSystems, SmallAndLargePiecesArriveInOrder) {
 TEST_P(BothFileSystems, AnOpenFileOutlastsItsName) {
   Write(root_ + "/a", {"old"});
   Write(root_ + "/b", {"newer"});
-  const auto old = Must(files().Open(root_ + "/a"));
-  Must(files().Rename(root_ + "/b", root_ + "/a"));
-  Must(files().Truncate(root_ + "/a", 3));
+  const auto old = files().Open(root_ + "/a");
+  files().Rename(root_ + "/b", root_ + "/a");
+  files().Truncate(root_ + "/a", 3);
   EXPECT_EQ(Read(*old), "old");
-  EXPECT_EQ(Read(*Must(files().Open(root_ + "/a"))), "new");
-  EXPECT_THAT(Must(files().List(root_)), testing::ElementsAre("a"));
+  EXPECT_EQ(Read(*files().Open(root_ + "/a")), "new");
+  EXPECT_THAT(files().List(root_), testing::ElementsAre("a"));
   char beyond[4];
-  EXPECT_THAT(old->Read(0, beyond), FailsWith(Code::kDataLoss, "cut short"));
+  EXPECT_THAT(STATUS_OF(old->Read(0, beyond)),
+              FailsWith(Code::kDataLoss, "cut short"));
 }
 
 TEST_P(BothFileSystems, WhatIsMissingIsNotFoundByItsPath) {
   const std::string path = root_ + "/missing/a";
   for (const absl::Status& status :
-       {files().Open(path).status(), files().Create(path, {}).status(),
-        files().Stat(path).status(), files().List(path).status(),
-        files().CreateDirectory(path), files().Remove(path), files().Sync(path),
-        files().Rename(path, root_ + "/b"), files().Truncate(path, 0)})
+       {STATUS_OF(files().Open(path)), STATUS_OF(files().Create(path, {})),
+        STATUS_OF(files().Stat(path)), STATUS_OF(files().List(path)),
+        STATUS_OF(files().CreateDirectory(path)),
+        STATUS_OF(files().Remove(path)), STATUS_OF(files().Sync(path)),
+        STATUS_OF(files().Rename(path, root_ + "/b")),
+        STATUS_OF(files().Truncate(path, 0))})
     EXPECT_THAT(status, FailsWith(Code::kNotFound, root_ + "/missing"));
 }
 
 TEST_P(BothFileSystems, ALockHasOneOwnerAtATime) {
-  auto first = Must(files().Lock(root_ + "/LOCK"));
+  auto first = files().Lock(root_ + "/LOCK");
   EXPECT_NE(first, nullptr);
-  EXPECT_EQ(Must(files().Lock(root_ + "/LOCK")), nullptr);
+  EXPECT_EQ(files().Lock(root_ + "/LOCK"), nullptr);
   first.reset();
-  EXPECT_NE(Must(files().Lock(root_ + "/LOCK")), nullptr);
+  EXPECT_NE(files().Lock(root_ + "/LOCK"), nullptr);
 }
 
 }  // namespace

@@ -11,18 +11,22 @@
 #include "absl/base/no_destructor.h"
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
-#include "kernels/base/status.h"
+#include "kernels/base/failure.h"
 #include "kernels/platform/file_system.h"
 
 namespace carls {
 namespace {
 
+[[noreturn]] void FailAt(absl::string_view action, absl::string_view path,
+                         int error = errno) {
+  throw Failure(
+      absl::ErrnoToStatus(error, absl::StrCat("Cannot ", action, " ", path)));
+}
+
 // Of a system call that has just returned `result`.
-absl::Status Outcome(int64_t result, absl::string_view action,
-                     absl::string_view path) {
-  if (result >= 0) return absl::OkStatus();
-  const int error = errno;
-  return absl::ErrnoToStatus(error, absl::StrCat("Cannot ", action, " ", path));
+void CheckCall(int64_t result, absl::string_view action,
+               absl::string_view path) {
+  if (result < 0) FailAt(action, path);
 }
 
 int OpenLocal(const std::string& path, int flags, int permissions = 0666) {
@@ -36,11 +40,10 @@ class PosixReadable final : public ReadableFile {
   ~PosixReadable() override { close(file_); }
 
  private:
-  absl::StatusOr<size_t> ReadSome(uint64_t offset,
-                                  absl::Span<char> out) const override {
+  size_t ReadSome(uint64_t offset, absl::Span<char> out) const override {
     const ssize_t count =
         TEMP_FAILURE_RETRY(pread(file_, out.data(), out.size(), offset));
-    if (count < 0) return Outcome(count, "read", name());
+    CheckCall(count, "read", name());
     return count;
   }
 
@@ -54,22 +57,19 @@ class PosixWritable final : public WritableFile {
     if (file_ >= 0) close(file_);
   }
 
-  absl::Status Sync() override {
-    return Outcome(fdatasync(file_), "sync", path_);
-  }
-  absl::Status Close() override {
-    return Outcome(close(std::exchange(file_, -1)), "write", path_);
+  void Sync() override { CheckCall(fdatasync(file_), "sync", path_); }
+  void Close() override {
+    CheckCall(close(std::exchange(file_, -1)), "write", path_);
   }
 
  private:
-  absl::Status Write(absl::string_view bytes) override {
+  void Write(absl::string_view bytes) override {
     while (!bytes.empty()) {
       const ssize_t count =
           TEMP_FAILURE_RETRY(write(file_, bytes.data(), bytes.size()));
-      CARLS_RETURN_IF_ERROR(Outcome(count, "write", path_));
+      CheckCall(count, "write", path_);
       bytes.remove_prefix(count);
     }
-    return absl::OkStatus();
   }
 
   const std::string path_;
@@ -107,29 +107,27 @@ struct PosixLock final : FileLock {
 };
 
 class Posix final : public FileSystem {
-  absl::StatusOr<std::unique_ptr<ByteSource>> Open(
-      const std::string& path) override {
+  std::unique_ptr<ByteSource> Open(const std::string& path) override {
     const int file = OpenLocal(path, O_RDONLY);
-    CARLS_RETURN_IF_ERROR(Outcome(file, "open", path));
+    CheckCall(file, "open", path);
     absl::Cleanup closer = [file] { close(file); };
     struct stat found;
-    CARLS_RETURN_IF_ERROR(Outcome(fstat(file, &found), "open", path));
+    CheckCall(fstat(file, &found), "open", path);
     auto readable = std::make_unique<PosixReadable>(path, found.st_size, file);
     std::move(closer).Cancel();
     return readable;
   }
 
-  absl::StatusOr<std::unique_ptr<WritableFile>> Create(
+  std::unique_ptr<WritableFile> Create(
       const std::string& path, std::optional<int> permissions) override {
     const int file = OpenLocal(path, O_WRONLY | O_CREAT | O_TRUNC,
                                permissions.value_or(0666));
-    CARLS_RETURN_IF_ERROR(Outcome(file, "create", path));
+    CheckCall(file, "create", path);
     if (permissions) fchmod(file, *permissions);  // Whatever the umask is.
     return std::make_unique<PosixWritable>(path, file);
   }
 
-  absl::StatusOr<std::unique_ptr<FileLock>> Lock(
-      const std::string& path) override {
+  std::unique_ptr<FileLock> Lock(const std::string& path) override {
     auto lock = std::make_unique<PosixLock>();
     const std::lock_guard no_fork(TheLockFiles().mutex);
     TheLockFiles().open.insert(&lock->file);
@@ -137,13 +135,12 @@ class Posix final : public FileSystem {
     if (lock->file >= 0 && flock(lock->file, LOCK_EX | LOCK_NB) == 0)
       return lock;
     if (errno == EWOULDBLOCK) return nullptr;
-    return Outcome(-1, "lock", path);
+    FailAt("lock", path);
   }
 
-  absl::StatusOr<FileInfo> Stat(const std::string& path) override {
+  FileInfo Stat(const std::string& path) override {
     struct stat found;
-    CARLS_RETURN_IF_ERROR(
-        Outcome(stat(LocalPath(path)->c_str(), &found), "find", path));
+    CheckCall(stat(LocalPath(path)->c_str(), &found), "find", path);
     return FileInfo{S_ISREG(found.st_mode), S_ISDIR(found.st_mode),
                     static_cast<uint64_t>(found.st_size),
                     static_cast<int>(found.st_mode & 0777)};
@@ -155,42 +152,40 @@ class Posix final : public FileSystem {
     return error ? std::nullopt : std::optional(std::move(target));
   }
 
-  absl::StatusOr<std::vector<std::string>> List(
-      const std::string& path) override {
+  std::vector<std::string> List(const std::string& path) override {
     std::vector<std::string> names;
     std::error_code error;
     for (std::filesystem::directory_iterator entry(*LocalPath(path), error),
          end;
          !error && entry != end; entry.increment(error))
       names.push_back(entry->path().filename());
-    if (!error) return names;
-    return absl::ErrnoToStatus(error.value(), "Cannot list " + path);
+    if (error) FailAt("list", path, error.value());
+    return names;
   }
 
-  absl::Status CreateDirectory(const std::string& path) override {
-    return Outcome(mkdir(LocalPath(path)->c_str(), 0755), "create", path);
+  void CreateDirectory(const std::string& path) override {
+    CheckCall(mkdir(LocalPath(path)->c_str(), 0755), "create", path);
   }
 
-  absl::Status Rename(const std::string& from, const std::string& to) override {
-    return Outcome(rename(LocalPath(from)->c_str(), LocalPath(to)->c_str()),
-                   "rename", from);
+  void Rename(const std::string& from, const std::string& to) override {
+    CheckCall(rename(LocalPath(from)->c_str(), LocalPath(to)->c_str()),
+              "rename", from);
   }
 
-  absl::Status Remove(const std::string& path) override {
-    return Outcome(unlink(LocalPath(path)->c_str()), "remove", path);
+  void Remove(const std::string& path) override {
+    CheckCall(unlink(LocalPath(path)->c_str()), "remove", path);
   }
 
-  absl::Status Truncate(const std::string& path, uint64_t size) override {
-    return Outcome(truncate(LocalPath(path)->c_str(), size), "shorten", path);
+  void Truncate(const std::string& path, uint64_t size) override {
+    CheckCall(truncate(LocalPath(path)->c_str(), size), "shorten", path);
   }
 
-  absl::Status Sync(const std::string& path) override {
+  void Sync(const std::string& path) override {
     const int file = OpenLocal(path, O_RDONLY);
-    CARLS_RETURN_IF_ERROR(Outcome(file, "sync", path));
+    CheckCall(file, "sync", path);
     const absl::Cleanup closer = [file] { close(file); };
-    const int result = fsync(file);
     // EINVAL: this file system has nothing to sync.
-    return Outcome(errno == EINVAL ? 0 : result, "sync", path);
+    if (fsync(file) < 0 && errno != EINVAL) FailAt("sync", path);
   }
 };
 

@@ -18,7 +18,7 @@ py::dict TraitsOf(const std::string& config) {
                                     "ftrl"};
   constexpr const char* kTypes[] = {"float32", "float16", "bfloat16"};
   using py::operator""_a;
-  const TableOptions options = ValueOf(ParseTableOptions(config));
+  const TableOptions options = ParseTableOptions(config);
   return py::dict(
       "dim"_a = options.dim, "bias"_a = options.bias,
       "key_dtype"_a = options.key_type == KeyType::kInt64 ? "int64" : "string",
@@ -31,8 +31,8 @@ py::dict TraitsOf(const std::string& config) {
 py::bytes AdoptedConfig(const std::string& own_bytes, const std::string& saved,
                         bool optimizer_state) {
   using Config = pb::DynamicEmbeddingConfig;
-  const Config own = ValueOf(Parse<Config>(absl::Cord(own_bytes)));
-  Config config = ValueOf(Parse<Config>(absl::Cord(saved)));
+  const Config own = Parse<Config>(absl::Cord(own_bytes));
+  Config config = Parse<Config>(absl::Cord(saved));
   config.value_type = own.value_type;
   config.string_padding_key = own.string_padding_key;
   config.int64_padding_key = own.int64_padding_key;
@@ -43,7 +43,7 @@ py::bytes AdoptedConfig(const std::string& own_bytes, const std::string& saved,
 
 void CheckVersionFile(const std::string& path, int64_t mark, bool verify) {
   RunOrRaise(Work::kLong, [&](const Threads& threads) {
-    Raise(CheckMark(*ValueOf(OpenFile(path)), mark, verify, threads));
+    CheckMark(*OpenFile(path), mark, verify, threads);
   });
 }
 
@@ -53,13 +53,12 @@ void CheckRows(const std::string& name, const std::string& config,
   const TableOptions options = NamedOptions(name, config);
   for (const std::string& path : paths)
     RunOrRaise(Work::kLong, [&](const Threads& threads) {
-      ValueOf(ReadTable(*ValueOf(OpenFile(path)), options, false, threads));
+      ReadTable(*OpenFile(path), options, false, threads);
     });
 }
 
 FileHeader HeaderOf(const std::string& path) {
-  return ValueOf(
-      WithoutGil([&] { return ReadHeader(*ValueOf(OpenFile(path))); }));
+  return WithoutGil([&] { return ReadHeader(*OpenFile(path)); });
 }
 
 // All that a header says of the table after its file, and nothing of the file.
@@ -68,12 +67,9 @@ std::string StateAfter(FileHeader header) {
   header.base.reset();
   header.mark = header.order_bytes = header.sketch_bytes = header.tag_bytes = 0;
   std::string state;
-  const auto append = [&](absl::string_view bytes) {
-    state.append(bytes);
-    return absl::OkStatus();
-  };
+  const auto append = [&](absl::string_view bytes) { state.append(bytes); };
   RecordWriter writer(append, {});
-  Raise(WriteHeader(header, writer));
+  WriteHeader(header, writer);
   return state;
 }
 
@@ -89,9 +85,9 @@ py::list JoinedShards(const std::string& config,
                       const std::vector<ShardFiles>& shards,
                       bool optimizer_state) {
   constexpr size_t kPartBytes = 32 << 20;
-  const TableOptions options = ValueOf(ParseTableOptions(config));
+  const TableOptions options = ParseTableOptions(config);
   absl::Cord joined =
-      ValueOf(RunAs(Work::kLong, JoinShards, options, shards, optimizer_state));
+      RunAs(Work::kLong, JoinShards, options, shards, optimizer_state);
   py::list parts;
   while (!joined.empty()) {
     const std::string part(joined.Subcord(0, kPartBytes));
@@ -104,8 +100,8 @@ py::list JoinedShards(const std::string& config,
 void MergeVersionFiles(const std::string& name, const std::string& config,
                        const ShardFiles& paths, const std::string& path,
                        int64_t mark, bool optimizer_state) {
-  Raise(RunAs(Work::kLong, MergeFiles, NamedOptions(name, config), paths, path,
-              calls::Succession{mark, 0, 0, optimizer_state}));
+  RunAs(Work::kLong, MergeFiles, NamedOptions(name, config), paths, path,
+        calls::Succession{mark, 0, 0, optimizer_state});
 }
 
 // These two take the tuples of carls_lite/_archive/shards.py.
@@ -115,7 +111,7 @@ void SaveViews(const std::vector<std::tuple<View&, std::string, int64_t,
   for (const auto& [view, path, mark, since, spent, state] : given)
     pieces.push_back(
         {&view.table()->client(), path, {mark, since, spent, state}});
-  Raise(RunAs(Work::kLong, SavePieces, pieces));
+  RunAs(Work::kLong, SavePieces, pieces);
 }
 
 void RestoreViews(
@@ -124,7 +120,7 @@ void RestoreViews(
   for (const auto& [view, paths, state] : given)
     chains.push_back({&view.table()->client(), paths, state});
   // Once one table has changed, all must, so Ctrl-C does not end it.
-  Raise(RunAs(Work::kBrief, RestoreChains, chains));
+  RunAs(Work::kBrief, RestoreChains, chains);
 }
 
 void RestoreParts(const View& view, const std::vector<py::bytes>& parts,
@@ -133,7 +129,7 @@ void RestoreParts(const View& view, const std::vector<py::bytes>& parts,
       OpenParts({parts.begin(), parts.end()},
                 absl::StrCat("The shards of \"", view.options().name, "\""));
   RunOrRaise(Work::kLong, [&](const Threads& threads) {
-    Raise(view.table()->client().Restore(*source, optimizer_state, threads));
+    view.table()->client().Restore(*source, optimizer_state, threads);
   });
 }
 

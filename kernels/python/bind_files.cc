@@ -11,42 +11,38 @@ namespace {
 
 py::bytes ReadWholeFile(const std::string& path) {
   return ResultOf(Work::kBrief, [&](const Threads&) {
-    const auto file = ValueOf(OpenFile(path));
-    Raise(CheckMemory(2.0 * file->size(), path));
-    std::string bytes(file->size(), '\0');
-    Raise(file->Read(0, absl::MakeSpan(bytes)));
-    return bytes;
+    const auto file = OpenFile(path);
+    CheckMemory(2.0 * file->size(), path);
+    return file->ReadUpTo(0, file->size());
   });
 }
 
 void WriteWholeFile(const std::string& path, const std::string& bytes) {
   RunOrRaise(Work::kBrief, [&](const Threads&) {
-    Raise(WriteAtomically(path, [&](ByteSink sink) { return sink(bytes); }));
+    WriteAtomically(path, [&](ByteSink sink) { sink(bytes); });
   });
 }
 
 std::vector<py::bytes> ListDirectory(const std::string& path) {
   const std::vector<std::string> names =
-      ValueOf(WithoutGil([&] { return FileSystemOf(path).List(path); }));
+      WithoutGil([&] { return FileSystemOf(path).List(path); });
   return {names.begin(), names.end()};
 }
 
-absl::StatusOr<FileInfo> InfoOf(const std::string& path) {
+FileInfo InfoOf(const std::string& path) {
   return WithoutGil([&] { return FileSystemOf(path).Stat(path); });
 }
 
 bool Exists(const std::string& path) {
-  const absl::Status status = InfoOf(path).status();
-  if (!absl::IsNotFound(status)) Raise(status);
-  return status.ok();
+  return Attempt([&] { return InfoOf(path); }, Code::kNotFound).has_value();
 }
 
 // Verifies all checksums.
 py::tuple InspectSave(const std::string& path) {
   const auto [header, size] = ResultOf(Work::kLong, [&](auto& threads) {
-    const auto source = ValueOf(OpenSave(path));
-    const FileHeader found = ValueOf(InspectTable(*source, true, threads));
-    Raise(SavedOptions(*source, found).status());
+    const auto source = OpenSave(path);
+    const FileHeader found = InspectTable(*source, true, threads);
+    SavedOptions(*source, found);
     return std::pair(found, source->size());
   });
   return py::make_tuple(py::bytes(header.name), py::bytes(header.config),
@@ -66,24 +62,24 @@ void BindFiles(py::module_& module) {
   module.def("list_directory", ListDirectory);
   module.def("write_file", WriteWholeFile);
   module.def("exists", Exists);
-  module.def("file_size", [](const std::string& path) {
-    return ValueOf(InfoOf(path)).size;
-  });
+  module.def("file_size",
+             [](const std::string& path) { return InfoOf(path).size; });
   module.def("is_directory", [](const std::string& path) {
-    return InfoOf(path).value_or(FileInfo{}).is_directory;
+    return WithoutGil([&] { return TryStat(path); })
+        .value_or(FileInfo{})
+        .is_directory;
   });
   module.def("make_directories", [](const std::string& path) {
-    Raise(WithoutGil([&] { return CreateDirectories(path); }));
+    WithoutGil([&] { CreateDirectories(path); });
   });
   module.def("remove_file", [](const std::string& path) {
-    Raise(WithoutGil([&] { return FileSystemOf(path).Remove(path); }));
+    WithoutGil([&] { FileSystemOf(path).Remove(path); });
   });
   module.def("inspect", InspectSave);
   module.def("file_traffic", [] { return file_traffic.load(); });
   py::class_<HeldLock>(module, "DirectoryLock")
       .def(py::init([](const std::string& path) {
-        return HeldLock{
-            ValueOf(WithoutGil([&] { return LockDirectory(path); }))};
+        return HeldLock{WithoutGil([&] { return LockDirectory(path); })};
       }))
       .def("__bool__",
            [](const HeldLock& held) { return held.lock != nullptr; })

@@ -44,19 +44,19 @@ ServerHolder StartServer(ServerOptions options,
                          const std::optional<std::vector<const View*>>& views) {
   if (views) options.replicas = TablesOf(*views);
   return ServerHolder(
-      ValueOf(WithoutGil([&] { return Server::Start(options); })).release());
+      WithoutGil([&] { return Server::Start(options); }).release());
 }
 
 void MirrorViews(Server& server, const std::vector<const View*>& views,
                  const std::vector<ReplicaChange>& changes) {
-  Raise(RunAs(Work::kBrief, &Catalog::Mirror, server.catalog(), TablesOf(views),
-              changes));
+  RunAs(Work::kBrief, &Catalog::Mirror, server.catalog(), TablesOf(views),
+        changes);
 }
 
-View FindView(Server& server, const std::string& name) {
-  const auto found = server.catalog().Find(name, 0);
-  if (!found.ok()) Raise(absl::NotFoundError(found.status().message()));
-  return View((*found)->table(), true);
+View FindView(Server& server, const std::string& name) try {
+  return View(server.catalog().Find(name, 0)->table(), true);
+} catch (const Failure& failure) {
+  Fail(Code::kNotFound, failure.message());
 }
 
 std::vector<View> AllViews(Server& server) {
@@ -73,7 +73,7 @@ std::optional<double> SecondsSinceSync(const Server& server) {
 }
 
 void StopServer(Server& server) {
-  if (!IsForkedFromGrpc()) Raise(server.Stop());
+  if (!IsForkedFromGrpc()) server.Stop();
 }
 
 bool AwaitStop(Server& server, double seconds) {
@@ -94,9 +94,7 @@ void BindServer(py::module_& module) {
            "private_key"_a = "", "token"_a = py::none(), "insecure"_a = false,
            "save_every"_a = 0, "max_memory"_a = 0, "threads"_a = 0,
            "sync_every"_a = 1, "train_when_full"_a = false)
-      .def("check_access", [](const ServerOptions& options) {
-        Raise(Server::CheckAccess(options));
-      });
+      .def("check_access", Server::CheckAccess);
   const py::call_guard<py::gil_scoped_release> without_gil;
   py::class_<Server, ServerHolder>(module, "Server",
                                    py::release_gil_before_calling_cpp_dtor())

@@ -31,7 +31,7 @@ struct ViewCall {
   // Calls a method of the table that ends in the threads.
   template <class Method, class... Given>
   auto Run(Work work, Method method, Given&&... given) const {
-    if (table.remote()) Raise(ClaimGrpc());
+    if (table.remote()) ClaimGrpc();
     return ResultOf(
         table.remote() ? Work::kRemote : work,
         [&](auto& threads) { return (table.*method)(given..., threads); },
@@ -91,7 +91,7 @@ py::object PoolKeys(const View& view, std::vector<GivenKeys> columns,
                     const std::string& combiner, bool initial_values,
                     const std::string& prefix, size_t weighted_column) {
   ViewCall call(view);
-  Raise(CheckRange("weighted_column", weighted_column, 0, columns.size() - 1));
+  CheckRange("weighted_column", weighted_column, 0, columns.size() - 1);
   FeatureArrays feature = {"This lookup",   {},    CombinerOf(combiner), {},
                            weighted_column, prefix};
   for (GivenKeys& given : columns) {

@@ -62,7 +62,7 @@ class ServerClient {
 
   py::list List() const {
     py::list tables;
-    for (const pb::TableInfo& info : ValueOf(Ask(&Connection::List))) {
+    for (const pb::TableInfo& info : Ask(&Connection::List)) {
       tables.append(py::make_tuple(py::bytes(info.name), py::bytes(info.config),
                                    info.rows, info.bytes, info.step, info.seed,
                                    py::bytes(info.disk_error)));
@@ -71,7 +71,7 @@ class ServerClient {
   }
 
   py::bytes Config(const std::string& name) const {
-    return ValueOf(Ask(&Connection::Describe, name)).config;
+    return Ask(&Connection::Describe, name).config;
   }
 
   View Connect(const std::string& name) const {
@@ -79,14 +79,12 @@ class ServerClient {
         std::make_shared<Table>(NamedOptions(name, Config(name)),
                                 Table::Role::kReader, address_, timeout_ms_);
     RunOrRaise(Work::kRemote, [&](const Threads& threads) {
-      Raise(table->remote()->Open(credentials_, threads, false).status());
+      table->remote()->Open(credentials_, threads, false);
     });
     return View(table);
   }
 
-  void Drop(const std::string& name) const {
-    Raise(Ask(&Connection::Drop, name));
-  }
+  void Drop(const std::string& name) const { Ask(&Connection::Drop, name); }
 
  private:
   // For a method that ends in the time limits and a cancellation.
@@ -94,7 +92,7 @@ class ServerClient {
   Result Ask(Result (Connection::*method)(Parameters...) const,
              const Given&... given) const {
     return ResultOf(Work::kRemote, [&](const Threads& threads) {
-      const auto server = ValueOf(Connection::Create(address_, credentials_));
+      const auto server = Connection::Create(address_, credentials_);
       return (*server.*method)(given..., limits_, threads.cancellation());
     });
   }
@@ -191,7 +189,7 @@ void BindView(py::module_& module) {
         return change;
       }));
   module.def("apply_changes", [](const std::vector<ReplicaChange>& changes) {
-    Raise(RunAs(Work::kBrief, ApplyChanges, changes));
+    RunAs(Work::kBrief, ApplyChanges, changes);
   });
 
   py::class_<ServerClient>(module, "Client")

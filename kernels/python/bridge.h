@@ -7,7 +7,6 @@
 #include <type_traits>
 
 #include "kernels/base/threads.h"
-#include "kernels/table/failure.h"
 #include "pybind11/numpy.h"
 #include "pybind11/pybind11.h"
 #include "pybind11/stl.h"

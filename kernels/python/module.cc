@@ -21,13 +21,8 @@ namespace {
 
 // Binds `parse` as a function that raises if its argument is bad.
 template <class T>
-auto Checker(absl::StatusOr<T> parse(absl::string_view)) {
-  return [parse](const std::string& bytes) { Raise(parse(bytes).status()); };
-}
-
-template <auto kCheck>
-void CheckNumber(const std::string& name, float value) {
-  Raise(kCheck(name, value));
+auto Checker(T parse(absl::string_view)) {
+  return [parse](const std::string& bytes) { parse(bytes); };
 }
 
 bool IsInterpreters(void (*handler)(int)) {
@@ -67,11 +62,10 @@ void TranslateFailure(std::exception_ptr thrown) {
   try {
     std::rethrow_exception(thrown);
   } catch (const Failure& failure) {
-    const absl::Status& status = failure.status;
     const py::object error =
         py::module_::import("carls_lite._errors")
-            .attr("from_status")(absl::StatusCodeToString(status.code()),
-                                 py::bytes(std::string(status.message())));
+            .attr("from_status")(absl::StatusCodeToString(failure.code()),
+                                 py::bytes(std::string(failure.message())));
     py::set_error(py::type::handle_of(error), error);
   }
 }
@@ -107,9 +101,9 @@ PYBIND11_MODULE(_kernels, module) {
   module.def("check_optimizer", Checker(ParseOptimizer));
   module.def("check_sampler", Checker(ParseSampler));
   module.def("unasked_gradient_message", UnaskedGradientMessage);
-  module.def("check_finite", CheckNumber<CheckFinite>);
-  module.def("check_share", CheckNumber<CheckShare>);
-  module.def("check_positive", CheckNumber<CheckPositive>);
+  module.def("check_finite", CheckFinite);
+  module.def("check_share", CheckShare);
+  module.def("check_positive", CheckPositive);
   module.def("check_address", Checker(HostOf));
   module.def("check_token", Checker(CleanToken));
   module.def("clean_pem",

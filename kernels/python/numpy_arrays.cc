@@ -127,7 +127,7 @@ NumpyKeys::NumpyKeys(absl::string_view name, const Given& given, KeyType type,
       strings_[i] = StringKey(name, objects[i], padding, encoded);
       bytes += strings_[i].size();
     }
-    Raise(CheckMemory(bytes, name));
+    CheckMemory(bytes, name);
     bytes_ = Buffer<char>(bytes);
     char* next = bytes_.data();
     for (Key& key : strings_)

@@ -8,6 +8,7 @@
 #include "absl/strings/match.h"
 #include "absl/synchronization/mutex.h"
 #include "kernels/io/interrupts.h"
+#include "kernels/platform/guarded.h"
 #include "kernels/platform/thread_pool.h"
 #include "kernels/python/bridge.h"
 
@@ -64,7 +65,7 @@ void RunOrRaise(Work work, absl::FunctionRef<void(const Threads&)> body,
     if (work != Work::kBrief && cancellation == nullptr)
       cancellation = &interruptible.emplace().cancellation();
     const Threads threads = own.pool.threads().With(cancellation);
-    return StatusOf([&] { body(spares_threads ? threads.Half() : threads); });
+    return Guarded([&] { body(spares_threads ? threads.Half() : threads); });
   }));
 }
 

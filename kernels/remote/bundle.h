@@ -19,17 +19,16 @@ class Bundle {
 
   // Sends one bundle to each server. A table that fails does not stop the
   // others' steps.
-  static absl::Status RunAll(absl::Span<const Task> tasks,
-                             const Threads& threads);
+  static void RunAll(absl::Span<const Task> tasks, const Threads& threads);
 
  private:
-  static absl::Status RunOnOneServer(absl::Span<const Task> tasks,
-                                     const Threads& threads);
+  static void RunOnOneServer(absl::Span<const Task> tasks,
+                             const Threads& threads);
 
   // An object is one table's share: its unanswered steps, and then any pool.
-  absl::Status Fill(const Task& task, const Threads& threads);
+  void Fill(const Task& task, const Threads& threads);
   void Add(absl::string_view method, absl::Span<const absl::Cord> requests);
-  absl::Status Take(const Task& task, const pb::Part* replies) const;
+  void Take(const Task& task, const pb::Part* replies) const;
 
   std::vector<pb::Part> requests_;
   // The steps, as RemoteStore::ended_steps_ counts them.

@@ -30,9 +30,8 @@ class ConnectionTest : public ServerFixture {
 
 TEST_F(ConnectionTest, AServerThatIsAwayIsTriedFor30SecondsWithPausesThatGrow) {
   AnswerWith({away_});
-  EXPECT_THAT(
-      table_->Read().status(),
-      FailsWith(Code::kUnavailable, "127.0.0.1:1.* in 30.0 s.*refused"));
+  EXPECT_THAT(table_->TryRead(), FailsWith(Code::kUnavailable,
+                                           "127.0.0.1:1.* in 30.0 s.*refused"));
   EXPECT_EQ(Elapsed(), absl::Seconds(30));
   absl::Duration pause = absl::Milliseconds(20);
   for (size_t i = 1; i < attempts_.size(); ++i) {
@@ -48,21 +47,21 @@ TEST_F(ConnectionTest, AServerThatIsAwayIsTriedFor30SecondsWithPausesThatGrow) {
 
 TEST_F(ConnectionTest, TheSilenceBeforeAFailureCountsAsTimeAway) {
   AnswerWith({{away_.status, {}, Outage::kSilence}, away_});
-  EXPECT_THAT(table_->Read().status(), FailsWith(Code::kUnavailable, "30.0 s"));
+  EXPECT_THAT(table_->TryRead(), FailsWith(Code::kUnavailable, "30.0 s"));
   EXPECT_EQ(Elapsed(), absl::Seconds(30));
 }
 
 TEST_F(ConnectionTest, AShorterTimeoutEndsTheRetries) {
   table_->store().SetTimeout(2000);
   AnswerWith({away_});
-  EXPECT_THAT(table_->Read().status(), FailsWith(Code::kUnavailable, " 2.0 s"));
+  EXPECT_THAT(table_->TryRead(), FailsWith(Code::kUnavailable, " 2.0 s"));
   EXPECT_EQ(Elapsed(), absl::Seconds(2));
 }
 
 TEST_F(ConnectionTest, AStalledServerGivesADeadlineError) {
   table_->store().SetTimeout(3000);
   AnswerWith({stalled_});
-  EXPECT_THAT(table_->Read().status(),
+  EXPECT_THAT(table_->TryRead(),
               FailsWith(Code::kDeadlineExceeded,
                         "127.0.0.1:1 did not answer Lookup.*3000"));
   EXPECT_EQ(Elapsed(), absl::Seconds(3));
@@ -71,15 +70,14 @@ TEST_F(ConnectionTest, AStalledServerGivesADeadlineError) {
 TEST_F(ConnectionTest, ADeadlineWithinAnOutageIsReportedAsTheOutage) {
   table_->store().SetTimeout(3000);
   AnswerWith({away_, stalled_});
-  EXPECT_THAT(table_->Read().status(),
-              FailsWith(Code::kUnavailable, "refused"));
+  EXPECT_THAT(table_->TryRead(), FailsWith(Code::kUnavailable, "refused"));
 }
 
 TEST_F(ConnectionTest, WhatWouldFailAgainIsNotRetried) {
   for (const Answer& answer : {Answer{away_.status, {}, Outage::kLasting},
                                Answer{absl::UnauthenticatedError("token")}}) {
     AnswerWith({answer});
-    EXPECT_THAT(table_->Read().status(),
+    EXPECT_THAT(table_->TryRead(),
                 FailsWith(answer.status.code(), "127.0.0.1:1"));
   }
   EXPECT_THAT(attempts_, testing::SizeIs(2));
@@ -87,7 +85,7 @@ TEST_F(ConnectionTest, WhatWouldFailAgainIsNotRetried) {
 
 TEST_F(ConnectionTest, AStreamThatBreaksMidwayIsNotRetried) {
   AnswerWith({{away_.status, {std::string(Serialize(pb::TableInfo{"t"}))}}});
-  EXPECT_THAT(Connect()->List({}).status(),
+  EXPECT_THAT(STATUS_OF(Connect()->List({})),
               FailsWith(Code::kUnavailable, "refused"));
   EXPECT_THAT(attempts_, testing::SizeIs(1));
 }
@@ -98,7 +96,7 @@ TEST_F(ConnectionTest, ACancellationEndsTheRetries) {
     if (Elapsed() > absl::Seconds(1)) cancellation.Cancel();
     return away_;
   };
-  EXPECT_THAT(Connect()->List({}, &cancellation).status(),
+  EXPECT_THAT(STATUS_OF(Connect()->List({}, &cancellation)),
               FailsWith(Code::kCancelled, "127.0.0.1:1"));
   EXPECT_LT(Elapsed(), absl::Seconds(3));
 }

@@ -7,8 +7,8 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "absl/log/log.h"
-#include "kernels/io/guarded.h"
 #include "kernels/io/interrupts.h"
+#include "kernels/platform/guarded.h"
 #include "kernels/service/forks.h"
 
 namespace carls {
@@ -18,7 +18,7 @@ struct Watched {
   absl::Status Send(bool brief, Cancellation* cancellation = nullptr) const {
     store->SetBrief(brief);
     const absl::Status status =
-        Guarded([&] { return table->Flush(Threads().With(cancellation)); });
+        Guarded([&] { table->Flush(Threads().With(cancellation)); });
     store->SetBrief(false);
     return status;
   }

@@ -23,40 +23,34 @@ TimeLimits RemoteStore::limits() const {
   return {std::min(limits.timeout, absl::Seconds(3)), absl::ZeroDuration()};
 }
 
-absl::Status RemoteStore::Note(absl::Status status) const {
+void RemoteStore::Note(const absl::Status& status) const {
   if (!brief_) away_ = IsUnanswered(status);
-  return status;
 }
 
-absl::StatusOr<pb::TableInfo> RemoteStore::Open(const Credentials& credentials,
-                                                const Threads& threads,
-                                                bool create) {
+pb::TableInfo RemoteStore::Open(const Credentials& credentials,
+                                const Threads& threads, bool create) {
   absl::MutexLock lock(join_mutex_);
   if (connection_ != nullptr)
-    return absl::FailedPreconditionError("The table is open already.");
+    Fail(Code::kFailedPrecondition, "The table is open already.");
   return Join(create, credentials, threads);
 }
 
-absl::StatusOr<pb::TableInfo> RemoteStore::Join(bool create,
-                                                const Credentials& credentials,
-                                                const Threads& threads) {
-  CARLS_ASSIGN_OR_RETURN(auto connection,
-                         Connection::Create(address_, credentials));
+pb::TableInfo RemoteStore::Join(bool create, const Credentials& credentials,
+                                const Threads& threads) {
+  auto connection = Connection::Create(address_, credentials);
   Cancellation* const cancellation = threads.cancellation();
-  CARLS_RETURN_IF_ERROR(connection->Greet(limits(), cancellation));
-  CARLS_ASSIGN_OR_RETURN(
-      const pb::TableInfo info,
+  connection->Greet(limits(), cancellation);
+  const pb::TableInfo info =
       create ? connection->AskOnce<calls::Open>({NewHeader(), options_.config},
                                                 limits(), cancellation)
              : connection->AskOnce<calls::Describe>({NewHeader()}, limits(),
-                                                    cancellation));
+                                                    cancellation);
   // Whoever opens a table compares the whole config, but a saved graph cannot.
-  CARLS_ASSIGN_OR_RETURN(const TableOptions found,
-                         ParseTableOptions(info.config));
+  const TableOptions found = ParseTableOptions(info.config);
   if (!create && (found.dim != options_.dim || found.bias != options_.bias ||
                   found.key_type != options_.key_type ||
                   found.padding_key != options_.padding_key)) {
-    return connection->WithAddress(absl::FailedPreconditionError(absl::StrCat(
+    connection->RaiseWithAddress(absl::FailedPreconditionError(absl::StrCat(
         "Table \"", options_.name, "\" has dim ", found.dim,
         ", but this graph needs dim ", options_.dim,
         " and the bias, key type and padding key that it was saved with.")));
@@ -67,39 +61,37 @@ absl::StatusOr<pb::TableInfo> RemoteStore::Join(bool create,
 }
 
 template <class Call>
-absl::Status RemoteStore::Do(Call& call, const Threads& threads) {
+void RemoteStore::Do(Call& call, const Threads& threads) {
   auto request = RequestOf(call);
-  const auto take = [&](auto& reply) { return TakeReply(call, reply); };
-  const auto ask = [&] { return Ask<Call>(Sending(request), take, threads); };
-  return calls::kWrites<Call> ? Write(request.header, ask, threads) : ask();
+  const auto take = [&](auto& reply) { TakeReply(call, reply); };
+  const auto ask = [&] { Ask<Call>(Sending(request), take, threads); };
+  calls::kWrites<Call> ? Write(request.header, ask, threads) : ask();
 }
 
-absl::Status RemoteStore::JoinIfNew(const Threads& threads) {
+void RemoteStore::JoinIfNew(const Threads& threads) {
   absl::MutexLock lock(join_mutex_);
-  if (connection_ != nullptr) return absl::OkStatus();
-  return Join(false, Credentials::FromEnvironment(), threads).status();
+  if (connection_ == nullptr)
+    Join(false, Credentials::FromEnvironment(), threads);
 }
 
-absl::Status RemoteStore::Dispatch(calls::Any call, const Threads& threads) {
-  CARLS_RETURN_IF_ERROR(JoinIfNew(threads));
-  return std::visit([&](auto* chosen) { return Do(*chosen, threads); }, call);
+void RemoteStore::Dispatch(calls::Any call, const Threads& threads) {
+  JoinIfNew(threads);
+  std::visit([&](auto* chosen) { Do(*chosen, threads); }, call);
 }
 
-absl::Status RemoteStore::Write(pb::Header& header,
-                                absl::FunctionRef<absl::Status()> ask,
-                                const Threads& threads) {
+void RemoteStore::Write(pb::Header& header, absl::FunctionRef<void()> ask,
+                        const Threads& threads) {
   absl::MutexLock lock(write_mutex_);
-  CARLS_RETURN_IF_ERROR(SendSteps(threads));
+  SendSteps(threads);
   header.sequence = ++sequence_;
-  CARLS_RETURN_IF_ERROR(ask());
+  ask();
   acknowledged_ = header.sequence;
-  return absl::OkStatus();
 }
 
-absl::Status RemoteStore::Settle(const Threads& threads) {
-  if (!has_unanswered_steps_) return absl::OkStatus();
+void RemoteStore::Settle(const Threads& threads) {
+  if (!has_unanswered_steps_) return;
   absl::MutexLock lock(write_mutex_);
-  return SendSteps(threads);
+  SendSteps(threads);
 }
 
 }  // namespace carls

@@ -27,9 +27,8 @@ class RemoteStore final : public Store {
   // Without this, the first call joins the table that is there, with the
   // environment's credentials. Either way the store then serves that table or
   // none.
-  absl::StatusOr<pb::TableInfo> Open(const Credentials& credentials,
-                                     const Threads& threads,
-                                     bool create = true);
+  pb::TableInfo Open(const Credentials& credentials, const Threads& threads,
+                     bool create = true);
 
   // A negative one is no limit.
   void SetTimeout(int64_t milliseconds) { timeout_ms_ = milliseconds; }
@@ -39,49 +38,51 @@ class RemoteStore final : public Store {
   bool is_away() const { return away_; }
 
   int64_t LastRemoval() const override { return last_removal_; }
-  absl::Status Settle(const Threads& threads) override;
+  void Settle(const Threads& threads) override;
 
  private:
   friend class Bundle;
 
-  absl::Status Dispatch(calls::Any call, const Threads& threads) override;
+  void Dispatch(calls::Any call, const Threads& threads) override;
   // A call of one request and one reply, as service/wire.h describes it.
   template <class Call>
-  absl::Status Do(Call& call, const Threads& threads);
+  void Do(Call& call, const Threads& threads);
   template <class Call>
   typename Rpc<Call>::Request RequestOf(Call& call) const;
   template <class Call>
-  absl::Status TakeReply(Call& call, typename Rpc<Call>::Reply& reply);
+  void TakeReply(Call& call, typename Rpc<Call>::Reply& reply);
   // In remote_streams.cc.
-  absl::Status Do(calls::Export& call, const Threads& threads);
-  absl::Status Do(calls::Apply& call, const Threads& threads);
-  absl::Status Do(calls::Save& call, const Threads& threads);
-  absl::Status Do(calls::Restore& call, const Threads& threads);
+  void Do(calls::Export& call, const Threads& threads);
+  void Do(calls::Apply& call, const Threads& threads);
+  void Do(calls::Save& call, const Threads& threads);
+  void Do(calls::Restore& call, const Threads& threads);
 
   TimeLimits limits() const;
   // Learns from how a call ended.
-  absl::Status Note(absl::Status status) const;
-  absl::StatusOr<pb::TableInfo> Join(bool create,
-                                     const Credentials& credentials,
-                                     const Threads& threads)
+  void Note(const absl::Status& status) const;
+  pb::TableInfo Join(bool create, const Credentials& credentials,
+                     const Threads& threads)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(join_mutex_);
-  absl::Status JoinIfNew(const Threads& threads);
+  void JoinIfNew(const Threads& threads);
   pb::Header NewHeader() const {
     return {options_.name, table_id_, client_id_, 0, acknowledged_, kProtocol};
   }
 
   template <class Call, class Take>
-  absl::Status Ask(Connection::Send send, const Take& take,
-                   const Threads& threads) const {
-    return Note(
-        connection_->Ask<Call>(send, take, limits(), threads.cancellation()));
+  void Ask(Connection::Send send, const Take& take,
+           const Threads& threads) const {
+    const absl::Status status = StatusOf([&] {
+      connection_->Ask<Call>(send, take, limits(), threads.cancellation());
+    });
+    Note(status);
+    Raise(status);
   }
   // Numbers the write that `header` is part of, and has `ask` send it after the
   // unanswered steps.
-  absl::Status Write(pb::Header& header, absl::FunctionRef<absl::Status()> ask,
-                     const Threads& threads);
+  void Write(pb::Header& header, absl::FunctionRef<void()> ask,
+             const Threads& threads);
   // The last step fills `report`, unless that is null.
-  absl::Status SendSteps(const Threads& threads, StepReport* report = nullptr)
+  void SendSteps(const Threads& threads, StepReport* report = nullptr)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(write_mutex_);
   // Ends the first unanswered step.
   void EndStep(const absl::Status& answer)
@@ -124,15 +125,13 @@ typename Rpc<Call>::Request RemoteStore::RequestOf(Call& call) const {
 }
 
 template <class Call>
-absl::Status RemoteStore::TakeReply(Call& call,
-                                    typename Rpc<Call>::Reply& reply) {
+void RemoteStore::TakeReply(Call& call, typename Rpc<Call>::Reply& reply) {
   Codec codec(Codec::Mode::kRead, options_);
   Carry(codec, call, reply);
   for (int64_t known = last_removal_;
        known < codec.last_removal &&
        !last_removal_.compare_exchange_weak(known, codec.last_removal);) {
   }
-  return codec.status();
 }
 
 }  // namespace carls

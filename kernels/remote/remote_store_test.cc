@@ -60,7 +60,7 @@ TEST_F(RemoteStoreTest, ARepeatGetsTheFirstAnswer) {
   calls::Prune prune;
   prune.min_count = 5;
   LoseNextReply();
-  Must(table.store().Run(prune, {}));
+  table.store().Run(prune, {});
   EXPECT_EQ(prune.removed, 2);
 }
 
@@ -73,7 +73,7 @@ TEST_F(RemoteStoreTest, AStepWithoutAnAnswerIsSentAgainBeforeAnyLaterWrite) {
       return Answer{absl::DeadlineExceededError("")};
     };
     for (const absl::Status& status :
-         {table.AddOne(), table.AddOne(), table.store().Settle({}),
+         {table.AddOne(), table.AddOne(), STATUS_OF(table.store().Settle({})),
           table.Remove({"a"})})
       EXPECT_THAT(status, FailsWith(Code::kDeadlineExceeded, "Apply"));
     network_.route = nullptr;
@@ -91,7 +91,7 @@ TEST_F(RemoteStoreTest, AGroupsStepIsTakenFromTheFirstReplicaThatSendsIt) {
       gradient.round = round;
       calls::Apply step = {{&gradient, 1}};
       step.group = 7;
-      Must(replica.store().Run(step, {}));
+      replica.store().Run(step, {});
       EXPECT_EQ(replica.Value(), round);
     }
   }
@@ -112,7 +112,7 @@ TEST_F(RemoteStoreTest, EightClientsAddToOneRowAndNothingIsLost) {
   EXPECT_EQ(RemoteCounter().Describe().step, 1600);
   const Key key = "a";
   int64_t count = 0;
-  Must(RemoteCounter().store().Run(calls::Counts{{&key, 1}, {&count, 1}}, {}));
+  RemoteCounter().store().Run(calls::Counts{{&key, 1}, {&count, 1}}, {});
   EXPECT_EQ(count, 1600);
 }
 

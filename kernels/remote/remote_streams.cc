@@ -9,26 +9,25 @@
 
 namespace carls {
 
-absl::Status RemoteStore::SendSteps(const Threads& threads,
-                                    StepReport* report) {
+void RemoteStore::SendSteps(const Threads& threads, StepReport* report) {
   const auto take = [&](pb::ApplyReply& reply) {
     Codec codec(Codec::Mode::kRead, options_);
     if (report != nullptr) Carry(codec, *report, reply);
-    return codec.status();
   };
   absl::Status refusal;
   while (!unanswered_steps_.empty()) {
     const auto& requests = unanswered_steps_.front().requests;
-    const auto send = [&](auto& stream) { return SendAll(requests, stream); };
-    const absl::Status status = Ask<calls::Apply>(send, take, threads);
+    const auto send = [&](auto& stream) { SendAll(requests, stream); };
+    const absl::Status status =
+        StatusOf([&] { Ask<calls::Apply>(send, take, threads); });
+    refusal.Update(status);
     if (IsUnanswered(status)) {
       has_unanswered_steps_ = true;
-      return refusal.ok() ? status : refusal;
+      break;
     }
-    refusal.Update(status);
     EndStep(status);
   }
-  return refusal;
+  Raise(refusal);
 }
 
 void RemoteStore::EndStep(const absl::Status& answer) {
@@ -40,7 +39,7 @@ void RemoteStore::EndStep(const absl::Status& answer) {
   if (unanswered_steps_.empty()) has_unanswered_steps_ = false;
 }
 
-absl::Status RemoteStore::Do(calls::Apply& step, const Threads& threads) {
+void RemoteStore::Do(calls::Apply& step, const Threads& threads) {
   absl::MutexLock lock(write_mutex_);
   pb::ApplyRequest request = {NewHeader()};
   if (step.group != 0) {
@@ -66,26 +65,23 @@ absl::Status RemoteStore::Do(calls::Apply& step, const Threads& threads) {
   if (!step.may_wait || step.report != nullptr)
     return SendSteps(threads, step.report);
   has_unanswered_steps_ = true;
-  return absl::OkStatus();
 }
 
-absl::Status RemoteStore::Do(calls::Export& call, const Threads& threads) {
+void RemoteStore::Do(calls::Export& call, const Threads& threads) {
   float* values = nullptr;
   int64_t total = -1, done = 0;
   std::vector<std::string> tags;
   call.tag_starts = {0};
-  const auto take = [&](pb::Rows& reply) -> absl::Status {
+  const auto take = [&](pb::Rows& reply) {
     if (total < 0) {
-      CARLS_RETURN_IF_ERROR(
-          CheckRange("total_rows", total = reply.total_rows, 0, kMaxRows));
-      CARLS_ASSIGN_OR_RETURN(values, call.allocate(total));
+      CheckRange("total_rows", total = reply.total_rows, 0, kMaxRows);
+      values = call.allocate(total);
       call.counts.resize(call.with_counts ? total : 0);
     }
     Codec codec(Codec::Mode::kRead, options_);
     Keys keys;
     codec.KeyArray(reply.keys, keys);
-    CARLS_RETURN_IF_ERROR(
-        CheckRange("The number of rows sent", done + keys.size(), 0, total));
+    CheckRange("The number of rows sent", done + keys.size(), 0, total);
     const size_t width = codec.width(call.with_counts);
     absl::Span<float> room(values + done * width, keys.size() * width);
     codec.Result(reply.values, room, room.size());
@@ -97,36 +93,30 @@ absl::Status RemoteStore::Do(calls::Export& call, const Threads& threads) {
     }
     std::optional<KeyLists> lists;
     codec.Lists(reply.tags, lists, keys.size(), KeyType::kString);
-    for (size_t i = 0; call.with_tags && codec.reading() && i < keys.size();
-         ++i) {
+    for (size_t i = 0; call.with_tags && i < keys.size(); ++i) {
       for (Key tag : lists ? (*lists)[i] : Keys()) tags.emplace_back(tag);
       call.tag_starts.push_back(tags.size());
     }
     for (Key key : keys) call.keys(done++, key);
-    return codec.status();
   };
-  CARLS_RETURN_IF_ERROR(
-      Ask<calls::Export>(Sending(RequestOf(call)), take, threads));
+  Ask<calls::Export>(Sending(RequestOf(call)), take, threads);
   call.tags = OwnedKeys(std::vector<Key>(tags.begin(), tags.end()));
-  return done == total ? absl::OkStatus()
-                       : connection_->WithAddress(StreamEnded());
+  if (done != total) connection_->RaiseWithAddress(StreamEnded());
 }
 
-absl::Status RemoteStore::Do(calls::Save& call, const Threads& threads) {
+void RemoteStore::Do(calls::Save& call, const Threads& threads) {
   const pb::SaveRequest request = RequestOf(call);
   call.at_instant();
   bool empty = true;
   const auto take = [&](const pb::Piece& piece) {
     empty &= piece.data.bytes.empty();
-    for (absl::string_view chunk : piece.data.bytes.Chunks())
-      CARLS_RETURN_IF_ERROR(call.sink(chunk));
-    return absl::OkStatus();
+    for (absl::string_view chunk : piece.data.bytes.Chunks()) call.sink(chunk);
   };
-  CARLS_RETURN_IF_ERROR(Ask<calls::Save>(Sending(request), take, threads));
-  return empty ? connection_->WithAddress(StreamEnded()) : absl::OkStatus();
+  Ask<calls::Save>(Sending(request), take, threads);
+  if (empty) connection_->RaiseWithAddress(StreamEnded());
 }
 
-absl::Status RemoteStore::Do(calls::Restore& call, const Threads& threads) {
+void RemoteStore::Do(calls::Restore& call, const Threads& threads) {
   const uint64_t size = call.source.size();
   pb::RestoreRequest first = RequestOf(call);
   first.size = size;
@@ -135,17 +125,17 @@ absl::Status RemoteStore::Do(calls::Restore& call, const Threads& threads) {
     bool open = stream.Write(Serialize(first), size == 0);
     for (uint64_t offset = 0; open && offset < size;) {
       Buffer<char> piece(std::min<uint64_t>(kPieceBytes, size - offset));
-      CARLS_RETURN_IF_ERROR(call.source.Read(offset, piece.span()));
+      call.source.Read(offset, piece.span());
       offset += piece.size();
       pb::RestoreRequest next;
       next.data.bytes = Give(std::move(piece));
       open = stream.Write(Serialize(next), offset == size);
     }
-    return open ? absl::OkStatus() : StreamEnded();
+    if (!open) Raise(StreamEnded());
   };
-  const auto take = [](pb::Empty) { return absl::OkStatus(); };
-  const auto ask = [&] { return Ask<calls::Restore>(send, take, threads); };
-  return Write(first.header, ask, threads);
+  const auto take = [](pb::Empty) {};
+  const auto ask = [&] { Ask<calls::Restore>(send, take, threads); };
+  Write(first.header, ask, threads);
 }
 
 }  // namespace carls

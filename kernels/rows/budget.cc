@@ -8,18 +8,17 @@ void Budget::SetLimit(int64_t bytes, bool train_when_full) {
   limit_ = bytes;
 }
 
-absl::Status Budget::Share::Resize(int64_t bytes) {
-  if (budget_ == nullptr || bytes == bytes_) return absl::OkStatus();
+void Budget::Share::Resize(int64_t bytes) {
+  if (budget_ == nullptr || bytes == bytes_) return;
   absl::MutexLock lock(budget_->mutex_);
   const int64_t total = budget_->used_ - bytes_ + bytes;
   if (bytes > bytes_ && total > budget_->limit_) {
-    return absl::ResourceExhaustedError(absl::StrCat(
-        "The tables would grow to ", total, " bytes, but --max-memory is ",
-        budget_->limit_, ". Nothing was changed."));
+    Fail(Code::kResourceExhausted, "The tables would grow to ", total,
+         " bytes, but --max-memory is ", budget_->limit_,
+         ". Nothing was changed.");
   }
   budget_->used_ = total;
   bytes_ = bytes;
-  return absl::OkStatus();
 }
 
 }  // namespace carls

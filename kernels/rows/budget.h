@@ -22,17 +22,15 @@ class Budget {
         : budget_(std::move(budget)) {}
     Share(const Share&) = delete;
     Share& operator=(const Share&) = delete;
-    ~Share() override { Resize(0).IgnoreError(); }
+    ~Share() override { Resize(0); }  // Only growth can fail.
 
-    absl::Status Prepare(const Rows& rows) override {
-      return Resize(rows.bytes());
-    }
+    void Prepare(const Rows& rows) override { Resize(rows.bytes()); }
     void Observe(const Rows& rows, const ChangeSet&) override {
-      Resize(rows.bytes()).IgnoreError();
+      StatusOf([&] { Resize(rows.bytes()); }).IgnoreError();
     }
 
     // ResourceExhausted if that is growth, and past the limit.
-    absl::Status Resize(int64_t bytes);
+    void Resize(int64_t bytes);
     bool trains_when_full() const {
       return budget_ != nullptr && budget_->trains_when_full_;
     }

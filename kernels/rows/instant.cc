@@ -103,7 +103,8 @@ void Instant::SetAside(absl::Span<const RowId> rows) try {
     unchecked_bytes_ += sizeof(Old) + old->key.size() + old->parts.size();
     if (unchecked_bytes_ < kBytesBetweenChecks) continue;
     unchecked_bytes_ = 0;
-    if (!CheckMemory(8 * kBytesBetweenChecks, "").ok()) throw std::bad_alloc();
+    if (!Succeeds([] { CheckMemory(8 * kBytesBetweenChecks, ""); }))
+      throw std::bad_alloc();
   }
 } catch (const std::bad_alloc&) {
   lost_ = true;

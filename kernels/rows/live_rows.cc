@@ -1,17 +1,16 @@
 #include "kernels/rows/live_rows.h"
 
-#include "kernels/base/status.h"
-
 namespace carls {
 namespace {
 
 // Appending rows maps their memory, so a huge write is checked before that.
-absl::Status CheckBeforeMapping(Keys keys, absl::Span<const RowId> found,
-                                size_t missing, const TableOptions& options) {
+void CheckBeforeMapping(Keys keys, absl::Span<const RowId> found,
+                        size_t missing, const TableOptions& options) {
   constexpr double kHuge = 256 << 20;
   const double row_bytes = options.RowBytes();
-  if (missing * row_bytes < kHuge || CheckGrowth(missing * row_bytes, "").ok())
-    return absl::OkStatus();
+  if (missing * row_bytes < kHuge ||
+      Succeeds([&] { CheckGrowth(missing * row_bytes, ""); }))
+    return;
   // They may be a few keys, many times.
   std::vector<uint64_t> fingerprints;
   fingerprints.reserve(missing);
@@ -22,8 +21,7 @@ absl::Status CheckBeforeMapping(Keys keys, absl::Span<const RowId> found,
   std::sort(fingerprints.begin(), fingerprints.end());
   const size_t added = std::unique(fingerprints.begin(), fingerprints.end()) -
                        fingerprints.begin();
-  return CheckGrowth(added * row_bytes,
-                     absl::StrCat("Adding ", added, " rows"));
+  CheckGrowth(added * row_bytes, absl::StrCat("Adding ", added, " rows"));
 }
 
 }  // namespace
@@ -80,8 +78,8 @@ Buffer<RowId> LiveRows::FindAndRead(Keys keys, Unknown unknown, bool biased,
   return found;
 }
 
-absl::StatusOr<Buffer<RowId>> Edit::FindOrAdd(Keys keys, const Threads& threads,
-                                              const KnownRows& known) {
+Buffer<RowId> Edit::FindOrAdd(Keys keys, const Threads& threads,
+                              const KnownRows& known) {
   Rows& rows = *live_.rows_;
   const TableOptions& options = live_.options_;
   Buffer<RowId> found = rows.Find(keys, known, threads);
@@ -99,14 +97,14 @@ absl::StatusOr<Buffer<RowId>> Edit::FindOrAdd(Keys keys, const Threads& threads,
     turned_away_ += missing;
     return found;
   }
-  CARLS_RETURN_IF_ERROR(CheckGrowth(key_bytes, "Adding these keys"));
-  CARLS_RETURN_IF_ERROR(CheckBeforeMapping(keys, found, missing, options));
+  CheckGrowth(key_bytes, "Adding these keys");
+  CheckBeforeMapping(keys, found, missing, options);
   if (missing > 0) rows.AppendMissing(keys, options.padding_key, found.data());
   // The new rows' values and state are untouched yet, and cost nothing so far.
   const size_t added = rows.size() - kept_;
-  CARLS_RETURN_IF_ERROR(Prepare(rows));
-  CARLS_RETURN_IF_ERROR(CheckGrowth(1.0 * added * options.RowBytes(),
-                                    absl::StrCat("Adding ", added, " rows")));
+  Prepare(rows);
+  CheckGrowth(1.0 * added * options.RowBytes(),
+              absl::StrCat("Adding ", added, " rows"));
   threads.For(rows.size() - before, Grain(rows.state_floats()),
               [&](size_t begin, size_t end) {
                 for (size_t row = before + begin; row < before + end; ++row) {
@@ -142,28 +140,23 @@ void Edit::Close() {
   Notify({});
 }
 
-absl::Status Edit::Prepare(const Rows& rows) {
-  for (RowObserver* observer : live_.observers_)
-    CARLS_RETURN_IF_ERROR(observer->Prepare(rows));
-  return absl::OkStatus();
+void Edit::Prepare(const Rows& rows) {
+  for (RowObserver* observer : live_.observers_) observer->Prepare(rows);
 }
 
-absl::Status Edit::PrepareSize(RowId size) {
+void Edit::PrepareSize(RowId size) {
   const int64_t row_bytes = Rows::kRowOverhead + live_.options_.RowBytes();
-  CARLS_RETURN_IF_ERROR(
-      live_.share_.Resize(live_->bytes() + (size - kept_) * row_bytes));
+  live_.share_.Resize(live_->bytes() + (size - kept_) * row_bytes);
   live_.recency_.Reserve(size);
-  return absl::OkStatus();
 }
 
-absl::Status Edit::Commit(absl::FunctionRef<absl::Status(Rows&)> write) {
+void Edit::Commit(absl::FunctionRef<void(Rows&)> write) {
   Rows& rows = *live_.rows_;
   changes.created = rows.size() - kept_;
   changes.ForChanged(rows.size(), [&](auto list) { rows.WillChange(list); });
-  CARLS_RETURN_IF_ERROR(write(rows));
+  write(rows);
   rows.Date(changes.used, live_.progress_.Now());
   Publish();
-  return absl::OkStatus();
 }
 
 void Edit::Replace(std::shared_ptr<Rows>& rows) {

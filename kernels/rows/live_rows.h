@@ -1,7 +1,6 @@
 // The rows of a table in use, and the one way to write them.
 #pragma once
 
-#include "absl/status/statusor.h"
 #include "kernels/model/stats.h"
 #include "kernels/rows/budget.h"
 #include "kernels/rows/recency.h"
@@ -56,8 +55,7 @@ class LiveRows {
 };
 
 // One write. It may add rows, lists in `changes` what else it will change, and
-// ends in Commit or Replace. If it gets to neither, by a status or an
-// exception, its new rows go again.
+// ends in Commit or Replace. If it gets to neither, its new rows go again.
 class Edit {
  public:
   explicit Edit(LiveRows& live) : live_(live), kept_(live->size()) {}
@@ -67,8 +65,8 @@ class Edit {
 
   // Each key's row, or kNoRow for padding. New rows have state, but no values
   // other than a bias of 0.
-  absl::StatusOr<Buffer<RowId>> FindOrAdd(Keys keys, const Threads& threads,
-                                          const KnownRows& known = {});
+  Buffer<RowId> FindOrAdd(Keys keys, const Threads& threads,
+                          const KnownRows& known = {});
   // Gives all new rows their initial values.
   void InitializeValues(const Threads& threads);
   // Drops the new rows. From now on, a key without a row gets none.
@@ -77,16 +75,16 @@ class Edit {
   int64_t turned_away() const { return turned_away_; }
 
   // Has the observers make room for these rows, or refuse them.
-  absl::Status Prepare(const Rows& rows);
+  void Prepare(const Rows& rows);
   // The same for a table that will have `size` rows.
-  absl::Status PrepareSize(RowId size);
+  void PrepareSize(RowId size);
   // No instant reads it, so it needs only its entry in `changes`.
   Sketch& sketch() { return live_.rows_->sketch(); }
 
   // Has open instants copy the rows in `changes`, and calls `write`, which must
   // change nothing if it fails. Then dates the rows that were used, tells the
   // observers, and removes the rows past max_size.
-  absl::Status Commit(absl::FunctionRef<absl::Status(Rows&)> write);
+  void Commit(absl::FunctionRef<void(Rows&)> write);
   // Swaps the table's rows for others, which were prepared for.
   void Replace(std::shared_ptr<Rows>& rows);
 

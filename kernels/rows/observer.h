@@ -11,8 +11,8 @@ class RowObserver {
   virtual ~RowObserver() = default;
 
   // Comes before a write that would leave the table with these rows. It makes
-  // room for them, or refuses the write by a status or by std::bad_alloc.
-  virtual absl::Status Prepare(const Rows&) { return absl::OkStatus(); }
+  // room for them, or refuses the write by a Failure or by std::bad_alloc.
+  virtual void Prepare(const Rows&) {}
 
   // Comes after each write, with empty changes if that was undone. It does not
   // throw.

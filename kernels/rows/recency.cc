@@ -33,10 +33,7 @@ std::vector<RowId> Recency::LatestAmong(const RowBits& rows) const {
   return latest;
 }
 
-absl::Status Recency::Prepare(const Rows& rows) {
-  Reserve(rows.size());
-  return absl::OkStatus();
-}
+void Recency::Prepare(const Rows& rows) { Reserve(rows.size()); }
 
 void Recency::Observe(const Rows& rows, const ChangeSet& changes) {
   if (!max_size_) return;

@@ -29,7 +29,7 @@ class Recency final : public RowObserver {
     if (max_size_) links_.Reserve(size);
   }
 
-  absl::Status Prepare(const Rows& rows) override;
+  void Prepare(const Rows& rows) override;
   void Observe(const Rows& rows, const ChangeSet& changes) override;
 
  private:

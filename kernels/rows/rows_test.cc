@@ -95,7 +95,7 @@ TEST_F(RowsTest, AReferenceOutlivesAMoveButNotARemoval) {
 
 TEST_F(RowsTest, TheOrderOfUseFollowsTheChangeSets) {
   Recency recency(4);
-  ASSERT_TRUE(recency.Prepare(rows_).ok());
+  recency.Prepare(rows_);
   const RowId used[] = {2, kNoRow, 0, 4, 3};
   ChangeSet write, eviction;
   write.created = 6;
@@ -126,8 +126,8 @@ class EditTest : public testing::Test, RowObserver {
  protected:
   EditTest() {
     Edit edit(live_);
-    EXPECT_TRUE(edit.FindOrAdd({"old"}, {}).ok());
-    EXPECT_TRUE(edit.Commit([](Rows&) { return absl::OkStatus(); }).ok());
+    edit.FindOrAdd({"old"}, {});
+    edit.Commit([](Rows&) {});
   }
 
   void Observe(const Rows&, const ChangeSet& changes) override {
@@ -152,11 +152,7 @@ TEST_F(EditTest, ACommitSparesInstantsDatesRowsAndTellsObservers) {
   const RowId used[] = {0};
   Edit edit(live_);
   edit.changes.used = used;
-  const auto count = [](Rows& rows) {
-    rows.set_count(0, 7);
-    return absl::OkStatus();
-  };
-  ASSERT_TRUE(edit.Commit(count).ok());
+  edit.Commit([](Rows& rows) { rows.set_count(0, 7); });
   EXPECT_EQ(live_->count(0), 7);
   EXPECT_EQ(live_->last_seen(0), 9u);
   EXPECT_EQ(before.count(0), 0);
@@ -165,21 +161,17 @@ TEST_F(EditTest, ACommitSparesInstantsDatesRowsAndTellsObservers) {
 }
 
 TEST_F(EditTest, OneThatFailsLeavesNoRowAndReportsNone) {
-  const auto attempt = [&](absl::FunctionRef<absl::Status(Rows&)> write) {
+  const auto attempt = [&](absl::FunctionRef<void(Rows&)> write) {
     Edit edit(live_);
     const auto found = edit.FindOrAdd({"old", "new"}, {});
-    if (!found.ok()) return found.status();
-    edit.changes.used = *found;
-    return edit.Commit(write);
+    edit.changes.used = found;
+    edit.Commit(write);
   };
-  EXPECT_FALSE(attempt([](Rows&) { return absl::AbortedError(""); }).ok());
-  EXPECT_THROW(attempt([](Rows&) -> absl::Status {
-                 throw std::bad_alloc();
-               }).IgnoreError(),
-               std::bad_alloc);
+  EXPECT_THROW(attempt([](Rows&) { Fail(Code::kAborted); }), Failure);
+  EXPECT_THROW(attempt([](Rows&) { throw std::bad_alloc(); }), std::bad_alloc);
   budget_->SetLimit(live_->bytes());
-  EXPECT_TRUE(absl::IsResourceExhausted(
-      attempt([](Rows&) { return absl::OkStatus(); })));
+  EXPECT_TRUE(
+      absl::IsResourceExhausted(StatusOf([&] { attempt([](Rows&) {}); })));
   EXPECT_EQ(live_->size(), 1);
   EXPECT_EQ(live_->FindFingerprint(Fingerprint("new")), kNoRow);
   EXPECT_TRUE(told_.empty());

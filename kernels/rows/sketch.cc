@@ -44,7 +44,7 @@ void Sketch::Open(absl::Span<const RowId> numbers) {
     sparse_.try_emplace(numbers[i]);
     // Before the map next doubles, to as much as all lines take.
     if (2 * kSparseCost * sparse_.size() < line_count_) continue;
-    if (!CheckGrowth(line_count_ * sizeof(Line), "").ok())
+    if (!Succeeds([&] { CheckGrowth(line_count_ * sizeof(Line), ""); }))
       throw std::bad_alloc();
     dense_ = Pages(line_count_ * sizeof(Line), 0);
     for (const auto& [number, line] : sparse_)

@@ -2,11 +2,10 @@
 
 namespace carls {
 
-absl::Status DrawWithTimes(const DrawRequest& request,
-                           const Distribution& distribution,
-                           const Positives& positives, const Rows& rows,
-                           Shard shard, Random random, AllocateMemo allocate,
-                           const Threads& threads) {
+void DrawWithTimes(const DrawRequest& request, const Distribution& distribution,
+                   const Positives& positives, const Rows& rows, Shard shard,
+                   Random random, AllocateMemo allocate,
+                   const Threads& threads) {
   const Buffer<RowId> positive_rows = rows.Find(positives.keys, threads);
   const Draw draw = DrawNegatives(request, distribution, positives,
                                   positive_rows, random.Fork(0), threads);
@@ -20,11 +19,9 @@ absl::Status DrawWithTimes(const DrawRequest& request,
     candidates.starts.push_back(candidates.keys.size());
   }
   const size_t count = candidates.keys.size();
-  CARLS_ASSIGN_OR_RETURN(
-      const auto arrays,
+  const auto [times, weights, reaches, positive_weights] =
       TimedDraw::Create(allocate, {rows.size()}, candidates.lists(),
-                        {count, count, lists, positive_rows.size()}));
-  const auto [times, weights, reaches, positive_weights] = arrays;
+                        {count, count, lists, positive_rows.size()});
 
   for (size_t list = 0; list < lists; ++list) {
     Random own = random.Fork(1).Fork(request.StreamOf(positives, list));
@@ -51,7 +48,6 @@ absl::Status DrawWithTimes(const DrawRequest& request,
                               ? distribution.Weight(positive_rows[i])
                               : 0;
   }
-  return absl::OkStatus();
 }
 
 }  // namespace carls

@@ -28,10 +28,9 @@ struct TimedDrawHeader {
 using TimedDraw = PackedArrays<TimedDrawHeader, double, double, double, double>;
 
 // As DrawNegatives.
-absl::Status DrawWithTimes(const DrawRequest& request,
-                           const Distribution& distribution,
-                           const Positives& positives, const Rows& rows,
-                           Shard shard, Random random, AllocateMemo allocate,
-                           const Threads& threads);
+void DrawWithTimes(const DrawRequest& request, const Distribution& distribution,
+                   const Positives& positives, const Rows& rows, Shard shard,
+                   Random random, AllocateMemo allocate,
+                   const Threads& threads);
 
 }  // namespace carls

@@ -118,7 +118,7 @@ void ScanList(const Ranking& ranking, absl::Span<const RowId> rows,
               Queries queries, Answer answer, const Threads& threads) {
   const size_t dim = ranking.rows.dim();
   if (queries.size() >= kQueriesToCode && rows.size() > 8 * ranking.k + 256 &&
-      CheckMemory(rows.size() * (dim + 64.0), "").ok()) {
+      Succeeds([&] { CheckMemory(rows.size() * (dim + 64.0), ""); })) {
     Cells cells(ranking.rows, {}, false);
     cells.Insert(rows, threads);
     ScanCells(ranking, cells, queries, answer, threads);

@@ -59,8 +59,8 @@ void AuditLater(const Searched& table, const SearchRequest& request,
   table.auditor.Start(threads, [table, copy](const Threads& own) {
     std::vector<float> scores(copy->request().k);
     Search(
-        table, copy->request(), [](size_t, Key) {}, absl::MakeSpan(scores), own)
-        .IgnoreError();
+        table, copy->request(), [](size_t, Key) {}, absl::MakeSpan(scores),
+        own);
   });
 }
 

@@ -9,7 +9,6 @@
 
 #include "kernels/base/float_mode.h"
 #include "kernels/base/memory.h"
-#include "kernels/base/status.h"
 #include "kernels/scan/exact.h"
 #include "kernels/scan/filter.h"
 #include "kernels/scan/query.h"
@@ -291,10 +290,10 @@ class Dispatcher {
 
 }  // namespace
 
-absl::Status Search(const Searched& table, const SearchRequest& request,
-                    const KeySink& keys, absl::Span<float> scores,
-                    const Threads& threads) {
-  if (request.queries.empty()) return absl::OkStatus();
+void Search(const Searched& table, const SearchRequest& request,
+            const KeySink& keys, absl::Span<float> scores,
+            const Threads& threads) {
+  if (request.queries.empty()) return;
   // A row of denormals still has a direction.
   const ScopedFloatMode keep_denormals(FE_DFL_ENV);
   std::optional<Dispatcher> search;
@@ -307,13 +306,11 @@ absl::Status Search(const Searched& table, const SearchRequest& request,
   now();
   // A write may come before its turn at the index does. It then starts anew.
   if (search->NeedsCells())
-    CARLS_RETURN_IF_ERROR(
-        table.index.Read(table.mutex, now, search->use(), threads,
-                         [&](const Cells& cells, const SearchIndex::Lag* lag) {
-                           search->Scan(cells, lag);
-                         }));
+    table.index.Read(table.mutex, now, search->use(), threads,
+                     [&](const Cells& cells, const SearchIndex::Lag* lag) {
+                       search->Scan(cells, lag);
+                     });
   search->Finish();
-  return absl::OkStatus();
 }
 
 void ScoreKeys(const Searched& table, absl::Span<const float> queries,

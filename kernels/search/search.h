@@ -1,6 +1,5 @@
 #pragma once
 
-#include "absl/status/status.h"
 #include "kernels/base/background_job.h"
 #include "kernels/base/threads.h"
 #include "kernels/index/search_index.h"
@@ -27,9 +26,9 @@ struct Searched {
 
 // calls::Search, for finite queries. Codes only rule rows out: every score
 // comes from the stored floats.
-absl::Status Search(const Searched& table, const SearchRequest& request,
-                    const KeySink& keys, absl::Span<float> scores,
-                    const Threads& threads);
+void Search(const Searched& table, const SearchRequest& request,
+            const KeySink& keys, absl::Span<float> scores,
+            const Threads& threads);
 
 // calls::Score, for finite queries.
 void ScoreKeys(const Searched& table, absl::Span<const float> queries,

@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "absl/numeric/bits.h"
-#include "absl/strings/str_cat.h"
 #include "kernels/base/memory.h"
 #include "kernels/base/packed_matrix.h"
 #include "kernels/loss/score_scan.h"
@@ -86,12 +85,11 @@ std::vector<Hole> HolesOf(const RowId* excluded,
 
 }  // namespace
 
-absl::Status SampleFromSoftmax(const Instant& rows, Key padding,
-                               const SearchRequest& request,
-                               absl::Span<const RowId> excluded, Random random,
-                               const KeySink& keys,
-                               absl::Span<float> log_probabilities,
-                               const Threads& threads) {
+void SampleFromSoftmax(const Instant& rows, Key padding,
+                       const SearchRequest& request,
+                       absl::Span<const RowId> excluded, Random random,
+                       const KeySink& keys, absl::Span<float> log_probabilities,
+                       const Threads& threads) {
   constexpr size_t kMostDrawn = 1 << 22;
   const size_t k = request.k;
   const size_t parts = PartCount(rows);
@@ -143,10 +141,9 @@ absl::Status SampleFromSoftmax(const Instant& rows, Key padding,
       }
     }
   });
-  if (!overflowed) return absl::OkStatus();
-  return absl::InvalidArgumentError(
-      absl::StrCat("A score over the temperature, ", *request.temperature,
-                   ", is too large for float32."));
+  if (!overflowed) return;
+  Refuse("A score over the temperature, ", *request.temperature,
+         ", is too large for float32.");
 }
 
 }  // namespace carls

@@ -1,6 +1,5 @@
 #pragma once
 
-#include "absl/status/status.h"
 #include "kernels/base/random.h"
 #include "kernels/base/threads.h"
 #include "kernels/model/keys.h"
@@ -12,11 +11,10 @@ namespace carls {
 // calls::Search with a temperature, for finite queries. Each logit gets Gumbel
 // noise and the largest k are taken, which is an exact draw without
 // replacement. `excluded` has a row for each key of the request's `exclude`.
-absl::Status SampleFromSoftmax(const Instant& rows, Key padding,
-                               const SearchRequest& request,
-                               absl::Span<const RowId> excluded, Random random,
-                               const KeySink& keys,
-                               absl::Span<float> log_probabilities,
-                               const Threads& threads);
+void SampleFromSoftmax(const Instant& rows, Key padding,
+                       const SearchRequest& request,
+                       absl::Span<const RowId> excluded, Random random,
+                       const KeySink& keys, absl::Span<float> log_probabilities,
+                       const Threads& threads);
 
 }  // namespace carls

@@ -3,7 +3,6 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "kernels/base/limits.h"
-#include "kernels/base/status.h"
 #include "kernels/config/config.h"
 #include "kernels/service/codec.h"
 
@@ -14,40 +13,36 @@ void Catalog::Adopt(Entry table) {
   tables_[table->options().name] = std::move(table);
 }
 
-absl::Status Catalog::Mirror(const std::vector<Entry>& replicas,
-                             const std::vector<ReplicaChange>& changes,
-                             const Threads& threads) {
+void Catalog::Mirror(const std::vector<Entry>& replicas,
+                     const std::vector<ReplicaChange>& changes,
+                     const Threads& threads) {
   // The old ones are freed without the lock.
   std::map<std::string, Entry> tables;
   for (const Entry& table : replicas) tables[table->options().name] = table;
   absl::MutexLock lock(mutex_);
-  CARLS_RETURN_IF_ERROR(ApplyChanges(changes, threads));
+  ApplyChanges(changes, threads);
   tables_.swap(tables);
   mirrors_ = true;
-  return absl::OkStatus();
 }
 
-absl::StatusOr<Catalog::Entry> Catalog::Open(const std::string& name,
-                                             absl::string_view config) {
+Catalog::Entry Catalog::Open(const std::string& name,
+                             absl::string_view config) {
   constexpr int64_t kLongestName = 1024;
   constexpr int64_t kLongestConfig = 1 << 20;
-  CARLS_RETURN_IF_ERROR(CheckRange("The length of the table's name",
-                                   name.size(), 1, kLongestName));
-  CARLS_RETURN_IF_ERROR(
-      CheckRange("The length of the config", config.size(), 0, kLongestConfig));
-  CARLS_ASSIGN_OR_RETURN(TableOptions options, ParseTableOptions(config));
+  CheckRange("The length of the table's name", name.size(), 1, kLongestName);
+  CheckRange("The length of the config", config.size(), 0, kLongestConfig);
+  TableOptions options = ParseTableOptions(config);
   options.name = name;
   absl::MutexLock lock(mutex_);
   if (const auto found = tables_.find(name); found != tables_.end())
     return found->second;
   if (mirrors_)
-    return absl::FailedPreconditionError(absl::StrCat(
-        NoSuchTable(name), " It follows an archive, and creates none."));
+    Fail(Code::kFailedPrecondition, NoSuchTable(name),
+         " It follows an archive, and creates none.");
   auto table = std::make_shared<HostedTable>(options, Ledger{NewId(), {}},
                                              budget_, log_);
   // An empty write claims the memory of an empty table, and has it saved.
-  CARLS_RETURN_IF_ERROR(table->Write(
-      0, 0, [&](int64_t) { return table->store().Run(calls::Add(), {}); }));
+  table->Write(0, 0, [&](int64_t) { table->store().Run(calls::Add(), {}); });
   return tables_.emplace(name, std::move(table)).first->second;
 }
 
@@ -63,26 +58,24 @@ std::string Catalog::NoSuchTable(const std::string& name) const {
                       list.empty() ? "none" : list, ".");
 }
 
-absl::StatusOr<Catalog::Entry> Catalog::Find(const std::string& name,
-                                             int64_t id) const {
+Catalog::Entry Catalog::Find(const std::string& name, int64_t id) const {
   absl::ReaderMutexLock lock(mutex_);
   const auto found = tables_.find(name);
   if (found != tables_.end() && (id == 0 || id == found->second->id()))
     return found->second;
-  if (id == 0) return absl::FailedPreconditionError(NoSuchTable(name));
-  return absl::FailedPreconditionError(absl::StrCat(
-      "The server has lost table \"", name,
+  if (id == 0) Fail(Code::kFailedPrecondition, NoSuchTable(name));
+  Fail(
+      Code::kFailedPrecondition, "The server has lost table \"", name,
       "\": it was dropped, or the server was restarted without its data. To go "
-      "on, make a new Table of that name and restore it from a save."));
+      "on, make a new Table of that name and restore it from a save.");
 }
 
-absl::Status Catalog::Drop(const std::string& name, int64_t id) {
+void Catalog::Drop(const std::string& name, int64_t id) {
   absl::MutexLock one_at_a_time(drop_mutex_);
-  CARLS_ASSIGN_OR_RETURN(const Entry table, Find(name, id));
+  const Entry table = Find(name, id);
   if (table->is_replica())
-    return absl::FailedPreconditionError(
-        absl::StrCat("Table \"", name,
-                     "\" cannot be dropped: the server follows an archive."));
+    Fail(Code::kFailedPrecondition, "Table \"", name,
+         "\" cannot be dropped: the server follows an archive.");
   table->RefuseWrites(absl::FailedPreconditionError(
       absl::StrCat("Table \"", name, "\" is being dropped.")));
   bool gone = false;
@@ -95,7 +88,6 @@ absl::Status Catalog::Drop(const std::string& name, int64_t id) {
   };
   if (eraser_) return eraser_(*table, forget);
   forget();
-  return absl::OkStatus();
 }
 
 std::vector<Catalog::Entry> Catalog::All() const {

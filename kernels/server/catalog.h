@@ -6,7 +6,6 @@
 #include <string>
 #include <vector>
 
-#include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "kernels/server/hosted_table.h"
 #include "kernels/table/replicas.h"
@@ -18,8 +17,8 @@ class Catalog {
  public:
   using Entry = std::shared_ptr<HostedTable>;
   // Makes a drop last. It has not happened unless it calls `forget`.
-  using Eraser = std::function<absl::Status(HostedTable&,
-                                            absl::FunctionRef<void()> forget)>;
+  using Eraser =
+      std::function<void(HostedTable&, absl::FunctionRef<void()> forget)>;
 
   const std::shared_ptr<Budget>& budget() const { return budget_; }
 
@@ -32,16 +31,16 @@ class Catalog {
   void Adopt(Entry table);
   // From now on it holds just these, and clients create and drop none.
   // New calls wait while they take `changes`, so all tables change together.
-  absl::Status Mirror(const std::vector<Entry>& replicas,
-                      const std::vector<ReplicaChange>& changes,
-                      const Threads& threads);
+  void Mirror(const std::vector<Entry>& replicas,
+              const std::vector<ReplicaChange>& changes,
+              const Threads& threads);
 
   // The table of this name, which is created with `config` if there is none.
-  absl::StatusOr<Entry> Open(const std::string& name, absl::string_view config);
+  Entry Open(const std::string& name, absl::string_view config);
   // In these two, an `id` of 0 matches any.
-  absl::StatusOr<Entry> Find(const std::string& name, int64_t id) const;
+  Entry Find(const std::string& name, int64_t id) const;
   // Reads under way finish first, and then free the rows.
-  absl::Status Drop(const std::string& name, int64_t id);
+  void Drop(const std::string& name, int64_t id);
   std::vector<Entry> All() const;
 
  private:

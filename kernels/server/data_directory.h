@@ -3,7 +3,6 @@
 #include <memory>
 #include <string>
 
-#include "absl/status/statusor.h"
 #include "kernels/platform/file_system.h"
 #include "kernels/server/catalog.h"
 #include "kernels/server/write_log.h"
@@ -25,26 +24,26 @@ class DataDirectory {
 
   // Creates the directory if need be, and fills the catalog, which is empty. An
   // error names the file.
-  absl::Status Open();
+  void Open();
   // Saves each table that has changed, even if another fails.
-  absl::Status SaveChanged() const;
+  void SaveChanged() const;
   // The same, and then drops the entries of the log that those files hold.
-  absl::Status Compact();
+  void Compact();
 
  private:
   // A table is dropped once it has a mark, a file that outlasts its own files
   // and its entries in the log.
-  absl::Status Erase(HostedTable& table, absl::FunctionRef<void()> forget);
-  absl::StatusOr<bool> IsDropped(absl::string_view name, int64_t id) const;
+  void Erase(HostedTable& table, absl::FunctionRef<void()> forget);
+  bool IsDropped(absl::string_view name, int64_t id) const;
   // Removes the files of the marked tables, and with `marks` those too.
-  absl::Status RemoveDropped(bool marks) const;
+  void RemoveDropped(bool marks) const;
 
   // The path of a table's files, less their endings.
   std::string StemOf(absl::string_view name) const;
   std::string MarkOf(absl::string_view name, int64_t id) const;
-  absl::Status LoadTable(const std::string& file) const;
+  void LoadTable(const std::string& file) const;
   // Returns the number of the entry that would come next, or 0 without a log.
-  absl::StatusOr<int64_t> Replay() const;
+  int64_t Replay() const;
 
   const std::string path_;
   FileSystem& files_ = FileSystemOf(path_);

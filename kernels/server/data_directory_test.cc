@@ -131,17 +131,18 @@ TEST_F(DataDirectoryTest, ALogDoesNotGoOntoAnotherFileOfItsTable) {
 
 TEST_F(DataDirectoryTest, TwoServersDoNotShareIt) {
   Start();
-  EXPECT_THAT(Server::Start(options_).status(),
+  EXPECT_THAT(STATUS_OF(Server::Start(options_)),
               FailsWith(Code::kFailedPrecondition, "Another server .* /data"));
 }
 
 TEST_F(DataDirectoryTest, ALastSaveThatFailsCanBeRepeated) {
   Start();
   Must(RemoteCounter().AddOne());
-  Must(disk_.CreateDirectory("/data/t.carls"));
-  EXPECT_THAT(server_->Stop(), FailsWith(Code::kFailedPrecondition,
-                                         "Could not write /data/t.carls"));
-  Must(disk_.Remove("/data/t.carls"));
+  disk_.CreateDirectory("/data/t.carls");
+  EXPECT_THAT(
+      STATUS_OF(server_->Stop()),
+      FailsWith(Code::kFailedPrecondition, "Could not write /data/t.carls"));
+  disk_.Remove("/data/t.carls");
   Stop();
   EXPECT_THAT(FilesEndingIn(".log"), testing::IsEmpty());
   Start();

@@ -75,7 +75,7 @@ class DiskFaults : public ServerFixture {
   }
 
   void StopCleanly() {
-    Patiently([&] { return server_->Stop(); });
+    Patiently([&] { return STATUS_OF(server_->Stop()); });
     server_.reset();
     promises_.lasting = promises_.acknowledged;
     NoteCrashes();
@@ -123,7 +123,8 @@ class DiskFaults : public ServerFixture {
     disk_.Load(image);
     Loaded loaded;
     ASSERT_EQ(loaded.status, absl::OkStatus());
-    EXPECT_FALSE(promises.has_dropped && loaded.catalog.Find("c", 0).ok());
+    EXPECT_FALSE(promises.has_dropped &&
+                 STATUS_OF(loaded.catalog.Find("c", 0)).ok());
     bool has_all_before = true;
     for (int number = 0; number < kWrites; ++number) {
       const float value = loaded.Value(TableOf(number), KeyOf(number));

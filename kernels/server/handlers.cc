@@ -5,9 +5,8 @@
 #include <variant>
 
 #include "absl/strings/match.h"
-#include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
-#include "kernels/io/guarded.h"
+#include "kernels/platform/guarded.h"
 #include "kernels/service/reflection.h"
 #include "kernels/service/wire.h"
 
@@ -17,93 +16,81 @@ namespace {
 
 // A client in another language need not name its protocol. Our own earlier ones
 // did not either, but they are written in C++ and always send an id.
-absl::Status CheckClient(const ServerCall& call, const pb::Header& header) {
+void CheckClient(const ServerCall& call, const pb::Header& header) {
   if (header.protocol != 0) return CheckProtocols(kProtocol, header.protocol);
   const bool is_ours = header.client != 0 &&
                        absl::StrContains(call.stream.UserAgent(), "grpc-c++/");
-  return is_ours ? CheckProtocols(kProtocol, kFirstProtocol) : absl::OkStatus();
+  if (is_ours) CheckProtocols(kProtocol, kFirstProtocol);
 }
 
 // A call of one request and one reply, as service/wire.h describes it.
 template <class Call>
-absl::Status Handle(Rpc<Call>, const ServerCall& served, HostedTable& table,
-                    typename Rpc<Call>::Request& request) {
+void Handle(Rpc<Call>, const ServerCall& served, HostedTable& table,
+            typename Rpc<Call>::Request& request) {
   if (std::is_same_v<Call, calls::Slots> && table.is_replica())
-    return absl::FailedPreconditionError(
-        "A server that follows an archive keeps no optimizer state.");
+    Fail(Code::kFailedPrecondition,
+         "A server that follows an archive keeps no optimizer state.");
   Call call = {};
   typename Rpc<Call>::Reply reply;
   Codec codec(Codec::Mode::kRead, table.options());
   Carry(codec, call, request);
-  CARLS_RETURN_IF_ERROR(codec.status());
   codec.mode = Codec::Mode::kReserve;
   Carry(codec, call, reply);
-  CARLS_RETURN_IF_ERROR(codec.status());
 
-  const auto run = [&](int64_t) {
-    return table.store().Run(call, served.threads);
-  };
+  const auto run = [&](int64_t) { table.store().Run(call, served.threads); };
   int64_t* answer = nullptr;
   if constexpr (std::is_same_v<Call, calls::Prune>) answer = &call.removed;
   if constexpr (std::is_same_v<Call, calls::Tag>) answer = &call.skipped;
-  CARLS_RETURN_IF_ERROR(calls::kWrites<Call>
-                            ? table.Write(request.header.client,
-                                          request.header.sequence, run, answer)
-                            : run(0));
+  calls::kWrites<Call>
+      ? table.Write(request.header.client, request.header.sequence, run, answer)
+      : run(0);
 
   codec.mode = Codec::Mode::kWrite;
   codec.last_removal = table.store().LastRemoval();
   Carry(codec, call, reply);
-  CARLS_RETURN_IF_ERROR(codec.status());
-  return served.Send(reply);
+  served.Send(reply);
 }
 
 // Also tells what the store does not know.
-absl::Status Handle(Rpc<calls::Describe>, const ServerCall& call,
-                    HostedTable& table, pb::TableRequest&) {
-  return call.Send(table.Describe());
+void Handle(Rpc<calls::Describe>, const ServerCall& call, HostedTable& table,
+            pb::TableRequest&) {
+  call.Send(table.Describe());
 }
 
 template <class Call>
-absl::Status OnTable(const ServerCall& call) {
-  CARLS_ASSIGN_OR_RETURN(auto request,
-                         call.Receive<typename Rpc<Call>::Request>());
-  CARLS_RETURN_IF_ERROR(CheckClient(call, request.header));
-  CARLS_ASSIGN_OR_RETURN(
-      const Catalog::Entry table,
-      call.catalog.Find(request.header.table, request.header.table_id));
-  CARLS_RETURN_IF_ERROR(table->CheckAcknowledged(request.header));
-  return Handle(Rpc<Call>(), call, *table, request);
+void OnTable(const ServerCall& call) {
+  auto request = call.Receive<typename Rpc<Call>::Request>();
+  CheckClient(call, request.header);
+  const Catalog::Entry table =
+      call.catalog.Find(request.header.table, request.header.table_id);
+  table->CheckAcknowledged(request.header);
+  Handle(Rpc<Call>(), call, *table, request);
 }
 
-absl::Status Greet(const ServerCall& call) {
-  CARLS_RETURN_IF_ERROR(call.Receive<pb::Empty>().status());
-  return call.Send(pb::Greeting{kProtocol});
+void Greet(const ServerCall& call) {
+  call.Receive<pb::Empty>();
+  call.Send(pb::Greeting{kProtocol});
 }
 
-absl::Status List(const ServerCall& call) {
-  CARLS_RETURN_IF_ERROR(call.Receive<pb::Empty>().status());
+void List(const ServerCall& call) {
+  call.Receive<pb::Empty>();
   for (const Catalog::Entry& table : call.catalog.All())
-    CARLS_RETURN_IF_ERROR(call.Send(table->Describe(), false));
-  return absl::OkStatus();
+    call.Send(table->Describe(), false);
 }
 
-absl::Status Open(const ServerCall& call) {
-  CARLS_ASSIGN_OR_RETURN(const auto request, call.Receive<pb::OpenRequest>());
-  CARLS_RETURN_IF_ERROR(CheckClient(call, request.header));
-  CARLS_ASSIGN_OR_RETURN(
-      const Catalog::Entry table,
-      call.catalog.Open(request.header.table, request.config));
-  return call.Send(table->Describe());
+void Open(const ServerCall& call) {
+  const auto request = call.Receive<pb::OpenRequest>();
+  CheckClient(call, request.header);
+  call.Send(
+      call.catalog.Open(request.header.table, request.config)->Describe());
 }
 
-absl::Status Drop(const ServerCall& call) {
-  CARLS_ASSIGN_OR_RETURN(const auto request, call.Receive<pb::TableRequest>());
-  CARLS_RETURN_IF_ERROR(CheckClient(call, request.header));
-  CARLS_RETURN_IF_ERROR(
-      call.catalog.Drop(request.header.table, request.header.table_id));
+void Drop(const ServerCall& call) {
+  const auto request = call.Receive<pb::TableRequest>();
+  CheckClient(call, request.header);
+  call.catalog.Drop(request.header.table, request.header.table_id);
   ReleaseFreedMemory();
-  return call.Send(pb::Empty());
+  call.Send(pb::Empty());
 }
 
 // One of the calls of a Together.
@@ -131,16 +118,15 @@ class PartStream final : public MessageStream {
   pb::Part& reply_;
 };
 
-absl::Status HandlePart(absl::string_view method, const ServerCall& call) {
+void HandlePart(absl::string_view method, const ServerCall& call) {
   if (method == Rpc<calls::Apply>::kName) return OnTable<calls::Apply>(call);
   if (method == Rpc<calls::Pool>::kName) return OnTable<calls::Pool>(call);
-  return absl::InvalidArgumentError(
-      absl::StrCat("A part's method is \"", method.substr(0, 64),
-                   "\", but must be Apply or Pool."));
+  Refuse("A part's method is \"", method.substr(0, 64),
+         "\", but must be Apply or Pool.");
 }
 
-absl::Status Together(const ServerCall& call) {
-  CARLS_ASSIGN_OR_RETURN(const auto request, call.Receive<pb::Parts>());
+void Together(const ServerCall& call) {
+  const auto request = call.Receive<pb::Parts>();
   const absl::Span<const pb::Part> parts = request.parts;
   // Each call's first part, and the first call of each chain that runs in turn.
   std::vector<size_t> calls, chains;
@@ -149,38 +135,33 @@ absl::Status Together(const ServerCall& call) {
     if (i == 0 || parts[i].independent) chains.push_back(calls.size());
     calls.push_back(i);
   }
-  CARLS_RETURN_IF_ERROR(
-      CheckRange("The number of calls", calls.size(), 0, kMaxCount));
+  CheckRange("The number of calls", calls.size(), 0, kMaxCount);
   pb::Parts replies = {std::vector<pb::Part>(calls.size())};
   chains.push_back(calls.size());
   calls.push_back(parts.size());
   std::atomic<int64_t> bytes = 0;
-  std::vector<absl::Status> results(chains.size() - 1);
-  call.threads.For(results.size(), 1, [&](size_t chain, size_t) {
-    for (size_t c = chains[chain]; c < chains[chain + 1] && results[chain].ok();
-         ++c) {
-      if (results[chain] = CheckMessageSize(bytes, "The reply");
-          !results[chain].ok())
-        return;
+  const auto run_chain = [&](size_t chain) {
+    for (size_t c = chains[chain]; c < chains[chain + 1]; ++c) {
+      CheckMessageSize(bytes, "The reply");
       pb::Part& reply = replies.parts[c];
       PartStream stream(
           call.stream, parts.subspan(calls[c], calls[c + 1] - calls[c]), reply);
       const absl::Status status = Guarded([&] {
-        return HandlePart(parts[calls[c]].method,
-                          {stream, call.catalog, call.threads});
+        HandlePart(parts[calls[c]].method,
+                   {stream, call.catalog, call.threads});
       });
       // The client will send that one again, so no later one may pass it.
-      if (IsUnanswered(status)) results[chain] = status;
+      if (IsUnanswered(status)) Raise(status);
       reply.code = status.raw_code();
       reply.error = status.message();
       bytes += reply.message.bytes.size() + reply.error.size();
     }
-  });
-  for (const absl::Status& result : results) CARLS_RETURN_IF_ERROR(result);
-  return call.Send(replies);
+  };
+  Raise(call.threads.TryEach(chains.size() - 1, 1, run_chain));
+  call.Send(replies);
 }
 
-using Handler = absl::Status (*)(const ServerCall&);
+using Handler = void (*)(const ServerCall&);
 
 template <class... Calls>
 std::vector<std::pair<const char*, Handler>> HandlersOf(
@@ -204,12 +185,11 @@ std::vector<Method> ServiceMethods(Catalog& catalog, CallTally& tally,
       const absl::Time start = absl::Now();
       Cancellation cancellation([&] { return stream.IsCancelled(); });
       const absl::Status status = Guarded([&] {
-        return entry.second({stream, catalog, threads.With(&cancellation)});
+        entry.second({stream, catalog, threads.With(&cancellation)});
       });
       Guarded([&] {
         tally.Note(entry.first, status.code(),
                    absl::ToDoubleSeconds(absl::Now() - start));
-        return absl::OkStatus();
       }).IgnoreError();
       return status;
     };

@@ -17,20 +17,18 @@ std::vector<Method> ServiceMethods(Catalog& catalog, CallTally& tally,
 // The server's side of one call.
 struct ServerCall {
   template <class Request>
-  absl::StatusOr<Request> Receive() const {
+  Request Receive() const {
     absl::Cord bytes;
-    if (!stream.Read(bytes))
-      return absl::InvalidArgumentError("The call lacks a request.");
+    if (!stream.Read(bytes)) Refuse("The call lacks a request.");
     return Parse<Request>(bytes);
   }
 
   template <class Reply>
-  absl::Status Send(const Reply& reply, bool last = true) const {
+  void Send(const Reply& reply, bool last = true) const {
     const absl::Cord bytes = Serialize(reply);
-    CARLS_RETURN_IF_ERROR(CheckMessageSize(bytes.size(), "The reply"));
-    return stream.Write(bytes, last)
-               ? absl::OkStatus()
-               : absl::CancelledError("The client has gone.");
+    CheckMessageSize(bytes.size(), "The reply");
+    if (!stream.Write(bytes, last))
+      Fail(Code::kCancelled, "The client has gone.");
   }
 
   MessageStream& stream;
@@ -39,13 +37,13 @@ struct ServerCall {
 };
 
 // The handlers of the calls that stream, from their first request on.
-absl::Status Handle(Rpc<calls::Export>, const ServerCall& call,
-                    HostedTable& table, pb::ExportRequest& request);
-absl::Status Handle(Rpc<calls::Apply>, const ServerCall& call,
-                    HostedTable& table, pb::ApplyRequest& request);
-absl::Status Handle(Rpc<calls::Save>, const ServerCall& call,
-                    HostedTable& table, pb::SaveRequest& request);
-absl::Status Handle(Rpc<calls::Restore>, const ServerCall& call,
-                    HostedTable& table, pb::RestoreRequest& request);
+void Handle(Rpc<calls::Export>, const ServerCall& call, HostedTable& table,
+            pb::ExportRequest& request);
+void Handle(Rpc<calls::Apply>, const ServerCall& call, HostedTable& table,
+            pb::ApplyRequest& request);
+void Handle(Rpc<calls::Save>, const ServerCall& call, HostedTable& table,
+            pb::SaveRequest& request);
+void Handle(Rpc<calls::Restore>, const ServerCall& call, HostedTable& table,
+            pb::RestoreRequest& request);
 
 }  // namespace carls

@@ -246,7 +246,7 @@ TEST_F(CatalogTest, AfterARestartWithoutDataNoOldClientGoesOn) {
   StartFrom({});
   for (int round = 0; round < 2; ++round) {
     for (const absl::Status& status :
-         {table.Read().status(), table.Add({"a"}), table.AddOne()})
+         {table.TryRead(), table.Add({"a"}), table.AddOne()})
       EXPECT_THAT(status, FailsWith(Code::kFailedPrecondition,
                                     "127.0.0.1:1.*lost table \"t\""));
     // Nor does a new table of that name help.

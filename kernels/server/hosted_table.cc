@@ -4,20 +4,19 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "kernels/base/status.h"
 #include "kernels/format/file_header.h"
-#include "kernels/io/guarded.h"
+#include "kernels/platform/guarded.h"
 #include "kernels/service/messages.h"
 #include "kernels/store/calls.h"
 
 namespace carls {
 namespace {
 
-absl::StatusOr<int64_t> FingerprintOf(const ByteSource& file) {
+int64_t FingerprintOf(const ByteSource& file) {
   constexpr uint64_t kAtOnce = 1 << 20;
   uint64_t fingerprint = 0;
   for (uint64_t offset = 0; offset < file.size(); offset += kAtOnce) {
-    CARLS_ASSIGN_OR_RETURN(std::string bytes, file.ReadUpTo(offset, kAtOnce));
+    std::string bytes = file.ReadUpTo(offset, kAtOnce);
     fingerprint = Fingerprint(bytes.append(BytesOf(&fingerprint)));
   }
   return fingerprint;
@@ -65,7 +64,7 @@ void HostedTable::RefuseWrites(absl::Status refusal) {
 
 pb::TableInfo HostedTable::Describe() {
   calls::Describe call;
-  store_.Run(call, {}).IgnoreError();  // A local store cannot fail at this.
+  store_.Run(call, {});
   if (log_ != nullptr) call.stats.disk_error = log_->trouble().message();
   pb::TableInfo info = {options_.name, id_, table_->config()};
   Codec codec(Codec::Mode::kWrite, options_);
@@ -74,54 +73,51 @@ pb::TableInfo HostedTable::Describe() {
   return info;
 }
 
-absl::Status HostedTable::CheckAcknowledged(const pb::Header& header) {
+void HostedTable::CheckAcknowledged(const pb::Header& header) {
   if (header.client == 0 || header.acknowledged <= 0 ||
       !receipts_.TakeLoss(header.client, header.acknowledged))
-    return absl::OkStatus();
-  return absl::DataLossError(absl::StrCat(
-      "The server has lost this client's last writes to table \"",
-      options_.name,
-      "\", as it may if its machine crashes within --sync-every seconds of "
-      "them. This call was not run. Later ones see the table as it was "
-      "before."));
+    return;
+  Fail(Code::kDataLoss,
+       "The server has lost this client's last writes to table \"",
+       options_.name,
+       "\", as it may if its machine crashes within --sync-every seconds of "
+       "them. This call was not run. Later ones see the table as it was "
+       "before.");
 }
 
-absl::Status HostedTable::Write(
-    int64_t client, int64_t sequence,
-    absl::FunctionRef<absl::Status(int64_t last)> write, int64_t* answer,
-    const calls::Apply* step) {
+void HostedTable::Write(int64_t client, int64_t sequence,
+                        absl::FunctionRef<void(int64_t last)> write,
+                        int64_t* answer, const calls::Apply* step) {
   absl::MutexLock lock(write_mutex_);
-  CARLS_RETURN_IF_ERROR(refusal_);
-  if (log_ != nullptr) CARLS_RETURN_IF_ERROR(log_->failure());
+  Raise(refusal_);
+  if (log_ != nullptr) Raise(log_->failure());
   const Receipts::Receipt last = receipts_.Open(client);
   if (client != 0 && sequence <= last.sequence) {
     if (answer != nullptr) *answer = last.answer;
-    return absl::OkStatus();
+    return;
   }
   const int64_t last_removal = store_.LastRemoval();
   const int64_t turned_away = store_.turned_away();
-  CARLS_RETURN_IF_ERROR(write(client == 0 ? INT64_MIN : last.sequence));
+  write(client == 0 ? INT64_MIN : last.sequence);
   receipts_.Set(client, {sequence, answer ? *answer : 0});
   ++writes_;
-  if (log_ == nullptr) return absl::OkStatus();
+  if (log_ == nullptr) return;
   // A replay has no limit, and would give those keys rows.
   if (store_.turned_away() != turned_away) step = nullptr;
   // From here on, the table and the log differ unless the entry is written.
   const absl::Status logged = Guarded([&] {
     write_mutex_.AssertHeld();
-    return Log(client, sequence, last_removal, step);
+    Log(client, sequence, last_removal, step);
   });
-  if (logged.ok()) return logged;
-  log_->Fail(logged);
-  return absl::Status(
-      logged.code(),
-      absl::StrCat(logged.message(),
-                   " This write has changed the "
-                   "table, and lasts only if the server can save it later."));
+  if (logged.ok()) return;
+  log_->NoteResult(logged);
+  Fail(logged.code(), logged.message(),
+       " This write has changed the table, and lasts only if the server can "
+       "save it later.");
 }
 
-absl::Status HostedTable::Log(int64_t client, int64_t sequence,
-                              int64_t last_removal, const calls::Apply* step) {
+void HostedTable::Log(int64_t client, int64_t sequence, int64_t last_removal,
+                      const calls::Apply* step) {
   const pb::LogEntry entry = {
       options_.name,
       MessageOf(
@@ -132,51 +128,46 @@ absl::Status HostedTable::Log(int64_t client, int64_t sequence,
       /*synced=*/0,
       follows_};
   const int64_t since = mark_;
-  CARLS_ASSIGN_OR_RETURN(
-      mark_, log_->Append(entry, [&](int64_t number, ByteSink sink) {
-        return store_.Log(number, since, step, sink);
-      }));
+  mark_ = log_->Append(entry, [&](int64_t number, ByteSink sink) {
+    store_.Log(number, since, step, sink);
+  });
   follows_ = position_ = mark_;
-  return log_->Confirm();
+  log_->Confirm();
 }
 
-absl::Status HostedTable::Load(const ByteSource& checkpoint, int64_t mark,
-                               const Threads& threads) {
+void HostedTable::Load(const ByteSource& checkpoint, int64_t mark,
+                       const Threads& threads) {
   absl::MutexLock lock(write_mutex_);
-  follows_ = mark_ = mark;
-  if (mark == 0) {
-    CARLS_ASSIGN_OR_RETURN(follows_, FingerprintOf(checkpoint));
-  }
+  mark_ = mark;
+  follows_ = mark != 0 ? mark : FingerprintOf(checkpoint);
   // The ledger is written first, so a later mark is not of this log.
   loaded_ = mark <= position_ ? mark : 0;
-  return store_.Replay(checkpoint, nullptr, threads);
+  store_.Replay(checkpoint, nullptr, threads);
 }
 
-absl::Status HostedTable::Replay(const pb::LogEntry& logged,
-                                 const Ledger& entry, const ByteSource& rows,
-                                 const Threads& threads) {
+void HostedTable::Replay(const pb::LogEntry& logged, const Ledger& entry,
+                         const ByteSource& rows, const Threads& threads) {
   absl::MutexLock lock(write_mutex_);
   if (entry.position > position_) {
     receipts_.Add(entry.writes);
     store_.removals().Extend(entry.removals);
     position_ = entry.position;
   }
-  if (entry.position <= loaded_) return absl::OkStatus();
-  CARLS_ASSIGN_OR_RETURN(const FileHeader header, ReadHeader(rows));
+  if (entry.position <= loaded_) return;
+  const FileHeader header = ReadHeader(rows);
   if (entry.table_id != id_ || (logged.follows && logged.follows != follows_) ||
       (header.base && header.base->mark != mark_)) {
-    return absl::DataLossError(absl::StrCat(
-        rows.name(), " does not follow from the files of table \"",
-        options_.name,
-        "\". They were replaced after a crash. To start from them "
-        "and lose the writes in the log, remove the *.log files."));
+    Fail(Code::kDataLoss, rows.name(),
+         " does not follow from the files of table \"", options_.name,
+         "\". They were replaced after a crash. To start from them "
+         "and lose the writes in the log, remove the *.log files.");
   }
   follows_ = mark_ = entry.position;
   ++writes_;
   calls::Apply step = {{}, logged.step_scale.value_or(1)};
   step.rate_factor = logged.rate_factor.value_or(1);
   step.decay = logged.decay;
-  return store_.Replay(rows, logged.step_scale ? &step : nullptr, threads);
+  store_.Replay(rows, logged.step_scale ? &step : nullptr, threads);
 }
 
 int64_t HostedTable::position() {
@@ -184,11 +175,10 @@ int64_t HostedTable::position() {
   return position_;
 }
 
-absl::Status HostedTable::SaveIfChanged(
-    absl::FunctionRef<absl::Status(SaveRows, const Ledger&)> save,
+void HostedTable::SaveIfChanged(
+    absl::FunctionRef<void(SaveRows, const Ledger&)> save,
     const Threads& threads) {
-  if (absl::MutexLock lock(write_mutex_); saved_writes_ == writes_)
-    return absl::OkStatus();
+  if (absl::MutexLock lock(write_mutex_); saved_writes_ == writes_) return;
   Ledger ledger;
   int64_t writes = 0;
   const auto save_rows = [&](ByteSink sink) {
@@ -200,12 +190,11 @@ absl::Status HostedTable::SaveIfChanged(
     if (mark_ == 0) follows_.reset();  // The log failed at its first write.
     calls::Save checkpoint = {{}, sink, {mark_}, [&] { lock.unlock(); }};
     checkpoint.succession.remember = false;
-    return store_.Run(checkpoint, threads);
+    store_.Run(checkpoint, threads);
   };
-  CARLS_RETURN_IF_ERROR(save(save_rows, ledger));
+  save(save_rows, ledger);
   absl::MutexLock lock(write_mutex_);
   saved_writes_ = writes;
-  return absl::OkStatus();
 }
 
 }  // namespace carls

@@ -41,35 +41,32 @@ class HostedTable {
   void RefuseWrites(absl::Status refusal);
 
   // DataLoss, once, if a crash has lost a write that this client was told of.
-  absl::Status CheckAcknowledged(const pb::Header& header);
+  void CheckAcknowledged(const pb::Header& header);
   // Calls `write` and logs it, unless a write of this client with this number
   // or a later one has succeeded. Client 0 has no such memory. `write` gets the
   // number of the last that did. It may set `answer`, and so does a repeat.
   // If it is a step, it leaves the gradients that it applied in `step`.
-  absl::Status Write(int64_t client, int64_t sequence,
-                     absl::FunctionRef<absl::Status(int64_t last)> write,
-                     int64_t* answer = nullptr,
-                     const calls::Apply* step = nullptr);
+  void Write(int64_t client, int64_t sequence,
+             absl::FunctionRef<void(int64_t last)> write,
+             int64_t* answer = nullptr, const calls::Apply* step = nullptr);
 
   // Before the table is served: takes its checkpoint, then the log's entries
   // for it.
-  absl::Status Load(const ByteSource& checkpoint, int64_t mark,
-                    const Threads& threads);
-  absl::Status Replay(const pb::LogEntry& logged, const Ledger& entry,
-                      const ByteSource& rows, const Threads& threads);
+  void Load(const ByteSource& checkpoint, int64_t mark, const Threads& threads);
+  void Replay(const pb::LogEntry& logged, const Ledger& entry,
+              const ByteSource& rows, const Threads& threads);
   int64_t position();
 
   // Writes a checkpoint's rows. Writers wait only until it has begun.
-  using SaveRows = absl::FunctionRef<absl::Status(ByteSink)>;
+  using SaveRows = absl::FunctionRef<void(ByteSink)>;
   // Calls `save`, if the table has changed since the last call that succeeded.
   // `save` may use the ledger once it has saved the rows.
-  absl::Status SaveIfChanged(
-      absl::FunctionRef<absl::Status(SaveRows, const Ledger&)> save,
-      const Threads& threads);
+  void SaveIfChanged(absl::FunctionRef<void(SaveRows, const Ledger&)> save,
+                     const Threads& threads);
 
  private:
-  absl::Status Log(int64_t client, int64_t sequence, int64_t last_removal,
-                   const calls::Apply* step)
+  void Log(int64_t client, int64_t sequence, int64_t last_removal,
+           const calls::Apply* step)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(write_mutex_);
 
   const std::shared_ptr<Table> table_;

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "absl/log/log.h"
-#include "kernels/base/status.h"
 #include "kernels/platform/clock.h"
 
 namespace carls {
@@ -15,12 +14,11 @@ Keeper::Keeper(const std::string& path, Periods periods, Catalog& catalog,
       log_(path, periods.sync == absl::ZeroDuration()),
       directory_(path, catalog, log_, threads) {}
 
-absl::Status Keeper::Start() {
-  CARLS_RETURN_IF_ERROR(directory_.Open());
+void Keeper::Start() {
+  directory_.Open();
   compactor_ = std::thread(&Keeper::CompactUntilStopped, this);
   if (periods_.sync > absl::ZeroDuration())
     syncer_ = std::thread(&Keeper::SyncUntilStopped, this);
-  return absl::OkStatus();
 }
 
 void Keeper::StopThreads() {
@@ -33,8 +31,7 @@ void Keeper::StopThreads() {
 
 // Twice in a period, since a sync itself takes time.
 void Keeper::SyncUntilStopped() {
-  while (!TheClock().Sleep(periods_.sync / 2, stop_syncer_))
-    log_.Sync().IgnoreError();  // The log remembers it.
+  while (!TheClock().Sleep(periods_.sync / 2, stop_syncer_)) log_.Sync();
 }
 
 // Bounds the disk that the log takes, and the time to start after a crash.
@@ -57,7 +54,7 @@ void Keeper::CompactUntilStopped() {
     if (start < due &&
         (start < retry || (log_.trouble().ok() && !IsLogLarge())))
       continue;
-    const absl::Status status = directory_.Compact();
+    const absl::Status status = StatusOf([&] { directory_.Compact(); });
     due = clock.Now() + periods_.save;
     if (status.ok()) continue;
     LOG(ERROR) << "The tables are still served, and will be saved later. "
@@ -66,9 +63,9 @@ void Keeper::CompactUntilStopped() {
   }
 }
 
-absl::Status Keeper::Finish() {
+void Keeper::Finish() {
   StopThreads();
-  return directory_.Compact();
+  directory_.Compact();
 }
 
 }  // namespace carls

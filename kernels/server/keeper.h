@@ -23,9 +23,9 @@ class Keeper {
   ~Keeper() { StopThreads(); }
 
   // Loads the tables into the catalog, which must be empty.
-  absl::Status Start();
+  void Start();
   // Once no call runs: saves the tables, and leaves no log. It may be repeated.
-  absl::Status Finish();
+  void Finish();
   WriteLog& log() { return log_; }
 
  private:

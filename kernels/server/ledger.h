@@ -4,7 +4,6 @@
 #include <string>
 #include <vector>
 
-#include "absl/status/statusor.h"
 #include "generated/protos.h"
 #include "kernels/rows/removal_log.h"
 
@@ -25,9 +24,10 @@ struct Ledger {
 };
 
 pb::Ledger MessageOf(Ledger ledger);
-absl::StatusOr<Ledger> LedgerOf(pb::Ledger message);
+Ledger LedgerOf(pb::Ledger message);
 
-absl::Status WriteLedger(const std::string& path, Ledger ledger);
-absl::StatusOr<Ledger> ReadLedger(const std::string& path);
+void WriteLedger(const std::string& path, Ledger ledger);
+// Nothing if there is no such file.
+std::optional<Ledger> ReadLedger(const std::string& path);
 
 }  // namespace carls

@@ -9,7 +9,6 @@
 #include "absl/strings/strip.h"
 #include "kernels/base/limits.h"
 #include "kernels/base/memory.h"
-#include "kernels/base/status.h"
 #include "kernels/config/proto.h"
 #include "kernels/platform/file_system.h"
 
@@ -27,30 +26,33 @@ struct WholeEntry {
   uint64_t end;
 };
 
-absl::StatusOr<WholeEntry> ReadEntry(const ByteSource& file, uint64_t offset) {
-  CARLS_ASSIGN_OR_RETURN(const Opening first,
-                         ReadOpening(file, offset, kMagic, kVersion));
-  const auto message = Parse<pb::LogEntry>(absl::Cord(first.rest));
-  const auto ledger =
-      message.ok() ? LedgerOf(message->ledger) : message.status();
-  if (!ledger.ok()) return absl::DataLossError("");
-  WholeEntry whole = {*message, *ledger, {}, offset};
+// Nothing if it is damaged.
+std::optional<WholeEntry> ReadEntry(const ByteSource& file,
+                                    uint64_t offset) try {
+  const Opening first = ReadOpening(file, offset, kMagic, kVersion);
+  WholeEntry whole = {{}, {}, {}, offset};
+  const auto parse = [&] {
+    whole.entry = Parse<pb::LogEntry>(absl::Cord(first.rest));
+    whole.ledger = LedgerOf(whole.entry.ledger);
+  };
+  if (!Succeeds(parse)) return std::nullopt;
   while (true) {
-    CARLS_ASSIGN_OR_RETURN(std::string piece, ReadNext(file, whole.end));
+    std::string piece = ReadNext(file, whole.end);
     if (piece.empty()) return whole;
     whole.rows.Append(absl::string_view(piece));
   }
+} catch (const Failure& failure) {
+  if (failure.code() != Code::kDataLoss) throw;
+  return std::nullopt;
 }
 
 // Whether a sector of the disk between these offsets reads as one that was not
 // written. The first may have been, up to `begin`.
-absl::StatusOr<bool> HasHole(const ByteSource& file, uint64_t begin,
-                             uint64_t end) {
+bool HasHole(const ByteSource& file, uint64_t begin, uint64_t end) {
   constexpr uint64_t kSector = 512;
   for (uint64_t next; (next = (begin / kSector + 1) * kSector) <= end;
        begin = next) {
-    CARLS_ASSIGN_OR_RETURN(const auto bytes,
-                           file.ReadUpTo(begin, next - begin));
+    const auto bytes = file.ReadUpTo(begin, next - begin);
     if (bytes.find_first_not_of('\0') == bytes.npos) return true;
   }
   return false;
@@ -59,18 +61,16 @@ absl::StatusOr<bool> HasHole(const ByteSource& file, uint64_t begin,
 // Whether a crash explains the bad entry at `bad`. Pages that were never synced
 // reach the disk in any order, so whole entries may follow a hole. A checksum
 // covers its record's offset, so no key can pass for an entry.
-absl::StatusOr<bool> IsTorn(const ByteSource& file, uint64_t bad) {
+bool IsTorn(const ByteSource& file, uint64_t bad) {
   constexpr uint64_t kAtOnce = 1 << 20;
   std::optional<uint64_t> next_whole;
   for (uint64_t offset = bad + 1; offset + sizeof(uint64_t) < file.size();
        offset += kAtOnce) {
-    CARLS_ASSIGN_OR_RETURN(
-        const std::string bytes,
-        file.ReadUpTo(offset + sizeof(uint64_t), kAtOnce + kMagic.size()));
+    const std::string bytes =
+        file.ReadUpTo(offset + sizeof(uint64_t), kAtOnce + kMagic.size());
     for (size_t at = 0; (at = bytes.find(kMagic, at)) != bytes.npos; ++at) {
       const auto later = ReadEntry(file, offset + at);
-      if (absl::IsDataLoss(later.status())) continue;
-      CARLS_RETURN_IF_ERROR(later.status());
+      if (!later) continue;
       if (later->entry.synced > static_cast<int64_t>(bad)) return false;
       if (!next_whole) next_whole = offset + at;
     }
@@ -84,12 +84,9 @@ std::string LogPath(const std::string& directory, int64_t first) {
   return absl::StrFormat("%s/%020d%s", directory, first, kEnding);
 }
 
-absl::StatusOr<std::map<int64_t, std::string>> ListLog(
-    const std::string& directory) {
+std::map<int64_t, std::string> ListLog(const std::string& directory) {
   std::map<int64_t, std::string> paths;
-  CARLS_ASSIGN_OR_RETURN(const auto names,
-                         FileSystemOf(directory).List(directory));
-  for (const std::string& name : names) {
+  for (const std::string& name : FileSystemOf(directory).List(directory)) {
     if (int64_t first;
         absl::SimpleAtoi(absl::StripSuffix(name, kEnding), &first) &&
         first > 0 && first <= kLargestCount && LogPath("", first) == "/" + name)
@@ -98,45 +95,38 @@ absl::StatusOr<std::map<int64_t, std::string>> ListLog(
   return paths;
 }
 
-absl::Status WriteEntry(const pb::LogEntry& entry,
-                        absl::FunctionRef<absl::Status(ByteSink)> save,
-                        uint64_t offset, ByteSink sink) {
+void WriteEntry(const pb::LogEntry& entry,
+                absl::FunctionRef<void(ByteSink)> save, uint64_t offset,
+                ByteSink sink) {
   constexpr size_t kWorthRecord = 64 << 10;
   RecordWriter writer(sink, {}, offset);
   const std::string head(Serialize(entry));
-  CARLS_RETURN_IF_ERROR(writer.Write({kMagic, BytesOf(&kVersion), head}));
+  writer.Write({kMagic, BytesOf(&kVersion), head});
   std::string waiting;
-  CARLS_RETURN_IF_ERROR(save([&](absl::string_view bytes) {
+  save([&](absl::string_view bytes) {
     if (waiting.size() + bytes.size() >= kWorthRecord)
       return writer.Write({std::exchange(waiting, {}), bytes});
     waiting.append(bytes);
-    return absl::OkStatus();
-  }));
-  CARLS_RETURN_IF_ERROR(writer.WriteSection(waiting));
-  return writer.Write({});
+  });
+  writer.WriteSection(waiting);
+  writer.Write({});
 }
 
-absl::StatusOr<uint64_t> ReadEntries(const ByteSource& file, int64_t& next,
-                                     TakeEntry take) {
+uint64_t ReadEntries(const ByteSource& file, int64_t& next, TakeEntry take) {
   uint64_t offset = 0;
   while (offset < file.size()) {
-    absl::StatusOr<WholeEntry> whole = ReadEntry(file, offset);
-    if (absl::IsDataLoss(whole.status())) {
-      CARLS_ASSIGN_OR_RETURN(const bool is_torn, IsTorn(file, offset));
-      if (is_torn) break;
-    } else {
-      CARLS_RETURN_IF_ERROR(whole.status());
-    }
-    if (!whole.ok() || whole->entry.ledger.position != next) {
-      return absl::DataLossError(absl::StrCat(
-          file.name(), " is damaged in the entry at byte ", offset,
-          ". To start without that write and all later ones, cut "
-          "the file to that size and remove any later log files."));
+    std::optional<WholeEntry> whole = ReadEntry(file, offset);
+    if (!whole && IsTorn(file, offset)) break;
+    if (!whole || whole->entry.ledger.position != next) {
+      Fail(Code::kDataLoss, file.name(), " is damaged in the entry at byte ",
+           offset,
+           ". To start without that write and all later ones, cut "
+           "the file to that size and remove any later log files.");
     }
     const auto rows =
         OpenCord(std::move(whole->rows),
                  absl::StrCat("Entry ", next++, " of ", file.name()));
-    CARLS_RETURN_IF_ERROR(take(whole->entry, whole->ledger, *rows));
+    take(whole->entry, whole->ledger, *rows);
     offset = whole->end;
   }
   return offset;

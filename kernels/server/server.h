@@ -4,7 +4,6 @@
 #include <optional>
 #include <string>
 
-#include "absl/status/statusor.h"
 #include "absl/synchronization/notification.h"
 #include "kernels/platform/thread_pool.h"
 #include "kernels/server/call_tally.h"
@@ -37,10 +36,9 @@ struct ServerOptions {
 class Server {
  public:
   // Returns once the tables are loaded and calls are answered.
-  static absl::StatusOr<std::unique_ptr<Server>> Start(
-      const ServerOptions& options);
+  static std::unique_ptr<Server> Start(const ServerOptions& options);
   // Whether Start would allow this host, with this protection.
-  static absl::Status CheckAccess(const ServerOptions& options);
+  static void CheckAccess(const ServerOptions& options);
   ~Server();
 
   int port() const { return port_; }
@@ -61,7 +59,7 @@ class Server {
   // Takes the steps that wait in this process, ends the calls and saves the
   // tables. If the save fails they stay in memory, and another Stop tries
   // again.
-  absl::Status Stop();
+  void Stop();
   // Whether Stop was called within this time.
   bool AwaitStop(absl::Duration time) {
     return stopped_.WaitForNotificationWithTimeout(time);
@@ -69,7 +67,7 @@ class Server {
 
  private:
   explicit Server(int threads) : pool_(threads) {}
-  absl::Status Listen(const ServerOptions& options);
+  void Listen(const ServerOptions& options);
 
   ThreadPool pool_;
   int port_ = 0;

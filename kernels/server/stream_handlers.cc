@@ -14,23 +14,21 @@
 namespace carls {
 
 // Sends a copy, so that a slow client holds no writer up.
-absl::Status Handle(Rpc<calls::Export>, const ServerCall& call,
-                    HostedTable& table, pb::ExportRequest& request) {
+void Handle(Rpc<calls::Export>, const ServerCall& call, HostedTable& table,
+            pb::ExportRequest& request) {
   Codec codec(Codec::Mode::kRead, table.options());
   const size_t row_bytes = codec.width(request.with_counts) * sizeof(float);
   Buffer<float> values;
   std::vector<std::string> keys;
-  const auto allocate = [&](int64_t rows) -> absl::StatusOr<float*> {
-    CARLS_RETURN_IF_ERROR(
-        CheckMemory(rows * (row_bytes + 64.0), "A copy of the table"));
+  const auto allocate = [&](int64_t rows) {
+    CheckMemory(rows * (row_bytes + 64.0), "A copy of the table");
     keys.resize(rows);
     return (values = Buffer<float>(rows * row_bytes / sizeof(float))).data();
   };
   calls::Export rows = {allocate,
                         [&](size_t place, Key key) { keys[place] = key; }};
   Carry(codec, rows, request);
-  CARLS_RETURN_IF_ERROR(codec.status());
-  CARLS_RETURN_IF_ERROR(table.store().Run(rows, call.threads));
+  table.store().Run(rows, call.threads);
   codec.mode = Codec::Mode::kWrite;
   const absl::Cord all = Give(std::move(values));
   size_t end = 0;
@@ -58,36 +56,31 @@ absl::Status Handle(Rpc<calls::Export>, const ServerCall& call,
     const std::vector<Key> views(keys.begin() + begin, keys.begin() + end);
     Keys piece = views;
     codec.KeyArray(reply.keys, piece);
-    CARLS_RETURN_IF_ERROR(call.Send(reply, end == keys.size()));
+    call.Send(reply, end == keys.size());
   } while (end < keys.size());
-  return absl::OkStatus();
 }
 
-absl::Status Handle(Rpc<calls::Apply>, const ServerCall& call,
-                    HostedTable& table, pb::ApplyRequest& first) {
-  CARLS_RETURN_IF_ERROR(CheckRange("count", first.count, 1, kMaxCount));
+void Handle(Rpc<calls::Apply>, const ServerCall& call, HostedTable& table,
+            pb::ApplyRequest& first) {
+  CheckRange("count", first.count, 1, kMaxCount);
   Codec codec(Codec::Mode::kRead, table.options());
   std::vector<Gradient> step;
   for (int64_t i = 0; i < first.count; ++i) {
-    CARLS_ASSIGN_OR_RETURN(auto request,
-                           i == 0 ? first : call.Receive<pb::ApplyRequest>());
+    auto request = i == 0 ? first : call.Receive<pb::ApplyRequest>();
     Gradient& gradient = step.emplace_back();
     Carry(codec, gradient, request);
-    CARLS_RETURN_IF_ERROR(codec.status());
-    CARLS_RETURN_IF_ERROR(
-        gradient.CheckAndMeasure(table.options(), call.threads));
+    gradient.CheckAndMeasure(table.options(), call.threads);
     // Only old files have these, and a replay would read them as those do.
     for (Term term : gradient.ref_terms) {
       if (term.vector == Term::kOwnRow)
-        return absl::InvalidArgumentError(
-            "A reference's vector is -1, but must be -2 or at least 0.");
+        Refuse("A reference's vector is -1, but must be -2 or at least 0.");
     }
     // Applying it takes about as much again.
-    CARLS_RETURN_IF_ERROR(CheckMemory(2.0 * gradient.bytes(), "This step"));
+    CheckMemory(2.0 * gradient.bytes(), "This step");
     gradient.round = request.sequence.value_or(INT64_MAX);
   }
   const float scale = first.scale.value_or(1);
-  CARLS_RETURN_IF_ERROR(CheckFinite("scale", scale));
+  CheckFinite("scale", scale);
   StepReport report;
   calls::Apply apply = {{}, scale, first.report ? &report : nullptr};
   apply.rate_factor = first.rate_factor.value_or(1);
@@ -98,53 +91,46 @@ absl::Status Handle(Rpc<calls::Apply>, const ServerCall& call,
     };
     step.erase(std::remove_if(step.begin(), step.end(), is_old), step.end());
     apply.gradients = absl::MakeSpan(step);
-    return table.store().Run(apply, call.threads);
+    table.store().Run(apply, call.threads);
   };
-  CARLS_RETURN_IF_ERROR(table.Write(first.header.client, first.header.sequence,
-                                    write, nullptr, &apply));
+  table.Write(first.header.client, first.header.sequence, write, nullptr,
+              &apply);
   pb::ApplyReply reply;
   codec.mode = Codec::Mode::kWrite;
   Carry(codec, report, reply);
-  return call.Send(reply);
+  call.Send(reply);
 }
 
-absl::Status Handle(Rpc<calls::Save>, const ServerCall& call,
-                    HostedTable& table, pb::SaveRequest& request) {
+void Handle(Rpc<calls::Save>, const ServerCall& call, HostedTable& table,
+            pb::SaveRequest& request) {
   pb::Piece piece;
   const auto sink = [&](absl::string_view bytes) {
     piece.data.bytes.Append(CopyOf(bytes));
-    return piece.data.bytes.size() < kPieceBytes
-               ? absl::OkStatus()
-               : call.Send(std::exchange(piece, {}), false);
+    if (piece.data.bytes.size() >= kPieceBytes)
+      call.Send(std::exchange(piece, {}), false);
   };
   calls::Save save = {{}, sink};
   Codec codec(Codec::Mode::kRead, table.options());
   Carry(codec, save, request);
-  CARLS_RETURN_IF_ERROR(codec.status());
-  CARLS_RETURN_IF_ERROR(table.store().Run(save, call.threads));
-  return call.Send(piece);
+  table.store().Run(save, call.threads);
+  call.Send(piece);
 }
 
-absl::Status Handle(Rpc<calls::Restore>, const ServerCall& call,
-                    HostedTable& table, pb::RestoreRequest& first) {
-  CARLS_RETURN_IF_ERROR(CheckRange("size", first.size, 0, INT64_MAX));
+void Handle(Rpc<calls::Restore>, const ServerCall& call, HostedTable& table,
+            pb::RestoreRequest& first) {
+  CheckRange("size", first.size, 0, INT64_MAX);
   // The bytes, and then the rows that are made of them.
-  CARLS_RETURN_IF_ERROR(
-      CheckMemory(2.0 * first.size, absl::StrCat("Restoring ", first.source)));
+  CheckMemory(2.0 * first.size, absl::StrCat("Restoring ", first.source));
   absl::Cord bytes = first.data.bytes;
-  while (bytes.size() < static_cast<uint64_t>(first.size)) {
-    CARLS_ASSIGN_OR_RETURN(const auto next, call.Receive<pb::RestoreRequest>());
-    bytes.Append(next.data.bytes);
-  }
+  while (bytes.size() < static_cast<uint64_t>(first.size))
+    bytes.Append(call.Receive<pb::RestoreRequest>().data.bytes);
   const auto source = OpenCord(std::move(bytes), first.source);
   calls::Restore restore = {*source, true};
   Codec codec(Codec::Mode::kRead, table.options());
   Carry(codec, restore, first);
-  CARLS_RETURN_IF_ERROR(codec.status());
-  CARLS_RETURN_IF_ERROR(table.Write(
-      first.header.client, first.header.sequence,
-      [&](int64_t) { return table.store().Run(restore, call.threads); }));
-  return call.Send(pb::Empty());
+  table.Write(first.header.client, first.header.sequence,
+              [&](int64_t) { table.store().Run(restore, call.threads); });
+  call.Send(pb::Empty());
 }
 
 }  // namespace carls

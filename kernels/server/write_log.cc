@@ -3,10 +3,9 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "kernels/base/status.h"
 #include "kernels/io/files.h"
-#include "kernels/io/guarded.h"
 #include "kernels/platform/clock.h"
+#include "kernels/platform/guarded.h"
 
 namespace carls {
 
@@ -15,12 +14,11 @@ class WriteLog::File {
   File(std::string directory, std::unique_ptr<WritableFile> file)
       : directory_(std::move(directory)), file_(std::move(file)) {}
 
-  absl::Status Append(absl::string_view bytes) { return file_->Append(bytes); }
+  void Append(absl::string_view bytes) { file_->Append(bytes); }
   // Hands an entry to the system, after which the file has `size` bytes.
-  absl::Status Flush(int64_t size) {
-    CARLS_RETURN_IF_ERROR(file_->Flush());
+  void Flush(int64_t size) {
+    file_->Flush();
     written_ = size;
-    return absl::OkStatus();
   }
 
   bool is_dirty() const { return synced_ < written_; }
@@ -31,11 +29,13 @@ class WriteLog::File {
   absl::Status Sync() {
     absl::MutexLock lock(sync_mutex_);
     if (!sync_result_.ok() || !is_dirty()) return sync_result_;
-    const int64_t written = written_;
-    CARLS_RETURN_IF_ERROR(sync_result_ = file_->Sync());
-    // The first time, the disk has yet to learn the file's name.
-    if (synced_.exchange(written) == 0)
-      sync_result_ = FileSystemOf(directory_).Sync(directory_);
+    sync_result_ = StatusOf([&] {
+      const int64_t written = written_;
+      file_->Sync();
+      // The first time, the disk has yet to learn the file's name.
+      if (synced_.exchange(written) == 0)
+        FileSystemOf(directory_).Sync(directory_);
+    });
     return sync_result_;
   }
 
@@ -52,44 +52,42 @@ void WriteLog::StartAt(int64_t next) {
   next_ = next;
 }
 
-absl::StatusOr<int64_t> WriteLog::Append(
-    pb::LogEntry entry,
-    absl::FunctionRef<absl::Status(int64_t, ByteSink)> save) {
+int64_t WriteLog::Append(pb::LogEntry entry,
+                         absl::FunctionRef<void(int64_t, ByteSink)> save) {
   absl::MutexLock lock(append_mutex_);
-  CARLS_RETURN_IF_ERROR(this->failure());
+  Raise(failure());
   const int64_t number = entry.ledger.position = next_;
-  const absl::Status written = Guarded([&]() -> absl::Status {
+  const absl::Status written = Guarded([&] {
     if (file_ == nullptr) {
       const std::string path = LogPath(directory_, number);
       // The log holds rows, which their owner may have made private elsewhere.
-      CARLS_ASSIGN_OR_RETURN(auto file, FileSystemOf(path).Create(path, 0600));
+      auto file = FileSystemOf(path).Create(path, 0600);
       absl::MutexLock own(mutex_);
       file_ = std::make_shared<File>(directory_, std::move(file));
     }
     entry.synced = file_->synced();
-    CARLS_RETURN_IF_ERROR(WriteEntry(
-        entry, [&](ByteSink sink) { return save(number, sink); }, size_,
+    WriteEntry(
+        entry, [&](ByteSink sink) { save(number, sink); }, size_,
         [&](absl::string_view bytes) {
           size_ += bytes.size();
-          return file_->Append(bytes);
-        }));
-    return file_->Flush(size_);
+          file_->Append(bytes);
+        });
+    file_->Flush(size_);
   });
   if (written.ok()) return next_++;
-  Fail(written);
-  return failure();
+  NoteResult(written);
+  throw Failure(failure());
 }
 
-absl::Status WriteLog::Sync() {
+void WriteLog::Sync() {
   absl::ReleasableMutexLock briefly(mutex_);
   const std::shared_ptr<File> file = file_;
   briefly.Release();
-  if (file == nullptr) return failure();
+  if (file == nullptr) return;
   const bool had_news = file->is_dirty();
-  Fail(file->Sync());
+  NoteResult(file->Sync());
   absl::MutexLock lock(mutex_);
   if (had_news && failure_.ok()) last_synced_ = TheClock().Now();
-  return failure_;
 }
 
 std::optional<absl::Time> WriteLog::last_synced() const {
@@ -100,23 +98,21 @@ std::optional<absl::Time> WriteLog::last_synced() const {
 int64_t WriteLog::Roll() {
   // A file is whole before the next begins. Writers wait only for the last
   // bytes.
-  Sync().IgnoreError();
+  Sync();
   absl::MutexLock lock(append_mutex_);
-  Sync().IgnoreError();
+  Sync();
   absl::MutexLock own(mutex_);
   file_ = nullptr;
   size_ = 0;
   return next_;
 }
 
-absl::Status WriteLog::DropBefore(int64_t number) {
-  CARLS_ASSIGN_OR_RETURN(const auto paths, ListLog(directory_));
+void WriteLog::DropBefore(int64_t number) {
   // The oldest first, so that a crash leaves no gap.
-  for (const auto& [first, path] : paths) {
+  for (const auto& [first, path] : ListLog(directory_)) {
     if (first >= number) break;
-    CARLS_RETURN_IF_ERROR(RemoveLastingly(path));
+    RemoveLastingly(path);
   }
-  return absl::OkStatus();
 }
 
 void WriteLog::Recover() {
@@ -130,7 +126,7 @@ absl::Status WriteLog::failure() const {
   return failure_;
 }
 
-void WriteLog::Fail(const absl::Status& cause) {
+void WriteLog::NoteResult(const absl::Status& cause) {
   if (cause.ok()) return;
   // Not the cause's own code: a client would take some for an outage, and
   // retry.
@@ -138,8 +134,7 @@ void WriteLog::Fail(const absl::Status& cause) {
       absl::IsResourceExhausted(cause) || absl::IsOutOfRange(cause);
   absl::MutexLock lock(mutex_);
   failure_.Update(absl::Status(
-      is_full ? absl::StatusCode::kResourceExhausted
-              : absl::StatusCode::kInternal,
+      is_full ? Code::kResourceExhausted : Code::kInternal,
       absl::StrCat("The server takes no writes until its disk works again. ",
                    cause.message())));
   ReportHealth();

@@ -8,7 +8,6 @@
 #include <string>
 
 #include "absl/functional/function_ref.h"
-#include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
 #include "kernels/format/records.h"
@@ -30,20 +29,22 @@ class WriteLog {
 
   // Numbers the entry, and returns once the system has it. A replay may find it
   // from then on, whatever fails later. save(number, sink) writes its rows.
-  absl::StatusOr<int64_t> Append(
-      pb::LogEntry entry,
-      absl::FunctionRef<absl::Status(int64_t, ByteSink)> save);
-  // Returns once the disk has all entries so far.
-  absl::Status Sync();
+  int64_t Append(pb::LogEntry entry,
+                 absl::FunctionRef<void(int64_t, ByteSink)> save);
+  // Returns once the disk has all entries so far, or `failure` says why not.
+  void Sync();
   // Comes between an entry and its reply.
-  absl::Status Confirm() { return sync_each_ ? Sync() : failure(); }
+  void Confirm() {
+    if (sync_each_) Sync();
+    Raise(failure());
+  }
   // When an entry last reached the disk, if one has.
   std::optional<absl::Time> last_synced() const;
 
   // Ends the current file, and returns the next entry's number.
   int64_t Roll();
   // Removes the files before the one that starts with this entry.
-  absl::Status DropBefore(int64_t number);
+  void DropBefore(int64_t number);
   // Once all tables are saved and all files dropped: takes entries again.
   void Recover();
   // Of the current file.
@@ -51,9 +52,10 @@ class WriteLog {
 
   // Why it takes no entries, or OK.
   absl::Status failure() const;
-  void Fail(const absl::Status& cause);
   // The same, or else why the log cannot be compacted.
   absl::Status trouble() const;
+  // Unless it is OK or there is one already, this becomes the failure.
+  void NoteResult(const absl::Status& cause);
   void NoteCompaction(const absl::Status& result);
   // Tells `report` whether there is no trouble, now and at each change. It may
   // be null.

@@ -126,7 +126,7 @@ TEST_F(WriteLogTest, ACrashLosesNoMoreThanThePeriodOfSyncs) {
   clock_.Advance(absl::Seconds(5));
   EXPECT_EQ(server_->last_synced(), clock_.Now() - absl::Seconds(2.5));
   EXPECT_THAT(disk_.Crashes(), testing::ElementsAre(disk_.Image()));
-  EXPECT_EQ(Must(disk_.Stat(LogPath())).permissions, 0600);
+  EXPECT_EQ(disk_.Stat(LogPath()).permissions, 0600);
 }
 
 TEST_F(WriteLogTest, AClientWhoseWritesWereLostIsToldOnce) {
@@ -137,7 +137,7 @@ TEST_F(WriteLogTest, AClientWhoseWritesWereLostIsToldOnce) {
   Must(unlucky.AddOne());
   StartFrom(synced);
   EXPECT_EQ(lucky.Value(), 1);
-  EXPECT_THAT(unlucky.Read().status(),
+  EXPECT_THAT(unlucky.TryRead(),
               FailsWith(Code::kDataLoss, "has lost this client's last writes"));
   Must(unlucky.AddOne());
   EXPECT_EQ(unlucky.Value(), 2);

@@ -11,8 +11,8 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
+#include "kernels/base/failure.h"
 #include "kernels/base/limits.h"
-#include "kernels/base/status.h"
 #include "kernels/io/files.h"
 
 namespace carls {
@@ -20,20 +20,18 @@ namespace {
 
 constexpr absl::string_view kPemStart = "-----BEGIN CERTIFICATE-----";
 
-absl::StatusOr<std::string> ReadCertificates(const std::string& given) {
+std::string ReadCertificates(const std::string& given) {
   std::string text = CleanPem(given);
   if (given.empty() || absl::StrContains(text, kPemStart)) return text;
   // Text of another kind may be a secret, so it is not shown as a path.
   const bool is_path = given.find_first_of("\r\n") == given.npos;
   if (is_path) {
-    CARLS_ASSIGN_OR_RETURN(const auto file, OpenFile(given));
-    CARLS_ASSIGN_OR_RETURN(text, file->ReadUpTo(0, 16 << 20));
-    if (text = CleanPem(text); absl::StrContains(text, kPemStart)) return text;
+    text = CleanPem(OpenFile(given)->ReadUpTo(0, 16 << 20));
+    if (absl::StrContains(text, kPemStart)) return text;
   }
-  return absl::InvalidArgumentError(
-      absl::StrCat("root_certificates",
-                   is_path ? absl::StrCat(", the file ", given, ",") : "",
-                   " has no line ", kPemStart, "."));
+  Refuse("root_certificates",
+         is_path ? absl::StrCat(", the file ", given, ",") : "",
+         " has no line ", kPemStart, ".");
 }
 
 }  // namespace
@@ -65,7 +63,7 @@ std::string JoinAddress(absl::string_view host, int port) {
                                       : absl::StrCat(host, ":", port);
 }
 
-absl::StatusOr<std::string> HostOf(absl::string_view address) {
+std::string HostOf(absl::string_view address) {
   const size_t colon = address.rfind(':');
   absl::string_view host = address.substr(0, colon);
   const bool bracketed =
@@ -82,21 +80,18 @@ absl::StatusOr<std::string> HostOf(absl::string_view address) {
                     address == JoinAddress(host, port)) {
     return std::string(host);
   }
-  return absl::InvalidArgumentError(
-      absl::StrCat("service_address is \"", absl::CHexEscape(address),
-                   "\", but must be HOST:PORT, such as \"127.0.0.1:7000\"."));
+  Refuse("service_address is \"", absl::CHexEscape(address),
+         "\", but must be HOST:PORT, such as \"127.0.0.1:7000\".");
 }
 
-absl::StatusOr<std::string> CleanToken(absl::string_view token) {
+std::string CleanToken(absl::string_view token) {
   token = absl::StripAsciiWhitespace(token);
-  CARLS_RETURN_IF_ERROR(
-      CheckRange("The token's length", token.size(), 1, 4096));
+  CheckRange("The token's length", token.size(), 1, 4096);
   const auto bad =
       std::find_if_not(token.begin(), token.end(), absl::ascii_isprint);
   if (bad == token.end()) return std::string(token);
-  return absl::InvalidArgumentError(absl::StrCat(
-      "The token must be one line of printable ASCII, but its byte ",
-      bad - token.begin() + 1, " is not."));
+  Refuse("The token must be one line of printable ASCII, but its byte ",
+         bad - token.begin() + 1, " is not.");
 }
 
 Credentials Credentials::FromEnvironment() {
@@ -106,16 +101,13 @@ Credentials Credentials::FromEnvironment() {
   return {read("CARLS_TOKEN"), read("CARLS_ROOT_CERTIFICATES")};
 }
 
-absl::StatusOr<ChannelOptions> ChannelOptionsFor(
-    const std::string& address, const Credentials& credentials) {
-  CARLS_ASSIGN_OR_RETURN(const std::string host, HostOf(address));
+ChannelOptions ChannelOptionsFor(const std::string& address,
+                                 const Credentials& credentials) {
+  const std::string host = HostOf(address);
   ChannelOptions options;
   options.address = address;
-  if (!credentials.token.empty()) {
-    CARLS_ASSIGN_OR_RETURN(options.token, CleanToken(credentials.token));
-  }
-  CARLS_ASSIGN_OR_RETURN(options.root_certificates,
-                         ReadCertificates(credentials.root_certificates));
+  if (!credentials.token.empty()) options.token = CleanToken(credentials.token);
+  options.root_certificates = ReadCertificates(credentials.root_certificates);
   // To a client, the address of every interface is this machine too.
   const bool here = IsLoopback(host) || host == "0.0.0.0" || host == "::";
   options.tls =

@@ -3,7 +3,6 @@
 
 #include <string>
 
-#include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "kernels/service/transport.h"
 
@@ -14,10 +13,10 @@ bool IsLoopback(const std::string& host);
 
 std::string JoinAddress(absl::string_view host, int port);
 // The host of "HOST:PORT" or "[HOST]:PORT".
-absl::StatusOr<std::string> HostOf(absl::string_view address);
+std::string HostOf(absl::string_view address);
 
 // Without the white space around it.
-absl::StatusOr<std::string> CleanToken(absl::string_view token);
+std::string CleanToken(absl::string_view token);
 
 // PEM as OpenSSL reads it, whatever its Unicode encoding and line ends.
 std::string CleanPem(absl::string_view text);
@@ -32,7 +31,7 @@ struct Credentials {
 };
 
 // Uses TLS if there are certificates, or if a token would leave this machine.
-absl::StatusOr<ChannelOptions> ChannelOptionsFor(
-    const std::string& address, const Credentials& credentials);
+ChannelOptions ChannelOptionsFor(const std::string& address,
+                                 const Credentials& credentials);
 
 }  // namespace carls

@@ -11,10 +11,10 @@ namespace carls {
 
 namespace {
 
-absl::Status WrongSize(const BytesField& field, absl::string_view expected) {
-  return absl::InvalidArgumentError(
-      absl::StrCat("The field ", field.name, " has ", field.bytes.size(),
-                   " bytes, but must have ", expected, "."));
+[[noreturn]] void RefuseSize(const BytesField& field,
+                             absl::string_view expected) {
+  Refuse("The field ", field.name, " has ", field.bytes.size(),
+         " bytes, but must have ", expected, ".");
 }
 
 }  // namespace
@@ -24,29 +24,28 @@ int64_t NewId() {
   return std::uniform_int_distribution<int64_t>(1)(device);
 }
 
-absl::Status CheckMessageSize(double bytes, absl::string_view what) {
-  if (bytes <= kMaxMessageBytes) return absl::OkStatus();
-  return absl::ResourceExhaustedError(
-      absl::StrFormat("%s would have %.0f bytes or more, but a message to or "
-                      "from a server may have %d. Use smaller batches.",
-                      what, bytes, kMaxMessageBytes));
+void CheckMessageSize(double bytes, absl::string_view what) {
+  if (bytes <= kMaxMessageBytes) return;
+  Fail(Code::kResourceExhausted,
+       absl::StrFormat("%s would have %.0f bytes or more, but a message to or "
+                       "from a server may have %d. Use smaller batches.",
+                       what, bytes, kMaxMessageBytes));
 }
 
-bool Codec::Fits(const BytesField& field, Shape shape) {
+void Codec::CheckFits(const BytesField& field, Shape shape) {
   const size_t bytes = field.bytes.size();
   if (shape.rows ? bytes == *shape.rows * shape.width
                  : bytes % shape.width == 0)
-    return true;
-  return Require(WrongSize(
-      field, shape.rows ? absl::StrCat(*shape.rows * shape.width)
-                        : absl::StrCat("a multiple of ", shape.width)));
+    return;
+  RefuseSize(field, shape.rows ? absl::StrCat(*shape.rows * shape.width)
+                               : absl::StrCat("a multiple of ", shape.width));
 }
 
-bool Codec::Reserve(double bytes) {
-  if (mode != Mode::kReserve) return status_.ok();
+void Codec::Reserve(double bytes) {
+  if (mode != Mode::kReserve) return;
   // Working on it takes a few times as much.
-  return Require(CheckMessageSize(reply_bytes_ += bytes, "The reply")) &&
-         Require(CheckMemory(4 * reply_bytes_, "This call"));
+  CheckMessageSize(reply_bytes_ += bytes, "The reply");
+  CheckMemory(4 * reply_bytes_, "This call");
 }
 
 void Codec::KeyArray(pb::Keys& field, Keys& keys, Type type) {
@@ -76,25 +75,22 @@ void Codec::KeyArray(pb::Keys& field, OwnedKeys& owned,
   integers ? Array(field.data, numbers) : Array(field.data, data);
   Array(field.lengths, lengths, {1, integers ? 0 : count});
   const size_t size = numbers.size() + lengths.size();
-  if (!Require(CheckMemory(64.0 * size, "This batch of keys"))) return;
+  CheckMemory(64.0 * size, "This batch of keys");
   std::vector<Key> keys;
-  if (SplitKeys({data.data(), data.size()}, lengths.span(), *type, keys) &&
-      size == count.value_or(size)) {
-    owned = integers ? OwnedKeys(std::move(numbers))
-                     : OwnedKeys(std::move(data), std::move(keys));
-    return;
-  }
-  Require(WrongSize(field.data,
-                    absl::StrCat("as many as its ", count.value_or(size),
-                                 " keys, each of at most ", kMaxKeyBytes)));
+  if (!SplitKeys({data.data(), data.size()}, lengths.span(), *type, keys) ||
+      size != count.value_or(size))
+    RefuseSize(field.data,
+               absl::StrCat("as many as its ", count.value_or(size),
+                            " keys, each of at most ", kMaxKeyBytes));
+  owned = integers ? OwnedKeys(std::move(numbers))
+                   : OwnedKeys(std::move(data), std::move(keys));
 }
 
 void Codec::Lists(pb::Keys& field, KeyLists& lists, Type type) {
   KeyArray(field, lists.keys, type);
   Array(field.starts, lists.starts);
   if (reading() && !AreRowSplits(lists.starts, lists.keys.size()))
-    Require(absl::InvalidArgumentError(absl::StrCat(
-        "The field starts must rise from 0 to ", lists.keys.size(), ".")));
+    Refuse("The field starts must rise from 0 to ", lists.keys.size(), ".");
 }
 
 void Codec::Lists(std::optional<pb::Keys>& field,
@@ -103,11 +99,12 @@ void Codec::Lists(std::optional<pb::Keys>& field,
   Lists(field ? *field : field.emplace(), lists ? *lists : lists.emplace(),
         type);
   if (reading() && lists->size() != 1)
-    Require(CheckRange("The number of lists", lists->size(), count, count));
+    CheckRange("The number of lists", lists->size(), count, count);
 }
 
 void Codec::ResultKeys(pb::Keys& field, KeySink& sink, size_t count) {
-  if (mode == Mode::kReserve && Reserve(8.0 * count)) {
+  if (mode == Mode::kReserve) {
+    Reserve(8.0 * count);
     result_keys_.resize(count);
     // Past what a message holds, it only counts.
     sink = [this](size_t place, Key key) {
@@ -116,13 +113,13 @@ void Codec::ResultKeys(pb::Keys& field, KeySink& sink, size_t count) {
           (long_key_bytes_ += key.size()) <= kMaxMessageBytes)
         result_keys_[place] = key;
     };
-  } else if (writing() &&
-             Require(CheckMessageSize(long_key_bytes_, "The reply")) &&
-             Require(CheckMemory(4.0 * long_key_bytes_, "This call"))) {
+  } else if (writing()) {
+    CheckMessageSize(long_key_bytes_, "The reply");
+    CheckMemory(4.0 * long_key_bytes_, "This call");
     const std::vector<Key> views(result_keys_.begin(), result_keys_.end());
     Keys keys = views;
     KeyArray(field, keys);
-  } else if (reading()) {
+  } else {
     OwnedKeys found;
     KeyArray(field, found, count);
     for (size_t i = 0; i < found.keys().size(); ++i) sink(i, found.keys()[i]);

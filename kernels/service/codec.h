@@ -7,13 +7,11 @@
 #include <utility>
 #include <vector>
 
-#include "absl/status/status.h"
 #include "absl/strings/cord.h"
 #include "absl/strings/string_view.h"
 #include "absl/types/span.h"
 #include "generated/protos.h"
 #include "kernels/base/memory.h"
-#include "kernels/base/status.h"
 #include "kernels/config/proto.h"
 #include "kernels/format/records.h"
 #include "kernels/model/keys.h"
@@ -28,7 +26,7 @@ inline constexpr size_t kPieceBytes = 1 << 20;
 int64_t NewId();
 
 // ResourceExhausted if a message of this size could not be sent.
-absl::Status CheckMessageSize(double bytes, absl::string_view what);
+void CheckMessageSize(double bytes, absl::string_view what);
 
 // Hands an array over to a message.
 template <class T>
@@ -45,7 +43,7 @@ absl::Cord CopyOf(const Array& array) {
 // Moves values between a message's fields and our own types, in either
 // direction. So one function describes a message for the side that writes it
 // and the side that reads it. What is read is checked, so that a store can rely
-// on it. After a failure nothing more is read, and status() has the cause.
+// on it.
 class Codec {
  public:
   enum class Mode {
@@ -70,13 +68,7 @@ class Codec {
   size_t dim() const { return options.dim; }
   size_t width(bool biased = true) const { return options.width(biased); }
   bool writing() const { return mode == Mode::kWrite; }
-  bool reading() const { return mode == Mode::kRead && status_.ok(); }
-  const absl::Status& status() const { return status_; }
-  // Returns whether all is well so far.
-  bool Require(const absl::Status& status) {
-    status_.Update(status);
-    return status_.ok();
-  }
+  bool reading() const { return mode == Mode::kRead; }
 
   template <class Field, class T>
   void Value(Field& field, T& value) {
@@ -94,8 +86,8 @@ class Codec {
   template <class T>
   void Array(BytesField& field, Buffer<T>& array, Shape shape = {1}) {
     if (writing()) field.bytes = Give(std::exchange(array, {}));
-    if (!reading() || !Fits(field, {shape.width * sizeof(T), shape.rows}))
-      return;
+    if (!reading()) return;
+    CheckFits(field, {shape.width * sizeof(T), shape.rows});
     array = Buffer<T>(field.bytes.size() / sizeof(T));
     CopyBytes(field.bytes, array.data());
   }
@@ -110,8 +102,8 @@ class Codec {
   template <class T>
   void Array(BytesField& field, std::vector<T>& array, Shape shape = {1}) {
     if (writing()) field.bytes = CopyOf(array);
-    if (!reading() || !Fits(field, {shape.width * sizeof(T), shape.rows}))
-      return;
+    if (!reading()) return;
+    CheckFits(field, {shape.width * sizeof(T), shape.rows});
     array.resize(field.bytes.size() / sizeof(T));
     CopyBytes(field.bytes, array.data());
   }
@@ -130,17 +122,18 @@ class Codec {
   // it.
   template <class T>
   void Result(BytesField& field, absl::Span<T>& room, size_t size) {
-    if (mode == Mode::kReserve && Reserve(size * sizeof(T)))
-      room = Keep<Buffer<T>>(size).span();
+    Reserve(size * sizeof(T));
+    if (mode == Mode::kReserve) room = Keep<Buffer<T>>(size).span();
     if (writing())
       field.bytes =
           absl::MakeCordFromExternal(BytesIn(room), [kept = kept_] {});
-    if (reading() && Fits(field, {sizeof(T), room.size()}))
-      CopyBytes(field.bytes, room.data());
+    if (!reading()) return;
+    CheckFits(field, {sizeof(T), room.size()});
+    CopyBytes(field.bytes, room.data());
   }
   void ResultKeys(pb::Keys& field, KeySink& sink, size_t count);
   // Under kReserve, refuses a reply that would grow too large by this much.
-  bool Reserve(double bytes);
+  void Reserve(double bytes);
 
   template <class T, class... Arguments>
   T& Keep(Arguments&&... arguments) {
@@ -156,9 +149,8 @@ class Codec {
 
  private:
   // `shape` is in bytes.
-  bool Fits(const BytesField& field, Shape shape);
+  static void CheckFits(const BytesField& field, Shape shape);
 
-  absl::Status status_;
   double reply_bytes_ = 0;
   std::vector<std::shared_ptr<void>> kept_;
   std::vector<std::string> result_keys_;

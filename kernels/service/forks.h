@@ -5,8 +5,7 @@
 #include <unistd.h>
 #include <atomic>
 
-#include "absl/status/status.h"
-#include "absl/strings/str_cat.h"
+#include "kernels/base/failure.h"
 
 namespace carls {
 
@@ -19,16 +18,15 @@ inline bool IsForkedFromGrpc() {
 }
 
 // To call before any use of gRPC.
-inline absl::Status ClaimGrpc() {
+inline void ClaimGrpc() {
   if (IsForkedFromGrpc()) {
-    return absl::FailedPreconditionError(absl::StrCat(
-        "This process is a fork of process ", grpc_process.load(),
-        ", which had used a server or a remote table, and connections do not "
-        "survive a fork. Start it with "
-        "multiprocessing.get_context(\"spawn\"), and make its Table there."));
+    Fail(Code::kFailedPrecondition, "This process is a fork of process ",
+         grpc_process.load(),
+         ", which had used a server or a remote table, and connections do not "
+         "survive a fork. Start it with "
+         "multiprocessing.get_context(\"spawn\"), and make its Table there.");
   }
   if (grpc_process == 0) grpc_process = getpid();
-  return absl::OkStatus();
 }
 
 }  // namespace carls

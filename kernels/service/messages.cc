@@ -13,13 +13,12 @@ namespace {
 static_assert(sizeof(Term) == 8 && sizeof(RowRef) == 16,
               "They are sent as they lie in memory.");
 
-void CheckPlaces(Codec& codec, const BytesField& field,
-                 absl::Span<const int32_t> places, int64_t count) {
+void CheckPlaces(const BytesField& field, absl::Span<const int32_t> places,
+                 int64_t count) {
   for (int32_t place : places) {
-    if (place >= Sample::kVoid && place < count) continue;
-    codec.Require(CheckRange(absl::StrCat("One of ", field.name), place,
-                             Sample::kVoid, count - 1));
-    return;
+    if (place < Sample::kVoid || place >= count)
+      CheckRange(absl::StrCat("One of ", field.name), place, Sample::kVoid,
+                 count - 1);
   }
 }
 
@@ -58,8 +57,8 @@ void Carry(Codec& codec, SearchRequest& search, pb::SearchOptions& options,
   codec.Value(options.reads_own, search.reads_own);
   codec.Value(options.loss_temperature, search.loss_temperature);
   if (!search.own.empty() || search.reads_own)
-    codec.Require(CheckRange("The number of keys in own", search.own.size(),
-                             queries, queries));
+    CheckRange("The number of keys in own", search.own.size(), queries,
+               queries);
 }
 
 void Carry(Codec& codec, const Positives*& positives, pb::Keys& field) {
@@ -79,9 +78,9 @@ void Carry(Codec& codec, DrawRequest& request, pb::Draw& field,
   codec.Value(field.num_samples, request.num_samples);
   codec.Value(field.fill_masked, request.fill_masked);
   codec.Value(field.inference, request.inference);
-  if (codec.reading() &&
-      codec.Require(CheckRange("num_samples", field.num_samples, 1, kMaxCount)))
-    codec.Require(CheckSlots(*positives, request.num_samples));
+  if (!codec.reading()) return;
+  CheckRange("num_samples", field.num_samples, 1, kMaxCount);
+  CheckSlots(*positives, request.num_samples);
 }
 
 }  // namespace
@@ -103,14 +102,11 @@ void Carry(Codec& codec, Stats& stats, pb::TableInfo& info) {
 
 void Carry(Codec& codec, Sampler& sampler, pb::NegativeSamplerConfig& field) {
   if (codec.writing()) field = WriteSampler(sampler);
-  if (!codec.reading()) return;
-  if (const auto found = ReadSampler(field); codec.Require(found.status()))
-    sampler = *found;
+  if (codec.reading()) sampler = ReadSampler(field);
 }
 
 void Carry(Codec& codec, Batch& batch, pb::LossRequest& request) {
   Carry(codec, batch.positives, request.positives);
-  if (!codec.status().ok()) return;
   codec.Array(request.inputs, batch.inputs,
               {codec.width(), batch.positives->examples()});
   codec.Value(request.unit_rows, batch.unit_rows);
@@ -121,8 +117,8 @@ void Carry(Codec& codec, Batch& batch, pb::LossRequest& request) {
   Positives& marked = codec.Keep<Positives>(*batch.positives);
   codec.Array(request.hard_counts, marked.hard_counts, {1, marked.examples()});
   for (size_t i = 0; i < marked.hard_counts.size(); ++i)
-    codec.Require(CheckRange("One of hard_counts", marked.hard_counts[i], 0,
-                             std::max<size_t>(marked.count(i), 1) - 1));
+    CheckRange("One of hard_counts", marked.hard_counts[i], 0,
+               std::max<size_t>(marked.count(i), 1) - 1);
   batch.positives = &marked;
 }
 
@@ -136,19 +132,17 @@ void Carry(Codec& codec, calls::PerExampleLoss& call,
   codec.Value(request.correct, objective.correct);
   codec.Value(request.offset, objective.offset);
   codec.Value(request.divide_labels, objective.divide_labels);
-  codec.Require(Check(objective));
+  Check(objective);
   if (call.request.sampler.shared)
-    codec.Require(absl::InvalidArgumentError(
-        "The sampler is shared, but must be per example."));
+    Refuse("The sampler is shared, but must be per example.");
   if (codec.reading() && objective.kind == Objective::Kind::kSigmoid &&
       call.batch.positives->hard_total() > 0)
-    codec.Require(
-        absl::InvalidArgumentError("The sigmoid loss takes no hard_counts."));
+    Refuse("The sigmoid loss takes no hard_counts.");
 }
 
 void Carry(Codec& codec, SearchRequest& search, pb::SearchRequest& request) {
   codec.Value(request.k, search.k);
-  codec.Require(CheckRange("k", request.k, 1, kMaxCount));
+  CheckRange("k", request.k, 1, kMaxCount);
   CarrySimilarity(codec, search.cosine, request);
   codec.Value(request.temperature, search.temperature);
   codec.Array(request.queries, search.queries, {codec.dim()});
@@ -157,14 +151,12 @@ void Carry(Codec& codec, SearchRequest& search, pb::SearchRequest& request) {
   if (!exclude) exclude = {{}, codec.Keep<std::vector<int64_t>>(count + 1)};
   if (codec.writing()) request.exclude.emplace();
   if (request.exclude) codec.Lists(*request.exclude, *exclude);
-  codec.Require(CheckRange("The number of lists in exclude", exclude->size(),
-                           count, count));
+  CheckRange("The number of lists in exclude", exclude->size(), count, count);
   CarryOneList(codec, search.filters.allow, request.allow);
   if (codec.writing() && !search.temperature) request.options.emplace();
   if (request.options) Carry(codec, search, *request.options, count);
   if (search.temperature && (request.allow || request.options))
-    codec.Require(absl::InvalidArgumentError(
-        "A search with a temperature takes no allow, and no options."));
+    Refuse("A search with a temperature takes no allow, and no options.");
 }
 
 void Carry(Codec& codec, calls::Assign& call, pb::AssignRequest& request) {
@@ -205,8 +197,8 @@ void Carry(Codec& codec, calls::DrawSample& call, pb::Sample& reply) {
   codec.Array(reply.log_counts, sample.log_counts, {1, slots});
   codec.Array(reply.positive_places, sample.positive_places, {1, own});
   codec.Array(reply.positive_log_counts, sample.positive_log_counts, {1, own});
-  CheckPlaces(codec, reply.slots, sample.slots, drawn);
-  CheckPlaces(codec, reply.positive_places, sample.positive_places, drawn);
+  CheckPlaces(reply.slots, sample.slots, drawn);
+  CheckPlaces(reply.positive_places, sample.positive_places, drawn);
 }
 
 void Carry(Codec& codec, calls::CopyRows& call, pb::Sample& reply) {
@@ -216,7 +208,7 @@ void Carry(Codec& codec, calls::CopyRows& call, pb::Sample& reply) {
   codec.Array(reply.values, all.values,
               {codec.width(), call.keys.size() + all.refs.size()});
   codec.Array(reply.positive_places, all.places, {1, call.keys.size()});
-  CheckPlaces(codec, reply.positive_places, all.places, all.refs.size());
+  CheckPlaces(reply.positive_places, all.places, all.refs.size());
 }
 
 void Carry(Codec& codec, Gradient& gradient, pb::ApplyRequest& request) {

@@ -2,13 +2,12 @@
 
 #include <string>
 
-#include "absl/strings/str_cat.h"
 #include "google/protobuf/descriptor.h"
 #include "google/protobuf/descriptor.pb.h"
 #include "google/protobuf/text_format.h"
 #include "google/protobuf/unknown_field_set.h"
 #include "kernels/config/proto.h"
-#include "kernels/io/guarded.h"
+#include "kernels/platform/guarded.h"
 
 namespace carls {
 namespace {
@@ -104,25 +103,24 @@ std::pair<Answer, std::string> AnswerTo(const Fields& request) {
   return {kError, Encoded(error)};
 }
 
-absl::Status Reflect(MessageStream& stream) {
+void Reflect(MessageStream& stream) {
   for (absl::Cord bytes; stream.Read(bytes);) {
     Fields request, reply;
     if (!request.ParseFromString(bytes.Flatten()))
-      return absl::InvalidArgumentError(absl::StrCat(
-          "These ", bytes.size(), " bytes are not a ServerReflectionRequest."));
+      Refuse("These ", bytes.size(),
+             " bytes are not a ServerReflectionRequest.");
     const auto [kind, answer] = AnswerTo(request);
     reply.AddLengthDelimited(kOriginalRequest, bytes.Flatten());
     reply.AddLengthDelimited(kind, answer);
     if (!stream.Write(CopyOf(Encoded(reply)), false)) break;
   }
-  return absl::OkStatus();
 }
 
 }  // namespace
 
 std::vector<Method> ReflectionMethods() {
   const auto serve = [](MessageStream& stream) {
-    return Guarded([&] { return Reflect(stream); });
+    return Guarded([&] { Reflect(stream); });
   };
   const std::string method = ".ServerReflection/ServerReflectionInfo";
   return {{"/grpc.reflection.v1" + method, serve},

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "absl/functional/function_ref.h"
-#include "absl/status/statusor.h"
+#include "absl/status/status.h"
 #include "absl/strings/cord.h"
 #include "absl/time/time.h"
 #include "kernels/base/cancellation.h"
@@ -22,7 +22,7 @@ inline constexpr int64_t kProtocol = 3;
 // That of the releases whose servers, or whose clients, name none.
 inline constexpr int64_t kFirstProtocol = 1;
 // Unimplemented unless they are the same. The error says which end to upgrade.
-absl::Status CheckProtocols(int64_t server, int64_t client);
+void CheckProtocols(int64_t server, int64_t client);
 
 inline constexpr absl::string_view kServiceName = "carls.service.Tables";
 inline constexpr int64_t kMaxMessageBytes = 1 << 30;
@@ -114,6 +114,6 @@ struct Transport {
 inline std::atomic<const Transport*> substitute_transport = nullptr;
 
 // Loads the library, which exports a Transport named kCarlsTransport.
-absl::StatusOr<const Transport*> LoadTransport();
+const Transport* LoadTransport();
 
 }  // namespace carls

@@ -66,7 +66,7 @@ inline void Carry(Codec& codec, calls::BagDots& call, pb::Rows& reply) {
 inline void Carry(Codec& codec, calls::Export& call,
                   pb::ExportRequest& request) {
   codec.Value(request.most, call.most);
-  codec.Require(CheckRange("most", request.most, 0, kMaxCount));
+  CheckRange("most", request.most, 0, kMaxCount);
   codec.Value(request.with_counts, call.with_counts);
   codec.Value(request.with_tags, call.with_tags);
 }
@@ -110,7 +110,7 @@ inline void Carry(Codec& codec, calls::BuildIndex& call,
 inline void Carry(Codec& codec, calls::MostCommon& call,
                   pb::MostCommonRequest& request) {
   codec.Value(request.n, call.n);
-  codec.Require(CheckRange("n", request.n, 1, kMaxCount));
+  CheckRange("n", request.n, 1, kMaxCount);
 }
 
 inline void Carry(Codec& codec, calls::MostCommon& call,
@@ -123,8 +123,7 @@ inline void Carry(Codec& codec, calls::ListTags& call, pb::TagsReply& reply) {
   codec.KeyArray(reply.tags, call.tags, std::nullopt, KeyType::kString);
   codec.Array(reply.tags.starts, call.starts, {1, call.keys.size() + 1});
   if (codec.reading() && !AreRowSplits(call.starts, call.tags.keys().size()))
-    codec.Require(
-        absl::InvalidArgumentError("The field starts does not fit the tags."));
+    Refuse("The field starts does not fit the tags.");
 }
 
 inline void Carry(Codec& codec, calls::Tag& call, pb::TagRequest& request) {

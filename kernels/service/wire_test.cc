@@ -18,7 +18,7 @@ class WireTest : public testing::Test {
 
   template <class Message>
   static Message Send(const Message& message) {
-    return Parse<Message>(Serialize(message)).value();
+    return Parse<Message>(Serialize(message));
   }
 
   TableOptions options_;
@@ -59,7 +59,6 @@ TEST_F(WireTest, AnEmptyListOfAllowedKeysIsNotNoList) {
   pb::SearchRequest request;
   Carry(client_, asked, request);
   Carry(server_, served, request = Send(request));
-  EXPECT_EQ(server_.status(), absl::OkStatus());
   ASSERT_TRUE(served.filters.allow.has_value());
   EXPECT_THAT((*served.filters.allow)[0], testing::IsEmpty());
 }
@@ -73,7 +72,6 @@ TEST_F(WireTest, EachKindOfFilterArrivesInItsOwnPlace) {
   pb::SearchRequest request;
   Carry(client_, asked, request);
   Carry(server_, served, request = Send(request));
-  ASSERT_EQ(server_.status(), absl::OkStatus());
   for (const FilterKind& kind : kFilterKinds) {
     ASSERT_TRUE((served.filters.*kind.lists).has_value()) << kind.name;
     EXPECT_THAT((*(served.filters.*kind.lists))[0],
@@ -85,8 +83,7 @@ TEST_F(WireTest, AFieldOfTheWrongSizeIsNamed) {
   calls::Assign served = {};
   pb::AssignRequest request;
   request.values.bytes = "abc";
-  Carry(server_, served, request);
-  EXPECT_EQ(server_.status().message(),
+  EXPECT_EQ(StatusOf([&] { Carry(server_, served, request); }).message(),
             "The field values has 3 bytes, but must have 0.");
 }
 

@@ -1,7 +1,6 @@
 #include "kernels/shards/choice.h"
 
 #include "absl/container/flat_hash_map.h"
-#include "kernels/base/status.h"
 #include "kernels/sampling/sampler.h"
 #include "kernels/sampling/timed_draw.h"
 
@@ -14,11 +13,9 @@ struct Candidate {
   Key key;
 };
 
-absl::StatusOr<TimedDraw::Contents> Open(absl::string_view bytes,
-                                         KeyType key_type, size_t lists,
-                                         size_t positives) {
-  CARLS_ASSIGN_OR_RETURN(TimedDraw::Contents offer,
-                         TimedDraw::Open(bytes, key_type));
+TimedDraw::Contents Open(absl::string_view bytes, KeyType key_type,
+                         size_t lists, size_t positives) {
+  TimedDraw::Contents offer = TimedDraw::Open(bytes, key_type);
   const auto [times, weights, reaches, positive_weights] = offer.arrays;
   if (offer.keys.lists().size() != lists ||
       times.size() != offer.keys.lists().keys.size() ||
@@ -27,7 +24,7 @@ absl::StatusOr<TimedDraw::Contents> Open(absl::string_view bytes,
       offer.header.rows > kMaxRows ||
       std::any_of(times.begin(), times.end(),
                   [](double time) { return std::isnan(time); })) {
-    return absl::InvalidArgumentError("An offer does not come from this draw.");
+    Refuse("An offer does not come from this draw.");
   }
   return offer;
 }
@@ -60,9 +57,8 @@ Correction ChooseList(absl::Span<const TimedDraw::Contents> offers, size_t list,
 
 }  // namespace
 
-absl::StatusOr<Sample> Choose(absl::Span<const absl::string_view> bytes,
-                              KeyType key_type, const DrawRequest& request,
-                              const Positives& positives) {
+Sample Choose(absl::Span<const absl::string_view> bytes, KeyType key_type,
+              const DrawRequest& request, const Positives& positives) {
   const size_t lists = request.Lists(positives);
   const size_t own = positives.keys.size();
   Sample sample;
@@ -70,15 +66,14 @@ absl::StatusOr<Sample> Choose(absl::Span<const absl::string_view> bytes,
   std::vector<TimedDraw::Contents> offers;
   std::vector<double> positive_weights(own);
   for (absl::string_view offer : bytes) {
-    CARLS_ASSIGN_OR_RETURN(offers.emplace_back(),
-                           Open(offer, key_type, lists, own));
+    offers.push_back(Open(offer, key_type, lists, own));
     sample.table_size += offers.back().header.rows;
     for (size_t i = 0; i < own; ++i)
       positive_weights[i] += std::get<3>(offers.back().arrays)[i];
   }
 
   sample.width = request.Width(positives);
-  CARLS_RETURN_IF_ERROR(CheckMemory(64.0 * lists * sample.width, "This draw"));
+  CheckMemory(64.0 * lists * sample.width, "This draw");
   sample.slots = Buffer<int32_t>(lists * sample.width);
   sample.log_counts = Buffer<float>(lists * sample.width);
   sample.positive_log_counts = Buffer<float>(own);

@@ -1,15 +1,13 @@
 // Makes one draw of the shards' own. See sampling/timed_draw.h.
 #pragma once
 
-#include "absl/status/statusor.h"
 #include "kernels/model/draw.h"
 #include "kernels/model/positives.h"
 
 namespace carls {
 
 // The result has keys but no values. Its references hold only their own place.
-absl::StatusOr<Sample> Choose(absl::Span<const absl::string_view> offers,
-                              KeyType key_type, const DrawRequest& request,
-                              const Positives& positives);
+Sample Choose(absl::Span<const absl::string_view> offers, KeyType key_type,
+              const DrawRequest& request, const Positives& positives);
 
 }  // namespace carls

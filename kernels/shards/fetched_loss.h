@@ -9,9 +9,9 @@
 
 namespace carls {
 
-absl::Status LossOfFetchedRows(Sample sample, const Positives& positives,
-                               size_t dim, absl::Span<const float> listed_rows,
-                               absl::Span<const float> negative_rows,
-                               const LossCall& call, const Threads& threads);
+void LossOfFetchedRows(Sample sample, const Positives& positives, size_t dim,
+                       absl::Span<const float> listed_rows,
+                       absl::Span<const float> negative_rows,
+                       const LossCall& call, const Threads& threads);
 
 }  // namespace carls

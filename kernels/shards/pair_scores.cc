@@ -3,7 +3,6 @@
 #include <vector>
 
 #include "kernels/base/limits.h"
-#include "kernels/base/status.h"
 #include "kernels/simd/vectors.h"
 
 namespace carls {
@@ -27,16 +26,13 @@ std::vector<char> Accumulate(const ScaledRows& from,
 
 }  // namespace
 
-absl::Status Pairs::Check() const {
-  CARLS_RETURN_IF_ERROR(CheckRange("The size of places", places.size(),
-                                   examples.size(), examples.size()));
+void Pairs::Check() const {
+  CheckRange("The size of places", places.size(), examples.size(),
+             examples.size());
   for (size_t i = 0; i < places.size(); ++i) {
-    CARLS_RETURN_IF_ERROR(
-        CheckRange("One of examples", examples[i], 0, inputs.size() / dim - 1));
-    CARLS_RETURN_IF_ERROR(
-        CheckRange("One of places", places[i], 0, rows.size() / dim - 1));
+    CheckRange("One of examples", examples[i], 0, inputs.size() / dim - 1);
+    CheckRange("One of places", places[i], 0, rows.size() / dim - 1);
   }
-  return absl::OkStatus();
 }
 
 void ScorePairs(const Pairs& pairs, absl::Span<float> scores,

@@ -7,7 +7,7 @@ namespace carls {
 
 // Pair i is of inputs[examples[i]] and rows[places[i]].
 struct Pairs {
-  absl::Status Check() const;
+  void Check() const;
 
   size_t dim;
   absl::Span<const float> inputs;

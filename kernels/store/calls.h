@@ -9,7 +9,6 @@
 #include <functional>
 #include <variant>
 
-#include "absl/status/statusor.h"
 #include "kernels/format/records.h"
 #include "kernels/model/assignment.h"
 #include "kernels/model/batch.h"
@@ -72,7 +71,7 @@ struct Slots {
 
 // All rows. It calls allocate(rows) once, for room for the values.
 struct Export {
-  std::function<absl::StatusOr<float*>(int64_t rows)> allocate;
+  std::function<float*(int64_t rows)> allocate;
   KeySink keys;
   // Unless it is 0, only so many rows, as MostCommon orders them.
   int64_t most = 0;
@@ -277,7 +276,7 @@ struct Restore {
   // With links, a local table calls these once it has read them, and then once
   // it holds its readers off. If the second fails, it stays as it is.
   std::function<void()> when_read = [] {};
-  std::function<absl::Status()> at_instant = [] { return absl::OkStatus(); };
+  std::function<void()> at_instant = [] {};
 };
 
 using Read = std::variant<Describe*, Lookup*, Pool*, BagDots*, Counts*, Slots*,

@@ -1,11 +1,12 @@
 #include "kernels/store/combining_store.h"
 
 #include <algorithm>
+#include <cmath>
 #include <variant>
 
 #include "absl/cleanup/cleanup.h"
-#include "kernels/base/status.h"
 #include "kernels/model/assignment.h"
+#include "kernels/simd/vectors.h"
 
 namespace carls {
 namespace {
@@ -79,12 +80,11 @@ class JoinedRequest {
 
 }  // namespace
 
-absl::Status CombiningStore::Dispatch(calls::Any call, const Threads& threads) {
+void CombiningStore::Dispatch(calls::Any call, const Threads& threads) {
   if (const auto search = std::get_if<calls::Search*>(&call);
       search != nullptr && IsWorthCombining((*search)->request))
     return Search(**search, threads);
-  return std::visit([&](auto* chosen) { return store_.Run(*chosen, threads); },
-                    call);
+  std::visit([&](auto* chosen) { store_.Run(*chosen, threads); }, call);
 }
 
 bool CombiningStore::IsWorthCombining(const SearchRequest& request) const {
@@ -100,11 +100,11 @@ bool CombiningStore::IsWorthCombining(const SearchRequest& request) const {
          !request.queries.empty() &&
          request.queries.size() <= kMostOwnQueries * dim_ &&
          store_.value_count() >= least_values_ &&
-         FiniteMagnitude("inputs", request.queries, dim_).ok();
+         std::isfinite(
+             simd::MaxAbs(request.queries.data(), request.queries.size()));
 }
 
-absl::Status CombiningStore::Search(const calls::Search& call,
-                                    const Threads& threads) {
+void CombiningStore::Search(const calls::Search& call, const Threads& threads) {
   Waiter own = {call};
   absl::ReleasableMutexLock lock(mutex_);
   waiting_.push_back(&own);
@@ -116,8 +116,8 @@ absl::Status CombiningStore::Search(const calls::Search& call,
   if (own.taken) {
     lock.Release();
     // If the shared scan failed, each search meets its own error.
-    return own.answered ? absl::OkStatus()
-                        : store_.Run(calls::Search(call), threads);
+    if (!own.answered) store_.Run(calls::Search(call), threads);
+    return;
   }
   const std::vector<Waiter*> batch = TakeBatch(own);
   scanning_ = true;
@@ -129,10 +129,9 @@ absl::Status CombiningStore::Search(const calls::Search& call,
   };
   if (batch.size() == 1) return store_.Run(calls::Search(call), threads);
   // One client's going must not end the others' searches.
-  CARLS_RETURN_IF_ERROR(Scan(batch, threads.With(nullptr)));
+  Scan(batch, threads.With(nullptr));
   for (Waiter* waiter : batch) waiter->answered = true;
   combined_ += batch.size();
-  return absl::OkStatus();
 }
 
 std::vector<CombiningStore::Waiter*> CombiningStore::TakeBatch(Waiter& leader) {
@@ -153,8 +152,8 @@ std::vector<CombiningStore::Waiter*> CombiningStore::TakeBatch(Waiter& leader) {
   return batch;
 }
 
-absl::Status CombiningStore::Scan(const std::vector<Waiter*>& batch,
-                                  const Threads& threads) {
+void CombiningStore::Scan(const std::vector<Waiter*>& batch,
+                          const Threads& threads) {
   JoinedRequest joined;
   // Each query's search, and where its results start there.
   std::vector<std::pair<const calls::Search*, size_t>> owners;
@@ -171,13 +170,11 @@ absl::Status CombiningStore::Scan(const std::vector<Waiter*>& batch,
     const auto [call, start] = owners[place / k];
     if (place % k < call->request.k) call->keys(start + place % k, key);
   };
-  CARLS_RETURN_IF_ERROR(
-      store_.Run(calls::Search{request, pass_on, scores.span()}, threads));
+  store_.Run(calls::Search{request, pass_on, scores.span()}, threads);
   for (size_t q = 0; q < owners.size(); ++q) {
     const auto [call, start] = owners[q];
     std::copy_n(&scores[q * k], call->request.k, &call->scores[start]);
   }
-  return absl::OkStatus();
 }
 
 }  // namespace carls

@@ -32,13 +32,13 @@ class CombiningStore final : public Store {
     bool answered = false;
   };
 
-  absl::Status Dispatch(calls::Any call, const Threads& threads) override;
+  void Dispatch(calls::Any call, const Threads& threads) override;
   bool IsWorthCombining(const SearchRequest& request) const;
-  absl::Status Search(const calls::Search& call, const Threads& threads);
+  void Search(const calls::Search& call, const Threads& threads);
   // `leader`, and those that can share its scan.
   std::vector<Waiter*> TakeBatch(Waiter& leader)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  absl::Status Scan(const std::vector<Waiter*>& batch, const Threads& threads);
+  void Scan(const std::vector<Waiter*>& batch, const Threads& threads);
 
   LocalStore& store_;
   const size_t dim_;

@@ -18,7 +18,9 @@ struct Asked {
       on_key();
       keys[place] = key;
     };
-    return store.Run(calls::Search{request, take, absl::MakeSpan(scores)}, {});
+    return StatusOf([&] {
+      store.Run(calls::Search{request, take, absl::MakeSpan(scores)}, {});
+    });
   }
 
   SearchRequest request;
@@ -36,11 +38,8 @@ TEST(CombiningStoreTest, SearchesThatShareAScanGetTheirOwnAnswers) {
   const std::vector<float> queries = {1, 0, 0, 1}, bad = {NAN, 0};
   const auto query = absl::MakeSpan(queries).first(2);
   const Keys a = Keys(keys).first(1);
-  ASSERT_TRUE(
-      store.Run(calls::Assign{{keys, {4, 1, 3, 2, 2, 4, 1, 3}}}, {}).ok());
-  ASSERT_TRUE(
-      store.Run(calls::Tag{Keys(keys).subspan(keys.size() - 2), {red, one}}, {})
-          .ok());
+  store.Run(calls::Assign{{keys, {4, 1, 3, 2, 2, 4, 1, 3}}}, {});
+  store.Run(calls::Tag{Keys(keys).subspan(keys.size() - 2), {red, one}}, {});
 
   std::vector<Asked> all(8, {{query, 2, false, {{{{}, none}}}}});
   all[0].request = {queries, 5, false, {{{a, second}}}};

@@ -10,7 +10,7 @@ Strings SplitRecords(const std::string& save) {
   const auto source = SourceOf(save);
   Strings records;
   for (uint64_t offset = 0; offset < save.size();)
-    records.push_back(*ReadNext(*source, offset));
+    records.push_back(ReadNext(*source, offset));
   return records;
 }
 
@@ -19,10 +19,9 @@ std::string JoinRecords(const Strings& records) {
   return Written([&](ByteSink sink) {
     RecordWriter writer(sink, {});
     for (const std::string& record : records) {
-      writer.Write({record}).IgnoreError();
+      writer.Write({record});
       writer.Chain();
     }
-    return absl::OkStatus();
   });
 }
 
@@ -60,7 +59,7 @@ TEST_F(DamagedSaveTest, EveryCutAndEveryChangedBitIsDataLossAndChangesNothing) {
   const std::string whole = SaveWithAWaitingStep(), other = store_.Save();
   const std::string sharded =
       Written([&](ByteSink sink) {
-        return WriteIndex({{{whole.size(), ""}, {other.size(), ""}}}, sink);
+        WriteIndex({{{whole.size(), ""}, {other.size(), ""}}}, sink);
       }) +
       whole + other;
   for (const bool state : {true, false}) {
@@ -73,7 +72,7 @@ TEST_F(DamagedSaveTest, EveryCutAndEveryChangedBitIsDataLossAndChangesNothing) {
           save[at] ^= 1 << bit;
           ASSERT_TRUE(IsDamage(store_.TryRestore(save, state))) << at;
           ASSERT_TRUE(
-              IsDamage(InspectTable(*SourceOf(save), true, {}).status()))
+              IsDamage(STATUS_OF(InspectTable(*SourceOf(save), true, {}))))
               << at;
           save[at] ^= 1 << bit;
         }
@@ -143,7 +142,7 @@ TEST_F(DamagedSaveTest, AnyForgedByteIsRefusedOrGivesATableThatWorks) {
   source_.Remove({"k0"});
   source_.Count({"k1", "new"});
   const std::string changes = source_.Save({2, 1});
-  ASSERT_TRUE(ReadHeader(*SourceOf(changes))->base);
+  ASSERT_TRUE(ReadHeader(*SourceOf(changes)).base);
   int refused = 0;
   for (const bool of_changes : {false, true}) {
     Strings records = SplitRecords(of_changes ? changes : whole);
@@ -174,21 +173,19 @@ TEST_F(DamagedSaveTest, NoForgedByteOfFormat2OrOfAWaitingStepBreaksATable) {
   records[2].resize(48);
   records[4].erase(16, 8);
   records.pop_back();
-  const auto resume = [&]() -> absl::Status {
+  const auto resume = [&] {
     const std::string save = JoinRecords(records);
-    CARLS_RETURN_IF_ERROR(store_.TryRestore(save));
-    CARLS_ASSIGN_OR_RETURN(
-        auto waiting,
-        UnpackGradients(ReadHeader(*SourceOf(save))->client.waiting, options_,
-                        {}));
-    return store_.Try(calls::Apply{absl::MakeSpan(waiting)});
+    Raise(store_.TryRestore(save));
+    auto waiting = UnpackGradients(ReadHeader(*SourceOf(save)).client.waiting,
+                                   options_, {});
+    Raise(store_.Try(calls::Apply{absl::MakeSpan(waiting)}));
   };
-  ASSERT_EQ(resume(), absl::OkStatus());
+  ASSERT_EQ(StatusOf(resume), absl::OkStatus());
   int refused = 0;
   for (std::string& record : records) {
     for (char& byte : record) {
       byte ^= 0x80;
-      refused += !resume().ok();
+      refused += !Succeeds(resume);
       byte ^= 0x80;
       for (float value : store_.Lookup(store_.Stored()))
         ASSERT_TRUE(std::isfinite(value));

@@ -355,8 +355,8 @@ TEST(RemovalTest, ASaveHoldsNoWaitingGradientOfARemovedKey) {
   store.Remove({"a"});
   const std::string save = store.Save(
       {}, {false, PackGradients({&waiting, 1}), {waiting.origin.last_removal}});
-  const std::string packed = ReadHeader(*SourceOf(save))->client.waiting;
-  resumed.Step(std::move(UnpackGradients(packed, store.options, {})->at(0)));
+  const std::string packed = ReadHeader(*SourceOf(save)).client.waiting;
+  resumed.Step(std::move(UnpackGradients(packed, store.options, {}).at(0)));
   EXPECT_EQ(resumed.Stored(), Strings{"b"});
 }
 

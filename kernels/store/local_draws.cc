@@ -23,14 +23,13 @@ Distribution LocalStore::DistributionOf(const Sampler& sampler) {
                       by_count ? trees_.Get(*rows_, sampler.power) : nullptr);
 }
 
-absl::Status LocalStore::Do(calls::Weigh& call, const Threads& threads) {
+void LocalStore::Do(calls::Weigh& call, const Threads& threads) {
   absl::ReaderMutexLock lock(mutex_);
   const Distribution distribution = DistributionOf(call.sampler);
   const Buffer<RowId> found = rows_->Find(call.keys, threads);
   std::transform(found.begin(), found.end(), call.weights.begin(),
                  [&](RowId row) { return distribution.Weight(row); });
   call.total = distribution.total();
-  return absl::OkStatus();
 }
 
 Random LocalStore::NextRandom(bool inference) {
@@ -44,7 +43,7 @@ Random LocalStore::NextRandom(bool inference) {
   return options_.shard.count == 1 ? random : random.Fork(options_.shard.index);
 }
 
-absl::Status LocalStore::Do(calls::DrawSample& call, const Threads& threads) {
+void LocalStore::Do(calls::DrawSample& call, const Threads& threads) {
   const Positives& positives = *call.positives;
   absl::ReaderMutexLock lock(mutex_);
   const Buffer<RowId> positive_rows = rows_->Find(positives.keys, threads);
@@ -82,8 +81,8 @@ absl::Status LocalStore::Do(calls::DrawSample& call, const Threads& threads) {
   }
   if (call.contents.keys)
     sample.keys = OwnedKeys(Keys(keys).subspan(positive_rows.size()));
-  if (!call.contents.values) return absl::OkStatus();
-  CARLS_RETURN_IF_ERROR(CheckMemory(4.0 * needed.size() * width_, "This draw"));
+  if (!call.contents.values) return;
+  CheckMemory(4.0 * needed.size() * width_, "This draw");
   sample.values = Buffer<float>(needed.size() * width_);
   threads.For(needed.size(), Grain(width_), [&](size_t begin, size_t end) {
     const size_t distance = simd::PrefetchDistance(width_);
@@ -96,14 +95,12 @@ absl::Status LocalStore::Do(calls::DrawSample& call, const Threads& threads) {
                  &sample.values[i * width_]);
     }
   });
-  return absl::OkStatus();
 }
 
-absl::Status LocalStore::Do(const calls::PerExampleLoss& call,
-                            const Threads& threads) {
+void LocalStore::Do(const calls::PerExampleLoss& call, const Threads& threads) {
   const auto& [request, objective, batch, parts] = call;
   const Keys keys = batch.positives->keys;
-  CARLS_RETURN_IF_ERROR(CheckMemory(4.0 * keys.size() * width_, "This loss"));
+  CheckMemory(4.0 * keys.size() * width_, "This loss");
   const Buffer<float> values(keys.size() * width_);
   absl::ReaderMutexLock lock(mutex_);
   const Buffer<RowId> found = rows_.FindAndRead(keys, UnknownFor(request), true,
@@ -115,14 +112,12 @@ absl::Status LocalStore::Do(const calls::PerExampleLoss& call,
                          request.num_samples, rows_->size());
   carls::PerExampleLoss(*rows_, draw, values.data(), loss, batch, parts,
                         threads);
-  return absl::OkStatus();
 }
 
-absl::Status LocalStore::Do(const calls::ExactLoss& call,
-                            const Threads& threads) {
+void LocalStore::Do(const calls::ExactLoss& call, const Threads& threads) {
   const auto& [batch, losses] = call;
   const Keys keys = batch.positives->keys;
-  CARLS_RETURN_IF_ERROR(CheckMemory(4.0 * keys.size() * width_, "This loss"));
+  CheckMemory(4.0 * keys.size() * width_, "This loss");
   const Buffer<float> values(keys.size() * width_);
   std::optional<SharedLock> lock(std::in_place, mutex_);
   const Instant now(rows_, mutex_);
@@ -132,14 +127,12 @@ absl::Status LocalStore::Do(const calls::ExactLoss& call,
   carls::ExactLoss(batch, width_, values.span(),
                    carls::SumOverOthers(now, batch, found.span(), threads),
                    losses);
-  return absl::OkStatus();
 }
 
-absl::Status LocalStore::Do(calls::CopyRows& call, const Threads& threads) {
+void LocalStore::Do(calls::CopyRows& call, const Threads& threads) {
   absl::ReaderMutexLock lock(mutex_);
   const size_t own = call.keys.size(), count = rows_->size();
-  CARLS_RETURN_IF_ERROR(
-      CheckMemory((4.0 * width_ + 16) * (own + count), "This loss"));
+  CheckMemory((4.0 * width_ + 16) * (own + count), "This loss");
   AllRows& all = call.all;
   all.refs.resize(count);
   all.values = Buffer<float>((own + count) * width_);
@@ -151,7 +144,6 @@ absl::Status LocalStore::Do(calls::CopyRows& call, const Threads& threads) {
       rows_->storage().Read(row, &all.values[(own + row) * width_], true);
     }
   });
-  return absl::OkStatus();
 }
 
 std::vector<simd::ExpSum> LocalStore::SumOverOthers(Batch batch,
@@ -163,14 +155,13 @@ std::vector<simd::ExpSum> LocalStore::SumOverOthers(Batch batch,
   return carls::SumOverOthers(now, batch, found.span(), threads);
 }
 
-absl::Status LocalStore::DrawWithTimes(const DrawRequest& request,
-                                       const Positives& positives,
-                                       AllocateMemo allocate,
-                                       const Threads& threads) {
+void LocalStore::DrawWithTimes(const DrawRequest& request,
+                               const Positives& positives,
+                               AllocateMemo allocate, const Threads& threads) {
   absl::ReaderMutexLock lock(mutex_);
-  return carls::DrawWithTimes(request, DistributionOf(request.sampler),
-                              positives, *rows_, options_.shard,
-                              NextRandom(request.inference), allocate, threads);
+  carls::DrawWithTimes(request, DistributionOf(request.sampler), positives,
+                       *rows_, options_.shard, NextRandom(request.inference),
+                       allocate, threads);
 }
 
 }  // namespace carls

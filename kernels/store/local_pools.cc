@@ -61,7 +61,7 @@ void ForStretches(const LiveRows& rows, KeyLists bags, size_t begin, size_t end,
 
 }  // namespace
 
-absl::Status LocalStore::Do(calls::Pool& call, const Threads& threads) {
+void LocalStore::Do(calls::Pool& call, const Threads& threads) {
   const KeyLists bags = call.bags;
   absl::ReaderMutexLock lock(mutex_);
   call.known = {Buffer<RowId>(bags.keys.size()), rows_->numbering()};
@@ -77,11 +77,9 @@ absl::Status LocalStore::Do(calls::Pool& call, const Threads& threads) {
                    simd::SumBags(stretch, &call.sums[bag * dim_]);
                  });
   });
-  return absl::OkStatus();
 }
 
-absl::Status LocalStore::Do(const calls::BagDots& call,
-                            const Threads& threads) {
+void LocalStore::Do(const calls::BagDots& call, const Threads& threads) {
   const auto multiply = [&](size_t bag, simd::BagStretch stretch) {
     const size_t distance = simd::PrefetchDistance(dim_);
     const size_t bytes = dim_ * SizeOf(stretch.rows.type);
@@ -104,7 +102,6 @@ absl::Status LocalStore::Do(const calls::BagDots& call,
     ForStretches(rows_, call.bags, begin, end, call.unknown, found.data(),
                  multiply);
   });
-  return absl::OkStatus();
 }
 
 }  // namespace carls

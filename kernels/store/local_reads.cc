@@ -6,7 +6,7 @@
 
 namespace carls {
 
-absl::Status LocalStore::Do(calls::Describe& call, const Threads&) {
+void LocalStore::Do(calls::Describe& call, const Threads&) {
   absl::ReaderMutexLock lock(mutex_);
   call.stats = {rows_->size(),
                 progress_.step,
@@ -19,10 +19,9 @@ absl::Status LocalStore::Do(calls::Describe& call, const Threads&) {
                 index_.recall(),
                 progress_.Now(),
                 turned_away_};
-  return absl::OkStatus();
 }
 
-absl::Status LocalStore::Do(const calls::Lookup& call, const Threads& threads) {
+void LocalStore::Do(const calls::Lookup& call, const Threads& threads) {
   absl::ReaderMutexLock lock(mutex_);
   rows_.FindAndRead(call.keys, call.unknown, call.biased, call.values.data(),
                     threads);
@@ -30,18 +29,16 @@ absl::Status LocalStore::Do(const calls::Lookup& call, const Threads& threads) {
   for (RowId row : rows_->Find(call.refs, threads))
     rows_.Read(options_.padding_key, row, call.unknown, call.biased,
                &call.values[place++ * options_.width(call.biased)]);
-  return absl::OkStatus();
 }
 
-absl::Status LocalStore::Do(const calls::Counts& call, const Threads& threads) {
+void LocalStore::Do(const calls::Counts& call, const Threads& threads) {
   absl::ReaderMutexLock lock(mutex_);
   int64_t* out = call.counts.data();
   for (RowId row : rows_->Find(call.keys, threads))
     *out++ = row == kNoRow ? call.kNoRowCount : rows_->count(row);
-  return absl::OkStatus();
 }
 
-absl::Status LocalStore::Do(const calls::Slots& call, const Threads& threads) {
+void LocalStore::Do(const calls::Slots& call, const Threads& threads) {
   absl::ReaderMutexLock lock(mutex_);
   const size_t width = options_.optimizer.StateFloats(dim_);
   const Buffer<RowId> found = rows_->Find(call.keys, threads);
@@ -57,10 +54,9 @@ absl::Status LocalStore::Do(const calls::Slots& call, const Threads& threads) {
       options_.optimizer.FillInitialState(dim_, out);
     }
   }
-  return absl::OkStatus();
 }
 
-absl::Status LocalStore::Do(calls::Export& call, const Threads& threads) {
+void LocalStore::Do(calls::Export& call, const Threads& threads) {
   std::optional<SharedLock> lock(std::in_place, mutex_);
   const Instant now(rows_, mutex_);
   call.cosine = progress_.cosine;
@@ -76,7 +72,7 @@ absl::Status LocalStore::Do(calls::Export& call, const Threads& threads) {
   const auto row_at = [&](size_t i) -> RowId {
     return call.most > 0 ? top[i] : i;
   };
-  CARLS_ASSIGN_OR_RETURN(float* values, call.allocate(count));
+  float* values = call.allocate(count);
   call.counts.resize(call.with_counts ? count : 0);
   threads.For(count, Grain(dim_), [&](size_t begin, size_t end) {
     const Instant::Reader reader(now);
@@ -87,7 +83,7 @@ absl::Status LocalStore::Do(calls::Export& call, const Threads& threads) {
       if (call.with_counts) call.counts[i] = now.count(row_at(i));
     }
   });
-  if (!call.with_tags) return absl::OkStatus();
+  if (!call.with_tags) return;
   // A copy of each, since a tag's name may lapse meanwhile.
   absl::node_hash_set<std::string> names;
   std::vector<Key> tags;
@@ -98,7 +94,6 @@ absl::Status LocalStore::Do(calls::Export& call, const Threads& threads) {
     call.tag_starts.push_back(tags.size());
   });
   call.tags = OwnedKeys(tags);
-  return absl::OkStatus();
 }
 
 }  // namespace carls

@@ -13,10 +13,9 @@ void LocalStore::BorrowTags(const LocalStore& other) {
 }
 
 // The changes go by the shard's row numbers, and are made here by keys.
-absl::Status LocalStore::MergeShard(const ByteSource& source, Shard shard,
-                                    const Threads& threads) {
-  CARLS_ASSIGN_OR_RETURN(const LoadedTable loaded,
-                         ReadTable(source, options_, false, threads));
+void LocalStore::MergeShard(const ByteSource& source, Shard shard,
+                            const Threads& threads) {
+  const LoadedTable loaded = ReadTable(source, options_, false, threads);
   const Rows& changed = *loaded.rows;
   absl::MutexLock lock(mutex_);
   if (shard_rows_.empty()) {  // A restore keeps the order of each shard's rows.
@@ -32,7 +31,7 @@ absl::Status LocalStore::MergeShard(const ByteSource& source, Shard shard,
   const auto is_outside = [&](size_t place) { return place >= size; };
   if (!loaded.base || size > before + changed.size() ||
       std::any_of(loaded.places.begin(), loaded.places.end(), is_outside))
-    return source.Damaged("its changes do not fit the version before");
+    source.Reject("its changes do not fit the version before");
 
   std::vector<RemovedRow> removed;
   const auto vacate = [&](size_t place) {
@@ -45,7 +44,7 @@ absl::Status LocalStore::MergeShard(const ByteSource& source, Shard shard,
   for (size_t place = size; place < before; ++place) vacate(place);
   std::sort(removed.begin(), removed.end(),
             [](RemovedRow a, RemovedRow b) { return a.row > b.row; });
-  CARLS_RETURN_IF_ERROR(RemoveRows({}, absl::MakeSpan(removed)));
+  RemoveRows({}, absl::MakeSpan(removed));
   own.resize(size);
 
   std::vector<Key> keys;
@@ -54,17 +53,17 @@ absl::Status LocalStore::MergeShard(const ByteSource& source, Shard shard,
     own[loaded.places[i]] = changed.ref(i).fingerprint;
   }
   Edit edit(rows_);
-  CARLS_ASSIGN_OR_RETURN(const auto whole, edit.FindOrAdd(keys, threads));
+  const auto whole = edit.FindOrAdd(keys, threads);
   std::vector<RowId> all(whole.begin(), whole.end());
   for (const NotedRow& noted : loaded.notes) {
     all.push_back(is_outside(noted.row)
                       ? kNoRow
                       : rows_->FindFingerprint(own[noted.row]));
-    if (all.back() == kNoRow) return source.Damaged("it names an unknown row");
+    if (all.back() == kNoRow) source.Reject("it names an unknown row");
   }
   edit.changes.rewritten = {whole};
   edit.changes.recounted = edit.changes.retagged = all;
-  return edit.Commit([&](Rows& rows) {
+  edit.Commit([&](Rows& rows) {
     for (size_t i = 0; i < all.size(); ++i) {
       const bool is_whole = i < whole.size();
       if (is_whole) rows.storage().Copy(changed.storage(), i, all[i]);
@@ -79,7 +78,6 @@ absl::Status LocalStore::MergeShard(const ByteSource& source, Shard shard,
     }
     magnitudes_.Cover(loaded.magnitudes);
     TakeProgress(loaded.progress, false);
-    return absl::OkStatus();
   });
 }
 

@@ -8,8 +8,8 @@
 
 namespace carls {
 
-absl::Status ConvertOwnRows(absl::Span<Gradient> gradients, size_t dim,
-                            Store& store, const Threads& threads) {
+void ConvertOwnRows(absl::Span<Gradient> gradients, size_t dim, Store& store,
+                    const Threads& threads) {
   const size_t at_once = CeilDiv(1 << 20, dim);
   for (Gradient& gradient : gradients) {
     const auto is_old = [](Term term) { return term.vector == Term::kOwnRow; };
@@ -20,8 +20,7 @@ absl::Status ConvertOwnRows(absl::Span<Gradient> gradients, size_t dim,
       const auto terms = gradient.ref_terms.span().subspan(first, at_once);
       const Buffer<float> rows(terms.size() * dim);
       const auto refs = gradient.refs.span().subspan(first, at_once);
-      CARLS_RETURN_IF_ERROR(store.Run(
-          calls::Lookup{{}, Unknown::kMean, rows.span(), refs}, threads));
+      store.Run(calls::Lookup{{}, Unknown::kMean, rows.span(), refs}, threads);
       for (size_t i = 0; i < terms.size(); ++i) {
         if (!is_old(terms[i])) continue;
         terms[i].vector = Term::kOwnDirection;
@@ -31,7 +30,6 @@ absl::Status ConvertOwnRows(absl::Span<Gradient> gradients, size_t dim,
     }
     gradient.Measure(threads);
   }
-  return absl::OkStatus();
 }
 
 void LocalStore::TakeProgress(const Progress& saved, bool optimizer_state) {
@@ -43,15 +41,15 @@ void LocalStore::TakeProgress(const Progress& saved, bool optimizer_state) {
   progress_.learning_rate = options_.optimizer.learning_rate;
 }
 
-absl::Status LocalStore::Adopt(const ByteSource& source, LoadedTable& loaded,
-                               bool optimizer_state, const Threads& threads) {
+void LocalStore::Adopt(const ByteSource& source, LoadedTable& loaded,
+                       bool optimizer_state, const Threads& threads) {
   const RowId size =
       loaded.base ? loaded.base->rows_after : loaded.rows->size();
   if (loaded.base) {
-    CARLS_RETURN_IF_ERROR(Patch(source, loaded, optimizer_state, threads));
+    Patch(source, loaded, optimizer_state, threads);
   } else {
     Edit edit(rows_);
-    CARLS_RETURN_IF_ERROR(edit.Prepare(*loaded.rows));
+    edit.Prepare(*loaded.rows);
     magnitudes_ = loaded.magnitudes;
     TakeProgress(loaded.progress, optimizer_state);
     edit.changes.used = loaded.order;
@@ -60,20 +58,19 @@ absl::Status LocalStore::Adopt(const ByteSource& source, LoadedTable& loaded,
   // A table of a smaller max_size has not kept that state.
   if (loaded.mark != 0 && rows_->size() == size)
     lineage_.Mark(loaded.mark, loaded.base ? loaded.base->mark : 0, *rows_);
-  return absl::OkStatus();
 }
 
-absl::Status LocalStore::Patch(const ByteSource& source, LoadedTable& loaded,
-                               bool optimizer_state, const Threads& threads) {
+void LocalStore::Patch(const ByteSource& source, LoadedTable& loaded,
+                       bool optimizer_state, const Threads& threads) {
   Rows& changed = *loaded.rows;
   const RowId size = loaded.base->rows_after;
   std::vector<RowId>& places = loaded.places;
   for (const NotedRow& noted : loaded.notes) places.push_back(noted.row);
   const auto plan =
       PlanOverwrite(*rows_, changed, places, size, loaded.order, threads);
-  if (!plan) return source.Damaged("its changes do not fit the version before");
+  if (!plan) source.Reject("its changes do not fit the version before");
   Edit edit(rows_);
-  CARLS_RETURN_IF_ERROR(edit.PrepareSize(size));
+  edit.PrepareSize(size);
   const auto whole = absl::MakeConstSpan(places).first(changed.size());
   edit.changes.rewritten = {whole};
   edit.changes.recounted = places;
@@ -82,7 +79,7 @@ absl::Status LocalStore::Patch(const ByteSource& source, LoadedTable& loaded,
   edit.changes.entered = plan->entered;
   edit.changes.sketched = loaded.sketch_lines;
   std::exception_ptr lost_tags;
-  const absl::Status status = edit.Commit([&](Rows& rows) {
+  edit.Commit([&](Rows& rows) {
     rows.sketch().Open(loaded.sketch_lines);
     rows.Overwrite(changed, whole, size);
     for (const NotedRow& noted : loaded.notes) {
@@ -102,53 +99,47 @@ absl::Status LocalStore::Patch(const ByteSource& source, LoadedTable& loaded,
     } catch (const std::bad_alloc&) {
       lost_tags = std::current_exception();  // The rest must be committed.
     }
-    return absl::OkStatus();
   });
   if (lost_tags) std::rethrow_exception(lost_tags);
-  return status;
 }
 
-absl::Status LocalStore::Replay(const ByteSource& source,
-                                const calls::Apply* step,
-                                const Threads& threads) {
+void LocalStore::Replay(const ByteSource& source, const calls::Apply* step,
+                        const Threads& threads) {
   LoadedTable loaded = {};
   if (step) {
-    CARLS_ASSIGN_OR_RETURN(const FileHeader header, ReadHeader(source));
+    const FileHeader header = ReadHeader(source);
     // They come without a last_removal, and hold no key that had been removed.
-    auto gradients = UnpackGradients(header.client.waiting, options_, threads);
-    if (!gradients.ok() || !header.base || !std::isfinite(step->scale))
-      return source.Damaged("its step is impossible");
+    auto gradients = Attempt([&] {
+      return UnpackGradients(header.client.waiting, options_, threads);
+    });
+    if (!gradients || !header.base || !std::isfinite(step->scale))
+      source.Reject("its step is impossible");
     calls::Apply whole = *step;
     whole.gradients = absl::MakeSpan(*gradients);
-    CARLS_RETURN_IF_ERROR(
-        ConvertOwnRows(whole.gradients, dim_, *this, threads));
-    CARLS_RETURN_IF_ERROR(Do(whole, threads));
+    ConvertOwnRows(whole.gradients, dim_, *this, threads);
+    Do(whole, threads);
     loaded.progress = header.progress;
     loaded.base = header.base;
   } else {
-    CARLS_ASSIGN_OR_RETURN(loaded, ReadTable(source, options_, true, threads));
+    loaded = ReadTable(source, options_, true, threads);
     loaded.mark = 0;
   }
   absl::MutexLock lock(mutex_);
   if (!step) {
-    CARLS_RETURN_IF_ERROR(Adopt(source, loaded, true, threads));
+    Adopt(source, loaded, true, threads);
   } else if (rows_->size() == loaded.base->rows_after) {
     TakeProgress(loaded.progress, true);
   } else {
-    return source.Damaged("its step does not fit the table");
+    source.Reject("its step does not fit the table");
   }
   lineage_.Mark(Lineage::kLogged, Lineage::kLogged, *rows_);
-  return absl::OkStatus();
 }
 
-absl::Status LocalStore::Do(const calls::Restore& call,
-                            const Threads& threads) {
+void LocalStore::Do(const calls::Restore& call, const Threads& threads) {
   const auto& [source, optimizer_state, links, when_read, at_instant] = call;
   if (links.empty()) {
-    CARLS_ASSIGN_OR_RETURN(
-        LoadedTable loaded,
-        ReadTable(source, options_, optimizer_state, threads));
-    if (loaded.base) return NotAtBase(source);
+    LoadedTable loaded = ReadTable(source, options_, optimizer_state, threads);
+    if (loaded.base) FailNotAtBase(source);
     loaded.mark = 0;
     absl::MutexLock lock(mutex_);  // The old rows are freed once it is.
     return Adopt(source, loaded, optimizer_state, threads);
@@ -164,14 +155,13 @@ absl::Status LocalStore::Do(const calls::Restore& call,
   uint64_t offset = 0;
   int64_t mark = 0;
   for (const auto& [name, size] : links) {
-    if (size > source.size() - offset) return source.Damaged("it is cut short");
+    if (size > source.size() - offset) source.Reject("it is cut short");
     const bool first = &name == &links[0].name;
     const auto link =
         SliceOf(source, std::exchange(offset, offset + size), size, name);
-    CARLS_ASSIGN_OR_RETURN(LoadedTable loaded,
-                           ReadTable(*link, options, optimizer_state, threads));
+    LoadedTable loaded = ReadTable(*link, options, optimizer_state, threads);
     if (!first && (!loaded.base || loaded.base->mark != mark))
-      return link->Damaged("it does not follow the version before");
+      link->Reject("it does not follow the version before");
     mark = loaded.mark;
     if (first ? loaded.base.has_value() : !parts.empty()) {
       parts.push_back(std::move(loaded));
@@ -179,8 +169,7 @@ absl::Status LocalStore::Do(const calls::Restore& call,
     }
     loaded.mark = 0;
     absl::MutexLock lock(joined.mutex_);
-    CARLS_RETURN_IF_ERROR(
-        joined.Adopt(*link, loaded, optimizer_state, threads));
+    joined.Adopt(*link, loaded, optimizer_state, threads);
   }
   if (parts.empty()) {
     LoadedTable& all = parts.emplace_back(LoadedTable{
@@ -194,11 +183,9 @@ absl::Status LocalStore::Do(const calls::Restore& call,
   absl::MutexLock lock(mutex_);
   if (const auto& base = parts[0].base;
       base && !lineage_.IsAt(base->mark, *rows_))
-    return NotAtBase(source);
-  CARLS_RETURN_IF_ERROR(at_instant());
-  for (LoadedTable& part : parts)
-    CARLS_RETURN_IF_ERROR(Adopt(source, part, optimizer_state, threads));
-  return absl::OkStatus();
+    FailNotAtBase(source);
+  at_instant();
+  for (LoadedTable& part : parts) Adopt(source, part, optimizer_state, threads);
 }
 
 }  // namespace carls

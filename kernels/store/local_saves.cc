@@ -8,19 +8,18 @@ namespace carls {
 namespace {
 
 // What a save holds of `client`: nothing for the keys that were removed.
-absl::StatusOr<ClientState> WithoutRemoved(const ClientState& client,
-                                           const RemovalLog& removals,
-                                           const Rows& rows,
-                                           const TableOptions& options,
-                                           const Threads& threads) {
+ClientState WithoutRemoved(const ClientState& client,
+                           const RemovalLog& removals, const Rows& rows,
+                           const TableOptions& options,
+                           const Threads& threads) {
   const std::vector<int64_t>& stamps = client.last_removals;
   if (stamps.empty() ||
       *std::min_element(stamps.begin(), stamps.end()) >= removals.last_stamp())
     return client;
-  CARLS_ASSIGN_OR_RETURN(std::vector<Gradient> gradients,
-                         UnpackGradients(client.waiting, options, threads));
-  CARLS_RETURN_IF_ERROR(CheckRange("The number of last_removals", stamps.size(),
-                                   gradients.size(), gradients.size()));
+  std::vector<Gradient> gradients =
+      UnpackGradients(client.waiting, options, threads);
+  CheckRange("The number of last_removals", stamps.size(), gradients.size(),
+             gradients.size());
   for (size_t i = 0; i < stamps.size(); ++i)
     gradients[i].origin.last_removal = stamps[i];
   removals.DropRemoved(absl::MakeSpan(gradients), rows);
@@ -73,17 +72,15 @@ FileHeader LocalStore::HeaderFor(RowId rows,
   return header;
 }
 
-absl::Status LocalStore::Save(const calls::Save& call,
-                              std::optional<int64_t> base,
-                              const Threads& threads) {
+void LocalStore::Save(const calls::Save& call, std::optional<int64_t> base,
+                      const Threads& threads) {
   const calls::Succession& succession = call.succession;
   std::optional<SharedLock> lock(std::in_place, mutex_);
   mutex_.AssertReaderHeld();
   Instant now(rows_, mutex_, succession.optimizer_state);
   SaveContents contents = {HeaderFor(now.size(), succession)};
-  CARLS_ASSIGN_OR_RETURN(
-      contents.header.client,
-      WithoutRemoved(call.client, removals_, *rows_, options_, threads));
+  contents.header.client =
+      WithoutRemoved(call.client, removals_, *rows_, options_, threads);
   contents.has_tags = !rows_->tags().empty();
   {
     absl::MutexLock lineage(lineage_mutex_);
@@ -98,30 +95,29 @@ absl::Status LocalStore::Save(const calls::Save& call,
   call.at_instant();
   lock.reset();
   if (whole) contents.order = order();
-  return WriteTable(std::move(contents), now, call.sink, threads);
+  WriteTable(std::move(contents), now, call.sink, threads);
 }
 
-absl::Status LocalStore::Do(const calls::Save& call, const Threads& threads) {
+void LocalStore::Do(const calls::Save& call, const Threads& threads) {
   const int64_t since = call.succession.since;
-  return Save(call, since != 0 ? std::optional(since) : std::nullopt, threads);
+  Save(call, since != 0 ? std::optional(since) : std::nullopt, threads);
 }
 
-absl::Status LocalStore::Log(int64_t mark, int64_t since,
-                             const calls::Apply* step, ByteSink sink) {
+void LocalStore::Log(int64_t mark, int64_t since, const calls::Apply* step,
+                     ByteSink sink) {
   calls::Save save = {{}, sink, {mark, since}};
   save.succession.remember = false;
-  if (!step) CARLS_RETURN_IF_ERROR(Save(save, Lineage::kLogged, {}));
+  if (!step) Save(save, Lineage::kLogged, {});
   absl::ReaderMutexLock lock(mutex_);
   if (step) {
     FileHeader header = HeaderFor(0, save.succession);
     header.base = {since, rows_->size()};
     header.client.waiting = PackGradients(step->gradients);
     RecordWriter writer(sink, {});
-    CARLS_RETURN_IF_ERROR(WriteHeader(std::move(header), writer));
+    WriteHeader(std::move(header), writer);
   }
   absl::MutexLock lineage(lineage_mutex_);
   lineage_.Mark(Lineage::kLogged, Lineage::kLogged, *rows_);
-  return absl::OkStatus();
 }
 
 }  // namespace carls

@@ -4,8 +4,6 @@
 
 #include <vector>
 
-#include "absl/status/status.h"
-#include "kernels/base/status.h"
 #include "kernels/search/search.h"
 #include "kernels/search/softmax_sample.h"
 
@@ -16,16 +14,14 @@ Searched LocalStore::AsSearched() {
           options_, index_, popularity_, auditor_};
 }
 
-absl::Status LocalStore::Do(const calls::Search& call, const Threads& threads) {
+void LocalStore::Do(const calls::Search& call, const Threads& threads) {
   const auto& [request, keys, scores] = call;
-  CARLS_RETURN_IF_ERROR(
-      FiniteMagnitude("inputs", request.queries, dim_).status());
-  CARLS_RETURN_IF_ERROR(CheckShare("recall", request.recall));
-  CARLS_RETURN_IF_ERROR(
-      CheckPositive("temperature", request.loss_temperature.value_or(1)));
+  FiniteMagnitude("inputs", request.queries, dim_);
+  CheckShare("recall", request.recall);
+  CheckPositive("temperature", request.loss_temperature.value_or(1));
   if (!request.temperature)
     return carls::Search(AsSearched(), request, keys, scores, threads);
-  CARLS_RETURN_IF_ERROR(CheckPositive("temperature", *request.temperature));
+  CheckPositive("temperature", *request.temperature);
   std::optional<SharedLock> lock(std::in_place, mutex_);
   mutex_.AssertReaderHeld();  // Clang does not see into an optional.
   const Instant now(rows_, mutex_);
@@ -35,18 +31,17 @@ absl::Status LocalStore::Do(const calls::Search& call, const Threads& threads) {
   SearchRequest draw = request;
   draw.cosine = request.cosine.value_or(progress_.cosine);
   lock.reset();
-  return SampleFromSoftmax(now, options_.padding_key, draw, excluded.span(),
-                           random, keys, scores, threads);
+  SampleFromSoftmax(now, options_.padding_key, draw, excluded.span(), random,
+                    keys, scores, threads);
 }
 
-absl::Status LocalStore::Do(const calls::Score& call, const Threads& threads) {
-  CARLS_RETURN_IF_ERROR(FiniteMagnitude("inputs", call.queries, dim_).status());
+void LocalStore::Do(const calls::Score& call, const Threads& threads) {
+  FiniteMagnitude("inputs", call.queries, dim_);
   ScoreKeys(AsSearched(), call.queries, call.keys, call.cosine, call.scores,
             threads);
-  return absl::OkStatus();
 }
 
-absl::Status LocalStore::Do(const calls::MostCommon& call, const Threads&) {
+void LocalStore::Do(const calls::MostCommon& call, const Threads&) {
   const SharedLock lock(mutex_);
   const Instant now(rows_, mutex_);
   const std::vector<RowId> top =
@@ -57,17 +52,15 @@ absl::Status LocalStore::Do(const calls::MostCommon& call, const Threads&) {
     call.keys(i, found ? rows_->key(top[i]) : options_.padding_key);
     call.counts[i] = found ? rows_->count(top[i]) : calls::Counts::kNoRowCount;
   }
-  return absl::OkStatus();
 }
 
-absl::Status LocalStore::Do(const calls::BuildIndex& call,
-                            const Threads& threads) {
+void LocalStore::Do(const calls::BuildIndex& call, const Threads& threads) {
   const bool cosine = [&] {
     absl::ReaderMutexLock lock(mutex_);
     return call.cosine.value_or(progress_.cosine);
   }();
   std::optional<Instant> now;
-  return index_.Read(
+  index_.Read(
       mutex_, [&]() -> const Instant& { return now.emplace(rows_, mutex_); },
       {true, cosine}, threads, [](const Cells&, const SearchIndex::Lag*) {});
 }

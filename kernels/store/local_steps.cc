@@ -9,19 +9,18 @@ namespace carls {
 namespace {
 
 // Gives the step's keys their rows.
-absl::StatusOr<std::vector<PlacedTerms>> Place(
-    absl::Span<const Gradient> step, const Rows& rows,
-    const std::optional<Admission>& admission, Key padding, Edit& edit,
-    const Threads& threads) {
+std::vector<PlacedTerms> Place(absl::Span<const Gradient> step,
+                               const Rows& rows,
+                               const std::optional<Admission>& admission,
+                               Key padding, Edit& edit,
+                               const Threads& threads) {
   std::vector<PlacedTerms> terms;
   // Counted keys go first: the others share in a row that these create.
   for (size_t g = 0; g < step.size(); ++g) {
     if (!step[g].counted) continue;
-    CARLS_ASSIGN_OR_RETURN(
-        Buffer<RowId> found,
-        admission
-            ? edit.FindOrAdd(admission->Admitted(g, padding), threads)
-            : edit.FindOrAdd(step[g].keys.keys(), threads, step[g].known));
+    Buffer<RowId> found =
+        admission ? edit.FindOrAdd(admission->Admitted(g, padding), threads)
+                  : edit.FindOrAdd(step[g].keys.keys(), threads, step[g].known);
     terms.push_back(
         {step[g].vectors.data(), step[g].key_terms, std::move(found), true});
   }
@@ -48,12 +47,10 @@ Buffer<float> SpreadRows(const Rows& rows) {
 
 }  // namespace
 
-absl::Status LocalStore::Do(const calls::Apply& step, const Threads& threads) {
-  CARLS_RETURN_IF_ERROR(CheckPositive("rate_factor", step.rate_factor));
-  if (!(step.decay >= 0 && std::isfinite(step.decay))) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        "decay is ", step.decay, ", but must be finite and at least 0."));
-  }
+void LocalStore::Do(const calls::Apply& step, const Threads& threads) {
+  CheckPositive("rate_factor", step.rate_factor);
+  if (!(step.decay >= 0 && std::isfinite(step.decay)))
+    Refuse("decay is ", step.decay, ", but must be finite and at least 0.");
   absl::MutexLock lock(mutex_);
   removals_.DropRemoved(step.gradients, *rows_);
   Edit edit(rows_);
@@ -65,12 +62,15 @@ absl::Status LocalStore::Do(const calls::Apply& step, const Threads& threads) {
     return Place(step.gradients, *rows_, admission, options_.padding_key, edit,
                  threads);
   };
-  auto placed = place();
-  if (absl::IsResourceExhausted(placed.status()) && rows_.trains_when_full()) {
+  std::vector<PlacedTerms> terms;
+  try {
+    terms = place();
+  } catch (const Failure& failure) {
+    if (failure.code() != Code::kResourceExhausted || !rows_.trains_when_full())
+      throw;
     edit.Close();
-    placed = place();
+    terms = place();
   }
-  CARLS_ASSIGN_OR_RETURN(const auto terms, std::move(placed));
 
   const Update update(&rows_->storage(), dim_, rows_->size(), terms, threads);
   double bound = 0;
@@ -94,12 +94,11 @@ absl::Status LocalStore::Do(const calls::Apply& step, const Threads& threads) {
   const std::optional<Magnitudes> state =
       update.StateAfter(descent, magnitudes_, bound);
   if (!state) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("The waiting step of table \"", options_.name,
-                     "\" would overflow ", NameOf(options_.value_type),
-                     ": its gradient is up to ", bound * std::abs(step.scale),
-                     " and the learning rate is ", optimizer.learning_rate,
-                     ". The step was discarded, and the table is as it was."));
+    Refuse("The waiting step of table \"", options_.name, "\" would overflow ",
+           NameOf(options_.value_type), ": its gradient is up to ",
+           bound * std::abs(step.scale), " and the learning rate is ",
+           optimizer.learning_rate,
+           ". The step was discarded, and the table is as it was.");
   }
   if (step.report != nullptr) {
     step.report->values = SpreadRows(*rows_);
@@ -116,7 +115,7 @@ absl::Status LocalStore::Do(const calls::Apply& step, const Threads& threads) {
     }
     edit.changes.used = in_order;
   }
-  return edit.Commit([&](Rows& rows) {
+  edit.Commit([&](Rows& rows) {
     magnitudes_.Cover(
         {update.Apply(descent, rows), state->state, state->ratio});
     progress_.admissions += edit.changes.created;
@@ -128,16 +127,13 @@ absl::Status LocalStore::Do(const calls::Apply& step, const Threads& threads) {
           gradient.temperature.value_or(progress_.temperature);
     }
     if (admission) admission->Count(rows, edit.changes);
-    return absl::OkStatus();
   });
 }
 
-absl::Status LocalStore::Do(const calls::SetLearningRate& call,
-                            const Threads&) {
-  CARLS_RETURN_IF_ERROR(CheckPositive("learning_rate", call.rate));
+void LocalStore::Do(const calls::SetLearningRate& call, const Threads&) {
+  CheckPositive("learning_rate", call.rate);
   absl::MutexLock lock(mutex_);
   progress_.learning_rate = call.rate;
-  return absl::OkStatus();
 }
 
 }  // namespace carls

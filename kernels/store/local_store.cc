@@ -8,8 +8,8 @@ LocalStore::LocalStore(TableOptions options, std::shared_ptr<Budget> budget)
       rows_(options_, progress_, std::move(budget),
             {&trees_, &index_, &popularity_, &lineage_}) {}
 
-absl::Status LocalStore::Dispatch(calls::Any call, const Threads& threads) {
-  return std::visit([&](auto* chosen) { return Do(*chosen, threads); }, call);
+void LocalStore::Dispatch(calls::Any call, const Threads& threads) {
+  std::visit([&](auto* chosen) { Do(*chosen, threads); }, call);
 }
 
 }  // namespace carls

@@ -43,92 +43,91 @@ class LocalStore final : public Store {
   // one with `since`: what has changed since the last Log or Replay, or else
   // all. If that is just a `step`, it writes the gradients, which are smaller
   // than their rows. No write may run beside it.
-  absl::Status Log(int64_t mark, int64_t since, const calls::Apply* step,
-                   ByteSink sink);
+  void Log(int64_t mark, int64_t since, const calls::Apply* step,
+           ByteSink sink);
   // Takes such an entry, with its `step` less the gradients, or a checkpoint.
   // The caller has checked the marks.
-  absl::Status Replay(const ByteSource& source, const calls::Apply* step,
-                      const Threads& threads);
+  void Replay(const ByteSource& source, const calls::Apply* step,
+              const Threads& threads);
 
   // These two are a replica's. The first takes the changes of one of the shards
   // that it was joined from. It must have had no other write.
-  absl::Status MergeShard(const ByteSource& changes, Shard shard,
-                          const Threads& threads);
+  void MergeShard(const ByteSource& changes, Shard shard,
+                  const Threads& threads);
   // Until the next call, each row also has the tags of its key in `other`,
   // which must never change. No save holds those.
   void BorrowTags(const LocalStore& other);
 
   // These two are a shard's parts of a draw and of ExactLoss.
-  absl::Status DrawWithTimes(const DrawRequest& request,
-                             const Positives& positives, AllocateMemo allocate,
-                             const Threads& threads);
+  void DrawWithTimes(const DrawRequest& request, const Positives& positives,
+                     AllocateMemo allocate, const Threads& threads);
   std::vector<simd::ExpSum> SumOverOthers(Batch batch, const Threads& threads);
 
  private:
-  absl::Status Dispatch(calls::Any call, const Threads& threads) override;
+  void Dispatch(calls::Any call, const Threads& threads) override;
   // In local_reads.cc.
-  absl::Status Do(calls::Describe& call, const Threads& threads);
-  absl::Status Do(const calls::Lookup& call, const Threads& threads);
-  absl::Status Do(const calls::Counts& call, const Threads& threads);
-  absl::Status Do(const calls::Slots& call, const Threads& threads);
-  absl::Status Do(calls::Export& call, const Threads& threads);
+  void Do(calls::Describe& call, const Threads& threads);
+  void Do(const calls::Lookup& call, const Threads& threads);
+  void Do(const calls::Counts& call, const Threads& threads);
+  void Do(const calls::Slots& call, const Threads& threads);
+  void Do(calls::Export& call, const Threads& threads);
   // In local_pools.cc.
-  absl::Status Do(calls::Pool& call, const Threads& threads);
-  absl::Status Do(const calls::BagDots& call, const Threads& threads);
+  void Do(calls::Pool& call, const Threads& threads);
+  void Do(const calls::BagDots& call, const Threads& threads);
   // In local_searches.cc.
-  absl::Status Do(const calls::Search& call, const Threads& threads);
-  absl::Status Do(const calls::Score& call, const Threads& threads);
-  absl::Status Do(const calls::MostCommon& call, const Threads& threads);
-  absl::Status Do(const calls::BuildIndex& call, const Threads& threads);
+  void Do(const calls::Search& call, const Threads& threads);
+  void Do(const calls::Score& call, const Threads& threads);
+  void Do(const calls::MostCommon& call, const Threads& threads);
+  void Do(const calls::BuildIndex& call, const Threads& threads);
   // In local_tags.cc.
-  absl::Status Do(calls::ListTags& call, const Threads& threads);
-  absl::Status Do(calls::Tag& call, const Threads& threads);
-  absl::Status Do(const calls::Untag& call, const Threads& threads);
+  void Do(calls::ListTags& call, const Threads& threads);
+  void Do(calls::Tag& call, const Threads& threads);
+  void Do(const calls::Untag& call, const Threads& threads);
   // In local_writes.cc.
-  absl::Status Do(const calls::Add& call, const Threads& threads);
-  absl::Status Do(const calls::Remove& call, const Threads& threads);
-  absl::Status Do(const calls::Assign& call, const Threads& threads);
+  void Do(const calls::Add& call, const Threads& threads);
+  void Do(const calls::Remove& call, const Threads& threads);
+  void Do(const calls::Assign& call, const Threads& threads);
   // In local_steps.cc.
-  absl::Status Do(const calls::Apply& call, const Threads& threads);
-  absl::Status Do(const calls::SetLearningRate& call, const Threads& threads);
+  void Do(const calls::Apply& call, const Threads& threads);
+  void Do(const calls::SetLearningRate& call, const Threads& threads);
   // In local_draws.cc.
-  absl::Status Do(calls::Weigh& call, const Threads& threads);
-  absl::Status Do(calls::DrawSample& call, const Threads& threads);
-  absl::Status Do(const calls::PerExampleLoss& call, const Threads& threads);
-  absl::Status Do(const calls::ExactLoss& call, const Threads& threads);
-  absl::Status Do(calls::CopyRows& call, const Threads& threads);
+  void Do(calls::Weigh& call, const Threads& threads);
+  void Do(calls::DrawSample& call, const Threads& threads);
+  void Do(const calls::PerExampleLoss& call, const Threads& threads);
+  void Do(const calls::ExactLoss& call, const Threads& threads);
+  void Do(calls::CopyRows& call, const Threads& threads);
   // In local_times.cc.
-  absl::Status Do(const calls::LastSeen& call, const Threads& threads);
-  absl::Status Do(const calls::SetClock& call, const Threads& threads);
-  absl::Status Do(calls::Prune& call, const Threads& threads);
-  absl::Status Do(const calls::ScaleCounts& call, const Threads& threads);
+  void Do(const calls::LastSeen& call, const Threads& threads);
+  void Do(const calls::SetClock& call, const Threads& threads);
+  void Do(calls::Prune& call, const Threads& threads);
+  void Do(const calls::ScaleCounts& call, const Threads& threads);
   // In local_saves.cc.
-  absl::Status Do(const calls::Save& call, const Threads& threads);
+  void Do(const calls::Save& call, const Threads& threads);
   // In local_restores.cc.
-  absl::Status Do(const calls::Restore& call, const Threads& threads);
+  void Do(const calls::Restore& call, const Threads& threads);
 
   // A search takes the lock for itself.
   Searched AsSearched() ABSL_NO_THREAD_SAFETY_ANALYSIS;
 
   // The rows are distinct, and fall.
-  absl::Status RemoveRows(Keys keys, absl::Span<RemovedRow> removed)
+  void RemoveRows(Keys keys, absl::Span<RemovedRow> removed)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   // That of a save of `rows` rows, less what only some saves have.
   FileHeader HeaderFor(RowId rows, const calls::Succession& succession) const
       ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   // Saves the changes since the mark `base`, unless a whole save is better.
-  absl::Status Save(const calls::Save& call, std::optional<int64_t> base,
-                    const Threads& threads);
+  void Save(const calls::Save& call, std::optional<int64_t> base,
+            const Threads& threads);
 
   void TakeProgress(const Progress& saved, bool optimizer_state);
   // Takes a whole table or changes, and leaves in `loaded` what is to be freed.
   // With a mark, the table can later be saved as changes to that state.
-  absl::Status Adopt(const ByteSource& source, LoadedTable& loaded,
-                     bool optimizer_state, const Threads& threads)
+  void Adopt(const ByteSource& source, LoadedTable& loaded,
+             bool optimizer_state, const Threads& threads)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  absl::Status Patch(const ByteSource& source, LoadedTable& loaded,
-                     bool optimizer_state, const Threads& threads)
+  void Patch(const ByteSource& source, LoadedTable& loaded,
+             bool optimizer_state, const Threads& threads)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   Distribution DistributionOf(const Sampler& sampler)

@@ -6,7 +6,7 @@
 
 namespace carls {
 
-absl::Status LocalStore::Do(calls::ListTags& call, const Threads& threads) {
+void LocalStore::Do(calls::ListTags& call, const Threads& threads) {
   absl::ReaderMutexLock lock(mutex_);
   const TagIndex& index = rows_->tags();
   const Buffer<RowId> found = rows_->Find(call.keys, threads);
@@ -15,7 +15,7 @@ absl::Status LocalStore::Do(calls::ListTags& call, const Threads& threads) {
     for (const TagIndex::Link& link : index.LinksOf(row))
       bytes += 3 * (sizeof(Key) + index.name(link.tag).size());
   }
-  CARLS_RETURN_IF_ERROR(CheckMemory(bytes, "Listing these tags"));
+  CheckMemory(bytes, "Listing these tags");
   std::vector<Key> names;
   call.starts = {0};
   for (RowId row : found) {
@@ -29,16 +29,14 @@ absl::Status LocalStore::Do(calls::ListTags& call, const Threads& threads) {
     call.starts.push_back(names.size());
   }
   call.tags = OwnedKeys(names);
-  return absl::OkStatus();
 }
 
-absl::Status LocalStore::Do(calls::Tag& call, const Threads& threads) {
+void LocalStore::Do(calls::Tag& call, const Threads& threads) {
   const double links = 1.0 * call.tags.keys.size() *
                        (call.tags.size() == 1 ? call.keys.size() : 1);
-  CARLS_RETURN_IF_ERROR(
-      CheckGrowth(TagIndex::kLinkBytes * links +
-                      TagIndex::kTagBytes * call.tags.keys.size(),
-                  "Adding these tags"));
+  CheckGrowth(TagIndex::kLinkBytes * links +
+                  TagIndex::kTagBytes * call.tags.keys.size(),
+              "Adding these tags");
   absl::MutexLock lock(mutex_);
   const Buffer<RowId> found = rows_->Find(call.keys, threads);
   call.skipped = 0;
@@ -49,7 +47,7 @@ absl::Status LocalStore::Do(calls::Tag& call, const Threads& threads) {
   }
   Edit edit(rows_);
   edit.changes.retagged = found;
-  return edit.Commit([&](Rows& rows) {
+  edit.Commit([&](Rows& rows) {
     TagIndex& index = rows.tags();
     std::vector<std::pair<RowId, TagId>> added;
     added.reserve(links);
@@ -62,24 +60,22 @@ absl::Status LocalStore::Do(calls::Tag& call, const Threads& threads) {
         if (tag != kNoTag) added.emplace_back(found[i], tag);
       }
     }
-    CARLS_RETURN_IF_ERROR(edit.Prepare(rows));
+    edit.Prepare(rows);
     std::move(undo).Cancel();
-    return absl::OkStatus();
   });
 }
 
-absl::Status LocalStore::Do(const calls::Untag& call, const Threads& threads) {
+void LocalStore::Do(const calls::Untag& call, const Threads& threads) {
   absl::MutexLock lock(mutex_);
   const Buffer<RowId> found = rows_->Find(call.keys, threads);
   Edit edit(rows_);
   edit.changes.retagged = found;
-  return edit.Commit([&](Rows& rows) {
+  edit.Commit([&](Rows& rows) {
     for (size_t i = 0; i < found.size(); ++i) {
       if (!call.tags) rows.tags().Clear(found[i]);
       for (Key name : call.tags ? (*call.tags)[i] : Keys())
         rows.tags().Drop(found[i], rows.tags().Find(name));
     }
-    return absl::OkStatus();
   });
 }
 

@@ -56,34 +56,28 @@ void WriteAssignment(const Assignment& assignment,
 
 }  // namespace
 
-absl::Status LocalStore::Do(const calls::Add& call, const Threads& threads) {
+void LocalStore::Do(const calls::Add& call, const Threads& threads) {
   absl::MutexLock lock(mutex_);
   const Surplus surplus = FindSurplus(call.keys, *rows_, options_);
   Edit edit(rows_);
-  CARLS_ASSIGN_OR_RETURN(
-      const Buffer<RowId> found,
-      edit.FindOrAdd(call.keys.subspan(surplus.keys), threads));
+  const Buffer<RowId> found =
+      edit.FindOrAdd(call.keys.subspan(surplus.keys), threads);
   edit.InitializeValues(threads);
   edit.changes.used = found;
-  return edit.Commit([&](Rows&) {
-    progress_.evictions += surplus.evictions;
-    return absl::OkStatus();
-  });
+  edit.Commit([&](Rows&) { progress_.evictions += surplus.evictions; });
 }
 
-absl::Status LocalStore::Do(const calls::Assign& call, const Threads& threads) {
-  CARLS_ASSIGN_OR_RETURN(const Magnitudes magnitudes,
-                         CheckAssignment(call.assignment, options_));
+void LocalStore::Do(const calls::Assign& call, const Threads& threads) {
+  const Magnitudes magnitudes = CheckAssignment(call.assignment, options_);
   absl::MutexLock lock(mutex_);
   const Surplus surplus = FindSurplus(call.assignment.keys, *rows_, options_);
   const Assignment assignment =
       call.assignment.WithoutFirst(surplus.keys, dim_);
   Edit edit(rows_);
-  CARLS_ASSIGN_OR_RETURN(const Buffer<RowId> found,
-                         edit.FindOrAdd(assignment.keys, threads));
+  const Buffer<RowId> found = edit.FindOrAdd(assignment.keys, threads);
   edit.changes.rewritten = {edit.changes.used = found};
   if (!assignment.counts.empty()) edit.changes.recounted = found;
-  return edit.Commit([&](Rows& rows) {
+  edit.Commit([&](Rows& rows) {
     WriteAssignment(assignment, found, rows, threads);
     progress_.evictions += surplus.evictions;
     magnitudes_.Cover(magnitudes);
@@ -92,11 +86,10 @@ absl::Status LocalStore::Do(const calls::Assign& call, const Threads& threads) {
         magnitudes_.Cover(
             {0, 0, rows.storage().Ratio(found[i], options_.optimizer)});
     }
-    return absl::OkStatus();
   });
 }
 
-absl::Status LocalStore::Do(const calls::Remove& call, const Threads& threads) {
+void LocalStore::Do(const calls::Remove& call, const Threads& threads) {
   absl::MutexLock lock(mutex_);
   const Buffer<RowId> found = rows_->Find(call.keys, threads);
   // From the back, so that no row moves only to be removed.
@@ -106,16 +99,15 @@ absl::Status LocalStore::Do(const calls::Remove& call, const Threads& threads) {
     if (row != kNoRow && (removed.empty() || removed.back().row != row))
       removed.push_back({row});
   }
-  return RemoveRows(call.keys, absl::MakeSpan(removed));
+  RemoveRows(call.keys, absl::MakeSpan(removed));
 }
 
-absl::Status LocalStore::RemoveRows(Keys keys, absl::Span<RemovedRow> removed) {
+void LocalStore::RemoveRows(Keys keys, absl::Span<RemovedRow> removed) {
   Edit edit(rows_);
   edit.changes.removed = removed;
-  return edit.Commit([&](Rows& rows) {
+  edit.Commit([&](Rows& rows) {
     removals_.Record(keys);
     rows.Remove(removed);
-    return absl::OkStatus();
   });
 }
 

@@ -8,7 +8,7 @@ namespace carls::test {
 namespace {
 
 bool HoldsChanges(const std::string& save) {
-  return ReadHeader(*SourceOf(save))->base.has_value();
+  return ReadHeader(*SourceOf(save)).base.has_value();
 }
 
 TEST(SaveTest, AResumedRunEqualsAnUnbrokenOne) {
@@ -123,9 +123,9 @@ TEST(InstantTest, NoWriteOfAnyKindTearsASave) {
         const std::string during = Written([&](ByteSink sink) {
           const auto write_between = [&](absl::string_view bytes) {
             if (left-- > 0) writes.Write(kind);
-            return sink(bytes);
+            sink(bytes);
           };
-          return store.Try(calls::Save{{}, write_between});
+          store.Run(calls::Save{{}, write_between});
         });
         ASSERT_TRUE(during == before) << kind;
         writes.Write(round % 5);
@@ -278,17 +278,15 @@ TEST(LogTest, AReplayGivesTheSameTableAndCanBeLoggedOnFrom) {
       const size_t kind = mark == 1 ? 1 : writes.NextKind();
       writes.Write(kind);
       const auto* step = kind == RandomWrites::kStep ? &writes.step() : nullptr;
-      const std::string entry = Written([&](ByteSink sink) {
-        return store.local.Log(mark, mark - 1, step, sink);
-      });
+      const std::string entry = Written(
+          [&](ByteSink sink) { store.local.Log(mark, mark - 1, step, sink); });
       changes += HoldsChanges(entry);
-      ASSERT_EQ(replayed.local.Replay(*SourceOf(entry), step, {}),
-                absl::OkStatus());
+      replayed.local.Replay(*SourceOf(entry), step, {});
       ASSERT_TRUE(replayed.Save() == store.Save()) << mark;
       const std::string next = Written([&](ByteSink sink) {
-        return replayed.local.Log(mark + 1, mark, nullptr, sink);
+        replayed.local.Log(mark + 1, mark, nullptr, sink);
       });
-      ASSERT_EQ(ReadHeader(*SourceOf(next))->rows, 0);
+      ASSERT_EQ(ReadHeader(*SourceOf(next)).rows, 0);
     }
     EXPECT_GT(changes, 250);
   }
@@ -299,13 +297,13 @@ TEST(LogTest, AnEarlierReleasesMultipleOfARowReplays) {
   store.Assign({"a"}, {6, 8});
   Gradient gradient = store.OfNegatives({"a"}, {Term::kOwnRow, 0.25}, {});
   const calls::Apply step = {{&gradient, 1}};
-  const std::string entry = Written(
-      [&](ByteSink sink) { return store.local.Log(2, 1, &step, sink); });
-  ASSERT_EQ(store.local.Replay(*SourceOf(entry), &step, {}), absl::OkStatus());
+  const std::string entry =
+      Written([&](ByteSink sink) { store.local.Log(2, 1, &step, sink); });
+  store.local.Replay(*SourceOf(entry), &step, {});
   EXPECT_TRUE(AreClose(store.Lookup({"a"}), Doubles{4.5, 6}));
   TestStore empty(store.options);
-  EXPECT_TRUE(
-      absl::IsDataLoss(empty.local.Replay(*SourceOf(entry), &step, {})));
+  EXPECT_TRUE(absl::IsDataLoss(
+      STATUS_OF(empty.local.Replay(*SourceOf(entry), &step, {}))));
 }
 
 }  // namespace

@@ -259,7 +259,7 @@ TEST(StepTest, AValueThatTheTypeCannotHoldChangesNothing) {
     EXPECT_TRUE(store.Save() == before);
     TableOptions options = store.options;
     options.initializer.values = {too_large};
-    EXPECT_TRUE(IsRefused(Check(options), overflow));
+    EXPECT_TRUE(IsRefused(STATUS_OF(Check(options)), overflow));
   }
 }
 

@@ -18,23 +18,23 @@ class Store {
   // end, whatever is written meanwhile. Those that may take long do not hold
   // writers up: searches, exact losses, exports and saves.
   template <class Call>
-  absl::Status Run(Call&& call, const Threads& threads) {
-    return Dispatch(&call, threads);
+  void Run(Call&& call, const Threads& threads) {
+    Dispatch(&call, threads);
   }
 
   // The stamp of the latest Remove that this user's calls have come after. A
   // gradient with an earlier one has no effect on the keys removed since.
   virtual int64_t LastRemoval() const = 0;
   // Completes the steps that Apply got no answer to.
-  virtual absl::Status Settle(const Threads&) { return absl::OkStatus(); }
+  virtual void Settle(const Threads&) {}
 
  private:
-  virtual absl::Status Dispatch(calls::Any call, const Threads& threads) = 0;
+  virtual void Dispatch(calls::Any call, const Threads& threads) = 0;
 };
 
 // For gradients from a file, once `store` has the rows that they are for. Turns
 // each Term::kOwnRow into the same multiple of the row's direction.
-absl::Status ConvertOwnRows(absl::Span<Gradient> gradients, size_t dim,
-                            Store& store, const Threads& threads);
+void ConvertOwnRows(absl::Span<Gradient> gradients, size_t dim, Store& store,
+                    const Threads& threads);
 
 }  // namespace carls

@@ -6,7 +6,6 @@
 #include "absl/algorithm/container.h"
 #include "kernels/base/limits.h"
 #include "kernels/config/config.h"
-#include "kernels/table/failure.h"
 
 namespace carls {
 namespace {
@@ -70,7 +69,7 @@ std::vector<int64_t> BroadcastStarts(const KeyArray& keys,
 CheckedLists Repeated(std::initializer_list<Keys> parts, size_t copies) {
   size_t size = 0;
   for (Keys part : parts) size += part.size();
-  Raise(CheckMemory(2.0 * sizeof(Key) * size * copies, "exclude"));
+  CheckMemory(2.0 * sizeof(Key) * size * copies, "exclude");
   Buffer<Key> keys(size * copies);
   std::vector<int64_t> starts(copies + 1);
   Key* next = keys.begin();
@@ -109,16 +108,19 @@ Shape DivideColumn(const FeatureArrays& feature, const KeyArray& keys,
 void Results::CheckRoom(const Shape& shape, size_t element_bytes) {
   double bytes = element_bytes;
   for (int64_t size : shape) {
-    Raise(CheckRange("The size of an axis", size, 0, INT64_MAX));
+    CheckRange("The size of an axis", size, 0, INT64_MAX);
     bytes *= size;
   }
-  if (const absl::Status room = CheckMemory(bytes, ""); !room.ok())
-    Raise(absl::ResourceExhaustedError(
-        absl::StrCat("A result of shape ", ShapeText(shape), room.message())));
+  try {
+    CheckMemory(bytes, "");
+  } catch (const Failure& failure) {
+    Fail(failure.code(), "A result of shape ", ShapeText(shape),
+         failure.message());
+  }
 }
 
 TableOptions NamedOptions(const std::string& name, const std::string& config) {
-  TableOptions options = ValueOf(ParseTableOptions(config));
+  TableOptions options = ParseTableOptions(config);
   options.name = name;
   return options;
 }
@@ -304,7 +306,7 @@ CheckedFeature Arguments::ReadFeature(const FeatureArrays& given) const {
     checked.leading = leading;
   }
   feature.bag_count = ElementCount(checked.leading);
-  Raise(CheckRange("The number of lists", feature.bag_count, 0, kMaxBatch));
+  CheckRange("The number of lists", feature.bag_count, 0, kMaxBatch);
   if (!given.weights) return checked;
   const Shape needed = given.columns[given.weighted_column].result_shape();
   if (given.weights->shape != needed)

@@ -11,11 +11,11 @@ namespace carls {
 
 std::shared_ptr<Table> ReplicaOfSave(const std::string& path,
                                      const Threads& threads) {
-  const auto source = ValueOf(OpenSave(path));
-  const FileHeader header = ValueOf(InspectTable(*source, false, threads));
-  if (header.base) Raise(NotAtBase(*source));
-  auto table = Table::Replica(ValueOf(SavedOptions(*source, header)));
-  Raise(table->store().Run(calls::Restore{*source, false}, threads));
+  const auto source = OpenSave(path);
+  const FileHeader header = InspectTable(*source, false, threads);
+  if (header.base) FailNotAtBase(*source);
+  auto table = Table::Replica(SavedOptions(*source, header));
+  table->store().Run(calls::Restore{*source, false}, threads);
   return table;
 }
 
@@ -24,13 +24,13 @@ std::shared_ptr<Table> ReplicaOfVersion(const TableOptions& trained,
                                         const Threads& threads) {
   auto table = Table::Replica(trained);
   if (shards.size() == 1) {
-    Raise(RestoreChains({{&table->client(), shards[0], false}}, threads));
+    RestoreChains({{&table->client(), shards[0], false}}, threads);
     return table;
   }
   const auto source =
-      OpenCord(ValueOf(JoinShards(table->options(), shards, false, threads)),
+      OpenCord(JoinShards(table->options(), shards, false, threads),
                absl::StrCat("The shards of \"", trained.name, "\""));
-  Raise(table->store().Run(calls::Restore{*source, false}, threads));
+  table->store().Run(calls::Restore{*source, false}, threads);
   return table;
 }
 
@@ -38,28 +38,25 @@ ReplicaChange ReadChange(std::shared_ptr<Table> replica,
                          const std::string& path, int64_t mark,
                          const Threads& threads) {
   if (!replica->options().skips_saved_state) Refuse("The table is no replica.");
-  const auto file = ValueOf(OpenFile(path));
+  const auto file = OpenFile(path);
   // The bytes, and then the rows that are made of them.
-  Raise(CheckMemory(2.0 * file->size(), "Loading " + path));
+  CheckMemory(2.0 * file->size(), "Loading " + path);
   Buffer<char> bytes(file->size());
-  Raise(file->Read(0, bytes.span()));
+  file->Read(0, bytes.span());
   ReplicaChange change = {std::move(replica),
                           OpenCord(Give(std::move(bytes)), path)};
-  Raise(CheckMark(*change.bytes, mark, true, threads));
+  CheckMark(*change.bytes, mark, true, threads);
   return change;
 }
 
-absl::Status ApplyChanges(const std::vector<ReplicaChange>& changes,
-                          const Threads& threads) {
+void ApplyChanges(const std::vector<ReplicaChange>& changes,
+                  const Threads& threads) {
   for (const auto& [replica, bytes, shard] : changes)
-    CARLS_RETURN_IF_ERROR(
-        shard.count > 1
-            ? replica->local()->MergeShard(*bytes, shard, threads)
-            : replica->store().Run(
-                  calls::Restore{
-                      *bytes, false, {{bytes->name(), bytes->size()}}},
-                  threads));
-  return absl::OkStatus();
+    shard.count > 1
+        ? replica->local()->MergeShard(*bytes, shard, threads)
+        : replica->store().Run(
+              calls::Restore{*bytes, false, {{bytes->name(), bytes->size()}}},
+              threads);
 }
 
 }  // namespace carls

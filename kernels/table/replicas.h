@@ -25,7 +25,7 @@ struct ReplicaChange {
 ReplicaChange ReadChange(std::shared_ptr<Table> replica,
                          const std::string& path, int64_t mark,
                          const Threads& threads);
-absl::Status ApplyChanges(const std::vector<ReplicaChange>& changes,
-                          const Threads& threads);
+void ApplyChanges(const std::vector<ReplicaChange>& changes,
+                  const Threads& threads);
 
 }  // namespace carls

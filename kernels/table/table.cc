@@ -45,7 +45,7 @@ Table::Table(TableOptions options, Role role, const std::string& address,
 
 std::shared_ptr<Table> Table::Replica(const TableOptions& trained) {
   auto replica =
-      std::make_shared<Table>(ValueOf(ServingOptions(trained)), Role::kReader);
+      std::make_shared<Table>(ServingOptions(trained), Role::kReader);
   replica->config_ = trained.config;
   return replica;
 }
@@ -63,11 +63,11 @@ int64_t Table::combined_searches() const {
 
 void Table::CheckWritable() const {
   if (is_read_only())
-    Raise(absl::FailedPreconditionError(absl::StrCat(
-        "Table \"", options().name, "\" is read-only: it shows the rows of ",
-        remote_ ? "a server" : "a save",
-        ". Copy them into a new Table to "
-        "change them.")));
+    Fail(Code::kFailedPrecondition, "Table \"", options().name,
+         "\" is read-only: it shows the rows of ",
+         remote_ ? "a server" : "a save",
+         ". Copy them into a new Table to "
+         "change them.");
 }
 
 Stats Table::Describe(const Threads& threads) {
@@ -89,7 +89,7 @@ void Table::Pool(const FeatureArrays& given, Unknown unknown,
                  const Results& results, const Threads& threads) {
   const CheckedFeature checked =
       Arguments(options(), threads).ReadFeature(given);
-  const Bags bags = ValueOf(Bags::Of({&checked.feature, 1}, options()));
+  const Bags bags = Bags::Of({&checked.feature, 1}, options());
   const size_t dim = options().dim;
   const auto rows = results.Output<float>(0, WithAxis(checked.leading, dim));
   Run(calls::Pool{bags.lists(), bags.weights(), unknown, rows}, threads);
@@ -111,7 +111,7 @@ void Table::Counts(const KeyArray& given, const Results& results,
 
 void Table::MostCommon(int64_t n, const Results& results,
                        const Threads& threads) {
-  Raise(CheckRange("n", n, 1, kMaxCount));
+  CheckRange("n", n, 1, kMaxCount);
   Run(calls::MostCommon{static_cast<size_t>(n), results.OutputKeys(0, {n}),
                         results.Output<int64_t>(1, {n})},
       threads);
@@ -124,7 +124,7 @@ void Table::Search(const SearchArrays& search, const Results& results,
   const absl::string_view k_name = is_draw ? "n" : "k";
   const Shape leading = arguments.ReadRows(search.inputs, "inputs");
   const int64_t queries = ElementCount(leading);
-  Raise(CheckRange(k_name, search.k, 1, kMaxCount));
+  CheckRange(k_name, search.k, 1, kMaxCount);
   const CheckedFilters checked =
       arguments.ReadFilters(search.filters, leading, is_draw);
   SearchRequest request = {search.inputs.values, static_cast<size_t>(search.k),
@@ -136,11 +136,11 @@ void Table::Search(const SearchArrays& search, const Results& results,
   ViewedKeys own;
   if (search.own) own = arguments.ReadKeys(*search.own, "keys");
   if (search.own || search.reads_own)
-    Raise(CheckRange("The number of keys", own.size(), queries, queries));
+    CheckRange("The number of keys", own.size(), queries, queries);
   request.own = own.span();
 
-  Raise(CheckMemory((results.KeyBytes() + 4.0) * queries * search.k,
-                    absl::StrCat("The result for ", k_name, " = ", search.k)));
+  CheckMemory((results.KeyBytes() + 4.0) * queries * search.k,
+              absl::StrCat("The result for ", k_name, " = ", search.k));
   const Shape shape = WithAxis(leading, search.k);
   if (search.is_shard) request.ranks = results.Output<double>(2, shape);
   if (search.is_shard && is_draw)
@@ -172,15 +172,12 @@ void Table::Tags(const KeyArray& given, const Results& results,
 
 void Table::Export(calls::Export& rows, const Results& results,
                    const Threads& threads) {
-  Raise(CheckRange("most", rows.most, 0, kMaxCount));
-  rows.allocate = [&](int64_t count) -> absl::StatusOr<float*> {
-    float* values = nullptr;
-    CARLS_RETURN_IF_ERROR(StatusOf([&] {
-      values =
-          results.Output<float>(1, {count, options().width(rows.with_counts)})
-              .data();
-      rows.keys = results.OutputKeys(0, {count});
-    }));
+  CheckRange("most", rows.most, 0, kMaxCount);
+  rows.allocate = [&](int64_t count) {
+    float* values =
+        results.Output<float>(1, {count, options().width(rows.with_counts)})
+            .data();
+    rows.keys = results.OutputKeys(0, {count});
     return values;
   };
   Run(rows, threads);
@@ -188,11 +185,11 @@ void Table::Export(calls::Export& rows, const Results& results,
 
 void Table::Save(const std::string& path, const Threads& threads) {
   // First, so that an error of the waiting step is not taken for the file's.
-  Raise(client_->Flush(threads));
-  Raise(WriteAtomically(path, [&](ByteSink sink) {
-    return is_read_only() ? store_->Run(calls::Save{{}, sink}, threads)
-                          : client_->Save(sink, threads);
-  }));
+  client_->Flush(threads);
+  WriteAtomically(path, [&](ByteSink sink) {
+    is_read_only() ? store_->Run(calls::Save{{}, sink}, threads)
+                   : client_->Save(sink, threads);
+  });
 }
 
 void Table::Assign(const AssignmentArrays& given, const Threads& threads) {

@@ -6,7 +6,6 @@
 #include "kernels/client/client.h"
 #include "kernels/store/calls.h"
 #include "kernels/table/arguments.h"
-#include "kernels/table/failure.h"
 
 namespace carls {
 
@@ -100,7 +99,7 @@ class Table {
   template <class Call>
   void Run(Call&& call, const Threads& threads) {
     if (calls::kWrites<std::decay_t<Call>>) CheckWritable();
-    Raise(client_->Run(call, threads));
+    client_->Run(call, threads);
   }
 
   // The parts, for training and for a server. They refuse no write.

@@ -8,6 +8,7 @@
 
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
+#include "kernels/platform/guarded.h"
 #include "kernels/store/local_store.h"
 
 namespace carls {
@@ -94,7 +95,7 @@ class TableTest : public testing::Test {
   }
 
   static std::string Refusal(absl::FunctionRef<void()> call) {
-    const absl::Status status = StatusOf(call);
+    const absl::Status status = Guarded(call);
     EXPECT_EQ(status.code(), absl::StatusCode::kInvalidArgument) << status;
     return std::string(status.message());
   }
@@ -219,7 +220,7 @@ TEST_F(TableTest, ASearchChecksItsQueriesAndTheSizeOfItsResult) {
   for (const auto& bad : cases)
     EXPECT_THAT(Refusal([&] { table_.Search(bad.first, results_, {}); }),
                 ContainsRegex(bad.second));
-  const absl::Status huge = StatusOf(
+  const absl::Status huge = Guarded(
       [&] { table_.Search({Ones({1 << 20, 2}), kMaxCount}, results_, {}); });
   EXPECT_TRUE(absl::IsResourceExhausted(huge)) << huge;
 }
@@ -273,7 +274,7 @@ TEST_F(TableTest, AReaderRefusesEveryWrite) {
       [&] { reader.Run(calls::SetClock{1}, {}); },
   };
   for (const auto& write : writes) {
-    const absl::Status status = StatusOf(write);
+    const absl::Status status = Guarded(write);
     EXPECT_TRUE(absl::IsFailedPrecondition(status)) << status;
     EXPECT_THAT(status.message(), ContainsRegex("\"t\" is read-only"));
   }

@@ -17,15 +17,17 @@ inline void UseBriefly(Client& table, const Workload& workload, size_t actions,
             dice.Below(User::kSamplers));
   std::vector<User::Action> plan = user.Plan();
   plan.resize(std::min(actions, plan.size()));
-  for (User::Action action : plan) ExpectOkOrRefusal((user.*action)());
+  for (User::Action action : plan)
+    ExpectOkOrRefusal(STATUS_OF((user.*action)()));
 }
 
 // No input may leave a table in a state that a save would lose.
 inline void ExpectSaveLoads(Client& table) {
-  ExpectOkOrRefusal(table.Flush({}));
-  const StringSource saved(Expected(SaveToString(table, {})));
-  ExpectOk(LocalTable(table.options(), false).Restore(saved, true, {}),
-           "a table loads what it has saved");
+  ExpectOkOrRefusal(STATUS_OF(table.Flush({})));
+  const StringSource saved(SaveToString(table, {}));
+  ExpectOk(
+      STATUS_OF(LocalTable(table.options(), false).Restore(saved, true, {})),
+      "a table loads what it has saved");
 }
 
 }  // namespace carls::sanitize

@@ -3,7 +3,6 @@
 #include <vector>
 
 #include "absl/cleanup/cleanup.h"
-#include "absl/strings/str_cat.h"
 #include "generated/protos.h"
 #include "kernels/base/threads.h"
 #include "kernels/client/client.h"
@@ -32,7 +31,7 @@ constexpr size_t kFirstCalls = 3;
 std::unique_ptr<Server> OneThreadServer() {
   ServerOptions options = LoopbackServer();
   options.threads = 1;
-  return Expected(Server::Start(options));
+  return Server::Start(options);
 }
 
 // Listens in on a client, so that the valid requests are the real ones. A
@@ -50,9 +49,9 @@ Messages ValidRequests(const protobuf::MethodDescriptor& method,
   Client table = RemoteTable(workload.options, false, server->address());
   User user(table, workload, dice.Fork(), one_thread,
             dice.Below(User::kSamplers));
-  ExpectOk(user.Fill());
-  for (User::Action action : user.Plan()) ExpectOk((user.*action)());
-  ExpectOk(TrainTogether(workload, server->address(), dice));
+  user.Fill();
+  for (User::Action action : user.Plan()) (user.*action)();
+  TrainTogether(workload, server->address(), dice);
 
   const auto* field = method.input_type()->FindFieldByName("header");
   if (field == nullptr) return requests;
@@ -79,15 +78,15 @@ void FuzzRequest(Round& round, Input& input) {
   });
   const auto server = OneThreadServer();
   Client filled = RemoteTable(workload.options, true, server->address());
-  ExpectOk(User(filled, workload, round.dice.Fork(), {}).Fill());
+  User(filled, workload, round.dice.Fork(), {}).Fill();
   // Even a recorded request may rest on calls that this server has not had.
   const absl::Status status = network.Deliver(method.name(), requests).status;
   if (!status.ok()) return ExpectOkOrRefusal(status);
   input.Accepts(status);
   // It may have made a table with a strange config.
-  const auto client = Expected(Connection::Create(server->address(), {}));
-  for (const pb::TableInfo& info : Expected(client->List({}))) {
-    TableOptions options = Expected(ParseTableOptions(info.config));
+  const auto client = Connection::Create(server->address(), {});
+  for (const pb::TableInfo& info : client->List({})) {
+    TableOptions options = ParseTableOptions(info.config);
     options.name = info.name;
     Client table = RemoteTable(options, true, server->address());
     UseBriefly(table, workload, 3, round.dice);
@@ -103,7 +102,7 @@ void FuzzReply(Round& round, Input& input) {
       RemoteTable(workload.options, round.dice.OneIn(2), server->address());
   User user(table, workload, round.dice.Fork(), one_thread,
             round.dice.Below(User::kSamplers));
-  ExpectOk(user.Fill());
+  user.Fill();
   int calls_before = input.variant() / kActions;
   network.route = [&](absl::string_view method, const Messages& requests) {
     Answer answer = network.Deliver(method, requests);
@@ -116,9 +115,9 @@ void FuzzReply(Round& round, Input& input) {
   Expect(actions.size() < kActions, "each action has a variant");
   const size_t action = input.variant() % kActions;
   const absl::Status status =
-      action < actions.size()
-          ? (user.*actions[action])()
-          : TrainTogether(workload, server->address(), round.dice);
+      STATUS_OF(action < actions.size()
+                    ? (user.*actions[action])()
+                    : TrainTogether(workload, server->address(), round.dice));
   // A missing reply is an internal error.
   if (!absl::IsInternal(status)) input.Accepts(status);
 }

@@ -1,7 +1,6 @@
 #include <fstream>
 #include <sstream>
 
-#include "kernels/base/status.h"
 #include "kernels/base/threads.h"
 #include "kernels/client/client.h"
 #include "kernels/config/config.h"
@@ -23,29 +22,27 @@ std::string ValidFile(const Workload& workload, Dice dice) {
   Client table = LocalTable(workload.options, dice.OneIn(2));
   User user(table, workload, dice.Fork(), one_thread,
             dice.Below(User::kSamplers));
-  ExpectOk(user.Fill());
+  user.Fill();
   for (User::Action action : {&User::TrainLookup, &User::TakeStep,
                               &User::TrainLoss, &User::TrainLookup})
-    ExpectOk((user.*action)());
-  return Expected(SaveToString(table, one_thread));
+    (user.*action)();
+  return SaveToString(table, one_thread);
 }
 
-absl::Status LoadAndUse(const std::string& file, const Workload& workload,
-                        size_t variant, Dice& dice) {
+void LoadAndUse(const std::string& file, const Workload& workload,
+                size_t variant, Dice& dice) {
   const StringSource source(file);
   // As Table.restore has its own options, or Table.load takes the file's.
   TableOptions options = workload.options;
   if (variant % 2 == 0) {
-    CARLS_ASSIGN_OR_RETURN(const FileHeader header,
-                           InspectTable(source, variant == 0, {}));
-    CARLS_ASSIGN_OR_RETURN(options, ParseTableOptions(header.config));
+    const FileHeader header = InspectTable(source, variant == 0, {});
+    options = ParseTableOptions(header.config);
   }
   Client table = LocalTable(options, dice.OneIn(2));
-  CARLS_RETURN_IF_ERROR(table.Restore(source, variant != 3, {}));
+  table.Restore(source, variant != 3, {});
   UseBriefly(table, workload, 3, dice);
   // A save with a sketch is slow.
   if (options.min_count == 1) ExpectSaveLoads(table);
-  return absl::OkStatus();
 }
 
 void FuzzSave(Round& round, Input& input) {
@@ -53,11 +50,12 @@ void FuzzSave(Round& round, Input& input) {
   std::string file = input.FileFor([&, dice = round.dice.Fork()] {
     return std::vector{ValidFile(workload, dice)};
   });
-  if (!input.Accepts(LoadAndUse(file, workload, input.variant(), round.dice)))
+  if (!input.Accepts(
+          STATUS_OF(LoadAndUse(file, workload, input.variant(), round.dice))))
     return;
   round.dice.Among(file) ^= 1 << round.dice.Below(8);
   const absl::Status status =
-      InspectTable(StringSource(file), true, {}).status();
+      STATUS_OF(InspectTable(StringSource(file), true, {}));
   Expect(absl::IsDataLoss(status), "a changed bit is damage", status);
 }
 
@@ -67,19 +65,19 @@ void FuzzChanges(Round& round, Input& input) {
   Client table = LocalTable(workload.options, true);
   User user(table, workload, round.dice.Fork(), one_thread);
   const auto restore = [&](const std::string& file) {
-    return table.Run(
+    table.Run(
         calls::Restore{StringSource(file), true, {{"a version", file.size()}}},
         {});
   };
-  ExpectOk(user.Fill());
-  const std::string whole = Expected(user.SaveVersion(1, 0));
+  user.Fill();
+  const std::string whole = user.SaveVersion(1, 0);
   const std::string changes = input.FileFor([&] {
-    ExpectOk(table.Run(calls::Add{{"12345678"}}, {}));
-    ExpectOk(input.variant() == 0 ? user.Remove() : user.Tag());
-    return std::vector{Expected(user.SaveVersion(2, 1))};
+    table.Run(calls::Add{{"12345678"}}, {});
+    input.variant() == 0 ? user.Remove() : user.Tag();
+    return std::vector{user.SaveVersion(2, 1)};
   });
-  ExpectOk(restore(whole));
-  input.Accepts(restore(changes));
+  restore(whole);
+  input.Accepts(STATUS_OF(restore(changes)));
   UseBriefly(table, workload, 2, round.dice);
   if (workload.options.min_count == 1) ExpectSaveLoads(table);
 }
@@ -100,24 +98,22 @@ void FuzzDataDirectory(Round& round, Input& input) {
   const std::string valid = ValidFile(workload, round.dice.Fork());
   {
     Kept kept(round.scratch);
-    ExpectOk(kept.directory.Open());
+    kept.directory.Open();
     kept.catalog.Adopt(std::make_shared<HostedTable>(
         workload.options, Ledger{7, {{1, 2}, {3, 4}}}, nullptr, &kept.log));
     HostedTable& hosted = *kept.catalog.All()[0];
-    ExpectOk(hosted.Write(5, 6, [&](int64_t) {
-      return hosted.store().Run(calls::Restore{StringSource(valid), true}, {});
-    }));
-    ExpectOk(kept.directory.SaveChanged());
-    ExpectOk(hosted.Write(5, 7, [&](int64_t) {
-      return hosted.store().Run(calls::Add{{"12345678"}}, {});
-    }));
-    auto gradients = Expected(UnpackGradients(
-        Expected(ReadHeader(StringSource(valid))).client.waiting,
-        workload.options, {}));
+    hosted.Write(5, 6, [&](int64_t) {
+      hosted.store().Run(calls::Restore{StringSource(valid), true}, {});
+    });
+    kept.directory.SaveChanged();
+    hosted.Write(5, 7, [&](int64_t) {
+      hosted.store().Run(calls::Add{{"12345678"}}, {});
+    });
+    auto gradients = UnpackGradients(
+        ReadHeader(StringSource(valid)).client.waiting, workload.options, {});
     calls::Apply step = {absl::MakeSpan(gradients)};
-    ExpectOk(hosted.Write(
-        5, 8, [&](int64_t) { return hosted.store().Run(step, {}); }, nullptr,
-        &step));
+    hosted.Write(
+        5, 8, [&](int64_t) { hosted.store().Run(step, {}); }, nullptr, &step);
   }
   const std::string stem = round.scratch / workload.options.name;
   const std::string paths[] = {stem + ".carls", stem + ".ledger",
@@ -127,7 +123,7 @@ void FuzzDataDirectory(Round& round, Input& input) {
   Expect(!whole.str().empty(), "the data directory has all its files");
   std::ofstream(paths[input.variant()])
       << input.FileFor([&] { return std::vector{whole.str()}; });
-  input.Accepts(Kept(round.scratch).directory.Open());
+  input.Accepts(STATUS_OF(Kept(round.scratch).directory.Open()));
 }
 
 }  // namespace

@@ -5,7 +5,6 @@
 
 #include "absl/strings/str_join.h"
 #include "kernels/base/memory.h"
-#include "kernels/base/status.h"
 #include "kernels/base/threads.h"
 #include "kernels/client/client.h"
 #include "kernels/format/saved_tables.h"
@@ -41,10 +40,8 @@ class ShardedTable {
     }
   }
 
-  absl::Status Restore(const std::string& save) {
-    for (Client& table : tables)
-      CARLS_RETURN_IF_ERROR(table.Restore(StringSource(save), true, {}));
-    return absl::OkStatus();
+  void Restore(const std::string& save) {
+    for (Client& table : tables) table.Restore(StringSource(save), true, {});
   }
 
   // The index, and then each shard's file.
@@ -52,13 +49,10 @@ class ShardedTable {
     std::vector<std::string> files(1);
     ShardIndex index;
     for (Client& table : tables) {
-      files.push_back(Expected(SaveToString(table, {})));
+      files.push_back(SaveToString(table, {}));
       index.entries.push_back({files.back().size(), ""});
     }
-    ExpectOk(WriteIndex(index, [&](absl::string_view bytes) {
-      files[0].append(bytes);
-      return absl::OkStatus();
-    }));
+    WriteIndex(index, [&](absl::string_view bytes) { files[0].append(bytes); });
     return files;
   }
 
@@ -67,7 +61,7 @@ class ShardedTable {
 };
 
 auto Into(Buffer<char>& bytes) {
-  return [&bytes](size_t size) -> absl::StatusOr<char*> {
+  return [&bytes](size_t size) -> char* {
     return (bytes = Buffer<char>(size)).data();
   };
 }
@@ -89,24 +83,24 @@ void TrainOnFetchedRows(const TableOptions& options, Sample sample,
       to_inputs(examples.inputs.size());
   float loss, to_offset, to_temperature;
   Buffer<char> memo;
-  ExpectOk(LossOfFetchedRows(std::move(sample), positives, options.dim, listed,
-                             negatives,
-                             {examples,
-                              request,
-                              {},
-                              Reduction::kMean,
-                              {{&loss, 1}, absl::MakeSpan(counts)},
-                              Into(memo)},
-                             {}));
-  ExpectOk(FetchedRowsGradient(options,
-                               {{memo.data(), memo.size()},
-                                examples.inputs,
-                                {1.0f},
-                                absl::MakeSpan(to_inputs),
-                                to_temperature,
-                                nullptr},
-                               to_offset, absl::MakeSpan(listed),
-                               absl::MakeSpan(negatives), {}));
+  LossOfFetchedRows(std::move(sample), positives, options.dim, listed,
+                    negatives,
+                    {examples,
+                     request,
+                     {},
+                     Reduction::kMean,
+                     {{&loss, 1}, absl::MakeSpan(counts)},
+                     Into(memo)},
+                    {});
+  FetchedRowsGradient(options,
+                      {{memo.data(), memo.size()},
+                       examples.inputs,
+                       {1.0f},
+                       absl::MakeSpan(to_inputs),
+                       to_temperature,
+                       nullptr},
+                      to_offset, absl::MakeSpan(listed),
+                      absl::MakeSpan(negatives), {});
 }
 
 void TrainOnScores(size_t dim, const Sample& sample, Examples examples,
@@ -120,7 +114,7 @@ void TrainOnScores(size_t dim, const Sample& sample, Examples examples,
   const std::vector<float> rows = Floats(sample.negatives.size() * dim, dice);
   const Pairs pairs = {dim,    examples.inputs, rows,
                        owners, places,          examples.similarity};
-  ExpectOk(pairs.Check());
+  pairs.Check();
   std::vector<float> scores(places.size()), to_inputs(examples.inputs.size()),
       to_rows(rows.size());
   ScorePairs(pairs, absl::MakeSpan(scores), {});
@@ -154,20 +148,20 @@ void DrawAndTrain(ShardedTable& table, User& user, Input& input, Dice& dice) {
   for (LocalStore* store : table.stores) {
     store->SumOverOthers({&positives, inputs, dice.OneIn(2)}, {});
     Buffer<char>& offer = offers.emplace_back();
-    ExpectOk(store->DrawWithTimes(request, positives, Into(offer), {}));
+    store->DrawWithTimes(request, positives, Into(offer), {});
     if (views.empty())
       offer = Buffer<char>::CopyOf(input.BytesFor(
           [&] { return std::string(offer.begin(), offer.end()); }));
     views.emplace_back(offer.data(), offer.size());
   }
-  absl::StatusOr<Sample> sample =
-      Choose(views, options.key_type, request, positives);
-  if (!input.Accepts(sample.status())) return;
+  Sample sample;
+  if (!input.Accepts(STATUS_OF(
+          sample = Choose(views, options.key_type, request, positives))))
+    return;
   if (request.sampler.shared)
-    return TrainOnFetchedRows(options, Expected(std::move(sample)), examples,
-                              positives, request, dice);
-  TrainOnScores(options.dim, Expected(std::move(sample)), examples, positives,
-                dice);
+    return TrainOnFetchedRows(options, std::move(sample), examples, positives,
+                              request, dice);
+  TrainOnScores(options.dim, sample, examples, positives, dice);
 }
 
 void SearchAndMerge(ShardedTable& table, Dice& dice) {
@@ -179,18 +173,18 @@ void SearchAndMerge(ShardedTable& table, Dice& dice) {
   std::vector<double> ranks(keys.size()), totals(queries);
   std::vector<float> scores(each);
   for (size_t shard = 0; shard < table.stores.size(); ++shard) {
-    ExpectOk(table.stores[shard]->Run(
-        calls::Search{
-            {inputs,
-             k,
-             false,
-             {KeyLists{{}, starts}},
-             1.0f,
-             {&ranks[shard * each], each},
-             absl::MakeSpan(totals)},
-            [&](size_t place, Key key) { keys[shard * each + place] = key; },
-            absl::MakeSpan(scores)},
-        {}));
+    table.stores[shard]->Run(calls::Search{{inputs,
+                                            k,
+                                            false,
+                                            {KeyLists{{}, starts}},
+                                            1.0f,
+                                            {&ranks[shard * each], each},
+                                            absl::MakeSpan(totals)},
+                                           [&](size_t place, Key key) {
+                                             keys[shard * each + place] = key;
+                                           },
+                                           absl::MakeSpan(scores)},
+                             {});
   }
   std::vector<int64_t> places(each);
   MergeBest(options, std::vector<Key>(keys.begin(), keys.end()), ranks, k,
@@ -206,8 +200,8 @@ struct Trained {
         sharded(workload.options, 2 + round.dice.Below(3)) {
     for (User::Action action :
          {&User::Fill, &User::TrainLookup, &User::TakeStep, &User::TrainLoss})
-      ExpectOk((user.*action)());
-    ExpectOk(sharded.Restore(Expected(SaveToString(whole, {}))));
+      (user.*action)();
+    sharded.Restore(SaveToString(whole, {}));
   }
 
   const Threads one_thread;
@@ -228,8 +222,8 @@ void FuzzGradients(Round& round, Input& input) {
   const std::string taken = table.TakeOwn(1);
   const std::string given =
       input.BytesFor([&] { return taken + table.TakeOwn(2); });
-  if (input.Accepts(table.QueueJoint(given, {})))
-    input.Accepts(table.ApplyWaiting(1, {}));
+  if (input.Accepts(STATUS_OF(table.QueueJoint(given, {}))))
+    input.Accepts(STATUS_OF(table.ApplyWaiting(1, {})));
 }
 
 void FuzzShardedSave(Round& round, Input& input) {
@@ -238,7 +232,7 @@ void FuzzShardedSave(Round& round, Input& input) {
   const std::string save =
       input.FileFor([&] { return Trained(again).sharded.Save(); });
   ShardedTable table(workload.options, 1 + input.variant());
-  if (input.Accepts(table.Restore(save)))
+  if (input.Accepts(STATUS_OF(table.Restore(save))))
     UseBriefly(table.tables[0], workload, 2, round.dice);
 }
 
@@ -256,7 +250,7 @@ void JoinShards(Round& round) {
   }
   SearchAndMerge(trained.sharded, round.dice);
   const StringSource save(absl::StrJoin(trained.sharded.Save(), ""));
-  ExpectOk(trained.whole.Restore(save, true, {}));
+  trained.whole.Restore(save, true, {});
 }
 
 }  // namespace carls::sanitize

@@ -48,7 +48,7 @@ std::string WithoutChecksums(const std::string& file) {
   const StringSource source(file);
   std::vector<std::string> records;
   for (uint64_t offset = 0; offset < source.size();)
-    records.push_back(Expected(ReadNext(source, offset)));
+    records.push_back(ReadNext(source, offset));
   return absl::StrJoin(records, kBetweenPieces);
 }
 
@@ -74,14 +74,11 @@ std::string Input::FileFor(
     return absl::StrJoin(files, kBetweenFiles);
   });
   std::string joined;
-  const auto append = [&](absl::string_view more) {
-    joined.append(more);
-    return absl::OkStatus();
-  };
+  const auto append = [&](absl::string_view more) { joined.append(more); };
   for (const absl::string_view file : absl::StrSplit(bytes, kBetweenFiles)) {
     RecordWriter writer(append, {});
     for (const absl::string_view record : absl::StrSplit(file, kBetweenPieces))
-      ExpectOk(writer.Write({record}));
+      writer.Write({record});
   }
   return joined;
 }

@@ -3,10 +3,10 @@
 
 #include <cstdlib>
 #include <iostream>
-#include <utility>
 
-#include "absl/status/statusor.h"
+#include "absl/status/status.h"
 #include "absl/strings/string_view.h"
+#include "tests/cpp/status_of.h"
 
 namespace carls::sanitize {
 
@@ -21,12 +21,6 @@ inline void Expect(bool holds, absl::string_view rule,
 inline void ExpectOk(const absl::Status& status,
                      absl::string_view rule = "a valid call succeeds") {
   Expect(status.ok(), rule, status);
-}
-
-template <class T>
-T Expected(absl::StatusOr<T> result) {
-  ExpectOk(result.status());
-  return *std::move(result);
 }
 
 // For a call on damaged input.

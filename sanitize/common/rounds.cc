@@ -5,7 +5,7 @@
 
 #include "absl/strings/str_join.h"
 #include "kernels/base/random.h"
-#include "kernels/io/guarded.h"
+#include "kernels/platform/guarded.h"
 #include "sanitize/common/expect.h"
 
 namespace carls::sanitize {
@@ -35,10 +35,7 @@ void RunRound(absl::FunctionRef<void(Round&)> task, uint64_t seed,
   Expect(std::filesystem::create_directory(round.scratch),
          "the directory is new");
   // In the floating-point mode in which tables are always used.
-  ExpectOk(Guarded([&] {
-    task(round);
-    return absl::OkStatus();
-  }));
+  ExpectOk(Guarded([&] { task(round); }));
   std::filesystem::remove_all(round.scratch);
 }
 

@@ -5,7 +5,6 @@
 #include <string>
 #include <utility>
 
-#include "kernels/base/status.h"
 #include "kernels/base/threads.h"
 #include "kernels/client/client.h"
 #include "kernels/format/records.h"
@@ -18,26 +17,19 @@ class StringSource final : public ByteSource {
   explicit StringSource(std::string bytes)
       : ByteSource("the save", bytes.size()), bytes_(std::move(bytes)) {}
 
-  absl::Status Read(uint64_t offset, absl::Span<char> out) const override {
+  void Read(uint64_t offset, absl::Span<char> out) const override {
     Expect(offset <= size() && out.size() <= size() - offset,
            "a read ends within its source");
     std::copy_n(bytes_.data() + offset, out.size(), out.data());
-    return absl::OkStatus();
   }
 
  private:
   const std::string bytes_;
 };
 
-inline absl::StatusOr<std::string> SaveToString(Client& table,
-                                                const Threads& threads) {
+inline std::string SaveToString(Client& table, const Threads& threads) {
   std::string bytes;
-  CARLS_RETURN_IF_ERROR(table.Save(
-      [&](absl::string_view more) {
-        bytes.append(more);
-        return absl::OkStatus();
-      },
-      threads));
+  table.Save([&](absl::string_view more) { bytes.append(more); }, threads);
   return bytes;
 }
 

@@ -6,8 +6,8 @@
 #include "kernels/base/threads.h"
 #include "kernels/client/client.h"
 #include "kernels/client/joint_save.h"
-#include "kernels/io/guarded.h"
 #include "kernels/model/options.h"
+#include "kernels/platform/guarded.h"
 #include "kernels/platform/thread_pool.h"
 #include "kernels/remote/connection.h"
 #include "kernels/server/server.h"
@@ -35,7 +35,7 @@ void Crowd(Round& round, const Workload& workload,
            absl::FunctionRef<void()> meanwhile) {
   ThreadPool pool(3);
   const Threads threads = pool.threads();
-  ExpectOk(User(*tables[0], workload, round.dice.Fork(), threads).Fill());
+  User(*tables[0], workload, round.dice.Fork(), threads).Fill();
   std::vector<std::thread> running;
   for (Client* table : tables) {
     User user(*table, workload, round.dice.Fork(), threads,
@@ -44,7 +44,7 @@ void Crowd(Round& round, const Workload& workload,
     round.tally["actions"] += plan.size();
     running.emplace_back([user, plan]() mutable {
       for (User::Action action : plan)
-        ExpectOk(Guarded([&] { return (user.*action)(); }));
+        ExpectOk(Guarded([&] { (user.*action)(); }));
     });
   }
   meanwhile();
@@ -58,10 +58,9 @@ void ShareTable(Round& round) {
   Client table = LocalTable(workload.options, !round.dice.OneIn(3));
   Client other = LocalTable(workload.options, true);
   Crowd(round, workload, std::vector(kUsers, &table), [&] {
-    const auto discard = [](absl::string_view) { return absl::OkStatus(); };
-    ExpectOk(SaveJointly(
-        {&table, &other},
-        [&](size_t, SaveOne save) { return save({1}, discard); }, {}));
+    const auto discard = [](absl::string_view) {};
+    SaveJointly({&table, &other},
+                [&](size_t, SaveOne save) { save({1}, discard); }, {});
   });
 }
 
@@ -70,20 +69,20 @@ void ShareIndex(Round& round) {
   Client table = LocalTable(workload.options, true);
   ThreadPool pool(3);
   const Threads threads = pool.threads();
-  ExpectOk(User(table, workload, round.dice.Fork(), threads).Fill());
+  User(table, workload, round.dice.Fork(), threads).Fill();
   std::vector<std::thread> running;
   for (User::Action other : {&User::Assign, &User::Remove, &User::Search}) {
     running.emplace_back([other, user = User(table, workload, round.dice.Fork(),
                                              threads)]() mutable {
       for (int turn = 0; turn < 3; ++turn) {
-        ExpectOk(user.SearchRoughly());
-        ExpectOk((user.*other)());
+        user.SearchRoughly();
+        (user.*other)();
       }
     });
   }
   for (std::thread& thread : running) thread.join();
   calls::Describe described;
-  ExpectOk(table.Run(described, threads));
+  table.Run(described, threads);
   round.tally["tables that left rows out"] += described.stats.search_recall < 1;
 }
 
@@ -93,11 +92,11 @@ void ShareServer(Round& round) {
   options.data_dir = round.scratch;
   options.save_every_seconds = 0.1;
   options.max_memory = 1 << 30;
-  std::unique_ptr<Server> server = Expected(Server::Start(options));
+  std::unique_ptr<Server> server = Server::Start(options);
   options.port = server->port();
   const auto restart = [&] {
-    ExpectOk(server->Stop());
-    server = Expected(Server::Start(options));
+    server->Stop();
+    server = Server::Start(options);
   };
 
   const std::string address = server->address();
@@ -109,21 +108,18 @@ void ShareServer(Round& round) {
     other.name = "another table/..";
     other.min_count = 1;
     RemoteTable(other, true, address);
-    Expect(
-        Expected(Expected(Connection::Create(address, {}))->List({})).size() ==
-            2,
-        "the server lists both tables");
-    ExpectOk(TrainTogether(workload, address, round.dice));
+    Expect(Connection::Create(address, {})->List({}).size() == 2,
+           "the server lists both tables");
+    TrainTogether(workload, address, round.dice);
     absl::SleepFor(absl::Milliseconds(round.dice.Below(200)));
     restart();
   });
 
   // A write marks the table as changed, which a draw does not.
-  ExpectOk(User(shared, workload, round.dice.Fork(), {}).SetLearningRate());
-  const std::string before = Expected(SaveToString(shared, {}));
+  User(shared, workload, round.dice.Fork(), {}).SetLearningRate();
+  const std::string before = SaveToString(shared, {});
   restart();
-  Expect(Expected(SaveToString(shared, {})) == before,
-         "a restart keeps the table");
+  Expect(SaveToString(shared, {}) == before, "a restart keeps the table");
 }
 
 }  // namespace carls::sanitize

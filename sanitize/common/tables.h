@@ -25,7 +25,7 @@ inline Client LocalTable(const TableOptions& options, bool auto_apply) {
 inline Client RemoteTable(const TableOptions& options, bool auto_apply,
                           const std::string& address) {
   auto store = std::make_unique<RemoteStore>(options, address, -1);
-  ExpectOk(store->Open({}, {}).status());
+  store->Open({}, {});
   return Client(options, std::move(store), auto_apply);
 }
 

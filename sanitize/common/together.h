@@ -11,8 +11,8 @@
 namespace carls::sanitize {
 
 // Two clients of the workload's table each take a step and pool, in one bundle.
-inline absl::Status TrainTogether(const Workload& workload,
-                                  const std::string& address, Dice& dice) {
+inline void TrainTogether(const Workload& workload, const std::string& address,
+                          Dice& dice) {
   const Threads one_thread;
   std::deque<Client> tables;
   std::deque<User::Lists> lists;
@@ -25,13 +25,13 @@ inline absl::Status TrainTogether(const Workload& workload,
     Client& table =
         tables.emplace_back(workload.options, std::move(store), true);
     User user(table, workload, dice.Fork(), one_thread);
-    CARLS_RETURN_IF_ERROR(user.TrainFeatures());
+    user.TrainFeatures();
     const KeyLists bags = lists.emplace_back(user.SomeLists(3)).lists();
     sums.emplace_back(bags.size() * workload.options.dim);
     pools.push_back({bags, {}, Unknown::kMean, absl::MakeSpan(sums.back())});
     tasks.push_back({&table, remote, &pools.back()});
   }
-  return Bundle::RunAll(tasks, one_thread);
+  Bundle::RunAll(tasks, one_thread);
 }
 
 }  // namespace carls::sanitize

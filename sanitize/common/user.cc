@@ -4,7 +4,6 @@
 
 #include "kernels/base/limits.h"
 #include "kernels/base/memory.h"
-#include "kernels/base/status.h"
 #include "kernels/client/forward.h"
 #include "kernels/client/lookup.h"
 #include "kernels/client/pass_end.h"
@@ -28,7 +27,7 @@ constexpr size_t kMostPositives = 3;
 // Serves as an AllocateMemo.
 class MemoBytes {
  public:
-  absl::StatusOr<char*> operator()(size_t size) const {
+  char* operator()(size_t size) const {
     return (bytes_ = Buffer<char>(size)).data();
   }
   absl::string_view view() const { return {bytes_.data(), bytes_.size()}; }
@@ -135,34 +134,31 @@ DrawRequest User::SomeDraw(size_t sampler, bool fill_masked) {
   return request;
 }
 
-absl::Status User::Queue(Gradient gradient) {
+void User::Queue(Gradient gradient) {
   const Ticket ticket = {static_cast<int64_t>(reinterpret_cast<intptr_t>(this))
                          << 2};
   table_.waiting().Stage(ticket, std::move(gradient), threads_);
   const Use use = {&table_, ticket,
                    dice_.OneIn(2) ? Verdict::kStep : Verdict::kWait};
   PassEnd end({&use, 1}, threads_);
-  if (!end.problem().empty()) return absl::InvalidArgumentError(end.problem());
+  if (!end.problem().empty()) Refuse(end.problem());
   end.Train(1);
-  return absl::OkStatus();
 }
 
-absl::Status User::TrainLookup() {
+void User::TrainLookup() {
   const OwnedKeys keys = SomeKeys();
   std::vector<float> values(keys.keys().size() * dim_);
   const Unknown unknown = dice_.OneOf({Unknown::kInitialValue, Unknown::kMean});
-  CARLS_RETURN_IF_ERROR(table_.Run(
-      calls::Lookup{keys.keys(), unknown, absl::MakeSpan(values)}, threads_));
+  table_.Run(calls::Lookup{keys.keys(), unknown, absl::MakeSpan(values)},
+             threads_);
   const MemoBytes memo;
-  CARLS_RETURN_IF_ERROR(
-      WriteLookupMemo(table_, keys.keys(), !dice_.OneIn(4), 0, memo));
-  CARLS_ASSIGN_OR_RETURN(Gradient gradient,
-                         LookupGradient(table_.options(), memo.view(),
-                                        SomeFloats(values.size()), threads_));
-  return Queue(std::move(gradient));
+  WriteLookupMemo(table_, keys.keys(), !dice_.OneIn(4), 0, memo);
+  Gradient gradient = LookupGradient(table_.options(), memo.view(),
+                                     SomeFloats(values.size()), threads_);
+  Queue(std::move(gradient));
 }
 
-absl::Status User::TrainFeatures() {
+void User::TrainFeatures() {
   const size_t count = UpTo(workload_.examples);
   const TableOptions& options = table_.options();
   const Lists lists[] = {SomeLists(count), SomeLists(count)};
@@ -182,29 +178,27 @@ absl::Status User::TrainFeatures() {
       {count, {column(0)}, "", combiner, weights},
       {count, {column(0), column(1)}, "p", Combiner::kMean, std::nullopt}};
   const size_t used = dice_.OneIn(3) ? 2 : 1;
-  CARLS_ASSIGN_OR_RETURN(const Bags bags, Bags::Of({features, used}, options));
+  const Bags bags = Bags::Of({features, used}, options);
   std::vector<float> values(used * count * dim_);
   calls::Pool pool = {bags.lists(), bags.weights(), Unknown::kInitialValue,
                       absl::MakeSpan(values)};
-  CARLS_RETURN_IF_ERROR(table_.Run(pool, threads_));
+  table_.Run(pool, threads_);
   FinishBags(bags, values.data(), dim_, {{values.data(), used * count, dim_}},
              threads_);
   const MemoBytes memo;
-  CARLS_RETURN_IF_ERROR(
-      WritePoolMemo({table_.NextOrigin(), pool.unknown, !dice_.OneIn(4)}, bags,
-                    pool.known, memo));
+  WritePoolMemo({table_.NextOrigin(), pool.unknown, !dice_.OneIn(4)}, bags,
+                pool.known, memo);
   const std::vector<float> upstream = SomeFloats(count * dim_);
   std::vector<float> to_weights(weights.size());
   const FeatureGradient parts[] = {
       {{upstream.data(), count, dim_}, combiner, absl::MakeSpan(to_weights)},
       {{upstream.data(), count, dim_}, Combiner::kMean, std::nullopt}};
-  CARLS_ASSIGN_OR_RETURN(
-      Gradient gradient,
-      PoolGradient(table_, memo.view(), {parts, used}, threads_));
-  return Queue(std::move(gradient));
+  Gradient gradient =
+      PoolGradient(table_, memo.view(), {parts, used}, threads_);
+  Queue(std::move(gradient));
 }
 
-absl::Status User::TrainLoss() {
+void User::TrainLoss() {
   const size_t count = UpTo(workload_.examples);
   const bool exact = dice_.OneIn(8);
   const size_t hardest = !exact && dice_.OneIn(4) ? 2 : 0;
@@ -226,23 +220,22 @@ absl::Status User::TrainLoss() {
   const LossOutputs outputs = {absl::MakeSpan(loss), absl::MakeSpan(counts)};
   DrawRequest draw = SomeDraw(next_sampler_++, false);
   draw.num_samples += hardest;
-  CARLS_RETURN_IF_ERROR(
-      exact ? TrainedSoftmaxLoss(
-                  table_, {examples, reduction, true, outputs, memo}, threads_)
-            : SampledLoss(table_,
-                          {examples, draw, objective, reduction, outputs, memo},
-                          threads_));
+  exact ? TrainedSoftmaxLoss(table_, {examples, reduction, true, outputs, memo},
+                             threads_)
+        : SampledLoss(table_,
+                      {examples, draw, objective, reduction, outputs, memo},
+                      threads_);
   Gradient gradient;
   float offset_gradient, temperature_gradient;
-  CARLS_RETURN_IF_ERROR(SampledLossGradient(
+  SampledLossGradient(
       table_.options(),
       {memo.view(), inputs, SomeFloats(loss.size()),
        absl::MakeSpan(input_gradients), temperature_gradient, &gradient},
-      offset_gradient, threads_));
-  return Queue(std::move(gradient));
+      offset_gradient, threads_);
+  Queue(std::move(gradient));
 }
 
-absl::Status User::TrainLogits() {
+void User::TrainLogits() {
   const size_t count = UpTo(workload_.examples);
   const Lists positives = SomeLists(count);
   const std::vector<float> inputs = SomeFloats(count * dim_);
@@ -253,42 +246,42 @@ absl::Status User::TrainLogits() {
   std::vector<float> weights(dice_.OneIn(4) ? slots * dim_ : 0);
   const KeyPlaces keys(slots);
   const MemoBytes memo;
-  CARLS_RETURN_IF_ERROR(SampledLogits(
+  SampledLogits(
       table_,
       {{positives.lists(), inputs, SomeSimilarity()},
        request,
        {logits.data(), labels.data(), std::ref(keys), mask.data(),
         log_counts.data(), weights.empty() ? nullptr : weights.data()},
        memo},
-      threads_));
+      threads_);
   const std::vector<float> upstream = SomeFloats(slots);
   float temperature_gradient;
   Gradient gradient;
-  CARLS_RETURN_IF_ERROR(SampledLogitsGradient(
+  SampledLogitsGradient(
       table_.options(),
       {memo.view(), inputs, upstream, absl::MakeSpan(input_gradients),
        temperature_gradient, &gradient},
-      SomeFloats(weights.size()), threads_));
-  return Queue(std::move(gradient));
+      SomeFloats(weights.size()), threads_);
+  Queue(std::move(gradient));
 }
 
-absl::Status User::TakeStep() {
-  CARLS_RETURN_IF_ERROR(table_.WaitingNorm(threads_).status());
-  CARLS_RETURN_IF_ERROR(table_.ApplyWaiting(dice_.Signed(), threads_));
-  return table_.TakeReport(dice_.OneIn(2), threads_).status();
+void User::TakeStep() {
+  table_.WaitingNorm(threads_);
+  table_.ApplyWaiting(dice_.Signed(), threads_);
+  table_.TakeReport(dice_.OneIn(2), threads_);
 }
 
-absl::Status User::Evaluate() {
+void User::Evaluate() {
   const size_t count = UpTo(workload_.queries);
   const Lists positives = SomeLists(count);
   std::vector<float> losses(count), counts(count);
-  return FullSoftmaxLoss(
+  FullSoftmaxLoss(
       table_, {positives.lists(), SomeFloats(count * dim_), SomeSimilarity()},
       Reduction::kNone, {absl::MakeSpan(losses), absl::MakeSpan(counts)},
       threads_);
 }
 
-absl::Status User::SearchAt(std::optional<float> temperature, bool roughly) {
+void User::SearchAt(std::optional<float> temperature, bool roughly) {
   const size_t count = UpTo(workload_.queries);
   std::vector<float> queries = SomeFloats(count * dim_);
   const Lists exclude = SomeLists(count);
@@ -320,171 +313,157 @@ absl::Status User::SearchAt(std::optional<float> temperature, bool roughly) {
   if (roughly) request.k = 3;
   if (roughly || sometimes()) request.recall = 0.7;
   std::vector<float> scores(count * request.k);
-  return table_.Run(
+  table_.Run(
       calls::Search{request, KeyPlaces(scores.size()), absl::MakeSpan(scores)},
       threads_);
 }
 
-absl::Status User::Search() { return SearchAt(std::nullopt); }
+void User::Search() { SearchAt(std::nullopt); }
 
-absl::Status User::SearchRoughly() { return SearchAt(std::nullopt, true); }
+void User::SearchRoughly() { SearchAt(std::nullopt, true); }
 
-absl::Status User::Score() {
+void User::Score() {
   const size_t count = UpTo(workload_.queries);
   const Lists keys = SomeLists(count);
   std::vector<float> scores(keys.starts.back());
   std::vector<int64_t> counts(1 + UpTo(workload_.samples));
-  CARLS_RETURN_IF_ERROR(
-      table_.Run(calls::MostCommon{counts.size(), KeyPlaces(counts.size()),
-                                   absl::MakeSpan(counts)},
-                 threads_));
-  return table_.Run(calls::Score{SomeFloats(count * dim_), keys.lists(),
-                                 dice_.OneIn(2), absl::MakeSpan(scores)},
-                    threads_);
+  table_.Run(calls::MostCommon{counts.size(), KeyPlaces(counts.size()),
+                               absl::MakeSpan(counts)},
+             threads_);
+  table_.Run(calls::Score{SomeFloats(count * dim_), keys.lists(),
+                          dice_.OneIn(2), absl::MakeSpan(scores)},
+             threads_);
 }
 
-absl::Status User::Tag() {
+void User::Tag() {
   const OwnedKeys keys = SomeKeys();
-  CARLS_RETURN_IF_ERROR(table_.Run(
-      calls::Tag{keys.keys(), SomeTags(keys.keys().size()).lists()}, threads_));
-  return table_.Run(calls::ListTags{keys.keys()}, threads_);
+  table_.Run(calls::Tag{keys.keys(), SomeTags(keys.keys().size()).lists()},
+             threads_);
+  table_.Run(calls::ListTags{keys.keys()}, threads_);
 }
 
-absl::Status User::Untag() {
+void User::Untag() {
   const OwnedKeys keys = SomeKeys();
   const Lists tags = SomeTags(keys.keys().size());
-  return table_.Run(
+  table_.Run(
       calls::Untag{keys.keys(),
                    dice_.OneIn(2) ? std::optional(tags.lists()) : std::nullopt},
       threads_);
 }
 
-absl::Status User::SampleKeys() { return SearchAt(dice_.OneOf({0.01f, 1.0f})); }
+void User::SampleKeys() { SearchAt(dice_.OneOf({0.01f, 1.0f})); }
 
-absl::Status User::SampleNegatives() {
+void User::SampleNegatives() {
   DrawRequest request = SomeDraw(dice_.Below(kSamplers), false);
   request.sampler.shared = true;
   const int64_t starts[] = {0};
   const Positives none({{}, starts}, table_.options().padding_key);
   calls::DrawSample draw = {request, &none, {true, false}};
-  CARLS_RETURN_IF_ERROR(table_.Run(draw, threads_));
+  table_.Run(draw, threads_);
   const Sample& sample = draw.sample;
   std::vector<Key> keys;
   for (int32_t place : sample.slots) {
     if (place != Sample::kVoid) keys.push_back(sample.keys.keys()[place]);
   }
   std::vector<double> weights(keys.size());
-  return table_.Run(
-      calls::Weigh{request.sampler, keys, absl::MakeSpan(weights)}, threads_);
+  table_.Run(calls::Weigh{request.sampler, keys, absl::MakeSpan(weights)},
+             threads_);
 }
 
-absl::Status User::Inspect() {
+void User::Inspect() {
   const OwnedKeys keys = SomeKeys();
   std::vector<int64_t> counts(keys.keys().size());
   std::vector<float> slots(counts.size() *
                            table_.options().optimizer.StateFloats(dim_));
-  CARLS_RETURN_IF_ERROR(table_.Run(calls::Describe(), threads_));
-  CARLS_RETURN_IF_ERROR(
-      table_.Run(calls::Counts{keys.keys(), absl::MakeSpan(counts)}, threads_));
-  return table_.Run(calls::Slots{keys.keys(), absl::MakeSpan(slots)}, threads_);
+  table_.Run(calls::Describe(), threads_);
+  table_.Run(calls::Counts{keys.keys(), absl::MakeSpan(counts)}, threads_);
+  table_.Run(calls::Slots{keys.keys(), absl::MakeSpan(slots)}, threads_);
 }
 
-absl::Status User::Export() {
+void User::Export() {
   std::vector<float> values;
   KeyPlaces keys;
-  return table_.Run(
-      calls::Export{[&](int64_t rows) -> absl::StatusOr<float*> {
-                      // Only a damaged reply claims more. TensorFlow refuses
-                      // what it cannot allocate, where a sanitizer would end
-                      // the process.
-                      if (rows < 0 || rows > 1 << 16)
-                        return absl::ResourceExhaustedError("Too many rows.");
-                      keys = KeyPlaces(rows);
-                      values = std::vector<float>(rows * dim_);
-                      return values.data();
-                    },
-                    std::ref(keys), dice_.OneIn(3) ? 5 : 0, dice_.OneIn(2),
-                    dice_.OneIn(2)},
-      threads_);
+  table_.Run(calls::Export{[&](int64_t rows) -> float* {
+                             // Only a damaged reply claims more. TensorFlow
+                             // refuses what it cannot allocate, where a
+                             // sanitizer would end the process.
+                             if (rows < 0 || rows > 1 << 16)
+                               Fail(Code::kResourceExhausted, "Too many rows.");
+                             keys = KeyPlaces(rows);
+                             values = std::vector<float>(rows * dim_);
+                             return values.data();
+                           },
+                           std::ref(keys), dice_.OneIn(3) ? 5 : 0,
+                           dice_.OneIn(2), dice_.OneIn(2)},
+             threads_);
 }
 
-absl::Status User::Add() {
-  return table_.Run(calls::Add{SomeKeys().keys()}, threads_);
-}
+void User::Add() { table_.Run(calls::Add{SomeKeys().keys()}, threads_); }
 
-absl::Status User::Write(Assignment assignment) {
+void User::Write(Assignment assignment) {
   const std::vector<float> values = SomeFloats(assignment.keys.size() * dim_);
   assignment.values = values;
-  return table_.Run(calls::Assign{assignment}, threads_);
+  table_.Run(calls::Assign{assignment}, threads_);
 }
 
-absl::Status User::Assign() { return Write({SomeKeys().keys(), {}}); }
+void User::Assign() { Write({SomeKeys().keys(), {}}); }
 
-absl::Status User::WarmStart() {
+void User::WarmStart() {
   const OwnedKeys keys = SomeKeys();
   std::vector<int64_t> counts(keys.keys().size());
   for (int64_t& count : counts) count = dice_.Below(1000);
   const size_t all = table_.options().optimizer.StateFloats(dim_);
   const size_t first = counts.empty() || dice_.OneIn(2) ? 0 : all / 2;
   const std::vector<float> slots(counts.size() * (all - first), 0.25f);
-  return Write({keys.keys(), {}, counts, slots, static_cast<int64_t>(first)});
+  Write({keys.keys(), {}, counts, slots, static_cast<int64_t>(first)});
 }
 
-absl::Status User::Fill() {
+void User::Fill() {
   std::vector<std::string> keys(workload_.vocabulary * 3 / 4);
   for (size_t word = 0; word < keys.size(); ++word) keys[word] = KeyOf(word);
-  return Write({Own(keys).keys(), {}});
+  Write({Own(keys).keys(), {}});
 }
 
-absl::Status User::Remove() {
-  return table_.Run(calls::Remove{SomeKeys(UpTo(workload_.keys / 2)).keys()},
-                    threads_);
+void User::Remove() {
+  table_.Run(calls::Remove{SomeKeys(UpTo(workload_.keys / 2)).keys()},
+             threads_);
 }
 
-absl::Status User::SetLearningRate() {
-  return table_.Run(calls::SetLearningRate{dice_.OneOf({0.001f, 0.01f})},
-                    threads_);
+void User::SetLearningRate() {
+  table_.Run(calls::SetLearningRate{dice_.OneOf({0.001f, 0.01f})}, threads_);
 }
 
-absl::Status User::SaveAndRestore() {
-  CARLS_ASSIGN_OR_RETURN(std::string bytes, SaveToString(table_, threads_));
-  return table_.Restore(StringSource(std::move(bytes)), !dice_.OneIn(4),
-                        threads_);
+void User::SaveAndRestore() {
+  std::string bytes = SaveToString(table_, threads_);
+  table_.Restore(StringSource(std::move(bytes)), !dice_.OneIn(4), threads_);
 }
 
-absl::Status User::Forget() {
+void User::Forget() {
   const OwnedKeys keys = SomeKeys();
   std::vector<int64_t> times(keys.keys().size());
-  CARLS_RETURN_IF_ERROR(table_.Run(
-      calls::LastSeen{keys.keys(), absl::MakeSpan(times)}, threads_));
+  table_.Run(calls::LastSeen{keys.keys(), absl::MakeSpan(times)}, threads_);
   // Users share a clock, which none may turn back.
-  if (dice_.OneIn(2))
-    CARLS_RETURN_IF_ERROR(table_.Run(calls::SetClock{kMaxClock}, threads_));
-  CARLS_RETURN_IF_ERROR(table_.Run(calls::ScaleCounts{0.9}, threads_));
-  return table_.Run(calls::Prune{dice_.OneIn(4), dice_.OneIn(8)}, threads_);
+  if (dice_.OneIn(2)) table_.Run(calls::SetClock{kMaxClock}, threads_);
+  table_.Run(calls::ScaleCounts{0.9}, threads_);
+  table_.Run(calls::Prune{dice_.OneIn(4), dice_.OneIn(8)}, threads_);
 }
 
-absl::StatusOr<std::string> User::SaveVersion(int64_t mark, int64_t since) {
+std::string User::SaveVersion(int64_t mark, int64_t since) {
   std::string bytes;
-  const auto append = [&](absl::string_view more) {
-    bytes.append(more);
-    return absl::OkStatus();
-  };
-  CARLS_RETURN_IF_ERROR(
-      table_.Run(calls::Save{{}, append, {mark, since}}, threads_));
+  const auto append = [&](absl::string_view more) { bytes.append(more); };
+  table_.Run(calls::Save{{}, append, {mark, since}}, threads_);
   return bytes;
 }
 
-absl::Status User::Archive() {
+void User::Archive() {
   std::string all;
   std::vector<calls::Restore::Link> links;
   int64_t mark = 0;
   for (Action write : {&User::Remove, &User::Tag, &User::Assign}) {
-    CARLS_RETURN_IF_ERROR((this->*write)());
+    (this->*write)();
     const int64_t since = std::exchange(mark, 1 + (dice_.Bits() >> 2));
-    CARLS_ASSIGN_OR_RETURN(const std::string save, SaveVersion(mark, since));
-    CARLS_ASSIGN_OR_RETURN(const FileHeader header,
-                           ReadHeader(StringSource(save)));
+    const std::string save = SaveVersion(mark, since);
+    const FileHeader header = ReadHeader(StringSource(save));
     if (!header.base) {
       all.clear();
       links.clear();
@@ -492,7 +471,7 @@ absl::Status User::Archive() {
     all += save;
     links.push_back({"a version", save.size()});
   }
-  return table_.Run(calls::Restore{StringSource(all), true, links}, threads_);
+  table_.Run(calls::Restore{StringSource(all), true, links}, threads_);
 }
 
 }  // namespace carls::sanitize

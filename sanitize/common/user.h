@@ -3,7 +3,6 @@
 #include <string>
 #include <vector>
 
-#include "absl/status/status.h"
 #include "kernels/base/threads.h"
 #include "kernels/client/client.h"
 #include "kernels/model/assignment.h"
@@ -20,7 +19,7 @@ namespace carls::sanitize {
 // size. Not synchronised.
 class User {
  public:
-  using Action = absl::Status (User::*)();
+  using Action = void (User::*)();
 
   // The references must outlive it. Each draw has the next of the samplers,
   // from `first_sampler` on.
@@ -41,34 +40,34 @@ class User {
   static constexpr size_t kSamplers = 12;
 
   // Gives most of the vocabulary a row.
-  absl::Status Fill();
+  void Fill();
 
-  absl::Status TrainLookup();
-  absl::Status TrainFeatures();
-  absl::Status TrainLoss();
-  absl::Status TrainLogits();
-  absl::Status TakeStep();
-  absl::Status Evaluate();
-  absl::Status Search();
-  absl::Status SearchRoughly();
-  absl::Status Score();
-  absl::Status Tag();
-  absl::Status Untag();
-  absl::Status SampleKeys();
-  absl::Status SampleNegatives();
-  absl::Status Inspect();
-  absl::Status Export();
-  absl::Status Add();
-  absl::Status Assign();
-  absl::Status WarmStart();
-  absl::Status Remove();
-  absl::Status SetLearningRate();
-  absl::Status SaveAndRestore();
-  absl::Status Forget();
+  void TrainLookup();
+  void TrainFeatures();
+  void TrainLoss();
+  void TrainLogits();
+  void TakeStep();
+  void Evaluate();
+  void Search();
+  void SearchRoughly();
+  void Score();
+  void Tag();
+  void Untag();
+  void SampleKeys();
+  void SampleNegatives();
+  void Inspect();
+  void Export();
+  void Add();
+  void Assign();
+  void WarmStart();
+  void Remove();
+  void SetLearningRate();
+  void SaveAndRestore();
+  void Forget();
   // Saves a table and two lots of changes, and restores them.
-  absl::Status Archive();
+  void Archive();
   // Returns the save of a state, as changes to the state `since` if it can.
-  absl::StatusOr<std::string> SaveVersion(int64_t mark, int64_t since);
+  std::string SaveVersion(int64_t mark, int64_t since);
 
   struct Lists {
     KeyLists lists() const { return {keys.keys(), starts}; }
@@ -91,9 +90,9 @@ class User {
   Similarity SomeSimilarity();
 
   // Makes up the values.
-  absl::Status Write(Assignment assignment);
-  absl::Status SearchAt(std::optional<float> temperature, bool roughly = false);
-  absl::Status Queue(Gradient gradient);
+  void Write(Assignment assignment);
+  void SearchAt(std::optional<float> temperature, bool roughly = false);
+  void Queue(Gradient gradient);
 
   Client& table_;
   const Workload& workload_;

@@ -78,8 +78,8 @@ Workload ChooseWorkload(Round& round, Size size) {
       dim = round.dice.OneOf({3, 5});
       break;
   }
-  workload.options = Expected(ParseTableOptions(
-      FromText(kConfigType, ConfigText(round, dim, workload.vocabulary))));
+  workload.options = ParseTableOptions(
+      FromText(kConfigType, ConfigText(round, dim, workload.vocabulary)));
   workload.options.name = "table";
   return workload;
 }

@@ -9,8 +9,9 @@
 
 #include "absl/strings/match.h"
 #include "absl/synchronization/mutex.h"
-#include "kernels/base/status.h"
+#include "kernels/base/failure.h"
 #include "kernels/platform/file_system.h"
+#include "tests/cpp/status_of.h"
 
 namespace carls::test {
 
@@ -83,27 +84,25 @@ class MemoryFileSystem final : public FileSystem {
     state_ = state;
   }
 
-  absl::StatusOr<std::unique_ptr<ByteSource>> Open(
-      const std::string& path) override {
-    CARLS_RETURN_IF_ERROR(Ask("open", path));
+  std::unique_ptr<ByteSource> Open(const std::string& path) override {
+    Ask("open", path);
     absl::MutexLock lock(mutex_);
-    CARLS_ASSIGN_OR_RETURN(const File* file, Find(path));
+    const File* file = Find(path);
     return std::make_unique<Readable>(*this, path, file->bytes);
   }
 
-  absl::StatusOr<std::unique_ptr<WritableFile>> Create(
+  std::unique_ptr<WritableFile> Create(
       const std::string& path, std::optional<int> permissions) override {
-    CARLS_RETURN_IF_ERROR(Ask("create", path));
+    Ask("create", path);
     absl::MutexLock lock(mutex_);
-    CARLS_RETURN_IF_ERROR(Find(Above(path)).status());
+    Find(Above(path));
     const size_t file = Add(Plain(path), {});
     state_.files[file].permissions = permissions.value_or(0644);
     return std::make_unique<Writable>(*this, path, file);
   }
 
-  absl::StatusOr<std::unique_ptr<FileLock>> Lock(
-      const std::string& path) override {
-    CARLS_RETURN_IF_ERROR(Ask("lock", path));
+  std::unique_ptr<FileLock> Lock(const std::string& path) override {
+    Ask("lock", path);
     absl::MutexLock lock(mutex_);
     std::weak_ptr<bool>& owner = owners_[Plain(path)];
     if (!owner.expired()) return nullptr;
@@ -112,76 +111,70 @@ class MemoryFileSystem final : public FileSystem {
     return held;
   }
 
-  absl::StatusOr<FileInfo> Stat(const std::string& path) override {
-    CARLS_RETURN_IF_ERROR(Ask("stat", path));
+  FileInfo Stat(const std::string& path) override {
+    Ask("stat", path);
     absl::MutexLock lock(mutex_);
-    CARLS_ASSIGN_OR_RETURN(const File* file, Find(path));
+    const File* file = Find(path);
     return FileInfo{!file->is_directory, file->is_directory, file->bytes.size(),
                     file->permissions};
   }
 
-  absl::StatusOr<std::vector<std::string>> List(
-      const std::string& path) override {
-    CARLS_RETURN_IF_ERROR(Ask("list", path));
+  std::vector<std::string> List(const std::string& path) override {
+    Ask("list", path);
     absl::MutexLock lock(mutex_);
-    CARLS_RETURN_IF_ERROR(Find(path).status());
+    Find(path);
     std::vector<std::string> names;
     for (const auto& [child, file] : Children(state_.names, path))
       names.push_back(child.substr(child.rfind('/') + 1));
     return names;
   }
 
-  absl::Status CreateDirectory(const std::string& path) override {
-    CARLS_RETURN_IF_ERROR(Ask("mkdir", path));
+  void CreateDirectory(const std::string& path) override {
+    Ask("mkdir", path);
     absl::MutexLock lock(mutex_);
-    if (Find(path).ok()) return absl::AlreadyExistsError(path);
-    CARLS_RETURN_IF_ERROR(Find(Above(path)).status());
+    if (state_.names.count(Plain(path))) Fail(Code::kAlreadyExists, path);
+    Find(Above(path));
     Add(Plain(path), {true});
-    return absl::OkStatus();
   }
 
-  absl::Status Rename(const std::string& from, const std::string& to) override {
-    CARLS_RETURN_IF_ERROR(Ask("rename", to));
+  void Rename(const std::string& from, const std::string& to) override {
+    Ask("rename", to);
     absl::MutexLock lock(mutex_);
-    CARLS_RETURN_IF_ERROR(Find(from).status());
+    Find(from);
     state_.names[Plain(to)] = state_.names.extract(Plain(from)).mapped();
-    return absl::OkStatus();
   }
 
-  absl::Status Remove(const std::string& path) override {
-    CARLS_RETURN_IF_ERROR(Ask("remove", path));
+  void Remove(const std::string& path) override {
+    Ask("remove", path);
     absl::MutexLock lock(mutex_);
-    CARLS_RETURN_IF_ERROR(Find(path).status());
+    Find(path);
     state_.names.erase(Plain(path));
-    return absl::OkStatus();
   }
 
-  absl::Status Truncate(const std::string& path, uint64_t size) override {
-    CARLS_RETURN_IF_ERROR(Ask("truncate", path));
+  void Truncate(const std::string& path, uint64_t size) override {
+    Ask("truncate", path);
     absl::MutexLock lock(mutex_);
-    CARLS_ASSIGN_OR_RETURN(File* const file, Find(path));
+    File* const file = Find(path);
     file->bytes.resize(size);
-    return absl::OkStatus();
   }
 
-  absl::Status Sync(const std::string& path) override {
-    const absl::Status asked = Ask("sync", path);
+  void Sync(const std::string& path) override {
+    const absl::Status asked = STATUS_OF(Ask("sync", path));
     absl::MutexLock lock(mutex_);
-    CARLS_ASSIGN_OR_RETURN(File* const file, Find(path));
+    File* const file = Find(path);
     if (!file->is_directory) return file->Sync(asked);
-    CARLS_RETURN_IF_ERROR(asked);
+    Raise(asked);
     for (const auto& [child, old] : Children(state_.synced_names, path))
       state_.synced_names.erase(child);
     state_.synced_names.merge(Children(state_.names, path));
-    return absl::OkStatus();
   }
 
  private:
   struct File {
-    absl::Status Sync(const absl::Status& asked) {
+    void Sync(const absl::Status& asked) {
       is_spoiled |= !asked.ok();
       if (!is_spoiled) synced = bytes;
-      return asked;
+      Raise(asked);
     }
 
     bool is_directory = false;
@@ -200,9 +193,8 @@ class MemoryFileSystem final : public FileSystem {
     Readable(MemoryFileSystem& disk, const std::string& path, std::string bytes)
         : ReadableFile(path, bytes.size()), disk(disk), bytes(bytes) {}
 
-    absl::StatusOr<size_t> ReadSome(uint64_t offset,
-                                    absl::Span<char> out) const override {
-      CARLS_RETURN_IF_ERROR(disk.Ask("read", name()));
+    size_t ReadSome(uint64_t offset, absl::Span<char> out) const override {
+      disk.Ask("read", name());
       return bytes.copy(out.data(), out.size(), offset);
     }
 
@@ -214,19 +206,19 @@ class MemoryFileSystem final : public FileSystem {
     Writable(MemoryFileSystem& disk, const std::string& path, size_t file)
         : disk(disk), path(path), file(file) {}
 
-    absl::Status Write(absl::string_view bytes) override {
-      const absl::Status asked = disk.Ask("write", path);
+    void Write(absl::string_view bytes) override {
+      const absl::Status asked = STATUS_OF(disk.Ask("write", path));
       absl::MutexLock lock(disk.mutex_);
       disk.state_.files[file].bytes +=
           bytes.substr(0, asked.ok() ? bytes.size() : bytes.size() / 2);
-      return asked;
+      Raise(asked);
     }
-    absl::Status Sync() override {
-      const absl::Status asked = disk.Ask("sync", path);
+    void Sync() override {
+      const absl::Status asked = STATUS_OF(disk.Ask("sync", path));
       absl::MutexLock lock(disk.mutex_);
-      return disk.state_.files[file].Sync(asked);
+      disk.state_.files[file].Sync(asked);
     }
-    absl::Status Close() override { return disk.Ask("close", path); }
+    void Close() override { disk.Ask("close", path); }
 
     MemoryFileSystem& disk;
     const std::string path;
@@ -256,9 +248,9 @@ class MemoryFileSystem final : public FileSystem {
     return children;
   }
 
-  absl::Status Ask(absl::string_view call, const std::string& path) {
+  void Ask(absl::string_view call, const std::string& path) {
     const absl::Status status = before ? before(call, path) : absl::OkStatus();
-    return {status.code(), path + ": " + std::string(status.message())};
+    if (!status.ok()) Fail(status.code(), path, ": ", status.message());
   }
 
   size_t Add(const std::string& path, File file)
@@ -267,10 +259,9 @@ class MemoryFileSystem final : public FileSystem {
     return state_.names[path] = state_.files.size() - 1;
   }
 
-  absl::StatusOr<File*> Find(const std::string& path)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+  File* Find(const std::string& path) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     const auto found = state_.names.find(Plain(path));
-    if (found == state_.names.end()) return absl::NotFoundError(path);
+    if (found == state_.names.end()) Fail(Code::kNotFound, path);
     return &state_.files[found->second];
   }
 

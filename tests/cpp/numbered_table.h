@@ -11,6 +11,7 @@
 #include "kernels/shards/choice.h"
 #include "kernels/store/local_store.h"
 #include "tests/cpp/numbers.h"
+#include "tests/cpp/status_of.h"
 
 namespace carls::test {
 
@@ -72,7 +73,7 @@ inline void InParallel(size_t count, absl::FunctionRef<void(size_t)> body) {
 
 // An AllocateMemo.
 struct Memo {
-  absl::StatusOr<char*> operator()(size_t size) const {
+  char* operator()(size_t size) const {
     return (bytes = Buffer<char>(size)).data();
   }
   absl::string_view view() const { return {bytes.data(), bytes.size()}; }
@@ -138,7 +139,7 @@ class NumberedTable {
 
   template <class Call>
   void Run(Call&& call) {
-    ExpectOk(stores_[0].Run(call, threads));
+    stores_[0].Run(call, threads);
   }
 
   void Assign(const Ids& ids, const Floats& values, const Ids& counts = {}) {
@@ -152,8 +153,7 @@ class NumberedTable {
     }
     for (size_t s = 0; s < parts.size(); ++s) {
       const auto& [own, rows, own_counts] = parts[s];
-      ExpectOk(stores_[s].Run(calls::Assign{{KeysOf(own), rows, own_counts}},
-                              threads));
+      stores_[s].Run(calls::Assign{{KeysOf(own), rows, own_counts}}, threads);
     }
   }
   void Add(const Ids& ids) { Run(calls::Add{KeysOf(ids)}); }
@@ -227,8 +227,8 @@ class NumberedTable {
     const auto sink = [&](size_t i, Key key) {
       found.ids[i] = Int64Value(key);
     };
-    ExpectOk(stores_[shard].Run(
-        calls::Search{request, sink, absl::MakeSpan(found.scores)}, threads));
+    stores_[shard].Run(
+        calls::Search{request, sink, absl::MakeSpan(found.scores)}, threads);
     return found;
   }
   // `ids` has as many for each query.
@@ -252,10 +252,10 @@ class NumberedTable {
     std::vector<Memo> memos(stores_.size());
     std::vector<absl::string_view> offers;
     for (size_t s = 0; s < stores_.size(); ++s) {
-      ExpectOk(stores_[s].DrawWithTimes(request, positives, memos[s], threads));
+      stores_[s].DrawWithTimes(request, positives, memos[s], threads);
       offers.push_back(memos[s].view());
     }
-    return Choose(offers, KeyType::kInt64, request, positives).value();
+    return Choose(offers, KeyType::kInt64, request, positives);
   }
 
   Threads threads;  // Lent to every call.

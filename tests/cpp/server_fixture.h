@@ -36,8 +36,7 @@ inline pb::DynamicEmbeddingConfig CounterConfig(int64_t dim = 1) {
 
 inline TableOptions OptionsOf(const std::string& name,
                               const pb::DynamicEmbeddingConfig& config) {
-  TableOptions options =
-      Must(ParseTableOptions(std::string(Serialize(config))));
+  TableOptions options = ParseTableOptions(std::string(Serialize(config)));
   options.name = name;
   return options;
 }
@@ -59,18 +58,18 @@ class Counter {
   Kind& store() { return store_; }
 
   absl::Status Add(const KeyNames& keys) {
-    return store_.Run(calls::Add{Views(keys)}, {});
+    return STATUS_OF(store_.Run(calls::Add{Views(keys)}, {}));
   }
   absl::Status Remove(const KeyNames& keys) {
-    return store_.Run(calls::Remove{Views(keys)}, {});
+    return STATUS_OF(store_.Run(calls::Remove{Views(keys)}, {}));
   }
   absl::Status Assign(const KeyNames& keys, float value) {
     const std::vector<float> values(keys.size() * dim_, value);
-    return store_.Run(calls::Assign{{Views(keys), values}}, {});
+    return STATUS_OF(store_.Run(calls::Assign{{Views(keys), values}}, {}));
   }
   absl::Status Restore(const std::string& saved) {
-    return store_.Run(calls::Restore{*OpenCord(absl::Cord(saved), "it"), true},
-                      {});
+    return STATUS_OF(store_.Run(
+        calls::Restore{*OpenCord(absl::Cord(saved), "it"), true}, {}));
   }
 
   // A gradient whose step adds 1 to all columns of these keys.
@@ -84,32 +83,29 @@ class Counter {
     return gradient;
   }
   absl::Status Apply(Gradient gradient) {
-    return store_.Run(calls::Apply{{&gradient, 1}}, {});
+    return STATUS_OF(store_.Run(calls::Apply{{&gradient, 1}}, {}));
   }
   absl::Status AddOne(const KeyNames& keys = {"a"}) { return Apply(One(keys)); }
 
   // The first column, once all steps have been answered.
-  absl::StatusOr<float> Read(Key key = "a") {
-    CARLS_RETURN_IF_ERROR(store_.Settle({}));
+  float Value(Key key = "a") {
+    store_.Settle({});
     std::vector<float> row(dim_);
-    CARLS_RETURN_IF_ERROR(store_.Run(
-        calls::Lookup{{&key, 1}, Unknown::kMean, absl::MakeSpan(row)}, {}));
+    store_.Run(calls::Lookup{{&key, 1}, Unknown::kMean, absl::MakeSpan(row)},
+               {});
     return row[0];
   }
-  float Value(Key key = "a") { return Must(Read(key)); }
+  absl::Status TryRead() { return STATUS_OF(Value()); }
 
   Stats Describe() {
     calls::Describe call;
-    Must(store_.Run(call, {}));
+    store_.Run(call, {});
     return call.stats;
   }
   std::string Saved() {
     std::string saved;
-    const auto append = [&](absl::string_view bytes) {
-      saved += bytes;
-      return absl::OkStatus();
-    };
-    Must(store_.Run(calls::Save{{}, append}, {}));
+    const auto append = [&](absl::string_view bytes) { saved += bytes; };
+    store_.Run(calls::Save{{}, append}, {});
     return saved;
   }
 
@@ -131,14 +127,14 @@ class RemoteCounter : public Counter<RemoteStore> {
       const std::string& name = "t",
       const pb::DynamicEmbeddingConfig& config = CounterConfig())
       : Counter(OptionsOf(name, config), kServerAddress, -1) {
-    Must(store().Open({}, {}).status());
+    store().Open({}, {});
   }
 };
 
 inline absl::Status TryOpen(const std::string& name = "t") {
-  return RemoteStore(OptionsOf(name, CounterConfig()), kServerAddress, -1)
-      .Open({}, {})
-      .status();
+  return STATUS_OF(
+      RemoteStore(OptionsOf(name, CounterConfig()), kServerAddress, -1)
+          .Open({}, {}));
 }
 
 // What a start loads from the disk. It is quicker than a server, as it has no
@@ -147,9 +143,9 @@ struct Loaded {
   // 0 without such a table.
   float Value(const std::string& name, Key key) {
     float value = 0;
-    if (const auto table = catalog.Find(name, 0); table.ok())
-      Must((*table)->store().Run(
-          calls::Lookup{{&key, 1}, Unknown::kMean, {&value, 1}}, {}));
+    if (const auto table = Attempt([&] { return catalog.Find(name, 0); }))
+      (*table)->store().Run(
+          calls::Lookup{{&key, 1}, Unknown::kMean, {&value, 1}}, {});
     return value;
   }
 
@@ -157,7 +153,7 @@ struct Loaded {
   Catalog catalog;
   WriteLog log{"/data", false};
   DataDirectory directory{"/data", catalog, log, threads};
-  const absl::Status status = directory.Open();
+  const absl::Status status = STATUS_OF(directory.Open());
 };
 
 class ServerFixture : public testing::Test {
@@ -171,15 +167,14 @@ class ServerFixture : public testing::Test {
   }
   ~ServerFixture() override { Kill(); }
 
-  absl::Status TryStart() {
-    CARLS_ASSIGN_OR_RETURN(server_, Server::Start(options_));
+  void Start() {
+    server_ = Server::Start(options_);
     if (!options_.data_dir.empty())
       clock_.AwaitSleepers(options_.sync_every_seconds > 0 ? 2 : 1);
-    return absl::OkStatus();
   }
-  void Start() { Must(TryStart()); }
+  absl::Status TryStart() { return STATUS_OF(Start()); }
   void Stop() {
-    Must(server_->Stop());
+    server_->Stop();
     server_.reset();
   }
   // As `kill -9`: the disk stays as it is.
@@ -203,13 +198,13 @@ class ServerFixture : public testing::Test {
   }
 
   static std::unique_ptr<Connection> Connect() {
-    return Must(Connection::Create(kServerAddress, {}));
+    return Connection::Create(kServerAddress, {});
   }
   static absl::Status Drop(const std::string& name) {
-    return Connect()->Drop(name, {}, nullptr);
+    return STATUS_OF(Connect()->Drop(name, {}, nullptr));
   }
   bool Has(const std::string& name) {
-    return server_->catalog().Find(name, 0).ok();
+    return STATUS_OF(server_->catalog().Find(name, 0)).ok();
   }
 
   FakeClock clock_;

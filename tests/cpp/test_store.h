@@ -88,13 +88,9 @@ inline std::unique_ptr<ByteSource> SourceOf(absl::string_view bytes) {
 }
 
 // What `write` gives to its sink.
-inline std::string Written(absl::FunctionRef<absl::Status(ByteSink)> write) {
+inline std::string Written(absl::FunctionRef<void(ByteSink)> write) {
   std::string all;
-  const auto append = [&](absl::string_view bytes) {
-    all += bytes;
-    return absl::OkStatus();
-  };
-  EXPECT_EQ(write(append), absl::OkStatus());
+  write([&](absl::string_view bytes) { all += bytes; });
   return all;
 }
 
@@ -107,7 +103,7 @@ class TestStore {
 
   template <class Call>
   absl::Status Try(Call&& call) {
-    return local.Run(call, threads);
+    return STATUS_OF(local.Run(call, threads));
   }
   template <class Call>
   Call Run(Call call) {
@@ -186,9 +182,8 @@ class TestStore {
   // Equal tables give equal bytes.
   std::string Save(calls::Succession succession = {},
                    const ClientState& client = {}) {
-    return Written([&](ByteSink sink) {
-      return Try(calls::Save{client, sink, succession});
-    });
+    return Written(
+        [&](ByteSink sink) { Run(calls::Save{client, sink, succession}); });
   }
   absl::Status TryRestore(absl::string_view bytes,
                           bool optimizer_state = true) {

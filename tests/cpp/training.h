@@ -115,16 +115,16 @@ inline void Forward(NumberedTable& table, const Examples& examples,
   if (!options.sampler) {
     calls::CopyRows copy = {positives.keys};
     table.Run(copy);
-    return ExpectOk(LossOfAllRows(
-        copy.all, positives, dim, {},
-        {examples, options.reduction, true, outputs, memo}, table.threads));
+    return LossOfAllRows(copy.all, positives, dim, {},
+                         {examples, options.reduction, true, outputs, memo},
+                         table.threads);
   }
   const DrawRequest request = {*options.sampler, options.num_samples, false};
   const LossCall call = {examples,          request, options.objective,
                          options.reduction, outputs, memo};
   if (request.sampler.shared) {
-    return ExpectOk(LossOfSample(table.Draw(request, positives), positives, dim,
-                                 {}, call, table.threads));
+    return LossOfSample(table.Draw(request, positives), positives, dim, {},
+                        call, table.threads);
   }
   Floats losses(positives.unmasked.size());
   LossHeader* header;
@@ -132,8 +132,7 @@ inline void Forward(NumberedTable& table, const Examples& examples,
       request, options.objective,
       ScaledBatch(examples, positives, dim, table.threads).batch(),
       LayOutLoss(call, positives, dim, request.num_samples,
-                 absl::MakeSpan(losses), &header)
-          .value()});
+                 absl::MakeSpan(losses), &header)});
   Reduce(losses, positives, options.reduction, outputs);
 }
 
@@ -152,11 +151,11 @@ inline Passes Differentiate(NumberedTable& table, const IdLists& positives,
           {ViewsOf(lists).lists(), inputs, options.similarity, options.hardest},
           options, {absl::MakeSpan(passes.losses), absl::MakeSpan(counts)},
           memo);
-  ExpectOk(SampledLossGradient(
+  SampledLossGradient(
       table.options(),
       {memo.view(), inputs, upstream, absl::MakeSpan(passes.to_inputs),
        passes.to_temperature, &passes.to_rows},
-      passes.to_offset, table.threads));
+      passes.to_offset, table.threads);
   return passes;
 }
 
