@@ -3,6 +3,7 @@
 import argparse
 import importlib.util
 import logging
+import math
 import os
 import re
 import signal
@@ -12,9 +13,11 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from carls_lite import _checks, _frames, _inspecting, _opening, _paths
+from carls_lite import _checks, _frames, _history, _inspecting, _opening, _paths
+from carls_lite._archive.directory import Directory
 from carls_lite._archive.light import Archive
 from carls_lite._credentials import Credentials, Place
+from carls_lite._following.endpoint import Endpoint, Run
 from carls_lite._server import Server
 from carls_lite._table import Table
 from carls_lite._version import VERSION
@@ -55,8 +58,28 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="carls-ops")
     parser.add_argument("--version", action="version", version=f"carls-ops {VERSION}")
     commands = parser.add_subparsers(
-        required=True, metavar="{serve,label,inspect,drop,neighbors,convert}"
+        required=True, metavar="{fit,recommend,serve,label,inspect,drop,neighbors,convert}"
     )
+
+    fit = commands.add_parser(
+        "fit",
+        help="train a recommender on files of events, or update an archive's",
+        argument_default=argparse.SUPPRESS,
+    )
+    fit.set_defaults(command=_fit)
+    fit.add_argument("paths", metavar="EVENTS", nargs="+", help="CSV or Parquet files")
+    fit.add_argument("--archive", metavar="DIR", required=True, help="where it is published")
+    fit.add_argument("--user", metavar="COLUMN", help='by default "user"')
+    fit.add_argument("--item", metavar="COLUMN", help='by default "item"')
+    fit.add_argument("--time", metavar="COLUMN", help="dates, or numbers that rise with time")
+    fit.add_argument("--session", metavar="COLUMN", help="a basket's or a visit's id")
+    fit.add_argument("--text", metavar="COLUMN", help="describes the item")
+
+    recommend = commands.add_parser("recommend", help="list a user's best items")
+    recommend.set_defaults(command=_recommend)
+    recommend.add_argument("archive", metavar="ARCHIVE")
+    recommend.add_argument("user", metavar="USER")
+    recommend.add_argument("-k", type=int, default=10, help="how many; by default 10")
 
     # An option that is left out takes Server's default.
     serve = commands.add_parser(
@@ -248,10 +271,13 @@ def _neighbors(place: str, key: str, table: str | None, k: int) -> None:
     wanted = int(key) if rows.key_dtype == "int64" else os.fsencode(key)
     if wanted not in rows:
         raise ValueError(f"Table {rows.name!r} has no key {key!r}.")
-    keys, scores = rows.neighbors([wanted], k)
-    for found, score in zip(keys[0].tolist(), scores[0], strict=True):
-        if found != rows.padding_key:
-            print(f"{_frames.one_line(found)}\t{score:.6f}")
+    _print_best(*rows.neighbors([wanted], k))
+
+
+def _print_best(keys: Any, scores: Any) -> None:
+    for key, score in zip(keys[0].tolist(), scores[0], strict=True):
+        if score > -math.inf:
+            print(f"{_frames.one_line(key)}\t{score:.6f}")
 
 
 def _connect(address: str, name: str | None) -> Table:
@@ -261,10 +287,26 @@ def _connect(address: str, name: str | None) -> Table:
     return _opening.connect(address, names[0], credentials=Credentials._from_environment())
 
 
-def _convert(source: str, target: str, key_dtype: str | None, table: str | None) -> None:
+def _with_tensorflow(command: str, module: str) -> Any:
     if not all(map(importlib.util.find_spec, ("tensorflow", "carls_ops"))):
         raise ImportError(
-            "convert needs TensorFlow. Install carls-ops, which brings it, in place of carls-lite."
+            f"{command} needs TensorFlow. Install carls-ops, which brings it, in place of carls-lite."
         )
-    converting = importlib.import_module("carls_ops._converting")
-    print(converting.convert(source, target, key_dtype, table))
+    return importlib.import_module(f"carls_ops.{module}")
+
+
+def _convert(source: str, target: str, key_dtype: str | None, table: str | None) -> None:
+    print(_with_tensorflow("convert", "_converting").convert(source, target, key_dtype, table))
+
+
+def _fit(paths: list[str], archive: str, **columns: str) -> None:
+    _with_tensorflow("fit", "_recommending.command").fit(paths, archive, columns)
+
+
+def _recommend(archive: str, user: str, k: int) -> None:
+    number, data = _history.published(Directory(_paths.checked("ARCHIVE", archive)), None)
+    endpoint, items = Endpoint(data), _opening.open(archive, _history.TABLE, number)
+    if endpoint.history and not endpoint.history.past(endpoint.history.events_of(user)).keys:
+        _complain(f"The model has no events of user {user!r}. These items are popular lately.")
+    run = Run(endpoint, lambda _: items, lambda _: None)
+    _print_best(*run.outputs({"user": [user]}, k, {}))

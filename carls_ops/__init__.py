@@ -35,6 +35,7 @@ from carls_ops._models.export import export
 from carls_ops._models.feature import Feature
 from carls_ops._models.in_batch import in_batch_softmax_loss
 from carls_ops._models.parts import save_model, tables
+from carls_ops._recommending.recommender import Recommender
 from carls_ops._table.table import Table
 from carls_ops.candidate_sampling.candidate_sampler_config_builder import (
     brute_force_topk_sampler,
@@ -67,6 +68,7 @@ __all__ = [
     "KbsServerHelper",
     "KnowledgeBankServiceOptions",
     "MostCommon",
+    "Recommender",
     "SampleResult",
     "SampledLogits",
     "SampledNegatives",

@@ -1,6 +1,7 @@
 """Runs a Keras model without TensorFlow. docs/file-format.md defines its plan."""
 
 import functools
+import io
 import json
 import math
 import os
@@ -9,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from carls_lite import _arguments
+from carls_lite import _arguments, _checks, _history
 from carls_lite._archive.parts import unzipped
 from carls_lite._following import inputs
+from carls_lite._reranking import Ranker
 from carls_lite._table import Table
 
 PLAN = "plan.json"
@@ -40,6 +42,8 @@ class Endpoint:
     def __init__(self, data: bytes) -> None:
         files = unzipped(data)
         self.plan = json.loads(files.pop(PLAN))
+        stored = files.pop(_history.FILE, None)
+        self.history = _history.History(np.load(io.BytesIO(stored))) if stored else None
         self.sessions = {name: session_of(model) for name, model in files.items()}
         searches = [step for step in self.plan["steps"] if step["kind"] == "search"]
         self.searches = [(step["table"], step["similarity"]) for step in searches]
@@ -54,6 +58,7 @@ class Run:
         self, endpoint: Endpoint, table_of: Callable[[str], Table], reserve: Callable[[int], None]
     ) -> None:
         self._plan, self._sessions = endpoint.plan, endpoint.sessions
+        self._history = endpoint.history
         self._table_of, self._reserve = table_of, reserve
         self._values: dict[str, Any] = {}
         # The dense steps see a number in place of each string.
@@ -61,14 +66,37 @@ class Run:
 
     def outputs(self, given: Any, k: Any, filters: dict[str, Any]) -> Any:
         """Returns the model's outputs, or the keys and scores of the search that it ends in."""
-        self._values = inputs.read(given, self._plan["inputs"], self._reserve)
-        steps = self._plan["steps"]
+        if self._history:
+            return self._recommended(self._history, given, k, filters)
+        self._run(inputs.read(given, self._plan["inputs"], self._reserve))
+        if self._plan["ends_in_search"]:
+            return self._search(self._plan["steps"][-1], k, filters)
+        return self._gathered(self._plan["outputs"])
+
+    def _run(self, values: dict[str, Any]) -> None:
+        """Takes every step but a search at the end."""
+        self._values, steps = values, self._plan["steps"]
         for step in steps[: len(steps) - self._plan["ends_in_search"]]:
             found = getattr(self, f"_{step['kind']}")(step)
             self._values.update(zip(step["results"], found, strict=True))
-        if self._plan["ends_in_search"]:
-            return self._search(steps[-1], k, filters)
-        return self._gathered(self._plan["outputs"])
+
+    def _recommended(self, history: _history.History, given: Any, k: Any, filters: Any) -> Any:
+        if not (isinstance(given, dict) and given and given.keys() <= {"user", "items"}):
+            raise _checks.wrong_type("inputs", given, "an object with user, items or both")
+        for name, batch in given.items():
+            inputs.check_batch(f"inputs.{name}", batch)
+        asked = _history.requests(given.get("user"), given.get("items"))
+        search, pasts = self._plan["steps"][-1], []
+        k = inputs.count("k", search["k"] if k is None else k)
+        self._reserve(len(asked) * (k + 2 * history.longest))
+        for user, items in asked:
+            pasts.append(history.past(history.events_of(user), items))
+            self._reserve(len(pasts[-1].keys))
+        specs = self._plan["inputs"]
+        self._run({specs[name]["value"]: own for name, own in history.inputs(pasts).items()})
+        table, queries = self._table_of(search["table"]), self._values[search["queries"]]
+        conditions = history.conditions("recommend", filters, len(pasts))
+        return Ranker(history, table, queries, pasts).best(k, None, conditions)
 
     def _gathered(self, outputs: Any) -> Any:
         if isinstance(outputs, dict):

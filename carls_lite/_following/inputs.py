@@ -24,8 +24,7 @@ def read(given: Any, specs: dict[str, Spec], reserve: Callable[[int], None]) -> 
     values = {}
     for name in (present := [own for own in specs if own in given]):
         label, spec, batch = f"inputs.{name}", specs[name], given[name]
-        if not (isinstance(batch, list) and batch):
-            raise _checks.wrong_type(label, batch, "a list with an entry for each example")
+        check_batch(label, batch)
         if len(batch) != len(given[first := present[0]]):
             raise ValueError(
                 f"{label} has {len(batch)} examples, but inputs.{first} has {len(given[first])}."
@@ -36,6 +35,11 @@ def read(given: Any, specs: dict[str, Spec], reserve: Callable[[int], None]) -> 
         if (keys := spec["weighs"]) and _lengths(given[keys]) != _lengths(given[name]):
             raise ValueError(f"The lists of {label} must be as long as those of inputs.{keys}.")
     return values
+
+
+def check_batch(label: str, batch: Any) -> None:
+    if not (isinstance(batch, list) and batch):
+        raise _checks.wrong_type(label, batch, "a list with an entry for each example")
 
 
 def _lengths(batch: Any) -> list[int]:

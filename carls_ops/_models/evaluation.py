@@ -9,11 +9,16 @@ import tensorflow as tf
 
 from carls_lite import _checks, _progress
 from carls_ops._arguments.conversions import KeysLike, NumbersLike
-from carls_ops._models import ranks
+from carls_ops._models import baselines, ranks
 from carls_ops._table.searches import similarity_name
 from carls_ops._table.table import Table
 
 _log = logging.getLogger("carls_ops")
+_BASELINES = {
+    "popular_": "its most counted keys",
+    "recent_": "the keys that are popular lately",
+    "repeat_": "each query's earlier keys",
+}
 _MOST_QUERIES = 1024
 _MOST_RESULTS = 1 << 20
 
@@ -26,11 +31,13 @@ def evaluate(
     k: int | Sequence[int] = (10, 20),
     exclude: KeysLike | None = None,
     similarity: str | None = None,
+    recent: KeysLike | None = None,
+    history: KeysLike | None = None,
 ) -> dict[str, Any]:
     """Ranks all of a table's keys for each query. Returns recall, NDCG and MRR at each `k`.
 
-    Each is a mean over the queries that have positives. It is also given for the table's most
-    counted keys, as `popular_recall_at_10` and so on, and a model that does worse is logged as a
+    Each is a mean over the queries that have positives. It is also given for baselines, such as the
+    table's most counted keys in `popular_recall_at_10`, and a model that does worse is logged as a
     warning. The figures are floats, or scalar tensors in a `tf.function`.
 
     A positive ranks behind every key of its score that is no positive. So ties earn nothing, and a
@@ -51,6 +58,10 @@ def evaluate(
         k: One cutoff or several.
         exclude: Keys to leave out of each ranking, such as a user's training items, as in `top_k`.
         similarity: As in `top_k`: by default, the one that the table was last trained with.
+        recent: The keys of the latest events, oldest first. It adds the baseline `recent_`, which
+            ranks keys by how often they are among those.
+        history: Each query's earlier keys, oldest first, padded or ragged. It adds the baseline
+            `repeat_`, which ranks them in the same way. `exclude` applies to every baseline.
     """
     args = _checks.instance("table", table, Table)._args
     cutoffs = ranks.cutoffs("k", [k] if isinstance(k, numbers.Number) else k)
@@ -68,6 +79,21 @@ def evaluate(
     size = max(1, min(_MOST_QUERIES, _MOST_RESULTS // most))
     measures = [(name, cutoff) for cutoff in cutoffs for name in ranks.MEASURES]
     eager = tf.executing_eagerly()
+    events = {}
+    if recent is not None:
+        events["recent_"] = tf.RaggedTensor.from_tensor(args.flat_keys("recent", recent)[None])
+    if history is not None:
+        lists = args.key_lists("history", history, given, "queries")
+        events["repeat_"] = args.listed(lists, given, "history")
+    rankings = {by: baselines.by_count(own, table.padding_key, denied) for by, own in events.items()}
+
+    def baseline_sums(places: tf.Tensor, by: str) -> tf.Tensor:
+        wanted = tf.gather(positives, places)
+        left_out = None if excluded is None else tf.gather(excluded, places)
+        ranked = rankings[by].values if by == "recent_" else tf.gather(rankings[by], places)
+        hits = baselines.hits(ranked, wanted, left_out, most, table.padding_key)
+        figures = tf.stack([hits.measure(*measure) for measure in measures])
+        return tf.cast(tf.reduce_sum(figures, 1), tf.float64)
 
     def sums_of(places: tf.Tensor, fallback: str | None) -> tf.Tensor:
         def add_settled(places: tf.Tensor, spare: tf.Tensor, sums: tf.Tensor) -> tuple[Any, ...]:
@@ -95,17 +121,19 @@ def evaluate(
 
     def add_batch(start: tf.Tensor, sums: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         places = unmasked[start : start + size]
-        sums += tf.concat([sums_of(places, None), sums_of(places, "popular")], 0)
+        searched = [sums_of(places, None), sums_of(places, "popular")]
+        sums += tf.concat([*searched, *(baseline_sums(places, by) for by in rankings)], 0)
         if eager:
             progress.update(len(places))
         return start + size, sums
 
+    prefixes = ("", "popular_", *rankings)
+    names = [f"{by}{name}_at_{cutoff}" for by in prefixes for name, cutoff in measures]
     title, total = f"Evaluating {table.name}", int(count) if eager else None
     with _progress.bar(title, " queries", total, anywhere=eager) as progress:
-        start = tf.constant(0), tf.zeros([2 * len(measures)], tf.float64)
+        start = tf.constant(0), tf.zeros([len(names)], tf.float64)
         _, sums = tf.while_loop(lambda start, _: start < count, add_batch, start)
     means = sums / tf.cast(tf.maximum(count, 1), tf.float64)
-    names = [f"{by}{name}_at_{cutoff}" for by in ("", "popular_") for name, cutoff in measures]
     if not eager:
         return dict(zip(names, tf.unstack(means, len(names)), strict=True))
     figures = dict(zip(names, means.numpy().tolist(), strict=True))
@@ -128,13 +156,14 @@ def _exclusions(
 
 
 def _warn(name: str, count: int, figures: dict[str, float], recall: str) -> None:
-    own, popular = figures[recall], figures[f"popular_{recall}"]
+    own = figures[recall]
+    best, baseline = max((figures.get(by + recall, 0), what) for by, what in _BASELINES.items())
     if count == 0:
         _log.warning('No query for table "%s" has a positive, so every figure is 0.', name)
-    elif own < popular:
+    elif own < best:
         _log.warning(
-            'Table "%s" has a %s of %.4f, but its most counted keys alone reach %.4f. The model '
+            'Table "%s" has a %s of %.4f, but %s alone reach %.4f. The model '
             "has too few steps, or too many, or was trained with another similarity. A user's id "
             "overfits sooner than the mean of the user's items.",
-            *(name, recall, own, popular),
+            *(name, recall, own, baseline, best),
         )

@@ -55,20 +55,26 @@ def hits(
 
     The time is linear in the keys, however long one list is.
     """
-    count, width = tf.unstack(tf.shape(best, tf.int64), 2)
-    real = tf.not_equal(positives.values, padding_key)
-    own = tf.boolean_mask(positives.values, real)
-    keys, ids = tf.unique(tf.concat([own, tf.reshape(best, [-1])], 0), tf.int64)
-    owners = tf.boolean_mask(positives.value_rowids(), real), tf.repeat(tf.range(count), width)
-    # One number stands for an example and a key. The positives' get the first places.
-    base = tf.size(keys, tf.int64) + 1
+    found, counts = found_in(positives, tf.RaggedTensor.from_tensor(best), padding_key)
+    return Hits(_behind_ties(tf.reshape(found, tf.shape(best)), scores), counts)
+
+
+def found_in(
+    lists: tf.RaggedTensor, keys: tf.RaggedTensor, padding_key: bytes | int
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Returns whether each of the flat `keys` is in its list, and each list's distinct keys."""
+    real = tf.not_equal(lists.values, padding_key)
+    own = tf.boolean_mask(lists.values, real)
+    distinct_keys, ids = tf.unique(tf.concat([own, keys.values], 0), tf.int64)
+    owners = tf.boolean_mask(lists.value_rowids(), real), keys.value_rowids()
+    # One number stands for a list and a key. Those of `lists` get the first places.
+    base = tf.size(distinct_keys, tf.int64) + 1
     pairs, places = tf.unique(tf.concat(owners, 0) * base + ids)
     distinct = tf.reduce_max(tf.concat([[-1], places[: tf.size(own)]], 0)) + 1
-    found = tf.reshape(places[tf.size(own) :] < distinct, [count, width])
     counts = tf.math.unsorted_segment_sum(
-        tf.ones([distinct], tf.int32), pairs[:distinct] // base, count
+        tf.ones([distinct], tf.int32), pairs[:distinct] // base, keys.nrows()
     )
-    return Hits(_behind_ties(found, scores), counts)
+    return places[tf.size(own) :] < distinct, counts
 
 
 def _behind_ties(found: tf.Tensor, scores: tf.Tensor) -> tf.Tensor:

@@ -54,7 +54,9 @@ def convert(model: keras.Model, tables: Mapping[str, Table]) -> bytes:
         "outputs": _named(trace.outputs),
         "ends_in_search": last["kind"] == "search" and set(_named(outputs)) <= {*last["results"]},
     }
-    return zipped({PLAN: json.dumps(plan).encode(), **dense.models})
+    # A recommender's endpoint brings its users' history.
+    attached = getattr(model, "_attached_files", {})
+    return zipped({PLAN: json.dumps(plan).encode(), **dense.models, **attached})
 
 
 class _Trace:
