@@ -74,8 +74,9 @@ benchmark-ranking: build $(VENV)/benchmark.installed $(VENV)-fbgemm/ready
 
 # Needs the data that docs/quality.md lists, in the folder DATA.
 DATA ?= ../shared/data
-benchmark-quality: build $(VENV)/benchmark.installed $(VENV)/test.installed
-	$(BIN)/python -m benchmarks exact quality --data $(DATA) $(ARGS)
+benchmark-quality: build $(VENV)/benchmark.installed $(VENV)/test.installed $(VENV)-implicit/ready
+	$(BIN)/python -m benchmarks recommending exact words --data $(DATA) \
+	  --implicit-python $(VENV)-implicit/bin/python $(ARGS)
 
 # The wheel is for this version of Python, and for any Linux with the sysroot's glibc or a later one.
 LITE_PYTHON ?= $(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
@@ -98,6 +99,11 @@ $(VENV)-s3/ready:
 $(VENV)-fbgemm/ready:
 	$(PYTHON) -m venv $(VENV)-fbgemm
 	$(VENV)-fbgemm/bin/python -m pip install --quiet torch==2.13.0 fbgemm-gpu-cpu==1.8.0 numpy
+	@touch $@
+
+$(VENV)-implicit/ready:
+	$(PYTHON) -m venv $(VENV)-implicit
+	$(VENV)-implicit/bin/python -m pip install --quiet implicit==0.7.3
 	@touch $@
 
 $(VENV)-scann/ready:

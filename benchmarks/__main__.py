@@ -30,9 +30,9 @@ from benchmarks import (
     live_table,
     lookup,
     mining,
-    quality,
     ranking,
     real_tables,
+    recommending,
     remote,
     saving,
     scaling,
@@ -43,6 +43,7 @@ from benchmarks import (
     stream,
     sweep,
     training,
+    words,
 )
 from carls_ops._base.native import kernels
 
@@ -151,7 +152,10 @@ SUITES = {
     "ranking-sweep": lambda args: harness.run_all(
         ranking.sweep(args.fbgemm_python), args.only, args.seconds or 2
     ),
-    "quality": lambda args: quality.run(args.data, args.output, args.only),
+    "recommending": lambda args: recommending.run(
+        args.data, args.implicit_python, args.output, args.only
+    ),
+    "words": lambda args: words.run(args.output),
     "exact": lambda args: exact.run(args.only, args.seconds or 5),
     "hardest": lambda args: mining.run(args.source, args.output, args.only),
     "cluster": lambda args: cluster.run(),
@@ -195,13 +199,14 @@ def main() -> None:
     parser.add_argument("--scann-python", type=Path, help="a Python with ScaNN")
     parser.add_argument("--rabitq-python", type=Path, help="a Python with rabitqlib")
     parser.add_argument("--fbgemm-python", type=Path, help="a Python with FBGEMM")
+    parser.add_argument("--implicit-python", type=Path, help="a Python with implicit")
     parser.add_argument(
         "--source",
         type=Path,
         default=Path("/usr/src/linux-source-6.1.tar.xz"),
         help="a tar archive of C files, for `recall`, `single`, `live` and `hardest`",
     )
-    parser.add_argument("--data", type=Path, help="holds gowalla/, beauty/ and movietweetings/")
+    parser.add_argument("--data", type=Path, help="holds what docs/quality.md lists")
     args = parser.parse_args()
     suites = args.suites or ["workloads", "ranking"]
     if not args.suites and args.source.exists():
@@ -216,8 +221,8 @@ def main() -> None:
         parser.error("This needs --scann-python and --rabitq-python, as `make benchmark` gives.")
     if {"ranking", "ranking-sweep"} & set(suites) and args.fbgemm_python is None:
         parser.error("FBGEMM needs --fbgemm-python. `make benchmark-ranking` sets one up.")
-    if "quality" in suites and args.data is None:
-        parser.error("The quality suite needs --data. See docs/quality.md.")
+    if "recommending" in suites and None in (args.data, args.implicit_python):
+        parser.error("This needs --data and --implicit-python, as `make benchmark-quality` gives.")
     if args.instruction_set:
         kernels.use_instruction_set(args.instruction_set)
 

@@ -12,8 +12,9 @@ from carls_lite._history import History, Key, Past
 
 _FOUND, _MOST_REPEATS, _POPULAR = 100, 200, 20
 # A candidate's signs: its score, its popularity, its nearness to single items of the user's, and
-# for a repeat its score again and its habit.
-_SCORE, POPULARITY, _NEARNESS, _AGAIN, _HABIT, SIGNS = 0, 1, slice(2, 6), 6, slice(7, 13), 13
+# for a repeat the first two again and its habit.
+_SCORE, POPULARITY, SIGNS = 0, 1, 16
+_NEARNESS, _AGAIN, _HABIT = slice(2, 6), slice(6, 8), slice(8, SIGNS)
 
 
 class Candidates(NamedTuple):
@@ -59,7 +60,10 @@ class Ranker(NamedTuple):
         lists, scores = self._searched(max(k, _FOUND), habits, left_out, filters)
         numbers = {self.history.padding: 0}
         places = [
-            [numbers.setdefault(key, len(numbers)) for key in own + past.keys[-self.history.longest :]]
+            [
+                numbers.setdefault(key, len(numbers))
+                for key in own + past.keys[-self.history.longest :]
+            ]
             for own, past in zip(lists, self.pasts, strict=True)
         ]
         keys = np.array(list(numbers), self.history.key_dtype)
@@ -72,7 +76,7 @@ class Ranker(NamedTuple):
             signs[:, _SCORE], signs[:, POPULARITY] = scores[user], np.log1p(counts[own] / 100)
             signs[:, _NEARNESS] = _nearness(rows, own, taken, self.pasts[user].ages[-len(taken) :])
             if again := [at for at, key in enumerate(own_keys) if key in habit]:
-                signs[again, _AGAIN] = scores[user][again]
+                signs[again, _AGAIN] = signs[again, :2]
                 signs[again, _HABIT] = [habit[own_keys[at]] for at in again]
         return found
 
@@ -84,10 +88,16 @@ class Ranker(NamedTuple):
         exclude, among = [], []
         for user, (habit, done) in enumerate(zip(habits, left_out, strict=True)):
             sure = {*habit, *popular}.difference(done) if self.queries[user].any() else set()
-            exclude.append([*(filters["exclude"][user] if "exclude" in filters else ()), *done, *sure])
-            among.append(list(sure.intersection(filters["among"][user] if "among" in filters else sure)))
+            exclude.append(
+                [*(filters["exclude"][user] if "exclude" in filters else ()), *done, *sure]
+            )
+            among.append(
+                list(sure.intersection(filters["among"][user] if "among" in filters else sure))
+            )
         found = self.table.top_k(self.queries, k, **{**filters, "exclude": exclude})
-        more = self.table.top_k(self.queries, max(1, *map(len, among)), **{**filters, "among": among})
+        more = self.table.top_k(
+            self.queries, max(1, *map(len, among)), **{**filters, "among": among}
+        )
         keys, scores = (np.hstack(parts) for parts in zip(found, more, strict=True))
         pairs = list(zip(keys, scores, scores > -np.inf, strict=True))
         return [own[real].tolist() for own, _, real in pairs], [own[real] for _, own, real in pairs]
@@ -107,8 +117,10 @@ def _habits(past: Past) -> dict[Key, np.ndarray]:
     own = np.array([numbers.setdefault(key, len(numbers)) for key in past.keys], int)
     ages, latest = np.maximum(past.ages, 1), np.ones(len(numbers))
     latest[own] = ages
-    counts = np.array([np.bincount(own, fade ** (ages - 1), len(numbers)) for fade in (1, 0.8, 0.4)])
-    visits = np.full(len(numbers), ages.max(initial=1))
-    signs = np.stack([visits > 0, np.log(visits), np.log(latest), *np.log1p(counts)], 1)
+    counts = np.array(
+        [np.bincount(own, fade ** (ages - 1), len(numbers)) for fade in (1, 0.8, 0.4)]
+    )
+    of_user = [1, *np.log([ages.max(initial=1), len(numbers) + 5, len(own) + 5])]
+    signs = np.stack(np.broadcast_arrays(*of_user, np.log(latest), *np.log1p(counts)), 1)
     keys = list(numbers)
     return {keys[at]: signs[at] for at in np.argsort(-counts.sum(0), kind="stable")[:_MOST_REPEATS]}

@@ -1,5 +1,8 @@
 """Embedding tables that grow as they are trained, with sampled losses and search."""
 
+import importlib as _importlib
+import typing as _typing
+
 from carls_ops import _quick_command  # noqa: F401
 
 # isort: split
@@ -35,7 +38,6 @@ from carls_ops._models.export import export
 from carls_ops._models.feature import Feature
 from carls_ops._models.in_batch import in_batch_softmax_loss
 from carls_ops._models.parts import save_model, tables
-from carls_ops._recommending.recommender import Recommender
 from carls_ops._table.table import Table
 from carls_ops.candidate_sampling.candidate_sampler_config_builder import (
     brute_force_topk_sampler,
@@ -57,6 +59,17 @@ from carls_ops.dynamic_embedding_ops import (
 )
 from carls_ops.io_ops import restore_knowledge_bank, save_knowledge_bank
 from carls_ops.kbs_server_helper_pybind import KbsServerHelper, KnowledgeBankServiceOptions
+
+if _typing.TYPE_CHECKING:
+    from carls_ops._recommending.recommender import Recommender
+else:
+
+    def __getattr__(name: str) -> object:
+        """The recommender brings pandas and PyArrow, which other programs need not wait for."""
+        if name != "Recommender":
+            raise AttributeError(f"module 'carls_ops' has no attribute {name!r}")
+        return _importlib.import_module("carls_ops._recommending.recommender").Recommender
+
 
 __all__ = [
     "Archive",

@@ -12,7 +12,7 @@ OF_LITE = [
     "tqdm>=4.66",
     "webencodings>=0.5.1",
 ]
-OF_OPS = [*OF_LITE, "keras>=3.12", "tf2onnx>=1.17", "xopen>=2.1"]
+OF_OPS = [*OF_LITE, "keras>=3.12", "pandas>=2.2.2", "pyarrow>=16", "tf2onnx>=1.17", "xopen>=2.1"]
 
 if __name__ == "__main__":
     print(*(floor.replace(">=", "==") for floor in OF_OPS))

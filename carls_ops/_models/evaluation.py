@@ -61,7 +61,8 @@ def evaluate(
         recent: The keys of the latest events, oldest first. It adds the baseline `recent_`, which
             ranks keys by how often they are among those.
         history: Each query's earlier keys, oldest first, padded or ragged. It adds the baseline
-            `repeat_`, which ranks them in the same way. `exclude` applies to every baseline.
+            `repeat_`, which ranks them in the same way, and then the popular keys. `exclude`
+            applies to every baseline.
     """
     args = _checks.instance("table", table, Table)._args
     cutoffs = ranks.cutoffs("k", [k] if isinstance(k, numbers.Number) else k)
@@ -79,18 +80,12 @@ def evaluate(
     size = max(1, min(_MOST_QUERIES, _MOST_RESULTS // most))
     measures = [(name, cutoff) for cutoff in cutoffs for name in ranks.MEASURES]
     eager = tf.executing_eagerly()
-    events = {}
-    if recent is not None:
-        events["recent_"] = tf.RaggedTensor.from_tensor(args.flat_keys("recent", recent)[None])
-    if history is not None:
-        lists = args.key_lists("history", history, given, "queries")
-        events["repeat_"] = args.listed(lists, given, "history")
-    rankings = {by: baselines.by_count(own, table.padding_key, denied) for by, own in events.items()}
+    rankings = _baselines(table, given, recent, history, denied, most)
 
     def baseline_sums(places: tf.Tensor, by: str) -> tf.Tensor:
         wanted = tf.gather(positives, places)
         left_out = None if excluded is None else tf.gather(excluded, places)
-        ranked = rankings[by].values if by == "recent_" else tf.gather(rankings[by], places)
+        ranked = rankings[by] if by == "recent_" else tf.gather(rankings[by], places)
         hits = baselines.hits(ranked, wanted, left_out, most, table.padding_key)
         figures = tf.stack([hits.measure(*measure) for measure in measures])
         return tf.cast(tf.reduce_sum(figures, 1), tf.float64)
@@ -139,6 +134,28 @@ def evaluate(
     figures = dict(zip(names, means.numpy().tolist(), strict=True))
     _warn(table.name, int(count), figures, f"recall_at_{most}")
     return figures
+
+
+def _baselines(
+    table: Table, queries: tf.Tensor, recent: Any, history: Any, denied: tf.Tensor | None, k: int
+) -> dict[str, Any]:
+    args, found = table._args, {}
+    denied = tf.constant([], table.key_dtype) if denied is None else denied
+
+    def kept(keys: tf.Tensor) -> tf.Tensor:
+        return baselines.are_kept(keys, denied, table.padding_key)
+
+    if recent is not None:
+        popular = baselines.commonest(args.flat_keys("recent", recent))
+        found["recent_"] = popular[kept(popular)]
+    if history is not None:
+        lists = args.listed(
+            args.key_lists("history", history, queries, "queries"), queries, "history"
+        )
+        lists = tf.ragged.boolean_mask(lists, lists.with_values(kept(lists.values)))
+        popular = found["recent_"] if found else table.most_common(_MOST_RESULTS).keys
+        found["repeat_"] = baselines.repeats(lists, popular[kept(popular)], k)
+    return found
 
 
 def _exclusions(

@@ -123,7 +123,9 @@ class Log:
 
     def ages(self, places: np.ndarray) -> np.ndarray:
         """Returns the share of all events that came later than each of these. So time has no unit."""
-        return 1 - self._some_times.searchsorted(self.times[places], "right") / len(self._some_times)
+        return 1 - self._some_times.searchsorted(self.times[places], "right") / len(
+            self._some_times
+        )
 
     def counts_of_latest(self, share: float) -> np.ndarray:
         """Returns how often each item is in the latest events, which are this share of all."""

@@ -1,11 +1,8 @@
 """The recommender."""
 
-import dataclasses
 import io
-import itertools
 import os
 import random
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import keras
@@ -14,9 +11,9 @@ import pandas as pd
 import pyarrow as pa
 import tensorflow as tf
 
-from carls_lite import _arguments, _checks, _errors, _filters, _frames, _history, _reranking
+from carls_lite import _arguments, _checks, _filters, _frames, _history
 from carls_lite._archive.parts import unzipped
-from carls_lite._history import History, Past
+from carls_lite._history import History
 from carls_ops._archive import Archive
 from carls_ops._base.native import kernels
 from carls_ops._keras.top_k import TopK
@@ -97,7 +94,9 @@ class Recommender(keras.Model):
                 f"Of {len(events.items):,} events with an item, no two have the same user or "
                 "session, so there is nothing to learn from."
             )
-        dim = self._dim or (256 if len(log.keys) <= 10**4 else 128 if len(log.keys) <= 10**6 else 64)
+        dim = self._dim or (
+            256 if len(log.keys) <= 10**4 else 128 if len(log.keys) <= 10**6 else 64
+        )
         settings = {"dim": dim, "seed": self._seed, "repeats": log.has_repeats(), **NEUTRAL}
         figures = (state := State(columns, log, settings)).fit()
         self._adopt(state)

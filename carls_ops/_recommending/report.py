@@ -48,13 +48,11 @@ def figures(
     seen, positives = (_ragged(own, history) for own in ([past.keys for past in pasts], wanted))
     excluded = None if history.settings["repeats"] else seen
     hits = {"recommender": ranks.hits(*map(tf.constant, best), positives, padding)}
-    longest = depth + max(len(past.keys) for past in pasts)
     for name, own in (("popularity", counts), ("recent popularity", recent_counts)):
-        ranked = _ragged([history.keys_of(np.lexsort([-counts, -own])[:longest])], history)
-        hits[name] = baselines.hits(ranked.values, positives, excluded, depth, padding)
-    hits["own repeats"] = baselines.hits(
-        baselines.by_count(seen, padding), positives, None, depth, padding
-    )
+        popular = _ragged([history.keys_of(np.lexsort([-counts, -own])[:100_000])], history).values
+        hits[name] = baselines.hits(popular, positives, excluded, depth, padding)
+    repeats = baselines.repeats(seen, popular, depth)
+    hits["own repeats"] = baselines.hits(repeats, positives, None, depth, padding)
     means = [
         [float(np.mean(own.measure(*one))) for one in _MEASURES.values()] for own in hits.values()
     ]

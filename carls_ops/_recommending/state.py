@@ -73,7 +73,9 @@ class State:
         wanted = list(map(history.keys_of, np.split(held_out.items, starts[1:-1])))
         baskets, rests = self._begun(pasts, wanted) if self.log.kind == "baskets" else ([], [])
         ranker, both = self.ranker(pasts + baskets), wanted + rests
-        self.settings["popular_weights"] = weighing.of_popularity(ranker.candidates(), both, self.log)
+        self.settings["popular_weights"] = weighing.of_popularity(
+            ranker.candidates(), both, self.log
+        )
         self._write(popularity=1)
         found, parts = ranker.candidates(), (slice(len(pasts)), slice(len(pasts), None))
         weights = [weighing.of_signs(found[part], both[part]) for part in parts]
@@ -88,7 +90,9 @@ class State:
         for place, (past, keys) in enumerate(zip(pasts, baskets, strict=True)):
             keys = [keys[at] for at in self._random.permutation(len(keys))]
             if shown := min(place % 5 + 1, len(keys) // 2):
-                begun.append(self.history.past(past.events if place % 2 else slice(0), keys[:shown]))
+                begun.append(
+                    self.history.past(past.events if place % 2 else slice(0), keys[:shown])
+                )
                 rests.append(keys[shown:])
         return begun, rests
 

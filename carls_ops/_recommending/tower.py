@@ -41,7 +41,10 @@ class Tower(keras.Model):
         fading = keras.initializers.Constant(-0.7 * np.log(np.arange(_OLDEST + 1).clip(0.5)))
         self.log_weights = self.add_weight([_OLDEST + 1], fading, name="log_weights")
         self.expand = keras.layers.Dense(
-            _HIDDEN, "relu", use_bias=False, kernel_initializer=keras.initializers.GlorotUniform(seed)
+            _HIDDEN,
+            "relu",
+            use_bias=False,
+            kernel_initializer=keras.initializers.GlorotUniform(seed),
         )
         self.dropout = keras.layers.Dropout(0.5, seed=seed)
         self.project = keras.layers.Dense(dim, use_bias=False, kernel_initializer="zeros")

@@ -73,7 +73,9 @@ class Trainer:
             has_new = np.logical_or.reduceat(is_new, log.visit_starts[:-1])[visits]
             times[has_new] = np.maximum(times[has_new], max(epochs / 5, 1))
         drawn = self._drawn(visits, times)
-        batches = np.array_split(drawn, -(-len(drawn) // min(_BATCH, len(visits) // _LEAST_STEPS + 1)))
+        batches = np.array_split(
+            drawn, -(-len(drawn) // min(_BATCH, len(visits) // _LEAST_STEPS + 1))
+        )
         with _progress.bar("Training", " steps", len(batches), anywhere=True) as progress:
             for step, batch in enumerate(batches):
                 rate = np.float32(np.interp(step, [0, len(batches)], rates))

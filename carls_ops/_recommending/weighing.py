@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from carls_lite._history import Key, Past
+from carls_lite._history import Key
 from carls_lite._reranking import POPULARITY, SIGNS, Candidates
 from carls_ops._recommending.log import Log
 
