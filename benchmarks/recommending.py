@@ -153,6 +153,7 @@ def scale(output: Path) -> dict[str, Any]:
         _, status, usage = os.wait4(process.pid, 0)
         assert status == 0
         figures = {"seconds": time.perf_counter() - start, "gigabytes": usage.ru_maxrss / 1e6}
+        figures["cpu"] = usage.ru_utime + usage.ru_stime
         results[count] = _shown(f"{count:,} events", figures)
         events.unlink()
         shutil.rmtree(archive)

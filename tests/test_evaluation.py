@@ -126,3 +126,49 @@ def test_bad_arguments_are_named(arguments, error, message):
     given = {"table": table_of([[1]]), "queries": [[1], [2]], "positive_keys": ["a", "b"]}
     with pytest.raises(error, match=message):
         carls.evaluate(**given | arguments)
+
+
+@eager_and_traced
+@pytest.mark.parametrize("exclusion", [None, "each", "all"])
+@pytest.mark.parametrize("has_recent", [False, True])
+def test_the_baselines_follow_their_definitions(wrap, exclusion, has_recent):
+    random, case = np.random.default_rng(0), Case(12)
+    case.keys = [key.decode() for key in case.keys]
+    keys = [*case.keys, "", "no row"]
+
+    def lists(count, most):
+        return [random.choice(keys, random.integers(most)).tolist() for _ in range(count)]
+
+    recent, history = random.choice(keys, 40).tolist(), lists(12, 14)
+    positives = [[*own, case.keys[0]] for own in lists(12, 6)]
+    left_out = {None: [[]], "each": lists(12, 4), "all": [case.keys[1:5]]}[exclusion]
+    denied = {"", *(left_out[0] if exclusion == "all" else ())}
+    lately = sorted(dict.fromkeys(recent[::-1]), key=lambda key: -recent.count(key))
+    popular = lately if has_recent else [case.keys[at] for at in np.argsort(-case.counts)]
+    popular = [key for key in popular if key not in denied]
+
+    expected = {"recent_": [], "repeat_": []}
+    for place, (own, wanted) in enumerate(zip(history, positives, strict=True)):
+        order = [key for key in dict.fromkeys(popular + own[::-1]) if key in own + popular[:5]]
+        rankings = {"recent_": lately, "repeat_": sorted(order, key=lambda key: -own.count(key))}
+        for by, ranking in rankings.items():
+            kept = [
+                key for key in ranking if key not in {*denied, *left_out[place % len(left_out)]}
+            ]
+            expected[by].append(measures(kept, set(wanted) - {""}, 5))
+
+    options = {"recent": recent if has_recent else None, "exclude": left_out if exclusion else None}
+    figures = wrap(
+        lambda: carls.evaluate(case.table, case.queries, positives, k=5, history=history, **options)
+    )()
+    assert ("recent_recall_at_5" in figures) == has_recent
+    for by in ["repeat_", "recent_"][: 1 + has_recent]:
+        for name in expected[by][0]:
+            mean = np.mean([own[name] for own in expected[by]])
+            assert float(figures[by + name]) == pytest.approx(mean, abs=1e-6)
+
+
+def test_a_model_below_its_users_repeats_is_reported(caplog):
+    table = table_of([[1.0], [2.0]], ["tea", "jam"])
+    carls.evaluate(table, [[1.0]], ["tea"], k=1, history=[["tea"]])
+    assert "each query's earlier keys alone reach 1.0000" in caplog.text

@@ -1,5 +1,6 @@
 """`carls.Recommender` on made-up shops, whose right answers are known."""
 
+import collections
 import json
 import pickle
 import urllib.error
@@ -248,6 +249,8 @@ def test_mistakes_are_named_and_change_nothing(model, tmp_path):
     before = model.recommend(["007"])
     with pytest.raises(ValueError, match="must have one column 'time'"):
         model.update(shop().drop(columns="time"))
+    with pytest.raises(ValueError, match="different units: 45400 and 1.7"):
+        model.update(shop().assign(time=45400))
     with pytest.raises(ValueError, match="no two have the same user"):
         model.fit(pd.DataFrame({"user": [1, 2], "item": [1, 2]}))
     with pytest.raises(TypeError, match="a pandas, Polars or Arrow frame"):
@@ -291,3 +294,30 @@ def test_the_command_fits_and_then_updates(tmp_path):
     refused = run("fit", tmp_path / "c.csv", "--archive", archive, "--item", "sku", check=False)
     assert refused.returncode == 1
     assert "c.csv must have one column 'sku'" in refused.stderr
+
+
+@pytest.mark.usefixtures("hasty")
+@pytest.mark.parametrize("seed", range(3))
+def test_random_programs_keep_every_users_items(seed, tmp_path):
+    """Whatever the updates, publishes and loads, a user's items are just those that are left out."""
+    random, seen = np.random.default_rng(seed), collections.defaultdict(set)
+    columns = [{}, {"time": "time"}, {"time": "time", "session": "session"}][seed]
+    spelled = [int, "{:03}".format, str][seed]
+
+    def events(count, size):
+        users, items, times = random.integers([[size], [size], [50]], size=(3, count))
+        frame = pd.DataFrame({"user": users, "item": list(map(spelled, items)), "time": times})
+        for user, item in zip(frame["user"], frame["item"], strict=True):
+            seen[user].add(item)
+        return frame.assign(session=users * 10 + times // 25, time=times // (1 + 24 * (seed == 2)))
+
+    model, _ = fitted(events(300, 20), **columns)
+    for step in range(5):
+        if random.random() < 0.7:
+            model.update(events(random.choice([0, 1, 40]), 22 + 2 * step))
+        if step % 2:
+            model.publish(tmp_path)
+            model = carls.Recommender.load(tmp_path)
+        everything = set().union(*seen.values())
+        best = model.recommend(list(seen), 100, repeats=False).groupby("user")["item"].agg(set)
+        assert {user: everything - best.get(user, set()) for user in seen} == seen

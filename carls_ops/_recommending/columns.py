@@ -1,9 +1,9 @@
 """Reads events from frames and files, as people export them."""
 
-import codecs
 import csv
 import dataclasses
 import io
+import itertools
 import warnings
 from typing import Any, NamedTuple
 
@@ -29,16 +29,16 @@ class Events(NamedTuple):
     items: pa.ChunkedArray
     times: np.ndarray
     sessions: np.ndarray
-    texts: pa.ChunkedArray | None
+    texts: pa.ChunkedArray
 
 
 @dataclasses.dataclass
 class Columns:
-    user: str | None
-    item: str
-    time: str | None
-    session: str | None
-    text: str | None
+    user: str | None = "user"
+    item: str = "item"
+    time: str | None = None
+    session: str | None = None
+    text: str | None = None
     # The spelling of earlier dates, which settles whether 01/02 is in January.
     date_format: str | None = None
 
@@ -82,7 +82,9 @@ class Columns:
             for name, kind in ((self.user, b"user"), (self.session, b"session"))
         )
         times = self._seconds(found[self.time]) if self.time in found else np.zeros(len(items))
-        texts = found[self.text].cast(pa.large_string()) if self.text in found else None
+        texts = found.get(self.text, pa.chunked_array([pa.nulls(len(items))])).cast(
+            pa.large_string()
+        )
         return Events(np.where(users != 0, users, sessions), items, times, sessions, texts)
 
     def _seconds(self, column: pa.ChunkedArray) -> np.ndarray:
@@ -135,19 +137,27 @@ class Columns:
     def _read_csv(self, path: str, head: bytes, is_update: bool) -> pa.Table:
         """Its header is the line that names most of the columns. Every cell is read as text."""
         text, encoding = webencodings.decode(head, "utf-8")
-        headers = [
-            ([name.strip() for name in next(csv.reader([line], delimiter=mark), [])], number, mark)
-            for number, line in enumerate(io.StringIO(text, newline=None).readlines()[:20] or [""])
-            for mark in _SEPARATORS
-        ]
-        names, number, mark = max(headers, key=lambda own: len({*own[0]} & {*self.names()}))
-        wanted = self.among(names, is_update, path)
+        lines = io.StringIO(text, newline=None).readlines()[:20] or [""]
+        spelled = {name.lower(): name for name in self.names()}
+
+        def names_in(number: int, mark: str) -> list[str]:
+            cells = [cell.strip() for cell in next(csv.reader([lines[number]], delimiter=mark), [])]
+            missing = {low: name for low, name in spelled.items() if name not in cells}
+            return [missing.get(cell.lower(), cell) for cell in cells]
+
+        places = itertools.product(range(len(lines)), _SEPARATORS)
+        number, mark = max(places, key=lambda own: len({*names_in(*own)} & {*self.names()}))
+        wanted = self.among(names := names_in(number, mark), is_update, path)
         table = pyarrow.csv.read_csv(
             path,
             pyarrow.csv.ReadOptions(
-                skip_rows=number + 1, column_names=names, encoding=codecs.lookup(encoding.name).name
+                skip_rows=number + 1, column_names=names, encoding=encoding.codec_info.name
             ),
-            pyarrow.csv.ParseOptions(delimiter=mark, newlines_in_values=True),
+            pyarrow.csv.ParseOptions(
+                delimiter=mark,
+                newlines_in_values=True,
+                invalid_row_handler=lambda row: "error" if row.text.strip() else "skip",
+            ),
             pyarrow.csv.ConvertOptions(
                 column_types=dict.fromkeys(wanted, pa.large_string()),
                 include_columns=wanted,

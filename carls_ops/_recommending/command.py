@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 
@@ -16,18 +17,12 @@ def fit(paths: list[str], directory: str, names: dict[str, str]) -> None:
         if (archive := Archive(directory))._directory.latest():
             state = (model := Recommender.load(archive))._fitted()
             for role in (role for role in names if getattr(state.columns, role) is None):
-                raise ValueError(
-                    f"The model in {directory} was fitted without --{role}. To use it, fit into a new archive."
-                )
+                raise ValueError(f"{directory} was fitted without --{role}. Start a new archive.")
             state.columns = dataclasses.replace(state.columns, **names)
-            print(
-                f"Updated the model with {model._update(_read(paths, state.columns, True)):,} new events."
-            )
+            count = model._update(_read(paths, state.columns, True))
+            print(f"Updated the model with {count:,} new events.")
         else:
-            model, columns = (
-                Recommender(),
-                dataclasses.replace(Columns("user", "item", None, None, None), **names),
-            )
+            model, columns = Recommender(), Columns(**names)
             print(model._fit(columns, _read(paths, columns, False)))
         print(f"Published version {model.publish(archive)} in {directory}.")
     except tf.errors.OpError as error:
@@ -35,17 +30,12 @@ def fit(paths: list[str], directory: str, names: dict[str, str]) -> None:
 
 
 def _read(paths: list[str], columns: Columns, is_update: bool) -> Events:
-    tables = [columns.read_file(path, is_update) for path in paths]
-    # Files may give a column different types, and then all are read as text.
-    for name in columns.names():
-        if len({table[name].type for table in tables if name in table.column_names}) > 1:
-            tables = [_as_text(table, name) for table in tables]
-    return columns.read(pa.concat_tables(tables, promote_options="default"), is_update)
-
-
-def _as_text(table: pa.Table, name: str) -> pa.Table:
-    if name not in table.column_names:
-        return table
-    return table.set_column(
-        table.column_names.index(name), name, table[name].cast(pa.large_string())
+    """Each file has its own types, and its own spelling of dates."""
+    files = [columns.read(columns.read_file(path, is_update), is_update) for path in paths]
+    owners, items, times, sessions, texts = zip(*files, strict=True)
+    kind = items[0].type if len({own.type for own in items}) == 1 else pa.large_string()
+    items, texts = (
+        pa.chunked_array([chunk for own in parts for chunk in own.cast(to).chunks], to)
+        for parts, to in ((items, kind), (texts, pa.large_string()))
     )
+    return Events(np.hstack(owners), items, np.hstack(times), np.hstack(sessions), texts)

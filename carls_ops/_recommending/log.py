@@ -62,6 +62,9 @@ class Log:
         keys = pa.chunked_array([self.keys, *ids.chunks]).unique()
         if keys.type != pa.large_string() and NO_ITEM in keys.to_numpy().view(np.int64):
             raise ValueError("An item's id is 2**63 or -2**63, which is kept for padding.")
+        low, high = sorted(own.times.max(initial=0) for own in (self, events))
+        if low > 0 and high > max(100 * low, 1e8):
+            raise ValueError(f"Old and new times are in different units: {low:g} and {high:g}.")
         items = pc.index_in(ids, keys).to_numpy()
         new = Log(events.owners, items, events.times, events.sessions, keys, self.texts, self.kind)
         marks = pd.Series(new._marks())
@@ -82,8 +85,6 @@ class Log:
 
     def _texts_with(self, events: Events, items: np.ndarray, count: int) -> pa.Array:
         texts = pa.concat_arrays([self.texts, pa.nulls(count - len(self.texts), self.texts.type)])
-        if events.texts is None:
-            return texts
         latest, given = np.full(count, -1), np.flatnonzero(events.texts.is_valid())
         latest[items[given]] = given
         new = events.texts.take(pa.array(latest, mask=latest < 0))

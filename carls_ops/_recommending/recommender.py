@@ -189,15 +189,18 @@ class Recommender(keras.Model):
         takes the place of the archive's recommender, whose versions stay as long as any others do.
         """
         state, archive = self._fitted(), _opened(archive)
+        place = os.path.realpath(archive._directory.path)
+        # So a model that missed another's update is refused, whichever Archive it is given.
+        archive._known = state.latest_versions.get(place, archive._known)
         dtypes = {"items": self.items.key_dtype, "ages": "int32", "sizes": "float32"}
         inputs = {name: keras.Input([None], dtype=dtypes[name], name=name) for name in dtypes}
         endpoint = keras.Model(inputs, TopK(self.items, 10)(state.tower(inputs)))
         np.savez(buffer := io.BytesIO(), **state.arrays())
         endpoint._attached_files = {_history.FILE: buffer.getbuffer()}
-        is_refit = not state.is_published and _holds_just_a_recommender(archive)
+        is_refit = place not in state.latest_versions and _holds_just_a_recommender(archive)
         endpoints = {_history.ENDPOINT: endpoint}
         number = archive.save(state.tower, endpoints=endpoints, replace=is_refit)
-        state.is_published = True
+        state.latest_versions[place] = number
         return number
 
     @classmethod
@@ -210,7 +213,8 @@ class Recommender(keras.Model):
         settings = History(arrays).settings
         state = State(Columns(**settings["columns"]), Log.from_arrays(arrays, settings), settings)
         archive.restore(state.tower, number)
-        state.is_published = True
+        latest = number if version is None else archive._directory.latest()
+        archive._known = state.latest_versions[os.path.realpath(archive._directory.path)] = latest
         model = cls(settings["dim"], seed=settings["seed"])
         model._adopt(state)
         return model

@@ -25,7 +25,9 @@ class State:
     """Between trainings, each bias in the table includes what the item's popularity adds."""
 
     def __init__(self, columns: Columns, log: Log, settings: dict[str, Any]) -> None:
-        self.columns, self.settings, self.is_published = columns, settings, False
+        self.columns, self.settings = columns, settings
+        # Of each archive, when this was loaded from it or published there.
+        self.latest_versions: dict[str, int] = {}
         self._random = np.random.default_rng([settings["seed"], len(log)])
         self._take(log)
         rate = RECIPES[log.kind].learning_rate

@@ -69,7 +69,7 @@ class Files(Rows):
         word2vec.write(path, keys.numpy(), np.asarray(values), _checks.flag("binary", binary))
 
     def save_parquet(self, path: str | os.PathLike[str], *, as_bytes: bool = False) -> None:
-        """Writes the columns of `to_pandas`, in its types, to a Parquet file. It needs PyArrow."""
+        """Writes the columns of `to_pandas`, in its types, to a Parquet file."""
         parquet.write(self, _paths.checked("path", path), as_bytes)
 
     def save_projector(self, log_dir: str | os.PathLike[str], *, most: int = 100_000) -> None:

@@ -210,7 +210,7 @@ class Table(Files, Steps, Searches, Losses, Rows):
         """Returns a new table of the rows of a Parquet file, or of a folder of them.
 
         Args:
-            path: As pandas, Polars, Spark or `save_parquet` write it. It needs PyArrow.
+            path: As pandas, Polars, Spark or `save_parquet` write it.
             key: The column of the keys, which are distinct. Its type decides `key_dtype`.
             vector: The column of lists of numbers. A column `count` gives the counts, and one
                 named `bias` the biases, unless `bias=False` is among the options.
