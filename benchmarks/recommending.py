@@ -135,7 +135,7 @@ def daily(data: Path) -> dict[str, Any]:
 
 
 def generated(count: int) -> pd.DataFrame:
-    """Users have 25 events each, mostly on one shelf of 100 items. There are a tenth as many items."""
+    """A user has 25 events, mostly on one shelf of 100 items. An item has 10 on average."""
     random, shelves = np.random.default_rng(0), count // 1000
     users = random.integers(count // 25, size=count)
     shelf = np.where(random.random(count) < 0.8, users, random.integers(shelves, size=count))

@@ -290,7 +290,8 @@ def _connect(address: str, name: str | None) -> Table:
 def _with_tensorflow(command: str, module: str) -> Any:
     if not all(map(importlib.util.find_spec, ("tensorflow", "carls_ops"))):
         raise ImportError(
-            f"{command} needs TensorFlow. Install carls-ops, which brings it, in place of carls-lite."
+            f"{command} needs TensorFlow. Install carls-ops, which brings it, in place of "
+            "carls-lite."
         )
     return importlib.import_module(f"carls_ops.{module}")
 

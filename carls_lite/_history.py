@@ -4,7 +4,6 @@ import hashlib
 import io
 import itertools
 import json
-import numbers
 import zipfile
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -44,9 +43,9 @@ def spelling(name: str, value: Any) -> bytes:
         return value.encode(errors="surrogateescape") if isinstance(value, str) else value
     if _arguments.is_missing(value):
         return b""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or value % 1:
+    if isinstance(value, bool) or not isinstance(value, int | float | np.number) or value % 1:
         raise _checks.wrong_type(f"One of {name}", value, "a string or an integer")
-    return b"%d" % value
+    return b"%d" % int(value)
 
 
 def fingerprint(text: bytes, kind: bytes = b"user") -> int:

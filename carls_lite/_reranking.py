@@ -70,7 +70,7 @@ class Ranker(NamedTuple):
         rows, counts = np.asarray(self.table.lookup(keys)), np.asarray(self.table.counts(keys))
         rows = rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(1e-30)
         found = [Candidates(own, np.zeros((len(own), SIGNS), np.float32)) for own in lists]
-        for user in np.flatnonzero(self.queries.any(1)):
+        for user in np.flatnonzero(self.queries.any(1)).tolist():
             (own_keys, signs), habit = found[user], habits[user]
             own, taken = np.split(np.array(places[user]), [len(own_keys)])
             signs[:, _SCORE], signs[:, POPULARITY] = scores[user], np.log1p(counts[own] / 100)

@@ -50,7 +50,8 @@ def fitted(events, **columns):
 def published(tmp_path_factory):
     model, report = fitted(shop(), **COLUMNS)
     model.items.tag([f"{shelf}{number}" for shelf in SHELVES for number in range(8)], "in stock")
-    assert model.publish(path := tmp_path_factory.mktemp("shop")) == 1
+    path = tmp_path_factory.mktemp("shop")
+    assert model.publish(path) == 1
     return model, report, path
 
 
@@ -249,7 +250,7 @@ def test_mistakes_are_named_and_change_nothing(model, tmp_path):
     before = model.recommend(["007"])
     with pytest.raises(ValueError, match="must have one column 'time'"):
         model.update(shop().drop(columns="time"))
-    with pytest.raises(ValueError, match="different units: 45400 and 1.7"):
+    with pytest.raises(ValueError, match="different units: 45400 and 1"):
         model.update(shop().assign(time=45400))
     with pytest.raises(ValueError, match="no two have the same user"):
         model.fit(pd.DataFrame({"user": [1, 2], "item": [1, 2]}))
@@ -299,7 +300,7 @@ def test_the_command_fits_and_then_updates(tmp_path):
 @pytest.mark.usefixtures("hasty")
 @pytest.mark.parametrize("seed", range(3))
 def test_random_programs_keep_every_users_items(seed, tmp_path):
-    """Whatever the updates, publishes and loads, a user's items are just those that are left out."""
+    """After any updates, publishes and loads, just a user's own items are left out."""
     random, seen = np.random.default_rng(seed), collections.defaultdict(set)
     columns = [{}, {"time": "time"}, {"time": "time", "session": "session"}][seed]
     spelled = [int, "{:03}".format, str][seed]

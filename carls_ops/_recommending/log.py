@@ -123,7 +123,7 @@ class Log:
         return np.sort(self.times[:: 1 + len(self) // 20_000])
 
     def ages(self, places: np.ndarray) -> np.ndarray:
-        """Returns the share of all events that came later than each of these. So time has no unit."""
+        """Returns the share of all events that came later than each of these."""
         return 1 - self._some_times.searchsorted(self.times[places], "right") / len(
             self._some_times
         )
@@ -163,7 +163,8 @@ class Log:
     def from_arrays(cls, arrays: Mapping[str, np.ndarray], settings: Mapping[str, Any]) -> "Log":
         keys = _unpacked(arrays["key_starts"], arrays["keys"], settings["key_type"])
         texts = _unpacked(arrays["text_starts"], arrays["texts"], "large_string")
-        return cls(*(arrays[name] for name in _FIELDS), keys, texts, settings["kind"])
+        fields = {name: arrays[name] for name in _FIELDS}
+        return cls(**fields, keys=keys, texts=texts, kind=settings["kind"])
 
 
 def _starts(*fields: np.ndarray) -> np.ndarray:

@@ -102,8 +102,8 @@ class Recommender(keras.Model):
         self._adopt(state)
         summary = (
             f"Learned {log.kind} from {len(log):,} events, {owners:,} users or sessions and "
-            f"{len(log.keys):,} items.\nLeft out {len(events.items) - len(log):,} events that stand "
-            "twice, or have neither a user nor a session."
+            f"{len(log.keys):,} items.\nLeft out {len(events.items) - len(log):,} events that "
+            "stand twice, or have neither a user nor a session."
         )
         return Report(summary, figures)
 
@@ -205,7 +205,7 @@ class Recommender(keras.Model):
 
     @classmethod
     def load(cls, archive: Place, version: int | str | None = None) -> "Recommender":
-        """Returns the model that `publish` saved: by default the latest, or a number's or a label's."""
+        """Returns the model that `publish` saved. `version` is a number or a label."""
         archive = _opened(archive)
         with archive._call():
             number, data = _history.published(archive._directory, version)
@@ -221,7 +221,7 @@ class Recommender(keras.Model):
 
     def _adopt(self, state: State) -> None:
         if self._state:
-            del self.tower
+            delattr(self, "tower")  # Keras would keep it among the layers.
         self._state, self.tower = state, state.tower
 
     def _fitted(self) -> State:

@@ -47,7 +47,7 @@ def figures(
     depth, padding = max(CUTOFFS), history.padding
     seen, positives = (_ragged(own, history) for own in ([past.keys for past in pasts], wanted))
     excluded = None if history.settings["repeats"] else seen
-    hits = {"recommender": ranks.hits(*map(tf.constant, best), positives, padding)}
+    hits = {"recommender": ranks.hits(tf.constant(best[0]), best[1], positives, padding)}
     for name, own in (("popularity", counts), ("recent popularity", recent_counts)):
         popular = _ragged([history.keys_of(np.lexsort([-counts, -own])[:100_000])], history).values
         hits[name] = baselines.hits(popular, positives, excluded, depth, padding)

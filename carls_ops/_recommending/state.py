@@ -34,7 +34,7 @@ class State:
         self.tower = Tower(settings["dim"], self.history.has_integers, rate, settings["seed"])
         self._trainer = Trainer(self.tower, log.kind, self._random)
 
-    def arrays(self) -> dict[str, np.ndarray]:
+    def arrays(self) -> dict[str, Any]:
         return self.log.arrays({**self.settings, "columns": dataclasses.asdict(self.columns)})
 
     def _take(self, log: Log) -> None:
@@ -87,7 +87,7 @@ class State:
         return report.figures(best, pasts, wanted, history, *counts)
 
     def _begun(self, pasts: list[Past], baskets: list[list[Key]]) -> tuple[list[Past], list[Any]]:
-        """Returns a few items of each basket, every other time with its owner's past, and the rest."""
+        """Returns a few items of each basket, half with their owners' past, and the rest."""
         begun, rests = [], []
         for place, (past, keys) in enumerate(zip(pasts, baskets, strict=True)):
             keys = [keys[at] for at in self._random.permutation(len(keys))]
@@ -99,7 +99,7 @@ class State:
         return begun, rests
 
     def _write(self, popularity: int) -> None:
-        """Gives each item a row and a count, and adds its popularity to its bias or takes that off."""
+        """Gives each item a row and a count, and adds so many times its popularity to its bias."""
         table, totals = self.tower.items, self._counts[:, 0]
         # A query of zeros goes by the counts: those of late, and among equals those of all time.
         lately = 100 * self._counts[:, weighing.RECENT] + 99 * totals // totals.max()

@@ -117,7 +117,7 @@ class Trainer:
 
 
 def _ranges(begins: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Returns the values of all ranges in one list, between their ranges' numbers and their places."""
+    """For all values of all ranges, returns the range's number, the value, and its place."""
     lengths = ends - begins
     rows = np.repeat(np.arange(len(lengths)), lengths)
     ranks = np.arange(len(rows)) - (np.cumsum(lengths) - lengths)[rows]
