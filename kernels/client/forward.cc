@@ -14,9 +14,9 @@ void SampledLoss(Client& table, const LossCall& call, const Threads& threads) {
                             table.options().padding_key, call.examples.hardest);
   CheckSlots(positives, request.num_samples);
   // A per-example slot is a draw, a coefficient, a reference and later a term.
-  const double slot_bytes = request.sampler.shared            ? 4
-                            : call.examples.similarity.cosine ? 160
-                                                              : 80;
+  const auto [cosine, temperature, bias] = call.examples.similarity;
+  const double slot_bytes =
+      request.sampler.shared ? 4 : 80 * (1 + cosine + (cosine && bias));
   CheckMemory(slot_bytes * positives.examples() * request.num_samples,
               "This loss");
   if (request.sampler.shared) {

@@ -142,7 +142,7 @@ double ReadNumbers(const ByteSource& source, const Record& record,
   for (absl::Span<char> piece : pieces) {
     const size_t count = piece.size() / SizeOf(type);
     const auto* floats = reinterpret_cast<const float*>(piece.data());
-    const float magnitude = simd::MaxAbs(type, piece.data(), count);
+    const float magnitude = simd::StoredMaxAbs(type, piece.data(), count);
     size_t negative = 0;
     for (size_t end = width; squares > 0 && end <= count; end += width)
       negative +=

@@ -169,10 +169,8 @@ void Cells::Encode(const Band& band, const float* row, double norm, Place place,
   if (band.centred) {
     for (size_t d = 0; d < dim_; ++d)
       scratch[d] = (double{row[d]} - frame_.centre[d]) * per_unit;
-  } else if (simd::IsModerate(per_unit)) {
-    simd::Scale(row, per_unit, dim_, scratch);
   } else {
-    for (size_t d = 0; d < dim_; ++d) scratch[d] = row[d] * per_unit;
+    simd::WideScale(row, per_unit, dim_, scratch);
   }
   for (size_t d = 0; d < frame_.stretch.size(); ++d)
     scratch[d] /= frame_.stretch[d];
@@ -263,11 +261,11 @@ std::vector<Cells::Rewritten> Cells::Rewrite(absl::Span<const RowId> list,
                         before.data());
       Encode(band, row, results[i].norm, place, after.data());
       if (!divided) continue;
-      const float* both[] = {before.data(), after.data()};
-      float products[2], squares[2];
-      simd::DotsAndSquares(after.data(), both, 2, 0, dim_, products, squares);
-      const float cosine =
-          products[0] / std::max(std::sqrt(squares[0] * squares[1]), 1e-20f);
+      const float* const old = before.data();
+      const float squares = simd::Dot(old, old, dim_) *
+                            simd::Dot(after.data(), after.data(), dim_);
+      const float cosine = simd::Dot(after.data(), old, dim_) /
+                           std::max(std::sqrt(squares), 1e-20f);
       results[i].turn = std::sqrt(std::max(2 - 2 * cosine, 0.0f));
     }
   });

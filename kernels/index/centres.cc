@@ -5,17 +5,12 @@
 
 #include "kernels/base/memory.h"
 #include "kernels/base/random.h"
+#include "kernels/model/similarity.h"
 #include "kernels/simd/vectors.h"
 
 namespace carls {
 
 using simd::kBlockRows;
-
-void WriteDirection(const float* row, size_t dim, float* direction) {
-  const double norm = simd::Norm(row, dim);
-  const double factor = norm == 0 ? 0 : 1 / norm;
-  for (size_t i = 0; i < dim; ++i) direction[i] = row[i] * factor;
-}
 
 simd::CodedQuery EncodeForCentres(const float* query, size_t dim) {
   simd::CodedQuery coded = simd::EncodeQuery(query, dim);
@@ -123,7 +118,7 @@ std::vector<uint32_t> Centres::Nearest(const Instant& rows,
     queries.reserve(end - begin);
     for (size_t i = begin; i < end; ++i) {
       if (i + kAhead < end) reader.Prefetch(list[i + kAhead]);
-      WriteDirection(reader.Row(list[i]), dim_, direction.data());
+      ScaleRow(reader.Row(list[i]), dim_, {true}, direction.data());
       queries.push_back(EncodeForCentres(direction.data(), dim_));
     }
     FindNearest(queries, &nearest[begin]);

@@ -11,9 +11,6 @@
 
 namespace carls {
 
-// Writes the row over its norm, or zeros for a row of zeros.
-void WriteDirection(const float* row, size_t dim, float* direction);
-
 // A query of norm 0.5 to 1, or 0, coded for Centres.
 simd::CodedQuery EncodeForCentres(const float* query, size_t dim);
 

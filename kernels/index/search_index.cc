@@ -1,10 +1,8 @@
 #include "kernels/index/search_index.h"
 
-#include <algorithm>
 #include <mutex>
 #include <numeric>
 #include <utility>
-#include <vector>
 
 #include "absl/cleanup/cleanup.h"
 #include "kernels/base/float_mode.h"
@@ -42,33 +40,6 @@ void SearchIndex::Observe(const Rows& rows, const ChangeSet& changes) {
   for (const RemovedRow& removed : changes.removed) mark(removed.row);
 }
 
-SearchIndex::News SearchIndex::TakeNews(RowId size) {
-  stale_.Reserve(size);
-  News news = {std::min(kept_, placed_), stale_.List(std::min(kept_, placed_)),
-               std::exchange(replaced_, false)};
-  stale_.Clear();
-  kept_ = size;
-  return news;
-}
-
-bool SearchIndex::IsCurrent(const News& news, RowId size, bool divide) const {
-  return cells_ && !unfinished_ && (divided_ || !divide) && !news.replaced &&
-         news.changed.empty() && news.kept == placed_ && placed_ == size;
-}
-
-std::optional<SearchIndex::Lag> SearchIndex::SmallLag(RowId size,
-                                                      bool divide) const {
-  if (!cells_ || replaced_ || unfinished_ || (divide && !divided_))
-    return std::nullopt;
-  Lag lag = {placed_, std::min(kept_, placed_), {}};
-  lag.rows = stale_.List(lag.kept);
-  // Past this, each search would take about as long as an exact one.
-  if (lag.rows.size() + (size - lag.kept) > 1024 + size / size_t{16})
-    return std::nullopt;
-  for (RowId row = lag.kept; row < size; ++row) lag.rows.push_back(row);
-  return lag;
-}
-
 void SearchIndex::Read(absl::Mutex& mutex,
                        absl::FunctionRef<const Instant&()> now, Use wanted,
                        const Threads& threads, User use) {
@@ -78,36 +49,49 @@ void SearchIndex::Read(absl::Mutex& mutex,
   const bool divide = wanted.divided && IsWorthDividing(rows.size());
   if (!wanted.cosine) serves_dot_ = true;
   replaced_ |= serves_dot_ && cells_ && cells_->frame().wide_bands;
-  std::optional<Lag> lag;
-  if (long_readers_ > 0 || wanted.is_optional)
-    lag = SmallLag(rows.size(), divide);
-  if (!lag && wanted.is_optional) return;
-  News news = lag ? News() : TakeNews(rows.size());
-  table.reset();
-  if (!lag && !IsCurrent(news, rows.size(), divide)) {
+  const RowId size = rows.size(), kept = std::min(kept_, placed_);
+  Lag lag = {placed_, kept, stale_.List(kept)};
+  const size_t behind = lag.rows.size() + (size - kept);
+  const bool usable =
+      cells_ && !replaced_ && !unfinished_ && (divided_ || !divide);
+  const bool current = usable && behind == 0 && placed_ == size;
+  // Past this much, each search would take about as long as an exact one.
+  const bool lags = usable && !current && behind <= 1024 + size / size_t{16} &&
+                    (long_readers_ > 0 || wanted.is_optional);
+  if (lags) {
+    for (RowId row = kept; row < size; ++row) lag.rows.push_back(row);
+  } else if (!current) {
+    if (wanted.is_optional) return;
+    stale_.Reserve(size);
+    stale_.Clear();
+    kept_ = size;
+    const bool replaced = std::exchange(replaced_, false);
+    table.reset();
     absl::MutexLock alone(cells_mutex_);
-    Refresh(rows, std::move(news), divide, threads);
-    if (unfinished_ || placed_ < rows.size()) throw Cancelled();
+    Refresh(rows, std::move(lag), replaced, divide, threads);
+    if (unfinished_ || placed_ < size) throw Cancelled();
   }
-  if (lag && lag->rows.empty() && lag->placed == rows.size()) lag.reset();
+  table.reset();
   absl::ReaderMutexLock shared(cells_mutex_);
   long_readers_ += wanted.is_long;
   const absl::Cleanup leave = [&] { long_readers_ -= wanted.is_long; };
   turn.Release();
-  use(*cells_, lag ? &*lag : nullptr);
+  use(*cells_, lags ? &lag : nullptr);
 }
 
-void SearchIndex::Refresh(const Instant& rows, News news, bool divide,
-                          const Threads& threads) {
+void SearchIndex::Refresh(const Instant& rows, Lag lag, bool replaced,
+                          bool divide, const Threads& threads) {
   // Work that fails leaves nothing half done.
   absl::Cleanup start_over = [this] { Reset(); };
-  if (news.replaced) Reset();
-  auto& [kept, changed, replaced] = news;
-  // Beside their codes: their places, and the lists that dividing them takes.
-  constexpr double kRowBytes = 4, kDividingBytes = 32;
+  if (replaced) Reset();
+  auto& [placed, kept, changed] = lag;
+  // Beside their codes: their places and any biases, and the lists that
+  // dividing them takes.
+  constexpr double kDividingBytes = 32;
+  const double row_bytes = 4 + 4 * rows.has_bias();
   const size_t added = rows.size() - kept;
   CheckGrowth(
-      added * (simd::BlockBytes(rows.dim()) / simd::kBlockRows + kRowBytes) +
+      added * (simd::BlockBytes(rows.dim()) / simd::kBlockRows + row_bytes) +
           (divide && !divided_) * kDividingBytes * rows.size(),
       "Searching this table");
   // A row of denormals still has a direction.

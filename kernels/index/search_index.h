@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <optional>
 #include <vector>
@@ -35,12 +36,18 @@ class SearchIndex final : public RowObserver {
     bool is_optional = false;
   };
 
-  // What the cells have not followed, as a long reader is using them.
+  // What writers have done that the cells have not followed.
   struct Lag {
+    // Whether a row of the cells is no longer as they have it. The table may
+    // not even have a row of that number.
+    bool Outdates(RowId row) const {
+      return row >= kept || std::binary_search(rows.begin(), rows.end(), row);
+    }
+
     // The cells have `placed` rows, of which the table has lost those from
     // `kept` on.
     RowId placed, kept;
-    // The rows that have changed or are new.
+    // The rows that have changed, in order. A User also gets the new ones.
     std::vector<RowId> rows;
   };
   // The lag is null if there is none.
@@ -66,18 +73,7 @@ class SearchIndex final : public RowObserver {
   void set_recall(float recall) { recall_ = recall; }
 
  private:
-  // What writers have done since the last Read.
-  struct News {
-    // The rows from this one on have been removed or added.
-    RowId kept;
-    std::vector<RowId> changed;
-    bool replaced;
-  };
-
-  News TakeNews(RowId size);
-  std::optional<Lag> SmallLag(RowId size, bool divide) const;
-  bool IsCurrent(const News& news, RowId size, bool divide) const;
-  void Refresh(const Instant& rows, News news, bool divide,
+  void Refresh(const Instant& rows, Lag lag, bool replaced, bool divide,
                const Threads& threads);
   void Reset();
 

@@ -14,10 +14,8 @@ constexpr size_t kExamplesAtOnce = 256;
 // `own` has the example's positives, and `slopes` gets the derivative by each.
 SoftmaxResult ExactLossOfOne(const float* input, const float* own, size_t dim,
                              simd::ExpSum others, absl::Span<float> slopes) {
-  for (float& score : slopes) {
-    simd::Dots(input, &own, 1, 1, dim, &score);
-    own += dim;
-  }
+  for (size_t p = 0; p < slopes.size(); ++p)
+    slopes[p] = simd::Dot(input, own + p * dim, dim);
   const absl::FixedArray<PositiveCorrection, 8> uncorrected(slopes.size());
   return SoftmaxLoss(slopes, uncorrected, others);
 }
@@ -94,18 +92,20 @@ void LossOfAllRows(const AllRows& all, const Positives& positives, size_t dim,
 
   const ScaledRows inputs(call.examples.inputs, dim, similarity, threads);
   const ScaledRows rows(all.values.span(), dim, similarity.OfRows(), threads);
-  std::vector<float> losses(count), factors(count);
+  std::vector<float> losses(count);
   Run(
       {positives, all.places.span(), inputs.span(),
        rows.span().subspan(own * dim), dim, to_inputs,
        summed ? slopes : absl::Span<float>()},
-      [&, own_slopes = own_slopes](size_t i, simd::ExpSum others) {
+      [&, own_slopes = own_slopes, slopes = slopes](size_t i,
+                                                    simd::ExpSum others) {
         const size_t example = positives.unmasked[i];
         const SoftmaxResult result =
             ExactLossOfOne(inputs[example], rows[positives.starts[example]],
                            dim, others, positives.Of(example, own_slopes));
         losses[i] = result.loss;
-        return factors[i] = result.negative_factor;
+        if (!summed) slopes[i] = result.negative_factor;
+        return result.negative_factor;
       },
       threads);
   for (size_t i = 0; i < count; ++i) {
@@ -114,11 +114,8 @@ void LossOfAllRows(const AllRows& all, const Positives& positives, size_t dim,
          p < positives.starts[example + 1]; ++p)
       simd::AddScaled(rows[p], own_slopes[p], dim, &to_inputs[i * dim]);
   }
-  if (summed) {
+  if (summed && similarity.cosine)
     UnscaleGradients(stored, dim, similarity.OfRows(), slopes, threads);
-  } else {
-    std::copy(factors.begin(), factors.end(), slopes.begin());
-  }
   Reduce(losses, positives, call.reduction, call.outputs);
 }
 

@@ -69,7 +69,7 @@ void LogitsOfSample(const Sample& sample, const Positives& positives,
   threads.For(
       positives.examples(), Grain(width * (dim + 32)),
       [&, all_places = all_places](size_t begin, size_t end) {
-        std::vector<const float*> rows(width);
+        std::vector<const void*> rows(width);
         for (size_t example = begin; example < end; ++example) {
           const size_t at = example * width;
           const auto places = all_places.subspan(at, width);
@@ -79,8 +79,8 @@ void LogitsOfSample(const Sample& sample, const Positives& positives,
             rows[s] =
                 places[s] == Sample::kVoid ? zeros.data() : scaled[places[s]];
           }
-          simd::Dots(inputs[example], rows.data(), width, width, dim,
-                     outputs.logits + at);
+          simd::Dots(inputs[example], {ValueType::kFloat32, dim, rows.data()},
+                     width, width, outputs.logits + at, nullptr);
           const size_t own = positives.count(example);
           outputs.mask[example] = own > 0;
           for (size_t s = 0; s < width; ++s) {
@@ -136,10 +136,9 @@ void SampledLogitsGradient(const TableOptions& options, const Backward& pass,
                                  memo.header.temperature, options.bias};
   const ScaledRows inputs(pass.inputs, dim, similarity, threads);
   const ScaledRows scaled(values, dim, similarity.OfRows(), threads);
-  std::vector<float> to_temperature(positives.examples());
   threads.For(
       positives.examples(), Grain(width * dim), [&](size_t begin, size_t end) {
-        std::vector<const float*> slot_rows;
+        std::vector<const void*> slot_rows;
         std::vector<float> weights;
         for (size_t example = begin; example < end; ++example) {
           slot_rows.clear();
@@ -150,17 +149,13 @@ void SampledLogitsGradient(const TableOptions& options, const Backward& pass,
               weights.push_back(upstream[slot]);
             });
           }
-          float* gradient = &pass.input_gradients[example * dim];
-          simd::WeightedSum(slot_rows.data(), weights.data(), weights.size(),
-                            dim, gradient);
-          if (positives.count(example) == 0) continue;
-          to_temperature[example] =
-              UnscaleInputGradient(&pass.inputs[example * dim], inputs[example],
-                                   dim, similarity, gradient);
+          simd::WeightedSum({ValueType::kFloat32, dim, slot_rows.data()},
+                            weights.data(), weights.size(),
+                            &pass.input_gradients[example * dim]);
         }
       });
-  pass.temperature_gradient =
-      std::accumulate(to_temperature.begin(), to_temperature.end(), 0.0);
+  pass.temperature_gradient = UnscaleGradients(pass.inputs, dim, similarity,
+                                               pass.input_gradients, threads);
   Gradient* rows = pass.rows;
   if (rows == nullptr) return;
 
@@ -186,7 +181,7 @@ void SampledLogitsGradient(const TableOptions& options, const Backward& pass,
     };
     add([&](size_t example, size_t) { return inputs[example]; },
         [&](size_t slot) { return upstream[slot]; });
-    for (size_t place = begin; place < end; ++place)
+    for (size_t place = begin; similarity.cosine && place < end; ++place)
       UnscaleGradient(&values[place * dim], dim, similarity.OfRows(),
                       &rows->vectors[place * dim]);
     if (weights_upstream.empty()) return;

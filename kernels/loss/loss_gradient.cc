@@ -48,7 +48,7 @@ class LossGradient {
     }
     offset_gradient = std::inner_product(weights_.begin(), weights_.end(),
                                          offset_slopes_.begin(), 0.0);
-    if (pass_.rows == nullptr) return ToInputs(nullptr);
+    if (pass_.rows == nullptr) return ToInputs();
 
     // The weighted inputs, the shared negatives' gradients, and for a cosine
     // the positives'. One more serves ToOwnNegatives for biases.
@@ -65,7 +65,7 @@ class LossGradient {
         positives_.hard_total() +
         (per_example ? negatives_.size() + own_slopes_.size() : shared));
     rows.ref_terms = Buffer<Term>(rows.refs.size());
-    ToInputs(vector(0));
+    ToInputs();
     ToListed(count_ + shared);
     per_example ? ToOwnNegatives() : ToSharedNegatives(shared);
   }
@@ -131,27 +131,22 @@ class LossGradient {
     return pass_.rows->vectors.data() + number * dim_;
   }
 
-  // Also writes the scaled inputs times their weights, unless `weighted` is
-  // null.
-  void ToInputs(float* weighted) const {
+  // Also writes the rows' first vectors: the scaled inputs times their weights.
+  void ToInputs() const {
     if (count_ < positives_.examples())
       std::fill(pass_.input_gradients.begin(), pass_.input_gradients.end(),
                 0.0f);
     std::vector<float> to_temperature(count_);
     threads_.For(count_, Grain(2 * dim_), [&](size_t begin, size_t end) {
-      const Buffer<float> copy(dim_);
       for (size_t i = begin; i < end; ++i) {
         const size_t at = positives_.unmasked[i] * dim_;
         const float* input = &pass_.inputs[at];
-        if (!similarity_.IsPlain())
-          ScaleRow(input, dim_, similarity_, copy.data());
-        const float* scaled = similarity_.IsPlain() ? input : copy.data();
         float* gradient = &pass_.input_gradients[at];
         simd::Scale(&input_slopes_[i * dim_], weights_[i], dim_, gradient);
-        to_temperature[i] =
-            UnscaleInputGradient(input, scaled, dim_, similarity_, gradient);
-        if (weighted)
-          simd::Scale(scaled, weights_[i], dim_, weighted + i * dim_);
+        to_temperature[i] = UnscaleGradient(input, dim_, similarity_, gradient);
+        if (pass_.rows == nullptr) continue;
+        ScaleRow(input, dim_, similarity_, vector(i));
+        simd::Scale(vector(i), weights_[i], dim_, vector(i));
       }
     });
     pass_.temperature_gradient =
@@ -202,7 +197,8 @@ class LossGradient {
       };
       carls::Run(sweep, factor, threads_);
     }
-    UnscaleGradients(values, dim_, similarity_.OfRows(), gradients, threads_);
+    if (similarity_.cosine)
+      UnscaleGradients(values, dim_, similarity_.OfRows(), gradients, threads_);
   }
 
   void ToOwnNegatives() const {
@@ -217,17 +213,15 @@ class LossGradient {
       size_t term = begin * stride * (1 + similarity_.cosine + HasBiasTerms());
       for (size_t i = begin; i < end; ++i) {
         for (size_t slot = i * stride; slot < (i + 1) * stride; ++slot) {
-          rows.refs[term] = negatives_[slot];
-          rows.ref_terms[term++] = {static_cast<int32_t>(i),
-                                    negative_slopes_[slot]};
-          if (!similarity_.cosine) continue;
-          rows.refs[term] = negatives_[slot];
-          rows.ref_terms[term++] = {Term::kOwnDirection,
-                                    weights_[i] * own_slopes_[slot]};
-          if (!similarity_.bias) continue;
-          rows.refs[term] = negatives_[slot];
-          rows.ref_terms[term++] = {
-              last, weights_[i] * own_slopes_[negatives_.size() + slot]};
+          const auto add = [&](int32_t vector, float coefficient) {
+            rows.refs[term] = negatives_[slot];
+            rows.ref_terms[term++] = {vector, coefficient};
+          };
+          add(i, negative_slopes_[slot]);
+          if (similarity_.cosine)
+            add(Term::kOwnDirection, weights_[i] * own_slopes_[slot]);
+          if (HasBiasTerms())
+            add(last, weights_[i] * own_slopes_[negatives_.size() + slot]);
         }
       }
     });

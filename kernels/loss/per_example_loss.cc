@@ -9,10 +9,10 @@ class RowNorms {
   RowNorms(size_t width, size_t dim)
       : inverses_(width), scores_(width), row_(dim) {}
 
-  // As simd::StoredDots, over the rows' norms.
+  // As simd::Dots, over the rows' norms.
   void Score(const float* input, const simd::StoredRows& rows, size_t count,
              size_t known, float* scores) {
-    simd::StoredDots(input, rows, count, known, scores, inverses_.data());
+    simd::Dots(input, rows, count, known, scores, inverses_.data());
     for (size_t i = 0; i < count; ++i) {
       // Only then is the row read.
       if (!simd::IsModerate(std::sqrt(inverses_[i])))
@@ -96,7 +96,7 @@ void PerExampleLoss(const Rows& rows, const Draw& draw,
           if (batch.unit_rows) {
             norms.Score(input, own_rows, filled, known, scores.data());
           } else {
-            simd::StoredDots(input, own_rows, filled, known, scores.data());
+            simd::Dots(input, own_rows, filled, known, scores.data(), nullptr);
           }
           for (size_t s = 0; batch.bias && s < filled; ++s)
             scores[s] += storage.BiasOf(own_rows.rows[s]);
@@ -119,22 +119,21 @@ void PerExampleLoss(const Rows& rows, const Draw& draw,
           parts.losses[i] = result.loss;
           parts.offset_gradients[i] = result.offset_gradient;
           std::copy_n(scores.data(), own, &parts.positive_coefficients[first]);
-          if (batch.unit_rows && batch.bias) {
-            float* to_biases =
-                &parts.own_coefficients[parts.negatives.size() + i * width];
-            std::fill(std::copy_n(scores.data() + own, negatives, to_biases),
-                      to_biases + width, 0.0f);
-          }
+          const auto write_negatives = [&](float* to) {
+            std::fill(std::copy_n(scores.data() + own, negatives, to),
+                      to + width, 0.0f);
+          };
+          if (batch.unit_rows && batch.bias)
+            write_negatives(
+                &parts.own_coefficients[parts.negatives.size() + i * width]);
           if (batch.unit_rows)
             norms.Differentiate(
                 {scores.data(), filled}, own,
                 parts.own_coefficients.subspan(i * width, width));
           float* to_input = &parts.input_gradients[i * dim];
-          std::fill_n(to_input, dim, 0.0f);
-          simd::AddWeightedSum(own_rows, scores.data(), filled, to_input);
-          float* coefficients = &parts.negative_coefficients[i * width];
-          std::fill(std::copy_n(scores.data() + own, negatives, coefficients),
-                    coefficients + width, 0.0f);
+          if (batch.bias) to_input[dim - 1] = 0;
+          simd::WeightedSum(own_rows, scores.data(), filled, to_input);
+          write_negatives(&parts.negative_coefficients[i * width]);
         }
       });
 }

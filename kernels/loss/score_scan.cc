@@ -64,7 +64,7 @@ std::vector<simd::ExpSum> ScanScores(const Instant& rows, simd::Panels inputs,
         ScaleRow(tile + i * dim, dim, {true, 1, rows.has_bias()},
                  &units[i * dim]);
       simd::Multiply({unit_rows ? units.data() : tile, count, dim, 1}, inputs,
-                     scores.data(), columns);
+                     {scores.data(), columns});
       for (; hole != holes.end() && hole->first - row < count; ++hole) {
         scores[(hole->first - row) * columns + hole->second] = kVoidScore;
       }

@@ -59,7 +59,7 @@ void SharedLoss(const Sample& sample, const ExampleLoss& loss, Batch batch,
                       input_gradients + i * dim);
         }
         simd::Multiply({input_gradients, count, dim, 1}, by_column.panels(),
-                       coefficients, parts.stride);
+                       {coefficients, parts.stride});
 
         for (size_t i = 0; i < count; ++i) {
           const size_t example = positives.unmasked[begin + i];
@@ -69,8 +69,8 @@ void SharedLoss(const Sample& sample, const ExampleLoss& loss, Batch batch,
           const absl::Span<float> drawn(coefficients + i * parts.stride,
                                         columns);
           for (size_t p = 0; p < listed.size(); ++p) {
-            const float* row = rows[first + p];
-            simd::Dots(input_gradients + i * dim, &row, 1, 1, dim, &listed[p]);
+            listed[p] =
+                simd::Dot(input_gradients + i * dim, rows[first + p], dim);
             const int32_t twin = sample.positive_places[first + p];
             if (twin != Sample::kVoid) drawn[twin] = kVoidScore;
           }
@@ -83,7 +83,7 @@ void SharedLoss(const Sample& sample, const ExampleLoss& loss, Batch batch,
         }
 
         simd::Multiply({coefficients, count, parts.stride, 1}, by_row.panels(),
-                       input_gradients, dim);
+                       {input_gradients, dim});
         for (size_t i = 0; i < count; ++i) {
           const size_t example = positives.unmasked[begin + i];
           for (int32_t p = positives.starts[example];
@@ -103,7 +103,7 @@ void SharedNegativeGradients(const float* coefficients, size_t negatives,
       negatives, RowGrain(examples, dim), [&](size_t begin, size_t end) {
         simd::Multiply(
             {coefficients + begin, end - begin, 1, SharedStride(negatives)},
-            packed.panels(), gradients + begin * dim, dim);
+            packed.panels(), {gradients + begin * dim, dim});
       });
 }
 

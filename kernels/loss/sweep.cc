@@ -65,7 +65,7 @@ class Block {
         const size_t count = std::min(kSweptTile, end - row);
         float* tile = &scores_[row * columns_];
         simd::Multiply({&sweep_.rows[row * dim_], count, dim_, 1},
-                       packed.panels(), tile, columns_);
+                       packed.panels(), {tile, columns_});
         for (; hole != holes_.end() && hole->first - row < count; ++hole)
           scores_[hole->first * columns_ + hole->second] = kVoidScore;
         simd::ExponentiateColumns(tile, count, columns_, &shifts[at],
@@ -91,15 +91,14 @@ class Block {
         simd::RescaleColumns(tile, count, columns_, ShiftsOf(row), shifts,
                              factors);
         if (!sweep_.to_rows.empty())
-          (first_ == 0 ? simd::Multiply : simd::AddProduct)(
-              {tile, count, columns_, 1}, packed.panels(),
-              &sweep_.to_rows[row * dim_], dim_);
+          simd::Multiply({tile, count, columns_, 1}, packed.panels(),
+                         {&sweep_.to_rows[row * dim_], dim_, first_ > 0});
         if (sweep_.to_inputs.empty()) continue;
         const simd::Panels rows = {room.data(), count, dim_};
         simd::PackRows(&sweep_.rows[row * dim_], 0, count, rows);
-        (row == begin ? simd::Multiply : simd::AddProduct)(
-            {tile, columns_, 1, columns_}, rows,
-            &partial_[begin / part_rows_ * columns_ * dim_], dim_);
+        simd::Multiply({tile, columns_, 1, columns_}, rows,
+                       {&partial_[begin / part_rows_ * columns_ * dim_], dim_,
+                        row > begin});
       }
     });
   }

@@ -11,15 +11,8 @@ double SumOfMagnitudes(absl::Span<const Term> terms) {
   const auto magnitude = [](Term term) {
     return (term.vector >= 0) == kWithVector ? std::abs(term.coefficient) : 0;
   };
-  // Several sums, so that no addition waits for the last.
-  constexpr size_t kSums = 8;
-  double sums[kSums] = {};
-  size_t i = 0;
-  for (; i + kSums <= terms.size(); i += kSums) {
-    for (size_t s = 0; s < kSums; ++s) sums[s] += magnitude(terms[i + s]);
-  }
-  for (; i < terms.size(); ++i) sums[0] += magnitude(terms[i]);
-  return std::accumulate(sums, sums + kSums, 0.0);
+  return std::transform_reduce(terms.begin(), terms.end(), 0.0,
+                               std::plus<double>(), magnitude);
 }
 
 void CheckTerms(absl::Span<const Term> terms, int32_t least, int64_t vectors) {

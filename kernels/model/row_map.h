@@ -26,17 +26,12 @@ class RowMap {
   int32_t Find(RowId row) const { return entries_[Place(row)].number; }
   bool Contains(RowId row) const { return Find(row) != kAbsent; }
 
-  // The row's number, which is a new one if need be.
-  int32_t Number(RowId row) {
-    Entry& entry = entries_[Place(row)];
-    if (entry.row == kNoRow) entry = {row, size_++};
-    return entry.number;
-  }
-
   // Whether the row was new.
   bool Insert(RowId row) {
-    const int32_t next = size_;
-    return Number(row) == next;
+    Entry& entry = entries_[Place(row)];
+    if (entry.row != kNoRow) return false;
+    entry = {row, size_++};
+    return true;
   }
 
  private:

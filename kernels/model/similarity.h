@@ -21,14 +21,15 @@ struct Similarity {
 // to = from / temperature, and over |from| for a cosine. They may be one array.
 void ScaleRow(const float* from, size_t dim, Similarity similarity, float* to);
 
-// Turns a gradient by the scaled `row` into that by `row` itself.
-void UnscaleGradient(const float* row, size_t dim, Similarity similarity,
-                     float* gradient);
+// Turns a gradient by the scaled `row` into that by `row` itself. Returns the
+// row's share of the gradient by the temperature.
+float UnscaleGradient(const float* row, size_t dim, Similarity similarity,
+                      float* gradient);
 
-// The same for each row of `gradients`.
-void UnscaleGradients(absl::Span<const float> rows, size_t dim,
-                      Similarity similarity, absl::Span<float> gradients,
-                      const Threads& threads);
+// The same for all rows. One whose gradient is zero may hold anything.
+float UnscaleGradients(absl::Span<const float> rows, size_t dim,
+                       Similarity similarity, absl::Span<float> gradients,
+                       const Threads& threads);
 
 // Scaled copies of rows, or the rows themselves if there is nothing to do.
 class ScaledRows {
@@ -46,10 +47,5 @@ class ScaledRows {
   Buffer<float> copies_;
   absl::Span<const float> rows_;
 };
-
-// As UnscaleGradient for an input, which was scaled to `scaled`. Returns this
-// input's share of the gradient by the temperature.
-float UnscaleInputGradient(const float* input, const float* scaled, size_t dim,
-                           Similarity similarity, float* gradient);
 
 }  // namespace carls

@@ -74,21 +74,6 @@ inline void FrequencyTree::Descend(size_t depth, RowId& node,
   if (depth > 0) __builtin_prefetch(levels_[depth - 1].sums[node * kFanOut]);
 }
 
-void FrequencyTree::Draw(Random& random, absl::Span<RowId> out) const {
-  double points[kBatch];
-  for (size_t begin = 0; begin < out.size(); begin += kBatch) {
-    const absl::Span<RowId> nodes = out.subspan(begin, kBatch);
-    for (size_t i = 0; i < nodes.size(); ++i) {
-      points[i] = random.Uniform() * total_;
-      nodes[i] = 0;
-    }
-    for (size_t depth = levels_.size(); depth-- > 0;) {
-      for (size_t i = 0; i < nodes.size(); ++i)
-        Descend(depth, nodes[i], points[i]);
-    }
-  }
-}
-
 void FrequencyTree::Exclude(absl::Span<const RowId> barred,
                             Remainder& remainder) const {
   remainder.subtrees.clear();
@@ -118,23 +103,25 @@ void FrequencyTree::ExcludeAmong(size_t depth, size_t first,
   }
 }
 
-void FrequencyTree::Draw(const Remainder& remainder, Random& random,
-                         absl::Span<RowId> out) const {
-  const auto& subtrees = remainder.subtrees;
+void FrequencyTree::Draw(Random& random, absl::Span<RowId> out,
+                         const Remainder* remainder) const {
   double points[kBatch];
   size_t depths[kBatch];
   for (size_t begin = 0; begin < out.size(); begin += kBatch) {
     const absl::Span<RowId> nodes = out.subspan(begin, kBatch);
     for (size_t i = 0; i < nodes.size(); ++i) {
-      const double point = random.Uniform() * remainder.total();
+      points[i] = random.Uniform() * (remainder ? remainder->total() : total_);
+      nodes[i] = 0;
+      depths[i] = levels_.size();
+      if (remainder == nullptr) continue;
       const auto& chosen = *std::partition_point(
-          subtrees.begin(), subtrees.end() - 1,
-          [&](const Remainder::Subtree& tree) { return tree.end <= point; });
+          remainder->subtrees.begin(), remainder->subtrees.end() - 1,
+          [&](const auto& tree) { return tree.end <= points[i]; });
       nodes[i] = chosen.node;
       depths[i] = chosen.depth;
       points[i] = random.Uniform() * *levels_[chosen.depth].sums[chosen.node];
     }
-    for (size_t depth = levels_.size() - 1; depth-- > 0;) {
+    for (size_t depth = levels_.size(); depth-- > 0;) {
       for (size_t i = 0; i < nodes.size(); ++i) {
         if (depth < depths[i]) Descend(depth, nodes[i], points[i]);
       }

@@ -39,14 +39,13 @@ class FrequencyTree {
   // at the end may differ since the last call.
   void Update(const Rows& rows, absl::Span<const RowId> changed);
 
-  // Needs at least one row.
-  void Draw(Random& random, absl::Span<RowId> out) const;
+  // From all rows, of which there is at least one, or from a remainder.
+  void Draw(Random& random, absl::Span<RowId> out,
+            const Remainder* remainder = nullptr) const;
 
   // `barred` is sorted, and leaves at least one row. The time is in proportion
   // to its length, however much it weighs.
   void Exclude(absl::Span<const RowId> barred, Remainder& remainder) const;
-  void Draw(const Remainder& remainder, Random& random,
-            absl::Span<RowId> out) const;
 
  private:
   struct Level {

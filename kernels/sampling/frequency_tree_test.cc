@@ -47,7 +47,7 @@ TEST_F(FrequencyTreeTest, ARemainderDrawsTheOtherRowsByTheirWeights) {
   FrequencyTree::Remainder remainder;
   tree->Exclude(barred, remainder);
   Random random(0);
-  tree->Draw(remainder, random, absl::MakeSpan(drawn));
+  tree->Draw(random, absl::MakeSpan(drawn), &remainder);
   EXPECT_THAT(drawn, testing::Each(testing::Lt(2)));
   EXPECT_NEAR(std::count(drawn.begin(), drawn.end(), 0), 10'000, 400);
 }

@@ -89,7 +89,7 @@ class ListDrawer {
     barred_weight_ = 0;
   }
   void DrawSome(Random& random, absl::Span<RowId> out) const {
-    narrowed_ ? distribution_.tree()->Draw(remainder_, random, out)
+    narrowed_ ? distribution_.tree()->Draw(random, out, &remainder_)
               : distribution_.Draw(random, out);
   }
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <atomic>
 #include <cmath>
-#include <optional>
 #include <vector>
 
 #include "kernels/base/memory.h"
@@ -48,20 +47,13 @@ double InParts(const Ranking& ranking, size_t bytes, Queries queries,
   std::atomic<int64_t> work = 0;
   threads.For(
       queries.size(), plan.block_queries, [&](size_t first, size_t last) {
-        const Queries block = queries.subspan(first, last - first);
-        std::vector<std::optional<Scanner>> scanners(plan.parts);
-        threads.For(plan.parts, 1, [&](size_t part, size_t) {
-          Scanner& scanner = scanners[part].emplace(ranking, block, threads);
-          scan(scanner, part, plan.parts);
-          for (uint32_t q : scanner.all()) scanner.shortlist(q).Settle();
-          work += scanner.work();
+        Scanner block(ranking, queries.subspan(first, last - first), threads);
+        block.InParts(plan.parts, [&](Scanner& own, size_t part) {
+          scan(own, part, plan.parts);
         });
-        for (size_t q = 0; q < block.size(); ++q) {
-          Shortlist& best = scanners[0]->shortlist(q);
-          for (size_t p = 1; p < plan.parts; ++p)
-            best.Merge(scanners[p]->shortlist(q));
-          answer(*block[q], best.Finish());
-        }
+        work += block.work();
+        for (uint32_t q : block.all())
+          answer(*queries[first + q], block.shortlist(q).Finish());
       });
   return work;
 }

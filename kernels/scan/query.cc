@@ -42,12 +42,11 @@ void RowTile::Score(const Query& query, double* scores) {
   const float* const x = query.values.data();
   const size_t count = rows_.size(), dim = query.values.size();
   float products[kMostRows];
-  if (cosine_ && !std::exchange(measured_, true)) {
-    simd::StoredDots(x, reader_.View(values_), count, known_, products, norms_);
-    for (size_t i = 0; i < count; ++i) norms_[i] = std::sqrt(norms_[i]);
-  } else {
-    simd::StoredDots(x, reader_.View(values_), count, known_, products);
-  }
+  const bool measures = cosine_ && !std::exchange(measured_, true);
+  simd::Dots(x, reader_.View(values_), count, known_, products,
+             measures ? norms_ : nullptr);
+  for (size_t i = 0; measures && i < count; ++i)
+    norms_[i] = std::sqrt(norms_[i]);
   for (size_t i = 0; query.bias_weight > 0 && known_ > 0 && i < count; ++i)
     biases_[i] = reader_.BiasOf(values_[i]);
   known_ = 0;  // They are in cache now.

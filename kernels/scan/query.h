@@ -5,10 +5,10 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/types/span.h"
+#include "kernels/index/search_index.h"
 #include "kernels/model/keys.h"
 #include "kernels/rows/instant.h"
 #include "kernels/scan/filter.h"
-#include "kernels/scan/outdated_rows.h"
 
 namespace carls {
 
@@ -26,14 +26,12 @@ struct Ranking {
   bool KeyBefore(RowId a, RowId b) const {
     return KeyLess(key_type, rows.key(a), rows.key(b));
   }
-  bool IsOutdated(RowId row) const { return outdated && outdated->Has(row); }
+  bool IsOutdated(RowId row) const { return lag && lag->Outdates(row); }
   // Whether a row of the cells may be in an answer.
   bool Admits(const Filter& filter, RowId row) const {
     return !IsOutdated(row) && filter.Passes(row);
   }
-  size_t rows_in_cells() const {
-    return outdated ? outdated->placed() : rows.size();
-  }
+  size_t rows_in_cells() const { return lag ? lag->placed : rows.size(); }
 
   const Instant& rows;
   KeyType key_type;
@@ -41,8 +39,8 @@ struct Ranking {
   bool cosine;
   // Unless it is 0, a score is the similarity over this, plus the row's bias.
   float temperature = 0;
-  // The rows to pass over in the cells, if there are any.
-  const OutdatedRows* outdated = nullptr;
+  // Says which rows to pass over in the cells, if there are any.
+  const SearchIndex::Lag* lag = nullptr;
 };
 
 struct Query {

@@ -215,14 +215,8 @@ void Scanner::Scan(const Cells& cells, absl::Span<const Visit> visits) {
   }
 }
 
-void Scanner::ScanInParts(const Cells& cells, absl::Span<const Visit> visits,
-                          size_t parts) {
-  constexpr size_t kLeastPartBytes = 1 << 20;
-  size_t rows = 0;
-  for (const Visit& visit : visits) rows += visit.end - visit.begin;
-  parts = std::min(
-      {parts, visits.size(), rows * ranking_.rows.dim() / kLeastPartBytes});
-  if (parts <= 1) return Scan(cells, visits);
+void Scanner::InParts(size_t parts,
+                      absl::FunctionRef<void(Scanner&, size_t)> scan) {
   std::vector<std::optional<Scanner>> helpers(parts);
   for (size_t part = 1; part < parts; ++part) {
     Scanner& helper =
@@ -231,7 +225,7 @@ void Scanner::ScanInParts(const Cells& cells, absl::Span<const Visit> visits,
   }
   threads_.For(parts, 1, [&](size_t part, size_t) {
     Scanner& own = part == 0 ? *this : *helpers[part];
-    own.Scan(cells, PartOf(visits, part, parts));
+    scan(own, part);
     for (Shortlist& shortlist : own.shortlists_) shortlist.Settle();
   });
   for (size_t part = 1; part < parts; ++part) {

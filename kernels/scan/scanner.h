@@ -30,9 +30,9 @@ class Scanner {
 
   // Always of the same cells.
   void Scan(const Cells& cells, absl::Span<const Visit> visits);
-  // The same, on up to so many threads if there is work for them.
-  void ScanInParts(const Cells& cells, absl::Span<const Visit> visits,
-                   size_t parts);
+  // Calls scan(scanner, part) for each part, on a thread and with a scanner of
+  // its own. Then this one's shortlists have what all found, and are settled.
+  void InParts(size_t parts, absl::FunctionRef<void(Scanner&, size_t)> scan);
   // Scores the rows for all queries.
   void ScoreAll(absl::Span<const RowId> rows);
 
@@ -42,6 +42,7 @@ class Scanner {
   // still make a query's list.
   bool IsInReach(size_t query, const Band& band, float reach) const;
   Shortlist& shortlist(size_t query) { return shortlists_[query]; }
+  Queries queries() const { return queries_; }
   // The numbers of all queries.
   absl::Span<const uint32_t> all() const { return all_; }
   // In pairs of a query and a row screened.

@@ -1,9 +1,7 @@
 #include "kernels/scan/shortlist.h"
 
 #include <algorithm>
-#include <cmath>
 #include <numeric>
-#include <utility>
 
 #include "kernels/simd/screen.h"
 #include "kernels/simd/vectors.h"
@@ -52,17 +50,13 @@ void Shortlist::SetBacklog(size_t backlog) {
   const size_t room =
       std::min(backlog_ + simd::kMostTileRows, ranking_.rows_in_cells());
   if (room <= rows_.size()) return;
-  Buffer<RowId> rows(room);
-  Buffer<float> bounds(room);
-  std::copy_n(waiting_.rows, waiting_.count, rows.data());
-  std::copy_n(waiting_.bounds, waiting_.count, bounds.data());
-  rows_ = std::move(rows);
-  bounds_ = std::move(bounds);
+  rows_.resize(room);
+  bounds_.resize(room);
   waiting_ = {rows_.data(), bounds_.data(), waiting_.count};
 }
 
 void Shortlist::Sift() {
-  if (query_.filter->passes_all() && !ranking_.outdated) return;
+  if (query_.filter->passes_all() && !ranking_.lag) return;
   const Instant::Reader reader(ranking_.rows);
   size_t kept = sifted_;
   for (size_t i = sifted_; i < waiting_.count; ++i) {
@@ -79,14 +73,14 @@ size_t Shortlist::Raise() {
   size_t scored =
       ScoreFrom(simd::RoughCutoff(waiting_.bounds, waiting_.count, ranking_.k));
   if (2 * waiting_.count > MostBacklog(ranking_.k))
-    scored += ScoreFrom(-kNoBound);
+    scored += ScoreFrom(-INFINITY);
   SetBacklog(2 * waiting_.count);
   return scored;
 }
 
 void Shortlist::Settle() {
   Raise();
-  ScoreFrom(-kNoBound);
+  ScoreFrom(-INFINITY);
 }
 
 size_t Shortlist::ScoreFrom(float least) {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <limits>
+#include <cmath>
 #include <optional>
 #include <vector>
 
@@ -57,8 +57,6 @@ class Shortlist {
   absl::Span<const Scored> Finish();
 
  private:
-  static constexpr float kNoBound = std::numeric_limits<float>::infinity();
-
   bool Better(Scored a, Scored b) const { return ranking_.Before(a, b); }
   // Drops the waiting rows that the filter does not pass.
   void Sift();
@@ -74,10 +72,10 @@ class Shortlist {
   // Refers to the two buffers. The first `sifted_` pass the filter.
   simd::Candidates waiting_ = {};
   size_t sifted_ = 0;
-  Buffer<RowId> rows_;
-  Buffer<float> bounds_;
+  std::vector<RowId> rows_;
+  std::vector<float> bounds_;
   std::vector<Scored> best_;
-  float threshold_ = -kNoBound;
+  float threshold_ = -INFINITY;
   std::optional<Scored> last_;
 };
 

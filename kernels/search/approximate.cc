@@ -4,96 +4,11 @@
 #include <vector>
 
 #include "absl/synchronization/mutex.h"
-#include "kernels/base/memory.h"
 #include "kernels/base/random.h"
 #include "kernels/scan/exact.h"
 #include "kernels/search/audit.h"
-#include "kernels/search/probes.h"
 
 namespace carls {
-namespace {
-
-// One call of ProbeCells.
-class Prober {
- public:
-  Prober(const Ranking& ranking, const Cells& cells, Evidence& evidence,
-         float recall, Answer answer, const Threads& threads)
-      : ranking_(ranking),
-        cells_(cells),
-        outlook_(ranking, cells),
-        evidence_(evidence),
-        recall_(recall),
-        answer_(answer),
-        threads_(threads) {}
-
-  double Run(Queries audited, Queries others) {
-    audited_.assign(audited.begin(), audited.end());
-    std::vector<const Query*> left(others.begin(), others.end());
-    while (!audited_.empty() || !left.empty()) {
-      // What these audits show may spare the other queries theirs.
-      constexpr size_t kAuditsAtOnce = 256;
-      const size_t count = std::min(audited_.size(), kAuditsAtOnce);
-      AuditQueries(ranking_, cells_, outlook_, evidence_, recall_,
-                   absl::MakeSpan(audited_).first(count), answer_, threads_);
-      left.insert(left.end(), audited_.begin() + count, audited_.end());
-      audited_.clear();
-      InBlocks(ranking_, outlook_, left, threads_,
-               [this](Queries block, size_t parts) { Probe(block, parts); });
-      left.clear();
-    }
-    if (!scanned_.empty())
-      evidence_.Earn(kAuditShare *
-                     ScanCells(ranking_, cells_, scanned_, answer_, threads_));
-    return missed_;
-  }
-
- private:
-  // Answers the queries that the evidence vouches for, and sets the rest aside.
-  // It has `parts` threads.
-  void Probe(Queries queries, size_t parts) {
-    Probes probes(ranking_, cells_, outlook_, queries, recall_, parts,
-                  threads_);
-    std::vector<size_t> probed;
-    double doubts = 0, missed = 0;
-    for (size_t q = 0; q < queries.size(); ++q) {
-      const Evidence::Verdict verdict =
-          evidence_.Judge(probes.kind(q), queries.size());
-      if (verdict.action != verdict.kProbe) {
-        absl::MutexLock lock(mutex_);
-        (verdict.action == verdict.kAudit ? audited_ : scanned_)
-            .push_back(queries[q]);
-        continue;
-      }
-      probed.push_back(q);
-      probes.SetStep(q, verdict.step);
-      doubts += verdict.doubt;
-      missed += 1 - verdict.recall;
-    }
-    if (probed.empty()) return;
-
-    probes.Finish();
-    for (size_t q : probed)
-      answer_(*queries[q], probes.scanner().shortlist(q).Finish());
-    evidence_.Earn(probes.scanner().work() * doubts / probed.size());
-    absl::MutexLock lock(mutex_);
-    missed_ += missed;
-  }
-
-  const Ranking& ranking_;
-  const Cells& cells_;
-  const Outlook outlook_;
-  Evidence& evidence_;
-  const float recall_;
-  const Answer answer_;
-  const Threads& threads_;
-
-  // Guards these while blocks are probed.
-  absl::Mutex mutex_;
-  std::vector<const Query*> audited_, scanned_;
-  double missed_ = 0;
-};
-
-}  // namespace
 
 bool FollowsCells(const Ranking& ranking, const Cells& cells,
                   const Filter& filter) {
@@ -120,11 +35,53 @@ bool FollowsCells(const Ranking& ranking, const Cells& cells,
   return passed > mates * (share + (1 - share) / 8);
 }
 
-double ProbeCells(const Ranking& ranking, const Cells& cells,
-                  Evidence& evidence, float recall, Queries audited,
-                  Queries others, Answer answer, const Threads& threads) {
-  return Prober(ranking, cells, evidence, recall, answer, threads)
-      .Run(audited, others);
+double ProbeCells(const Probing& probing, std::vector<const Query*> audited,
+                  std::vector<const Query*> others, Answer answer) {
+  Evidence& evidence = probing.evidence;
+  absl::Mutex mutex;  // Guards these and `audited` while blocks are probed.
+  std::vector<const Query*> scanned;
+  double missed = 0;
+  // Answers the queries that the evidence vouches for, and sets the rest aside.
+  const auto probe = [&](Probes& probes) {
+    const Queries queries = probes.queries();
+    std::vector<size_t> probed;
+    double doubts = 0;
+    for (size_t q = 0; q < queries.size(); ++q) {
+      const Evidence::Verdict verdict =
+          evidence.Judge(probes.kind(q), queries.size());
+      absl::MutexLock lock(mutex);
+      if (verdict.action != verdict.kProbe) {
+        (verdict.action == verdict.kAudit ? audited : scanned)
+            .push_back(queries[q]);
+        continue;
+      }
+      probed.push_back(q);
+      probes.SetStep(q, verdict.step);
+      doubts += verdict.doubt;
+      missed += 1 - verdict.recall;
+    }
+    if (probed.empty()) return;
+
+    probes.Finish();
+    for (size_t q : probed)
+      answer(*queries[q], probes.scanner().shortlist(q).Finish());
+    evidence.Earn(probes.scanner().work() * doubts / probed.size());
+  };
+
+  while (!audited.empty() || !others.empty()) {
+    // What these audits show may spare the other queries theirs.
+    constexpr size_t kAuditsAtOnce = 256;
+    const size_t count = std::min(audited.size(), kAuditsAtOnce);
+    AuditQueries(probing, Queries(audited).first(count), answer);
+    others.insert(others.end(), audited.begin() + count, audited.end());
+    audited.clear();
+    InBlocks(probing, others, probe);
+    others.clear();
+  }
+  if (!scanned.empty())
+    evidence.Earn(kAuditShare * ScanCells(probing.ranking, probing.cells,
+                                          scanned, answer, probing.threads));
+  return missed;
 }
 
 }  // namespace carls

@@ -1,9 +1,6 @@
 #pragma once
 
-#include "kernels/base/threads.h"
-#include "kernels/index/cells.h"
-#include "kernels/index/evidence.h"
-#include "kernels/scan/query.h"
+#include "kernels/search/probes.h"
 
 namespace carls {
 
@@ -13,10 +10,9 @@ bool FollowsCells(const Ranking& ranking, const Cells& cells,
 
 // Searches the most promising of divided cells, for queries that are not zero.
 // The `audited` get an exact answer, and so does any of the others for which
-// `evidence` cannot vouch; those add to the evidence. Returns the sum of the
+// the evidence cannot vouch; those add to it. Returns the sum of the
 // shares of their answers that they are estimated to miss.
-double ProbeCells(const Ranking& ranking, const Cells& cells,
-                  Evidence& evidence, float recall, Queries audited,
-                  Queries others, Answer answer, const Threads& threads);
+double ProbeCells(const Probing& probing, std::vector<const Query*> audited,
+                  std::vector<const Query*> others, Answer answer);
 
 }  // namespace carls

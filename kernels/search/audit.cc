@@ -6,7 +6,6 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "kernels/scan/exact.h"
-#include "kernels/search/probes.h"
 
 namespace carls {
 namespace {
@@ -15,26 +14,27 @@ using Answers = absl::flat_hash_map<const Query*, std::vector<Scored>>;
 
 // Records what the exact answers foretell of a search. Then it searches as for
 // any other query, to see how that holds.
-void Learn(const Ranking& ranking, const Cells& cells, const Outlook& outlook,
-           Evidence& evidence, Queries queries, const Answers& answers,
-           Probes& probes) {
+void Learn(const Probing& probing, const Answers& answers, Probes& probes) {
+  Evidence& evidence = probing.evidence;
+  const Queries queries = probes.queries();
+  const size_t k = probing.ranking.k;
   std::vector<Audit> outcomes;
   for (size_t q = 0; q < queries.size(); ++q) {
     const std::vector<Scored>& best = answers.at(queries[q]);
-    const Audit audit = outlook.AuditOf(
-        *queries[q], probes.products(q), probes.visited(q), best,
-        [&](RowId row) {
-          return probes.scanner().Notices(cells, q, row,
-                                          best.back().score / queries[q]->unit);
-        });
+    const auto is_noticed = [&](RowId row) {
+      return probes.scanner().Notices(probing.cells, q, row,
+                                      best.back().score / queries[q]->unit);
+    };
+    const Route& route = probes.route(q);
+    const Audit audit = probing.outlook.AuditOf(
+        route.products(), route.visited(), best, is_noticed);
     evidence.Record(probes.kind(q), audit);
     outcomes.push_back(audit.Outcomes(probes.kind(q).most_on_rim));
   }
   std::vector<std::pair<size_t, float>> foretold;
   for (size_t q = 0; q < queries.size(); ++q) {
     const int step = evidence.UsualStep(probes.kind(q));
-    if (step == kCautionSteps || answers.at(queries[q]).size() < ranking.k)
-      continue;
+    if (step == kCautionSteps || answers.at(queries[q]).size() < k) continue;
     probes.SetStep(q, step);
     foretold.emplace_back(q, std::max(1 - outcomes[q].found[step], 0.0f));
   }
@@ -46,15 +46,13 @@ void Learn(const Ranking& ranking, const Cells& cells, const Outlook& outlook,
     const float found =
         std::count_if(best.begin(), best.end(),
                       [&](Scored scored) { return scored.score >= last; });
-    evidence.Check(probes.kind(q), missed, 1 - found / ranking.k);
+    evidence.Check(probes.kind(q), missed, 1 - found / k);
   }
 }
 
 }  // namespace
 
-void AuditQueries(const Ranking& ranking, const Cells& cells,
-                  const Outlook& outlook, Evidence& evidence, float recall,
-                  Queries queries, Answer answer, const Threads& threads) {
+void AuditQueries(const Probing& probing, Queries queries, Answer answer) {
   if (queries.empty()) return;
   Answers answers;
   for (const Query* query : queries) answers[query];
@@ -62,13 +60,11 @@ void AuditQueries(const Ranking& ranking, const Cells& cells,
     answers.at(&query).assign(best.begin(), best.end());
     answer(query, best);
   };
-  evidence.NoteCost(ScanCells(ranking, cells, queries, record, threads) /
-                    (queries.size() + kReadingCost));
-  InBlocks(
-      ranking, outlook, queries, threads, [&](Queries block, size_t parts) {
-        Probes probes(ranking, cells, outlook, block, recall, parts, threads);
-        Learn(ranking, cells, outlook, evidence, block, answers, probes);
-      });
+  const double work = ScanCells(probing.ranking, probing.cells, queries, record,
+                                probing.threads);
+  probing.evidence.NoteCost(work / (queries.size() + kReadingCost));
+  InBlocks(probing, queries,
+           [&](Probes& probes) { Learn(probing, answers, probes); });
 }
 
 }  // namespace carls

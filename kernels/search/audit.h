@@ -1,16 +1,10 @@
 #pragma once
 
-#include "kernels/base/threads.h"
-#include "kernels/index/cells.h"
-#include "kernels/index/evidence.h"
-#include "kernels/scan/query.h"
-#include "kernels/search/outlook.h"
+#include "kernels/search/probes.h"
 
 namespace carls {
 
-// Answers the queries exactly, and adds what that shows to `evidence`.
-void AuditQueries(const Ranking& ranking, const Cells& cells,
-                  const Outlook& outlook, Evidence& evidence, float recall,
-                  Queries queries, Answer answer, const Threads& threads);
+// Answers the queries exactly, and adds what that shows to the evidence.
+void AuditQueries(const Probing& probing, Queries queries, Answer answer);
 
 }  // namespace carls

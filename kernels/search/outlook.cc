@@ -53,12 +53,12 @@ std::vector<Products> Outlook::Multiply(Queries queries,
   }
   std::vector<Products> products;
   for (size_t q = 0; q < queries.size(); ++q)
-    products.push_back({&room[q * size_], leading_});
+    products.push_back({*queries[q], &room[q * size_], leading_});
   return products;
 }
 
-void Outlook::Extend(const Query& query, double threshold,
-                     Products& products) const {
+void Outlook::Extend(Products& products, double threshold) const {
+  const Query& query = products.query;
   std::optional<simd::CodedQuery> coded;
   for (const Part& part : parts_) {
     if (part.first < products.count) continue;
@@ -70,11 +70,11 @@ void Outlook::Extend(const Query& query, double threshold,
   }
 }
 
-Evidence::Kind Outlook::KindOf(const Query& query, float recall,
-                               Products products, float threshold) const {
+Evidence::Kind Outlook::KindOf(Products products, float recall,
+                               float threshold) const {
+  const auto& [query, values, count] = products;
   const double passing =
       query.filter->share() * ranking_.k / (ranking_.k + query.excluded.size());
-  const auto [values, count] = products;
   const float most = simd::Max(values, count);
   const size_t nearest = std::find(values, values + count, most) - values;
   const bool skewed =
@@ -107,9 +107,8 @@ const Outlook::Part& Outlook::PartWith(const Cell& cell) const {
       [&](const Part& part) { return part.band->level > cell.band->level; });
 }
 
-void Outlook::Promise(const Query& query, Products products, float caution,
-                      float* promises) const {
-  const float norm = query.norm;
+void Outlook::Promise(Products products, float caution, float* promises) const {
+  const float norm = products.query.norm;
   for (const auto [band, first, unit, favour] : parts_) {
     if (first == products.count) return;
     const float* __restrict means = products.values + first;
@@ -123,15 +122,15 @@ void Outlook::Promise(const Query& query, Products products, float caution,
       const float score = (own[c] < norm ? own[c] : norm) * reaches[c] * unit;
       own[c] = score < FLT_MAX ? score : FLT_MAX;
     }
-    const double lift = query.bias_weight * band->top_bias;
+    const double lift = products.query.bias_weight * band->top_bias;
     for (size_t c = 0; lift != 0 && c < count; ++c)
       own[c] = std::clamp<double>(own[c] + lift, -FLT_MAX, FLT_MAX);
   }
 }
 
-inline float Outlook::CautionFor(const Query& query, Products products,
-                                 const Part& part, size_t cell,
-                                 double threshold) const {
+inline float Outlook::CautionFor(Products products, const Part& part,
+                                 size_t cell, double threshold) const {
+  const Query& query = products.query;
   const double reach =
       ranking_.cosine ? 1 : double{part.band->reaches[cell]} * part.unit;
   threshold -= query.bias_weight * part.band->top_bias;
@@ -142,19 +141,17 @@ inline float Outlook::CautionFor(const Query& query, Products products,
          (part.band->spreads[cell] * part.favour * query.norm);
 }
 
-size_t Outlook::CountBelow(const Query& query, Products products, float caution,
+size_t Outlook::CountBelow(Products products, float caution,
                            absl::Span<const Scored> rows,
                            float threshold) const {
   for (const Scored& scored : rows) cells_.PrefetchPlace(scored.row);
   return std::count_if(rows.begin(), rows.end(), [&](const Scored& scored) {
     const Cell& own = cells_.CellOf(scored.row);
-    return CautionFor(query, products, PartWith(own), own.number, threshold) >
-           caution;
+    return CautionFor(products, PartWith(own), own.number, threshold) > caution;
   });
 }
 
-Audit Outlook::AuditOf(const Query& query, Products products,
-                       absl::Span<const int32_t> first_cells,
+Audit Outlook::AuditOf(Products products, absl::Span<const int32_t> first_cells,
                        absl::Span<const Scored> answer,
                        absl::FunctionRef<bool(RowId)> is_noticed) const {
   Audit audit;
@@ -163,15 +160,15 @@ Audit Outlook::AuditOf(const Query& query, Products products,
     audit.found[0] = audit.visited[0] = 1;
     return audit;
   }
-  const double threshold = answer.back().score / query.unit;
-  Extend(query, threshold, products);
+  const double threshold = answer.back().score / products.query.unit;
+  Extend(products, threshold);
   std::vector<int> steps(size_, kCautionSteps);
   for (int32_t cell : first_cells) steps[cell] = 0;
   double in_reach = 0;
   for (const Part& part : parts_) {
     if (part.first == products.count) break;
     for (size_t c = 0; c < part.band->cells.size(); ++c) {
-      const float caution = CautionFor(query, products, part, c, threshold);
+      const float caution = CautionFor(products, part, c, threshold);
       int& step = steps[part.first + c];
       step = std::min(step, StepFor(caution));
       if (caution == INFINITY) continue;

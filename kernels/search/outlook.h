@@ -13,6 +13,7 @@ namespace carls {
 
 // A query's products with the centres of the first cells.
 struct Products {
+  const Query& query;
   float* values;  // It has room for all cells.
   size_t count;
 };
@@ -30,22 +31,19 @@ class Outlook {
   // into `room`.
   std::vector<Products> Multiply(Queries queries, Buffer<float>& room) const;
   // Adds those with all other cells whose rows are long enough for `threshold`.
-  void Extend(const Query& query, double threshold, Products& products) const;
+  void Extend(Products& products, double threshold) const;
 
   // From the products of Multiply, and the threshold after a first round.
-  Evidence::Kind KindOf(const Query& query, float recall, Products products,
-                        float threshold) const;
+  Evidence::Kind KindOf(Products products, float recall, float threshold) const;
   // Writes the score that each of those cells may hold, with this caution.
-  void Promise(const Query& query, Products products, float caution,
-               float* promises) const;
+  void Promise(Products products, float caution, float* promises) const;
   // How many of these rows lie in cells that promise less than `threshold`.
-  size_t CountBelow(const Query& query, Products products, float caution,
+  size_t CountBelow(Products products, float caution,
                     absl::Span<const Scored> rows, float threshold) const;
 
   // What the exact answer to a query shows. A row that the coarse codes would
   // not notice is found by no step. All steps visit the `first_cells`.
-  Audit AuditOf(const Query& query, Products products,
-                absl::Span<const int32_t> first_cells,
+  Audit AuditOf(Products products, absl::Span<const int32_t> first_cells,
                 absl::Span<const Scored> answer,
                 absl::FunctionRef<bool(RowId)> is_noticed) const;
 
@@ -62,8 +60,8 @@ class Outlook {
   bool IsSkewed(const Filter& filter, const Cell& nearest) const;
   const Part& PartWith(const Cell& cell) const;
   // The least caution at which a cell promises `threshold`.
-  float CautionFor(const Query& query, Products products, const Part& part,
-                   size_t cell, double threshold) const;
+  float CautionFor(Products products, const Part& part, size_t cell,
+                   double threshold) const;
 
   const Ranking& ranking_;
   const Cells& cells_;

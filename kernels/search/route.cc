@@ -19,10 +19,8 @@ constexpr float kFirstCaution = 3.5;
 
 }  // namespace
 
-Route::Route(const Ranking& ranking, const Outlook& outlook, const Query& query,
-             Products products)
+Route::Route(const Ranking& ranking, const Outlook& outlook, Products products)
     : outlook_(outlook),
-      query_(query),
       products_(products),
       step_(StepFor(kFirstCaution)),
       // Enough for a first threshold.
@@ -36,9 +34,8 @@ void Route::Proceed(int step, float most_on_rim) {
 }
 
 void Route::Gather(float threshold, Scratch& scratch) {
-  if (!visited_.empty()) outlook_.Extend(query_, threshold, products_);
-  outlook_.Promise(query_, products_, CautionAt(step_),
-                   scratch.promises.data());
+  if (!visited_.empty()) outlook_.Extend(products_, threshold);
+  outlook_.Promise(products_, CautionAt(step_), scratch.promises.data());
   // No threshold lets these pass.
   for (int32_t cell : visited_) scratch.promises[cell] = NAN;
   left_ = {scratch.numbers.data(), scratch.promises.data(), products_.count};
@@ -62,7 +59,7 @@ absl::Span<const int32_t> Route::Take() {
 
 bool Route::IsMuchOnRim(const Shortlist& shortlist) const {
   const float inner = CautionAt(step_ - kRimSteps);
-  return outlook_.CountBelow(query_, products_, inner, shortlist.best(),
+  return outlook_.CountBelow(products_, inner, shortlist.best(),
                              shortlist.threshold()) >
          most_on_rim_ * shortlist.best().size();
 }

@@ -25,9 +25,9 @@ class Route {
   };
 
   // What `products` points to must outlive it.
-  Route(const Ranking& ranking, const Outlook& outlook, const Query& query,
-        Products products);
+  Route(const Ranking& ranking, const Outlook& outlook, Products products);
 
+  Products products() const { return products_; }
   absl::Span<const int32_t> visited() const { return visited_; }
 
   // It ends after its first round, unless this gives it a step to go on at.
@@ -45,7 +45,6 @@ class Route {
   bool IsMuchOnRim(const Shortlist& shortlist) const;
 
   const Outlook& outlook_;
-  const Query& query_;
   Products products_;
   float most_on_rim_ = 1;
   int step_;

@@ -71,9 +71,8 @@ class Dispatcher {
       of_lag[query.number].assign(best.begin(), best.end());
     };
     ScanList(ranking_, lag->rows, scanned_, keep, threads_);
-    const OutdatedRows outdated(*lag, rows_.size());
     Ranking of_cells = ranking_;
-    of_cells.outdated = &outdated;
+    of_cells.lag = lag;
     Scan(of_cells, cells,
          [&](const Query& query, absl::Span<const Scored> best) {
            const std::vector<Scored>& others = of_lag[query.number];
@@ -166,8 +165,8 @@ class Dispatcher {
     Job audited, others;
     for (size_t i = 0; i < queries.size(); ++i)
       (i * due % queries.size() < due ? audited : others).push_back(queries[i]);
-    missed_ += ProbeCells(ranking, cells, evidence, request_.recall, audited,
-                          others, answer, threads_);
+    missed_ += ProbeCells({ranking, cells, evidence, request_.recall, threads_},
+                          std::move(audited), std::move(others), answer);
   }
 
   bool HasOwnLists() const {

@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "absl/numeric/bits.h"
-#include "kernels/base/memory.h"
 #include "kernels/base/packed_matrix.h"
 #include "kernels/loss/score_scan.h"
 #include "kernels/model/similarity.h"

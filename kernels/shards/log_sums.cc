@@ -18,9 +18,11 @@ std::vector<RowId> PlacesOfPositives(const Scoring& scoring) {
   return places;
 }
 
-void SweepScaled(const Scoring& scoring, const ScaledRows& inputs,
-                 absl::Span<float> to_inputs, absl::Span<float> to_rows,
-                 SoftmaxFactor factor, const Threads& threads) {
+void SweepScaled(const Scoring& scoring, absl::Span<float> to_inputs,
+                 absl::Span<float> to_rows, SoftmaxFactor factor,
+                 const Threads& threads) {
+  const ScaledRows inputs(scoring.inputs, scoring.dim, scoring.similarity,
+                          threads);
   const ScaledRows rows(scoring.rows, scoring.dim, scoring.similarity.OfRows(),
                         threads);
   Run({scoring.positives, PlacesOfPositives(scoring), inputs.span(),
@@ -34,8 +36,7 @@ void LogSums(const Scoring& scoring, absl::Span<float> out,
              const Threads& threads) {
   std::fill(out.begin(), out.end(), 0.0f);
   SweepScaled(
-      scoring, {scoring.inputs, scoring.dim, scoring.similarity, threads}, {},
-      {},
+      scoring, {}, {},
       [&](size_t i, simd::ExpSum sum) {
         out[scoring.positives.unmasked[i]] = sum.shift + std::log(sum.sum);
         return 0.0f;
@@ -48,27 +49,22 @@ float LogSumGradients(const Scoring& scoring, absl::Span<const float> upstream,
                       const Threads& threads) {
   const size_t dim = scoring.dim;
   const auto& unmasked = scoring.positives.unmasked;
-  const ScaledRows inputs(scoring.inputs, dim, scoring.similarity, threads);
   const Buffer<float> to_unmasked(unmasked.size() * dim);
   SweepScaled(
-      scoring, inputs, to_unmasked.span(), to_rows,
+      scoring, to_unmasked.span(), to_rows,
       [&](size_t i, simd::ExpSum sum) -> float {
         return sum.sum == 0 ? 0 : upstream[unmasked[i]] / sum.sum;
       },
       threads);
-  UnscaleGradients(scoring.rows, dim, scoring.similarity.OfRows(), to_rows,
-                   threads);
+  if (scoring.similarity.cosine)
+    UnscaleGradients(scoring.rows, dim, scoring.similarity.OfRows(), to_rows,
+                     threads);
 
   std::fill(to_inputs.begin(), to_inputs.end(), 0.0f);
-  double to_temperature = 0;
-  for (size_t i = 0; i < unmasked.size(); ++i) {
-    const size_t at = unmasked[i] * dim;
-    std::copy_n(&to_unmasked[i * dim], dim, &to_inputs[at]);
-    to_temperature +=
-        UnscaleInputGradient(&scoring.inputs[at], inputs[unmasked[i]], dim,
-                             scoring.similarity, &to_inputs[at]);
-  }
-  return to_temperature;
+  for (size_t i = 0; i < unmasked.size(); ++i)
+    std::copy_n(&to_unmasked[i * dim], dim, &to_inputs[unmasked[i] * dim]);
+  return UnscaleGradients(scoring.inputs, dim, scoring.similarity, to_inputs,
+                          threads);
 }
 
 }  // namespace carls

@@ -1,12 +1,7 @@
 #include "kernels/simd/activations.h"
 
-#include <algorithm>
-#include <cmath>
-#include <limits>
-
 #include "kernels/simd/targets.h"
 
-#undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/simd/activations.cc"
 #include "hwy/foreach_target.h"
 #include "kernels/simd/lanes-inl.h"
@@ -146,31 +141,10 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace carls::simd {
 
-HWY_EXPORT(Exponentiate);
-ExpSum Exponentiate(float* scores, const float* biases, size_t count) {
-  return HWY_DYNAMIC_DISPATCH(Exponentiate)(scores, biases, count);
-}
-
-HWY_EXPORT(Sigmoids);
-SigmoidSums Sigmoids(float* scores, const float* biases, const float* weights,
-                     size_t count) {
-  return HWY_DYNAMIC_DISPATCH(Sigmoids)(scores, biases, weights, count);
-}
-
-HWY_EXPORT(ExponentiateColumns);
-void ExponentiateColumns(float* logits, size_t rows, size_t columns,
-                         float* shifts, double* sums) {
-  HWY_DYNAMIC_DISPATCH(ExponentiateColumns)(logits, rows, columns, shifts,
-                                            sums);
-}
-
-HWY_EXPORT(RescaleColumns);
-void RescaleColumns(float* values, size_t rows, size_t columns,
-                    const float* shifts, const float* final_shifts,
-                    const float* factors) {
-  HWY_DYNAMIC_DISPATCH(RescaleColumns)(values, rows, columns, shifts,
-                                       final_shifts, factors);
-}
+CARLS_DISPATCH(Exponentiate);
+CARLS_DISPATCH(Sigmoids);
+CARLS_DISPATCH(ExponentiateColumns);
+CARLS_DISPATCH(RescaleColumns);
 
 }  // namespace carls::simd
 #endif

@@ -23,7 +23,7 @@ struct ExpSum {
 
 // With logit = scores + biases and shift the largest logit, replaces each score
 // by exp(logit - shift).
-ExpSum Exponentiate(float* scores, const float* biases, size_t count);
+extern ExpSum (*Exponentiate)(float* scores, const float* biases, size_t count);
 
 struct SigmoidSums {
   double softplus = 0;
@@ -32,19 +32,19 @@ struct SigmoidSums {
 
 // With logit = scores + biases, replaces each score by weight · sigmoid(logit).
 // Returns the sums of that and of weight · log(1 + exp(logit)).
-SigmoidSums Sigmoids(float* scores, const float* biases, const float* weights,
-                     size_t count);
+extern SigmoidSums (*Sigmoids)(float* scores, const float* biases,
+                               const float* weights, size_t count);
 
 // Adds the exponentials of each column of the row-major `logits` to the running
 // exp(shifts) · sums. Start with the lowest float and zero. Each logit is
 // replaced by exp(logit - shift), for the new shift.
-void ExponentiateColumns(float* logits, size_t rows, size_t columns,
-                         float* shifts, double* sums);
+extern void (*ExponentiateColumns)(float* logits, size_t rows, size_t columns,
+                                   float* shifts, double* sums);
 
 // Takes such values from their `shifts` to `final_shifts`, which are no lower,
 // and multiplies each column by its factor.
-void RescaleColumns(float* values, size_t rows, size_t columns,
-                    const float* shifts, const float* final_shifts,
-                    const float* factors);
+extern void (*RescaleColumns)(float* values, size_t rows, size_t columns,
+                              const float* shifts, const float* final_shifts,
+                              const float* factors);
 
 }  // namespace carls::simd

@@ -2,7 +2,6 @@
 
 #include "kernels/simd/targets.h"
 
-#undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/simd/candidates.cc"
 #include "hwy/foreach_target.h"
 #include "kernels/simd/lanes-inl.h"
@@ -55,15 +54,8 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace carls::simd {
 
-HWY_EXPORT(ListFrom);
-size_t ListFrom(const Candidates& candidates, float least, int32_t* rows) {
-  return HWY_DYNAMIC_DISPATCH(ListFrom)(candidates, least, rows);
-}
-
-HWY_EXPORT(KeepBetween);
-void KeepBetween(Candidates& candidates, float low, float high) {
-  HWY_DYNAMIC_DISPATCH(KeepBetween)(candidates, low, high);
-}
+CARLS_DISPATCH(ListFrom);
+CARLS_DISPATCH(KeepBetween);
 
 }  // namespace carls::simd
 #endif

@@ -14,8 +14,9 @@ struct Candidates {
 };
 
 // Writes the rows whose bound is at least `least`, and returns their number.
-size_t ListFrom(const Candidates& candidates, float least, int32_t* rows);
+extern size_t (*ListFrom)(const Candidates& candidates, float least,
+                          int32_t* rows);
 // Keeps the rows whose bound is at least `low` and below `high`.
-void KeepBetween(Candidates& candidates, float low, float high);
+extern void (*KeepBetween)(Candidates& candidates, float low, float high);
 
 }  // namespace carls::simd

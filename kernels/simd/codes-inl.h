@@ -1,10 +1,4 @@
 // What the writer and the reader of codes agree on, for one instruction set.
-#if defined(CARLS_KERNELS_SIMD_CODES_INL_H_) == defined(HWY_TARGET_TOGGLE)
-#ifdef CARLS_KERNELS_SIMD_CODES_INL_H_
-#undef CARLS_KERNELS_SIMD_CODES_INL_H_
-#else
-#define CARLS_KERNELS_SIMD_CODES_INL_H_
-#endif
 
 #include "kernels/simd/lanes-inl.h"
 
@@ -28,5 +22,3 @@ constexpr int kCoarseStep = 16;
 constexpr uint32_t kLowHalves = 0x0f0f0f0f;
 
 }  // namespace carls::simd::HWY_NAMESPACE
-
-#endif

@@ -8,7 +8,6 @@
 #include "kernels/simd/targets.h"
 #include "kernels/simd/vectors.h"
 
-#undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/simd/codes.cc"
 #include "hwy/foreach_target.h"
 #include "kernels/simd/codes-inl.h"
@@ -191,17 +190,6 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace carls::simd {
 
-HWY_EXPORT(EncodeRow);
-void EncodeRow(const float* row, size_t dim, float cosine_factor, size_t place,
-               Block block) {
-  HWY_DYNAMIC_DISPATCH(EncodeRow)(row, dim, cosine_factor, place, block);
-}
-
-HWY_EXPORT(DecodeRow);
-void DecodeRow(Block block, size_t place, size_t dim, float* row) {
-  HWY_DYNAMIC_DISPATCH(DecodeRow)(block, place, dim, row);
-}
-
 // The header, too, has four bytes for each place in each of its lines.
 void CopyRow(Block from, size_t from_place, size_t dim, Block to,
              size_t to_place) {
@@ -214,10 +202,9 @@ void CopyRow(Block from, size_t from_place, size_t dim, Block to,
   copy(from.fine, to.fine, FineBytes(dim));
 }
 
-HWY_EXPORT(EncodeQuery);
-CodedQuery EncodeQuery(const float* query, size_t dim) {
-  return HWY_DYNAMIC_DISPATCH(EncodeQuery)(query, dim);
-}
+CARLS_DISPATCH(EncodeRow);
+CARLS_DISPATCH(DecodeRow);
+CARLS_DISPATCH(EncodeQuery);
 
 }  // namespace carls::simd
 #endif

@@ -52,10 +52,10 @@ inline size_t CoarseBytes(size_t dim) {
 inline float RoundingSlack(size_t dim) { return (dim + 32) * 0x1p-23f; }
 
 // Writes a row of values below 1e12 to one of a block's places, all but its id.
-void EncodeRow(const float* row, size_t dim, float cosine_factor, size_t place,
-               Block block);
+extern void (*EncodeRow)(const float* row, size_t dim, float cosine_factor,
+                         size_t place, Block block);
 // Writes 4 · CodeGroups(dim) floats, which point the way the coded row does.
-void DecodeRow(Block block, size_t place, size_t dim, float* row);
+extern void (*DecodeRow)(Block block, size_t place, size_t dim, float* row);
 void CopyRow(Block from, size_t from_place, size_t dim, Block to,
              size_t to_place);
 
@@ -71,6 +71,6 @@ struct CodedQuery {
 };
 
 // The query's norm must be zero or between 0.5 and 1e12.
-CodedQuery EncodeQuery(const float* query, size_t dim);
+extern CodedQuery (*EncodeQuery)(const float* query, size_t dim);
 
 }  // namespace carls::simd

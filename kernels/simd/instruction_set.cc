@@ -2,7 +2,6 @@
 
 #include "kernels/simd/targets.h"
 
-#undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/simd/instruction_set.cc"
 #include "hwy/foreach_target.h"
 #include "hwy/highway.h"
@@ -10,7 +9,7 @@
 HWY_BEFORE_NAMESPACE();
 namespace carls::simd::HWY_NAMESPACE {
 
-int64_t Target() { return HWY_TARGET; }
+std::string InstructionSet() { return hwy::TargetName(HWY_TARGET); }
 
 }  // namespace carls::simd::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -26,13 +25,19 @@ const std::vector<int64_t>& SupportedTargets() {
   return *targets;
 }
 
+std::vector<void (*)()>& Binders() {
+  static std::vector<void (*)()> binders;
+  return binders;
+}
+
 }  // namespace
 
-HWY_EXPORT(Target);
-
-std::string InstructionSet() {
-  return hwy::TargetName(HWY_DYNAMIC_DISPATCH(Target)());
+Binding::Binding(void (*bind)()) {
+  hwy::GetChosenTarget().Update(hwy::SupportedTargets());
+  Binders().emplace_back(bind)();
 }
+
+CARLS_DISPATCH(InstructionSet);
 
 std::vector<std::string> SupportedInstructionSets() {
   std::vector<std::string> names;
@@ -46,6 +51,8 @@ bool UseInstructionSet(const std::string& name) {
   for (int64_t target : SupportedTargets()) {
     if (name != hwy::TargetName(target)) continue;
     hwy::SetSupportedTargetsForTest(target);
+    hwy::GetChosenTarget().Update(target);
+    for (const auto bind : Binders()) bind();
     return true;
   }
   return false;

@@ -7,7 +7,7 @@
 namespace carls::simd {
 
 // The set in use, by Highway's name for it, such as "AVX2".
-std::string InstructionSet();
+extern std::string (*InstructionSet)();
 
 // The compiled sets that this CPU supports, best first.
 std::vector<std::string> SupportedInstructionSets();
@@ -16,5 +16,10 @@ std::vector<std::string> SupportedInstructionSets();
 // benchmarks: no kernel may be running.
 // Tables that were searched under another set must not be searched again.
 bool UseInstructionSet(const std::string& name);
+
+// Calls `bind` when the library is loaded, and after each switch.
+struct Binding {
+  explicit Binding(void (*bind)());
+};
 
 }  // namespace carls::simd

@@ -1,10 +1,5 @@
-// Loops over float arrays of any length. Compiled once per instruction set.
-#if defined(CARLS_KERNELS_SIMD_LANES_INL_H_) == defined(HWY_TARGET_TOGGLE)
-#ifdef CARLS_KERNELS_SIMD_LANES_INL_H_
-#undef CARLS_KERNELS_SIMD_LANES_INL_H_
-#else
-#define CARLS_KERNELS_SIMD_LANES_INL_H_
-#endif
+// Loops over arrays of any length. It is compiled once per instruction set, so
+// it has no guard, and a file includes only one of the -inl.h headers.
 
 #include <cstdint>
 #include <type_traits>
@@ -25,8 +20,6 @@ using Floats = hn::Vec<FloatTag>;
 using Ints = hn::Vec<IntTag>;
 inline constexpr FloatTag kFloat;
 inline constexpr IntTag kInt;
-inline constexpr hn::Rebind<uint16_t, FloatTag> kShort;
-using Shorts = hn::Vec<decltype(kShort)>;
 inline constexpr size_t kLanes = hn::MaxLanes(kFloat);
 
 template <size_t kValue>
@@ -34,41 +27,33 @@ using Constant = std::integral_constant<size_t, kValue>;
 
 HWY_INLINE Floats Splat(float value) { return hn::Set(kFloat, value); }
 
-// Access to a whole vector of an array.
+// Access to a whole vector of an array, with as many lanes as Floats has.
 struct Whole {
-  HWY_INLINE Floats Load(const float* from) const {
-    return hn::LoadU(kFloat, from);
+  template <class T>
+  HWY_INLINE auto Load(const T* from) const {
+    return hn::LoadU(hn::Rebind<T, FloatTag>(), from);
   }
   HWY_INLINE Floats LoadOr(float, const float* from) const {
     return Load(from);
   }
-  HWY_INLINE void Store(Floats value, float* to) const {
-    hn::StoreU(value, kFloat, to);
-  }
-  HWY_INLINE Shorts Load(const uint16_t* from) const {
-    return hn::LoadU(kShort, from);
-  }
-  HWY_INLINE void Store(Shorts value, uint16_t* to) const {
-    hn::StoreU(value, kShort, to);
+  template <class Vector, class T>
+  HWY_INLINE void Store(Vector values, T* to) const {
+    hn::StoreU(values, hn::DFromV<Vector>(), to);
   }
 };
 
 // Access to the last `count` values of an array. Other lanes load as zero.
 struct Tail {
-  HWY_INLINE Floats Load(const float* from) const {
-    return hn::LoadN(kFloat, from, count);
+  template <class T>
+  HWY_INLINE auto Load(const T* from) const {
+    return hn::LoadN(hn::Rebind<T, FloatTag>(), from, count);
   }
   HWY_INLINE Floats LoadOr(float other, const float* from) const {
     return hn::LoadNOr(Splat(other), kFloat, from, count);
   }
-  HWY_INLINE void Store(Floats value, float* to) const {
-    hn::StoreN(value, kFloat, to, count);
-  }
-  HWY_INLINE Shorts Load(const uint16_t* from) const {
-    return hn::LoadN(kShort, from, count);
-  }
-  HWY_INLINE void Store(Shorts value, uint16_t* to) const {
-    hn::StoreN(value, kShort, to, count);
+  template <class Vector, class T>
+  HWY_INLINE void Store(Vector values, T* to) const {
+    hn::StoreN(values, hn::DFromV<Vector>(), to, count);
   }
   size_t count;
 };
@@ -83,5 +68,3 @@ HWY_INLINE void ForVectors(size_t begin, size_t end, const Body& body) {
 
 }  // namespace carls::simd::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
-
-#endif

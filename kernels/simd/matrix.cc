@@ -5,7 +5,6 @@
 #include "kernels/simd/prefetch.h"
 #include "kernels/simd/targets.h"
 
-#undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/simd/matrix.cc"
 #include "hwy/foreach_target.h"
 #include "kernels/simd/lanes-inl.h"
@@ -63,22 +62,20 @@ struct Strip {
   Strided left;
   const float* panel;
   size_t depth;
-  float* out;
-  size_t out_step;
-  bool continues;  // `out` holds the sums over the earlier blocks.
+  Product out;
 };
 
 // `last` is the access to each row's last vector.
 template <size_t kRows, size_t kVectors, bool kTransposed, class Last>
 HWY_INLINE void MultiplyTile(const Strip& strip, size_t row, Last last) {
-  float* const out = strip.out + row * strip.out_step;
-  const size_t out_step = strip.out_step;
+  float* const out = strip.out.data + row * strip.out.step;
+  const size_t out_step = strip.out.step;
   Floats sums[kRows][kVectors];
   CARLS_UNROLL for (size_t r = 0; r < kRows; ++r) {
     CARLS_UNROLL for (size_t v = 0; v < kVectors; ++v) {
       const float* at = out + r * out_step + v * kLanes;
-      if (!strip.continues) PrefetchLine(at);
-      sums[r][v] = !strip.continues   ? Splat(0)
+      if (!strip.out.adds) PrefetchLine(at);
+      sums[r][v] = !strip.out.adds    ? Splat(0)
                    : v + 1 < kVectors ? Whole{}.Load(at)
                                       : last.Load(at);
     }
@@ -139,19 +136,15 @@ HWY_INLINE void MultiplyColumns(const Strip& strip, size_t columns) {
   MultiplyStrip<kVectors, kTransposed>(strip, Tail{columns - kBeforeLast});
 }
 
-void Multiply(Strided left, Panels right, float* out, size_t out_step,
-              bool add) {
+void Multiply(Strided left, Panels right, Product out) {
   size_t k = 0;
   do {  // Once even without depth, to write the zeros.
-    Strip strip;
-    strip.left = left;
+    Strip strip = {left, nullptr, std::min(kDepthBlock, right.depth - k), out};
     strip.left.data += k * left.depth_step;
-    strip.depth = std::min(kDepthBlock, right.depth - k);
-    strip.out_step = out_step;
-    strip.continues = add || k > 0;
+    strip.out.adds |= k > 0;
     for (size_t column = 0; column < right.columns; column += kWidth) {
       strip.panel = right.data + column * right.depth + k * kWidth;
-      strip.out = out + column;
+      strip.out.data = out.data + column;
       const size_t columns = std::min(kWidth, right.columns - column);
       if (left.depth_step == 1) {
         MultiplyColumns<kWidthVectors, false>(strip, columns);
@@ -169,26 +162,10 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace carls::simd {
 
-HWY_EXPORT(PanelWidth);
-size_t PanelWidth() { return HWY_DYNAMIC_DISPATCH(PanelWidth)(); }
-
-HWY_EXPORT(PackRows);
-void PackRows(const float* from, size_t begin, size_t end, Panels to) {
-  HWY_DYNAMIC_DISPATCH(PackRows)(from, begin, end, to);
-}
-
-HWY_EXPORT(PackColumns);
-void PackColumns(const float* from, size_t begin, size_t end, Panels to) {
-  HWY_DYNAMIC_DISPATCH(PackColumns)(from, begin, end, to);
-}
-
-HWY_EXPORT(Multiply);
-void Multiply(Strided left, Panels right, float* out, size_t out_step) {
-  HWY_DYNAMIC_DISPATCH(Multiply)(left, right, out, out_step, false);
-}
-void AddProduct(Strided left, Panels right, float* out, size_t out_step) {
-  HWY_DYNAMIC_DISPATCH(Multiply)(left, right, out, out_step, true);
-}
+CARLS_DISPATCH(PanelWidth);
+CARLS_DISPATCH(PackRows);
+CARLS_DISPATCH(PackColumns);
+CARLS_DISPATCH(Multiply);
 
 }  // namespace carls::simd
 #endif

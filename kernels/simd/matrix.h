@@ -9,7 +9,7 @@ namespace carls::simd {
 // Multiply is fastest on a multiple of this many rows.
 inline constexpr size_t kRowTile = 24;
 
-size_t PanelWidth();
+extern size_t (*PanelWidth)();
 
 // Element (row, k) is data[row * row_step + k * depth_step]. One of the two
 // steps is 1.
@@ -33,16 +33,21 @@ struct Panels {
 };
 
 // Fills rows [begin, end) of `to` from the same rows of the row-major `from`.
-void PackRows(const float* from, size_t begin, size_t end, Panels to);
+extern void (*PackRows)(const float* from, size_t begin, size_t end, Panels to);
 
 // Fills columns [begin, end) of `to` from those *rows* of the row-major `from`.
 // `begin` starts a panel; `end` ends one, or the matrix.
-void PackColumns(const float* from, size_t begin, size_t end, Panels to);
+extern void (*PackColumns)(const float* from, size_t begin, size_t end,
+                           Panels to);
 
-// out = left · right, with `out_step` floats from one row of `out` to the next.
+// Where a product goes, with `step` floats from one row to the next.
+struct Product {
+  float* data;
+  size_t step;
+  bool adds = false;  // To what is there.
+};
+
 // An element's rounding does not depend on how a caller divides the rows.
-void Multiply(Strided left, Panels right, float* out, size_t out_step);
-// The same, added to `out`.
-void AddProduct(Strided left, Panels right, float* out, size_t out_step);
+extern void (*Multiply)(Strided left, Panels right, Product out);
 
 }  // namespace carls::simd

@@ -43,13 +43,13 @@ void ExpectRightProduct(size_t rows, size_t depth, size_t columns) {
 
     Fenced whole(start), by_row(start), added(start);
     Fenced flipped(Transposed(left, rows, depth));
-    simd::Multiply({left.data(), rows, depth, 1}, right, whole.data(), step);
+    simd::Multiply({left.data(), rows, depth, 1}, right, {whole.data(), step});
     for (size_t r = 0; r < rows; ++r) {
       simd::Multiply({left.data() + r * depth, 1, depth, 1}, right,
-                     by_row.data() + r * step, step);
+                     {by_row.data() + r * step, step});
     }
-    simd::AddProduct({flipped.data(), rows, 1, rows}, right, added.data(),
-                     step);
+    simd::Multiply({flipped.data(), rows, 1, rows}, right,
+                   {added.data(), step, true});
     EXPECT_TRUE(AreClose(whole.values(), product));
     EXPECT_TRUE(AreClose(added.values(), sum));
     EXPECT_EQ(by_row.values(), whole.values());

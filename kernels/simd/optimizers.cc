@@ -1,6 +1,5 @@
 #include "kernels/simd/optimizers.h"
 
-#include <algorithm>
 #include <cfloat>
 #include <cmath>
 #include <vector>
@@ -9,7 +8,6 @@
 #include "kernels/simd/targets.h"
 #include "kernels/simd/vectors.h"
 
-#undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/simd/optimizers.cc"
 #include "hwy/foreach_target.h"
 #include "kernels/simd/stored-inl.h"
@@ -33,11 +31,11 @@ class GradientSum {
     const float inverse = row.radial == 0 ? 0 : InverseNormOf(row.values);
     Floats squares = Splat(0);
     ForWeightedSum<Float32>(
-        row.vectors, row.coefficients, row.term_count, dim, nullptr,
+        row.vectors, row.coefficients, row.term_count, dim,
         [&](size_t i, auto access, Floats sum) CARLS_INLINE_LAMBDA {
           if (row.radial != 0) {
             const Floats unit =
-                hn::Mul(Stored::Load(access, row.values, i), Splat(inverse));
+                hn::Mul(Read<Stored>(access, row.values, i), Splat(inverse));
             sum = hn::MulAdd(unit, Splat(row.radial), sum);
           }
           sum = hn::Mul(sum, scale);
@@ -58,7 +56,7 @@ class GradientSum {
     float* const values = &memory_[dim_ + kLanes];
     Floats squares = Splat(0);
     ForVectors(0, dim_, [&](size_t i, auto access) CARLS_INLINE_LAMBDA {
-      const Floats loaded = Stored::Load(access, row, i);
+      const Floats loaded = Read<Stored>(access, row, i);
       Whole().Store(loaded, values + i);
       squares = hn::MulAdd(loaded, loaded, squares);
     });
@@ -242,12 +240,13 @@ HWY_NOINLINE float Descend(const Descent& descent, const RowUpdate* rows,
       for (size_t s = 0;
            s != Rule::kStateRows && i * sizeof(float) % kCacheLine == 0; ++s)
         PrefetchLine(coming_state + s * dim + i);
-      const Floats before = Stored::Load(access, row.values, i);
+      const Floats before = Read<Stored>(access, row.values, i);
       const Floats after = rule.Next(
           access, Rule::kStateRows == 0 ? nullptr : row.state + i,
           Whole().Load(gradient + i), hn::NegMulAdd(decay, before, before));
       largest = hn::Max(largest, hn::BitCast(kInt, hn::Abs(after)));
-      Stored::StoreWithNoise(access, after, noise.At(i), row.values, i);
+      access.Store(Stored::Round(after, noise.At(i)),
+                   static_cast<Element*>(row.values) + i);
     });
   }
   return hwy::BitCastScalar<float>(hn::ReduceMax(kInt, largest));
@@ -302,18 +301,8 @@ float Optimizer::RateAt(int64_t step) const {
          (1 - std::pow(beta_1, step));
 }
 
-HWY_EXPORT(UpdateRows);
-float UpdateRows(const Descent& descent, ValueType type, const RowUpdate* rows,
-                 size_t count, size_t dim) {
-  return HWY_DYNAMIC_DISPATCH(UpdateRows)(descent, type, rows, count, dim);
-}
-
-HWY_EXPORT(SumSquaredGradients);
-double SumSquaredGradients(ValueType type, const RowUpdate* rows, size_t count,
-                           size_t dim, float scale) {
-  return HWY_DYNAMIC_DISPATCH(SumSquaredGradients)(type, rows, count, dim,
-                                                   scale);
-}
+CARLS_DISPATCH(UpdateRows);
+CARLS_DISPATCH(SumSquaredGradients);
 
 }  // namespace carls::simd
 #endif

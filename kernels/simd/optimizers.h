@@ -96,12 +96,12 @@ struct Descent {
 // Sums each row's gradient and updates the row and its state, in one visit.
 // Returns the largest magnitude of the new values before they were rounded, or
 // NaN if one is that.
-float UpdateRows(const Descent& descent, ValueType type, const RowUpdate* rows,
-                 size_t count, size_t dim);
+extern float (*UpdateRows)(const Descent& descent, ValueType type,
+                           const RowUpdate* rows, size_t count, size_t dim);
 
 // The sum of the squares of the rows' gradients times `scale`. Reads the values
 // of only those with a radial part.
-double SumSquaredGradients(ValueType type, const RowUpdate* rows, size_t count,
-                           size_t dim, float scale);
+extern double (*SumSquaredGradients)(ValueType type, const RowUpdate* rows,
+                                     size_t count, size_t dim, float scale);
 
 }  // namespace carls::simd

@@ -1,15 +1,11 @@
 #include "kernels/simd/screen.h"
 
-#include <algorithm>
 #include <cfloat>
-#include <cmath>
-#include <cstddef>
 #include <cstring>
 
 #include "kernels/simd/prefetch.h"
 #include "kernels/simd/targets.h"
 
-#undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/simd/screen.cc"
 #include "hwy/foreach_target.h"
 #include "kernels/simd/codes-inl.h"
@@ -443,10 +439,7 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace carls::simd {
 
-HWY_EXPORT(ScreenTile);
-size_t ScreenTile(const Screen& screen, const Tile& tile, const Tile& next) {
-  return HWY_DYNAMIC_DISPATCH(ScreenTile)(screen, tile, next);
-}
+CARLS_DISPATCH(ScreenTile);
 
 }  // namespace carls::simd
 #endif

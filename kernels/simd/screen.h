@@ -80,6 +80,7 @@ struct Screen {
 // Appends the ids and bounds of the rows that reach each target's threshold to
 // its candidates, in order. Fetches `next` meanwhile. Returns how many numbers
 // it has put in `reached`.
-size_t ScreenTile(const Screen& screen, const Tile& tile, const Tile& next);
+extern size_t (*ScreenTile)(const Screen& screen, const Tile& tile,
+                            const Tile& next);
 
 }  // namespace carls::simd

@@ -1,11 +1,5 @@
 // Loads and stores of rows in each ValueType. Compiled once per instruction
 // set.
-#if defined(CARLS_KERNELS_SIMD_STORED_INL_H_) == defined(HWY_TARGET_TOGGLE)
-#ifdef CARLS_KERNELS_SIMD_STORED_INL_H_
-#undef CARLS_KERNELS_SIMD_STORED_INL_H_
-#else
-#define CARLS_KERNELS_SIMD_STORED_INL_H_
-#endif
 
 #include <cstdint>
 
@@ -16,52 +10,35 @@ HWY_BEFORE_NAMESPACE();
 namespace carls::simd::HWY_NAMESPACE {
 
 inline constexpr hn::RebindToUnsigned<FloatTag> kUint;
+inline constexpr hn::Rebind<uint16_t, FloatTag> kShort;
+using Shorts = hn::Vec<decltype(kShort)>;
 using Uints = hn::Vec<decltype(kUint)>;
 
 HWY_INLINE Uints SplatBits(uint32_t bits) { return hn::Set(kUint, bits); }
 HWY_INLINE Uints BitsOf(Floats values) { return hn::BitCast(kUint, values); }
 
-// Each type has Load; Store, which rounds to the nearest; and StoreWithNoise,
-// which rounds away from zero with the probability that keeps the mean, given
+// Each type has Widen, and two forms of Round. One rounds to the nearest. The
+// other rounds away from zero with the probability that keeps the mean, given
 // uniform random bits.
 struct Float32 {
   using Element = float;
 
-  template <class Access>
-  static HWY_INLINE Floats Load(Access access, const void* row, size_t i) {
-    return access.Load(static_cast<const float*>(row) + i);
-  }
-  template <class Access>
-  static HWY_INLINE void Store(Access access, Floats values, void* row,
-                               size_t i) {
-    access.Store(values, static_cast<float*>(row) + i);
-  }
-  template <class Access>
-  static HWY_INLINE void StoreWithNoise(Access access, Floats values, Uints,
-                                        void* row, size_t i) {
-    Store(access, values, row, i);
-  }
+  static HWY_INLINE Floats Widen(Floats stored) { return stored; }
+  static HWY_INLINE Floats Round(Floats values) { return values; }
+  static HWY_INLINE Floats Round(Floats values, Uints) { return values; }
 };
 
 struct Float16 {
   using Element = uint16_t;
   static constexpr hn::Rebind<hwy::float16_t, FloatTag> kOwn{};
 
-  template <class Access>
-  static HWY_INLINE Floats Load(Access access, const void* row, size_t i) {
-    return hn::PromoteTo(
-        kFloat,
-        hn::BitCast(kOwn, access.Load(static_cast<const Element*>(row) + i)));
+  static HWY_INLINE Floats Widen(Shorts stored) {
+    return hn::PromoteTo(kFloat, hn::BitCast(kOwn, stored));
   }
-  template <class Access>
-  static HWY_INLINE void Store(Access access, Floats values, void* row,
-                               size_t i) {
-    access.Store(hn::BitCast(kShort, hn::DemoteTo(kOwn, values)),
-                 static_cast<Element*>(row) + i);
+  static HWY_INLINE Shorts Round(Floats values) {
+    return hn::BitCast(kShort, hn::DemoteTo(kOwn, values));
   }
-  template <class Access>
-  static HWY_INLINE void StoreWithNoise(Access access, Floats values,
-                                        Uints noise, void* row, size_t i) {
+  static HWY_INLINE Shorts Round(Floats values, Uints noise) {
     // Denormals are spaced as the lowest normal values are, so they are rounded
     // among those.
     constexpr float kLeastNormal = 0x1p-14f;
@@ -71,9 +48,8 @@ struct Float16 {
     const Uints cut = hn::AndNot(
         SplatBits(0x1fff),
         hn::Add(BitsOf(hn::Add(size, lift)), hn::ShiftRight<19>(noise)));
-    Store(access,
-          hn::CopySignToAbs(hn::Sub(hn::BitCast(kFloat, cut), lift), values),
-          row, i);
+    return Round(
+        hn::CopySignToAbs(hn::Sub(hn::BitCast(kFloat, cut), lift), values));
   }
 };
 
@@ -81,26 +57,25 @@ struct Float16 {
 struct Bfloat16 {
   using Element = uint16_t;
 
-  template <class Access>
-  static HWY_INLINE Floats Load(Access access, const void* row, size_t i) {
-    return hn::BitCast(
-        kFloat, hn::ShiftLeft<16>(hn::PromoteTo(
-                    kUint, access.Load(static_cast<const Element*>(row) + i))));
+  static HWY_INLINE Floats Widen(Shorts stored) {
+    return hn::BitCast(kFloat, hn::ShiftLeft<16>(hn::PromoteTo(kUint, stored)));
   }
-  template <class Access>
-  static HWY_INLINE void Store(Access access, Floats values, void* row,
-                               size_t i) {
+  static HWY_INLINE Shorts Round(Floats values) {
     const Uints odd = hn::And(BitsOf(values), SplatBits(1 << 16));
-    StoreWithNoise(access, values, hn::Add(SplatBits(0x7fff0000), odd), row, i);
+    return Round(values, hn::Add(SplatBits(0x7fff0000), odd));
   }
-  template <class Access>
-  static HWY_INLINE void StoreWithNoise(Access access, Floats values,
-                                        Uints noise, void* row, size_t i) {
+  static HWY_INLINE Shorts Round(Floats values, Uints noise) {
     const Uints sum = hn::Add(BitsOf(values), hn::ShiftRight<16>(noise));
-    access.Store(hn::TruncateTo(kShort, hn::ShiftRight<16>(sum)),
-                 static_cast<Element*>(row) + i);
+    return hn::TruncateTo(kShort, hn::ShiftRight<16>(sum));
   }
 };
+
+// A vector of a row's values, from column `i` on.
+template <class Stored, class Access>
+HWY_INLINE Floats Read(Access access, const void* row, size_t i) {
+  return Stored::Widen(
+      access.Load(static_cast<const typename Stored::Element*>(row) + i));
+}
 
 // Calls body with one of the three.
 template <class Body>
@@ -110,24 +85,20 @@ HWY_INLINE auto WithStored(ValueType type, const Body& body) {
   return body(Float32());
 }
 
-// Calls use(offset, access, sum) for each vector of the weighted sum of `rows`,
-// which is added to `start` unless that is null.
+// Calls use(offset, access, sum) for each vector of the weighted sum of `rows`.
 template <class Stored, class Row, class Use>
 HWY_INLINE void ForWeightedSum(const Row* rows, const float* weights,
-                               size_t count, size_t dim, const float* start,
-                               const Use& use) {
+                               size_t count, size_t dim, const Use& use) {
   const auto sum = [&](size_t first, auto access,
                        auto wide) CARLS_INLINE_LAMBDA {
     constexpr size_t kWide = decltype(wide)::value;
     Floats sums[kWide];
-    CARLS_UNROLL for (size_t v = 0; v < kWide; ++v) {
-      sums[v] = start ? access.Load(start + first + v * kLanes) : Splat(0);
-    }
+    CARLS_UNROLL for (size_t v = 0; v < kWide; ++v) sums[v] = Splat(0);
     for (size_t r = 0; r < count; ++r) {
       const Floats weight = Splat(weights[r]);
       CARLS_UNROLL for (size_t v = 0; v < kWide; ++v) {
         sums[v] = hn::MulAdd(
-            weight, Stored::Load(access, rows[r], first + v * kLanes), sums[v]);
+            weight, Read<Stored>(access, rows[r], first + v * kLanes), sums[v]);
       }
     }
     CARLS_UNROLL for (size_t v = 0; v < kWide; ++v) {
@@ -143,5 +114,3 @@ HWY_INLINE void ForWeightedSum(const Row* rows, const float* weights,
 
 }  // namespace carls::simd::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
-
-#endif

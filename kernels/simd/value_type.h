@@ -36,8 +36,6 @@ inline bool Holds(ValueType type, double magnitude) {
 
 // Rows of `dim` values of one type, wherever each lies.
 struct StoredRows {
-  StoredRows From(size_t first) const { return {type, dim, rows + first}; }
-
   ValueType type;
   size_t dim;
   const void* const* rows;

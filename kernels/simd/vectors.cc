@@ -1,14 +1,11 @@
 #include "kernels/simd/vectors.h"
 
-#include <algorithm>
-#include <cmath>
 #include <limits>
 
 #include "hwy/cache_control.h"
 #include "kernels/simd/prefetch.h"
 #include "kernels/simd/targets.h"
 
-#undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/simd/vectors.cc"
 #include "hwy/foreach_target.h"
 #include "kernels/simd/stored-inl.h"
@@ -16,15 +13,15 @@
 HWY_BEFORE_NAMESPACE();
 namespace carls::simd::HWY_NAMESPACE {
 
-template <class Stored, size_t kRows, bool kSquares, class Row>
-HWY_INLINE void DotsOf(const float* x, const Row* rows, size_t first,
+template <class Stored, size_t kRows, bool kSquares>
+HWY_INLINE void DotsOf(const float* x, const void* const* rows, size_t first,
                        size_t dim, float* out, float* squares) {
   Floats sums[kRows], norms[kRows];
   CARLS_UNROLL for (size_t r = 0; r < kRows; ++r) sums[r] = norms[r] = Splat(0);
   ForVectors(0, dim, [&](size_t i, auto access) CARLS_INLINE_LAMBDA {
     const Floats factor = access.Load(x + i);
     CARLS_UNROLL for (size_t r = 0; r < kRows; ++r) {
-      const Floats row = Stored::Load(access, rows[first + r], i);
+      const Floats row = Read<Stored>(access, rows[first + r], i);
       sums[r] = hn::MulAdd(factor, row, sums[r]);
       if (kSquares) norms[r] = hn::MulAdd(row, row, norms[r]);
     }
@@ -35,9 +32,10 @@ HWY_INLINE void DotsOf(const float* x, const Row* rows, size_t first,
   }
 }
 
-template <class Stored, bool kSquares, class Row>
-HWY_INLINE void AllDots(const float* x, const Row* rows, size_t count,
-                        size_t known, size_t dim, float* out, float* squares) {
+template <class Stored, bool kSquares>
+HWY_INLINE void AllDots(const float* x, const StoredRows& given, size_t count,
+                        size_t known, float* out, float* squares) {
+  const auto [type, dim, rows] = given;
   constexpr size_t kRows = 4;
   const size_t distance = kRows + PrefetchDistance(dim);
   size_t fetched = 0;
@@ -52,40 +50,27 @@ HWY_INLINE void AllDots(const float* x, const Row* rows, size_t count,
     DotsOf<Stored, 1, kSquares>(x, rows, r, dim, out, squares);
 }
 
-void Dots(const float* x, const float* const* rows, size_t count, size_t known,
-          size_t dim, float* out) {
-  AllDots<Float32, false>(x, rows, count, known, dim, out, nullptr);
+float Dot(const float* a, const float* b, size_t dim) {
+  const void* const row = b;
+  float product;
+  DotsOf<Float32, 1, false>(a, &row, 0, dim, &product, nullptr);
+  return product;
 }
 
-void DotsAndSquares(const float* x, const float* const* rows, size_t count,
-                    size_t known, size_t dim, float* out, float* squares) {
-  AllDots<Float32, true>(x, rows, count, known, dim, out, squares);
-}
-
-void StoredDots(const float* x, const StoredRows& rows, size_t count,
-                size_t known, float* out, float* squares) {
+void Dots(const float* x, const StoredRows& rows, size_t count, size_t known,
+          float* out, float* squares) {
   WithStored(rows.type, [&](auto stored) CARLS_INLINE_LAMBDA {
     using Stored = decltype(stored);
-    squares ? AllDots<Stored, true>(x, rows.rows, count, known, rows.dim, out,
-                                    squares)
-            : AllDots<Stored, false>(x, rows.rows, count, known, rows.dim, out,
-                                     squares);
+    squares ? AllDots<Stored, true>(x, rows, count, known, out, squares)
+            : AllDots<Stored, false>(x, rows, count, known, out, squares);
   });
 }
 
-void WeightedSum(const float* const* rows, const float* weights, size_t count,
-                 size_t dim, float* out) {
-  ForWeightedSum<Float32>(
-      rows, weights, count, dim, nullptr,
-      [&](size_t i, auto access, Floats sum)
-          CARLS_INLINE_LAMBDA { access.Store(sum, out + i); });
-}
-
-void AddWeightedSum(const StoredRows& rows, const float* weights, size_t count,
-                    float* out) {
+void WeightedSum(const StoredRows& rows, const float* weights, size_t count,
+                 float* out) {
   WithStored(rows.type, [&](auto stored) CARLS_INLINE_LAMBDA {
     ForWeightedSum<decltype(stored)>(
-        rows.rows, weights, count, rows.dim, out,
+        rows.rows, weights, count, rows.dim,
         [&](size_t i, auto access, Floats sum)
             CARLS_INLINE_LAMBDA { access.Store(sum, out + i); });
   });
@@ -120,7 +105,7 @@ HWY_NOINLINE void SumColumns(const BagStretch& bags, size_t first,
         const Floats weight = Splat(weights ? weights[r] : 1);
         CARLS_UNROLL for (size_t v = 0; v < kWide; ++v) {
           own[v] = hn::MulAdd(weight,
-                              Stored::Load(access, rows[r], first + v * kLanes),
+                              Read<Stored>(access, rows[r], first + v * kLanes),
                               own[v]);
         }
       }
@@ -169,7 +154,7 @@ bool Contains(const int64_t* values, size_t count, int64_t wanted) {
 void Widen(ValueType type, const void* from, size_t count, float* to) {
   WithStored(type, [&](auto stored) CARLS_INLINE_LAMBDA {
     ForVectors(0, count, [&](size_t i, auto access) CARLS_INLINE_LAMBDA {
-      access.Store(stored.Load(access, from, i), to + i);
+      access.Store(Read<decltype(stored)>(access, from, i), to + i);
     });
   });
 }
@@ -185,7 +170,7 @@ void WidenRows(const StoredRows& rows, size_t count, float* to, bool streams) {
         PrefetchRow(rows.rows[fetched], bytes);
       const void* const row = rows.rows[r];
       ForVectors(0, dim, [&](size_t i, auto access) CARLS_INLINE_LAMBDA {
-        const Floats values = stored.Load(access, row, i);
+        const Floats values = Read<decltype(stored)>(access, row, i);
         streams ? hn::Stream(values, kFloat, to + i)
                 : access.Store(values, to + i);
       });
@@ -196,8 +181,9 @@ void WidenRows(const StoredRows& rows, size_t count, float* to, bool streams) {
 
 void Narrow(ValueType type, const float* from, size_t count, void* to) {
   WithStored(type, [&](auto stored) CARLS_INLINE_LAMBDA {
+    auto* const out = static_cast<typename decltype(stored)::Element*>(to);
     ForVectors(0, count, [&](size_t i, auto access) CARLS_INLINE_LAMBDA {
-      stored.Store(access, access.Load(from + i), to, i);
+      access.Store(stored.Round(access.Load(from + i)), out + i);
     });
   });
 }
@@ -230,13 +216,13 @@ void AddScaled(const float* from, float factor, size_t count, float* to) {
   });
 }
 
-float MaxAbs(ValueType type, const void* values, size_t count) {
+float StoredMaxAbs(ValueType type, const void* values, size_t count) {
   // Compared as integers, NaN is above infinity and cannot get lost.
   Ints most = hn::Zero(kInt);
   WithStored(type, [&](auto stored) CARLS_INLINE_LAMBDA {
     ForVectors(0, count, [&](size_t i, auto access) CARLS_INLINE_LAMBDA {
-      most = hn::Max(
-          most, hn::BitCast(kInt, hn::Abs(stored.Load(access, values, i))));
+      most = hn::Max(most, hn::BitCast(kInt, hn::Abs(Read<decltype(stored)>(
+                                                 access, values, i))));
     });
   });
   return hwy::BitCastScalar<float>(hn::ReduceMax(kInt, most));
@@ -306,93 +292,20 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace carls::simd {
 
-HWY_EXPORT(Dots);
-void Dots(const float* x, const float* const* rows, size_t count, size_t known,
-          size_t dim, float* out) {
-  HWY_DYNAMIC_DISPATCH(Dots)(x, rows, count, known, dim, out);
-}
-
-HWY_EXPORT(DotsAndSquares);
-void DotsAndSquares(const float* x, const float* const* rows, size_t count,
-                    size_t known, size_t dim, float* out, float* squares) {
-  HWY_DYNAMIC_DISPATCH(DotsAndSquares)(x, rows, count, known, dim, out,
-                                       squares);
-}
-
-HWY_EXPORT(WeightedSum);
-void WeightedSum(const float* const* rows, const float* weights, size_t count,
-                 size_t dim, float* out) {
-  HWY_DYNAMIC_DISPATCH(WeightedSum)(rows, weights, count, dim, out);
-}
-
-HWY_EXPORT(StoredDots);
-void StoredDots(const float* x, const StoredRows& rows, size_t count,
-                size_t known, float* out, float* squares) {
-  HWY_DYNAMIC_DISPATCH(StoredDots)(x, rows, count, known, out, squares);
-}
-
-HWY_EXPORT(AddWeightedSum);
-void AddWeightedSum(const StoredRows& rows, const float* weights, size_t count,
-                    float* out) {
-  HWY_DYNAMIC_DISPATCH(AddWeightedSum)(rows, weights, count, out);
-}
-
-HWY_EXPORT(SumBags);
-void SumBags(const BagStretch& bags, float* sums) {
-  HWY_DYNAMIC_DISPATCH(SumBags)(bags, sums);
-}
-
-HWY_EXPORT(Contains);
-bool Contains(const int64_t* values, size_t count, int64_t wanted) {
-  return HWY_DYNAMIC_DISPATCH(Contains)(values, count, wanted);
-}
-
-HWY_EXPORT(Widen);
-void Widen(ValueType type, const void* from, size_t count, float* to) {
-  HWY_DYNAMIC_DISPATCH(Widen)(type, from, count, to);
-}
-
-HWY_EXPORT(WidenRows);
-void WidenRows(const StoredRows& rows, size_t count, float* to, bool streams) {
-  HWY_DYNAMIC_DISPATCH(WidenRows)(rows, count, to, streams);
-}
-
-HWY_EXPORT(Narrow);
-void Narrow(ValueType type, const float* from, size_t count, void* to) {
-  HWY_DYNAMIC_DISPATCH(Narrow)(type, from, count, to);
-}
-
-HWY_EXPORT(Scale);
-void Scale(const float* from, float factor, size_t count, float* to) {
-  HWY_DYNAMIC_DISPATCH(Scale)(from, factor, count, to);
-}
-
-HWY_EXPORT(ScaleRows);
-void ScaleRows(const float* from, size_t from_stride, const float* factors,
-               size_t count, size_t dim, float* to, size_t to_stride) {
-  HWY_DYNAMIC_DISPATCH(ScaleRows)(from, from_stride, factors, count, dim, to,
-                                  to_stride);
-}
-
-HWY_EXPORT(AddScaled);
-void AddScaled(const float* from, float factor, size_t count, float* to) {
-  HWY_DYNAMIC_DISPATCH(AddScaled)(from, factor, count, to);
-}
-
-HWY_EXPORT(RoughCutoff);
-float RoughCutoff(const float* values, size_t count, size_t wanted) {
-  return HWY_DYNAMIC_DISPATCH(RoughCutoff)(values, count, wanted);
-}
-
-HWY_EXPORT(Max);
-float Max(const float* values, size_t count) {
-  return HWY_DYNAMIC_DISPATCH(Max)(values, count);
-}
-
-HWY_EXPORT(MaxAbs);
-float MaxAbs(ValueType type, const void* values, size_t count) {
-  return HWY_DYNAMIC_DISPATCH(MaxAbs)(type, values, count);
-}
+CARLS_DISPATCH(Dot);
+CARLS_DISPATCH(Dots);
+CARLS_DISPATCH(WeightedSum);
+CARLS_DISPATCH(SumBags);
+CARLS_DISPATCH(Contains);
+CARLS_DISPATCH(Widen);
+CARLS_DISPATCH(WidenRows);
+CARLS_DISPATCH(Narrow);
+CARLS_DISPATCH(Scale);
+CARLS_DISPATCH(ScaleRows);
+CARLS_DISPATCH(AddScaled);
+CARLS_DISPATCH(StoredMaxAbs);
+CARLS_DISPATCH(Max);
+CARLS_DISPATCH(RoughCutoff);
 
 }  // namespace carls::simd
 #endif

@@ -11,26 +11,22 @@
 
 namespace carls::simd {
 
-// out[r] = x · rows[r] for r < count. Equal rows get equal results wherever
-// they stand. Prefetches ahead, among the first `known` >= count rows.
-void Dots(const float* x, const float* const* rows, size_t count, size_t known,
-          size_t dim, float* out);
+extern float (*Dot)(const float* a, const float* b, size_t dim);
 
-// As Dots, and squares[r] = rows[r] · rows[r].
-void DotsAndSquares(const float* x, const float* const* rows, size_t count,
-                    size_t known, size_t dim, float* out, float* squares);
-
-// The same two, with the results that the rows would give as floats. `squares`
-// may be null.
-void StoredDots(const float* x, const StoredRows& rows, size_t count,
-                size_t known, float* out, float* squares = nullptr);
+// out[r] = x · rows[r] for r < count, and unless `squares` is null, squares[r]
+// = rows[r] · rows[r]. Each is what Dot gives for the row as floats. Prefetches
+// ahead, among the first `known` >= count rows.
+extern void (*Dots)(const float* x, const StoredRows& rows, size_t count,
+                    size_t known, float* out, float* squares);
 
 // Exact.
-void Widen(ValueType type, const void* from, size_t count, float* to);
+extern void (*Widen)(ValueType type, const void* from, size_t count, float* to);
 // The same for many rows. One that `streams` writes past the caches if it can.
-void WidenRows(const StoredRows& rows, size_t count, float* to, bool streams);
+extern void (*WidenRows)(const StoredRows& rows, size_t count, float* to,
+                         bool streams);
 // Rounds to the nearest, and to the even one of two.
-void Narrow(ValueType type, const float* from, size_t count, void* to);
+extern void (*Narrow)(ValueType type, const float* from, size_t count,
+                      void* to);
 
 // Makes the values what they would read as once they were stored.
 inline void Round(ValueType type, float* values, size_t count) {
@@ -43,9 +39,9 @@ inline void Round(ValueType type, float* values, size_t count) {
 }
 
 // The largest absolute value: finite only if every value is.
-float MaxAbs(ValueType type, const void* values, size_t count);
+extern float (*StoredMaxAbs)(ValueType type, const void* values, size_t count);
 inline float MaxAbs(const float* values, size_t count) {
-  return MaxAbs(ValueType::kFloat32, values, count);
+  return StoredMaxAbs(ValueType::kFloat32, values, count);
 }
 
 // In double precision, which no finite floats overflow. It is slow.
@@ -60,9 +56,7 @@ inline bool IsModerate(float size) { return size > 1e-12f && size < 1e12f; }
 
 // |row|, for any finite floats.
 inline double Norm(const float* row, size_t dim) {
-  float square;
-  Dots(row, &row, 1, 1, dim, &square);
-  const float norm = std::sqrt(square);
+  const float norm = std::sqrt(Dot(row, row, dim));
   if (IsModerate(norm)) return norm;
   return MaxAbs(row, dim) == 0 ? 0 : std::sqrt(WideDot(row, row, dim));
 }
@@ -75,13 +69,9 @@ inline double InverseNorm(const float* row, size_t dim, float square) {
   return wide == 0 ? 1 : 1 / std::sqrt(wide);
 }
 
-// out = Σ weights[r] · rows[r].
-void WeightedSum(const float* const* rows, const float* weights, size_t count,
-                 size_t dim, float* out);
-
-// out += Σ weights[r] · rows[r], one row after the other.
-void AddWeightedSum(const StoredRows& rows, const float* weights, size_t count,
-                    float* out);
+// out = Σ weights[r] · rows[r], one row after the other.
+extern void (*WeightedSum)(const StoredRows& rows, const float* weights,
+                           size_t count, float* out);
 
 // A stretch of the rows of some bags, which lie one after the other.
 struct BagStretch {
@@ -95,26 +85,35 @@ struct BagStretch {
 
 // Adds the stretch's weighted rows to their bags' sums, one after the other. It
 // starts the sum of each bag that starts here, but leaves an empty one alone.
-void SumBags(const BagStretch& bags, float* sums);
+extern void (*SumBags)(const BagStretch& bags, float* sums);
 
-bool Contains(const int64_t* values, size_t count, int64_t wanted);
+extern bool (*Contains)(const int64_t* values, size_t count, int64_t wanted);
 
 // to = factor · from. The two may be the same array.
-void Scale(const float* from, float factor, size_t count, float* to);
+extern void (*Scale)(const float* from, float factor, size_t count, float* to);
 
-// The same for `count` rows, which lie so many floats apart, each with a
+// The same for a factor that float32 may not hold.
+inline void WideScale(const float* from, double factor, size_t count,
+                      float* to) {
+  if (IsModerate(factor)) return Scale(from, factor, count, to);
+  for (size_t i = 0; i < count; ++i) to[i] = from[i] * factor;
+}
+
+// As Scale for `count` rows, which lie so many floats apart, each with a
 // factor.
-void ScaleRows(const float* from, size_t from_stride, const float* factors,
-               size_t count, size_t dim, float* to, size_t to_stride);
+extern void (*ScaleRows)(const float* from, size_t from_stride,
+                         const float* factors, size_t count, size_t dim,
+                         float* to, size_t to_stride);
 
 // to += factor · from.
-void AddScaled(const float* from, float factor, size_t count, float* to);
+extern void (*AddScaled)(const float* from, float factor, size_t count,
+                         float* to);
 
 // The largest of values that are not NaN, or -infinity.
-float Max(const float* values, size_t count);
+extern float (*Max)(const float* values, size_t count);
 
 // A value that at least `wanted` of `values` reach, and but for ties at most an
 // eighth more. With fewer values, -infinity. None may be NaN.
-float RoughCutoff(const float* values, size_t count, size_t wanted);
+extern float (*RoughCutoff)(const float* values, size_t count, size_t wanted);
 
 }  // namespace carls::simd

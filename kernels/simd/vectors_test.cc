@@ -52,21 +52,19 @@ TEST(VectorsTest, DotsAreRightAndTheSameWhereverAndHoweverARowIsStored) {
     const TypedRows rows(type, kRows, dim);
     Fenced x(Gaussian(dim, 0));
     Doubles expected, expected_squares;
-    Floats alone(kRows), dots(kRows), squares(kRows);
+    Floats alone(kRows), squares(kRows);
     for (size_t r = 0; r < kRows; ++r) {
       expected.push_back(Dot(x.data(), rows.wide[r], dim));
       expected_squares.push_back(Dot(rows.wide[r], rows.wide[r], dim));
-      simd::Dots(x.data(), &rows.wide[r], 1, 1, dim, &alone[r]);
+      alone[r] = simd::Dot(x.data(), rows.wide[r], dim);
+      squares[r] = simd::Dot(rows.wide[r], rows.wide[r], dim);
     }
     EXPECT_TRUE(AreClose(alone, expected));
-    simd::DotsAndSquares(x.data(), rows.wide.data(), kRows, kRows, dim,
-                         dots.data(), squares.data());
-    EXPECT_EQ(dots, alone);
     EXPECT_TRUE(AreClose(squares, expected_squares));
     for (bool with_squares : {false, true}) {
       Fenced own{Floats(kRows)}, own_squares{Floats(kRows)};
-      simd::StoredDots(x.data(), rows.stored, kRows, kRows, own.data(),
-                       with_squares ? own_squares.data() : nullptr);
+      simd::Dots(x.data(), rows.stored, kRows, kRows, own.data(),
+                 with_squares ? own_squares.data() : nullptr);
       EXPECT_EQ(own.values(), alone);
       EXPECT_EQ(own_squares.values(), with_squares ? squares : Floats(kRows));
     }
@@ -78,17 +76,12 @@ TEST(VectorsTest, WeightedSumsAreRight) {
     for (size_t count : {0, 1, 6}) {
       const TypedRows rows(type, count, dim);
       const Floats weights = Gaussian(count, 1), start = Gaussian(dim, 0);
-      Doubles sum(dim), total(start.begin(), start.end());
-      for (size_t i = 0; i < count * dim; ++i) {
+      Doubles sum(dim);
+      for (size_t i = 0; i < count * dim; ++i)
         sum[i % dim] += double{weights[i / dim]} * rows.values[i];
-        total[i % dim] += double{weights[i / dim]} * rows.values[i];
-      }
-      Fenced written(start), added(start);
-      simd::WeightedSum(rows.wide.data(), weights.data(), count, dim,
-                        written.data());
-      simd::AddWeightedSum(rows.stored, weights.data(), count, added.data());
+      Fenced written(start);
+      simd::WeightedSum(rows.stored, weights.data(), count, written.data());
       EXPECT_TRUE(AreClose(written.values(), sum));
-      EXPECT_TRUE(AreClose(added.values(), total));
     }
   });
 }
@@ -100,9 +93,10 @@ TEST(VectorsTest, BagsHaveTheSameSumsWhereverAStretchEnds) {
     const int64_t starts[] = {0, 1, 1, 7, kRows};
     for (const Floats& weights : {Gaussian(kRows, 1), Floats(kRows, 1)}) {
       Floats expected(4 * dim, 7);
+      const std::vector<const void*> wide(rows.wide.begin(), rows.wide.end());
       for (size_t bag : {0, 2, 3})
-        simd::WeightedSum(&rows.wide[starts[bag]], &weights[starts[bag]],
-                          starts[bag + 1] - starts[bag], dim,
+        simd::WeightedSum({ValueType::kFloat32, dim, &wide[starts[bag]]},
+                          &weights[starts[bag]], starts[bag + 1] - starts[bag],
                           &expected[bag * dim]);
       for (size_t cut : {1, 4, 6}) {
         Fenced sums(Floats(4 * dim, 7));
@@ -207,7 +201,7 @@ TEST(VectorsTest, TheLargestValueIsFoundInAnyPlace) {
       EXPECT_EQ(simd::Max(values.data(), count), -1);
       values[place] = -3;
       simd::Narrow(type, values.data(), count, stored.data());
-      EXPECT_EQ(simd::MaxAbs(type, stored.data(), count), 3);
+      EXPECT_EQ(simd::StoredMaxAbs(type, stored.data(), count), 3);
       for (float bad : {NAN, -NAN, -INFINITY}) {
         values[place] = bad;
         EXPECT_FALSE(std::isfinite(simd::MaxAbs(values.data(), count)));

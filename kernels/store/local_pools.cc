@@ -90,8 +90,8 @@ void LocalStore::Do(const calls::BagDots& call, const Threads& threads) {
       for (size_t r = distance;
            !is_long && r < std::min(own + distance, end - i); ++r)
         simd::PrefetchRow(stretch.rows.rows[r], bytes);
-      simd::StoredDots(&call.vectors[bag * width_], stretch.rows, own,
-                       is_long ? end - i : 0, &call.products[i]);
+      simd::Dots(&call.vectors[bag * width_], stretch.rows, own,
+                 is_long ? end - i : 0, &call.products[i], nullptr);
       stretch.rows.rows += own;
       i += own;
     }

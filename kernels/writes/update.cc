@@ -47,7 +47,7 @@ Magnitudes BoundAfter(const simd::Descent& descent, Magnitudes before,
 }
 
 // NaN, if one is that.
-float Largest(const std::vector<float>& magnitudes) {
+float Largest(absl::Span<const float> magnitudes) {
   return simd::MaxAbs(magnitudes.data(), magnitudes.size());
 }
 
@@ -258,8 +258,10 @@ void Update::Report(const simd::Descent& descent, StepReport& report) const {
       before_batch += batch.updates.size();
     const simd::RowUpdate& update = batch.updates[chosen - before_batch];
     float* gradient = &report.gradients[i * dim_];
-    simd::WeightedSum(update.vectors, update.coefficients, update.term_count,
-                      dim_, gradient);
+    std::fill_n(gradient, dim_, 0.0f);
+    for (uint32_t t = 0; t < update.term_count; ++t)
+      simd::AddScaled(update.vectors[t], update.coefficients[t], dim_,
+                      gradient);
     storage_->Read(update.number, before.data());
     ScaleRow(before.data(), dim_, {true}, unit.data());
     simd::AddScaled(unit.data(), update.radial, dim_, gradient);
