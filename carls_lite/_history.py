@@ -5,7 +5,7 @@ import io
 import itertools
 import json
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,12 +43,18 @@ def spelling(name: str, value: Any) -> bytes:
         return value.encode(errors="surrogateescape") if isinstance(value, str) else value
     if _arguments.is_missing(value):
         return b""
-    if isinstance(value, bool) or not isinstance(value, int | float | np.number) or value % 1:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, int | float | np.integer | np.floating)
+        or value % 1
+    ):
         raise _checks.wrong_type(f"One of {name}", value, "a string or an integer")
     return b"%d" % int(value)
 
 
 def fingerprint(text: bytes, kind: bytes = b"user") -> int:
+    """Whole numbers beside an empty cell come out of pandas as 17850.0, which is 17850."""
+    text = text[:-2] if text.endswith(b".0") and text[:-2].lstrip(b"-").isdigit() else text
     digest = hashlib.blake2b(text, digest_size=8, person=kind).digest()
     return int.from_bytes(digest, "little", signed=True)
 
@@ -56,16 +62,19 @@ def fingerprint(text: bytes, kind: bytes = b"user") -> int:
 def lists_of(name: str, value: Any, count: int | None) -> list[list[Any]]:
     """Returns a list for each of `count` users. A flat list is read as `top_k` reads it."""
     flat, shape, starts = _arguments.keys(name, value)
+    is_of_tags = name in _filters.KINDS and _filters.KINDS[name].has_tags
     if starts:
         lists = [flat[begin:end].tolist() for begin, end in itertools.pairwise(starts)]
     elif len(shape) > 1:
         lists = flat.reshape(shape).tolist()
-    elif count in (1, None) or len(flat) < 2 or "tag" in name:
+    elif count in (1, None) or len(flat) < 2 or isinstance(value, Set) or is_of_tags:
         lists = [flat.tolist()]
     else:
         lists = flat[:, None].tolist()
     if count is not None and len(lists) not in (1, count):
-        raise ValueError(f"{name} has {len(lists)} lists, but there are {count} users.")
+        raise ValueError(
+            f"{name} is for {len(lists)} users, not {count}. One list for all is [[...]]."
+        )
     return lists * count if count is not None and len(lists) == 1 else lists
 
 
@@ -118,12 +127,7 @@ class History:
         return (int(text) - NO_ITEM) % 2**64 + NO_ITEM if text else NO_ITEM
 
     def events_of(self, user: Any) -> slice:
-        text = spelling("users", user)
-        events = self.owned_by(fingerprint(text))
-        # A file's 17850.0 was read as 17850.
-        if events.start == events.stop and text.endswith(b".0"):
-            return self.events_of(text[:-2])
-        return events
+        return self.owned_by(fingerprint(spelling("users", user)))
 
     def owned_by(self, owner: int) -> slice:
         return slice(self._owners.searchsorted(owner), self._owners.searchsorted(owner, "right"))

@@ -5,6 +5,7 @@ import json
 import pickle
 import urllib.error
 import urllib.request
+from unittest import mock
 
 import keras
 import numpy as np
@@ -119,6 +120,7 @@ def test_filters_hold_for_repeats_and_new_items_alike(model):
     assert found(with_tags="in stock") == [in_stock] * 2
     assert found(without_tags=[["in stock"], []]) == [everything - in_stock, everything]
     assert found(exclude=[["tea0"], []]) == [everything - {"tea0"}, everything]
+    assert found(exclude={"tea0", "toy1"}) == [everything - {"tea0", "toy1"}] * 2
     assert found(among=[["tea0", "toy1"], ["soap2"]]) == [{"tea0", "toy1"}, {"soap2"}]
     assert found(allow=["tea0", "toy1"], deny=["toy1"]) == [{"tea0"}] * 2
 
@@ -189,6 +191,21 @@ def test_an_update_takes_new_users_and_items_and_forgets_nothing(published):
     assert shelves_of(model.similar(["lamp77"], 5)["similar"]) == {"lamp"}
     assert "lamp77" in model.recommend(None, 15, items=[["lamp1"]])["item"].tolist()
     assert model.similar(["odd"]).empty
+    model.update(newcomer[:1].assign(session="second", item="seed88", text="Seed"))
+    assert shelves_of(model.similar(["seed88"], 5)["similar"]) == {"seed"}
+
+
+def test_an_update_leaves_removed_items_out_and_is_undone_if_interrupted(published, monkeypatch):
+    model = carls.Recommender.load(published[2])
+    model.items.remove(["soap1"])
+    before, day = model.recommend(["007"], 200), shop([40], seed=1).query("item != 'soap1'")
+    with monkeypatch.context() as patch:
+        patch.setattr(training.Trainer, "_batch", mock.Mock(side_effect=KeyboardInterrupt))
+        with pytest.raises(KeyboardInterrupt):
+            model.update(day)
+    pd.testing.assert_frame_equal(model.recommend(["007"], 200), before, check_exact=True)
+    assert model.update(day) == len(day)
+    assert set(model.recommend(["007"], 200)["item"]) == set(shop()["item"]) - {"soap1"}
 
 
 def test_sets_without_repeats_get_new_items_of_their_group():
@@ -238,6 +255,7 @@ def test_a_seed_repeats_and_a_refit_takes_the_archives_place(tmp_path):
     first.publish(tmp_path)
     stale = carls.Recommender.load(tmp_path)
     with carls.Server(follow=tmp_path, http_port=0) as server:
+        assert ask(server, {"user": [2]})["keys"] == [[str(2**64 - 1)]]
         second.fit(pd.DataFrame({"user": ["1", "1", "2"], "item": ["007", "7", "7"]}))
         assert second.publish(carls.Archive(tmp_path)) == 2
         wait_until(lambda: ask(server, {"user": [2]})["keys"] == [["007"]])
@@ -256,7 +274,7 @@ def test_mistakes_are_named_and_change_nothing(model, tmp_path):
         model.fit(pd.DataFrame({"user": [1, 2], "item": [1, 2]}))
     with pytest.raises(TypeError, match="a pandas, Polars or Arrow frame"):
         model.fit("events.csv")
-    with pytest.raises(ValueError, match="items has 2 lists, but there are 3 users"):
+    with pytest.raises(ValueError, match="items is for 2 users, not 3"):
         model.recommend(["1", "2", "3"], items=[["tea1"], ["tea2"]])
     with pytest.raises(TypeError, match="in_stock"):
         model.recommend(["007"], in_stock=True)
@@ -285,7 +303,8 @@ def test_the_command_fits_and_then_updates(tmp_path):
     assert "recent popularity" in output.stdout
     events.to_csv(tmp_path / "a.csv.gz", sep=";", date_format="%d.%m.%Y %H:%M", index=False)
     output = run("fit", tmp_path / "a.csv.gz", "--archive", archive).stdout
-    assert f"with {len(events) - 400} new events.\nPublished version 2" in output
+    assert f"of which {len(events) - 400} are new.\nPublished version 2" in output
+    assert run("fit", tmp_path / "c.csv", "--archive", archive).stdout.endswith("0 are new.\n")
 
     user = int(events["Customer"].max())
     whole, decimal = (run("recommend", archive, own) for own in (user, float(user)))

@@ -153,7 +153,7 @@ def _baselines(
             args.key_lists("history", history, queries, "queries"), queries, "history"
         )
         lists = tf.ragged.boolean_mask(lists, lists.with_values(kept(lists.values)))
-        popular = found["recent_"] if found else table.most_common(_MOST_RESULTS).keys
+        popular = popular if found else table.most_common(_MOST_RESULTS).keys
         found["repeat_"] = baselines.repeats(lists, popular[kept(popular)], k)
     return found
 

@@ -1,10 +1,12 @@
 """Reads events from frames and files, as people export them."""
 
+import contextlib
 import csv
 import dataclasses
 import io
 import itertools
 import warnings
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,13 +19,14 @@ import webencodings
 
 from carls_lite import _checks, _history
 
+TEXT = pa.large_string()
 _SEPARATORS = ",;\t|"
 _HEAD_BYTES = 1 << 16
-_MISSING = ["", "NULL", "null", "NaN", "nan", "\\N", "#N/A", "<NA>", "None"]
+_MISSING = ["", "NULL", "null", "NaN", "nan", "\\N", "#N/A", "<NA>", "None", "NaT"]
 
 
 class Events(NamedTuple):
-    """A row for each event that has an item. An owner is 0 if there is no user or session."""
+    """A row for each event that has an item. Missing owners are 0, and missing times NaN."""
 
     owners: np.ndarray
     items: pa.ChunkedArray
@@ -39,8 +42,8 @@ class Columns:
     time: str | None = None
     session: str | None = None
     text: str | None = None
-    # The spelling of earlier dates, which settles whether 01/02 is in January.
-    date_format: str | None = None
+    # Whether 01/02 is in February, once some date has shown it.
+    is_day_first: bool | None = None
 
     @property
     def is_ordered(self) -> bool:
@@ -81,47 +84,46 @@ class Columns:
             else np.zeros(len(items), np.int64)
             for name, kind in ((self.user, b"user"), (self.session, b"session"))
         )
-        times = self._seconds(found[self.time]) if self.time in found else np.zeros(len(items))
-        texts = found.get(self.text, pa.chunked_array([pa.nulls(len(items))])).cast(
-            pa.large_string()
-        )
+        with _naming(self.time, "dates or numbers"):
+            times = self._seconds(found[self.time]) if self.time in found else np.zeros(len(items))
+        with _naming(self.text, "text"):
+            texts = found.get(self.text, pa.chunked_array([pa.nulls(len(items))])).cast(TEXT)
         return Events(np.where(users != 0, users, sessions), items, times, sessions, texts)
 
     def _seconds(self, column: pa.ChunkedArray) -> np.ndarray:
-        """An event without a time is taken to be as old as the oldest beside it."""
-        if column.type == pa.large_string():
+        if column.type == TEXT:
             coded = column.combine_chunks().dictionary_encode()
             column = pa.array(self._parsed(coded.dictionary.to_pandas())).take(coded.indices)
-        if pa.types.is_timestamp(column.type) or pa.types.is_date(column.type):
-            column = pc.divide(column.cast(pa.timestamp("us"), False).cast(pa.int64()), 1e6)
-        times = column.cast(pa.float64(), False).to_numpy(zero_copy_only=False)
-        is_known = np.isfinite(times)
-        return np.where(is_known, times, times[is_known].min() if is_known.any() else 0)
+        if is_date := pa.types.is_timestamp(column.type) or pa.types.is_date(column.type):
+            column = column.cast(pa.timestamp("us"), False).cast(pa.int64())
+        return np.asarray(column.cast(pa.float64(), False)) / (1e6 if is_date else 1)
 
     def _parsed(self, texts: pd.Series) -> pd.Series:
-        texts = texts.str.strip()
-        if texts.str.fullmatch(r"[-+]?[0-9]*\.?[0-9]+([eE][-+]?[0-9]+)?").all():
-            return pd.to_numeric(texts).astype(float)
+        texts = texts.str.strip().str.removesuffix(" UTC").replace([*_MISSING, "NA"], None)
+        if (given := texts.dropna()).str.fullmatch(r"[-+]?\d*\.?\d+([eE][-+]?\d+)?").all():
+            return texts.astype(float)
+        day, month = given.str.extract(r"^(\d\d?)[-./](\d\d?)[-./]\d").dropna().astype(int).T.values
+        if (day > 12).any() != (month > 12).any():
+            self.is_day_first = bool((day > 12).any())
+        elif (day > 12).any() or (self.is_day_first is None and (day != month).any()):
+            raise ValueError(
+                f"Column {self.time!r} has {given.iloc[0]!r}, and its dates do not show whether the "
+                "day or the month comes first. Write them as 2024-02-01 08:30:00."
+            )
+        dates = pd.to_datetime(texts, format="ISO8601", errors="coerce", utc=True).dt.as_unit("us")
+        options = {
+            "errors": "coerce",
+            "utc": True,
+            "dayfirst": bool(self.is_day_first and len(day)),
+        }
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # It warns when it finds the day first.
-            guesses = [pd.tseries.api.guess_datetime_format(texts[0], own) for own in (False, True)]
-        readings = {}
-        for form in filter(None, dict.fromkeys(["ISO8601", self.date_format, *guesses])):
-            readings[form] = dates = pd.to_datetime(texts, format=form, errors="coerce", utc=True)
-            if form in ("ISO8601", self.date_format) and dates.notna().all():
-                return dates
-        form, *others = sorted(readings, key=lambda form: readings[form].isna().sum())
-        advice = "Write all dates in one way, best as 2024-02-01 08:30:00."
-        for text in texts[readings[form].isna()][:1]:
-            raise ValueError(f"Column {self.time!r} has {text!r}, which is no date. {advice}")
-        for other in (readings[own] for own in others if readings[own].notna().all()):
-            for text in texts[other != readings[form]][:1]:
-                raise ValueError(
-                    f"Column {self.time!r} has {text!r}, and none of its dates shows whether the "
-                    f"day or the month comes first. {advice}"
-                )
-        self.date_format = form
-        return readings[form]
+            warnings.simplefilter("ignore")  # It warns if it finds no format for all.
+            for form in (None, "mixed"):
+                found = pd.to_datetime(texts[dates.isna()], format=form, **options)
+                dates = dates.fillna(found.dt.as_unit("us"))
+        for text in texts[dates.isna()].dropna()[:1]:
+            raise ValueError(f"Column {self.time!r} has {text!r}, which is no date.")
+        return dates
 
     def read_file(self, path: str, is_update: bool) -> pa.Table:
         try:
@@ -137,6 +139,7 @@ class Columns:
     def _read_csv(self, path: str, head: bytes, is_update: bool) -> pa.Table:
         """Its header is the line that names most of the columns. Every cell is read as text."""
         text, encoding = webencodings.decode(head, "utf-8")
+        codec = encoding.codec_info.name
         lines = io.StringIO(text, newline=None).readlines()[:20] or [""]
         spelled = {name.lower(): name for name in self.names()}
 
@@ -148,21 +151,25 @@ class Columns:
         places = itertools.product(range(len(lines)), _SEPARATORS)
         number, mark = max(places, key=lambda own: len({*names_in(*own)} & {*self.names()}))
         wanted = self.among(names := names_in(number, mark), is_update, path)
+        # Arrow would take all that follows a stray quote for one cell.
+        with io.TextIOWrapper(pa.input_stream(path), codec, "replace", "") as file:
+            rows = csv.reader(itertools.islice(file, number + 1, None), delimiter=mark, strict=True)
+            line = 0
+            try:
+                for _ in rows:
+                    line = rows.line_num
+            except csv.Error:
+                raise csv.Error(f"line {number + line + 2} has a stray quote.") from None
         table = pyarrow.csv.read_csv(
             path,
-            pyarrow.csv.ReadOptions(
-                skip_rows=number + 1, column_names=names, encoding=encoding.codec_info.name
-            ),
+            pyarrow.csv.ReadOptions(skip_rows=number + 1, column_names=names, encoding=codec),
             pyarrow.csv.ParseOptions(
                 delimiter=mark,
                 newlines_in_values=True,
                 invalid_row_handler=lambda row: "error" if row.text.strip() else "skip",
             ),
             pyarrow.csv.ConvertOptions(
-                column_types=dict.fromkeys(wanted, pa.large_string()),
-                include_columns=wanted,
-                null_values=_MISSING,
-                strings_can_be_null=True,
+                column_types=dict.fromkeys(wanted, TEXT), include_columns=wanted
             ),
         )
         table = pa.table({name: _as_typed(table[name]) for name in wanted})
@@ -173,6 +180,7 @@ class Columns:
 def _as_typed(cells: pa.ChunkedArray) -> pa.ChunkedArray:
     """Whole numbers beside an empty cell come out of pandas as 17850.0."""
     cells = pc.utf8_trim_whitespace(cells)
+    cells = pc.if_else(pc.is_in(cells, pa.array(_MISSING, TEXT)), None, cells)
     has_fractions = pc.any(pc.or_(pc.ends_with(cells, ".0"), pc.ends_with(cells, ",0"))).as_py()
     if has_fractions and pc.all(pc.match_substring_regex(cells, r"^-?\d+([.,]0)?$")).as_py():
         return pc.replace_substring_regex(cells, "[.,]0$", "")
@@ -183,19 +191,17 @@ def _of_pandas(column: pd.Series) -> pa.Array:
     try:
         return pa.array(column, from_pandas=True)
     except (pa.ArrowException, OverflowError):  # A spreadsheet's column mixes numbers and text.
-        return pa.array(
-            column.astype(object).where(column.notna()).map(str, "ignore"), from_pandas=True
-        )
+        return pa.array(column.astype(str), mask=column.isna().to_numpy())
 
 
 def _plain(column: pa.ChunkedArray) -> pa.ChunkedArray:
     """Every kind of text becomes one, in which an empty cell is null."""
     kind = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
-    if kind not in (pa.string(), pa.large_string(), pa.string_view(), pa.null()):
+    if kind not in (pa.string(), TEXT, pa.string_view(), pa.null()):
         return column.cast(kind)
     if pa.types.is_dictionary(column.type):
-        column = column.cast(pa.dictionary(pa.int64(), pa.large_string()))
-    column = column.cast(pa.large_string())
+        column = column.cast(pa.dictionary(pa.int64(), TEXT))
+    column = column.cast(TEXT)
     return pc.if_else(pc.equal(column, ""), None, column)
 
 
@@ -203,17 +209,25 @@ def ids_of(name: str | None, column: pa.ChunkedArray) -> pa.ChunkedArray:
     """Returns them as text or as 64-bit integers."""
     if pa.types.is_floating(column.type):
         column = pc.if_else(pc.is_nan(column), None, column)
-    if column.type in (pa.large_string(), pa.uint64()):
+    if column.type in (TEXT, pa.uint64()):
         return column
+    if isinstance(column.type, pa.BaseExtensionType):  # Such as UUIDs.
+        return pa.chunked_array([[own and str(own) for own in column.to_pylist()]], TEXT)
     is_number = pa.types.is_integer(column.type) or pa.types.is_floating(column.type)
+    with _naming(name, "text or whole numbers"):
+        return column.cast(pa.int64() if is_number else TEXT)
+
+
+@contextlib.contextmanager
+def _naming(name: str | None, contents: str) -> Iterator[None]:
     try:
-        return column.cast(pa.int64() if is_number else pa.large_string())
+        yield
     except pa.ArrowException as error:
-        raise ValueError(f"Column {name!r} must hold text or whole numbers. {error}") from None
+        raise ValueError(f"Column {name!r} must hold {contents}. {error}") from None
 
 
 def _fingerprints(ids: pa.ChunkedArray, kind: bytes) -> np.ndarray:
     distinct = ids.unique().drop_null()
-    texts = distinct.cast(pa.large_string()).cast(pa.large_binary()).to_pylist()
+    texts = distinct.cast(TEXT).cast(pa.large_binary()).to_pylist()
     found = np.array([*(_history.fingerprint(text, kind) for text in texts), 0], np.int64)
     return found[pc.index_in(ids, distinct).fill_null(-1).to_numpy()]

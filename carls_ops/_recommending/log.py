@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from carls_lite._history import NO_ITEM
-from carls_ops._recommending.columns import Events
+from carls_ops._recommending.columns import TEXT, Events
 
 _FIELDS = ("owners", "items", "times", "sessions")
 _MOST_HELD_OUT = 4000
@@ -37,7 +37,7 @@ class Log:
 
     @classmethod
     def of(cls, events: Events, is_ordered: bool) -> "Log":
-        none, texts = np.zeros(0, np.int32), pa.array([], pa.large_string())
+        none, texts = np.zeros(0, np.int32), pa.array([], TEXT)
         empty = cls(none, none, none, none, pa.array([], events.items.type), texts, "baskets")
         log = empty.extended(events, is_ordered)[0]
         is_one_by_one = len(log) < 1.5 * len(log.visit_starts)
@@ -55,29 +55,45 @@ class Log:
 
         One that it has already is left out, so a file may be given twice.
         """
-        try:
-            ids = events.items.cast(self.keys.type)
-        except pa.ArrowInvalid as error:
-            raise ValueError(f"The model's items are integers. {error}") from None
+        ids, times = self._in_own_type(events.items), self._in_own_time(events.times)
         keys = pa.chunked_array([self.keys, *ids.chunks]).unique()
-        if keys.type != pa.large_string() and NO_ITEM in keys.to_numpy().view(np.int64):
-            raise ValueError("An item's id is 2**63 or -2**63, which is kept for padding.")
-        low, high = sorted(own.times.max(initial=0) for own in (self, events))
-        if low > 0 and high > max(100 * low, 1e8):
-            raise ValueError(f"Old and new times are in different units: {low:g} and {high:g}.")
         items = pc.index_in(ids, keys).to_numpy()
-        new = Log(events.owners, items, events.times, events.sessions, keys, self.texts, self.kind)
+        new = Log(events.owners, items, times, events.sessions, keys, self.texts, self.kind)
+        if new.sessions.any():  # Of one time, the session that is named first goes first.
+            new = new.at(np.argsort(pd.factorize(new.sessions)[0], kind="stable"))
         marks = pd.Series(new._marks())
         known = self.at(self.times >= new.times.min(initial=np.inf))._marks()
         # Without a time or a session, a line that stands twice is a repeat.
         is_old = marks.isin(known) | (is_ordered and marks.duplicated())
-        new = new.at((events.owners != 0) & ~is_old.to_numpy())
+        new = new.at((new.owners != 0) & ~is_old.to_numpy())
         fields = (np.concatenate([getattr(self, name), getattr(new, name)]) for name in _FIELDS)
         joined = dict(zip(_FIELDS, fields, strict=True))
         texts = self._texts_with(events, items, len(keys))
         log = Log(**joined, keys=keys, texts=texts, kind=self.kind)
-        order = np.lexsort([own for own in (log.sessions, log.times) if own.any()] + [log.owners])
+        order = np.lexsort([log.times, log.owners])
         return log.at(order), order >= len(self)
+
+    def _in_own_type(self, ids: pa.ChunkedArray) -> pa.ChunkedArray:
+        if self.keys.type == TEXT != ids.type:
+            for key in self.keys.filter(pc.match_substring_regex(self.keys, r"^0\d+$"))[:1]:
+                raise ValueError(
+                    f"The new items are numbers, but the model has '{key}'. Read ids as text."
+                )
+        try:
+            ids = ids.cast(self.keys.type)
+        except pa.ArrowInvalid as error:
+            raise ValueError(f"The model's items are integers. {error}") from None
+        if ids.type != TEXT and NO_ITEM in ids.to_numpy().view(np.int64):
+            raise ValueError("An item's id is 2**63 or -2**63, which is kept for padding.")
+        return ids
+
+    def _in_own_time(self, times: np.ndarray) -> np.ndarray:
+        """An event without a time is as old as the oldest beside it, or else as the log's latest."""
+        known, latest = times[np.isfinite(times)], self.times.max(initial=0)
+        low, high = sorted([latest, known.max(initial=0)])
+        if low > 0 and high > max(30 * low, 1e8):
+            raise ValueError(f"Old and new times are in different units: {low:g} and {high:g}.")
+        return np.where(np.isfinite(times), times, known.min() if len(known) else latest)
 
     def _marks(self) -> np.ndarray:
         fields = pd.DataFrame({name: getattr(self, name) for name in _FIELDS}, copy=False)
@@ -174,7 +190,7 @@ def _starts(*fields: np.ndarray) -> np.ndarray:
 
 
 def _packed(values: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-    if values.type != pa.large_string():
+    if values.type != TEXT:
         return np.zeros(0, np.int64), values.to_numpy().view(np.int64)
     _, starts, data = values.buffers()
     offsets = np.frombuffer(starts, np.int64, len(values) + 1)

@@ -92,7 +92,7 @@ class Recommender(keras.Model):
         if (owners := len(log.owner_starts) - 1) >= len(log):
             raise ValueError(
                 f"Of {len(events.items):,} events with an item, no two have the same user or "
-                "session, so there is nothing to learn from."
+                f"session, so there is nothing to learn from. The columns are {columns.names()}."
             )
         dim = self._dim or (
             256 if len(log.keys) <= 10**4 else 128 if len(log.keys) <= 10**6 else 64
@@ -107,16 +107,17 @@ class Recommender(keras.Model):
         )
         return Report(summary, figures)
 
-    def update(self, events: Any) -> None:
+    def update(self, events: Any) -> int:
         """Learns from new events without forgetting, in a small part of the time of `fit`.
 
-        Users and items may be new. An event that it has learned already is left out.
+        Users and items may be new. An event that it has already is left out. It returns how many
+        were new.
 
         Args:
             events: With the columns that `fit` was given. A row without a user or a session is news
                 of an item, which can then be found by its text.
         """
-        self._update(self._fitted().columns.read(events, True))
+        return self._update(self._fitted().columns.read(events, True))
 
     def _update(self, events: Events) -> int:
         state = self._fitted()
@@ -188,7 +189,7 @@ class Recommender(keras.Model):
         The version holds all events, which `update` and a server need. A model that was fitted anew
         takes the place of the archive's recommender, whose versions stay as long as any others do.
         """
-        state, archive = self._fitted(), _opened(archive)
+        state, archive = self._fitted(), opened(archive)
         place = os.path.realpath(archive._directory.path)
         # So a model that missed another's update is refused, whichever Archive it is given.
         archive._known = state.latest_versions.get(place, archive._known)
@@ -206,7 +207,7 @@ class Recommender(keras.Model):
     @classmethod
     def load(cls, archive: Place, version: int | str | None = None) -> "Recommender":
         """Returns the model that `publish` saved. `version` is a number or a label."""
-        archive = _opened(archive)
+        archive = opened(archive)
         with archive._call():
             number, data = _history.published(archive._directory, version)
         arrays = np.load(io.BytesIO(unzipped(data)[_history.FILE]))
@@ -234,8 +235,14 @@ class Recommender(keras.Model):
         raise ValueError("A Recommender is saved with publish(archive), and read with load.")
 
 
-def _opened(archive: Place) -> Archive:
-    return archive if isinstance(archive, Archive) else Archive(archive)
+def opened(archive: Place) -> Archive:
+    """A directory keeps ten versions, unless it has more already."""
+    if isinstance(archive, Archive):
+        return archive
+    usual = Archive(archive)
+    return (
+        Archive(archive, keep=None) if len(usual.versions()) > 10 + len(usual.labels()) else usual
+    )
 
 
 def _holds_just_a_recommender(archive: Archive) -> bool:

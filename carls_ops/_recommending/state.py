@@ -56,18 +56,34 @@ class State:
         return figures
 
     def update(self, log: Log, is_new: np.ndarray) -> None:
-        self._train(log, _UPDATE_SHARE * is_new.any(), (1 - _FIRST_SHARE, 0), is_new)
+        """If it is interrupted, the table and the events are as they were."""
+        table, old = self.tower.items, self.log
+        is_removed = (self._counts[:, 0] > 0) & ~table.contains(self._keys).numpy()
+        removed, snapshot = (
+            np.setdiff1d(np.flatnonzero(is_removed), log.items[is_new]),
+            table.snapshot(),
+        )
+        try:
+            self._train(log, _UPDATE_SHARE * is_new.any(), (1 - _FIRST_SHARE, 0), is_new)
+            table.remove(tf.gather(self._keys, removed))
+        except BaseException:
+            table.restore(snapshot)
+            self._take(old)
+            raise
 
     def _train(self, log: Log, share: float, rates: Any, is_new: np.ndarray | None = None) -> None:
-        if len(self.tower.items):
+        table, was_taken = self.tower.items, self._counts[:, 0] > 0
+        if is_trained := len(table) > 0:
             self._write(popularity=-1)
         self._take(log)
+        if is_trained:  # An item's first events say less of it than its text does.
+            words.place(
+                table, self._keys, log.texts, np.pad(was_taken, (0, len(log.keys) - len(was_taken)))
+            )
         self._write(popularity=0)
-        try:
-            if share:
-                self._trainer.train(log, self._keys, share, rates, is_new)
-        finally:
-            self._write(popularity=1)
+        if share:
+            self._trainer.train(log, self._keys, share, rates, is_new)
+        self._write(popularity=1)
 
     def _validate(self, held_out: Log) -> pd.DataFrame:
         history, starts = self.history, held_out.owner_starts
@@ -75,9 +91,8 @@ class State:
         wanted = list(map(history.keys_of, np.split(held_out.items, starts[1:-1])))
         baskets, rests = self._begun(pasts, wanted) if self.log.kind == "baskets" else ([], [])
         ranker, both = self.ranker(pasts + baskets), wanted + rests
-        self.settings["popular_weights"] = weighing.of_popularity(
-            ranker.candidates(), both, self.log
-        )
+        popular = weighing.of_popularity(ranker.candidates(), both, self.log.keys, self._counts)
+        self.settings["popular_weights"] = popular
         self._write(popularity=1)
         found, parts = ranker.candidates(), (slice(len(pasts)), slice(len(pasts), None))
         weights = [weighing.of_signs(found[part], both[part]) for part in parts]

@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 
 from carls_lite._history import Key
 from carls_lite._reranking import POPULARITY, SIGNS, Candidates
+from carls_ops._recommending.columns import TEXT
 from carls_ops._recommending.log import Log
 
 # An item's counts in these shares of the latest events are the signs of its popularity.
@@ -22,12 +23,12 @@ def counts_of(log: Log) -> np.ndarray:
 
 
 def of_popularity(
-    found: Sequence[Candidates], wanted: Sequence[list[Key]], log: Log
+    found: Sequence[Candidates], wanted: Sequence[list[Key]], keys: pa.Array, counts: np.ndarray
 ) -> list[float]:
     """Returns what each sign adds to a bias."""
-    stored = log.keys.view(pa.large_binary() if log.keys.type == pa.large_string() else pa.int64())
+    stored = keys.view(pa.large_binary() if keys.type == TEXT else pa.int64())
     numbers = pc.index_in(pa.array([key for own in found for key in own.keys], stored.type), stored)
-    signs = np.log1p(counts_of(log)[numbers.to_numpy()])
+    signs = np.log1p(counts[numbers.to_numpy()])
     others = np.vstack([own.signs for own in found])
     others[:, POPULARITY] = 0  # The bias is to take all that it can, since the search sees that.
     weights = _fitted(found, wanted, np.hstack([others, signs]))
