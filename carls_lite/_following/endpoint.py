@@ -96,7 +96,8 @@ class Run:
         self._run({specs[name]["value"]: own for name, own in history.inputs(pasts).items()})
         table, queries = self._table_of(search["table"]), self._values[search["queries"]]
         conditions = history.conditions("recommend", filters, len(pasts))
-        return Ranker(history, table, queries, pasts).best(k, None, conditions)
+        keys, scores = Ranker(history, table, queries, pasts).best(k, None, conditions)
+        return keys.view(np.uint64) if history.settings["key_type"] == "uint64" else keys, scores
 
     def _gathered(self, outputs: Any) -> Any:
         if isinstance(outputs, dict):

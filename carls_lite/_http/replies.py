@@ -85,5 +85,6 @@ def without_padding(
     if scores.ndim > 1 or scores.dtype == object:
         lists = [without_padding(*pair, padding, check) for pair in zip(keys, scores, strict=True)]
         return {name: [own[name] for own in lists] for name in ("keys", "scores")}
-    count = sum(key != padding for key in keys.tolist())
+    signed = keys.view(np.int64) if keys.dtype == np.uint64 else keys
+    count = sum(key != padding for key in signed.tolist())
     return {"keys": keys[:count], "scores": scores[:count]}

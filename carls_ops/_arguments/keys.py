@@ -48,6 +48,12 @@ class Converter:
             return self._cast(tensor)
         if tensor is not None and isinstance(keys, np.ndarray) and not np.isnan(keys).all():
             raise self._wrong_dtype(keys.dtype.name)
+        # Plain lists of unequal lengths are common, and need no look at each key.
+        is_nested = isinstance(keys, list) and set(map(type, keys)) == {list}
+        flat = [key for own in keys for key in own] if is_nested else []
+        if set(map(type, flat)) in ({bytes}, {str}, {int}) and len(set(map(len, keys))) > 1:
+            splits = np.cumsum([0, *map(len, keys)])
+            return tf.RaggedTensor.from_row_splits(self._from_python(flat), splits, validate=False)
         cleaned = self._clean(keys)
         try:
             tensor = _as_dense(cleaned)

@@ -107,8 +107,8 @@ class Columns:
             self.is_day_first = bool((day > 12).any())
         elif (day > 12).any() or (self.is_day_first is None and (day != month).any()):
             raise ValueError(
-                f"Column {self.time!r} has {given.iloc[0]!r}, and its dates do not show whether the "
-                "day or the month comes first. Write them as 2024-02-01 08:30:00."
+                f"Column {self.time!r} has {given.iloc[0]!r}, and its dates do not show whether "
+                "the day or the month comes first. Write them as 2024-02-01 08:30:00."
             )
         dates = pd.to_datetime(texts, format="ISO8601", errors="coerce", utc=True).dt.as_unit("us")
         options = {
@@ -191,7 +191,7 @@ def _of_pandas(column: pd.Series) -> pa.Array:
     try:
         return pa.array(column, from_pandas=True)
     except (pa.ArrowException, OverflowError):  # A spreadsheet's column mixes numbers and text.
-        return pa.array(column.astype(str), mask=column.isna().to_numpy())
+        return pa.array(column.astype(str).to_numpy(object), mask=column.isna().to_numpy())
 
 
 def _plain(column: pa.ChunkedArray) -> pa.ChunkedArray:

@@ -1,6 +1,7 @@
 """`carls-ops fit`."""
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +11,7 @@ from carls_ops._recommending.columns import TEXT, Columns, Events
 from carls_ops._recommending.recommender import Recommender, opened
 
 
-def fit(paths: list[str], directory: str, names: dict[str, str]) -> None:
+def fit(paths: list[str], directory: str, names: dict[str, Any]) -> None:
     """Fits a model, or updates the archive's. `names` are those of the columns that were given."""
     try:
         if (archive := opened(directory))._directory.latest():
@@ -19,9 +20,8 @@ def fit(paths: list[str], directory: str, names: dict[str, str]) -> None:
                 raise ValueError(f"{directory} was fitted without --{role}. Start a new archive.")
             state.columns = dataclasses.replace(state.columns, **names)
             texts, events = state.log.texts.fill_null(""), _read(paths, state.columns, True)
-            print(
-                f"Read {len(events.items):,} events, of which {(count := model._update(events)):,} are new."
-            )
+            count = model._update(events)
+            print(f"Read {len(events.items):,} events, of which {count:,} are new.")
             if not count and state.log.texts.fill_null("") == texts:
                 return
         else:

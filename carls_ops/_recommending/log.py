@@ -74,7 +74,7 @@ class Log:
         return log.at(order), order >= len(self)
 
     def _in_own_type(self, ids: pa.ChunkedArray) -> pa.ChunkedArray:
-        if self.keys.type == TEXT != ids.type:
+        if self.keys.type == TEXT != ids.type and len(ids):
             for key in self.keys.filter(pc.match_substring_regex(self.keys, r"^0\d+$"))[:1]:
                 raise ValueError(
                     f"The new items are numbers, but the model has '{key}'. Read ids as text."
@@ -88,7 +88,7 @@ class Log:
         return ids
 
     def _in_own_time(self, times: np.ndarray) -> np.ndarray:
-        """An event without a time is as old as the oldest beside it, or else as the log's latest."""
+        """A missing time is the oldest of those beside it, or else the log's latest."""
         known, latest = times[np.isfinite(times)], self.times.max(initial=0)
         low, high = sorted([latest, known.max(initial=0)])
         if low > 0 and high > max(30 * low, 1e8):

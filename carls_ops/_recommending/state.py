@@ -91,9 +91,10 @@ class State:
         wanted = list(map(history.keys_of, np.split(held_out.items, starts[1:-1])))
         baskets, rests = self._begun(pasts, wanted) if self.log.kind == "baskets" else ([], [])
         ranker, both = self.ranker(pasts + baskets), wanted + rests
-        popular = weighing.of_popularity(ranker.candidates(), both, self.log.keys, self._counts)
-        self.settings["popular_weights"] = popular
-        self._write(popularity=1)
+        if np.ptp(self.log.times):  # Else the trained biases know all there is.
+            popular = weighing.of_popularity(ranker.candidates(), both, self.log.keys, self._counts)
+            self.settings["popular_weights"] = popular
+            self._write(popularity=1)
         found, parts = ranker.candidates(), (slice(len(pasts)), slice(len(pasts), None))
         weights = [weighing.of_signs(found[part], both[part]) for part in parts]
         self.settings["weights"] = history.settings["weights"] = weights
