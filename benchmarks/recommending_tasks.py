@@ -90,7 +90,7 @@ def customers(events: pd.DataFrame, later: pd.DataFrame) -> Task:
 
 
 def retail(data: Path, is_test: bool) -> Split:
-    lines, end = invoices(data), RETAIL_END - 28 * DAY * (not is_test)
+    lines, end = invoices(data), RETAIL_END - (0 if is_test else 28) * DAY
     events = lines[lines["time"] < end]
     later = lines[lines["time"].between(end, end + 28 * DAY, "left")]
     known = customers(events, later)

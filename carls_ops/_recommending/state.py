@@ -30,8 +30,9 @@ class State:
         self.latest_versions: dict[str, int] = {}
         self._random = np.random.default_rng([settings["seed"], len(log)])
         self._take(log)
-        rate = RECIPES[log.kind].learning_rate
-        self.tower = Tower(settings["dim"], self.history.has_integers, rate, settings["seed"])
+        rate, negatives, *_ = RECIPES[log.kind]
+        dim, has_integers = settings["dim"], self.history.has_integers
+        self.tower = Tower(dim, has_integers, rate, negatives, settings["seed"])
         self._trainer = Trainer(self.tower, log.kind, self._random)
 
     def arrays(self) -> dict[str, Any]:

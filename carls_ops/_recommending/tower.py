@@ -12,7 +12,7 @@ from carls_ops._keras.embedding import DynamicEmbedding
 from carls_ops._keras.losses import SampledSoftmax
 from carls_ops._table.table import Table
 
-MOST_TARGETS, _NEGATIVES = 512, 3072
+MOST_TARGETS = 512
 _OLDEST, _HIDDEN = 50, 256
 
 
@@ -22,7 +22,9 @@ class Tower(keras.Model):
     It has no offsets, so a user of whom nothing is known gets a query of zeros.
     """
 
-    def __init__(self, dim: int, has_integers: bool, learning_rate: float, seed: int) -> None:
+    def __init__(
+        self, dim: int, has_integers: bool, rate: float, negatives: int, seed: int
+    ) -> None:
         super().__init__(name="tower")
         # Rows start about as long, and turn about as fast, whatever their dim. Under a cosine they
         # only grow, and then turn ever more slowly. The decay keeps them short.
@@ -34,7 +36,7 @@ class Tower(keras.Model):
             padding_key=_history.NO_ITEM if has_integers else None,
             bias=True,
             initializer=initializers.normal(stddev=0.1 * scale),
-            optimizer=optimizers.adagrad(learning_rate * scale, weight_decay=0.1 / scale),
+            optimizer=optimizers.adagrad(rate * scale, weight_decay=0.1 / scale),
             seed=seed,
         )
         self.embed = DynamicEmbedding(self.items, combiner="sum")
@@ -50,7 +52,7 @@ class Tower(keras.Model):
         self.project = keras.layers.Dense(dim, use_bias=False, kernel_initializer="zeros")
         self.softmax = SampledSoftmax(
             self.items,
-            MOST_TARGETS + _NEGATIVES,
+            MOST_TARGETS + negatives,
             sampler=samplers.frequency(0.5),
             similarity="cosine",
             temperature=0.12,

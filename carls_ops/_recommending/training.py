@@ -19,6 +19,8 @@ _HALF_LIFE = 0.2
 
 class Recipe(NamedTuple):
     learning_rate: float
+    # They cost little where one set of scores serves many targets.
+    negatives: int
     # An example weighs the number of its targets to this power.
     power: float
     # What the oldest visits weigh, where the latest weigh 1 more. A sequence's own last items tell
@@ -31,9 +33,9 @@ class Recipe(NamedTuple):
 
 
 RECIPES = {
-    "sets": Recipe(0.2, 1.0, 1.0, 40, 4, 100_000_000),
-    "baskets": Recipe(0.1, 0.5, 0.1, 20, 2, 50_000_000),
-    "sequences": Recipe(0.1, 0.0, 2.0, 15, 1, 10_000_000),
+    "sets": Recipe(0.2, 12_288, 1.0, 1.0, 50, 4, 100_000_000),
+    "baskets": Recipe(0.1, 3072, 0.5, 0.1, 20, 2, 50_000_000),
+    "sequences": Recipe(0.1, 3072, 0.0, 2.0, 15, 1, 10_000_000),
 }
 
 
