@@ -15,7 +15,7 @@ PARTS = [
     *("_table", "_models", "callbacks", "_keras", "layers", "_publishing", "_archive"),
     *("_carls", "context"),
     *("candidate_sampling_ops", "dynamic_embedding_ops", "io_ops", "kbs_server_helper_pybind"),
-    *("_converting", "_moved", "_quick_command", "__main__"),
+    *("_recommending", "_converting", "_moved", "_quick_command", "__main__"),
 ]
 PACKAGE = ROOT / "carls_ops"
 FILES = {

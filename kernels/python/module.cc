@@ -125,7 +125,7 @@ PYBIND11_MODULE(_kernels, module) {
       [] { SendLastSteps([](const RemoteStore&) { return true; }); },
       py::call_guard<py::gil_scoped_release>());
 
-  module.def("instruction_set", simd::InstructionSet);
+  module.def("instruction_set", [] { return simd::InstructionSet(); });
   module.def("supported_instruction_sets", simd::SupportedInstructionSets);
   module.def("use_instruction_set", simd::UseInstructionSet);
 }
