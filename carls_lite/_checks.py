@@ -1,6 +1,7 @@
 """Checks of plain Python arguments. Each error names the argument and what it received."""
 
 import numbers
+import re
 import reprlib
 from collections.abc import Collection
 from typing import Any, TypeVar
@@ -43,6 +44,18 @@ def number(name: str, value: Any) -> float:
         return float(value)
     except OverflowError:
         raise wrong_type(name, value, "within the range of a float") from None
+
+
+def size(name: str, value: int | str) -> int:
+    """Reads kB, MB, GB and TB as powers of 1,000, and KiB or a bare K as powers of 1,024."""
+    if isinstance(value, str):
+        found = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(I?B|I)?|B)?", value.strip().upper())
+        if not found:
+            raise ValueError(f"{name} is {value!r}, but must be a size such as 512MB or 8GiB.")
+        amount, prefix, ending = found.groups()
+        power = "KMGT".index(prefix) + 1 if prefix else 0
+        value = int(float(amount) * (1000 if ending == "B" else 1024) ** power)
+    return integer(name, value, 1)
 
 
 def flag(name: str, value: Any) -> bool:

@@ -105,6 +105,9 @@ def _parser() -> argparse.ArgumentParser:
     serve.add_argument("--insecure", action="store_true", help="any host without TLS and a token")
     serve.add_argument("--max-memory", metavar="SIZE", help="such as 8GB; past it no row is added")
     serve.add_argument(
+        "--rows-dir", metavar="DIR", help="working space for the rows past --max-memory"
+    )
+    serve.add_argument(
         "--train-when-full",
         action="store_true",
         help="at --max-memory, train the rows that exist and leave new keys out",

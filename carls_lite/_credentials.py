@@ -4,7 +4,7 @@ import dataclasses
 import os
 from typing import Any
 
-from carls_lite import _checks
+from carls_lite import _checks, _paths
 from carls_lite._errors import Error
 from carls_lite._native import kernels, load_grpc
 
@@ -49,13 +49,15 @@ class Credentials:
 
 @dataclasses.dataclass(frozen=True)
 class Place:
-    """A table's arguments about a server, checked. An empty address means this process."""
+    """A table's arguments about a server or a disk, checked. An empty address means this process."""
 
     address: str = ""
     timeout_ms: int = -1
     credentials: Credentials | None = None
     # Whether the table is made if the server lacks it.
     creates: bool = True
+    directory: str | os.PathLike[str] | None = None
+    max_memory: int | str | None = None
 
     def __post_init__(self) -> None:
         if _checks.instance("service_address", self.address, str):
@@ -65,6 +67,17 @@ class Place:
         if not isinstance(self.credentials, Credentials | None):
             kind = type(self.credentials).__name__
             raise TypeError(f"credentials is a {kind}, but must be a carls.Credentials.")
+        if self.max_memory is not None and self.address:
+            raise ValueError(
+                f"max_memory is {self.max_memory!r}, but the table is on a server. Start that with "
+                "--rows-dir and --max-memory."
+            )
+        if self.max_memory is not None and self.directory is None:
+            raise ValueError(f"max_memory is {self.max_memory!r}, but there is no directory.")
+        self.disk()
+
+    def disk(self) -> tuple[bytes, int]:
+        return _paths.for_rows("directory", self.directory, self.max_memory)
 
     def client(self, *, brief: bool = False) -> Any:
         """Returns the kernels' `Client`. A `brief` one does not wait for a server that is down."""

@@ -14,7 +14,12 @@ from carls_lite._table import Table
 
 
 def open(
-    path: str | os.PathLike[str], table: str | None = None, version: int | str | None = None
+    path: str | os.PathLike[str],
+    table: str | None = None,
+    version: int | str | None = None,
+    *,
+    max_memory: int | str | None = None,
+    directory: str | os.PathLike[str] | None = None,
 ) -> Table:
     """Loads a save, or a table of an archive, read-only and without the optimizer's state.
 
@@ -30,17 +35,21 @@ def open(
         table: The table's name, which an archive of several tables needs.
         version: The archive's version, at which it then stays, or a label. It takes the label's
             version, or by default the latest, now and at each `refresh`.
+        max_memory: Bytes, or a size such as `"4GiB"`. The rows are then copied to `directory`, and
+            read from there as they are needed. The next `open` finds that copy.
+        directory: On a fast local disk. By default `~/.cache/carls-ops`.
     """
     path = _paths.checked("path", path)
     if table is not None:
         _checks.table_name("table", table)
+    disk = _paths.readers_disk("directory", directory, max_memory)
     if is_archive(path):
-        return Table._of(Replica(Directory(path), table, version).load)
+        return Table._of(Replica(Directory(path), table, version, disk).load)
     if version is not None and kernels.exists(os.fsencode(path)):
         raise ValueError(f"version is {version!r}, but {path} is no archive.")
     # The process may move to another directory before a refresh.
     local = _paths.local_path(path)
-    return Table._of(partial(_load_save, str(local.absolute()) if local else path, table))
+    return Table._of(partial(_load_save, str(local.absolute()) if local else path, table, disk))
 
 
 def connect(
@@ -59,9 +68,9 @@ def connect(
     return Table._of(lambda: (view, None))
 
 
-def _load_save(path: str, name: str | None) -> tuple[Any, None]:
+def _load_save(path: str, name: str | None, disk: Any) -> tuple[Any, None]:
     with _progress.of_files(f"Loading {path}"):
-        view = kernels.View.of_save(os.fsencode(path))
+        view = kernels.View.of_save(os.fsencode(path), disk)
     if name not in (None, view.name):
         raise NotFoundError(f"{path} has no table {name!r}. It has {view.name!r}.")
     return view, None

@@ -34,6 +34,27 @@ def local_path(path: str) -> Path | None:
     return Path(url[2])
 
 
+def for_rows(name: str, directory: Any, max_memory: int | str | None) -> tuple[bytes, int]:
+    """Checks the two options of rows on disk. Without a directory, it returns an empty path."""
+    limit = 0 if max_memory is None else _checks.size("max_memory", max_memory)
+    if directory is None:
+        return b"", limit
+    if not limit:
+        raise ValueError(f"{name} is {directory!r}, but there is no max_memory.")
+    if (local := local_path(checked(name, directory))) is None:
+        raise ValueError(f"{name} is {directory!r}, but must be a directory of this machine.")
+    return os.fsencode(local.absolute()), limit
+
+
+def readers_disk(name: str, directory: Any, max_memory: int | str | None) -> Any:
+    """Returns the kernels' `Disk`, by default in the user's cache, or `None` without a limit."""
+    path, limit = for_rows(name, directory, max_memory)
+    if not limit:
+        return None
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return kernels.Disk(path or os.fsencode(os.path.abspath(f"{cache}/carls-ops")), limit)
+
+
 def is_directory(path: str) -> bool:
     return bool(kernels.is_directory(os.fsencode(path)))
 

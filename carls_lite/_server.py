@@ -4,7 +4,6 @@ import contextlib
 import functools
 import logging
 import os
-import re
 import threading
 import time
 import weakref
@@ -44,6 +43,7 @@ class Server:
         token_file: _Path | None = None,
         insecure: bool = False,
         max_memory: int | str | None = None,
+        rows_dir: _Path | None = None,
         train_when_full: bool = False,
         follow: _Path | None = None,
         at: int | str | None = None,
@@ -57,7 +57,10 @@ class Server:
             raise ValueError(f"sync_every is {sync_every}, but must be at least 0.")
         if _checks.flag("train_when_full", train_when_full) and max_memory is None:
             raise ValueError("train_when_full is True, but there is no max_memory.")
-        for name, value in {"data_dir": data_dir, "max_memory": max_memory}.items():
+        for name, value in {
+            "data_dir": data_dir,
+            "train_when_full": train_when_full or None,
+        }.items():
             if follow is not None and value is not None:
                 raise ValueError(
                     f"{name} is {value!r}, but a server that follows an archive takes no writes."
@@ -67,10 +70,15 @@ class Server:
                 raise ValueError(f"{name} is {given!r}, but there is no archive to follow.")
         if follow_every is not None and not _checks.number("follow_every", follow_every) > 0:
             raise ValueError(f"follow_every is {follow_every}, but must be above 0.")
+        rows_path, limit = _paths.for_rows("rows_dir", rows_dir, max_memory)
+        mirror = None
+        if follow is not None:
+            disk = _paths.readers_disk("rows_dir", rows_dir, max_memory)
+            mirror, rows_path = _mirror_of(follow, at, tags or {}, disk), b""
         self._start(
             _checks.instance("host", host, str).removeprefix("[").removesuffix("]"),
             port,
-            None if follow is None else _mirror_of(follow, at, tags or {}),
+            mirror,
             follow_every,
             None if http_port is None else _checks.integer("http_port", http_port, 0, 65535),
             data_dir=b"" if data_dir is None else _directory(data_dir),
@@ -78,7 +86,8 @@ class Server:
             sync_every=sync_every,
             token=None if token_file is None else _server_files.read_token(token_file),
             insecure=_checks.flag("insecure", insecure),
-            max_memory=0 if max_memory is None else _bytes_of(max_memory),
+            max_memory=limit,
+            rows_dir=rows_path,
             train_when_full=train_when_full,
             **_server_files.read_tls(tls_cert, tls_key),
         )
@@ -161,13 +170,13 @@ class Server:
         self.stop()
 
 
-def _mirror_of(follow: _Path, at: int | str | None, tags: Mapping[str, _Path]) -> Mirror:
+def _mirror_of(follow: _Path, at: int | str | None, tags: Mapping[str, _Path], disk: Any) -> Mirror:
     if at is not None:
         checked_label("at", at) if isinstance(at, str) else _checks.integer("at", at, 1)
     if not isinstance(tags, Mapping):
         raise _checks.wrong_type("tags", tags, "a dict of paths by their tables' names")
     files = {name: _paths.checked(f"tags[{name!r}]", path) for name, path in tags.items()}
-    return Mirror(_paths.checked("follow", follow), at, files)
+    return Mirror(_paths.checked("follow", follow), at, files, disk)
 
 
 def _follow(mirror: Mirror, host: Host, every: float | None, polls: contextlib.ExitStack) -> None:
@@ -200,15 +209,3 @@ def _directory(value: Any) -> bytes:
             "there, call its save from a client."
         )
     return os.fsencode(local)
-
-
-def _bytes_of(size: int | str) -> int:
-    """Reads kB, MB, GB and TB as powers of 1,000, and KiB or a bare K as powers of 1,024."""
-    if isinstance(size, str):
-        found = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(I?B|I)?|B)?", size.strip().upper())
-        if not found:
-            raise ValueError(f"max_memory is {size!r}, but must be a size such as 512MB or 8GiB.")
-        number, prefix, ending = found.groups()
-        power = "KMGT".index(prefix) + 1 if prefix else 0
-        size = int(float(number) * (1000 if ending == "B" else 1024) ** power)
-    return _checks.integer("max_memory", size, 1)

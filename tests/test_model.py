@@ -36,7 +36,11 @@ def play(seed, large=False):
     with contextlib.ExitStack() as stack:
         directory = stack.enter_context(tempfile.TemporaryDirectory())
         # Two clients need an address in common, which `tables_on` would not give them.
-        server = stack.enter_context(Restarting(directory)) if scenario.store == "remote" else None
+        server = (
+            stack.enter_context(Restarting(directory, scenario.on_disk))
+            if scenario.store == "remote"
+            else None
+        )
         stack.enter_context(tables_on("local" if server else scenario.store))
         run = Run(scenario, server, directory)
         try:

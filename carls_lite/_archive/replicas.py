@@ -18,8 +18,9 @@ class Replicas(Reader):
 
     _NO_SUCH_TABLE = NotFoundError
 
-    def __init__(self, directory: Directory) -> None:
+    def __init__(self, directory: Directory, disk: Any) -> None:
         super().__init__(directory)
+        self.disk = disk
         self.views: dict[str, Any] = {}
 
     def _wanted(self, version: Version) -> dict[str, int]:
@@ -31,7 +32,7 @@ class Replicas(Reader):
         for name, shards in missing.items():
             if self._loads_anew(saved := version.tables[name], shards):
                 paths = list(map(self.directory.paths_of, saved.shards))
-                views[name] = kernels.View.of_version(name, saved.config, paths)
+                views[name] = kernels.View.of_version(name, saved.config, paths, self.disk)
                 continue
             views[name] = view = self.views[name]
             for shard, files in enumerate(shards):
@@ -51,8 +52,10 @@ class Replicas(Reader):
 class Replica(Replicas):
     """Of one table, at the latest version, a label's, or one for good. Many threads may call it."""
 
-    def __init__(self, directory: Directory, name: str | None, version: int | str | None) -> None:
-        super().__init__(directory)
+    def __init__(
+        self, directory: Directory, name: str | None, version: int | str | None, disk: Any = None
+    ) -> None:
+        super().__init__(directory, disk)
         self._name = name
         self._asked = version
         # By process: a fork may have copied the lock while another thread held it.

@@ -67,8 +67,10 @@ class _Switches:
 class Mirror(Replicas):
     """Once it has a `host`, the server of that holds just its tables."""
 
-    def __init__(self, path: str, at: int | str | None, tags: Mapping[str, str]) -> None:
-        super().__init__(Directory(path))
+    def __init__(
+        self, path: str, at: int | str | None, tags: Mapping[str, str], disk: Any = None
+    ) -> None:
+        super().__init__(Directory(path), disk)
         self.host: Any = None
         self.follower = Follower(self, at)
         self.switches = _Switches()
@@ -90,7 +92,8 @@ class Mirror(Replicas):
             sum(file.size for file in files_of(own)) for own in (missing, saved.shards)
         )
         is_much = changed > max(_MOST_PATCHED_BYTES, _MOST_PATCHED_SHARE * whole)
-        return is_much or super()._loads_anew(saved, missing)
+        # Rows on disk have no room for a second copy of their keys.
+        return (is_much and not self.disk) or super()._loads_anew(saved, missing)
 
     def _install(self, version: Version, views: dict[str, Any], changes: list[Any]) -> None:
         loaded = {
@@ -110,7 +113,7 @@ class Mirror(Replicas):
         old = self.views
         new = {name: view for name, view in views.items() if view is not old.get(name)}
         for name, view in new.items():
-            _build_index(view, old.get(name), served)
+            _build_index(view, old.get(name), served, bool(self.disk))
             if name in self.tag_files:
                 self.tag_files[name].attach(view, old.get(name))
         self._held = {}
@@ -121,7 +124,8 @@ class Mirror(Replicas):
             self.views, self.served, self._endpoints = views, served, loaded
         for name, view in old.items():
             if view is views.get(name):
-                _build_index(view, view, served)  # Else the next search would follow the changes.
+                # Else the next search would follow the changes.
+                _build_index(view, view, served, bool(self.disk))
             else:
                 self._retire(name, view)
         _log.info(
@@ -137,8 +141,8 @@ class Mirror(Replicas):
         view.retire()
 
 
-def _build_index(view: Any, old: Any, served: Served) -> None:
-    """Of a model with endpoints, only the tables that are searched take an index's memory."""
+def _build_index(view: Any, old: Any, served: Served, on_disk: bool) -> None:
+    """On disk, or in a model with endpoints, only the tables that are searched get an index."""
     similarities = [
         similarity
         for endpoint in served.endpoints.values()
@@ -146,7 +150,7 @@ def _build_index(view: Any, old: Any, served: Served) -> None:
         if table == view.name
     ]
     was_searched = old is not None and old.describe()["index_bytes"] > 0
-    if served.endpoints and not (similarities or was_searched):
+    if (served.endpoints or on_disk) and not (similarities or was_searched):
         return
     # An index for the dot product serves the cosine too.
     if "dot" in similarities or (was_searched and old.serves_dot):

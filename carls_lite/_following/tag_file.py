@@ -105,4 +105,4 @@ def _table_of(path: str, data: bytes, padding: bytes | int) -> Any:
             raise ValueError(f"{path} cannot be read: {cause}.")
         if result.returncode:
             raise Error(f"The reader of {path} ended with {result.returncode}. {cause}")
-        return kernels.View.of_save(os.fsencode(target))
+        return kernels.View.of_save(os.fsencode(target), None)

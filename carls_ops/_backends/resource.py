@@ -44,6 +44,9 @@ class Handle(tf.saved_model.experimental.TrackableResource):
             "auto_apply": auto_apply,
             **shard,
         }
+        self._directory, self._max_memory = place.disk()
+        if self._directory and not tf.executing_eagerly():
+            raise RuntimeError(f'Table "{name}" is on disk, so it cannot be made in a tf.Graph.')
         self._shared_name = f"carls_table_{uuid.uuid4().hex}"
         self._identity = _Identity()
         # Made now, and not by the first trace that asks.
@@ -61,7 +64,9 @@ class Handle(tf.saved_model.experimental.TrackableResource):
         _Identity.by_id[self._identity.id] = self._identity
         # Eagerly, the rows are freed with the last tensor that holds the handle.
         if tf.executing_eagerly():
-            return ops.carls_new_table(**self._attributes)
+            return ops.carls_new_table(
+                **self._attributes, directory=self._directory, max_memory=self._max_memory
+            )
         return ops.carls_table(**self._attributes, shared_name=self._shared_name)
 
     def _destroy_resource(self) -> None:

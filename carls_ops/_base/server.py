@@ -28,7 +28,10 @@ class Server(_server.Server):
         tls_key: A PEM file of that certificate's key.
         token_file: A file of one line, which every call must then present.
         insecure: Allows any `host` without TLS and a token.
-        max_memory: Bytes, or a size such as `"8GB"`. Past it, the tables gain no rows.
+        max_memory: Bytes, or a size such as `"8GB"`. Past it, the tables gain no rows, unless they
+            have a `rows_dir`.
+        rows_dir: Working space on a fast local disk, for the rows that `max_memory` does not hold.
+            A follower's is by default `~/.cache/carls-ops`.
         train_when_full: At `max_memory`, a step trains the rows that exist and leaves its new keys
             out. Otherwise it is refused.
         follow: The directory of an `Archive`. The server then holds just its tables, read-only, and

@@ -71,6 +71,9 @@ class Table(Files, Steps, Searches, Losses, Rows):
             If the table is there already, the other arguments must describe it.
         timeout_ms: The deadline of each call to that server. A negative one is no limit.
         credentials: A `carls.Credentials`, if the server needs a token or TLS.
+        directory: Working space on a fast local disk, for the rows that `max_memory` does not hold.
+            It keeps nothing: that is for `save` and archives. No save or config holds these two.
+        max_memory: Bytes, or a size such as `"4GiB"`, for all that the table has for its rows.
     """
 
     def __init__(
@@ -92,6 +95,8 @@ class Table(Files, Steps, Searches, Losses, Rows):
         service_address: str = "",
         timeout_ms: int = -1,
         credentials: Credentials | None = None,
+        directory: str | os.PathLike[str] | None = None,
+        max_memory: int | str | None = None,
     ) -> None:
         dim = _checks.integer("dim", dim, 1, kernels.MAX_DIM)
         config = DynamicEmbeddingConfig(embedding_dimension=dim, bias=_checks.flag("bias", bias))
@@ -112,7 +117,8 @@ class Table(Files, Steps, Searches, Losses, Rows):
             config.max_size = _checks.integer("max_size", max_size)
         if sketch_bytes is not None:
             config.sketch_bytes = _checks.integer("sketch_bytes", sketch_bytes)
-        self._create(config, name, Place(service_address, timeout_ms, credentials), auto_apply)
+        place = Place(service_address, timeout_ms, credentials, True, directory, max_memory)
+        self._create(config, name, place, auto_apply)
 
     @classmethod
     def from_proto(
@@ -124,11 +130,14 @@ class Table(Files, Steps, Searches, Losses, Rows):
         service_address: str = "",
         timeout_ms: int = -1,
         credentials: Credentials | None = None,
+        directory: str | os.PathLike[str] | None = None,
+        max_memory: int | str | None = None,
     ) -> "Table":
         """Returns a table with this config. What it leaves unset takes `Table`'s default."""
         _checks.instance("de_config", de_config, DynamicEmbeddingConfig)
         table = cls.__new__(cls)
-        table._create(de_config, name, Place(service_address, timeout_ms, credentials), auto_apply)
+        place = Place(service_address, timeout_ms, credentials, True, directory, max_memory)
+        table._create(de_config, name, place, auto_apply)
         return table
 
     @classmethod
@@ -166,6 +175,8 @@ class Table(Files, Steps, Searches, Losses, Rows):
         service_address: str = "",
         name: str | None = None,
         credentials: Credentials | None = None,
+        directory: str | os.PathLike[str] | None = None,
+        max_memory: int | str | None = None,
     ) -> "Table":
         """Returns a table with the name, options and state that `save` wrote to `path`.
 
@@ -176,8 +187,11 @@ class Table(Files, Steps, Searches, Losses, Rows):
                 have the same options, and loses its rows.
             name: In place of the saved one.
             credentials: For that server.
+            directory: As for `Table`.
+            max_memory: As for `Table`.
         """
-        source, place = conversions.path("path", path), Place(service_address, -1, credentials)
+        source = conversions.path("path", path)
+        place = Place(service_address, -1, credentials, True, directory, max_memory)
         with showing_progress("Loading", path):
             return cls._from_source(source, optimizer, name, place)
 

@@ -47,6 +47,12 @@ class ChunkedArray {
     if (items > capacity_) Grow(items);
   }
 
+  // Of an empty array. Other threads may then use its items while it grows.
+  void NeverMove() {
+    chunks_.reserve(1 << 16);
+    Reserve(chunk_items());
+  }
+
   // Frees the chunks that `items` items do not need, but for one spare.
   void Trim(size_t items) { Keep((items >> shift_) + 2); }
 

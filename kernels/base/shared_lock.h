@@ -20,6 +20,8 @@ class SharedLock {
     if (outer_ != held_) std::exchange(held_, outer_)->unlock_shared();
   }
 
+  static bool IsHeld() { return held_ != nullptr; }
+
  private:
   static inline thread_local absl::Mutex* held_ = nullptr;
   absl::Mutex* const outer_;

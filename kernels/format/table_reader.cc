@@ -2,6 +2,7 @@
 
 #include "absl/strings/escaping.h"
 #include "kernels/format/saved_tables.h"
+#include "kernels/format/spill.h"
 
 namespace carls {
 namespace {
@@ -169,7 +170,8 @@ class Loader {
         first_(rows_.size()) {}
 
   // Returns the new rows, least recently used first, if the table has an order.
-  std::vector<RowId> Load(bool optimizer_state, const Threads& threads) {
+  std::vector<RowId> Load(size_t shard, bool optimizer_state,
+                          const Threads& threads) {
     // A clock that is the step starts anew with the optimizer.
     const bool keeps_times = optimizer_state || header_.progress.clock;
     const auto append = [&](Keys keys, auto counts, auto times) {
@@ -177,6 +179,7 @@ class Loader {
     };
     absl::Mutex mutex;
     const auto fill = [&](const Block& block) {
+      if (spill_ && spill_->is_prepared()) return;
       const Magnitudes found = Fill(block, optimizer_state);
       absl::MutexLock lock(mutex);
       loaded_.magnitudes.Cover(found);
@@ -186,8 +189,13 @@ class Loader {
       rows_.MakeRoomFor(first_ + header_.rows);
     }
     // A shard learns from the keys where its rows go.
-    const Body body =
-        ReadBody(source_, header_, !IsWhole(), append, fill, threads);
+    if (Pager* pager = rows_.storage().pager())
+      spill_.emplace(*pager, source_, header_, options_, shard);
+    const Body body = ReadBody(source_, header_, !IsWhole(), append, fill,
+                               spill_ && spill_->is_ordered()
+                                   ? Threads().With(threads.cancellation())
+                                   : threads);
+    if (spill_) spill_->Finish(first_);
     if (options_.min_count > 1 &&
         !rows_.sketch().Unpack(body.sketch,
                                Sketch::LinesOf(header_.sketch_size),
@@ -215,6 +223,12 @@ class Loader {
   RowId RowOf(size_t saved_row) const {
     if (IsWhole()) return first_ + saved_row;
     return saved_row < places_.size() ? places_[saved_row] : kNoRow;
+  }
+
+  // Where Fill puts a row. Those for the disk first go to a block's own
+  // storage.
+  RowId PlaceOf(const Block& block, size_t saved_row) const {
+    return spill_ ? saved_row - block.begin : RowOf(saved_row);
   }
 
   void Append(Keys keys, absl::Span<const int64_t> counts,
@@ -266,18 +280,18 @@ class Loader {
   }
 
   // Reads one part of a block's rows, as ReadNumbers does.
-  double Read(const Block& block, RowStorage::Part part, size_t squares) const {
+  double Read(const Block& block, RowStorage& storage, RowStorage::Part part,
+              size_t squares) const {
     const bool values = part == RowStorage::kValues;
     const Record& record = values ? block.values : block.state;
     const ValueType saved = values ? header_.value_type : ValueType::kFloat32;
-    RowStorage& storage = rows_.storage();
     const size_t width = storage.width(part);
     const size_t of_bias = options_.bias * options_.optimizer.StateFloats(1);
     if (IsWhole() && saved == storage.type(part))
-      return ReadNumbers(
-          source_, record, saved,
-          storage.MutableBytes(part, RowOf(block.begin), RowOf(block.end)),
-          width, squares, of_bias);
+      return ReadNumbers(source_, record, saved,
+                         storage.MutableBytes(part, PlaceOf(block, block.begin),
+                                              PlaceOf(block, block.end)),
+                         width, squares, of_bias);
     const Buffer<char> all(record.length());
     const double largest = ReadNumbers(source_, record, saved, {all.span()},
                                        width, squares, of_bias);
@@ -288,26 +302,32 @@ class Loader {
       if (RowOf(i) == kNoRow) continue;
       simd::Widen(saved, &all[(i - block.begin) * width * SizeOf(saved)], width,
                   row.data());
-      storage.Write(part, RowOf(i), row.span());
+      storage.Write(part, PlaceOf(block, i), row.span());
     }
     return largest;
   }
 
-  Magnitudes Fill(const Block& block, bool optimizer_state) const {
+  Magnitudes Fill(const Block& block, bool optimizer_state) {
     const Optimizer& optimizer = options_.optimizer;
+    RowStorage own = rows_.storage().Like();
+    if (spill_) own.Reserve(block.end - block.begin);
+    RowStorage& storage = spill_ ? own : rows_.storage();
     Magnitudes found;
-    found.values = Read(block, RowStorage::kValues, 0);
+    found.values = Read(block, storage, RowStorage::kValues, 0);
     if (optimizer_state) {
-      found.state =
-          Read(block, RowStorage::kState, optimizer.SquareFloats(rows_.dim()));
+      found.state = Read(block, storage, RowStorage::kState,
+                         optimizer.SquareFloats(rows_.dim()));
     }
     for (size_t i = block.begin; rows_.state_floats() > 0 && i < block.end;
          ++i) {
       if (RowOf(i) == kNoRow) continue;
       optimizer_state
-          ? found.Cover({0, 0, rows_.storage().Ratio(RowOf(i), optimizer)})
-          : rows_.storage().ResetState(RowOf(i), optimizer);
+          ? found.Cover({0, 0, storage.Ratio(PlaceOf(block, i), optimizer)})
+          : storage.ResetState(PlaceOf(block, i), optimizer);
     }
+    if (spill_)
+      spill_->Write(own, block.end - block.begin,
+                    [&](size_t i) { return RowOf(block.begin + i); });
     // Unused, but damage is damage.
     if (!optimizer_state && !options_.skips_saved_state) block.state.Read();
     return found;
@@ -332,6 +352,7 @@ class Loader {
   const RowId first_;
   // Unless IsWhole, each saved row's place or kNoRow.
   std::vector<RowId> places_;
+  std::optional<Spill> spill_;
 };
 
 // Shards keep no common clock, so rows count as equally old if they are equally
@@ -391,14 +412,21 @@ LoadedTable ReadTable(const ByteSource& source, const TableOptions& options,
   const SavedTables tables = SavedTables::Open(source, options.shard);
   const FileHeader& header = tables.header;
   CheckFit(source, header, options, optimizer_state);
-  CheckGrowth(Rows::BytesFor(tables.own_rows, options.RowBytes()),
-              absl::StrCat("Loading ", source.name()));
   LoadedTable loaded = {header.progress, std::make_shared<Rows>(options),
                         InitialMagnitudes(options)};
+  if (options.disk) {
+    loaded.claim = std::make_shared<Budget::Share>(options.disk->budget());
+    // Changes take the place of rows that the table has.
+    loaded.claim->Resize(loaded.rows->bytes(tables.own_rows), !header.base);
+    options.disk->Settle();
+  } else {
+    CheckGrowth(Rows::BytesFor(tables.own_rows, options.RowBytes()),
+                absl::StrCat("Loading ", source.name()));
+  }
   std::vector<std::vector<RowId>> orders;
   for (const SavedTables::Saved& saved : tables.all) {
-    orders.push_back(
-        Loader(saved, options, loaded).Load(optimizer_state, threads));
+    orders.push_back(Loader(saved, options, loaded)
+                         .Load(orders.size(), optimizer_state, threads));
   }
   loaded.sketch_is_folded = header.sketch_size > options.sketch_bytes;
   loaded.mark = header.mark;

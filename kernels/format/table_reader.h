@@ -6,6 +6,7 @@
 #include "kernels/format/records.h"
 #include "kernels/model/assignment.h"
 #include "kernels/model/options.h"
+#include "kernels/rows/budget.h"
 #include "kernels/rows/rows.h"
 
 namespace carls {
@@ -34,6 +35,8 @@ struct LoadedTable {
   std::vector<RowId> places = {};
   // In `order` and in the tags of `rows`, these are numbered after `rows`.
   std::vector<NotedRow> notes = {};
+  // On a disk, the memory of `rows` until a table takes them.
+  std::shared_ptr<Budget::Share> claim = nullptr;
 };
 
 // For a save of changes, to a table that is not at their base.

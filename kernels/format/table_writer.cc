@@ -64,7 +64,14 @@ void WriteBlocks(const SaveContents& contents, Instant& rows,
     counts.clear();
     times.clear();
     std::vector<Key> keys;
-    const Instant::Reader reader(rows);
+    const Instant::Reader reader(
+        rows,
+        contents.header.base
+            ? absl::MakeConstSpan(contents.places)
+                  .first(total)
+                  .subspan(first, most)
+            : absl::Span<const RowId>(rows.Stretch(first, most)),
+        Access::kScan);
     for (size_t i = first, bytes = 0; i < total && bytes < kBlockBytes; ++i) {
       if (contents.header.base && i + kAhead < total) {
         rows.PrefetchRecord(contents.places[i + kAhead]);

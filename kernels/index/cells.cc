@@ -19,6 +19,9 @@ constexpr double kBandOverlap = 1.04;
 // Rows are inserted so many floats at a time, which are read twice.
 constexpr size_t kSliceFloats = 1 << 21;
 
+// A row's place, and its share of its block's, its cell's and their centres.
+constexpr int64_t kPlacingBytes = 6;
+
 // How often the norm doubles across a band, and where level 0 starts.
 double DoublingsOf(const Frame& frame) { return frame.wide_bands ? 12 : 0.25; }
 double OriginOf(const Frame& frame) { return frame.wide_bands ? -6 : 0; }
@@ -39,6 +42,16 @@ void PushBack(std::vector<T>& list, T value) {
   if (list.size() == list.capacity())
     list.reserve(list.size() + list.size() / 8 + 4);
   list.push_back(value);
+}
+
+PagedArray CodesFor(const Instant& rows) {
+  const size_t fine = simd::FineBytes(rows.dim());
+  const size_t coarse =
+      simd::CoarseBytes(rows.dim()) + rows.has_bias() * simd::kLineBytes;
+  return {coarse, fine,
+          rows.disk() ? std::make_shared<Backing>(
+                            rows.disk()->shared_from_this(), coarse + fine)
+                      : nullptr};
 }
 
 }  // namespace
@@ -79,8 +92,8 @@ Cells::Cells(const Instant& rows, Frame frame, bool follow)
       has_bias_(rows.has_bias()),
       frame_(std::move(frame)),
       follow_(follow),
-      coarse_(simd::CoarseBytes(dim_) + has_bias_ * simd::kLineBytes),
-      fine_(simd::FineBytes(dim_)) {}
+      codes_(CodesFor(rows)),
+      share_(rows.disk() && follow ? rows.disk()->budget() : nullptr) {}
 
 float Cells::BiasIn(const float* row) const {
   if (!has_bias_) return 0;
@@ -90,7 +103,8 @@ float Cells::BiasIn(const float* row) const {
 
 size_t Cells::bytes() const {
   size_t total =
-      owners_.size() * (coarse_.width() + fine_.width() + sizeof(uint32_t)) +
+      owners_.size() * (codes_.in_memory(0).width() +
+                        codes_.in_memory(1).width() + sizeof(uint32_t)) +
       owners_.capacity() * sizeof(Cell*);
   for (const auto& [level, band] : bands_) {
     total += sizeof(Band) + band.size * sizeof(Place) + band.centres.bytes() +
@@ -103,7 +117,7 @@ size_t Cells::bytes() const {
 void Cells::CutTile(const Cell& cell, size_t first, size_t most,
                     simd::Tile& tile) const {
   const size_t rows = tile.rows = std::min(most, cell.size - first);
-  const uint32_t* const numbers = cell.blocks.data() + first / kBlockRows;
+  const int32_t* const numbers = cell.blocks.data() + first / kBlockRows;
   for (size_t b = 0; b * kBlockRows < rows; ++b)
     tile.blocks[b] = BlockAt(numbers[b]);
 }
@@ -114,15 +128,20 @@ simd::Tile Cells::TileEndingWith(RowId row) const {
 
 std::vector<RowId> Cells::RowsOf(const Cell& cell) const {
   std::vector<RowId> list(cell.size);
-  for (size_t i = 0; i < cell.size; ++i) list[i] = RowAt(PlaceIn(cell, i));
+  constexpr size_t kAtOnce = 256 * kBlockRows;
+  for (size_t first = 0; first < cell.size; first += kAtOnce) {
+    const auto pin = Pin(BlocksOf(cell, first, kAtOnce), Access::kScan);
+    for (size_t i = first; i < std::min(list.size(), first + kAtOnce); ++i)
+      list[i] = RowAt(PlaceIn(cell, i));
+  }
   return list;
 }
 
 Cells::Place Cells::Append(Cell& cell, RowId row) {
   if (cell.size % kBlockRows == 0) {
     if (free_blocks_.empty()) {
-      coarse_.Reserve(owners_.size() + 1);
-      fine_.Reserve(owners_.size() + 1);
+      const auto pin = Pin({});
+      codes_.Reserve(owners_.size() + 1);
       free_blocks_.push_back(owners_.size());
       PushBack(owners_, &cell);
     }
@@ -140,6 +159,7 @@ Cells::Place Cells::Append(Cell& cell, RowId row) {
 void Cells::Erase(RowId row) {
   Cell& cell = CellOf(row);
   const Place place = *places_[row], last = PlaceIn(cell, --cell.size);
+  const auto pin = Pin({BlockWith(row), cell.blocks.back()}, Access::kWrite);
   ++cell.wear;
   --cell.band->size;
   simd::CopyRow(BlockOf(last), last % kBlockRows, dim_, BlockOf(place),
@@ -156,7 +176,7 @@ std::vector<RowId> Cells::Empty(Cell& cell) {
   // Backwards, so that they are used again in their order.
   free_blocks_.insert(free_blocks_.end(), cell.blocks.rbegin(),
                       cell.blocks.rend());
-  cell.blocks = std::vector<uint32_t>();
+  cell.blocks = std::vector<int32_t>();
   cell.band->size -= std::exchange(cell.size, 0);
   cell.band->reaches[cell.number] = 0;
   return list;
@@ -181,6 +201,7 @@ void Cells::Encode(const Band& band, const float* row, double norm, Place place,
 void Cells::Add(Band& band, absl::Span<const RowId> list,
                 absl::Span<const uint32_t> numbers, const Threads& threads) {
   constexpr size_t kAhead = 4;
+  share_.Resize(kPlacingBytes * rows_->size());
   if (follow_) places_.Reserve(rows_->size());
   // Cell by cell, so that each one's blocks lie together.
   std::vector<std::pair<uint32_t, RowId>> sorted(list.size());
@@ -192,19 +213,26 @@ void Cells::Add(Band& band, absl::Span<const RowId> list,
     places[i] = Append(*band.cells[sorted[i].first], sorted[i].second);
 
   std::vector<double> norms(list.size());
+  std::vector<float> biases(list.size());
   threads.For(list.size(), Grain(4 * dim_), [&](size_t begin, size_t end) {
-    const Instant::Reader reader(*rows_);
+    std::vector<RowId> blocks, rows;
+    for (size_t i = begin; is_paged() && i < end; ++i) {
+      blocks.push_back(places[i] / kBlockRows);
+      rows.push_back(sorted[i].second);
+    }
+    const auto pin = Pin(blocks, Access::kWrite);
+    const Instant::Reader reader(*rows_, rows);
     const Buffer<float> scratch(dim_);
     for (size_t i = begin; i < end; ++i) {
       if (i + kAhead < end) reader.Prefetch(sorted[i + kAhead].second);
       const float* row = reader.Row(RowAt(places[i]) = sorted[i].second);
       Encode(band, row, norms[i] = simd::Norm(row, dim_), places[i],
              scratch.data());
+      biases[i] = BiasIn(row);
     }
   });
   for (size_t i = 0; i < list.size(); ++i)
-    band.Cover(*band.cells[sorted[i].first], norms[i],
-               has_bias_ ? BiasAt(places[i]) : 0);
+    band.Cover(*band.cells[sorted[i].first], norms[i], biases[i]);
 }
 
 void Cells::Insert(absl::Span<const RowId> list, const Threads& threads) {
@@ -213,7 +241,7 @@ void Cells::Insert(absl::Span<const RowId> list, const Threads& threads) {
     const auto slice = list.subspan(first, kSliceFloats / dim_);
     std::vector<Band::Level> levels(slice.size());
     threads.For(slice.size(), Grain(dim_), [&](size_t begin, size_t end) {
-      const Instant::Reader reader(*rows_);
+      const Instant::Reader reader(*rows_, slice.subspan(begin, end - begin));
       for (size_t i = begin; i < end; ++i) {
         if (i + kAhead < end) reader.Prefetch(slice[i + kAhead]);
         const float* row = reader.Row(slice[i]);
@@ -236,7 +264,11 @@ std::vector<Cells::Rewritten> Cells::Rewrite(absl::Span<const RowId> list,
   constexpr size_t kAhead = 2;
   std::vector<Rewritten> results(list.size());
   threads.For(list.size(), Grain(4 * dim_), [&](size_t begin, size_t end) {
-    const Instant::Reader reader(*rows_);
+    std::vector<RowId> blocks;
+    for (size_t i = begin; is_paged() && i < end; ++i)
+      blocks.push_back(BlockWith(list[i]));
+    const auto pin = Pin(blocks, Access::kWrite);
+    const Instant::Reader reader(*rows_, list.subspan(begin, end - begin));
     const Buffer<float> before(4 * simd::CodeGroups(dim_)), after(dim_);
     for (size_t i = begin; i < end; ++i) {
       if (i + 4 * kAhead < end)
@@ -245,9 +277,11 @@ std::vector<Cells::Rewritten> Cells::Rewrite(absl::Span<const RowId> list,
         const Place coming = *places_[list[i + kAhead]];
         reader.Prefetch(list[i + kAhead]);
         simd::PrefetchLine(&owners_[coming / kBlockRows]);
-        for (const auto* part : {&coarse_, &fine_}) {
-          for (size_t at = 0; at < part->width(); at += simd::kCacheLine)
-            simd::PrefetchLine((*part)[coming / kBlockRows] + at);
+        for (int part : {0, 1}) {
+          const char* codes = codes_.At(coming / kBlockRows, part);
+          for (size_t at = 0; at < codes_.in_memory(part).width();
+               at += simd::kCacheLine)
+            simd::PrefetchLine(codes + at);
         }
       }
       const Place place = *places_[list[i]];
@@ -298,30 +332,35 @@ void Cells::DropCell(Cell& cell) {
 void Cells::Tidy() {
   for (auto band = bands_.begin(); band != bands_.end();)
     band = band->second.size == 0 ? bands_.erase(band) : std::next(band);
+  if (is_paged()) codes_.pager()->Compact();
   if (free_blocks_.size() <= owners_.size() / 256 + 16) return;
   // The blocks at the end move into the gaps.
-  const size_t kept = owners_.size() - free_blocks_.size();
+  const RowId kept = owners_.size() - free_blocks_.size();
   auto gap = free_blocks_.begin();
+  const auto alone = [&](const auto& work) {
+    const absl::MutexLockMaybe lock(
+        is_paged() ? &codes_.pager()->backing().mutex : nullptr);
+    work();
+  };
   for (auto& [level, band] : bands_) {
     for (const std::unique_ptr<Cell>& cell : band.cells) {
       for (size_t b = 0; b < cell->blocks.size(); ++b) {
-        uint32_t& block = cell->blocks[b];
+        int32_t& block = cell->blocks[b];
         if (block < kept) continue;
         while (*gap >= kept) ++gap;
-        for (const auto* part : {&coarse_, &fine_})
-          std::copy_n((*part)[block], part->width(), (*part)[*gap]);
+        alone([&] { codes_.Move(codes_, block, *gap); });
         owners_[block = *gap++] = cell.get();
+        const auto pin = Pin({block});
         for (size_t i = b * kBlockRows;
              i < std::min<size_t>(cell->size, (b + 1) * kBlockRows); ++i)
           *places_[RowAt(PlaceIn(*cell, i))] = PlaceIn(*cell, i);
       }
     }
   }
-  free_blocks_ = std::vector<uint32_t>();
+  free_blocks_ = std::vector<int32_t>();
   owners_.resize(kept);
   owners_.shrink_to_fit();
-  coarse_.ShrinkTo(kept);
-  fine_.ShrinkTo(kept);
+  alone([&] { codes_.Trim(kept, true); });
   places_.ShrinkTo(rows_->size());
 }
 

@@ -11,6 +11,7 @@
 #include "kernels/base/threads.h"
 #include "kernels/index/centres.h"
 #include "kernels/index/frame.h"
+#include "kernels/rows/disk.h"
 #include "kernels/rows/instant.h"
 #include "kernels/simd/screen.h"
 
@@ -30,7 +31,7 @@ struct Cell {
   float wear = 0;
   // It would not split at half this size.
   uint32_t stubborn_below = 0;
-  std::vector<uint32_t> blocks = {};
+  std::vector<int32_t> blocks = {};
 };
 
 // The rows of about one norm. Under the dot product, a search stops at the
@@ -82,15 +83,28 @@ class Cells {
   Bands& bands() { return bands_; }
   size_t bytes() const;
 
+  // The codes of a table on disk lie there too. Its tiles are good while a pin
+  // of their blocks lives, which is made before any reader of the rows.
+  bool is_paged() const { return codes_.pager(); }
+  PagedArray::Pin Pin(absl::Span<const RowId> blocks,
+                      Access access = Access::kRead) const {
+    return {codes_, blocks, access};
+  }
+  // The blocks of CutTile, and that of TileEndingWith.
+  static absl::Span<const RowId> BlocksOf(const Cell& cell, size_t first,
+                                          size_t most) {
+    return absl::MakeSpan(cell.blocks)
+        .subspan(first / simd::kBlockRows, CeilDiv(most, simd::kBlockRows));
+  }
+  RowId BlockWith(RowId row) const { return *places_[row] / simd::kBlockRows; }
+
   // Up to `most` rows of a cell, from the `first` on, which starts a block.
   void CutTile(const Cell& cell, size_t first, size_t most,
                simd::Tile& tile) const;
   // The rows of a row's block, up to that one.
   simd::Tile TileEndingWith(RowId row) const;
   std::vector<RowId> RowsOf(const Cell& cell) const;
-  Cell& CellOf(RowId row) const {
-    return *owners_[*places_[row] / simd::kBlockRows];
-  }
+  Cell& CellOf(RowId row) const { return *owners_[BlockWith(row)]; }
 
   void PrefetchPlace(RowId row) const { simd::PrefetchLine(places_[row]); }
 
@@ -126,7 +140,8 @@ class Cells {
   using Place = uint32_t;
 
   simd::Block BlockAt(size_t number) const {
-    return {coarse_[number], fine_[number]};
+    return {reinterpret_cast<uint8_t*>(codes_.At(number, 0)),
+            reinterpret_cast<uint8_t*>(codes_.At(number, 1))};
   }
   simd::Block BlockOf(Place place) const {
     return BlockAt(place / simd::kBlockRows);
@@ -157,10 +172,11 @@ class Cells {
   const Frame frame_;
   const bool follow_;
   Bands bands_;
-  ChunkedArray<uint8_t> coarse_, fine_;  // The two parts of each block.
-  std::vector<Cell*> owners_;            // Of each block.
-  std::vector<uint32_t> free_blocks_;
+  PagedArray codes_;           // The two parts of each block.
+  std::vector<Cell*> owners_;  // Of each block.
+  std::vector<int32_t> free_blocks_;
   ChunkedArray<Place> places_;  // Of each row.
+  Budget::Share share_;         // For what cannot leave memory, on a disk.
 };
 
 }  // namespace carls

@@ -112,7 +112,7 @@ std::vector<uint32_t> Centres::Nearest(const Instant& rows,
   std::vector<uint32_t> nearest(list.size());
   if (size_ < 2) return nearest;
   threads.For(list.size(), kAtOnce, [&](size_t begin, size_t end) {
-    const Instant::Reader reader(rows);
+    const Instant::Reader reader(rows, list.subspan(begin, end - begin));
     const Buffer<float> direction(dim_);
     std::vector<simd::CodedQuery> queries;
     queries.reserve(end - begin);
@@ -130,7 +130,7 @@ double WriteMeanDirection(const Instant& rows, absl::Span<const RowId> list,
                           float* mean) {
   constexpr size_t kAhead = 8;
   const size_t dim = rows.dim();
-  const Instant::Reader reader(rows);
+  const Instant::Reader reader(rows, list);
   double largest = 0;
   std::vector<double> sum(dim);
   for (size_t i = 0; i < list.size(); ++i) {

@@ -90,10 +90,11 @@ void SearchIndex::Refresh(const Instant& rows, Lag lag, bool replaced,
   constexpr double kDividingBytes = 32;
   const double row_bytes = 4 + 4 * rows.has_bias();
   const size_t added = rows.size() - kept;
-  CheckGrowth(
-      added * (simd::BlockBytes(rows.dim()) / simd::kBlockRows + row_bytes) +
-          (divide && !divided_) * kDividingBytes * rows.size(),
-      "Searching this table");
+  if (!rows.disk())
+    CheckGrowth(
+        added * (simd::BlockBytes(rows.dim()) / simd::kBlockRows + row_bytes) +
+            (divide && !divided_) * kDividingBytes * rows.size(),
+        "Searching this table");
   // A row of denormals still has a direction.
   const ScopedFloatMode keep_denormals(FE_DFL_ENV);
 
@@ -119,6 +120,7 @@ void SearchIndex::Refresh(const Instant& rows, Lag lag, bool replaced,
     std::iota(changed.begin(), changed.end(), placed_);
     cells_->Insert(changed, threads);
     placed_ += changed.size();
+    if (divide && rows.disk()) SplitHugeCells(*cells_, threads);
   } while (placed_ < rows.size() && !threads.IsCancelled());
   divided_ |= divide;
   if (divided_) unfinished_ = !TendCells(*cells_, threads);

@@ -125,6 +125,16 @@ double FollowChanges(Cells& cells, absl::Span<const RowId> changed,
   return change + homeless.size();
 }
 
+void SplitHugeCells(Cells& cells, const Threads& threads) {
+  const size_t usual = UsualCellRows(cells.rows());
+  for (auto& [level, band] : cells.bands()) {
+    for (size_t c = band.cells.size(); c-- > 0;) {
+      if (IsTooLarge(*band.cells[c], 16 * usual))
+        Split(cells, *band.cells[c], usual, threads);
+    }
+  }
+}
+
 bool TendCells(Cells& cells, const Threads& threads) {
   const size_t usual = UsualCellRows(cells.rows());
   std::vector<Cell*> worn;

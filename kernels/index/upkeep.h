@@ -18,5 +18,8 @@ double FollowChanges(Cells& cells, absl::Span<const RowId> changed,
 // makes an index. If it is cancelled, it leaves some cells large and returns
 // false.
 bool TendCells(Cells& cells, const Threads& threads);
+// Splits just the cells that are far too large. Done as rows are inserted, it
+// keeps the rows of each split few enough for a cache.
+void SplitHugeCells(Cells& cells, const Threads& threads);
 
 }  // namespace carls

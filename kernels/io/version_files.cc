@@ -4,6 +4,7 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/synchronization/mutex.h"
+#include "kernels/base/machine.h"
 #include "kernels/client/joint_save.h"
 #include "kernels/format/saved_tables.h"
 #include "kernels/io/files.h"
@@ -72,9 +73,12 @@ void RestoreChains(const std::vector<Chain>& chains, const Threads& threads) {
   RestoreJointly(tables, read, threads);
 }
 
-void MergeFiles(const TableOptions& options, const ShardFiles& paths,
+void MergeFiles(TableOptions options, const ShardFiles& paths,
                 const std::string& path, calls::Succession succession,
                 const Threads& threads) {
+  const double room = AvailableBytes();
+  if (!paths.empty() && OpenFile(paths[0])->size() > room / 2)
+    options.disk = std::make_shared<Disk>(Beside(path, "."), room / 2);
   Client shard(options, std::make_unique<LocalStore>(options), false);
   RestoreChains({{&shard, paths, succession.optimizer_state}}, threads);
   SavePieces({{&shard, path, succession}}, threads);

@@ -32,8 +32,9 @@ struct Chain {
 // at all.
 void RestoreChains(const std::vector<Chain>& chains, const Threads& threads);
 
-// Writes the state that a shard's files lead to as one whole file.
-void MergeFiles(const TableOptions& options, const ShardFiles& paths,
+// Writes the state that a shard's files lead to as one whole file. Rows that
+// memory does not hold wait in its directory.
+void MergeFiles(TableOptions options, const ShardFiles& paths,
                 const std::string& path, calls::Succession succession,
                 const Threads& threads);
 

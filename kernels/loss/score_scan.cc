@@ -52,7 +52,8 @@ std::vector<simd::ExpSum> ScanScores(const Instant& rows, simd::Panels inputs,
     auto hole = std::lower_bound(holes.begin(), holes.end(), Hole(begin, 0));
     for (size_t row = begin, count; row < end; row += count) {
       threads.ThrowIfCancelled();
-      const Instant::Reader reader(rows);
+      const Instant::Reader reader(rows, rows.Stretch(row, kTileRows),
+                                   Access::kScan);
       const float* tile =
           reader.Run(row, count = std::min(kTileRows, end - row));
       // A tile of 16-bit rows is read at once, with no arithmetic to hide that.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cmath>
+#include <memory>
 #include <string>
 
 #include "kernels/model/initializer.h"
@@ -13,6 +14,9 @@ namespace carls {
 
 using simd::Optimizer;
 using simd::ValueType;
+
+class Disk;
+struct Backing;
 
 struct TableOptions {
   // The numbers in a row: its values and then, if it is `biased`, any bias. So
@@ -42,6 +46,10 @@ struct TableOptions {
   // Whether a restore leaves the saved optimizer state unread, and unchecked.
   bool skips_saved_state = false;
   bool bias = false;
+  // Where the rows go that memory does not hold, or null.
+  std::shared_ptr<Disk> disk = nullptr;
+  // Their file there. A store makes one, for all Rows that it reads.
+  std::shared_ptr<Backing> backing = nullptr;
 };
 
 struct Objective {

@@ -2,6 +2,7 @@
 
 #include "kernels/ops/table_op.h"
 #include "kernels/platform/guarded.h"
+#include "kernels/rows/disk.h"
 #include "tensorflow/core/framework/resource_mgr.h"
 
 namespace carls {
@@ -11,13 +12,17 @@ const Specs kShard = {"shard: int = 0", "shards: int = 1"};
 
 // Makes the table, or the shard of it that the op's attributes name.
 TableResource* MakeTable(const Tensors& call, TableOptions options,
-                         const std::string& address, int64_t timeout_ms) {
+                         const std::string& address, int64_t timeout_ms,
+                         const std::string& directory = "",
+                         int64_t max_memory = 0) {
   const Shard shard = {call.Attr<int64_t>("shard"),
                        call.Attr<int64_t>("shards")};
   CheckRange("shards", shard.count, 1, kMaxShards);
   CheckRange("shard", shard.index, 0, shard.count - 1);
   options.shard = shard;
   if (options.max_size) options.max_size = shard.ShareOf(*options.max_size);
+  if (!directory.empty())
+    options.disk = std::make_shared<Disk>(directory, shard.ShareOf(max_memory));
   const auto role = call.Attr<bool>("auto_apply") ? Table::Role::kTrainer
                                                   : Table::Role::kManualTrainer;
   return new TableResource(options, role, address, timeout_ms);
@@ -58,12 +63,15 @@ CARLS_OP(CarlsTable, OptionsOp, Outputs(kTable),
 // CarlsTable for eager calls. TensorFlow keeps a kernel for each set of
 // attributes that it has run, so what differs between tables is an input.
 CARLS_OP(CarlsNewTable, PlainOp,
-         Inputs(kOptions, "service_address: string", "timeout_ms: int64"),
+         Inputs(kOptions, "service_address: string", "timeout_ms: int64",
+                "directory: string", "max_memory: int64"),
          Outputs(kTable), Attrs("auto_apply: bool", kShard), Shapes(kScalar)) {
   const auto options =
       NamedOptions(call.ReadString("table_name"), call.ReadString("config"));
   OutputOwner(call, MakeTable(call, options, call.ReadString("service_address"),
-                              call.ReadScalar<int64_t>("timeout_ms")));
+                              call.ReadScalar<int64_t>("timeout_ms"),
+                              call.ReadString("directory"),
+                              call.ReadScalar<int64_t>("max_memory")));
 }
 
 const Specs kFirstStats = {"rows: int64",         "step: int64",

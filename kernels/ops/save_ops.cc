@@ -12,6 +12,7 @@
 #include "kernels/io/interrupts.h"
 #include "kernels/io/sharded_files.h"
 #include "kernels/ops/table_op.h"
+#include "kernels/rows/disk.h"
 
 namespace carls {
 namespace {
@@ -46,6 +47,12 @@ void AppendToParts(absl::string_view bytes, std::deque<tf::tstring>& parts) {
 }
 
 void OutputSnapshot(const Tensors& call, Client& client) {
+  if (const TableOptions& options = client.options(); options.disk) {
+    calls::Describe table;
+    client.Run(table, call.threads());
+    options.disk->CheckFits("A snapshot, checkpoint, pickle or Keras file",
+                            1.0 * table.stats.rows * options.RowBytes());
+  }
   std::deque<tf::tstring> parts;
   int64_t total = 0;
   const auto append = [&](absl::string_view bytes) {

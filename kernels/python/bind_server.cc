@@ -89,11 +89,11 @@ void BindServer(py::module_& module) {
   module.attr("BUCKET_SECONDS") = CallTally::kBucketSeconds;
   py::class_<ServerOptions>(module, "ServerOptions")
       .def(py::init<string, int, string, string, string, std::optional<string>,
-                    bool, double, int64_t, int, double, bool>(),
+                    bool, double, int64_t, int, double, bool, string>(),
            "host"_a, "port"_a, "data_dir"_a = "", "certificate"_a = "",
            "private_key"_a = "", "token"_a = py::none(), "insecure"_a = false,
            "save_every"_a = 0, "max_memory"_a = 0, "threads"_a = 0,
-           "sync_every"_a = 1, "train_when_full"_a = false)
+           "sync_every"_a = 1, "train_when_full"_a = false, "rows_dir"_a = "")
       .def("check_access", Server::CheckAccess);
   const py::call_guard<py::gil_scoped_release> without_gil;
   py::class_<Server, ServerHolder>(module, "Server",

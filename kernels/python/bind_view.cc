@@ -13,14 +13,15 @@
 namespace carls {
 namespace {
 
-View ViewOfSave(const std::string& path) {
-  return View(RunAs(Work::kLong, ReplicaOfSave, path));
+View ViewOfSave(const std::string& path, std::shared_ptr<Disk> disk) {
+  return View(RunAs(Work::kLong, ReplicaOfSave, path, disk));
 }
 
 View ViewOfVersion(const std::string& name, const std::string& config,
-                   const std::vector<ShardFiles>& shards) {
-  return View(
-      RunAs(Work::kLong, ReplicaOfVersion, NamedOptions(name, config), shards));
+                   const std::vector<ShardFiles>& shards,
+                   std::shared_ptr<Disk> disk) {
+  return View(RunAs(Work::kLong, ReplicaOfVersion, NamedOptions(name, config),
+                    shards, disk));
 }
 
 // What carls_ops.Table makes of these arguments and of its defaults, for a
@@ -138,6 +139,8 @@ void Retire(View& view) {
 
 void BindView(py::module_& module) {
   module.def("default_config", DefaultConfig);
+  py::class_<Disk, std::shared_ptr<Disk>>(module, "Disk")
+      .def(py::init<std::string, int64_t>());
   py::class_<View> view(module, "View");
   BindTable(view);
   view.def(py::init([](const std::string& name, const std::string& config) {

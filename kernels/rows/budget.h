@@ -7,7 +7,6 @@
 #include "absl/synchronization/mutex.h"
 #include "kernels/model/change_set.h"
 #include "kernels/rows/observer.h"
-#include "kernels/rows/rows.h"
 
 namespace carls {
 
@@ -24,13 +23,11 @@ class Budget {
     Share& operator=(const Share&) = delete;
     ~Share() override { Resize(0); }  // Only growth can fail.
 
-    void Prepare(const Rows& rows) override { Resize(rows.bytes()); }
-    void Observe(const Rows& rows, const ChangeSet&) override {
-      StatusOf([&] { Resize(rows.bytes()); }).IgnoreError();
-    }
+    void Prepare(const Rows& rows) override;
+    void Observe(const Rows& rows, const ChangeSet&) override;
 
     // ResourceExhausted if that is growth, and past the limit.
-    void Resize(int64_t bytes);
+    void Resize(int64_t bytes, bool may_refuse = true);
     bool trains_when_full() const {
       return budget_ != nullptr && budget_->trains_when_full_;
     }
@@ -40,15 +37,18 @@ class Budget {
     int64_t bytes_ = 0;
   };
 
-  // It may be below what is held already. With `train_when_full`, a step whose
-  // new keys do not fit goes on without them.
-  void SetLimit(int64_t bytes, bool train_when_full = false);
+  // It may be below what is held already. A refusal gives the `reason`.
+  void SetLimit(int64_t bytes, std::string reason);
+  // From now on, a step whose new keys do not fit goes on without them.
+  void TrainWhenFull() { trains_when_full_ = true; }
+  int64_t used() const { return used_; }
 
  private:
   std::atomic<bool> trains_when_full_ = false;
   absl::Mutex mutex_;
   int64_t limit_ ABSL_GUARDED_BY(mutex_) = std::numeric_limits<int64_t>::max();
-  int64_t used_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::string reason_ ABSL_GUARDED_BY(mutex_);
+  std::atomic<int64_t> used_ = 0;
 };
 
 }  // namespace carls

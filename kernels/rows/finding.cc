@@ -18,9 +18,10 @@ RowId Rows::Find(Key key, uint64_t fingerprint) const {
 template <class Given>
 size_t Rows::FindByHash(const Given* keys, size_t count, RowId* rows) const {
   // A length that the compiler knows saves many instructions.
-  const auto key_of = [](const Record* record) {
-    return std::is_same_v<Given, Key> ? record->key()
-                                      : Key(record->inside, sizeof(int64_t));
+  const auto key_of = [brief = short_records_](const Record* record) {
+    return std::is_same_v<Given, Key> && !brief
+               ? record->key()
+               : Key(record->inside, sizeof(int64_t));
   };
   // Three stages, each of which starts the memory reads that the next needs.
   constexpr size_t kLag = 32;
@@ -43,7 +44,7 @@ size_t Rows::FindByHash(const Given* keys, size_t count, RowId* rows) const {
       RowId row = coming.window.Guess();
       if (static_cast<uint32_t>(row) >= static_cast<uint32_t>(size_))
         row = index_.Find(coming.fingerprint, [](RowId) { return true; });
-      if ((rows[i] = row) != kNoRow) simd::PrefetchLine(guess = records_[row]);
+      if ((rows[i] = row) != kNoRow) simd::PrefetchLine(guess = &record(row));
     }
     if (next + kLag < count)
       __builtin_prefetch(AsKey(keys[next + kLag]).data());
@@ -132,14 +133,14 @@ Buffer<RowId> Rows::Find(absl::Span<const RowRef> refs,
 
 RowId Rows::Find(RowRef ref) const {
   if (ref.row < 0) return kNoRow;
-  if (ref.row < size_ && records_[ref.row]->fingerprint == ref.fingerprint)
+  if (ref.row < size_ && fingerprint(ref.row) == ref.fingerprint)
     return ref.row;
   return FindFingerprint(ref.fingerprint);
 }
 
 RowId Rows::FindFingerprint(uint64_t fingerprint) const {
   return index_.Find(fingerprint, [&](RowId row) {
-    return records_[row]->fingerprint == fingerprint;
+    return this->fingerprint(row) == fingerprint;
   });
 }
 

@@ -1,19 +1,24 @@
 #include "kernels/rows/instant.h"
 
+#include "kernels/rows/disk.h"
+
 namespace carls {
 
-Instant::Reader::Reader(const Instant& instant)
-    : lock_(instant.mutex_),
+Instant::Reader::Reader(const Instant& instant, absl::Span<const RowId> rows,
+                        Access access)
+    : pin_(instant.rows_->storage(), rows, access),
+      lock_(instant.mutex_),
       instant_(instant),
       live_(instant.rows_->storage()) {
-  if (instant.lost_) throw std::bad_alloc();
+  if (instant.lost_) std::rethrow_exception(instant.lost_);
 }
 
 const float* Instant::Reader::Run(RowId first, size_t& count) const {
   count = std::min(count, live_.RunFrom(first));
   size_t same = instant_.pages_.empty() ? count : 0;
   while (same < count && !instant_.OldOf(first + same)) ++same;
-  if (same == count) return AsFloats(live_.Stored(first), count);
+  if (same == count && !live_.pager())
+    return AsFloats(live_.Stored(first), count);
   float* run = Room(count);
   for (size_t i = 0; i < count; ++i)
     Read(first + i, run + i * instant_.width(), true);
@@ -35,7 +40,21 @@ Instant::Instant(std::shared_ptr<const Rows> rows, absl::Mutex& mutex,
   rows_->AddWitness(this);
 }
 
-Instant::~Instant() { rows_->DropWitness(this); }
+Instant::~Instant() {
+  rows_->DropWitness(this);
+  if (cached_ > 0) disk()->cached -= cached_;
+}
+
+Disk* Instant::disk() const {
+  const Pager* pager = rows_->storage().pager();
+  return pager ? &pager->backing().disk : nullptr;
+}
+
+std::vector<RowId> Instant::Stretch(RowId first, size_t count) const {
+  std::vector<RowId> rows(disk() ? count : 0);
+  std::iota(rows.begin(), rows.end(), first);
+  return rows;
+}
 
 void Instant::ForTags(size_t count, absl::FunctionRef<RowId(size_t)> row_at,
                       absl::FunctionRef<void(size_t, Keys)> visit) const {
@@ -65,9 +84,18 @@ std::vector<RowId> Instant::OldRows() const {
 
 void Instant::ForgetBefore(RowId end) {
   for (RowId page = forgotten_ / kPageRows;
-       !pages_.empty() && page < end / kPageRows; ++page)
+       !pages_.empty() && page < end / kPageRows; ++page) {
+    Count(-static_cast<int64_t>(pages_[page].size()));
     pages_[page] = Page();
+  }
   forgotten_ = end;
+}
+
+void Instant::Count(int64_t rows) {
+  if (!disk()) return;
+  rows *= sizeof(Old) + 128 + rows_->storage().row_bytes();
+  cached_ += rows;
+  disk()->cached += rows;
 }
 
 std::unique_ptr<Instant::Old> Instant::Copy(RowId row) const {
@@ -84,12 +112,14 @@ std::unique_ptr<Instant::Old> Instant::Copy(RowId row) const {
   return old;
 }
 
-// If memory runs short, the reader fails and the writer goes on.
+// If memory runs short or the disk fails, the reader fails and the writer goes
+// on.
 void Instant::SetAside(absl::Span<const RowId> rows) try {
   constexpr size_t kAhead = 6, kBytesBetweenChecks = 32 << 20;
   const auto is_wanted = [&](RowId row) {
     return row >= forgotten_ && row < std::min(size_, rows_->size());
   };
+  if (!lost_) rows_->storage().Fetch(rows, Access::kScan);
   for (size_t i = 0; i < rows.size() && !lost_; ++i) {
     if (i + kAhead < rows.size() && is_wanted(rows[i + kAhead])) {
       rows_->PrefetchRecord(rows[i + kAhead]);
@@ -100,14 +130,15 @@ void Instant::SetAside(absl::Span<const RowId> rows) try {
     std::unique_ptr<Old>& old = pages_[rows[i] / kPageRows][rows[i]];
     if (old != nullptr) continue;
     old = Copy(rows[i]);
+    Count(1);
     unchecked_bytes_ += sizeof(Old) + old->key.size() + old->parts.size();
     if (unchecked_bytes_ < kBytesBetweenChecks) continue;
     unchecked_bytes_ = 0;
     if (!Succeeds([] { CheckMemory(8 * kBytesBetweenChecks, ""); }))
       throw std::bad_alloc();
   }
-} catch (const std::bad_alloc&) {
-  lost_ = true;
+} catch (const std::exception&) {
+  lost_ = std::current_exception();
   pages_ = std::vector<Page>();
 }
 

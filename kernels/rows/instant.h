@@ -1,5 +1,7 @@
 #pragma once
 
+#include <exception>
+
 #include "absl/container/flat_hash_map.h"
 #include "absl/synchronization/mutex.h"
 #include "kernels/base/shared_lock.h"
@@ -23,10 +25,12 @@ class Instant final : private Rows::Witness {
 
   // Keeps writers out, so make one for each short piece of work, and start no
   // parallel loop meanwhile. What it returns is good while it lives. Throws
-  // std::bad_alloc if the old rows did not fit in memory.
+  // if the old rows did not fit in memory, or could not be read.
   class Reader {
    public:
-    explicit Reader(const Instant& instant);
+    // It first fetches those of the rows that are on disk, together.
+    explicit Reader(const Instant& instant, absl::Span<const RowId> rows = {},
+                    Access access = Access::kRead);
 
     // As RowStorage's.
     const char* Stored(RowId row,
@@ -63,6 +67,7 @@ class Instant final : private Rows::Witness {
     }
     float* Room(size_t rows) const;
 
+    const PagedArray::Pin pin_;
     const SharedLock lock_;
     const Instant& instant_;
     const RowStorage& live_;
@@ -84,6 +89,9 @@ class Instant final : private Rows::Witness {
                : 0;
   }
   RowId size() const { return size_; }
+  Disk* disk() const;  // Or null.
+  // For a Reader of so many rows in turn. Without a disk, it is empty.
+  std::vector<RowId> Stretch(RowId first, size_t count) const;
 
   // Calls visit(i, the tags of row_at(i)) for each i below `count`. It makes
   // its own Readers, and the names last for one visit.
@@ -129,6 +137,8 @@ class Instant final : private Rows::Witness {
   using Page = absl::flat_hash_map<RowId, std::unique_ptr<Old>>;
 
   void SetAside(absl::Span<const RowId> rows) override;
+  // Has the cache of a table on disk make room for so many more old rows.
+  void Count(int64_t rows);
   std::unique_ptr<Old> Copy(RowId row) const;
 
   const std::shared_ptr<const Rows> rows_;
@@ -138,7 +148,8 @@ class Instant final : private Rows::Witness {
   RowId forgotten_ = 0;
   std::vector<Page> pages_;
   size_t unchecked_bytes_ = 0;
-  bool lost_ = false;
+  int64_t cached_ = 0;  // What it has told the disk of.
+  std::exception_ptr lost_;
 };
 
 }  // namespace carls

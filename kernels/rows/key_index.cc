@@ -14,13 +14,15 @@ constexpr size_t kFullCapacity = size_t{1} << kPlaceBits;
 
 }  // namespace
 
-KeyIndex::Segment::Segment(size_t capacity, int depth, uint32_t prefix)
+KeyIndex::Segment::Segment(size_t capacity, int depth, uint32_t prefix,
+                           bool dense)
     : pages(capacity * sizeof(Entry), 0),
       mask(capacity - 1),
       depth(depth),
       prefix(prefix),
       // Segments fill at one pace. Unequal limits spread their splits out.
-      limit(capacity * (0.5 + 0.25 * Random(prefix).Uniform())) {}
+      limit(capacity * (dense ? 0.78 + 0.1 * Random(prefix).Uniform()
+                              : 0.5 + 0.25 * Random(prefix).Uniform())) {}
 
 void KeyIndex::Segment::Put(Entry entry) {
   uint32_t i = entry.tag & mask;
@@ -35,9 +37,10 @@ uint32_t KeyIndex::Segment::PlaceOf(uint32_t tag, RowId row) const {
   return i;
 }
 
-KeyIndex::KeyIndex()
+KeyIndex::KeyIndex(bool dense)
     : salt_(Random(std::random_device()()).Bits() | 1),
-      directory_{std::make_shared<Segment>(kFirstCapacity, 0, 0)} {}
+      dense_(dense),
+      directory_{std::make_shared<Segment>(kFirstCapacity, 0, 0, dense)} {}
 
 void KeyIndex::Insert(uint64_t fingerprint, RowId row) {
   const uint32_t tag = Tag(fingerprint);
@@ -62,8 +65,9 @@ void KeyIndex::MakeRoom(const Segment& full) {
   // Either two halves of the same capacity, or one segment of twice that.
   std::vector<std::shared_ptr<Segment>> heirs;
   for (int half = 0; half <= split; ++half) {
-    heirs.push_back(std::make_shared<Segment>(
-        split ? capacity : 2 * capacity, depth, full.prefix << split | half));
+    heirs.push_back(
+        std::make_shared<Segment>(split ? capacity : 2 * capacity, depth,
+                                  full.prefix << split | half, dense_));
   }
   for (size_t i = 0; i < capacity && full.size > 0; ++i) {
     const Entry entry = full.entries()[i];

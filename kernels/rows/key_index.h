@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "absl/numeric/bits.h"
 #include "kernels/model/keys.h"
 
 namespace carls {
@@ -22,7 +23,11 @@ class KeyIndex {
   };
 
  public:
-  KeyIndex();
+  // A `dense` one is slower, and takes no more than DenseBytes.
+  explicit KeyIndex(bool dense = false);
+  static int64_t DenseBytes(int64_t rows) {
+    return sizeof(Entry) * absl::bit_ceil<uint64_t>(rows / 0.77);
+  }
 
   // The first candidate for which matches(row) holds, or kNoRow.
   template <class Matches>
@@ -90,7 +95,7 @@ class KeyIndex {
  private:
   // Holds the tags whose top `depth` bits are `prefix`.
   struct Segment {
-    Segment(size_t capacity, int depth, uint32_t prefix);
+    Segment(size_t capacity, int depth, uint32_t prefix, bool dense);
 
     Entry* entries() const { return static_cast<Entry*>(pages.data()); }
     void Put(Entry entry);
@@ -112,6 +117,7 @@ class KeyIndex {
 
   // Secret, so that nobody can choose keys that crowd one place.
   uint64_t salt_;
+  bool dense_;
   int depth_ = 0;
   // By a tag's top `depth_` bits. A shallower segment is listed several times.
   std::vector<std::shared_ptr<Segment>> directory_;

@@ -123,7 +123,7 @@ void Edit::InitializeValues(const Threads& threads) {
     const Buffer<float> values(rows.dim());
     for (size_t row = kept_ + begin; row < kept_ + end; ++row) {
       live_.options_.initializer.Fill(live_.progress_.seed,
-                                      rows.ref(row).fingerprint, values.span());
+                                      rows.fingerprint(row), values.span());
       rows.storage().Write(RowStorage::kValues, row, values);
     }
   };
@@ -145,8 +145,7 @@ void Edit::Prepare(const Rows& rows) {
 }
 
 void Edit::PrepareSize(RowId size) {
-  const int64_t row_bytes = Rows::kRowOverhead + live_.options_.RowBytes();
-  live_.share_.Resize(live_->bytes() + (size - kept_) * row_bytes);
+  live_.share_.Resize(live_->bytes(size));
   live_.recency_.Reserve(size);
 }
 

@@ -41,8 +41,8 @@ std::vector<absl::Span<char>> RowStorage::MutableBytes(Part part, RowId begin,
                                                        RowId end) {
   std::vector<absl::Span<char>> pieces;
   for (size_t count; begin < end && width(part) > 0; begin += count) {
-    count = std::min<size_t>(end - begin, parts_[part].RunFrom(begin));
-    pieces.emplace_back(parts_[part][begin], count * bytes(part));
+    count = std::min<size_t>(end - begin, in_memory(part).RunFrom(begin));
+    pieces.emplace_back(At(begin, part), count * bytes(part));
   }
   return pieces;
 }
@@ -57,16 +57,13 @@ float RowStorage::Preview(const simd::Descent& descent,
     simd::PrefetchRow(update.state, bytes(kState));
   }
   for (size_t i = 0; i < copied.size(); ++i) {
-    copies.Copy(*this, copied[i].number, i);
-    copied[i].values = copies.parts_[kValues][i];
+    for (Part part : {kValues, kState})
+      std::copy_n(Stored(copied[i].number, part), bytes(part),
+                  copies.At(i, part));
+    copied[i].values = copies.At(i, kValues);
     copied[i].state = copies.StateOf(i);
   }
   return copies.Descend(descent, copied);
-}
-
-void RowStorage::Copy(const RowStorage& source, RowId from, RowId to) {
-  for (Part part : {kValues, kState})
-    std::copy_n(source.Stored(from, part), bytes(part), parts_[part][to]);
 }
 
 }  // namespace carls

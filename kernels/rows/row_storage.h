@@ -1,7 +1,7 @@
 #pragma once
 
-#include "kernels/base/chunked_array.h"
 #include "kernels/model/options.h"
+#include "kernels/rows/paged_array.h"
 #include "kernels/simd/optimizers.h"
 #include "kernels/simd/prefetch.h"
 #include "kernels/simd/vectors.h"
@@ -11,36 +11,33 @@ namespace carls {
 // The values and the optimizer state of numbered rows. It alone knows their
 // layout. What is not asked for as it is stored goes in and out as float32. Not
 // synchronised.
-class RowStorage {
+class RowStorage : public PagedArray {
  public:
   // They lie apart, so that a scan reads values alone. Each ends in any bias's.
   enum Part { kValues, kState };
 
-  RowStorage(size_t dim, ValueType type, size_t state_floats, bool bias = false)
-      : dim_(dim),
+  RowStorage(size_t dim, ValueType type, size_t state_floats, bool bias = false,
+             std::shared_ptr<Backing> backing = nullptr)
+      : PagedArray((dim + bias) * SizeOf(type), state_floats * sizeof(float),
+                   std::move(backing)),
+        dim_(dim),
         types_{type, ValueType::kFloat32},
-        widths_{dim + bias, state_floats},
-        parts_{ChunkedArray<char>((dim + bias) * SizeOf(type)),
-               ChunkedArray<char>(state_floats * sizeof(float))} {}
+        widths_{dim + bias, state_floats} {}
 
   size_t dim() const { return dim_; }
   bool has_bias() const { return width(kValues) > dim_; }
   ValueType type(Part part = kValues) const { return types_[part]; }
   // The numbers that a row has of this part, and their bytes.
   size_t width(Part part) const { return widths_[part]; }
-  size_t bytes(Part part) const { return parts_[part].width(); }
+  size_t bytes(Part part) const { return in_memory(part).width(); }
   size_t row_bytes() const { return bytes(kValues) + bytes(kState); }
 
   // A row as it is stored, for simd/ and for saves. It is good until the table
   // grows.
   const char* Stored(RowId row, Part part = kValues) const {
-    return parts_[part][row];
+    return At(row, part);
   }
-  // The same for many rows' values. It takes kNoRow for the first row.
-  void Locate(absl::Span<const RowId> rows, const void** stored) const {
-    parts_[kValues].Locate(rows, stored);
-  }
-  // For pointers that these gave.
+  // For pointers that this or Locate gave.
   simd::StoredRows View(const void* const* rows) const {
     return {type(), dim_, rows};
   }
@@ -53,7 +50,7 @@ class RowStorage {
   }
 
   void Prefetch(RowId row) const {
-    simd::PrefetchRow(Stored(row), bytes(kValues));
+    if (!pager()) simd::PrefetchRow(Stored(row), bytes(kValues));
   }
   // Reads a row's values and then, if it is `biased`, any bias.
   void Read(RowId row, float* to, bool biased = false) const {
@@ -64,7 +61,7 @@ class RowStorage {
   void Write(Part part, RowId row, absl::Span<const float> from,
              size_t first = 0) {
     simd::Narrow(type(part), from.data(), from.size(),
-                 parts_[part][row] + first * SizeOf(type(part)));
+                 At(row, part) + first * SizeOf(type(part)));
   }
   void ResetState(RowId row, const Optimizer& optimizer) {
     optimizer.FillInitialState(dim_, StateOf(row));
@@ -74,15 +71,15 @@ class RowStorage {
   // The row's part in Magnitudes::ratio.
   float Ratio(RowId row, const Optimizer& optimizer) const;
 
-  // How many rows lie in one piece from this one on.
-  size_t RunFrom(RowId row) const { return parts_[kValues].RunFrom(row); }
+  // These two are for rows in memory. How many lie in one piece from this on.
+  size_t RunFrom(RowId row) const { return in_memory(kValues).RunFrom(row); }
   // Rows [begin, end) as they are stored, in as few pieces as they lie in.
   std::vector<absl::Span<char>> MutableBytes(Part part, RowId begin, RowId end);
 
   // An update of this row with no terms yet. Only the methods below follow its
   // pointers.
   simd::RowUpdate UpdateOf(RowId row) const {
-    return {parts_[kValues][row],      StateOf(row), nullptr, nullptr, 0,
+    return {At(row, kValues),          StateOf(row), nullptr, nullptr, 0,
             static_cast<uint32_t>(row)};
   }
   // As simd::UpdateRows. A bias does not decay, nor move without a gradient.
@@ -93,32 +90,17 @@ class RowStorage {
   float Preview(const simd::Descent& descent,
                 absl::Span<const simd::RowUpdate> updates,
                 RowStorage& copies) const;
-  // An empty storage for such rows as this has.
+  // An empty storage in memory, for such rows as this has.
   RowStorage Like() const { return {dim_, type(), width(kState), has_bias()}; }
-
-  // New rows hold anything.
-  void Reserve(size_t rows) {
-    for (auto& part : parts_) part.Reserve(rows);
-  }
-  // `source` is like this, and may be this.
-  void Copy(const RowStorage& source, RowId from, RowId to);
-  // As ChunkedArray's.
-  void Trim(size_t rows) {
-    for (auto& part : parts_) part.Trim(rows);
-  }
-  void ShrinkTo(size_t rows) {
-    for (auto& part : parts_) part.ShrinkTo(rows);
-  }
 
  private:
   float* StateOf(RowId row) const {
-    return reinterpret_cast<float*>(parts_[kState][row]);
+    return reinterpret_cast<float*>(At(row, kState));
   }
 
   const size_t dim_;
   const ValueType types_[2];
   const size_t widths_[2];
-  ChunkedArray<char> parts_[2];
 };
 
 }  // namespace carls

@@ -2,24 +2,38 @@
 
 namespace carls {
 
+TableOptions Backed(TableOptions options) {
+  if (options.disk && !options.backing)
+    options.backing =
+        std::make_shared<Backing>(options.disk, options.RowBytes());
+  return options;
+}
+
 Rows::Rows(const TableOptions& options)
     : key_type_(options.key_type),
+      short_records_(options.disk && key_type_ == KeyType::kInt64),
       max_size_(options.max_size),
+      index_(options.disk != nullptr),
+      records_(sizeof(Record) >> short_records_),
       storage_(options.dim, options.value_type,
                options.optimizer.StateFloats(options.dim, options.bias),
-               options.bias),
+               options.bias, Backed(options).backing),
       sketch_(options) {}
 
-int64_t Rows::bytes() const {
-  const size_t order_of_use = max_size_ ? 2 * sizeof(RowId) : 0;
-  return BytesFor(std::min<int64_t>(size_, max_size_.value_or(kMaxRows)),
-                  storage_.row_bytes() + order_of_use) +
-         spilled_bytes_ + tags_.bytes() + sketch_.bytes();
+int64_t Rows::bytes(int64_t size) const {
+  // A date, a place, and its share of a frequency tree and of the lineage.
+  constexpr size_t kBesideRecord = 4 + 4 + 2;
+  size = std::min<int64_t>(size, max_size_.value_or(kMaxRows));
+  const int64_t order_of_use = max_size_ ? 2 * sizeof(RowId) : 0;
+  return (storage_.pager() ? KeyIndex::DenseBytes(size) +
+                                 size * (records_.width() + kBesideRecord)
+                           : BytesFor(size, storage_.row_bytes())) +
+         size * order_of_use + spilled_bytes_ + tags_.bytes() + sketch_.bytes();
 }
 
 Rows::~Rows() {
   for (RowId row = 0; row < size_; ++row) {
-    if (records_[row]->spilled()) delete[] records_[row]->outside.data;
+    if (IsSpilled(row)) delete[] record(row).outside.data;
   }
 }
 
@@ -28,7 +42,7 @@ void Rows::Count(absl::Span<const simd::RowUpdate> rows, const uint32_t* uses) {
     if (uses[i] > 0) PrefetchRecord(rows[i].number);
   }
   for (size_t i = 0; i < rows.size(); ++i) {
-    if (uses[i] > 0) records_[rows[i].number]->count += uses[i];
+    if (uses[i] > 0) record(rows[i].number).count += uses[i];
   }
 }
 
@@ -74,11 +88,12 @@ RowId Rows::Append(Key key, uint64_t fingerprint) {
   if (key.size() > Record::kInlineBytes) spilled.reset(new char[key.size()]);
   index_.Insert(fingerprint, size_);
 
-  Record& record = *records_[size_];
-  record.fingerprint = fingerprint;
+  Record& record = this->record(size_);
   record.count = 0;
-  record.length = std::min<size_t>(key.size(), Record::kInlineBytes + 1);
   std::copy(key.begin(), key.end(), spilled ? spilled.get() : record.inside);
+  if (short_records_) return size_++;
+  record.fingerprint = fingerprint;
+  record.length = std::min<size_t>(key.size(), Record::kInlineBytes + 1);
   if (spilled) {
     record.outside = {spilled.release(), static_cast<uint32_t>(key.size())};
     spilled_bytes_ += key.size();
@@ -95,16 +110,15 @@ void Rows::Remove(absl::Span<RemovedRow> rows) {
     // An earlier removal may have moved it.
     while (row >= size_) row = rows[first_moved - row].row;
     WillChange({row, size_ - 1});
-    Record& record = *records_[row];
-    fingerprint = record.fingerprint;
+    fingerprint = this->fingerprint(row);
     EraseKey(row);
     tags_.Remove(row, last = --size_);
     if (row == last) continue;
-    record = *records_[last];
-    ForgetPlace(record);
-    index_.Renumber(record.fingerprint, last, row);
+    std::copy_n(records_[last], records_.width(), records_[row]);
+    ForgetPlace(row);
+    index_.Renumber(this->fingerprint(row), last, row);
     set_last_seen(row, last_seen(last));
-    storage_.Copy(storage_, last, row);
+    storage_.Move(storage_, last, row);
   }
   Trim();
 }
@@ -120,11 +134,11 @@ void Rows::Overwrite(Rows& source, absl::Span<const RowId> places, RowId size) {
   size_t indexed = 0;
   try {
     for (; indexed < arriving.size(); ++indexed)
-      index_.Insert(source.ref(arriving[indexed]).fingerprint,
+      index_.Insert(source.fingerprint(arriving[indexed]),
                     places[arriving[indexed]]);
   } catch (const std::bad_alloc&) {
     for (RowId i : absl::MakeSpan(arriving).first(indexed))
-      index_.Erase(source.ref(i).fingerprint, places[i]);
+      index_.Erase(source.fingerprint(i), places[i]);
     throw;
   }
 
@@ -137,14 +151,15 @@ void Rows::Overwrite(Rows& source, absl::Span<const RowId> places, RowId size) {
   }
   for (RowId i : arriving) {
     if (places[i] < size_) EraseKey(places[i]);
-    const Record& record = *records_[places[i]] = *source.records_[i];
-    spilled_bytes_ += record.spilled() ? record.outside.size : 0;
-    source.records_[i]->length = 0;
+    std::copy_n(source.records_[i], records_.width(), records_[places[i]]);
+    if (!source.IsSpilled(i)) continue;
+    spilled_bytes_ += source.key(i).size();
+    source.record(i).length = 0;
   }
   for (RowId i = 0; i < source.size_; ++i) {
     set_count(places[i], source.count(i));
     set_last_seen(places[i], source.last_seen(i));
-    storage_.Copy(source.storage_, i, places[i]);
+    storage_.Move(source.storage_, i, places[i]);
     tags_.Clear(places[i]);
   }
   size_ = size;
@@ -152,21 +167,19 @@ void Rows::Overwrite(Rows& source, absl::Span<const RowId> places, RowId size) {
 }
 
 void Rows::EraseKey(RowId row) {
-  const Record& record = *records_[row];
-  index_.Erase(record.fingerprint, row);
-  ForgetPlace(record);
-  if (!record.spilled()) return;
-  delete[] record.outside.data;
-  spilled_bytes_ -= record.outside.size;
+  index_.Erase(fingerprint(row), row);
+  ForgetPlace(row);
+  if (!IsSpilled(row)) return;
+  spilled_bytes_ -= key(row).size();
+  delete[] record(row).outside.data;
 }
 
-void Rows::ForgetPlace(const Record& record) {
-  if (key_type_ == KeyType::kInt64)
-    direct_.Note(Int64Value(record.key()), kNoRow);
+void Rows::ForgetPlace(RowId row) {
+  if (HasDirectIndex()) direct_.Note(Int64Value(key(row)), kNoRow);
 }
 
 void Rows::Reserve(size_t rows) {
-  if (key_type_ == KeyType::kInt64) direct_.Reserve(rows);
+  if (HasDirectIndex()) direct_.Reserve(rows);
   records_.Reserve(rows);
   last_seen_.Reserve(rows);
   storage_.Reserve(rows);
@@ -201,14 +214,13 @@ bool Rows::ShrinkIfSparse() {
     return false;
   records_.ShrinkTo(size_);
   last_seen_.ShrinkTo(size_);
-  storage_.ShrinkTo(size_);
+  storage_.Trim(size_, true);
   high_water_ = size_;
   direct_ = {};
   try {
     Reserve(size_);
-    KeyIndex index;
-    for (RowId row = 0; row < size_; ++row)
-      index.Insert(records_[row]->fingerprint, row);
+    KeyIndex index(storage_.pager());
+    for (RowId row = 0; row < size_; ++row) index.Insert(fingerprint(row), row);
     index_ = std::move(index);
   } catch (const std::bad_alloc&) {
     // The large index is still right.

@@ -16,6 +16,9 @@
 
 namespace carls {
 
+// These options, with a backing if they have a disk.
+TableOptions Backed(TableOptions options);
+
 // What a table stores: each row's key, count, time, values, optimizer state
 // and tags, and the counts of keys without rows. Not synchronised.
 class Rows {
@@ -44,19 +47,25 @@ class Rows {
   RowId size() const { return size_; }
   // About the memory in use, less that of the rows past max_size. It depends on
   // the rows alone, not on their history.
-  int64_t bytes() const;
+  int64_t bytes() const { return bytes(size_); }
+  // The same if it had `size` rows. It leaves out the cache of rows on disk.
+  int64_t bytes(int64_t size) const;
   void set_max_size(std::optional<int64_t> size) { max_size_ = size; }
   static int64_t BytesFor(int64_t rows, size_t row_bytes) {
     constexpr int64_t kEmpty = 8 << 10;
     return kEmpty + rows * (kRowOverhead + row_bytes);
   }
 
-  Key key(RowId row) const { return records_[row]->key(); }
-  RowRef ref(RowId row) const {
-    return {records_[row]->fingerprint, row, numbering_};
+  Key key(RowId row) const {
+    return short_records_ ? Key(record(row).inside, sizeof(int64_t))
+                          : record(row).key();
   }
-  int64_t count(RowId row) const { return records_[row]->count; }
-  void set_count(RowId row, int64_t count) { records_[row]->count = count; }
+  uint64_t fingerprint(RowId row) const {
+    return short_records_ ? Fingerprint(key(row)) : record(row).fingerprint;
+  }
+  RowRef ref(RowId row) const { return {fingerprint(row), row, numbering_}; }
+  int64_t count(RowId row) const { return record(row).count; }
+  void set_count(RowId row, int64_t count) { record(row).count = count; }
   uint32_t last_seen(RowId row) const { return *last_seen_[row]; }
   void set_last_seen(RowId row, uint32_t clock) { *last_seen_[row] = clock; }
   // Threads may count different rows at once.
@@ -102,7 +111,7 @@ class Rows {
   // fills in the rest of each entry. Does not throw.
   void Remove(absl::Span<RemovedRow> rows);
   // Makes this `size` rows long, and puts row i of `source` at places[i]. Those
-  // rise, cover all new rows, and leave no key twice. It takes the keys of
+  // rise, cover all new rows, and leave no key twice. It takes the rows of
   // `source` away, and leaves the rows without tags. If it throws, nothing has
   // changed.
   void Overwrite(Rows& source, absl::Span<const RowId> places, RowId size);
@@ -113,7 +122,8 @@ class Rows {
  private:
   friend class Edit;
 
-  // Half a cache line, with a short key inside it.
+  // Half a cache line, with a short key inside it. A table on disk with int64
+  // keys stores only the first half of that.
   struct Record {
     static constexpr uint8_t kInlineBytes = 15;
     struct Spilled {
@@ -126,13 +136,13 @@ class Rows {
       return spilled() ? Key(outside.data, outside.size) : Key(inside, length);
     }
 
-    uint64_t fingerprint;
     int64_t count;
     union {
       char inside[kInlineBytes];
       Spilled outside;
     };
     uint8_t length;
+    uint64_t fingerprint;
   };
   static_assert(sizeof(Record) == 32);
 
@@ -142,7 +152,16 @@ class Rows {
   template <class Given>
   size_t FindByHash(const Given* keys, size_t count, RowId* rows) const;
   size_t FindIntegers(absl::Span<const int64_t> keys, RowId* rows) const;
-  void ForgetPlace(const Record& record);
+  Record& record(RowId row) const {
+    return *reinterpret_cast<Record*>(records_[row]);
+  }
+  bool IsSpilled(RowId row) const {
+    return !short_records_ && record(row).spilled();
+  }
+  bool HasDirectIndex() const {
+    return key_type_ == KeyType::kInt64 && !short_records_;
+  }
+  void ForgetPlace(RowId row);
   RowId Find(Key key, uint64_t fingerprint) const;
   RowId Find(RowRef ref) const;
   RowId Append(Key key, uint64_t fingerprint);
@@ -151,6 +170,7 @@ class Rows {
   void EraseKey(RowId row);
 
   const KeyType key_type_;
+  const bool short_records_;
   std::optional<int64_t> max_size_;
   RowId size_ = 0;
   // The most rows since the last shrink, as far as Remove has seen.
@@ -161,7 +181,7 @@ class Rows {
   int64_t spilled_bytes_ = 0;
   KeyIndex index_;
   DirectIndex direct_;
-  ChunkedArray<Record> records_;
+  ChunkedArray<char> records_;
   ChunkedArray<uint32_t> last_seen_;
   RowStorage storage_;
   TagIndex tags_;

@@ -169,7 +169,7 @@ TEST_F(EditTest, OneThatFailsLeavesNoRowAndReportsNone) {
   };
   EXPECT_THROW(attempt([](Rows&) { Fail(Code::kAborted); }), Failure);
   EXPECT_THROW(attempt([](Rows&) { throw std::bad_alloc(); }), std::bad_alloc);
-  budget_->SetLimit(live_->bytes());
+  budget_->SetLimit(live_->bytes(), "there is a limit");
   EXPECT_TRUE(
       absl::IsResourceExhausted(StatusOf([&] { attempt([](Rows&) {}); })));
   EXPECT_EQ(live_->size(), 1);

@@ -32,30 +32,41 @@ double FrequencyTree::WeightOf(int64_t count) const {
   return count == 0 ? 1 : std::pow(count + 1.0, double{power_});
 }
 
+inline const double* FrequencyTree::Siblings(size_t depth, size_t first,
+                                             double* room) const {
+  if (depth > 0 || !counts_) return levels_[depth].sums[first];
+  for (size_t i = 0; i < kFanOut; ++i)
+    room[i] = first + i < levels_[0].size ? Sum(0, first + i) : 0;
+  return room;
+}
+
 void FrequencyTree::Update(const Rows& rows, absl::Span<const RowId> changed) {
   std::vector<RowId> stale(changed.begin(), changed.end());
   size_t size = rows.size();
   size_t stale_from = size;
+  double room[kFanOut];
+  counts_ = rows.storage().pager() ? &rows : nullptr;
   for (size_t depth = 0;; ++depth) {
     if (depth == levels_.size()) levels_.emplace_back();
     Level& level = levels_[depth];
-    level.sums.Reserve(RoundUp(size + 1, kFanOut));
+    const bool stored = depth > 0 || !counts_;
+    if (stored) level.sums.Reserve(RoundUp(size + 1, kFanOut));
     const auto renew = [&](size_t i) {
       *level.sums[i] = depth == 0
                            ? WeightOf(rows.count(i))
-                           : NodeSum(levels_[depth - 1].sums[i * kFanOut]);
+                           : NodeSum(Siblings(depth - 1, i * kFanOut, room));
     };
     stale_from = std::min({stale_from, level.size, size});
-    for (size_t i = stale_from; i < size; ++i) renew(i);
-    for (size_t i = size; i < level.size; ++i) *level.sums[i] = 0;
+    for (size_t i = stale_from; stored && i < size; ++i) renew(i);
+    for (size_t i = size; stored && i < level.size; ++i) *level.sums[i] = 0;
     level.size = size;
     for (RowId& i : stale) {
-      if (static_cast<size_t>(i) < stale_from) renew(i);
+      if (stored && static_cast<size_t>(i) < stale_from) renew(i);
       i /= kFanOut;
     }
     if (size <= kFanOut) {
       levels_.resize(depth + 1);
-      total_ = NodeSum(level.sums[0]);
+      total_ = NodeSum(Siblings(depth, 0, room));
       return;
     }
     size = CeilDiv(size, kFanOut);
@@ -70,8 +81,11 @@ inline void FrequencyTree::Descend(size_t depth, RowId& node,
   const Level& level = levels_[depth];
   const size_t first = node * kFanOut;
   // Rounding can carry a point just past the end.
-  node = std::min(first + ChildAt(level.sums[first], point), level.size - 1);
-  if (depth > 0) __builtin_prefetch(levels_[depth - 1].sums[node * kFanOut]);
+  double room[kFanOut];
+  node = std::min(first + ChildAt(Siblings(depth, first, room), point),
+                  level.size - 1);
+  if (depth > size_t{counts_ != nullptr})
+    __builtin_prefetch(levels_[depth - 1].sums[node * kFanOut]);
 }
 
 void FrequencyTree::Exclude(absl::Span<const RowId> barred,
@@ -84,7 +98,6 @@ void FrequencyTree::ExcludeAmong(size_t depth, size_t first,
                                  absl::Span<const RowId> barred,
                                  Remainder& remainder) const {
   const Level& level = levels_[depth];
-  const double* sums = level.sums[first];
   auto& subtrees = remainder.subtrees;
   for (size_t node = first; node < std::min(first + kFanOut, level.size);
        ++node) {
@@ -94,7 +107,7 @@ void FrequencyTree::ExcludeAmong(size_t depth, size_t first,
       ++inside;
     if (inside == 0) {
       subtrees.push_back(
-          {(subtrees.empty() ? 0 : remainder.total()) + sums[node - first],
+          {(subtrees.empty() ? 0 : remainder.total()) + Sum(depth, node),
            static_cast<RowId>(node), static_cast<uint32_t>(depth)});
     } else if (depth > 0) {
       ExcludeAmong(depth - 1, node * kFanOut, barred.first(inside), remainder);
@@ -119,7 +132,7 @@ void FrequencyTree::Draw(Random& random, absl::Span<RowId> out,
           [&](const auto& tree) { return tree.end <= points[i]; });
       nodes[i] = chosen.node;
       depths[i] = chosen.depth;
-      points[i] = random.Uniform() * *levels_[chosen.depth].sums[chosen.node];
+      points[i] = random.Uniform() * Sum(chosen.depth, chosen.node);
     }
     for (size_t depth = levels_.size(); depth-- > 0;) {
       for (size_t i = 0; i < nodes.size(); ++i) {

@@ -33,7 +33,7 @@ class FrequencyTree {
 
   float power() const { return power_; }
   double total() const { return total_; }
-  double weight(RowId row) const { return *levels_[0].sums[row]; }
+  double weight(RowId row) const { return Sum(0, row); }
 
   // Follows `rows`, of which only those in `changed` and those added or removed
   // at the end may differ since the last call.
@@ -54,6 +54,13 @@ class FrequencyTree {
   };
 
   double WeightOf(int64_t count) const;
+  double Sum(size_t depth, size_t node) const {
+    return depth == 0 && counts_ ? WeightOf(counts_->count(node))
+                                 : *levels_[depth].sums[node];
+  }
+  // The sums of the nodes from `first` on that share a parent, in the tree or
+  // else in `room`.
+  const double* Siblings(size_t depth, size_t first, double* room) const;
   // Adds what is left of the nodes from `first` on that share a parent.
   void ExcludeAmong(size_t depth, size_t first, absl::Span<const RowId> barred,
                     Remainder& remainder) const;
@@ -62,6 +69,9 @@ class FrequencyTree {
 
   const float power_;
   double total_ = 0;
+  // Set if they are on disk. Their weights, seven eighths of a tree, are then
+  // worked out when they are needed.
+  const Rows* counts_ = nullptr;
   // From the rows' weights up to a level of one node.
   std::vector<Level> levels_;
 };

@@ -31,7 +31,7 @@ Query::Query(size_t number, absl::Span<const float> input, bool cosine,
 
 RowTile::RowTile(const Ranking& ranking, absl::Span<const RowId> rows)
     : cosine_(ranking.cosine),
-      reader_(ranking.rows),
+      reader_(ranking.rows, rows.subspan(0, 2 * kMostRows)),
       rows_(rows.subspan(0, kMostRows)),
       known_(std::min(rows.size(), 2 * kMostRows)) {
   for (size_t i = 0; i < known_; ++i) values_[i] = reader_.Stored(rows[i]);

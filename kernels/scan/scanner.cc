@@ -137,6 +137,7 @@ bool Scanner::Notices(const Cells& cells, size_t query, RowId row,
   simd::Candidates found = {rows, bounds, 0};
   targets_[0].candidates = &found;
   targets_[0].threshold = threshold;
+  const auto pin = cells.Pin({cells.BlockWith(row)});
   simd::ScreenTile(ScreenFor(*cell.band, true), cells.TileEndingWith(row), {});
   return found.count > 0 && rows[found.count - 1] == row;
 }
@@ -181,6 +182,32 @@ void Scanner::EncodeQueries(const Frame& frame) {
 }
 
 void Scanner::Scan(const Cells& cells, absl::Span<const Visit> visits) {
+  if (!cells.is_paged()) return ScanInMemory(cells, visits);
+  constexpr uint32_t kMostRows = 1024 * simd::kBlockRows;
+  std::vector<Visit> some;
+  std::vector<RowId> blocks;
+  const auto scan_some = [&] {
+    const auto pin = cells.Pin(blocks, exact_ ? Access::kScan : Access::kRead);
+    ScanInMemory(cells, some);
+    some.clear();
+    blocks.clear();
+  };
+  for (const auto& [cell, begin, end, queries] : visits) {
+    const auto reaches = [&, &own = *cell](uint32_t q) {
+      return IsInReach(q, *own.band, own.band->reaches[own.number]);
+    };
+    for (uint32_t first = begin;
+         first < end && absl::c_any_of(queries, reaches); first += kMostRows) {
+      some.push_back({cell, first, std::min(end, first + kMostRows), queries});
+      absl::c_copy(Cells::BlocksOf(*cell, first, some.back().end - first),
+                   std::back_inserter(blocks));
+      if (blocks.size() * simd::kBlockRows >= kMostRows) scan_some();
+    }
+  }
+  scan_some();
+}
+
+void Scanner::ScanInMemory(const Cells& cells, absl::Span<const Visit> visits) {
   EncodeQueries(cells.frame());
   const size_t tile_rows = simd::TileRows(ranking_.rows.dim());
   const auto cut = [&](const Visit* visit, size_t first, simd::Tile& tile) {
@@ -238,7 +265,7 @@ void Scanner::Score(absl::Span<const RowId> rows,
                     absl::Span<const uint32_t> queries) {
   // Ties are broken by keys. One comparison with the latest key that any query
   // has kept rules most tied rows out for all of them.
-  const Instant::Reader reader(ranking_.rows);
+  const Instant::Reader reader(ranking_.rows, rows, Access::kScan);
   RowId latest = kNoRow;
   for (uint32_t q : queries) {
     const auto& last = shortlists_[q].last();

@@ -55,6 +55,7 @@ class Scanner {
     double centre_product;
   };
 
+  void ScanInMemory(const Cells& cells, absl::Span<const Visit> visits);
   void EncodeQueries(const Frame& frame);
   // Sets the targets to those of a visit's queries that its cell can serve.
   void Aim(const Visit& visit);

@@ -15,15 +15,21 @@ bool FollowsCells(const Ranking& ranking, const Cells& cells,
   if (filter.passes_all()) return false;
   // How many pass of the rows that share a cell with one that does.
   constexpr size_t kSamples = 16, kMates = 32, kMostTries = 1 << 14;
-  const Instant::Reader reader(ranking.rows);
   const size_t rows =
       std::min<size_t>(ranking.rows_in_cells(), ranking.rows.size());
+  std::vector<RowId> samples;
   Random random(0);
+  {
+    const Instant::Reader reader(ranking.rows);
+    for (size_t i = 0; i < kMostTries && samples.size() < kSamples; ++i) {
+      const RowId row = random.Bits() % rows;
+      if (ranking.Admits(filter, row)) samples.push_back(row);
+    }
+  }
   double mates = 0, passed = 0;
-  for (size_t i = 0, samples = 0; i < kMostTries && samples < kSamples; ++i) {
-    const RowId row = random.Bits() % rows;
-    if (!ranking.Admits(filter, row)) continue;
-    ++samples;
+  for (RowId row : samples) {
+    const auto pin = cells.Pin(Cells::BlocksOf(cells.CellOf(row), 0, kMates));
+    const Instant::Reader reader(ranking.rows);
     simd::Tile tile;
     cells.CutTile(cells.CellOf(row), 0, kMates, tile);
     for (size_t mate = 0; mate < tile.rows; ++mate) {

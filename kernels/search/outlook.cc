@@ -92,6 +92,7 @@ Evidence::Kind Outlook::KindOf(Products products, float recall,
 
 bool Outlook::IsSkewed(const Filter& filter, const Cell& nearest) const {
   simd::Tile tile;
+  const auto pin = cells_.Pin(Cells::BlocksOf(nearest, 0, simd::kMostTileRows));
   cells_.CutTile(nearest, 0, simd::kMostTileRows, tile);
   const Instant::Reader reader(ranking_.rows);
   double passed = 0;

@@ -39,8 +39,7 @@ Catalog::Entry Catalog::Open(const std::string& name,
   if (mirrors_)
     Fail(Code::kFailedPrecondition, NoSuchTable(name),
          " It follows an archive, and creates none.");
-  auto table = std::make_shared<HostedTable>(options, Ledger{NewId(), {}},
-                                             budget_, log_);
+  auto table = Make(options, Ledger{NewId(), {}}, log_);
   // An empty write claims the memory of an empty table, and has it saved.
   table->Write(0, 0, [&](int64_t) { table->store().Run(calls::Add(), {}); });
   return tables_.emplace(name, std::move(table)).first->second;

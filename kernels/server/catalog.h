@@ -21,6 +21,15 @@ class Catalog {
       std::function<void(HostedTable&, absl::FunctionRef<void()> forget)>;
 
   const std::shared_ptr<Budget>& budget() const { return budget_; }
+  // Comes before the first table, if their rows are to lie there.
+  void UseDisk(std::shared_ptr<Disk> disk) {
+    budget_ = (disk_ = std::move(disk))->budget();
+  }
+  // An empty table in this catalog's memory and on its disk, for Adopt.
+  Entry Make(TableOptions options, const Ledger& ledger, WriteLog* log) const {
+    options.disk = disk_;
+    return std::make_shared<HostedTable>(options, ledger, budget_, log);
+  }
 
   // Comes before the first Open, if the tables are to outlast the server.
   void KeepIn(WriteLog& log, Eraser eraser) {
@@ -47,7 +56,8 @@ class Catalog {
   std::string NoSuchTable(const std::string& name) const
       ABSL_SHARED_LOCKS_REQUIRED(mutex_);
 
-  const std::shared_ptr<Budget> budget_ = std::make_shared<Budget>();
+  std::shared_ptr<Disk> disk_;
+  std::shared_ptr<Budget> budget_ = std::make_shared<Budget>();
   WriteLog* log_ = nullptr;
   Eraser eraser_;
   absl::Mutex drop_mutex_;

@@ -112,8 +112,8 @@ int64_t DataDirectory::Replay() const {
         Fail(Code::kDataLoss, rows.name(), " changes table \"", entry.table,
              "\", but ", StemOf(entry.table), kTableEnding, " is missing.");
       const TableOptions options = SavedOptions(rows, header);
-      catalog_.Adopt(std::make_unique<HostedTable>(
-          options, Ledger{ledger.table_id, {}}, catalog_.budget(), &log_));
+      catalog_.Adopt(
+          catalog_.Make(options, Ledger{ledger.table_id, {}}, &log_));
     }
     catalog_.Find(entry.table, 0)->Replay(entry, ledger, rows, threads_);
   };
@@ -162,8 +162,7 @@ void DataDirectory::LoadTable(const std::string& file) const {
     ledger = Ledger{NewId(), {}};
     WriteLedger(stem + kLedgerEnding, *ledger);
   }
-  auto table =
-      std::make_unique<HostedTable>(options, *ledger, catalog_.budget(), &log_);
+  auto table = catalog_.Make(options, *ledger, &log_);
   if (header.base) FailNotAtBase(*source);
   table->Load(*source, header.mark, threads_);
   catalog_.Adopt(std::move(table));

@@ -51,6 +51,9 @@ void Server::CheckAccess(const ServerOptions& options) {
 void Server::Listen(const ServerOptions& options) {
   const ListenerOptions listener = ListenerOptionsFor(options);
   const Transport* transport = LoadTransport();
+  if (!options.rows_dir.empty())
+    catalog_->UseDisk(
+        std::make_shared<Disk>(options.rows_dir, options.max_memory));
   if (!options.data_dir.empty()) {
     std::error_code error;
     const std::string path = std::filesystem::absolute(options.data_dir, error);
@@ -66,8 +69,11 @@ void Server::Listen(const ServerOptions& options) {
   if (options.replicas)
     catalog_->Mirror(*options.replicas, {}, pool_.threads());
   // Only now: what was saved is served, even if it is past the limit.
-  if (options.max_memory > 0)
-    catalog_->budget()->SetLimit(options.max_memory, options.train_when_full);
+  if (options.max_memory > 0 && options.rows_dir.empty())
+    catalog_->budget()->SetLimit(
+        options.max_memory,
+        absl::StrCat("--max-memory is ", options.max_memory));
+  if (options.train_when_full) catalog_->budget()->TrainWhenFull();
 
   listener_ = transport->listen(
       listener, ServiceMethods(*catalog_, tally_, pool_.threads()));

@@ -28,6 +28,8 @@ struct ServerOptions {
   int threads = 0;
   double sync_every_seconds = 1;
   bool train_when_full = false;
+  // If set, the tables keep their rows there, within max_memory.
+  std::string rows_dir = {};
   // If set, it serves these and no others. See Catalog::Mirror.
   std::optional<std::vector<Catalog::Entry>> replicas = std::nullopt;
 };

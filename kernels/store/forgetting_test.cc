@@ -181,7 +181,7 @@ TEST(BudgetTest, AFullTableRefusesToGrowOrTrainsWithoutNewKeys) {
   TestStore store(StoreOptions(), budget), larger;
   store.Add({"a"});
   larger.Add({"a", "b"});
-  budget->SetLimit(store.Describe().bytes);
+  budget->SetLimit(store.Describe().bytes, "--max-memory is less");
   const std::string before = store.Save();
   for (const absl::Status& status :
        {store.Try(calls::Add{{"b"}}),
@@ -191,7 +191,8 @@ TEST(BudgetTest, AFullTableRefusesToGrowOrTrainsWithoutNewKeys) {
         store.TryRestore(larger.Save())})
     EXPECT_TRUE(absl::IsResourceExhausted(status)) << status;
   EXPECT_TRUE(store.Save() == before);
-  budget->SetLimit(store.Describe().bytes, true);
+  budget->SetLimit(store.Describe().bytes, "--max-memory is less");
+  budget->TrainWhenFull();
   store.Step({"a", "b"}, {1, 1});
   EXPECT_EQ(store.Lookup(store.Stored()), Floats{-1});
   EXPECT_EQ(store.Describe().turned_away, 1);
@@ -202,7 +203,7 @@ TEST(BudgetTest, ARefusedStepGivesBackWhatItClaimedForTheSketch) {
   TestStore store(Bounded(2, {}, StoreOptions(1, {Rule::kSgd, 1e30})), budget),
       other(StoreOptions(), budget);
   store.Add({"k0"});
-  budget->SetLimit(200'000);
+  budget->SetLimit(200'000, "--max-memory is 200000");
   EXPECT_TRUE(absl::IsResourceExhausted(
       store.TryStep(GradientOf(Numbered(2000), Floats(2000)))));
   EXPECT_TRUE(

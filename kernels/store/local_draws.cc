@@ -32,12 +32,12 @@ void LocalStore::Do(calls::Weigh& call, const Threads& threads) {
   call.total = distribution.total();
 }
 
-Random LocalStore::NextRandom(bool inference) {
+Random LocalStore::NextRandom(bool inference, bool peek) {
   const Random random = inference
                             ? RandomStream(progress_.seed, Stream::kInference)
-                                  .Fork(inference_draws_++)
+                                  .Fork(inference_draws_.fetch_add(!peek))
                             : RandomStream(progress_.seed, Stream::kTraining)
-                                  .Fork(training_draws_++);
+                                  .Fork(training_draws_.fetch_add(!peek));
   // Shards have one seed, for their initial values, but must draw
   // independently.
   return options_.shard.count == 1 ? random : random.Fork(options_.shard.index);
@@ -83,6 +83,7 @@ void LocalStore::Do(calls::DrawSample& call, const Threads& threads) {
     sample.keys = OwnedKeys(Keys(keys).subspan(positive_rows.size()));
   if (!call.contents.values) return;
   CheckMemory(4.0 * needed.size() * width_, "This draw");
+  rows_->storage().Fetch(needed, Access::kRead);
   sample.values = Buffer<float>(needed.size() * width_);
   threads.For(needed.size(), Grain(width_), [&](size_t begin, size_t end) {
     const size_t distance = simd::PrefetchDistance(width_);
@@ -108,6 +109,7 @@ void LocalStore::Do(const calls::PerExampleLoss& call, const Threads& threads) {
   const Draw draw =
       DrawNegatives(request, DistributionOf(request.sampler), *batch.positives,
                     found, NextRandom(request.inference), threads);
+  rows_->storage().Fetch(draw.rows.span(), Access::kRead);
   const ExampleLoss loss(objective, request.sampler.redraws(),
                          request.num_samples, rows_->size());
   carls::PerExampleLoss(*rows_, draw, values.data(), loss, batch, parts,
@@ -133,13 +135,18 @@ void LocalStore::Do(calls::CopyRows& call, const Threads& threads) {
   absl::ReaderMutexLock lock(mutex_);
   const size_t own = call.keys.size(), count = rows_->size();
   CheckMemory((4.0 * width_ + 16) * (own + count), "This loss");
+  if (options_.disk)
+    options_.disk->CheckFits("An exact loss that trains", 4.0 * width_ * count);
   AllRows& all = call.all;
   all.refs.resize(count);
   all.values = Buffer<float>((own + count) * width_);
   all.places = rows_.FindAndRead(call.keys, Unknown::kInitialValue, true,
                                  all.values.data(), threads);
   threads.For(count, Grain(width_), [&](size_t begin, size_t end) {
-    for (size_t row = begin; row < end; ++row) {
+    std::vector<RowId> rows(end - begin);
+    std::iota(rows.begin(), rows.end(), begin);
+    rows_->storage().Fetch(rows, Access::kScan);
+    for (size_t row : rows) {
       all.refs[row] = rows_->ref(row);
       rows_->storage().Read(row, &all.values[(own + row) * width_], true);
     }

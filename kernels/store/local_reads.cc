@@ -8,10 +8,11 @@ namespace carls {
 
 void LocalStore::Do(calls::Describe& call, const Threads&) {
   absl::ReaderMutexLock lock(mutex_);
+  const Pager* pager = rows_->storage().pager();
   call.stats = {rows_->size(),
                 progress_.step,
                 progress_.seed,
-                rows_->bytes(),
+                rows_->bytes() + (pager ? pager->cached_bytes() : 0),
                 progress_.learning_rate,
                 progress_.admissions,
                 progress_.evictions,
@@ -72,10 +73,15 @@ void LocalStore::Do(calls::Export& call, const Threads& threads) {
   const auto row_at = [&](size_t i) -> RowId {
     return call.most > 0 ? top[i] : i;
   };
+  if (options_.disk)
+    options_.disk->CheckFits("An export of a table's rows",
+                             4.0 * width_ * count);
   float* values = call.allocate(count);
   call.counts.resize(call.with_counts ? count : 0);
   threads.For(count, Grain(dim_), [&](size_t begin, size_t end) {
-    const Instant::Reader reader(now);
+    std::vector<RowId> rows = now.Stretch(begin, end - begin);
+    absl::c_transform(rows, rows.begin(), row_at);
+    const Instant::Reader reader(now, rows, Access::kScan);
     for (size_t i = begin; i < end; ++i) {
       call.keys(i, now.key(row_at(i)));
       reader.Read(row_at(i), values + i * options_.width(call.with_counts),

@@ -12,16 +12,30 @@ void LocalStore::BorrowTags(const LocalStore& other) {
   outside_tags_.swap(tags);
 }
 
+void LocalStore::Merge(const ByteSource& source, LoadedTable& changes,
+                       Shard shard, const Threads& threads) {
+  absl::ReleasableMutexLock lock(mutex_);
+  if (shard.count > 1) {
+    MergeShard(source, changes, shard, threads);
+  } else if (changes.base && !lineage_.IsAt(changes.base->mark, *rows_)) {
+    FailNotAtBase(source);
+  } else {
+    Adopt(source, changes, false, threads);
+  }
+  lock.Release();
+  if (options_.disk) AfterCall(true);
+}
+
 // The changes go by the shard's row numbers, and are made here by keys.
-void LocalStore::MergeShard(const ByteSource& source, Shard shard,
-                            const Threads& threads) {
-  const LoadedTable loaded = ReadTable(source, options_, false, threads);
-  const Rows& changed = *loaded.rows;
-  absl::MutexLock lock(mutex_);
+void LocalStore::MergeShard(const ByteSource& source, LoadedTable& loaded,
+                            Shard shard, const Threads& threads) {
+  Rows& changed = *loaded.rows;
+  loaded.claim.reset();
+  shard_rows_share_.Resize(sizeof(uint64_t) * rows_->size());
   if (shard_rows_.empty()) {  // A restore keeps the order of each shard's rows.
     shard_rows_.resize(shard.count);
     for (RowId row = 0; row < rows_->size(); ++row) {
-      const uint64_t fingerprint = rows_->ref(row).fingerprint;
+      const uint64_t fingerprint = rows_->fingerprint(row);
       shard_rows_[Shard::Of(fingerprint, shard.count)].push_back(fingerprint);
     }
   }
@@ -50,7 +64,7 @@ void LocalStore::MergeShard(const ByteSource& source, Shard shard,
   std::vector<Key> keys;
   for (RowId i = 0; i < changed.size(); ++i) {
     keys.push_back(changed.key(i));
-    own[loaded.places[i]] = changed.ref(i).fingerprint;
+    own[loaded.places[i]] = changed.fingerprint(i);
   }
   Edit edit(rows_);
   const auto whole = edit.FindOrAdd(keys, threads);
@@ -66,7 +80,7 @@ void LocalStore::MergeShard(const ByteSource& source, Shard shard,
   edit.Commit([&](Rows& rows) {
     for (size_t i = 0; i < all.size(); ++i) {
       const bool is_whole = i < whole.size();
-      if (is_whole) rows.storage().Copy(changed.storage(), i, all[i]);
+      if (is_whole) rows.storage().Move(changed.storage(), i, all[i]);
       const NotedRow facts =
           is_whole ? NotedRow{0, changed.last_seen(i), changed.count(i)}
                    : loaded.notes[i - whole.size()];

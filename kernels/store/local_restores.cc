@@ -43,6 +43,7 @@ void LocalStore::TakeProgress(const Progress& saved, bool optimizer_state) {
 
 void LocalStore::Adopt(const ByteSource& source, LoadedTable& loaded,
                        bool optimizer_state, const Threads& threads) {
+  loaded.claim.reset();
   const RowId size =
       loaded.base ? loaded.base->rows_after : loaded.rows->size();
   if (loaded.base) {

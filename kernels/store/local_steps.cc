@@ -73,6 +73,7 @@ void LocalStore::Do(const calls::Apply& step, const Threads& threads) {
   }
 
   const Update update(&rows_->storage(), dim_, rows_->size(), terms, threads);
+  rows_->storage().Fetch(update.rows(), Access::kWrite);
   double bound = 0;
   for (const Gradient& gradient : step.gradients) bound += gradient.bound;
   Optimizer optimizer = options_.optimizer;

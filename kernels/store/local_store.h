@@ -16,7 +16,7 @@
 
 namespace carls {
 
-// A store in this process's memory. Readers share one lock; a writer has it
+// A store in this process. Readers share one lock; a writer has it
 // alone and uses all threads inside it. A long reader takes an Instant, and
 // then holds the lock only for moments.
 class LocalStore final : public Store {
@@ -50,10 +50,14 @@ class LocalStore final : public Store {
   void Replay(const ByteSource& source, const calls::Apply* step,
               const Threads& threads);
 
-  // These two are a replica's. The first takes the changes of one of the shards
-  // that it was joined from. It must have had no other write.
-  void MergeShard(const ByteSource& changes, Shard shard,
-                  const Threads& threads);
+  // These three are a replica's, which must have had no other write. Merge
+  // takes the changes that Read gave, of one of the shards that it was joined
+  // from.
+  LoadedTable Read(const ByteSource& source, const Threads& threads) const {
+    return ReadTable(source, options_, false, threads);
+  }
+  void Merge(const ByteSource& source, LoadedTable& changes, Shard shard,
+             const Threads& threads);
   // Until the next call, each row also has the tags of its key in `other`,
   // which must never change. No save holds those.
   void BorrowTags(const LocalStore& other);
@@ -106,6 +110,11 @@ class LocalStore final : public Store {
   // In local_restores.cc.
   void Do(const calls::Restore& call, const Threads& threads);
 
+  // In local_fetches.cc. Dispatch calls them for a table on disk. The first
+  // reads the rows that a call will need, without the lock.
+  void BeforeCall(calls::Any call, const Threads& threads);
+  void AfterCall(bool has_written);
+
   // A search takes the lock for itself.
   Searched AsSearched() ABSL_NO_THREAD_SAFETY_ANALYSIS;
 
@@ -120,6 +129,8 @@ class LocalStore final : public Store {
   void Save(const calls::Save& call, std::optional<int64_t> base,
             const Threads& threads);
 
+  void MergeShard(const ByteSource& source, LoadedTable& changes, Shard shard,
+                  const Threads& threads) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void TakeProgress(const Progress& saved, bool optimizer_state);
   // Takes a whole table or changes, and leaves in `loaded` what is to be freed.
   // With a mark, the table can later be saved as changes to that state.
@@ -132,7 +143,9 @@ class LocalStore final : public Store {
 
   Distribution DistributionOf(const Sampler& sampler)
       ABSL_SHARED_LOCKS_REQUIRED(mutex_);
-  Random NextRandom(bool inference) ABSL_SHARED_LOCKS_REQUIRED(mutex_);
+  // With `peek`, the next call gives the same.
+  Random NextRandom(bool inference, bool peek = false)
+      ABSL_SHARED_LOCKS_REQUIRED(mutex_);
 
   // As given. The seed and the learning rate of now are in `progress_`.
   const TableOptions options_;
@@ -142,12 +155,16 @@ class LocalStore final : public Store {
   // Readers count these, so `progress_` does not.
   std::atomic<uint64_t> training_draws_ = 0, inference_draws_ = 0;
 
-  mutable absl::Mutex mutex_;  // Guards all that follows.
+  absl::Mutex own_mutex_;
+  // Guards all that follows.
+  absl::Mutex& mutex_ = options_.backing ? options_.backing->mutex : own_mutex_;
   Progress progress_;
   Magnitudes magnitudes_ = InitialMagnitudes(options_);
   std::shared_ptr<const Rows> outside_tags_;
   // After a MergeShard: the fingerprints of each shard's rows, in its order.
   std::vector<std::vector<uint64_t>> shard_rows_;
+  Budget::Share shard_rows_share_{options_.disk ? options_.disk->budget()
+                                                : nullptr};
   FrequencyTrees trees_;
   SearchIndex index_;
   Popularity popularity_;

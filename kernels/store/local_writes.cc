@@ -75,6 +75,7 @@ void LocalStore::Do(const calls::Assign& call, const Threads& threads) {
       call.assignment.WithoutFirst(surplus.keys, dim_);
   Edit edit(rows_);
   const Buffer<RowId> found = edit.FindOrAdd(assignment.keys, threads);
+  rows_->storage().Fetch(found.span(), Access::kWrite);
   edit.changes.rewritten = {edit.changes.used = found};
   if (!assignment.counts.empty()) edit.changes.recounted = found;
   edit.Commit([&](Rows& rows) {

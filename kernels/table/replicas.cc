@@ -1,36 +1,59 @@
 #include "kernels/table/replicas.h"
 
 #include "kernels/config/saved_options.h"
-#include "kernels/format/table_reader.h"
+#include "kernels/format/saved_tables.h"
 #include "kernels/io/files.h"
 #include "kernels/io/sharded_files.h"
-#include "kernels/service/codec.h"
 #include "kernels/store/local_store.h"
 
 namespace carls {
 
 std::shared_ptr<Table> ReplicaOfSave(const std::string& path,
+                                     std::shared_ptr<Disk> disk,
                                      const Threads& threads) {
   const auto source = OpenSave(path);
   const FileHeader header = InspectTable(*source, false, threads);
   if (header.base) FailNotAtBase(*source);
-  auto table = Table::Replica(SavedOptions(*source, header));
+  auto table = Table::Replica(SavedOptions(*source, header), disk);
   table->store().Run(calls::Restore{*source, false}, threads);
   return table;
 }
 
 std::shared_ptr<Table> ReplicaOfVersion(const TableOptions& trained,
                                         const std::vector<ShardFiles>& shards,
+                                        std::shared_ptr<Disk> disk,
                                         const Threads& threads) {
-  auto table = Table::Replica(trained);
+  auto table = Table::Replica(trained, disk);
   if (shards.size() == 1) {
     RestoreChains({{&table->client(), shards[0], false}}, threads);
     return table;
   }
-  const auto source =
-      OpenCord(JoinShards(table->options(), shards, false, threads),
-               absl::StrCat("The shards of \"", trained.name, "\""));
+  // The shards' whole files are one save, if an index goes before them.
+  ShardIndex index;
+  std::vector<std::unique_ptr<ByteSource>> files(1);
+  for (const ShardFiles& paths : shards) {
+    if (paths.empty())
+      Fail(Code::kDataLoss, "A shard of this version has no file.");
+    index.entries.push_back(
+        {files.emplace_back(OpenFile(paths[0]))->size(), ""});
+  }
+  absl::Cord start;
+  WriteIndex(index, [&](absl::string_view bytes) { start.Append(bytes); });
+  files[0] = OpenCord(start, "");
+  const auto source = Concatenate(
+      std::move(files), absl::StrCat("The shards of \"", trained.name, "\""));
   table->store().Run(calls::Restore{*source, false}, threads);
+  for (int64_t shard = 0, count = shards.size(); shard < count; ++shard) {
+    int64_t mark = ReadHeader(*OpenFile(shards[shard][0])).mark;
+    for (const std::string& path : absl::MakeSpan(shards[shard]).subspan(1)) {
+      const auto file = OpenFile(path);
+      LoadedTable changes = table->local()->Read(*file, threads);
+      if (!changes.base ||
+          changes.base->mark != std::exchange(mark, changes.mark))
+        file->Reject("it does not follow the version before");
+      table->local()->Merge(*file, changes, {shard, count}, threads);
+    }
+  }
   return table;
 }
 
@@ -39,24 +62,16 @@ ReplicaChange ReadChange(std::shared_ptr<Table> replica,
                          const Threads& threads) {
   if (!replica->options().skips_saved_state) Refuse("The table is no replica.");
   const auto file = OpenFile(path);
-  // The bytes, and then the rows that are made of them.
-  CheckMemory(2.0 * file->size(), "Loading " + path);
-  Buffer<char> bytes(file->size());
-  file->Read(0, bytes.span());
-  ReplicaChange change = {std::move(replica),
-                          OpenCord(Give(std::move(bytes)), path)};
-  CheckMark(*change.bytes, mark, true, threads);
-  return change;
+  CheckMark(*file, mark, false, threads);
+  return {
+      replica, OpenCord({}, path),
+      std::make_shared<LoadedTable>(replica->local()->Read(*file, threads))};
 }
 
 void ApplyChanges(const std::vector<ReplicaChange>& changes,
                   const Threads& threads) {
-  for (const auto& [replica, bytes, shard] : changes)
-    shard.count > 1
-        ? replica->local()->MergeShard(*bytes, shard, threads)
-        : replica->store().Run(
-              calls::Restore{*bytes, false, {{bytes->name(), bytes->size()}}},
-              threads);
+  for (const auto& [replica, name, rows, shard] : changes)
+    replica->local()->Merge(*name, *rows, shard, threads);
 }
 
 }  // namespace carls

@@ -43,9 +43,11 @@ Table::Table(TableOptions options, Role role, const std::string& address,
   if (!is_read_only()) WatchTable(client_, remote_);
 }
 
-std::shared_ptr<Table> Table::Replica(const TableOptions& trained) {
-  auto replica =
-      std::make_shared<Table>(ServingOptions(trained), Role::kReader);
+std::shared_ptr<Table> Table::Replica(const TableOptions& trained,
+                                      std::shared_ptr<Disk> disk) {
+  TableOptions options = ServingOptions(trained);
+  options.disk = std::move(disk);
+  auto replica = std::make_shared<Table>(options, Role::kReader);
   replica->config_ = trained.config;
   return replica;
 }

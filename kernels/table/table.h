@@ -50,7 +50,8 @@ class Table {
         int64_t timeout_ms);
   // An empty reader, which takes the saves of a table with these options
   // through its store. It keeps nothing that only training needs.
-  static std::shared_ptr<Table> Replica(const TableOptions& trained);
+  static std::shared_ptr<Table> Replica(const TableOptions& trained,
+                                        std::shared_ptr<Disk> disk = nullptr);
   // A remote trainer sends its waiting step, which other clients will read.
   ~Table();
 

@@ -1,6 +1,7 @@
 // Tables of both kinds, and a server for them.
 #pragma once
 
+#include <filesystem>
 #include <memory>
 #include <string>
 #include <utility>
@@ -18,7 +19,15 @@ namespace carls::sanitize {
 // How clients reach servers, unless a driver puts gRPC in its place.
 inline test::MemoryNetwork network;
 
-inline Client LocalTable(const TableOptions& options, bool auto_apply) {
+// A third of the tables are on disk, where all but their keys is evicted at
+// every chance.
+inline Client LocalTable(TableOptions options, bool auto_apply) {
+  if (options.seed % 3 == 0) {
+    constexpr int64_t kMaxMemory = 48 << 20;
+    options.disk = std::make_shared<Disk>(
+        std::filesystem::temp_directory_path(), kMaxMemory);
+    options.disk->cached = kMaxMemory;
+  }
   return Client(options, std::make_unique<LocalStore>(options), auto_apply);
 }
 

@@ -35,7 +35,9 @@ def action(weight):
     return register
 
 
-def state_of(table):
+def state_of(table, on_disk):
+    """On a disk, the bytes in use depend on what is cached."""
+    left_out = OF_SEARCH + ("bytes",) * on_disk
     keys, values = table.to_tensors()
     return {
         "keys": keys,
@@ -44,7 +46,7 @@ def state_of(table):
         "counts": table.counts(keys).numpy(),
         "last_seen": table.last_seen(keys).numpy(),
         **{name: table.slot(name, keys).numpy() for name in table.slot_names},
-        **{name: value for name, value in table.stats().items() if name not in OF_SEARCH},
+        **{name: value for name, value in table.stats().items() if name not in left_out},
     }
 
 
@@ -81,10 +83,16 @@ class Run:
 
     def new_clients(self, kind, seed):
         options = {"name": next(self.names), "seed": seed, "service_address": self.address}
+        if not self.server:
+            options |= self.disk_options()
         return [
             kind(self.scenario, self.scenario.table(**options), self.keys)
             for _ in range(self.scenario.clients)
         ]
+
+    def disk_options(self):
+        options = {"directory": f"{self.directory}/rows", "max_memory": self.scenario.max_memory}
+        return options if self.scenario.on_disk else {}
 
     def shards_of(self, keys):
         shards = np.zeros(len(keys), int)
@@ -148,7 +156,7 @@ class Run:
     def compare(self):
         """Rows that no step has touched carry no error, so they must be equal bit for bit."""
         self.expect_step()
-        model, state = self.model, state_of(self.table)
+        model, state = self.model, state_of(self.table, self.scenario.on_disk)
         order = self.keys.numbers(state["keys"])
         model.follow(order)
         biases = {"biases": model.as_rows.values} if model.as_rows else {}
@@ -178,8 +186,8 @@ class Run:
                 self.apply_gradients()
         self.compare()
         if self.unbroken:
-            unbroken = state_of(self.unbroken[self.client].table)
-            for name, value in state_of(self.table).items():
+            unbroken = state_of(self.unbroken[self.client].table, self.scenario.on_disk)
+            for name, value in state_of(self.table, self.scenario.on_disk).items():
                 assert np.array_equal(value, unbroken[name]), f"A resumed run has other {name}."
             self.unbroken = []
 
@@ -522,10 +530,10 @@ class Run:
         self.compare()
         restored = self.new_clients(Client, len(self.log))[0].table
         self.archive.restore({"t": restored})
-        expected = state_of(self.table)
-        for name, value in state_of(restored).items():
+        expected = state_of(self.table, self.scenario.on_disk)
+        for name, value in state_of(restored, self.scenario.on_disk).items():
             assert np.array_equal(value, expected[name]), f"A version has other {name}."
-        self.lite = self.lite or carls_lite.open(f"{self.directory}/archive")
+        self.lite = self.lite or carls_lite.open(f"{self.directory}/archive", **self.disk_options())
         self.lite.refresh()
         keys, values = (part.numpy() for part in self.table.to_tensors())
         assert len(self.lite) == len(keys)
@@ -546,7 +554,7 @@ class Run:
         carls_lite.Archive(path := f"{self.directory}/light", keep=1).save(light, replace=True)
         restored.remove(expected["keys"][:1])
         carls.Archive(path).restore(restored)
-        found = state_of(restored)
+        found = state_of(restored, self.scenario.on_disk)
         kept = ("keys", "values", "biases", "counts", "last_seen", "step", *restored.slot_names)
         for name in set(kept) & set(expected):
             assert np.array_equal(found[name], expected[name]), f"A light table lost the {name}."

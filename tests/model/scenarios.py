@@ -42,6 +42,7 @@ class Scenario:
     min_count: int = one_of(1, 1, 1, 2, 5)
     room: float | None = one_of(None, None, None, 0.1, 0.6)  # max_size, as a share of the keys.
     auto_apply: bool = one_of(True, False)
+    on_disk: bool = one_of(False, True)
 
     # Its optimizer.
     optimizer: str = one_of("sgd", "adagrad", "rowwise_adagrad", "adam", "ftrl")
@@ -120,6 +121,12 @@ class Scenario:
     @property
     def max_size(self):
         return self.room and max(round(self.room * self.key_count), self.shards)
+
+    @property
+    def max_memory(self):
+        """Holds the keys twice, as a restore needs, with their tags and sketch, and few rows."""
+        sketch = (self.min_count > 1) * 300 * self.key_count
+        return self.shards * (20_000 + sketch) + 300 * self.key_count
 
     @property
     def shares(self):
