@@ -17,7 +17,7 @@ from carls_lite._archive.shards import Chain, Piece, Shard
 from carls_lite._archive.versions import GENERATED_NAME, listed
 from carls_ops._base import keras_steps
 from carls_ops._base.errors import as_tensorflows
-from carls_ops._base.remote import Place
+from carls_ops._base.native import ops
 from carls_ops._models.parts import parts_of, tables, tables_in
 from carls_ops._publishing.endpoints import convert
 from carls_ops._publishing.variables import Variables
@@ -45,21 +45,30 @@ class _Shards:
 
     def __init__(self, table: Table) -> None:
         self.table = table
-        self.server_id = table._backend.server_id()
+        self._handles = handles = table._backend.handles
+        self.server_id = int(ops.carls_server_table_id(handles[0])) if table._address else 0
 
     def shards(self) -> list[Shard]:
-        return self.table._backend.archived_shards()
+        return [Shard(handle, handle.device) for handle in self._handles]
 
     def config(self) -> bytes:
         return self.table.config.SerializeToString()
 
     @_as_lites()
     def save_jointly(self, places: list[list[Piece]]) -> None:
-        self.table._backend.save_jointly(places)
+        """Writes the pieces of each place at one instant."""
+
+        def save() -> None:
+            for pieces in places:
+                ops.carls_save_version(*map(list, zip(*pieces, strict=True)))
+
+        # Eager ops would visit the places one at a time.
+        (tf.function(save, autograph=False) if len(places) > 1 else save)()
 
     @_as_lites()
     def restore_jointly(self, chains: list[Chain]) -> None:
-        self.table._backend.restore_jointly(chains)
+        handles, paths, states = map(list, zip(*chains, strict=True))
+        ops.carls_restore_jointly(handles, states, list(map(tf.constant, paths)))
 
     def restore(self, parts: list[bytes], optimizer_state: bool) -> None:
         self.table._backend.restore(tf.constant(parts), optimizer_state)
@@ -242,7 +251,7 @@ def load(directory: Directory, name: str | None) -> Table:
         names = listed(version.tables)
         raise ValueError(f"Name a table with --table. {directory.path} has {names}.")
     name = name or next(iter(version.tables))
-    table, config = Table.__new__(Table), version.tables[name].config
-    table._create(DynamicEmbeddingConfig.FromString(config), name, Place("", -1, None), False)
+    config = DynamicEmbeddingConfig.FromString(version.tables[name].config)
+    table = Table.from_proto(config, name=name, auto_apply=False)
     Restorer(directory, {name: _Shards(table)}, optimizer_state=True).read(version.number)
     return table

@@ -78,7 +78,7 @@ def compute_sampled_logits(
     """
     table = registry.get_table(var_name, de_config, service_address, timeout_ms)
     examples, draw, training = _prepare(table, positive_keys, inputs, num_samples, de_config)
-    slots, weights = table._sampled_logits(examples, draw, training, with_weights=True)
+    slots, weights = table._backend.sampled_logits(examples, draw, training, with_weights=True)
     return slots.logits, slots.labels, slots.keys, slots.mask, weights[..., : table.dim]
 
 

@@ -5,13 +5,13 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import tensorflow as tf
 
-from carls_lite._archive.shards import Chain, Piece, Shard
 from carls_ops._arguments import bagging
 from carls_ops._arguments.bagging import Bags, Flat
 from carls_ops._arguments.conversions import Arguments, Count, KeyLists, Scalar, Similarity
-from carls_ops._backends.resource import Handle, LocalResource
+from carls_ops._backends.resource import Handle
 from carls_ops._base import strategies
 from carls_ops._base.native import ops
 from carls_ops._base.results import SampledLogits, SampledNegatives, SampleResult, TopKResult
@@ -49,7 +49,7 @@ class Draw(NamedTuple):
 class Objective(NamedTuple):
     """Which sampled loss. `offset` and the two flags are for the sigmoid alone."""
 
-    name: str
+    objective: str
     reduction: str
     offset: Scalar | None = None
     correct: bool = True
@@ -64,14 +64,9 @@ class Objective(NamedTuple):
     @property
     def attributes(self) -> dict[str, str | int]:
         """Those that the ops of a sampled loss have in common."""
-        return {
-            "objective": self.name,
-            "reduction": self.reduction,
-            "has_offset": self.offset is not None,
-            "correct": self.correct,
-            "divide_labels": self.divide_labels,
-            "hardest": self.hardest,
-        }
+        attributes = self._asdict()
+        attributes["has_offset"] = attributes.pop("offset") is not None
+        return attributes
 
 
 class Training(NamedTuple):
@@ -184,19 +179,12 @@ class Assignment(NamedTuple):
 class Contents(NamedTuple):
     """Rows, which end in any bias, and the table's similarity, as they were at one instant."""
 
+    cosine: tf.Tensor
+    temperature: tf.Tensor
     keys: tf.Tensor
     values: tf.Tensor
     counts: tf.Tensor
-    tags: tf.RaggedTensor | None
-    cosine: tf.Tensor
-    temperature: tf.Tensor
-
-    @classmethod
-    def of(cls, outputs: Any) -> "Contents":
-        """Takes those of CarlsContents, in eager mode."""
-        keys, values, counts, names, splits, *scoring = outputs
-        tags = tf.RaggedTensor.from_row_splits(names, splits) if len(splits) > len(keys) else None
-        return cls(keys, values, counts, tags, *scoring)
+    tags: tf.RaggedTensor | None = None
 
 
 class Loss(NamedTuple):
@@ -329,9 +317,17 @@ class Backend:
 
     def contents(self, most: int = 0, with_tags: bool = False) -> Contents:
         """Returns all rows as `to_tensors` orders them, or the `most` counted. It is eager."""
-        attributes = {"key_type": self._key_dtype, "dim": self._dim}
-        found = self._run(ops.carls_contents, most, with_tags=with_tags, **attributes)
-        return Contents.of(found)
+        attributes = {"key_type": self._key_dtype, "dim": self._dim, "most_bytes": self._most_bytes}
+        found = self.on_each(ops.carls_contents, most, with_tags=with_tags, **attributes)
+        *columns, tags, splits, cosine, temperature = zip(*found, strict=True)
+        if with_tags:
+            columns.append(tuple(map(tf.RaggedTensor.from_row_splits, tags, splits)))
+        joined = [tf.concat(parts, 0) for parts in columns]
+        if most and len(found) > 1:
+            order = np.argsort(joined[0].numpy())
+            order = order[np.argsort(-joined[2].numpy()[order], kind="stable")[:most]]
+            joined = [tf.gather(column, order) for column in joined]
+        return Contents(cosine[0], temperature[0], *joined)
 
     def stored_rows(self, keys: tf.Tensor) -> tf.Tensor:
         """Returns each key's row, or NaNs if it has none. Padding reads as zeros."""
@@ -347,55 +343,39 @@ class Backend:
         self._run(ops.carls_remove, keys)
 
     def last_seen(self, keys: tf.Tensor) -> tf.Tensor:
-        return self._run(ops.carls_last_seen, keys)
+        return self.by_key(lambda *inputs: ops.carls_last_seen(*inputs) + 1, keys) - 1
 
     def sampled_loss(
         self, examples: Examples, draw: Draw, objective: Objective, training: Training
     ) -> Loss:
-        result = self._run(
-            ops.carls_sampled_loss,
-            offset=objective.offset_input,
-            inference=draw.inference,
-            **objective.attributes,
-            **self._of_draw(examples, draw, training),
-        )
+        arguments = self._of_loss(examples, training) | draw._asdict() | objective.attributes
+        result = self._run(ops.carls_sampled_loss, offset=objective.offset_input, **arguments)
         return Loss(result.loss, result.positive_counts)
 
     def sampled_logits(
-        self, examples: Examples, draw: Draw, training: Training, with_weights: bool
+        self, examples: Examples, draw: Draw, training: Training, with_weights: bool = False
     ) -> tuple[SampledLogits, tf.Tensor]:
         """Also returns each slot's row, `with_weights`."""
-        *slots, weights, _ = self._run(
+        logits, *constants, weights, _ = self._run(
             ops.carls_sampled_logits,
+            num_samples=draw.num_samples,
+            sampler=draw.sampler,
             dim=self._width,
             with_weights=with_weights,
-            **self._of_draw(examples, draw, training),
+            **self._of_loss(examples, training),
         )
-        return SampledLogits(*slots), weights
+        return SampledLogits(logits, *map(tf.stop_gradient, constants)), weights
 
-    def _of_draw(self, examples: Examples, draw: Draw, training: Training) -> dict[str, Any]:
-        return {
-            **examples.op_arguments,
-            **training.op_arguments,
-            "num_samples": draw.num_samples,
-            "sampler": draw.sampler,
-            "table_id": self._table_id,
-        }
-
-    def softmax_loss(self, examples: Examples, reduction: str) -> Loss:
-        result = self._run(ops.carls_softmax_loss, reduction=reduction, **examples.op_arguments)
-        return Loss(*result)
-
-    def trained_softmax_loss(self, examples: Examples, reduction: str, training: Training) -> Loss:
-        """The same loss with a gradient. Unknown positives read as their initial values."""
-        result = self._run(
-            ops.carls_trained_softmax_loss,
-            reduction=reduction,
-            table_id=self._table_id,
-            **examples.op_arguments,
-            **training.op_arguments,
-        )
+    def softmax_loss(self, examples: Examples, reduction: str, training: Training | None) -> Loss:
+        """With `training` it has a gradient, and unknown positives read as their initial values."""
+        op, arguments = ops.carls_softmax_loss, examples.op_arguments
+        if training is not None:
+            op, arguments = ops.carls_trained_softmax_loss, self._of_loss(examples, training)
+        result = self._run(op, reduction=reduction, **arguments)
         return Loss(result.loss, result.positive_counts)
+
+    def _of_loss(self, examples: Examples, training: Training) -> dict[str, Any]:
+        return examples.op_arguments | training.op_arguments | {"table_id": self._table_id}
 
     def add_positives(self, examples: Examples, draw: Draw) -> None:
         """Adds the positives of a loss, but only if its arguments are good."""
@@ -458,29 +438,6 @@ class Backend:
     def restore(self, source: tf.Tensor, optimizer_state: bool) -> None:
         """`source` is a path, or a vector of the parts of a snapshot."""
         self._run(ops.carls_restore, source, optimizer_state=optimizer_state)
-
-    def archived_shards(self) -> list[Shard]:
-        return [Shard(handle, handle.device) for handle in self.handles]
-
-    def server_id(self) -> int:
-        """Returns what names the table on its server, or 0 if it is on none."""
-        is_local = isinstance(self.resources[0], LocalResource)
-        return 0 if is_local else int(ops.carls_server_table_id(self.handles[0]))
-
-    def save_jointly(self, places: list[list[Piece]]) -> None:
-        """Writes the pieces of each place at one instant. They may be of any tables."""
-
-        def save() -> None:
-            for pieces in places:
-                ops.carls_save_version(*map(list, zip(*pieces, strict=True)))
-
-        # Eager ops would visit the places one at a time.
-        (tf.function(save, autograph=False) if len(places) > 1 else save)()
-
-    def restore_jointly(self, chains: list[Chain]) -> None:
-        """Changes the shards of one place, of any tables, at one instant or not at all."""
-        handles, paths, states = map(list, zip(*chains, strict=True))
-        ops.carls_restore_jointly(handles, states, list(map(tf.constant, paths)))
 
 
 def pool_together(

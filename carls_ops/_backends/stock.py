@@ -22,6 +22,7 @@ from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
 # Begins the names of the nodes that give a search's keys and scores.
 SEARCH_RESULT = "carls_top_k_"
 _CPU = "/device:CPU:0"
+_kept = functools.partial(tf.Variable, trainable=False)
 # While an export is traced: its backends so far, by their tables' ids.
 copies: "contextvars.ContextVar[dict[int, StockBackend] | None]" = contextvars.ContextVar(
     "copies", default=None
@@ -74,7 +75,7 @@ class StockBackend(Backend, tf.Module):
         self.is_filled = True
 
     def _copy(self, config: DynamicEmbeddingConfig, contents: Contents) -> None:
-        keys, values, counts, tags, cosine, temperature = contents
+        cosine, temperature, keys, values, counts, tags = contents
         self._similarity = "cosine" if cosine else "dot"
         self._seed = config.seed
         self._dtype = configs.dtype(config)
@@ -85,22 +86,16 @@ class StockBackend(Backend, tf.Module):
         keys = tf.gather(keys, order)
         # One more place, for keys that have no row.
         padding = tf.constant([self._padding], keys.dtype)
-        self._keys = tf.Variable(tf.concat([keys, padding], 0), trainable=False)
+        self._keys = _kept(tf.concat([keys, padding], 0))
         if self._args.bias:
             values, biases = values[:, :-1], tf.pad(tf.gather(values[:, -1], order), [[0, 1]])
-            self._biases, self._temperature = (
-                tf.Variable(biases, trainable=False),
-                float(temperature),
-            )
+            self._biases, self._temperature = _kept(biases), float(temperature)
         in_order = (order[1:] > order[:-1]).all()  # Then a second copy can be spared.
-        self._values = tf.Variable(
-            values if in_order else tf.gather(values, order), trainable=False
-        )
+        self._values = _kept(values if in_order else tf.gather(values, order))
         norms = [tf.norm(tf.cast(part, tf.float64), axis=1) for part in _blocks(self._values)]
-        self._norms = tf.Variable(tf.cast(tf.concat(norms, 0), tf.float32), trainable=False)
-        self._counts = tf.Variable(tf.gather(counts, order), trainable=False)
-        by_count = np.argsort(-self._counts.numpy(), kind="stable")
-        self._popular = tf.Variable(by_count.astype(np.int32), trainable=False)
+        self._norms = _kept(tf.cast(tf.concat(norms, 0), tf.float32))
+        self._counts = _kept(tf.gather(counts, order))
+        self._popular = _kept(np.argsort(-self._counts.numpy(), kind="stable").astype(np.int32))
         self._tags = stock_filters.FrozenTags(tf.gather(tags, order))
         self._places = tf.lookup.experimental.MutableHashTable(keys.dtype, tf.int64, self._size)
         self._places.insert(keys, tf.range(self._size, dtype=tf.int64))

@@ -274,10 +274,8 @@ class SampledSoftmax(LossLayer):
 
     def _losses_of(self, examples: Examples, training: Training, inference: bool) -> Loss:
         backend = self.table._backend
-        if inference:
-            return backend.softmax_loss(examples, "none")
-        if self.num_samples is None:
-            return backend.trained_softmax_loss(examples, "none", training)
+        if inference or self.num_samples is None:
+            return backend.softmax_loss(examples, "none", None if inference else training)
         mined = Hardest(self.hardest, self.hardest_recall)
         examples = mined.appended(examples, backend, self.table._args)
         draw = Draw(self.num_samples, self._sampler)

@@ -104,7 +104,7 @@ class Losses(Core):
         """
         examples = self._examples(positive_keys, inputs, Similarity.of(similarity, temperature))
         draw = self._draw(num_samples, sampler)
-        return self._sampled_logits(examples, draw, self._training(examples))[0]
+        return self._backend.sampled_logits(examples, draw, self._training(examples))[0]
 
     def softmax_loss(
         self,
@@ -128,22 +128,22 @@ class Losses(Core):
         examples = self._examples(positive_keys, inputs, Similarity.of(similarity, temperature))
         reduction = _checks.choice("reduction", reduction, conversions.REDUCTIONS)
         if training is not None and not _checks.flag("training", training):
-            return self._backend.softmax_loss(examples, reduction).loss
+            return self._backend.softmax_loss(examples, reduction, None).loss
         own, backend = self._training(examples), self._backend
         if training is not None or tickets.is_recorded():
-            return backend.trained_softmax_loss(examples, reduction, own).loss
+            return backend.softmax_loss(examples, reduction, own).loss
         if own.ticket is None:
-            return backend.softmax_loss(examples, reduction).loss
+            return backend.softmax_loss(examples, reduction, None).loss
         # Only a call of this function can tell. The loss that is not wanted gets no positives, and
         # so reads no row: TensorFlow cannot differentiate a tf.cond that holds strings.
         recorded, lists = tickets.has(own.ticket, tickets.RECORDED), examples.positives
         keys = tf.where(recorded, lists.keys, tf.constant(self.padding_key, self.key_dtype))
         masked = examples._replace(positives=lists._replace(keys=keys))
-        trained = backend.trained_softmax_loss(masked, reduction, own).loss
+        trained = backend.softmax_loss(masked, reduction, own).loss
         plain = tf.cond(
             recorded,
             lambda: tf.zeros_like(trained),
-            lambda: backend.softmax_loss(examples, reduction).loss,
+            lambda: backend.softmax_loss(examples, reduction, None).loss,
         )
         return trained + tf.stop_gradient(plain)
 
@@ -164,14 +164,6 @@ class Losses(Core):
 
     def _sampler_of(self, sampler: CandidateSamplerConfig | None) -> bytes:
         return self._sampler if sampler is None else configs.serialize_sampler(sampler)
-
-    def _sampled_logits(
-        self, examples: Examples, draw: Draw, training: Training, with_weights: bool = False
-    ) -> tuple[SampledLogits, tf.Tensor]:
-        (logits, *constants), weights = self._backend.sampled_logits(
-            examples, draw, training, with_weights
-        )
-        return SampledLogits(logits, *map(tf.stop_gradient, constants)), weights
 
     def sample_negatives(
         self, n: Count, *, sampler: CandidateSamplerConfig | None = None

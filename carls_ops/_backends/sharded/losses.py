@@ -77,49 +77,15 @@ class Losses(Shards):
             )
         return _shaped_loss(result, examples.inputs, objective.reduction)
 
-    def softmax_loss(self, examples: Examples, reduction: str) -> Loss:
-        batch = self._batch(examples, None)
-        listed, (similarity, temperature) = batch.listed, batch.similarity
-        inputs = listed.keys, listed.starts, batch.inputs, temperature
-        others = self.on_each(ops.carls_log_sums, *inputs, similarity=similarity)
-        own_rows = self._rows(batch, listed.keys)
-        scores = self._scores(batch, own_rows, listed.examples, listed.sources)
-        result = self._loss_of_sums(batch, tf.stop_gradient(scores), tf.stack(others), reduction)
-        return _shaped_loss(result, examples.inputs, reduction)
-
-    def trained_softmax_loss(self, examples: Examples, reduction: str, training: Training) -> Loss:
-        """Each shard looks all its own keys up, so that no other row leaves it."""
-        batch = self._batch(examples, None)._replace(training=training, initial_values=True)
-        listed, (similarity, temperature) = batch.listed, batch.similarity
-        own_rows = self._rows(batch, listed.keys, count=True)
-        parts = []
-        for handle, device in zip(self.handles, self.devices, strict=True):
-            with tf.device(device):  # A batch without positives touches no row.
-                read = functools.partial(self._all_keys, handle)
-                none = functools.partial(tf.constant, [], self._key_dtype)
-                parts.append(tf.cond(tf.size(listed.sources) > 0, read, none))
-        lookups = self._read(parts, batch.reading())
-        sums = []
-        for handle, device, keys, lookup in zip(
-            self.handles, self.devices, parts, lookups, strict=True
-        ):
-            with tf.device(device):
-                rows = batch.training.of_rows(lookup)
-                inputs = batch.inputs, rows, temperature, keys, listed.keys, listed.starts, handle
-                sums += [ops.carls_row_log_sums(*inputs, similarity=similarity, **self._options)]
-        scores = self._scores(batch, own_rows, listed.examples, listed.sources)
-        result = self._loss_of_sums(batch, scores, tf.stack(sums), reduction)
-        return _shaped_loss(result, examples.inputs, reduction)
-
-    def _all_keys(self, handle: tf.Tensor) -> tf.Tensor:
-        return ops.carls_to_tensors(handle, key_type=self._key_dtype, dim=self._dim).keys
-
-    def _loss_of_sums(
-        self, batch: _Batch, scores: tf.Tensor, log_sums: tf.Tensor, reduction: str
-    ) -> Any:
+    def softmax_loss(self, examples: Examples, reduction: str, training: Training | None) -> Loss:
         """Each shard's other rows stand in the loss as one negative."""
-        listed, both = batch.listed, (scores, tf.transpose(log_sums))
-        return self._here(
+        batch, trains = self._batch(examples, None), training is not None
+        batch = batch._replace(training=training or UNTRAINED, initial_values=trains)
+        listed, own_rows = batch.listed, self._rows(batch, batch.listed.keys, count=trains)
+        log_sums = tf.stack(self._log_sums(batch, trains), 1)
+        scores = self._scores(batch, own_rows, listed.examples, listed.sources)
+        both = scores if trains else tf.stop_gradient(scores), log_sums
+        result = self._here(
             ops.carls_score_loss,
             *(*both, 0.0, *map(tf.zeros_like, both), listed.keys, listed.starts, listed.examples),
             num_samples=1,
@@ -127,9 +93,33 @@ class Losses(Shards):
             objective="softmax",
             reduction=reduction,
         )
+        return _shaped_loss(result, examples.inputs, reduction)
+
+    def _log_sums(self, batch: _Batch, trains: bool) -> list[tf.Tensor]:
+        """To train, each shard looks all its own keys up, so that no other row leaves it."""
+        listed, (similarity, temperature) = batch.listed, batch.similarity
+        if not trains:
+            inputs = listed.keys, listed.starts, batch.inputs, temperature
+            return self.on_each(ops.carls_log_sums, *inputs, similarity=similarity)
+        parts, sums = [], []
+        for handle, device in zip(self.handles, self.devices, strict=True):
+            with tf.device(device):  # A batch without positives touches no row.
+                read = functools.partial(self._all_keys, handle)
+                none = functools.partial(tf.constant, [], self._key_dtype)
+                parts.append(tf.cond(tf.size(listed.sources) > 0, read, none))
+        shards = self.handles, self.devices, parts, self._read(parts, batch.reading())
+        for handle, device, keys, lookup in zip(*shards, strict=True):
+            with tf.device(device):
+                rows = batch.training.of_rows(lookup)
+                own = batch.inputs, rows, temperature, keys, listed.keys, listed.starts, handle
+                sums += [ops.carls_row_log_sums(*own, similarity=similarity, **self._options)]
+        return sums
+
+    def _all_keys(self, handle: tf.Tensor) -> tf.Tensor:
+        return ops.carls_to_tensors(handle, key_type=self._key_dtype, dim=self._dim).keys
 
     def sampled_logits(
-        self, examples: Examples, draw: Draw, training: Training, with_weights: bool
+        self, examples: Examples, draw: Draw, training: Training, with_weights: bool = False
     ) -> tuple[SampledLogits, tf.Tensor]:
         inputs, num_samples = examples.inputs, draw.num_samples
         batch = self._batch(examples, num_samples)._replace(training=training, initial_values=True)
@@ -164,7 +154,8 @@ class Losses(Shards):
         if with_weights:
             slot_rows = of_unmasked(tf.gather(rows, places), unmasked[:, None, None])
             weights = shaped_as(slot_rows, inputs, last=True)
-        return SampledLogits(*(shaped_as(part, inputs, last=True) for part in results)), weights
+        logits, *constants = (shaped_as(part, inputs, last=True) for part in results)
+        return SampledLogits(logits, *map(tf.stop_gradient, constants)), weights
 
     def sample_negatives(self, draw: Draw) -> SampledNegatives:
         sampler = NegativeSamplerConfig.FromString(draw.sampler)

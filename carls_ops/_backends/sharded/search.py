@@ -3,11 +3,10 @@
 import math
 from collections.abc import Sequence
 
-import numpy as np
 import tensorflow as tf
 
 from carls_ops._arguments.conversions import Count, KeyLists
-from carls_ops._backends.backend import Contents, Search
+from carls_ops._backends.backend import Search
 from carls_ops._backends.sharded.shards import Shards, in_parallel
 from carls_ops._base.native import ops
 from carls_ops._base.results import SampleResult, TopKResult
@@ -28,17 +27,6 @@ class Searches(Shards):
         found = self.on_each(ops.carls_search, sharded=1, **search.top_k_arguments(self._key_dtype))
         keys, scores, ranks = _stacked([(keys, scores, ranks) for keys, scores, (ranks,) in found])
         return TopKResult(*self._best(keys, ranks, scores))
-
-    def contents(self, most: int = 0, with_tags: bool = False) -> Contents:
-        attributes = {"key_type": self._key_dtype, "dim": self._dim, "most_bytes": self._most_bytes}
-        found = self.on_each(ops.carls_contents, most, with_tags=with_tags, **attributes)
-        keys, values, counts, tags, *_ = zip(*map(Contents.of, found), strict=True)
-        joined = [tf.concat(parts, 0) for parts in (keys, values, counts, tags)[: 3 + with_tags]]
-        if most:
-            order = np.argsort(joined[0].numpy())
-            order = order[np.argsort(-joined[2].numpy()[order], kind="stable")[:most]]
-            joined = [tf.gather(column, order) for column in joined]
-        return Contents._make([*joined[:3], joined[3] if with_tags else None, *found[0][-2:]])
 
     def most_common(self, n: Count) -> tuple[tf.Tensor, tf.Tensor]:
         keys, counts = _stacked(self.on_each(ops.carls_most_common, n, key_type=self._key_dtype))

@@ -66,32 +66,28 @@ class Shards(Backend):
         return tf.nest.map_structure(lambda *answers: _unroute(keys, answers, places), *found)
 
     def stats(self) -> Stats:
-        shards = Stats(*zip(*self.on_each(ops.carls_stats_v2), strict=True))
+        shards = Stats(*zip(*(found := self.on_each(ops.carls_stats_v2)), strict=True))
         summed = ("rows", "bytes", "admissions", "evictions", "index_bytes", "turned_away")
-        return Stats(
+        return Stats(*found[0])._replace(
             step=tf.reduce_max(tf.stack(shards.step)),
-            seed=shards.seed[0],
-            learning_rate=shards.learning_rate[0],
             search_recall=tf.reduce_mean(tf.stack(shards.search_recall)),
             clock=tf.reduce_max(tf.stack(shards.clock)),
-            disk_error=shards.disk_error[0],
             shard_rows=tf.stack(shards.rows),
             **{name: tf.add_n(getattr(shards, name)) for name in summed},
         )
 
     def lookup(self, keys: tf.Tensor, reading: Reading) -> tf.Tensor:
         parts, places = self._route(keys)
-        return self._stitch(
-            keys, self._read(parts, reading), places, self._dim + len(reading.biased)
-        )
+        found = self._read(parts, reading)
+        return self._stitch(keys, found, places, self._dim + len(reading.biased))
 
     def _read(self, parts: list[tf.Tensor], reading: Reading) -> list[tf.Tensor]:
         """Returns each shard's rows."""
-        found = []
-        for shard, keys in zip(self.resources, parts, strict=True):
-            own = {"keys": keys, "table_id": shard.id, **self._of_lookup(reading)}
-            found.append(ops.carls_lookup(shard.resource_handle, **own))
-        return [own.values for own in found]
+        arguments = self._of_lookup(reading)
+        return [
+            ops.carls_lookup(own.resource_handle, keys=keys, table_id=own.id, **arguments).values
+            for own, keys in zip(self.resources, parts, strict=True)
+        ]
 
     def _add_up(
         self, flat: Flat, reading: Reading, weights: tf.Tensor, owners: tf.Tensor
@@ -138,11 +134,6 @@ class Shards(Backend):
             floats = tf.reduce_max([tf.size(part, tf.int64) for part in (*divided[0], *divided[2])])
             with self._unless_too_large("A shard's part", 4 * floats, "Assign in batches."):
                 self._map(ops.carls_assign, parts, *divided, first_slot=first_state, biased=biased)
-
-    def last_seen(self, keys: tf.Tensor) -> tf.Tensor:
-        parts, places = self._route(keys)
-        times = self._map(ops.carls_last_seen, parts)
-        return _unroute(keys, [own + 1 for own in times], places) - 1
 
     def gradient_norm(self) -> tf.Tensor:
         norms = tf.stack(self.on_each(ops.carls_gradient_norm))
