@@ -12,10 +12,10 @@ from carls_ops import layers
 from carls_ops._archive import Archive
 from carls_ops._base import results
 from carls_ops._base.remote import Credentials
-from carls_ops._carls.lookup import DynamicEmbeddingLookup
 from carls_ops._models.counter import Counter
 from carls_ops._models.feature import Feature
 from carls_ops._table.table import Table
+from carls_ops.dynamic_embedding_ops import DynamicEmbeddingLookup
 
 # What the pickles of earlier releases look for in each module.
 _FORMER_PLACES: dict[str, list[Any]] = {

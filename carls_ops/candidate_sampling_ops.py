@@ -6,11 +6,11 @@ negative sampler of the config that they are given, else `samplers.frequency()`.
 
 import tensorflow as tf
 
+from carls_ops import context
 from carls_ops._arguments import configs, conversions
 from carls_ops._arguments.conversions import KeysLike, NumbersLike
 from carls_ops._backends.backend import Draw, Examples, Objective, Training
 from carls_ops._base.results import TopKResult
-from carls_ops._carls import registry
 from carls_ops._table.table import Table
 from carls_ops._training.forward import BY_NAME
 from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
@@ -28,7 +28,7 @@ def top_k(
 ) -> TopKResult:
     """Returns the best `k` keys and their scores, by the config's similarity or the dot product."""
     k = conversions.count("k", k)
-    table = registry.get_table(var_name, de_config, service_address, timeout_ms)
+    table = context.get_table(var_name, de_config, service_address, timeout_ms)
     return table.top_k(inputs, k, similarity=configs.similarity(de_config))
 
 
@@ -42,7 +42,7 @@ def sampled_softmax_loss(
     timeout_ms: int = -1,
 ) -> tf.Tensor:
     """Returns the mean of `Table.sampled_softmax_loss`."""
-    table = registry.get_table(var_name, de_config, service_address, timeout_ms)
+    table = context.get_table(var_name, de_config, service_address, timeout_ms)
     examples, draw, training = _prepare(table, positive_keys, inputs, num_samples, de_config)
     return table._backend.sampled_loss(examples, draw, Objective("softmax", "mean"), training).loss
 
@@ -57,7 +57,7 @@ def sampled_sigmoid_loss(
     timeout_ms: int = -1,
 ) -> tf.Tensor:
     """Returns the mean sigmoid loss, with no offset and each of `p` positives labelled `1 / p`."""
-    table = registry.get_table(var_name, de_config, service_address, timeout_ms)
+    table = context.get_table(var_name, de_config, service_address, timeout_ms)
     examples, draw, training = _prepare(table, positive_keys, inputs, num_samples, de_config)
     objective = Objective("sigmoid", "mean", offset=0.0, divide_labels=True)
     return table._backend.sampled_loss(examples, draw, objective, training).loss
@@ -76,7 +76,7 @@ def compute_sampled_logits(
 
     `weights`, `[..., num_samples, dim]`, holds the slots' rows. Gradients through it train them.
     """
-    table = registry.get_table(var_name, de_config, service_address, timeout_ms)
+    table = context.get_table(var_name, de_config, service_address, timeout_ms)
     examples, draw, training = _prepare(table, positive_keys, inputs, num_samples, de_config)
     slots, weights = table._backend.sampled_logits(examples, draw, training, with_weights=True)
     return slots.logits, slots.labels, slots.keys, slots.mask, weights[..., : table.dim]

@@ -7,10 +7,10 @@ from typing import Any
 import tensorflow as tf
 
 from carls_lite import _checks, _paths
+from carls_ops import context
 from carls_ops._arguments import conversions
 from carls_ops._base.native import ops
 from carls_ops._base.remote import Place
-from carls_ops._carls import registry
 from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
 
 __all__ = ["restore_knowledge_bank", "save_knowledge_bank"]
@@ -35,7 +35,7 @@ def save_knowledge_bank(
         append_timestamp: `False` leaves out the numbered directory, and replaces an earlier save.
         var_names: The tables to save. By default all.
     """
-    configs = registry.configs_at(Place(service_address, timeout_ms).address)
+    configs = context.configs_at(Place(service_address, timeout_ms).address)
     if var_names is not None:
         if isinstance(var_names, str):
             raise _checks.wrong_type("var_names", var_names, "a list of names")
@@ -53,7 +53,7 @@ def save_knowledge_bank(
     paths = []
     for name, config in configs.items():
         directory = root + f"/{_escape(name)}/"
-        table = registry.get_table(name, config, service_address, timeout_ms)
+        table = context.get_table(name, config, service_address, timeout_ms)
         table.save(directory + _paths.DATA_FILE)
         # Always the same text, so that replacing the data replaces the save in one move.
         meta_file = directory + _paths.META_FILE
@@ -72,7 +72,7 @@ def restore_knowledge_bank(
     """Overwrites the table of this name from a path that `save_knowledge_bank` returned."""
     if tf.is_tensor(saved_path) and saved_path.shape == [1]:
         saved_path = saved_path[0]
-    table = registry.get_table(var_name, config, service_address, timeout_ms)
+    table = context.get_table(var_name, config, service_address, timeout_ms)
     path = conversions.path("saved_path", saved_path)
     # A meta file stands for the data beside it.
     meta_file = re.escape(_paths.META_FILE) + "$"

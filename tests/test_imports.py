@@ -13,7 +13,7 @@ PARTS = [
     *("dynamic_embedding_config_pb2", "_base", "candidate_sampling"),
     *("initializers", "optimizers", "samplers", "_arguments", "_backends", "_training", "_files"),
     *("_table", "_models", "callbacks", "_keras", "layers", "_publishing", "_archive"),
-    *("_carls", "context"),
+    "context",
     *("candidate_sampling_ops", "dynamic_embedding_ops", "io_ops", "kbs_server_helper_pybind"),
     *("_recommending", "_converting", "_moved", "_quick_command", "__main__"),
 ]
