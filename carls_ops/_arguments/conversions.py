@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Callable, Iterable
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -35,7 +35,7 @@ class KeyLists(NamedTuple):
     @classmethod
     def one(cls, keys: Keys) -> "KeyLists":
         """Returns all of `keys` as one list."""
-        flat = tf.reshape(keys.flat_values if isinstance(keys, tf.RaggedTensor) else keys, [-1])
+        flat = tf.reshape(flat_values(keys), [-1])
         return cls(flat, tf.stack([0, tf.size(flat, tf.int64)]))
 
     @classmethod
@@ -89,8 +89,7 @@ class Arguments:
         """Returns keys whose arrangement does not matter."""
         if isinstance(keys, tf.SparseTensor):
             keys = tf.sparse.reorder(keys).values
-        keys = self.keys(name, keys)
-        return keys.flat_values if isinstance(keys, tf.RaggedTensor) else keys
+        return flat_values(self.keys(name, keys))
 
     def rows(self, name: str, rows: NumbersLike) -> tf.Tensor:
         """Returns float32 rows of the table's dim, under any leading shape."""
@@ -113,8 +112,7 @@ class Arguments:
         """Returns keys and a row for each. Ragged ones are flattened."""
         keys = self.keys("keys", keys)
         if isinstance(keys, tf.RaggedTensor):
-            keys = keys.flat_values
-            values = values.flat_values if isinstance(values, tf.RaggedTensor) else values
+            keys, values = keys.flat_values, flat_values(values)
         if keys.shape.num_elements() == 0 and not tf.is_tensor(values) and np.size(values) == 0:
             values = tf.zeros([*keys.shape, self.dim])
         values = self.rows("values", values)
@@ -186,6 +184,10 @@ class Arguments:
 
 def _fits(keys: Keys, leading: tf.TensorShape) -> bool:
     return any(leading.is_compatible_with(shape) for shape in (keys.shape, keys.shape[:-1]))
+
+
+def flat_values(value: Any) -> Any:
+    return value.flat_values if isinstance(value, tf.RaggedTensor) else value
 
 
 def floats(name: str, value: NumbersLike) -> tf.Tensor:

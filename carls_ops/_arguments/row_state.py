@@ -17,7 +17,7 @@ def counts(given: Any, keys: tf.Tensor) -> tf.Tensor:
     if given is None or (keys.shape.num_elements() == 0 and not tf.is_tensor(given)):
         return tf.constant([], tf.int64)
     try:
-        tensor = tf.convert_to_tensor(_flat(given), dtype_hint=tf.int64)
+        tensor = tf.convert_to_tensor(conversions.flat_values(given), dtype_hint=tf.int64)
     except (ValueError, TypeError, OverflowError) as error:
         raise _checks.wrong_type("counts", given, "made of integers that fit in int64") from error
     if not tensor.dtype.is_integer:
@@ -30,7 +30,7 @@ def counts(given: Any, keys: tf.Tensor) -> tf.Tensor:
 
 def biases(given: Any, keys: tf.Tensor) -> tf.Tensor:
     """Returns a bias for each key."""
-    tensor = conversions.floats("biases", _flat(given))
+    tensor = conversions.floats("biases", conversions.flat_values(given))
     if (known := tf.get_static_value(tensor)) is not None:
         _checks.finite("biases", known)
     return _for_each("biases", tensor, keys, [])
@@ -56,7 +56,7 @@ def slots(
 
 def _slot(name: str, value: Any, keys: tf.Tensor, width: int) -> tf.Tensor:
     label = f"slots[{name!r}]"
-    tensor = conversions.floats(label, _flat(value))
+    tensor = conversions.floats(label, conversions.flat_values(value))
     if (known := tf.get_static_value(tensor)) is not None:
         signed = name in ("m", "linear")
         if np.any(bad := ~np.isfinite(known) | ((known < 0) & (not signed))):
@@ -65,10 +65,6 @@ def _slot(name: str, value: Any, keys: tf.Tensor, width: int) -> tf.Tensor:
     if width == 1 and tensor.shape.rank and tensor.shape.rank == keys.shape.rank:
         tensor = tensor[..., None]
     return _for_each(label, tensor, keys, [width])
-
-
-def _flat(value: Any) -> Any:
-    return value.flat_values if isinstance(value, tf.RaggedTensor) else value
 
 
 def _for_each(name: str, tensor: tf.Tensor, keys: tf.Tensor, trailing: list[int]) -> tf.Tensor:

@@ -17,17 +17,13 @@ class Step(NamedTuple):
     trains: bool
 
 
-_step: contextvars.ContextVar[Step | None] = contextvars.ContextVar("step", default=None)
+running: contextvars.ContextVar[Step | None] = contextvars.ContextVar("step", default=None)
 _locks: "weakref.WeakKeyDictionary[keras.Model, threading.RLock]" = weakref.WeakKeyDictionary()
 
 
 def lock_of(model: keras.Model) -> "threading.RLock":
     """Returns what is held during each step of its training."""
     return _locks.setdefault(model, threading.RLock())
-
-
-def running() -> Step | None:
-    return _step.get()
 
 
 @internals.around("step function")
@@ -37,7 +33,7 @@ def _make_function(
     step = Step(model, step_function == model.train_step)
 
     def run(data: Any) -> Any:
-        with setting(_step, step):
+        with setting(running, step):
             return step_function(data)
 
     function, lock = proceed(model, run), lock_of(model)

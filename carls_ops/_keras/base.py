@@ -63,7 +63,7 @@ class BaseLayer(keras.layers.Layer):
 
     def _check_xla(self) -> None:
         """Keras keeps XLA from the layers that exist at `compile`, but knows of no later one."""
-        step = keras_steps.running()
+        step = keras_steps.running.get()
         if step and step.model.jit_compile and not tf.executing_eagerly():
             raise ValueError(
                 f"The model has jit_compile=True, but XLA cannot compile layer {self.name!r}, "
@@ -123,7 +123,7 @@ class Trains(BaseLayer):
     def _mode(self, training: bool | None) -> bool | None:
         """Keras passes no `training` through a model whose `call` lacks that argument."""
         self._check_xla()
-        step = keras_steps.running()
+        step = keras_steps.running.get()
         if training is None:
             return False if step and not step.trains else None
         return bool(training)

@@ -1,10 +1,11 @@
 """The layer that searches."""
 
 import inspect
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import keras
 import tensorflow as tf
+from typing_extensions import Unpack
 
 from carls_lite import _checks
 from carls_lite._filters import OF_KEYS, Filters, spelled_out
@@ -15,9 +16,6 @@ from carls_ops._keras import key_casts
 from carls_ops._keras.base import TableLayer, register
 from carls_ops._table.searches import similarity_name
 from carls_ops._table.table import Table
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 
 @register
@@ -52,7 +50,7 @@ class TopK(TableLayer):
 
     @spelled_out
     def call(
-        self, inputs: NumbersLike, *by_position: KeysLike | None, **filters: "Unpack[Filters]"
+        self, inputs: NumbersLike, *by_position: KeysLike | None, **filters: Unpack[Filters]
     ) -> tuple[tf.Tensor, ...]:
         self._check_xla()
         given: Any = dict(zip(Filters.__annotations__, by_position, strict=False))

@@ -3,13 +3,14 @@
 import io
 import os
 import random
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import keras
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import tensorflow as tf
+from typing_extensions import Unpack
 
 from carls_lite import _arguments, _checks, _filters, _frames, _history
 from carls_lite._archive.parts import unzipped
@@ -23,9 +24,6 @@ from carls_ops._recommending.report import Report
 from carls_ops._recommending.state import State
 from carls_ops._recommending.weighing import NEUTRAL
 from carls_ops._table.table import Table
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 _USERS_AT_ONCE = 1024
 Place = Archive | str | os.PathLike[str]
@@ -133,7 +131,7 @@ class Recommender(keras.Model):
         *,
         items: Any = None,
         repeats: bool | None = None,
-        **filters: "Unpack[_filters.Filters]",
+        **filters: Unpack[_filters.Filters],
     ) -> pd.DataFrame:
         """Returns each user's best items: a frame of `user`, `rank` (from 1), `item` and `score`.
 
@@ -161,9 +159,7 @@ class Recommender(keras.Model):
         return self._frame(found, labels, "user", "item")
 
     @_filters.spelled_out
-    def similar(
-        self, items: Any, k: int = 10, **filters: "Unpack[_filters.Filters]"
-    ) -> pd.DataFrame:
+    def similar(self, items: Any, k: int = 10, **filters: Unpack[_filters.Filters]) -> pd.DataFrame:
         """Returns each item's nearest: a frame of `item`, `rank`, `similar` and `score`, a cosine.
 
         An unknown item has no rows in it.

@@ -39,7 +39,8 @@ class State:
         return self.log.arrays({**self.settings, "columns": dataclasses.asdict(self.columns)})
 
     def _take(self, log: Log) -> None:
-        self.log, self._counts = log, weighing.counts_of(log)
+        self.log = log
+        self._counts = np.stack([log.counts_of_latest(share) for share in weighing.SHARES], 1)
         self.history = History(self.arrays())
         keys = log.keys.to_numpy(zero_copy_only=False)
         self._keys = tf.constant(keys.view(np.int64) if self.history.has_integers else keys)

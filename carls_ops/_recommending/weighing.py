@@ -9,17 +9,12 @@ import pyarrow.compute as pc
 from carls_lite._history import Key
 from carls_lite._reranking import POPULARITY, SIGNS, Candidates
 from carls_ops._recommending.columns import TEXT
-from carls_ops._recommending.log import Log
 
 # An item's counts in these shares of the latest events are the signs of its popularity.
 SHARES = (1, 1 / 4, 1 / 16, 1 / 64, 1 / 256)
 RECENT = 2
 # With these, the table's score stands as it was trained.
 NEUTRAL = {"popular_weights": [0.0] * len(SHARES), "weights": [[1.0] + [0.0] * (SIGNS - 1)] * 2}
-
-
-def counts_of(log: Log) -> np.ndarray:
-    return np.stack([log.counts_of_latest(share) for share in SHARES], 1)
 
 
 def of_popularity(

@@ -58,23 +58,20 @@ def look_up_nested(
         _checks.choice("combiner", combiner, bagging.COMBINERS)
 
     def rows_of(path: str, value: KeysLike, own_weights: Any) -> Any:
-        name = f"keys{path}"
+        name, weights_name = f"keys{path}", f"weights{path}"
         if isinstance(value, Mapping):
-            parts = _weights_by_key(f"weights{path}", own_weights, value)
+            parts = {} if own_weights is None else own_weights
+            if not (isinstance(parts, Mapping) and set(parts) <= set(value)):
+                wanted = f"a dict with some of the keys {list(value)}"
+                raise _checks.wrong_type(weights_name, parts, wanted)
             return {key: rows_of(f"{path}[{key!r}]", value[key], parts.get(key)) for key in value}
         if combiner is None and own_weights is None:
             return read(table, table._args.keys(name, value), reading)
-        named = None if own_weights is None else (f"weights{path}", own_weights)
+        named = None if own_weights is None else (weights_name, own_weights)
         bags = bagging.of(table._args, name, {name: value}, combiner, weights=named)
         return look_up([Request(table, bags)], reading)[0]
 
     return rows_of("", keys, weights)
-
-
-def _weights_by_key(name: str, weights: Any, keys: Mapping[Any, Any]) -> Mapping[Any, Any]:
-    if weights is not None and not (isinstance(weights, Mapping) and set(weights) <= set(keys)):
-        raise _checks.wrong_type(name, weights, f"a dict with some of the keys {list(keys)}")
-    return weights or {}
 
 
 def made_keys(table: Core, bags: Bags) -> Keys:

@@ -1,9 +1,9 @@
 """Searches, scores and samples."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 import tensorflow as tf
+from typing_extensions import Unpack
 
 from carls_lite import _checks
 from carls_lite._filters import Filters, spelled_out
@@ -20,9 +20,6 @@ from carls_ops._backends.backend import Search
 from carls_ops._base.results import SampleResult, TopKResult
 from carls_ops._table.rows import Rows
 from carls_ops._training import forward
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 
 def similarity_name(similarity: str | None) -> str:
@@ -42,7 +39,7 @@ class Searches(Rows):
         similarity: str | None = None,
         recall: Scalar = 1.0,
         fallback: str | None = "popular",
-        **filters: "Unpack[Filters]",
+        **filters: Unpack[Filters],
     ) -> TopKResult:
         """Returns the `k` best keys for each row of `inputs`, and their scores.
 
@@ -82,7 +79,7 @@ class Searches(Rows):
         similarity: str | None = "cosine",
         recall: Scalar = 1.0,
         fallback: str | None = None,
-        **filters: "Unpack[Filters]",
+        **filters: Unpack[Filters],
     ) -> TopKResult:
         """Returns `top_k` for each key's row, without that key itself, and without biases.
 
@@ -90,7 +87,7 @@ class Searches(Rows):
         the lists of a filter go by their flat order.
         """
         keys = self._args.keys("keys", keys)
-        flat = keys.flat_values if isinstance(keys, tf.RaggedTensor) else keys
+        flat = conversions.flat_values(keys)
         # The search reads the rows itself, so these only give the queries their shape.
         inputs = tf.zeros(tf.concat([tf.shape(flat), [self.dim]], 0))
         inputs.set_shape(flat.shape.concatenate([self.dim]))

@@ -49,7 +49,7 @@ BARE, BY_NAME = Trainee(), Trainee(by_name=True)
 
 def _layers_around() -> tuple[keras.Layer, ...]:
     """A model's own step, or its loss, may use a table outside of any `call`."""
-    step = keras_steps.running()
+    step = keras_steps.running.get()
     return tuple(internals.calling_layers()) or ((step.model,) if step else ())
 
 

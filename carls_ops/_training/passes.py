@@ -226,7 +226,8 @@ def _end(
                 flat[place] = tf.identity(flat[place])
     else:
         return gradients
-    steering.note_returned([flat[place] for place in floats])
+    if graph := internals.current_graph():
+        tickets.trace_of(graph).returned.update((id(flat[at]), flat[at]) for at in floats)
     return tf.nest.pack_sequence_as(gradients, flat, expand_composites=True)
 
 

@@ -187,16 +187,11 @@ def _is_built_on(optimizer: keras.Optimizer, owner: verdicts.Owner) -> bool:
     return optimizer.built and owner.number in map(id, internals.optimizers_variables(optimizer))
 
 
-def note_returned(gradients: Sequence[tf.Tensor]) -> None:
-    if graph := internals.current_graph():
-        tickets.trace_of(graph).returned.update((id(own), own) for own in gradients)
-
-
 def claims(owners: Sequence[verdicts.Owner | None]) -> tf.Tensor:
     """Returns a `Claim` for each: see kernels/client/pass_end.h."""
     if not any(owners):
         return tf.convert_to_tensor([_UNLIKELY] * len(owners), tf.int64)
-    graph, in_fit = internals.current_graph(), keras_steps.running() is not None
+    graph, in_fit = internals.current_graph(), keras_steps.running.get() is not None
     traced = tickets.trace_of(graph).claims if graph else {}
 
     def claim_of(owner: verdicts.Owner) -> int:
