@@ -8,7 +8,7 @@
 
 #include "absl/synchronization/mutex.h"
 #include "kernels/remote/connection.h"
-#include "kernels/service/wire.h"
+#include "kernels/service/messages.h"
 #include "kernels/store/store.h"
 
 namespace carls {
@@ -44,14 +44,14 @@ class RemoteStore final : public Store {
   friend class Bundle;
 
   void Dispatch(calls::Any call, const Threads& threads) override;
-  // A call of one request and one reply, as service/wire.h describes it.
+  // A call of one request and one reply, as Wire describes it.
   template <class Call>
   void Do(Call& call, const Threads& threads);
   template <class Call>
   typename Rpc<Call>::Request RequestOf(Call& call) const;
   template <class Call>
   void TakeReply(Call& call, typename Rpc<Call>::Reply& reply);
-  // In remote_streams.cc.
+  // The calls of several requests, or of several replies.
   void Do(calls::Export& call, const Threads& threads);
   void Do(calls::Apply& call, const Threads& threads);
   void Do(calls::Save& call, const Threads& threads);
@@ -119,18 +119,17 @@ class RemoteStore final : public Store {
 template <class Call>
 typename Rpc<Call>::Request RemoteStore::RequestOf(Call& call) const {
   typename Rpc<Call>::Request request = {NewHeader()};
-  Codec codec(Codec::Mode::kWrite, options_);
-  Carry(codec, call, request);
+  Wire(Wire::Mode::kWrite, options_).Carry(call, request);
   return request;
 }
 
 template <class Call>
 void RemoteStore::TakeReply(Call& call, typename Rpc<Call>::Reply& reply) {
-  Codec codec(Codec::Mode::kRead, options_);
-  Carry(codec, call, reply);
+  Wire wire(Wire::Mode::kRead, options_);
+  wire.Carry(call, reply);
   for (int64_t known = last_removal_;
-       known < codec.last_removal &&
-       !last_removal_.compare_exchange_weak(known, codec.last_removal);) {
+       known < wire.last_removal &&
+       !last_removal_.compare_exchange_weak(known, wire.last_removal);) {
   }
 }
 

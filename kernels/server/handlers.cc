@@ -1,18 +1,45 @@
 #include "kernels/server/handlers.h"
 
+#include <algorithm>
 #include <atomic>
+#include <string>
 #include <utility>
 #include <variant>
 
 #include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "kernels/base/limits.h"
+#include "kernels/base/memory.h"
 #include "kernels/platform/guarded.h"
+#include "kernels/service/messages.h"
 #include "kernels/service/reflection.h"
-#include "kernels/service/wire.h"
 
 namespace carls {
 
 namespace {
+
+// The server's side of one call.
+struct ServerCall {
+  template <class Request>
+  Request Receive() const {
+    absl::Cord bytes;
+    if (!stream.Read(bytes)) Refuse("The call lacks a request.");
+    return Parse<Request>(bytes);
+  }
+
+  template <class Reply>
+  void Send(const Reply& reply, bool last = true) const {
+    const absl::Cord bytes = Serialize(reply);
+    CheckMessageSize(bytes.size(), "The reply");
+    if (!stream.Write(bytes, last))
+      Fail(Code::kCancelled, "The client has gone.");
+  }
+
+  MessageStream& stream;
+  Catalog& catalog;
+  const Threads& threads;
+};
 
 // A client in another language need not name its protocol. Our own earlier ones
 // did not either, but they are written in C++ and always send an id.
@@ -23,7 +50,7 @@ void CheckClient(const ServerCall& call, const pb::Header& header) {
   if (is_ours) CheckProtocols(kProtocol, kFirstProtocol);
 }
 
-// A call of one request and one reply, as service/wire.h describes it.
+// A call of one request and one reply, as Wire describes it.
 template <class Call>
 void Handle(Rpc<Call>, const ServerCall& served, HostedTable& table,
             typename Rpc<Call>::Request& request) {
@@ -32,10 +59,10 @@ void Handle(Rpc<Call>, const ServerCall& served, HostedTable& table,
          "A server that follows an archive keeps no optimizer state.");
   Call call = {};
   typename Rpc<Call>::Reply reply;
-  Codec codec(Codec::Mode::kRead, table.options());
-  Carry(codec, call, request);
-  codec.mode = Codec::Mode::kReserve;
-  Carry(codec, call, reply);
+  Wire wire(Wire::Mode::kRead, table.options());
+  wire.Carry(call, request);
+  wire.mode = Wire::Mode::kReserve;
+  wire.Carry(call, reply);
 
   const auto run = [&](int64_t) { table.store().Run(call, served.threads); };
   int64_t* answer = nullptr;
@@ -45,9 +72,9 @@ void Handle(Rpc<Call>, const ServerCall& served, HostedTable& table,
       ? table.Write(request.header.client, request.header.sequence, run, answer)
       : run(0);
 
-  codec.mode = Codec::Mode::kWrite;
-  codec.last_removal = table.store().LastRemoval();
-  Carry(codec, call, reply);
+  wire.mode = Wire::Mode::kWrite;
+  wire.last_removal = table.store().LastRemoval();
+  wire.Carry(call, reply);
   served.Send(reply);
 }
 
@@ -55,6 +82,124 @@ void Handle(Rpc<Call>, const ServerCall& served, HostedTable& table,
 void Handle(Rpc<calls::Describe>, const ServerCall& call, HostedTable& table,
             pb::TableRequest&) {
   call.Send(table.Describe());
+}
+
+// Sends a copy, so that a slow client holds no writer up.
+void Handle(Rpc<calls::Export>, const ServerCall& call, HostedTable& table,
+            pb::ExportRequest& request) {
+  Wire wire(Wire::Mode::kRead, table.options());
+  const size_t row_bytes = wire.width(request.with_counts) * sizeof(float);
+  Buffer<float> values;
+  std::vector<std::string> keys;
+  const auto allocate = [&](int64_t rows) {
+    CheckMemory(rows * (row_bytes + 64.0), "A copy of the table");
+    keys.resize(rows);
+    return (values = Buffer<float>(rows * row_bytes / sizeof(float))).data();
+  };
+  calls::Export rows = {allocate,
+                        [&](size_t place, Key key) { keys[place] = key; }};
+  wire.Carry(rows, request);
+  table.store().Run(rows, call.threads);
+  wire.mode = Wire::Mode::kWrite;
+  const absl::Cord all = Give(std::move(values));
+  size_t end = 0;
+  do {
+    const size_t begin = end;
+    KeyListViews tags = {{}, {0}};
+    for (size_t bytes = 0; end < keys.size() && bytes < kPieceBytes; ++end) {
+      bytes += row_bytes + keys[end].size();
+      if (!rows.with_tags) continue;
+      for (int64_t i = rows.tag_starts[end]; i < rows.tag_starts[end + 1]; ++i)
+        bytes += tags.keys.emplace_back(rows.tags.keys()[i]).size();
+      tags.starts.push_back(tags.keys.size());
+    }
+    pb::Rows reply;
+    reply.cosine = rows.cosine;
+    reply.temperature = rows.temperature;
+    if (rows.with_counts)
+      reply.counts.bytes =
+          CopyOf(absl::MakeSpan(rows.counts).subspan(begin, end - begin));
+    if (KeyLists lists = tags.lists(); rows.with_tags)
+      wire.Lists(reply.tags.emplace(), lists, KeyType::kString);
+    reply.total_rows = keys.size();
+    reply.values.bytes =
+        all.Subcord(begin * row_bytes, (end - begin) * row_bytes);
+    const std::vector<Key> views(keys.begin() + begin, keys.begin() + end);
+    Keys piece = views;
+    wire.KeyArray(reply.keys, piece);
+    call.Send(reply, end == keys.size());
+  } while (end < keys.size());
+}
+
+void Handle(Rpc<calls::Apply>, const ServerCall& call, HostedTable& table,
+            pb::ApplyRequest& first) {
+  CheckRange("count", first.count, 1, kMaxCount);
+  Wire wire(Wire::Mode::kRead, table.options());
+  std::vector<Gradient> step;
+  for (int64_t i = 0; i < first.count; ++i) {
+    auto request = i == 0 ? first : call.Receive<pb::ApplyRequest>();
+    Gradient& gradient = step.emplace_back();
+    wire.Carry(gradient, request);
+    gradient.CheckAndMeasure(table.options(), call.threads);
+    // Only old files have these, and a replay would read them as those do.
+    for (Term term : gradient.ref_terms) {
+      if (term.vector == Term::kOwnRow)
+        Refuse("A reference's vector is -1, but must be -2 or at least 0.");
+    }
+    // Applying it takes about as much again.
+    CheckMemory(2.0 * gradient.bytes(), "This step");
+    gradient.round = request.sequence.value_or(INT64_MAX);
+  }
+  const float scale = first.scale.value_or(1);
+  CheckFinite("scale", scale);
+  StepReport report;
+  calls::Apply apply = {{}, scale, first.report ? &report : nullptr};
+  apply.rate_factor = first.rate_factor.value_or(1);
+  apply.decay = first.decay;
+  const auto write = [&](int64_t last) {
+    const auto is_old = [&](const Gradient& gradient) {
+      return gradient.round <= last;
+    };
+    step.erase(std::remove_if(step.begin(), step.end(), is_old), step.end());
+    apply.gradients = absl::MakeSpan(step);
+    table.store().Run(apply, call.threads);
+  };
+  table.Write(first.header.client, first.header.sequence, write, nullptr,
+              &apply);
+  pb::ApplyReply reply;
+  wire.mode = Wire::Mode::kWrite;
+  wire.Carry(report, reply);
+  call.Send(reply);
+}
+
+void Handle(Rpc<calls::Save>, const ServerCall& call, HostedTable& table,
+            pb::SaveRequest& request) {
+  pb::Piece piece;
+  const auto sink = [&](absl::string_view bytes) {
+    piece.data.bytes.Append(CopyOf(bytes));
+    if (piece.data.bytes.size() >= kPieceBytes)
+      call.Send(std::exchange(piece, {}), false);
+  };
+  calls::Save save = {{}, sink};
+  Wire(Wire::Mode::kRead, table.options()).Carry(save, request);
+  table.store().Run(save, call.threads);
+  call.Send(piece);
+}
+
+void Handle(Rpc<calls::Restore>, const ServerCall& call, HostedTable& table,
+            pb::RestoreRequest& first) {
+  CheckRange("size", first.size, 0, INT64_MAX);
+  // The bytes, and then the rows that are made of them.
+  CheckMemory(2.0 * first.size, absl::StrCat("Restoring ", first.source));
+  absl::Cord bytes = first.data.bytes;
+  while (bytes.size() < static_cast<uint64_t>(first.size))
+    bytes.Append(call.Receive<pb::RestoreRequest>().data.bytes);
+  const auto source = OpenCord(std::move(bytes), first.source);
+  calls::Restore restore = {*source, true};
+  Wire(Wire::Mode::kRead, table.options()).Carry(restore, first);
+  table.Write(first.header.client, first.header.sequence,
+              [&](int64_t) { table.store().Run(restore, call.threads); });
+  call.Send(pb::Empty());
 }
 
 template <class Call>

@@ -55,10 +55,8 @@ class Codec {
 
   // Any number of rows of `width` elements, or exactly `rows`.
   struct Shape {
-    Shape(size_t width, std::optional<size_t> rows = {})
-        : width(width), rows(rows) {}
     size_t width;
-    std::optional<size_t> rows;
+    std::optional<size_t> rows = {};
   };
 
   // What is read into a span or a pointer lives as long as the codec.

@@ -1,4 +1,4 @@
-#include "kernels/service/wire.h"
+#include "kernels/service/messages.h"
 
 #include <numeric>
 
@@ -22,8 +22,8 @@ class WireTest : public testing::Test {
   }
 
   TableOptions options_;
-  Codec client_{Codec::Mode::kWrite, options_};
-  Codec server_{Codec::Mode::kRead, options_};
+  Wire client_{Codec::Mode::kWrite, options_};
+  Wire server_{Codec::Mode::kRead, options_};
 };
 
 TEST_F(WireTest, OneDescriptionCarriesACallThereAndItsResultsBack) {
@@ -31,50 +31,49 @@ TEST_F(WireTest, OneDescriptionCarriesACallThereAndItsResultsBack) {
   float values[4] = {};
   calls::Lookup asked = {keys, Unknown::kInitialValue, values}, served = {};
   pb::LookupRequest request;
-  Carry(client_, asked, request);
-  Carry(server_, served, request = Send(request));
+  client_.Carry(asked, request);
+  server_.Carry(served, request = Send(request));
   EXPECT_THAT(served.keys, testing::ElementsAre("tea", ""));
   EXPECT_EQ(served.unknown, Unknown::kInitialValue);
 
   pb::Rows reply;
   server_.mode = Codec::Mode::kReserve;
-  Carry(server_, served, reply);
+  server_.Carry(served, reply);
   std::iota(served.values.begin(), served.values.end(), 1);
   server_.mode = Codec::Mode::kWrite;
   server_.last_removal = 9;
-  Carry(server_, served, reply);
+  server_.Carry(served, reply);
   client_.mode = Codec::Mode::kRead;
-  Carry(client_, asked, reply = Send(reply));
+  client_.Carry(asked, reply = Send(reply));
   EXPECT_THAT(values, testing::ElementsAre(1, 2, 3, 4));
   EXPECT_EQ(client_.last_removal, 9);
 }
 
 TEST_F(WireTest, AnEmptyListOfAllowedKeysIsNotNoList) {
   const int64_t no_lists[] = {0}, one_list[] = {0, 0};
-  SearchRequest asked = {{},
-                         1,
-                         false,
-                         {KeyLists{{}, no_lists}, KeyLists{{}, one_list}}},
-                served = {};
+  calls::Search asked = {}, served = {};
+  asked.request = {
+      {}, 1, false, {KeyLists{{}, no_lists}, KeyLists{{}, one_list}}};
   pb::SearchRequest request;
-  Carry(client_, asked, request);
-  Carry(server_, served, request = Send(request));
-  ASSERT_TRUE(served.filters.allow.has_value());
-  EXPECT_THAT((*served.filters.allow)[0], testing::IsEmpty());
+  client_.Carry(asked, request);
+  server_.Carry(served, request = Send(request));
+  ASSERT_TRUE(served.request.filters.allow.has_value());
+  EXPECT_THAT((*served.request.filters.allow)[0], testing::IsEmpty());
 }
 
 TEST_F(WireTest, EachKindOfFilterArrivesInItsOwnPlace) {
   const int64_t starts[] = {0, 1};
   const float query[] = {1, 2};
-  SearchRequest asked = {query, 1}, served = {};
+  calls::Search asked = {}, served = {};
+  asked.request = {query, 1};
   for (const FilterKind& kind : kFilterKinds)
-    asked.filters.*kind.lists = {{&kind.name, 1}, starts};
+    asked.request.filters.*kind.lists = {{&kind.name, 1}, starts};
   pb::SearchRequest request;
-  Carry(client_, asked, request);
-  Carry(server_, served, request = Send(request));
+  client_.Carry(asked, request);
+  server_.Carry(served, request = Send(request));
   for (const FilterKind& kind : kFilterKinds) {
-    ASSERT_TRUE((served.filters.*kind.lists).has_value()) << kind.name;
-    EXPECT_THAT((*(served.filters.*kind.lists))[0],
+    ASSERT_TRUE((served.request.filters.*kind.lists).has_value()) << kind.name;
+    EXPECT_THAT((*(served.request.filters.*kind.lists))[0],
                 testing::ElementsAre(kind.name));
   }
 }
@@ -83,7 +82,7 @@ TEST_F(WireTest, AFieldOfTheWrongSizeIsNamed) {
   calls::Assign served = {};
   pb::AssignRequest request;
   request.values.bytes = "abc";
-  EXPECT_EQ(StatusOf([&] { Carry(server_, served, request); }).message(),
+  EXPECT_EQ(StatusOf([&] { server_.Carry(served, request); }).message(),
             "The field values has 3 bytes, but must have 0.");
 }
 
