@@ -1,8 +1,21 @@
 #pragma once
 
-#include "kernels/search/probes.h"
+#include <vector>
+
+#include "kernels/base/threads.h"
+#include "kernels/search/outlook.h"
 
 namespace carls {
+
+// What the approximate searches of one call have in common.
+struct Probing {
+  const Ranking& ranking;
+  const Cells& cells;
+  Evidence& evidence;
+  float recall;
+  const Threads& threads;
+  const Outlook outlook = {ranking, cells};
+};
 
 // Whether the rows that pass lie together, as those of a topic do.
 bool FollowsCells(const Ranking& ranking, const Cells& cells,

@@ -1,50 +1,10 @@
 #include "kernels/search/later_audit.h"
 
 #include <deque>
+#include <memory>
+#include <vector>
 
 namespace carls {
-namespace {
-
-// A request for one query, with all that it refers to.
-class OwnedRequest {
- public:
-  OwnedRequest(const SearchRequest& given, const Ranking& ranking,
-               const Query& query)
-      : values_(query.values), request_{values_, given.k, ranking.cosine} {
-    if (ranking.temperature > 0)
-      request_.loss_temperature = ranking.temperature;
-    for (float& value : values_)
-      value *= query.unit * request_.loss_temperature.value_or(1);
-    request_.recall = given.recall;
-    request_.is_audit = true;
-    if (!given.own.empty())
-      request_.own = Copy(given.own.subspan(query.number, 1)).keys;
-    for (const FilterKind& kind : kFilterKinds) {
-      if (const std::optional<KeyLists>& lists = given.filters.*kind.lists)
-        request_.filters.*kind.lists = Copy((*lists)[query.number]);
-    }
-  }
-
-  const SearchRequest& request() const { return request_; }
-
- private:
-  struct List {
-    OwnedKeys keys;
-    int64_t starts[2];
-  };
-
-  KeyLists Copy(Keys keys) {
-    const List& list = lists_.emplace_back(
-        List{OwnedKeys(keys), {0, static_cast<int64_t>(keys.size())}});
-    return {list.keys.keys(), list.starts};
-  }
-
-  std::vector<float> values_;
-  std::deque<List> lists_;
-  SearchRequest request_;
-};
-
-}  // namespace
 
 bool IsAuditedLater(const SearchRequest& request, const Threads& threads) {
   // In a batch, audits share their reading, and all threads are at work.
@@ -55,12 +15,36 @@ bool IsAuditedLater(const SearchRequest& request, const Threads& threads) {
 void AuditLater(const Searched& table, const SearchRequest& request,
                 const Ranking& ranking, const Query& query,
                 const Threads& threads) {
-  const auto copy = std::make_shared<OwnedRequest>(request, ranking, query);
+  // A request for this query alone, with all that it refers to.
+  struct Copy {
+    std::vector<float> values;
+    std::deque<OwnedKeys> keys;
+    std::deque<std::vector<int64_t>> starts;
+    SearchRequest request;
+  };
+  const auto copy = std::make_shared<Copy>();
+  copy->values = query.values;
+  SearchRequest& later = copy->request;
+  later = {copy->values, request.k, ranking.cosine};
+  if (ranking.temperature > 0) later.loss_temperature = ranking.temperature;
+  for (float& value : copy->values)
+    value *= query.unit * later.loss_temperature.value_or(1);
+  later.recall = request.recall;
+  later.is_audit = true;
+  const auto keep = [&](Keys keys) {
+    copy->starts.push_back({0, static_cast<int64_t>(keys.size())});
+    return KeyLists{copy->keys.emplace_back(keys).keys(), copy->starts.back()};
+  };
+  if (!request.own.empty())
+    later.own = keep(request.own.subspan(query.number, 1)).keys;
+  for (const FilterKind& kind : kFilterKinds) {
+    if (const std::optional<KeyLists>& lists = request.filters.*kind.lists)
+      later.filters.*kind.lists = keep((*lists)[query.number]);
+  }
   table.auditor.Start(threads, [table, copy](const Threads& own) {
-    std::vector<float> scores(copy->request().k);
-    Search(
-        table, copy->request(), [](size_t, Key) {}, absl::MakeSpan(scores),
-        own);
+    std::vector<float> scores(copy->request.k);
+    const KeySink ignore = [](size_t, Key) {};
+    Search(table, copy->request, ignore, absl::MakeSpan(scores), own);
   });
 }
 

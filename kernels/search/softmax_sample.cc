@@ -1,7 +1,6 @@
 #include "kernels/search/softmax_sample.h"
 
 #include <algorithm>
-#include <atomic>
 #include <cmath>
 #include <utility>
 #include <vector>
@@ -94,7 +93,6 @@ void SampleFromSoftmax(const Instant& rows, Key padding,
   const size_t parts = PartCount(rows);
   const size_t at_once = std::clamp<size_t>(
       kMostDrawn / (std::min<size_t>(rows.size(), parts * k) + 1), 1, 128);
-  std::atomic<bool> overflowed = false;
   threads.For(request.query_count(), at_once, [&](size_t begin, size_t end) {
     const size_t columns = end - begin;
     std::vector<Reservoir> reservoirs;
@@ -116,7 +114,9 @@ void SampleFromSoftmax(const Instant& rows, Key padding,
         },
         threads);
     for (size_t c = 0; c < columns; ++c) {
-      if (!std::isfinite(totals[c].shift + totals[c].sum)) overflowed = true;
+      if (!std::isfinite(totals[c].shift + totals[c].sum))
+        Refuse("A score over the temperature, ", *request.temperature,
+               ", is too large for float32.");
       std::vector<Drawn> all;
       for (size_t part = 0; part < parts; ++part) {
         const std::vector<Drawn>& drawn =
@@ -140,9 +140,6 @@ void SampleFromSoftmax(const Instant& rows, Key padding,
       }
     }
   });
-  if (!overflowed) return;
-  Refuse("A score over the temperature, ", *request.temperature,
-         ", is too large for float32.");
 }
 
 }  // namespace carls
