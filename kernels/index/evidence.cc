@@ -54,18 +54,23 @@ struct Curves {
 Evidence::Kind::Kind(bool cosine, size_t k, float recall, double share,
                      float first_score, float closeness, bool skewed)
     : recall(recall),
-      most_on_rim(MostOnRim(recall, skewed)),
       nearness(NearnessOf(cosine, first_score),
                std::clamp(closeness, 0.0f, 0.99f) * 10) {
   const uint32_t depth = std::lround(std::log2(k));
   const uint32_t rarity = std::lround(-std::log2(std::max(share, 1e-9)));
-  family = cosine | depth << 1 | rarity << 8 | StrictnessOf(recall) << 16 |
-           skewed << 24;
+  // Targets that allow about as many misses are of one strictness.
+  const int strictness = std::lround(-std::log2(1 - recall));
+  family = cosine | depth << 1 | rarity << 8 | strictness << 16 | skewed << 24;
+  // Less makes hard queries cost much more than they gain.
+  constexpr float kUsual = 0.375, kTimesAllowed = 3;
+  const float own = kTimesAllowed * std::exp2(-1.0f * strictness);
+  most_on_rim = skewed ? own : std::max(own, kUsual);
 }
 
 // The least work for a given mean risk comes when all kinds pay one price for
 // it.
-void Evidence::Family::Plan(float recall) {
+void Evidence::Family::PlanIfDue(float recall) {
+  if (--until_plan >= 0 && planned_recall == recall) return;
   const float allowed = 1 - recall;
   const float most_missed =
       std::min(kMostUnfairness * allowed, (1 + allowed) / 2);
@@ -128,10 +133,6 @@ void Evidence::Family::Doubt() {
     member.tally.Fade(kAuditsKept /
                       std::max(member.tally.audits(), kAuditsKept));
   surprise = until_plan = 0;
-}
-
-void Evidence::Family::PlanIfDue(float recall) {
-  if (--until_plan < 0 || planned_recall != recall) Plan(recall);
 }
 
 Evidence::Verdict Evidence::Judge(const Kind& kind, size_t batch) {

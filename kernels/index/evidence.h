@@ -30,6 +30,9 @@ class Evidence {
          float closeness = 0, bool skewed = false);
 
     float recall;
+    // A search goes on while more of its answer than this lies on the rim.
+    // Other queries' audits say less of a `skewed` one, which must look out for
+    // itself.
     float most_on_rim;
     // The kinds of one family differ in their nearness alone. They meet the
     // target together, so that a query with no row near it, whose last keys
@@ -89,7 +92,6 @@ class Evidence {
     float planned_audits = 0;
   };
   struct Family {
-    void Plan(float recall);
     void PlanIfDue(float recall);
     // Lets new audits soon outweigh the old ones.
     void Doubt();

@@ -22,15 +22,6 @@ int StepFor(float caution) {
   return step < kCautionSteps ? std::ceil(step) : kCautionSteps;
 }
 
-int StrictnessOf(float recall) { return std::lround(-std::log2(1 - recall)); }
-
-float MostOnRim(float recall, bool skewed) {
-  // Less makes hard queries cost much more than they gain.
-  constexpr float kUsual = 0.375, kTimesAllowed = 3;
-  const float own = kTimesAllowed * std::exp2(-1.0f * StrictnessOf(recall));
-  return skewed ? own : std::max(own, kUsual);
-}
-
 Audit Audit::Outcomes(float most_on_rim) const {
   Audit sums;
   std::partial_sum(found.begin(), found.end(), sums.found.begin());

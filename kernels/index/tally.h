@@ -15,12 +15,6 @@ float CautionAt(int step);
 // The first step with at least this caution, or kCautionSteps.
 int StepFor(float caution);
 
-// Targets that allow about as many misses are of one strictness.
-int StrictnessOf(float recall);
-// A search goes on while more of its answer than this lies on the rim. Other
-// queries' audits say less of a `skewed` one, which must look out for itself.
-float MostOnRim(float recall, bool skewed);
-
 // What one exact answer shows.
 struct Audit {
   using Curve = std::array<float, kCautionSteps + 1>;

@@ -17,8 +17,11 @@ Keeper::Keeper(const std::string& path, Periods periods, Catalog& catalog,
 void Keeper::Start() {
   directory_.Open();
   compactor_ = std::thread(&Keeper::CompactUntilStopped, this);
-  if (periods_.sync > absl::ZeroDuration())
-    syncer_ = std::thread(&Keeper::SyncUntilStopped, this);
+  if (periods_.sync <= absl::ZeroDuration()) return;
+  syncer_ = std::thread([this] {
+    // Twice in a period, since a sync itself takes time.
+    while (!TheClock().Sleep(periods_.sync / 2, stop_syncer_)) log_.Sync();
+  });
 }
 
 void Keeper::StopThreads() {
@@ -27,11 +30,6 @@ void Keeper::StopThreads() {
   for (std::thread* thread : {&syncer_, &compactor_}) {
     if (thread->joinable()) thread->join();
   }
-}
-
-// Twice in a period, since a sync itself takes time.
-void Keeper::SyncUntilStopped() {
-  while (!TheClock().Sleep(periods_.sync / 2, stop_syncer_)) log_.Sync();
 }
 
 // Bounds the disk that the log takes, and the time to start after a crash.

@@ -29,7 +29,6 @@ class Keeper {
   WriteLog& log() { return log_; }
 
  private:
-  void SyncUntilStopped();
   void CompactUntilStopped();
   bool IsLogLarge() const;
   void StopThreads();

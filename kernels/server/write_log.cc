@@ -9,42 +9,25 @@
 
 namespace carls {
 
-class WriteLog::File {
- public:
-  File(std::string directory, std::unique_ptr<WritableFile> file)
-      : directory_(std::move(directory)), file_(std::move(file)) {}
-
-  void Append(absl::string_view bytes) { file_->Append(bytes); }
-  // Hands an entry to the system, after which the file has `size` bytes.
-  void Flush(int64_t size) {
-    file_->Flush();
-    written_ = size;
-  }
-
-  bool is_dirty() const { return synced_ < written_; }
-  // How many bytes the disk is known to have.
-  int64_t synced() const { return synced_; }
-
-  // Safe to call beside the others. The system reports a failure only once.
-  absl::Status Sync() {
-    absl::MutexLock lock(sync_mutex_);
-    if (!sync_result_.ok() || !is_dirty()) return sync_result_;
-    sync_result_ = StatusOf([&] {
-      const int64_t written = written_;
-      file_->Sync();
+struct WriteLog::File {
+  // Safe to call beside a write. The system reports a failure only once.
+  absl::Status Sync(const std::string& directory) {
+    absl::MutexLock lock(sync_mutex);
+    const int64_t size = written;
+    if (!sync_result.ok() || synced == size) return sync_result;
+    sync_result = StatusOf([&] {
+      out->Sync();
       // The first time, the disk has yet to learn the file's name.
-      if (synced_.exchange(written) == 0)
-        FileSystemOf(directory_).Sync(directory_);
+      if (synced.exchange(size) == 0) FileSystemOf(directory).Sync(directory);
     });
-    return sync_result_;
+    return sync_result;
   }
 
- private:
-  const std::string directory_;
-  const std::unique_ptr<WritableFile> file_;
-  std::atomic<int64_t> written_ = 0, synced_ = 0;
-  absl::Mutex sync_mutex_;
-  absl::Status sync_result_ ABSL_GUARDED_BY(sync_mutex_);
+  std::unique_ptr<WritableFile> out;
+  // How many bytes the system has, and how many the disk is known to have.
+  std::atomic<int64_t> written = 0, synced = 0;
+  absl::Mutex sync_mutex;
+  absl::Status sync_result ABSL_GUARDED_BY(sync_mutex);
 };
 
 void WriteLog::StartAt(int64_t next) {
@@ -60,19 +43,21 @@ int64_t WriteLog::Append(pb::LogEntry entry,
   const absl::Status written = Guarded([&] {
     if (file_ == nullptr) {
       const std::string path = LogPath(directory_, number);
+      const auto file = std::make_shared<File>();
       // The log holds rows, which their owner may have made private elsewhere.
-      auto file = FileSystemOf(path).Create(path, 0600);
+      file->out = FileSystemOf(path).Create(path, 0600);
       absl::MutexLock own(mutex_);
-      file_ = std::make_shared<File>(directory_, std::move(file));
+      file_ = file;
     }
-    entry.synced = file_->synced();
+    entry.synced = file_->synced;
     WriteEntry(
         entry, [&](ByteSink sink) { save(number, sink); }, size_,
         [&](absl::string_view bytes) {
           size_ += bytes.size();
-          file_->Append(bytes);
+          file_->out->Append(bytes);
         });
-    file_->Flush(size_);
+    file_->out->Flush();
+    file_->written = size_;
   });
   if (written.ok()) return next_++;
   NoteResult(written);
@@ -84,8 +69,8 @@ void WriteLog::Sync() {
   const std::shared_ptr<File> file = file_;
   briefly.Release();
   if (file == nullptr) return;
-  const bool had_news = file->is_dirty();
-  NoteResult(file->Sync());
+  const bool had_news = file->synced < file->written;
+  NoteResult(file->Sync(directory_));
   absl::MutexLock lock(mutex_);
   if (had_news && failure_.ok()) last_synced_ = TheClock().Now();
 }

@@ -62,7 +62,7 @@ class WriteLog {
   void ReportHealthTo(std::function<void(bool)> report);
 
  private:
-  class File;
+  struct File;
 
   void ReportHealth() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 

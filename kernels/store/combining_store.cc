@@ -44,9 +44,9 @@ class JoinedRequest {
         KeyListViews& joined = kFilterKinds[f].has_tags() ? tags_[f] : exclude_;
         const Keys listed = lists ? (*lists)[q] : Keys();
         joined.keys.insert(joined.keys.end(), listed.begin(), listed.end());
-        if (kFilterKinds[f].has_tags()) EndList(joined);
+        tags_[f].starts.push_back(tags_[f].keys.size());
       }
-      EndList(exclude_);
+      exclude_.starts.push_back(exclude_.keys.size());
     }
     const size_t k = std::max(request_.k, own.k);
     request_ = own;
@@ -67,15 +67,11 @@ class JoinedRequest {
   }
 
  private:
-  static void EndList(KeyListViews& lists) {
-    if (lists.starts.empty()) lists.starts.push_back(0);
-    lists.starts.push_back(lists.keys.size());
-  }
-
   SearchRequest request_;
   std::vector<float> queries_;
   std::vector<Key> own_;
-  KeyListViews exclude_, tags_[std::size(kFilterKinds)];
+  KeyListViews exclude_ = {{}, {0}};
+  std::vector<KeyListViews> tags_{std::size(kFilterKinds), exclude_};
 };
 
 }  // namespace
