@@ -17,6 +17,7 @@ from benchmarks import (
     cliffs,
     cluster,
     convergence,
+    disk,
     evaluation,
     exact,
     features,
@@ -136,6 +137,15 @@ def run_live(args: argparse.Namespace) -> dict[str, Any]:
     return results
 
 
+def run_disk_search(args: argparse.Namespace) -> dict[str, Any]:
+    results = {}
+    for similarity in (name for name in real_tables.RECIPES if args.only in name):
+        print(f"identifiers, {similarity}")
+        subject = real_tables.identifiers(similarity, args.source, args.output)
+        results[similarity] = disk.run_search(subject, args.output)
+    return results
+
+
 SUITES = {
     "workloads": run_workloads,
     "saving": lambda args: saving.run(args.output),
@@ -174,6 +184,8 @@ SUITES = {
     "recall": run_recall,
     "single": run_single,
     "live": run_live,
+    "disk": lambda args: disk.run_steps(args.output, args.rows),
+    "disk-search": run_disk_search,
     "day": lambda args: live_table.run(args.output, args.only, args.seconds or 10),
 }
 
@@ -194,6 +206,7 @@ def main() -> None:
     )
     parser.add_argument("--only", default="", help="run only the races whose name has this")
     parser.add_argument("--seconds", type=float, help="the least time for each race")
+    parser.add_argument("--rows", type=int, default=disk.ROWS, help="for `disk`")
     parser.add_argument("--instruction-set", choices=kernels.supported_instruction_sets())
     parser.add_argument("--output", type=Path, default=Path("build/benchmarks"))
     parser.add_argument("--scann-python", type=Path, help="a Python with ScaNN")
