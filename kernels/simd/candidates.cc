@@ -1,5 +1,7 @@
 #include "kernels/simd/candidates.h"
 
+#include <cmath>
+
 #include "kernels/simd/targets.h"
 
 #define HWY_TARGET_INCLUDE "kernels/simd/candidates.cc"
@@ -10,41 +12,34 @@ HWY_BEFORE_NAMESPACE();
 namespace carls::simd::HWY_NAMESPACE {
 
 // Appends the chosen lanes to `to`, which is no further on than their source.
-template <class Tag, class Mask>
-HWY_INLINE size_t Append(Tag tag, hn::Vec<Tag> values, Mask chosen,
-                         hn::TFromD<Tag>* to) {
-  const auto mask = hn::RebindMask(tag, chosen);
-  hn::StoreU(hn::Compress(values, mask), tag, to);
-  return hn::CountTrue(tag, mask);
+template <class Access, class Vector, class Mask, class T>
+HWY_INLINE size_t Append(Access access, Vector values, Mask chosen, T* to) {
+  access.Store(
+      hn::Compress(values, hn::RebindMask(hn::DFromV<Vector>(), chosen)), to);
+  return hn::CountTrue(kFloat, chosen);
 }
 
 size_t ListFrom(const Candidates& candidates, float least, int32_t* rows) {
-  const auto [from, bounds, total] = candidates;
-  size_t count = 0, i = 0;
-  for (; i + kLanes <= total; i += kLanes) {
-    count +=
-        Append(kInt, hn::LoadU(kInt, from + i),
-               hn::Ge(Whole{}.Load(bounds + i), Splat(least)), rows + count);
-  }
-  for (; i < total; count += bounds[i++] >= least) rows[count] = from[i];
+  const Candidates list = candidates;
+  size_t count = 0;
+  ForVectors(0, list.count, [&](size_t i, auto access) CARLS_INLINE_LAMBDA {
+    const auto kept = hn::Ge(access.LoadOr(NAN, list.bounds + i), Splat(least));
+    count += Append(access, access.Load(list.rows + i), kept, rows + count);
+  });
   return count;
 }
 
 void KeepBetween(Candidates& candidates, float low, float high) {
-  const auto [rows, bounds, total] = candidates;
-  size_t count = 0, i = 0;
-  for (; i + kLanes <= total; i += kLanes) {
-    const Floats own = Whole{}.Load(bounds + i);
+  const Candidates list = candidates;
+  size_t count = 0;
+  ForVectors(0, list.count, [&](size_t i, auto access) CARLS_INLINE_LAMBDA {
+    const Floats own = access.LoadOr(NAN, list.bounds + i);
     const auto kept =
         hn::And(hn::Ge(own, Splat(low)), hn::Lt(own, Splat(high)));
-    Append(kFloat, own, kept, bounds + count);
-    count += Append(kInt, hn::LoadU(kInt, rows + i), kept, rows + count);
-  }
-  for (; i < total; ++i) {
-    const float bound = bounds[count] = bounds[i];
-    rows[count] = rows[i];
-    count += (bound >= low) & (bound < high);
-  }
+    Append(access, own, kept, list.bounds + count);
+    count +=
+        Append(access, access.Load(list.rows + i), kept, list.rows + count);
+  });
   candidates.count = count;
 }
 

@@ -1,18 +1,14 @@
-// TensorFlow 2.21 ships Highway's headers, but not the three functions that its
+// TensorFlow 2.21 ships Highway's headers, but not the two functions that its
 // dispatch calls.
 #ifdef CARLS_DEFINE_HIGHWAY_RUNTIME
 
-#include <atomic>
 #include <cstdint>
 
 #include "hwy/targets.h"
 
 namespace hwy {
-namespace {
 
-std::atomic<int64_t> forced_targets{0};
-
-int64_t DetectTargets() {
+int64_t SupportedTargets() {
   int64_t targets = HWY_STATIC_TARGET;
 #if HWY_ARCH_X86_64
 #define HAS __builtin_cpu_supports
@@ -40,18 +36,6 @@ int64_t DetectTargets() {
 #undef HAS
 #endif
   return targets;
-}
-
-}  // namespace
-
-int64_t SupportedTargets() {
-  const int64_t forced = forced_targets;
-  return forced != 0 ? forced : DetectTargets();
-}
-
-void SetSupportedTargetsForTest(int64_t targets) {
-  forced_targets = targets;
-  GetChosenTarget().DeInit();
 }
 
 ChosenTarget& GetChosenTarget() {

@@ -18,13 +18,6 @@ HWY_AFTER_NAMESPACE();
 namespace carls::simd {
 namespace {
 
-// Read once, since choosing a set hides the others from Highway.
-const std::vector<int64_t>& SupportedTargets() {
-  static const auto* targets =
-      new std::vector<int64_t>(hwy::SupportedAndGeneratedTargets());
-  return *targets;
-}
-
 std::vector<void (*)()>& Binders() {
   static std::vector<void (*)()> binders;
   return binders;
@@ -41,16 +34,15 @@ CARLS_DISPATCH(InstructionSet);
 
 std::vector<std::string> SupportedInstructionSets() {
   std::vector<std::string> names;
-  for (int64_t target : SupportedTargets()) {
+  for (int64_t target : hwy::SupportedAndGeneratedTargets()) {
     names.push_back(hwy::TargetName(target));
   }
   return names;
 }
 
 bool UseInstructionSet(const std::string& name) {
-  for (int64_t target : SupportedTargets()) {
+  for (int64_t target : hwy::SupportedAndGeneratedTargets()) {
     if (name != hwy::TargetName(target)) continue;
-    hwy::SetSupportedTargetsForTest(target);
     hwy::GetChosenTarget().Update(target);
     for (const auto bind : Binders()) bind();
     return true;
