@@ -12,42 +12,39 @@ namespace {
 // docs/file-format.md defines it. Saved tables depend on the result.
 class KeyMaker {
  public:
-  KeyMaker(KeyType type, Key prefix, bool crossed)
-      : type_(type), crossed_(crossed), start_(Fingerprint(prefix)) {
-    if (prefix.empty()) return;
-    AppendEscaped(prefix);
+  KeyMaker(KeyType type, const Feature& feature)
+      : type_(type),
+        columns_(feature.columns),
+        start_(Fingerprint(feature.prefix)) {
+    if (feature.prefix.empty()) return;
+    AppendEscaped(feature.prefix);
     text_ += ':';
     prefix_bytes_ = text_.size();
   }
 
-  void Start() {
+  // Takes a part for each column. The key is good until the next call.
+  Key Make(absl::Span<const Key> parts) {
     text_.resize(prefix_bytes_);
     number_ = start_;
-    first_ = true;
-  }
-
-  void Add(KeyType type, Key part) {
-    const bool integer = type == KeyType::kInt64;
-    if (type_ == KeyType::kInt64) {
-      number_ = Random::Forked(number_,
-                               integer ? Int64Value(part) : Fingerprint(part));
-      return;
+    for (size_t c = 0; c < parts.size(); ++c) {
+      const bool integer = columns_[c].type == KeyType::kInt64;
+      if (type_ == KeyType::kInt64) {
+        number_ = Random::Forked(
+            number_, integer ? Int64Value(parts[c]) : Fingerprint(parts[c]));
+        continue;
+      }
+      if (c > 0) text_ += '|';
+      if (integer) {
+        char digits[20];
+        text_.append(
+            digits,
+            std::to_chars(digits, std::end(digits), Int64Value(parts[c])).ptr);
+      } else if (parts.size() > 1) {
+        AppendEscaped(parts[c]);
+      } else {
+        text_.append(parts[c]);
+      }
     }
-    if (!std::exchange(first_, false)) text_ += '|';
-    if (integer) {
-      char digits[20];
-      text_.append(
-          digits,
-          std::to_chars(digits, std::end(digits), Int64Value(part)).ptr);
-    } else if (crossed_) {
-      AppendEscaped(part);
-    } else {
-      text_.append(part);
-    }
-  }
-
-  // Good until the next Start.
-  Key key() const {
     return type_ == KeyType::kInt64 ? Int64Key(number_) : text_;
   }
 
@@ -60,10 +57,9 @@ class KeyMaker {
   }
 
   const KeyType type_;
-  const bool crossed_;
+  const std::vector<Column>& columns_;
   const int64_t start_;
   size_t prefix_bytes_ = 0;
-  bool first_ = true;
   std::string text_;
   int64_t number_ = 0;
 };
@@ -191,10 +187,11 @@ void Bags::AppendGiven(const Feature& feature, Key padding, bool keep_padding) {
 void Bags::AppendMade(const Feature& feature, const TableOptions& options,
                       bool keep_padding) {
   const std::vector<Column>& columns = feature.columns;
-  KeyMaker maker(options.key_type, feature.prefix, columns.size() > 1);
+  KeyMaker maker(options.key_type, feature);
   // Of each column, which keys the bag takes, and which of those is next.
   std::vector<std::vector<size_t>> lists(columns.size());
   std::vector<size_t> places(columns.size());
+  std::vector<Key> parts(columns.size());
   size_t count = starts_.back();
   for (size_t bag = 0; bag < feature.bag_count;
        ++bag, starts_.push_back(count)) {
@@ -210,13 +207,11 @@ void Bags::AppendMade(const Feature& feature, const TableOptions& options,
     }
     for (; more; more = NextCombination(lists, places)) {
       bool padding = false;
-      maker.Start();
       for (size_t c = 0; c < columns.size(); ++c) {
-        const Key part = columns[c][lists[c][places[c]]];
-        padding |= keep_padding && part == PaddingOf(columns[c], options);
-        maker.Add(columns[c].type, part);
+        parts[c] = columns[c][lists[c][places[c]]];
+        padding |= keep_padding && parts[c] == PaddingOf(columns[c], options);
       }
-      const Key key = padding ? options.padding_key : maker.key();
+      const Key key = padding ? options.padding_key : maker.Make(parts);
       if (!keep_padding && SameKey(key, options.padding_key)) continue;
       Keep(key, count++);
       const size_t c = feature.weighted_column;
