@@ -2,20 +2,22 @@
 #pragma once
 
 #include "kernels/client/client.h"
-#include "kernels/loss/exact_loss.h"
 #include "kernels/loss/logits.h"
 #include "kernels/loss/losses.h"
 
 namespace carls {
 
-void SampledLoss(Client& table, const LossCall& call, const Threads& threads);
-void SampledLogits(Client& table, const LogitsCall& call,
+void SampledLoss(Client& table, const LossCall& call,
+                 const DrawRequest& request, const Objective& objective,
+                 const Threads& threads);
+void SampledLogits(Client& table, const Examples& examples,
+                   const DrawRequest& request, const LogitsOutputs& outputs,
                    const Threads& threads);
-void FullSoftmaxLoss(Client& table, Examples examples, Reduction reduction,
+void FullSoftmaxLoss(Client& table, const Examples& examples,
                      LossOutputs outputs, const Threads& threads);
 
 // The same loss, with a memo for its gradient.
-void TrainedSoftmaxLoss(Client& table, const ExactCall& call,
+void TrainedSoftmaxLoss(Client& table, const LossCall& call, bool trains_rows,
                         const Threads& threads);
 
 }  // namespace carls

@@ -8,10 +8,9 @@
 namespace carls {
 
 PassEnd::PassEnd(absl::Span<const Use> uses, const Threads& threads)
-    : uses_(uses), threads_(threads) {
+    : threads_(threads) {
   for (const Use& use : uses) {
-    auto& own =
-        gradients_.emplace_back(use.table->waiting().Unstage(use.ticket));
+    auto own = use.table->waiting().Unstage(use.ticket);
     if (use.verdict == Verdict::kDrop) own.clear();
     const std::string& name = use.table->options().name;
     for (const Gradient& gradient : own) {
@@ -24,49 +23,44 @@ PassEnd::PassEnd(absl::Span<const Use> uses, const Threads& threads)
         problem_ = UnaskedGradientMessage(name);
       }
     }
+    unstaged_.emplace_back(use, std::move(own));
   }
 }
 
 void PassEnd::Restage() {
-  for (size_t i = 0; i < uses_.size(); ++i) {
-    for (Gradient& gradient : gradients_[i])
-      uses_[i].table->waiting().Stage(uses_[i].ticket, std::move(gradient),
-                                      threads_);
+  for (auto& [use, gradients] : unstaged_) {
+    for (Gradient& gradient : gradients)
+      use.table->waiting().Stage(use.ticket, std::move(gradient), threads_);
   }
 }
 
 void PassEnd::Discard() {
-  for (size_t i = 0; i < uses_.size(); ++i) {
-    if (!gradients_[i].empty() && !uses_[i].table->auto_apply())
-      uses_[i].table->waiting().DiscardOf(uses_[i].ticket.thread());
+  for (const auto& [use, gradients] : unstaged_) {
+    if (!gradients.empty() && !use.table->auto_apply())
+      use.table->waiting().DiscardOf(use.ticket.thread());
   }
 }
 
 void PassEnd::Train(float loss_scale) {
-  for (const Use& use : uses_) {
+  for (const auto& [use, gradients] : unstaged_) {
     if (use.owner != 0 && use.claim != Claim::kOfAll)
       use.table->waiting().Release({use.ticket.thread(), use.owner},
                                    use.claim != Claim::kOfLatest);
   }
   std::map<Client*, Step> steps;
-  for (size_t i = 0; i < uses_.size(); ++i) {
-    const Use& use = uses_[i];
+  for (auto& [use, gradients] : unstaged_) {
     if (use.verdict == Verdict::kRefuse) continue;
-    for (Gradient& gradient : gradients_[i]) {
-      if (loss_scale != 1) {
-        gradient.Scale(1 / loss_scale);
-        gradient.Measure(threads_);
-      }
+    const bool is_due =
+        use.verdict == Verdict::kStep && use.table->auto_apply();
+    for (Gradient& gradient : gradients) {
+      gradient.Scale(1 / loss_scale, threads_);
       gradient.sender.owner = use.owner;
       if (use.cosine) gradient.cosine = use.cosine;
+      if (is_due) steps[use.table].gradients.push_back(std::move(gradient));
     }
-    if (use.verdict == Verdict::kStep && use.table->auto_apply()) {
-      for (Gradient& gradient : gradients_[i])
-        steps[use.table].gradients.push_back(std::move(gradient));
-    } else {
-      use.table->waiting().Wait(std::move(gradients_[i]),
+    if (!is_due)
+      use.table->waiting().Wait(std::move(gradients),
                                 use.claim != Claim::kUnlikely);
-    }
   }
   for (auto& [table, step] : steps) table->waiting().MakeReady(std::move(step));
 }

@@ -3,6 +3,7 @@
 
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/types/span.h"
@@ -56,9 +57,8 @@ class PassEnd {
   void Train(float loss_scale);
 
  private:
-  absl::Span<const Use> uses_;
   const Threads& threads_;
-  std::vector<std::vector<Gradient>> gradients_;
+  std::vector<std::pair<Use, std::vector<Gradient>>> unstaged_;
   std::string problem_;
   bool refused_ = false;
 };

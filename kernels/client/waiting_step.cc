@@ -53,7 +53,6 @@ std::vector<Gradient> WaitingStep::Unstage(Ticket ticket) {
 }
 
 void WaitingStep::MakeReady(Step step) {
-  if (step.gradients.empty()) return;
   absl::MutexLock lock(mutex_);
   ready_.push_back(std::move(step));
 }
@@ -97,10 +96,7 @@ void WaitingStep::Gather(int64_t optimizer, Owners owners, float scale,
                          const Threads& threads) {
   absl::MutexLock lock(mutex_);
   for (Gradient& gradient : TakeOf(owners)) {
-    if (scale != 1) {
-      gradient.Scale(scale);
-      gradient.Measure(threads);
-    }
+    gradient.Scale(scale, threads);
     gathered_[optimizer].push_back(std::move(gradient));
   }
 }

@@ -60,63 +60,50 @@ void ExactLoss(Batch batch, size_t dim, absl::Span<const float> positive_values,
   }
 }
 
-void LossOfAllRows(const AllRows& all, const Positives& positives, size_t dim,
-                   Origin origin, const ExactCall& call,
-                   const Threads& threads) {
-  const Similarity similarity = call.examples.similarity;
-  const size_t count = positives.unmasked.size(), own = positives.keys.size();
-  const size_t trained = call.trains_rows && count > 0 ? all.refs.size() : 0;
+void LossOfAllRows(const AllRows& all, Origin origin, const LossCall& call,
+                   bool trains_rows, const Threads& threads) {
+  const Positives& positives = call.examples.positives;
+  const ScaledRows& inputs = call.examples.inputs;
+  const bool cosine = inputs.similarity.cosine;
+  const size_t count = positives.unmasked.size(), dim = inputs.dim;
+  const size_t trained = trains_rows && count > 0 ? all.refs.size() : 0;
   // Under a reduction all examples weigh the same, so the rows' gradient can be
   // summed now, while the scores are at hand.
-  const bool summed = call.reduction != Reduction::kNone || trained == 0;
+  const bool summed =
+      call.outputs.reduction != Reduction::kNone || trained == 0;
   CheckMemory(SweepBytes(all.refs.size(), dim) +
-                  4.0 * (trained * dim + similarity.cosine * all.values.size()),
+                  4.0 * (trained * dim + cosine * all.values.size()),
               "This loss");
-  const auto [to_inputs, to_offset, own_slopes, slopes, refs, values, unused,
-              places] =
-      LossMemo::Create(
-          call.allocate,
-          {origin, 0, call.reduction,
-           summed ? Negatives::kAllSummed : Negatives::kAllKept,
-           similarity.cosine, similarity.temperature},
-          call.examples.positives,
-          {count * dim, count, own, summed ? trained * dim : count, trained,
-           (similarity.cosine * own + !summed * trained) * dim, 0,
-           summed ? 0 : own});
-  const auto stored = all.values.span().subspan(own * dim);
-  std::fill(to_offset.begin(), to_offset.end(), 0.0f);
-  std::copy_n(all.refs.begin(), trained, refs.begin());
-  std::copy_n(all.places.begin(), places.size(), places.begin());
-  std::copy_n(stored.begin() - similarity.cosine * own * dim, values.size(),
-              values.begin());
+  const LaidOutLoss memo(
+      call, summed ? Negatives::kAllSummed : Negatives::kAllKept, trained);
+  const LossParts& parts = memo.parts;
+  const size_t own_floats = positives.keys.size() * dim;
+  std::fill_n(parts.offset_gradients.begin(), count, 0.0f);
+  std::copy_n(all.refs.begin(), trained, parts.negatives.begin());
+  std::copy_n(all.places.begin(), memo.places.size(), memo.places.begin());
+  std::copy_n(all.values.begin() + (cosine ? 0 : own_floats),
+              parts.positive_values.size(), parts.positive_values.begin());
 
-  const ScaledRows inputs(call.examples.inputs, dim, similarity, threads);
-  const ScaledRows rows(all.values.span(), dim, similarity.OfRows(), threads);
-  std::vector<float> losses(count);
-  Run(
-      {positives, all.places.span(), inputs.span(),
-       rows.span().subspan(own * dim), dim, to_inputs,
-       summed ? slopes : absl::Span<float>()},
-      [&, own_slopes = own_slopes, slopes = slopes](size_t i,
-                                                    simd::ExpSum others) {
-        const size_t example = positives.unmasked[i];
-        const SoftmaxResult result =
-            ExactLossOfOne(inputs[example], rows[positives.starts[example]],
-                           dim, others, positives.Of(example, own_slopes));
-        losses[i] = result.loss;
-        if (!summed) slopes[i] = result.negative_factor;
-        return result.negative_factor;
-      },
-      threads);
-  for (size_t i = 0; i < count; ++i) {
+  const ScaledRows rows = inputs.Match(all.values.span(), threads);
+  const auto to_rows =
+      summed ? parts.negative_coefficients : absl::Span<float>();
+  const auto factor = [&](size_t i, simd::ExpSum others) {
     const size_t example = positives.unmasked[i];
-    for (int32_t p = positives.starts[example];
-         p < positives.starts[example + 1]; ++p)
-      simd::AddScaled(rows[p], own_slopes[p], dim, &to_inputs[i * dim]);
-  }
-  if (summed && similarity.cosine)
-    UnscaleGradients(stored, dim, similarity.OfRows(), slopes, threads);
-  Reduce(losses, positives, call.reduction, call.outputs);
+    const SoftmaxResult result = ExactLossOfOne(
+        inputs[example], rows[positives.starts[example]], dim, others,
+        positives.Of(example, parts.positive_coefficients));
+    parts.losses[i] = result.loss;
+    if (!summed) parts.negative_coefficients[i] = result.negative_factor;
+    return result.negative_factor;
+  };
+  Run({call.examples, all.places.span(), rows.span().subspan(own_floats),
+       parts.input_gradients, to_rows},
+      factor, threads);
+  memo.AddPositives(rows, 0, count);
+  if (cosine)
+    UnscaleGradients(rows.given.subspan(own_floats), dim, rows.similarity,
+                     to_rows, threads);
+  memo.Finish(origin);
 }
 
 }  // namespace carls

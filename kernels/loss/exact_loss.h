@@ -1,6 +1,7 @@
 #pragma once
 
 #include "kernels/loss/losses.h"
+#include "kernels/model/draw.h"
 #include "kernels/rows/instant.h"
 #include "kernels/simd/activations.h"
 
@@ -17,18 +18,8 @@ std::vector<simd::ExpSum> SumOverOthers(const Instant& rows, Batch batch,
 void ExactLoss(Batch batch, size_t dim, absl::Span<const float> positive_values,
                absl::Span<const simd::ExpSum> others, absl::Span<float> losses);
 
-// An exact loss that is to be differentiated.
-struct ExactCall {
-  Examples examples;
-  Reduction reduction;
-  bool trains_rows;
-  LossOutputs outputs;
-  AllocateMemo allocate;
-};
-
-// Leaves a LossMemo. `all` was read for the keys of these `positives`.
-void LossOfAllRows(const AllRows& all, const Positives& positives, size_t dim,
-                   Origin origin, const ExactCall& call,
-                   const Threads& threads);
+// Leaves a LossMemo. `all` was read for the keys of the call's positives.
+void LossOfAllRows(const AllRows& all, Origin origin, const LossCall& call,
+                   bool trains_rows, const Threads& threads);
 
 }  // namespace carls

@@ -43,27 +43,23 @@ void PlaceSlots(const Sample& sample, const Positives& positives, bool shared,
   }
 }
 
-void LogitsOfSample(const Sample& sample, const Positives& positives,
-                    const TableOptions& options, Origin origin,
-                    const LogitsCall& call, const Threads& threads) {
-  const Examples& examples = call.examples;
-  const LogitsOutputs& outputs = call.outputs;
-  const size_t dim = options.width();
-  const Key padding = options.padding_key;
-  const size_t width = call.request.num_samples;
-  const Similarity similarity = examples.similarity;
+void LogitsOfSample(const Sample& sample, Origin origin,
+                    const Examples& examples, const DrawRequest& request,
+                    const LogitsOutputs& outputs, const Threads& threads) {
+  const Positives& positives = examples.positives;
+  const ScaledRows& inputs = examples.inputs;
+  const size_t dim = inputs.dim, width = request.num_samples;
   const auto [values, negatives, all_places] = LogitsMemo::Create(
-      call.allocate, {origin, width, similarity.cosine, similarity.temperature},
-      examples.positives,
+      outputs.allocate,
+      {origin, width, inputs.similarity.cosine, inputs.similarity.temperature},
+      positives.lists,
       {sample.values.size(), sample.negatives.size(),
        positives.examples() * width});
   std::copy(sample.values.begin(), sample.values.end(), values.begin());
   std::copy(sample.negatives.begin(), sample.negatives.end(),
             negatives.begin());
 
-  const ScaledRows inputs(examples.inputs, dim, similarity, threads);
-  const ScaledRows scaled(sample.values.span(), dim, similarity.OfRows(),
-                          threads);
+  const ScaledRows scaled = inputs.Match(sample.values.span(), threads);
   const std::vector<float> zeros(dim);
   const size_t positive_count = positives.keys.size();
   threads.For(
@@ -73,8 +69,8 @@ void LogitsOfSample(const Sample& sample, const Positives& positives,
         for (size_t example = begin; example < end; ++example) {
           const size_t at = example * width;
           const auto places = all_places.subspan(at, width);
-          PlaceSlots(sample, positives, call.request.sampler.shared, example,
-                     places, outputs.log_counts + at);
+          PlaceSlots(sample, positives, request.sampler.shared, example, places,
+                     outputs.log_counts + at);
           for (size_t s = 0; s < width; ++s) {
             rows[s] =
                 places[s] == Sample::kVoid ? zeros.data() : scaled[places[s]];
@@ -89,7 +85,7 @@ void LogitsOfSample(const Sample& sample, const Positives& positives,
             logit = filled ? logit - outputs.log_counts[at + s] : kVoidLogit;
             outputs.labels[at + s] = s < own;
             outputs.keys(at + s,
-                         !filled ? padding
+                         !filled ? positives.padding
                          : s < own
                              ? positives.keys[places[s]]
                              : sample.keys.keys()[places[s] - positive_count]);
@@ -135,7 +131,7 @@ void SampledLogitsGradient(const TableOptions& options, const Backward& pass,
   const Similarity similarity = {memo.header.cosine != 0,
                                  memo.header.temperature, options.bias};
   const ScaledRows inputs(pass.inputs, dim, similarity, threads);
-  const ScaledRows scaled(values, dim, similarity.OfRows(), threads);
+  const ScaledRows scaled = inputs.Match(values, threads);
   threads.For(
       positives.examples(), Grain(width * dim), [&](size_t begin, size_t end) {
         std::vector<const void*> slot_rows;
@@ -154,8 +150,7 @@ void SampledLogitsGradient(const TableOptions& options, const Backward& pass,
                             &pass.input_gradients[example * dim]);
         }
       });
-  pass.temperature_gradient = UnscaleGradients(pass.inputs, dim, similarity,
-                                               pass.input_gradients, threads);
+  pass.temperature_gradient = inputs.Unscale(pass.input_gradients, threads);
   Gradient* rows = pass.rows;
   if (rows == nullptr) return;
 
@@ -198,8 +193,7 @@ void SampledLogitsGradient(const TableOptions& options, const Backward& pass,
     rows->refs[i] = touched[place] ? negatives[i] : kNoRowRef;
     rows->ref_terms[i] = {place, 1};
   }
-  rows->SetPositives(memo.keys.lists(), options.padding_key, positives,
-                     positive_terms);
+  rows->SetPositives(positives, positive_terms);
 }
 
 }  // namespace carls

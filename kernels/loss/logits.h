@@ -4,6 +4,7 @@
 
 #include "kernels/loss/loss_gradient.h"
 #include "kernels/loss/losses.h"
+#include "kernels/model/draw.h"
 
 namespace carls {
 
@@ -17,23 +18,17 @@ struct LogitsOutputs {
   float* mask;
   float* log_counts;
   float* weights;  // Each slot's row; may be null.
+  AllocateMemo allocate;
 };
 
 // Lays out one example's slots: their rows in sample.values, and their log c.
 void PlaceSlots(const Sample& sample, const Positives& positives, bool shared,
                 size_t example, absl::Span<int32_t> places, float* log_counts);
 
-struct LogitsCall {
-  Examples examples;
-  DrawRequest request;
-  LogitsOutputs outputs;
-  AllocateMemo allocate;
-};
-
 // `sample` has its keys and values.
-void LogitsOfSample(const Sample& sample, const Positives& positives,
-                    const TableOptions& options, Origin origin,
-                    const LogitsCall& call, const Threads& threads);
+void LogitsOfSample(const Sample& sample, Origin origin,
+                    const Examples& examples, const DrawRequest& request,
+                    const LogitsOutputs& outputs, const Threads& threads);
 
 // `weights_upstream` may be empty.
 void SampledLogitsGradient(const TableOptions& options, const Backward& pass,

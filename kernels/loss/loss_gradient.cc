@@ -10,44 +10,36 @@ namespace {
 
 class LossGradient {
  public:
-  LossGradient(const LossMemo::Contents& memo, const TableOptions& options,
-               const Backward& pass, const Threads& threads)
-      : header_(memo.header),
-        lists_(memo.keys.lists()),
-        padding_(options.padding_key),
-        positives_(lists_, padding_, header_.hardest),
+  // Refuses a memo that is not that of a forward pass with these shapes.
+  LossGradient(const TableOptions& options, const Backward& pass,
+               const Threads& threads)
+      : memo_(LossMemo::Open(pass.memo, options.key_type)),
+        positives_(memo_.keys.lists(), options.padding_key, header_.hardest),
         dim_(options.width()),
         count_(positives_.unmasked.size()),
         similarity_{header_.cosine != 0, header_.temperature, options.bias},
         pass_(pass),
         threads_(threads) {
     std::tie(input_slopes_, offset_slopes_, positive_slopes_, negative_slopes_,
-             negatives_, rows_, own_slopes_, places_) = memo.arrays;
+             negatives_, rows_, own_slopes_, places_) = memo_.arrays;
+    const bool reduced = header_.reduction != Reduction::kNone;
+    if (header_.columns > kMaxRows ||
+        memo_.sizes != MemoSizes(header_, positives_, dim_, options.bias) ||
+        pass.inputs.size() != positives_.examples() * dim_ ||
+        pass.upstream.size() != (reduced ? 1 : positives_.examples()))
+      RefuseForeignMemo();
+    for (int32_t example : positives_.unmasked)
+      weights_.push_back(pass.upstream[reduced ? 0 : example] /
+                         Divisor(header_.reduction, positives_));
   }
 
-  // Whether the memo is that of a forward pass with these shapes.
-  bool Fits() const {
-    return pass_.inputs.size() == positives_.examples() * dim_ &&
-           input_slopes_.size() == count_ * dim_ &&
-           offset_slopes_.size() == count_ &&
-           positive_slopes_.size() == positives_.keys.size() &&
-           header_.stride <= kMaxBatch && NegativesFit() &&
-           pass_.upstream.size() == (header_.reduction == Reduction::kNone
-                                         ? positives_.examples()
-                                         : 1);
+  float ToOffset() const {
+    return std::inner_product(weights_.begin(), weights_.end(),
+                              offset_slopes_.begin(), 0.0);
   }
 
   // Fills in all of the rows' gradient but the terms of the listed keys.
-  void Run(float& offset_gradient) {
-    weights_.resize(count_);
-    for (size_t i = 0; i < count_; ++i) {
-      weights_[i] = pass_.upstream[header_.reduction == Reduction::kNone
-                                       ? positives_.unmasked[i]
-                                       : 0] /
-                    Divisor(header_.reduction, positives_);
-    }
-    offset_gradient = std::inner_product(weights_.begin(), weights_.end(),
-                                         offset_slopes_.begin(), 0.0);
+  void Run() {
     if (pass_.rows == nullptr) return ToInputs();
 
     // The weighted inputs, the shared negatives' gradients, and for a cosine
@@ -74,7 +66,7 @@ class LossGradient {
   // negatives by references, so that they are not counted.
   void NameListed() const {
     Gradient& rows = *pass_.rows;
-    rows.SetPositives(lists_, padding_, positives_, listed_);
+    rows.SetPositives(positives_, listed_);
     size_t next = rows.refs.size() - positives_.hard_total();
     for (size_t i = 0; i < positives_.hard_counts.size(); ++i) {
       const size_t end = positives_.starts[i + 1];
@@ -88,6 +80,10 @@ class LossGradient {
   // After Run, with shared negatives: writes each row's gradient out.
   void WriteOut(absl::Span<float> to_listed,
                 absl::Span<float> to_negatives) const {
+    if (header_.negatives != Negatives::kShared ||
+        to_listed.size() != positives_.lists.keys.size() * dim_ ||
+        to_negatives.size() != negatives_.size() * dim_)
+      RefuseForeignMemo();
     const auto write = [&](Term term, float* row) {
       simd::Scale(vector(term.vector), term.coefficient, dim_, row);
     };
@@ -100,29 +96,6 @@ class LossGradient {
   }
 
  private:
-  bool NegativesFit() const {
-    const size_t own = similarity_.cosine * positives_.keys.size();
-    const size_t count = negatives_.size(), slopes = negative_slopes_.size();
-    const auto holds = [&](size_t rows) { return rows_.size() == rows * dim_; };
-    switch (header_.negatives) {
-      case Negatives::kPerExample:
-        return slopes == count_ * header_.stride && slopes == count &&
-               holds(own) &&
-               own_slopes_.size() ==
-                   (similarity_.cosine + HasBiasTerms()) * count;
-      case Negatives::kShared:
-        return slopes == count_ * header_.stride &&
-               header_.stride == SharedStride(count) &&
-               holds(own + similarity_.cosine * count);
-      case Negatives::kAllSummed:
-        return slopes == count * dim_ && holds(own);
-      case Negatives::kAllKept:
-        return slopes == count_ && holds(own + count) &&
-               places_.size() == positives_.keys.size();
-    }
-    return false;
-  }
-
   // Under a cosine, the coefficient of a negative's term is over its row's
   // norm. So its bias needs a term of its own.
   bool HasBiasTerms() const { return similarity_.cosine && similarity_.bias; }
@@ -185,17 +158,17 @@ class LossGradient {
     const auto values =
         rows_.subspan(similarity_.cosine * positives_.keys.size() * dim_);
     if (header_.negatives == Negatives::kShared) {
-      SharedNegativeGradients(negative_slopes_.data(), columns, vector(0),
+      SharedNegativeGradients(header_, negative_slopes_.data(), vector(0),
                               count_, dim_, gradients.data(), threads_);
     } else {
-      const ScaledRows inputs(pass_.inputs, dim_, similarity_, threads_);
-      const ScaledRows rows(values, dim_, similarity_.OfRows(), threads_);
-      const Sweep sweep = {positives_, places_, inputs.span(), rows.span(),
-                           dim_,       {},      gradients};
+      const Examples examples = {positives_,
+                                 {pass_.inputs, dim_, similarity_, threads_}};
+      const ScaledRows rows = examples.inputs.Match(values, threads_);
       const auto factor = [&](size_t i, simd::ExpSum) {
         return weights_[i] * negative_slopes_[i];
       };
-      carls::Run(sweep, factor, threads_);
+      carls::Run({examples, places_, rows.span(), {}, gradients}, factor,
+                 threads_);
     }
     if (similarity_.cosine)
       UnscaleGradients(values, dim_, similarity_.OfRows(), gradients, threads_);
@@ -203,7 +176,7 @@ class LossGradient {
 
   void ToOwnNegatives() const {
     Gradient& rows = *pass_.rows;
-    const size_t stride = header_.stride;
+    const size_t stride = header_.stride();
     const int32_t last = rows.vectors.size() / dim_ - 1;
     if (HasBiasTerms()) {
       for (size_t i = 0; i < count_; ++i) vector(i)[dim_ - 1] = 0;
@@ -227,9 +200,8 @@ class LossGradient {
     });
   }
 
-  const LossHeader header_;
-  const KeyLists lists_;
-  const Key padding_;
+  const LossMemo::Contents memo_;
+  const LossHeader& header_ = memo_.header;
   const Positives positives_;
   const size_t dim_;
   const size_t count_;  // Of unmasked examples.
@@ -249,31 +221,24 @@ class LossGradient {
 
 }  // namespace
 
-void SampledLossGradient(const TableOptions& options, const Backward& pass,
-                         float& offset_gradient, const Threads& threads) {
-  const auto memo = LossMemo::Open(pass.memo, options.key_type);
-  LossGradient gradient(memo, options, pass, threads);
-  if (!gradient.Fits()) RefuseForeignMemo();
-  gradient.Run(offset_gradient);
+float SampledLossGradient(const TableOptions& options, const Backward& pass,
+                          const Threads& threads) {
+  LossGradient gradient(options, pass, threads);
+  gradient.Run();
   if (pass.rows != nullptr) gradient.NameListed();
+  return gradient.ToOffset();
 }
 
-void FetchedRowsGradient(const TableOptions& options, Backward pass,
-                         float& offset_gradient,
-                         absl::Span<float> to_listed_rows,
-                         absl::Span<float> to_negative_rows,
-                         const Threads& threads) {
-  const auto memo = LossMemo::Open(pass.memo, options.key_type);
+float FetchedRowsGradient(const TableOptions& options, Backward pass,
+                          absl::Span<float> to_listed_rows,
+                          absl::Span<float> to_negative_rows,
+                          const Threads& threads) {
   Gradient rows;
   pass.rows = &rows;
-  LossGradient gradient(memo, options, pass, threads);
-  const size_t dim = options.width();
-  if (memo.header.negatives != Negatives::kShared || !gradient.Fits() ||
-      to_listed_rows.size() != memo.keys.lists().keys.size() * dim ||
-      to_negative_rows.size() != std::get<4>(memo.arrays).size() * dim)
-    RefuseForeignMemo();
-  gradient.Run(offset_gradient);
+  LossGradient gradient(options, pass, threads);
+  gradient.Run();
   gradient.WriteOut(to_listed_rows, to_negative_rows);
+  return gradient.ToOffset();
 }
 
 }  // namespace carls

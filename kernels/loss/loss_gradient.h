@@ -17,15 +17,15 @@ struct Backward {
   Gradient* rows;  // Null if the table is frozen.
 };
 
-void SampledLossGradient(const TableOptions& options, const Backward& pass,
-                         float& offset_gradient, const Threads& threads);
+// Returns the gradient by the offset.
+float SampledLossGradient(const TableOptions& options, const Backward& pass,
+                          const Threads& threads);
 
 // As SampledLossGradient, for shared negatives, but writes the rows' gradients
 // out. `to_listed_rows` has a row for each key of the examples' lists.
-void FetchedRowsGradient(const TableOptions& options, Backward pass,
-                         float& offset_gradient,
-                         absl::Span<float> to_listed_rows,
-                         absl::Span<float> to_negative_rows,
-                         const Threads& threads);
+float FetchedRowsGradient(const TableOptions& options, Backward pass,
+                          absl::Span<float> to_listed_rows,
+                          absl::Span<float> to_negative_rows,
+                          const Threads& threads);
 
 }  // namespace carls

@@ -1,36 +1,8 @@
 #include "kernels/loss/losses.h"
 
-#include "kernels/loss/shared_loss.h"
+#include "kernels/simd/vectors.h"
 
 namespace carls {
-
-LossParts LayOutLoss(const LossCall& call, const Positives& positives,
-                     size_t dim, size_t columns, absl::Span<float> losses,
-                     LossHeader** header) {
-  const bool shared = call.request.sampler.shared;
-  const auto [cosine, temperature, bias] = call.examples.similarity;
-  const size_t count = positives.unmasked.size();
-  const size_t stride = shared ? SharedStride(columns) : columns;
-  const size_t own = positives.keys.size();
-  const auto [inputs, offsets, positive_slopes, negative_slopes, negatives,
-              rows, own_slopes, places] =
-      LossMemo::Create(call.allocate,
-                       {{},
-                        stride,
-                        call.reduction,
-                        shared ? Negatives::kShared : Negatives::kPerExample,
-                        cosine,
-                        temperature,
-                        positives.hardest},
-                       call.examples.positives,
-                       {count * dim, count, own, count * stride,
-                        shared ? columns : count * stride,
-                        cosine ? (own + (shared ? columns : 0)) * dim : 0,
-                        cosine && !shared ? (1 + bias) * count * stride : 0, 0},
-                       header);
-  return LossParts{losses, inputs,    offsets, positive_slopes, negative_slopes,
-                   stride, negatives, rows,    own_slopes};
-}
 
 double Divisor(Reduction reduction, const Positives& positives) {
   return reduction == Reduction::kMean
@@ -39,12 +11,12 @@ double Divisor(Reduction reduction, const Positives& positives) {
 }
 
 void Reduce(absl::Span<const float> losses, const Positives& positives,
-            Reduction reduction, LossOutputs outputs) {
+            LossOutputs outputs) {
   for (size_t i = 0; i < positives.examples(); ++i)
     outputs.positive_counts[i] = positives.count(i) - positives.hard_count(i);
-  if (reduction != Reduction::kNone) {
+  if (outputs.reduction != Reduction::kNone) {
     outputs.loss[0] = std::accumulate(losses.begin(), losses.end(), 0.0) /
-                      Divisor(reduction, positives);
+                      Divisor(outputs.reduction, positives);
     return;
   }
   std::fill(outputs.loss.begin(), outputs.loss.end(), 0.0f);
@@ -52,25 +24,63 @@ void Reduce(absl::Span<const float> losses, const Positives& positives,
     outputs.loss[positives.unmasked[i]] = losses[i];
 }
 
-void LossOfSample(const Sample& sample, const Positives& positives, size_t dim,
-                  Origin origin, const LossCall& call, const Threads& threads) {
-  const size_t columns = sample.negatives.size();
-  // The negatives are packed twice, and for a cosine scaled and kept too.
-  CheckMemory((call.examples.similarity.cosine ? 16.0 : 8.0) * columns * dim,
-              "This loss");
-  std::vector<float> losses(positives.unmasked.size());
-  LossHeader* header;
-  const LossParts parts = LayOutLoss(call, positives, dim, columns,
-                                     absl::MakeSpan(losses), &header);
-  header->origin = origin;
-  std::copy_n(sample.values.begin(), parts.positive_values.size(),
-              parts.positive_values.begin());
-  SharedLoss(sample,
-             ExampleLoss(call.objective, call.request.sampler.redraws(),
-                         call.request.num_samples, sample.table_size),
-             ScaledBatch(call.examples, positives, dim, threads).batch(), dim,
-             parts, threads);
-  Reduce(losses, positives, call.reduction, call.outputs);
+LossMemo::Sizes MemoSizes(const LossHeader& header, const Positives& positives,
+                          size_t dim, bool bias) {
+  const size_t count = positives.unmasked.size(), own = positives.keys.size();
+  const size_t columns = header.columns, slots = count * header.stride();
+  const bool cosine = header.cosine != 0;
+  const auto sizes = [&](size_t slopes, size_t refs, size_t rows,
+                         size_t own_slopes, size_t places) {
+    return LossMemo::Sizes{count * dim, count, own,
+                           slopes,      refs,  (cosine * own + rows) * dim,
+                           own_slopes,  places};
+  };
+  switch (header.negatives) {
+    case Negatives::kPerExample:
+      return sizes(slots, slots, 0, cosine * (1 + bias) * slots, 0);
+    case Negatives::kShared:
+      return sizes(slots, columns, cosine * columns, 0, 0);
+    case Negatives::kAllSummed:
+      return sizes(columns * dim, columns, 0, 0, 0);
+    case Negatives::kAllKept:
+      return sizes(count, columns, columns, 0, own);
+  }
+  RefuseForeignMemo();
+}
+
+LaidOutLoss::LaidOutLoss(const LossCall& call, Negatives negatives,
+                         size_t columns)
+    : call_(call), losses_(call.examples.positives.unmasked.size()) {
+  const auto& [positives, inputs] = call.examples;
+  const auto [cosine, temperature, bias] = inputs.similarity;
+  const LossHeader header = {
+      {},     columns,     call.outputs.reduction, negatives,
+      cosine, temperature, positives.hardest};
+  parts.losses = absl::MakeSpan(losses_);
+  parts.stride = header.stride();
+  std::tie(parts.input_gradients, parts.offset_gradients,
+           parts.positive_coefficients, parts.negative_coefficients,
+           parts.negatives, parts.positive_values, parts.own_coefficients,
+           places) =
+      LossMemo::Create(call.allocate, header, positives.lists,
+                       MemoSizes(header, positives, inputs.dim, bias),
+                       &header_);
+}
+
+void LaidOutLoss::AddPositives(const ScaledRows& rows, size_t begin,
+                               size_t end) const {
+  const Positives& positives = call_.examples.positives;
+  for (size_t i = begin; i < end; ++i) {
+    const int32_t* start = &positives.starts[positives.unmasked[i]];
+    for (int32_t p = start[0]; p < start[1]; ++p)
+      simd::AddScaled(rows[p], parts.positive_coefficients[p], rows.dim,
+                      &parts.input_gradients[i * rows.dim]);
+  }
+}
+
+void LaidOutLoss::Finish(Origin origin) const {
+  header_->origin = origin;
+  Reduce(losses_, call_.examples.positives, call_.outputs);
 }
 
 }  // namespace carls

@@ -1,28 +1,29 @@
-// The parts of a sampled loss that need no table.
+// What all losses share: their arguments, their results and their memo.
 #pragma once
 
 #include "kernels/model/batch.h"
-#include "kernels/model/draw.h"
 #include "kernels/model/gradient.h"
-#include "kernels/model/options.h"
 #include "kernels/model/packed_arrays.h"
-#include "kernels/model/positives.h"
 #include "kernels/model/similarity.h"
 
 namespace carls {
 
-enum class Reduction { kMean, kSum, kNone };
-
-// What the caller passes to a loss: a list of keys and a row of `inputs` for
-// each example.
+// What the caller passes to a loss: positives and an input for each example.
 struct Examples {
-  KeyLists positives;
-  absl::Span<const float> inputs;
-  Similarity similarity;
-  size_t hardest = 0;  // See Positives.
+  // As a store scores them.
+  Batch batch() const {
+    return {&positives, inputs.span(), inputs.similarity.cosine,
+            inputs.similarity.bias};
+  }
+
+  const Positives& positives;
+  ScaledRows inputs;
 };
 
+enum class Reduction { kMean, kSum, kNone };
+
 struct LossOutputs {
+  Reduction reduction;
   // One value, or with Reduction::kNone one for each example.
   absl::Span<float> loss;
   // How many distinct positives each example has.
@@ -31,34 +32,15 @@ struct LossOutputs {
 
 // The loss of each unmasked example, reduced.
 void Reduce(absl::Span<const float> losses, const Positives& positives,
-            Reduction reduction, LossOutputs outputs);
+            LossOutputs outputs);
 // What Reduce divides by.
 double Divisor(Reduction reduction, const Positives& positives);
 
-// A sampled loss, but for where its rows come from.
+// A loss that is to be differentiated.
 struct LossCall {
-  Examples examples;
-  DrawRequest request;
-  Objective objective;
-  Reduction reduction;
+  const Examples& examples;
   LossOutputs outputs;
   AllocateMemo allocate;
-};
-
-// The batch as a store scores it.
-class ScaledBatch {
- public:
-  ScaledBatch(Examples examples, const Positives& positives, size_t dim,
-              const Threads& threads)
-      : inputs_(examples.inputs, dim, examples.similarity, threads),
-        batch_{&positives, inputs_.span(), examples.similarity.cosine,
-               examples.similarity.bias} {}
-
-  Batch batch() const { return batch_; }
-
- private:
-  const ScaledRows inputs_;
-  const Batch batch_;
 };
 
 // What a loss took for negatives, and so what its memo holds of them.
@@ -73,13 +55,20 @@ enum class Negatives : int32_t {
 };
 
 struct LossHeader {
+  // That of LossParts. For shared negatives it is an odd number of cache lines,
+  // so that a column spreads over the cache's sets.
+  size_t stride() const {
+    return negatives == Negatives::kShared ? (CeilDiv(columns, 16) | 1) * 16
+                                           : columns;
+  }
+
   Origin origin;
-  size_t stride;
+  size_t columns;  // The negatives of an example.
   Reduction reduction;
   Negatives negatives;
   int32_t cosine;
   float temperature;
-  size_t hardest = 0;
+  size_t hardest;
 };
 
 // The arrays are those of LossParts after the losses, in their order. For a
@@ -89,14 +78,27 @@ struct LossHeader {
 using LossMemo = PackedArrays<LossHeader, float, float, float, float, RowRef,
                               float, float, RowId>;
 
-// Room in the memo for a loss's derivatives, with `columns` negatives an
-// example.
-LossParts LayOutLoss(const LossCall& call, const Positives& positives,
-                     size_t dim, size_t columns, absl::Span<float> losses,
-                     LossHeader** header);
+LossMemo::Sizes MemoSizes(const LossHeader& header, const Positives& positives,
+                          size_t dim, bool bias);
 
-// With shared negatives that were drawn already, for these `positives`.
-void LossOfSample(const Sample& sample, const Positives& positives, size_t dim,
-                  Origin origin, const LossCall& call, const Threads& threads);
+// Room in a call's memo for its derivatives.
+class LaidOutLoss {
+ public:
+  LaidOutLoss(const LossCall& call, Negatives negatives, size_t columns);
+
+  // Adds the positives' shares to the gradients of these unmasked examples'
+  // inputs. `rows` starts with the positives'.
+  void AddPositives(const ScaledRows& rows, size_t begin, size_t end) const;
+  // Once the parts are filled in, writes the call's outputs.
+  void Finish(Origin origin) const;
+
+  LossParts parts;
+  absl::Span<RowId> places;
+
+ private:
+  const LossCall& call_;
+  std::vector<float> losses_;
+  LossHeader* header_;
+};
 
 }  // namespace carls

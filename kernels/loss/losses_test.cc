@@ -143,14 +143,12 @@ class Twins {
     Floats logits(total), marks(total), log_counts(total), mask(drawn.size());
     Ids ids(total);
     const Memo memo;
-    LogitsOfSample(table_.Draw(request, labels.positives), labels.positives,
-                   table_.options(), {},
-                   {{labels.views.lists(), inputs, options.similarity},
-                    request,
-                    {logits.data(), marks.data(),
-                     [&](size_t i, Key key) { ids[i] = Int64Value(key); },
-                     mask.data(), log_counts.data(), nullptr},
-                    memo},
+    LogitsOfSample(table_.Draw(request, labels.positives), {},
+                   {labels.positives, {inputs, dim_, options.similarity, {}}},
+                   request,
+                   {logits.data(), marks.data(),
+                    [&](size_t i, Key key) { ids[i] = Int64Value(key); },
+                    mask.data(), log_counts.data(), nullptr, memo},
                    {});
 
     Start(inputs, options.similarity);

@@ -1,7 +1,7 @@
 #include "kernels/loss/shared_loss.h"
 
 #include "kernels/base/packed_matrix.h"
-#include "kernels/model/similarity.h"
+#include "kernels/loss/example_loss.h"
 #include "kernels/simd/matrix.h"
 #include "kernels/simd/vectors.h"
 
@@ -16,16 +16,21 @@ size_t RowGrain(size_t depth, size_t columns) {
 
 }  // namespace
 
-size_t SharedStride(size_t negatives) {
-  // An odd number of cache lines, so that a column spreads over the cache's
-  // sets.
-  return (CeilDiv(negatives, 16) | 1) * 16;
-}
-
-void SharedLoss(const Sample& sample, const ExampleLoss& loss, Batch batch,
-                size_t dim, const LossParts& parts, const Threads& threads) {
-  const Positives& positives = *batch.positives;
-  const size_t columns = sample.negatives.size();
+void SharedLoss(const Sample& sample, Origin origin, const LossCall& call,
+                const DrawRequest& request, const Objective& objective,
+                const Threads& threads) {
+  const Positives& positives = call.examples.positives;
+  const ScaledRows& inputs = call.examples.inputs;
+  const size_t columns = sample.negatives.size(), dim = inputs.dim;
+  // The negatives are packed twice, and for a cosine scaled and kept too.
+  CheckMemory((inputs.similarity.cosine ? 16.0 : 8.0) * columns * dim,
+              "This loss");
+  const ExampleLoss loss(objective, request.sampler.redraws(),
+                         request.num_samples, sample.table_size);
+  const LaidOutLoss memo(call, Negatives::kShared, columns);
+  const LossParts& parts = memo.parts;
+  std::copy_n(sample.values.begin(), parts.positive_values.size(),
+              parts.positive_values.begin());
   std::copy_n(sample.negatives.begin(), columns, parts.negatives.begin());
   std::vector<float> multiplicities(columns), biases(columns);
   for (size_t i = 0; i < sample.width && sample.slots[i] != Sample::kVoid;
@@ -39,8 +44,7 @@ void SharedLoss(const Sample& sample, const ExampleLoss& loss, Batch batch,
   for (int32_t twin : sample.positive_places)
     hits.push_back(twin == Sample::kVoid ? 0 : multiplicities[twin]);
 
-  const ScaledRows rows(sample.values.span(), dim,
-                        {batch.unit_rows, 1, batch.bias}, threads);
+  const ScaledRows rows = inputs.Match(sample.values.span(), threads);
   const float* negatives = rows[positives.keys.size()];
   const auto by_column =
       PackedMatrix::TransposeOf(negatives, columns, dim, threads);
@@ -55,7 +59,7 @@ void SharedLoss(const Sample& sample, const ExampleLoss& loss, Batch batch,
         // Until the second product, the inputs' gradients hold the inputs.
         float* input_gradients = &parts.input_gradients[begin * dim];
         for (size_t i = 0; i < count; ++i) {
-          std::copy_n(&batch.inputs[positives.unmasked[begin + i] * dim], dim,
+          std::copy_n(inputs[positives.unmasked[begin + i]], dim,
                       input_gradients + i * dim);
         }
         simd::Multiply({input_gradients, count, dim, 1}, by_column.panels(),
@@ -84,26 +88,20 @@ void SharedLoss(const Sample& sample, const ExampleLoss& loss, Batch batch,
 
         simd::Multiply({coefficients, count, parts.stride, 1}, by_row.panels(),
                        {input_gradients, dim});
-        for (size_t i = 0; i < count; ++i) {
-          const size_t example = positives.unmasked[begin + i];
-          for (int32_t p = positives.starts[example];
-               p < positives.starts[example + 1]; ++p) {
-            simd::AddScaled(rows[p], parts.positive_coefficients[p], dim,
-                            input_gradients + i * dim);
-          }
-        }
+        memo.AddPositives(rows, begin, end);
       });
+  memo.Finish(origin);
 }
 
-void SharedNegativeGradients(const float* coefficients, size_t negatives,
-                             const float* inputs, size_t examples, size_t dim,
-                             float* gradients, const Threads& threads) {
+void SharedNegativeGradients(const LossHeader& header,
+                             const float* coefficients, const float* inputs,
+                             size_t examples, size_t dim, float* gradients,
+                             const Threads& threads) {
   const auto packed = PackedMatrix::Of(inputs, examples, dim, threads);
   threads.For(
-      negatives, RowGrain(examples, dim), [&](size_t begin, size_t end) {
-        simd::Multiply(
-            {coefficients + begin, end - begin, 1, SharedStride(negatives)},
-            packed.panels(), {gradients + begin * dim, dim});
+      header.columns, RowGrain(examples, dim), [&](size_t begin, size_t end) {
+        simd::Multiply({coefficients + begin, end - begin, 1, header.stride()},
+                       packed.panels(), {gradients + begin * dim, dim});
       });
 }
 

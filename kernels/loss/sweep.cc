@@ -14,118 +14,6 @@ size_t BlockExamples(size_t dim) {
   return 2 * simd::kRowTile * std::clamp<size_t>(dim / 64, 1, 4);
 }
 
-// A block of examples, and its scores: a column for each, a line for each row.
-class Block {
- public:
-  Block(const Sweep& sweep, const Threads& threads)
-      : sweep_(sweep),
-        threads_(threads),
-        dim_(sweep.dim),
-        rows_(sweep.rows.size() / dim_),
-        most_(std::min(BlockExamples(dim_), sweep.positives.unmasked.size())),
-        // By the size alone, so that results do not depend on threads.
-        part_rows_(kSweptTile * std::max<size_t>(4, rows_ / kSweptTile / 32)),
-        parts_(CeilDiv(rows_, part_rows_)),
-        inputs_(most_ * dim_),
-        scores_(most_ * rows_),
-        tile_shifts_(most_ * CeilDiv(rows_, kSweptTile)),
-        partial_(sweep.to_inputs.empty() ? 0 : parts_ * most_ * dim_) {}
-
-  void Run(SoftmaxFactor factor_of) {
-    const size_t examples = sweep_.positives.unmasked.size();
-    for (first_ = 0; first_ < examples; first_ += most_) {
-      columns_ = std::min(most_, examples - first_);
-      holes_ = GatherExamples({&sweep_.positives.unmasked[first_], columns_},
-                              sweep_.positives, sweep_.places,
-                              sweep_.inputs.data(), dim_, inputs_.data());
-      std::vector<float> shifts, factors;
-      for (simd::ExpSum sum : Score()) {
-        factors.push_back(factor_of(first_ + shifts.size(), sum));
-        shifts.push_back(sum.shift);
-      }
-      if (sweep_.to_inputs.empty() && sweep_.to_rows.empty()) continue;
-      Differentiate(shifts.data(), factors.data());
-      if (!sweep_.to_inputs.empty()) SumParts();
-    }
-  }
-
- private:
-  // Leaves exp(score - shift), with a shift for each tile and column.
-  std::vector<simd::ExpSum> Score() const {
-    const auto packed =
-        PackedMatrix::TransposeOf(inputs_.data(), columns_, dim_);
-    std::vector<float> shifts(parts_ * columns_, simd::ExpSum().shift);
-    std::vector<double> sums(parts_ * columns_);
-    threads_.For(rows_, part_rows_, [&](size_t begin, size_t end) {
-      const size_t at = begin / part_rows_ * columns_;
-      auto hole =
-          std::lower_bound(holes_.begin(), holes_.end(), Hole(begin, 0));
-      for (size_t row = begin; row < end; row += kSweptTile) {
-        threads_.ThrowIfCancelled();
-        const size_t count = std::min(kSweptTile, end - row);
-        float* tile = &scores_[row * columns_];
-        simd::Multiply({&sweep_.rows[row * dim_], count, dim_, 1},
-                       packed.panels(), {tile, columns_});
-        for (; hole != holes_.end() && hole->first - row < count; ++hole)
-          scores_[hole->first * columns_ + hole->second] = kVoidScore;
-        simd::ExponentiateColumns(tile, count, columns_, &shifts[at],
-                                  &sums[at]);
-        std::copy_n(&shifts[at], columns_, ShiftsOf(row));
-      }
-    });
-    std::vector<simd::ExpSum> totals(columns_);
-    for (size_t i = 0; i < sums.size(); ++i)
-      totals[i % columns_].Add({shifts[i], sums[i]});
-    return totals;
-  }
-
-  void Differentiate(const float* shifts, const float* factors) const {
-    const auto packed = PackedMatrix::Of(inputs_.data(), columns_, dim_);
-    threads_.For(rows_, part_rows_, [&](size_t begin, size_t end) {
-      const Buffer<float> room(
-          simd::Panels{nullptr, kSweptTile, dim_}.floats());
-      for (size_t row = begin; row < end; row += kSweptTile) {
-        threads_.ThrowIfCancelled();
-        const size_t count = std::min(kSweptTile, end - row);
-        float* tile = &scores_[row * columns_];
-        simd::RescaleColumns(tile, count, columns_, ShiftsOf(row), shifts,
-                             factors);
-        if (!sweep_.to_rows.empty())
-          simd::Multiply({tile, count, columns_, 1}, packed.panels(),
-                         {&sweep_.to_rows[row * dim_], dim_, first_ > 0});
-        if (sweep_.to_inputs.empty()) continue;
-        const simd::Panels rows = {room.data(), count, dim_};
-        simd::PackRows(&sweep_.rows[row * dim_], 0, count, rows);
-        simd::Multiply({tile, columns_, 1, columns_}, rows,
-                       {&partial_[begin / part_rows_ * columns_ * dim_], dim_,
-                        row > begin});
-      }
-    });
-  }
-
-  void SumParts() const {
-    const size_t floats = columns_ * dim_;
-    float* sum = &sweep_.to_inputs[first_ * dim_];
-    std::fill_n(sum, floats, 0.0f);
-    for (size_t part = 0; part < parts_; ++part)
-      simd::AddScaled(&partial_[part * floats], 1, floats, sum);
-  }
-
-  float* ShiftsOf(size_t row) const {
-    return &tile_shifts_[row / kSweptTile * columns_];
-  }
-
-  const Sweep& sweep_;
-  const Threads& threads_;
-  const size_t dim_, rows_, most_, part_rows_, parts_;
-  const Buffer<float> inputs_, scores_, tile_shifts_;
-  // Each part's share of the inputs' gradients.
-  const Buffer<float> partial_;
-  // The block's unmasked examples.
-  size_t first_ = 0, columns_ = 0;
-  std::vector<Hole> holes_;
-};
-
 }  // namespace
 
 double SweepBytes(size_t rows, size_t dim) {
@@ -133,10 +21,89 @@ double SweepBytes(size_t rows, size_t dim) {
          (rows + std::min<size_t>(rows / 256, 64) * dim);
 }
 
-void Run(const Sweep& sweep, SoftmaxFactor factor, const Threads& threads) {
-  if (sweep.positives.unmasked.empty())
+void Run(const Sweep& sweep, SoftmaxFactor factor_of, const Threads& threads) {
+  const Positives& positives = sweep.examples.positives;
+  const size_t examples = positives.unmasked.size();
+  const size_t dim = sweep.examples.inputs.dim, rows = sweep.rows.size() / dim;
+  const size_t most = std::min(BlockExamples(dim), examples);
+  // By the size alone, so that results do not depend on threads.
+  const size_t part_rows =
+      kSweptTile * std::max<size_t>(4, rows / kSweptTile / 32);
+  const size_t parts = CeilDiv(rows, part_rows);
+  // A block's scores have a column for each example, and a line for each row.
+  const Buffer<float> inputs(most * dim), scores(most * rows),
+      tile_shifts(most * CeilDiv(rows, kSweptTile));
+  // Each part's share of the inputs' gradients.
+  const Buffer<float> partial(sweep.to_inputs.empty() ? 0 : parts * most * dim);
+  if (examples == 0)
     std::fill(sweep.to_rows.begin(), sweep.to_rows.end(), 0.0f);
-  Block(sweep, threads).Run(factor);
+
+  for (size_t first = 0; first < examples; first += most) {
+    const size_t columns = std::min(most, examples - first);
+    const std::vector<Hole> holes = GatherExamples(
+        {&positives.unmasked[first], columns}, positives, sweep.places,
+        sweep.examples.inputs[0], dim, inputs.data());
+
+    // This leaves exp(score - shift), with a shift for each tile and column.
+    const auto by_column =
+        PackedMatrix::TransposeOf(inputs.data(), columns, dim);
+    std::vector<float> shifts(parts * columns, simd::ExpSum().shift);
+    std::vector<double> sums(parts * columns);
+    threads.For(rows, part_rows, [&](size_t begin, size_t end) {
+      const size_t at = begin / part_rows * columns;
+      auto hole = std::lower_bound(holes.begin(), holes.end(), Hole(begin, 0));
+      for (size_t row = begin; row < end; row += kSweptTile) {
+        threads.ThrowIfCancelled();
+        const size_t count = std::min(kSweptTile, end - row);
+        float* tile = &scores[row * columns];
+        simd::Multiply({&sweep.rows[row * dim], count, dim, 1},
+                       by_column.panels(), {tile, columns});
+        for (; hole != holes.end() && hole->first - row < count; ++hole)
+          scores[hole->first * columns + hole->second] = kVoidScore;
+        simd::ExponentiateColumns(tile, count, columns, &shifts[at], &sums[at]);
+        std::copy_n(&shifts[at], columns,
+                    &tile_shifts[row / kSweptTile * columns]);
+      }
+    });
+    std::vector<float> final_shifts(columns), factors(columns);
+    for (size_t c = 0; c < columns; ++c) {
+      simd::ExpSum total;
+      for (size_t i = c; i < sums.size(); i += columns)
+        total.Add({shifts[i], sums[i]});
+      final_shifts[c] = total.shift;
+      factors[c] = factor_of(first + c, total);
+    }
+    if (sweep.to_inputs.empty() && sweep.to_rows.empty()) continue;
+
+    // Rescaled, those are the derivatives by the scores.
+    const auto by_row = PackedMatrix::Of(inputs.data(), columns, dim);
+    const size_t floats = columns * dim;
+    threads.For(rows, part_rows, [&](size_t begin, size_t end) {
+      const Buffer<float> room(simd::Panels{nullptr, kSweptTile, dim}.floats());
+      for (size_t row = begin; row < end; row += kSweptTile) {
+        threads.ThrowIfCancelled();
+        const size_t count = std::min(kSweptTile, end - row);
+        float* tile = &scores[row * columns];
+        simd::RescaleColumns(tile, count, columns,
+                             &tile_shifts[row / kSweptTile * columns],
+                             final_shifts.data(), factors.data());
+        if (!sweep.to_rows.empty())
+          simd::Multiply({tile, count, columns, 1}, by_row.panels(),
+                         {&sweep.to_rows[row * dim], dim, first > 0});
+        if (sweep.to_inputs.empty()) continue;
+        const simd::Panels packed = {room.data(), count, dim};
+        simd::PackRows(&sweep.rows[row * dim], 0, count, packed);
+        simd::Multiply(
+            {tile, columns, 1, columns}, packed,
+            {&partial[begin / part_rows * floats], dim, row > begin});
+      }
+    });
+    if (sweep.to_inputs.empty()) continue;
+    float* to_inputs = &sweep.to_inputs[first * dim];
+    std::fill_n(to_inputs, floats, 0.0f);
+    for (size_t part = 0; part < parts; ++part)
+      simd::AddScaled(&partial[part * floats], 1, floats, to_inputs);
+  }
 }
 
 }  // namespace carls

@@ -1,20 +1,17 @@
 // The softmax over all rows of a matrix, and its gradients.
 #pragma once
 
-#include "kernels/base/threads.h"
-#include "kernels/model/positives.h"
+#include "kernels/loss/losses.h"
 #include "kernels/simd/activations.h"
 
 namespace carls {
 
-// Scores are dot products of `inputs`, a row for each example, with `rows`.
+// Scores are dot products of the examples' inputs with `rows`.
 struct Sweep {
-  const Positives& positives;
+  const Examples& examples;
   // Each positive's place among `rows`, or kNoRow. Its example leaves it out.
   absl::Span<const RowId> places;
-  absl::Span<const float> inputs;
   absl::Span<const float> rows;
-  size_t dim;
   // Filled unless they are empty. The first has the unmasked examples alone.
   absl::Span<float> to_inputs;
   absl::Span<float> to_rows;

@@ -3,19 +3,19 @@
 namespace carls {
 
 void CheckSlots(const Positives& positives, int64_t num_samples) {
-  const auto too_many = [&](size_t own, absl::string_view hardest) {
+  const size_t hardest = positives.hardest;
+  size_t own = 0;
+  for (size_t example : positives.unmasked)
+    own =
+        std::max(own, positives.count(example) - positives.hard_count(example));
+  // The hardest take their slots also while the table has too few rows for
+  // them.
+  if (positives.examples() > 0 &&
+      own + hardest > static_cast<size_t>(num_samples))
     Refuse("An example of positive_keys has ", own, " distinct positives",
-           hardest, ", but num_samples is ", num_samples,
+           hardest > 0 ? absl::StrCat(" and hardest is ", hardest) : "",
+           ", but num_samples is ", num_samples,
            ". It counts positives and negatives together.");
-  };
-  // Also while the table has too few rows to fill them.
-  for (size_t i = 0; i < positives.hard_counts.size(); ++i) {
-    const size_t own = positives.count(i) - positives.hard_count(i);
-    if (own + positives.hardest > static_cast<size_t>(num_samples))
-      too_many(own, absl::StrCat(" and hardest is ", positives.hardest));
-  }
-  if (positives.most > static_cast<size_t>(num_samples))
-    too_many(positives.most, "");
   const size_t slots = positives.examples() * num_samples;
   if (slots <= kMaxBatch) return;
   Fail(Code::kResourceExhausted, positives.examples(),

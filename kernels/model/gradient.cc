@@ -33,11 +33,13 @@ struct PackedSizes {
   uint64_t refs;
 };
 
-// Takes `count` elements off the front of `bytes`, or clears `whole`.
+constexpr char kImpossibleSizes[] = "Their sizes do not fit.";
+
+// Takes `count` elements off the front of `bytes`.
 template <class T>
-Buffer<T> Take(absl::string_view& bytes, uint64_t count, bool& whole) {
-  whole &= count <= bytes.size() / sizeof(T);
-  Buffer<T> array(whole ? count : 0);
+Buffer<T> Take(absl::string_view& bytes, uint64_t count) {
+  if (count > bytes.size() / sizeof(T)) Refuse(kImpossibleSizes);
+  Buffer<T> array(count);
   std::copy_n(bytes.data(), array.size() * sizeof(T),
               reinterpret_cast<char*>(array.data()));
   bytes.remove_prefix(array.size() * sizeof(T));
@@ -46,11 +48,13 @@ Buffer<T> Take(absl::string_view& bytes, uint64_t count, bool& whole) {
 
 }  // namespace
 
-void Gradient::Scale(float factor) {
+void Gradient::Scale(float factor, const Threads& threads) {
+  if (factor == 1) return;
   simd::Scale(vectors.data(), factor, vectors.size(), vectors.data());
   for (Term& term : ref_terms) {
     if (term.vector < 0) term.coefficient *= factor;
   }
+  Measure(threads);
 }
 
 void Gradient::Keep(absl::FunctionRef<bool(uint64_t)> wanted) {
@@ -87,9 +91,9 @@ void Gradient::CheckFinite(absl::string_view table_name) const {
          ". The whole step was discarded, and the table is as it was.");
 }
 
-void Gradient::SetPositives(KeyLists lists, Key padding,
-                            const Positives& positives,
+void Gradient::SetPositives(const Positives& positives,
                             absl::Span<const Term> terms) {
+  const KeyLists lists = positives.lists;
   std::vector<Key> listed;
   listed.reserve(lists.keys.size());
   key_terms.reserve(lists.keys.size());
@@ -97,7 +101,7 @@ void Gradient::SetPositives(KeyLists lists, Key padding,
     int32_t next = positives.starts[example];
     const int64_t end = lists.starts[example + 1] - positives.hardest;
     for (int64_t i = lists.starts[example]; i < end; ++i) {
-      if (lists.keys[i] == padding) continue;
+      if (lists.keys[i] == positives.padding) continue;
       const bool first =
           next < positives.starts[example + 1] && positives.sources[next] == i;
       listed.push_back(lists.keys[i]);
@@ -145,27 +149,24 @@ std::string PackGradients(absl::Span<const Gradient> gradients) {
 std::vector<Gradient> UnpackGradients(absl::string_view bytes,
                                       const TableOptions& options,
                                       const Threads& threads) {
-  constexpr char kImpossible[] = "Their sizes do not fit.";
   std::vector<Gradient> gradients;
-  for (bool whole = true; !bytes.empty();) {
-    const auto sizes = Take<PackedSizes>(bytes, 1, whole);
-    if (!whole) Refuse(kImpossible);
+  while (!bytes.empty()) {
+    const PackedSizes sizes = Take<PackedSizes>(bytes, 1)[0];
     Gradient& gradient = gradients.emplace_back();
     gradient.origin.pass_number = -1;
-    gradient.counted = sizes[0].counted != 0;
-    if (const int kind = sizes[0].similarity % 4) gradient.cosine = kind == 2;
-    for (float own : Take<float>(bytes, sizes[0].similarity / 4, whole))
+    gradient.counted = sizes.counted != 0;
+    if (const int kind = sizes.similarity % 4) gradient.cosine = kind == 2;
+    for (float own : Take<float>(bytes, sizes.similarity / 4))
       gradient.temperature = own;
-    gradient.vectors = Take<float>(bytes, sizes[0].floats, whole);
-    const auto lengths = Take<uint32_t>(bytes, sizes[0].keys, whole);
-    auto key_bytes = Take<char>(bytes, sizes[0].key_bytes, whole);
-    const auto key_terms = Take<Term>(bytes, sizes[0].keys, whole);
-    gradient.refs = Take<RowRef>(bytes, sizes[0].refs, whole);
-    gradient.ref_terms = Take<Term>(bytes, sizes[0].refs, whole);
+    gradient.vectors = Take<float>(bytes, sizes.floats);
+    const auto lengths = Take<uint32_t>(bytes, sizes.keys);
+    auto key_bytes = Take<char>(bytes, sizes.key_bytes);
+    const auto key_terms = Take<Term>(bytes, sizes.keys);
+    gradient.refs = Take<RowRef>(bytes, sizes.refs);
+    gradient.ref_terms = Take<Term>(bytes, sizes.refs);
     std::vector<Key> keys;
-    if (!whole || !SplitKeys({key_bytes.data(), key_bytes.size()}, lengths,
-                             options.key_type, keys))
-      Refuse(kImpossible);
+    if (!SplitKeys(BytesIn(key_bytes), lengths, options.key_type, keys))
+      Refuse(kImpossibleSizes);
     gradient.keys = OwnedKeys(std::move(key_bytes), std::move(keys));
     gradient.key_terms.assign(key_terms.begin(), key_terms.end());
     gradient.CheckAndMeasure(options, threads);

@@ -67,7 +67,8 @@ struct Gradient {
   // only if all vectors and coefficients are.
   double bound = 0;
 
-  void Scale(float factor);
+  // Of a measured gradient, which stays so.
+  void Scale(float factor, const Threads& threads);
   // Drops the terms of the keys whose fingerprint is not `wanted`.
   void Keep(absl::FunctionRef<bool(uint64_t)> wanted);
   // About the memory that it holds.
@@ -83,11 +84,10 @@ struct Gradient {
   // Also measures it.
   void CheckAndMeasure(const TableOptions& options, const Threads& threads);
 
-  // Fills `keys` and `key_terms` with each key of `lists` but padding and the
+  // Fills `keys` and `key_terms` with each listed key but padding and the
   // hardest negatives. The first occurrence of positives.keys[i] in its list
   // gets terms[i]; a repeat is counted and adds nothing.
-  void SetPositives(KeyLists lists, Key padding, const Positives& positives,
-                    absl::Span<const Term> terms);
+  void SetPositives(const Positives& positives, absl::Span<const Term> terms);
 };
 
 // What a save holds of the Client that asked for it.

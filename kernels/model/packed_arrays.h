@@ -7,8 +7,8 @@
 #pragma once
 
 #include <array>
-#include <cstring>
 #include <tuple>
+#include <utility>
 
 #include "kernels/base/threads.h"
 #include "kernels/model/keys.h"
@@ -41,72 +41,66 @@ UnpackedKeys UnpackKeys(absl::Span<const char> packed, KeyType type);
 template <class Header, class... T>
 class PackedArrays {
  public:
+  using Sizes = std::array<size_t, sizeof...(T)>;
   struct Contents {
     Header header;
+    Sizes sizes;
     UnpackedKeys keys;
     std::tuple<absl::Span<const T>...> arrays;
   };
 
   // Returns the arrays, for the caller to fill. `placed`, unless it is null, is
   // set to the memo's copy of the header.
-  static std::tuple<absl::Span<T>...> Create(
-      AllocateMemo allocate, const Header& header, KeyLists keys,
-      const std::array<size_t, sizeof...(T)>& sizes,
-      Header** placed = nullptr) {
-    Start start = {header, {}};
-    size_t end = sizeof(start);
-    for (size_t i = 0; i < start.sections.size(); ++i) {
-      start.sections[i] = {RoundUp(end, kLine),
-                           i == 0 ? PackedSize(keys) : sizes[i - 1]};
-      end =
-          start.sections[i].offset + start.sections[i].size * kElementBytes[i];
-    }
-    char* memo = allocate(end);
-    std::memcpy(memo, &start, sizeof(start));
-    if (placed) *placed = reinterpret_cast<Header*>(memo);
-    PackKeys(keys, memo + start.sections[0].offset);
-    return Arrays<T...>(memo, start, std::index_sequence_for<T...>());
+  static std::tuple<absl::Span<T>...> Create(AllocateMemo allocate,
+                                             const Header& header,
+                                             KeyLists keys, const Sizes& sizes,
+                                             Header** placed = nullptr) {
+    const size_t key_bytes = PackedSize(keys);
+    size_t bytes = InLines(sizeof(Start)) + InLines(key_bytes);
+    for (size_t i = 0; i != sizes.size(); ++i)
+      bytes += InLines(sizes[i] * kElementBytes[i]);
+    absl::Span<char> memo(allocate(bytes), bytes);
+    Start& start = Take<Start>(memo, 1)[0] = {header, key_bytes, sizes};
+    if (placed) *placed = &start.header;
+    PackKeys(keys, Take<char>(memo, key_bytes).data());
+    // Braces evaluate from left to right.
+    return std::apply(
+        [&](auto... size) { return std::tuple{Take<T>(memo, size)...}; },
+        sizes);
   }
 
-  // Checks that all of the contents lie within `memo`.
-  static Contents Open(absl::string_view memo, KeyType type) {
-    Start start;
-    if (memo.size() < sizeof(start)) RefuseForeignMemo();
-    std::memcpy(&start, memo.data(), sizeof(start));
-    for (size_t i = 0; i < start.sections.size(); ++i) {
-      const auto [offset, size] = start.sections[i];
-      if (offset > memo.size() ||
-          size > (memo.size() - offset) / kElementBytes[i] ||
-          reinterpret_cast<uintptr_t>(memo.data() + offset) % 8 != 0) {
-        RefuseForeignMemo();
-      }
-    }
-    const Section packed = start.sections[0];
-    return {start.header,
-            UnpackKeys({memo.data() + packed.offset, packed.size}, type),
-            Arrays<const T...>(memo.data(), start,
-                               std::index_sequence_for<T...>())};
+  // Checks that all of the contents lie within `bytes`.
+  static Contents Open(absl::string_view bytes, KeyType type) {
+    if (reinterpret_cast<uintptr_t>(bytes.data()) % 8 != 0) RefuseForeignMemo();
+    absl::Span<const char> memo = bytes;
+    const Start start = Take<const Start>(memo, 1)[0];
+    const auto take = [&](auto... size) {
+      return std::tuple{Take<const T>(memo, size)...};
+    };
+    return {start.header, start.sizes,
+            UnpackKeys(Take<const char>(memo, start.key_bytes), type),
+            std::apply(take, start.sizes)};
   }
 
  private:
-  struct Section {
-    size_t offset;
-    size_t size;
-  };
   struct Start {
     Header header;
-    std::array<Section, 1 + sizeof...(T)> sections;  // The keys are first.
+    size_t key_bytes;
+    Sizes sizes;
   };
-  static constexpr size_t kLine = 64;
-  static constexpr size_t kElementBytes[] = {1, sizeof(T)...};
+  static constexpr Sizes kElementBytes = {sizeof(T)...};
 
-  template <class... U, class Char, size_t... kIndex>
-  static std::tuple<absl::Span<U>...> Arrays([[maybe_unused]] Char* memo,
-                                             const Start& start,
-                                             std::index_sequence<kIndex...>) {
-    return {absl::Span<U>(
-        reinterpret_cast<U*>(memo + start.sections[kIndex + 1].offset),
-        start.sections[kIndex + 1].size)...};
+  // Each array starts on a cache line.
+  static size_t InLines(size_t bytes) { return RoundUp(bytes, 64); }
+
+  // Takes an array off the front of `memo`.
+  template <class U, class Char>
+  static absl::Span<U> Take(absl::Span<Char>& memo, size_t count) {
+    const size_t bytes = InLines(count * sizeof(U));
+    if (count > memo.size() || bytes > memo.size()) RefuseForeignMemo();
+    return {
+        reinterpret_cast<U*>(std::exchange(memo, memo.subspan(bytes)).data()),
+        count};
   }
 };
 

@@ -5,7 +5,7 @@
 namespace carls {
 
 Positives::Positives(KeyLists lists, Key padding, size_t hardest)
-    : hardest(hardest) {
+    : lists(lists), padding(padding), hardest(hardest) {
   constexpr int64_t kShortList = 16;
   absl::flat_hash_set<Key> seen;
   starts.reserve(lists.size() + 1);

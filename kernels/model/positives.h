@@ -7,7 +7,7 @@
 namespace carls {
 
 // The distinct positives of each example, without padding, numbered through the
-// batch. Refers to the bytes of the lists that it was made from.
+// batch. Refers to the lists that it was made from, and to their bytes.
 //
 // A list may end in the example's hardest negatives. They are numbered with the
 // positives, since a draw treats both alike: they take slots, are read by their
@@ -40,6 +40,8 @@ struct Positives {
     return std::accumulate(hard_counts.begin(), hard_counts.end(), size_t{0});
   }
 
+  KeyLists lists;
+  Key padding;
   std::vector<Key> keys;
   // Example i has keys[starts[i]] up to keys[starts[i + 1]].
   std::vector<int32_t> starts;

@@ -51,7 +51,7 @@ float UnscaleGradients(absl::Span<const float> rows, size_t dim,
 
 ScaledRows::ScaledRows(absl::Span<const float> rows, size_t dim,
                        Similarity similarity, const Threads& threads)
-    : dim_(dim), rows_(rows) {
+    : given(rows), dim(dim), similarity(similarity) {
   if (similarity.IsPlain()) return;
   copies_ = Buffer<float>(rows.size());
   threads.For(rows.size() / dim, Grain(2 * dim), [&](size_t begin, size_t end) {

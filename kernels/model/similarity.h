@@ -37,15 +37,24 @@ class ScaledRows {
   ScaledRows(absl::Span<const float> rows, size_t dim, Similarity similarity,
              const Threads& threads);
 
-  absl::Span<const float> span() const { return rows_; }
-  const float* operator[](size_t row) const {
-    return rows_.data() + row * dim_;
+  // For inputs: the rows that they are to be scored with.
+  ScaledRows Match(absl::Span<const float> rows, const Threads& threads) const {
+    return {rows, dim, similarity.OfRows(), threads};
+  }
+  float Unscale(absl::Span<float> gradients, const Threads& threads) const {
+    return UnscaleGradients(given, dim, similarity, gradients, threads);
   }
 
+  absl::Span<const float> span() const { return rows_; }
+  const float* operator[](size_t row) const { return rows_.data() + row * dim; }
+
+  const absl::Span<const float> given;
+  const size_t dim;
+  const Similarity similarity;
+
  private:
-  const size_t dim_;
   Buffer<float> copies_;
-  absl::Span<const float> rows_;
+  absl::Span<const float> rows_ = given;
 };
 
 }  // namespace carls

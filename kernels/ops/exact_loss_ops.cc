@@ -6,7 +6,7 @@
 #include "kernels/loss/sweep.h"
 #include "kernels/ops/loss_arguments.h"
 #include "kernels/ops/table_op.h"
-#include "kernels/shards/log_sums.h"
+#include "kernels/shards/scores.h"
 
 namespace carls {
 namespace {
@@ -15,10 +15,9 @@ CARLS_OP(CarlsSoftmaxLoss, LongTableOp,
          Inputs(kTable, kExamples, "temperature: float"), Outputs(kLoss),
          Attrs(kKeyType, kReduction, kSimilarity),
          Shapes(LossOf("inputs"), LeadingOf("inputs"))) {
-  const ExamplesInput input(call);
-  FullSoftmaxLoss(call.client(), input.examples(call.ReadSimilarity()),
-                  ReadReduction(call), OutputLoss(call, input.shape),
-                  call.threads());
+  const PositivesInput input = ReadPositives(call);
+  FullSoftmaxLoss(call.client(), input.ReadExamples(call),
+                  OutputLoss(call, input.shape), call.threads());
 }
 
 // Its gradient op is CarlsSampledLossGradient.
@@ -29,13 +28,12 @@ CARLS_OP(CarlsTrainedSoftmaxLoss, LongTableOp,
          Attrs(kKeyType, kReduction, kSimilarity, "train: bool",
                "table_id: string", kTicketCount),
          Shapes(LossOf("inputs"), LeadingOf("inputs"), kVector, kScalar)) {
-  const ExamplesInput input(call);
+  const PositivesInput input = ReadPositives(call);
   call.OutputScalars(3, 0.0f);
   TrainedSoftmaxLoss(call.client(),
-                     {input.examples(call.ReadSimilarity()),
-                      ReadReduction(call), call.Attr<bool>("train"),
-                      OutputLoss(call, input.shape), call.MemoOutput(2)},
-                     call.threads());
+                     {input.ReadExamples(call), OutputLoss(call, input.shape),
+                      call.MemoOutput(2)},
+                     call.Attr<bool>("train"), call.threads());
 }
 
 // For each example, log Σ exp(score) over a shard's rows but its positives.
@@ -43,18 +41,13 @@ CARLS_OP(CarlsLogSums, LongTableOp,
          Inputs(kTable, kListed, "inputs: float", "temperature: float"),
          Outputs("log_sums: float"), Attrs(kKeyType, kSimilarity),
          Shapes(kVector)) {
-  const ExamplesInput input(call, "keys", "starts");
-  const Positives positives(input.positives.lists(),
-                            call.options().padding_key);
-  const Similarity similarity = call.ReadSimilarity();
-  const ScaledRows inputs(input.inputs, call.options().width(), similarity,
-                          call.threads());
-  const auto sums = call.local().SumOverOthers(
-      {&positives, inputs.span(), similarity.cosine, similarity.bias},
-      call.threads());
-  std::vector<float> logs(positives.examples());
+  const PositivesInput input(call, call.ReadRows("inputs"),
+                             call.ListsOf("keys", "starts"));
+  const auto sums = call.local().SumOverOthers(input.ReadExamples(call).batch(),
+                                               call.threads());
+  std::vector<float> logs(input.positives.examples());
   for (size_t i = 0; i < sums.size(); ++i)
-    logs[positives.unmasked[i]] = sums[i].shift + std::log(sums[i].sum);
+    logs[input.positives.unmasked[i]] = sums[i].shift + std::log(sums[i].sum);
   call.OutputCopy<float>(0, logs);
 }
 
@@ -64,28 +57,23 @@ const Specs kScoring = {"inputs: float",      "rows: float",
                         "keys: key_type",     "starts: int64",
                         "beside: resource"};
 
-// The result refers to `lists` and `keys`.
-Scoring ReadScoring(const Tensors& call, const ListedPositives& lists,
+// The result refers to `input` and `keys`.
+Scoring ReadScoring(const Tensors& call, const PositivesInput& input,
                     const ViewedKeys& keys) {
   const size_t dim = call.options().width();
   CheckMemory(SweepBytes(keys.size(), dim) + 8.0 * keys.size() * dim,
               "This loss");
-  return {lists.positives,
-          call.Values("inputs", lists.positives.examples() * dim),
-          keys.span(),
-          call.Values("rows", keys.size() * dim),
-          dim,
-          call.ReadSimilarity()};
+  return {input.ReadExamples(call), keys.span(),
+          call.Values("rows", keys.size() * dim)};
 }
 
 // As CarlsLogSums, on rows that a lookup has read, and so can train.
 CARLS_OP(CarlsRowLogSums, OptionsOp, Inputs(kScoring),
          Outputs("log_sums: float"), Attrs(kOptions, kKeyType, kSimilarity),
          Shapes(kVector)) {
-  const ListedPositives lists(call);
-  const int64_t examples = lists.positives.examples();
-  LogSums(ReadScoring(call, lists, call.ReadKeys("row_keys")),
-          call.Output<float>(0, {examples}), call.threads());
+  const PositivesInput input = ReadListed(call);
+  LogSums(ReadScoring(call, input, call.ReadKeys("row_keys")),
+          call.Output<float>(0, input.shape), call.threads());
 }
 
 CARLS_OP(CarlsRowLogSumsGradient, OptionsOp,
@@ -93,12 +81,13 @@ CARLS_OP(CarlsRowLogSumsGradient, OptionsOp,
          Outputs("to_inputs: float", "to_rows: float", "to_temperature: float"),
          Attrs(kOptions, kKeyType, kSimilarity),
          Shapes(AsInput("inputs"), AsInput("rows"), kScalar)) {
-  const ListedPositives lists(call);
+  const PositivesInput input = ReadListed(call);
   call.OutputScalars<float>(
-      2, LogSumGradients(ReadScoring(call, lists, call.ReadKeys("row_keys")),
-                         call.Values("upstream", lists.positives.examples()),
-                         call.OutputLike(0, "inputs"),
-                         call.OutputLike(1, "rows"), call.threads()));
+      2, LogSumGradients(
+             ReadScoring(call, input, call.ReadKeys("row_keys")),
+             call.Values("upstream", input.positives.examples()),
+             {call.OutputLike(0, "inputs"), call.OutputLike(1, "rows")},
+             call.threads()));
 }
 
 }  // namespace

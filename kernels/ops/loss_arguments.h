@@ -13,39 +13,54 @@ namespace carls {
 
 inline const Specs kExamples = {"positive_keys: key_type",
                                 "positive_splits: int64", "inputs: float"};
+// The positives as CarlsListPositives gives them.
+inline const Specs kListed = {"keys: key_type", "starts: int64"};
 
-struct ExamplesInput {
-  explicit ExamplesInput(const Tensors& call, Input keys = "positive_keys",
-                         Input splits = "positive_splits")
-      : shape(call.ReadRows("inputs")),
-        inputs(call.Values("inputs")),
-        positives(call.arguments().ReadLists(call.ListsOf(keys, splits),
-                                             "positive_keys", shape)) {}
+// A list of positives for each example of a batch of this `shape`.
+struct PositivesInput {
+  PositivesInput(const Tensors& call, const Shape& shape, const KeyArray& keys,
+                 size_t hardest = 0)
+      : shape(shape),
+        lists(call.arguments().ReadLists(keys, "positive_keys", shape)),
+        positives(lists.lists(), call.options().padding_key, hardest) {}
 
-  Examples examples(Similarity similarity, size_t hardest = 0) const {
-    return {positives.lists(), inputs, similarity, hardest};
+  // With the input "inputs", and the similarity.
+  Examples ReadExamples(const Tensors& call) const {
+    const size_t dim = call.options().width();
+    return {positives,
+            {call.Values("inputs", positives.examples() * dim), dim,
+             call.ReadSimilarity(), call.threads()}};
   }
 
   const Shape shape;
-  const absl::Span<const float> inputs;
-  const CheckedLists positives;
+  const CheckedLists lists;
+  const Positives positives;
 };
 
-inline const Specs kReduction = {"reduction: {'mean', 'sum', 'none'}"};
-
-inline Reduction ReadReduction(const Tensors& call) {
-  const std::string name = call.Attr("reduction");
-  return name == "mean"  ? Reduction::kMean
-         : name == "sum" ? Reduction::kSum
-                         : Reduction::kNone;
+// From kExamples.
+inline PositivesInput ReadPositives(const Tensors& call, size_t hardest = 0) {
+  return {call, call.ReadRows("inputs"),
+          call.ListsOf("positive_keys", "positive_splits"), hardest};
 }
 
+// From kListed.
+inline PositivesInput ReadListed(const Tensors& call, size_t hardest = 0) {
+  const KeyArray keys = call.ListsOf("keys", "starts");
+  const int64_t starts = keys.splits.size();
+  CheckRange("The size of starts", starts, 1, kMaxBatch);
+  return {call, {starts - 1}, keys, hardest};
+}
+
+inline const Specs kReduction = {"reduction: {'mean', 'sum', 'none'}"};
 // The first outputs of a loss.
 inline const Specs kLoss = {"loss: float", "positive_counts: float"};
 
 inline LossOutputs OutputLoss(const Tensors& call, const Shape& shape) {
-  const bool reduces = ReadReduction(call) != Reduction::kNone;
-  return {call.Output<float>(0, reduces ? Shape() : shape),
+  const std::string name = call.Attr("reduction");
+  const Reduction reduction = name == "mean"  ? Reduction::kMean
+                              : name == "sum" ? Reduction::kSum
+                                              : Reduction::kNone;
+  return {reduction, call.Output<float>(0, name == "none" ? shape : Shape()),
           call.Output<float>(1, shape)};
 }
 
@@ -77,46 +92,23 @@ inline Objective ReadObjective(const Tensors& call) {
   return objective;
 }
 
-// As CarlsListPositives gives them.
-inline const Specs kListed = {"keys: key_type", "starts: int64"};
-
-struct ListedPositives {
-  explicit ListedPositives(const Tensors& call, size_t hardest = 0)
-      : listed(Read(call)),
-        positives(listed.lists(), call.options().padding_key, hardest) {}
-
-  static CheckedLists Read(const Tensors& call) {
-    const KeyArray keys = call.ListsOf("keys", "starts");
-    const int64_t starts = keys.splits.size();
-    CheckRange("The size of starts", starts, 1, kMaxBatch);
-    return call.arguments().ReadLists(keys, "positive_keys", {starts - 1});
-  }
-
-  const CheckedLists listed;
-  const Positives positives;
-};
-
 // A draw across shards has these attributes, kListed and "num_samples".
 inline const Specs kDraw = {kKeyType[0], "sampler: string", "fill_masked: bool",
                             "inference: bool"};
 
-struct DrawInput : ListedPositives {
-  explicit DrawInput(const Tensors& call, size_t hardest = 0)
-      : ListedPositives(call, hardest),
-        request{SamplerAttr(call.context()->op_kernel().def()),
-                call.ReadCount("num_samples"), call.Attr<bool>("fill_masked"),
-                call.Attr<bool>("inference")} {
-    CheckSlots(positives, request.num_samples);
-  }
+inline DrawRequest ReadDraw(const Tensors& call, const Positives& positives) {
+  const size_t num_samples = call.ReadCount("num_samples");
+  CheckSlots(positives, num_samples);
+  return {SamplerAttr(call.context()->op_kernel().def()), num_samples,
+          call.Attr<bool>("fill_masked"), call.Attr<bool>("inference")};
+}
 
-  Sample ChooseFromOffers(const Tensors& call) const {
-    std::vector<absl::string_view> offers;
-    for (const tf::Tensor& offer : call.list("offers"))
-      offers.push_back(offer.tensor_data());
-    return Choose(offers, call.options().key_type, request, positives);
-  }
-
-  const DrawRequest request;
-};
+inline Sample ChooseFromOffers(const Tensors& call, const DrawRequest& request,
+                               const Positives& positives) {
+  std::vector<absl::string_view> offers;
+  for (const tf::Tensor& offer : call.list("offers"))
+    offers.push_back(offer.tensor_data());
+  return Choose(offers, call.options().key_type, request, positives);
+}
 
 }  // namespace carls

@@ -17,15 +17,14 @@ CARLS_OP(CarlsSampledLoss, SamplingOp,
                "train: bool", "table_id: string", "inference: bool = false",
                kTicketCount),
          Shapes(LossOf("inputs"), LeadingOf("inputs"), kVector, kScalar)) {
-  const ExamplesInput input(call);
+  const PositivesInput input = ReadPositives(call, ReadHardest(call));
   const DrawRequest request = {sampler, call.ReadCount("num_samples"), false,
                                call.Attr<bool>("inference")};
   call.OutputScalars(3, 0.0f);
   SampledLoss(call.client(),
-              {input.examples(call.ReadSimilarity(), ReadHardest(call)),
-               request, ReadObjective(call), ReadReduction(call),
-               OutputLoss(call, input.shape), call.MemoOutput(2)},
-              call.threads());
+              {input.ReadExamples(call), OutputLoss(call, input.shape),
+               call.MemoOutput(2)},
+              request, ReadObjective(call), call.threads());
 }
 
 const ShapeRule kSlotsShape = Joined(LeadingOf("inputs"), SizedBy(5));
@@ -47,7 +46,7 @@ CARLS_OP(CarlsSampledLogits, SamplingOp,
                kTicketCount),
          Shapes(kSlotsShape, kSlotsShape, kSlotsShape, LeadingOf("inputs"),
                 kSlotsShape, WeightsShape, kVector)) {
-  const ExamplesInput input(call);
+  const PositivesInput input = ReadPositives(call);
   const size_t width = call.ReadCount("num_samples");
   const int64_t dim = call.options().width();
   const bool with_weights = call.Attr<bool>("with_weights");
@@ -60,13 +59,10 @@ CARLS_OP(CarlsSampledLogits, SamplingOp,
     return call.Output<float>(index, shape).data();
   };
   float* weights = floats(5, with_weights ? WithAxis(slots, dim) : Shape{0});
-  SampledLogits(call.client(),
-                {input.examples(call.ReadSimilarity()),
-                 {sampler, width, true},
-                 {floats(0, slots), floats(1, slots), call.OutputKeys(2, slots),
-                  floats(3, input.shape), floats(4, slots),
-                  with_weights ? weights : nullptr},
-                 call.MemoOutput(6)},
+  SampledLogits(call.client(), input.ReadExamples(call), {sampler, width, true},
+                {floats(0, slots), floats(1, slots), call.OutputKeys(2, slots),
+                 floats(3, input.shape), floats(4, slots),
+                 with_weights ? weights : nullptr, call.MemoOutput(6)},
                 call.threads());
 }
 
@@ -95,8 +91,8 @@ CARLS_OP(CarlsSampledLossGradient, TableOp,
          Attrs("train: bool", kGradientAttrs),
          Shapes(AsInput("inputs"), kScalar)) {
   RunBackward(call, [&](const Backward& pass) {
-    SampledLossGradient(call.options(), pass, call.Output<float>(3, {})[0],
-                        call.threads());
+    call.OutputScalars(
+        3, SampledLossGradient(call.options(), pass, call.threads()));
   });
 }
 
@@ -114,11 +110,9 @@ CARLS_OP(CarlsSampledLogitsGradient, TableOp,
 // Adds the positives of a draw, but only if that draw's arguments are good.
 CARLS_OP(CarlsAddPositives, TableOp,
          Inputs(kTable, kExamples, "num_samples: int64"), Attrs(kKeyType)) {
-  const ExamplesInput input(call);
-  const Positives positives(input.positives.lists(),
-                            call.options().padding_key);
-  CheckSlots(positives, call.ReadCount("num_samples"));
-  call.Run(calls::Add{positives.keys});
+  const PositivesInput input = ReadPositives(call);
+  CheckSlots(input.positives, call.ReadCount("num_samples"));
+  call.Run(calls::Add{input.positives.keys});
 }
 
 }  // namespace

@@ -18,10 +18,8 @@ CARLS_OP(CarlsListPositives, OptionsOp,
          Outputs(kListed, "sources: int32", "examples: int32", "counts: int32"),
          Attrs(kOptions, kKeyType, "sampled: bool", "hardest: int = 0"),
          Shapes(kVector)) {
-  const ExamplesInput input(call);
-  const KeyLists lists = input.positives.lists();
-  const Positives positives(lists, call.options().padding_key,
-                            ReadHardest(call));
+  const PositivesInput input = ReadPositives(call, ReadHardest(call));
+  const Positives& positives = input.positives;
   const int64_t slots = call.ReadCount("num_samples");
   CheckPositive("temperature", call.ReadScalar("temperature"));
   CheckFinite("offset", call.ReadScalar("offset"));
@@ -29,8 +27,8 @@ CARLS_OP(CarlsListPositives, OptionsOp,
   std::vector<int32_t> examples, counts;
   for (size_t i = 0; i < positives.examples(); ++i)
     examples.insert(examples.end(), counts.emplace_back(positives.count(i)), i);
-  call.OutputKeyList(0, lists.keys);
-  call.OutputCopy<int64_t>(1, lists.starts);
+  call.OutputKeyList(0, positives.lists.keys);
+  call.OutputCopy<int64_t>(1, positives.lists.starts);
   call.OutputCopy<int32_t>(2, positives.sources);
   call.OutputCopy<int32_t>(3, examples);
   call.OutputCopy<int32_t>(4, counts);
@@ -38,23 +36,23 @@ CARLS_OP(CarlsListPositives, OptionsOp,
 
 CARLS_OP(CarlsOffer, TableOp, Inputs(kTable, kListed, "num_samples: int64"),
          Outputs("offer: uint8"), Attrs(kDraw), Shapes(kVector)) {
-  const DrawInput draw(call);
-  CheckMemory(80.0 * draw.request.Lists(draw.positives) *
-                  draw.request.Width(draw.positives),
+  const PositivesInput input = ReadListed(call);
+  const Positives& positives = input.positives;
+  const DrawRequest request = ReadDraw(call, positives);
+  CheckMemory(80.0 * request.Lists(positives) * request.Width(positives),
               "This draw");
-  call.local().DrawWithTimes(draw.request, draw.positives, call.MemoOutput(0),
+  call.local().DrawWithTimes(request, positives, call.MemoOutput(0),
                              call.threads());
 }
 
-void OutputTrained(const Tensors& call, const DrawInput& draw,
+void OutputTrained(const Tensors& call, const Positives& positives, bool shared,
                    const Sample& sample) {
   const auto trained =
       call.Output<bool>(1, {static_cast<int64_t>(sample.negatives.size())});
-  const bool shared = draw.request.sampler.shared;
   std::fill(trained.begin(), trained.end(),
-            shared && !draw.positives.unmasked.empty());
+            shared && !positives.unmasked.empty());
   if (shared) return;
-  for (size_t example : draw.positives.unmasked) {
+  for (size_t example : positives.unmasked) {
     for (int32_t place :
          sample.slots.span().subspan(example * sample.width, sample.width)) {
       if (place != Sample::kVoid) trained[place] = true;
@@ -74,17 +72,18 @@ CARLS_OP(CarlsChoose, OptionsOp,
          Attrs(kDraw, kOptions, "shards: int >= 1", "lay_out: bool"),
          Shapes(kVector, kVector, kVector, OfRank<2>, OfRank<2>, kScalar)) {
   const bool lay_out = call.Attr<bool>("lay_out");
-  const DrawInput draw(call);
-  const Positives& positives = draw.positives;
-  const Sample sample = draw.ChooseFromOffers(call);
+  const PositivesInput input = ReadListed(call);
+  const Positives& positives = input.positives;
+  const DrawRequest request = ReadDraw(call, positives);
+  const Sample sample = ChooseFromOffers(call, request, positives);
   call.OutputKeyList(0, sample.keys.keys());
-  OutputTrained(call, draw, sample);
+  OutputTrained(call, positives, request.sampler.shared, sample);
   call.OutputCopy<float>(2, sample.positive_log_counts.span());
   call.OutputScalars<int64_t>(5, sample.table_size);
 
   const int64_t count =
-      lay_out ? positives.examples() : draw.request.Lists(positives);
-  const int64_t width = lay_out ? draw.request.num_samples : sample.width;
+      lay_out ? positives.examples() : request.Lists(positives);
+  const int64_t width = lay_out ? request.num_samples : sample.width;
   const auto slots = call.Output<int32_t>(3, {count, width});
   const auto log_counts = call.Output<float>(4, {count, width});
   if (!lay_out) {
@@ -94,13 +93,13 @@ CARLS_OP(CarlsChoose, OptionsOp,
     return;
   }
   for (int64_t i = 0; i < count; ++i)
-    PlaceSlots(sample, positives, draw.request.sampler.shared, i,
+    PlaceSlots(sample, positives, request.sampler.shared, i,
                slots.subspan(i * width, width), &log_counts[i * width]);
   const int32_t own = positives.keys.size();
   for (int32_t& place : slots) {
     if (place != Sample::kVoid)
       place = place < own ? positives.sources[place]
-                          : place - own + draw.listed.keys.size();
+                          : place - own + positives.lists.keys.size();
   }
 }
 

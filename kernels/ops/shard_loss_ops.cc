@@ -2,10 +2,11 @@
 
 #include "absl/algorithm/container.h"
 #include "kernels/loss/example_loss.h"
+#include "kernels/loss/loss_gradient.h"
+#include "kernels/loss/shared_loss.h"
 #include "kernels/ops/loss_arguments.h"
-#include "kernels/shards/fetched_loss.h"
-#include "kernels/shards/pair_scores.h"
 #include "kernels/shards/score_loss.h"
+#include "kernels/shards/scores.h"
 
 namespace carls {
 namespace {
@@ -19,21 +20,29 @@ CARLS_OP(CarlsFetchedLoss, OptionsOp,
          Outputs(kLoss, "memo: uint8"),
          Attrs(kDraw, kOptions, kObjective, kSimilarity, "shards: int >= 1"),
          Shapes(LossOf("inputs"), LeadingOf("inputs"), kVector)) {
-  const size_t hardest = ReadHardest(call);
-  const DrawInput draw(call, hardest);
-  const size_t dim = call.options().width(),
-               examples = draw.positives.examples();
+  const PositivesInput input = ReadListed(call, ReadHardest(call));
+  const Positives& positives = input.positives;
+  const DrawRequest request = ReadDraw(call, positives);
   const Shape shape = call.ReadRows("inputs");
-  CheckMemory(4.0 * examples * draw.request.num_samples, "This loss");
-  const Examples batch = {draw.listed.lists(),
-                          call.Values("inputs", examples * dim),
-                          call.ReadSimilarity(), hardest};
-  LossOfFetchedRows(
-      draw.ChooseFromOffers(call), draw.positives, dim,
-      call.Values("listed_rows"), call.Values("negative_rows"),
-      {batch, draw.request, ReadObjective(call), ReadReduction(call),
-       OutputLoss(call, shape), call.MemoOutput(2)},
-      call.threads());
+  CheckMemory(4.0 * positives.examples() * request.num_samples, "This loss");
+  Sample sample = ChooseFromOffers(call, request, positives);
+
+  const size_t dim = call.options().width();
+  const auto listed = call.Values("listed_rows");
+  const auto negatives = call.Values("negative_rows");
+  if (listed.size() != positives.lists.keys.size() * dim ||
+      negatives.size() != sample.negatives.size() * dim ||
+      !request.sampler.shared)
+    Refuse("The rows do not come from this draw.");
+  sample.values = Buffer<float>(positives.keys.size() * dim + negatives.size());
+  float* next = sample.values.data();
+  for (size_t source : positives.sources)
+    next = std::copy_n(&listed[source * dim], dim, next);
+  absl::c_copy(negatives, next);
+  SharedLoss(
+      sample, {},
+      {input.ReadExamples(call), OutputLoss(call, shape), call.MemoOutput(2)},
+      request, ReadObjective(call), call.threads());
 }
 
 CARLS_OP(CarlsFetchedLossGradient, OptionsOp,
@@ -45,12 +54,13 @@ CARLS_OP(CarlsFetchedLossGradient, OptionsOp,
          Attrs(kOptions),
          Shapes(AsInput("inputs"), AsInput("listed_rows"),
                 AsInput("negative_rows"), kScalar)) {
-  FetchedRowsGradient(
+  const float to_offset = FetchedRowsGradient(
       call.options(),
       {call.Bytes("memo"), call.Values("inputs"), call.Values("upstream"),
        call.OutputLike(0, "inputs"), call.Output<float>(4, {})[0], nullptr},
-      call.Output<float>(3, {})[0], call.OutputLike(1, "listed_rows"),
-      call.OutputLike(2, "negative_rows"), call.threads());
+      call.OutputLike(1, "listed_rows"), call.OutputLike(2, "negative_rows"),
+      call.threads());
+  call.OutputScalars(3, to_offset);
 }
 
 // See Pairs.
@@ -60,12 +70,12 @@ const Specs kPairs = {"inputs: float", "rows: float", "temperature: float",
 Pairs ReadPairs(const Tensors& call) {
   call.ReadRows("inputs");
   call.ReadRows("rows");
-  const Pairs pairs = {static_cast<size_t>(call.options().width()),
-                       call.Values("inputs"),
-                       call.Values("rows"),
-                       call.Values<int32_t>("examples"),
-                       call.Values<int32_t>("places"),
-                       call.ReadSimilarity()};
+  const size_t dim = call.options().width();
+  Pairs pairs = {
+      {call.Values("inputs"), dim, call.ReadSimilarity(), call.threads()},
+      call.Values("rows"),
+      call.Values<int32_t>("examples"),
+      call.Values<int32_t>("places")};
   pairs.Check();
   return pairs;
 }
@@ -85,9 +95,10 @@ CARLS_OP(CarlsPairScoresGradient, OptionsOp,
          Shapes(AsInput("inputs"), AsInput("rows"), kScalar)) {
   const Pairs pairs = ReadPairs(call);
   call.OutputScalars<float>(
-      2, PairGradients(pairs, call.Values("upstream", pairs.places.size()),
-                       call.OutputLike(0, "inputs"), call.OutputLike(1, "rows"),
-                       call.threads()));
+      2,
+      PairGradients(pairs, call.Values("upstream", pairs.places.size()),
+                    {call.OutputLike(0, "inputs"), call.OutputLike(1, "rows")},
+                    call.threads()));
 }
 
 // See LossOfScores. The negatives are `[examples, width]`. `examples` is
@@ -104,7 +115,7 @@ CARLS_OP(CarlsScoreLoss, OptionsOp,
          Shapes(LossOf("negative_scores"), LeadingOf("negative_scores"),
                 AsInput("positive_scores"), AsInput("negative_scores"),
                 LeadingOf("negative_scores"))) {
-  const ListedPositives lists(call, ReadHardest(call));
+  const PositivesInput lists = ReadListed(call, ReadHardest(call));
   const int64_t examples = lists.positives.examples();
   const size_t own = lists.positives.keys.size();
   const auto [negatives, shape] = call.ArrayOf("negative_scores");
@@ -126,7 +137,7 @@ CARLS_OP(CarlsScoreLoss, OptionsOp,
       lists.positives,
       ExampleLoss(ReadObjective(call), redraws, call.ReadCount("num_samples"),
                   call.ReadScalar<int64_t>("table_size")),
-      ReadReduction(call), OutputLoss(call, {examples}));
+      OutputLoss(call, lists.shape));
 }
 
 }  // namespace

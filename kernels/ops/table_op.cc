@@ -44,8 +44,8 @@ bool AnyIsRemote(const TableResources& resources) {
 // caller, since it could keep the others from discarding theirs.
 float QueueWithoutTicket(const Call& call, Gradient gradient) {
   const float scale = call.Values("loss_scale", 1)[0];
-  if (scale > 1) gradient.Scale(1 / scale);
   gradient.Measure(call.threads());
+  if (scale > 1) gradient.Scale(1 / scale, call.threads());
   const absl::Status finite =
       StatusOf([&] { gradient.CheckFinite(call.options().name); });
   bool sharded = false;

@@ -16,12 +16,11 @@ struct Candidate {
 TimedDraw::Contents Open(absl::string_view bytes, KeyType key_type,
                          size_t lists, size_t positives) {
   TimedDraw::Contents offer = TimedDraw::Open(bytes, key_type);
-  const auto [times, weights, reaches, positive_weights] = offer.arrays;
+  const auto times = std::get<0>(offer.arrays);
+  const size_t count = offer.keys.lists().keys.size();
   if (offer.keys.lists().size() != lists ||
-      times.size() != offer.keys.lists().keys.size() ||
-      weights.size() != times.size() || reaches.size() != lists ||
-      positive_weights.size() != positives || offer.header.rows < 0 ||
-      offer.header.rows > kMaxRows ||
+      offer.sizes != TimedDraw::Sizes{count, count, lists, positives} ||
+      offer.header.rows < 0 || offer.header.rows > kMaxRows ||
       std::any_of(times.begin(), times.end(),
                   [](double time) { return std::isnan(time); })) {
     Refuse("An offer does not come from this draw.");

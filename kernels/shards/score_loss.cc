@@ -5,11 +5,10 @@
 namespace carls {
 
 void LossOfScores(const BatchScores& scores, const Positives& positives,
-                  const ExampleLoss& loss, Reduction reduction,
-                  LossOutputs outputs) {
+                  const ExampleLoss& loss, LossOutputs outputs) {
   const size_t width =
       scores.negatives.size() / std::max<size_t>(positives.examples(), 1);
-  const float share = 1 / Divisor(reduction, positives);
+  const float share = 1 / Divisor(outputs.reduction, positives);
   const std::vector<float> ones(width, 1);
   std::vector<float> losses, biases(width);
   for (size_t example = 0; example < positives.examples(); ++example) {
@@ -31,7 +30,7 @@ void LossOfScores(const BatchScores& scores, const Positives& positives,
     for (auto slopes : {listed, negatives})
       simd::Scale(slopes.data(), share, slopes.size(), slopes.data());
   }
-  Reduce(losses, positives, reduction, outputs);
+  Reduce(losses, positives, outputs);
 }
 
 }  // namespace carls

@@ -18,7 +18,6 @@ struct BatchScores {
 };
 
 void LossOfScores(const BatchScores& scores, const Positives& positives,
-                  const ExampleLoss& loss, Reduction reduction,
-                  LossOutputs outputs);
+                  const ExampleLoss& loss, LossOutputs outputs);
 
 }  // namespace carls

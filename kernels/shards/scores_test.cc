@@ -1,7 +1,7 @@
 // What a shard computes for a loss, against finite differences.
 
-#include "kernels/shards/log_sums.h"
-#include "kernels/shards/pair_scores.h"
+#include "kernels/shards/scores.h"
+
 #include "tests/cpp/training.h"
 
 namespace carls::test {
@@ -28,8 +28,8 @@ struct Operands {
 // Takes its operands and upstream gradient, and fills in its results and its
 // gradients by the inputs and the rows. Returns that by the temperature.
 using Pass = absl::FunctionRef<float(
-    const Pairs& operands, const Floats& upstream, absl::Span<float> results,
-    absl::Span<float> to_inputs, absl::Span<float> to_rows)>;
+    ScaledRows inputs, const Floats& rows, const Floats& upstream,
+    absl::Span<float> results, ScoreGradients to)>;
 
 void ExpectPassOf(absl::FunctionRef<Doubles(const Operands&)> definition,
                   Pass pass) {
@@ -51,10 +51,10 @@ void ExpectPassOf(absl::FunctionRef<Doubles(const Operands&)> definition,
         slopes.push_back(SlopeOf(total, value));
       OnEachInstructionSet([&] {
         Floats results(expected.size()), gradients(slopes.size());
-        gradients.back() =
-            pass({dim, inputs, rows, {}, {}, {cosine, 0.5}}, upstream,
-                 absl::MakeSpan(results), {&gradients[0], inputs.size()},
-                 {&gradients[inputs.size()], rows.size()});
+        gradients.back() = pass({inputs, dim, {cosine, 0.5}, {}}, rows,
+                                upstream, absl::MakeSpan(results),
+                                {{&gradients[0], inputs.size()},
+                                 {&gradients[inputs.size()], rows.size()}});
         EXPECT_TRUE(AreClose(results, expected)) << dim << " " << cosine;
         EXPECT_TRUE(AreClose(gradients, slopes)) << dim << " " << cosine;
       });
@@ -72,12 +72,11 @@ TEST(ShardScoresTest, PairsHaveTheirScoresAndGradients) {
           scores.push_back(operands.Score(examples[i], places[i]));
         return scores;
       },
-      [&](Pairs pairs, const Floats& upstream, auto scores, auto to_inputs,
-          auto to_rows) {
-        pairs.examples = examples;
-        pairs.places = places;
+      [&](ScaledRows inputs, const Floats& rows, const Floats& upstream,
+          auto scores, ScoreGradients to) {
+        const Pairs pairs = {std::move(inputs), rows, examples, places};
         ScorePairs(pairs, scores, {});
-        return PairGradients(pairs, upstream, to_inputs, to_rows, {});
+        return PairGradients(pairs, upstream, to, {});
       });
 }
 
@@ -98,13 +97,12 @@ TEST(ShardScoresTest, LogSumsLeaveOutPositivesAndMaskedExamples) {
         }
         return sums;
       },
-      [&](const Pairs& given, const Floats& upstream, auto sums, auto to_inputs,
-          auto to_rows) {
+      [&](ScaledRows inputs, const Floats& rows, const Floats& upstream,
+          auto sums, ScoreGradients to) {
         const Scoring scoring = {
-            labels.positives, given.inputs, keys,
-            given.rows,       given.dim,    given.similarity};
+            {labels.positives, std::move(inputs)}, keys, rows};
         LogSums(scoring, sums, {});
-        return LogSumGradients(scoring, upstream, to_inputs, to_rows, {});
+        return LogSumGradients(scoring, upstream, to, {});
       });
 }
 

@@ -9,16 +9,17 @@
 #include "kernels/client/client.h"
 #include "kernels/format/saved_tables.h"
 #include "kernels/loss/example_loss.h"
+#include "kernels/loss/loss_gradient.h"
 #include "kernels/loss/losses.h"
+#include "kernels/loss/shared_loss.h"
 #include "kernels/model/draw.h"
 #include "kernels/model/keys.h"
 #include "kernels/model/options.h"
 #include "kernels/model/positives.h"
 #include "kernels/shards/best.h"
 #include "kernels/shards/choice.h"
-#include "kernels/shards/fetched_loss.h"
-#include "kernels/shards/pair_scores.h"
 #include "kernels/shards/score_loss.h"
+#include "kernels/shards/scores.h"
 #include "kernels/store/calls.h"
 #include "kernels/store/local_store.h"
 #include "sanitize/address/aftermath.h"
@@ -73,38 +74,36 @@ std::vector<float> Floats(size_t count, Dice& dice) {
 }
 
 void TrainOnFetchedRows(const TableOptions& options, Sample sample,
-                        Examples examples, const Positives& positives,
-                        const DrawRequest& request, Dice& dice) {
-  std::vector<float> listed =
-      Floats(examples.positives.keys.size() * options.dim, dice);
-  std::vector<float> negatives =
-      Floats(sample.negatives.size() * options.dim, dice);
+                        const Examples& examples, const DrawRequest& request,
+                        Dice& dice) {
+  const auto& [positives, inputs] = examples;
+  sample.values = Buffer<float>::CopyOf(Floats(
+      (positives.keys.size() + sample.negatives.size()) * options.dim, dice));
   std::vector<float> counts(positives.examples()),
-      to_inputs(examples.inputs.size());
-  float loss, to_offset, to_temperature;
+      to_inputs(inputs.given.size()),
+      to_listed(positives.lists.keys.size() * options.dim),
+      to_negatives(sample.negatives.size() * options.dim);
+  float loss, to_temperature;
   Buffer<char> memo;
-  LossOfFetchedRows(std::move(sample), positives, options.dim, listed,
-                    negatives,
-                    {examples,
-                     request,
-                     {},
-                     Reduction::kMean,
-                     {{&loss, 1}, absl::MakeSpan(counts)},
-                     Into(memo)},
-                    {});
+  SharedLoss(sample, {},
+             {examples,
+              {Reduction::kMean, {&loss, 1}, absl::MakeSpan(counts)},
+              Into(memo)},
+             request, {}, {});
   FetchedRowsGradient(options,
                       {{memo.data(), memo.size()},
-                       examples.inputs,
+                       inputs.given,
                        {1.0f},
                        absl::MakeSpan(to_inputs),
                        to_temperature,
                        nullptr},
-                      to_offset, absl::MakeSpan(listed),
-                      absl::MakeSpan(negatives), {});
+                      absl::MakeSpan(to_listed), absl::MakeSpan(to_negatives),
+                      {});
 }
 
 void TrainOnScores(size_t dim, const Sample& sample, Examples examples,
-                   const Positives& positives, Dice& dice) {
+                   Dice& dice) {
+  const Positives& positives = examples.positives;
   std::vector<int32_t> owners, places;
   for (size_t slot = 0; slot < sample.slots.size(); ++slot) {
     if (sample.slots[slot] == Sample::kVoid) continue;
@@ -112,14 +111,13 @@ void TrainOnScores(size_t dim, const Sample& sample, Examples examples,
     places.push_back(sample.slots[slot]);
   }
   const std::vector<float> rows = Floats(sample.negatives.size() * dim, dice);
-  const Pairs pairs = {dim,    examples.inputs, rows,
-                       owners, places,          examples.similarity};
+  const Pairs pairs = {std::move(examples.inputs), rows, owners, places};
   pairs.Check();
-  std::vector<float> scores(places.size()), to_inputs(examples.inputs.size()),
-      to_rows(rows.size());
+  std::vector<float> scores(places.size()),
+      to_inputs(pairs.inputs.given.size()), to_rows(rows.size());
   ScorePairs(pairs, absl::MakeSpan(scores), {});
-  PairGradients(pairs, scores, absl::MakeSpan(to_inputs),
-                absl::MakeSpan(to_rows), {});
+  PairGradients(pairs, scores,
+                {absl::MakeSpan(to_inputs), absl::MakeSpan(to_rows)}, {});
 
   std::vector<float> own = Floats(positives.keys.size(), dice),
                      others = Floats(sample.slots.size(), dice);
@@ -131,7 +129,7 @@ void TrainOnScores(size_t dim, const Sample& sample, Examples examples,
        absl::MakeSpan(offsets)},
       positives,
       ExampleLoss({}, Redraws::kPerExample, sample.width, sample.table_size),
-      Reduction::kNone, {absl::MakeSpan(losses), absl::MakeSpan(counts)});
+      {Reduction::kNone, absl::MakeSpan(losses), absl::MakeSpan(counts)});
 }
 
 // Draws across the shards, and trains on that. `input` is the first offer.
@@ -141,7 +139,8 @@ void DrawAndTrain(ShardedTable& table, User& user, Input& input, Dice& dice) {
   const Positives positives(lists.lists(), options.padding_key);
   const std::vector<float> inputs =
       Floats(positives.examples() * options.dim, dice);
-  const Examples examples = {lists.lists(), inputs, {dice.OneIn(2), 0.5}};
+  const size_t dim = options.dim;
+  Examples examples = {positives, {inputs, dim, {dice.OneIn(2), 0.5}, {}}};
   const DrawRequest request = user.SomeDraw(input.variant(), dice.OneIn(2));
   std::deque<Buffer<char>> offers;
   std::vector<absl::string_view> views;
@@ -159,9 +158,9 @@ void DrawAndTrain(ShardedTable& table, User& user, Input& input, Dice& dice) {
           sample = Choose(views, options.key_type, request, positives))))
     return;
   if (request.sampler.shared)
-    return TrainOnFetchedRows(options, std::move(sample), examples, positives,
-                              request, dice);
-  TrainOnScores(options.dim, sample, examples, positives, dice);
+    return TrainOnFetchedRows(options, std::move(sample), examples, request,
+                              dice);
+  TrainOnScores(dim, sample, std::move(examples), dice);
 }
 
 void SearchAndMerge(ShardedTable& table, Dice& dice) {

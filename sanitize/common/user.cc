@@ -215,23 +215,25 @@ void User::TrainLoss() {
   std::vector<float> loss(reduction == Reduction::kNone ? count : 1);
   std::vector<float> counts(count), input_gradients(inputs.size());
   const MemoBytes memo;
-  const Examples examples = {positives.lists(), inputs, SomeSimilarity(),
-                             hardest};
-  const LossOutputs outputs = {absl::MakeSpan(loss), absl::MakeSpan(counts)};
+  const Positives listed(positives.lists(), table_.options().padding_key,
+                         hardest);
+  const Examples examples = {listed,
+                             {inputs, dim_, SomeSimilarity(), threads_}};
+  const LossCall call = {
+      examples,
+      {reduction, absl::MakeSpan(loss), absl::MakeSpan(counts)},
+      memo};
   DrawRequest draw = SomeDraw(next_sampler_++, false);
   draw.num_samples += hardest;
-  exact ? TrainedSoftmaxLoss(table_, {examples, reduction, true, outputs, memo},
-                             threads_)
-        : SampledLoss(table_,
-                      {examples, draw, objective, reduction, outputs, memo},
-                      threads_);
+  exact ? TrainedSoftmaxLoss(table_, call, true, threads_)
+        : SampledLoss(table_, call, draw, objective, threads_);
   Gradient gradient;
-  float offset_gradient, temperature_gradient;
+  float temperature_gradient;
   SampledLossGradient(
       table_.options(),
       {memo.view(), inputs, SomeFloats(loss.size()),
        absl::MakeSpan(input_gradients), temperature_gradient, &gradient},
-      offset_gradient, threads_);
+      threads_);
   Queue(std::move(gradient));
 }
 
@@ -246,13 +248,11 @@ void User::TrainLogits() {
   std::vector<float> weights(dice_.OneIn(4) ? slots * dim_ : 0);
   const KeyPlaces keys(slots);
   const MemoBytes memo;
+  const Positives listed(positives.lists(), table_.options().padding_key);
   SampledLogits(
-      table_,
-      {{positives.lists(), inputs, SomeSimilarity()},
-       request,
-       {logits.data(), labels.data(), std::ref(keys), mask.data(),
-        log_counts.data(), weights.empty() ? nullptr : weights.data()},
-       memo},
+      table_, {listed, {inputs, dim_, SomeSimilarity(), threads_}}, request,
+      {logits.data(), labels.data(), std::ref(keys), mask.data(),
+       log_counts.data(), weights.empty() ? nullptr : weights.data(), memo},
       threads_);
   const std::vector<float> upstream = SomeFloats(slots);
   float temperature_gradient;
@@ -275,9 +275,11 @@ void User::Evaluate() {
   const size_t count = UpTo(workload_.queries);
   const Lists positives = SomeLists(count);
   std::vector<float> losses(count), counts(count);
+  const Positives listed(positives.lists(), table_.options().padding_key);
   FullSoftmaxLoss(
-      table_, {positives.lists(), SomeFloats(count * dim_), SomeSimilarity()},
-      Reduction::kNone, {absl::MakeSpan(losses), absl::MakeSpan(counts)},
+      table_,
+      {listed, {SomeFloats(count * dim_), dim_, SomeSimilarity(), threads_}},
+      {Reduction::kNone, absl::MakeSpan(losses), absl::MakeSpan(counts)},
       threads_);
 }
 

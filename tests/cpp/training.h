@@ -3,6 +3,7 @@
 
 #include "kernels/loss/exact_loss.h"
 #include "kernels/loss/loss_gradient.h"
+#include "kernels/loss/shared_loss.h"
 #include "tests/cpp/numbered_table.h"
 
 namespace carls::test {
@@ -106,34 +107,23 @@ inline IdLists WithHardest(NumberedTable& table, IdLists lists,
   return lists;
 }
 
-inline void Forward(NumberedTable& table, const Examples& examples,
-                    const LossOptions& options, LossOutputs outputs,
-                    const Memo& memo) {
-  const size_t dim = table.dim();
-  const Positives positives(examples.positives, KeyOf(kPadding),
-                            options.hardest);
+inline void Forward(NumberedTable& table, const LossCall& call,
+                    const LossOptions& options) {
+  const Positives& positives = call.examples.positives;
   if (!options.sampler) {
     calls::CopyRows copy = {positives.keys};
     table.Run(copy);
-    return LossOfAllRows(copy.all, positives, dim, {},
-                         {examples, options.reduction, true, outputs, memo},
-                         table.threads);
+    return LossOfAllRows(copy.all, {}, call, true, table.threads);
   }
   const DrawRequest request = {*options.sampler, options.num_samples, false};
-  const LossCall call = {examples,          request, options.objective,
-                         options.reduction, outputs, memo};
   if (request.sampler.shared) {
-    return LossOfSample(table.Draw(request, positives), positives, dim, {},
-                        call, table.threads);
+    return SharedLoss(table.Draw(request, positives), {}, call, request,
+                      options.objective, table.threads);
   }
-  Floats losses(positives.unmasked.size());
-  LossHeader* header;
-  table.Run(calls::PerExampleLoss{
-      request, options.objective,
-      ScaledBatch(examples, positives, dim, table.threads).batch(),
-      LayOutLoss(call, positives, dim, request.num_samples,
-                 absl::MakeSpan(losses), &header)});
-  Reduce(losses, positives, options.reduction, outputs);
+  const LaidOutLoss memo(call, Negatives::kPerExample, request.num_samples);
+  table.Run(calls::PerExampleLoss{request, options.objective,
+                                  call.examples.batch(), memo.parts});
+  memo.Finish({});
 }
 
 // `upstream` has a value for each of the losses.
@@ -147,15 +137,19 @@ inline Passes Differentiate(NumberedTable& table, const IdLists& positives,
   Passes passes = {Floats(upstream.size()), Floats(inputs.size())};
   Floats counts(lists.size());
   const Memo memo;
+  const KeyListViews views = ViewsOf(lists);
+  const Positives listed(views.lists(), KeyOf(kPadding), options.hardest);
   Forward(table,
-          {ViewsOf(lists).lists(), inputs, options.similarity, options.hardest},
-          options, {absl::MakeSpan(passes.losses), absl::MakeSpan(counts)},
-          memo);
-  SampledLossGradient(
+          {{listed, {inputs, table.dim(), options.similarity, table.threads}},
+           {options.reduction, absl::MakeSpan(passes.losses),
+            absl::MakeSpan(counts)},
+           memo},
+          options);
+  passes.to_offset = SampledLossGradient(
       table.options(),
       {memo.view(), inputs, upstream, absl::MakeSpan(passes.to_inputs),
        passes.to_temperature, &passes.to_rows},
-      passes.to_offset, table.threads);
+      table.threads);
   return passes;
 }
 
