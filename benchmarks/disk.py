@@ -1,5 +1,6 @@
 """Tables larger than memory: steps beside the disk and RocksDB, a reader's start, and searches."""
 
+import contextlib
 import json
 import multiprocessing
 import statistics
@@ -103,11 +104,12 @@ def train_rocksdb(rows: int, directory: Path, max_memory: int) -> dict[str, Any]
     inputs = harness.gaussian(np.random.default_rng(0), BATCH, DIM)
     # Nearly all counts are 0, so ours draws about evenly too.
     random = np.random.default_rng(3)
-    return both_steps(
-        store.pooled_step,
-        lambda keys: store.sampled_step(keys, random.integers(0, rows, NEGATIVES), inputs),
-        rows,
-    )
+    with contextlib.closing(store):
+        return both_steps(
+            store.pooled_step,
+            lambda keys: store.sampled_step(keys, random.integers(0, rows, NEGATIVES), inputs),
+            rows,
+        )
 
 
 def start_reader(saved: Path, **disk: Any) -> dict[str, float]:

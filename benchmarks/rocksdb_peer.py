@@ -39,6 +39,9 @@ class Store:
             self._db.ingest_external_file([str(path)])
             path.unlink()
 
+    def close(self) -> None:
+        self._db.close()
+
     def _read(self, ids: np.ndarray) -> tuple[list[bytes], np.ndarray, np.ndarray]:
         distinct, places = np.unique(ids, return_inverse=True)
         keys = _keys(distinct)
