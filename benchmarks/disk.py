@@ -115,8 +115,10 @@ def train_rocksdb(rows: int, directory: Path, max_memory: int) -> dict[str, Any]
 def start_reader(saved: Path, **disk: Any) -> dict[str, float]:
     harness.release_and_reset_peak()
     empty = harness.memory("VmRSS")
-    seconds = harness.seconds_of(lambda: carls_lite.open(saved, **disk).lookup([7]))
-    return {"s": seconds, "peak_bytes": harness.memory("VmHWM") - empty}
+    start = time.perf_counter()
+    table = carls_lite.open(saved, **disk)
+    table.lookup([7])
+    return {"s": time.perf_counter() - start, "peak_bytes": harness.memory("VmHWM") - empty}
 
 
 def apart(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:

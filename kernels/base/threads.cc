@@ -11,7 +11,6 @@
 #include "absl/synchronization/notification.h"
 #include "kernels/base/cancellation.h"
 #include "kernels/base/failure.h"
-#include "kernels/base/float_mode.h"
 
 namespace carls {
 namespace {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cfenv>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -7,6 +8,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
+#include "absl/synchronization/mutex.h"
 
 namespace carls {
 
@@ -78,5 +80,42 @@ class Threads {
 inline size_t Grain(size_t floats_per_item) {
   return CeilDiv(65536, floats_per_item + 32);
 }
+
+// Sets this thread's rounding and handling of denormals for a scope.
+// FE_DFL_ENV keeps denormals, which TensorFlow's threads flush to zero.
+class ScopedFloatMode {
+ public:
+  explicit ScopedFloatMode(const std::fenv_t* mode) {
+    std::fegetenv(&before_);
+    std::fesetenv(mode);
+  }
+  ScopedFloatMode(const ScopedFloatMode&) = delete;
+  ScopedFloatMode& operator=(const ScopedFloatMode&) = delete;
+  ~ScopedFloatMode() { std::fesetenv(&before_); }
+
+ private:
+  std::fenv_t before_;
+};
+
+// A reader's lock that its thread may take again. While it is held, no other
+// thread that the holder waits for may ask for it: a writer could be between.
+class SharedLock {
+ public:
+  explicit SharedLock(absl::Mutex& mutex) ABSL_NO_THREAD_SAFETY_ANALYSIS
+      : outer_(std::exchange(held_, &mutex)) {
+    if (outer_ != held_) mutex.lock_shared();
+  }
+  SharedLock(const SharedLock&) = delete;
+  SharedLock& operator=(const SharedLock&) = delete;
+  ~SharedLock() ABSL_NO_THREAD_SAFETY_ANALYSIS {
+    if (outer_ != held_) std::exchange(held_, outer_)->unlock_shared();
+  }
+
+  static bool IsHeld() { return held_ != nullptr; }
+
+ private:
+  static inline thread_local absl::Mutex* held_ = nullptr;
+  absl::Mutex* const outer_;
+};
 
 }  // namespace carls

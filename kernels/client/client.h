@@ -6,7 +6,7 @@
 #include "kernels/client/waiting_step.h"
 #include "kernels/format/records.h"
 #include "kernels/model/options.h"
-#include "kernels/model/step_report.h"
+#include "kernels/model/stats.h"
 #include "kernels/store/store.h"
 
 namespace carls {

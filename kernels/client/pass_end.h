@@ -8,7 +8,7 @@
 
 #include "absl/types/span.h"
 #include "kernels/client/client.h"
-#include "kernels/client/ticket.h"
+#include "kernels/client/waiting_step.h"
 
 namespace carls {
 

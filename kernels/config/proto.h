@@ -6,18 +6,37 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "absl/strings/cord.h"
+#include "google/protobuf/descriptor.pb.h"
+#include "google/protobuf/dynamic_message.h"
 #include "google/protobuf/message.h"
 #include "kernels/base/failure.h"
 
 namespace carls {
 
+namespace protobuf = google::protobuf;
+
 // A serialized FileDescriptorSet of protos/. The build defines it.
 extern const absl::string_view kProtoDescriptors;
-const google::protobuf::DescriptorPool& ProtoPool();
-const google::protobuf::Message& PrototypeOf(absl::string_view type);
+
+inline const google::protobuf::DescriptorPool& ProtoPool() {
+  static const auto* const pool = [] {
+    auto* made = new protobuf::DescriptorPool;
+    protobuf::FileDescriptorSet files;
+    std::ignore = files.ParseFromString(kProtoDescriptors);
+    for (const auto& file : files.file()) made->BuildFile(file);
+    return made;
+  }();
+  return *pool;
+}
+
+inline const google::protobuf::Message& PrototypeOf(absl::string_view type) {
+  static auto* const factory = new protobuf::DynamicMessageFactory;
+  return *factory->GetPrototype(ProtoPool().FindMessageTypeByName(type));
+}
 
 // A field of the kind CORD. It shares the memory of what was parsed.
 struct BytesField {

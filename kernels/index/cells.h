@@ -11,7 +11,7 @@
 #include "kernels/base/threads.h"
 #include "kernels/index/centres.h"
 #include "kernels/index/frame.h"
-#include "kernels/rows/disk.h"
+#include "kernels/rows/budget.h"
 #include "kernels/rows/instant.h"
 #include "kernels/simd/screen.h"
 

@@ -5,8 +5,8 @@
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
-#include "kernels/base/float_mode.h"
 #include "kernels/base/memory.h"
+#include "kernels/base/threads.h"
 #include "kernels/index/upkeep.h"
 
 namespace carls {

@@ -12,8 +12,8 @@
 #include "kernels/index/cells.h"
 #include "kernels/index/evidence.h"
 #include "kernels/rows/instant.h"
-#include "kernels/rows/observer.h"
 #include "kernels/rows/row_bits.h"
+#include "kernels/rows/rows.h"
 
 namespace carls {
 

@@ -1,10 +1,13 @@
-// Whole files, in whichever file system their paths name.
+// Whole files, in whichever file system their paths name, and saves whose
+// shards are files of their own beside an index.
 #pragma once
 
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "absl/functional/function_ref.h"
+#include "absl/types/span.h"
 #include "kernels/format/records.h"
 #include "kernels/platform/file_system.h"
 
@@ -41,5 +44,16 @@ std::unique_ptr<FileLock> LockDirectory(const std::string& path);
 std::unique_ptr<ByteSource> OpenFile(const std::string& path);
 // The same, but null if there is no such file.
 std::unique_ptr<ByteSource> OpenIfThere(const std::string& path);
+
+// As OpenFile, but an index is followed by the files that it names.
+std::unique_ptr<ByteSource> OpenSave(const std::string& path);
+
+// New paths for the shards of a save to `path`, if one can be written there.
+std::vector<std::string> PlanShards(const std::string& path, int64_t count);
+
+// Makes `path` the index of the files that were written at those paths. Then
+// deletes the files of the index that was there.
+void CommitShards(const std::string& path,
+                  absl::Span<const std::string> shard_paths);
 
 }  // namespace carls

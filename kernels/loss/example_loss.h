@@ -6,6 +6,9 @@
 
 #include "kernels/loss/softmax_loss.h"
 #include "kernels/model/options.h"
+#include "kernels/model/positives.h"
+#include "kernels/rows/rows.h"
+#include "kernels/sampling/sampler.h"
 
 namespace carls {
 
@@ -60,5 +63,13 @@ class ExampleLoss {
   int64_t table_size_;
   float offset_;
 };
+
+// The loss over each example's own negatives. Reads them where they are stored,
+// and takes the inputs' gradient while they are still in cache.
+// `positive_values` has a row for each of the batch's positives.
+void PerExampleLoss(const Rows& rows, const Draw& draw,
+                    const float* positive_values, const ExampleLoss& loss,
+                    Batch batch, const LossParts& parts,
+                    const Threads& threads);
 
 }  // namespace carls

@@ -1,8 +1,8 @@
 #include "kernels/loss/loss_gradient.h"
 
+#include "kernels/loss/exact_loss.h"
 #include "kernels/loss/losses.h"
 #include "kernels/loss/shared_loss.h"
-#include "kernels/loss/sweep.h"
 #include "kernels/simd/vectors.h"
 
 namespace carls {

@@ -2,15 +2,56 @@
 #pragma once
 
 #include <cmath>
+#include <cstdint>
 #include <memory>
 #include <string>
+#include <vector>
 
-#include "kernels/model/initializer.h"
+#include "absl/types/span.h"
+#include "kernels/base/random.h"
 #include "kernels/model/keys.h"
-#include "kernels/model/shard.h"
 #include "kernels/simd/optimizers.h"
 
 namespace carls {
+
+// What a row holds before it is trained.
+struct Initializer {
+  enum class Kind { kConstant, kUniform, kNormal };
+
+  Kind kind = Kind::kConstant;
+  // For kConstant: one value a column, or none for zeros.
+  std::vector<float> values;
+  float low = 0;
+  float high = 0;
+  float mean = 0;
+  float stddev = 0;
+
+  // A pure function of the seed and the key's fingerprint.
+  void Fill(uint64_t seed, uint64_t fingerprint, absl::Span<float> row) const;
+  void FillWithMean(absl::Span<float> row) const;
+
+  // No initial value is larger in magnitude.
+  double Bound() const;
+};
+
+// Which part of a table a store holds.
+struct Shard {
+  // The same in every process and release. It is mixed again so that a shard's
+  // keys still spread over its index and its sketch.
+  static int64_t Of(uint64_t fingerprint, int64_t count) {
+    return Random(fingerprint).Bits() % count;
+  }
+
+  bool Holds(uint64_t fingerprint) const {
+    return count == 1 || Of(fingerprint, count) == index;
+  }
+  int64_t ShareOf(int64_t total) const {
+    return total / count + (index < total % count);
+  }
+
+  int64_t index = 0;
+  int64_t count = 1;
+};
 
 using simd::Optimizer;
 using simd::ValueType;

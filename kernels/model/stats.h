@@ -4,6 +4,7 @@
 #include <string>
 
 #include "kernels/base/limits.h"
+#include "kernels/base/memory.h"
 
 namespace carls {
 
@@ -42,6 +43,19 @@ struct Stats {
   int64_t turned_away = 0;
   // Why the table's server cannot keep it on disk, or empty.
   std::string disk_error = {};
+};
+
+// Enough of a step for histograms: rows spread evenly over the table before it,
+// and over those that it touched.
+struct StepReport {
+  static size_t RowsOf(size_t rows, size_t dim) {
+    return std::min(rows, (1 << 16) / dim);
+  }
+
+  Buffer<float> values;
+  // As the optimizer got them, scaled and clipped.
+  Buffer<float> gradients;
+  Buffer<float> updates;
 };
 
 }  // namespace carls

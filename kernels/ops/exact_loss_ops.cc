@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "kernels/client/forward.h"
-#include "kernels/loss/sweep.h"
+#include "kernels/loss/exact_loss.h"
 #include "kernels/ops/loss_arguments.h"
 #include "kernels/ops/table_op.h"
 #include "kernels/shards/scores.h"

@@ -2,7 +2,7 @@
 
 #include "kernels/ops/table_op.h"
 #include "kernels/platform/guarded.h"
-#include "kernels/rows/disk.h"
+#include "kernels/rows/budget.h"
 #include "tensorflow/core/framework/resource_mgr.h"
 
 namespace carls {

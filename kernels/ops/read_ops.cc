@@ -1,6 +1,6 @@
 // Ops that read a table's rows, and what it keeps for them.
 
-#include "kernels/client/lookup.h"
+#include "kernels/client/forward.h"
 #include "kernels/ops/table_op.h"
 
 namespace carls {

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <vector>
 
-#include "kernels/base/float_mode.h"
+#include "kernels/base/threads.h"
 #include "kernels/ops/tensors.h"
-#include "kernels/shards/best.h"
+#include "kernels/shards/scores.h"
 
 namespace carls {
 namespace {

@@ -5,7 +5,6 @@
 #include "kernels/loss/loss_gradient.h"
 #include "kernels/loss/shared_loss.h"
 #include "kernels/ops/loss_arguments.h"
-#include "kernels/shards/score_loss.h"
 #include "kernels/shards/scores.h"
 
 namespace carls {

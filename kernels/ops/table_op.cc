@@ -10,7 +10,7 @@
 #include "kernels/io/interrupts.h"
 #include "kernels/platform/guarded.h"
 #include "kernels/remote/bundle.h"
-#include "kernels/service/forks.h"
+#include "kernels/service/transport.h"
 #include "tensorflow/core/framework/cancellation.h"
 #include "tensorflow/core/framework/resource_mgr.h"
 #include "tensorflow/core/platform/unbounded_work_queue.h"

@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "absl/container/inlined_vector.h"
-#include "kernels/client/ticket.h"
+#include "kernels/client/waiting_step.h"
 #include "kernels/ops/tensors.h"
 #include "kernels/remote/remote_store.h"
 #include "kernels/store/local_store.h"

@@ -5,7 +5,7 @@
 
 #include "absl/synchronization/barrier.h"
 #include "gtest/gtest.h"
-#include "kernels/platform/denormals.h"
+#include "kernels/platform/guarded.h"
 
 namespace carls {
 namespace {

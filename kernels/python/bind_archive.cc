@@ -7,7 +7,6 @@
 #include "kernels/io/files.h"
 #include "kernels/io/version_files.h"
 #include "kernels/python/bridge.h"
-#include "kernels/python/view.h"
 
 namespace carls {
 namespace {

@@ -1,9 +1,8 @@
 // Files, for Python that cannot count on TensorFlow's.
 
-#include "kernels/config/saved_options.h"
+#include "kernels/config/config.h"
 #include "kernels/format/table_reader.h"
 #include "kernels/io/files.h"
-#include "kernels/io/sharded_files.h"
 #include "kernels/python/bridge.h"
 
 namespace carls {

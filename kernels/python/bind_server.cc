@@ -1,8 +1,7 @@
 #include "kernels/platform/clock.h"
 #include "kernels/python/bridge.h"
-#include "kernels/python/view.h"
 #include "kernels/server/server.h"
-#include "kernels/service/forks.h"
+#include "kernels/service/transport.h"
 
 namespace carls {
 namespace {

@@ -3,9 +3,9 @@
 #include <cmath>
 #include <map>
 
+#include "kernels/python/bridge.h"
 #include "kernels/python/numpy_arrays.h"
-#include "kernels/python/view.h"
-#include "kernels/service/forks.h"
+#include "kernels/service/transport.h"
 
 namespace carls {
 namespace {

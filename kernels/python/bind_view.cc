@@ -3,7 +3,6 @@
 #include "absl/time/clock.h"
 #include "kernels/config/config.h"
 #include "kernels/python/bridge.h"
-#include "kernels/python/view.h"
 #include "kernels/remote/connection.h"
 #include "kernels/remote/remote_store.h"
 #include "kernels/service/access.h"

@@ -3,10 +3,14 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <optional>
 #include <type_traits>
+#include <utility>
 
+#include "kernels/base/cancellation.h"
 #include "kernels/base/threads.h"
+#include "kernels/table/table.h"
 #include "pybind11/numpy.h"
 #include "pybind11/pybind11.h"
 #include "pybind11/stl.h"
@@ -68,5 +72,27 @@ void BindView(py::module_& module);
 void BindTable(py::class_<View>& view);
 void BindArchive(py::module_& module);
 void BindServer(py::module_& module);
+
+// Python's hold on a table.
+class View {
+ public:
+  // With `cancellable`, Cancel takes the place of Ctrl-C.
+  explicit View(std::shared_ptr<Table> table, bool cancellable = false)
+      : table_(std::move(table)),
+        cancellation_(cancellable ? std::make_unique<Cancellation>()
+                                  : nullptr) {}
+
+  const std::shared_ptr<Table>& table() const { return table_; }
+  const TableOptions& options() const { return table_->options(); }
+  Cancellation* cancellation() const { return cancellation_.get(); }
+  // Ends the long calls that are under way, and any later ones.
+  void Cancel() {
+    if (cancellation_) cancellation_->Cancel();
+  }
+
+ private:
+  std::shared_ptr<Table> table_;
+  std::unique_ptr<Cancellation> cancellation_;
+};
 
 }  // namespace carls

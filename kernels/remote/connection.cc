@@ -6,7 +6,7 @@
 #include "kernels/base/random.h"
 #include "kernels/platform/clock.h"
 #include "kernels/service/codec.h"
-#include "kernels/service/forks.h"
+#include "kernels/service/transport.h"
 
 namespace carls {
 

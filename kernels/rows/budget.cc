@@ -1,5 +1,8 @@
 #include "kernels/rows/budget.h"
 
+#include "kernels/base/direct_file.h"
+#include "kernels/base/limits.h"
+#include "kernels/rows/paged_array.h"
 #include "kernels/rows/rows.h"
 
 namespace carls {
@@ -26,6 +29,52 @@ void Budget::Share::Resize(int64_t bytes, bool may_refuse) {
   }
   budget_->used_ = total;
   bytes_ = bytes;
+}
+
+Disk::Disk(std::string directory, int64_t max_memory)
+    : directory_(std::move(directory)), max_memory_(max_memory) {
+  CheckRange("max_memory", max_memory, 16 << 10, INT64_MAX);
+  DirectFile::Tidy(directory_);
+  budget_->SetLimit(
+      max_memory - max_memory / 32,
+      absl::StrCat("max_memory is ", max_memory,
+                   ", and the cache needs a 32nd of that. A row on disk keeps "
+                   "up to 47 bytes in memory, or 63 with string keys, and 6 "
+                   "more once it is searched"));
+}
+
+void Disk::CheckFits(absl::string_view what, double bytes) const {
+  if (bytes > std::max<int64_t>(max_memory_, 64 << 20))
+    Fail(Code::kResourceExhausted, what, " needs all rows in memory, which is ",
+         static_cast<int64_t>(bytes), " bytes, but max_memory is ", max_memory_,
+         ". Table.save and archives stream.");
+}
+
+void Disk::Enlist(const std::shared_ptr<Pager>& pager) {
+  const std::lock_guard lock(listing_);
+  pagers_.erase(std::remove_if(pagers_.begin(), pagers_.end(),
+                               [](const auto& old) { return old.expired(); }),
+                pagers_.end());
+  pagers_.push_back(pager);
+}
+
+void Disk::Settle() try {
+  if (Excess() <= 0 || SharedLock::IsHeld()) return;
+  // Another thread's writing stops this one only once it is far behind.
+  std::unique_lock turn(settling_, std::try_to_lock);
+  if (!turn && Excess() < max_memory_ / 64) return;
+  if (!turn) turn.lock();
+  const auto pagers = (std::lock_guard(listing_), std::vector(pagers_));
+  for (const bool only_unused : {true, false}) {
+    for (bool more = true; more && Excess() > 0;) {
+      more = false;
+      for (const std::weak_ptr<Pager>& listed : pagers) {
+        if (const auto pager = listed.lock()) more |= pager->Shed(only_unused);
+      }
+    }
+  }
+} catch (const std::bad_alloc&) {
+  // The next call tries again.
 }
 
 }  // namespace carls

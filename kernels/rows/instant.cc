@@ -1,6 +1,6 @@
 #include "kernels/rows/instant.h"
 
-#include "kernels/rows/disk.h"
+#include "kernels/rows/budget.h"
 
 namespace carls {
 

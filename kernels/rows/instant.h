@@ -4,7 +4,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/synchronization/mutex.h"
-#include "kernels/base/shared_lock.h"
+#include "kernels/base/threads.h"
 #include "kernels/rows/rows.h"
 
 namespace carls {

@@ -23,9 +23,9 @@ Pager::Pager(std::shared_ptr<Backing> backing, size_t first, size_t second)
 
 Pager::~Pager() { Trim(0); }
 
-void Pager::Touch(Frame& frame, Access access, bool counts) {
+void Pager::Touch(Frame& frame, Access access) {
   if (access == Access::kWrite) file_.Release(std::exchange(frame.copy, 0));
-  frame.heat += counts && access == Access::kRead && frame.heat < 3;
+  frame.heat += access == Access::kRead && frame.heat < 3;
 }
 
 void Pager::Admit(RowId item, const char* bytes, Access access) {
@@ -39,7 +39,8 @@ void Pager::Admit(RowId item, const char* bytes, Access access) {
     bytes += part.width();
   }
   *frames_[frame] = {item, PlaceOf(item), access != Access::kScan};
-  Touch(*frames_[frame], access, false);
+  if (access == Access::kWrite) Touch(*frames_[frame], access);
+  backing_->disk.cached += frame_bytes_;
   places_[item]->store(kFirstFrame + frame, std::memory_order_release);
   most_frames_ = std::max(most_frames_, ++count_);
 }
@@ -49,26 +50,22 @@ void Pager::Fetch(absl::Span<const RowId> items, Access access,
   constexpr size_t kAhead = 16;
   const auto has = [&](size_t item) { return item < size_; };
   std::unique_lock own(mutex_);
-  const auto count_bytes = [this](int64_t before) {
-    backing_->disk.cached += cached_bytes() - before;
-  };
   std::vector<std::pair<uint32_t, RowId>> cold;
-  {
-    const absl::Cleanup count = [&, n = cached_bytes()] { count_bytes(n); };
-    for (size_t i = 0; i < items.size(); ++i) {
-      if (i + kAhead < items.size() && has(items[i + kAhead]))
-        __builtin_prefetch(places_[items[i + kAhead]]);
-      if (!has(items[i])) continue;
-      const uint32_t place = PlaceOf(items[i]);
-      if (place == 0) {
-        Admit(items[i], nullptr, access);
-      } else if (place < kFirstFrame) {
-        cold.emplace_back(place, items[i]);
-      } else if (lock || access == Access::kWrite) {
-        Touch(*frames_[place - kFirstFrame], access, lock);
-      }
+  std::vector<Frame*> found;
+  for (size_t i = 0; i < items.size(); ++i) {
+    if (i + kAhead < items.size() && has(items[i + kAhead]))
+      __builtin_prefetch(places_[items[i + kAhead]]);
+    if (!has(items[i])) continue;
+    const uint32_t place = PlaceOf(items[i]);
+    if (place == 0) {
+      Admit(items[i], nullptr, access);
+    } else if (place < kFirstFrame) {
+      cold.emplace_back(place, items[i]);
+    } else if (access == Access::kWrite || (lock && access == Access::kRead)) {
+      __builtin_prefetch(found.emplace_back(frames_[place - kFirstFrame]));
     }
   }
+  for (Frame* frame : found) Touch(*frame, access);
   if (cold.empty()) return;
   absl::c_sort(cold);
   cold.erase(std::unique(cold.begin(), cold.end()), cold.end());
@@ -86,15 +83,12 @@ void Pager::Fetch(absl::Span<const RowId> items, Access access,
   if (lock) lock->reset();
   file_.Read(places, bytes.data());
   if (lock) lock->emplace(backing_->mutex);
-  {
-    const std::lock_guard again(mutex_);
-    const absl::Cleanup count = [&, n = cached_bytes()] { count_bytes(n); };
-    for (size_t i = 0; i < cold.size(); ++i) {
-      if (const auto [place, item] = cold[i];
-          has(item) && PlaceOf(item) == place)
-        Admit(item, &bytes[i * item_bytes], access);
-    }
+  own.lock();
+  for (size_t i = 0; i < cold.size(); ++i) {
+    if (const auto [place, item] = cold[i]; has(item) && PlaceOf(item) == place)
+      Admit(item, &bytes[i * item_bytes], access);
   }
+  own.unlock();
   // Other threads may have evicted or admitted some meanwhile.
   if (lock || access == Access::kWrite) Fetch(items, access);
 }
@@ -148,6 +142,8 @@ bool Pager::Shed(bool only_unused) {
   const auto shed = [&] {
     const absl::MutexLock alone(backing_->mutex);
     for (size_t left = count_ / 128 + 1; left > 0 && count_ > 0; --left) {
+      __builtin_prefetch(places_[frames_[(hand_ + 16) % count_]->item]);
+      __builtin_prefetch(places_[frames_[count_ - 1 - 8 % count_]->item]);
       if (only_unused) {
         if (frames_[count_ - 1]->heat > 0) break;
         Evict(count_ - 1);

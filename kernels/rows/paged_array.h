@@ -5,7 +5,7 @@
 #include <mutex>
 
 #include "kernels/base/chunked_array.h"
-#include "kernels/base/shared_lock.h"
+#include "kernels/base/threads.h"
 #include "kernels/model/keys.h"
 
 namespace carls {
@@ -74,7 +74,7 @@ class Pager {
   uint32_t PlaceOf(RowId item) const {
     return places_[item]->load(std::memory_order_acquire);
   }
-  void Touch(Frame& frame, Access access, bool counts);
+  void Touch(Frame& frame, Access access);
   // `bytes` are null for an empty item.
   void Admit(RowId item, const char* bytes, Access access);
   void Evict(size_t frame);

@@ -4,7 +4,7 @@
 #include <mutex>
 
 #include "kernels/base/direct_file.h"
-#include "kernels/rows/disk.h"
+#include "kernels/rows/budget.h"
 
 namespace carls {
 

@@ -69,12 +69,31 @@ class RowStorage : public PagedArray {
       optimizer.FillInitialState(1, StateOf(row) + optimizer.StateFloats(dim_));
   }
   // The row's part in Magnitudes::ratio.
-  float Ratio(RowId row, const Optimizer& optimizer) const;
+  float Ratio(RowId row, const Optimizer& optimizer) const {
+    if (optimizer.rule != Optimizer::Rule::kAdam ||
+        type() != ValueType::kFloat16)
+      return 0;
+    const auto* m = reinterpret_cast<const float*>(Stored(row, kState));
+    const auto ratio = [&](size_t i, size_t to_v) {
+      return std::abs(m[i]) / (std::sqrt(m[i + to_v]) + optimizer.epsilon);
+    };
+    float most = has_bias() ? ratio(2 * dim_, 1) : 0;
+    for (size_t i = 0; i < dim_; ++i) most = std::max(most, ratio(i, dim_));
+    return most;
+  }
 
   // These two are for rows in memory. How many lie in one piece from this on.
   size_t RunFrom(RowId row) const { return in_memory(kValues).RunFrom(row); }
   // Rows [begin, end) as they are stored, in as few pieces as they lie in.
-  std::vector<absl::Span<char>> MutableBytes(Part part, RowId begin, RowId end);
+  std::vector<absl::Span<char>> MutableBytes(Part part, RowId begin,
+                                             RowId end) {
+    std::vector<absl::Span<char>> pieces;
+    for (size_t count; begin < end && width(part) > 0; begin += count) {
+      count = std::min<size_t>(end - begin, in_memory(part).RunFrom(begin));
+      pieces.emplace_back(At(begin, part), count * bytes(part));
+    }
+    return pieces;
+  }
 
   // An update of this row with no terms yet. Only the methods below follow its
   // pointers.
@@ -84,12 +103,49 @@ class RowStorage : public PagedArray {
   }
   // As simd::UpdateRows. A bias does not decay, nor move without a gradient.
   float Descend(const simd::Descent& descent,
-                absl::Span<const simd::RowUpdate> updates);
+                absl::Span<const simd::RowUpdate> updates) {
+    float largest[2] = {simd::UpdateRows(descent, type(), updates.data(),
+                                         updates.size(), dim_)};
+    if (!has_bias()) return largest[0];
+    Optimizer undecayed = descent.optimizer;
+    undecayed.weight_decay = 0;
+    static constexpr float kOne = 1;
+    static constexpr const float* kVectors[] = {&kOne};
+    std::vector<simd::RowUpdate> biases;
+    biases.reserve(updates.size());
+    for (const simd::RowUpdate& row : updates) {
+      if (row.bias == 0) continue;
+      biases.push_back({static_cast<char*>(row.values) + dim_ * SizeOf(type()),
+                        row.state + undecayed.StateFloats(dim_), kVectors,
+                        &row.bias, 1, row.number});
+    }
+    largest[1] = simd::UpdateRows(
+        {undecayed, descent.step, descent.scale, ~descent.noise}, type(),
+        biases.data(), biases.size(), 1);
+    return simd::MaxAbs(largest, 2);
+  }
+
   // Does to rows of `copies`, from the first on, what Descend would do to
   // these, and leaves these as they are.
   float Preview(const simd::Descent& descent,
                 absl::Span<const simd::RowUpdate> updates,
-                RowStorage& copies) const;
+                RowStorage& copies) const {
+    copies.Reserve(updates.size());
+    std::vector<simd::RowUpdate> copied(updates.begin(), updates.end());
+    for (const simd::RowUpdate& update : updates) {
+      simd::PrefetchRow(update.values, bytes(kValues));
+      simd::PrefetchRow(update.state, bytes(kState));
+    }
+    for (size_t i = 0; i < copied.size(); ++i) {
+      for (Part part : {kValues, kState})
+        std::copy_n(Stored(copied[i].number, part), bytes(part),
+                    copies.At(i, part));
+      copied[i].values = copies.At(i, kValues);
+      copied[i].state = copies.StateOf(i);
+    }
+    return copies.Descend(descent, copied);
+  }
+
   // An empty storage in memory, for such rows as this has.
   RowStorage Like() const { return {dim_, type(), width(kState), has_bias()}; }
 

@@ -5,7 +5,6 @@
 #include "kernels/base/chunked_array.h"
 #include "kernels/base/random.h"
 #include "kernels/model/change_set.h"
-#include "kernels/rows/observer.h"
 #include "kernels/rows/rows.h"
 
 namespace carls {

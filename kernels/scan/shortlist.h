@@ -8,7 +8,7 @@
 #include "kernels/base/memory.h"
 #include "kernels/model/keys.h"
 #include "kernels/scan/query.h"
-#include "kernels/simd/candidates.h"
+#include "kernels/simd/screen.h"
 
 namespace carls {
 

@@ -7,6 +7,7 @@
 #include "kernels/model/options.h"
 #include "kernels/model/search_request.h"
 #include "kernels/rows/live_rows.h"
+#include "kernels/scan/query.h"
 #include "kernels/search/popularity.h"
 
 namespace carls {
@@ -34,5 +35,13 @@ void Search(const Searched& table, const SearchRequest& request,
 void ScoreKeys(const Searched& table, absl::Span<const float> queries,
                KeyLists keys, std::optional<bool> cosine,
                absl::Span<float> scores, const Threads& threads);
+
+// Whether a request's queries are better audited after its call than in it.
+bool IsAuditedLater(const SearchRequest& request, const Threads& threads);
+
+// Has the table's auditor search again for one of the request's queries.
+void AuditLater(const Searched& table, const SearchRequest& request,
+                const Ranking& ranking, const Query& query,
+                const Threads& threads);
 
 }  // namespace carls

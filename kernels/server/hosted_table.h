@@ -9,7 +9,6 @@
 #include "kernels/model/options.h"
 #include "kernels/rows/budget.h"
 #include "kernels/server/ledger.h"
-#include "kernels/server/receipts.h"
 #include "kernels/server/write_log.h"
 #include "kernels/store/local_store.h"
 #include "kernels/table/table.h"

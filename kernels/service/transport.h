@@ -2,6 +2,8 @@
 // of its own, as not every build of TensorFlow has gRPC to link to.
 #pragma once
 
+#include <dlfcn.h>
+#include <unistd.h>
 #include <atomic>
 #include <cstdint>
 #include <functional>
@@ -14,6 +16,7 @@
 #include "absl/strings/cord.h"
 #include "absl/time/time.h"
 #include "kernels/base/cancellation.h"
+#include "kernels/base/failure.h"
 
 namespace carls {
 
@@ -22,7 +25,14 @@ inline constexpr int64_t kProtocol = 3;
 // That of the releases whose servers, or whose clients, name none.
 inline constexpr int64_t kFirstProtocol = 1;
 // Unimplemented unless they are the same. The error says which end to upgrade.
-void CheckProtocols(int64_t server, int64_t client);
+inline void CheckProtocols(int64_t server, int64_t client) {
+  if (server == client) return;
+  Fail(Code::kUnimplemented, "The server has protocol ", server,
+       ", and the client has protocol ", client,
+       ". Upgrade carls-ops or carls-lite on the ",
+       server < client ? "server" : "client",
+       ", so that both have one release.");
+}
 
 inline constexpr absl::string_view kServiceName = "carls.service.Tables";
 inline constexpr int64_t kMaxMessageBytes = 1 << 30;
@@ -113,7 +123,49 @@ struct Transport {
 // Unless it is null, it takes the place of gRPC in the whole process.
 inline std::atomic<const Transport*> substitute_transport = nullptr;
 
+inline const Transport* LoadGrpcLibrary() {
+  Dl_info own;
+  dladdr(reinterpret_cast<void*>(&LoadGrpcLibrary), &own);
+  std::string path = own.dli_fname;
+  path.replace(path.rfind('/') + 1, std::string::npos, "libcarls.grpc.so");
+  void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+  if (void* found = library ? dlsym(library, "kCarlsTransport") : nullptr)
+    return static_cast<const Transport*>(found);
+  Fail(Code::kUnimplemented,
+       "Servers and remote tables need the gRPC in `tensorflow` 2.22, which "
+       "older versions and `tensorflow-cpu` lack. Run `pip uninstall "
+       "tensorflow-cpu`, then `pip install --force-reinstall "
+       "'tensorflow==2.22.*'`, and install carls-ops again. Local tables work "
+       "as it is. The loader said: ",
+       dlerror());
+}
+
 // Loads the library, which exports a Transport named kCarlsTransport.
-const Transport* LoadTransport();
+inline const Transport* LoadTransport() {
+  if (const Transport* substitute = substitute_transport) return substitute;
+  static const Transport* const loaded = LoadGrpcLibrary();
+  return loaded;
+}
+
+// The process that first used gRPC, or 0. Its threads and connections do not
+// survive a fork, and a child that used them would wait for ever.
+inline std::atomic<pid_t> grpc_process = 0;
+
+inline bool IsForkedFromGrpc() {
+  const pid_t first = grpc_process;
+  return first != 0 && first != getpid();
+}
+
+// To call before any use of gRPC.
+inline void ClaimGrpc() {
+  if (IsForkedFromGrpc()) {
+    Fail(Code::kFailedPrecondition, "This process is a fork of process ",
+         grpc_process.load(),
+         ", which had used a server or a remote table, and connections do not "
+         "survive a fork. Start it with "
+         "multiprocessing.get_context(\"spawn\"), and make its Table there.");
+  }
+  if (grpc_process == 0) grpc_process = getpid();
+}
 
 }  // namespace carls

@@ -1,4 +1,4 @@
-#include "kernels/shards/best.h"
+#include "kernels/shards/scores.h"
 
 #include "tests/cpp/numbered_table.h"
 

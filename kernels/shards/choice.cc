@@ -2,7 +2,6 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "kernels/sampling/sampler.h"
-#include "kernels/sampling/timed_draw.h"
 
 namespace carls {
 namespace {

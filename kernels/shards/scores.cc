@@ -1,7 +1,7 @@
 #include "kernels/shards/scores.h"
 
 #include "absl/container/flat_hash_map.h"
-#include "kernels/loss/sweep.h"
+#include "kernels/loss/exact_loss.h"
 #include "kernels/simd/vectors.h"
 
 namespace carls {
@@ -98,6 +98,55 @@ float LogSumGradients(const Scoring& scoring, absl::Span<const float> upstream,
   for (size_t i = 0; i < unmasked.size(); ++i)
     std::copy_n(&to_unmasked[i * dim], dim, &to.inputs[unmasked[i] * dim]);
   return examples.inputs.Unscale(to.inputs, threads);
+}
+
+void MergeBest(const TableOptions& options, Keys keys,
+               absl::Span<const double> ranks, size_t k,
+               absl::Span<int64_t> places, const Threads& threads) {
+  const auto better = [&](size_t a, size_t b) {
+    if (ranks[a] != ranks[b]) return ranks[a] > ranks[b];
+    return keys[a] != options.padding_key &&
+           (keys[b] == options.padding_key ||
+            KeyLess(options.key_type, keys[a], keys[b]));
+  };
+  threads.For(places.size() / k, Grain(16 * k), [&](size_t begin, size_t end) {
+    std::vector<size_t> heads(keys.size() / places.size());
+    for (size_t query = begin; query < end; ++query) {
+      for (size_t shard = 0; shard < heads.size(); ++shard)
+        heads[shard] = shard * places.size() + query * k;
+      for (int64_t& place : places.subspan(query * k, k))
+        place = (*std::min_element(heads.begin(), heads.end(), better))++;
+    }
+  });
+}
+
+void LossOfScores(const BatchScores& scores, const Positives& positives,
+                  const ExampleLoss& loss, LossOutputs outputs) {
+  const size_t width =
+      scores.negatives.size() / std::max<size_t>(positives.examples(), 1);
+  const float share = 1 / Divisor(outputs.reduction, positives);
+  const std::vector<float> ones(width, 1);
+  std::vector<float> losses, biases(width);
+  for (size_t example = 0; example < positives.examples(); ++example) {
+    const auto negatives = scores.negatives.subspan(example * width, width);
+    const auto listed = positives.Of(example, scores.positives);
+    if (listed.empty()) {
+      std::fill(negatives.begin(), negatives.end(), 0.0f);
+      scores.offset_gradients[example] = 0;
+      continue;
+    }
+    for (size_t i = 0; i < width; ++i)
+      biases[i] = loss.Bias(scores.negative_log_counts[example * width + i]);
+    const auto [own, hardest] = positives.Split(example, listed);
+    const ExampleLoss::Result result = loss.Differentiate(
+        {own, &scores.positive_log_counts[positives.starts[example]], hardest,
+         negatives, biases.data(), ones.data()});
+    losses.push_back(result.loss);
+    scores.offset_gradients[example] = result.offset_gradient * share;
+    for (auto slopes : {listed, negatives})
+      simd::Scale(slopes.data(), share, slopes.size(), slopes.data());
+  }
+  Reduce(losses, positives, outputs);
 }
 
 }  // namespace carls

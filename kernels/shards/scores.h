@@ -1,7 +1,11 @@
-// Scores with rows that a lookup has read from a shard, and their gradients.
+// Scores with a shard's rows, and the losses and best keys of all shards'.
 #pragma once
 
+#include "kernels/base/threads.h"
+#include "kernels/loss/example_loss.h"
 #include "kernels/loss/losses.h"
+#include "kernels/model/options.h"
+#include "kernels/model/positives.h"
 
 namespace carls {
 
@@ -41,5 +45,25 @@ void LogSums(const Scoring& scoring, absl::Span<float> out,
              const Threads& threads);
 float LogSumGradients(const Scoring& scoring, absl::Span<const float> upstream,
                       ScoreGradients to, const Threads& threads);
+
+// Merges the shards' results of a search. `keys` and `ranks` hold, shard after
+// shard, `k` entries for each query, best first. Writes the places of each
+// query's best `k`: the highest ranks, of equals the smaller key, padding last.
+void MergeBest(const TableOptions& options, Keys keys,
+               absl::Span<const double> ranks, size_t k,
+               absl::Span<int64_t> places, const Threads& threads);
+
+// The scores are replaced by the reduced loss's derivatives. All but the
+// positives' arrays have as much for each example, masked or not.
+struct BatchScores {
+  absl::Span<float> positives;
+  absl::Span<const float> positive_log_counts;
+  absl::Span<float> negatives;  // kVoidScore in a void slot.
+  absl::Span<const float> negative_log_counts;
+  absl::Span<float> offset_gradients;
+};
+
+void LossOfScores(const BatchScores& scores, const Positives& positives,
+                  const ExampleLoss& loss, LossOutputs outputs);
 
 }  // namespace carls

@@ -1,6 +1,7 @@
 #include "kernels/simd/screen.h"
 
 #include <cfloat>
+#include <cmath>
 #include <cstring>
 
 #include "kernels/simd/prefetch.h"
@@ -433,6 +434,40 @@ size_t ScreenTile(const Screen& screen, const Tile& tile, const Tile& next) {
                        : ScreenCodes<false>(screen, tile, next);
 }
 
+// Appends the chosen lanes to `to`, which is no further on than their source.
+template <class Access, class Vector, class Mask, class T>
+HWY_INLINE size_t AppendChosen(Access access, Vector values, Mask chosen,
+                               T* to) {
+  access.Store(
+      hn::Compress(values, hn::RebindMask(hn::DFromV<Vector>(), chosen)), to);
+  return hn::CountTrue(kFloat, chosen);
+}
+
+size_t ListFrom(const Candidates& candidates, float least, int32_t* rows) {
+  const Candidates list = candidates;
+  size_t count = 0;
+  ForVectors(0, list.count, [&](size_t i, auto access) CARLS_INLINE_LAMBDA {
+    const auto kept = hn::Ge(access.LoadOr(NAN, list.bounds + i), Splat(least));
+    count +=
+        AppendChosen(access, access.Load(list.rows + i), kept, rows + count);
+  });
+  return count;
+}
+
+void KeepBetween(Candidates& candidates, float low, float high) {
+  const Candidates list = candidates;
+  size_t count = 0;
+  ForVectors(0, list.count, [&](size_t i, auto access) CARLS_INLINE_LAMBDA {
+    const Floats own = access.LoadOr(NAN, list.bounds + i);
+    const auto kept =
+        hn::And(hn::Ge(own, Splat(low)), hn::Lt(own, Splat(high)));
+    AppendChosen(access, own, kept, list.bounds + count);
+    count += AppendChosen(access, access.Load(list.rows + i), kept,
+                          list.rows + count);
+  });
+  candidates.count = count;
+}
+
 }  // namespace carls::simd::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
@@ -440,6 +475,8 @@ HWY_AFTER_NAMESPACE();
 namespace carls::simd {
 
 CARLS_DISPATCH(ScreenTile);
+CARLS_DISPATCH(ListFrom);
+CARLS_DISPATCH(KeepBetween);
 
 }  // namespace carls::simd
 #endif

@@ -10,7 +10,6 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "kernels/simd/candidates.h"
 #include "kernels/simd/codes.h"
 
 namespace carls::simd {
@@ -42,6 +41,20 @@ struct Tile {
   size_t rows = 0;
   Block blocks[kMostTileBlocks];
 };
+
+// The rows that may reach a query's threshold, with a bound on each one's
+// score. A screen appends to them, and needs room for all of its rows.
+struct Candidates {
+  int32_t* rows;
+  float* bounds;
+  size_t count;
+};
+
+// Writes the rows whose bound is at least `least`, and returns their number.
+extern size_t (*ListFrom)(const Candidates& candidates, float least,
+                          int32_t* rows);
+// Keeps the rows whose bound is at least `low` and below `high`.
+extern void (*KeepBetween)(Candidates& candidates, float low, float high);
 
 // A query that a tile is screened for. The bound on a row's score is
 // unit · (product + margin), or as a cosine

@@ -11,14 +11,12 @@
 
 #include "kernels/format/records.h"
 #include "kernels/model/assignment.h"
-#include "kernels/model/batch.h"
 #include "kernels/model/draw.h"
 #include "kernels/model/gradient.h"
 #include "kernels/model/options.h"
 #include "kernels/model/positives.h"
 #include "kernels/model/search_request.h"
 #include "kernels/model/stats.h"
-#include "kernels/model/step_report.h"
 
 namespace carls::calls {
 

@@ -4,8 +4,7 @@
 
 #include "kernels/loss/exact_loss.h"
 #include "kernels/loss/example_loss.h"
-#include "kernels/loss/per_example_loss.h"
-#include "kernels/sampling/timed_draw.h"
+#include "kernels/sampling/sampler.h"
 
 namespace carls {
 namespace {

@@ -110,7 +110,7 @@ class LocalStore final : public Store {
   // In local_restores.cc.
   void Do(const calls::Restore& call, const Threads& threads);
 
-  // In local_fetches.cc. Dispatch calls them for a table on disk. The first
+  // Dispatch calls them for a table on disk. The first
   // reads the rows that a call will need, without the lock.
   void BeforeCall(calls::Any call, const Threads& threads);
   void AfterCall(bool has_written);

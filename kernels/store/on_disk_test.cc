@@ -3,7 +3,7 @@
 #include <filesystem>
 #include <fstream>
 
-#include "kernels/rows/disk.h"
+#include "kernels/rows/budget.h"
 #include "tests/cpp/random_writes.h"
 
 namespace carls::test {

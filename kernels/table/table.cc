@@ -4,11 +4,11 @@
 
 #include "kernels/base/limits.h"
 #include "kernels/client/pooling.h"
-#include "kernels/config/saved_options.h"
+#include "kernels/config/config.h"
 #include "kernels/io/files.h"
 #include "kernels/remote/last_steps.h"
 #include "kernels/remote/remote_store.h"
-#include "kernels/service/forks.h"
+#include "kernels/service/transport.h"
 #include "kernels/store/combining_store.h"
 #include "kernels/store/local_store.h"
 

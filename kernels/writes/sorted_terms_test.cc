@@ -1,4 +1,4 @@
-#include "kernels/writes/sorted_terms.h"
+#include "kernels/writes/update.h"
 
 #include "gtest/gtest.h"
 #include "kernels/base/random.h"

@@ -5,7 +5,6 @@
 #include "kernels/base/limits.h"
 #include "kernels/base/memory.h"
 #include "kernels/client/forward.h"
-#include "kernels/client/lookup.h"
 #include "kernels/client/pass_end.h"
 #include "kernels/client/pooling.h"
 #include "kernels/format/file_header.h"
