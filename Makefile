@@ -12,8 +12,11 @@ export CXX CXXFLAGS
 export CCACHE_SLOPPINESS ?= locale
 export TF_CPP_MIN_LOG_LEVEL ?= 1
 
-.PHONY: demo test test-quick test-unit oldest-test sanitize bazel-test wheel-test lite-wheel lite-test benchmark benchmark-learned benchmark-recall benchmark-ranking benchmark-quality lint format build clean
+.PHONY: demo test test-quick test-unit oldest-test sanitize bazel-test wheel-test lite-wheel lite-test benchmark benchmark-recall benchmark-ranking benchmark-disk benchmark-quality lint format build clean
 
+# TensorFlow prints notices at its start unless it has both.
+demo: export TF_CPP_MIN_LOG_LEVEL = 3
+demo: export TF_ENABLE_ONEDNN_OPTS = 0
 demo: build
 	$(BIN)/python examples/next_token.py
 
@@ -61,21 +64,21 @@ PEERS = fbgemm scann rabitq
 benchmark: build $(VENV)/benchmark.installed $(PEERS:%=$(VENV)-%/ready)
 	$(BIN)/python -m benchmarks $(foreach peer,$(PEERS),--$(peer)-python $(VENV)-$(peer)/bin/python) $(ARGS)
 
-# Downloads a model.
-benchmark-learned: build $(VENV)/benchmark.installed $(VENV)-scann/ready
-	$(BIN)/python -m benchmarks learned --scann-python $(VENV)-scann/bin/python
-
 # Trains two tables on the sources in Debian's package linux-source-6.1.
 benchmark-recall: build $(VENV)/benchmark.installed $(VENV)-scann/ready
 	$(BIN)/python -m benchmarks recall --scann-python $(VENV)-scann/bin/python $(ARGS)
 
 benchmark-ranking: build $(VENV)/benchmark.installed $(VENV)-fbgemm/ready
-	$(BIN)/python -m benchmarks ranking features half --fbgemm-python $(VENV)-fbgemm/bin/python $(ARGS)
+	$(BIN)/python -m benchmarks ranking ranking-sweep --fbgemm-python $(VENV)-fbgemm/bin/python $(ARGS)
+
+# Needs fio, 35 GB of disk, and the same sources as benchmark-recall.
+benchmark-disk: build $(VENV)/benchmark.installed
+	$(BIN)/python -m benchmarks disk disk-search $(ARGS)
 
 # Needs the data that docs/quality.md lists, in the folder DATA.
 DATA ?= ../shared/data
 benchmark-quality: build $(VENV)/benchmark.installed $(VENV)/test.installed $(VENV)-implicit/ready
-	$(BIN)/python -m benchmarks recommending exact words --data $(DATA) \
+	$(BIN)/python -m benchmarks recommending words --data $(DATA) \
 	  --implicit-python $(VENV)-implicit/bin/python $(ARGS)
 
 # The wheel is for this version of Python, and for any Linux with the sysroot's glibc or a later one.

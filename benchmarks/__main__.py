@@ -12,37 +12,22 @@ from typing import Any
 import carls_ops as carls
 from benchmarks import (
     approximate,
-    awkward_rows,
     chart,
-    cliffs,
-    cluster,
     convergence,
     disk,
-    evaluation,
-    exact,
-    features,
-    fit,
     floors,
     growth,
-    half,
     harness,
     headlines,
-    live_search,
     live_table,
     lookup,
-    mining,
     ranking,
     real_tables,
     recommending,
     remote,
-    saving,
-    scaling,
     search,
     serving,
     single,
-    soak,
-    stream,
-    sweep,
     training,
     words,
 )
@@ -61,31 +46,6 @@ WORKLOADS = {
     "top 100, 16 queries": (partial(search.race, queries=16), partial(floors.search, 16)),
     "top 100, 256 queries": (partial(search.race, queries=256), partial(floors.search, 256)),
     "lookup of 65,536 keys": (lookup.race, floors.lookup),
-}
-USES = {
-    "a step, then top 100 for 16 queries": search.race_in_turns,
-    "exact loss of 256 examples": partial(evaluation.race, recall=False),
-    "exact loss and recall@20 of 256 examples": partial(evaluation.race, recall=True),
-    "100 steps of Keras's fit": fit.race,
-}
-
-
-OPTIMIZERS = {
-    f"{name}, {'shared' if shared else 'per example'}": partial(
-        training.race_adagrad, optimizer, shared=shared
-    )
-    for name, optimizer in {
-        "Adam": carls.optimizers.adam(),
-        "row-wise Adagrad": carls.optimizers.rowwise_adagrad(),
-        "Adagrad with clip_norm": carls.optimizers.adagrad(clip_norm=0.01),
-    }.items()
-    for shared in (True, False)
-}
-
-
-COSINE = {
-    "cosine, shared": partial(training.race_dot, shared=True),
-    "cosine, per example": partial(training.race_dot, shared=False),
 }
 
 
@@ -128,65 +88,36 @@ def run_single(args: argparse.Namespace) -> dict[str, Any]:
     return results
 
 
-def run_live(args: argparse.Namespace) -> dict[str, Any]:
-    results = {}
-    for similarity in real_tables.RECIPES:
-        print(f"identifiers, {similarity}")
-        subject = real_tables.identifiers(similarity, args.source, args.output)
-        results[similarity] = live_search.run(subject, args.only)
-    return results
-
-
 def run_disk_search(args: argparse.Namespace) -> dict[str, Any]:
     results = {}
     for similarity in (name for name in real_tables.RECIPES if args.only in name):
         print(f"identifiers, {similarity}")
-        subject = real_tables.identifiers(similarity, args.source, args.output)
+        subject = real_tables.identifiers(similarity, args.source, args.output, disk.QUERIES)
         results[similarity] = disk.run_search(subject, args.output)
     return results
 
 
 SUITES = {
     "workloads": run_workloads,
-    "saving": lambda args: saving.run(args.output),
-    "remote": lambda args: remote.run(args.only, args.seconds or 5),
-    "optimizers": lambda args: harness.run_all(OPTIMIZERS, args.only, args.seconds or 3),
-    "cosine": lambda args: harness.run_all(COSINE, args.only, args.seconds or 5),
-    "cliffs": lambda args: harness.run_all(cliffs.RACES, args.only, args.seconds or 3),
-    "convergence": lambda args: convergence.run(args.only),
     "ranking": lambda args: harness.run_all(
         ranking.workloads(args.fbgemm_python), args.only, args.seconds or 8
     ),
-    "features": lambda args: features.run(args.only, args.seconds or 6),
-    "half": lambda args: harness.run_all(half.RACES, args.only, args.seconds or 3),
     "ranking-sweep": lambda args: harness.run_all(
         ranking.sweep(args.fbgemm_python), args.only, args.seconds or 2
     ),
+    "recall": run_recall,
+    "single": run_single,
+    "remote": lambda args: remote.run(args.only, args.seconds or 5),
+    "serving": lambda args: serving.run(args.output, args.only),
+    "day": lambda args: live_table.run(args.output, args.only, args.seconds or 10),
+    "growth": lambda args: growth.run(args.seconds or 1.5),
+    "disk": lambda args: disk.run_steps(args.output, args.rows),
+    "disk-search": run_disk_search,
+    "convergence": lambda args: convergence.run(args.only),
     "recommending": lambda args: recommending.run(
         args.data, args.implicit_python, args.output, args.only
     ),
     "words": lambda args: words.run(args.output),
-    "exact": lambda args: exact.run(args.only, args.seconds or 5),
-    "hardest": lambda args: mining.run(args.source, args.output, args.only),
-    "cluster": lambda args: cluster.run(),
-    "scaling": lambda args: scaling.run(args.only),
-    "soak": lambda args: soak.run(args.seconds or 3600),
-    "stream": lambda args: stream.run(),
-    "uses": lambda args: harness.run_all(USES, args.only, args.seconds or 5),
-    "growth": lambda args: growth.run(args.seconds or 1.5),
-    "sweep": lambda args: harness.run_all(sweep.cells(), args.only, args.seconds or 0.5),
-    "lite-sweep": lambda args: harness.run_all(
-        sweep.cells(lite=True), args.only, args.seconds or 0.5
-    ),
-    "serving": lambda args: serving.run(args.output, args.only),
-    "awkward": lambda args: harness.run_all(awkward_rows.RACES, args.only, args.seconds or 1),
-    "learned": lambda args: approximate.run(real_tables.tokens(), args.scann_python, args.output),
-    "recall": run_recall,
-    "single": run_single,
-    "live": run_live,
-    "disk": lambda args: disk.run_steps(args.output, args.rows),
-    "disk-search": run_disk_search,
-    "day": lambda args: live_table.run(args.output, args.only, args.seconds or 10),
 }
 
 
@@ -217,7 +148,7 @@ def main() -> None:
         "--source",
         type=Path,
         default=Path("/usr/src/linux-source-6.1.tar.xz"),
-        help="a tar archive of C files, for `recall`, `single`, `live` and `hardest`",
+        help="a tar archive of C files, for `recall`, `single` and `disk-search`",
     )
     parser.add_argument("--data", type=Path, help="holds what docs/quality.md lists")
     args = parser.parse_args()
@@ -228,7 +159,7 @@ def main() -> None:
         print(f"Approximate search is left out: it needs {args.source}, from linux-source-6.1.")
     if unknown := set(suites) - set(SUITES):
         parser.error(f"no such suite: {', '.join(unknown)}")
-    if {"learned", "recall"} & set(suites) and args.scann_python is None:
+    if "recall" in suites and args.scann_python is None:
         parser.error("ScaNN needs --scann-python. `make benchmark-recall` sets one up.")
     if "single" in suites and None in (args.scann_python, args.rabitq_python):
         parser.error("This needs --scann-python and --rabitq-python, as `make benchmark` gives.")

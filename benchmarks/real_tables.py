@@ -6,17 +6,13 @@ import tarfile
 from collections.abc import Callable
 from pathlib import Path
 
-import huggingface_hub
 import numpy as np
-import safetensors
 import tensorflow as tf
 
 import carls_ops as carls
-from benchmarks import harness
 
 QUERIES = 1000
 BATCH = 4096
-MODEL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 # The examples that each table of identifiers is trained on, and its temperature.
 RECIPES = {"dot": (40_000_000, 1.0), "cosine": (20_000_000, 0.05)}
 AROUND = np.array([-2, -1, 1, 2])
@@ -33,16 +29,7 @@ class Subject:
     step: Callable[[], object] | None = None
 
 
-def tokens() -> Subject:
-    """A language model's token embeddings, some of which are held out as the queries."""
-    path = huggingface_hub.hf_hub_download(MODEL, "model.safetensors")
-    with safetensors.safe_open(path, "np") as file:
-        vectors = file.get_tensor("embeddings.word_embeddings.weight")
-    vectors = np.random.default_rng(0).permutation(vectors)
-    return Subject(harness.table_of(vectors[QUERIES:]), vectors[:QUERIES], 10, "dot")
-
-
-def identifiers(similarity: str, source: Path, cache: Path) -> Subject:
+def identifiers(similarity: str, source: Path, cache: Path, queries: int = QUERIES) -> Subject:
     """Predicts each identifier of the C files in a tar archive from the four around it."""
     text = read_identifiers(source, cache / "identifiers.npy")
     examples, temperature = RECIPES[similarity]
@@ -80,9 +67,9 @@ def identifiers(similarity: str, source: Path, cache: Path) -> Subject:
             step()
         contexts.save(paths[0])
         targets.save(paths[1])
-    places = 10 * np.random.default_rng(0).integers(1, len(text) // 10 - 1, QUERIES)
-    queries = query(text[places[:, None] + AROUND], False).numpy()
-    return Subject(targets, queries, 100, similarity, step)
+    places = 10 * np.random.default_rng(0).integers(1, len(text) // 10 - 1, queries)
+    held_out = query(text[places[:, None] + AROUND], False).numpy()
+    return Subject(targets, held_out, 100, similarity, step)
 
 
 def _keys(numbers: tf.Tensor) -> tf.Tensor:

@@ -6,6 +6,7 @@ import typing as _typing
 from carls_ops import _quick_command  # noqa: F401
 
 # isort: split
+from carls_lite._credentials import Credentials
 from carls_ops import (
     _moved,  # noqa: F401
     callbacks,
@@ -21,7 +22,6 @@ from carls_ops import (
 )
 from carls_ops._archive import Archive
 from carls_ops._base.native import build_info
-from carls_ops._base.remote import Credentials
 from carls_ops._base.results import (
     MostCommon,
     SampledLogits,

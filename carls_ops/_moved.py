@@ -8,10 +8,10 @@ import types
 from typing import Any
 
 from carls_lite._archive.directory import Directory
+from carls_lite._credentials import Credentials
 from carls_ops import layers
 from carls_ops._archive import Archive
 from carls_ops._base import results
-from carls_ops._base.remote import Credentials
 from carls_ops._models.counter import Counter
 from carls_ops._models.feature import Feature
 from carls_ops._table.table import Table

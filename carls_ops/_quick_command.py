@@ -4,7 +4,9 @@ import sys
 
 # While Python imports the package of the module that it is to run, the first argument is "-m".
 _module = sys.orig_argv[-len(sys.argv)] if sys.argv[:1] == ["-m"] else ""
-if _module.removeprefix("-m") == "carls_ops" and sys.argv[1:2] not in (["convert"], ["fit"]):
-    from carls_lite._cli import main
+if _module.removeprefix("-m") == "carls_ops":
+    from carls_lite import _cli
 
-    raise SystemExit(main())
+    if sys.argv[1:2] not in (["convert"], ["fit"]):
+        raise SystemExit(_cli.main())
+    _cli.import_tensorflow_quietly()

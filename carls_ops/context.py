@@ -4,9 +4,9 @@ import dataclasses
 import threading
 
 from carls_lite import _checks
+from carls_lite._credentials import Credentials, Place
 from carls_ops._arguments import configs
 from carls_ops._base.native import ops
-from carls_ops._base.remote import Credentials, Place
 from carls_ops._table.table import Table
 from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
 

@@ -7,10 +7,10 @@ from typing import Any
 import tensorflow as tf
 
 from carls_lite import _checks, _paths
+from carls_lite._credentials import Place
 from carls_ops import context
 from carls_ops._arguments import conversions
 from carls_ops._base.native import ops
-from carls_ops._base.remote import Place
 from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
 
 __all__ = ["restore_knowledge_bank", "save_knowledge_bank"]

@@ -96,9 +96,14 @@ class NextToken:
 
 
 def train(model: NextToken, batches: tf.data.Dataset) -> None:
-    progress = keras.utils.Progbar(len(batches), interval=0.5)
-    for context, target in batches:
-        progress.add(1, [("loss", float(model.train_step(context, target)))])
+    losses, every = [], max(len(batches) // 8, 1)
+    for step, (context, target) in enumerate(batches, 1):
+        losses.append(float(model.train_step(context, target)))
+        if step % every == 0:
+            print(
+                f"step {step:,} of {len(batches):,}: loss {np.mean(losses[-every:]):.2f}",
+                flush=True,
+            )
 
 
 def recall(model: NextToken, batches: tf.data.Dataset) -> float:

@@ -18,10 +18,10 @@ from forks import Fork
 from support import ROOT, plain_table, train
 
 import carls_ops as carls
+from carls_lite._credentials import Place
 from carls_ops import service_pb2
 from carls_ops._base import strategies
 from carls_ops._base.native import ops
-from carls_ops._base.remote import Place
 
 _local_cluster = runpy.run_path(str(ROOT / "examples/local_cluster.py"))
 LocalCluster, free_address = _local_cluster["LocalCluster"], _local_cluster["free_address"]

@@ -269,3 +269,10 @@ def test_raw_ops_check_what_the_wrappers_would():
         with pytest.raises(Invalid):
             call()
     assert state_of(table) == before
+
+
+def test_an_eager_error_begins_with_our_sentence():
+    with pytest.raises(tf.errors.InvalidArgumentError) as raised:
+        carls.Table(2).restore(carls.Table(3).snapshot())
+    assert "function_node" not in str(raised.value)
+    assert str(raised.value).startswith("What was saved")

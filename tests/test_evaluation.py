@@ -105,7 +105,9 @@ def test_long_work_shows_its_progress(monkeypatch, capsys):
     assert "Evaluating" not in capsys.readouterr().err
     monkeypatch.setattr(carls._models.evaluation._progress, "QUIET_SECONDS", 0)
     carls.evaluate(table, [[1]], ["k0"])
-    assert "Evaluating items: 100%" in capsys.readouterr().err
+    log = capsys.readouterr().err
+    assert "Evaluating items: 100%" in log
+    assert "\r" not in log.lstrip("\r") and "\x1b" not in log
 
 
 @pytest.mark.one_store

@@ -188,6 +188,26 @@ def test_docstring_examples(tmp_path, monkeypatch):
     assert runner.tries == sum(len(re.findall(r"(?m)^ *>>> ", source)) for source in sources)
 
 
+def anchors_of(page):
+    headings = re.findall(r"(?m)^#+ (.*)", re.sub(r"(?s)```.*?```", "", page.read_text()))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    broken = []
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "examples/README.md"]:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors_of(target)):
+                broken.append((page.name, path, anchor))
+    assert not broken
+
+
+def test_the_index_names_every_example():
+    index = (ROOT / "examples/README.md").read_text()
+    assert [path.name for path in ROOT.glob("examples/*.py") if path.name not in index] == []
+
+
 PAGES = {
     page.name: blocks
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

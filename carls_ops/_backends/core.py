@@ -10,6 +10,7 @@ import keras
 import tensorflow as tf
 
 from carls_lite import _checks
+from carls_lite._credentials import Credentials, Place
 from carls_ops._arguments import configs, conversions
 from carls_ops._arguments.conversions import KeysLike
 from carls_ops._backends import stock
@@ -21,7 +22,6 @@ from carls_ops._base import strategies
 from carls_ops._base.eager import outside_traces
 from carls_ops._base.internals import Saveable
 from carls_ops._base.native import ops
-from carls_ops._base.remote import Credentials, Place
 from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
 
 _unnamed = itertools.count(1)

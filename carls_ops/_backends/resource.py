@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 
 import tensorflow as tf
 
+from carls_lite._credentials import Place
 from carls_ops._base import internals
 from carls_ops._base.native import ops
-from carls_ops._base.remote import Place
 from carls_ops.dynamic_embedding_config_pb2 import DynamicEmbeddingConfig
 
 CHECKPOINT_KEY = "table"

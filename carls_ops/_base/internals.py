@@ -10,6 +10,7 @@ import contextlib
 import functools
 import inspect
 import pkgutil
+import re
 import sys
 import threading
 import types
@@ -155,8 +156,23 @@ def wrap_ops(prefix: str, module_name: str) -> Any:
     ours = _op_list(op=[op for op in every.op if op.name.startswith(prefix)])
     module = types.ModuleType(module_name)
     exec(_generate_wrappers(ours.SerializeToString()), vars(module))
+    for name in [name for name in vars(module) if re.fullmatch(r"carls_\w+(?<!_fallback)", name)]:
+        setattr(module, name, _with_plain_errors(getattr(module, name)))
     sys.modules[module_name] = module
     return module
+
+
+def _with_plain_errors(op: Callable[..., Any]) -> Callable[..., Any]:
+    """TensorFlow puts the name of a function of its own before an eager op's message."""
+
+    def call(*arguments: Any, **options: Any) -> Any:
+        try:
+            return op(*arguments, **options)
+        except tf.errors.OpError as error:
+            error._message = re.sub(r"^\{\{function_node \S+\}\} ", "", error.message)
+            raise
+
+    return functools.wraps(op)(call)
 
 
 def host_integers(values: Sequence[int]) -> tf.Tensor:

@@ -1,5 +1,7 @@
 """The compiled library's ops."""
 
+import atexit
+
 from carls_lite._native import BUILT_FOR, kernels
 from carls_ops._base import internals
 
@@ -12,6 +14,8 @@ if BUILT_FOR is None:
     )
 
 ops = internals.wrap_ops("Carls", "carls_ops._ops")
+# Python need not destroy a table before it exits.
+atexit.register(kernels.send_last_steps)
 
 
 def build_info() -> dict[str, str]:

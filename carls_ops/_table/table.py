@@ -12,11 +12,11 @@ import numpy as np
 import tensorflow as tf
 
 from carls_lite import _checks, _paths
+from carls_lite._credentials import Credentials, Place
 from carls_ops._arguments import configs, conversions
 from carls_ops._arguments.conversions import PathLike
 from carls_ops._base import errors, internals
 from carls_ops._base.native import kernels, ops
-from carls_ops._base.remote import Credentials, Place
 from carls_ops._files import parquet, word2vec
 from carls_ops._table import keras_saving, saved_parts
 from carls_ops._table.files import Files, showing_progress

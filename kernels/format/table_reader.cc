@@ -179,7 +179,8 @@ class Loader {
     };
     absl::Mutex mutex;
     const auto fill = [&](const Block& block) {
-      if (spill_ && spill_->is_prepared()) return;
+      // The thread that indexes the keys then finds them in the system's cache.
+      if (spill_ && spill_->is_prepared()) return void(block.keys.Read());
       const Magnitudes found = Fill(block, optimizer_state);
       absl::MutexLock lock(mutex);
       loaded_.magnitudes.Cover(found);
