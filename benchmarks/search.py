@@ -7,8 +7,7 @@ import faiss
 import numpy as np
 import tensorflow as tf
 
-import carls_ops as carls
-from benchmarks import harness, training
+from benchmarks import harness
 
 
 @functools.lru_cache(maxsize=1)
@@ -74,32 +73,6 @@ def race(
             [[batch] for batch in inputs],
         )
     return harness.Race(ours, peers)
-
-
-def race_in_turns(rows: int = 2**20, dim: int = 128) -> harness.Race:
-    """A step on shared negatives, then a search of the rows as that step left them."""
-    random = np.random.default_rng(0)
-    values = harness.gaussian(random, rows, dim, deviation=0.05)
-    table, peer = harness.table_of(values), training.Peer(values)
-    ids = [training.zipf_ids(random, rows, 1024) for _ in range(harness.BATCHES)]
-    inputs = [harness.gaussian(random, 1024, dim) for _ in ids]
-    step = training.our_step(table, 1025, carls.samplers.log_uniform())
-
-    def our_turn(keys: tf.Tensor, batch: tf.Tensor) -> Any:
-        return step(keys, batch), table.top_k(batch[:16], 100)
-
-    def peer_turn(labels: tf.Tensor, batch: tf.Tensor) -> Any:
-        draw = tf.random.log_uniform_candidate_sampler(labels[:, None], 1, 1024, False, rows)
-        result = peer.step(True, labels, batch, draw)
-        return result, tf.math.top_k(tf.matmul(batch[:16], peer.rows, transpose_b=True), 100)
-
-    ours = harness.on_batches(our_turn, list(zip(map(harness.keys_of, ids), inputs, strict=True)))
-    ours(1)
-    scores = ours(0)[1].scores
-    fresh = tf.math.top_k(tf.matmul(inputs[0][:16], table.to_tensors()[1], transpose_b=True), 100)
-    np.testing.assert_allclose(scores, fresh.values, rtol=1e-4)
-    stock = harness.on_batches(peer_turn, list(zip(ids, inputs, strict=True)))
-    return harness.Race(ours, {"sampled_softmax_loss, matmul + top_k": stock})
 
 
 def release() -> None:

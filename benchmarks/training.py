@@ -163,31 +163,6 @@ def _check(
     np.testing.assert_allclose(rows, tf.gather(peer.rows, touched), rtol=1e-4, atol=1e-6)
 
 
-def race_adagrad(optimizer: Any, *, shared: bool) -> harness.Race:
-    """Our step under another optimizer beside our step under Adagrad, in the workloads' shapes."""
-    random = np.random.default_rng(0)
-    values = harness.gaussian(random, 2**20, 128, deviation=0.05)
-    ours, adagrad = (
-        harness.on_batches(
-            workload_step(harness.table_of(values, optimizer=rule), shared), workload_batches()
-        )
-        for rule in (optimizer, carls.optimizers.adagrad())
-    )
-    return harness.Race(ours, {"our Adagrad": adagrad})
-
-
-def race_dot(*, shared: bool) -> harness.Race:
-    """Our step with a cosine and a temperature beside our step with a dot product."""
-    values = harness.gaussian(np.random.default_rng(0), 2**20, 128, deviation=0.05)
-    cosine, dot = (
-        harness.on_batches(
-            workload_step(harness.table_of(values), shared, **scoring), workload_batches()
-        )
-        for scoring in ({"similarity": "cosine", "temperature": 0.1}, {})
-    )
-    return harness.Race(cosine, {"our dot product": dot})
-
-
 def workload_step(table: carls.Table, shared: bool, **scoring: Any) -> Callable[..., Any]:
     if shared:
         return our_step(table, 1025, carls.samplers.log_uniform(), **scoring)

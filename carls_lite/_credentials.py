@@ -49,7 +49,7 @@ class Credentials:
 
 @dataclasses.dataclass(frozen=True)
 class Place:
-    """A table's arguments about a server or a disk, checked. An empty address means this process."""
+    """A table's arguments about a server or a disk, checked. No address means this process."""
 
     address: str = ""
     timeout_ms: int = -1

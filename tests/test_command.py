@@ -1,7 +1,9 @@
 """What the command `carls-ops` does with TensorFlow. tests/lite has the rest."""
 
+import os
+
 import pytest
-from support import ROOT, rows_of, table_of
+from support import ROOT, rows_of, run_python, table_of
 
 import carls_ops as carls
 from carls_lite import _cli
@@ -31,3 +33,10 @@ def test_convert_reads_an_archives_latest_version(tmp_path, capsys, optimizer_st
         assert "has 'items', 'users'" in capsys.readouterr().err
     assert _cli.main([*arguments, "--table", "users"]) == 0
     assert rows_of(carls.Table.load_parquet(tmp_path / "out.parquet")) == {b"k0": [3, 4]}
+
+
+def test_it_shows_none_of_tensorflows_notices(tmp_path):
+    (tmp_path / "a.txt").write_text("tea 1 0\n")
+    environment = {name: os.environ[name] for name in os.environ.keys() - {"TF_CPP_MIN_LOG_LEVEL"}}
+    arguments = "-m", "carls_ops", "convert", tmp_path / "a.txt", tmp_path / "a.carls"
+    assert run_python(*arguments, env=environment).stderr == ""

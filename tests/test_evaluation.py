@@ -107,7 +107,8 @@ def test_long_work_shows_its_progress(monkeypatch, capsys):
     carls.evaluate(table, [[1]], ["k0"])
     log = capsys.readouterr().err
     assert "Evaluating items: 100%" in log
-    assert "\r" not in log.lstrip("\r") and "\x1b" not in log
+    assert "\r" not in log.lstrip("\r")
+    assert "\x1b" not in log
 
 
 @pytest.mark.one_store

@@ -110,14 +110,16 @@ def test_a_reader_follows_versions_and_starts_again_from_its_copy(disk, tmp_path
     for own in (reader, carls_lite.open(tmp_path / "archive", **disk)):
         assert np.array_equal(own.lookup(KEYS), table.lookup(KEYS))
         assert np.array_equal(own.top_k(ROWS[:3], 5).keys, table.top_k(ROWS[:3], 5).keys)
-    assert first and prepared(disk) == first
+    assert first
+    assert prepared(disk) == first
 
     for factor in (2, 3):  # Until a version is whole.
         table.assign(KEYS, factor * ROWS)
         archive.save(table)
         reader.refresh()
         assert np.array_equal(reader.lookup(KEYS), factor * ROWS)
-    assert len(prepared(disk)) == len(first) and not prepared(disk).keys() & first.keys()
+    assert len(prepared(disk)) == len(first)
+    assert not prepared(disk).keys() & first.keys()
 
 
 @one_store
@@ -169,7 +171,7 @@ def test_a_follower_takes_a_large_change_in_place(disk, tmp_path):
 @one_store
 def test_keys_past_the_limit_are_refused_and_the_rest_go_on(disk):
     table = filled(**disk)
-    with pytest.raises(tf.errors.ResourceExhaustedError, match="max_memory is 2097152.*47 bytes"):
+    with pytest.raises(tf.errors.ResourceExhaustedError, match=r"max_memory is 2097152.*47 bytes"):
         table.add(-2 - np.arange(100_000))
     train(table, lambda: table.lookup(KEYS[:10]))
     assert (len(table), table.step) == (len(KEYS), 1)
@@ -180,9 +182,9 @@ def test_what_needs_all_rows_in_memory_is_refused_by_name(disk):
     table = carls.Table(4096, key_dtype="int64", **disk)
     for keys in np.arange(4200).reshape(-1, 100):
         table.add(keys)
-    with pytest.raises(tf.errors.ResourceExhaustedError, match="A snapshot.*needs all rows"):
+    with pytest.raises(tf.errors.ResourceExhaustedError, match=r"A snapshot.*needs all rows"):
         pickle.dumps(table)
-    with pytest.raises(tf.errors.ResourceExhaustedError, match="An export.*needs all rows"):
+    with pytest.raises(tf.errors.ResourceExhaustedError, match=r"An export.*needs all rows"):
         table.to_tensors()
     with pytest.raises(tf.errors.ResourceExhaustedError, match="An exact loss that trains needs"):
         train(table, lambda: table.softmax_loss([1], gaussian(1, 4096), training=True))
