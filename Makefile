@@ -136,6 +136,8 @@ build: $(VENV)/build.installed
 	$(BIN)/python setup.py --quiet build_ext --inplace
 	@$(BIN)/python -c 'import os, sysconfig; \
 	  print(os.getcwd(), file=open(sysconfig.get_path("purelib") + "/carls_ops.pth", "w"))'
+	@printf '#!/bin/sh\nexec "%s" -m carls_ops "$$@"\n' $(abspath $(BIN))/python > $(BIN)/carls-ops
+	@chmod +x $(BIN)/carls-ops
 
 # Installs one of the dependency groups in pyproject.toml. Where Python may not write bytecode, each
 # of the tests' many processes would otherwise compile TensorFlow's sources again.

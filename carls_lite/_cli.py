@@ -296,21 +296,7 @@ def _with_tensorflow(command: str, module: str) -> Any:
             f"{command} needs TensorFlow. Install carls-ops, which brings it, in place of "
             "carls-lite."
         )
-    import_tensorflow_quietly()
     return importlib.import_module(f"carls_ops.{module}")
-
-
-def import_tensorflow_quietly() -> None:
-    """Some of its notices come before it reads the variable. A user's own value shows them all."""
-    if "TF_CPP_MIN_LOG_LEVEL" in os.environ or sys.stderr is None:
-        return
-    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
-    with open(os.dup(2), "wb") as usual, open(os.devnull, "wb") as nowhere:
-        os.dup2(nowhere.fileno(), 2)
-        try:
-            importlib.import_module("tensorflow")
-        finally:
-            os.dup2(usual.fileno(), 2)
 
 
 def _convert(source: str, target: str, key_dtype: str | None, table: str | None) -> None:

@@ -58,6 +58,15 @@ def _load() -> tuple[str | None, Any]:
 if not re.fullmatch(r"([1-9][0-9]{0,8})?", _threads := os.environ.get("CARLS_NUM_THREADS", "")):
     raise ValueError(f"CARLS_NUM_THREADS is {_threads!r}, but must be a whole number from 1 up.")
 
+# While Python imports the package of the module that it is to run, the first argument is "-m".
+COMMAND = sys.orig_argv[-len(sys.argv)] if sys.argv[:1] == ["-m"] else "".join(sys.argv[:1])
+COMMAND = os.path.basename(COMMAND).removeprefix("-m")
+IMPORTS_TENSORFLOW = sys.argv[1:2] in (["convert"], ["fit"])
+if COMMAND in ("carls-ops", "carls_ops", "carls_lite"):
+    # TensorFlow's library prints notices from its load on. A server's warnings go the same way.
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3" if IMPORTS_TENSORFLOW else "1")
+
 BUILT_FOR, kernels = _load()
 
 

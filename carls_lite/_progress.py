@@ -35,6 +35,7 @@ def bar(title: str, unit: str, total: int | None = None, anywhere: bool = False)
     options: dict[str, Any] = {"unit_scale": True, "delay": QUIET_SECONDS, "miniters": 0}
     options["disable"] = not (is_open if anywhere else _is_watched())
     options["mininterval"] = 0.1 if _is_watched() else 5  # A log keeps every line.
+    options["ascii"] = None if _is_watched() else True
     shown = _bar_class()(desc=title, unit=unit, total=total, **options)
     if not _is_watched():  # tqdm's own printer goes back to the start of the line.
         shown.sp = lambda text: sys.stderr.write(f"{text}\n")

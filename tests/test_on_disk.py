@@ -1,6 +1,7 @@
 """Tables with `max_memory`. kernels/store/on_disk_test.cc has every write, and a disk's faults."""
 
 import pickle
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -182,9 +183,13 @@ def test_what_needs_all_rows_in_memory_is_refused_by_name(disk):
     table = carls.Table(4096, key_dtype="int64", **disk)
     for keys in np.arange(4200).reshape(-1, 100):
         table.add(keys)
-    with pytest.raises(tf.errors.ResourceExhaustedError, match=r"A snapshot.*needs all rows"):
+    with pytest.raises(
+        tf.errors.ResourceExhaustedError, match=r"A snapshot.* bytes of rows in memory"
+    ):
         pickle.dumps(table)
-    with pytest.raises(tf.errors.ResourceExhaustedError, match=r"An export.*needs all rows"):
+    with pytest.raises(
+        tf.errors.ResourceExhaustedError, match=r"An export.* bytes of rows in memory"
+    ):
         table.to_tensors()
     with pytest.raises(tf.errors.ResourceExhaustedError, match="An exact loss that trains needs"):
         train(table, lambda: table.softmax_loss([1], gaussian(1, 4096), training=True))
@@ -241,3 +246,68 @@ def test_memory_stays_within_the_limit_through_loading_lookups_and_a_search(tmp_
     """
     grown = run_python(tmp_path / "saved", tmp_path / "rows", code=code, fresh=True).stdout
     assert float(grown) < 64 + 32, "The rows take 293 MiB."
+
+
+@one_store
+def test_refused_writes_leave_no_rows_in_memory(disk):
+    table = filled(**disk)
+    table.add(-2 - np.arange(30_000))
+    for some in KEYS.reshape(-1, 2000):
+        keys = np.concatenate([some, -100_000 - np.arange(20_000)])
+        with pytest.raises(tf.errors.ResourceExhaustedError):
+            table.assign(keys, np.zeros((len(keys), 128), np.float32))
+    assert table.stats()["bytes"] <= 2**21
+
+
+@one_store
+def test_a_server_replays_a_log_that_holds_its_table_twice(tmp_path):
+    options = {"rows_dir": tmp_path / "rows", "max_memory": "1200kB"}
+    with carls.Server(data_dir=tmp_path / "data", **options) as server:
+        table = filled(service_address=server.address)
+        table.assign(KEYS, -ROWS)
+        train(table, lambda: 0 * table.lookup(KEYS))
+        shutil.copytree(tmp_path / "data", tmp_path / "killed")
+    with carls.Server(data_dir=tmp_path / "killed", **options) as server:
+        again = carls.Table.connect(server.address, "items")
+        assert again.stats()["bytes"] <= 1_200_000
+        assert np.array_equal(again.lookup(KEYS), -ROWS)
+
+
+@one_store
+def test_a_reader_takes_all_changes_that_fit_and_none_that_do_not(disk, tmp_path):
+    table, archive = filled(), carls.Archive(tmp_path / "archive")
+    archive.save(table)
+    reader = carls_lite.open(tmp_path / "archive", **disk | {"max_memory": "1MB"})
+    for first in (0, 8000):
+        table.assign([*KEYS[first : first + 8000], first + 1], -ROWS[:8001])
+        archive.save(table)
+    assert reader.refresh() == 3
+    assert np.array_equal(reader.lookup(KEYS), before := table.lookup(KEYS))
+    table.assign([0, *range(-6000, -2)], ROWS[:5999])
+    archive.save(table)
+    with pytest.raises(carls_lite.Error, match="max_memory is 1000000"):
+        reader.refresh()
+    assert np.array_equal(reader.lookup(KEYS), before)
+
+
+@one_store
+def test_a_forked_worker_keeps_its_rows_while_its_parent_goes_on(disk, tmp_path):
+    code = """
+        import os, sys, numpy as np, carls_lite
+        table, archive = carls_lite.Table(128, key_dtype="int64"), carls_lite.Archive(sys.argv[1])
+        def publish(count, value):
+            table.assign(np.arange(count), np.full((count, 128), value, np.float32))
+            archive.save(table)
+        publish(20_000, 0)
+        reader = carls_lite.open(sys.argv[1], directory=sys.argv[2], max_memory="2MB")
+        publish(2000, 1), reader.refresh()
+        wait, go = os.pipe()
+        if not (child := os.fork()):
+            os.read(wait, 1)
+            os._exit(int((reader.lookup(np.arange(2000)) != 1).any()))
+        for value in (2, 3, 4):
+            publish(2000, value), reader.refresh()
+        os.write(go, b"!")
+        assert os.waitpid(child, 0)[1] == 0
+    """
+    run_python(tmp_path / "archive", disk["directory"], code=code, fresh=True)

@@ -103,7 +103,8 @@ def entries() -> Iterator[Entry]:
 def _markdown(doc: str) -> str:
     doc = re.sub(r"(?m)^>>>.*(\n.+)*", lambda found: f"```pycon\n{found[0]}\n```", doc)
     text, _, arguments = doc.replace("Attributes:\n", "Args:\n").partition("Args:\n")
-    arguments = re.sub(r"(?m)^    (\w+): ", r"- `\1`: ", arguments)
+    arguments = arguments.replace("Args:\n", "")
+    arguments = re.sub(r"(?m)^    ([*\w]+): ", r"- `\1`: ", arguments)
     return (text + re.sub(r"(?m)^ {8}", "  ", arguments)).strip()
 
 

@@ -169,7 +169,9 @@ def _with_plain_errors(op: Callable[..., Any]) -> Callable[..., Any]:
         try:
             return op(*arguments, **options)
         except tf.errors.OpError as error:
-            error._message = re.sub(r"^\{\{function_node \S+\}\} ", "", error.message)
+            error._message = re.sub(
+                r"^\{\{function_node \S+\}\} | \[Op:\w+\] name: $", "", error.message
+            )
             raise
 
     return functools.wraps(op)(call)

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <linux/aio_abi.h>
+#include <pthread.h>
 #include <sys/file.h>
 #include <sys/syscall.h>
 #include <atomic>
@@ -70,6 +71,11 @@ void DirectFile::Tidy(const std::string& directory) {
     close(file);
   }
   Create(directory);
+}
+
+int DirectFile::Forks() {
+  static std::atomic<int> forks = pthread_atfork([] { ++forks; }, {}, {});
+  return forks;
 }
 
 DirectFile::DirectFile(std::string path, int file, pid_t owner)

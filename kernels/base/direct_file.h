@@ -29,6 +29,8 @@ class DirectFile {
   const std::string& path() const { return path_; }
   // False in a forked child, which must leave its parent's files alone.
   bool is_own() const { return owner_ == getpid(); }
+  // Whether a child may have it open.
+  bool is_forked() const { return forks_before_ != Forks(); }
 
   struct Read {
     const DirectFile* file;
@@ -48,9 +50,11 @@ class DirectFile {
 
  private:
   DirectFile(std::string path, int file, pid_t owner);
+  static int Forks();
 
   std::string path_;
   const int file_;
+  const int forks_before_ = Forks();
   pid_t owner_;  // 0 once it is kept.
 };
 

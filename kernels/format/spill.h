@@ -46,6 +46,7 @@ class Spill {
   void Write(const RowStorage& rows, size_t count,
              absl::FunctionRef<RowId(size_t)> row_of) {
     RecordFile& file = path_.empty() ? *pager_.backing().file : preparing_;
+    file.Flush();  // While the disk takes nothing, memory must not fill.
     for (size_t i = 0; i < count; ++i) {
       if (row_of(i) == kNoRow) continue;
       const auto part = [&](RowStorage::Part part) {

@@ -416,9 +416,10 @@ LoadedTable ReadTable(const ByteSource& source, const TableOptions& options,
   LoadedTable loaded = {header.progress, std::make_shared<Rows>(options),
                         InitialMagnitudes(options)};
   if (options.disk) {
-    loaded.claim = std::make_shared<Budget::Share>(options.disk->budget());
-    // Changes take the place of rows that the table has.
-    loaded.claim->Resize(loaded.rows->bytes(tables.own_rows), !header.base);
+    // Changes are not refused: they take the place of rows that the table has.
+    loaded.claim =
+        std::make_shared<Budget::Share>(options.disk->budget(), !header.base);
+    loaded.claim->Resize(loaded.rows->bytes(tables.own_rows));
     options.disk->Settle();
   } else {
     CheckGrowth(Rows::BytesFor(tables.own_rows, options.RowBytes()),

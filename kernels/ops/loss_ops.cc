@@ -1,5 +1,5 @@
 // The sampled losses and their gradients. The forward ops' `anchor`, `probe`
-// and `table_id` and the gradient ops' `order` are explained in read_ops.cc.
+// and `table_id` and the gradient ops' `order` are explained in row_ops.cc.
 
 #include "kernels/client/forward.h"
 #include "kernels/loss/loss_gradient.h"

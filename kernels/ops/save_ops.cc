@@ -51,8 +51,9 @@ void OutputSnapshot(const Tensors& call, Client& client) {
   if (const TableOptions& options = client.options(); options.disk) {
     calls::Describe table;
     client.Run(table, call.threads());
-    options.disk->CheckFits("A snapshot, checkpoint, pickle or Keras file",
-                            1.0 * table.stats.rows * options.RowBytes());
+    options.disk->CheckFits(
+        "A snapshot, checkpoint or pickle, unlike Table.save,",
+        1.0 * table.stats.rows * options.RowBytes());
   }
   std::deque<tf::tstring> parts;
   int64_t total = 0;

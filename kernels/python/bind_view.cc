@@ -139,7 +139,11 @@ void Retire(View& view) {
 void BindView(py::module_& module) {
   module.def("default_config", DefaultConfig);
   py::class_<Disk, std::shared_ptr<Disk>>(module, "Disk")
-      .def(py::init<std::string, int64_t>());
+      .def(py::init([](const std::string& directory, int64_t max_memory) {
+        const auto disk = std::make_shared<Disk>(directory, max_memory);
+        disk->serves_children = true;
+        return disk;
+      }));
   py::class_<View> view(module, "View");
   BindTable(view);
   view.def(py::init([](const std::string& name, const std::string& config) {

@@ -19,11 +19,11 @@ void Budget::Share::Observe(const Rows& rows, const ChangeSet&) {
   StatusOf([&] { Resize(rows.bytes()); }).IgnoreError();
 }
 
-void Budget::Share::Resize(int64_t bytes, bool may_refuse) {
+void Budget::Share::Resize(int64_t bytes) {
   if (budget_ == nullptr || bytes == bytes_) return;
   absl::MutexLock lock(budget_->mutex_);
   const int64_t total = budget_->used_ - bytes_ + bytes;
-  if (may_refuse && bytes > bytes_ && total > budget_->limit_) {
+  if (refuses_ && bytes > bytes_ && total > budget_->limit_) {
     Fail(Code::kResourceExhausted, "The tables would grow to ", total,
          " bytes, but ", budget_->reason_, ". Nothing was changed.");
   }
@@ -35,9 +35,13 @@ Disk::Disk(std::string directory, int64_t max_memory)
     : directory_(std::move(directory)), max_memory_(max_memory) {
   CheckRange("max_memory", max_memory, 16 << 10, INT64_MAX);
   DirectFile::Tidy(directory_);
+  Limit();
+}
+
+void Disk::Limit() {
   budget_->SetLimit(
-      max_memory - max_memory / 32,
-      absl::StrCat("max_memory is ", max_memory,
+      max_memory_ - max_memory_ / 32,
+      absl::StrCat("max_memory is ", max_memory_,
                    ", and the cache needs a 32nd of that. A row on disk keeps "
                    "up to 47 bytes in memory, or 63 with string keys, and 6 "
                    "more once it is searched"));
@@ -45,9 +49,8 @@ Disk::Disk(std::string directory, int64_t max_memory)
 
 void Disk::CheckFits(absl::string_view what, double bytes) const {
   if (bytes > std::max<int64_t>(max_memory_, 64 << 20))
-    Fail(Code::kResourceExhausted, what, " needs all rows in memory, which is ",
-         static_cast<int64_t>(bytes), " bytes, but max_memory is ", max_memory_,
-         ". Table.save and archives stream.");
+    Fail(Code::kResourceExhausted, what, " needs ", static_cast<int64_t>(bytes),
+         " bytes of rows in memory, but max_memory is ", max_memory_, ".");
 }
 
 void Disk::Enlist(const std::shared_ptr<Pager>& pager) {
@@ -64,7 +67,9 @@ void Disk::Settle() try {
   std::unique_lock turn(settling_, std::try_to_lock);
   if (!turn && Excess() < max_memory_ / 64) return;
   if (!turn) turn.lock();
-  const auto pagers = (std::lock_guard(listing_), std::vector(pagers_));
+  std::unique_lock listing(listing_);
+  const auto pagers = pagers_;
+  listing.unlock();
   for (const bool only_unused : {true, false}) {
     for (bool more = true; more && Excess() > 0;) {
       more = false;

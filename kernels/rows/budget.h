@@ -17,9 +17,9 @@ class Budget {
   // One table's part. Not synchronised.
   class Share final : public RowObserver {
    public:
-    // Without a budget, there is no limit.
-    explicit Share(std::shared_ptr<Budget> budget)
-        : budget_(std::move(budget)) {}
+    // Without a budget, there is no limit. Unless it `refuses`, it just counts.
+    explicit Share(std::shared_ptr<Budget> budget, bool refuses = true)
+        : budget_(std::move(budget)), refuses_(refuses) {}
     Share(const Share&) = delete;
     Share& operator=(const Share&) = delete;
     ~Share() override { Resize(0); }  // Only growth can fail.
@@ -28,13 +28,14 @@ class Budget {
     void Observe(const Rows& rows, const ChangeSet&) override;
 
     // ResourceExhausted if that is growth, and past the limit.
-    void Resize(int64_t bytes, bool may_refuse = true);
+    void Resize(int64_t bytes);
     bool trains_when_full() const {
       return budget_ != nullptr && budget_->trains_when_full_;
     }
 
    private:
     const std::shared_ptr<Budget> budget_;
+    const bool refuses_;
     int64_t bytes_ = 0;
   };
 
@@ -60,6 +61,8 @@ class Pager;
 class Disk : public std::enable_shared_from_this<Disk> {
  public:
   Disk(std::string directory, int64_t max_memory);
+  // Sets the budget's limit, as it is at first.
+  void Limit();
 
   const std::string& directory() const { return directory_; }
   int64_t max_memory() const { return max_memory_; }
@@ -75,6 +78,9 @@ class Disk : public std::enable_shared_from_this<Disk> {
 
   // The bytes of the caches, of writes that wait, and of instants.
   std::atomic<int64_t> cached = 0;
+  // Whether forked children read its files. Each is then left as it is once
+  // there has been a fork, at the price of its dead records' space.
+  bool serves_children = false;
 
  private:
   int64_t Excess() const { return budget_->used() + cached - max_memory_; }

@@ -119,8 +119,13 @@ void Instant::SetAside(absl::Span<const RowId> rows) try {
   const auto is_wanted = [&](RowId row) {
     return row >= forgotten_ && row < std::min(size_, rows_->size());
   };
-  if (!lost_) rows_->storage().Fetch(rows, Access::kScan);
   for (size_t i = 0; i < rows.size() && !lost_; ++i) {
+    if (constexpr size_t kAtOnce = 512; i % kAtOnce == 0 && disk()) {
+      std::vector<RowId> coming;
+      absl::c_copy_if(rows.subspan(i, kAtOnce), std::back_inserter(coming),
+                      is_wanted);
+      rows_->storage().Fetch(coming, Access::kScan);
+    }
     if (i + kAhead < rows.size() && is_wanted(rows[i + kAhead])) {
       rows_->PrefetchRecord(rows[i + kAhead]);
       rows_->storage().Prefetch(rows[i + kAhead]);
@@ -131,6 +136,8 @@ void Instant::SetAside(absl::Span<const RowId> rows) try {
     if (old != nullptr) continue;
     old = Copy(rows[i]);
     Count(1);
+    if (cached_ > 0)
+      disk()->CheckFits("A save or a search beside so many writes", cached_);
     unchecked_bytes_ += sizeof(Old) + old->key.size() + old->parts.size();
     if (unchecked_bytes_ < kBytesBetweenChecks) continue;
     unchecked_bytes_ = 0;

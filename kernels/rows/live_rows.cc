@@ -33,7 +33,8 @@ LiveRows::LiveRows(const TableOptions& options, Progress& progress,
       progress_(progress),
       rows_(std::make_shared<Rows>(options)),
       recency_(options.max_size),
-      share_(std::move(budget)),
+      // A replica takes all tables' changes or none, so ApplyChanges refuses.
+      share_(std::move(budget), !options.skips_saved_state),
       observers_(std::move(observers)) {
   // The budget is last, since it alone keeps what it has prepared.
   observers_.insert(observers_.end(), {&recency_, &share_});

@@ -76,11 +76,14 @@ void RecordFile::Flush(bool all) {
   if (all) filled_ = per_segment_;
   while (waiting_.size() > size_t{filled_ < per_segment_}) {
     Segment& segment = segments_[waiting_.front()];
-    lock.unlock();
-    if (!file_ || !file_->is_own())
-      file_ = DirectFile::Create(disk_->directory());
-    file_->Write(segment.offset, {segment.unwritten.get(), segment_bytes_});
-    lock.lock();
+    if (segment.holds > 1) {
+      lock.unlock();
+      if (!file_ || !file_->is_own() ||
+          (disk_->serves_children && file_->is_forked()))
+        file_ = DirectFile::Create(disk_->directory());
+      file_->Write(segment.offset, {segment.unwritten.get(), segment_bytes_});
+      lock.lock();
+    }
     segment.file = file_;
     segment.unwritten.reset();
     disk_->cached -= segment_bytes_;

@@ -252,8 +252,12 @@ bool Keeper::IsLogLarge() const {
   constexpr int64_t kLeastBytes = 256 << 20;
   int64_t bytes = kLeastBytes;
   if (log_.size() <= kLeastBytes) return false;
-  for (const Catalog::Entry& table : catalog_.All())
-    bytes += 2 * table->Describe().bytes;
+  for (const Catalog::Entry& table : catalog_.All()) {
+    const pb::TableInfo info = table->Describe();  // Its bytes are in memory.
+    bytes +=
+        2 * std::max(info.bytes,
+                     Rows::BytesFor(info.rows, table->options().RowBytes()));
+  }
   return log_.size() > static_cast<uint64_t>(bytes);
 }
 

@@ -132,9 +132,12 @@ class Server {
   void Listen(const ServerOptions& options) {
     const ListenerOptions listener = ListenerOptionsFor(options);
     const Transport* transport = LoadTransport();
-    if (!options.rows_dir.empty())
-      catalog_->UseDisk(
-          std::make_shared<Disk>(options.rows_dir, options.max_memory));
+    const auto disk =
+        options.rows_dir.empty()
+            ? nullptr
+            : std::make_shared<Disk>(options.rows_dir, options.max_memory);
+    if (disk) catalog_->UseDisk(disk);
+    catalog_->budget()->SetLimit(INT64_MAX, "");
     if (!options.data_dir.empty()) {
       std::error_code error;
       const std::string path =
@@ -152,7 +155,8 @@ class Server {
     if (options.replicas)
       catalog_->Mirror(*options.replicas, {}, pool_.threads());
     // Only now: what was saved is served, even if it is past the limit.
-    if (options.max_memory > 0 && options.rows_dir.empty())
+    if (disk) disk->Limit();
+    if (options.max_memory > 0 && !disk)
       catalog_->budget()->SetLimit(
           options.max_memory,
           absl::StrCat("--max-memory is ", options.max_memory));

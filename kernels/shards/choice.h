@@ -1,4 +1,4 @@
-// Makes one draw of the shards' own. See sampling/timed_draw.h.
+// Makes one draw of the shards' own. See sampling/sampler.h.
 #pragma once
 
 #include "kernels/model/draw.h"

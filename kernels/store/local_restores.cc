@@ -118,7 +118,7 @@ void LocalStore::Replay(const ByteSource& source, const calls::Apply* step,
     calls::Apply whole = *step;
     whole.gradients = absl::MakeSpan(*gradients);
     ConvertOwnRows(whole.gradients, dim_, *this, threads);
-    Do(whole, threads);
+    Run(whole, threads);
     loaded.progress = header.progress;
     loaded.base = header.base;
   } else {
@@ -195,6 +195,13 @@ void LocalStore::BorrowTags(const LocalStore& other) {
   reading.Release();
   absl::MutexLock lock(mutex_);  // The old ones are freed once it is.
   outside_tags_.swap(tags);
+}
+
+void LocalStore::CheckRoomFor(int64_t rows) const {
+  absl::ReaderMutexLock lock(mutex_);
+  if (options_.disk && rows > rows_->size())
+    Budget::Share(options_.disk->budget())
+        .Resize(rows_->bytes(rows) - rows_->bytes());
 }
 
 void LocalStore::Merge(const ByteSource& source, LoadedTable& changes,

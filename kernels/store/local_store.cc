@@ -1,5 +1,6 @@
 #include "kernels/store/local_store.h"
 
+#include "absl/cleanup/cleanup.h"
 #include "kernels/rows/record_file.h"
 
 namespace carls {
@@ -18,10 +19,13 @@ LocalStore::LocalStore(TableOptions options, std::shared_ptr<Budget> budget)
             {&trees_, &index_, &popularity_, &lineage_}) {}
 
 void LocalStore::Dispatch(calls::Any call, const Threads& threads) {
+  // Also after a failure, since the call may have read rows by then.
+  const absl::Cleanup settle = [&] {
+    if (options_.disk)
+      AfterCall(call.index() >= std::variant_size_v<calls::Read>);
+  };
   if (options_.disk) BeforeCall(call, threads);
   std::visit([&](auto* chosen) { Do(*chosen, threads); }, call);
-  if (options_.disk)
-    AfterCall(call.index() >= std::variant_size_v<calls::Read>);
 }
 
 // The list is a guess, as other threads may come before the call does. The call
@@ -82,7 +86,7 @@ void LocalStore::AfterCall(bool has_written) try {
   options_.disk->Settle();
   if (has_written) rows->storage().pager()->Compact();
 } catch (const std::exception&) {
-  // The call has succeeded. One that needs the disk will report what is wrong.
+  // A call that needs the disk will report what is wrong.
 }
 
 }  // namespace carls

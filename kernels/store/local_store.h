@@ -50,7 +50,7 @@ class LocalStore final : public Store {
   void Replay(const ByteSource& source, const calls::Apply* step,
               const Threads& threads);
 
-  // These three are a replica's, which must have had no other write. Merge
+  // These four are a replica's, which must have had no other write. Merge
   // takes the changes that Read gave, of one of the shards that it was joined
   // from.
   LoadedTable Read(const ByteSource& source, const Threads& threads) const {
@@ -58,6 +58,8 @@ class LocalStore final : public Store {
   }
   void Merge(const ByteSource& source, LoadedTable& changes, Shard shard,
              const Threads& threads);
+  // ResourceExhausted if the keys of so many rows would not fit.
+  void CheckRoomFor(int64_t rows) const;
   // Until the next call, each row also has the tags of its key in `other`,
   // which must never change. No save holds those.
   void BorrowTags(const LocalStore& other);
@@ -100,7 +102,7 @@ class LocalStore final : public Store {
   void Do(const calls::PerExampleLoss& call, const Threads& threads);
   void Do(const calls::ExactLoss& call, const Threads& threads);
   void Do(calls::CopyRows& call, const Threads& threads);
-  // In local_times.cc.
+  // In local_writes.cc too.
   void Do(const calls::LastSeen& call, const Threads& threads);
   void Do(const calls::SetClock& call, const Threads& threads);
   void Do(calls::Prune& call, const Threads& threads);
@@ -163,8 +165,8 @@ class LocalStore final : public Store {
   std::shared_ptr<const Rows> outside_tags_;
   // After a MergeShard: the fingerprints of each shard's rows, in its order.
   std::vector<std::vector<uint64_t>> shard_rows_;
-  Budget::Share shard_rows_share_{options_.disk ? options_.disk->budget()
-                                                : nullptr};
+  Budget::Share shard_rows_share_{
+      options_.disk ? options_.disk->budget() : nullptr, false};
   FrequencyTrees trees_;
   SearchIndex index_;
   Popularity popularity_;

@@ -94,7 +94,11 @@ TEST_F(OnDiskTest, AFullDiskRefusesWritesAndLosesNothing) {
   const auto handler = std::signal(SIGXFSZ, SIG_IGN);
   setrlimit(RLIMIT_FSIZE, &small);
   store.Assign(keys_, rows_);
+  const std::string saved = store.Save();
   const absl::Status refusal = store.TryStep(GradientOf(keys_, rows_));
+  const int64_t waiting = store.options.disk->cached;
+  for (int i = 0; i < 5; ++i) EXPECT_FALSE(store.TryRestore(saved).ok());
+  EXPECT_EQ(store.options.disk->cached, waiting);
   const Floats meanwhile = store.Lookup(keys_);
   setrlimit(RLIMIT_FSIZE, &usual);
   std::signal(SIGXFSZ, handler);
@@ -103,6 +107,17 @@ TEST_F(OnDiskTest, AFullDiskRefusesWritesAndLosesNothing) {
   EXPECT_EQ(meanwhile, rows_);
   store.Step(keys_, rows_);
   EXPECT_EQ(store.Lookup(keys_), Floats(rows_.size()));
+}
+
+TEST_F(OnDiskTest, ASaveFailsRatherThanCopyAllRowsIntoMemory) {
+  TestStore store(OnDisk(StoreOptions(4096)));
+  store.Add(Numbered(5000));
+  bool has_scaled = false;
+  const auto sink = [&](absl::string_view) {
+    if (!std::exchange(has_scaled, true)) store.Run(calls::ScaleCounts{0.5});
+  };
+  EXPECT_TRUE(Fails(store.Try(calls::Save{{}, sink}), Code::kResourceExhausted,
+                    "beside so many writes"));
 }
 
 TEST_F(OnDiskTest, NoFlippedBitGivesAWrongRow) {

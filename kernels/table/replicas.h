@@ -84,6 +84,11 @@ inline ReplicaChange ReadChange(std::shared_ptr<Table> replica,
 
 inline void ApplyChanges(const std::vector<ReplicaChange>& changes,
                          const Threads& threads) {
+  for (const ReplicaChange& change : changes) change.rows->claim.reset();
+  for (const auto& [replica, name, rows, shard] : changes) {
+    if (rows->base)
+      replica->local()->CheckRoomFor(rows->base->rows_after * shard.count);
+  }
   for (const auto& [replica, name, rows, shard] : changes)
     replica->local()->Merge(*name, *rows, shard, threads);
 }
