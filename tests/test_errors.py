@@ -271,6 +271,7 @@ def test_raw_ops_check_what_the_wrappers_would():
     assert state_of(table) == before
 
 
+@pytest.mark.unsharded  # Shards restore inside a tf.function, whose errors are TensorFlow's.
 def test_an_eager_error_begins_with_our_sentence():
     with pytest.raises(tf.errors.InvalidArgumentError) as raised:
         carls.Table(2).restore(carls.Table(3).snapshot())

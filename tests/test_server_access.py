@@ -15,7 +15,7 @@ from servers import PlainClient, add_one, counter, keys_message, value_of
 from support import gaussian, run_python, table_of
 
 import carls_ops as carls
-from carls_lite import _cli, _server
+from carls_lite import _checks, _cli
 from carls_ops import service_pb2 as pb
 
 pytestmark = pytest.mark.one_store
@@ -210,7 +210,7 @@ def test_sizes():
         "8G": 8 << 30,
         "3Mi": 3 << 20,
     }
-    assert {text: _server._bytes_of(text) for text in sizes} == sizes
+    assert {text: _checks.size("max_memory", text) for text in sizes} == sizes
 
 
 @pytest.fixture
