@@ -82,7 +82,7 @@ class Codec {
 
   // Writing takes the buffer away.
   template <class T>
-  void Array(BytesField& field, Buffer<T>& array, Shape shape = {1}) {
+  void Array(BytesField& field, Buffer<T>& array, Shape shape = {1, {}}) {
     if (writing()) field.bytes = Give(std::exchange(array, {}));
     if (!reading()) return;
     CheckFits(field, {shape.width * sizeof(T), shape.rows});
@@ -90,7 +90,8 @@ class Codec {
     CopyBytes(field.bytes, array.data());
   }
   template <class T>
-  void Array(BytesField& field, absl::Span<const T>& array, Shape shape = {1}) {
+  void Array(BytesField& field, absl::Span<const T>& array,
+             Shape shape = {1, {}}) {
     if (writing()) field.bytes = CopyOf(array);
     if (!reading()) return;
     Buffer<T>& buffer = Keep<Buffer<T>>();
@@ -98,7 +99,7 @@ class Codec {
     array = buffer.span();
   }
   template <class T>
-  void Array(BytesField& field, std::vector<T>& array, Shape shape = {1}) {
+  void Array(BytesField& field, std::vector<T>& array, Shape shape = {1, {}}) {
     if (writing()) field.bytes = CopyOf(array);
     if (!reading()) return;
     CheckFits(field, {shape.width * sizeof(T), shape.rows});
