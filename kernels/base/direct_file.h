@@ -37,7 +37,7 @@ class DirectFile {
     uint64_t offset;
     absl::Span<char> out;
   };
-  static constexpr size_t kMostReads = 512;
+  static constexpr size_t kMostReads = 256;
   // All are under way at once, which a disk serves several times as fast.
   static void ReadAll(absl::Span<const Read> reads);
   void Write(uint64_t offset, absl::Span<const char> bytes);

@@ -179,8 +179,7 @@ class Loader {
     };
     absl::Mutex mutex;
     const auto fill = [&](const Block& block) {
-      // The thread that indexes the keys then finds them in the system's cache.
-      if (spill_ && spill_->is_prepared()) return void(block.keys.Read());
+      if (spill_ && spill_->is_prepared()) return;
       const Magnitudes found = Fill(block, optimizer_state);
       absl::MutexLock lock(mutex);
       loaded_.magnitudes.Cover(found);
