@@ -112,8 +112,9 @@ def bucket(seaweed, monkeypatch):
         monkeypatch.setenv(name, value)
     from obstore import store
 
-    # SeaweedFS makes a bucket for an administrator's first object.
-    store.from_url("s3://shop").put("made", b"")
+    # SeaweedFS makes a bucket for an administrator's first object. One with bytes also needs a
+    # volume, which comes some time after the port does, and this client retries until then.
+    store.from_url("s3://shop").put("made", bytes(1 << 20))
     gateway.url = f"s3://shop/{uuid.uuid4().hex}/archive"
     gateway.files = store.from_url(gateway.url)
     yield gateway
