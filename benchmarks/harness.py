@@ -7,7 +7,6 @@ import gc
 import json
 import statistics
 import subprocess
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -16,7 +15,6 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-import carls_lite
 import carls_ops as carls
 
 BATCHES = 8
@@ -62,18 +60,6 @@ def on_batches(function: Callable[..., Any], batches: Sequence[Any]) -> Callable
     compiled = tf.function(function)
     tensors = [[tf.constant(part) for part in batch] for batch in batches]
     return lambda number: compiled(*tensors[number % len(tensors)])
-
-
-def on_arrays(function: Callable[..., Any], batches: Sequence[Any]) -> Callable[[int], Any]:
-    """As `on_batches`, for a plain function of NumPy arrays."""
-    arrays = [[np.asarray(part) for part in batch] for batch in batches]
-    return lambda number: function(*arrays[number % len(arrays)])
-
-
-def lite_copy(table: carls.Table) -> carls_lite.Table:
-    with tempfile.TemporaryDirectory() as folder:
-        table.save(f"{folder}/table")
-        return carls_lite.open(f"{folder}/table")
 
 
 @contextlib.contextmanager

@@ -12,7 +12,6 @@ def race(
     rows: int = 2**20,
     dim: int = 64,
     key_dtype: str = "string",
-    lite: bool = False,
 ) -> harness.Race:
     random = np.random.default_rng(0)
     values = harness.gaussian(random, rows, dim)
@@ -27,10 +26,7 @@ def race(
         tf.lookup.KeyValueTensorInitializer(harness.keys_of(ids, key_dtype), ids), 0
     )
 
-    table, on_batches = (
-        (harness.lite_copy(table), harness.on_arrays) if lite else (table, harness.on_batches)
-    )
-    ours = on_batches(lambda wanted: table.lookup(wanted), batches)
+    ours = harness.on_batches(lambda wanted: table.lookup(wanted), batches)
     stock = harness.on_batches(lambda wanted: tf.gather(matrix, vocabulary.lookup(wanted)), batches)
     np.testing.assert_array_equal(ours(0), stock(0))
     return harness.Race(ours, {"StaticHashTable + gather": stock})

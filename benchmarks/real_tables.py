@@ -3,7 +3,6 @@
 import dataclasses
 import re
 import tarfile
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -20,13 +19,12 @@ AROUND = np.array([-2, -1, 1, 2])
 
 @dataclasses.dataclass(frozen=True)
 class Subject:
-    """`table` has the keys of `harness.keys_of`. `step` trains it on one more batch."""
+    """`table` has the keys of `harness.keys_of`."""
 
     table: carls.Table
     queries: np.ndarray
     k: int
     similarity: str
-    step: Callable[[], object] | None = None
 
 
 def identifiers(similarity: str, source: Path, cache: Path, queries: int = QUERIES) -> Subject:
@@ -69,7 +67,7 @@ def identifiers(similarity: str, source: Path, cache: Path, queries: int = QUERI
         targets.save(paths[1])
     places = 10 * np.random.default_rng(0).integers(1, len(text) // 10 - 1, queries)
     held_out = query(text[places[:, None] + AROUND], False).numpy()
-    return Subject(targets, held_out, 100, similarity, step)
+    return Subject(targets, held_out, 100, similarity)
 
 
 def _keys(numbers: tf.Tensor) -> tf.Tensor:

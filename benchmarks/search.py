@@ -11,16 +11,14 @@ from benchmarks import harness
 
 
 @functools.lru_cache(maxsize=1)
-def _contenders(
-    rows: int, dim: int, cosine: bool, key_dtype: str, lite: bool
-) -> tuple[Any, tf.Variable, Any]:
+def _contenders(rows: int, dim: int, cosine: bool, key_dtype: str) -> tuple[Any, tf.Variable, Any]:
     values = harness.gaussian(np.random.default_rng(0), rows, dim)
     table = harness.table_of(values, key_dtype)
     if cosine:  # The peers get rows that are normalised ahead.
         faiss.normalize_L2(values)
     index = faiss.IndexFlatIP(dim)
     index.add(values)
-    return harness.lite_copy(table) if lite else table, tf.Variable(values), index
+    return table, tf.Variable(values), index
 
 
 def race(
@@ -32,10 +30,9 @@ def race(
     similarity: str = "dot",
     excluded: int = 0,
     key_dtype: str = "string",
-    lite: bool = False,
 ) -> harness.Race:
     """Each query excludes its `excluded` best rows. For that the peers only search further."""
-    table, matrix, index = _contenders(rows, dim, similarity == "cosine", key_dtype, lite)
+    table, matrix, index = _contenders(rows, dim, similarity == "cosine", key_dtype)
     random = np.random.default_rng(1)
     inputs = [harness.gaussian(random, queries, dim) for _ in range(harness.BATCHES)]
     for batch in inputs:
@@ -48,7 +45,7 @@ def race(
     def flat_index(number: int) -> Any:
         return index.search(inputs[number % len(inputs)], k + excluded)
 
-    ours = (harness.on_arrays if lite else harness.on_batches)(
+    ours = harness.on_batches(
         lambda batch, exclude=None: table.top_k(batch, k, similarity=similarity, exclude=exclude),
         [
             [batch, harness.keys_of(flat_index(number)[1][:, :excluded], key_dtype)]
